@@ -1,0 +1,80 @@
+"""Accelerators: datasheet figures, and how close kernels and collectives come to them.
+
+docs/constants.md gives the source of every figure.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from math import inf
+
+
+@dataclass(frozen=True)
+class KernelFit:
+    """Constants of the kernel-time model in `simulator.kernel_times`."""
+
+    gemm: float  # share of the peak that a large 16-bit GEMM sustains
+    gemm_fp8: float  # the same, of the fp8 peak
+    gemm_half_depth: float  # the k at which a GEMM runs at half speed
+    wave_exponent: float  # how much of a part-filled last wave of tiles is lost
+    flash2: float  # share of the peak, forward, on long sequences
+    flash3: float
+    attention_half_length: float  # the sequence length at which attention runs at half speed
+    streaming: float  # share of the memory bandwidth that element-wise kernels reach
+    overhead_s: float  # added to every kernel
+
+
+@dataclass(frozen=True)
+class CollectiveFit:
+    """Constants of the collective-time model in `topologies.collectives`."""
+
+    launch_s: float  # the fixed cost of the quickest protocol
+    step_scale: float  # multiplies NCCL's latency for a step inside a domain
+    low_latency_rate: float  # the most that the LL protocol moves, bytes/s
+    in_switch: float  # share of the scale-up rate that in-switch reduction reaches; 0 if absent
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """One accelerator. Without fits it is ideal: it reaches its peaks and has no overheads."""
+
+    name: str
+    flops: float  # dense 16-bit peak
+    memory_bytes: float
+    memory_bandwidth: float
+    sms: int = 0  # streaming multiprocessors, which collectives borrow; 0 if they borrow none
+    has_fp8: bool = False
+    attention: str = "flash3"  # its best attention kernel
+    kernels: KernelFit | None = None
+    collectives: CollectiveFit | None = None
+
+    def peak_flops(self, precision: str) -> float:
+        """The dense peak. fp32 means TF32, at half the 16-bit rate."""
+        if precision == "fp8" and self.has_fp8:
+            return 2 * self.flops
+        return self.flops / 2 if precision == "fp32" and self.kernels else self.flops
+
+
+_AMPERE = KernelFit(0.80, 0.80, 99, 0.38, 0.64, 0.64, 229, 0.82, 4.8e-6)
+_HOPPER = KernelFit(0.75, 0.66, 132, 0.32, 0.37, 0.63, 687, 0.87, 3.1e-6)
+_BLACKWELL = KernelFit(0.70, 0.58, 65, 0.55, 0.20, 0.55, 631, 0.85, 2.1e-6)
+
+_NCCL_AMPERE = CollectiveFit(8e-6, 1.5, 88e9, 0)
+_NCCL_HOPPER = CollectiveFit(4.5e-6, 1.2, 141e9, 0.84)
+_NCCL_BLACKWELL = CollectiveFit(8e-6, 2.0, 282e9, 0.75)
+
+_A100 = Gpu("a100", 312e12, 85.1e9, 2039e9, 108, False, "flash2", _AMPERE, _NCCL_AMPERE)
+_H100 = Gpu("h100", 989e12, 85.05e9, 3350e9, 132, True, "flash3", _HOPPER, _NCCL_HOPPER)
+_B200 = Gpu("b200", 2250e12, 191.5e9, 8000e9, 148, True, "flash3", _BLACKWELL, _NCCL_BLACKWELL)
+
+GPUS: Mapping[str, Gpu] = {
+    gpu.name: gpu
+    for gpu in (
+        _A100,
+        replace(_A100, name="a100-40gb", memory_bytes=42.5e9, memory_bandwidth=1555e9),
+        _H100,
+        replace(_H100, name="h200", memory_bytes=150.1e9, memory_bandwidth=4800e9),
+        replace(_H100, name="h800", memory_bytes=84.94e9),
+        _B200,
+        Gpu("ideal", 100e12, inf, inf),
+    )
+}

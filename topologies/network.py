@@ -1,0 +1,74 @@
+"""A cluster graph as numbered nodes and links, which is what routing works on."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from topologies.cluster import Graph
+from topologies.gpus import GPUS, Gpu
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+
+class TopologyError(ValueError):
+    """A graph that cannot carry the job."""
+
+
+class Network:
+    """Nodes and links are numbered in the graph's order. GPUs also have numbers of their own."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.names = list(graph)
+        self.number = number = {name: i for i, name in enumerate(self.names)}
+        self.attributes: list[dict[str, Any]] = [data for _, data in graph.nodes(data=True)]
+        self.kinds: list[str] = [data["kind"] for data in self.attributes]
+
+        self.out: list[dict[int, int]] = []  # by node: neighbour -> link
+        edges: list[dict[str, Any]] = []
+        for _, neighbours in graph.adjacency():
+            self.out.append({number[b]: len(edges) + i for i, b in enumerate(neighbours)})
+            edges.extend(neighbours.values())
+        self.source = np.repeat(np.arange(len(self.out)), [len(links) for links in self.out])
+        self.target = np.array([b for links in self.out for b in links], dtype=np.int64)
+        self.bandwidth = np.array([edge["bandwidth"] for edge in edges], dtype=float)
+        self.capacity = self.bandwidth * [edge.get("efficiency", 1.0) for edge in edges]
+        self.latency_s = np.array([edge.get("latency", 0.0) for edge in edges], dtype=float)
+        self.tiers: list[str] = [edge.get("tier", "link") for edge in edges]
+
+        self.gpu_nodes = [node for node, kind in enumerate(self.kinds) if kind == "gpu"]
+        self.gpu_types, self.gpu_type = self._gpu_types()
+        self.domain = self._domains()
+
+    def neighbours(self, node: int, *kinds: str) -> list[int]:
+        return [other for other in self.out[node] if self.kinds[other] in kinds]
+
+    def link_name(self, link: int) -> str:
+        return f"{self.names[self.source[link]]} → {self.names[self.target[link]]}"
+
+    def cables(self, pairs: Iterable[tuple[int, int]]) -> list[int]:
+        """The links, both ways, between each pair of nodes."""
+        return [link for a, b in pairs for link in (self.out[a][b], self.out[b][a])]
+
+    def _gpu_types(self) -> tuple[list[Gpu], Ints]:
+        given = [self.attributes[node].get("gpu", "ideal") for node in self.gpu_nodes]
+        distinct = {id(gpu): GPUS[gpu] if isinstance(gpu, str) else gpu for gpu in given}
+        types = list(dict.fromkeys(distinct.values()))
+        index = {key: types.index(gpu) for key, gpu in distinct.items()}
+        return types, np.array([index[id(gpu)] for gpu in given], dtype=np.int64)
+
+    def _domains(self) -> Ints:
+        """For each GPU, its scale-up domain: the GPUs that it reaches without a NIC."""
+        domain: dict[int, int] = {}
+        for first in self.gpu_nodes:
+            frontier = [] if first in domain else [first]
+            domain.setdefault(first, first)
+            while frontier:
+                for other in self.out[frontier.pop()]:
+                    if other not in domain and self.kinds[other] in ("gpu", "switch"):
+                        domain[other] = first
+                        frontier.append(other)
+        return np.array([domain[node] for node in self.gpu_nodes], dtype=np.int64)

@@ -1,0 +1,59 @@
+"""The known clusters and fabrics, and the graph of each. docs/constants.md has the sources."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from math import inf
+
+from topologies import clos
+from topologies.cluster import Cable, Cluster, Fabric, Graph
+from topologies.gpus import GPUS
+from topologies.servers import add_hosts, add_servers
+
+FABRICS: Mapping[str, Callable[[Graph, Cluster], None]] = {
+    "rail": clos.rail,
+    "fat-tree": clos.fat_tree,
+}
+
+
+def _nvlink(bandwidth: float, efficiency: float = 0.81) -> Cable:
+    return Cable(bandwidth, 0.0, efficiency)  # its latency is inside NCCL's cost of a step
+
+
+def _infiniband(gigabits: float) -> Cable:
+    return Cable(gigabits * 1e9 / 8, 0.45e-6, 0.97)
+
+
+_PCIE4 = Cable(31.5e9, 1e-6, 0.82)
+_PCIE5 = Cable(63e9, 1e-6, 0.82)
+_UNLIMITED = Cable(inf)
+
+_DGX_A100 = Cluster(GPUS["a100"], _nvlink(300e9, 0.76), _infiniband(200), _PCIE4)
+_DGX_H100 = Cluster(GPUS["h100"], _nvlink(450e9), _infiniband(400), _PCIE5)
+
+CLUSTERS: Mapping[str, Cluster] = {
+    "dgx-a100": _DGX_A100,
+    "dgx-a100-40gb": replace(_DGX_A100, gpu=GPUS["a100-40gb"]),
+    "dgx-h100": _DGX_H100,
+    "dgx-h200": replace(_DGX_H100, gpu=GPUS["h200"]),
+    "h800": replace(_DGX_H100, gpu=GPUS["h800"], scale_up=_nvlink(200e9)),
+    "dgx-b200": replace(_DGX_H100, gpu=GPUS["b200"], scale_up=_nvlink(900e9, 0.76)),
+    "ideal": Cluster(
+        GPUS["ideal"],
+        _UNLIMITED,
+        _UNLIMITED,
+        _UNLIMITED,
+        gpus_per_node=1,
+        nics_per_node=1,
+        fabric=Fabric("fat-tree"),
+    ),
+}
+
+
+def build_graph(cluster: Cluster, hosts: bool = False) -> Graph:
+    """The cluster as a graph, with host memory if `hosts`."""
+    graph = Graph()
+    add_servers(graph, cluster)
+    FABRICS[cluster.fabric.kind](graph, cluster)
+    if hosts:
+        add_hosts(graph, cluster)
+    return graph

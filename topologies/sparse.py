@@ -1,0 +1,42 @@
+"""Sparse matrices as plain arrays. Importing scipy's would cost more than all our uses of them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from topologies.network import Floats, Ints
+
+
+class Sparse(NamedTuple):
+    """Entries in any order; those at one position add up."""
+
+    row: Ints
+    column: Ints
+    value: Floats
+
+    def summed(self) -> "Sparse":
+        """One entry a position, sorted by row."""
+        width = int(self.column.max(initial=0)) + 1
+        keys, inverse = np.unique(self.row * width + self.column, return_inverse=True)
+        return Sparse(keys // width, keys % width, np.bincount(inverse, self.value).astype(float))
+
+    def where(self, mask: np.ndarray | slice) -> "Sparse":
+        return Sparse(self.row[mask], self.column[mask], self.value[mask])
+
+    def times(self, other: "Sparse") -> "Sparse":
+        """The matrix product."""
+        order = np.argsort(other.row, kind="stable")
+        rows = other.row[order]
+        first = np.searchsorted(rows, self.column)
+        counts = np.searchsorted(rows, self.column, side="right") - first
+        left = np.repeat(np.arange(len(counts)), counts)
+        right = order[np.arange(len(left)) + np.repeat(first - counts.cumsum() + counts, counts)]
+        values = self.value[left] * other.value[right]
+        return Sparse(self.row[left], other.column[right], values).summed()
+
+
+def stack(parts: Sequence[Sparse]) -> Sparse:
+    """The sum of several matrices."""
+    empty = Sparse(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0))
+    return Sparse(*(np.concatenate(arrays) for arrays in zip(empty, *parts)))
