@@ -1,0 +1,139 @@
+"""Visits become blocks: ops on streams, alone or as a forward and a backward interleaved."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import zip_longest
+from typing import NamedTuple
+
+from schedules.layers.parts import Beat, beside
+from schedules.ops import MAIN, Block, Compute, Issues, Transfer
+from schedules.passes import Visit, beats_of
+
+
+class _Item(NamedTuple):
+    phase: str
+    layer: int
+    beat: Beat
+
+
+class Blocks:
+    """Builds each distinct block once. Stages with the same layers share theirs."""
+
+    def __init__(self, hides_exchanges: bool) -> None:
+        self._hides_exchanges = hides_exchanges
+        self._beats = cache(self._joined_beats)
+        self._alone = cache(self._build_alone)
+        self.paired = cache(self._build_paired)
+
+    def alone(self, visits: Sequence[Visit]) -> tuple[Block, int]:
+        """The block, and the layer that its own layer numbers count from."""
+        base = visits[0].number
+        return self._alone(tuple(v._replace(number=v.number - base) for v in visits)), base
+
+    @staticmethod
+    def _joined_beats(visit: Visit, weights_apart: bool) -> list[_Item]:
+        return _joined([_Item(phase, 0, beat) for phase, beat in beats_of(visit, weights_apart)])
+
+    def _items(self, visit: Visit, weights_apart: bool = False) -> list[_Item]:
+        items = self._beats(visit._replace(number=0), weights_apart)
+        return [_Item(phase, visit.number, beat) for phase, _, beat in items]
+
+    def _build_alone(self, visits: tuple[Visit, ...]) -> Block:
+        issues = Issues()
+        _emit(issues, [item for visit in visits for item in self._items(visit)], ())
+        return Block(name="pass", issues=tuple(issues.issues))
+
+    def _build_paired(self, visits: tuple[Visit, ...]) -> Block:
+        """Each pass computes up to its next all-to-all, starts it, and lets the other compute."""
+        chains: dict[bool, list[_Item]] = {True: [], False: []}
+        for visit in visits:
+            exchanges = self._hides_exchanges and any(map(_is_exchange, self._items(visit)))
+            items = self._items(visit, weights_apart=exchanges)
+            chains[visit.phase == "F"] += [_scaled(i, visit.layer.paired_scale) for i in items]
+        forward, backward = (list(_turns(c, self._hides_exchanges)) for c in chains.values())
+        # A backward opens with little but its combine, which the forward's attention can hide.
+        sides = (backward, forward) if len(backward) > 1 else (forward, backward)
+        issues = Issues()
+        pending: list[tuple[int, ...]] = [(), ()]
+        for turns in zip_longest(*sides):
+            for side, turn in enumerate(turns):
+                if turn is None:
+                    continue
+                before, exchange, weights = turn
+                waits = _emit(issues, before, pending[side])
+                if exchange:
+                    ((op,),) = beside((exchange.beat,), ())
+                    after = waits + issues.here()
+                    waits = (issues.add(op, after, None, exchange.phase, exchange.layer),)
+                pending[side] = waits + _emit(issues, weights, ())
+        return Block(name="pair", issues=tuple(issues.issues))
+
+
+def _is_exchange(item: _Item) -> bool:
+    op = item.beat[0]
+    return isinstance(op, Transfer) and op.role == "ep"
+
+
+def _turns(
+    chain: list[_Item], cuts: bool
+) -> Iterator[tuple[list[_Item], _Item | None, list[_Item]]]:
+    """Cut at each exchange. Weight gradients are off the chain, so they follow its start."""
+    before: list[_Item] = []
+    weights: list[_Item] = []
+    for item in chain:
+        if cuts and _is_exchange(item):
+            yield _joined(before), item, _joined(weights)
+            before, weights = [], []
+        else:
+            (weights if item.phase == "W" else before).append(item)
+    yield _joined(before), None, _joined(weights)
+
+
+def _emit(issues: Issues, items: list[_Item], waits: tuple[int, ...]) -> tuple[int, ...]:
+    """Issue the beats after `waits`. Returns what the next op must wait for."""
+    for phase, layer, beat in items:
+        start = waits + issues.here()
+        side = [issues.add(op, start, None, phase, layer) for op in beat if op.stream != MAIN]
+        for op in beat:
+            if op.stream == MAIN:
+                issues.add(op, waits, None, phase, layer)
+        waits = tuple(side)
+    return waits
+
+
+def _joined(items: list[_Item]) -> list[_Item]:
+    """Join neighbouring computes of one kind into one op."""
+    joined: list[_Item] = []
+    for item in items:
+        last = joined[-1] if joined else None
+        if last and last[:2] == item[:2] and len(last.beat) == len(item.beat) == 1:
+            a, b = last.beat[0], item.beat[0]
+            both = isinstance(a, Compute) and isinstance(b, Compute) and _join(a, b)
+            if both:
+                joined[-1] = last._replace(beat=(both,))
+                continue
+        joined.append(item)
+    return joined
+
+
+def _join(a: Compute, b: Compute) -> Compute | None:
+    if (a.name, a.purpose) != (b.name, b.purpose):
+        return None
+    return replace(
+        a,
+        kernels=a.kernels + b.kernels,
+        time_s=a.time_s + b.time_s,
+        takes=a.takes.plus(b.takes),
+        frees=a.frees.plus(b.frees),
+        workspace_bytes=max(a.workspace_bytes, b.workspace_bytes),
+    )
+
+
+def _scaled(item: _Item, scale: float) -> _Item:
+    if scale == 1:
+        return item
+    ops = (
+        replace(op, time_s=op.time_s * scale) if isinstance(op, Compute) else op for op in item.beat
+    )
+    return item._replace(beat=tuple(ops))

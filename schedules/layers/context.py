@@ -1,0 +1,124 @@
+"""The core of attention, and the three ways to split it along the sequence."""
+
+from dataclasses import dataclass, replace
+
+from schedules.job import Job
+from schedules.kernels import Attention, Elementwise
+from schedules.layers.parts import Beats, Part, beside, collective, redone, run
+from schedules.ops import Transfer
+
+NAME = "attention"
+
+
+@dataclass(frozen=True)
+class Heads:
+    """One tensor-parallel rank's heads."""
+
+    query: int
+    kv: int
+    key_dim: int
+    value_dim: int
+
+    def bytes_of(self, job: Job) -> tuple[int, int, int, int]:
+        """Of this rank's queries, keys, values and output."""
+        size = job.tokens * job.element_bytes
+        q, kv = size * self.query, size * self.kv
+        return q * self.key_dim, kv * self.key_dim, kv * self.value_dim, q * self.value_dim
+
+    def qkv_bytes(self, job: Job) -> int:
+        return sum(self.bytes_of(job)[:3])
+
+
+def attend(job: Job, heads: Heads, window: int) -> Part:
+    """Causal attention over the last `window` tokens, or over all if it is 0."""
+    length, cp = job.seq_len, job.mesh.cp
+    reach = min(window or length, length) / length
+    # One rank's work, whichever way it is split: zig-zag chunks give all ranks the same.
+    kernel = Attention(
+        job.attention,
+        job.micro * heads.query,
+        length / cp,
+        length,
+        reach - reach**2 / 2,
+        heads.key_dim,
+        heads.value_dim,
+        job.activation_dtype,
+        job.dropout,
+    )
+    scores = kernel.heads * kernel.queries * kernel.keys
+    if job.attention == "unfused":  # the softmax's result; with dropout, its mask and result too
+        kept = scores * (2 * job.element_bytes + 1 if job.dropout else job.element_bytes)
+        workspace = 2 * scores * job.element_bytes if job.framework.real else 0
+    else:  # the softmax's statistics; under fp8 the output too, as the projection keeps a cast
+        kept, workspace = 4 * job.tokens * heads.query, 0
+    extra = heads.bytes_of(job)[3] if job.precision == "fp8" else 0
+    redo = "attention" in job.recompute_modules
+    if redo and job.framework.real:
+        workspace += kept
+
+    split = _STYLES[job.cp_style] if cp > 1 else _local
+    part = split(job, heads, kernel, workspace)
+    saved = part.saved_bytes + heads.qkv_bytes(job) + extra + (0 if redo else kept)
+    return replace(redone(part) if redo else part, saved_bytes=saved)
+
+
+def _local(job: Job, heads: Heads, kernel: Attention, workspace: float) -> Part:
+    return Part(
+        run(NAME, kernel, workspace_bytes=workspace),
+        run(NAME, kernel._replace(backward=True), workspace_bytes=workspace),
+    )
+
+
+def _ring(job: Job, heads: Heads, kernel: Attention, workspace: float) -> Part:
+    """Keys and values go round a ring, and their gradients follow (arXiv:2310.01889)."""
+    cp = job.mesh.cp
+    _, keys, values, output = heads.bytes_of(job)
+    step = _local(job, heads, kernel._replace(keys=kernel.keys / cp), workspace / cp)
+
+    def beat(computing: Beats, blocks: int) -> Beats:
+        if not blocks:
+            return computing
+        shift = tuple(
+            Transfer(
+                name=name,
+                stream=f"cp {name}",
+                kind="send_recv",
+                size_bytes=blocks * (keys + values),
+                role="cp-ring",
+                axis="cp",
+                receives=name == "receive",
+            )
+            for name in ("send", "receive")
+        )
+        return beside((shift,), computing) if "cp" in job.overlap else (*computing, shift)
+
+    merge = run(NAME, Elementwise(3 * cp * output))  # partial results are summed step by step
+    forward = [beat(step.forward, blocks) for blocks in [1] * (cp - 1) + [0]]
+    backward = [beat(step.input_grad, blocks) for blocks in [1, *[2] * (cp - 2), 1]]
+    return Part(sum(forward, ()) + merge, sum(backward, ()) + merge)
+
+
+def _all_gather(job: Job, heads: Heads, kernel: Attention, workspace: float) -> Part:
+    """Every rank gathers all keys and values, in both passes, as Llama 3 did."""
+    cp = job.mesh.cp
+    size = cp * sum(heads.bytes_of(job)[1:3])
+    local = _local(job, heads, kernel, workspace + (size if job.framework.real else 0))
+    gather = collective("all_gather", size, "cp", "cp", cp)
+    scatter = collective("reduce_scatter", size, "cp", "cp", cp)
+    return Part(gather + local.forward, gather + local.input_grad + scatter)
+
+
+def _ulysses(job: Job, heads: Heads, kernel: Attention, workspace: float) -> Part:
+    """All-to-alls trade the split by sequence for a split by heads (arXiv:2309.14509)."""
+    cp = job.mesh.cp
+    whole = kernel._replace(heads=kernel.heads / cp, queries=kernel.keys)
+    local = _local(job, heads, whole, workspace)
+    q, k, v, out = (collective("all_to_all", size, "cp", "cp", cp) for size in heads.bytes_of(job))
+    return Part(
+        q + k + v + local.forward + out,
+        out + local.input_grad + q + k + v,
+        saved_bytes=heads.bytes_of(job)[3],  # the output, in its split by heads
+    )
+
+
+_STYLES = {"ring": _ring, "all-gather": _all_gather, "ulysses": _ulysses}

@@ -1,0 +1,150 @@
+"""Ops, and the programs that are made of them.
+
+An op says what to do and on which stream. An `Issue` puts it in a program, behind the op before it
+on that stream and behind any earlier issues that it names, as CUDA streams and events do. Groups
+and peers are named by role, so all ranks that do the same work share one program.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from schedules.kernels import Kernel
+from schedules.pipelines.actions import Step
+
+MAIN = "compute"  # the stream that computes; a transfer put on it blocks
+AXES = ("tp", "cp", "ep", "pp", "dp")
+
+
+class Memory(NamedTuple):
+    """Bytes, by category."""
+
+    parameters: int = 0
+    gradients: int = 0
+    optimizer: int = 0
+    activations: int = 0
+    buffers: int = 0
+
+    def plus(self, other: "Memory") -> "Memory":
+        return Memory(*(a + b for a, b in zip(self, other)))
+
+
+NOTHING = Memory()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Op:
+    """Takes memory when it is reached and frees memory when it ends. A bare Op takes no time."""
+
+    name: str
+    stream: str = MAIN
+    takes: Memory = NOTHING
+    frees: Memory = NOTHING
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Compute(Op):
+    kernels: tuple[Kernel, ...] = ()
+    time_s: float = 0.0  # beyond the kernels' own
+    purpose: str = "compute"  # or recompute, optimizer
+    workspace_bytes: int = 0  # held only while it runs
+
+
+class Exchange(NamedTuple):
+    """How an all-to-all departs from even traffic; `topologies.patterns.AllToAll` explains."""
+
+    hot: int = 0
+    hot_load: float = 1.0
+    limit: tuple[int, int, int] | None = None
+    reverse: bool = False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Transfer(Op):
+    """A collective, one end of a `send_recv`, or a copy `to_host` or `from_host`.
+
+    `size_bytes` is the whole buffer, as nccl-tests counts it.
+    """
+
+    kind: str
+    size_bytes: float
+    role: str
+    axis: str
+    receives: bool = False  # this is the receiving end of a send_recv
+    exchange: Exchange | None = None
+    delay_s: float = 0.0  # spent in the host before the data moves
+
+    @property
+    def is_collective(self) -> bool:
+        return self.kind not in ("send_recv", "to_host", "from_host")
+
+    @property
+    def across_stages(self) -> bool:
+        """Whether a wait for its peers is part of the pipeline's bubble."""
+        return self.axis == "pp" or self.role.startswith("pp")
+
+
+class Issue(NamedTuple):
+    """One use of an op. Inside a block, `layer` counts from the block's own."""
+
+    op: Op
+    after: tuple[int, ...] = ()
+    step: Step | None = None
+    phase: str = ""  # F, B, I or W, or R for a recomputed forward
+    layer: int | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Block(Op):
+    """A self-contained run of ops, such as a pass through a stage. It ends when they all have."""
+
+    issues: tuple[Issue, ...]
+
+
+class Issues:
+    """A list of issues under construction."""
+
+    def __init__(self) -> None:
+        self.issues: list[Issue] = []
+        self._last_main: tuple[int, ...] = ()
+
+    def add(
+        self,
+        op: Op,
+        after: Iterable[int] = (),
+        step: Step | None = None,
+        phase: str = "",
+        layer: int | None = None,
+    ) -> int:
+        self.issues.append(Issue(op, tuple(after), step, phase, layer))
+        index = len(self.issues) - 1
+        if op.stream == MAIN:
+            self._last_main = (index,)
+        return index
+
+    def here(self) -> tuple[int, ...]:
+        """What another stream must wait for, to start where the main stream has got to."""
+        return self._last_main
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    issues: tuple[Issue, ...]
+    resident: Memory = NOTHING  # held from start to end
+    step_ends: tuple[int, ...] = ()  # the number of issues up to the end of each training step
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    """Every rank's program, and who plays each role.
+
+    `groups[role]` has a row of ranks for each group; for a send_recv, the sender and the receiver.
+    """
+
+    programs: tuple[Program, ...]
+    program_of: NDArray[np.int64]
+    groups: Mapping[str, NDArray[np.int64]]
+    pipelined: bool = False

@@ -1,0 +1,1 @@
+"""What runs beside the passes: gathers, reductions, offloading and the optimizer step."""

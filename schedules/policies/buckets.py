@@ -1,0 +1,108 @@
+"""Data parallelism with whole weights on every rank: DDP, ZeRO-1, and DeepSpeed's ZeRO-2.
+
+Gradients fill buckets in the order of the backward pass. A bucket leaves once the layer that
+completes it has ended.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from math import inf
+
+from schedules.kernels import BYTES
+from schedules.ops import NOTHING, Memory, Op
+from schedules.policies.gradients import gather, reduce
+from schedules.policies.walk import START, Side, Walk
+
+MEGATRON_ELEMENTS_PER_RANK = 1_000_000  # its buckets grow with the group, to stay bandwidth-bound
+
+
+@dataclass(frozen=True)
+class _Bucket:
+    elements: int
+    expert: bool
+    first_layer: int  # the earliest in the model: the first to need it, the last to fill it
+    last_layer: int
+    ready_layer: int  # it is sent after this one
+
+
+def bucketed(walk: Walk) -> list[Side]:
+    job = walk.job
+    buckets = cache(lambda stage: _buckets(walk, stage))
+    overlaps = "dp" in job.overlap
+    sides = (
+        _gather_weights(walk, overlaps and not job.framework.reduces_in_full) if job.zero else []
+    )
+    sharded = job.zero == 2  # then gradients leave with every microbatch, and are not kept whole
+    backwards = [position for position, _ in walk.actions("BW")]
+    for position, action in walk.actions("BW") if sharded else walk.last_of_each_stage("BW"):
+        slot_of = {visit.number: slot for slot, visit in walk.slots(position, action)}
+        earliest = START
+        if not overlaps:
+            earliest = max(slot_of.values()) if sharded else walk.end - 1
+        elif job.framework.buckets_by_stage and len(walk.stages) > 1 and walk.rank:
+            # Megatron holds rank r's reduction back by r backwards, so that all start together.
+            later = backwards[min(backwards.index(position) + walk.rank, len(backwards) - 1)]
+            earliest = walk.starts[later + 1] - 1
+        for bucket in buckets(action.stage):
+            after = max(slot_of[bucket.ready_layer], earliest)
+            before, held = walk.end, NOTHING
+            if sharded:
+                before = min(after + (2 if overlaps else 1), walk.end)
+            if sharded and job.mesh.shards(bucket.expert) > 1:
+                held = Memory(buffers=bucket.elements * BYTES[job.grad_dtype])
+                sides.append(Side(Op(name="bucket", takes=held), slot_of[bucket.last_layer] - 1))
+            sides += reduce(job, bucket.elements, bucket.expert, after, before, held)
+    return sides
+
+
+def _gather_weights(walk: Walk, overlaps: bool) -> list[Side]:
+    """The last step's updated shards, each bucket fetched one bucket ahead of its use."""
+    job, sides, seen = walk.job, [], set()
+    ahead = START
+    for position, action in walk.actions("F"):
+        if action.stage in seen:
+            continue
+        seen.add(action.stage)
+        slot_of = {visit.number: slot for slot, visit in walk.slots(position, action)}
+        for bucket in sorted(_buckets(walk, action.stage), key=lambda b: b.first_layer):
+            if job.mesh.shards(bucket.expert) > 1:
+                needed = slot_of[bucket.first_layer] if overlaps else 0
+                sides.append(Side(gather(job, bucket.elements, bucket.expert), ahead, needed))
+                ahead = needed - 1
+    return sides
+
+
+def _buckets(walk: Walk, stage: int) -> list[_Bucket]:
+    buckets = []
+    for expert in (False, True):
+        cap, first_cap = _caps(walk, stage)
+        tensors = [
+            (index, tensor.elements)
+            for index, layer in reversed(walk.stages[stage])
+            for tensor in reversed(layer.tensors)
+            if tensor.expert == expert
+        ]
+        filled, limit, last_layer = 0, first_cap, 0
+        for position, (index, elements) in enumerate(tensors):
+            last_layer = last_layer if filled else index
+            filled += elements
+            next_index, coming = (*tensors[position + 1 : position + 2], (index, inf))[0]
+            overshoots = walk.job.framework.buckets_overshoot
+            if coming == inf or (filled >= limit if overshoots else filled + coming > limit):
+                ready = index if overshoots else next_index
+                buckets.append(_Bucket(filled, expert, index, last_layer, ready))
+                filled, limit = 0, cap
+    return sorted(buckets, key=lambda bucket: -bucket.ready_layer)
+
+
+def _caps(walk: Walk, stage: int) -> tuple[float, float]:
+    """In elements: of a bucket, and of the first one."""
+    job, habits = walk.job, walk.job.framework
+    size = BYTES[job.grad_dtype]
+    if job.bucket_bytes:
+        return job.bucket_bytes / size, job.bucket_bytes / size
+    cap = habits.bucket_elements or habits.bucket_bytes / size
+    if habits.buckets_by_stage:
+        cap = max(cap, MEGATRON_ELEMENTS_PER_RANK * job.mesh.replicas(False))
+        cap = cap if stage == 0 and "dp" in job.overlap else inf
+    return cap, habits.first_bucket_bytes / size or cap

@@ -1,0 +1,117 @@
+"""Data parallelism with sharded weights, gathered a unit at a time: FSDP and ZeRO-3.
+
+A unit is one layer's dense weights, or its experts. A stage's embedding and head form the root.
+Rajbhandari et al., 2020 (arXiv:1910.02054); Zhao et al., 2023 (arXiv:2304.11277).
+"""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from schedules.kernels import BYTES
+from schedules.ops import NOTHING, Memory, Op
+from schedules.policies.gradients import gather, reduce
+from schedules.policies.walk import START, Side, Walk
+
+
+class _Unit(NamedTuple):
+    stage: int
+    layer: int | None  # None for the root
+    expert: bool
+    elements: int
+
+
+class _Span(NamedTuple):
+    """The slots over which one action uses a unit."""
+
+    first: int
+    last: int
+    kind: str
+
+
+def sharded(walk: Walk) -> list[Side]:
+    return _reductions(walk) + _gathers(walk)
+
+
+def _spans(walk: Walk, kinds: str, skipped: str = "") -> dict[_Unit, list[_Span]]:
+    units: dict[int, list[_Unit]] = {}
+    for stage, layers in walk.stages.items():
+        root = sum(layer.elements(False) for _, layer in layers if layer.name != "layer")
+        for index, layer in layers:
+            if layer.name == "layer":
+                own = [_Unit(stage, index, e, layer.elements(e)) for e in (False, True)]
+            else:
+                own = [_Unit(stage, None, False, root)]
+            units[index] = [unit for unit in own if unit.elements]
+    spans = defaultdict(list)
+    for position, action in walk.actions(kinds):
+        slots = defaultdict(list)
+        for slot, visit in walk.slots(position, action):
+            for unit in units[visit.number] if visit.phase != skipped else ():
+                slots[unit].append(slot)
+        for unit, used in slots.items():
+            spans[unit].append(_Span(used[0], used[-1], action.kind))
+    return spans
+
+
+def _stays_gathered(walk: Walk, unit: _Unit, kind: str) -> bool:
+    """After an action of this kind, until the unit's next use."""
+    job = walk.job
+    if kind == "F":
+        return job.zero == 2 or (unit.layer is None and job.framework.fsdp2)
+    return job.framework.fsdp2 and job.mesh.pp > 1
+
+
+def _gathers(walk: Walk) -> list[Side]:
+    job = walk.job
+    sides, wanted = [], []
+    for unit, spans in _spans(walk, "FBI").items():
+        if job.mesh.shards(unit.expert) == 1:
+            continue
+        memory = Memory(buffers=unit.elements * job.element_bytes)
+        fetch, release = (
+            gather(job, unit.elements, unit.expert, memory),
+            Op(name="reshard", frees=memory),
+        )
+        released: int | None = START
+        for span, following in zip(spans, [*spans[1:], None]):
+            if released is not None:
+                wanted.append((span.first, released, fetch))
+            stays = following and (
+                following.first <= span.last or _stays_gathered(walk, unit, span.kind)
+            )
+            released = None if stays else span.last
+            if not stays:
+                sides.append(Side(release, span.last))
+    wanted.sort(key=lambda entry: entry[0])
+    needs = sorted({needed for needed, _, _ in wanted})
+    depth = job.prefetch if "dp" in job.overlap else 0
+    ahead = dict(zip(needs, [0] * depth + needs))  # where the unit `depth` before this one begins
+    after = START
+    for needed, released, fetch in wanted:
+        after = max(after, released, ahead[needed] - 1)
+        sides.append(Side(fetch, after, needed))
+    return sides
+
+
+def _reductions(walk: Walk) -> list[Side]:
+    job = walk.job
+    overlaps = "dp" in job.overlap
+    deferred = job.framework.fsdp2 and job.mesh.pp > 1
+    stage_ends = {a.stage: walk.starts[p + 1] - 1 for p, a in walk.last_of_each_stage("BW")}
+    sides = []
+    for unit, spans in _spans(walk, "BW", skipped="R").items():
+        whole = Memory(buffers=unit.elements * BYTES[job.grad_dtype])
+        if job.mesh.shards(unit.expert) == 1:
+            whole = NOTHING
+        if deferred:
+            spans = [_Span(spans[0].first, stage_ends[unit.stage], "B")]
+        take = Op(name="gradient", takes=whole)
+        reductions = reduce(job, unit.elements, unit.expert, START, START, whole)
+        for span in spans:
+            sides.append(Side(take, span.first - 1))
+            # One reduction is in flight at a time, so it has one layer's backward to hide behind.
+            before = walk.end if deferred and overlaps else span.last + (2 if overlaps else 1)
+            for side in reductions:
+                waits = walk.end if side.chained and overlaps else min(before, walk.end)
+                sides.append(side._replace(after=span.last, before=waits))
+    return sides

@@ -1,0 +1,47 @@
+"""Activations kept in host memory between a layer's forward and its backward."""
+
+from functools import cache
+
+from schedules.ops import NOTHING, Memory, Transfer
+from schedules.policies.walk import Side, Walk
+
+_WORTHWHILE_GAP = 4  # slots; any nearer, and the copy back would start before the copy out ended
+
+
+def copy(kind: str, size_bytes: int, takes: Memory = NOTHING, frees: Memory = NOTHING) -> Transfer:
+    """A copy over the host link. Time spent waiting for it counts as data-parallel traffic."""
+    name = kind.replace("_", " ")
+    return Transfer(
+        name=name,
+        stream=name,
+        kind=kind,
+        size_bytes=size_bytes,
+        role=kind,
+        axis="dp",
+        takes=takes,
+        frees=frees,
+    )
+
+
+def offloaded(walk: Walk) -> list[Side]:
+    """Copy out behind the next layer's forward, and back in behind the layer before in backward."""
+
+    @cache
+    def copies(size: int) -> tuple[Transfer, Transfer]:
+        memory = Memory(activations=size)
+        return copy("to_host", size, frees=memory), copy("from_host", size, takes=memory)
+
+    sides = []
+    saved: dict[tuple[int, int], tuple[int, int]] = {}
+    for position, action in walk.actions("FBI"):
+        for slot, visit in walk.slots(position, action):
+            key, layer = (action.microbatch, visit.number), visit.layer
+            if visit.phase == "F":
+                size = layer.saved_bytes * visit.saves + layer.input_bytes * visit.checkpoint
+                saved[key] = (slot, size if layer.name == "layer" else 0)
+            elif key in saved:
+                forward, size = saved.pop(key)
+                if size and slot - forward >= _WORTHWHILE_GAP:
+                    out, back = copies(size)
+                    sides += [Side(out, forward, forward + 2), Side(back, slot - 2, slot)]
+    return sides

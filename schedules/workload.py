@@ -1,0 +1,57 @@
+"""A job's programs: a pipeline schedule, layers and a data-parallel policy, composed."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from schedules.blocks import Blocks
+from schedules.job import Job
+from schedules.layers.stack import Stack
+from schedules.messages import Mail
+from schedules.ops import Program, Workload
+from schedules.passes import visits
+from schedules.pipelines.actions import Action, Orders
+from schedules.policies.optimizer import shared_role, shared_weights
+from schedules.policies.walk import Walk
+from schedules.program import program
+
+
+def build_workload(job: Job, orders: Orders, split: Sequence[int], steps: int = 1) -> Workload:
+    """`split` gives the number of layers in each stage."""
+    mesh, stack, blocks = job.mesh, Stack(job), Blocks("ep" in job.overlap)
+    spans = [range(a, b) for a, b in pairwise(accumulate(split, initial=0))]
+    stages_of = [sorted({a.stage for step in order for a in step.actions}) for order in orders]
+    holders = defaultdict(list)
+    for rank, stages in enumerate(stages_of):
+        for stage in stages:
+            holders[stage].append(rank)
+
+    def walk_of(rank: int, expert_rank: int) -> Walk:
+        stages = {
+            s: stack.stage(spans[s], s == 0, s == len(spans) - 1, expert_rank)
+            for s in stages_of[rank]
+        }
+        passes = {(s, kind): visits(job, stages[s], kind) for s in stages for kind in "FBIW"}
+        order = orders[rank]
+        slots = (len(passes[a.stage, a.kind]) if isinstance(a, Action) else 1 for a in order)
+        return Walk(job, rank, stages, order, passes, list(accumulate(slots, initial=0)))
+
+    outputs = [stack.stage(span, s == 0, False)[-1][1] for s, span in enumerate(spans[:-1])]
+    mail = Mail(orders, [layer.output_bytes for layer in outputs])
+    programs: list[Program] = []
+    program_of = np.zeros(mesh.size, np.int64)
+    for rank, stages in enumerate(stages_of):
+        # A rank that holds a hot expert has a program of its own; the rest of its stage share one.
+        hot = {stack.hot_rank(index) for stage in stages for index in spans[stage]}
+        cool = [e for e in range(mesh.ep) if e not in hot]
+        for expert_ranks in filter(None, [cool, *([e] for e in range(mesh.ep) if e in hot)]):
+            program_of[mesh.expert_grid[rank][:, expert_ranks]] = len(programs)
+            programs.append(program(walk_of(rank, expert_ranks[0]), mail, blocks, holders, steps))
+
+    groups = mesh.groups() | {"pp": mesh.across(range(mesh.pp))}
+    groups |= {shared_role(ranks): mesh.across(ranks) for _, ranks in shared_weights(job, holders)}
+    for role, pairs in mail.pairs().items():
+        groups[role] = np.vstack([mesh.across(pair) for pair in pairs])
+    return Workload(tuple(programs), program_of, groups, pipelined=mesh.pp > 1)
