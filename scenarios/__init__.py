@@ -1,0 +1,1 @@
+"""Ready scenario files, run by name."""

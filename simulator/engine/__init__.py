@@ -1,0 +1,1 @@
+"""Replays op streams on a network: `traffic` routes, `folding` reduces, `replay` runs."""

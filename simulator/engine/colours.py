@@ -1,0 +1,91 @@
+"""Colour refinement: which ranks, channels and links cannot be told apart.
+
+A colour is a 64-bit hash. Each round stirs into it the sum of the neighbours' hashes, until no
+class splits. Loads enter as integer weights, so that the order of a sum cannot matter.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from topologies.network import Floats, Ints
+from topologies.sparse import Sparse
+
+Hashes = NDArray[np.uint64]
+
+# Common fractions of a flow are whole multiples of this, and it leaves the low bits in use.
+_LOAD_UNIT = 2**6 * 3**4 * 5**2 * 7 * 11 * 13 * 17 * 19
+
+
+class Colours(NamedTuple):
+    rank: Hashes
+    channel: Hashes
+    link: Hashes
+
+
+class Structure(NamedTuple):
+    member_rank: Ints
+    member_channel: Ints
+    member_role: Hashes
+    lane_channel: Ints
+    lane_kind: Hashes
+    lane_legs: Sparse
+    leg_links: Sequence[Sparse]  # one for each state of the network
+
+
+def hashed(*columns: Ints | Floats) -> Hashes:
+    """A hash of each row."""
+    total = np.zeros(len(columns[0]), np.uint64)
+    for column in columns:
+        total = _mix(total + np.ascontiguousarray(column, dtype=float).view(np.uint64))
+    return total
+
+
+def refine(colours: Colours, structure: Structure) -> Colours:
+    rank, channel, link = colours
+    member_rank, member_channel, role, lane_channel, lane_kind, lane_legs, leg_links = structure
+    lane, used_leg, flows = lane_legs.row, lane_legs.column, _whole(lane_legs.value)
+    states = [(m.row, m.column, _whole(m.value), np.uint64(i)) for i, m in enumerate(leg_links)]
+    legs = max(int(m.row.max(initial=0)) for m in leg_links) + 1
+    classes = None
+    while classes != (classes := [len(np.unique(each)) for each in (rank, channel, link)]):
+        channel = _mix(
+            channel + _sums(member_channel, _mix(rank[member_rank] + role), len(channel))
+        )
+        on_leg = _sums(used_leg, flows * _mix(channel[lane_channel] + lane_kind)[lane], legs)
+        for leg, crossed, share, _ in states:
+            link = _mix(link + _sums(crossed, share * on_leg[leg], len(link)))
+        along_leg = np.zeros(legs, np.uint64)
+        for leg, crossed, share, state in states:
+            along_leg += _sums(leg, share * _mix(link + state)[crossed], legs)
+        along_lane = _sums(lane, flows * along_leg[used_leg], len(lane_channel))
+        channel = _mix(channel + _sums(lane_channel, _mix(along_lane + lane_kind), len(channel)))
+        rank = _mix(rank + _sums(member_rank, _mix(channel[member_channel] + role), len(rank)))
+    return Colours(rank, channel, link)
+
+
+def classes_of(colours: Hashes) -> tuple[Ints, Ints]:
+    """The first item of each class, in order, and every item's class."""
+    _, firsts, inverse = np.unique(colours, return_index=True, return_inverse=True)
+    order = np.argsort(firsts)
+    return firsts[order], np.argsort(order)[inverse]
+
+
+def _whole(loads: Floats) -> Hashes:
+    return np.rint(loads * _LOAD_UNIT).astype(np.uint64)
+
+
+def _sums(index: Ints, values: Hashes, size: int) -> Hashes:
+    sums = np.zeros(size, np.uint64)
+    np.add.at(sums, index, values)
+    return sums
+
+
+def _mix(x: Hashes) -> Hashes:
+    """SplitMix64 (Steele, Lea and Flood, 2014)."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

@@ -1,0 +1,38 @@
+"""What the engine is given."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from schedules.ops import Workload
+from topologies.network import Floats, Ints
+
+NS = 10**9  # the clock counts whole nanoseconds
+
+
+def to_ns(time_s: float) -> int:
+    return round(time_s * NS)
+
+
+@dataclass(frozen=True, eq=False)
+class Placed:
+    """A workload on GPUs of its own."""
+
+    workload: Workload
+    gpus: Ints  # of each rank
+    start_ns: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Period:
+    """A stretch of time in which no fault starts or ends."""
+
+    start_ns: int = 0
+    link_health: Mapping[int, float] = field(default_factory=dict)  # share of capacity left
+    gpu_speed: Mapping[int, float] = field(default_factory=dict)  # 0 if it is dead
+
+
+@dataclass(frozen=True, eq=False)
+class Conditions:
+    periods: tuple[Period, ...] = (Period(),)
+    jitter: Floats | None = None  # speed factors, indexed [GPU, step]
+    timeout_ns: int = 600 * NS

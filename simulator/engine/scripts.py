@@ -1,0 +1,71 @@
+"""A program or a block, priced for one GPU and laid out for replay."""
+
+from functools import cache
+
+from schedules.ops import MAIN, Block, Compute, Issue, Op, Program, Transfer
+from simulator.engine.inputs import to_ns
+from simulator.engine.system import Seat
+from simulator.kernel_times import compute_s
+from topologies.gpus import Gpu
+
+
+class Script:
+    """Each issue's task is a time in ns, the seat in which it transfers, or a block's script."""
+
+    def __init__(self, issues: tuple[Issue, ...], tasks: "list[int | Seat | Script]") -> None:
+        self.issues, self.tasks = issues, tasks
+        self.needs: list[tuple[int, ...]] = []
+        self.frees: list[list[int]] = [[] for _ in issues]
+        self.seats = frozenset(task for task in tasks if isinstance(task, tuple))
+        last: dict[object, int] = {}
+        needs, frees = self.needs, self.frees
+        for index, (issue, task) in enumerate(zip(issues, tasks)):
+            need = issue.after
+            # Transfers of one communicator run in turn, whichever streams they are on.
+            for queue in (issue.op.stream, task) if type(task) is tuple else (issue.op.stream,):
+                before = last.get(queue)
+                if before is not None and before not in need:
+                    need += (before,)
+                last[queue] = index
+            needs.append(need)
+            for before in need:
+                frees[before].append(index)
+        self.waiting = list(map(len, needs))
+        self.roots = [index for index, count in enumerate(self.waiting) if not count]
+
+    def collective_gates(self) -> list[int]:
+        """For each collective off the main stream, the last main issue that it follows. Sorted."""
+        side = [
+            i
+            for i, (issue, task) in enumerate(zip(self.issues, self.tasks))
+            if type(task) is tuple and issue.op.stream != MAIN
+        ]
+        collectives = [i for i in side if is_collective(self.issues[i].op)]
+        gates: dict[int, int] = {}
+        for index in side if collectives else ():
+            gates[index] = max((gates.get(need, need) for need in self.needs[index]), default=-1)
+        return sorted(gates[index] for index in collectives)
+
+
+def is_collective(op: Op) -> bool:
+    return isinstance(op, Transfer) and op.is_collective
+
+
+class Scripts:
+    """Prices each distinct op, block and program once for one type of GPU."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._task = cache(self._price)
+        self.of = cache(self._script)
+
+    def _script(self, holder: Program | Block) -> Script:
+        task = self._task
+        return Script(holder.issues, [task(issue.op) for issue in holder.issues])
+
+    def _price(self, op: Op) -> int | Seat | Script:
+        if isinstance(op, Block):
+            return self._script(op)
+        if isinstance(op, Transfer):
+            return op.role, op.receives
+        return to_ns(compute_s(op, self._gpu)) if isinstance(op, Compute) else 0

@@ -1,0 +1,61 @@
+"""Who waits on whom, when a replay cannot go on."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from schedules.ops import Transfer
+from simulator.engine.clock import NEVER
+from simulator.engine.system import System
+from simulator.engine.tracks import Track
+
+
+class Wait(NamedTuple):
+    job: int
+    rank: int
+    alike: int  # how many ranks are in the same position, this one included
+    op: str
+    since_ns: int
+    missing: tuple[int, ...]  # peers that have not posted it; none if it is stalled on a link
+
+    def __str__(self) -> str:
+        others = f" (and {self.alike - 1:,} like it)" if self.alike > 1 else ""
+        peers = ", ".join(map(str, self.missing[:4])) + (", …" if len(self.missing) > 4 else "")
+        on = (
+            f"for rank{'s' * (len(self.missing) > 1)} {peers}" if self.missing else "on the network"
+        )
+        return f"rank {self.rank}{others} waits in {self.op} {on}"
+
+
+def waits_of(system: System, tracks: Sequence[Track]) -> list[Wait]:
+    """Every transfer that has been posted and has not ended, the longest wait first."""
+    postings = [
+        (number, track, index) for number, top in enumerate(tracks) for track, index in _open(top)
+    ]
+    present = {(number, track.script.tasks[index]) for number, track, index in postings}
+    waits = []
+    for _, track, index in postings:
+        actor, op = track.rank.actor, track.script.issues[index].op
+        assert isinstance(op, Transfer)
+        channel = actor.channels[op.role, op.receives]
+        seat = op.role, channel.paired and not op.receives  # of its peers
+        missing = [
+            system.actors[member].rank
+            for member in channel.members
+            if system.actors[member].channels.get(seat) is channel and (member, seat) not in present
+        ]
+        outer, place = (track.parent, track.index) if track.parent else (track, index)
+        step = outer.script.issues[place].step
+        name = f"{op.name} of {step}" if step else f"{op.name} (op {place})"
+        waits.append(
+            Wait(actor.job, actor.rank, actor.count, name, track.posted[index], tuple(missing))
+        )
+    return sorted(waits, key=lambda wait: (wait.since_ns, wait.job, wait.rank))
+
+
+def _open(track: Track) -> Iterator[tuple[Track, int]]:
+    for index, (posted, end) in enumerate(zip(track.posted, track.end)):
+        if posted != NEVER and end == NEVER:
+            if index in track.inner:
+                yield from _open(track.inner[index][0])
+            elif isinstance(track.script.issues[index].op, Transfer):
+                yield track, index

@@ -1,0 +1,38 @@
+"""How bad input is refused."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import NamedTuple
+
+
+class Problem(NamedTuple):
+    key: str  # dotted; empty if it concerns the whole input
+    cause: str
+    fix: str = ""
+    where: str = ""  # file and line
+
+    def __str__(self) -> str:
+        text = ": ".join(filter(None, (self.where, self.key, self.cause)))
+        return f"{text}\n  fix: {self.fix}" if self.fix else text
+
+
+class ScenarioError(ValueError):
+    """Input that cannot be simulated. The message says where, what, and how to fix it."""
+
+    def __init__(self, *problems: Problem) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.problems))
+
+
+def refuse(key: str, cause: str, fix: str = "") -> ScenarioError:
+    return ScenarioError(Problem(key, cause, fix))
+
+
+def suggest(given: str, known: Iterable[str]) -> str:
+    """The nearest known name as a fix, or else all of them."""
+    names = list(known)
+    near = get_close_matches(given.lower(), names, n=1)
+    return f"did you mean {near[0]}?" if near else f"use one of {', '.join(names)}"

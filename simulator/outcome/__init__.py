@@ -1,0 +1,1 @@
+"""Reads a replay's record: timelines, breakdowns, memory curves and link traffic."""

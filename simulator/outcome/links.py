@@ -1,0 +1,78 @@
+"""What the links carried, by parallel axis and over time."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from schedules.ops import AXES
+from simulator.engine.inputs import NS
+from simulator.engine.replay import Record
+from simulator.engine.sharing import Move
+from topologies.network import Floats, Ints
+
+
+class LinkTraffic:
+    """Works on the kept links. `link_class` maps every real link to one of them."""
+
+    def __init__(self, record: Record) -> None:
+        self._record, self._system = record, record.system
+        self.link_class = record.system.link_class
+        self._lanes = len(record.system.lane_channels)
+
+    @cached_property
+    def _batches(self) -> list[tuple[Floats, Ints]]:
+        """Tables of moves, each with the times at which it was played."""
+        batches = [(self._table(self._record.moves), np.zeros(1, np.int64))]
+        prices = [price for price in self._record.prices if price.moves and price.starts_ns]
+        return batches + [(self._table(p.moves), np.array(p.starts_ns)) for p in prices]
+
+    def _table(self, moves: Sequence[Move]) -> Floats:
+        """Columns: lane and state as one number, axis, start, end, bytes of one flow."""
+        if not moves:
+            return np.zeros((5, 0))
+        lane, state, axis, start_ns, end_ns, work = zip(*moves)
+        key = np.array(state) * self._lanes + np.array(lane)
+        numbers = {name: number for number, name in enumerate(AXES)}
+        columns = [key, [numbers[name] for name in axis], start_ns, end_ns, work]
+        return np.array(columns, float) / np.array([[1.0], [1], [1], [1], [NS]])
+
+    def _onto_links(self, by_lane: Floats) -> Floats:
+        """From bytes of one flow, a row for each lane in each state, to bytes on each kept link."""
+        states = self._system.states
+        total = np.zeros((len(states[0].capacity), by_lane.shape[1]))
+        for number, (_, (lane, link, flows)) in enumerate(states):
+            for column, moved in enumerate(by_lane[number * self._lanes :].T):
+                total[:, column] += np.bincount(link, flows * moved[lane], len(total))
+        return total
+
+    @cached_property
+    def bytes_by_axis(self) -> Floats:
+        """A row for each kept link, a column for each axis."""
+        by_lane = np.zeros((self._lanes * len(self._system.states), len(AXES)))
+        for (key, axis, _, _, moved), starts_ns in self._batches:
+            np.add.at(by_lane, (key.astype(int), axis.astype(int)), moved * len(starts_ns))
+        return self._onto_links(by_lane)
+
+    @cached_property
+    def utilization(self) -> Floats:
+        """Of every real link: payload over line rate, across the whole replay."""
+        carried: Floats = self.bytes_by_axis.sum(axis=1)[self.link_class]
+        return carried * NS / max(self._record.end_ns, 1) / self._system.network.bandwidth
+
+    def rates(self, edges_ns: Floats) -> Floats:
+        """The mean bytes/s of each kept link between each two of these times."""
+        rows = self._lanes * len(self._system.states)
+        # Bytes moved by a time are piecewise linear: sum the slopes and intercepts of the pieces.
+        slope, intercept = np.zeros((2, rows, len(edges_ns) + 1))
+        for table, starts_ns in self._batches:
+            key, _, start_ns, end_ns, moved = np.tile(table, len(starts_ns))
+            shift_ns = np.repeat(starts_ns, table.shape[1])
+            start_ns, end_ns = start_ns + shift_ns, end_ns + shift_ns
+            rate = moved / np.maximum(end_ns - start_ns, 1) * (end_ns > start_ns)
+            for time_ns, sign in ((start_ns, 1), (end_ns, -1)):
+                spot = key.astype(int), np.searchsorted(edges_ns, time_ns)
+                np.add.at(slope, spot, sign * rate)
+                np.add.at(intercept, spot, -sign * rate * time_ns)
+        moved_by = slope.cumsum(axis=1)[:, :-1] * edges_ns + intercept.cumsum(axis=1)[:, :-1]
+        return self._onto_links(np.maximum(np.diff(moved_by), 0)) * NS / np.diff(edges_ns)

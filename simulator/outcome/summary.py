@@ -1,0 +1,97 @@
+"""The mapping that `--json` prints. docs/results.md explains each key."""
+
+from collections.abc import Iterator
+from math import isfinite
+from typing import Any
+
+from schedules import counting
+from schedules.job import Job
+from schedules.ops import Memory
+from simulator.outcome.outcome import Outcome, usable_bytes
+from simulator.scenario.units import format_bytes
+
+SUMMARY_VERSION = 1
+
+
+def summary_of(outcome: Outcome) -> dict[str, Any]:
+    setup, step_s, fullest = outcome.setup, outcome.step_time_s, outcome.fullest
+    usable = usable_bytes(fullest)
+    fits = sum(fullest.peak) <= usable
+    return {
+        "version": SUMMARY_VERSION,
+        "name": outcome.name,
+        "status": "aborted" if outcome.record.abort else "ok",
+        "gpus": outcome.gpus,
+        "simulated_ranks": len(outcome.classes),
+        "parameters": counting.parameters(setup.job.model) if setup else None,
+        "step_time_s": step_s,
+        **_throughput(outcome),
+        "breakdown_s": dict(outcome.mean_breakdown_s),
+        "bubble_fraction": outcome.mean_breakdown_s["bubble"] / step_s if step_s else 0.0,
+        "sent_bytes": outcome.mean_sent_bytes,
+        "peak_memory_bytes": sum(fullest.peak),
+        "usable_memory_bytes": round(usable) if isfinite(usable) else None,
+        "fits": fits,
+        "memory_bytes": fullest.peak._asdict(),
+        "memory_advice": list(_advice(setup.job, fullest.peak)) if setup and not fits else [],
+        "warnings": [str(warning) for warning in setup.warnings] if setup else [],
+    }
+
+
+def _throughput(outcome: Outcome) -> dict[str, float | None]:
+    figures: dict[str, float | None] = dict.fromkeys(("tokens_per_s", "mfu", "hfu"))
+    step_s = outcome.step_time_s
+    if not outcome.setup or not step_s or outcome.record.abort:
+        return figures
+    job = outcome.setup.job
+    sequences = job.micro * job.microbatches * job.mesh.dp
+    figures["tokens_per_s"] = sequences * job.seq_len / step_s or None
+    if flops := counting.training_flops(job.model, job.seq_len):
+        peak = sum(r.actor.count * r.actor.gpu.peak_flops(job.precision) for r in outcome.classes)
+        redone = sum(r.actor.count * r.recompute_flops for r in outcome.classes) / outcome.steps
+        figures["mfu"] = sequences * flops / (peak * step_s)
+        figures["hfu"] = (sequences * flops + redone) / (peak * step_s)
+    return figures
+
+
+def _advice(job: Job, peak: Memory) -> Iterator[str]:
+    """Changes that would free memory, with the one that acts on the most bytes first."""
+    mesh, state = job.mesh, peak.parameters + peak.gradients + peak.optimizer
+    replicated = mesh.replicas(False) > 1
+    options = (
+        (
+            job.recompute != "full",
+            peak.activations,
+            "training.recompute: full shrinks the {} of activations",
+        ),
+        (
+            job.micro > 1,
+            peak.activations / 2,
+            "a smaller batch.micro shrinks the activations in proportion",
+        ),
+        (
+            replicated and job.zero == 0,
+            peak.optimizer,
+            "parallel.zero: 1 shards the {} of optimizer state",
+        ),
+        (
+            replicated and job.zero < 3,
+            peak.parameters + peak.gradients,
+            "parallel.zero: 3 shards the {} of weights and gradients",
+        ),
+        (
+            mesh.tp > 1 and not job.sequence_parallel,
+            peak.activations / 3,
+            "parallel.sequence_parallel: true splits the rest of the activations",
+        ),
+        (
+            "optimizer" not in job.offload,
+            peak.optimizer / 2,
+            f"training.offload: [optimizer] moves {format_bytes(peak.optimizer)} to the host",
+        ),
+        (True, state / 2, f"more GPUs on tp or pp split the {format_bytes(state)} of model state"),
+    )
+    ranked = sorted(
+        ((size, text) for applies, size, text in options if applies and size), reverse=True
+    )
+    return (text.format(format_bytes(size)) for size, text in ranked[:3])

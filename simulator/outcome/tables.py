@@ -1,0 +1,89 @@
+"""Results as DataFrames, with a row for every real rank and link."""
+
+from collections.abc import Iterable
+from functools import cache
+
+import numpy as np
+import pandas as pd
+
+from schedules.ops import AXES, Compute, Transfer
+from simulator.engine.inputs import NS
+from simulator.outcome.outcome import Outcome, usable_bytes
+from simulator.outcome.timeline import Label, labels_of
+
+
+def ranks_table(outcome: Outcome) -> pd.DataFrame:
+    rows = []
+    for rank in outcome.classes:
+        breakdown = outcome.breakdown_s(rank)
+        busy_s = breakdown["compute"] + breakdown["recompute"] + breakdown["optimizer"]
+        rows.append(
+            {
+                "simulated_as": rank.actor.rank,
+                "end_s": rank.end_ns / NS,
+                "busy_s": busy_s,
+                **{f"{category}_s": time_s for category, time_s in breakdown.items()},
+                "sent_bytes": sum(rank.sent_bytes.values()) / outcome.steps,
+                "peak_memory_bytes": sum(rank.peak),
+                **{f"{category}_bytes": size for category, size in rank.peak._asdict().items()},
+                "fits": sum(rank.peak) <= usable_bytes(rank),
+            }
+        )
+    table = pd.DataFrame(rows).iloc[outcome.class_of].reset_index(drop=True)
+    if outcome.setup:
+        grid = outcome.setup.job.mesh.grid
+        places = np.unravel_index(np.argsort(grid.ravel()), grid.shape)
+        for axis, place in zip(("pp", "dp", "cp", "tp"), places):
+            table.insert(0, f"{axis}_rank", place)
+    table.insert(0, "rank", table.index)
+    return table
+
+
+def links_table(outcome: Outcome) -> pd.DataFrame:
+    network, links = outcome.record.system.network, outcome.links
+    names = np.array(network.names, dtype=object)
+    by_axis = links.bytes_by_axis[links.link_class]
+    return pd.DataFrame(
+        {
+            "source": names[network.source],
+            "target": names[network.target],
+            "tier": network.tiers,
+            "bandwidth": network.bandwidth,
+            "bytes": by_axis.sum(axis=1),
+            "utilization": links.utilization,
+            **{f"{axis}_bytes": column for axis, column in zip(AXES, by_axis.T)},
+        }
+    )
+
+
+def ops_table(outcome: Outcome, ranks: Iterable[int]) -> pd.DataFrame:
+    @cache
+    def of_class(rank: int) -> pd.DataFrame:
+        timeline = outcome.timeline(rank)
+        kinds = pd.DataFrame(
+            [
+                (op.name, op.kind, op.axis, float(op.size_bytes))
+                if isinstance(op, Transfer)
+                else (op.name, op.purpose if isinstance(op, Compute) else None, None, 0.0)
+                for op in timeline.ops
+            ],
+            columns=["name", "kind", "axis", "size_bytes"],
+        )
+        times = pd.DataFrame(
+            {
+                "stream": [timeline.ops[op].stream for op in timeline.op],
+                "start_s": timeline.start_ns / NS,
+                "end_s": timeline.end_ns / NS,
+                "posted_s": timeline.posted_ns / NS,
+            }
+        )
+        labels = pd.DataFrame(
+            labels_of(outcome.figures(rank).track, timeline), columns=Label._fields
+        )
+        labels = labels.astype(dict.fromkeys(("stage", "microbatch", "layer"), "Int64"))
+        table = pd.concat([times, kinds.iloc[timeline.op].reset_index(drop=True), labels], axis=1)
+        return table[table["kind"].notna()]  # the rest only mark memory
+
+    tables = [of_class(outcome.figures(rank).actor.rank).assign(rank=rank) for rank in ranks]
+    table = pd.concat(tables, ignore_index=True)
+    return table[["rank", *table.columns[:-1]]]

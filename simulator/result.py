@@ -1,0 +1,103 @@
+"""What a simulation gives back. pandas and matplotlib load only when they are asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from simulator.errors import refuse
+from simulator.outcome.outcome import Outcome
+from simulator.outcome.summary import summary_of
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
+
+Window = tuple[float, float] | None
+
+
+class Result:
+    """A simulated job: its figures, tables and plots. docs/results.md describes them.
+
+    >>> import simulator
+    >>> result = simulator.run("classroom-gpipe")
+    >>> result.summary()["step_time_s"]
+    0.033
+    >>> len(result.ranks)
+    4
+    """
+
+    def __init__(self, outcome: Outcome) -> None:
+        self._outcome = outcome
+
+    def summary(self) -> dict[str, Any]:
+        """The mapping that `clustersim run --json` prints."""
+        return summary_of(self._outcome)
+
+    @cached_property
+    def ranks(self) -> DataFrame:
+        """A row for every rank: its end, where its time goes, and its peak memory."""
+        from simulator.outcome.tables import ranks_table
+
+        return ranks_table(self._outcome)
+
+    @cached_property
+    def links(self) -> DataFrame:
+        """A row for each direction of every link: its bytes, by axis, and its utilization."""
+        from simulator.outcome.tables import links_table
+
+        return links_table(self._outcome)
+
+    def ops(self, ranks: Iterable[int] | None = None) -> DataFrame:
+        """A row for every op of these ranks; by default, of one rank of each class."""
+        from simulator.outcome.tables import ops_table
+
+        simulated = [rank.actor.rank for rank in self._outcome.classes]
+        return ops_table(self._outcome, self._checked(ranks) or simulated)
+
+    def plot_timeline(
+        self, ax: Axes | None = None, *, ranks: Iterable[int] | None = None, time_s: Window = None
+    ) -> Axes:
+        """A row for each rank and stream. `time_s` is a (start, end) to zoom to."""
+        from simulator.views.timeline import plot_timeline
+
+        return plot_timeline(self._outcome, ax, self._checked(ranks), _window(time_s))
+
+    def plot_utilization(self, ax: Axes | None = None, *, time_s: Window = None) -> Axes:
+        """The share of GPUs computing, and the busiest link of each tier, over time."""
+        from simulator.views.utilization import plot_utilization
+
+        return plot_utilization(self._outcome, ax, _window(time_s))
+
+    def plot_memory(
+        self, ax: Axes | None = None, *, rank: int | None = None, time_s: Window = None
+    ) -> Axes:
+        """Memory over time by category; by default on the rank with the least to spare."""
+        from simulator.views.memory import plot_memory
+
+        chosen = self._checked(None if rank is None else [rank]) or [
+            self._outcome.fullest.actor.rank
+        ]
+        return plot_memory(self._outcome, ax, chosen[0], _window(time_s))
+
+    def __repr__(self) -> str:
+        from simulator.views.terminal import as_text, summary_view
+
+        return as_text(summary_view(self._outcome))
+
+    def _checked(self, ranks: Iterable[int] | None) -> list[int]:
+        valid = range(self._outcome.gpus)
+        chosen = [] if ranks is None else list(ranks) if isinstance(ranks, Iterable) else [ranks]
+        for rank in chosen:
+            if rank not in valid:
+                raise refuse("ranks", f"there is no rank {rank!r}", f"use 0 to {valid[-1]}")
+        return [int(rank) for rank in chosen]
+
+
+def _window(time_s: Window) -> Window:
+    if time_s is not None and not (
+        isinstance(time_s, tuple | list) and len(time_s) == 2 and time_s[0] < time_s[1]
+    ):
+        raise refuse("time_s", f"{time_s!r} is not a span of time", "give (start, end) in seconds")
+    return time_s

@@ -1,0 +1,177 @@
+"""The types of the schema's values, and how pydantic's findings become problems."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, TypeVar, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import core_schema
+
+from simulator.errors import Problem, ScenarioError, refuse, suggest
+from simulator.scenario import units
+from simulator.scenario.units import shown
+
+
+class Section(BaseModel):
+    # A dotted key is allowed anywhere, so the JSON Schema lets those through.
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        defer_build=True,
+        json_schema_extra={"patternProperties": {r"\.": {}}},
+    )
+
+    def given(self) -> dict[str, Any]:
+        """The keys that the scenario sets."""
+        return {name: value for name, value in self if name in self.model_fields_set}
+
+
+def key(default: Any, description: str, **options: Any) -> Any:
+    """A key with its line in the manual. A section's class may stand as the default."""
+    if isinstance(default, type):
+        return Field(default_factory=default, description=description, **options)
+    return Field(default, description=description, **options)
+
+
+class Reads:
+    """Annotates a value that a function of ours reads, in place of pydantic's own parsing."""
+
+    def __init__(self, parse: Callable[[Any], Any], **json_schema: Any) -> None:
+        self._parse, self._json_schema = parse, json_schema
+
+    def __get_pydantic_core_schema__(self, *_: Any) -> Any:
+        return core_schema.no_info_plain_validator_function(self._parse)
+
+    def __get_pydantic_json_schema__(self, *_: Any) -> dict[str, Any]:
+        return dict(self._json_schema)
+
+
+def ranged(parse: Callable[[Any], float], least: float, most: float, kind: str = "number") -> Reads:
+    def read(value: Any) -> float:
+        quantity = parse(value)
+        if quantity < least:
+            floor = "above zero" if quantity <= 0 < least < 1 else f"at least {least:g}"
+            raise refuse("", f"{shown(value)} is too small", f"make it {floor}")
+        if quantity > most:
+            raise refuse("", f"{shown(value)} is too large", f"make it at most {most:,.10g}")
+        return quantity
+
+    return Reads(read, type=[kind, "string"])
+
+
+def squashed(name: object) -> str:
+    """A name without its case and punctuation, so that `DualPipeV` finds `dualpipe-v`."""
+    return re.sub(r"[-_\s]", "", str(name).lower())
+
+
+def choose(value: Any, names: Iterable[str], aliases: Mapping[str, str] | None = None) -> str:
+    known = {squashed(name): name for name in names}
+    if match := (known | dict(aliases or {})).get(squashed(value)):
+        return match
+    raise refuse("", f"{shown(value)} is not known", suggest(str(value), known.values()))
+
+
+def one_of(*names: str, **aliases: str) -> Reads:
+    return Reads(lambda value: choose(value, names, aliases), enum=list(names))
+
+
+def _flag(value: Any) -> bool:
+    words = dict.fromkeys(("true", "yes", "on", "1", "y"), True)
+    words |= dict.fromkeys(("false", "no", "off", "0", "n"), False)
+    if (word := str(value).strip().lower()) not in words:
+        raise refuse("", f"{shown(value)} is neither true nor false", "write true or false")
+    return words[word]
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict | list):
+        raise refuse("", f"expected text, not {shown(value)}", "put it in quotes")
+    return "".join(c if c.isprintable() else " " for c in str(value))
+
+
+def _listed(value: Any) -> Any:
+    """One item stands for a list of it, and so does text with commas."""
+    if isinstance(value, str):
+        return [item for item in re.split(r"[,;\s]+", value.strip("[] ")) if item]
+    return value if isinstance(value, list) else [value]
+
+
+class Loosely(BeforeValidator):
+    """Annotates a table or list that may also be written in a shorter form."""
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
+        full = handler(schema)
+        shorter = full.get("items", {"type": "string"})
+        return {"anyOf": [full, shorter]}
+
+
+def shorthand(name: str) -> Loosely:
+    """A bare value stands for a table with this one key."""
+    return Loosely(lambda value: value if isinstance(value, dict) else {name: value})
+
+
+Listed = Loosely(_listed)
+Flag = Annotated[bool, Reads(_flag, type="boolean")]
+Text = Annotated[str, Reads(_text, type="string")]
+Count = Annotated[int, ranged(units.whole, 1, 1e9, "integer")]
+Index = Annotated[int, ranged(units.whole, 0, 2**53, "integer")]
+Amount = Annotated[float, ranged(units.amount, 0, 1e18)]
+Factor = Annotated[float, ranged(units.number, 1, 1e6)]
+Time = Annotated[float, ranged(units.seconds, 0, 1e9)]
+Duration = Annotated[float, ranged(units.seconds, 1e-9, 1e9)]
+Size = Annotated[float, ranged(units.size_bytes, 0, 1e15)]
+Capacity = Annotated[float, ranged(units.size_bytes, 1, 1e15)]
+Bandwidth = Annotated[float, ranged(units.bytes_per_s, 1e3, 1e18)]
+Flops = Annotated[float, ranged(units.flops, 1e6, 1e21)]
+
+S = TypeVar("S", bound=Section)
+
+
+def validated(section: type[S], data: Any, prefix: str = "") -> S:
+    """The data as a section, or a ScenarioError with everything that is wrong in it."""
+    try:
+        return section.model_validate(data)
+    except ValidationError as error:
+        raise ScenarioError(*(_problem(section, each, prefix) for each in error.errors())) from None
+
+
+def _problem(root: type[Section], error: Any, prefix: str) -> Problem:
+    path = [str(part) for part in error["loc"]]
+    dotted = ".".join(filter(None, [prefix, *path]))
+    if isinstance(ours := error.get("ctx", {}).get("error"), ScenarioError):
+        problem = ours.problems[0]
+        return problem._replace(key=".".join(filter(None, (dotted, problem.key))))
+    if error["type"] == "extra_forbidden":
+        return Problem(dotted, "unknown key", _nearest_key(root, path))
+    if error["type"] == "missing":
+        return Problem(dotted, "is missing", "add it")
+    cause = f"should be a table of keys, not {shown(error['input'])}"
+    return Problem(
+        dotted, cause if error["type"] == "model_type" else error["msg"], "see `clustersim schema`"
+    )
+
+
+def section_in(annotation: Any) -> type[Section] | None:
+    """The section that a field holds, alone or in a list."""
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(section_in, get_args(annotation))), None)
+
+
+def all_keys(section: type[Section], prefix: str = "") -> dict[str, Any]:
+    """Every dotted key under a section, with its pydantic field."""
+    keys = {}
+    for name, field in section.model_fields.items():
+        keys[prefix + (field.alias or name)] = field
+        if inner := section_in(field.annotation):
+            keys |= all_keys(inner, f"{prefix}{field.alias or name}.")
+    return keys
+
+
+def _nearest_key(root: type[Section], path: list[str]) -> str:
+    *parents, name = [part for part in path[:-1] if not part.isdecimal()] + path[-1:]
+    prefix = "".join(f"{parent}." for parent in parents)
+    keys = all_keys(root)
+    siblings = [k.removeprefix(prefix) for k in keys if k.rpartition(".")[0] == prefix[:-1]]
+    elsewhere = [k for k in keys if k.endswith(f".{name}") or k == name]
+    return f"did you mean {elsewhere[0]}?" if elsewhere else suggest(name, siblings)

@@ -1,0 +1,77 @@
+"""Reading and writing users' files."""
+
+import codecs
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from simulator.errors import Problem, ScenarioError
+
+MAX_SCENARIO_BYTES = 256 * 2**10
+
+
+def read_text(path: Path, limit_bytes: int = MAX_SCENARIO_BYTES) -> str:
+    """A file's text, in UTF-8, UTF-16 or Windows' Latin encoding, with any line ends."""
+
+    def failure(cause: str, fix: str) -> ScenarioError:
+        return ScenarioError(Problem("", cause, fix, str(path)))
+
+    try:
+        with path.open("rb") as file:
+            raw = file.read(limit_bytes + 1)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or str(error)
+        raise failure(f"cannot be read ({reason.lower()})", "check the path") from None
+    if len(raw) > limit_bytes:
+        raise failure(
+            f"is over the limit of {limit_bytes:,} bytes", "check that it is the right file"
+        )
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif 0 in raw[:2]:
+        encodings = ["utf-16-le" if raw[0] else "utf-16-be"]
+    else:
+        encodings = ["utf-8-sig", "cp1252"]
+    for encoding in encodings:
+        try:
+            text = raw.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
+    raise failure("is not a text file", "save it as UTF-8")
+
+
+@contextmanager
+def written_whole(path: Path) -> Iterator[Path]:
+    """A path to write to, which replaces `path` only if the writing ends well."""
+    partial = path.with_name(f".{path.stem}.{os.getpid()}{path.suffix}")
+    try:
+        yield partial
+        partial.replace(path)
+    except OSError as error:
+        raise _unwritable(path, error) from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with written_whole(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def prepare_folder(folder: Path) -> None:
+    """Make the folder and try writing to it, so that a failure comes before the work does."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        probe = folder / f".clustersim.{os.getpid()}"
+        probe.touch()
+        probe.unlink()
+    except OSError as error:
+        raise _unwritable(folder, error) from None
+
+
+def _unwritable(path: Path, error: OSError) -> ScenarioError:
+    cause = f"cannot be written ({(error.strerror or str(error)).lower()})"
+    return ScenarioError(Problem("", cause, "choose another path", str(path)))

@@ -1,0 +1,131 @@
+"""Quantities with units, as people write them and read them."""
+
+import re
+from collections.abc import Mapping
+from math import isfinite
+
+from simulator.errors import refuse
+
+_NUMBER = re.compile(
+    r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)\s*(.*)", re.ASCII | re.S
+)
+_DECIMAL = {"": 1.0, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "p": 1e15}
+_PREFIXES = _DECIMAL | {f"{p}i": 1024.0**n for n, p in enumerate("kmgtp", start=1)}
+_TIMES = {"": 1.0, "ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3} | {
+    name: seconds
+    for names, seconds in (
+        ("s sec secs second seconds", 1.0),
+        ("min mins minute minutes", 60.0),
+        ("h hr hrs hour hours", 3600.0),
+        ("d day days", 86400.0),
+    )
+    for name in names.split()
+}
+
+
+def _split(value: object, example: str) -> tuple[float, str]:
+    if isinstance(value, bool) or not (isinstance(value, str) or hasattr(value, "__float__")):
+        raise refuse("", f"expected a quantity, not {shown(value)}", f"write it like {example}")
+    match = _NUMBER.fullmatch(str(value).strip())
+    if not match or not isfinite(number := float(match[1].replace("_", ""))):
+        raise refuse("", f"{shown(value)} is not a finite number", f"write it like {example}")
+    return number, match[2]
+
+
+def _scaled(value: object, units: Mapping[str, float], what: str, example: str) -> float:
+    number, unit = _split(value, example)
+    if unit.lower() not in units:
+        raise refuse("", f"{shown(value)} is not {what}", f"write it like {example}")
+    return number * units[unit.lower()]
+
+
+def seconds(value: object) -> float:
+    """
+    >>> seconds("10min")
+    600.0
+    """
+    return _scaled(value, _TIMES, "a time", "5us, 1.5ms, 60s, 10min, 3h or 54d")
+
+
+def share(value: object) -> float:
+    return _scaled(value, {"": 1.0, "%": 0.01}, "a share", "25% or 0.25")
+
+
+def number(value: object) -> float:
+    return _scaled(value, {"": 1.0, "x": 1.0, "×": 1.0, ":1": 1.0}, "a number", "1.5")
+
+
+def amount(value: object) -> float:
+    """A large count, such as 15T tokens or 7B parameters."""
+    return _scaled(value, _DECIMAL | {"b": 1e9}, "a count", "7B, 15T or 1e9")
+
+
+def flops(value: object) -> float:
+    units = {p + u: x for p, x in _DECIMAL.items() for u in ("", "flop/s", "flops", "flop")}
+    return _scaled(value, units, "a rate of FLOPs", "989 TFLOP/s")
+
+
+def whole(value: object) -> int:
+    count = _scaled(value, {"": 1.0}, "a whole number", "8192")
+    if count != round(count):
+        raise refuse("", f"{shown(value)} is not a whole number", "round it")
+    return round(count)
+
+
+def size_bytes(value: object) -> float:
+    return _data(value, "", "a size", "25MB or 80GiB")
+
+
+def bytes_per_s(value: object) -> float:
+    """
+    >>> bytes_per_s("400Gb/s") == bytes_per_s("50 GB/s")
+    True
+    """
+    return _data(value, "(?:/s|/sec|ps)", "a bandwidth", "400Gb/s (bits) or 50GB/s (bytes)")
+
+
+def _data(value: object, per_second: str, what: str, example: str) -> float:
+    count, unit = _split(value, example)
+    if not unit:
+        return count
+    match = re.fullmatch(rf"([kmgtp]i?)?\s*(bits?|bytes?|b){per_second}", unit, re.I | re.ASCII)
+    if not match:
+        raise refuse("", f"{shown(value)} is not {what}", f"write it like {example}")
+    prefix, base = match[1] or "", match[2]
+    bits = base.lower().startswith("bit") or (base == "b" and bool(per_second))
+    # Gb/s and gbps are bits by convention, but gb/s and Gb are written for both.
+    unclear = prefix.islower() and not unit.endswith("ps") if per_second else prefix.isupper()
+    if base == "b" and unclear:
+        raise refuse("", f"{shown(value)} could be bits or bytes", f"write it like {example}")
+    return count * _PREFIXES[prefix.lower()] / (8 if bits else 1)
+
+
+def shown(value: object) -> str:
+    """A user's value, short enough for a message."""
+    nouns: dict[type, str] = {dict: "a table", list: "a list"}
+    text = nouns.get(type(value)) or repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def format_time(time_s: float) -> str:
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if time_s >= 2.5 * size:
+            return f"{time_s / size:,.1f} {unit}"
+    for unit, scale in (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)):
+        if abs(time_s) >= scale:
+            return f"{time_s / scale:.4g} {unit}"
+    return f"{time_s * 1e9:.0f} ns" if time_s else "0 s"
+
+
+def format_bytes(size: float) -> str:
+    for unit, scale in (("PB", 1e15), ("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:,.1f} {unit}"
+    return f"{size:.0f} B"
+
+
+def format_count(count: float) -> str:
+    for unit, scale in (("T", 1e12), ("B", 1e9), ("M", 1e6)):
+        if count >= scale:
+            return f"{count / scale:.4g}{unit}"
+    return f"{count:,.0f}"

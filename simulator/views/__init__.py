@@ -1,0 +1,1 @@
+"""Plots and text for people to read."""
