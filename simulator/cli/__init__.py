@@ -1,0 +1,52 @@
+"""The `clustersim` command. To add a command, write its file and name it in `COMMANDS`.
+
+So that `--help` is quick, a command imports what it needs inside its function.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated
+
+import typer
+
+from simulator.cli import catalogue, run
+from simulator.cli.common import exiting_cleanly
+
+COMMANDS: Mapping[str, Callable[..., None]] = {
+    "run": run.run,
+    "list": catalogue.list_known,
+    "show": catalogue.show,
+    "schema": catalogue.schema,
+}
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _name, _command in COMMANDS.items():
+    app.command(_name)(_command)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Simulate large-model training on a GPU cluster.
+
+    Start with: clustersim run gpt3-175b --out out
+    """
+    if version:
+        from importlib import metadata
+
+        print(f"clustersim {metadata.version('clustersim')}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Always ends in SystemExit: 0 for an answer, 2 for bad input, 130 for Ctrl-C."""
+    with exiting_cleanly():
+        app(args=arguments, prog_name="clustersim")

@@ -1,0 +1,38 @@
+"""`clustersim list`, `show` and `schema`: what a scenario can say."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from simulator.cli.common import AsJson, print_json, print_view
+
+
+def list_known(as_json: AsJson = False) -> None:
+    """List the models, clusters, schedules and shipped scenarios."""
+    from simulator.views.catalogue import catalogue, catalogue_view
+
+    if as_json:
+        print_json(catalogue())
+    else:
+        print_view(catalogue_view(catalogue()))
+
+
+def show(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="A shipped scenario.")],
+) -> None:
+    """Print a shipped scenario, to start your own from."""
+    from simulator.scenario.files import read_text
+    from simulator.scenario.source import find
+
+    text = read_text(find(name))
+    # It is usually redirected to a file, which should be UTF-8 whatever the locale is.
+    sys.stdout.buffer.write(text.encode("utf-8"))
+
+
+def schema() -> None:
+    """Print the JSON Schema of scenario files."""
+    from simulator.scenario.schema import Scenario
+
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    print_json(dialect | Scenario.model_json_schema(by_alias=True))

@@ -1,0 +1,95 @@
+"""What the commands share: options, printing, and the way they end."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import json
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from math import isfinite
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from simulator.errors import ScenarioError
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+ScenarioName = Annotated[
+    str,
+    typer.Argument(metavar="SCENARIO", help="A YAML or JSON file, or a shipped scenario's name."),
+]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Change a key, as in parallel.tp=8. May be repeated."
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+
+BAD_INPUT, CLOSED_PIPE, INTERRUPTED = 2, 1, 130
+_LOOKALIKES = {"×": "x", "·": "|", "µ": "u", "−": "-", "→": ">", "…": "~"}
+
+
+def json_text(document: Any) -> str:
+    """Strict JSON, which has no NaN or Infinity: they become null."""
+    return json.dumps(_finite(document), indent=2, allow_nan=False) + "\n"
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not isfinite(value) else value
+
+
+def print_json(document: Any) -> None:
+    sys.stdout.write(json_text(document))
+
+
+def print_view(view: RenderableType) -> None:
+    from rich.console import Console
+
+    console = Console(markup=False, emoji=False, highlight=False)
+    with console.capture() as page:
+        console.print(view)
+    print("\n".join(line.rstrip() for line in page.get().splitlines()))
+
+
+def note(text: str) -> None:
+    """Say something that is not the answer."""
+    sys.stdout.flush()  # so that it follows the answer when both go to one file
+    print(text, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def exiting_cleanly() -> Iterator[None]:
+    """No traceback for bad input, Ctrl-C, a reader that has left, or a narrow encoding."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        codecs.register_error("lookalikes", _lookalikes)
+        sys.stdout.reconfigure(errors="lookalikes")
+    try:
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
+    except ScenarioError as error:
+        note(str(error))
+        sys.exit(BAD_INPUT)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except BrokenPipeError:
+        # Python flushes once more on its way out, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(CLOSED_PIPE)
+
+
+def _lookalikes(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    letters = error.object[error.start : error.end]
+    return "".join(_LOOKALIKES.get(letter, "?") for letter in letters), error.end

@@ -1,0 +1,45 @@
+"""Names and phrases that the text and the plots share."""
+
+from simulator.scenario.setup import Setup
+
+AXIS_NAMES = {
+    "tp": "tensor-parallel",
+    "cp": "context-parallel",
+    "ep": "expert-parallel",
+    "pp": "pipeline",
+    "dp": "data-parallel",
+}
+
+
+def printable(text: str) -> str:
+    r"""A user's text without the control characters that would steer a terminal.
+
+    >>> printable("red\x1b[31m\nline")
+    'red [31m line'
+    """
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+def counted(count: int, noun: str) -> str:
+    """
+    >>> counted(1, "rank"), counted(2048, "microbatch")
+    ('1 rank', '2,048 microbatches')
+    """
+    ending = "" if count == 1 else "es" if noun.endswith(("ch", "s")) else "s"
+    return f"{count:,} {noun}{ending}"
+
+
+def layout_of(setup: Setup) -> list[str]:
+    """The degrees that are not 1, and the choices that go with them."""
+    job, pipeline = setup.job, setup.pipeline
+    degrees = [f"{axis} {n}" for axis in job.mesh.order if (n := getattr(job.mesh, axis)) > 1]
+    parts = [" × ".join(degrees) or "no parallelism"]
+    if job.mesh.ep > 1:
+        parts.append(f"ep {job.mesh.ep}")
+    if job.zero:
+        parts.append(f"ZeRO-{job.zero}")
+    if job.mesh.pp > 1:
+        parts.append(pipeline.name + (f", {pipeline.chunks} chunks" if pipeline.chunks > 1 else ""))
+    if job.recompute != "none":
+        parts.append(f"{job.recompute} recompute")
+    return parts
