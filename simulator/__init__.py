@@ -1,7 +1,7 @@
 """clustersim: a discrete-event simulator of large-model training.
 
-The names here, and `simulator.ops`, are the whole public interface. They load on first use, so
-that the command line starts quickly.
+The names here, with `simulator.ops` and `simulator.actions`, are the whole public interface.
+They load on first use, so that the command line starts quickly.
 """
 
 from importlib import import_module
@@ -10,21 +10,19 @@ from typing import TYPE_CHECKING, Any
 from simulator.errors import ScenarioError
 
 if TYPE_CHECKING:
-    from simulator import ops
+    from simulator import actions, ops
     from simulator.api import replay, run, topology
     from simulator.result import Result
 
-__all__ = ["Result", "ScenarioError", "ops", "replay", "run", "topology"]
+__all__ = ["Result", "ScenarioError", "actions", "ops", "replay", "run", "topology"]
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'simulator' has no attribute {name!r}")
-    return (
-        import_module("simulator.ops")
-        if name == "ops"
-        else getattr(import_module("simulator.api"), name)
-    )
+    if name in ("actions", "ops"):
+        return import_module(f"simulator.{name}")
+    return getattr(import_module("simulator.api"), name)
 
 
 def __dir__() -> list[str]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from simulator.errors import refuse
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.summary import summary_of
+from simulator.scenario.pipeline import exported
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -55,6 +56,12 @@ class Result:
 
         simulated = [rank.actor.rank for rank in self._outcome.classes]
         return ops_table(self._outcome, self._checked(ranks) or simulated)
+
+    def schedule_csv(self) -> str:
+        """The pipeline schedule in the CSV form that PyTorch loads as `compute_only`."""
+        if self._outcome.setup is None:
+            raise refuse("", "a replay of op streams has no schedule", "use simulator.run")
+        return exported(self._outcome.setup.pipeline)
 
     def plot_timeline(
         self, ax: Axes | None = None, *, ranks: Iterable[int] | None = None, time_s: Window = None

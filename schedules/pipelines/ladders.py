@@ -3,10 +3,14 @@
 Notation: p ranks, m microbatches, v chunks a rank; rank r has k = p − 1 − r ranks after it.
 """
 
-from schedules.pipelines.actions import Action, CountError, Orders, Step
+from collections import deque
+
+from schedules.pipelines.actions import Action, CountError, Orders, Pair, Step
 
 
-def ladder(p: int, m: int, v: int, r: int, group: int, warmup: int) -> list[Step]:
+def ladder(
+    p: int, m: int, v: int, r: int, group: int, warmup: int, paired: bool = False
+) -> list[Step]:
     """Run `warmup` forwards, then a forward and a backward in turn, then the last backwards.
 
     Microbatches go through all chunks `group` at a time.
@@ -17,8 +21,23 @@ def ladder(p: int, m: int, v: int, r: int, group: int, warmup: int) -> list[Step
     backwards = [Action("B", s, i) for g in groups for s in reversed(stages) for i in g]
     order: list[Step] = list(forwards[:warmup])
     for forward, backward in zip(forwards[warmup:], backwards):
-        order += [forward, backward]
+        order += [Pair(forward, backward)] if paired else [forward, backward]
     return [*order, *backwards[max(0, m * v - warmup) :]]
+
+
+def lagged(order: list[Step], lag: int) -> list[Step]:
+    """Split every backward, and run each weight gradient `lag` input gradients later."""
+    split: list[Step] = []
+    pending: deque[Action] = deque()
+    for step in order:
+        if isinstance(step, Action) and step.kind == "B":
+            split.append(step._replace(kind="I"))
+            pending.append(step._replace(kind="W"))
+            if len(pending) > lag:
+                split.append(pending.popleft())
+        else:
+            split.append(step)
+    return [*split, *pending]
 
 
 def naive(p: int, m: int, v: int) -> Orders:
@@ -39,6 +58,28 @@ def one_f_one_b(p: int, m: int, v: int) -> Orders:
 def interleaved(p: int, m: int, v: int, group: int) -> Orders:
     """1F1B over several chunks a rank, for a smaller bubble (Narayanan et al., 2021)."""
     return [ladder(p, m, v, r, group, (v - 1) * group + 2 * (p - 1 - r)) for r in range(p)]
+
+
+def interleaved_pairs(p: int, m: int, v: int, group: int) -> Orders:
+    """Megatron's overlap of expert traffic: one more forward first, then passes in pairs."""
+    warmups = [(v - 1) * group + 2 * (p - 1 - r) + 1 for r in range(p)]
+    return [ladder(p, m, v, r, group, warmups[r], paired=True) for r in range(p)]
+
+
+def looped_bfs(p: int, m: int, v: int) -> Orders:
+    """GPipe over several chunks a rank, breadth first (Lamy-Poirier, 2023)."""
+    forwards = [[Action("F", s, i) for s in range(r, p * v, p) for i in range(m)] for r in range(p)]
+    return [order + [a._replace(kind="B") for a in reversed(order)] for order in forwards]
+
+
+def zb_h1(p: int, m: int, v: int, group: int) -> Orders:
+    """Weight gradients fill the bubble, within 1F1B's memory (Qi et al., 2024)."""
+    return [lagged(ladder(p, m, v, r, group, (v - 1) * group + p - 1 - r), r) for r in range(p)]
+
+
+def zb_h2(p: int, m: int, v: int) -> Orders:
+    """No bubble once steps overlap, for twice the activations (Qi et al., 2024)."""
+    return [lagged(ladder(p, m, 1, r, m, warmup=2 * (p - 1 - r)), 2 * r) for r in range(p)]
 
 
 def megatron_group(p: int, m: int, group: int | None) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from schedules.pipelines import ladders
+from schedules.pipelines import ladders, vees
 from schedules.pipelines.actions import CountError, Orders
 
 
@@ -13,6 +13,8 @@ class Entry:
     chunks: int  # a rank, unless the scenario says otherwise
     takes_chunks: bool = False
     takes_group: bool = False
+    copies: int = 1  # of each stage
+    paired: Callable[..., Orders] | None = None  # its form when expert traffic is overlapped
 
     @property
     def summary(self) -> str:
@@ -23,20 +25,47 @@ SCHEDULES: Mapping[str, Entry] = {
     "naive": Entry(ladders.naive, 1),
     "gpipe": Entry(ladders.gpipe, 1),
     "1f1b": Entry(ladders.one_f_one_b, 1),
-    "interleaved": Entry(ladders.interleaved, 2, takes_chunks=True, takes_group=True),
+    "interleaved": Entry(
+        ladders.interleaved,
+        2,
+        takes_chunks=True,
+        takes_group=True,
+        paired=ladders.interleaved_pairs,
+    ),
+    "looped-bfs": Entry(ladders.looped_bfs, 2, takes_chunks=True),
+    "zb-h1": Entry(ladders.zb_h1, 1, takes_chunks=True, takes_group=True),
+    "zb-h2": Entry(ladders.zb_h2, 1),
+    "zb-v": Entry(vees.zb_v, 2),
+    "dualpipe": Entry(vees.dualpipe, 2, copies=2),
+    "dualpipe-v": Entry(vees.dualpipe_v, 2),
 }
-ALIASES: Mapping[str, str] = {"interleaved1f1b": "interleaved"}  # PyTorch's names, squashed
+# PyTorch's and the papers' names, without case or punctuation.
+ALIASES: Mapping[str, str] = {
+    "interleaved1f1b": "interleaved",
+    "interleavedzerobubble": "zb-h1",
+    "zb1p": "zb-h1",
+    "zbvzerobubble": "zb-v",
+}
 
 
 def orders_of(
-    name: str, p: int, m: int, v: int, framework: str, group: int | None = None
+    name: str,
+    p: int,
+    m: int,
+    v: int,
+    framework: str,
+    group: int | None = None,
+    paired: bool = False,
 ) -> Orders:
     """A named schedule, with the framework's choice of group and its refusals."""
     entry = SCHEDULES[name]
+    generate = (paired and entry.paired) or entry.generate
     if name == "1f1b" and framework == "pytorch" and m < p:
         raise CountError(f"at least one microbatch a pipeline rank ({p}) under pytorch")
     if not entry.takes_group:
-        return entry.generate(p, m, v)
+        return generate(p, m, v)
+    if v == 1 and name == "zb-h1" and framework != "pytorch":
+        return generate(p, m, v, m)  # with one chunk the group changes nothing, so any m will do
     if group or (framework == "megatron" and name == "interleaved"):
-        return entry.generate(p, m, v, ladders.megatron_group(p, m, group))
-    return entry.generate(p, m, v, ladders.pytorch_group(p, m))
+        return generate(p, m, v, ladders.megatron_group(p, m, group))
+    return generate(p, m, v, ladders.pytorch_group(p, m))

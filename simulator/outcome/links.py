@@ -35,7 +35,9 @@ class LinkTraffic:
         key = np.array(state) * self._lanes + np.array(lane)
         numbers = {name: number for number, name in enumerate(AXES)}
         columns = [key, [numbers[name] for name in axis], start_ns, end_ns, work]
-        return np.array(columns, float) / np.array([[1.0], [1], [1], [1], [NS]])
+        table = np.array(columns, float)
+        table[-1] /= NS
+        return table
 
     def _onto_links(self, by_lane: Floats) -> Floats:
         """From bytes of one flow, a row for each lane in each state, to bytes on each kept link."""
@@ -75,4 +77,4 @@ class LinkTraffic:
                 np.add.at(slope, spot, sign * rate)
                 np.add.at(intercept, spot, -sign * rate * time_ns)
         moved_by = slope.cumsum(axis=1)[:, :-1] * edges_ns + intercept.cumsum(axis=1)[:, :-1]
-        return self._onto_links(np.maximum(np.diff(moved_by), 0)) * NS / np.diff(edges_ns)
+        return self._onto_links(np.maximum(np.diff(moved_by), 0) * NS / np.diff(edges_ns))

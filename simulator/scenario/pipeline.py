@@ -1,15 +1,25 @@
 """The pipeline's orders, and the layers of its stages."""
 
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 from schedules import splits
 from schedules.job import Job
+from schedules.layers.parts import Layer
+from schedules.layers.stack import Stack
 from schedules.models import Profiled
-from schedules.pipelines.actions import CountError, Orders
+from schedules.ops import Compute
+from schedules.pipelines.actions import CountError, Orders, Pair, ScheduleError
+from schedules.pipelines.pytorch_csv import to_csv
 from schedules.pipelines.registry import SCHEDULES, orders_of
 from simulator.errors import Problem, refuse
-from simulator.scenario import schema
+from simulator.kernel_times import compute_s
+from simulator.scenario import own_schedule, schema
 from simulator.scenario.layout import either, nearest
+from simulator.scenario.source import Source
+from topologies.gpus import Gpu
+
+_MAX_BALANCED_LAYERS = 1000  # the search is quadratic in layers
 
 
 class Pipeline(NamedTuple):
@@ -19,29 +29,58 @@ class Pipeline(NamedTuple):
     split: list[int]
 
 
-def schedule_of(parallel: schema.Parallel) -> str:
-    default = "interleaved" if (parallel.virtual_stages or 1) > 1 else "1f1b"
-    return parallel.schedule or default
+def resolve_pipeline(
+    section: schema.Job, job: Job, gpu: Gpu, source: Source, warnings: list[Problem]
+) -> Pipeline:
+    parallel, pp = section.parallel, job.mesh.pp
+    given: Any = parallel.schedule or (
+        "interleaved" if (parallel.virtual_stages or 1) > 1 else "1f1b"
+    )
+    entry = SCHEDULES.get(given) if isinstance(given, str) else None
+    if entry:
+        name, chunks = given, (entry.takes_chunks and parallel.virtual_stages) or entry.chunks
+        stages = pp * chunks // entry.copies
+        split = _split(parallel, job, gpu, max(stages, 1))  # first, as it bounds the work
+        orders = _named_orders(name, chunks, parallel.microbatch_group, job)
+    else:
+        if callable(given):
+            name = getattr(given, "__name__", "own schedule")
+            orders = own_schedule.from_function(
+                given, pp, job.microbatches, parallel.virtual_stages or 1
+            )
+        else:
+            path = source.file(own_schedule.KEY, given)
+            name, orders = path.name, own_schedule.from_csv(path, pp, job.microbatches, warnings)
+        held = [{action.stage for step in order for action in step.actions} for order in orders]
+        chunks = max(map(len, held))
+        split = _split(parallel, job, gpu, 1 + max(map(max, held)))
 
-
-def resolve_pipeline(parallel: schema.Parallel, job: Job, warnings: list[Problem]) -> Pipeline:
-    name = schedule_of(parallel)
-    entry = SCHEDULES[name]
-    chunks = (entry.takes_chunks and parallel.virtual_stages) or entry.chunks
     if parallel.virtual_stages not in (None, chunks):
         cause = f"has no effect: {name} has {chunks} chunk{'s' * (chunks > 1)} a rank"
         warnings.append(Problem("parallel.virtual_stages", cause))
-    if parallel.microbatch_group and not entry.takes_group:
+    if parallel.microbatch_group and not (entry and entry.takes_group):
         warnings.append(Problem("parallel.microbatch_group", f"has no effect under {name}"))
-    split = _split(parallel, job, job.mesh.pp * chunks)
-    return Pipeline(
-        name, chunks, _named_orders(name, chunks, parallel.microbatch_group, job), split
-    )
+    if section.training.overlap.ep and not any(isinstance(s, Pair) for o in orders for s in o):
+        fix = "use interleaved, dualpipe or dualpipe-v, with enough microbatches"
+        warnings.append(
+            Problem("training.overlap.ep", f"has no effect: {name} pairs no passes", fix)
+        )
+    return Pipeline(name, chunks, orders, split)
+
+
+def exported(pipeline: Pipeline) -> str:
+    try:
+        return to_csv(pipeline.orders)
+    except ScheduleError as error:
+        cause = f"PyTorch cannot express {pipeline.name}: {error}"
+        raise refuse(own_schedule.KEY, cause, "dualpipe-v keeps each stage on one rank") from None
 
 
 def _named_orders(name: str, chunks: int, group: int | None, job: Job) -> Orders:
+    pp, paired = job.mesh.pp, "ep" in job.overlap
+
     def generate(microbatches: int) -> Orders:
-        return orders_of(name, job.mesh.pp, microbatches, chunks, job.framework.name, group)
+        return orders_of(name, pp, microbatches, chunks, job.framework.name, group, paired)
 
     def takes(microbatches: int) -> bool:
         try:
@@ -55,31 +94,55 @@ def _named_orders(name: str, chunks: int, group: int | None, job: Job) -> Orders
     except CountError as error:
         counts, unit = nearest(job.microbatches, takes), job.mesh.dp * job.micro
         cause = f"gives {job.microbatches} microbatches a step, but {name} needs {error}"
-        fix = f"use {either([n * unit for n in counts])}, for {either(counts)} microbatches"
         if not counts:
-            raise refuse(
-                "parallel.microbatch_group", cause, f"make it at least pp ({job.mesh.pp})"
-            ) from None
+            fix = f"make it from pp ({pp}) to the number of microbatches"
+            raise refuse("parallel.microbatch_group", f"the batch {cause}", fix) from None
+        fix = f"use {either([n * unit for n in counts])}, for {either(counts)} microbatches"
         raise refuse("batch.global", cause, fix) from None
+    except ScheduleError as error:
+        raise refuse("parallel.pp", str(error), "change pp, or use dualpipe-v") from None
 
 
-def _split(parallel: schema.Parallel, job: Job, stages: int) -> list[int]:
+def _split(parallel: schema.Parallel, job: Job, gpu: Gpu, stages: int) -> list[int]:
     layers, how, key = job.model.layers, parallel.layer_split, "parallel.layer_split"
     has_ends = not isinstance(job.model, Profiled)
     if isinstance(how, list):
         if len(how) != stages or sum(how) != layers:
             cause = f"has {sum(how)} layers in {len(how)} stages"
             raise refuse(key, cause, f"list {stages} numbers that add up to {layers}")
-        split = how
-    elif how == "ends-lighter" and stages > 1:
-        split = splits.ends_lighter(layers, stages)
-    else:
-        split = splits.even(layers, stages)
-    inner = split[1:-1] if has_ends and how != "even" else split
-    if min(inner, default=1) < 1 or min(split) < 0:
-        if isinstance(how, list):
+        if 0 in (how[1:-1] if has_ends else how):
             raise refuse(key, "leaves a stage with nothing to do", "give each stage a layer")
+        return how
+    if stages > layers + (2 if has_ends and how != "even" else 0):
         fits_lighter = has_ends and layers + 2 >= stages
         fix = "use layer_split: ends-lighter" if fits_lighter else "lower pp or virtual_stages"
         raise refuse("parallel.pp", f"{layers} layers cannot fill {stages} stages", fix)
+    if how == "balanced":
+        if layers > _MAX_BALANCED_LAYERS:
+            raise refuse(
+                key, f"balanced takes up to {_MAX_BALANCED_LAYERS} layers", "list the split"
+            )
+        return _balanced(job, gpu, stages)
+    split = (
+        splits.ends_lighter(layers, stages)
+        if how == "ends-lighter"
+        else splits.even(layers, stages)
+    )
+    if not has_ends and 0 in split:
+        raise refuse(
+            key, "leaves an end stage empty: a profiled model has no embedding or head", "use even"
+        )
     return split
+
+
+def _balanced(job: Job, gpu: Gpu, stages: int) -> list[int]:
+    @cache
+    def time_s(layer: Layer) -> float:
+        forwards = 2 if job.recompute == "full" and layer.name == "layer" else 1
+        beats = [beat for part in layer.parts for beat in part.forward * forwards + part.backward]
+        return sum(compute_s(op, gpu) for beat in beats for op in beat if isinstance(op, Compute))
+
+    costs = [time_s(layer) for _, layer in Stack(job).stage(range(job.model.layers), True, True)]
+    if isinstance(job.model, Profiled):
+        return splits.balanced(costs, stages, 0, 0)
+    return splits.balanced(costs[1:-1], stages, max(costs[0], 1e-12), costs[-1])

@@ -50,7 +50,7 @@ def prepare(given: Given, overrides: Overrides = None) -> Setup:
             raise ScenarioError(*problems)
         job = resolve_job(scenario, model, cluster.gpu, cluster.gpus, scenario.seed)
         _check_size(job, scenario.steps)
-        pipeline = resolve_pipeline(scenario.parallel, job, warnings)
+        pipeline = resolve_pipeline(scenario, job, cluster.gpu, source, warnings)
     warnings = [source.locate(warning) for warning in (*warnings, *idle_keys(scenario, job))]
     return Setup(scenario.name or source.name, source, scenario, cluster, job, pipeline, warnings)
 

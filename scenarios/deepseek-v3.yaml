@@ -1,0 +1,18 @@
+# DeepSeek's V3 report (arXiv:2412.19437) and hardware paper (arXiv:2505.09343): 19.9 s a step.
+# Its multi-token prediction module is not modelled.
+name: DeepSeek-V3 on 2,048 H800s
+model: deepseek-v3
+cluster: {preset: h800, gpus: 2048}
+batch: {global: 15360, micro: 1, seq_len: 4096}
+parallel:
+  pp: 16
+  ep: 64
+  zero: 1
+  schedule: dualpipe
+  layer_split: balanced  # assumed
+training:
+  precision: fp8
+  grad_dtype: fp32
+  moment_dtype: bf16
+  recompute: selective
+  recompute_modules: [norm, mla, activation]
