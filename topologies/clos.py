@@ -3,7 +3,7 @@
 from dataclasses import replace
 from math import ceil
 
-from topologies.cluster import Cluster, Graph, connect
+from topologies.cluster import Cluster, Fabric, Graph, connect
 
 RADIX = 64  # ports of a switch; a leaf turns half of them to the nodes
 
@@ -30,6 +30,11 @@ def sizes(cluster: Cluster) -> tuple[int, int]:
     return per_leaf, max(1, RADIX // 2 // rails) * per_leaf
 
 
+def top_tier_is_leaves(fabric: Fabric) -> bool:
+    """Whether one pod's only ratio is its leaves'. A fabric that names pods means its core."""
+    return len(fabric.oversubscription) == 1 and not fabric.nodes_per_pod
+
+
 def _clos(graph: Graph, cluster: Cluster, rails: int) -> None:
     per_leaf, per_pod = sizes(cluster)
     nics = cluster.nics_per_node
@@ -50,8 +55,8 @@ def _clos(graph: Graph, cluster: Cluster, rails: int) -> None:
 
     ratios = (1.0, 1.0, *cluster.fabric.oversubscription)
     leaf_ratio, spine_ratio = ratios[-2:]
-    if len(pods) == 1 and len(cluster.fabric.oversubscription) == 1:
-        leaf_ratio = spine_ratio  # the leaves' uplinks are the top tier
+    if len(pods) == 1 and top_tier_is_leaves(cluster.fabric):
+        leaf_ratio = spine_ratio
     uplinks = per_leaf * nics / rails / leaf_ratio
     spines = max(1, round(uplinks))
     uplink = replace(cluster.nic, bandwidth=cluster.nic.bandwidth * uplinks / spines)

@@ -76,7 +76,7 @@ def _doubts(section: schema.Cluster, cluster: Cluster) -> list[Problem]:
     if max(ratios, default=1) > 1 and cluster.nodes <= per_leaf:
         cause = f"has no effect: all {cluster.nodes} nodes are under the same leaves"
         doubts.append(Problem(key, cause, "lower cluster.fabric.nodes_per_leaf"))
-    elif len(ratios) == 2 and cluster.nodes <= per_pod:
-        cause = "its second ratio has no effect: there is one pod, and so no core"
+    elif ratios and cluster.nodes <= per_pod and not clos.top_tier_is_leaves(cluster.fabric):
+        cause = f"{ratios[-1]:g} between pods has no effect: all nodes are in one pod"
         doubts.append(Problem(key, cause, "lower cluster.fabric.nodes_per_pod"))
     return doubts
