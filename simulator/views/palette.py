@@ -1,0 +1,44 @@
+"""Colours, after Okabe and Ito's and Paul Tol's schemes for colour-blind readers."""
+
+from collections.abc import Mapping
+
+INK, MUTED, RULE, IDLE = "#222222", "#666666", "#d9d9d9", "#eeeeee"
+
+# What a GPU or a stream can be doing, in the order of legends and stacks.
+KINDS: Mapping[str, str] = {
+    "compute": "#0072b2",
+    "forward": "#0072b2",
+    "backward": "#e69f00",
+    "input gradient": "#d55e00",
+    "weight gradient": "#009e73",
+    "recompute": "#f0e442",
+    "optimizer": "#808080",
+    "tp": "#882255",
+    "cp": "#999933",
+    "ep": "#9467e0",
+    "pp": "#222222",
+    "dp": "#e095c0",
+    "host": "#8c6d4f",
+}
+MEMORY: Mapping[str, str] = {
+    "parameters": "#0072b2",
+    "gradients": "#e69f00",
+    "optimizer": "#999999",
+    "activations": "#56b4e9",
+    "buffers": "#cc79a7",
+}
+LINES = ("#d55e00", "#0072b2", "#222222", "#009e73", "#cc79a7", "#e69f00")
+LIMIT = "#d55e00"
+
+_PALEST = 0.55  # the share of white in a rank's last chunk
+
+
+def colour_of(kind: str, shade: float = 0.0) -> str:
+    """A shade of 0 is the full colour, and 1 the palest."""
+    paled = (round(c + (255 - c) * shade * _PALEST) for c in bytes.fromhex(KINDS[kind][1:]))
+    return "#" + bytes(paled).hex()
+
+
+def ink_on(colour: str) -> str:
+    red, green, blue = bytes.fromhex(colour[1:])
+    return INK if 0.299 * red + 0.587 * green + 0.114 * blue > 135 else "#ffffff"

@@ -1,0 +1,131 @@
+"""A rank's ops as arrays of spans, each with what a reader wants to know of it."""
+
+from dataclasses import dataclass, fields
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from schedules.ops import Block, Compute, Op, Transfer
+from schedules.pipelines.actions import Action, Pair, Step
+from simulator.engine.inputs import NS
+from simulator.engine.scripts import Script
+from simulator.outcome.outcome import Outcome
+from simulator.outcome.timeline import Timeline, label_of
+from simulator.views.palette import KINDS
+from topologies.network import Floats, Ints
+
+Window = tuple[float, float]  # in seconds
+
+KIND_NAMES = tuple(KINDS)
+PHASES = {"F": "forward", "B": "backward", "I": "input gradient", "W": "weight gradient"}
+
+
+@dataclass(frozen=True, eq=False)
+class Spans:
+    """In program order. A transfer's span is its time in flight, without the wait for its peers."""
+
+    ops: list[Op]
+    steps: list[Step]
+    actions: list[Action]
+    chunks: list[int]  # the stages that the rank runs, in order
+    start_s: Floats
+    end_s: Floats
+    op: Ints
+    kind: Ints  # an index into KIND_NAMES
+    step: Ints  # the pass or pair that it belongs to, or -1
+    action: Ints  # the pass, or -1
+    layer: Ints  # or -1
+
+    def __len__(self) -> int:
+        return len(self.op)
+
+    def where(self, chosen: NDArray[Any]) -> "Spans":
+        columns = {field.name: getattr(self, field.name) for field in fields(self)}
+        arrays = {name: c[chosen] for name, c in columns.items() if isinstance(c, np.ndarray)}
+        return Spans(**(columns | arrays))
+
+
+def whole_run(outcome: Outcome) -> Window:
+    return 0.0, outcome.record.end_ns / NS or 1.0
+
+
+def spans_of(outcome: Outcome, rank: int, window: Window) -> Spans:
+    """Those that take time within the window, cut to it."""
+    timeline = outcome.timeline(rank)
+    issues = outcome.figures(rank).track.script.issues
+    steps: dict[Step, int] = {}
+    actions: dict[Action, int] = {}
+    rows = [
+        (
+            steps.setdefault(issue.step, len(steps)),
+            actions.setdefault(issue.step.actions[0], len(actions)),
+            actions.setdefault(issue.step.actions[-1], len(actions)),
+        )
+        if issue.step
+        else (-1, -1, -1)
+        for issue in issues
+    ]
+    step, first, last = np.array(rows, np.int64).reshape(-1, 3)[timeline.outer].T
+    phase, layer = _phases_and_layers(outcome, rank, timeline)
+    own = np.array([_own_kind(op) for op in timeline.ops], np.int64)[timeline.op]
+    kind = np.where(own == KIND_NAMES.index("compute"), phase, own)
+    action = np.where(phase == KIND_NAMES.index("forward"), first, last)
+    start_s, end_s = (np.clip(ns / NS, *window) for ns in (timeline.start_ns, timeline.end_ns))
+    # A receive is labelled with its sender's pass, so only blocks tell the rank's own stages.
+    passes = (issue.step for issue in issues if isinstance(issue.op, Block))
+    chunks = sorted({each.stage for done in passes if done for each in done.actions})
+    columns = start_s, end_s, timeline.op, kind, step, action, layer
+    spans = Spans(timeline.ops, [*steps], [*actions], chunks, *columns)
+    return spans.where(end_s > start_s)
+
+
+def in_time_order(spans: Spans) -> Spans:
+    return spans.where(np.argsort(spans.start_s, kind="stable"))
+
+
+def busy_until(start_s: Floats, end_s: Floats, times_s: Floats) -> Floats:
+    """How much of the time before each of `times_s` at least one of the spans covers."""
+    if not len(start_s):
+        return np.zeros(len(times_s))
+    order = np.argsort(start_s, kind="stable")
+    end_s = np.maximum.accumulate(end_s[order])
+    start_s = np.maximum(start_s[order], np.concatenate([[-np.inf], end_s[:-1]]))
+    total_s = np.cumsum(end_s - start_s)
+    before_s = np.concatenate([[0], total_s[:-1]])
+    corners_s = np.column_stack([start_s, end_s]).ravel()
+    busy_s: Floats = np.interp(times_s, corners_s, np.column_stack([before_s, total_s]).ravel())
+    return busy_s
+
+
+def _own_kind(op: Op) -> int:
+    if isinstance(op, Transfer):
+        return KIND_NAMES.index("host" if op.kind in ("to_host", "from_host") else op.axis)
+    return KIND_NAMES.index(op.purpose if isinstance(op, Compute) else "compute")
+
+
+def _phases_and_layers(outcome: Outcome, rank: int, timeline: Timeline) -> tuple[Ints, Ints]:
+    """What `labels_of` says op by op, worked out once for each distinct block."""
+    track = outcome.figures(rank).track
+    issues = track.script.issues
+
+    @cache
+    def table(script: Script, kinds: tuple[str, ...], base: int | None) -> Ints:
+        passes = [Action(kind, 0, 0) for kind in kinds]
+        step = Pair(*passes) if len(passes) == 2 else passes[0] if passes else None
+        outer = issues[0]._replace(step=step, layer=base)
+        labels = (label_of(outer, inner) for inner in script.issues)
+        rows = [
+            (KIND_NAMES.index(PHASES.get(phase, "compute")), -1 if layer is None else layer)
+            for _, _, phase, layer in labels
+        ]
+        return np.array(rows, np.int64).reshape(-1, 2)
+
+    found = np.full((len(timeline.op), 2), (KIND_NAMES.index("compute"), -1))
+    bounds = np.searchsorted(timeline.outer, np.arange(len(issues) + 1)).tolist()
+    for index, (inner, _) in track.inner.items():
+        issue, spots = issues[index], slice(bounds[index], bounds[index + 1])
+        kinds = tuple(action.kind for action in issue.step.actions) if issue.step else ()
+        found[spots] = table(inner.script, kinds, issue.layer)[timeline.inner[spots]]
+    return found[:, 0], found[:, 1]

@@ -1,0 +1,150 @@
+"""Draws a chart of ranks and streams."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.backend_bases import RendererBase
+from matplotlib.collections import LineCollection, PolyCollection
+from matplotlib.colors import to_rgba
+from matplotlib.patches import Patch
+from matplotlib.text import Text
+
+from schedules.ops import AXES, MAIN
+from simulator.outcome.outcome import Outcome
+from simulator.views import style
+from simulator.views.bars import Bar
+from simulator.views.chart import Chart, chart_of
+from simulator.views.palette import IDLE, INK, KINDS, MUTED, RULE, colour_of, ink_on
+from simulator.views.spans import Window
+from simulator.views.words import printable
+from topologies.network import Floats
+
+_WIDTH_IN, _PLOT_WIDTH_IN, _MARGINS_IN = 13.0, 10.5, 0.95
+_ROW_IN, _LEAST_PLOT_IN, _MOST_PLOT_IN = 0.42, 1.5, 9.0  # of a computing row, and of all rows
+_SIDE_HEIGHT, _ROW_GAP, _RANK_GAP = 0.42, 0.04, 0.16  # in heights of a computing row
+_CAPTION_PT, _LEAST_PT = 8.0, 5.0
+_PARTED_PIXELS = 8  # narrower bars would be lost under a line between them
+
+
+def plot_timeline(
+    outcome: Outcome, ax: Axes | None, ranks: Sequence[int], time_s: Window | None
+) -> Axes:
+    pixels = (style.width_in(ax) if ax else _PLOT_WIDTH_IN) * style.DPI
+    chart = chart_of(outcome, ranks, time_s, pixels)
+    tops, heights = _places(chart)
+    depth = tops[-1] + heights[-1] + _RANK_GAP / 2
+    if ax is None:
+        most_in = max(_MOST_PLOT_IN, depth * _ROW_IN / 2)
+        ax = style.new_axes(
+            _WIDTH_IN, min(max(depth * _ROW_IN, _LEAST_PLOT_IN), most_in, 100) + _MARGINS_IN
+        )
+    style.dress(ax, outcome.name, " ".join(chart.notes), chart.window)
+    ax.set_ylim(depth, 0)
+    _draw_bars(ax, chart, tops, heights, (chart.window[1] - chart.window[0]) / pixels)
+    for row, top, height in zip(chart.rows, tops, heights):
+        for text, box in row.drawing.captions:
+            ax.add_artist(_Caption(text, box, top, height))
+    _name_rows(ax, chart, tops, heights, depth)
+    style.legend(ax, _legend(chart))
+    return ax
+
+
+def _places(chart: Chart) -> tuple[Floats, Floats]:
+    """The top and the height of each row. The y axis runs downwards."""
+    computes = np.array([row.stream == MAIN for row in chart.rows])
+    heights = np.where(computes, 1.0, _SIDE_HEIGHT)
+    return np.cumsum(heights + np.where(computes, _RANK_GAP, _ROW_GAP)) - heights, heights
+
+
+def _boxes(left: Any, right: Any, top: Any, bottom: Any) -> Any:
+    left, right, top, bottom = np.broadcast_arrays(left, right, top, bottom)
+    return np.array([[left, top], [right, top], [right, bottom], [left, bottom]]).transpose(2, 0, 1)
+
+
+def _draw_bars(ax: Axes, chart: Chart, tops: Floats, heights: Floats, pixel_s: float) -> None:
+    def add(boxes: Any, **look: Any) -> None:
+        ax.add_collection(PolyCollection(boxes, antialiased=False, **look), autolim=False)
+
+    computes = np.array([row.stream == MAIN for row in chart.rows])
+    add(_boxes(*chart.window, tops, tops + heights)[computes], facecolor=IDLE, linewidth=0)
+
+    placed = [(n, bar) for n, row in enumerate(chart.rows) for bar in row.drawing.bars]
+    if not placed:
+        return
+    rgba = cache(lambda kind, shade: to_rgba(colour_of(kind, shade)))
+    colours = np.array([rgba(bar.kind, bar.shade) for _, bar in placed])
+    rows = np.array([n for n, _ in placed])
+    start_s, end_s, low, high = np.array(
+        [(bar.start_s, bar.end_s, bar.low, bar.high) for _, bar in placed]
+    ).T
+    floor, height = (tops + heights)[rows], heights[rows]
+    # A brief transfer still gets a hairline. On a computing row that would hide its neighbours.
+    end_s = np.where(computes[rows], end_s, np.maximum(end_s, start_s + 1.5 * pixel_s))
+    boxes = _boxes(start_s, end_s, floor - high * height, floor - low * height)
+    add(boxes, facecolors=colours, linewidth=0, gid="bars")
+
+    singly = np.array([row.drawing.parted for row in chart.rows])[rows]
+    parted = singly & (end_s - start_s >= _PARTED_PIXELS * pixel_s)
+    lines: Any = boxes[parted][:, 1:3]
+    ax.add_collection(LineCollection(lines, colors="white", linewidths=0.5), autolim=False)
+    for row, top in zip(chart.rows, tops):
+        if row.drawing.pairs:
+            left, right = np.array(row.drawing.pairs).T
+            outline = _boxes(left, right, top, top + 1)
+            add(outline, facecolor="none", edgecolor=INK, linewidth=0.8, zorder=2.5)
+
+
+class _Caption(Text):
+    """Text that shrinks to its bar, or stays away. The room is known only when it is drawn."""
+
+    def __init__(self, text: str, box: Bar, top: float, height: float) -> None:
+        upper, lower = top + (1 - box.high) * height, top + (1 - box.low) * height
+        super().__init__(
+            (box.start_s + box.end_s) / 2,
+            (upper + lower) / 2,
+            printable(text),
+            color=ink_on(colour_of(box.kind, box.shade)),
+            horizontalalignment="center",
+            verticalalignment="center_baseline",
+            parse_math=False,
+            in_layout=False,
+        )
+        self._corners = np.array([(box.start_s, upper), (box.end_s, lower)])
+
+    def draw(self, renderer: RendererBase) -> None:
+        corners = self.get_transform().transform(self._corners)
+        width_pt, height_pt = abs(corners[1] - corners[0]) / renderer.points_to_pixels(1)
+        # A digit, and a letter on average, is about 0.64 of the font's size wide.
+        size_pt = min(_CAPTION_PT, (width_pt - 0.6) / (0.64 * len(self.get_text()) or 1), height_pt)
+        if size_pt >= _LEAST_PT:
+            self.set_fontsize(int(size_pt))
+            super().draw(renderer)
+
+
+def _name_rows(ax: Axes, chart: Chart, tops: Floats, heights: Floats, depth: float) -> None:
+    row_pt = 72 * ax.bbox.height / ax.figure.dpi / depth
+    named = [
+        (row, top + height / 2, min(style.TEXT_PT if height == 1 else 7.5, 1.15 * height * row_pt))
+        for row, top, height in zip(chart.rows, tops, heights)
+    ]
+    named = [(row, y, pt) for row, y, pt in named if row.stream == MAIN or pt >= _LEAST_PT]
+    titles = [printable(row.title)[:40] for row, _, _ in named]
+    ax.set_yticks([y for _, y, _ in named], titles, parse_math=False)
+    for label, (row, _, size_pt) in zip(ax.get_yticklabels(), named):
+        label.set(fontsize=size_pt, color=INK if row.stream == MAIN else MUTED)
+
+
+def _legend(chart: Chart) -> list[tuple[Artist, str]]:
+    present = {bar.kind for row in chart.rows for bar in row.drawing.bars}
+    entries: list[tuple[Artist, str]] = [
+        (Patch(facecolor=colour), f"{kind} transfer" if kind in (*AXES, "host") else kind)
+        for kind, colour in KINDS.items()
+        if kind in present
+    ]
+    if any(row.drawing.pairs for row in chart.rows):
+        entries.append((Patch(facecolor="none", edgecolor=INK), "paired passes"))
+    return [*entries, (Patch(facecolor=IDLE, edgecolor=RULE), "idle")]
