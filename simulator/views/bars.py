@@ -15,7 +15,7 @@ Captions = Literal["microbatch", "layer", "name"]
 
 _GAP_PIXELS = 2  # a shorter wait does not break a pass in two
 _CAPTION_PIXELS, _LETTER_PIXELS = 7, 9
-_SHORT_NAMES = {"all-gather": "AG", "reduce-scatter": "RS", "all-reduce": "AR", "all-to-all": "A2A"}
+SHORT_NAMES = {"all-gather": "AG", "reduce-scatter": "RS", "all-reduce": "AR", "all-to-all": "A2A"}
 _SLOT_PIXELS = 6  # of a row of transfers too many to draw one by one
 _LEAST_HEIGHT = 0.15  # so that a little traffic does not look like none
 _SHADED = [KIND_NAMES.index(kind) for kind in PHASES.values()]
@@ -92,7 +92,9 @@ def pass_by_pass(spans: Spans, shades: Floats, pixel_s: float, passes: int) -> D
         low, high = highs[c, b] - shares[c, b], highs[c, b]
         return Bar(start_s[c], end_s[c], KIND_NAMES[int(kind)], shade, low, high)
 
-    wide = (end_s - start_s >= _CAPTION_PIXELS * pixel_s) & (passes == 1)
+    # Room for the longest number, so that a row is not numbered only up to 9.
+    digits = len(str(max((action.microbatch for action in spans.actions), default=0)))
+    wide = (end_s - start_s >= digits * _CAPTION_PIXELS * pixel_s) & (passes == 1)
     shown = np.flatnonzero(wide[cell] & np.isin(spans.kind, _SHADED))
     _, distinct = np.unique(cell[shown] * len(bands) + band[shown], return_index=True)
     boxes: dict[tuple[int, int], Bar] = {}
@@ -120,8 +122,9 @@ def transfers(spans: Spans, window: Window, pixel_s: float, by: Captions) -> Dra
             numbered = by != "name" and isinstance(op, Transfer) and op.axis == "pp"
             text = _text(spans, index, "microbatch") if numbered else ""
             cramped = bar.end_s - bar.start_s < len(op.name) * _LETTER_PIXELS * pixel_s
-            name = _SHORT_NAMES.get(op.name, op.name) if cramped else op.name
-            captions.append(Caption(text or name, bar))
+            name = SHORT_NAMES.get(op.name, op.name) if cramped else op.name
+            if bar.end_s - bar.start_s >= len(text or name) * _CAPTION_PIXELS * pixel_s:
+                captions.append(Caption(text or name, bar))
     return Drawing(bars, captions, stacked=bool(crowded), parted=not crowded)
 
 
@@ -137,7 +140,7 @@ def _slotted(spans: Spans, window: Window, slots: int) -> Iterator[Bar]:
 
 def _text(spans: Spans, index: int, by: Captions) -> str:
     if by == "name":
-        return spans.ops[spans.op[index]].name
+        return spans.ops[int(spans.op[index])].name
     if by == "layer":
         return f"L{spans.layer[index]}" if spans.layer[index] >= 0 else ""
     return str(spans.actions[spans.action[index]].microbatch) if spans.action[index] >= 0 else ""

@@ -12,7 +12,7 @@ from simulator.outcome.outcome import Outcome
 from simulator.views import bars
 from simulator.views.bars import Captions, Drawing
 from simulator.views.spans import Spans, Window, in_time_order, spans_of, whole_run
-from simulator.views.words import counted
+from simulator.views.words import counted, layout_of
 from topologies.network import Floats
 
 MOST_RANKS = 16
@@ -64,7 +64,9 @@ def chart_of(
                 drawing = bars.op_by_op(own, _shades(own), pixel_s, by)
             title = _title(outcome, rank) if stream == MAIN else stream
             rows.append(Row(rank, stream, title, drawing))
-    return Chart(rows, window, [note for note in (which, *_legend(rows, passes, by)) if note])
+    # A name goes stale when keys are overridden, so the layout is spelled out.
+    layout = " · ".join(layout_of(outcome.setup)) + "." if outcome.setup else ""
+    return Chart(rows, window, list(filter(None, (layout, which, *_legend(rows, passes, by)))))
 
 
 def representatives(outcome: Outcome) -> tuple[list[int], str]:
@@ -164,12 +166,12 @@ def _legend(rows: list[Row], passes: int, by: Captions) -> list[str]:
     notes = []
     if any(row.drawing.captions for row in rows if row.stream == MAIN) and by != "name":
         notes.append("L is for layer." if by == "layer" else "Numbers are microbatches.")
+    texts = {caption.text for row in rows for caption in row.drawing.captions}
+    notes += [f"{short} is {name}." for name, short in bars.SHORT_NAMES.items() if short in texts]
     if any(bar.shade for row in rows for bar in row.drawing.bars):
         notes.append("Later chunks are paler.")
     if any(bar.low for row in rows if row.stream == MAIN for bar in row.drawing.bars):
         what = "one pass" if passes == 1 else f"up to {counted(passes, 'pass')}"
-        if any(row.drawing.pairs for row in rows) and passes == 1:
-            what += " or pair"
         notes.append(f"A bar is {what}, stacked by share of time.")
     if any(row.drawing.stacked for row in rows if row.stream != MAIN):
         notes.append("Brief transfers are pooled into lines, thicker where busier.")

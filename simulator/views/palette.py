@@ -27,7 +27,14 @@ MEMORY: Mapping[str, str] = {
     "activations": "#56b4e9",
     "buffers": "#cc79a7",
 }
-LINES = ("#d55e00", "#0072b2", "#222222", "#009e73", "#cc79a7", "#e69f00")
+TIERS: Mapping[str, str] = {
+    "scale-up": "#882255",
+    "pcie": "#808080",
+    "nic": "#d55e00",
+    "leaf-spine": "#0072b2",
+    "spine-core": "#222222",
+}
+OTHER_TIERS = ("#009e73", "#e69f00", "#9467e0", "#cc79a7", "#999933")
 LIMIT = "#d55e00"
 
 _PALEST = 0.55  # the share of white in a rank's last chunk

@@ -25,7 +25,7 @@ from topologies.network import Floats
 
 _WIDTH_IN, _PLOT_WIDTH_IN, _MARGINS_IN = 13.0, 10.5, 0.95
 _ROW_IN, _LEAST_PLOT_IN, _MOST_PLOT_IN = 0.42, 1.5, 9.0  # of a computing row, and of all rows
-_SIDE_HEIGHT, _ROW_GAP, _RANK_GAP = 0.42, 0.04, 0.16  # in heights of a computing row
+_SIDE_HEIGHT, _ROW_GAP, _RANK_GAP = 0.42, 0.04, 0.24  # in heights of a computing row
 _CAPTION_PT, _LEAST_PT = 8.0, 5.0
 _PARTED_PIXELS = 8  # narrower bars would be lost under a line between them
 
@@ -88,7 +88,8 @@ def _draw_bars(ax: Axes, chart: Chart, tops: Floats, heights: Floats, pixel_s: f
     add(boxes, facecolors=colours, linewidth=0, gid="bars")
 
     singly = np.array([row.drawing.parted for row in chart.rows])[rows]
-    parted = singly & (end_s - start_s >= _PARTED_PIXELS * pixel_s)
+    wide = end_s - start_s >= _PARTED_PIXELS * pixel_s
+    parted = singly & wide & np.roll(wide, -1)
     lines: Any = boxes[parted][:, 1:3]
     ax.add_collection(LineCollection(lines, colors="white", linewidths=0.5), autolim=False)
     for row, top in zip(chart.rows, tops):

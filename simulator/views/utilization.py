@@ -5,18 +5,18 @@ from itertools import cycle
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.units import format_time
 from simulator.views import style
-from simulator.views.palette import LINES, RULE
+from simulator.views.palette import OTHER_TIERS, RULE, TIERS
 from simulator.views.series import busiest_links, computing_share
 from simulator.views.spans import Window, whole_run
 
 _SLOTS = 200
-_COMPUTING = "#c4e0f2"
-_DASHES = ("-", "-", (0, (4, 1.5)), (0, (1, 1)))  # tiers in series often carry the same load
+_COMPUTING = "#d3e8f5"
 
 
 def plot_utilization(outcome: Outcome, ax: Axes | None, time_s: Window | None) -> Axes:
@@ -26,17 +26,21 @@ def plot_utilization(outcome: Outcome, ax: Axes | None, time_s: Window | None) -
     computing, tiers = computing_share(outcome, edges_s), busiest_links(outcome, edges_s)
 
     slot = format_time(edges_s[1] - edges_s[0])
-    note = f"GPUs compute {computing.mean():.0%} of the time. Each point is a mean over {slot}."
+    note = f"GPUs compute {computing.mean():.0%} of the time. Means over {slot}."
     if tiers:
-        note += " A line is the busiest link of a tier at each moment, as a share of its line rate."
+        note += " A line is the load on a tier's busiest link."
     style.dress(ax, f"{outcome.name}: utilization", note, window)
     area = ax.stairs(computing, edges_s, fill=True, color=_COMPUTING, linewidth=0)
     entries: list[tuple[Artist, str]] = [(area, "GPUs computing")]
-    for (tier, shares), colour, dashes in zip(tiers.items(), cycle(LINES), cycle(_DASHES)):
-        (line,) = ax.step(
-            edges_s, [*shares, shares[-1]], where="post", color=colour, linestyle=dashes, lw=1.2
-        )
-        entries.append((line, f"{tier} links"))
+    spare = cycle(OTHER_TIERS)
+    for place, (tier, shares) in enumerate(tiers.items()):
+        colour = TIERS.get(tier) or next(spare)
+        # Tiers in series may carry the same load; a thinner line leaves the one beneath in sight.
+        width_pt = max(1.7 - 0.2 * place, 0.8)
+        ax.stairs(shares, edges_s, baseline=None, color=colour, linewidth=width_pt)
+        if len(tiers) == 1:
+            ax.stairs(shares, edges_s, fill=True, color=colour, alpha=0.18, linewidth=0)
+        entries.append((Line2D([], [], color=colour), f"{tier} links"))
     ax.set_ylim(0, 1.03)
     ax.yaxis.set_major_formatter(PercentFormatter(1))
     ax.grid(axis="y", color=RULE, linewidth=0.6)
