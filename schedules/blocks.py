@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
-from itertools import zip_longest
+from functools import cache, reduce
+from itertools import groupby, zip_longest
 from typing import NamedTuple
 
 from schedules.layers.parts import Beat, beside
-from schedules.ops import MAIN, Block, Compute, Issues, Transfer
+from schedules.ops import MAIN, Block, Compute, Issues, Op, Transfer
 from schedules.passes import Visit, beats_of
 
 
@@ -42,6 +42,8 @@ class Blocks:
     def _build_alone(self, visits: tuple[Visit, ...]) -> Block:
         issues = Issues()
         _emit(issues, [item for visit in visits for item in self._items(visit)], ())
+        if not issues.issues:  # an embedding has no input gradient, but a block ends with an op
+            issues.add(Op(name="nothing"))
         return Block(name="pass", issues=tuple(issues.issues))
 
     def _build_paired(self, visits: tuple[Visit, ...]) -> Block:
@@ -103,23 +105,25 @@ def _emit(issues: Issues, items: list[_Item], waits: tuple[int, ...]) -> tuple[i
 
 
 def _joined(items: list[_Item]) -> list[_Item]:
-    """Join neighbouring computes of one kind into one op."""
-    joined: list[_Item] = []
-    for item in items:
-        last = joined[-1] if joined else None
-        if last and last[:2] == item[:2] and len(last.beat) == len(item.beat) == 1:
-            a, b = last.beat[0], item.beat[0]
-            both = isinstance(a, Compute) and isinstance(b, Compute) and _join(a, b)
-            if both:
-                joined[-1] = last._replace(beat=(both,))
-                continue
-        joined.append(item)
+    """Join each run of computes of one name into an op that recomputes and an op that computes."""
+    joined = []
+    for key, run in groupby(items, _run_key):
+        if key is None:
+            joined += run
+            continue
+        ops = [op for item in run for op in item.beat if isinstance(op, Compute)]
+        for purpose in ("recompute", "compute"):
+            if alike := [op for op in ops if op.purpose == purpose]:
+                joined.append(_Item(key[0], key[1], (reduce(_join, alike),)))
     return joined
 
 
-def _join(a: Compute, b: Compute) -> Compute | None:
-    if (a.name, a.purpose) != (b.name, b.purpose):
-        return None
+def _run_key(item: _Item) -> tuple[str, int, str] | None:
+    alone = len(item.beat) == 1 and isinstance(item.beat[0], Compute)
+    return (item.phase, item.layer, item.beat[0].name) if alone else None
+
+
+def _join(a: Compute, b: Compute) -> Compute:
     return replace(
         a,
         kernels=a.kernels + b.kernels,
