@@ -29,9 +29,9 @@ def bucketed(walk: Walk) -> list[Side]:
     job = walk.job
     buckets = cache(lambda stage: _buckets(walk, stage))
     overlaps = "dp" in job.overlap
-    sides = (
-        _gather_weights(walk, overlaps and not job.framework.reduces_in_full) if job.zero else []
-    )
+    sides = []
+    if job.zero:
+        sides = _gather_all(walk) if job.framework.reduces_in_full else _gather(walk, overlaps)
     sharded = job.zero == 2  # then gradients leave with every microbatch, and are not kept whole
     backwards = [position for position, _ in walk.actions("BW")]
     for position, action in walk.actions("BW") if sharded else walk.last_of_each_stage("BW"):
@@ -55,7 +55,18 @@ def bucketed(walk: Walk) -> list[Side]:
     return sides
 
 
-def _gather_weights(walk: Walk, overlaps: bool) -> list[Side]:
+def _gather_all(walk: Walk) -> list[Side]:
+    """The last step's updated shards in one piece, before anything else, as DeepSpeed does."""
+    layers = [layer for stage in walk.stages.values() for _, layer in stage]
+    return [
+        Side(gather(walk.job, elements, expert), START, 0)
+        for expert in (False, True)
+        if (elements := sum(layer.elements(expert) for layer in layers))
+        and walk.job.mesh.shards(expert) > 1
+    ]
+
+
+def _gather(walk: Walk, overlaps: bool) -> list[Side]:
     """The last step's updated shards, each bucket fetched one bucket ahead of its use."""
     job, sides, seen = walk.job, [], set()
     ahead = START
