@@ -1,7 +1,7 @@
 """Does the layout divide the GPUs, the batch and the model? If not, what would?"""
 
 from collections.abc import Callable, Iterator
-from math import log
+from math import gcd, log
 
 from schedules.mesh import Mesh
 from schedules.models import Model, Profiled, Transformer
@@ -81,8 +81,9 @@ def check_layout(section: schema.Job, model: Model, mesh: Mesh, sequence_paralle
         raise ScenarioError(*{problem.key: problem for problem in reversed(problems)}.values())
 
 
-def _indivisible(axis: str, degree: int, total: int, what: str) -> Problem:
-    options = sorted(sorted(divisors(total), key=lambda d: abs(log(d / degree)))[:2])
+def _indivisible(axis: str, degree: int, total: int, what: str, *others: int) -> Problem:
+    """Offers the nearest degrees that divide `total`, and the `others` that they must too."""
+    options = sorted(sorted(divisors(gcd(total, *others)), key=lambda d: abs(log(d / degree)))[:2])
     return Problem(
         f"parallel.{axis}", f"{degree} does not divide the {total} {what}", f"use {either(options)}"
     )
@@ -105,29 +106,30 @@ def _batch(batch: schema.Batch, mesh: Mesh) -> Iterator[Problem]:
 def _weights(model: Transformer, mesh: Mesh) -> Iterator[Problem]:
     tp = mesh.tp
     dense = not all(map(model.has_experts, range(model.layers)))
+    stage = tp * mesh.cp * mesh.dp
+    mlp, shared = model.ffn_hidden * dense, model.shared_experts * model.expert_ffn_hidden
     for total, what in (
         (model.heads, "heads"),
         (model.kv_heads if tp % model.kv_heads and not model.mla else tp, "key-value heads"),
-        (model.ffn_hidden if dense else tp, "columns of the MLP"),
-        (model.shared_experts * model.expert_ffn_hidden, "columns of the shared experts"),
+        (mlp, "columns of the MLP"),
+        (shared, "columns of the shared experts"),
     ):
         if total % tp:
-            yield _indivisible("tp", tp, total, what)
-    stage = tp * mesh.cp * mesh.dp
+            yield _indivisible("tp", tp, total, what, tp * mesh.dp, model.heads, mlp, shared)
     if not model.experts:
         for axis in ("ep", "expert_tp"):
             if getattr(mesh, axis) > 1:
                 yield Problem(f"parallel.{axis}", "the model has no experts", "remove it")
-    elif model.experts % mesh.ep:
-        yield _indivisible("ep", mesh.ep, model.experts, "experts")
-    elif model.expert_ffn_hidden % mesh.expert_tp:
-        yield _indivisible(
-            "expert_tp", mesh.expert_tp, model.expert_ffn_hidden, "columns of an expert"
-        )
+        return
+    ranks, width = stage // gcd(stage, mesh.expert_tp), model.expert_ffn_hidden
+    if model.experts % mesh.ep:
+        yield _indivisible("ep", mesh.ep, model.experts, "experts", ranks)
+    elif width % mesh.expert_tp:
+        yield _indivisible("expert_tp", mesh.expert_tp, width, "columns of an expert", stage)
     elif stage % mesh.expert_tp:
-        yield _indivisible("expert_tp", mesh.expert_tp, stage, "ranks of a stage")
-    elif stage % (mesh.ep * mesh.expert_tp):
-        yield _indivisible("ep", mesh.ep, stage // mesh.expert_tp, "expert ranks of a stage")
+        yield _indivisible("expert_tp", mesh.expert_tp, stage, "ranks of a stage", width)
+    elif ranks % mesh.ep:
+        yield _indivisible("ep", mesh.ep, ranks, "expert ranks of a stage", model.experts)
 
 
 def _sequence(
@@ -150,4 +152,5 @@ def _sequence(
         )
     local = model.heads // mesh.tp
     if style == "ulysses" and local and local % mesh.cp:
-        yield _indivisible("cp", mesh.cp, local, "heads of a rank, which Ulysses splits")
+        what = "heads of a rank, which Ulysses splits"
+        yield _indivisible("cp", mesh.cp, local, what, mesh.cp * mesh.dp)
