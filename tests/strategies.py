@@ -1,0 +1,179 @@
+"""Random small scenarios, all of them valid.
+
+Each section has a strategy of its own. A new fabric is a name in `FABRICS`, a new schedule a row in
+`SCHEDULES`, and a new section one more entry in what `scenarios` returns.
+"""
+
+import os
+from math import gcd
+
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+
+MAX_GPUS = 24
+PRESETS = ["ideal", "dgx-a100", "dgx-h100", "h800"]
+FABRICS = ["rail", "fat-tree"]
+FRAMEWORKS = ["textbook", "megatron", "pytorch", "deepspeed"]
+
+# For p pipeline ranks: the chunks a rank, and the microbatch counts, that each schedule takes.
+SCHEDULES = {
+    "1f1b": lambda p: ([1], [p, p + 1, 2 * p]),
+    "naive": lambda p: ([1], [1, 2]),
+    "gpipe": lambda p: ([1], [1, 2, 5]),
+    "interleaved": lambda p: ([1, 2, 3], [p, 2 * p]),
+    "looped-bfs": lambda p: ([1, 2], [1, 3, p]),
+    "zb-h1": lambda p: ([1, 2], [1, p, 2 * p]),
+    "zb-h2": lambda p: ([1], [1, p, 2 * p]),
+    "zb-v": lambda p: ([2], [1, p, 2 * p]),
+    "dualpipe-v": lambda p: ([2], [2 * p, 2 * p + 1]),
+    "dualpipe": lambda p: ([1], [2 * p, 2 * p + 2] if p % 2 == 0 else []),
+}
+
+
+def examples(count):
+    """Settings for a quick, repeatable test. For a longer hunt, set CLUSTERSIM_EXAMPLES=2000."""
+    return settings(
+        max_examples=int(os.environ.get("CLUSTERSIM_EXAMPLES", count)),
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+
+
+def among(*values):
+    return st.sampled_from(values)
+
+
+def some_of(**keys):
+    return st.fixed_dictionaries({}, optional=keys)
+
+
+def divisors_of(number):
+    return among(*(d for d in range(1, number + 1) if number % d == 0))
+
+
+@st.composite
+def clusters(draw, gpus):
+    preset, per_node = draw(among(*PRESETS)), draw(among(2, 1, 3, 4, 8))
+    fabric = some_of(
+        kind=among(*FABRICS),
+        nodes_per_leaf=among(1, 2, 3),
+        nodes_per_pod=among(2, 3, 5),
+        oversubscription=among(2, 7, 1.5, [2, 3]),
+    )
+    cluster = {"preset": preset, "gpus": gpus, "gpus_per_node": per_node, "fabric": draw(fabric)}
+    return cluster | draw(
+        some_of(
+            nics_per_node=among(1, 2, per_node),
+            nic_bandwidth=among("1GB/s", "100Gb/s", "70MB/s"),
+            scale_up_bandwidth=among("3GB/s", "100GB/s"),
+        )
+    )
+
+
+@st.composite
+def profiles(draw, layers):
+    time = among("1ms", "2ms", "0.37ms", "11us")
+    table = st.fixed_dictionaries(
+        {"forward": time, "backward_input": time, "backward_weight": time},
+        optional={
+            "paired": time,
+            "parameters": among(1_000_003, 20_000_000),
+            "output": among("1MB", "30MB"),
+            "saved": among("10MB", 12_345),
+        },
+    )
+    return {
+        "layers": layers,
+        "profile": draw(table | st.lists(table, min_size=layers, max_size=layers)),
+    }
+
+
+@st.composite
+def transformers(draw, layers, experts):
+    model = {"layers": layers, "hidden": draw(among(384, 1536)), "heads": 24, "vocab": 1001}
+    model |= draw(
+        some_of(
+            kv_heads=among(12, 4),
+            gated_mlp=st.booleans(),
+            tied_embeddings=st.booleans(),
+            sliding_window=among(64),
+            mla=among({"q_rank": 96, "kv_rank": 64, "nope_dim": 32, "rope_dim": 16, "v_dim": 32}),
+        )
+    )
+    if experts:
+        routing = draw(among({}, {"groups": 4, "max_groups": 2})) | draw(
+            some_of(skew=among(1.5, 4))
+        )
+        model |= {"experts": 24, "top_k": draw(among(2, 4)), "routing": routing}
+        model |= draw(some_of(shared_experts=among(1), dense_layers=among(1)))
+    return model
+
+
+def trainings(has_fp8):
+    flags = dict.fromkeys(("dp", "tp", "cp", "pp", "ep", "steps"), st.booleans())
+    modules = st.lists(among("attention", "norm", "activation", "mla"), min_size=1, unique=True)
+    return some_of(
+        framework=among(*FRAMEWORKS),
+        precision=among("fp16", "fp32", *["fp8"] * has_fp8),
+        attention=among("unfused", "flash2"),
+        dropout=st.booleans(),
+        recompute=among("full", "selective"),
+        recompute_modules=modules,
+        recompute_layers=among(0, 1, 2),
+        recompute_every=among(2, 3),
+        offload=among([], ["activations"], ["optimizer"], ["activations", "optimizer"]),
+        dispatch_sync=among("50us"),
+        overlap=some_of(**flags),
+    )
+
+
+@st.composite
+def layouts(draw, splits_layers):
+    """Degrees whose product is at most MAX_GPUS."""
+    choices = {"pp": (2, 1, 3, 4), "tp": (1, 2, 4), "cp": (1, 1, 2, 3), "dp": (2, 1, 3, 4, 6)}
+    degrees, room = {}, MAX_GPUS
+    for axis, options in choices.items():
+        whole = axis in ("tp", "cp") and not splits_layers
+        degrees[axis] = 1 if whole else draw(among(*(n for n in options if n <= room)))
+        room //= degrees[axis]
+    return degrees
+
+
+@st.composite
+def scenarios(draw):
+    kind = draw(among("profile", "dense", "experts"))
+    parallel = draw(layouts(splits_layers=kind != "profile"))
+    tp, cp, dp, pp = (parallel[axis] for axis in ("tp", "cp", "dp", "pp"))
+    schedule = draw(among(*(name for name, takes in SCHEDULES.items() if takes(pp)[1])))
+    chunks, microbatches = (draw(among(*options)) for options in SCHEDULES[schedule](pp))
+    layers = pp * chunks + draw(among(0, 1, 3))
+    parallel |= {"schedule": schedule, "virtual_stages": chunks, "zero": draw(among(0, 1, 2, 3))}
+    parallel |= draw(
+        some_of(
+            shard_group=divisors_of(dp * cp),
+            bucket_size=among("2MB", "50MB"),
+            prefetch=among(0, 2),
+            sequence_parallel=st.booleans(),
+            cp_style=among("all-gather", "ulysses"),
+            order=st.permutations(["tp", "cp", "dp", "pp"]).map("-".join),
+            layer_split=among("balanced", *["ends-lighter"] * (kind != "profile")),
+        )
+    )
+    if kind == "experts":
+        parallel["ep"] = ep = draw(
+            divisors_of(gcd(24, tp * cp * dp)).map(lambda d: gcd(24, tp * cp * dp) // d)
+        )
+        parallel["expert_tp"] = draw(divisors_of(gcd(2, tp * cp * dp // ep)))
+    model = profiles(layers) if kind == "profile" else transformers(layers, kind == "experts")
+    cluster, micro = draw(clusters(tp * cp * dp * pp)), draw(among(1, 2))
+    return {
+        "model": draw(model),
+        "cluster": cluster,
+        "batch": {"global": dp * micro * microbatches, "micro": micro, "seq_len": 768},
+        "parallel": parallel,
+        "training": draw(trainings(has_fp8=cluster["preset"] != "dgx-a100")),
+        "steps": draw(among(1, 1, 2)),
+        "seed": draw(among(0, 1)),
+    }
