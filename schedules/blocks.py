@@ -106,7 +106,7 @@ def _emit(issues: Issues, items: list[_Item], waits: tuple[int, ...]) -> tuple[i
 
 def _joined(items: list[_Item]) -> list[_Item]:
     """Join each run of computes of one name into an op that recomputes and an op that computes."""
-    joined = []
+    joined: list[_Item] = []
     for key, run in groupby(items, _run_key):
         if key is None:
             joined += run

@@ -1,26 +1,22 @@
 """The public functions. docs/api.md is their manual."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import networkx as nx
 import numpy as np
 
+from simulator.collectives import Timing, time_collective
 from simulator.engine.inputs import Conditions, Placed
 from simulator.handwritten import Programs, workload_of
 from simulator.outcome.outcome import Outcome
 from simulator.result import Result
-from simulator.scenario import schema
-from simulator.scenario.fields import validated
-from simulator.scenario.graphs import checked_graph
-from simulator.scenario.hardware import resolve_cluster
-from simulator.scenario.setup import prepare
-from simulator.scenario.source import Given, Overrides, load
+from simulator.scenario.graphs import portable
+from simulator.scenario.setup import hardware_of, prepare
+from simulator.scenario.source import Given, Overrides
 from simulator.simulation import run_jobs, simulate
 from topologies.cluster import Graph
-from topologies.network import Network
-from topologies.presets import build_graph
-from topologies.routing import Router, Routing
+
+ClusterLike = Mapping[str, Any] | Graph
 
 
 def run(scenario: Given, overrides: Overrides = None, *, fold: bool = True) -> Result:
@@ -40,14 +36,27 @@ def topology(cluster: Mapping[str, Any]) -> Graph:
     >>> topology({"preset": "dgx-h100", "gpus": 16}).edges["nic3", "leaf3"]["bandwidth"]
     50000000000.0
     """
-    section = validated(schema.Scenario, load({"cluster": cluster}).data).cluster
-    return build_graph(resolve_cluster(section, []))
+    return portable(hardware_of(cluster).graph())
 
 
-_graph_of = topology
+def collective(
+    kind: str,
+    size: float | str,
+    cluster: ClusterLike,
+    ranks: Iterable[int] | None = None,
+    *,
+    algorithm: str | None = None,
+) -> Timing:
+    """Time one collective among `ranks` (by default all GPUs). `size` is the whole buffer.
+
+    >>> cluster = {"preset": "ideal", "gpus": 8, "nic_bandwidth": "25GB/s"}
+    >>> collective("all_reduce", "2GB", cluster).time_s
+    0.14
+    """
+    return time_collective(kind, size, hardware_of(cluster), ranks, algorithm)
 
 
-def replay(programs: Programs, topology: Graph | Mapping[str, Any]) -> Result:
+def replay(programs: Programs, topology: ClusterLike) -> Result:
     """Replay your own op streams on a networkx graph, or on a `cluster` section.
 
     `programs` has a list of ops for each rank; rank i runs on the graph's i-th GPU.
@@ -57,8 +66,7 @@ def replay(programs: Programs, topology: Graph | Mapping[str, Any]) -> Result:
     >>> replay([[send("2GB", to=1)], [recv(0)]], cluster).summary()["step_time_s"]
     2.0
     """
-    graph = checked_graph(topology) if isinstance(topology, nx.Graph) else _graph_of(topology)
-    router = Router(Network(graph), Routing())
+    router = hardware_of(topology).router()
     workload = workload_of(programs, len(router.network.gpu_nodes))
     jobs = [Placed(workload, np.arange(len(workload.programs)))]
     return Result(Outcome("replay", run_jobs(router, jobs, Conditions()), workload))

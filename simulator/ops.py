@@ -13,14 +13,13 @@ An op waits for the op before it on its stream, and for those in `after`. Everyt
 0.02
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from schedules.ops import AXES, MAIN
-from simulator.errors import ScenarioError, refuse
+from simulator.errors import refuse
 from simulator.scenario import units
-from simulator.scenario.fields import choose
+from simulator.scenario.fields import argument, choose
 
 __all__ = ["Op", "collective", "compute", "recv", "send"]
 
@@ -46,7 +45,7 @@ KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"
 
 def compute(time: Quantity, *, name: str = "compute", after: After = ()) -> Op:
     """Keep the GPU busy for a time, in seconds or as in `"5ms"`."""
-    return _op("compute", name, _read("time", units.seconds, time), (), MAIN, "dp", after)
+    return _op("compute", name, argument("time", units.seconds, time), (), MAIN, "dp", after)
 
 
 def send(
@@ -59,7 +58,7 @@ def send(
     axis: str = "pp",
 ) -> Op:
     """Send bytes to a rank. The n-th send between two ranks meets the n-th receive."""
-    return _op("send", name, _read("size", units.size_bytes, size), [to], stream, axis, after)
+    return _op("send", name, argument("size", units.size_bytes, size), [to], stream, axis, after)
 
 
 def recv(source: int, *, stream: str = MAIN, after: After = (), name: str = "receive") -> Op:
@@ -81,8 +80,8 @@ def collective(
 
     `axis` is where the breakdown counts it.
     """
-    kind = _read("kind", lambda value: choose(value, KINDS), kind)
-    size_bytes = _read("size", units.size_bytes, size)
+    kind = argument("kind", lambda value: choose(value, KINDS), kind)
+    size_bytes = argument("size", units.size_bytes, size)
     return _op(kind, name or kind.replace("_", "-"), size_bytes, ranks, stream, axis, after)
 
 
@@ -102,17 +101,8 @@ def _op(
         )
     if not 0 <= amount <= 1e15:
         raise refuse(name, f"{amount:g} is out of range", "use a time or size of 0 or more")
-    members = None if ranks is None else _read("ranks", lambda r: tuple(map(units.whole, r)), ranks)
-    axis = _read("axis", lambda value: choose(value, AXES), axis)
+    members = (
+        None if ranks is None else argument("ranks", lambda r: tuple(map(units.whole, r)), ranks)
+    )
+    axis = argument("axis", lambda value: choose(value, AXES), axis)
     return Op(kind, str(name), amount, members, str(stream), axis, needs)
-
-
-def _read(argument: str, parse: Callable[[Any], Any], value: Any) -> Any:
-    try:
-        return parse(value)
-    except ScenarioError as error:
-        raise ScenarioError(error.problems[0]._replace(key=argument)) from None
-    except TypeError:
-        raise refuse(
-            argument, f"{units.shown(value)} is not a list", "write it like [0, 1]"
-        ) from None

@@ -50,6 +50,11 @@ class Result:
 
         return links_table(self._outcome)
 
+    @cached_property
+    def jobs(self) -> list[Result]:
+        """A result for each job on the cluster. This one's own figures are the first job's."""
+        return [Result(outcome) for outcome in self._outcome.jobs]
+
     def ops(self, ranks: Iterable[int] | None = None) -> DataFrame:
         """A row for every op of these ranks; by default, of one rank of each class."""
         from simulator.outcome.tables import ops_table

@@ -3,23 +3,24 @@
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 
 import numpy as np
 
 from schedules.workload import build_workload
 from simulator.engine.folding import build_system
-from simulator.engine.inputs import Conditions, Placed
+from simulator.engine.inputs import Conditions, Placed, to_ns
 from simulator.engine.replay import Record, replay
 from simulator.errors import refuse
+from simulator.faults import conditions_of, late_faults, strikes_of
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.setup import Setup
-from topologies.cluster import Cluster
-from topologies.network import Network, TopologyError
-from topologies.presets import build_graph
-from topologies.routing import Router, Routing
+from topologies.network import TopologyError
+from topologies.routing import Router
 
 Progress = Callable[[str, float | None], None]  # what is being done, and how far it has got
+
+MAX_EVENTS = 100_000_000  # passes and transfers, summed over the ranks that folding leaves
+_SLOW_EVENTS = 1_000_000
 
 
 def _silent(doing: str, done: float | None) -> None:
@@ -29,18 +30,52 @@ def _silent(doing: str, done: float | None) -> None:
 def simulate(
     setup: Setup, fold: bool = True, fuse: bool = True, progress: Progress = _silent
 ) -> Outcome:
+    """The first job's outcome, which holds those of any others.
+
+    Jobs that share a cluster are also run alone, and a run with faults is also run without.
+    """
+    setups = (setup, *setup.neighbours)
     with _gc_paused(), setup.source.locating():
         progress("building the network", None)
-        router = _router(setup.cluster, bool(setup.job.offload))
+        router = setup.hardware.router(hosts=any(each.job.offload for each in setups))
+        strikes = strikes_of(setup, router.network)
+        conditions = conditions_of(strikes, setup.scenario.timeout)
         progress("writing the op streams", None)
-        steps = setup.scenario.steps + setup.warmup_steps
-        workload = build_workload(setup.job, setup.pipeline.orders, setup.pipeline.split, steps)
-        jobs = [Placed(workload, np.arange(setup.cluster.gpus))]
-        record = run_jobs(router, jobs, Conditions(), fold, fuse, progress)
-        progress("reading the record", None)
-        outcome = Outcome(setup.name, record, workload, setup)
-        outcome.classes  # noqa: B018 - worked out here, while the collector is paused
-        return outcome
+        jobs = [_placed(each) for each in setups]
+
+        def run(jobs: Sequence[Placed], conditions: Conditions, why: str = "") -> Record:
+            return run_jobs(router, jobs, conditions, fold, fuse, lambda s, x: progress(s + why, x))
+
+        def step_s(record: Record, number: int, place: int) -> float:
+            return Outcome("", record, jobs[number].workload, setups[number], place).step_time_s
+
+        record = run(jobs, conditions)
+        healthy = run(jobs, Conditions(), ", without faults") if strikes else None
+        setup.warnings.extend(map(setup.source.locate, late_faults(strikes, record.end_ns)))
+        outcomes: list[Outcome] = []
+        for n, (each, job) in reversed(list(enumerate(zip(setups, jobs)))):
+            alone = run([job], conditions, f", job {n} alone") if setup.neighbours else None
+            outcome = Outcome(
+                each.name,
+                record,
+                job.workload,
+                each,
+                n,
+                strikes,
+                healthy_step_s=step_s(healthy, n, n) if healthy else None,
+                alone_step_s=step_s(alone, n, 0) if alone else None,
+                neighbours=() if n else tuple(outcomes),
+            )
+            progress("reading the record", None)
+            outcome.classes  # noqa: B018 - worked out here, while the collector is paused
+            outcomes.insert(0, outcome)
+        return outcomes[0]
+
+
+def _placed(setup: Setup) -> Placed:
+    steps = setup.scenario.steps + setup.warmup_steps
+    workload = build_workload(setup.job, setup.pipeline.orders, setup.pipeline.split, steps)
+    return Placed(workload, np.array(setup.gpus), to_ns(setup.section.start))
 
 
 def run_jobs(
@@ -56,14 +91,15 @@ def run_jobs(
         system = build_system(router, jobs, conditions, fold)
     except TopologyError as error:
         raise refuse("cluster", str(error), "add the missing link") from None
-    doing = f"replaying {len(system.actors):,} ranks"
+    ranks, events = len(system.actors), sum(len(actor.program.issues) for actor in system.actors)
+    if events > MAX_EVENTS:
+        cause = f"{ranks:,} ranks differ, and their {events:,} ops exceed {MAX_EVENTS:,}"
+        fix = "use fewer GPUs, microbatches or steps; jitter, ecmp and --no-fold keep every rank"
+        raise refuse("", cause, fix)
+    doing = f"replaying {ranks:,} ranks" + " that all differ, which is slow" * (
+        events > _SLOW_EVENTS and ranks > 256
+    )
     return replay(system, fuse, lambda done: progress(doing, done))
-
-
-@lru_cache(maxsize=2)
-def _router(cluster: Cluster, hosts: bool) -> Router:
-    """Kept, with its routes, for the next run on the same cluster."""
-    return Router(Network(build_graph(cluster, hosts)), Routing())
 
 
 @contextmanager

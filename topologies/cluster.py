@@ -30,7 +30,9 @@ class Fabric:
     oversubscription: tuple[float, ...] = ()  # by tier, ending with the top one
     nodes_per_leaf: int | None = None
     nodes_per_pod: int | None = None
-    shape: tuple[int, ...] = ()  # of a torus
+    shape: tuple[int, ...] = ()  # of one pod of a torus
+    largest_pod: tuple[int, ...] = ()  # where the chip's own links set a limit
+    wraps_at: int = 1  # a torus closes its rings only at multiples of this length
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Cluster:
     gpus: int = 8
     gpus_per_node: int = 8
     nics_per_node: int = 8
+    wiring: str = "switch"  # of a node's GPUs; see `servers.WIRINGS`
+    gpus_per_domain: int | None = None  # under one scale-up switch, where that is more than a node
     fabric: Fabric = Fabric()
 
     @property

@@ -57,10 +57,14 @@ class Gpu:
 _AMPERE = KernelFit(0.80, 0.80, 99, 0.38, 0.64, 0.64, 229, 0.82, 4.8e-6)
 _HOPPER = KernelFit(0.75, 0.66, 132, 0.32, 0.37, 0.63, 687, 0.87, 3.1e-6)
 _BLACKWELL = KernelFit(0.70, 0.58, 65, 0.55, 0.20, 0.55, 631, 0.85, 2.1e-6)
+_CDNA3 = KernelFit(0.48, 0.42, 132, 0.32, 0.27, 0.27, 687, 0.75, 4.8e-6)
+_TPU = KernelFit(0.80, 0.80, 128, 0, 0.55, 0.55, 687, 0.85, 1e-6)
 
-_NCCL_AMPERE = CollectiveFit(8e-6, 1.5, 88e9, 0)
-_NCCL_HOPPER = CollectiveFit(4.5e-6, 1.2, 141e9, 0.84)
-_NCCL_BLACKWELL = CollectiveFit(8e-6, 2.0, 282e9, 0.75)
+_RCCL = CollectiveFit(8e-6, 2.0, 141e9, 0)
+_XLA = CollectiveFit(1e-6, 0.0, inf, 0)
+_NCCL_AMPERE = CollectiveFit(9.4e-6, 1.4, 120e9, 0)
+_NCCL_HOPPER = CollectiveFit(4.6e-6, 1.35, 190e9, 0.72)
+_NCCL_BLACKWELL = CollectiveFit(8.4e-6, 1.8, 360e9, 0.63)
 
 _A100 = Gpu("a100", 312e12, 85.1e9, 2039e9, 108, False, "flash2", _AMPERE, _NCCL_AMPERE)
 _H100 = Gpu("h100", 989e12, 85.05e9, 3350e9, 132, True, "flash3", _HOPPER, _NCCL_HOPPER)
@@ -75,6 +79,11 @@ GPUS: Mapping[str, Gpu] = {
         replace(_H100, name="h200", memory_bytes=150.1e9, memory_bandwidth=4800e9),
         replace(_H100, name="h800", memory_bytes=84.94e9),
         _B200,
+        replace(_B200, name="gb200", flops=2500e12, memory_bytes=198.7e9),
+        Gpu("mi300x", 1307e12, 206.1e9, 5300e9, 304, True, "flash2", _CDNA3, _RCCL),
+        Gpu("tpu-v4", 275e12, 32 * 2**30, 1200e9, kernels=_TPU, collectives=_XLA),
+        Gpu("tpu-v5e", 197e12, 16 * 2**30, 820e9, kernels=_TPU, collectives=_XLA),
+        Gpu("tpu-v5p", 459e12, 95 * 2**30, 2760e9, kernels=_TPU, collectives=_XLA),
         Gpu("ideal", 100e12, inf, inf),
     )
 }

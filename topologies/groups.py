@@ -2,12 +2,22 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
 from topologies.gpus import CollectiveFit
 from topologies.network import Ints
 from topologies.routing import Router
+
+
+class Span(NamedTuple):
+    """How a group lies along one axis of a torus."""
+
+    axis: int
+    links: float  # a member can count on: 2 on a closed ring, less where other groups interleave
+    hops: float  # to the farthest member
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +29,10 @@ class Shape:
     scale_up_rate: float  # payload bytes/s of the first member, into the group
     nic_rate: float
     fit: CollectiveFit | None
+    algorithm: str | None
+    meshed: bool  # the members of a domain are linked pair by pair
+    coords: Ints  # each member's place in its torus; no columns if there is none
+    periods: tuple[int, ...]  # the length of each axis that wraps round, else 0
 
     @property
     def size(self) -> int:
@@ -48,26 +62,65 @@ class Shape:
         """The most members in one domain."""
         return max(map(len, self.domains))
 
+    @cached_property
+    def spans(self) -> list[Span]:
+        """The axes along which the group lies, if it is the same regular block in every pod."""
+        if not self.periods:
+            return []
+        places = [np.unique(column) for column in self.coords.T]
+        if prod(map(len, places)) * len(self.domains) != self.size:
+            return []
+        spans = []
+        for axis, (along, period) in enumerate(zip(places, self.periods)):
+            if len(along) > 1:
+                stride = int(np.diff(along).max())
+                ways = 2 if stride * len(along) == period else 1
+                spans.append(Span(axis, ways / stride, (len(along) - 1) / ways))
+        return spans
+
 
 def shapes_of(router: Router, groups: Ints) -> tuple[list[Shape], Ints]:
     """The distinct shapes among these groups of GPUs (a row each), and which each group has."""
     network = router.network
     domain, nic = _renumber(network.domain[groups]), _renumber(router.nic[groups])
-    rows = np.hstack([domain, nic, network.gpu_type[groups[:, :1]]])
+    coords = network.coords[groups] - network.coords[groups].min(axis=1, keepdims=True)
+    rows = np.hstack(
+        [domain, nic, network.gpu_type[groups[:, :1]], coords.reshape(len(groups), -1)]
+    )
     keys = np.ascontiguousarray(rows).view(f"V{rows.itemsize * rows.shape[1]}").ravel()
     _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
-    shapes = []
-    for row in firsts:
-        gpu = int(groups[row, 0])
-        node = network.gpu_nodes[gpu]
-        inside = [network.out[node][other] for other in network.neighbours(node, "gpu", "switch")]
-        nics = network.neighbours(node, "nic")
-        cables = [network.out[n][other] for n in nics for other in network.neighbours(n, "switch")]
-        scale_up_rate = float(network.capacity[inside].sum()) or np.inf
-        nic_rate = float(network.capacity[cables].sum()) or scale_up_rate
-        fit = network.gpu_types[network.gpu_type[gpu]].collectives
-        shapes.append(Shape(domain[row], nic[row], scale_up_rate, nic_rate, fit))
-    return shapes, inverse
+    return [
+        _shape(router, groups[r].tolist(), domain[r], nic[r], coords[r]) for r in firsts
+    ], inverse
+
+
+def _shape(router: Router, gpus: list[int], domain: Ints, nic: Ints, coords: Ints) -> Shape:
+    network = router.network
+    node, *others = (network.gpu_nodes[gpu] for gpu in gpus)
+    attributes, switches = network.attributes[node], network.neighbours(node, "switch")
+    peers = [other for other in others if other in network.out[node]]
+    meshed = bool(peers) and len(peers) + 1 == np.count_nonzero(domain == 0)
+    meshed &= not switches and not attributes.get("forwards")
+    near = peers if meshed else network.neighbours(node, "gpu", "switch")
+    nics = [nic for owner in (node, *switches) for nic in network.neighbours(owner, "nic")]
+    cables = [
+        network.out[nic][far]
+        for nic in nics
+        for far in network.neighbours(nic, "switch", "nic")
+        if far not in switches
+    ]
+    scale_up_rate = float(network.capacity[[network.out[node][n] for n in near]].sum()) or np.inf
+    return Shape(
+        domain,
+        nic,
+        scale_up_rate,
+        float(network.capacity[cables].sum()) or scale_up_rate,
+        network.gpu_types[network.gpu_type[gpus[0]]].collectives,
+        router.routing.algorithm,
+        meshed,
+        coords,
+        tuple(attributes.get("periods", ())) if coords.size else (),
+    )
 
 
 def _renumber(labels: Ints) -> Ints:

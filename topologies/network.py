@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from topologies.cluster import Graph
-from topologies.gpus import GPUS, Gpu
+from topologies.gpus import Gpu
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -42,6 +42,9 @@ class Network:
         self.gpu_nodes = [node for node, kind in enumerate(self.kinds) if kind == "gpu"]
         self.gpu_types, self.gpu_type = self._gpu_types()
         self.domain = self._domains()
+        places = [self.attributes[node].get("coords", ()) for node in self.gpu_nodes]
+        regular = len(set(map(len, places))) == 1
+        self.coords = np.array(places if regular else [()] * len(places), dtype=np.int64)
 
     def neighbours(self, node: int, *kinds: str) -> list[int]:
         return [other for other in self.out[node] if self.kinds[other] in kinds]
@@ -54,8 +57,8 @@ class Network:
         return [link for a, b in pairs for link in (self.out[a][b], self.out[b][a])]
 
     def _gpu_types(self) -> tuple[list[Gpu], Ints]:
-        given = [self.attributes[node].get("gpu", "ideal") for node in self.gpu_nodes]
-        distinct = {id(gpu): GPUS[gpu] if isinstance(gpu, str) else gpu for gpu in given}
+        given = [self.attributes[node]["gpu"] for node in self.gpu_nodes]
+        distinct = {id(gpu): gpu for gpu in given}
         types = list(dict.fromkeys(distinct.values()))
         index = {key: types.index(gpu) for key, gpu in distinct.items()}
         return types, np.array([index[id(gpu)] for gpu in given], dtype=np.int64)

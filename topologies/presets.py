@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from math import inf
 
-from topologies import clos
+from topologies import clos, torus
 from topologies.cluster import Cable, Cluster, Fabric, Graph
 from topologies.gpus import GPUS
 from topologies.servers import add_hosts, add_servers
@@ -12,6 +12,8 @@ from topologies.servers import add_hosts, add_servers
 FABRICS: Mapping[str, Callable[[Graph, Cluster], None]] = {
     "rail": clos.rail,
     "fat-tree": clos.fat_tree,
+    "multi-plane": clos.multi_plane,
+    "torus": torus.torus,
 }
 
 
@@ -27,8 +29,26 @@ _PCIE4 = Cable(31.5e9, 1e-6, 0.82)
 _PCIE5 = Cable(63e9, 1e-6, 0.82)
 _UNLIMITED = Cable(inf)
 
-_DGX_A100 = Cluster(GPUS["a100"], _nvlink(300e9, 0.76), _infiniband(200), _PCIE4)
+_DGX_A100 = Cluster(GPUS["a100"], _nvlink(300e9, 0.80), _infiniband(200), _PCIE4)
 _DGX_H100 = Cluster(GPUS["h100"], _nvlink(450e9), _infiniband(400), _PCIE5)
+
+
+def _tpu(
+    name: str, link: float, per_host: int, largest_pod: tuple[int, ...], wraps_at: int
+) -> Cluster:
+    links = Cable(2 * len(largest_pod) * link, 1e-6)  # the published rates are of payload
+    fabric = Fabric("torus", largest_pod=largest_pod, wraps_at=wraps_at)
+    data_centre = Cable(25e9, 5e-6)
+    return Cluster(
+        GPUS[name],
+        links,
+        data_centre,
+        Cable(15e9),
+        gpus_per_node=per_host,
+        nics_per_node=1,
+        fabric=fabric,
+    )
+
 
 CLUSTERS: Mapping[str, Cluster] = {
     "dgx-a100": _DGX_A100,
@@ -36,7 +56,31 @@ CLUSTERS: Mapping[str, Cluster] = {
     "dgx-h100": _DGX_H100,
     "dgx-h200": replace(_DGX_H100, gpu=GPUS["h200"]),
     "h800": replace(_DGX_H100, gpu=GPUS["h800"], scale_up=_nvlink(200e9)),
-    "dgx-b200": replace(_DGX_H100, gpu=GPUS["b200"], scale_up=_nvlink(900e9, 0.76)),
+    "dgx-b200": replace(_DGX_H100, gpu=GPUS["b200"], scale_up=_nvlink(900e9, 0.78)),
+    "gb200-nvl72": Cluster(
+        GPUS["gb200"],
+        _nvlink(900e9, 0.78),
+        _infiniband(400),
+        Cable(450e9, 0.0, 0.81),
+        gpus_per_node=4,
+        nics_per_node=4,
+        gpus_per_domain=72,
+    ),
+    "mi300x": replace(
+        _DGX_H100, gpu=GPUS["mi300x"], scale_up=Cable(448e9, 0.0, 0.72), wiring="mesh"
+    ),
+    "pcie": Cluster(
+        GPUS["a100"],
+        _PCIE4,
+        Cable(12.5e9, 1e-6, 0.95),
+        _PCIE4,
+        nics_per_node=1,
+        wiring="pcie",
+        fabric=Fabric("fat-tree"),
+    ),
+    "tpu-v4": _tpu("tpu-v4", 45e9, 4, (16, 16, 16), 4),
+    "tpu-v5e": _tpu("tpu-v5e", 45e9, 8, (16, 16), 16),
+    "tpu-v5p": _tpu("tpu-v5p", 90e9, 4, (16, 20, 28), 4),
     "ideal": Cluster(
         GPUS["ideal"],
         _UNLIMITED,

@@ -21,9 +21,12 @@ _SPREAD = -1  # in place of a draw: the leg uses all shortest paths
 
 @dataclass(frozen=True)
 class Routing:
-    """`adaptive` spreads a flow over equal paths; `ecmp` hashes each queue pair onto one."""
+    """How a cluster's network is used."""
 
-    kind: str = "adaptive"
+    kind: str = (
+        "adaptive"  # spreads a flow over equal paths; `ecmp` hashes each queue pair onto one
+    )
+    algorithm: str | None = None  # for collectives, in place of the quickest
     queue_pairs: int = 1
     seed: int = 0
 
@@ -33,7 +36,7 @@ class Router:
 
     def __init__(self, network: Network, routing: Routing) -> None:
         self.network = network
-        self._routing = routing
+        self.routing = routing
         self._gpus = gpus = len(network.gpu_nodes)
         self._passed: set[int] = set()  # NICs that lie inside a first or last leg
         self._searched: dict[tuple[int, int, int, int], int] = {}  # (side, a, b, draw) -> leg
@@ -111,7 +114,7 @@ class Router:
 
     def _search(self, paths: list[Paths], key: tuple[int, ...]) -> dict[int, float] | None:
         side, a, b, draw = key
-        pick = None if draw == _SPREAD else Random(hash((self._routing.seed, a, b, draw)))
+        pick = None if draw == _SPREAD else Random(hash((self.routing.seed, a, b, draw)))
         return paths[side].shares(a, b, pick)
 
     def _leg(self, key: tuple[int, int, int, int]) -> int:
@@ -134,8 +137,8 @@ class Router:
         flow, source, target = flow[far], source[far], target[far]
         nodes = len(self.network.names)
         ends = self.port[side, source] * nodes + self.port[side, target]
-        hashed = side == _ACROSS and self._routing.kind == "ecmp"
-        pairs = self._routing.queue_pairs if hashed else 1
+        hashed = side == _ACROSS and self.routing.kind == "ecmp"
+        pairs = self.routing.queue_pairs if hashed else 1
         for pair in range(pairs):
             draw = np.full(len(flow), _SPREAD)
             if hashed:

@@ -75,13 +75,13 @@ def _capacities(network: Network, conditions: Conditions) -> tuple[list[Floats],
     """The distinct states of the links, and which holds in each period."""
     numbers: dict[frozenset[tuple[int, float]], int] = {}
     state_of = [
-        numbers.setdefault(frozenset(period.link_health.items()), len(numbers))
+        numbers.setdefault(frozenset(period.link_capacity.items()), len(numbers))
         for period in conditions.periods
     ]
     capacities = [network.capacity.copy() for _ in numbers]
-    for capacity, health in zip(capacities, numbers):
-        for link, share in health:
-            capacity[link] = capacity[link] * share if share else 0.0
+    for capacity, changes in zip(capacities, numbers):
+        for link, left in changes:
+            capacity[link] = left
     return capacities, state_of
 
 
@@ -100,7 +100,7 @@ def _rank_colours(
     network: Network, jobs: Sequence[Placed], conditions: Conditions, fold: bool
 ) -> Hashes:
     gpus = np.concatenate([job.gpus for job in jobs])
-    if not fold or conditions.jitter is not None:
+    if not fold or conditions.has_jitter:
         return hashed(gpus)
     speeds = np.ones((len(conditions.periods), len(network.gpu_nodes)))
     for speed, period in zip(speeds, conditions.periods):

@@ -27,12 +27,16 @@ class Period:
     """A stretch of time in which no fault starts or ends."""
 
     start_ns: int = 0
-    link_health: Mapping[int, float] = field(default_factory=dict)  # share of capacity left
+    link_capacity: Mapping[int, float] = field(default_factory=dict)  # of the links that are hit
     gpu_speed: Mapping[int, float] = field(default_factory=dict)  # 0 if it is dead
+    jitter: Floats | None = None  # further speed factors, indexed [GPU, step]
 
 
 @dataclass(frozen=True, eq=False)
 class Conditions:
     periods: tuple[Period, ...] = (Period(),)
-    jitter: Floats | None = None  # speed factors, indexed [GPU, step]
     timeout_ns: int = 600 * NS
+
+    @property
+    def has_jitter(self) -> bool:
+        return any(period.jitter is not None for period in self.periods)

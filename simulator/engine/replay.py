@@ -84,12 +84,12 @@ class _Replay:
             if was_alive and not rank.health and track.left:
                 self._after_timeout(rank.actor.gpu_index, None)
         if self._fuser:  # while anything is down, a timeout could strike inside a block
-            down = 0 in period.link_health.values() or 0 in period.gpu_speed.values()
+            down = 0 in period.link_capacity.values() or 0 in period.gpu_speed.values()
             change_ns = periods[number + 1].start_ns if number + 1 < len(periods) else inf
             self._fuser.calm_until_ns = 0 if down else change_ns
 
     def _update_health(self, rank: Rank) -> None:
-        gpu, jitter = rank.actor.gpu_index, self._conditions.jitter
+        gpu, jitter = rank.actor.gpu_index, self._period.jitter
         rank.health = self._period.gpu_speed.get(gpu, 1.0)
         if jitter is not None:
             rank.health *= float(jitter[gpu, rank.step])
@@ -97,7 +97,7 @@ class _Replay:
 
     def _watch_step(self, track: Track) -> None:
         ends = track.rank.actor.program.step_ends
-        if self._conditions.jitter is not None and track.rank.step + 1 < len(ends):
+        if self._conditions.has_jitter and track.rank.step + 1 < len(ends):
             self._streams.step_ends[track] = ends[track.rank.step] - 1
 
     def _next_step(self, track: Track) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from simulator.engine.clock import Clock, Work, duration_ns
 from simulator.engine.fairness import max_min
-from simulator.engine.system import LinkState, Stretch, System
+from simulator.engine.system import RATE_UNIT, WORK_PER_BYTE, LinkState, Stretch, System
 from topologies.sparse import Sparse
 
 _UNLIMITED = 1e30  # bytes/s
@@ -23,7 +23,7 @@ class Move(NamedTuple):
     axis: str
     start_ns: int
     end_ns: int
-    work: int
+    flow_bytes: float  # moved by each of its flows
 
 
 class Contention:
@@ -81,8 +81,8 @@ class Contention:
 
 
 def whole_rate(rate: float) -> int:
-    """Whole bytes a second, so that float noise in the solver cannot reach the clock."""
-    return max(1, int(rate * (1 + 1e-12))) if rate > 0 else 0
+    """The nudge puts a duration that would end on half a nanosecond safely to one side."""
+    return max(1, int(rate * RATE_UNIT * (1 + 1e-12))) if rate > 0 else 0
 
 
 class _Flow(Work):
@@ -119,7 +119,7 @@ class Sharing:
             rate = whole_rate(min(limit, contention.alone[0][lane]))
             if rate:  # nothing can change it
                 end_ns = begin_ns + duration_ns(work, rate)
-                self.moves.append(Move(lane, 0, axis, begin_ns, end_ns, work))
+                self.moves.append(Move(lane, 0, axis, begin_ns, end_ns, work / WORK_PER_BYTE))
                 clock.at(end_ns, done, a, b)
                 return
         flow = _Flow(work, self._end, lane, (done, a, b))
@@ -153,7 +153,7 @@ class Sharing:
     def _log(self, lane: int, flow: _Flow, left: int) -> None:
         now = self._clock.now
         if left < flow.logged:
-            moved = flow.logged - left
+            moved = (flow.logged - left) / WORK_PER_BYTE
             self.moves.append(Move(lane, self.state, flow.axis, flow.logged_ns, now, moved))
             flow.logged = left
         flow.logged_ns = now

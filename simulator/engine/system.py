@@ -12,6 +12,9 @@ from topologies.network import Floats, Ints, Network
 from topologies.patterns import Pattern
 from topologies.sparse import Sparse
 
+RATE_UNIT = 1000  # rates are whole thousandths of a byte a second
+WORK_PER_BYTE = NS * RATE_UNIT
+
 Seat = tuple[str, bool]  # a role, and whether the rank is the receiver in it
 
 
@@ -20,7 +23,7 @@ class Stretch(NamedTuple):
 
     latency_ns: int
     lane: int
-    work: int  # bytes of one flow, times NS
+    work: int  # bytes of one flow, times WORK_PER_BYTE
     flow_rate: float
 
 
@@ -49,7 +52,7 @@ class Channel:
             for phase in plan.phases:
                 lane, wire_s = self.lanes[phase.pattern]
                 latency_ns = to_ns(phase.latency_s + phase.hops * wire_s)
-                work = round(phase.flow_bytes * NS)
+                work = round(phase.flow_bytes * WORK_PER_BYTE)
                 stretches.append(Stretch(latency_ns, lane, work, phase.flow_rate))
             sent_bytes = 0.0 if op.receives else plan.sent_bytes
             self.courses[op] = Course(tuple(stretches), to_ns(op.delay_s), plan.sms, sent_bytes)

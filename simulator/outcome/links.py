@@ -31,13 +31,11 @@ class LinkTraffic:
         """Columns: lane and state as one number, axis, start, end, bytes of one flow."""
         if not moves:
             return np.zeros((5, 0))
-        lane, state, axis, start_ns, end_ns, work = zip(*moves)
+        lane, state, axis, start_ns, end_ns, moved = zip(*moves)
         key = np.array(state) * self._lanes + np.array(lane)
         numbers = {name: number for number, name in enumerate(AXES)}
-        columns = [key, [numbers[name] for name in axis], start_ns, end_ns, work]
-        table = np.array(columns, float)
-        table[-1] /= NS
-        return table
+        columns = [key, [numbers[name] for name in axis], start_ns, end_ns, moved]
+        return np.array(columns, float)
 
     def _onto_links(self, by_lane: Floats) -> Floats:
         """From bytes of one flow, a row for each lane in each state, to bytes on each kept link."""
@@ -60,7 +58,16 @@ class LinkTraffic:
     def utilization(self) -> Floats:
         """Of every real link: payload over line rate, across the whole replay."""
         carried: Floats = self.bytes_by_axis.sum(axis=1)[self.link_class]
-        return carried * NS / max(self._record.end_ns, 1) / self._system.network.bandwidth
+        shares: Floats = carried * NS / max(self._record.end_ns, 1) / self._system.network.bandwidth
+        return shares
+
+    @cached_property
+    def busiest(self) -> int | None:
+        """The real link that carried the most for its capacity, if a limited one carried any."""
+        carried = self.bytes_by_axis.sum(axis=1)[self.link_class]
+        weakest = np.min([s.capacity for s in self._system.states], axis=0)[self.link_class]
+        busy_s = carried / np.where(weakest > 0, weakest, self._system.network.capacity)
+        return int(np.argmax(busy_s >= busy_s.max() * (1 - 1e-9))) if busy_s.any() else None
 
     def rates(self, edges_ns: Floats) -> Floats:
         """The mean bytes/s of each kept link between each two of these times."""

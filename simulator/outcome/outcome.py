@@ -1,11 +1,13 @@
 """One job's results, as the views and the public Result read them."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from schedules.ops import AXES, Workload
 from simulator.engine.inputs import NS
 from simulator.engine.replay import Record
+from simulator.faults import Strike
 from simulator.outcome.breakdown import CATEGORIES
 from simulator.outcome.links import LinkTraffic
 from simulator.outcome.memory import RUNTIME_BYTES, MemoryCurve, memory_curve
@@ -22,6 +24,17 @@ class Outcome:
     workload: Workload
     setup: Setup | None = None  # absent for a user's own op streams
     job: int = 0
+    strikes: Sequence[Strike] = ()
+    healthy_step_s: float | None = None  # of the same run without its faults
+    alone_step_s: float | None = None  # of the same job without the others
+    neighbours: tuple["Outcome", ...] = ()  # the other jobs, held by the first
+
+    @cached_property
+    def jobs(self) -> list["Outcome"]:
+        """Every job on the cluster, each by itself."""
+        if not self.neighbours:
+            return [self]
+        return [replace(self, neighbours=()), *self.neighbours]
 
     @property
     def steps(self) -> int:

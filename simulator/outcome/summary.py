@@ -6,11 +6,13 @@ from typing import Any
 
 from schedules import counting
 from schedules.job import Job
-from schedules.ops import Memory
+from schedules.ops import AXES, Memory
+from simulator.engine.inputs import NS, to_ns
 from simulator.outcome.outcome import Outcome, usable_bytes
-from simulator.scenario.units import format_bytes
+from simulator.scenario.units import format_bytes, format_time
 
 SUMMARY_VERSION = 1
+_WAITS_LISTED = 200
 
 
 def summary_of(outcome: Outcome) -> dict[str, Any]:
@@ -33,8 +35,80 @@ def summary_of(outcome: Outcome) -> dict[str, Any]:
         "usable_memory_bytes": round(usable) if isfinite(usable) else None,
         "fits": fits,
         "memory_bytes": fullest.peak._asdict(),
+        "busiest_link": _busiest_link(outcome),
+        **_comparisons(outcome),
+        "abort": _abort(outcome),
         "memory_advice": list(_advice(setup.job, fullest.peak)) if setup and not fits else [],
         "warnings": [str(warning) for warning in setup.warnings] if setup else [],
+    }
+
+
+def _busiest_link(outcome: Outcome) -> dict[str, Any] | None:
+    links, network = outcome.links, outcome.record.system.network
+    if (link := links.busiest) is None:
+        return None
+    by_axis = links.bytes_by_axis[links.link_class[link]]
+    return {
+        "source": network.names[network.source[link]],
+        "target": network.names[network.target[link]],
+        "tier": network.tiers[link],
+        "bytes": float(by_axis.sum()),
+        "utilization": float(links.utilization[link]),
+        "axis": AXES[int(by_axis.argmax())],
+    }
+
+
+def _comparisons(outcome: Outcome) -> dict[str, Any]:
+    """Against the run without faults, and against each job alone."""
+    figures: dict[str, Any] = {}
+    for name, other_s in (("healthy", outcome.healthy_step_s), ("alone", outcome.alone_step_s)):
+        if other_s is not None:
+            comparable = other_s and not outcome.record.abort
+            figures[f"{name}_step_time_s"] = other_s
+            figures[f"slowdown_vs_{name}"] = outcome.step_time_s / other_s if comparable else None
+    if outcome.strikes:
+        figures["faults"] = [
+            {"what": effect.label, "at_s": fault.at, "until_s": fault.until}
+            for fault, effect in outcome.strikes
+        ]
+    if outcome.neighbours:
+        figures["jobs"] = [summary_of(each) for each in outcome.jobs]
+    return figures
+
+
+def _abort(outcome: Outcome) -> dict[str, Any] | None:
+    abort, system = outcome.record.abort, outcome.record.system
+    if abort is None:
+        return None
+    causes = [
+        effect.label
+        for fault, effect in outcome.strikes
+        if 0 in effect.link_capacity.values() or 0 in effect.gpu_speed.values()
+        if to_ns(fault.at) <= abort.at_ns
+        and (fault.until is None or to_ns(fault.until) > abort.began_ns)
+    ]
+    what = (
+        "a GPU was silent"
+        if abort.lane is None
+        else f"a {system.lane_channels[abort.lane].role} transfer stalled"
+    )
+    timeout = format_time(system.conditions.timeout_ns / NS)
+    return {
+        "at_s": abort.at_ns / NS,
+        "began_s": abort.began_ns / NS,
+        "reason": f"{', '.join(causes)}: {what} for the timeout of {timeout}",
+        "waits": [
+            {
+                "rank": wait.rank,
+                "ranks_alike": wait.alike,
+                "op": wait.op,
+                "since_s": wait.since_ns / NS,
+                "waits_for": list(wait.missing),
+                "text": str(wait),
+            }
+            for wait in abort.waits
+            if wait.job == outcome.job
+        ][:_WAITS_LISTED],
     }
 
 
@@ -94,4 +168,4 @@ def _advice(job: Job, peak: Memory) -> Iterator[str]:
     ranked = sorted(
         ((size, text) for applies, size, text in options if applies and size), reverse=True
     )
-    return (text.format(format_bytes(size)) for size, text in ranked[:3])
+    return (text.format(format_bytes(size)) for size, text in ranked[:3] if size > sum(peak) / 50)

@@ -11,6 +11,8 @@ from simulator.errors import Problem, ScenarioError, refuse, suggest
 from simulator.scenario import units
 from simulator.scenario.units import shown
 
+T = TypeVar("T")
+
 
 class Section(BaseModel):
     # A dotted key is allowed anywhere, so the JSON Schema lets those through.
@@ -71,11 +73,21 @@ def choose(value: Any, names: Iterable[str], aliases: Mapping[str, str] | None =
     raise refuse("", f"{shown(value)} is not known", suggest(str(value), known.values()))
 
 
+def argument(name: str, parse: Callable[[Any], T], value: Any) -> T:
+    """A function's argument, read as a scenario's value would be."""
+    try:
+        return parse(value)
+    except ScenarioError as error:
+        raise ScenarioError(error.problems[0]._replace(key=name)) from None
+    except TypeError:
+        raise refuse(name, f"{shown(value)} is not a list", "write it like [0, 1]") from None
+
+
 def one_of(*names: str, **aliases: str) -> Reads:
     return Reads(lambda value: choose(value, names, aliases), enum=list(names))
 
 
-def _flag(value: Any) -> bool:
+def flag(value: Any) -> bool:
     words = dict.fromkeys(("true", "yes", "on", "1", "y"), True)
     words |= dict.fromkeys(("false", "no", "off", "0", "n"), False)
     if (word := str(value).strip().lower()) not in words:
@@ -111,7 +123,7 @@ def shorthand(name: str) -> Loosely:
 
 
 Listed = Loosely(_listed)
-Flag = Annotated[bool, Reads(_flag, type="boolean")]
+Flag = Annotated[bool, Reads(flag, type="boolean")]
 Text = Annotated[str, Reads(_text, type="string")]
 Count = Annotated[int, ranged(units.whole, 1, 1e9, "integer")]
 Index = Annotated[int, ranged(units.whole, 0, 2**53, "integer")]
@@ -132,11 +144,27 @@ def validated(section: type[S], data: Any, prefix: str = "") -> S:
     try:
         return section.model_validate(data)
     except ValidationError as error:
-        raise ScenarioError(*(_problem(section, each, prefix) for each in error.errors())) from None
+        raise ScenarioError(
+            *(_problem(section, data, each, prefix) for each in error.errors())
+        ) from None
 
 
-def _problem(root: type[Section], error: Any, prefix: str) -> Problem:
-    path = [str(part) for part in error["loc"]]
+def _as_written(data: Any, location: tuple[int | str, ...]) -> list[str]:
+    """The path without the index of a list that the user wrote as a single item."""
+    path = []
+    for part in location:
+        if isinstance(part, str):
+            data = data.get(part) if isinstance(data, dict) else None
+        elif isinstance(data, list):
+            data = data[part]
+        else:
+            continue
+        path.append(str(part))
+    return path
+
+
+def _problem(root: type[Section], data: Any, error: Any, prefix: str) -> Problem:
+    path = _as_written(data, error["loc"])
     dotted = ".".join(filter(None, [prefix, *path]))
     if isinstance(ours := error.get("ctx", {}).get("error"), ScenarioError):
         problem = ours.problems[0]

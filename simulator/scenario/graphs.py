@@ -1,37 +1,51 @@
 """A user's own graph, checked and put in the form that routing takes."""
 
+import re
+from dataclasses import replace
 from typing import Any
 
 import networkx as nx
 
 from simulator.errors import Problem, ScenarioError, refuse
 from simulator.scenario import units
-from simulator.scenario.fields import choose
+from simulator.scenario.fields import choose, flag
+from simulator.scenario.graph_files import read_graph
+from simulator.scenario.source import Source
 from topologies.cluster import Graph
-from topologies.gpus import GPUS, Gpu
+from topologies.gpus import GPUS
 
 KINDS = ("gpu", "nic", "switch", "host")
 _KEY = "cluster.graph"
 _PROBLEMS_SHOWN = 10
+# Attributes that change a GPU's figures: the field of each, and how it is read.
+_GPU_FIGURES = {
+    "flops": ("flops", units.flops),
+    "memory": ("memory_bytes", units.size_bytes),
+    "memory_bandwidth": ("memory_bandwidth", units.bytes_per_s),
+}
 
 
-def checked_graph(given: Any) -> Graph:
+def own_graph(given: Any, source: Source) -> Graph:
+    """From a file's path or a networkx graph."""
+    return _checked(given if isinstance(given, nx.Graph) else read_graph(source.file(_KEY, given)))
+
+
+def _checked(given: Any) -> Graph:
     """A copy with an edge each way for every cable, and quantities as numbers."""
-    if given.is_multigraph():
-        raise refuse(
-            _KEY, "is a multigraph", "merge parallel cables into one edge, and add their bandwidths"
-        )
     graph, problems = Graph(), []
     for node, data in given.nodes(data=True):
         try:
-            graph.add_node(str(node), **_node(data))
+            graph.add_node(str(node), **_node(_lowered(data)))
         except ScenarioError as error:
             problems += [
                 p._replace(key=_KEY, cause=f"node {node}: {p.cause}") for p in error.problems
             ]
     for a, b, data in given.edges(data=True):
         try:
-            graph.add_edge(str(a), str(b), **(cable := _edge(data)))
+            if a == b or given.number_of_edges(a, b) > 1:
+                fix = "merge parallel cables into one edge, with the sum of their bandwidths"
+                raise refuse("", "is a loop, or is given twice", fix)
+            graph.add_edge(str(a), str(b), **(cable := _edge(_lowered(data))))
             if not (given.is_directed() and given.has_edge(b, a)):
                 graph.add_edge(str(b), str(a), **cable)
         except ScenarioError as error:
@@ -55,16 +69,28 @@ def checked_graph(given: Any) -> Graph:
     return graph
 
 
+def _lowered(data: dict[Any, Any]) -> dict[str, Any]:
+    return {str(name).strip().lower(): value for name, value in data.items() if value is not None}
+
+
 def _node(data: dict[str, Any]) -> dict[str, Any]:
     if "kind" not in data:
         raise refuse("", "has no kind", f"give it one of {', '.join(KINDS)}")
-    node: dict[str, Any] = {
-        name: data[name] for name in ("node", "rail", "forwards") if name in data
-    }
+    node: dict[str, Any] = {name: str(data[name]) for name in ("node", "rail") if name in data}
     node["kind"] = choose(data["kind"], KINDS)
     if node["kind"] == "gpu":
-        gpu = data.get("gpu", "ideal")
-        node["gpu"] = gpu if isinstance(gpu, Gpu) else GPUS[choose(gpu, GPUS)]
+        if "gpu" not in data:
+            raise refuse("", "has no gpu type", f"give it gpu: one of {', '.join(GPUS)}")
+        changes: dict[str, Any] = {
+            f: read(data[n]) for n, (f, read) in _GPU_FIGURES.items() if n in data
+        }
+        if min(changes.values(), default=1) < 1:
+            raise refuse("", "has a GPU figure that is not above zero", "remove or mend it")
+        gpu = GPUS[choose(data["gpu"], GPUS)]
+        node["gpu"] = replace(gpu, **changes) if changes else gpu
+        node["forwards"] = flag(data.get("forwards", False))
+        for name in data.keys() & {"coords", "periods"}:
+            node[name] = tuple(map(int, re.findall(r"\d{1,6}", str(data[name]))))
     return node
 
 
@@ -82,3 +108,17 @@ def _edge(data: dict[str, Any]) -> dict[str, Any]:
         raise refuse("", "has a value out of range", fix)
     tier = str(data.get("tier", "link"))
     return {"bandwidth": bandwidth, "latency": latency_s, "efficiency": efficiency, "tier": tier}
+
+
+def portable(graph: Graph) -> Graph:
+    """Spell a built graph's attributes in text and numbers, which GraphML and JSON can hold."""
+    for _, data in graph.nodes(data=True):
+        if gpu := data.get("gpu"):
+            base = GPUS[gpu.name]
+            data["gpu"] = gpu.name
+            for name, (field, _) in _GPU_FIGURES.items():
+                if getattr(gpu, field) != getattr(base, field):
+                    data[name] = getattr(gpu, field)
+        for name in data.keys() & {"coords", "periods"}:
+            data[name] = "x".join(map(str, data[name]))
+    return graph

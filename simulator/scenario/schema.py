@@ -1,17 +1,22 @@
 """Every key of a scenario. docs/scenario.md is generated from this file."""
 
 import os
+import re
 from typing import Annotated, Any
+
+import networkx as nx
 
 from schedules.frameworks import FRAMEWORKS
 from schedules.pipelines.registry import ALIASES, SCHEDULES
 from simulator.errors import refuse
 from simulator.scenario import units
+from simulator.scenario.fault_schema import Fault
 from simulator.scenario.fields import (
     Amount,
     Bandwidth,
     Capacity,
     Count,
+    Duration,
     Factor,
     Flag,
     Flops,
@@ -28,6 +33,7 @@ from simulator.scenario.fields import (
     ranged,
     shorthand,
 )
+from topologies.collectives import ALGORITHMS
 from topologies.gpus import GPUS
 from topologies.presets import CLUSTERS, FABRICS
 
@@ -76,6 +82,32 @@ def _order(value: Any) -> str:
     if sorted(names) != ["cp", "dp", "pp", "tp"]:
         raise refuse("", "should name tp, cp, dp and pp once each", "write it like tp-cp-pp-dp")
     return "-".join(names)
+
+
+def _shape(value: Any) -> list[int]:
+    lengths = (
+        value
+        if isinstance(value, list)
+        else re.split(r"\s*[x×*, ]\s*", str(value).strip("[] ").lower())
+    )
+    shape = list(map(units.whole, lengths))
+    if min(shape, default=0) < 1:
+        raise refuse("", "should be lengths of 1 or more", "write it like 8x16x32")
+    return shape
+
+
+def _nodes(value: Any) -> Any:
+    if isinstance(value, str) and not value.strip()[:1].isdecimal():
+        return choose(value, ("packed", "scattered"))
+    return _counts(value if isinstance(value, list) else str(value).replace(",", " ").split())
+
+
+def _graph(value: Any) -> Any:
+    if not isinstance(value, str | os.PathLike | nx.Graph):
+        raise refuse(
+            "", f"{units.shown(value)} is not a graph", "give a file's path, or a networkx graph"
+        )
+    return value
 
 
 class Mla(Section):
@@ -158,12 +190,22 @@ class Fabric(Section):
     nodes_per_pod: Gpus | None = key(
         None, "nodes under one set of spines (all, up to 64 leaves; beyond that, 32 leaves' worth)"
     )
+    shape: Annotated[Any, Reads(_shape, type=["array", "string"])] = key(
+        None, "of one pod of a torus, as in 8x16x32; more GPUs make more pods (near a cube)"
+    )
+    routing: Annotated[str, one_of("adaptive", "ecmp")] = key(
+        "adaptive", "spread each flow over equal paths, or hash it onto one"
+    )
+    queue_pairs: PerNode = key(1, "pieces of a flow that ecmp hashes separately")
 
 
 class Cluster(Section):
     preset: Annotated[str, one_of(*CLUSTERS)] | None = key(None, "the kind of node and fabric")
     gpus: Gpus | None = key(None, "its size, which may be part of a node")
     gpus_per_node: PerNode | None = key(None, "(the preset's)")
+    gpus_per_domain: Gpus | None = key(
+        None, "under one NVLink switch (a node; on NVL72 72, or 64 if that does not divide them)"
+    )
     nics_per_node: PerNode | None = key(None, "(in the preset's proportion to GPUs)")
     nic_bandwidth: Bandwidth | None = key(None, "line rate of one NIC, per direction")
     scale_up_bandwidth: Bandwidth | None = key(
@@ -171,6 +213,19 @@ class Cluster(Section):
     )
     gpu: Annotated[Gpu, shorthand("name")] = key(Gpu, "a name, or changes to the preset's GPU")
     fabric: Annotated[Fabric, shorthand("kind")] = key(Fabric, "the network between nodes")
+    collective_algorithm: Annotated[str, one_of(*ALGORITHMS, nvls="in-switch")] | None = key(
+        None, "to use wherever it applies (the quickest, as NCCL chooses)"
+    )
+    graph: Annotated[Any, Reads(_graph, type="string")] = key(
+        None, "your own, instead of a preset: GraphML, node-link JSON, or a networkx graph"
+    )
+
+
+class Placement(Section):
+    gpus: Gpus | None = key(None, "of the job (all that are free)")
+    nodes: Annotated[Any, Reads(_nodes, type=["string", "array"])] = key(
+        "packed", "`packed`, `scattered` (at random, by the seed), or a list of node numbers"
+    )
 
 
 class Batch(Section):
@@ -259,6 +314,8 @@ class Job(Section):
     batch: Batch = key(Batch, "microbatches a step = global / (dp × micro)")
     parallel: Parallel = key(Parallel, "the layout")
     training: Training = key(Training, "the software")
+    placement: Annotated[Placement, shorthand("nodes")] = key(Placement, "which GPUs the job gets")
+    start: Time = key(0, "when the job begins")
 
 
 class Scenario(Job):
@@ -266,3 +323,6 @@ class Scenario(Job):
     cluster: Annotated[Cluster, shorthand("preset")] = key(Cluster, "the hardware")
     steps: Count = key(1, "training steps to simulate")
     seed: Index = key(0, "of everything random")
+    jobs: list[Job] = key([], "several jobs on the cluster; job keys at the top are their defaults")
+    faults: Annotated[list[Fault], Listed] = key([], "what goes wrong inside the steps")
+    timeout: Duration = key(600, "after which a stalled transfer or a dead GPU aborts the job")

@@ -1,30 +1,38 @@
 """A scenario, checked and with every choice settled."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
 
 from schedules.job import Job
 from simulator.errors import Problem, ScenarioError, refuse
 from simulator.scenario import schema
 from simulator.scenario.fields import validated
-from simulator.scenario.hardware import resolve_cluster
+from simulator.scenario.hardware import Hardware, resolve_hardware
 from simulator.scenario.model import resolve_model
 from simulator.scenario.pipeline import Pipeline, resolve_pipeline
+from simulator.scenario.placement import place
 from simulator.scenario.source import Given, Overrides, Source, load
 from simulator.scenario.training import idle_keys, resolve_job
-from topologies.cluster import Cluster
 
 MAX_LAYER_PASSES = 4_000_000  # layers × microbatches × steps
 
 
 @dataclass(frozen=True, eq=False)
 class Setup:
+    """One job. Where a scenario has several, the first one's setup holds the others."""
+
     name: str
     source: Source
     scenario: schema.Scenario
-    cluster: Cluster
+    section: schema.Job  # the scenario itself, or an item of its `jobs`
+    hardware: Hardware
+    gpus: list[int]  # of each rank
     job: Job
     pipeline: Pipeline
     warnings: list[Problem]
+    neighbours: tuple["Setup", ...] = ()
 
     @property
     def warmup_steps(self) -> int:
@@ -37,22 +45,78 @@ def prepare(given: Given, overrides: Overrides = None) -> Setup:
     warnings: list[Problem] = []
     with source.locating():
         scenario = validated(schema.Scenario, source.data)
+        sections = _job_sections(scenario, source)
+        # The cluster and the models do not depend on each other, so report the faults of all.
         problems: list[Problem] = []
-        try:
-            model = resolve_model(scenario.model, source)
-        except ScenarioError as error:
-            problems += error.problems
-        try:
-            cluster = resolve_cluster(scenario.cluster, warnings)
-        except ScenarioError as error:
-            problems += error.problems
+        models = []
+        with _collecting(problems):
+            hardware = resolve_hardware(scenario.cluster, scenario.seed, source, warnings)
+        for prefix, section in sections.items():
+            with _collecting(problems), _under(prefix):
+                models.append(resolve_model(section.model, source))
         if problems:
             raise ScenarioError(*problems)
-        job = resolve_job(scenario, model, cluster.gpu, cluster.gpus, scenario.seed)
-        _check_size(job, scenario.steps)
-        pipeline = resolve_pipeline(scenario, job, cluster.gpu, source, warnings)
-    warnings = [source.locate(warning) for warning in (*warnings, *idle_keys(scenario, job))]
-    return Setup(scenario.name or source.name, source, scenario, cluster, job, pipeline, warnings)
+
+        taken: set[int] = set()
+        placed = {}
+        for prefix in sorted(
+            sections, key=lambda p: not isinstance(sections[p].placement.nodes, list)
+        ):
+            with _under(prefix):
+                placed[prefix] = place(
+                    sections[prefix].placement, hardware.nodes, taken, scenario.seed
+                )
+        setups = []
+        for number, ((prefix, section), model) in enumerate(zip(sections.items(), models)):
+            gpus, own = placed[prefix], list[Problem]()
+            with _under(prefix):
+                job = resolve_job(section, model, hardware.gpu(gpus[0]), len(gpus), scenario.seed)
+                _check_size(job, scenario.steps)
+                pipeline = resolve_pipeline(section, job, hardware.gpu(gpus[0]), source, own)
+            own = [w._replace(key=prefix + w.key) for w in (*own, *idle_keys(section, job))]
+            located = list(map(source.locate, own if number else warnings + own))
+            name = section.name or (f"job {number}" if prefix else source.name)
+            setups.append(
+                Setup(name, source, scenario, section, hardware, gpus, job, pipeline, located)
+            )
+    return replace(setups[0], neighbours=tuple(setups[1:]))
+
+
+def hardware_of(cluster: Any) -> Hardware:
+    """From a `cluster` section alone, or a graph."""
+    is_graph = hasattr(cluster, "is_directed")
+    source = load({"cluster": {"graph": cluster} if is_graph else cluster})
+    return resolve_hardware(validated(schema.Scenario, source.data).cluster, 0, source, [])
+
+
+def _job_sections(scenario: schema.Scenario, source: Source) -> dict[str, schema.Job]:
+    """By the prefix of their keys. Job keys at a scenario's top are defaults for its `jobs`."""
+    if not scenario.jobs:
+        return {"": scenario}
+    shared = {k: v for k, v in source.data.items() if k in schema.Job.model_fields and k != "name"}
+    jobs = source.data["jobs"]
+    return {
+        f"jobs.{number}.": validated(schema.Job, load(shared, own).data, f"jobs.{number}")
+        for number, own in enumerate(jobs)
+    }
+
+
+@contextmanager
+def _under(prefix: str) -> Iterator[None]:
+    try:
+        yield
+    except ScenarioError as error:
+        raise ScenarioError(
+            *(p._replace(key=p.key and prefix + p.key) for p in error.problems)
+        ) from None
+
+
+@contextmanager
+def _collecting(problems: list[Problem]) -> Iterator[None]:
+    try:
+        yield
+    except ScenarioError as error:
+        problems += error.problems
 
 
 def _check_size(job: Job, steps: int) -> None:

@@ -17,7 +17,13 @@ Given = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Mapping[str, Any] | None
 
 # A key that may be a bare value or a table, and the table's key that the bare value stands for.
-SHORTHANDS = {"model": "preset", "cluster": "preset", "gpu": "name", "fabric": "kind"}
+SHORTHANDS = {
+    "model": "preset",
+    "cluster": "preset",
+    "gpu": "name",
+    "fabric": "kind",
+    "placement": "nodes",
+}
 
 
 @dataclass

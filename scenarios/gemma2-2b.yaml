@@ -1,0 +1,7 @@
+# Gemma 2 (arXiv:2408.00118): the chips, their shape and the model sharding are published.
+name: Gemma 2 2B on 512 TPU v5e
+model: gemma2-2b
+cluster: {preset: tpu-v5e, gpus: 512, fabric: {shape: 16x16}}  # two pods
+batch: {global: 512, micro: 1, seq_len: 8192}  # the batch is assumed
+parallel: {zero: 3, shard_group: 256}  # assumed: sharded within a pod
+training: {recompute: full, grad_dtype: bf16}  # assumed
