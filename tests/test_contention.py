@@ -110,7 +110,7 @@ def test_a_flow_splits_over_equal_paths_by_their_capacity():
 
 def test_a_graph_drawn_by_hand():
     graph = nx.Graph()
-    graph.add_nodes_from("abcd", kind="gpu")
+    graph.add_nodes_from("abcd", kind="gpu", gpu="ideal")
     graph.add_nodes_from(["left", "right"], kind="switch")
     graph.add_edges_from(zip("abcd", ["left", "left", "right", "right"]), bandwidth="80Gb/s")
     graph.add_edge("left", "right", bandwidth="1GB/s", latency="5ms")

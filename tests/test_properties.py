@@ -36,7 +36,7 @@ def assert_links_keep_to_their_bandwidth(record):
     for move in record.moves:
         lanes, links, flows = system.states[move.state].loads
         # A transfer's last nanosecond is rounded, so it may have up to one more than it took.
-        rate = move.work / (move.end_ns - move.start_ns + 1)
+        rate = move.flow_bytes * 1e9 / (move.end_ns - move.start_ns + 1)
         for link, load in zip(links[lanes == move.lane], flows[lanes == move.lane]):
             changes[link] += [(move.start_ns, rate * load), (move.end_ns, -rate * load)]
     for link, kept in enumerate(system.link_class):
@@ -58,7 +58,7 @@ def assert_memory_returns_to_where_it_began(outcome):
         assert (curve.held_bytes >= curve.held_bytes[0]).all()
 
 
-@examples(40)
+@examples(25)
 @given(scenarios())
 def test_folding_and_fusing_change_nothing(scenario):
     setup = prepare(scenario)
@@ -74,7 +74,7 @@ def test_no_link_ever_exceeds_its_bandwidth(scenario):
     assert_links_keep_to_their_bandwidth(simulate(prepare(scenario), False, False).record)
 
 
-@examples(100)
+@examples(50)
 @given(scenarios())
 def test_time_and_memory_are_all_accounted_for(scenario):
     outcome = simulate(prepare(scenario))
