@@ -21,3 +21,6 @@ training:
   # this takes the lightest recomputation that fits.
   recompute: selective
   recompute_modules: [norm, activation]
+reliability:  # for `clustersim goodput`: the paper's 54 days, and its table of interruptions
+  failures: llama3
+  recovery: {detect: 60s}  # assumed

@@ -11,10 +11,20 @@ from simulator.errors import ScenarioError
 
 if TYPE_CHECKING:
     from simulator import actions, ops
-    from simulator.api import collective, replay, run, topology
+    from simulator.api import collective, goodput, replay, run, topology
     from simulator.result import Result
 
-__all__ = ["Result", "ScenarioError", "actions", "collective", "ops", "replay", "run", "topology"]
+__all__ = [
+    "Result",
+    "ScenarioError",
+    "actions",
+    "collective",
+    "goodput",
+    "ops",
+    "replay",
+    "run",
+    "topology",
+]
 
 
 def __getattr__(name: str) -> Any:

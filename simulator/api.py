@@ -14,6 +14,8 @@ from simulator.scenario.graphs import portable
 from simulator.scenario.setup import hardware_of, prepare
 from simulator.scenario.source import Given, Overrides
 from simulator.simulation import run_jobs, simulate
+from simulator.studies.goodput.result import Goodput
+from simulator.studies.goodput.study import study_of
 from topologies.cluster import Graph
 
 ClusterLike = Mapping[str, Any] | Graph
@@ -28,6 +30,16 @@ def run(scenario: Given, overrides: Overrides = None, *, fold: bool = True) -> R
     0.021
     """
     return Result(simulate(prepare(scenario, overrides), fold))
+
+
+def goodput(scenario: Given, overrides: Overrides = None) -> Goodput:
+    """Simulate a whole training run under the scenario's `reliability`, over many trials.
+
+    >>> saves = {"failures": "none", "checkpoint": {"interval": "9min", "save": "1min"}}
+    >>> round(goodput("classroom-ddp", {"reliability": saves}).summary()["goodput"], 3)
+    0.9
+    """
+    return Goodput(study_of(prepare(scenario, overrides)))
 
 
 def topology(cluster: Mapping[str, Any]) -> Graph:

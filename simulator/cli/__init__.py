@@ -8,11 +8,12 @@ from typing import Annotated
 
 import typer
 
-from simulator.cli import catalogue, run
+from simulator.cli import catalogue, goodput, run
 from simulator.cli.common import exiting_cleanly
 
 COMMANDS: Mapping[str, Callable[..., None]] = {
     "run": run.run,
+    "goodput": goodput.goodput,
     "list": catalogue.list_known,
     "show": catalogue.show,
     "schema": catalogue.schema,

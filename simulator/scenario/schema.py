@@ -33,6 +33,7 @@ from simulator.scenario.fields import (
     ranged,
     shorthand,
 )
+from simulator.scenario.reliability_schema import Reliability
 from topologies.collectives import ALGORITHMS
 from topologies.gpus import GPUS
 from topologies.presets import CLUSTERS, FABRICS
@@ -326,3 +327,4 @@ class Scenario(Job):
     jobs: list[Job] = key([], "several jobs on the cluster; job keys at the top are their defaults")
     faults: Annotated[list[Fault], Listed] = key([], "what goes wrong inside the steps")
     timeout: Duration = key(600, "after which a stalled transfer or a dead GPU aborts the job")
+    reliability: Reliability = key(Reliability, "a whole run under failures, for `goodput`")

@@ -28,17 +28,20 @@ _IDLE = {"bubble": "pipeline bubble", "waiting": "waiting for peers"}
 def summary_view(outcome: Outcome) -> RenderableType:
     """Every string goes in as `Text`, so that none of a user's is read as markup."""
     summary = summary_of(outcome)
-    sections = (
+    return spaced(
         Text(printable(outcome.name), "bold"),
-        _labelled(_answers(outcome, summary)),
-        _labelled(_description(outcome, summary)),
+        labelled(_answers(outcome, summary)),
+        labelled(_description(outcome, summary)),
         _breakdown(summary),
         _memory(outcome, summary),
-        _notes("To make it fit", summary["memory_advice"], "bold"),
-        _notes("Warnings", summary["warnings"], "bold yellow"),
+        notes("To make it fit", summary["memory_advice"], "bold"),
+        notes("Warnings", summary["warnings"], "bold yellow"),
     )
-    spaced = [part for section in sections if section is not None for part in (Text(), section)]
-    return Group(*spaced[1:])
+
+
+def spaced(*sections: RenderableType | None) -> RenderableType:
+    parts = [part for section in sections if section is not None for part in (Text(), section)]
+    return Group(*parts[1:])
 
 
 def as_text(renderable: RenderableType) -> str:
@@ -51,7 +54,7 @@ def as_text(renderable: RenderableType) -> str:
 
 
 @dataclass(frozen=True)
-class _Bar:
+class Bar:
     share: float
     colour: str
 
@@ -107,7 +110,7 @@ def _description(outcome: Outcome, summary: Summary) -> Iterator[tuple[str, Text
     return ((label, Text(printable(" · ".join(parts)))) for label, parts in rows.items())
 
 
-def _labelled(rows: Iterable[tuple[str, Text]]) -> Table:
+def labelled(rows: Iterable[tuple[str, Text]]) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim", no_wrap=True)
     table.add_column(overflow="fold")
@@ -126,22 +129,22 @@ def _breakdown(summary: Summary) -> RenderableType | None:
             name, colour = f"exposed {category} traffic", "magenta"
         else:
             name, colour = _IDLE.get(category, category), "blue" if category in _WORK else "yellow"
-        bar = _Bar(time_s / (summary["step_time_s"] or 1), colour)
+        bar = Bar(time_s / (summary["step_time_s"] or 1), colour)
         note = f"{format_bytes(sent_bytes)} sent" if sent_bytes else ""
         rows.append((name, format_time(time_s), bar, note))
-    return _bars("Where the time goes", "the mean rank", rows)
+    return bars("Where the time goes", "the mean rank", rows)
 
 
 def _memory(outcome: Outcome, summary: Summary) -> RenderableType | None:
     rows = [
-        (category, format_bytes(size), _Bar(size / summary["peak_memory_bytes"], "cyan"), "")
+        (category, format_bytes(size), Bar(size / summary["peak_memory_bytes"], "cyan"), "")
         for category, size in summary["memory_bytes"].items()
         if size
     ]
-    return _bars("Memory at its peak", f"rank {outcome.fullest.actor.rank}, the fullest", rows)
+    return bars("Memory at its peak", f"rank {outcome.fullest.actor.rank}, the fullest", rows)
 
 
-def _bars(title: str, whose: str, rows: list[tuple[str, str, _Bar, str]]) -> RenderableType | None:
+def bars(title: str, whose: str, rows: list[tuple[str, str, Bar, str]]) -> RenderableType | None:
     if not rows:
         return None
     table = Table.grid(padding=(0, 1))
@@ -155,13 +158,13 @@ def _bars(title: str, whose: str, rows: list[tuple[str, str, _Bar, str]]) -> Ren
     return Group(Text.assemble((title, "bold"), (f" ({whose})", "dim")), table)
 
 
-def _notes(title: str, notes: list[str], style: str) -> RenderableType | None:
-    if not notes:
+def notes(title: str, items: list[str], style: str) -> RenderableType | None:
+    if not items:
         return None
     table = Table.grid(padding=(0, 1))
     table.add_column()
     table.add_column(overflow="fold")
-    for note in notes:
+    for note in items:
         lines = (printable(line.strip()) for line in note.splitlines())
         table.add_row(Text("-"), Text("\n".join(lines)))
     return Group(Text(title, style), Padding(table, (0, 0, 0, 2), expand=False))

@@ -1,0 +1,57 @@
+"""`clustersim goodput`."""
+
+import os
+
+from simulator.cli.common import (
+    AsJson,
+    ScenarioName,
+    Settings,
+    json_text,
+    note,
+    print_json,
+    print_view,
+)
+from simulator.cli.progress import shown_progress
+from simulator.cli.run import Out
+
+
+def goodput(
+    scenario: ScenarioName, settings: Settings = None, out: Out = None, as_json: AsJson = False
+) -> None:
+    """Simulate a whole run under failures: how long, and how often to save."""
+    with shown_progress() as progress:
+        from simulator.scenario.files import prepare_folder, write_text, written_whole
+        from simulator.scenario.setup import prepare
+        from simulator.scenario.source import parse_settings
+        from simulator.studies.goodput.result import Goodput
+        from simulator.studies.goodput.study import study_of
+
+        progress("reading the scenario", None)
+        setup = prepare(scenario, parse_settings(settings or ()))
+        if out is not None:
+            prepare_folder(out)
+        study = study_of(setup, progress)
+        result = Goodput(study)
+        plots = {
+            "progress.png": result.plot_progress,
+            "interval.png": result.plot_interval,
+            "size.png": result.plot_size,
+        }
+        if out is not None:
+            os.environ["MPLBACKEND"] = "agg"  # whatever the user's settings say, no display
+            from simulator.views.style import save
+
+            write_text(out / "summary.json", json_text(result.summary()))
+            for name, plot in plots.items():
+                progress(f"writing {name}", None)
+                with written_whole(out / name) as partial:
+                    save(plot(), partial)
+
+    if as_json:
+        print_json(result.summary())
+    else:
+        from simulator.views.goodput_text import goodput_view
+
+        print_view(goodput_view(study.campaign, result.summary()))
+        if out is not None:
+            note(f"\nWrote summary.json, {', '.join(plots)} to {out}")

@@ -1,0 +1,1 @@
+"""A whole training run under failures. docs/failures.md describes the model."""

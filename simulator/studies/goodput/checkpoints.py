@@ -1,0 +1,52 @@
+"""How large a checkpoint is, how long it takes, and how often to take one."""
+
+from math import inf, log1p
+from typing import NamedTuple
+
+from schedules import counting
+from schedules.job import Job
+from schedules.kernels import BYTES
+from simulator.scenario.reliability_schema import Checkpoint
+
+_TO_HOST = 52e9  # bytes/s from one H100, in Azure's ND H100 v5 benchmarks
+
+
+class Costs(NamedTuple):
+    size_bytes: float
+    pause_s: float  # training stops for this long
+    upload_s: float  # and goes on for this long before the checkpoint protects anything
+    load_s: float
+
+
+def costs_of(section: Checkpoint, job: Job) -> Costs:
+    """Every shard is written once, by a rank that holds it, and read once."""
+    has_working_copy = not job.framework.fp32_weights and job.precision != "fp32"
+    per_parameter = 4 + 2 * BYTES[job.moment_dtype] + job.element_bytes * has_working_copy
+    size_bytes = counting.parameters(job.model) * per_parameter
+    mesh = job.mesh
+    split = max(mesh.tp * (mesh.shards(False) if job.zero else 1), mesh.ep * mesh.expert_tp)
+    shard_bytes = size_bytes / (mesh.pp * split)
+    move_s = max(size_bytes / section.storage_bandwidth, shard_bytes / section.bandwidth_per_gpu)
+    save_s = move_s if section.save is None else section.save
+    load_s = move_s if section.load is None else section.load
+    if not section.asynchronous:
+        return Costs(size_bytes, save_s, 0.0, load_s)
+    stall_s = shard_bytes / _TO_HOST if section.stall is None else section.stall
+    return Costs(size_bytes, stall_s, save_s, load_s)
+
+
+def best_interval_s(pause_s: float, rollbacks_per_s: float) -> float:
+    """The exact optimum under exponential failures, which Young's and Daly's rules approximate.
+
+    With x the interval over the MTBF, it solves −x − ln(1 − x) = pause / MTBF.
+
+    >>> round(best_interval_s(60, 1 / 11135))
+    1116
+    """
+    if not rollbacks_per_s:
+        return inf
+    low, high = 0.0, 1.0
+    for _ in range(50):
+        x = (low + high) / 2
+        low, high = (x, high) if -x - log1p(-x) < pause_s * rollbacks_per_s else (low, x)
+    return low / rollbacks_per_s

@@ -1,0 +1,114 @@
+"""What can go wrong in a job, how often, and which nodes it takes."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from simulator.scenario.reliability_schema import Reliability
+from simulator.scenario.setup import Setup
+from topologies.network import Network
+
+Effect = Literal["stop", "software", "slow", "corrupt"]  # `software` stops it, but takes no node
+
+# The Llama 3 paper (arXiv:2407.21783), table 5: unexpected interruptions in 54 days. The component
+# that each cause scales with is our reading, and the counts assume all 16,384 GPUs throughout.
+LLAMA3_DURATION_S = 54 * 86400.0
+LLAMA3_COMPONENTS = {"gpu": 16384, "node": 2048, "nic": 16384, "switch": 1024}
+LLAMA3: Mapping[str, tuple[int, str, Effect]] = {
+    "faulty GPU": (148, "gpu", "stop"),
+    "HBM3": (72, "gpu", "stop"),
+    "software bug": (54, "node", "software"),
+    "network switch or cable": (35, "switch", "stop"),
+    "host maintenance": (32, "node", "stop"),
+    "GPU SRAM": (19, "gpu", "stop"),
+    "GPU system processor": (17, "gpu", "stop"),
+    "NIC": (7, "nic", "stop"),
+    "NCCL watchdog timeout": (7, "node", "software"),
+    "silent data corruption": (6, "gpu", "corrupt"),
+    "GPU thermal interface or sensor": (6, "gpu", "stop"),
+    "SSD": (3, "node", "stop"),
+    "power supply": (3, "node", "stop"),
+    "server chassis": (2, "node", "stop"),
+    "IO expansion board": (2, "node", "stop"),
+    "dependency": (2, "node", "software"),
+    "CPU": (2, "node", "stop"),
+    "system memory": (2, "node", "stop"),
+}
+_CAUSES = {"job": "failure", "gpu": "GPU", "node": "node", "nic": "NIC", "switch": "switch"}
+
+
+class Loss(NamedTuple):
+    nodes: int
+    every_copy: bool  # of some part of the model, so that no peer has it
+
+
+@dataclass(frozen=True)
+class Hazard:
+    cause: str
+    effect: Effect
+    rate_per_s: float  # in the whole job
+    losses: Mapping[Loss, int]  # with the number of components that would cause each
+
+
+Components = dict[str, Counter[Loss]]
+
+
+def components_of(setup: Setup, network: Network) -> Components:
+    """The job's GPUs, nodes, NICs and leaf switches, counted by what their failure takes."""
+    node_of = {gpu: node for node, gpus in enumerate(setup.hardware.nodes) for gpu in gpus}
+    served: dict[str, dict[int, set[int]]] = {kind: defaultdict(set) for kind in LLAMA3_COMPONENTS}
+    for gpu in setup.gpus:
+        node, vertex = node_of[gpu], network.gpu_nodes[gpu]
+        served["gpu"][gpu].add(node)
+        served["node"][node].add(node)
+        inside = network.neighbours(vertex, "switch")
+        for nic in network.neighbours(vertex, "nic") or _nics_of(network, inside):
+            served["nic"][nic].add(node)
+            for leaf in set(network.neighbours(nic, "switch")).difference(inside):
+                served["switch"][leaf].add(node)
+
+    # The nodes that hold each part of the model, found by any one of them.
+    nodes = np.array([node_of[gpu] for gpu in setup.gpus])
+    mesh = setup.job.mesh
+    holders = defaultdict(set)
+    for grid in (mesh.grid.reshape(mesh.pp, -1, mesh.tp), *[mesh.expert_grid] * (mesh.ep > 1)):
+        for row in np.moveaxis(nodes[grid], 1, -1).reshape(-1, grid.shape[1]).tolist():
+            holders[row[0]].add(frozenset(row))
+
+    def loss(lost: set[int]) -> Loss:
+        return Loss(len(lost), any(part <= lost for node in lost for part in holders.get(node, ())))
+
+    return {kind: Counter(map(loss, each.values())) for kind, each in served.items()}
+
+
+def _nics_of(network: Network, switches: list[int]) -> list[int]:
+    return [nic for switch in switches for nic in network.neighbours(switch, "nic")]
+
+
+def hazards_of(section: Reliability, components: Components) -> tuple[Hazard, ...]:
+    hazards = []
+    for cause, effect, kind, mtbf_s in _rows(section):
+        losses = components["node" if kind == "job" else kind]
+        if count := 1 if kind == "job" else losses.total():
+            taken = {Loss(0, False): 1} if effect == "software" else losses
+            hazards.append(Hazard(cause, effect, count / mtbf_s, taken))
+    return tuple(hazards)
+
+
+def _rows(section: Reliability) -> Iterator[tuple[str, Effect, str, float]]:
+    """A cause, its effect, its kind of component, and the MTBF of one of those."""
+    failures = section.failures
+    own = {kind: mtbf_s for kind in _CAUSES if (mtbf_s := getattr(failures, f"{kind}_mtbf"))}
+    if failures.preset == "llama3" or not (failures.preset or own):
+        for cause, (count, kind, effect) in LLAMA3.items():
+            yield cause, effect, kind, LLAMA3_DURATION_S * LLAMA3_COMPONENTS[kind] / count
+    for kind, mtbf_s in own.items():
+        yield _CAUSES[kind], "stop", kind, mtbf_s
+    for kind in ("job", "gpu"):
+        if mtbf_s := getattr(section.slowdowns, f"{kind}_mtbf"):
+            yield "slowdown", "slow", kind, mtbf_s
+        if mtbf_s := getattr(section.corruption, f"{kind}_mtbf"):
+            yield "silent data corruption", "corrupt", kind, mtbf_s
