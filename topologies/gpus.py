@@ -21,16 +21,25 @@ class KernelFit:
     attention_half_length: float  # the sequence length at which attention runs at half speed
     streaming: float  # share of the memory bandwidth that element-wise kernels reach
     overhead_s: float  # added to every kernel
+    compiled: bool = False  # the step is one fused program, whatever the framework
 
 
 @dataclass(frozen=True)
 class CollectiveFit:
-    """Constants of the collective-time model in `topologies.collectives`."""
+    """Constants of the collective-time model in `topologies.phases`.
+
+    benchmarks/fit_collectives.py fits them. Those with defaults are common to all of NCCL's GPUs.
+    """
 
     launch_s: float  # the fixed cost of the quickest protocol
     step_scale: float  # multiplies NCCL's latency for a step inside a domain
     low_latency_rate: float  # the most that the LL protocol moves, bytes/s
     in_switch: float  # share of the scale-up rate that in-switch reduction reaches; 0 if absent
+    in_switch_s: float = 9.8e-6  # the fixed cost of in-switch reduction
+    tree_step_scale: float = 3.13  # a tree's network step over a ring's
+    posting_s: float = 2e-6  # for the CPU to hand a message to a NIC; NCCL's figure, not fitted
+    local_copy: float = 0.414  # of a step: moving a member's own piece, which shows in small groups
+    pipeline_fill: float = 0.425  # of the geometric mean of latency and transfer time
 
 
 @dataclass(frozen=True)
@@ -54,17 +63,17 @@ class Gpu:
         return self.flops / 2 if precision == "fp32" and self.kernels else self.flops
 
 
-_AMPERE = KernelFit(0.80, 0.80, 99, 0.38, 0.64, 0.64, 229, 0.82, 4.8e-6)
-_HOPPER = KernelFit(0.75, 0.66, 132, 0.32, 0.37, 0.63, 687, 0.87, 3.1e-6)
-_BLACKWELL = KernelFit(0.70, 0.58, 65, 0.55, 0.20, 0.55, 631, 0.85, 2.1e-6)
+_AMPERE = KernelFit(0.82, 0.82, 99, 0.38, 0.59, 0.59, 229, 0.82, 4.8e-6)
+_HOPPER = KernelFit(0.69, 0.68, 132, 0.32, 0.33, 0.61, 687, 0.87, 3.1e-6)
+_BLACKWELL = KernelFit(0.56, 0.56, 65, 0.55, 0.18, 0.53, 631, 0.85, 2.1e-6)
 _CDNA3 = KernelFit(0.48, 0.42, 132, 0.32, 0.27, 0.27, 687, 0.75, 4.8e-6)
-_TPU = KernelFit(0.80, 0.80, 128, 0, 0.55, 0.55, 687, 0.85, 1e-6)
+_TPU = KernelFit(0.80, 0.80, 128, 0, 0.55, 0.55, 687, 0.85, 1e-6, compiled=True)
 
 _RCCL = CollectiveFit(8e-6, 2.0, 141e9, 0)
-_XLA = CollectiveFit(1e-6, 0.0, inf, 0)
-_NCCL_AMPERE = CollectiveFit(9.4e-6, 1.4, 120e9, 0)
-_NCCL_HOPPER = CollectiveFit(4.6e-6, 1.35, 190e9, 0.72)
-_NCCL_BLACKWELL = CollectiveFit(8.4e-6, 1.8, 360e9, 0.63)
+_XLA = CollectiveFit(1e-6, 0.0, inf, 0, posting_s=0, local_copy=0, pipeline_fill=0)
+_NCCL_AMPERE = CollectiveFit(9.4e-6, 1.45, 151e9, 0)
+_NCCL_HOPPER = CollectiveFit(4.5e-6, 1.39, 183e9, 0.713)
+_NCCL_BLACKWELL = CollectiveFit(8.3e-6, 1.82, 369e9, 0.627)
 
 _A100 = Gpu("a100", 312e12, 85.1e9, 2039e9, 108, False, "flash2", _AMPERE, _NCCL_AMPERE)
 _H100 = Gpu("h100", 989e12, 85.05e9, 3350e9, 132, True, "flash3", _HOPPER, _NCCL_HOPPER)

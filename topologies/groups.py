@@ -31,6 +31,7 @@ class Shape:
     fit: CollectiveFit | None
     algorithm: str | None
     meshed: bool  # the members of a domain are linked pair by pair
+    switched: bool  # they hang from a switch that is theirs alone, as under an NVSwitch
     coords: Ints  # each member's place in its torus; no columns if there is none
     periods: tuple[int, ...]  # the length of each axis that wraps round, else 0
 
@@ -57,7 +58,7 @@ class Shape:
     def rings(self) -> int:
         return len(self.gates[0])
 
-    @property
+    @cached_property
     def widest(self) -> int:
         """The most members in one domain."""
         return max(map(len, self.domains))
@@ -84,9 +85,7 @@ def shapes_of(router: Router, groups: Ints) -> tuple[list[Shape], Ints]:
     network = router.network
     domain, nic = _renumber(network.domain[groups]), _renumber(router.nic[groups])
     coords = network.coords[groups] - network.coords[groups].min(axis=1, keepdims=True)
-    rows = np.hstack(
-        [domain, nic, network.gpu_type[groups[:, :1]], coords.reshape(len(groups), -1)]
-    )
+    rows = np.hstack([domain, nic, network.build[groups[:, :1]], coords.reshape(len(groups), -1)])
     keys = np.ascontiguousarray(rows).view(f"V{rows.itemsize * rows.shape[1]}").ravel()
     _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
     return [
@@ -118,6 +117,7 @@ def _shape(router: Router, gpus: list[int], domain: Ints, nic: Ints, coords: Int
         network.gpu_types[network.gpu_type[gpus[0]]].collectives,
         router.routing.algorithm,
         meshed,
+        len(switches) > 0 and not any(network.neighbours(s, "switch", "nic") for s in switches),
         coords,
         tuple(attributes.get("periods", ())) if coords.size else (),
     )

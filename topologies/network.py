@@ -1,6 +1,7 @@
 """A cluster graph as numbered nodes and links, which is what routing works on."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,10 @@ Floats = NDArray[np.float64]
 
 class TopologyError(ValueError):
     """A graph that cannot carry the job."""
+
+
+class TooLargeError(ValueError):
+    """Traffic that would take too long to route."""
 
 
 class Network:
@@ -45,6 +50,18 @@ class Network:
         places = [self.attributes[node].get("coords", ()) for node in self.gpu_nodes]
         regular = len(set(map(len, places))) == 1
         self.coords = np.array(places if regular else [()] * len(places), dtype=np.int64)
+
+    @cached_property
+    def build(self) -> Ints:
+        """For each GPU, a number that it shares with those of its type and its links' rates."""
+        nodes, finite = len(self.names), np.minimum(self.capacity, 1e30)
+        kind = np.array(self.kinds)[self.target]
+        out = np.bincount(self.source, finite * (kind != "host"), nodes)
+        via_nics = np.bincount(self.source, out[self.target] * (kind == "nic"), nodes)
+        rows = np.column_stack([self.gpu_type, out[self.gpu_nodes], via_nics[self.gpu_nodes]])
+        # On a torus the links alone set the pace, so a chip on its edge is like any other.
+        rows = rows[:, :1] if self.coords.size else rows
+        return np.unique(rows, axis=0, return_inverse=True)[1].ravel()
 
     def neighbours(self, node: int, *kinds: str) -> list[int]:
         return [other for other in self.out[node] if self.kinds[other] in kinds]

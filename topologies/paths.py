@@ -5,11 +5,14 @@ cables, and a link at a quarter of its rate draws a quarter of its usual traffic
 """
 
 from collections.abc import Callable
+from functools import cached_property
 from random import Random
 
 import numpy as np
+from numpy.typing import NDArray
 
 from topologies.network import Floats, Network
+from topologies.spreading import Demand, Hashing, spread
 
 Layer = dict[int, float]  # nodes at one distance from an end -> the weight of the paths to them
 Steps = list[tuple[int, int, float]]  # (neighbour, link, weight)
@@ -21,7 +24,7 @@ class Paths:
     def __init__(self, network: Network, capacity: Floats, relays: Callable[[int], bool]) -> None:
         widest = capacity[np.isfinite(capacity)].max(initial=1.0)
         self._weight: list[float] = np.minimum(capacity / widest, 1.0).tolist()
-        self._out = network.out
+        self._network, self._out = network, network.out
         self._relays = relays
         self._steps: dict[tuple[int, bool], Steps] = {}
         self._cones: dict[tuple[int, bool], list[Layer]] = {}
@@ -47,6 +50,18 @@ class Paths:
         return self._retrace(a, True, ahead, middle, pick) | self._retrace(
             b, False, behind, middle, pick
         )
+
+    def loads(self, demand: Demand, hashing: Hashing | None) -> dict[int, float] | None:
+        """The flows on each link, for many pairs at once."""
+        loads = spread(self._network, *self._arrays, demand, hashing)
+        if loads is None:
+            return None
+        links = np.flatnonzero(loads)
+        return dict(zip(links.tolist(), loads[links].tolist()))
+
+    @cached_property
+    def _arrays(self) -> tuple[Floats, NDArray[np.bool_]]:
+        return np.array(self._weight), np.array([self._relays(n) for n in range(len(self._out))])
 
     def _link(self, node: int, other: int, outward: bool) -> int:
         return self._out[node][other] if outward else self._out[other][node]

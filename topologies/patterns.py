@@ -13,6 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from topologies.groups import Shape
+from topologies.network import Floats
 from topologies.sparse import Sparse
 
 Flow = tuple[int, int, float]
@@ -158,14 +159,18 @@ class AllToAll:
 
     def flows(self, shape: Shape) -> Sparse:
         n = shape.size
-        load = np.full(n, (n - self.hot_load) / max(n - 1, 1))
-        load[self.hot] = self.hot_load
         source, target = np.divmod(np.arange(n * n), n)
-        flows = Sparse(source, target, load[target])
+        flows = Sparse(source, target, self.loads(n)[target])
         if self.limit:
             flows = self._merged(shape, flows)
         flows = flows.where((flows.row != flows.column) & (flows.value > 0))
         return Sparse(flows.column, flows.row, flows.value) if self.reverse else flows
+
+    def loads(self, members: int) -> Floats:
+        """The flows that each member receives from each other one, before `reverse`."""
+        load = np.full(members, (members - self.hot_load) / max(members - 1, 1))
+        load[self.hot] = self.hot_load
+        return load
 
     def sent_share(self, shape: Shape) -> float:
         """The part of its buffer that the mean member sends, without what it passes on."""

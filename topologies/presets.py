@@ -17,7 +17,7 @@ FABRICS: Mapping[str, Callable[[Graph, Cluster], None]] = {
 }
 
 
-def _nvlink(bandwidth: float, efficiency: float = 0.81) -> Cable:
+def _nvlink(bandwidth: float, efficiency: float = 0.815) -> Cable:
     return Cable(bandwidth, 0.0, efficiency)  # its latency is inside NCCL's cost of a step
 
 
@@ -29,7 +29,7 @@ _PCIE4 = Cable(31.5e9, 1e-6, 0.82)
 _PCIE5 = Cable(63e9, 1e-6, 0.82)
 _UNLIMITED = Cable(inf)
 
-_DGX_A100 = Cluster(GPUS["a100"], _nvlink(300e9, 0.80), _infiniband(200), _PCIE4)
+_DGX_A100 = Cluster(GPUS["a100"], _nvlink(300e9, 0.800), _infiniband(200), _PCIE4)
 _DGX_H100 = Cluster(GPUS["h100"], _nvlink(450e9), _infiniband(400), _PCIE5)
 
 
@@ -56,10 +56,10 @@ CLUSTERS: Mapping[str, Cluster] = {
     "dgx-h100": _DGX_H100,
     "dgx-h200": replace(_DGX_H100, gpu=GPUS["h200"]),
     "h800": replace(_DGX_H100, gpu=GPUS["h800"], scale_up=_nvlink(200e9)),
-    "dgx-b200": replace(_DGX_H100, gpu=GPUS["b200"], scale_up=_nvlink(900e9, 0.78)),
+    "dgx-b200": replace(_DGX_H100, gpu=GPUS["b200"], scale_up=_nvlink(900e9, 0.780)),
     "gb200-nvl72": Cluster(
         GPUS["gb200"],
-        _nvlink(900e9, 0.78),
+        _nvlink(900e9, 0.780),
         _infiniband(400),
         Cable(450e9, 0.0, 0.81),
         gpus_per_node=4,

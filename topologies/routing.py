@@ -6,6 +6,7 @@ matrices: flows by legs, and legs by links.
 """
 
 from dataclasses import dataclass
+from hashlib import blake2b
 from random import Random
 
 import numpy as np
@@ -13,19 +14,19 @@ import numpy as np
 from topologies.network import Floats, Ints, Network, TopologyError
 from topologies.paths import Paths
 from topologies.sparse import Sparse, stack
+from topologies.spreading import Demand, Hashing
 
-_INSIDE, _ACROSS = 0, 1  # a flow stays in its scale-up domain, or leaves by a NIC
+INSIDE, ACROSS = 0, 1  # a flow stays in its scale-up domain, or leaves by a NIC
 _HASH_BUCKETS = 4093  # distinct draws between two switches under ECMP
 _SPREAD = -1  # in place of a draw: the leg uses all shortest paths
+_BULK = -1  # in place of a leg's first node: the second numbers a demand
 
 
 @dataclass(frozen=True)
 class Routing:
     """How a cluster's network is used."""
 
-    kind: str = (
-        "adaptive"  # spreads a flow over equal paths; `ecmp` hashes each queue pair onto one
-    )
+    kind: str = "adaptive"  # spreads a flow over equal paths; `ecmp` hashes it onto one
     algorithm: str | None = None  # for collectives, in place of the quickest
     queue_pairs: int = 1
     seed: int = 0
@@ -41,30 +42,52 @@ class Router:
         self._passed: set[int] = set()  # NICs that lie inside a first or last leg
         self._searched: dict[tuple[int, int, int, int], int] = {}  # (side, a, b, draw) -> leg
         self._shares: list[dict[int, float]] = []  # of the searched legs, on the healthy network
+        self._demands: dict[int, Demand] = {}  # by a digest
         # Legs 0 to 4 * gpus: up and down for each GPU, inside its domain and across.
         self.port = np.zeros((2, gpus), np.int64)
         self.nic = np.full(gpus, -1)
         self._access = self._walk_to_ports()
-        self._rail, self._relay = self._rails()
+        self.rail, self._relay = self._rails()
         self._paths = self._searchers(network.capacity)
+        self._flat = "nic" not in network.kinds and not network.coords.size
 
     def route(self, source: Ints, target: Ints) -> Sparse:
         """Flows by legs, for flows between these GPUs."""
         flow = np.arange(len(source))
         domain = self.network.domain
         across = domain[source] != domain[target]
-        # PXN: cross-rail traffic first hops to the GPU of its own node on the target's rail.
-        relay = self._relay[source, self._rail[target]]
-        hops = across & (self._rail[source] != self._rail[target]) & (relay >= 0)
-        sender = np.where(hops, relay, source)
+        sender = self.sender(source, self.rail[target])
+        hops = across & (sender != source)
         inside = ~across & (source != target)
         return stack(
             [
-                *self._legs(_INSIDE, flow[inside], source[inside], target[inside]),
-                *self._legs(_INSIDE, flow[hops], source[hops], relay[hops]),
-                *self._legs(_ACROSS, flow[across], sender[across], target[across]),
+                *self._legs(INSIDE, flow[inside], source[inside], target[inside]),
+                *self._legs(INSIDE, flow[hops], source[hops], sender[hops]),
+                *self._legs(ACROSS, flow[across], sender[across], target[across]),
             ]
         )
+
+    def sender(self, source: Ints, rail: Ints) -> Ints:
+        """PXN: traffic for another rail first hops to the GPU of its own node on that rail."""
+        relay = self._relay[source, rail]
+        return np.where((self.rail[source] != rail) & (relay >= 0), relay, source)
+
+    def up(self, side: int, gpus: Ints, flows: Floats) -> Sparse:
+        """So many flows on the leg from each GPU to its port, a row each."""
+        return Sparse(np.arange(len(gpus)), 2 * side * self._gpus + gpus, flows)
+
+    def down(self, side: int, gpus: Ints, flows: Floats) -> Sparse:
+        return Sparse(np.arange(len(gpus)), (2 * side + 1) * self._gpus + gpus, flows)
+
+    def between(self, side: int, demand: Demand) -> Sparse:
+        """One leg that stands for all these flows between ports."""
+        if len(demand.ends) == 1:
+            return stack([])
+        digest = blake2b(demand.ends.tobytes(), digest_size=16)
+        digest.update(demand.flows.data)
+        self._demands.setdefault(number := int.from_bytes(digest.digest()), demand)
+        leg = self._leg((side, _BULK, number, 0 if self._hashes(side) else _SPREAD))
+        return Sparse(np.zeros(1, np.int64), np.array([leg]), np.ones(1))
 
     def route_host(self, gpus: Ints, to_host: bool) -> Sparse:
         """Flows by legs, for a copy between each of these GPUs and its host."""
@@ -76,7 +99,7 @@ class Router:
             if not hosts:
                 raise TopologyError(f"{network.names[node]} has no link to a node of kind host")
             a, b = (node, hosts[0]) if to_host else (hosts[0], node)
-            legs.append(self._leg((_INSIDE, a, b, _SPREAD)))
+            legs.append(self._leg((INSIDE, a, b, _SPREAD)))
         return Sparse(np.arange(len(legs)), np.array(legs, np.int64), np.ones(len(legs)))
 
     @property
@@ -114,6 +137,9 @@ class Router:
 
     def _search(self, paths: list[Paths], key: tuple[int, ...]) -> dict[int, float] | None:
         side, a, b, draw = key
+        if a == _BULK:
+            hashing = Hashing(self.routing.seed, self.routing.queue_pairs)
+            return paths[side].loads(self._demands[b], None if draw == _SPREAD else hashing)
         pick = None if draw == _SPREAD else Random(hash((self.routing.seed, a, b, draw)))
         return paths[side].shares(a, b, pick)
 
@@ -121,11 +147,25 @@ class Router:
         if key not in self._searched:
             shares = self._search(self._paths, key)
             if shares is None:
-                a, b = self.network.names[key[1]], self.network.names[key[2]]
-                raise TopologyError(f"there is no route from {a} to {b}")
+                raise self._no_route(*key[:3])
             self._searched[key] = self.leg_count
             self._shares.append(shares)
         return self._searched[key]
+
+    def _no_route(self, side: int, a: int, b: int) -> TopologyError:
+        if a == _BULK:
+            ends, flows = self._demands[b].ends, self._demands[b].flows
+            pairs = (ends[pair[::-1]].tolist() for pair in np.argwhere(flows))
+            a, b = next(p for p in pairs if p[0] != p[1] and not self._paths[side].shares(*p))
+        names = self.network.names
+        return TopologyError(
+            f"there is no route from {names[a]} to {names[b]}"
+            " (a GPU passes traffic on only if it has forwards: true)"
+        )
+
+    def _hashes(self, side: int) -> bool:
+        """Scale-up links never hash. In a graph without NICs, the switches are the fabric."""
+        return self.routing.kind == "ecmp" and (side == ACROSS or self._flat)
 
     def _legs(self, side: int, flow: Ints, source: Ints, target: Ints) -> list[Sparse]:
         ones = np.ones(len(flow))
@@ -137,12 +177,12 @@ class Router:
         flow, source, target = flow[far], source[far], target[far]
         nodes = len(self.network.names)
         ends = self.port[side, source] * nodes + self.port[side, target]
-        hashed = side == _ACROSS and self.routing.kind == "ecmp"
+        hashed = self._hashes(side)
         pairs = self.routing.queue_pairs if hashed else 1
         for pair in range(pairs):
             draw = np.full(len(flow), _SPREAD)
             if hashed:
-                draw = ((source * self._gpus + target) * pairs + pair) % _HASH_BUCKETS
+                draw = _bucket((source * self._gpus + target) * pairs + pair)
             keys, inverse = np.unique(ends * (_HASH_BUCKETS + 1) + draw + 1, return_inverse=True)
             legs = []
             for key in keys.tolist():
@@ -207,3 +247,9 @@ class Router:
             return inside(node) or (kinds[node] == "nic" and node not in self._passed)
 
         return [Paths(self.network, capacity, relays) for relays in (inside, across)]
+
+
+def _bucket(flow: Ints) -> Ints:
+    """Scrambled first, or flows at a regular stride could all fall into one bucket."""
+    scrambled = flow.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)
+    return scrambled.astype(np.int64) % _HASH_BUCKETS

@@ -12,9 +12,11 @@ import numpy as np
 
 from schedules.ops import Block, Program, Transfer
 from simulator.engine.inputs import Placed
+from simulator.errors import refuse
 from topologies import collectives
+from topologies.exchanges import route_exchange
 from topologies.groups import Shape, shapes_of
-from topologies.network import Floats, Ints
+from topologies.network import Floats, Ints, TooLargeError
 from topologies.patterns import AllToAll, HostCopy, Pattern
 from topologies.routing import Router
 from topologies.sparse import Sparse, stack
@@ -86,6 +88,8 @@ def route_pattern(
     """Groups (rows of `gpus`) by legs, and the number of flows in one group."""
     if isinstance(pattern, HostCopy):
         return router.route_host(gpus[:, 0], pattern.to_host), 1.0
+    if isinstance(pattern, AllToAll) and shape.size > _most_paired(router, pattern, shape):
+        return _route_exchanges(router, pattern, gpus)
     flows = pattern.flows(shape)
     parts = []
     batch = max(1, _FLOWS_AT_ONCE // max(len(gpus), 1))
@@ -95,6 +99,30 @@ def route_pattern(
         group, flow = np.divmod(used.row, len(weight))
         parts.append(Sparse(group, used.column, used.value * weight[flow]).summed())
     return stack(parts), float(flows.value.sum())
+
+
+def _most_paired(router: Router, pattern: AllToAll, shape: Shape) -> int:
+    """The largest all-to-all to route pair by pair. Groups can then share their searches."""
+    if pattern.limit:
+        return 2048  # merged flows are not a product of sums
+    if shape.periods:
+        return 16  # every pair of chips would need a search of its own
+    return 256 if router.routing.kind == "ecmp" else 128
+
+
+def _route_exchanges(router: Router, pattern: AllToAll, gpus: Ints) -> tuple[Sparse, float]:
+    size = gpus.shape[1]
+    weights = np.ones(size), pattern.loads(size)
+    sends, takes = weights[::-1] if pattern.reverse else weights
+    try:
+        if pattern.limit:
+            raise TooLargeError("its flows are merged pair by pair")
+        parts = [route_exchange(router, group, sends, takes) for group in gpus]
+    except TooLargeError as error:
+        cause = f"an all-to-all among {size:,} GPUs is too large to route here: {error}"
+        raise refuse("", cause, "use fewer GPUs in the group") from None
+    legs = stack([part._replace(row=part.row + row) for row, part in enumerate(parts)])
+    return legs, float(size * (size - 1))
 
 
 def _uses(programs: Sequence[Program]) -> dict[str, dict[Transfer, set[int]]]:

@@ -1,0 +1,190 @@
+"""Refit the collective constants to tests/data/collectives.csv, and print them with the errors.
+
+Needs scipy: `pip install -e '.[fit]'`. With `--hold-out`, each source is also predicted by a fit
+that has not seen it.
+"""
+
+import csv
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import least_squares
+
+import simulator
+from topologies.collectives import plan
+from topologies.gpus import CollectiveFit
+from topologies.groups import Shape, shapes_of
+from topologies.network import Floats, Network
+from topologies.patterns import Pattern
+from topologies.presets import CLUSTERS, build_graph
+from topologies.routing import Router, Routing
+
+DATA = Path(__file__).parent.parent / "tests" / "data" / "collectives.csv"
+LARGE_BYTES = 2**24
+GENERATIONS = {
+    "dgx-a100": "dgx-a100",
+    "dgx-h100": "dgx-h100",
+    "dgx-b200": "dgx-b200",
+    "gb200-nvl72": "dgx-b200",
+}
+
+Key = tuple[str, str]  # a generation, or "all", and a field of CollectiveFit or "efficiency"
+
+# Where the fit starts and is weakly held: NCCL's own figures where it has them, else round ones.
+PRIORS: Mapping[Key, float] = {
+    **{(each, "launch_s"): 6.6e-6 for each in GENERATIONS.values()},
+    **{(each, "step_scale"): 1.5 for each in GENERATIONS.values()},
+    **{(each, "efficiency"): 0.8 for each in GENERATIONS.values()},
+    ("dgx-a100", "low_latency_rate"): 88e9,
+    ("dgx-h100", "low_latency_rate"): 141e9,
+    ("dgx-b200", "low_latency_rate"): 282e9,
+    ("dgx-h100", "in_switch"): 0.75,
+    ("dgx-b200", "in_switch"): 0.7,
+    ("all", "in_switch_s"): 15e-6,
+    ("all", "tree_step_scale"): 2.0,
+    ("all", "local_copy"): 0.3,
+    ("all", "pipeline_fill"): 0.4,
+}
+
+
+class Group(NamedTuple):
+    preset: str
+    nodes: int
+    per_node: int
+
+    @property
+    def gpus(self) -> int:
+        return self.nodes * CLUSTERS[self.preset].gpus_per_node
+
+    @property
+    def ranks(self) -> list[int]:
+        width = CLUSTERS[self.preset].gpus_per_node
+        return [width * node + i for node in range(self.nodes) for i in range(self.per_node)]
+
+
+class Row(NamedTuple):
+    source: str
+    kind: str
+    group: Group
+    size_bytes: int
+    time_s: float
+
+
+def read_rows() -> list[Row]:
+    with DATA.open(newline="") as file:
+        return [
+            Row(
+                series["source"],
+                series["kind"],
+                Group(series["preset"], int(series["nodes"]), int(series["ranks_per_node"])),
+                int(size),
+                float(time_us) * 1e-6,
+            )
+            for series in csv.DictReader(file)
+            for size, time_us in (point.split(":") for point in series["bytes_and_us"].split())
+        ]
+
+
+@cache
+def _routed(group: Group) -> tuple[Router, Shape]:
+    cluster = replace(CLUSTERS[group.preset], gpus=group.gpus)
+    router = Router(Network(build_graph(cluster)), Routing())
+    return router, shapes_of(router, np.array([group.ranks]))[0][0]
+
+
+@cache
+def _wire_s(group: Group, pattern: Pattern) -> float:
+    """The mean flow's latency on the wires."""
+    (router, shape), ranks = _routed(group), np.array(group.ranks)
+    source, target, flows = pattern.flows(shape)
+    flow, link, share = router.route(ranks[source], ranks[target]).times(router.links())
+    return float((flows[flow] * share * router.network.latency_s[link]).sum() / flows.sum())
+
+
+def _shape(group: Group, constants: Mapping[Key, float]) -> Shape:
+    shape, mine = _routed(group)[1], ("all", GENERATIONS[group.preset])
+    own = {name: value for (where, name), value in constants.items() if where in mine}
+    scale = own.pop("efficiency") / CLUSTERS[group.preset].scale_up.efficiency
+    fit = CollectiveFit(**{"in_switch": 0.0} | own)
+    return replace(shape, scale_up_rate=shape.scale_up_rate * scale, fit=fit)
+
+
+def estimates_s(rows: Sequence[Row], constants: Mapping[Key, float]) -> Floats:
+    """On these empty fabrics a plan's own estimate is what a replay gives, and far quicker."""
+    shapes = {group: _shape(group, constants) for group in {row.group for row in rows}}
+    return np.array(
+        [
+            sum(
+                phase.estimate_s + phase.hops * _wire_s(row.group, phase.pattern)
+                for phase in plan(row.kind, row.size_bytes, shapes[row.group]).phases
+            )
+            for row in rows
+        ]
+    )
+
+
+def fit(rows: Sequence[Row]) -> dict[Key, float]:
+    """Robust least squares on log times. Large sizes and several nodes are what training meets."""
+    measured_s = np.array([row.time_s for row in rows])
+    weights = np.array([1.5 ** ((r.group.nodes > 1) + (r.size_bytes >= LARGE_BYTES)) for r in rows])
+
+    def constants(logs: Floats) -> dict[Key, float]:
+        return {key: prior * float(np.exp(x)) for (key, prior), x in zip(PRIORS.items(), logs)}
+
+    def residuals(logs: Floats) -> Floats:
+        errors = np.log(estimates_s(rows, constants(logs)) / measured_s)
+        return np.concatenate([weights * errors, 0.2 * logs])
+
+    start = np.zeros(len(PRIORS))
+    return constants(least_squares(residuals, start, loss="soft_l1", f_scale=0.08, ftol=1e-6).x)
+
+
+def in_source(key: Key) -> float:
+    where, name = key
+    cluster = CLUSTERS["dgx-h100" if where == "all" else where]
+    is_fit = name in {field.name for field in fields(CollectiveFit)}
+    return float(getattr(cluster.gpu.collectives if is_fit else cluster.scale_up, name))
+
+
+def replayed_s(row: Row) -> float:
+    cluster = {"preset": row.group.preset, "gpus": row.group.gpus}
+    return simulator.collective(row.kind, row.size_bytes, cluster, row.group.ranks).time_s
+
+
+def print_errors(title: str, rows: Sequence[Row], times_s: Floats) -> None:
+    errors = abs(times_s / [row.time_s for row in rows] - 1)
+    large = np.array([row.size_bytes >= LARGE_BYTES for row in rows])
+    across = np.array([row.group.nodes > 1 for row in rows])
+    print(f"\n| {title} | timings | median error | 90th percentile |\n|---|--:|--:|--:|")
+    for name, chosen in (
+        ("16 MiB and more", large),
+        ("below 16 MiB", ~large),
+        ("several nodes, 16 MiB and more", across & large),
+        ("several nodes, below 16 MiB", across & ~large),
+    ):
+        median, high = np.quantile(errors[chosen], [0.5, 0.9])
+        print(f"| {name} | {chosen.sum()} | {median:.1%} | {high:.1%} |")
+
+
+def main(arguments: list[str]) -> None:
+    rows = read_rows()
+    print("| of | constant | fitted | in the source |\n|---|---|--:|--:|")
+    for key, value in sorted(fit(rows).items()):
+        print(f"| {' | '.join(key)} | {value:.3g} | {in_source(key):.3g} |")
+    print_errors("the source's constants, replayed", rows, np.array(list(map(replayed_s, rows))))
+    if "--hold-out" in arguments:
+        times_s = np.zeros(len(rows))
+        for source in {row.source for row in rows}:
+            held = [row.source == source for row in rows]
+            constants = fit([row for row in rows if row.source != source])
+            times_s[held] = estimates_s([row for row in rows if row.source == source], constants)
+        print_errors("each source held out", rows, times_s)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,125 @@
+"""Routes a whole matrix of flows at once, where a search for each pair would take too long.
+
+It gives the shares that `paths` would. All the flows to one node are followed together, a batch of
+such nodes at a time, so the work grows with ends × links and not with pairs × paths.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from topologies.network import Floats, Ints, Network, TooLargeError
+
+MAX_ENDS = 4096
+_MAX_STEPS = 200_000_000  # ends × links
+_STEPS_AT_ONCE = 1_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Demand:
+    ends: Ints  # nodes
+    flows: Floats  # to each end (a row) from each end
+
+
+@dataclass(frozen=True)
+class Hashing:
+    """ECMP in bulk: the flows at a node divide at random, with the variance that hashing has."""
+
+    seed: int
+    queue_pairs: int
+
+
+def spread(
+    network: Network,
+    weight: Floats,
+    relays: NDArray[np.bool_],
+    demand: Demand,
+    hashing: Hashing | None = None,
+) -> Floats | None:
+    """The flows on each link, or None if some have no way."""
+    usable = relays.copy()
+    usable[demand.ends] = True
+    links = np.flatnonzero(usable[network.source] & usable[network.target] & (weight > 0))
+    if len(links) * len(demand.ends) > _MAX_STEPS:
+        raise TooLargeError(f"{len(demand.ends):,} end points over {len(links):,} links")
+    links = links[np.argsort(network.target[links], kind="stable")]
+    number = np.cumsum(usable) - 1  # of the usable nodes among themselves
+    tail, head = number[network.source[links]], number[network.target[links]]
+    graph = _Links(tail, np.searchsorted(head, np.arange(number[-1] + 2)), weight[links])
+    ends, loads = number[demand.ends], np.zeros(len(weight))
+    batch = max(1, _STEPS_AT_ONCE // max(len(links), len(graph.first)))
+    for first in range(0, len(ends), batch):
+        rows = slice(first, first + batch)
+        flows = np.zeros((len(ends[rows]), number[-1] + 1))
+        flows[:, ends] = demand.flows[rows]
+        draws = hashing and (np.random.default_rng([hashing.seed, *demand.ends[rows]]), hashing)
+        carried = _follow(graph, relays[usable], ends[rows], flows, draws)
+        if carried is None:
+            return None
+        loads[links] += carried
+    # Sums taken in different orders differ in their last bits, which would defeat folding.
+    mantissa, exponent = np.frexp(loads)
+    return np.ldexp(np.round(mantissa * 2**40) / 2**40, exponent)
+
+
+@dataclass(frozen=True, eq=False)
+class _Links:
+    """In order of the node at which they end."""
+
+    tail: Ints
+    first: Ints  # by node, and one more
+    weight: Floats
+
+
+def _follow(
+    graph: _Links,
+    relays: NDArray[np.bool_],
+    targets: Ints,
+    flows: Floats,
+    draws: tuple[np.random.Generator, Hashing] | None,
+) -> Floats | None:
+    """A *spot* is a node in the search from one target: an index into the flattened `flows`."""
+    nodes, held = flows.shape[1], flows.ravel()
+    frontier = np.arange(len(targets)) * nodes + targets
+    paths, seen = np.zeros(len(held)), np.zeros(len(held), bool)  # weight of those to the target
+    paths[frontier], seen[frontier] = 1.0, True
+    missing = np.count_nonzero(held) - np.count_nonzero(held[frontier])
+    layers = []
+    while missing:
+        if not len(frontier):
+            return None
+        node = frontier % nodes
+        counts = graph.first[node + 1] - graph.first[node]
+        link = np.arange(counts.sum()) + np.repeat(
+            graph.first[node] - counts.cumsum() + counts, counts
+        )
+        far = np.repeat(frontier - node, counts) + graph.tail[link]
+        new = np.flatnonzero(~seen[far])
+        link, far, near = link[new], far[new], np.repeat(frontier, counts)[new]
+        ways = paths[near] * graph.weight[link]
+        np.add.at(paths, far, ways)
+        frontier = far[_last_of_each(far, len(held))]
+        seen[frontier] = True
+        missing -= np.count_nonzero(held[frontier])
+        frontier = frontier[relays[frontier % nodes]]
+        layers.append((link, far, near, ways / paths[far]))
+
+    carried = np.zeros(len(graph.tail))
+    for link, far, near, share in reversed(layers):
+        if draws:  # a Dirichlet draw, which has a multinomial's mean and nearly its variance
+            generator, hashing = draws
+            hashed = np.maximum(held[far] * hashing.queue_pairs, 1)
+            share = generator.gamma(hashed * share) + 1e-100
+            share /= np.bincount(far, share)[far]
+        moved = held[far] * share
+        np.add.at(held, near, moved)
+        carried += np.bincount(link, moved, len(carried))
+    return carried
+
+
+def _last_of_each(spots: Ints, size: int) -> NDArray[np.bool_]:
+    """Marks one item for each distinct spot, without sorting them."""
+    owner, items = np.empty(size, np.int64), np.arange(len(spots))
+    owner[spots] = items
+    return np.asarray(owner[spots] == items)
