@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench docs
+.PHONY: run test lint validate bench docs
 
 run: .venv/installed
 	$(BIN)/clustersim run gpt3-175b --out out
@@ -14,6 +14,9 @@ lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+validate: .venv/installed
+	$(BIN)/clustersim validate
 
 bench: .venv/installed
 	$(BIN)/python benchmarks/bench.py

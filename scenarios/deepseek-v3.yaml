@@ -2,14 +2,14 @@
 # Its multi-token prediction module is not modelled.
 name: DeepSeek-V3 on 2,048 H800s
 model: deepseek-v3
-cluster: {preset: h800, gpus: 2048}
+cluster: {preset: h800, gpus: 2048, fabric: multi-plane}
 batch: {global: 15360, micro: 1, seq_len: 4096}
 parallel:
   pp: 16
   ep: 64
   zero: 1
   schedule: dualpipe
-  layer_split: balanced  # assumed
+  layer_split: ends-lighter  # assumed
 training:
   precision: fp8
   grad_dtype: fp32

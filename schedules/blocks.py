@@ -6,7 +6,7 @@ from functools import cache, reduce
 from itertools import groupby, zip_longest
 from typing import NamedTuple
 
-from schedules.layers.parts import Beat, beside
+from schedules.layers.parts import Beat
 from schedules.ops import MAIN, Block, Compute, Issues, Op, Transfer
 from schedules.passes import Visit, beats_of
 
@@ -26,10 +26,11 @@ class Blocks:
         self._alone = cache(self._build_alone)
         self.paired = cache(self._build_paired)
 
-    def alone(self, visits: Sequence[Visit]) -> tuple[Block, int]:
+    def alone(self, visits: Sequence[Visit], follows_transfer: bool) -> tuple[Block, int]:
         """The block, and the layer that its own layer numbers count from."""
         base = visits[0].number
-        return self._alone(tuple(v._replace(number=v.number - base) for v in visits)), base
+        relative = tuple(v._replace(number=v.number - base) for v in visits)
+        return self._alone(relative, follows_transfer), base
 
     @staticmethod
     def _joined_beats(visit: Visit, weights_apart: bool) -> list[_Item]:
@@ -39,12 +40,12 @@ class Blocks:
         items = self._beats(visit._replace(number=0), weights_apart)
         return [_Item(phase, visit.number, beat) for phase, _, beat in items]
 
-    def _build_alone(self, visits: tuple[Visit, ...]) -> Block:
+    def _build_alone(self, visits: tuple[Visit, ...], follows_transfer: bool) -> Block:
         issues = Issues()
         _emit(issues, [item for visit in visits for item in self._items(visit)], ())
         if not issues.issues:  # an embedding has no input gradient, but a block ends with an op
             issues.add(Op(name="nothing"))
-        return Block(name="pass", issues=tuple(issues.issues))
+        return Block(name="pass", issues=tuple(issues.issues), follows_transfer=follows_transfer)
 
     def _build_paired(self, visits: tuple[Visit, ...]) -> Block:
         """Each pass computes up to its next all-to-all, starts it, and lets the other compute."""
@@ -65,11 +66,13 @@ class Blocks:
                 before, exchange, weights = turn
                 waits = _emit(issues, before, pending[side])
                 if exchange:
-                    ((op,),) = beside((exchange.beat,), ())
+                    (op,) = exchange.beat
+                    assert isinstance(op, Transfer)
+                    op = replace(op, stream=op.axis, on_reserved_sms=True)
                     after = waits + issues.here()
                     waits = (issues.add(op, after, None, exchange.phase, exchange.layer),)
                 pending[side] = waits + _emit(issues, weights, ())
-        return Block(name="pair", issues=tuple(issues.issues))
+        return Block(name="pair", issues=tuple(issues.issues), follows_transfer=True)
 
 
 def _is_exchange(item: _Item) -> bool:

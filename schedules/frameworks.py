@@ -4,11 +4,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 MIB = 2**20
+_HANDOVER_S = 0.47e-3
+
+
+@dataclass(frozen=True)
+class Software:
+    """What a stack costs beyond the bare kernels. The factors multiply times."""
+
+    launch_s: float = 0.0  # the host's time for one kernel
+    handover_s: float = 0.0  # the GPU idles while the host takes over a pipeline transfer
+    gemm: float = 1.0
+    attention: float = 1.0
+    flash2: float = 1.0  # its kernels of that generation, over FlashAttention-2's own
+    elementwise: float = 1.0  # over perfectly fused kernels
 
 
 @dataclass(frozen=True)
 class Framework:
     name: str
+    software: Software = Software()
     # Data parallelism
     bucket_bytes: int = 0
     bucket_elements: int = 0  # used where the default is not in bytes
@@ -27,6 +41,7 @@ class Framework:
     saves_gathered_input: bool = False
     fused_projections: bool = True  # Q, K, V are one matrix, and so are gate and up
     # Kernels
+    logit_bytes: int = 4  # the loss keeps this for each logit, and works in as much again
     real: bool = True  # has workspace and small bookkeeping collectives
 
 
@@ -35,6 +50,7 @@ FRAMEWORKS: Mapping[str, Framework] = {
     for framework in (
         Framework(
             "megatron",
+            Software(launch_s=53e-6, handover_s=_HANDOVER_S, elementwise=1.24),
             bucket_elements=40_000_000,
             buckets_by_stage=True,
             fsdp_from_stage=2,
@@ -45,6 +61,7 @@ FRAMEWORKS: Mapping[str, Framework] = {
         ),
         Framework(
             "deepspeed",
+            Software(launch_s=42e-6, handover_s=_HANDOVER_S, elementwise=1.37),
             bucket_elements=500_000_000,
             buckets_overshoot=False,
             reduces_in_full=True,
@@ -53,6 +70,8 @@ FRAMEWORKS: Mapping[str, Framework] = {
         ),
         Framework(
             "pytorch",
+            Software(launch_s=25e-6, handover_s=_HANDOVER_S, flash2=1.5, elementwise=1.5),
+            logit_bytes=2,
             bucket_bytes=25 * MIB,
             first_bucket_bytes=MIB,
             fsdp_from_stage=2,

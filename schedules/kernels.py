@@ -6,17 +6,23 @@ BYTES = {"fp8": 1, "bf16": 2, "fp16": 2, "fp32": 4}
 
 
 class Gemm(NamedTuple):
-    """`batch` products of an m × k and a k × n matrix, in one launch."""
+    """`batch` products of an m × k and a k × n matrix."""
 
     m: float
     n: float
     k: float
     precision: str = "bf16"
     batch: float = 1
+    added_bytes: int = 0  # of each element of a buffer that the result is added to
 
     @property
     def flops(self) -> float:
         return 2 * self.m * self.n * self.k * self.batch
+
+    @property
+    def launches(self) -> float:
+        """Experts' products are launched one by one."""
+        return self.batch
 
 
 class Attention(NamedTuple):
@@ -38,6 +44,10 @@ class Attention(NamedTuple):
         pairs = self.heads * self.queries * self.keys * self.visible
         return 2 * pairs * (self.key_dim + self.value_dim) * (2 if self.backward else 1)
 
+    @property
+    def launches(self) -> float:
+        return 6 + self.dropout if self.style == "unfused" else 2  # with the copies around it
+
 
 class Elementwise(NamedTuple):
     """Work that is bound by memory: `size_bytes` read and written in all."""
@@ -47,6 +57,10 @@ class Elementwise(NamedTuple):
     @property
     def flops(self) -> float:
         return 0.0
+
+    @property
+    def launches(self) -> float:
+        return 1
 
 
 Kernel = Gemm | Attention | Elementwise

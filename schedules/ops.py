@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from schedules.frameworks import Software
 from schedules.kernels import Kernel
 from schedules.pipelines.actions import Step
 
@@ -75,6 +76,7 @@ class Transfer(Op):
     axis: str
     receives: bool = False  # this is the receiving end of a send_recv
     exchange: Exchange | None = None
+    on_reserved_sms: bool = False  # its block sets SMs aside for it throughout
     delay_s: float = 0.0  # spent in the host before the data moves
 
     @property
@@ -102,6 +104,7 @@ class Block(Op):
     """A self-contained run of ops, such as a pass through a stage. It ends when they all have."""
 
     issues: tuple[Issue, ...]
+    follows_transfer: bool = False  # it opens a pass in a pipeline
 
 
 class Issues:
@@ -148,3 +151,4 @@ class Workload:
     program_of: NDArray[np.int64]
     groups: Mapping[str, NDArray[np.int64]]
     pipelined: bool = False
+    software: Software = Software()  # noqa: RUF009 - it is frozen

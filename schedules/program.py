@@ -75,7 +75,8 @@ class _Writer(Issues):
         return len(self.issues)
 
     def _build_block(self, stage: int, kind: str, start: int, stop: int) -> tuple[Block, int]:
-        return self._blocks.alone(self._walk.visits[stage, kind][start:stop])
+        follows_transfer = self._walk.job.mesh.pp > 1 and kind != "W" and not start
+        return self._blocks.alone(self._walk.visits[stage, kind][start:stop], follows_transfer)
 
     def _receive(self, action: Action) -> int | None:
         """Receives are posted early and in the sender's order, so a valid order cannot deadlock."""

@@ -1,67 +1,118 @@
-"""How long kernels take on a GPU. docs/models.md explains each term."""
+"""How long kernels take on a GPU under a software stack. docs/accuracy.md explains each term."""
 
-from math import ceil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import ceil, log, sqrt
 
+from schedules.frameworks import Software
 from schedules.kernels import BYTES, Attention, Elementwise, Gemm, Kernel
-from schedules.ops import Compute
+from schedules.ops import Block, Compute, Op, Transfer
 from topologies.gpus import Gpu, KernelFit
 
 TILE = 128  # a GEMM's output is cut into square tiles, one for each SM at a time
 FLASH_BACKWARD = 3.0  # its time over the forward's
+FLASH_HALF_WIDTH = 13  # the head width at which attention would run at half the speed of a wide one
+FLASH_WIDTH = 128  # at which its efficiency is quoted
+LAUNCHES_PER_TRANSFER = 3.6  # the host's work for a collective, in kernel launches
+SOFTMAX_TRAFFIC = 1.45  # of unfused attention, over the least that its kernels could move
+ACCUMULATION_SHOWS = 0.8  # the share of adding into the gradient buffer that a GEMM cannot hide
+RESERVED_SMS = 20  # for the all-to-alls of a paired pass, whose other kernels use only the rest
+SPEED_SPREAD = 0.015  # the standard deviation of speed between GPUs
 
 
-def compute_s(op: Compute, gpu: Gpu) -> float:
-    return op.time_s + sum(kernel_s(kernel, gpu) for kernel in op.kernels)
+@dataclass(frozen=True)
+class Pricing:
+    """An ideal GPU has no fit: it reaches its peaks, whatever the software."""
+
+    gpu: Gpu
+    software: Software = Software()  # noqa: RUF009 - it is frozen
+    ranks: int = 1  # that keep in step with this one
+
+    @property
+    def _is_eager(self) -> bool:
+        """Whether the host launches kernel after kernel."""
+        return self.gpu.kernels is not None and not self.gpu.kernels.compiled
+
+    def block_s(self, block: Block) -> list[float]:
+        """Each op's time. If the host cannot launch kernels as fast as they run, all stretch."""
+        ops = [issue.op for issue in block.issues]
+        known = {op: self.op_s(op) for op in ops}
+        times_s = [known[op] for op in ops]
+        if not self._is_eager or not any(isinstance(op, Compute) and op.kernels for op in ops):
+            return times_s
+        busy_s = sum(times_s)
+        reserves = any(isinstance(op, Transfer) and op.on_reserved_sms for op in ops)
+        free = 1 - RESERVED_SMS / self.gpu.sms if reserves else 1
+        total_s = max(busy_s / free, self.software.launch_s * _launches(ops))
+        total_s += self.software.handover_s * block.follows_transfer
+        return [time_s * total_s / busy_s for time_s in times_s] if busy_s else times_s
+
+    def op_s(self, op: Op) -> float:
+        if not isinstance(op, Compute):
+            return 0.0
+        kernels_s = sum(map(self._kernel_s, op.kernels))
+        if self._is_eager:
+            # GPUs differ a little, and the slowest of n sets the pace.
+            kernels_s *= 1 + SPEED_SPREAD * sqrt(2 * log(self.ranks))
+        return op.time_s + kernels_s
+
+    def _kernel_s(self, kernel: Kernel) -> float:
+        gpu, fit = self.gpu, self.gpu.kernels
+        if isinstance(kernel, Elementwise):
+            if fit is None or not kernel.size_bytes:
+                return kernel.size_bytes / gpu.memory_bandwidth
+            return fit.overhead_s + self.software.elementwise * self._stream_s(
+                kernel.size_bytes, fit
+            )
+        if fit is None:
+            return kernel.flops / gpu.flops
+        if isinstance(kernel, Gemm):
+            return self._gemm_s(kernel, fit)
+        return (
+            self._unfused_s(kernel, fit)
+            if kernel.style == "unfused"
+            else self._flash_s(kernel, fit)
+        )
+
+    def _stream_s(self, size_bytes: float, fit: KernelFit) -> float:
+        return size_bytes / (fit.streaming * self.gpu.memory_bandwidth)
+
+    def _gemm_s(self, gemm: Gemm, fit: KernelFit) -> float:
+        m, n, k, precision, batch, added_bytes = gemm
+        if not gemm.flops:
+            return 0.0
+        efficiency = fit.gemm_fp8 if precision == "fp8" else fit.gemm
+        waves = ceil(m / TILE) * ceil(n / TILE) * max(batch, 1) / max(self.gpu.sms, 1)
+        math_s = gemm.flops / (efficiency * self.gpu.peak_flops(precision))
+        math_s *= (1 + fit.gemm_half_depth / k) * (ceil(waves) / waves) ** fit.wave_exponent
+        size_bytes = batch * (BYTES[precision] * (m + n) * k + max(2, BYTES[precision]) * m * n)
+        adding_s = ACCUMULATION_SHOWS * self._stream_s(batch * m * n * 2 * added_bytes, fit)
+        bound_s = max(self.software.gemm * math_s, self._stream_s(size_bytes, fit))
+        return fit.overhead_s * min(batch, 1) + bound_s + adding_s
+
+    def _flash_s(self, kernel: Attention, fit: KernelFit) -> float:
+        efficiency = fit.flash2 / self.software.flash2 if kernel.style == "flash2" else fit.flash3
+        peak = self.gpu.peak_flops(kernel.precision)
+        forward_s = kernel._replace(backward=False).flops / (efficiency * peak)
+        forward_s *= 1 + fit.attention_half_length / (2 * kernel.keys * kernel.visible)
+        width = min(kernel.value_dim, FLASH_WIDTH)
+        forward_s *= (1 + FLASH_HALF_WIDTH / width) / (1 + FLASH_HALF_WIDTH / FLASH_WIDTH)
+        passes = FLASH_BACKWARD if kernel.backward else 1
+        return fit.overhead_s + self.software.attention * forward_s * passes
+
+    def _unfused_s(self, kernel: Attention, fit: KernelFit) -> float:
+        """Two batched GEMMs, with the whole score matrix passing through memory between them."""
+        _, heads, queries, keys, _, key_dim, value_dim, precision, dropout, backward = kernel
+        scores = Gemm(queries, keys, key_dim, precision, heads)
+        weighted = Gemm(queries, value_dim, keys, precision, heads)
+        gemms_s = (self._gemm_s(scores, fit) + self._gemm_s(weighted, fit)) * (2 if backward else 1)
+        # Softmax reads and writes the scores, and their gradient; dropout does too, with a mask.
+        size_bytes = heads * queries * keys * BYTES[precision] * (2 + backward + 2.5 * dropout)
+        softmax_s = 2 * fit.overhead_s + SOFTMAX_TRAFFIC * self._stream_s(size_bytes, fit)
+        return gemms_s + self.software.attention * softmax_s
 
 
-def kernel_s(kernel: Kernel, gpu: Gpu) -> float:
-    fit = gpu.kernels
-    if isinstance(kernel, Elementwise):
-        if fit is None or not kernel.size_bytes:
-            return kernel.size_bytes / gpu.memory_bandwidth
-        return fit.overhead_s + kernel.size_bytes / (fit.streaming * gpu.memory_bandwidth)
-    if fit is None:
-        return kernel.flops / gpu.flops
-    if isinstance(kernel, Gemm):
-        return _gemm_s(kernel, gpu, fit)
-    return _unfused_s(kernel, gpu) if kernel.style == "unfused" else _flash_s(kernel, gpu, fit)
-
-
-def _gemm_s(gemm: Gemm, gpu: Gpu, fit: KernelFit) -> float:
-    m, n, k, precision, count = gemm
-    if not gemm.flops:
-        return 0.0
-    efficiency = fit.gemm_fp8 if precision == "fp8" else fit.gemm
-    waves = ceil(m / TILE) * ceil(n / TILE) * max(count, 1) / max(gpu.sms, 1)
-    idle = (ceil(waves) / waves) ** fit.wave_exponent
-    math_s = gemm.flops / (efficiency * gpu.peak_flops(precision))
-    math_s *= (1 + fit.gemm_half_depth / k) * idle
-    size_bytes = count * (BYTES[precision] * (m + n) * k + max(2, BYTES[precision]) * m * n)
-    memory_s = size_bytes / (fit.streaming * gpu.memory_bandwidth)
-    return fit.overhead_s * min(count, 1) + max(math_s, memory_s)
-
-
-def _flash_s(kernel: Attention, gpu: Gpu, fit: KernelFit) -> float:
-    efficiency = fit.flash2 if kernel.style == "flash2" else fit.flash3
-    span = 2 * kernel.keys * kernel.visible
-    forward_s = kernel._replace(backward=False).flops / (
-        efficiency * gpu.peak_flops(kernel.precision)
-    )
-    forward_s *= 1 + fit.attention_half_length / span
-    return fit.overhead_s + forward_s * (FLASH_BACKWARD if kernel.backward else 1)
-
-
-def _unfused_s(kernel: Attention, gpu: Gpu) -> float:
-    """Two batched GEMMs, with the whole score matrix passing through memory between them."""
-    _, heads, queries, keys, _, key_dim, value_dim, precision, dropout, backward = kernel
-    scores_bytes = heads * queries * keys * BYTES[precision]
-    kernels: list[Kernel] = [
-        Gemm(queries, keys, key_dim, precision, heads),
-        Gemm(queries, value_dim, keys, precision, heads),
-    ]
-    if backward:
-        kernels *= 2
-    kernels.append(Elementwise((3 if backward else 2) * scores_bytes))  # softmax
-    if dropout:
-        kernels.append(Elementwise(2.5 * scores_bytes))
-    return sum(kernel_s(each, gpu) for each in kernels)
+def _launches(ops: Sequence[Op]) -> float:
+    kernels = [kernel for op in ops if isinstance(op, Compute) for kernel in op.kernels]
+    transfers = sum(isinstance(op, Transfer) for op in ops)
+    return sum(kernel.launches for kernel in kernels) + LAUNCHES_PER_TRANSFER * transfers

@@ -38,13 +38,14 @@ def head(job: Job, model: Transformer, owns_table: bool) -> Layer:
     tp, vocab = job.mesh.tp, table_elements(job, model) // model.hidden
     project = column(job, "head", model.hidden, [vocab * tp], precision=job.activation_dtype)
     logits = job.tokens * vocab
-    workspace = 2 * logits * job.element_bytes if job.framework.real else 0
+    kept = logits * max(job.framework.logit_bytes, job.element_bytes)
+    workspace = kept if job.framework.real else 0
     # Each rank has a slice of the vocabulary: they agree on the maximum, the target and the sum.
     agree = collective("all_reduce", 4 * job.tokens, "tp", "tp", tp) * 3
     loss = Part(
         run("head", Elementwise(22 * logits), workspace_bytes=workspace) + agree,
         run("head", Elementwise(10 * logits), workspace_bytes=workspace),
-        saved_bytes=4 * logits,  # the softmax, in fp32
+        saved_bytes=kept,
     )
     parts = (
         norm(job, model, "head", job.own_tokens, model.hidden),

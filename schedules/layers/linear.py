@@ -30,7 +30,7 @@ def linear(
     gradient_bytes = count * rows * outputs * BYTES[precision]
     forward = [Gemm(rows, outputs, inputs, precision, count)]
     input_grad = [Gemm(rows, inputs, outputs, precision, count)]
-    weight_grad = [Gemm(outputs, inputs, rows, precision, count)]
+    weight_grad = [Gemm(outputs, inputs, rows, precision, count, BYTES[job.grad_dtype])]
     # An fp8 operand is read in 16 bits and written twice, as it is and transposed.
     casts = precision == "fp8"
     cast_input = [Elementwise(4 * input_bytes)] if casts else []

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from schedules.job import Job
+from schedules.kernels import BYTES
 from schedules.layers.parts import Part, Tensor, elementwise, redone
 from schedules.models import Transformer
 
@@ -20,7 +21,10 @@ def activation(job: Job, model: Transformer, name: str, tokens: float, width: in
     size = tokens * width * job.element_bytes
     inputs = 2 if model.gated_mlp else 1
     part = elementwise(name, (inputs + 1) * size, (2 * inputs + 1) * size, saved=inputs * size)
-    return redone(part) if "activation" in job.recompute_modules else part
+    if "activation" not in job.recompute_modules:
+        return part
+    # Under fp8, inputs that are kept only to be recomputed from are kept in fp8.
+    return redone(replace(part, saved_bytes=inputs * tokens * width * BYTES[job.precision]))
 
 
 def residual(job: Job, model: Transformer, name: str) -> Part:

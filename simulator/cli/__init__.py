@@ -8,12 +8,16 @@ from typing import Annotated
 
 import typer
 
-from simulator.cli import catalogue, goodput, run
+from simulator.cli import accuracy, catalogue, goodput, network, run
 from simulator.cli.common import exiting_cleanly
 
 COMMANDS: Mapping[str, Callable[..., None]] = {
     "run": run.run,
     "goodput": goodput.goodput,
+    "collective": network.collective,
+    "topology": network.topology,
+    "validate": accuracy.validate,
+    "calibrate": accuracy.calibrate,
     "list": catalogue.list_known,
     "show": catalogue.show,
     "schema": catalogue.schema,

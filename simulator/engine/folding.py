@@ -12,6 +12,7 @@ from simulator.engine.colours import Colours, Hashes, Structure, classes_of, has
 from simulator.engine.inputs import Conditions, Placed
 from simulator.engine.system import Actor, Channel, LinkState, System
 from simulator.engine.traffic import Role, route_traffic
+from simulator.kernel_times import Pricing
 from topologies.network import Floats, Ints, Network
 from topologies.routing import Router
 from topologies.sparse import Sparse, stack
@@ -122,5 +123,6 @@ def _actors(network: Network, jobs: Sequence[Placed], kept: Ints, counts: Ints) 
         program = job.workload.programs[job.workload.program_of[rank]]
         gpu = int(job.gpus[rank])
         kind = network.gpu_types[network.gpu_type[gpu]]
-        actors.append(Actor(index, rank, gpu, count, program, kind, job.start_ns))
+        pricing = Pricing(kind, job.workload.software, len(job.gpus))
+        actors.append(Actor(index, rank, gpu, count, program, pricing, job.start_ns))
     return actors

@@ -21,9 +21,7 @@ _WAITS_SHOWN = 12
 class Abort:
     at_ns: int
     began_ns: int  # when the transfer stalled or the GPU died
-    dead_gpu: int | None
-    lane: int | None
-    state: int
+    role: str | None  # of the stalled transfer; None for a dead GPU
     waits: list[Wait]
 
 
@@ -48,15 +46,19 @@ class _Replay:
     def __init__(self, system: System, fuse: bool) -> None:
         self._system, self._conditions = system, system.conditions
         scripts = cache(Scripts)
-        self._tracks = [Track(scripts(a.gpu).of(a.program), Rank(a)) for a in system.actors]
+        self._tracks = [Track(scripts(a.pricing).of(a.program), Rank(a)) for a in system.actors]
         self._running = sum(track.left > 0 for track in self._tracks)
         self._period = self._conditions.periods[0]
         self._abort: Abort | None = None
+        self._expired: list[tuple[int, int | None]] = []  # when each began, and its lane
+        self._first_timeout_ns = inf  # none can strike before this
         contention = Contention(system)
         self._streams = streams = Streams(contention, system.state_of[0])
         self._clock = streams.clock
         self._fuser = Fuser(system, contention, streams, self._tracks) if fuse else None
-        streams.on_end, streams.on_step, streams.on_stall = self._end, self._next_step, self._stall
+        streams.on_end, streams.on_step = self._end, self._next_step
+        streams.on_stall = self._start_timeout
+        self._clock.settlers.append(self._give_up)
         for number, period in enumerate(self._conditions.periods):
             self._clock.at(period.start_ns, self._enter, number, None)
         for track in self._tracks:
@@ -82,11 +84,14 @@ class _Replay:
             was_alive = rank.health > 0
             self._update_health(rank)
             if was_alive and not rank.health and track.left:
-                self._after_timeout(rank.actor.gpu_index, None)
-        if self._fuser:  # while anything is down, a timeout could strike inside a block
-            down = 0 in period.link_capacity.values() or 0 in period.gpu_speed.values()
+                rank.died_ns = period.start_ns
+                self._start_timeout(None)
+        down = 0 in period.link_capacity.values() or 0 in period.gpu_speed.values()
+        timeout_ns = period.start_ns + self._conditions.timeout_ns
+        self._first_timeout_ns = min(self._first_timeout_ns, timeout_ns) if down else inf
+        if self._fuser:
             change_ns = periods[number + 1].start_ns if number + 1 < len(periods) else inf
-            self._fuser.calm_until_ns = 0 if down else change_ns
+            self._fuser.calm_until_ns = min(change_ns, self._first_timeout_ns)
 
     def _update_health(self, rank: Rank) -> None:
         gpu, jitter = rank.actor.gpu_index, self._period.jitter
@@ -109,21 +114,29 @@ class _Replay:
         self._running -= 1
         self._clock.stopped = not self._running
 
-    def _stall(self, lane: int) -> None:
-        self._after_timeout(None, lane)
-
-    def _after_timeout(self, dead_gpu: int | None, lane: int | None) -> None:
+    def _start_timeout(self, lane: int | None) -> None:
+        """Of a stalled lane, or with None of a dead GPU."""
         now = self._clock.now
-        self._clock.at(now + self._conditions.timeout_ns, self._time_out, now, (dead_gpu, lane))
+        self._clock.at(now + self._conditions.timeout_ns, self._expire, now, lane)
 
-    def _time_out(self, began_ns: int, cause: tuple[int | None, int | None]) -> None:
-        dead_gpu, lane = cause
-        sharing = self._streams.sharing
-        if self._abort or (lane is not None and sharing.stalled_since(lane) != began_ns):
+    def _expire(self, began_ns: int, lane: int | None) -> None:
+        self._expired.append((began_ns, lane))
+
+    def _give_up(self) -> None:
+        """Once the instant has settled, so that the order of its events decides nothing."""
+        if not self._expired:
             return
-        waits = waits_of(self._system, self._tracks)
-        self._abort = Abort(self._clock.now, began_ns, dead_gpu, lane, sharing.state, waits)
-        self._clock.stopped = True
+        expired, self._expired = self._expired, []
+        stalled_since = self._streams.sharing.stalled_since
+        roles = [
+            "" if lane is None else self._system.lane_channels[lane].role
+            for began_ns, lane in expired
+            if lane is None or stalled_since(lane) == began_ns
+        ]
+        if roles and self._running:
+            waits = waits_of(self._system, self._tracks)
+            self._abort = Abort(self._clock.now, expired[0][0], min(roles) or None, waits)
+            self._clock.stopped = True
 
 
 def _deadlock(waits: list[Wait]) -> ScenarioError:

@@ -2,11 +2,10 @@
 
 from functools import cache
 
-from schedules.ops import MAIN, Block, Compute, Issue, Op, Program, Transfer
+from schedules.ops import MAIN, Block, Issue, Op, Program, Transfer
 from simulator.engine.inputs import to_ns
 from simulator.engine.system import Seat
-from simulator.kernel_times import compute_s
-from topologies.gpus import Gpu
+from simulator.kernel_times import Pricing
 
 
 class Script:
@@ -52,20 +51,23 @@ def is_collective(op: Op) -> bool:
 
 
 class Scripts:
-    """Prices each distinct op, block and program once for one type of GPU."""
+    """Prices each distinct op, block and program once."""
 
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
+    def __init__(self, pricing: Pricing) -> None:
+        self._pricing = pricing
         self._task = cache(self._price)
         self.of = cache(self._script)
 
-    def _script(self, holder: Program | Block) -> Script:
+    def _script(self, program: Program) -> Script:
         task = self._task
-        return Script(holder.issues, [task(issue.op) for issue in holder.issues])
+        return Script(program.issues, [task(issue.op) for issue in program.issues])
 
     def _price(self, op: Op) -> int | Seat | Script:
-        if isinstance(op, Block):
-            return self._script(op)
-        if isinstance(op, Transfer):
-            return op.role, op.receives
-        return to_ns(compute_s(op, self._gpu)) if isinstance(op, Compute) else 0
+        if not isinstance(op, Block):
+            return _task(op, self._pricing.op_s(op))
+        times_s = self._pricing.block_s(op)
+        return Script(op.issues, [_task(issue.op, t) for issue, t in zip(op.issues, times_s)])
+
+
+def _task(op: Op, time_s: float) -> int | Seat:
+    return (op.role, op.receives) if isinstance(op, Transfer) else to_ns(time_s)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from schedules.ops import Program, Transfer
 from simulator.engine.inputs import NS, Conditions, to_ns
 from simulator.engine.traffic import plan_of
+from simulator.kernel_times import Pricing
 from topologies.gpus import Gpu
 from topologies.groups import Shape
 from topologies.network import Floats, Ints, Network
@@ -55,7 +56,8 @@ class Channel:
                 work = round(phase.flow_bytes * WORK_PER_BYTE)
                 stretches.append(Stretch(latency_ns, lane, work, phase.flow_rate))
             sent_bytes = 0.0 if op.receives else plan.sent_bytes
-            self.courses[op] = Course(tuple(stretches), to_ns(op.delay_s), plan.sms, sent_bytes)
+            sms = 0 if op.on_reserved_sms else plan.sms
+            self.courses[op] = Course(tuple(stretches), to_ns(op.delay_s), sms, sent_bytes)
         return self.courses[op]
 
 
@@ -68,9 +70,13 @@ class Actor:
     gpu_index: int
     count: int
     program: Program
-    gpu: Gpu
+    pricing: Pricing
     start_ns: int
     channels: dict[Seat, Channel] = field(default_factory=dict)
+
+    @property
+    def gpu(self) -> Gpu:
+        return self.pricing.gpu
 
 
 class LinkState(NamedTuple):

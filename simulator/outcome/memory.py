@@ -8,8 +8,8 @@ from schedules.ops import Compute, Memory
 from simulator.outcome.timeline import Timeline
 from topologies.network import Ints
 
-# The CUDA context, NCCL's buffers and the allocator's slack; docs/constants.md has the source.
-RUNTIME_BYTES = 392 * 2**20 + 3.5 * 2**30
+RUNTIME_BYTES = 1.3e9  # the CUDA context and NCCL's buffers
+ALLOCATOR_SLACK = 0.025  # the share of a GPU's memory that is reserved but cannot be allocated
 
 
 class MemoryCurve(NamedTuple):

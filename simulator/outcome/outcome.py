@@ -6,11 +6,11 @@ from functools import cached_property
 
 from schedules.ops import AXES, Workload
 from simulator.engine.inputs import NS
-from simulator.engine.replay import Record
+from simulator.engine.replay import Abort, Record
 from simulator.faults import Strike
 from simulator.outcome.breakdown import CATEGORIES
 from simulator.outcome.links import LinkTraffic
-from simulator.outcome.memory import RUNTIME_BYTES, MemoryCurve, memory_curve
+from simulator.outcome.memory import ALLOCATOR_SLACK, RUNTIME_BYTES, MemoryCurve, memory_curve
 from simulator.outcome.ranks import RankFigures, rank_figures
 from simulator.outcome.timeline import Timeline, timeline_of
 from simulator.scenario.setup import Setup
@@ -35,6 +35,11 @@ class Outcome:
         if not self.neighbours:
             return [self]
         return [replace(self, neighbours=()), *self.neighbours]
+
+    @property
+    def abort(self) -> Abort | None:
+        """An abort ends the whole replay, but not a job that had finished by then."""
+        return self.record.abort if any(rank.track.left for rank in self.classes) else None
 
     @property
     def steps(self) -> int:
@@ -109,4 +114,6 @@ class Outcome:
 def usable_bytes(rank: RankFigures) -> float:
     """What its GPU has left once the runtime has taken its share."""
     gpu = rank.actor.gpu
-    return gpu.memory_bytes - (RUNTIME_BYTES if gpu.kernels else 0)
+    if gpu.kernels is None:
+        return gpu.memory_bytes
+    return gpu.memory_bytes * (1 - ALLOCATOR_SLACK) - RUNTIME_BYTES

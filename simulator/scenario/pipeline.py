@@ -8,12 +8,11 @@ from schedules.job import Job
 from schedules.layers.parts import Layer
 from schedules.layers.stack import Stack
 from schedules.models import Profiled
-from schedules.ops import Compute
 from schedules.pipelines.actions import CountError, Orders, Pair, ScheduleError
 from schedules.pipelines.pytorch_csv import to_csv
 from schedules.pipelines.registry import SCHEDULES, orders_of
 from simulator.errors import Problem, refuse
-from simulator.kernel_times import compute_s
+from simulator.kernel_times import Pricing
 from simulator.scenario import own_schedule, schema
 from simulator.scenario.layout import either, nearest
 from simulator.scenario.source import Source
@@ -136,11 +135,13 @@ def _split(parallel: schema.Parallel, job: Job, gpu: Gpu, stages: int) -> list[i
 
 
 def _balanced(job: Job, gpu: Gpu, stages: int) -> list[int]:
+    pricing = Pricing(gpu, job.framework.software)
+
     @cache
     def time_s(layer: Layer) -> float:
         forwards = 2 if job.recompute == "full" and layer.name == "layer" else 1
         beats = [beat for part in layer.parts for beat in part.forward * forwards + part.backward]
-        return sum(compute_s(op, gpu) for beat in beats for op in beat if isinstance(op, Compute))
+        return sum(pricing.op_s(op) for beat in beats for op in beat)
 
     costs = [time_s(layer) for _, layer in Stack(job).stage(range(job.model.layers), True, True)]
     if isinstance(job.model, Profiled):

@@ -10,6 +10,7 @@ from schedules.frameworks import FRAMEWORKS
 from schedules.pipelines.registry import ALIASES, SCHEDULES
 from simulator.errors import refuse
 from simulator.scenario import units
+from simulator.scenario.calibration import Calibration
 from simulator.scenario.fault_schema import Fault
 from simulator.scenario.fields import (
     Amount,
@@ -323,6 +324,9 @@ class Scenario(Job):
     version: Annotated[int, Reads(_version, type="integer")] = key(1, "of the format")
     cluster: Annotated[Cluster, shorthand("preset")] = key(Cluster, "the hardware")
     steps: Count = key(1, "training steps to simulate")
+    calibration: Annotated[Calibration, shorthand("file")] = key(
+        Calibration, "factors on predicted times: a file's path, or a table"
+    )
     seed: Index = key(0, "of everything random")
     jobs: list[Job] = key([], "several jobs on the cluster; job keys at the top are their defaults")
     faults: Annotated[list[Fault], Listed] = key([], "what goes wrong inside the steps")

@@ -3,11 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 from schedules.job import Job
 from simulator.errors import Problem, ScenarioError, refuse
 from simulator.scenario import schema
+from simulator.scenario.calibration import (
+    calibrated_links,
+    calibrated_software,
+    resolve_calibration,
+)
 from simulator.scenario.fields import validated
 from simulator.scenario.hardware import Hardware, resolve_hardware
 from simulator.scenario.model import resolve_model
@@ -40,8 +44,8 @@ class Setup:
         return int("steps" in self.job.overlap and self.job.mesh.pp > 1)
 
 
-def prepare(given: Given, overrides: Overrides = None) -> Setup:
-    source = load(given, overrides)
+def prepare(given: Given | Source, overrides: Overrides = None) -> Setup:
+    source = given if isinstance(given, Source) else load(given, overrides)
     warnings: list[Problem] = []
     with source.locating():
         scenario = validated(schema.Scenario, source.data)
@@ -51,12 +55,15 @@ def prepare(given: Given, overrides: Overrides = None) -> Setup:
         models = []
         with _collecting(problems):
             hardware = resolve_hardware(scenario.cluster, scenario.seed, source, warnings)
+        with _collecting(problems):
+            factors = resolve_calibration(scenario.calibration, source)
         for prefix, section in sections.items():
             with _collecting(problems), _under(prefix):
                 models.append(resolve_model(section.model, source))
         if problems:
             raise ScenarioError(*problems)
 
+        hardware = replace(hardware, described=calibrated_links(hardware.described, factors))
         taken: set[int] = set()
         placed = {}
         for prefix in sorted(
@@ -71,6 +78,8 @@ def prepare(given: Given, overrides: Overrides = None) -> Setup:
             gpus, own = placed[prefix], list[Problem]()
             with _under(prefix):
                 job = resolve_job(section, model, hardware.gpu(gpus[0]), len(gpus), scenario.seed)
+                software = calibrated_software(job.framework.software, factors)
+                job = replace(job, framework=replace(job.framework, software=software))
                 _check_size(job, scenario.steps)
                 pipeline = resolve_pipeline(section, job, hardware.gpu(gpus[0]), source, own)
             own = [w._replace(key=prefix + w.key) for w in (*own, *idle_keys(section, job))]
@@ -80,13 +89,6 @@ def prepare(given: Given, overrides: Overrides = None) -> Setup:
                 Setup(name, source, scenario, section, hardware, gpus, job, pipeline, located)
             )
     return replace(setups[0], neighbours=tuple(setups[1:]))
-
-
-def hardware_of(cluster: Any) -> Hardware:
-    """From a `cluster` section alone, or a graph."""
-    is_graph = hasattr(cluster, "is_directed")
-    source = load({"cluster": {"graph": cluster} if is_graph else cluster})
-    return resolve_hardware(validated(schema.Scenario, source.data).cluster, 0, source, [])
 
 
 def _job_sections(scenario: schema.Scenario, source: Source) -> dict[str, schema.Job]:

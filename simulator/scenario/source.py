@@ -23,6 +23,7 @@ SHORTHANDS = {
     "gpu": "name",
     "fabric": "kind",
     "placement": "nodes",
+    "calibration": "file",
 }
 
 

@@ -1,0 +1,76 @@
+"""`clustersim validate` and `calibrate`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from simulator.cli.common import AsJson, Settings, note, print_json, print_view
+from simulator.cli.progress import shown_progress
+from simulator.errors import Problem, ScenarioError, refuse, suggest
+
+_TABLE = "A table with a run in each row: dotted scenario keys, and measured.step_time."
+Families = Annotated[
+    list[str] | None,
+    typer.Option("--family", metavar="NAME", help="Only this family's runs. May be repeated."),
+]
+
+
+def validate(
+    table: Annotated[
+        Path | None,
+        typer.Argument(metavar="[RUNS.csv]", help=f"{_TABLE} By default, published runs."),
+    ] = None,
+    families: Families = None,
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Report the error against measured runs."""
+    with shown_progress() as progress:
+        from simulator.scenario.source import parse_settings
+        from simulator.studies.accuracy import validation
+        from simulator.studies.accuracy.run_tables import PUBLISHED, read_runs
+        from simulator.views.accuracy_text import validation_view
+
+        runs = read_runs(table or PUBLISHED)
+        known = dict.fromkeys(run.family for run in runs)
+        for family in families or ():
+            if family not in known:
+                raise refuse(
+                    "--family", f"the table has no family {family!r}", suggest(family, known)
+                )
+        chosen = [run for run in runs if run.family in (families or known)]
+        report = validation.validate(chosen, parse_settings(settings or ()), progress)
+    print_json(report) if as_json else print_view(validation_view(report))
+
+
+def calibrate(
+    table: Annotated[Path, typer.Argument(metavar="RUNS.csv", help=_TABLE)],
+    out: Annotated[
+        Path, typer.Option("--out", metavar="FILE", help="Where to write the factors.")
+    ] = Path("calibration.yaml"),
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Fit efficiency factors to your own runs."""
+    with shown_progress() as progress:
+        from simulator.scenario.calibration import FILE_HEADER, file_text
+        from simulator.scenario.files import prepare_folder, read_text, write_text
+        from simulator.scenario.source import parse_settings
+        from simulator.studies.accuracy import calibration
+        from simulator.studies.accuracy.run_tables import read_runs
+        from simulator.views.accuracy_text import calibration_view
+
+        runs = read_runs(table)
+        if os.path.exists(out) and (text := read_text(out)) and not text.startswith(FILE_HEADER):
+            cause = "exists, and is not a calibration"
+            raise ScenarioError(Problem("", cause, "choose another --out", str(out)))
+        prepare_folder(out.parent)
+        report = calibration.calibrate(runs, parse_settings(settings or ()), progress)
+        write_text(out, file_text(report["factors"]))
+    if as_json:
+        print_json(report | {"file": str(out)})
+    else:
+        print_view(calibration_view(report))
+        note(f"Wrote {out}. To use it, add `calibration: {out}` to a scenario.")

@@ -1,0 +1,1 @@
+"""Predictions against measured runs: how far off they are, and fitting to one's own."""

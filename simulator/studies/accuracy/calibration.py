@@ -1,0 +1,70 @@
+"""Fit the calibration factors to a user's own runs.
+
+The factors move freely together, and apart only as far as the runs call for. One run therefore
+scales all alike, and many runs of different shapes tell the factors apart.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from simulator.errors import Problem, ScenarioError
+from simulator.scenario.calibration import FACTOR_RANGE, FACTORS
+from simulator.simulation import Progress
+from simulator.studies.accuracy.run_tables import Run
+from simulator.studies.accuracy.validation import predict
+from simulator.studies.workers import Failure
+from topologies.network import Floats
+
+_NUDGE = 0.2  # of a factor's logarithm, to find each run's slope
+_NOISE = 0.02  # expected of a measurement
+_APART = 0.15  # expected of one factor against the others
+_TOGETHER = 1.0  # expected of all of them
+_ROUNDS = 4
+_SETTLED = 0.003
+
+
+def calibrate(runs: Sequence[Run], overrides: dict[str, Any], progress: Progress) -> dict[str, Any]:
+    """The factors, and each run's error before and after."""
+    timed = [run for run in runs if run.measured.step_time]
+    if not timed:
+        fix = "give at least one run a measured.step_time"
+        raise ScenarioError(Problem("", "has no step time to fit to", fix, str(runs[0].path)))
+    measured = np.log([run.measured.step_time or 0 for run in timed])
+
+    def errors(points: Floats, doing: str) -> Floats:
+        """Of the logarithm: a row for each set of factors, a column for each run."""
+        sets = [{f"calibration.{n}": float(x) for n, x in zip(FACTORS, np.exp(p))} for p in points]
+        times_s = []
+        for result in predict([(r, overrides | s) for s in sets for r in timed], progress, doing):
+            if isinstance(result, Failure):
+                raise ScenarioError(Problem("", result.reason))
+            times_s.append(max(result["step_time_s"], 1e-9))
+        return np.asarray(np.log(times_s).reshape(len(points), -1) - measured)
+
+    count = len(FACTORS)
+    before, *nudged = errors(np.vstack([np.zeros(count), _NUDGE * np.eye(count)]), "finding slopes")
+    slopes = (np.array(nudged) - before).T / _NUDGE
+    prior = np.linalg.inv(_APART**2 * np.eye(count) + _TOGETHER**2)
+    best, after = np.zeros(count), before
+    for number in range(_ROUNDS):
+        weights = 1 / (_NOISE * np.maximum(_NOISE, np.abs(after)))  # so that no outlier rules
+        normal = slopes.T * weights @ slopes + prior
+        step = np.linalg.solve(normal, -(slopes.T * weights @ after + prior @ best))
+        moved = np.log(np.clip(np.exp(best + step), *FACTOR_RANGE).round(3))
+        if np.abs(moved - best).max() < _SETTLED:
+            break
+        best, after = moved, errors(moved[None], f"fitting, round {number + 1}")[0]
+
+    before, after = np.expm1(before), np.expm1(after)
+    return {
+        "version": 1,
+        "factors": {name: round(float(x), 3) for name, x in zip(FACTORS, np.exp(best))},
+        "median_error_before": float(np.median(np.abs(before))),
+        "median_error_after": float(np.median(np.abs(after))),
+        "runs": [
+            {"id": run.id, "error_before": float(old), "error_after": float(new)}
+            for run, old, new in zip(timed, before, after)
+        ],
+    }

@@ -1,0 +1,139 @@
+"""Simulate every run of a table, and score the predictions by family."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from statistics import mean, median
+from typing import Any
+
+import numpy as np
+
+from simulator.errors import Problem, ScenarioError
+from simulator.outcome.outcome import usable_bytes
+from simulator.simulation import Progress, simulate
+from simulator.studies.accuracy.run_tables import Run
+from simulator.studies.workers import Failure, finished
+
+Row = dict[str, Any]
+_FEW_RUNS = 4  # too few to be worth starting workers for
+
+
+def predicted(job: tuple[Run, dict[str, Any]]) -> Row:
+    run, overrides = job
+    outcome = simulate(run.setup(overrides))
+    peak_bytes = sum(outcome.fullest.peak)
+    return {
+        "step_time_s": outcome.step_time_s,
+        "peak_memory_bytes": peak_bytes,
+        "fits": peak_bytes <= usable_bytes(outcome.fullest),
+        "breakdown_s": outcome.mean_breakdown_s,
+    }
+
+
+def predict(
+    jobs: Sequence[tuple[Run, dict[str, Any]]], progress: Progress, doing: str
+) -> list[Row | Failure]:
+    """Each run with its overrides, in order."""
+    results: dict[int, Row | Failure] = {}
+    progress(doing, 0)
+    for index, result in finished(predicted, jobs, 1 if len(jobs) <= _FEW_RUNS else None):
+        results[index] = result
+        progress(doing, len(results) / len(jobs))
+    return [results[index] for index in range(len(jobs))]
+
+
+def validate(runs: Sequence[Run], overrides: dict[str, Any], progress: Progress) -> Row:
+    """The report that `clustersim validate --json` prints."""
+    results = predict(
+        [(run, overrides) for run in runs], progress, f"simulating {len(runs):,} runs"
+    )
+    if all(isinstance(result, Failure) for result in results):
+        reasons = [result.reason for result in results[:3] if isinstance(result, Failure)]
+        raise ScenarioError(Problem("", "\n".join(["no run could be simulated:", *reasons])))
+    return report([_row(run, result) for run, result in zip(runs, results)])
+
+
+def report(rows: list[Row]) -> Row:
+    families = {name: _scores(own) for name, own in _grouped(rows, "family").items()}
+    medians = [scores["median_error"] for scores in families.values()]
+    overall = {"mean_of_family_medians": _of(mean, medians), **_scores(rows)}
+    return {"version": 1, "families": families, "overall": overall, "runs": rows}
+
+
+def _row(run: Run, result: Row | Failure) -> Row:
+    measured = run.measured
+    figures = {} if isinstance(result, Failure) else result
+    step_s, peak_bytes = figures.get("step_time_s"), figures.get("peak_memory_bytes")
+    return {
+        "id": run.id,
+        "family": run.family,
+        "group": run.group,
+        "step_time_s": step_s,
+        "measured_step_time_s": measured.step_time,
+        "error": _error(step_s, measured.step_time),
+        "peak_memory_bytes": peak_bytes,
+        "measured_peak_memory_bytes": measured.peak_memory,
+        "memory_error": _error(peak_bytes, measured.peak_memory),
+        "fits": figures.get("fits"),
+        "measured_fits": measured.fits,
+        "breakdown_s": figures.get("breakdown_s"),
+        "failure": result.reason if isinstance(result, Failure) else None,
+    }
+
+
+def _error(ours: float | None, theirs: float | None) -> float | None:
+    return None if ours is None or theirs is None else ours / theirs - 1
+
+
+def _of(statistic: Callable[[list[float]], Any], values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return float(statistic(known)) if known else None
+
+
+def _grouped(rows: Iterable[Row], *columns: str) -> dict[str, list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[" ".join(row[column] for column in columns)].append(row)
+    return groups
+
+
+def _scores(rows: list[Row]) -> Row:
+    timed = [row for row in rows if row["error"] is not None]
+    sizes = [abs(row["error"]) for row in timed]
+    groups = [
+        g
+        for g in _grouped((r for r in timed if r["group"]), "family", "group").values()
+        if len(g) > 1
+    ]
+    judged = [row for row in rows if None not in (row["fits"], row["measured_fits"])]
+    return {
+        "runs": len(rows),
+        "failed": sum(row["failure"] is not None for row in rows),
+        "median_error": _of(median, sizes),
+        "mean_error": _of(mean, sizes),
+        "p90_error": _of(lambda each: np.quantile(each, 0.9), sizes),
+        "bias": _of(median, (row["error"] for row in timed)),
+        "memory_error": _of(median, (r["memory_error"] and abs(r["memory_error"]) for r in rows)),
+        "fits_right": _of(mean, (row["fits"] == row["measured_fits"] for row in judged)),
+        "groups": len(groups),
+        "rank_correlation": _of(mean, map(_rank_correlation, groups)),
+        "pick_slowdown": _of(mean, map(_pick_slowdown, groups)),
+    }
+
+
+def _rank_correlation(group: list[Row]) -> float | None:
+    """Spearman's. Ties share their mean rank."""
+    ranks = []
+    for column in ("step_time_s", "measured_step_time_s"):
+        times = np.array([row[column] for row in group])
+        ranks.append(
+            (times[:, None] > times).sum(axis=1) + (times[:, None] == times).sum(axis=1) / 2
+        )
+    return float(np.corrcoef(*ranks)[0, 1]) if all(map(np.ptp, ranks)) else None
+
+
+def _pick_slowdown(group: list[Row]) -> float:
+    """How much slower than the group's best the run is that we would have chosen."""
+    pick = min(group, key=lambda row: (not row["fits"], row["step_time_s"]))
+    return float(pick["measured_step_time_s"] / min(r["measured_step_time_s"] for r in group) - 1)

@@ -1,0 +1,70 @@
+"""What `validate` and `calibrate` print."""
+
+from typing import Any
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from simulator.views.words import counted, printable
+
+# A heading, a key of the scores, and its format.
+COLUMNS = (
+    ("runs", "runs", "d"),
+    ("median", "median_error", ".1%"),
+    ("mean", "mean_error", ".1%"),
+    ("p90", "p90_error", ".1%"),
+    ("bias", "bias", "+.1%"),
+    ("memory", "memory_error", ".1%"),
+    ("fits", "fits_right", ".0%"),
+    ("rank", "rank_correlation", ".2f"),
+    ("pick", "pick_slowdown", ".1%"),
+)
+LEGEND = (
+    "median, mean, p90: the size of the error in step time. bias: its median, negative if we are"
+    " too fast. memory: the median error in peak memory. fits: out-of-memory called right."
+    " Within groups, rank: the rank correlation; pick: how much slower our choice is than the best."
+)
+_LISTED = 10
+
+
+def cells(scores: dict[str, Any]) -> list[str]:
+    return ["–" if scores[key] is None else format(scores[key], style) for _, key, style in COLUMNS]
+
+
+def _table(first: str, *others: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, padding=(0, 1, 0, 0))
+    table.add_column(first, overflow="fold")
+    for heading in others:
+        table.add_column(heading, justify="right", no_wrap=True)
+    return table
+
+
+def validation_view(report: dict[str, Any]) -> RenderableType:
+    table = _table("family", *(heading for heading, _, _ in COLUMNS))
+    for family, scores in report["families"].items():
+        table.add_row(Text(printable(family)), *cells(scores))
+    table.add_row("all", *cells(report["overall"]), style="bold")
+    parts: list[RenderableType] = [table, Text(LEGEND, "dim")]
+    if (overall := report["overall"]["mean_of_family_medians"]) is not None:
+        parts.insert(0, Text(f"Mean of the families' median errors: {overall:.1%}", "bold"))
+    if failed := [row for row in report["runs"] if row["failure"]]:
+        parts.append(Text(f"\n{counted(len(failed), 'run')} could not be simulated:", "bold red"))
+        parts += [Text(f"{printable(row['id'])}: {row['failure']}") for row in failed[:_LISTED]]
+    return Group(*parts)
+
+
+def calibration_view(report: dict[str, Any]) -> RenderableType:
+    before, after = report["median_error_before"], report["median_error_after"]
+    fitted = counted(len(report["runs"]), "run")
+    headline = f"Median error on {fitted}: {before:.1%} before, {after:.1%} after"
+    factors = _table("time of", "factor")
+    for name, factor in report["factors"].items():
+        factors.add_row(name, f"{factor:.3f}")
+    runs = _table("worst runs", "before", "after")
+    for row in sorted(report["runs"], key=lambda row: -abs(row["error_after"]))[:_LISTED]:
+        runs.add_row(
+            Text(printable(row["id"])), f"{row['error_before']:+.1%}", f"{row['error_after']:+.1%}"
+        )
+    return Group(Text(headline, "bold"), factors, runs)
