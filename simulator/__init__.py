@@ -11,7 +11,7 @@ from simulator.errors import ScenarioError
 
 if TYPE_CHECKING:
     from simulator import actions, ops
-    from simulator.api import collective, goodput, replay, run, topology
+    from simulator.api import collective, goodput, plot_topology, replay, run, topology
     from simulator.result import Result
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "collective",
     "goodput",
     "ops",
+    "plot_topology",
     "replay",
     "run",
     "topology",

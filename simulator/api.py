@@ -1,7 +1,8 @@
 """The public functions. docs/api.md is their manual."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from os import PathLike
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,15 +11,18 @@ from simulator.engine.inputs import Conditions, Placed
 from simulator.handwritten import Programs, workload_of
 from simulator.outcome.outcome import Outcome
 from simulator.result import Result
-from simulator.scenario.graphs import portable
-from simulator.scenario.setup import hardware_of, prepare
+from simulator.scenario.clusters import hardware_of
+from simulator.scenario.setup import prepare
 from simulator.scenario.source import Given, Overrides
 from simulator.simulation import run_jobs, simulate
 from simulator.studies.goodput.result import Goodput
 from simulator.studies.goodput.study import study_of
 from topologies.cluster import Graph
 
-ClusterLike = Mapping[str, Any] | Graph
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+ClusterLike = Mapping[str, Any] | Graph | str | PathLike[str]  # text is a graph file's path
 
 
 def run(scenario: Given, overrides: Overrides = None, *, fold: bool = True) -> Result:
@@ -42,13 +46,20 @@ def goodput(scenario: Given, overrides: Overrides = None) -> Goodput:
     return Goodput(study_of(prepare(scenario, overrides)))
 
 
-def topology(cluster: Mapping[str, Any]) -> Graph:
+def topology(cluster: ClusterLike) -> Graph:
     """The networkx graph of a scenario's `cluster` section, to look at or to edit.
 
     >>> topology({"preset": "dgx-h100", "gpus": 16}).edges["nic3", "leaf3"]["bandwidth"]
     50000000000.0
     """
-    return portable(hardware_of(cluster).graph())
+    return hardware_of(cluster).portable_graph()
+
+
+def plot_topology(cluster: ClusterLike, ax: "Axes | None" = None) -> "Axes":
+    """Draw a `cluster` section or a graph. Where it is large, a box stands for several nodes."""
+    from simulator.views import topology as drawing
+
+    return drawing.plot_topology(hardware_of(cluster).network(), ax)
 
 
 def collective(

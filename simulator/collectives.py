@@ -31,6 +31,7 @@ class Timing:
     bus_bandwidth: float | None
     limiting_link: str | None  # the one that is busy for longest
     limiting_tier: str | None
+    limiting_utilization: float | None  # payload over line rate; low where latency rules
 
 
 def time_collective(
@@ -56,16 +57,21 @@ def time_collective(
     workload = Workload(programs, everyone % len(ops), {"all": everyone[None]})
     record = run_jobs(hardware.router(), [Placed(workload, np.array(gpus))], Conditions())
     shape = record.system.actors[0].channels["all", False].shape
-    if algorithm and (
-        kind in ("all_to_all", "send_recv")
-        or not any(ALGORITHMS[algorithm](kind, size_bytes, shape))
+    if (
+        algorithm
+        and len(gpus) > 1
+        and (
+            kind in ("all_to_all", "send_recv")
+            or not any(ALGORITHMS[algorithm](kind, size_bytes, shape))
+        )
     ):
         raise refuse(
             "algorithm", f"{algorithm} cannot run this {kind} on these GPUs", "leave it out"
         )
 
     time_s, network = record.end_ns / NS, record.system.network
-    link = LinkTraffic(record).busiest
+    links = LinkTraffic(record)
+    link = links.busiest
     rate = size_bytes / time_s if time_s else None
     return Timing(
         kind,
@@ -77,6 +83,7 @@ def time_collective(
         rate and rate * sent_share(kind, len(gpus)),
         None if link is None else network.link_name(link),
         None if link is None else network.tiers[link],
+        None if link is None else float(links.utilization[link]),
     )
 
 

@@ -62,6 +62,17 @@ class Result:
         simulated = [rank.actor.rank for rank in self._outcome.classes]
         return ops_table(self._outcome, self._checked(ranks) or simulated)
 
+    def link_utilization(
+        self, links: Iterable[tuple[str, str]] | None = None, *, slots: int = 100
+    ) -> DataFrame:
+        """Payload over line rate: a row for each slot of time, and a column for each link.
+
+        `links` are (source, target) pairs; by default, the busiest link of each tier.
+        """
+        from simulator.outcome.link_series import utilization_table
+
+        return utilization_table(self._outcome, links, slots)
+
     def schedule_csv(self) -> str:
         """The pipeline schedule in the CSV form that PyTorch loads as `compute_only`."""
         if self._outcome.setup is None:
@@ -92,6 +103,12 @@ class Result:
             self._outcome.fullest.actor.rank
         ]
         return plot_memory(self._outcome, ax, chosen[0], _window(time_s))
+
+    def plot_links(self, ax: Axes | None = None) -> Axes:
+        """The busiest and the mean link of each tier, split by the axis whose traffic it carried."""
+        from simulator.views.links import plot_links
+
+        return plot_links(self._outcome, ax)
 
     def __repr__(self) -> str:
         from simulator.views.terminal import as_text, summary_view

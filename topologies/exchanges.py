@@ -40,7 +40,7 @@ def _pairs(router: Router, source: Ints, target: Ints, flows: Floats) -> Sparse:
 
 def _inside(router: Router, gpus: Ints, sends: Floats, takes: Floats) -> Sparse:
     ends, port = _ends(router.port[INSIDE, gpus])
-    flows = np.outer(np.bincount(port, takes), np.bincount(port, sends))
+    flows = np.outer(np.bincount(port, takes), np.bincount(port, sends)).astype(float, copy=False)
     return stack(
         [
             router.up(INSIDE, gpus, sends * (takes.sum() - takes)),

@@ -22,6 +22,8 @@ Flow = tuple[int, int, float]
 class Pattern(Protocol):
     def flows(self, shape: Shape) -> Sparse: ...
 
+    def __hash__(self) -> int: ...
+
 
 def _matrix(flows: Iterable[Flow]) -> Sparse:
     table = np.array([f for f in flows if f[0] != f[1] and f[2] > 0], float).reshape(-1, 3)

@@ -49,18 +49,18 @@ def spread(
     graph = _Links(tail, np.searchsorted(head, np.arange(number[-1] + 2)), weight[links])
     ends, loads = number[demand.ends], np.zeros(len(weight))
     batch = max(1, _STEPS_AT_ONCE // max(len(links), len(graph.first)))
+    draws = (np.random.default_rng([hashing.seed, *demand.ends]), hashing) if hashing else None
     for first in range(0, len(ends), batch):
         rows = slice(first, first + batch)
         flows = np.zeros((len(ends[rows]), number[-1] + 1))
         flows[:, ends] = demand.flows[rows]
-        draws = hashing and (np.random.default_rng([hashing.seed, *demand.ends[rows]]), hashing)
         carried = _follow(graph, relays[usable], ends[rows], flows, draws)
         if carried is None:
             return None
         loads[links] += carried
     # Sums taken in different orders differ in their last bits, which would defeat folding.
     mantissa, exponent = np.frexp(loads)
-    return np.ldexp(np.round(mantissa * 2**40) / 2**40, exponent)
+    return np.asarray(np.ldexp(np.round(mantissa * 2**40) / 2**40, exponent))
 
 
 @dataclass(frozen=True, eq=False)

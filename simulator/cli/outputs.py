@@ -38,6 +38,7 @@ WRITERS: Mapping[str, Callable[[Outcome, Path], None]] = {
     "timeline.png": _picture(Result.plot_timeline),
     "utilization.png": _picture(Result.plot_utilization),
     "memory.png": _picture(Result.plot_memory),
+    "links.png": _picture(Result.plot_links),
 }
 
 

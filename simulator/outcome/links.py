@@ -69,6 +69,14 @@ class LinkTraffic:
         busy_s = carried / np.where(weakest > 0, weakest, self._system.network.capacity)
         return int(np.argmax(busy_s >= busy_s.max() * (1 - 1e-9))) if busy_s.any() else None
 
+    @cached_property
+    def busiest_of_tiers(self) -> dict[str, int]:
+        """For each tier with limited links in use, the most used one. From the GPUs outwards."""
+        tiers = np.array(self._system.network.tiers)
+        shares = np.round(self.utilization / (self.utilization.max(initial=0) or 1), 12)
+        used = dict.fromkeys(tiers[self.utilization > 0].tolist())
+        return {tier: int(np.argmax(np.where(tiers == tier, shares, -1))) for tier in used}
+
     def rates(self, edges_ns: Floats) -> Floats:
         """The mean bytes/s of each kept link between each two of these times."""
         rows = self._lanes * len(self._system.states)

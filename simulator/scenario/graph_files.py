@@ -2,6 +2,8 @@
 
 import json
 import re
+from contextlib import suppress
+from math import isfinite
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import ParseError
@@ -10,6 +12,7 @@ import networkx as nx
 
 from simulator.errors import Problem, ScenarioError
 from simulator.scenario.files import read_text
+from topologies.cluster import Graph
 
 MAX_GRAPH_BYTES = 2**28
 
@@ -33,6 +36,26 @@ def read_graph(path: Path) -> Any:
     ) as error:
         cause = f"is not a graph: {error}"
     raise ScenarioError(Problem("", cause, fix, where))
+
+
+def is_graph_file(path: Path) -> bool:
+    """As against a scenario, which may be JSON too."""
+    if path.suffix.lower() == ".json" and path.is_file():
+        with suppress(ValueError, TypeError, RecursionError):
+            return "nodes" in json.loads(read_text(path, MAX_GRAPH_BYTES))
+    return path.suffix.lower() in (".graphml", ".xml")
+
+
+def write_graph(graph: Graph, path: Path) -> None:
+    """As node-link JSON if the name ends in .json, and otherwise as GraphML."""
+    if path.suffix.lower() != ".json":
+        nx.write_graphml(graph, path)
+        return
+    data = nx.node_link_data(graph, edges="edges")
+    for edge in data["edges"]:
+        if not isfinite(edge["bandwidth"]):  # JSON has no infinity
+            edge["bandwidth"] = "unlimited"
+    path.write_text(json.dumps(data, indent=1) + "\n", encoding="utf-8")
 
 
 def _graphml(text: str) -> Any:

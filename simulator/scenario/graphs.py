@@ -1,12 +1,15 @@
 """A user's own graph, checked and put in the form that routing takes."""
 
 import re
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import networkx as nx
 
-from simulator.errors import Problem, ScenarioError, refuse
+from simulator.errors import Problem, ScenarioError, refuse, suggest
 from simulator.scenario import units
 from simulator.scenario.fields import choose, flag
 from simulator.scenario.graph_files import read_graph
@@ -23,16 +26,53 @@ _GPU_FIGURES = {
     "memory": ("memory_bytes", units.size_bytes),
     "memory_bandwidth": ("memory_bandwidth", units.bytes_per_s),
 }
+_NODE_NAMES = {"kind", "gpu", "node", "rail", "forwards", "coords", "periods", *_GPU_FIGURES}
+_EDGE_NAMES = {"bandwidth", "latency", "efficiency", "tier"}
+_DECORATIONS = {"id", "key", "label", "name", "x", "y", "pos", "color", "shape_type"}  # of editors
+_SLOWEST_LINK = 1e5  # bytes/s; anything slower has probably lost its unit
 
 
-def own_graph(given: Any, source: Source) -> Graph:
+def own_graph(given: Any, source: Source, warnings: list[Problem]) -> Graph:
     """From a file's path or a networkx graph."""
-    return _checked(given if isinstance(given, nx.Graph) else read_graph(source.file(_KEY, given)))
+    read = given if isinstance(given, nx.Graph) else read_graph(source.file(_KEY, given))
+    graph = _checked(read)
+    _check_coords(graph)
+    warnings += _doubts(read, graph)
+    return graph
+
+
+def _doubts(given: Any, graph: Graph) -> Iterator[Problem]:
+    nodes = ((f"node {node}", data, _NODE_NAMES) for node, data in given.nodes(data=True))
+    edges = ((f"edge {a} – {b}", data, _EDGE_NAMES) for a, b, data in given.edges(data=True))
+    unknown: dict[str, Problem] = {}
+    for owner, data, known in chain(nodes, edges):
+        for name in sorted(_lowered(data).keys() - known - _DECORATIONS - unknown.keys()):
+            cause = f"{owner}: the attribute {units.shown(name)} is ignored"
+            unknown[name] = Problem(_KEY, cause, suggest(name, sorted(known)))
+    yield from list(unknown.values())[:_PROBLEMS_SHOWN]
+    for a, b, cable in graph.edges(data=True):
+        if (bandwidth := cable["bandwidth"]) < _SLOWEST_LINK:
+            cause = f"edge {a} – {b}: a bare {bandwidth:g} is in bytes a second"
+            yield Problem(_KEY, cause, f"write its unit, as in {bandwidth:g}Gb/s")
+            return
+
+
+def _check_coords(graph: Graph) -> None:
+    """Either every GPU has a place on the same axes, or none has."""
+    gpus = {node: data for node, data in graph.nodes(data=True) if data["kind"] == "gpu"}
+    axes = max(len(data.get(name, ())) for data in gpus.values() for name in ("coords", "periods"))
+    for node, data in gpus.items():
+        if axes and {len(data.get(name, ())) for name in ("coords", "periods")} != {axes}:
+            cause = f"node {node}: on a torus of {axes} axes it needs coords and periods for each"
+            raise refuse(_KEY, cause, "write them like coords: 0x3 and periods: 4x4")
 
 
 def _checked(given: Any) -> Graph:
     """A copy with an edge each way for every cable, and quantities as numbers."""
     graph, problems = Graph(), []
+    if len(set(map(str, given))) < len(given):
+        name = Counter(map(str, given)).most_common(1)[0][0]
+        raise refuse(_KEY, f"node {name}: is named both by a number and by text", "use one of them")
     for node, data in given.nodes(data=True):
         try:
             graph.add_node(str(node), **_node(_lowered(data)))
@@ -70,7 +110,9 @@ def _checked(given: Any) -> Graph:
 
 
 def _lowered(data: dict[Any, Any]) -> dict[str, Any]:
-    return {str(name).strip().lower(): value for name, value in data.items() if value is not None}
+    """Without empty values, which is how editors and spreadsheets write absent ones."""
+    pairs = ((name, v.strip() if isinstance(v, str) else v) for name, v in data.items())
+    return {str(name).strip().lower(): v for name, v in pairs if v is not None and str(v)}
 
 
 def _node(data: dict[str, Any]) -> dict[str, Any]:
@@ -97,8 +139,8 @@ def _node(data: dict[str, Any]) -> dict[str, Any]:
 def _edge(data: dict[str, Any]) -> dict[str, Any]:
     if "bandwidth" not in data:
         raise refuse("", "has no bandwidth", "give it one, such as 400Gb/s")
-    unlimited = data["bandwidth"] == float("inf")
-    bandwidth = data["bandwidth"] if unlimited else units.bytes_per_s(data["bandwidth"])
+    unlimited = str(data["bandwidth"]).lower() in ("inf", "infinity", "unlimited")
+    bandwidth = float("inf") if unlimited else units.bytes_per_s(data["bandwidth"])
     latency_s, efficiency = (
         units.seconds(data.get("latency", 0)),
         units.share(data.get("efficiency", 1)),

@@ -7,7 +7,7 @@ from math import inf, prod
 
 from simulator.errors import Problem, refuse
 from simulator.scenario import schema
-from simulator.scenario.graphs import own_graph
+from simulator.scenario.graphs import own_graph, portable
 from simulator.scenario.source import Source
 from topologies import clos, torus
 from topologies.cluster import Cluster, Fabric, Graph
@@ -50,9 +50,16 @@ class Hardware:
             else cluster.gpu_types[int(cluster.gpu_type[index])]
         )
 
-    def graph(self) -> Graph:
+    def network(self) -> Network:
         cluster = self.described
-        return build_graph(cluster) if isinstance(cluster, Cluster) else cluster.graph
+        return Network(build_graph(cluster)) if isinstance(cluster, Cluster) else cluster
+
+    def portable_graph(self) -> Graph:
+        """A graph of its own, which GraphML and JSON can hold."""
+        cluster = self.described
+        return portable(
+            build_graph(cluster) if isinstance(cluster, Cluster) else cluster.graph.copy()
+        )
 
     def router(self, hosts: bool = False) -> Router:
         if isinstance(self.described, Cluster):
@@ -97,7 +104,11 @@ def resolve_hardware(
             "cannot change a graph of your own",
             "edit the graph, and remove the key",
         )
-    hardware = Hardware(Network(own_graph(section.graph, source)), routing)
+    hardware = Hardware(Network(own_graph(section.graph, source, warnings)), routing)
+    types = hardware.network().gpu_types
+    if section.collective_algorithm == "in-switch" and not any(map(_reduces_in_switch, types)):
+        cause = "has no effect: these GPUs' switches cannot reduce"
+        warnings.append(Problem("cluster.collective_algorithm", cause))
     if section.gpus not in (None, hardware.gpus):
         cause = f"is {section.gpus}, but the graph has {hardware.gpus}"
         raise refuse("cluster.gpus", cause, "to use only some, set placement.gpus")
@@ -185,6 +196,10 @@ def _pod_shape(shape: tuple[int, ...], cluster: Cluster) -> tuple[int, ...]:
     return shape or usual
 
 
+def _reduces_in_switch(gpu: Gpu) -> bool:
+    return bool(gpu.collectives and gpu.collectives.in_switch)
+
+
 def _doubts(section: schema.Cluster, cluster: Cluster) -> Iterator[Problem]:
     fabric = cluster.fabric
     if _FASTEST_NIC < cluster.nic.bandwidth < inf and cluster.gpu.kernels:
@@ -199,14 +214,19 @@ def _doubts(section: schema.Cluster, cluster: Cluster) -> Iterator[Problem]:
         yield Problem(
             "cluster.gpus_per_domain", "has no effect on a torus", "set cluster.fabric.shape"
         )
-    if section.collective_algorithm == "in-switch" and not (
-        cluster.gpu.collectives and cluster.gpu.collectives.in_switch
-    ):
+    if section.collective_algorithm == "in-switch" and not _reduces_in_switch(cluster.gpu):
         yield Problem(
             "cluster.collective_algorithm",
             f"has no effect: {cluster.gpu.name} switches cannot reduce",
         )
     per_leaf, per_pod = clos.sizes(cluster)
+    if prod(fabric.shape) == cluster.gpus and fabric.shape:
+        idle = ["fabric.routing"] * (section.fabric.routing == "ecmp")
+        idle += [f"fabric.{k}" for k in section.fabric.given() if k.startswith("nodes_per")]
+        idle += ["nics_per_node"] * bool(section.nics_per_node)
+        idle += ["nic_bandwidth"] * bool(section.nic_bandwidth and cluster.gpu.kernels)
+        for name in idle:
+            yield Problem(f"cluster.{name}", "has no effect on a torus of one pod")
     ratios, key = fabric.oversubscription, "cluster.fabric.oversubscription"
     if max(ratios, default=1) == 1:
         return

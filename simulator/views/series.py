@@ -11,14 +11,14 @@ from topologies.network import Floats, Ints
 
 
 def computing_share(outcome: Outcome, edges_s: Floats) -> Floats:
-    """The share of the job's GPUs that compute, between each two of these times."""
+    """The share of the jobs' GPUs that compute, between each two of these times."""
     busy_s = np.zeros(len(edges_s))
-    for rank in outcome.classes:
-        timeline = outcome.timeline(rank.actor.rank)
+    for job, rank in [(each, rank) for each in outcome.jobs for rank in each.classes]:
+        timeline = job.timeline(rank.actor.rank)
         computes = np.array([isinstance(op, Compute) for op in timeline.ops], bool)[timeline.op]
         start_s, end_s = timeline.start_ns[computes] / NS, timeline.end_ns[computes] / NS
         busy_s += rank.actor.count * busy_until(start_s, end_s, edges_s)
-    return np.diff(busy_s) / np.diff(edges_s) / outcome.gpus
+    return np.diff(busy_s) / np.diff(edges_s) / sum(job.gpus for job in outcome.jobs)
 
 
 def busiest_links(outcome: Outcome, edges_s: Floats) -> dict[str, Floats]:

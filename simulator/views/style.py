@@ -31,8 +31,8 @@ def width_in(ax: Axes) -> float:
     return ax.bbox.width / ax.figure.dpi
 
 
-def dress(ax: Axes, title: str, note: str, window: Window) -> None:
-    """The title with a note beneath it, and an axis of time whose data is in seconds."""
+def heading(ax: Axes, title: str, note: str) -> None:
+    """The title with a note beneath it, on a plain frame."""
     lines = textwrap.wrap(printable(note), max(20, int(width_in(ax) * _LETTERS_AN_INCH)))
     title = printable(title)
     ax.set_title(
@@ -62,6 +62,11 @@ def dress(ax: Axes, title: str, note: str, window: Window) -> None:
         spine.set(visible=side == "bottom", color=RULE)
     ax.tick_params(color=RULE, labelcolor=INK, labelsize=TEXT_PT)
     ax.tick_params(axis="y", length=0)
+
+
+def dress(ax: Axes, title: str, note: str, window: Window) -> None:
+    """A heading, and an axis of time whose data is in seconds."""
+    heading(ax, title, note)
     # Plots that share their time axis keep the longest of their spans.
     others = [other for other in ax.get_shared_x_axes().get_siblings(ax) if other is not ax]
     if any(other.has_data() for other in others) and not ax.get_autoscalex_on():

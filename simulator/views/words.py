@@ -1,5 +1,6 @@
 """Names and phrases that the text and the plots share."""
 
+from simulator.outcome.outcome import Outcome
 from simulator.scenario.setup import Setup
 
 AXIS_NAMES = {
@@ -27,6 +28,14 @@ def counted(count: int, noun: str) -> str:
     """
     ending = "" if count == 1 else "es" if noun.endswith(("ch", "s")) else "s"
     return f"{count:,} {noun}{ending}"
+
+
+def title_of(outcome: Outcome) -> str:
+    """The job's name, or the scenario's where several jobs are shown."""
+    setup = outcome.setup
+    return (
+        setup.scenario.name or setup.source.name if setup and outcome.neighbours else outcome.name
+    )
 
 
 def layout_of(setup: Setup) -> list[str]:

@@ -1,0 +1,147 @@
+"""`clustersim collective` and `clustersim topology`."""
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from simulator.cli.common import AsJson, Settings, note, print_json, print_view
+from simulator.cli.progress import shown_progress
+from simulator.errors import Problem, ScenarioError
+
+SWEEP_BYTES = [2**power for power in range(10, 35, 2)]
+
+Kind = Annotated[
+    str,
+    typer.Argument(
+        metavar="KIND",
+        help="all_reduce, all_gather, reduce_scatter, all_to_all, broadcast, reduce or send_recv.",
+    ),
+]
+Cluster = Annotated[
+    str, typer.Option("--cluster", metavar="PRESET", help="A preset, or a graph file.")
+]
+Gpus = Annotated[
+    int | None, typer.Option("--gpus", metavar="N", help="The cluster's size. A graph has its own.")
+]
+Sizes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--size", metavar="S", help="The whole buffer; may be repeated. By default 1KiB to 16GiB."
+    ),
+]
+PerNode = Annotated[
+    int | None,
+    typer.Option("--ranks-per-node", metavar="K", help="Use only the first K GPUs of each node."),
+]
+Algorithm = Annotated[
+    str | None,
+    typer.Option(
+        "--algorithm",
+        metavar="A",
+        help="ring, tree, in-switch or hierarchical. By default the quickest, as NCCL chooses.",
+    ),
+]
+ClusterSettings = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Change the seed or a cluster key, as in cluster.fabric.routing=ecmp.",
+    ),
+]
+Subject = Annotated[
+    str,
+    typer.Argument(metavar="SCENARIO", help="A scenario's file or name, a preset or a graph file."),
+]
+OutFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--out", metavar="FILE", help="Draw it (.png), or save its graph (.graphml or .json)."
+    ),
+]
+
+
+def collective(
+    kind: Kind,
+    cluster: Cluster,
+    gpus: Gpus = None,
+    sizes: Sizes = None,
+    per_node: PerNode = None,
+    algorithm: Algorithm = None,
+    settings: ClusterSettings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time a collective on an empty cluster, as nccl-tests would."""
+    with shown_progress() as progress:
+        from simulator.collectives import first_of_each_node, time_collective
+        from simulator.scenario.clusters import cluster_settings, hardware_of
+        from simulator.scenario.source import parse_settings
+
+        overrides = cluster_settings(parse_settings(settings or ()))
+        warnings: list[Problem] = []
+        sized = overrides if gpus is None else {"cluster.gpus": gpus} | overrides
+        hardware = hardware_of(cluster, sized, warnings)
+        ranks = None if per_node is None else first_of_each_node(hardware, per_node)
+        timings = []
+        for number, size in enumerate(sweep := sizes or SWEEP_BYTES):
+            progress("timing", number / len(sweep))
+            timings.append(time_collective(kind, size, hardware, ranks, algorithm))
+
+    if as_json:
+        print_json([asdict(timing) for timing in timings])
+    else:
+        from simulator.views.network_text import timings_view
+
+        print_view(timings_view(timings, cluster))
+    for warning in warnings:
+        note(f"warning: {warning}")
+
+
+def topology(
+    scenario: Subject,
+    gpus: Gpus = None,
+    settings: Settings = None,
+    out: OutFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Describe a cluster's network, draw it, or save it to edit."""
+    with shown_progress() as progress:
+        from simulator.scenario.clusters import hardware_in
+        from simulator.scenario.files import prepare_folder, written_whole
+        from simulator.scenario.graph_files import write_graph
+        from simulator.scenario.source import parse_settings
+        from simulator.views.network_text import census, census_view
+
+        if out and out.suffix.lower() not in (".png", ".graphml", ".json"):
+            fix = "end its name in .png, .graphml or .json"
+            raise ScenarioError(Problem("", "is not a kind of file that is written", fix, str(out)))
+        overrides = parse_settings(settings or ())
+        warnings: list[Problem] = []
+        sized = overrides if gpus is None else {"cluster.gpus": gpus} | overrides
+        hardware = hardware_in(scenario, sized, warnings)
+        progress("building the network", None)
+        network = hardware.network()
+        if out:
+            prepare_folder(out.parent)
+            progress(f"writing {out.name}", None)
+            with written_whole(out) as partial:
+                if out.suffix.lower() == ".png":
+                    os.environ["MPLBACKEND"] = "agg"  # this needs no display
+                    from simulator.views.style import save
+                    from simulator.views.topology import plot_topology
+
+                    save(plot_topology(network, None), partial)
+                else:
+                    write_graph(hardware.portable_graph(), partial)
+
+    if as_json:
+        print_json(census(network))
+    else:
+        print_view(census_view(network))
+    for warning in warnings:
+        note(f"warning: {warning}")
+    if out and not as_json:
+        note(f"\nWrote {out}")
