@@ -1,7 +1,6 @@
 # DeepSeek's V3 report (arXiv:2412.19437) and hardware paper (arXiv:2505.09343): 19.9 s a step.
-# Its multi-token prediction module is not modelled.
 name: DeepSeek-V3 on 2,048 H800s
-model: deepseek-v3
+model: {preset: deepseek-v3, mtp_layers: 1}
 cluster: {preset: h800, gpus: 2048, fabric: multi-plane}
 batch: {global: 15360, micro: 1, seq_len: 4096}
 parallel:
@@ -9,7 +8,7 @@ parallel:
   ep: 64
   zero: 1
   schedule: dualpipe
-  layer_split: ends-lighter  # assumed
+  layer_split: [4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 1]  # assumed: the last has two heads
 training:
   precision: fp8
   grad_dtype: fp32

@@ -1,6 +1,7 @@
 """A model's parameters and FLOPs, read off the same layers that are simulated."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from schedules.job import Job
 from schedules.layers.parts import Layer
@@ -11,7 +12,9 @@ from schedules.ops import Compute
 
 
 def _whole(model: Model, seq_len: int) -> Iterator[Layer]:
-    """The layers of one sequence on one GPU."""
+    """The layers of one sequence on one GPU. By convention, multi-token prediction is left out."""
+    if not isinstance(model, Profiled):
+        model = replace(model, mtp_layers=0)
     stack = Stack(Job(model, Mesh(), micro=1, microbatches=1, seq_len=seq_len))
     return (layer for _, layer in stack.stage(range(model.layers), first=True, last=True))
 

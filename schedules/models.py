@@ -50,6 +50,7 @@ class Transformer:
     expert_ffn_hidden: int = 0
     shared_experts: int = 0
     dense_layers: tuple[int, ...] = ()
+    mtp_layers: int = 0
     mla: Latent | None = None
     routing: ExpertRouting = ExpertRouting()
 

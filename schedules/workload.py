@@ -8,6 +8,7 @@ import numpy as np
 
 from schedules.blocks import Blocks
 from schedules.job import Job
+from schedules.layers.parts import Layer
 from schedules.layers.stack import Stack
 from schedules.messages import Mail
 from schedules.ops import Program, Workload
@@ -28,23 +29,23 @@ def build_workload(job: Job, orders: Orders, split: Sequence[int], steps: int = 
         for stage in stages:
             holders[stage].append(rank)
 
+    def layers_of(stage: int, expert_rank: int = 0) -> list[tuple[int, Layer]]:
+        return stack.stage(spans[stage], stage == 0, stage == len(spans) - 1, expert_rank)
+
     def walk_of(rank: int, expert_rank: int) -> Walk:
-        stages = {
-            s: stack.stage(spans[s], s == 0, s == len(spans) - 1, expert_rank)
-            for s in stages_of[rank]
-        }
+        stages = {stage: layers_of(stage, expert_rank) for stage in stages_of[rank]}
         passes = {(s, kind): visits(job, stages[s], kind) for s in stages for kind in "FBIW"}
         order = orders[rank]
         slots = (len(passes[a.stage, a.kind]) if isinstance(a, Action) else 1 for a in order)
         return Walk(job, rank, stages, order, passes, list(accumulate(slots, initial=0)))
 
-    outputs = [stack.stage(span, s == 0, False)[-1][1] for s, span in enumerate(spans[:-1])]
-    mail = Mail(orders, [layer.output_bytes for layer in outputs])
+    mail = Mail(orders, [layers_of(stage)[-1][1].output_bytes for stage in range(len(spans) - 1)])
     programs: list[Program] = []
     program_of = np.zeros(mesh.size, np.int64)
     for rank, stages in enumerate(stages_of):
         # A rank that holds a hot expert has a program of its own; the rest of its stage share one.
-        hot = {stack.hot_rank(index) for stage in stages for index in spans[stage]}
+        layers = [entry for stage in stages for entry in layers_of(stage)]
+        hot = {stack.hot_rank(index) for index, layer in layers if layer.name == "layer"}
         cool = [e for e in range(mesh.ep) if e not in hot]
         for expert_ranks in filter(None, [cool, *([e] for e in range(mesh.ep) if e in hot)]):
             program_of[mesh.expert_grid[rank][:, expert_ranks]] = len(programs)

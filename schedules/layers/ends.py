@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from schedules.job import Job
 from schedules.kernels import BYTES, Elementwise
-from schedules.layers.linear import column, tp_collective
+from schedules.layers.linear import column, linear, tp_collective
 from schedules.layers.parts import Layer, Part, Tensor, collective, run
 from schedules.layers.pointwise import norm
 from schedules.models import Transformer
@@ -47,9 +47,11 @@ def head(job: Job, model: Transformer, owns_table: bool) -> Layer:
         run("head", Elementwise(10 * logits), workspace_bytes=workspace),
         saved_bytes=kept,
     )
-    parts = (
+    normed, shared = (
         norm(job, model, "head", job.own_tokens, model.hidden),
-        project if owns_table else replace(project, tensors=()),
-        loss,
+        replace(project, tensors=()),
     )
-    return Layer("head", parts, 0, 0)
+    # Each further token that is predicted joins the state to an embedding, and uses the head again.
+    join = linear(job, "head", job.own_tokens, 2 * model.hidden, model.hidden)
+    further = (normed, normed, join, normed, shared, loss) * model.mtp_layers
+    return Layer("head", (normed, project if owns_table else shared, loss, *further), 0, 0)

@@ -11,7 +11,7 @@ from schedules.layers.pointwise import norm, residual
 from schedules.models import LayerProfile, Profiled, Transformer
 from schedules.ops import Compute
 
-EMBEDDING = -1  # its layer number; the head's is the number of layers
+EMBEDDING = -1  # its layer number; the head's follows the last layer's
 
 
 class Stack:
@@ -46,11 +46,13 @@ class Stack:
     ) -> list[tuple[int, Layer]]:
         """A stage's layers with their numbers, and the ends of the model where it has them."""
         model = self._job.model
+        if isinstance(model, Transformer) and last:  # multi-token prediction stays with the head
+            indices = range(indices.start, model.layers + model.mtp_layers)
         layers = [(index, self.layer(index, expert_rank)) for index in indices]
         if isinstance(model, Transformer) and first:
             layers.insert(0, (EMBEDDING, self._embedding(model)))
         if isinstance(model, Transformer) and last:
-            layers.append((model.layers, self._head(model, not (first and model.tied_embeddings))))
+            layers.append((indices.stop, self._head(model, not (first and model.tied_embeddings))))
         return layers
 
     def _build_decoder(self, experts: bool, window: int, hot_rank: int, is_hot: bool) -> Layer:

@@ -146,4 +146,5 @@ def _balanced(job: Job, gpu: Gpu, stages: int) -> list[int]:
     costs = [time_s(layer) for _, layer in Stack(job).stage(range(job.model.layers), True, True)]
     if isinstance(job.model, Profiled):
         return splits.balanced(costs, stages, 0, 0)
-    return splits.balanced(costs[1:-1], stages, max(costs[0], 1e-12), costs[-1])
+    end = 1 + job.model.layers
+    return splits.balanced(costs[1:end], stages, max(costs[0], 1e-12), sum(costs[end:]))

@@ -169,6 +169,9 @@ class Model(Section):
     dense_layers: Annotated[Any, Reads(_counts, type=["integer", "array"])] = key(
         None, "how many first layers have no experts, or a list of such layers (0)"
     )
+    mtp_layers: Annotated[int, ranged(units.whole, 0, 100, "integer")] | None = key(
+        None, "multi-token prediction modules on the last stage; not in `parameters` or MFU (0)"
+    )
     mla: Mla | None = key(None, "latent attention")
     routing: Routing | None = key(None, "how tokens spread over experts")
     profile: Annotated[list[Profile], Listed] | None = key(
