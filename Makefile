@@ -16,7 +16,7 @@ lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/lint-imports
 
 validate: .venv/installed
-	$(BIN)/clustersim validate
+	$(BIN)/clustersim validate --out out
 
 bench: .venv/installed
 	$(BIN)/python benchmarks/bench.py

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 from simulator.errors import refuse
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.summary import summary_of
+from simulator.scenario.fields import argument
 from simulator.scenario.pipeline import exported
+from simulator.scenario.units import seconds
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -73,6 +75,23 @@ class Result:
 
         return utilization_table(self._outcome, links, slots)
 
+    @cached_property
+    def critical_path(self) -> DataFrame:
+        """The ops that set the step's length, in order: rank, stream, times, cause and name."""
+        from simulator.outcome.tables import path_table
+
+        return path_table(self._outcome)
+
+    def what_if(self) -> DataFrame:
+        """The job replayed with faster links, no bubble, overlap on, or no recomputation."""
+        import pandas as pd
+
+        from simulator.what_if import what_ifs
+
+        return pd.DataFrame(
+            what_ifs(self._outcome), columns=["change", "step_time_s", "saving", "fits"]
+        )
+
     def schedule_csv(self) -> str:
         """The pipeline schedule in the CSV form that PyTorch loads as `compute_only`."""
         if self._outcome.setup is None:
@@ -105,7 +124,7 @@ class Result:
         return plot_memory(self._outcome, ax, chosen[0], _window(time_s))
 
     def plot_links(self, ax: Axes | None = None) -> Axes:
-        """The busiest and the mean link of each tier, split by the axis whose traffic it carried."""
+        """The busiest and the mean link of each tier, split by the axes of their traffic."""
         from simulator.views.links import plot_links
 
         return plot_links(self._outcome, ax)
@@ -125,8 +144,10 @@ class Result:
 
 
 def _window(time_s: Window) -> Window:
-    if time_s is not None and not (
-        isinstance(time_s, tuple | list) and len(time_s) == 2 and time_s[0] < time_s[1]
-    ):
+    if time_s is None:
+        return None
+    given = time_s if isinstance(time_s, tuple | list) else ()
+    ends = [argument("time_s", seconds, end) for end in given]
+    if len(ends) != 2 or ends[0] >= ends[1]:
         raise refuse("time_s", f"{time_s!r} is not a span of time", "give (start, end) in seconds")
-    return time_s
+    return ends[0], ends[1]

@@ -1,11 +1,14 @@
 """Joins a setup's op streams to its network, and replays them."""
 
 import gc
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
+from schedules.ops import Workload
 from schedules.workload import build_workload
 from simulator.engine.folding import build_system
 from simulator.engine.inputs import Conditions, Placed, to_ns
@@ -21,18 +24,26 @@ Progress = Callable[[str, float | None], None]  # what is being done, and how fa
 
 MAX_EVENTS = 100_000_000  # passes and transfers, summed over the ranks that folding leaves
 _SLOW_EVENTS = 1_000_000
+_SLOW = " that all differ, which is slow"
 
 
 def _silent(doing: str, done: float | None) -> None:
-    pass
+    """Says nothing, unless the wait will be long. Python shows each warning once."""
+    if _SLOW in doing:
+        warnings.warn(doing, RuntimeWarning, stacklevel=1)
 
 
 def simulate(
-    setup: Setup, fold: bool = True, fuse: bool = True, progress: Progress = _silent
+    setup: Setup,
+    fold: bool = True,
+    fuse: bool = True,
+    progress: Progress = _silent,
+    rewrite: Callable[[Workload], Workload] | None = None,
 ) -> Outcome:
     """The first job's outcome, which holds those of any others.
 
     Jobs that share a cluster are also run alone, and a run with faults is also run without.
+    `rewrite` may change the first job's op streams before they are replayed.
     """
     setups = (setup, *setup.neighbours)
     with _gc_paused(), setup.source.locating():
@@ -42,6 +53,8 @@ def simulate(
         conditions = conditions_of(strikes, setup.scenario.timeout)
         progress("writing the op streams", None)
         jobs = [_placed(each) for each in setups]
+        if rewrite:
+            jobs[0] = replace(jobs[0], workload=rewrite(jobs[0].workload))
 
         def run(jobs: Sequence[Placed], conditions: Conditions, why: str = "") -> Record:
             return run_jobs(router, jobs, conditions, fold, fuse, lambda s, x: progress(s + why, x))
@@ -96,9 +109,7 @@ def run_jobs(
         cause = f"{ranks:,} ranks differ, and their {events:,} ops exceed {MAX_EVENTS:,}"
         fix = "use fewer GPUs, microbatches or steps; jitter, ecmp and --no-fold keep every rank"
         raise refuse("", cause, fix)
-    doing = f"replaying {ranks:,} ranks" + " that all differ, which is slow" * (
-        events > _SLOW_EVENTS and ranks > 256
-    )
+    doing = f"replaying {ranks:,} ranks" + _SLOW * (events > _SLOW_EVENTS and ranks > 256)
     return replay(system, fuse, lambda done: progress(doing, done))
 
 

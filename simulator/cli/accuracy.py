@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from simulator.cli.common import AsJson, Settings, note, print_json, print_view
+from simulator.cli.common import AsJson, Settings, json_text, note, print_json, print_view
 from simulator.cli.progress import shown_progress
 from simulator.errors import Problem, ScenarioError, refuse, suggest
 
@@ -23,11 +23,16 @@ def validate(
         typer.Argument(metavar="[RUNS.csv]", help=f"{_TABLE} By default, published runs."),
     ] = None,
     families: Families = None,
+    out: Annotated[
+        Path | None,
+        typer.Option("--out", metavar="DIR", help="Write validation.json and accuracy.png there."),
+    ] = None,
     settings: Settings = None,
     as_json: AsJson = False,
 ) -> None:
     """Report the error against measured runs."""
     with shown_progress() as progress:
+        from simulator.scenario.files import prepare_folder, write_text, written_whole
         from simulator.scenario.source import parse_settings
         from simulator.studies.accuracy import validation
         from simulator.studies.accuracy.run_tables import PUBLISHED, read_runs
@@ -41,7 +46,17 @@ def validate(
                     "--family", f"the table has no family {family!r}", suggest(family, known)
                 )
         chosen = [run for run in runs if run.family in (families or known)]
+        if out:
+            prepare_folder(out)
         report = validation.validate(chosen, parse_settings(settings or ()), progress)
+        if out:
+            write_text(out / "validation.json", json_text(report))
+            os.environ["MPLBACKEND"] = "agg"
+            from simulator.views.accuracy_plot import plot_accuracy
+            from simulator.views.style import save
+
+            with written_whole(out / "accuracy.png") as partial:
+                save(plot_accuracy(report), partial)
     print_json(report) if as_json else print_view(validation_view(report))
 
 

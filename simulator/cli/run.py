@@ -7,10 +7,19 @@ import typer
 
 from simulator.cli.common import AsJson, ScenarioName, Settings, note, print_json, print_view
 from simulator.cli.progress import shown_progress
+from simulator.errors import refuse
 
 Out = Annotated[
     Path | None,
     typer.Option("--out", metavar="DIR", help="Write summary.json and the plots to this folder."),
+]
+Ranks = Annotated[
+    str | None,
+    typer.Option("--ranks", metavar="LIST", help="Ranks for timeline-detail.png, as in 0,8,16-19."),
+]
+Time = Annotated[
+    str | None,
+    typer.Option("--time", metavar="START:END", help="Its span of time, as in 2s:2.1s."),
 ]
 NoFold = Annotated[
     bool,
@@ -18,38 +27,54 @@ NoFold = Annotated[
         "--no-fold", help="Replay every rank, not one of each class: same answer, slower."
     ),
 ]
+WhatIf = Annotated[
+    bool,
+    typer.Option("--what-if", help="Also replay with faster links, no bubble, overlap on."),
+]
 
 
 def run(
     scenario: ScenarioName,
     settings: Settings = None,
     out: Out = None,
+    ranks: Ranks = None,
+    time: Time = None,
     no_fold: NoFold = False,
+    what_if: WhatIf = False,
     as_json: AsJson = False,
 ) -> None:
     """Simulate a step: does it fit, how fast, where the time goes."""
+    if out is None and (ranks or time):
+        raise refuse("--ranks" if ranks else "--time", "chooses what is drawn", "add --out DIR")
     with shown_progress() as progress:
+        from simulator.cli.zoom import zoom_of
         from simulator.outcome.summary import summary_of
         from simulator.scenario.files import prepare_folder
         from simulator.scenario.setup import prepare
         from simulator.scenario.source import parse_settings
         from simulator.simulation import simulate
+        from simulator.what_if import what_ifs
 
         progress("reading the scenario", None)
         setup = prepare(scenario, parse_settings(settings or ()))
+        zoom = zoom_of(ranks, time, len(setup.gpus))
         if out is not None:
             prepare_folder(out)
         outcome = simulate(setup, fold=not no_fold, progress=progress)
+        changes = what_ifs(outcome, progress) if what_if else None
         if out is not None:
             from simulator.cli.outputs import write_outputs
 
-            written = write_outputs(outcome, out, progress)
+            written = write_outputs(outcome, out, progress, zoom)
 
     if as_json:
-        print_json(summary_of(outcome))
+        print_json(summary_of(outcome) | ({} if changes is None else {"what_if": changes}))
     else:
         from simulator.views.terminal import summary_view
+        from simulator.views.what_if_text import what_if_view
 
         print_view(summary_view(outcome))
+        if changes is not None:
+            print_view(what_if_view(changes))
         if out is not None:
             note(f"\nWrote {', '.join(written)} to {out}")

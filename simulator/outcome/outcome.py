@@ -9,6 +9,7 @@ from simulator.engine.inputs import NS
 from simulator.engine.replay import Abort, Record
 from simulator.faults import Strike
 from simulator.outcome.breakdown import CATEGORIES
+from simulator.outcome.critical_path import CAUSES, Segment, critical_path
 from simulator.outcome.links import LinkTraffic
 from simulator.outcome.memory import ALLOCATOR_SLACK, RUNTIME_BYTES, MemoryCurve, memory_curve
 from simulator.outcome.ranks import RankFigures, rank_figures
@@ -91,6 +92,37 @@ class Outcome:
     def mean_sent_bytes(self) -> dict[str, float]:
         mean = self._mean([rank.sent_bytes for rank in self.classes])
         return {axis: mean[axis] / self.steps for axis in AXES}
+
+    @cached_property
+    def mean_overlap_s(self) -> dict[str, dict[str, float]]:
+        """By axis, for one step: the time with traffic in flight, and the part that is hidden."""
+        step_ns = NS * self.steps
+        return {
+            axis: self._mean(
+                [
+                    {"traffic_s": traffic_ns / step_ns, "hidden_s": hidden_ns / step_ns}
+                    for traffic_ns, hidden_ns in (rank.overlap[axis] for rank in self.classes)
+                ]
+            )
+            for axis in AXES
+        }
+
+    @cached_property
+    def critical_path(self) -> list[Segment]:
+        """Through all the measured steps. An aborted job has none."""
+        if self.abort:
+            return []
+        last = max(self.classes, key=lambda rank: max(rank.track.end, default=0))
+        end_ns = max(last.track.end, default=0)
+        return critical_path(self.record, last.track, end_ns - self.span_ns)
+
+    @cached_property
+    def critical_path_s(self) -> dict[str, float]:
+        """By cause, for one step."""
+        time_ns = dict.fromkeys(CAUSES, 0)
+        for segment in self.critical_path:
+            time_ns[segment.cause] += segment.end_ns - segment.start_ns
+        return {cause: each / NS / self.steps for cause, each in time_ns.items()}
 
     @cached_property
     def fullest(self) -> RankFigures:

@@ -11,6 +11,7 @@ from simulator.engine.system import Actor
 from simulator.engine.tracks import Track
 from simulator.outcome.breakdown import Breakdowns, Totals
 from simulator.outcome.memory import memory_curve
+from simulator.outcome.overlap import Overlap, overlap_of
 from simulator.outcome.timeline import timeline_of
 
 
@@ -24,18 +25,20 @@ class RankFigures:
     end_ns: int
     time_ns: Totals  # by category, from its start to its end
     sent_bytes: dict[str, float]
+    overlap: dict[str, Overlap]
     recompute_flops: float
     peak: Memory
 
 
 def rank_figures(record: Record, job: int, warmup_steps: int) -> Iterator[RankFigures]:
     breakdowns = Breakdowns(record.end_ns)
+    finished = not any(track.left for track in record.tracks if track.rank.actor.job == job)
     for actor, track in zip(record.system.actors, record.tracks):
         if actor.job != job:
             continue
         first, start_ns = 0, actor.start_ns
-        end_ns = record.end_ns if track.left else max(track.end, default=start_ns)
-        if warmup_steps and not record.abort:
+        end_ns = max(record.end_ns, start_ns) if track.left else max(track.end, default=start_ns)
+        if warmup_steps and finished:
             first = actor.program.step_ends[warmup_steps - 1]
             start_ns, end_ns = track.end[first - 1], track.end[-1]
 
@@ -51,6 +54,7 @@ def rank_figures(record: Record, job: int, warmup_steps: int) -> Iterator[RankFi
                 recompute_flops += count * sum(kernel.flops for kernel in op.kernels)
         time_ns = breakdowns.of(track, start_ns, first, drains=not first)
         peak = memory_curve(timeline, actor.program.resident).peak
+        overlap = overlap_of(timeline, first)
         yield RankFigures(
-            actor, track, start_ns, end_ns, time_ns, sent_bytes, recompute_flops, peak
+            actor, track, start_ns, end_ns, time_ns, sent_bytes, overlap, recompute_flops, peak
         )

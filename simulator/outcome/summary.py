@@ -8,6 +8,8 @@ from schedules import counting
 from schedules.job import Job
 from schedules.ops import AXES, Memory
 from simulator.engine.inputs import NS, to_ns
+from simulator.engine.waits import Wait
+from simulator.outcome.explanation import explain
 from simulator.outcome.outcome import Outcome, usable_bytes
 from simulator.scenario.units import format_bytes, format_time
 
@@ -22,7 +24,7 @@ def summary_of(outcome: Outcome) -> dict[str, Any]:
     return {
         "version": SUMMARY_VERSION,
         "name": outcome.name,
-        "status": "aborted" if outcome.record.abort else "ok",
+        "status": "aborted" if outcome.abort else "ok",
         "gpus": outcome.gpus,
         "simulated_ranks": len(outcome.classes),
         "parameters": counting.parameters(setup.job.model) if setup else None,
@@ -31,6 +33,9 @@ def summary_of(outcome: Outcome) -> dict[str, Any]:
         "breakdown_s": dict(outcome.mean_breakdown_s),
         "bubble_fraction": outcome.mean_breakdown_s["bubble"] / step_s if step_s else 0.0,
         "sent_bytes": outcome.mean_sent_bytes,
+        "overlap": {axis: dict(times) for axis, times in outcome.mean_overlap_s.items()},
+        "critical_path_s": dict(outcome.critical_path_s),
+        "explanation": explain(outcome),
         "peak_memory_bytes": sum(fullest.peak),
         "usable_memory_bytes": round(usable) if isfinite(usable) else None,
         "fits": fits,
@@ -63,7 +68,7 @@ def _comparisons(outcome: Outcome) -> dict[str, Any]:
     figures: dict[str, Any] = {}
     for name, other_s in (("healthy", outcome.healthy_step_s), ("alone", outcome.alone_step_s)):
         if other_s is not None:
-            comparable = other_s and not outcome.record.abort
+            comparable = other_s and not outcome.abort
             figures[f"{name}_step_time_s"] = other_s
             figures[f"slowdown_vs_{name}"] = outcome.step_time_s / other_s if comparable else None
     if outcome.strikes:
@@ -77,7 +82,7 @@ def _comparisons(outcome: Outcome) -> dict[str, Any]:
 
 
 def _abort(outcome: Outcome) -> dict[str, Any] | None:
-    abort, system = outcome.record.abort, outcome.record.system
+    abort, system = outcome.abort, outcome.record.system
     if abort is None:
         return None
     causes = [
@@ -85,18 +90,14 @@ def _abort(outcome: Outcome) -> dict[str, Any] | None:
         for fault, effect in outcome.strikes
         if 0 in effect.link_capacity.values() or 0 in effect.gpu_speed.values()
         if to_ns(fault.at) <= abort.at_ns
-        and (fault.until is None or to_ns(fault.until) > abort.began_ns)
+        and (fault.until is None or to_ns(fault.until) > abort.at_ns)
     ]
-    what = (
-        "a GPU was silent"
-        if abort.lane is None
-        else f"a {system.lane_channels[abort.lane].role} transfer stalled"
-    )
+    what = f"a transfer ({abort.role}) stalled" if abort.role else "a GPU was silent"
     timeout = format_time(system.conditions.timeout_ns / NS)
     return {
         "at_s": abort.at_ns / NS,
         "began_s": abort.began_ns / NS,
-        "reason": f"{', '.join(causes)}: {what} for the timeout of {timeout}",
+        "reason": f"{', '.join(dict.fromkeys(causes))}: {what} for the timeout of {timeout}",
         "waits": [
             {
                 "rank": wait.rank,
@@ -106,16 +107,30 @@ def _abort(outcome: Outcome) -> dict[str, Any] | None:
                 "waits_for": list(wait.missing),
                 "text": str(wait),
             }
-            for wait in abort.waits
-            if wait.job == outcome.job
-        ][:_WAITS_LISTED],
+            for wait in _nearest_first(outcome, abort.waits)[:_WAITS_LISTED]
+        ],
     }
+
+
+def _nearest_first(outcome: Outcome, waits: list[Wait]) -> list[Wait]:
+    """The job's waits, from those on the network or a dead rank to those that wait for them."""
+    left = [wait for wait in waits if wait.job == outcome.job]
+    stuck = {rank.actor.rank for rank in outcome.classes if rank.track.rank.died_ns is not None}
+    ordered: list[Wait] = []
+    while near := [w for w in left if not w.missing or stuck.intersection(w.missing)]:
+        left = [w for w in left if w.missing and stuck.isdisjoint(w.missing)]
+        # A rank's other waits say less than its first, so they go last.
+        firsts = {w.rank: w for w in reversed(near) if w.rank not in stuck}
+        ordered += reversed(firsts.values())
+        stuck.update(firsts)
+    listed = set(ordered)
+    return ordered + [wait for wait in waits if wait.job == outcome.job and wait not in listed]
 
 
 def _throughput(outcome: Outcome) -> dict[str, float | None]:
     figures: dict[str, float | None] = dict.fromkeys(("tokens_per_s", "mfu", "hfu"))
     step_s = outcome.step_time_s
-    if not outcome.setup or not step_s or outcome.record.abort:
+    if not outcome.setup or not step_s or outcome.abort:
         return figures
     job = outcome.setup.job
     sequences = job.micro * job.microbatches * job.mesh.dp

@@ -87,3 +87,11 @@ def ops_table(outcome: Outcome, ranks: Iterable[int]) -> pd.DataFrame:
     tables = [of_class(outcome.figures(rank).actor.rank).assign(rank=rank) for rank in ranks]
     table = pd.concat(tables, ignore_index=True)
     return table[["rank", *table.columns[:-1]]]
+
+
+def path_table(outcome: Outcome) -> pd.DataFrame:
+    rows = [
+        (rank, stream, start_ns / NS, end_ns / NS, cause, name)
+        for rank, stream, start_ns, end_ns, cause, name in outcome.critical_path
+    ]
+    return pd.DataFrame(rows, columns=["rank", "stream", "start_s", "end_s", "cause", "name"])

@@ -10,16 +10,17 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from simulator.engine.inputs import NS
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.summary import summary_of
 from simulator.scenario.units import format_bytes, format_count, format_time
-from simulator.views.words import AXIS_NAMES, counted, layout_of, printable
+from simulator.views.network_text import jobs_view, link_words
+from simulator.views.words import AXIS_NAMES, counted, layout_of, printable, title_of
 
 Summary = dict[str, Any]
 
 WIDTH = 80
 _BAR_CELLS = 24
+_LINES_SHOWN = 8
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 _WORK = ("compute", "recompute", "optimizer")
 _IDLE = {"bubble": "pipeline bubble", "waiting": "waiting for peers"}
@@ -28,11 +29,15 @@ _IDLE = {"bubble": "pipeline bubble", "waiting": "waiting for peers"}
 def summary_view(outcome: Outcome) -> RenderableType:
     """Every string goes in as `Text`, so that none of a user's is read as markup."""
     summary = summary_of(outcome)
+    if outcome.neighbours:
+        title = Text(printable(title_of(outcome)), "bold")
+        return spaced(title, jobs_view(summary["jobs"]), *map(summary_view, outcome.jobs))
     return spaced(
         Text(printable(outcome.name), "bold"),
         labelled(_answers(outcome, summary)),
         labelled(_description(outcome, summary)),
-        _breakdown(summary),
+        _waits(summary["abort"]) if summary["abort"] else _breakdown(summary),
+        notes("Why", summary["explanation"], "bold"),
         _memory(outcome, summary),
         notes("To make it fit", summary["memory_advice"], "bold"),
         notes("Warnings", summary["warnings"], "bold yellow"),
@@ -66,7 +71,9 @@ class Bar:
 
 def _answers(outcome: Outcome, summary: Summary) -> Iterator[tuple[str, Text]]:
     peak, usable = summary["peak_memory_bytes"], summary["usable_memory_bytes"]
-    if usable is None:
+    if summary["abort"] and summary["fits"]:
+        yield "Memory", Text(f"peak {format_bytes(peak)} until the abort")
+    elif usable is None:
         held = f"peak {format_bytes(peak)}; " if peak else ""
         yield "Memory", Text.assemble(("fits", "bold green"), f": {held}the GPU has no limit")
     else:
@@ -74,8 +81,11 @@ def _answers(outcome: Outcome, summary: Summary) -> Iterator[tuple[str, Text]]:
         margin = f"{format_bytes(abs(usable - peak))} {'to spare' if summary['fits'] else 'over'}"
         sizes = f"peak {format_bytes(peak)} of {format_bytes(max(usable, 0))} usable"
         yield "Memory", Text.assemble(verdict, f": {margin} ({sizes})")
-    if abort := outcome.record.abort:
-        yield "Step", Text(f"aborted after {format_time(abort.at_ns / NS)}", "bold red")
+    if abort := summary["abort"]:
+        when = f"at {format_time(abort['at_s'])}, stalled since {format_time(abort['began_s'])}"
+        yield "Step", Text.assemble(("aborted", "bold red"), f" {when}")
+        yield from _faults(summary)
+        yield "Cause", Text(printable(abort["reason"]))
         return
     rates = []
     if summary["tokens_per_s"]:
@@ -88,6 +98,35 @@ def _answers(outcome: Outcome, summary: Summary) -> Iterator[tuple[str, Text]]:
         rates.append(f"mean of {outcome.steps:,} steps")
     step = format_time(summary["step_time_s"])
     yield "Step", Text.assemble((step, "bold"), *(f" · {rate}" for rate in rates))
+    yield from _faults(summary)
+
+
+def _faults(summary: Summary) -> Iterator[tuple[str, Text]]:
+    if "faults" not in summary:
+        return
+    healthy = f"{format_time(summary['healthy_step_time_s'])} without faults"
+    if slowdown := summary["slowdown_vs_healthy"]:
+        healthy = f"{slowdown:.3f}× the {healthy}"
+    yield "", Text(healthy if slowdown else f"a step takes {healthy}")
+    lines = [
+        printable(fault["what"])
+        + (f" from {format_time(fault['at_s'])}" if fault["at_s"] else "")
+        + (f" until {format_time(fault['until_s'])}" if fault["until_s"] else "")
+        for fault in summary["faults"]
+    ]
+    yield "Faults", Text("\n".join(_first_few(lines)))
+
+
+def _first_few(lines: list[str]) -> list[str]:
+    more = len(lines) - _LINES_SHOWN
+    return [*lines[:_LINES_SHOWN], f"and {more:,} more; see --json"] if more > 1 else lines
+
+
+def _waits(abort: Summary) -> RenderableType | None:
+    lines: dict[int, str] = {}
+    for wait in abort["waits"]:
+        lines.setdefault(wait["rank"], f"{wait['text']}, since {format_time(wait['since_s'])}")
+    return notes("Who waits on whom", _first_few(list(lines.values())), "bold")
 
 
 def _description(outcome: Outcome, summary: Summary) -> Iterator[tuple[str, Text]]:
@@ -107,6 +146,8 @@ def _description(outcome: Outcome, summary: Summary) -> Iterator[tuple[str, Text
             f"{counted(job.microbatches, 'microbatch')} of {job.micro:,}",
         ]
         rows["Layout"] = layout_of(outcome.setup)
+    if summary["busiest_link"]:
+        rows["Links"] = link_words(summary["busiest_link"])
     return ((label, Text(printable(" · ".join(parts)))) for label, parts in rows.items())
 
 

@@ -1,0 +1,159 @@
+"""Refit the kernel and framework constants to the published runs, and leave each family out.
+
+    clustersim validate --out out && python benchmarks/fit_kernels.py out/validation.json
+
+Replaying every run for every trial value would take days. So each run's time is taken as its
+busiest rank's priced passes, scaled to match the replay, plus the replay's exposed traffic.
+"""
+
+import json
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from schedules.blocks import Blocks
+from schedules.frameworks import FRAMEWORKS
+from schedules.layers.stack import Stack
+from schedules.ops import AXES, Block
+from schedules.passes import visits
+from simulator import kernel_times
+from simulator.scenario.setup import Setup
+from simulator.studies.accuracy.run_tables import PUBLISHED, read_runs
+from topologies.gpus import GPUS
+from topologies.network import Floats
+
+# (owner, name): what was believed before any training run was looked at, and the spread of its
+# logarithm. GPUs' figures come from kernel benchmarks. No owner is a constant of `kernel_times`.
+PRIORS: Mapping[tuple[str, str], tuple[float, float]] = {
+    ("a100", "gemm"): (0.78, 0.05),
+    ("a100", "flash2"): (0.62, 0.08),
+    ("h100", "gemm"): (0.72, 0.1),
+    ("h100", "gemm_fp8"): (0.64, 0.1),
+    ("h100", "flash2"): (0.36, 0.08),
+    ("h100", "flash3"): (0.60, 0.08),
+    ("b200", "gemm"): (0.64, 0.1),
+    ("b200", "gemm_fp8"): (0.56, 0.1),
+    ("b200", "flash3"): (0.53, 0.08),
+    ("megatron", "launch_s"): (25e-6, 0.6),
+    ("megatron", "handover_s"): (2e-4, 0.8),
+    ("megatron", "elementwise"): (1.3, 0.3),
+    ("deepspeed", "launch_s"): (30e-6, 0.6),
+    ("deepspeed", "elementwise"): (1.3, 0.3),
+    ("pytorch", "elementwise"): (1.6, 0.3),
+    ("pytorch", "flash2"): (1.0, 0.15),
+    ("", "SPEED_SPREAD"): (0.01, 0.5),
+    ("", "SOFTMAX_TRAFFIC"): (1.2, 0.3),
+    ("", "ACCUMULATION_SHOWS"): (0.6, 0.6),
+    ("", "FLASH_HALF_WIDTH"): (20, 0.5),
+    ("", "LAUNCHES_PER_TRANSFER"): (3, 0.5),
+}
+# Families count alike, but for a noisy one, an unusually slow stack, and fast-changing MoE stacks.
+WEIGHTS = {"ultrascale": 0.0, "simumax-b200": 0.0, "nemo-moe": 0.16}
+FAMILY_WEIGHT = 16 / 0.03**2  # of a family against the priors
+ROBUST_ABOVE = 0.03  # larger errors count by their size, not their square
+
+
+class Load(NamedTuple):
+    setup: Setup
+    passes: Counter[Block]  # of the busiest pipeline rank
+
+
+def load_of(setup: Setup) -> Load:
+    job, pipeline, pp = setup.job, setup.pipeline, setup.job.mesh.pp
+    stack, blocks = Stack(job), Blocks(hides_exchanges=False)
+    spans = [range(a, b) for a, b in pairwise(accumulate(pipeline.split, initial=0))]
+    loads = []
+    for rank in {0, pp // 2, pp - 1}:
+        actions = Counter((a.stage, a.kind) for step in pipeline.orders[rank] for a in step.actions)
+        passes: Counter[Block] = Counter()
+        for (stage, kind), count in actions.items():
+            layers = stack.stage(spans[stage], stage == 0, stage == len(spans) - 1)
+            passes[blocks.alone(visits(job, layers, kind), pp > 1 and kind != "W")[0]] += count
+        loads.append(Load(setup, passes))
+    return max(loads, key=lambda load: busy_s(load, {}))
+
+
+def busy_s(load: Load, values: Mapping[tuple[str, str], float]) -> float:
+    gpu, framework = load.setup.hardware.gpu(0), load.setup.job.framework
+    fit: dict[str, Any] = {
+        n: x for (o, n), x in values.items() if o in GPUS and GPUS[o].kernels == gpu.kernels
+    }
+    software = {name: x for (owner, name), x in values.items() if owner == framework.name}
+    assert gpu.kernels
+    gpu = replace(gpu, kernels=replace(gpu.kernels, **fit))
+    pricing = kernel_times.Pricing(
+        gpu, replace(framework.software, **software), len(load.setup.gpus)
+    )
+    return sum(count * sum(pricing.block_s(block)) for block, count in load.passes.items())
+
+
+def in_source(owner: str, name: str) -> float:
+    holder = (
+        GPUS[owner].kernels
+        if owner in GPUS
+        else FRAMEWORKS[owner].software
+        if owner
+        else kernel_times
+    )
+    return float(getattr(holder, name))
+
+
+def main(report: Path) -> None:
+    rows = json.loads(report.read_text())["runs"]
+    loads = [load_of(run.setup()) for run in read_runs(PUBLISHED)]
+    family = np.array([row["family"] for row in rows])
+    replayed_s, measured_s = np.array(
+        [(r["step_time_s"], r["measured_step_time_s"]) for r in rows]
+    ).T
+    other_s = np.array([sum(r["breakdown_s"][each] for each in (*AXES, "optimizer")) for r in rows])
+    scale = (replayed_s - other_s) / np.array([busy_s(load, {}) for load in loads])
+    current = np.log([in_source(*key) for key in PRIORS])
+    believed, spread = np.array(list(PRIORS.values())).T
+
+    def errors(point: Floats) -> Floats:
+        values = dict(zip(PRIORS, np.exp(point).tolist()))
+        vars(kernel_times).update({name: x for (owner, name), x in values.items() if not owner})
+        times_s = scale * np.array([busy_s(load, values) for load in loads]) + other_s
+        return np.asarray(np.log(times_s / measured_s))
+
+    start = errors(current)
+    slopes = (
+        np.array([errors(current + 0.05 * step) - start for step in np.eye(len(PRIORS))]).T / 0.05
+    )
+
+    def fitted(left_out: str) -> Floats:
+        shares = [
+            WEIGHTS.get(f, 1) * (f != left_out) / np.count_nonzero(family == f) for f in family
+        ]
+        move = np.zeros(len(PRIORS))
+        for _ in range(50):
+            weights = (
+                FAMILY_WEIGHT
+                * np.array(shares)
+                / np.hypot(1, (start + slopes @ move) / ROBUST_ABOVE)
+            )
+            normal = slopes.T * weights @ slopes + np.diag(spread**-2)
+            pull = slopes.T * weights @ start + (current - np.log(believed)) / spread**2
+            move = -np.linalg.solve(normal, pull)
+        return np.asarray(current + move)
+
+    best = fitted("")
+    print("| owner | constant | prior | in the source | refitted |\n|---|---|--:|--:|--:|")
+    for (owner, name), *values in zip(PRIORS, believed, np.exp(current), np.exp(best)):
+        print(f"| {owner} | {name} | {' | '.join(f'{value:.3g}' for value in values)} |")
+    print("\n| family | median error | refitted | fitted without it |\n|---|--:|--:|--:|")
+    refitted = errors(best)
+    for name in dict.fromkeys(family):
+        cases = (start, refitted, errors(fitted(name)))
+        medians = [f"{np.median(np.abs(np.expm1(each[family == name]))):.1%}" for each in cases]
+        print(f"| {name} | {' | '.join(medians)} |")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

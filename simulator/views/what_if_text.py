@@ -1,0 +1,26 @@
+"""What `run --what-if` adds to the summary."""
+
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from simulator.scenario.units import format_time
+
+
+def what_if_view(changes: list[dict[str, Any]]) -> RenderableType:
+    table = Table.grid(padding=(0, 2))
+    for justify in ("left", "right", "right", "left"):
+        table.add_column(justify=justify)
+    for row in changes:
+        gain = f"{abs(row['saving']):.1%} {'shorter' if row['saving'] >= 0 else 'longer'}"
+        table.add_row(
+            row["change"],
+            format_time(row["step_time_s"]),
+            gain,
+            "" if row["fits"] else "does not fit",
+        )
+    body = table if changes else Text("It has no traffic, bubble or recomputation to do without.")
+    return Group(Text("\nWhat if (each one replayed)", "bold"), Padding(body, (0, 2), expand=False))

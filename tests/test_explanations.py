@@ -1,0 +1,80 @@
+"""The critical path, overlap by axis, and what-ifs."""
+
+from itertools import pairwise
+
+import pytest
+from helpers import MS, ideal, profiled, summary
+from hypothesis import given
+from strategies import examples, scenarios
+
+import simulator
+from simulator.ops import collective, compute, recv, send
+
+# Each layer's gradients take 3 ms to reduce, and its backward 4 ms.
+DDP = ideal(
+    profiled(6, backward_input="2ms", backward_weight="2ms", parameters="25M"),
+    4,
+    cluster={"nic_bandwidth": "25GB/s"},
+)
+
+
+def savings_s(scenario, overrides=None):
+    result = simulator.run(scenario, overrides)
+    table = result.what_if()
+    return dict(zip(table["change"], result.summary()["step_time_s"] - table["step_time_s"]))
+
+
+def test_the_path_follows_the_late_peer_and_skips_what_is_hidden():
+    cluster = {"preset": "ideal", "gpus": 2, "nic_bandwidth": "1GB/s"}
+    hidden = collective("all_gather", "2MB", stream="dp")
+    first = [hidden, compute("5ms", name="slow"), send("2MB", to=1)]
+    second = [hidden, compute("1ms", name="quick"), recv(0), compute("3ms", name="last")]
+    path = simulator.replay([first, second], cluster).critical_path
+    assert list(path["name"]) == ["slow", "receive", "last"]
+    assert list(path["rank"]) == [0, 1, 1]
+    assert list(path["end_s"]) == pytest.approx([5 * MS, 7 * MS, 10 * MS])
+
+
+def test_gpipes_path_crosses_every_stage_down_and_back():
+    p, m = 4, 6
+    result = simulator.run(ideal(profiled(p), p, m, pp=p, schedule="gpipe"))
+    assert len(result.critical_path) == 2 * (m + p - 1)
+    assert set(result.critical_path["rank"]) == set(range(p))
+    assert f"takes {(p - 1) / (m + p - 1):.0%}" in result.summary()["explanation"][1]
+
+
+def test_only_the_last_bucket_is_on_the_path_or_exposed():
+    figures = summary(DDP)
+    assert figures["critical_path_s"]["dp"] == pytest.approx(3 * MS)
+    assert figures["overlap"]["dp"] == pytest.approx({"traffic_s": 18 * MS, "hidden_s": 15 * MS})
+    assert summary(DDP, {"training.overlap.dp": False})["overlap"]["dp"]["hidden_s"] == 0
+
+
+def test_a_straggler_is_named():
+    fault = {"kind": "straggler", "rank": 2, "slowdown": 2}
+    assert any("rank 2" in line for line in summary(DDP, {"faults": [fault]})["explanation"])
+
+
+def test_what_ifs_gain_what_the_closed_forms_say():
+    assert savings_s(DDP, {"training.overlap.dp": False}) == pytest.approx(
+        {"overlap on": 15 * MS, "links twice as fast": 9 * MS}
+    )
+    pipeline = ideal(profiled(4), 4, 8, pp=4)
+    assert savings_s(pipeline) == pytest.approx({"no bubble": 3 * 3 * MS})
+    assert savings_s(ideal(profiled(4), training={"recompute": "full"})) == pytest.approx(
+        {"no recomputation": 4 * MS}
+    )
+
+
+@examples(40)
+@given(scenarios())
+def test_the_path_is_unbroken_and_as_long_as_the_step(scenario):
+    result = simulator.run(scenario)
+    figures, path = result.summary(), result.critical_path
+    assert sum(figures["critical_path_s"].values()) == pytest.approx(figures["step_time_s"])
+    assert all(a.end_s == b.start_s for a, b in pairwise(path.itertuples()))
+    for axis, overlap in figures["overlap"].items():
+        exposed_s = overlap["traffic_s"] - overlap["hidden_s"]
+        assert overlap["hidden_s"] >= 0
+        if not scenario["training"].get("overlap", {}).get("steps"):
+            assert exposed_s >= figures["breakdown_s"][axis] - 1e-9
