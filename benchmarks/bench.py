@@ -27,8 +27,30 @@ CASES = (
         "run llama3-405b --set cluster.gpus=1024 --set batch.global=128 --no-fold",
         40,
     ),
+    Case(
+        "llama3-405b, a straggler",
+        "run llama3-405b --set 'faults={kind: straggler, rank: 77, slowdown: 1.5}'",
+        10,
+    ),
+    Case("llama3-405b, 200 trials of 54 days", "goodput llama3-405b", 10),
     Case("deepseek-v3", "run deepseek-v3", 8),
     Case("deepseek-v3, skew 1.5", "run deepseek-v3 --set model.routing.skew=1.5", 180),
+    Case(
+        "all-to-all, 1,024 GPUs",
+        "collective all_to_all --cluster dgx-h100 --gpus 1024 --size 1GiB",
+        2,
+    ),
+    Case(
+        "all-to-all, 16,384 GPUs",
+        "collective all_to_all --cluster dgx-h100 --gpus 16384 --size 1GiB",
+        10,
+    ),
+    Case(
+        "gpt3-175b, 1,024 GPUs under ECMP",
+        "run gpt3-175b --set cluster.gpus=1024 --set batch.global=1024"
+        " --set cluster.fabric.kind=fat-tree --set cluster.fabric.routing=ecmp",
+        20,
+    ),
 )
 
 

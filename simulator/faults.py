@@ -15,10 +15,11 @@ from simulator.errors import Problem, ScenarioError, refuse, suggest
 from simulator.scenario.fault_schema import Fault
 from simulator.scenario.fields import choose
 from simulator.scenario.setup import Setup
-from simulator.scenario.units import format_bytes
+from simulator.scenario.units import format_bytes, shown
 from topologies.network import Floats, Network
 
 _CRAWL = 0.05  # jitter never slows a GPU below this
+_SLOWEST = 1e-6  # nor do stragglers together, so that the clock stays within 64 bits
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,7 @@ class Effect:
     gpu_speed: Mapping[int, float] = field(default_factory=dict)
     link_capacity: Mapping[int, float] = field(default_factory=dict)
     jitter: Floats | None = None
+    gpus: Sequence[int] = ()  # at which it strikes, for plots to show
 
 
 class Strike(NamedTuple):
@@ -49,20 +51,25 @@ class _Scene(NamedTuple):
         network = self.network
         known = {n.lower(): i for i, n in enumerate(network.names) if network.kinds[i] in kinds}
         if name.lower() not in known:
-            raise refuse(
-                key, f"there is no {' or '.join(kinds)} {name!r}", f"use {_ranges(list(known))}"
-            )
+            names = _ranges([network.names[node] for node in known.values()])
+            cause = f"there is no {kinds[0] if len(kinds) == 1 else 'node'} {shown(name)}"
+            raise refuse(key, cause, f"use {names}" if names else "name a link instead")
         return network.number.get(name, known[name.lower()])
 
 
 def _ranges(names: list[str]) -> str:
-    """Names such as leaf0 … leaf31, a range for each stem."""
+    """Names such as leaf0 to leaf31, in a few words."""
     stems: dict[str, list[str]] = {}
     for name in sorted(names, key=lambda name: (len(name), name)):
         stems.setdefault(name.rstrip("0123456789"), []).append(name)
-    return ", ".join(
-        n[0] if len(n) == 1 else f"{n[0]} to {n[-1]}" for n in list(stems.values())[:12]
-    )
+    parts = []
+    for stem, own in stems.items():
+        first, last = (int(name.removeprefix(stem)[:18] or 0) for name in (own[0], own[-1]))
+        if len(own) > 2 and last - first == len(own) - 1:
+            parts.append(f"{own[0]} to {own[-1]}")
+        else:
+            parts += own if len(own) <= 4 else [*own[:3], "…", own[-1]]
+    return ", ".join(parts[:16] + ["…"] * (len(parts) > 16))
 
 
 def _cable(fault: Fault, scene: _Scene) -> tuple[str, list[int]]:
@@ -96,15 +103,25 @@ def _cable(fault: Fault, scene: _Scene) -> tuple[str, list[int]]:
     return f"{network.names[a]} – {network.names[b]}", network.cables([(a, b)])
 
 
+def _gpus_at(network: Network, links: list[int]) -> list[int]:
+    """The GPUs at the ends of a cable, or behind a NIC there."""
+    ends = set(network.source[links].tolist())
+    nics = [end for end in ends if network.kinds[end] == "nic"]
+    ends.update(gpu for nic in nics for gpu in network.neighbours(nic, "gpu"))
+    return [gpu for gpu, node in enumerate(network.gpu_nodes) if node in ends]
+
+
 def _ranks(fault: Fault, scene: _Scene) -> tuple[str, list[int]]:
     ranks = fault.rank or []
-    name = f"rank {ranks[0]}" if len(ranks) == 1 else f"{len(ranks)} ranks"
+    name = f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+    name = name if len(ranks) <= 3 else f"{len(ranks):,} ranks"
     return name, [scene.gpu("rank", rank) for rank in ranks]
 
 
 def _straggler(fault: Fault, scene: _Scene) -> Effect:
     name, gpus = _ranks(fault, scene)
-    return Effect(f"{name} {fault.slowdown:g}× slower", dict.fromkeys(gpus, 1 / fault.slowdown))
+    speeds = dict.fromkeys(gpus, 1 / fault.slowdown)
+    return Effect(f"{name} {fault.slowdown:g}× slower", speeds, gpus=gpus)
 
 
 def _slow_link(fault: Fault, scene: _Scene) -> Effect:
@@ -123,14 +140,15 @@ def _slow_link(fault: Fault, scene: _Scene) -> Effect:
                 "bandwidth", f"{name} has only {format_bytes(line)}/s", "give less, or a share"
             )
         capacity[link] = float(amount if line == inf else payload * share)
-    return Effect(
-        f"{name} at {f'{amount:.0%}' if is_share else format_bytes(amount) + '/s'}", {}, capacity
-    )
+    left = f"{100 * amount:g}%" if is_share else f"{format_bytes(amount)}/s"
+    return Effect(f"{name} at {left}", {}, capacity, gpus=_gpus_at(network, links))
 
 
 def _link_down(fault: Fault, scene: _Scene) -> Effect:
     name, links = _cable(fault, scene)
-    return Effect(f"{name} down", {}, dict.fromkeys(links, 0.0))
+    return Effect(
+        f"{name} down", {}, dict.fromkeys(links, 0.0), gpus=_gpus_at(scene.network, links)
+    )
 
 
 def _cut_off(network: Network, nodes: Sequence[int]) -> dict[int, float]:
@@ -147,7 +165,7 @@ def _gpu_down(fault: Fault, scene: _Scene) -> Effect:
         raise refuse("until", "a dead GPU does not come back", "remove it, or use a straggler")
     name, gpus = _ranks(fault, scene)
     links = _cut_off(scene.network, [scene.network.gpu_nodes[gpu] for gpu in gpus])
-    return Effect(f"{name} dead", dict.fromkeys(gpus, 0.0), links)
+    return Effect(f"{name} dead", dict.fromkeys(gpus, 0.0), links, gpus=gpus)
 
 
 def _jitter(fault: Fault, scene: _Scene) -> Effect:
@@ -227,6 +245,7 @@ def conditions_of(strikes: Sequence[Strike], timeout_s: float) -> Conditions:
                 }
                 if effect.jitter is not None:
                     jitter = effect.jitter if jitter is None else jitter * effect.jitter
+        speeds = {gpu: speed and max(speed, _SLOWEST) for gpu, speed in speeds.items()}
         periods.append(Period(start_ns, capacities, speeds, jitter))
     return Conditions(tuple(periods), to_ns(timeout_s))
 

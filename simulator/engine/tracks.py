@@ -8,7 +8,16 @@ FULL_SPEED = 10**9  # a GPU's speed is counted in billionths
 
 
 class Rank:
-    __slots__ = ("actor", "borrowed", "collectives_done", "computing", "health", "speed", "step")
+    __slots__ = (
+        "actor",
+        "borrowed",
+        "collectives_done",
+        "computing",
+        "died_ns",
+        "health",
+        "speed",
+        "step",
+    )
 
     def __init__(self, actor: Actor) -> None:
         self.actor = actor
@@ -18,6 +27,7 @@ class Rank:
         self.computing: Work | None = None
         self.collectives_done = 0  # of those beside the main stream, outside blocks
         self.step = 0
+        self.died_ns: int | None = None
 
 
 class Track:

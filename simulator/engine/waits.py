@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from schedules.ops import Transfer
+from schedules.ops import MAIN, Transfer
 from simulator.engine.clock import NEVER
 from simulator.engine.system import System
 from simulator.engine.tracks import Track
@@ -15,7 +15,7 @@ class Wait(NamedTuple):
     alike: int  # how many ranks are in the same position, this one included
     op: str
     since_ns: int
-    missing: tuple[int, ...]  # peers that have not posted it; none if it is stalled on a link
+    missing: tuple[int, ...]  # peers that are dead or have not posted it; none if it is on a link
 
     def __str__(self) -> str:
         others = f" (and {self.alike - 1:,} like it)" if self.alike > 1 else ""
@@ -34,6 +34,8 @@ def waits_of(system: System, tracks: Sequence[Track]) -> list[Wait]:
     present = {(number, track.script.tasks[index]) for number, track, index in postings}
     waits = []
     for _, track, index in postings:
+        if track.rank.died_ns is not None:
+            continue
         actor, op = track.rank.actor, track.script.issues[index].op
         assert isinstance(op, Transfer)
         channel = actor.channels[op.role, op.receives]
@@ -41,15 +43,24 @@ def waits_of(system: System, tracks: Sequence[Track]) -> list[Wait]:
         missing = [
             system.actors[member].rank
             for member in channel.members
-            if system.actors[member].channels.get(seat) is channel and (member, seat) not in present
+            if system.actors[member].channels.get(seat) is channel
+            and ((member, seat) not in present or tracks[member].rank.died_ns is not None)
         ]
         outer, place = (track.parent, track.index) if track.parent else (track, index)
         step = outer.script.issues[place].step
         name = f"{op.name} of {step}" if step else f"{op.name} (op {place})"
-        waits.append(
-            Wait(actor.job, actor.rank, actor.count, name, track.posted[index], tuple(missing))
-        )
-    return sorted(waits, key=lambda wait: (wait.since_ns, wait.job, wait.rank))
+        since_ns = track.posted[index]
+        if op.receives:  # it is posted long before it is needed
+            since_ns = max(since_ns, _last_pass_ns(outer))
+        waits.append(Wait(actor.job, actor.rank, actor.count, name, since_ns, tuple(missing)))
+    return sorted(waits, key=lambda wait: (wait.since_ns, wait.job, wait.rank, wait.op))
+
+
+def _last_pass_ns(track: Track) -> int:
+    return max(
+        (end for end, issue in zip(track.end, track.script.issues) if issue.op.stream == MAIN),
+        default=0,
+    )
 
 
 def _open(track: Track) -> Iterator[tuple[Track, int]]:

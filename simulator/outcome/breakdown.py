@@ -50,7 +50,11 @@ class Breakdowns:
             elif isinstance(op, Transfer):
                 self._charge_transfer(totals, track, index, posted_ns, reached_ns)
             elif isinstance(op, Compute):
-                totals[op.purpose] += reached_ns - posted_ns
+                died_ns = track.rank.died_ns
+                idle_ns = 0 if died_ns is None else max(0, reached_ns - max(died_ns, posted_ns))
+                totals[op.purpose] += reached_ns - posted_ns - idle_ns
+                if idle_ns:
+                    totals["waiting"] += idle_ns
             else:
                 totals["waiting"] += reached_ns - posted_ns
         if drains and issues and (track.left or max(track.end) > reached_ns):

@@ -16,7 +16,7 @@ from topologies.network import Ints
 
 
 class Timeline(NamedTuple):
-    """An entry for each op that was reached. Those cut short by an abort end at the abort."""
+    """An entry for each op that was reached. An abort, or the GPU's death, cuts the last short."""
 
     ops: list[Op]  # the distinct ones
     op: Ints  # an index into them
@@ -65,7 +65,8 @@ def timeline_of(track: Track, end_ns: int) -> Timeline:
         op[spots] = ops_in(script)
         place[spots] = np.arange(len(script.issues))
     reached = times[0] != NEVER
-    times = np.where(times == NEVER, end_ns, times)[:, reached]
+    cut_ns = end_ns if track.rank.died_ns is None else times.max(axis=0, initial=track.rank.died_ns)
+    times = np.where(times == NEVER, cut_ns, times)[:, reached]
     return Timeline(list(numbers), op[reached], outer[reached], place[reached], *times)
 
 

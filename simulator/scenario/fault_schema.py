@@ -9,7 +9,8 @@ from simulator.scenario.fields import Factor, Index, Listed, Reads, Section, Tex
 
 def _share_or_rate(value: Any) -> tuple[float, bool]:
     """The amount, and whether it is a share. A bare number up to 1 is one."""
-    is_share = str(value).rstrip().endswith("%") or units.bytes_per_s(value) <= 1
+    text = str(value).strip()
+    is_share = text.endswith("%") or (units.bytes_per_s(value) <= 1 and not text[-1].isalpha())
     amount = units.share(value) if is_share else units.bytes_per_s(value)
     if amount < (1e-6 if is_share else 1e3):
         raise refuse(

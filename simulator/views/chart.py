@@ -16,6 +16,7 @@ from simulator.views.words import counted, layout_of
 from topologies.network import Floats
 
 MOST_RANKS = 16
+_MOST_FAULTY = 4
 _MOST_ROWS = 24  # beyond this, the streams of one axis share a row
 _OP_PIXELS = 3  # the least mean width at which ops are drawn singly
 _PASS_PIXELS = 3  # the same for passes
@@ -28,6 +29,8 @@ class Row:
     stream: str
     title: str
     drawing: Drawing
+    faulty: bool = False
+    job: int = 0
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,9 @@ def chart_of(
     outcome: Outcome, ranks: Sequence[int] = (), time_s: Window | None = None, pixels: float = 1500
 ) -> Chart:
     """For a plot `pixels` wide. Without `ranks`, of those that best stand for the rest."""
-    window = time_s or whole_run(outcome)
-    pixel_s = (window[1] - window[0]) / pixels
     chosen, which = (list(dict.fromkeys(ranks)), "") if ranks else representatives(outcome)
+    window = time_s or whole_run(outcome, chosen)
+    pixel_s = (window[1] - window[0]) / pixels
     spans = [spans_of(outcome, rank, window) for rank in chosen]
     streams = [_by_row(each, merges=False) for each in spans]
     if sum(map(len, streams)) > _MOST_ROWS:
@@ -51,7 +54,7 @@ def chart_of(
     passes = _passes_a_bar([by_row[MAIN] for by_row in streams], pixel_s) if outcome.setup else 0
     by = _captions(outcome, passes)
 
-    rows = []
+    rows, faulty = [], set(faulty_ranks(outcome))
     for rank, by_row in zip(chosen, streams):
         for stream, own in by_row.items():
             if not len(own):
@@ -63,20 +66,42 @@ def chart_of(
             else:
                 drawing = bars.op_by_op(own, _shades(own), pixel_s, by)
             title = _title(outcome, rank) if stream == MAIN else stream
-            rows.append(Row(rank, stream, title, drawing))
+            rows.append(Row(rank, stream, title, drawing, stream == MAIN and rank in faulty))
     # A name goes stale when keys are overridden, so the layout is spelled out.
     layout = " · ".join(layout_of(outcome.setup)) + "." if outcome.setup else ""
     return Chart(rows, window, list(filter(None, (layout, which, *_legend(rows, passes, by)))))
 
 
+def faulty_ranks(outcome: Outcome) -> list[int]:
+    """Those whose GPU or own cable a fault strikes."""
+    gpus = outcome.setup.gpus if outcome.setup else []
+    hit = {gpu for _, effect in outcome.strikes for gpu in effect.gpus}
+    return [rank for rank, gpu in enumerate(gpus) if gpu in hit]
+
+
 def representatives(outcome: Outcome) -> tuple[list[int], str]:
-    """At most MOST_RANKS ranks, and a sentence on how they were chosen."""
+    """At most MOST_RANKS ranks and a few faulty ones, and a sentence on how they were chosen."""
+    ranks, which = _typical(outcome)
+    faulty = faulty_ranks(outcome)[:_MOST_FAULTY]
+    if set(faulty) <= set(ranks):
+        return ranks, which
+    mesh = outcome.setup.job.mesh if outcome.setup else None
+    ranks = sorted({*ranks, *faulty})
+    if mesh:
+        ranks.sort(key=lambda rank: np.argwhere(mesh.grid == rank)[0, 0])
+    return ranks, f"{len(ranks)} of {outcome.gpus:,} ranks: faulty ones, and others that differ."
+
+
+def _typical(outcome: Outcome) -> tuple[list[int], str]:
     gpus = outcome.gpus
     mesh = outcome.setup.job.mesh if outcome.setup else None
     if gpus <= 8 or (gpus <= MOST_RANKS and (mesh is None or mesh.pp == gpus)):
         return list(range(gpus)), ""
     if mesh and mesh.pp > 1:
         stages = mesh.grid.reshape(mesh.pp, -1)
+        # The whole pipeline of a faulty rank shows how the fault spreads.
+        own = np.argwhere(np.isin(stages, faulty_ranks(outcome)[:1]))[:, 1]
+        stages = stages[:, own] if len(own) else stages
         ranks = [_busiest(outcome, stage.tolist()) for stage in _spread(stages)]
         some = "" if len(ranks) == mesh.pp else f"{len(ranks)} of "
         return ranks, f"{len(ranks)} of {gpus:,} ranks: one each from {some}the {mesh.pp} stages."
@@ -166,7 +191,7 @@ def _legend(rows: list[Row], passes: int, by: Captions) -> list[str]:
     notes = []
     if any(row.drawing.captions for row in rows if row.stream == MAIN) and by != "name":
         notes.append("L is for layer." if by == "layer" else "Numbers are microbatches.")
-    texts = {caption.text for row in rows for caption in row.drawing.captions}
+    texts = {caption.text.partition(" ")[0] for row in rows for caption in row.drawing.captions}
     notes += [f"{short} is {name}." for name, short in bars.SHORT_NAMES.items() if short in texts]
     if any(bar.shade for row in rows for bar in row.drawing.bars):
         notes.append("Later chunks are paler.")

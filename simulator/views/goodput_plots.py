@@ -14,6 +14,7 @@ from simulator.scenario.units import format_count, format_time
 from simulator.views import style
 from simulator.views.palette import INK, KINDS, LIMIT, MUTED, RULE
 from simulator.views.words import counted
+from topologies.network import Floats
 
 if TYPE_CHECKING:
     from simulator.studies.goodput.study import Curve, Study
@@ -23,7 +24,7 @@ _UNITS = (("days", 86400), ("h", 3600), ("min", 60), ("s", 1))
 _ROUND_TIMES = {"1 ms": 1e-3, "10 ms": 0.01, "0.1 s": 0.1, "1 s": 1, "10 s": 10, "1 min": 60}
 _ROUND_TIMES |= {"3 min": 180, "10 min": 600, "30 min": 1800, "1 h": 3600, "3 h": 10800}
 _ROUND_TIMES |= {"8 h": 28800, "1 day": 86400, "7 days": 604800, "30 days": 2592000}
-_CLOSE_UP = 8  # interruptions
+_CROWDED = 30  # interruptions
 
 
 def plot_progress(study: Study, ax: Axes | None) -> Axes:
@@ -52,15 +53,28 @@ def plot_progress(study: Study, ax: Axes | None) -> Axes:
     _name_axes(ax, "wall time", "tokens" if campaign.step_tokens else f"training kept, {unit}")
     style.legend(ax, entries)
 
-    # Hundreds of rollbacks look like a straight line, so show a few of them from close by.
-    start = curves[0][: 3 * _CLOSE_UP + 2] * scale
-    if first.interruptions.total() > 4 * _CLOSE_UP and start[:, 1].any():
-        inset = ax.inset_axes((0.04, 0.58, 0.32, 0.34), xticks=[], yticks=[])
-        inset.plot(*start.T, color=_LINE, linewidth=1.1)
-        span = format_time(start[-1, 0] * unit_s)
-        inset.set_title(f"its first {span}", fontsize=style.SMALL_PT, color=MUTED, pad=3)
-        inset.spines[:].set_color(RULE)
+    if first.interruptions.total() > _CROWDED:
+        _close_up(ax, curves[0])
     return ax
+
+
+def _close_up(ax: Axes, curve: Floats) -> None:
+    """Hundreds of rollbacks look like a straight line, so show one from close by."""
+    time_s, work_s = curve.T
+    drop = int(np.argmin(np.diff(work_s[:_CROWDED])))
+    regained = np.flatnonzero(work_s[drop:] > work_s[drop])
+    if not len(regained):
+        return
+    outage_s = time_s[drop + regained[0] - 1] - time_s[drop] + work_s[drop] - work_s[drop + 1]
+    span_s = np.clip(time_s[drop] + outage_s * np.array([-2, 3]), 0, time_s[-1])
+    if span_s[0] < span_s[1]:
+        inset = ax.inset_axes((0.04, 0.58, 0.3, 0.34), xticks=[], yticks=[], xlim=tuple(span_s))
+        inset.plot(time_s, work_s, color=_LINE, linewidth=1.3)
+        low_s, high_s = np.interp(span_s, time_s, work_s)
+        inset.set_ylim(min(low_s, work_s[drop + 1]), max(high_s, work_s[drop]) + 0.1 * outage_s)
+        title = f"{format_time(span_s[1] - span_s[0])} from close by"
+        inset.set_title(title, fontsize=style.SMALL_PT, color=MUTED, pad=3)
+        inset.spines[:].set_color(RULE)
 
 
 def plot_interval(study: Study, curve: Curve, ax: Axes | None) -> Axes:

@@ -11,6 +11,7 @@ from simulator.engine.inputs import NS
 from simulator.outcome.outcome import Outcome, usable_bytes
 from simulator.scenario.units import format_bytes
 from simulator.views import style
+from simulator.views.marks import fault_note, mark_faults
 from simulator.views.palette import INK, LIMIT, MEMORY, RULE
 from simulator.views.series import thinned
 from simulator.views.spans import Window, whole_run
@@ -24,7 +25,8 @@ def plot_memory(outcome: Outcome, ax: Axes | None, rank: int, time_s: Window | N
     window = time_s or whole_run(outcome)
     curve, usable = outcome.memory(rank), usable_bytes(outcome.figures(rank))
     peak, peak_s = sum(curve.peak), curve.time_ns[curve.peak_index] / NS
-    style.dress(ax, f"{outcome.name}: memory of rank {rank}", _verdict(peak, usable), window)
+    note = f"It peaks at {format_bytes(peak)}." if outcome.abort else _verdict(peak, usable)
+    style.dress(ax, f"{outcome.name}: memory of rank {rank}", note + fault_note(outcome), window)
 
     times_s, held = thinned(curve, window, _SLOTS)
     entries: list[tuple[Artist, str]] = []
@@ -51,7 +53,7 @@ def plot_memory(outcome: Outcome, ax: Axes | None, rank: int, time_s: Window | N
     if not peak:
         ax.set_yticks([0])
     ax.grid(axis="y", color=RULE, linewidth=0.6)
-    style.legend(ax, entries)
+    style.legend(ax, entries + mark_faults(ax, outcome, window))
     return ax
 
 

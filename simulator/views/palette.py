@@ -36,6 +36,7 @@ TIERS: Mapping[str, str] = {
 }
 OTHER_TIERS = ("#009e73", "#e69f00", "#9467e0", "#cc79a7", "#999933")
 LIMIT = "#d55e00"
+FAULT = "#cc1111"
 
 _PALEST = 0.55  # the share of white in a rank's last chunk
 

@@ -1,5 +1,6 @@
 """A rank's ops as arrays of spans, each with what a reader wants to know of it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cache
 from typing import Any
@@ -11,6 +12,7 @@ from schedules.ops import Block, Compute, Op, Transfer
 from schedules.pipelines.actions import Action, Pair, Step
 from simulator.engine.inputs import NS
 from simulator.engine.scripts import Script
+from simulator.engine.tracks import Track
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.timeline import Timeline, label_of
 from simulator.views.palette import KINDS
@@ -18,6 +20,7 @@ from topologies.network import Floats, Ints
 
 Window = tuple[float, float]  # in seconds
 
+_PAST_THE_STALL = 1.25
 KIND_NAMES = tuple(KINDS)
 PHASES = {"F": "forward", "B": "backward", "I": "input gradient", "W": "weight gradient"}
 
@@ -47,8 +50,32 @@ class Spans:
         return Spans(**(columns | arrays))
 
 
-def whole_run(outcome: Outcome) -> Window:
-    return 0.0, outcome.record.end_ns / NS or 1.0
+def whole_run(outcome: Outcome, ranks: Sequence[int] = ()) -> Window:
+    """Without most of the timeout before an abort, in which these ranks (or all) do nothing."""
+    end_ns: float = outcome.record.end_ns
+    if abort := outcome.record.abort:
+        tops = [outcome.figures(rank).track for rank in ranks] or outcome.record.tracks
+        tracks = [t for top in tops for t in (top, *_unfinished_blocks(top))]
+        last_ns = max(abort.began_ns, *(max(t.posted + t.end, default=0) for t in tracks))
+        end_ns = min(end_ns, _PAST_THE_STALL * (last_ns or (outcome.healthy_step_s or 1) * NS))
+    return 0.0, end_ns / NS or 1.0
+
+
+def _unfinished_blocks(track: Track) -> list[Track]:
+    return [inner for inner, _ in track.inner.values() if inner.left]
+
+
+def stuck_since_s(outcome: Outcome, rank: int) -> float | None:
+    """When its GPU died, or last computed before an abort. None if it finished."""
+    track = outcome.figures(rank).track
+    if not track.left:
+        return None
+    if track.rank.died_ns is not None:
+        return track.rank.died_ns / NS
+    timeline = outcome.timeline(rank)
+    computes = np.array([isinstance(op, Compute) for op in timeline.ops], bool)[timeline.op]
+    began_ns = outcome.abort.began_ns if outcome.abort else 0
+    return float(timeline.end_ns[computes].max(initial=began_ns)) / NS
 
 
 def spans_of(outcome: Outcome, rank: int, window: Window) -> Spans:

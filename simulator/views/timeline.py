@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.backend_bases import RendererBase
 from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.colors import to_rgba
-from matplotlib.patches import Patch
+from matplotlib.patches import Patch, Rectangle
 from matplotlib.text import Text
 
 from schedules.ops import AXES, MAIN
@@ -18,9 +18,11 @@ from simulator.outcome.outcome import Outcome
 from simulator.views import style
 from simulator.views.bars import Bar
 from simulator.views.chart import Chart, chart_of
-from simulator.views.palette import IDLE, INK, KINDS, MUTED, RULE, colour_of, ink_on
-from simulator.views.spans import Window
-from simulator.views.words import printable
+from simulator.views.jobs import chart_of_jobs
+from simulator.views.marks import fault_note, mark_faults
+from simulator.views.palette import FAULT, IDLE, INK, KINDS, MUTED, RULE, colour_of, ink_on
+from simulator.views.spans import Window, stuck_since_s
+from simulator.views.words import printable, title_of
 from topologies.network import Floats
 
 _WIDTH_IN, _PLOT_WIDTH_IN, _MARGINS_IN = 13.0, 10.5, 0.95
@@ -34,7 +36,10 @@ def plot_timeline(
     outcome: Outcome, ax: Axes | None, ranks: Sequence[int], time_s: Window | None
 ) -> Axes:
     pixels = (style.width_in(ax) if ax else _PLOT_WIDTH_IN) * style.DPI
-    chart = chart_of(outcome, ranks, time_s, pixels)
+    if outcome.neighbours and not ranks:
+        chart, title = chart_of_jobs(outcome, time_s, pixels), title_of(outcome)
+    else:
+        chart, title = chart_of(outcome, ranks, time_s, pixels), outcome.name
     tops, heights = _places(chart)
     depth = tops[-1] + heights[-1] + _RANK_GAP / 2
     if ax is None:
@@ -42,15 +47,29 @@ def plot_timeline(
         ax = style.new_axes(
             _WIDTH_IN, min(max(depth * _ROW_IN, _LEAST_PLOT_IN), most_in, 100) + _MARGINS_IN
         )
-    style.dress(ax, outcome.name, " ".join(chart.notes), chart.window)
+    style.dress(ax, title, " ".join(chart.notes) + fault_note(outcome), chart.window)
     ax.set_ylim(depth, 0)
     _draw_bars(ax, chart, tops, heights, (chart.window[1] - chart.window[0]) / pixels)
     for row, top, height in zip(chart.rows, tops, heights):
         for text, box in row.drawing.captions:
             ax.add_artist(_Caption(text, box, top, height))
     _name_rows(ax, chart, tops, heights, depth)
-    style.legend(ax, _legend(chart))
+    stuck = _draw_stuck(ax, outcome, chart, tops)
+    style.legend(ax, [*_legend(chart), *stuck, *mark_faults(ax, outcome, chart.window)])
     return ax
+
+
+def _draw_stuck(ax: Axes, outcome: Outcome, chart: Chart, tops: Floats) -> list[tuple[Artist, str]]:
+    """Hatch each rank from its last work to the abort, which shows the stall spreading."""
+    entries: dict[str, Artist] = {}
+    for row, top in zip(chart.rows, tops):
+        since_s = stuck_since_s(outcome.jobs[row.job], row.rank) if row.stream == MAIN else None
+        if since_s is not None and since_s < chart.window[1]:
+            dead = outcome.jobs[row.job].figures(row.rank).track.rank.died_ns is not None
+            box = Rectangle((since_s, top), chart.window[1] - since_s, 1, linewidth=0, zorder=2.2)
+            box.set(facecolor=FAULT if dead else "white", edgecolor=FAULT, hatch="///", gid="stuck")
+            entries["dead" if dead else "stalled"] = ax.add_artist(box)
+    return [(box, name) for name, box in entries.items()]
 
 
 def _places(chart: Chart) -> tuple[Floats, Floats]:
@@ -137,6 +156,8 @@ def _name_rows(ax: Axes, chart: Chart, tops: Floats, heights: Floats, depth: flo
     ax.set_yticks([y for _, y, _ in named], titles, parse_math=False)
     for label, (row, _, size_pt) in zip(ax.get_yticklabels(), named):
         label.set(fontsize=size_pt, color=INK if row.stream == MAIN else MUTED)
+        if row.faulty:
+            label.set(color=FAULT, fontweight="bold")
 
 
 def _legend(chart: Chart) -> list[tuple[Artist, str]]:

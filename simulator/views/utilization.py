@@ -11,9 +11,11 @@ from matplotlib.ticker import PercentFormatter
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.units import format_time
 from simulator.views import style
+from simulator.views.marks import fault_note, mark_faults
 from simulator.views.palette import OTHER_TIERS, RULE, TIERS
 from simulator.views.series import busiest_links, computing_share
 from simulator.views.spans import Window, whole_run
+from simulator.views.words import title_of
 
 _SLOTS = 200
 _COMPUTING = "#d3e8f5"
@@ -29,7 +31,7 @@ def plot_utilization(outcome: Outcome, ax: Axes | None, time_s: Window | None) -
     note = f"GPUs compute {computing.mean():.0%} of the time. Means over {slot}."
     if tiers:
         note += " A line is the load on a tier's busiest link."
-    style.dress(ax, f"{outcome.name}: utilization", note, window)
+    style.dress(ax, f"{title_of(outcome)}: utilization", note + fault_note(outcome), window)
     area = ax.stairs(computing, edges_s, fill=True, color=_COMPUTING, linewidth=0)
     entries: list[tuple[Artist, str]] = [(area, "GPUs computing")]
     spare = cycle(OTHER_TIERS)
@@ -44,5 +46,5 @@ def plot_utilization(outcome: Outcome, ax: Axes | None, time_s: Window | None) -
     ax.set_ylim(0, 1.03)
     ax.yaxis.set_major_formatter(PercentFormatter(1))
     ax.grid(axis="y", color=RULE, linewidth=0.6)
-    style.legend(ax, entries)
+    style.legend(ax, entries + mark_faults(ax, outcome, window))
     return ax

@@ -70,6 +70,9 @@ def components_of(setup: Setup, network: Network) -> Components:
             for leaf in set(network.neighbours(nic, "switch")).difference(inside):
                 served["switch"][leaf].add(node)
 
+    if len(served["node"]) == 1:
+        served["switch"].clear()  # its traffic never reaches one
+
     # The nodes that hold each part of the model, found by any one of them.
     nodes = np.array([node_of[gpu] for gpu in setup.gpus])
     mesh = setup.job.mesh

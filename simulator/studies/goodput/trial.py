@@ -109,14 +109,12 @@ class _Job:
         trial, best_s, fruitless = self.trial, 0.0, 0
         try:
             self._mark()
-            incident = yield from self._train()
+            failure = None  # one that strikes while it loads
             while fruitless < MAX_FRUITLESS:
-                yield from self._recover(incident)
+                yield from self._recover(failure or (yield from self._train()))
                 fruitless = 0 if trial.work_s > best_s else fruitless + 1
                 best_s = max(best_s, trial.work_s)
-                incident = (yield from self._expose("load", self._campaign.costs.load_s)) or (
-                    yield from self._train()
-                )
+                failure = yield from self._expose("load", self._campaign.costs.load_s)
             trial.status = "no_progress"
         except _EndedError:
             if self._corruption.incident:
