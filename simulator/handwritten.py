@@ -1,7 +1,7 @@
 """Programs written with `simulator.ops`, checked and turned into a workload."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,9 @@ import numpy as np
 from schedules.ops import Compute, Issue, Program, Transfer, Workload
 from simulator.errors import refuse
 from simulator.ops import Op
-from simulator.scenario.units import format_bytes, shown
+from simulator.scenario.units import MAX_TIME_S, format_bytes, format_time, shown
 
-Programs = Sequence[Iterable[Op]] | Mapping[int, Iterable[Op]]
+Programs = Iterable[Iterable[Op]] | Mapping[int, Iterable[Op]]
 
 
 def workload_of(programs: Programs, gpus: int) -> Workload:
@@ -30,6 +30,7 @@ def workload_of(programs: Programs, gpus: int) -> Workload:
                 role = roles[rank, op] = f"{'pair' if paired else 'group'} {number}"
                 groups[role] = members
                 posted[role][rank].append(op)
+    _check_orders(groups, posted)
     for role, members in groups.items():
         _check_match(members, posted[role])
 
@@ -58,8 +59,10 @@ def workload_of(programs: Programs, gpus: int) -> Workload:
     return Workload(tuple(built), np.arange(len(built)), arrays)
 
 
-def _by_rank(programs: Programs, gpus: int) -> dict[int, list[Op]]:
+def _by_rank(programs: Any, gpus: int) -> dict[int, list[Op]]:
     fix = "give a list of ops for each rank, made with simulator.ops"
+    if isinstance(programs, Iterator):
+        programs = list(programs)
     if not isinstance(programs, Mapping | list | tuple) or not programs:
         raise refuse("programs", f"expected programs, not {shown(programs)}", fix)
     written: dict[int, list[Any]] = {}
@@ -69,6 +72,10 @@ def _by_rank(programs: Programs, gpus: int) -> dict[int, list[Op]]:
         written[int(rank)] = ops = list(program) if isinstance(program, Iterable) else [None]
         if not all(isinstance(op, Op) for op in ops):
             raise refuse(f"rank {rank}", "its program is not a list of ops", fix)
+    computes = (op for ops in written.values() for op in ops if op.kind == "compute")
+    if sum(op.amount for op in computes) > MAX_TIME_S:
+        fix = "check the units: a bare number is in seconds"
+        raise refuse("programs", f"compute for over {format_time(MAX_TIME_S)}", fix)
     return written
 
 
@@ -83,6 +90,19 @@ def _members(op: Op, rank: int, everyone: tuple[int, ...], gpus: int) -> tuple[i
         fix = f"name distinct ranks from 0 to {gpus - 1}; a collective includes its own"
         raise refuse(f"rank {rank}", f"{op.name} is among ranks {shown(members)}", fix)
     return members
+
+
+def _check_orders(
+    groups: Mapping[str, tuple[int, ...]], posted: Mapping[str, Mapping[int, list[Op]]]
+) -> None:
+    """The order of a group is its ring and its root, so [0, 1] does not meet [1, 0]."""
+    unmet: dict[frozenset[int], tuple[int, ...]] = {}
+    for role, members in groups.items():
+        if role.startswith("group") and len(posted[role]) < len(members):
+            other = unmet.setdefault(frozenset(members), members)
+            if other != members:
+                cause = f"one group is given as {shown(other)} and as {shown(members)}"
+                raise refuse("programs", cause, "list its ranks in the same order on every rank")
 
 
 def _check_match(members: tuple[int, ...], posted: Mapping[int, list[Op]]) -> None:

@@ -13,6 +13,28 @@ from simulator.scenario.units import shown
 
 T = TypeVar("T")
 
+# What frameworks and papers call our keys, where the nearest spelling would mislead.
+_SYNONYMS = {
+    r"expert.*(tensor|tp).*|etp": "parallel.expert_tp",
+    r"tensor.*|tpsize": "parallel.tp",
+    r"(virtual.*|vpp|chunks)": "parallel.virtual_stages",
+    r"pipeline.*parallel.*|pipeline|ppsize": "parallel.pp",
+    r"contextparallel.*|cpsize": "parallel.cp",
+    r"expert.*parallel.*|epsize": "parallel.ep",
+    r"dataparallel.*|dpsize": "parallel.dp",
+    r"fsdp|zerostage": "parallel.zero",
+    r"globalbatch.*|batchsize|gbs": "batch.global",
+    r"(activation|gradient)checkpointing": "training.recompute",
+    r"(num|n)?gpus|numnodes|nodes|worldsize": "cluster.gpus",
+}
+
+
+_UNITS: Mapping[object, tuple[str, str]] = {
+    units.size_bytes: ("bytes", "25MB or 80GiB"),
+    units.bytes_per_s: ("bytes a second", "400Gb/s or 50GB/s"),
+    units.flops: ("FLOP/s", "989 TFLOP/s"),
+}
+
 
 class Section(BaseModel):
     # A dotted key is allowed anywhere, so the JSON Schema lets those through.
@@ -51,6 +73,10 @@ class Reads:
 def ranged(parse: Callable[[Any], float], least: float, most: float, kind: str = "number") -> Reads:
     def read(value: Any) -> float:
         quantity = parse(value)
+        if 0 < quantity < least and parse in _UNITS and isinstance(value, int | float):
+            unit, example = _UNITS[parse]
+            cause = f"{value} is too small: a bare number is in {unit}"
+            raise refuse("", cause, f"add a unit, as in {example}")
         if quantity < least:
             floor = "above zero" if quantity <= 0 < least < 1 else f"at least {least:g}"
             raise refuse("", f"{shown(value)} is too small", f"make it {floor}")
@@ -70,7 +96,16 @@ def choose(value: Any, names: Iterable[str], aliases: Mapping[str, str] | None =
     known = {squashed(name): name for name in names}
     if match := (known | dict(aliases or {})).get(squashed(value)):
         return match
-    raise refuse("", f"{shown(value)} is not known", suggest(str(value), known.values()))
+    raise refuse("", f"{shown(value)} is not known", nearest_name(value, known.values()))
+
+
+def nearest_name(value: object, names: Iterable[str]) -> str:
+    """As a fix. A name that ends alike wins: `h100` means `dgx-h100`, not `h800`."""
+    given, known = squashed(value), list(names)
+    for name in known if len(given) > 3 else ():
+        if squashed(name).endswith(given) or (len(name) > 3 and given.endswith(squashed(name))):
+            return f"did you mean {name}?"
+    return suggest(str(value), known)
 
 
 def argument(name: str, parse: Callable[[Any], T], value: Any) -> T:
@@ -102,7 +137,9 @@ def _text(value: Any) -> str:
 
 
 def _listed(value: Any) -> Any:
-    """One item stands for a list of it, and so does text with commas."""
+    """One item stands for a list of it, and so does text with commas. `none` is empty."""
+    if value is False or (isinstance(value, str) and value.strip().lower() == "none"):
+        return []
     if isinstance(value, str):
         return [item for item in re.split(r"[,;\s]+", value.strip("[] ")) if item]
     return value if isinstance(value, list) else [value]
@@ -132,7 +169,7 @@ Factor = Annotated[float, ranged(units.number, 1, 1e6)]
 Time = Annotated[float, ranged(units.seconds, 0, 1e9)]
 Duration = Annotated[float, ranged(units.seconds, 1e-9, 1e9)]
 Size = Annotated[float, ranged(units.size_bytes, 0, 1e15)]
-Capacity = Annotated[float, ranged(units.size_bytes, 1, 1e15)]
+Capacity = Annotated[float, ranged(units.size_bytes, 1e3, 1e15)]
 Bandwidth = Annotated[float, ranged(units.bytes_per_s, 1e3, 1e18)]
 Flops = Annotated[float, ranged(units.flops, 1e6, 1e21)]
 
@@ -173,10 +210,10 @@ def _problem(root: type[Section], data: Any, error: Any, prefix: str) -> Problem
         return Problem(dotted, "unknown key", _nearest_key(root, path))
     if error["type"] == "missing":
         return Problem(dotted, "is missing", "add it")
+    if error["type"] != "model_type":
+        return Problem(dotted, error["msg"], "see `clustersim schema`")
     cause = f"should be a table of keys, not {shown(error['input'])}"
-    return Problem(
-        dotted, cause if error["type"] == "model_type" else error["msg"], "see `clustersim schema`"
-    )
+    return Problem(dotted, cause, f"its keys are {', '.join(_keys_under(root, path))}")
 
 
 def section_in(annotation: Any) -> type[Section] | None:
@@ -196,10 +233,14 @@ def all_keys(section: type[Section], prefix: str = "") -> dict[str, Any]:
     return keys
 
 
+def _keys_under(root: type[Section], path: list[str]) -> list[str]:
+    parent = ".".join(part for part in path if not part.isdecimal())
+    return [k.rpartition(".")[2] for k in all_keys(root) if k.rpartition(".")[0] == parent]
+
+
 def _nearest_key(root: type[Section], path: list[str]) -> str:
-    *parents, name = [part for part in path[:-1] if not part.isdecimal()] + path[-1:]
-    prefix = "".join(f"{parent}." for parent in parents)
-    keys = all_keys(root)
-    siblings = [k.removeprefix(prefix) for k in keys if k.rpartition(".")[0] == prefix[:-1]]
-    elsewhere = [k for k in keys if k.endswith(f".{name}") or k == name]
+    name, keys, siblings = path[-1], all_keys(root), _keys_under(root, path[:-1])
+    meant = [k for other, k in _SYNONYMS.items() if re.fullmatch(other, squashed(name))]
+    elsewhere = [k for k in meant if k in keys]
+    elsewhere += [k for k in keys if k.endswith(f".{name}") or k == name]
     return f"did you mean {elsewhere[0]}?" if elsewhere else suggest(name, siblings)

@@ -8,9 +8,9 @@ from typing import Any
 from schedules.huggingface import ConfigError, from_config
 from schedules.models import ExpertRouting, Latent, LayerProfile, Model, Profiled, Transformer
 from schedules.presets import presets
-from simulator.errors import Problem, ScenarioError, refuse, suggest
+from simulator.errors import Problem, ScenarioError, refuse
 from simulator.scenario import schema
-from simulator.scenario.fields import squashed, validated
+from simulator.scenario.fields import nearest_name, squashed, validated
 from simulator.scenario.files import read_text
 from simulator.scenario.source import Source
 
@@ -41,11 +41,9 @@ def _named(name: str, source: Source) -> Transformer:
         return known[squashed(name)]
     path = source.file("model.preset", name)
     if not os.path.exists(path):
-        fix = (
-            "check the path"
-            if name.endswith(".json") or os.sep in name
-            else suggest(name, presets())
-        )
+        fix = nearest_name(name, presets())
+        if name.endswith(".json") or os.sep in name:
+            fix = "check the path; a Hugging Face model needs its config.json on disk"
         raise refuse("model", f"{name!r} is neither a preset nor a file", fix)
     path = path / "config.json" if path.is_dir() else path
     try:

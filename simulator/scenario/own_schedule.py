@@ -1,7 +1,7 @@
 """A user's own schedule, from a function or from PyTorch's CSV, checked before it runs."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from operator import index
 from pathlib import Path
 from typing import Any
@@ -21,14 +21,23 @@ _NOTATION = "write stage, F, B, I or W, and microbatch, as in 0F3; or (0F3;3B1)O
 
 def from_function(schedule: Schedule, ranks: int, microbatches: int, chunks: int) -> Orders:
     try:
-        given = schedule(ranks, microbatches, chunks)
-        orders = [[_step(item) for item in order if item is not None] for order in given]
+        given: Any = schedule(ranks, microbatches, chunks)
+        if isinstance(given, Mapping):
+            given = [given[rank] for rank in sorted(given)]
+        orders = list(map(_order, given))
     except ScheduleError as error:
         raise refuse(KEY, str(error), f"use simulator.actions, or {_NOTATION}") from None
     except Exception as error:
         fix = "it should take (ranks, microbatches, chunks), and return a list of actions a rank"
         raise refuse(KEY, f"the function failed with {error!r}", fix) from error
     return _checked(orders, ranks, microbatches, "")
+
+
+def _order(given: Any) -> list[Step]:
+    if isinstance(given, Action | Pair):
+        raise TypeError(f"{given} stands where a rank's list of actions should")
+    items = _cells(given) if isinstance(given, str) else given
+    return [_step(item) for item in items if item is not None]
 
 
 def _step(item: Any) -> Step:
@@ -45,9 +54,11 @@ def from_csv(path: Path, ranks: int, microbatches: int, warnings: list[Problem])
     orders: list[list[Step]] = []
     skipped = False
     for number, line in enumerate(read_text(path, _MAX_BYTES).split("\n"), start=1):
-        cells = _cells(line)
+        cells = [] if line.lstrip().startswith(("#", "```")) else _cells(line)
         if not orders and not any(re.match(r"\(?\d+[A-Za-z]", cell) for cell in cells):
             continue  # a title, a header or a blank row
+        if cells and re.fullmatch(rf"(rank[ _]?)?{len(orders)}:?", cells[0], re.I):
+            del cells[0]  # the row's label, as spreadsheets and pandas add
         skipped |= any(map(is_communication, cells))
         try:
             order = [parse_step(cell) for cell in cells if not is_communication(cell)]
@@ -65,8 +76,9 @@ def from_csv(path: Path, ranks: int, microbatches: int, warnings: list[Problem])
 
 
 def _cells(line: str) -> list[str]:
-    """Split at commas, tabs, bars, and semicolons other than a pair's."""
-    cells: Iterable[str] = re.split(r"[,\t|]|;(?![^(;,]{1,40}\))", line)
+    """Split at commas, tabs, bars, spaces between actions, and semicolons other than a pair's."""
+    between = r"(?:(?<=\d)|(?<=_B)) +(?=[\d(])"
+    cells: Iterable[str] = re.split(rf"[,\t|]|{between}|;(?![^(;,]{{1,40}}\))", line)
     return [text for cell in cells if (text := cell.strip().strip("\"'").strip())]
 
 

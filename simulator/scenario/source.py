@@ -65,6 +65,9 @@ def find(name: str | os.PathLike[str]) -> Path:
     text = os.fspath(name)
     if os.path.exists(text) and not os.path.isdir(text):
         return Path(text)
+    if "\n" in text.strip():
+        fix = "save it and give the path, or give a mapping"
+        raise refuse("", "a scenario's text was given in place of its name", fix)
     known = shipped()
     if text.lower() not in known:
         cause = "is neither a file nor a shipped scenario"
@@ -92,6 +95,9 @@ def load(scenario: Given, overrides: Overrides = None) -> Source:
             raise refuse("", cause, "start from `clustersim show gpt3-175b`")
         if not isinstance(overrides or {}, Mapping):
             raise refuse("", "overrides should be a mapping", 'write {"parallel.tp": 8}')
+        if "step_time_s" in data and isinstance(data.get("scenario"), Mapping):  # a saved summary
+            data = data["scenario"]
+            source.places = {k.removeprefix("scenario."): v for k, v in source.places.items()}
         source.data = _nested(data, "", 0)
         for key, value in _leaves(overrides or {}, ""):
             source.places = {k: v for k, v in source.places.items() if not k.startswith(f"{key}.")}

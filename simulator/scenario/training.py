@@ -9,6 +9,7 @@ from schedules.models import Model, Profiled, Transformer
 from simulator.errors import Problem, refuse
 from simulator.scenario import schema
 from simulator.scenario.layout import check_layout, resolve_mesh
+from simulator.scenario.units import MAX_TIME_S, format_time
 from topologies.gpus import Gpu
 
 
@@ -17,6 +18,8 @@ def resolve_job(section: schema.Job, model: Model, gpu: Gpu, gpus: int, seed: in
     mesh = resolve_mesh(parallel, gpus)
     sequence_parallel = mesh.tp > 1 and parallel.sequence_parallel is not False
     check_layout(section, model, mesh, sequence_parallel)
+    microbatches = (batch.global_ or 0) // (mesh.dp * batch.micro)
+    _check_length(model, microbatches)
     if training.precision == "fp8" and gpu.kernels and not gpu.has_fp8:
         raise refuse("training.precision", f"the {gpu.name} has no fp8", "use bf16")
     framework = FRAMEWORKS[training.framework]
@@ -33,7 +36,7 @@ def resolve_job(section: schema.Job, model: Model, gpu: Gpu, gpus: int, seed: in
         model,
         mesh,
         batch.micro,
-        (batch.global_ or 0) // (mesh.dp * batch.micro),
+        microbatches,
         batch.seq_len or 0,
         framework,
         zero=parallel.zero,
@@ -60,14 +63,16 @@ def resolve_job(section: schema.Job, model: Model, gpu: Gpu, gpus: int, seed: in
 
 
 def idle_keys(section: schema.Job, job: Job) -> Iterator[Problem]:
-    """Warnings for keys that are set but can do nothing in this job."""
+    """Warnings for keys that are set but can do nothing in this job, or less than it seems."""
     mesh, model = job.mesh, job.model
     dense = isinstance(model, Transformer) and not model.experts
     latent = isinstance(model, Transformer) and model.mla is not None
     expert_keys = "model.top_k model.expert_ffn_hidden model.shared_experts model.routing"
+    windowless = isinstance(model, Transformer) and not model.sliding_window
     rules = (
         (isinstance(model, Profiled), "on a profiled model", "training.attention training.dropout"),
-        (dense, "without model.experts", expert_keys),
+        (dense, "without model.experts", f"{expert_keys} model.dense_layers"),
+        (windowless, "without model.sliding_window", "model.full_attention_layers"),
         (mesh.tp == 1, "without tp", "parallel.sequence_parallel"),
         (not job.sequence_parallel, "without sequence parallelism", "training.overlap.tp"),
         (mesh.cp == 1, "without cp", "parallel.cp_style"),
@@ -96,6 +101,37 @@ def idle_keys(section: schema.Job, job: Job) -> Iterator[Problem]:
         )
     if "mla" in job.recompute_modules and not latent:
         yield Problem("training.recompute_modules", "mla has no effect without model.mla")
+    for key in ("model.dense_layers", "model.full_attention_layers"):
+        if (
+            isinstance(listed := _given(section, key), list)
+            and max(listed, default=0) >= model.layers
+        ):
+            cause = f"there is no layer {max(listed)}"
+            yield Problem(key, cause, f"count from 0 to {model.layers - 1}")
+    yield from _repeated_kv_heads(job)
+
+
+def _repeated_kv_heads(job: Job) -> Iterator[Problem]:
+    model, mesh = job.model, job.mesh
+    if isinstance(model, Transformer) and not model.mla and job.cp_style == "ulysses":
+        local = max(model.kv_heads // mesh.tp, 1)
+        if local % mesh.cp:
+            cause = (
+                f"{mesh.cp} does not divide a rank's key-value heads ({local}). Ulysses would"
+                " repeat them, and that traffic and memory are not counted"
+            )
+            yield Problem("parallel.cp", cause, f"use a divisor of {local}, or cp_style: ring")
+
+
+def _check_length(model: Model, microbatches: int) -> None:
+    if isinstance(model, Profiled):
+        total_s = sum(
+            max(p.forward_s + p.backward_input_s + p.backward_weight_s, p.paired_s or 0)
+            for p in model.profiles
+        )
+        if total_s * microbatches > MAX_TIME_S:
+            cause = f"makes a step of {format_time(total_s * microbatches)} of computing"
+            raise refuse("model.profile", cause, "check the units: a bare number is in seconds")
 
 
 def _given(section: Any, key: str) -> Any:

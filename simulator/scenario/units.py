@@ -6,6 +6,8 @@ from math import isfinite
 
 from simulator.errors import refuse
 
+MAX_TIME_S = 1e9  # the clock counts nanoseconds in 64 bits
+
 _NUMBER = re.compile(
     r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)\s*(.*)", re.ASCII | re.S
 )
@@ -66,7 +68,7 @@ def flops(value: object) -> float:
 
 
 def whole(value: object) -> int:
-    count = _scaled(value, {"": 1.0}, "a whole number", "8192")
+    count = _scaled(value, {"": 1.0}, "a whole number", "2 or 8192, in plain digits")
     if count != round(count):
         raise refuse("", f"{shown(value)} is not a whole number", "round it")
     return round(count)

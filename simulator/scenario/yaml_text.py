@@ -1,5 +1,6 @@
 """YAML or JSON text as plain data, with the line of every key."""
 
+import re
 import warnings
 from typing import Any
 
@@ -25,11 +26,7 @@ def parse(text: str, name: str) -> tuple[Any, dict[str, int]]:
     except (YAMLError, ValueError, AssertionError) as error:
         mark = getattr(error, "problem_mark", None)
         cause = str(getattr(error, "problem", None) or str(error).partition("\n")[0])
-        fix = (
-            "indent with spaces"
-            if "'\\t'" in cause
-            else "check the indentation, brackets and colons"
-        )
+        fix = _fix(text, cause)
         where = f"{name}:{mark.line + 1}" if mark else name
         raise ScenarioError(Problem("", f"is not valid YAML: {cause}", fix, where)) from None
     reader = _Reader(name)
@@ -37,6 +34,16 @@ def parse(text: str, name: str) -> tuple[Any, dict[str, int]]:
     if reader.problems:
         raise ScenarioError(*reader.problems)
     return data, reader.lines
+
+
+def _fix(text: str, cause: str) -> str:
+    if re.search(r"^\s*```", text, re.M):
+        return "remove the ``` lines"
+    if re.search(r"(^|\s)(//|/\*)", text):
+        return "start comments with #"
+    return (
+        "indent with spaces" if "'\\t'" in cause else "check the indentation, brackets and colons"
+    )
 
 
 class _Reader:
@@ -83,6 +90,8 @@ def _scalar(node: ScalarNode) -> Any:
         return None
     if kind == "bool":
         return text.lower() in ("true", "yes", "y", "on")
+    if kind == "str":  # JSON escapes a character beyond U+FFFF as two, which YAML leaves apart
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     try:
         return {"int": int, "float": float}.get(kind, str)(text)
     except ValueError:
