@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from simulator.cli import accuracy, catalogue, goodput, network, run
+from simulator.cli import accuracy, catalogue, export, goodput, network, run
 from simulator.cli.common import exiting_cleanly
 
 COMMANDS: Mapping[str, Callable[..., None]] = {
@@ -18,6 +18,7 @@ COMMANDS: Mapping[str, Callable[..., None]] = {
     "topology": network.topology,
     "validate": accuracy.validate,
     "calibrate": accuracy.calibrate,
+    "export": export.export,
     "list": catalogue.list_known,
     "show": catalogue.show,
     "schema": catalogue.schema,

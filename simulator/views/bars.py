@@ -16,6 +16,8 @@ Captions = Literal["microbatch", "layer", "name"]
 _GAP_PIXELS = 2  # a shorter wait does not break a pass in two
 _CAPTION_PIXELS, _LETTER_PIXELS = 7, 9
 SHORT_NAMES = {"all-gather": "AG", "reduce-scatter": "RS", "all-reduce": "AR", "all-to-all": "A2A"}
+_EXCHANGES = {"dispatch": "D", "combine": "C", "dispatch gradient": "∇D", "combine gradient": "∇C"}
+SHORT_NAMES |= _EXCHANGES
 _SLOT_PIXELS = 6  # of a row of transfers too many to draw one by one
 _LEAST_HEIGHT = 0.15  # so that a little traffic does not look like none
 _SHADED = [KIND_NAMES.index(kind) for kind in PHASES.values()]
@@ -123,6 +125,8 @@ def transfers(spans: Spans, window: Window, pixel_s: float, by: Captions) -> Dra
             text = _text(spans, index, "microbatch") if numbered else ""
             cramped = bar.end_s - bar.start_s < len(op.name) * _LETTER_PIXELS * pixel_s
             name = SHORT_NAMES.get(op.name, op.name) if cramped else op.name
+            if by == "microbatch" and op.name in _EXCHANGES:  # to tell whose compute hides it
+                text = f"{_EXCHANGES[op.name]} {_text(spans, index, by)}"
             if bar.end_s - bar.start_s >= len(text or name) * _CAPTION_PIXELS * pixel_s:
                 captions.append(Caption(text or name, bar))
     return Drawing(bars, captions, stacked=bool(crowded), parted=not crowded)

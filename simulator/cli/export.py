@@ -1,0 +1,20 @@
+"""`clustersim export`."""
+
+import sys
+
+from simulator.cli.common import ScenarioName, Settings, note
+
+
+def export(scenario: ScenarioName, settings: Settings = None) -> None:
+    """Print a scenario's pipeline schedule as PyTorch's CSV."""
+    from simulator.scenario.pipeline import exported
+    from simulator.scenario.setup import prepare
+    from simulator.scenario.source import parse_settings
+
+    setup = prepare(scenario, parse_settings(settings or ()))
+    with setup.source.locating():
+        sys.stdout.write(exported(setup.pipeline))
+    for warning in setup.warnings:
+        note(f"warning: {warning}")
+    if setup.neighbours:
+        note("warning: jobs: this is the first job's schedule")
