@@ -53,8 +53,9 @@ PRIORS: Mapping[tuple[str, str], tuple[float, float]] = {
     ("", "FLASH_HALF_WIDTH"): (20, 0.5),
     ("", "LAUNCHES_PER_TRANSFER"): (3, 0.5),
 }
-# Families count alike, but for a noisy one, an unusually slow stack, and fast-changing MoE stacks.
-WEIGHTS = {"ultrascale": 0.0, "simumax-b200": 0.0, "nemo-moe": 0.16}
+# Families count alike, but for the best documented one, a noisy one, an unusually slow stack, and
+# fast-changing MoE stacks.
+WEIGHTS = {"megatron-2022": 2.56, "ultrascale": 0.0, "simumax-b200": 0.0, "nemo-moe": 0.16}
 FAMILY_WEIGHT = 16 / 0.03**2  # of a family against the priors
 ROBUST_ABOVE = 0.03  # larger errors count by their size, not their square
 

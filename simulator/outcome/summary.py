@@ -11,6 +11,7 @@ from simulator.engine.inputs import NS, to_ns
 from simulator.engine.waits import Wait
 from simulator.outcome.explanation import explain
 from simulator.outcome.outcome import Outcome, usable_bytes
+from simulator.scenario.resolved import resolved_scenario
 from simulator.scenario.units import format_bytes, format_time
 
 SUMMARY_VERSION = 1
@@ -45,6 +46,7 @@ def summary_of(outcome: Outcome) -> dict[str, Any]:
         "abort": _abort(outcome),
         "memory_advice": list(_advice(setup.job, fullest.peak)) if setup and not fits else [],
         "warnings": [str(warning) for warning in setup.warnings] if setup else [],
+        "scenario": resolved_scenario(setup) if setup and not outcome.job else None,
     }
 
 
@@ -77,7 +79,7 @@ def _comparisons(outcome: Outcome) -> dict[str, Any]:
             for fault, effect in outcome.strikes
         ]
     if outcome.neighbours:
-        figures["jobs"] = [summary_of(each) for each in outcome.jobs]
+        figures["jobs"] = [summary_of(each) | {"scenario": None} for each in outcome.jobs]
     return figures
 
 

@@ -17,13 +17,17 @@ from topologies.cluster import Graph
 MAX_GRAPH_BYTES = 2**28
 
 
-def read_graph(path: Path) -> Any:
-    text = read_text(path, MAX_GRAPH_BYTES).strip()
-    where, fix = str(path), "save it with networkx's write_graphml or node_link_data"
+def read_graph(given: Path | dict[str, Any]) -> Any:
+    """From a file, or from node-link data that a scenario holds."""
+    where = str(given) if isinstance(given, Path) else ""
+    text = read_text(given, MAX_GRAPH_BYTES).strip() if isinstance(given, Path) else ""
+    fix = "save it with networkx's write_graphml or node_link_data"
     try:
-        return _graphml(text) if text.startswith("<") else _node_link(json.loads(text))
+        if text.startswith("<"):
+            return _graphml(text)
+        return _node_link(json.loads(text) if where else given)
     except json.JSONDecodeError as error:
-        where, cause = f"{path}:{error.lineno}", f"is neither GraphML nor JSON: {error.msg}"
+        where, cause = f"{where}:{error.lineno}", f"is neither GraphML nor JSON: {error.msg}"
     except KeyError as error:
         cause = f"is not a graph: it lacks {error}"
     except (
@@ -35,7 +39,7 @@ def read_graph(path: Path) -> Any:
         RecursionError,
     ) as error:
         cause = f"is not a graph: {error}"
-    raise ScenarioError(Problem("", cause, fix, where))
+    raise ScenarioError(Problem("" if where else "cluster.graph", cause, fix, where))
 
 
 def is_graph_file(path: Path) -> bool:
@@ -51,11 +55,15 @@ def write_graph(graph: Graph, path: Path) -> None:
     if path.suffix.lower() != ".json":
         nx.write_graphml(graph, path)
         return
+    path.write_text(json.dumps(node_link_data(graph), indent=1) + "\n", encoding="utf-8")
+
+
+def node_link_data(graph: Graph) -> Any:
     data = nx.node_link_data(graph, edges="edges")
     for edge in data["edges"]:
         if not isfinite(edge["bandwidth"]):  # JSON has no infinity
             edge["bandwidth"] = "unlimited"
-    path.write_text(json.dumps(data, indent=1) + "\n", encoding="utf-8")
+    return data
 
 
 def _graphml(text: str) -> Any:

@@ -33,8 +33,10 @@ _SLOWEST_LINK = 1e5  # bytes/s; anything slower has probably lost its unit
 
 
 def own_graph(given: Any, source: Source, warnings: list[Problem]) -> Graph:
-    """From a file's path or a networkx graph."""
-    read = given if isinstance(given, nx.Graph) else read_graph(source.file(_KEY, given))
+    """From a file's path, node-link data, or a networkx graph."""
+    read = given
+    if not isinstance(given, nx.Graph):
+        read = read_graph(given if isinstance(given, dict) else source.file(_KEY, given))
     graph = _checked(read)
     _check_coords(graph)
     warnings += _doubts(read, graph)

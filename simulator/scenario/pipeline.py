@@ -42,10 +42,11 @@ def resolve_pipeline(
         split = _split(parallel, job, gpu, max(stages, 1))  # first, as it bounds the work
         orders = _named_orders(name, chunks, parallel.microbatch_group, job)
     else:
-        if callable(given):
+        if callable(given) or isinstance(given, list):
             name = getattr(given, "__name__", "own schedule")
+            schedule = given if callable(given) else lambda *_: given
             orders = own_schedule.from_function(
-                given, pp, job.microbatches, parallel.virtual_stages or 1
+                schedule, pp, job.microbatches, parallel.virtual_stages or 1
             )
         else:
             path = source.file(own_schedule.KEY, given)

@@ -58,7 +58,11 @@ def _version(value: Any) -> int:
 
 
 def _schedule(value: Any) -> Any:
-    if callable(value) or isinstance(value, os.PathLike) or str(value).lower().endswith(".csv"):
+    if (
+        callable(value)
+        or isinstance(value, os.PathLike | list)
+        or str(value).lower().endswith(".csv")
+    ):
         return value
     return choose(value, SCHEDULES, ALIASES)
 
@@ -105,7 +109,7 @@ def _nodes(value: Any) -> Any:
 
 
 def _graph(value: Any) -> Any:
-    if not isinstance(value, str | os.PathLike | nx.Graph):
+    if not isinstance(value, str | os.PathLike | dict | nx.Graph):
         raise refuse(
             "", f"{units.shown(value)} is not a graph", "give a file's path, or a networkx graph"
         )
@@ -221,7 +225,7 @@ class Cluster(Section):
     collective_algorithm: Annotated[str, one_of(*ALGORITHMS, nvls="in-switch")] | None = key(
         None, "to use wherever it applies (the quickest, as NCCL chooses)"
     )
-    graph: Annotated[Any, Reads(_graph, type="string")] = key(
+    graph: Annotated[Any, Reads(_graph, type=["string", "object"])] = key(
         None, "your own, instead of a preset: GraphML, node-link JSON, or a networkx graph"
     )
 
@@ -261,9 +265,11 @@ class Parallel(Section):
     order: Annotated[str, Reads(_order, type="string")] = key(
         "tp-cp-dp-pp", "axes, innermost first"
     )
-    schedule: Annotated[Any, Reads(_schedule, type="string", examples=list(SCHEDULES))] = key(
+    schedule: Annotated[
+        Any, Reads(_schedule, type=["string", "array"], examples=list(SCHEDULES))
+    ] = key(
         None,
-        "a name, a PyTorch schedule CSV, or a function (1f1b; interleaved if there are chunks)",
+        "a name, a PyTorch CSV or a list of its rows, or a function (1f1b, or interleaved)",
     )
     virtual_stages: Layers | None = key(
         None, "chunks a rank (2 if the schedule interleaves, else 1)"

@@ -62,11 +62,10 @@ def resolve_job(section: schema.Job, model: Model, gpu: Gpu, gpus: int, seed: in
     )
 
 
-def idle_keys(section: schema.Job, job: Job) -> Iterator[Problem]:
-    """Warnings for keys that are set but can do nothing in this job, or less than it seems."""
+def unused_keys(job: Job) -> dict[str, str]:
+    """The keys that can do nothing in this job, each with the reason."""
     mesh, model = job.mesh, job.model
     dense = isinstance(model, Transformer) and not model.experts
-    latent = isinstance(model, Transformer) and model.mla is not None
     expert_keys = "model.top_k model.expert_ffn_hidden model.shared_experts model.routing"
     windowless = isinstance(model, Transformer) and not model.sliding_window
     rules = (
@@ -91,10 +90,16 @@ def idle_keys(section: schema.Job, job: Job) -> Iterator[Problem]:
         (job.recompute != "full", "without recompute: full", "training.recompute_layers"),
         (job.recompute != "full", "without recompute: full", "training.recompute_every"),
     )
-    for is_idle, reason, keys in rules:
-        for key in keys.split() if is_idle else ():
-            if _given(section, key):
-                yield Problem(key, f"has no effect {reason}")
+    return {key: reason for is_idle, reason, keys in rules if is_idle for key in keys.split()}
+
+
+def idle_keys(section: schema.Job, job: Job) -> Iterator[Problem]:
+    """Warnings for keys that are set but can do nothing in this job, or less than it seems."""
+    model = job.model
+    latent = isinstance(model, Transformer) and model.mla is not None
+    for key, reason in unused_keys(job).items():
+        if _given(section, key):
+            yield Problem(key, f"has no effect {reason}")
     if isinstance(model, Profiled) and job.recompute == "selective":
         yield Problem(
             "training.recompute", "selective has no effect on a profiled model", "use full"

@@ -1,0 +1,56 @@
+"""A summary holds the scenario that made it, and stored files keep opening."""
+
+import json
+
+import pytest
+from helpers import DATA, LLAMA, ideal, profiled, summary
+from hypothesis import given
+from strategies import examples, scenarios
+
+import simulator
+from simulator.actions import B, F
+
+
+def assert_runs_again(first):
+    stored = json.loads(json.dumps(first["scenario"], allow_nan=False))
+    second = summary(stored)
+    assert len(second["warnings"]) <= len(first["warnings"])
+    for figures in (first, second, *first.get("jobs", ()), *second.get("jobs", ())):
+        del figures["warnings"]
+    assert second == first
+
+
+@examples(40)
+@given(scenarios())
+def test_the_resolved_scenario_gives_the_same_summary(scenario):
+    assert_runs_again(summary(scenario))
+
+
+@pytest.mark.parametrize("name", ["olmo-7b", "two-jobs", "gemma2-2b", "classroom-straggler"])
+def test_a_shipped_scenario_resolves_to_one_without_model_presets(name):
+    first = summary(name)
+    assert all(
+        "preset" not in job["model"] for job in first["scenario"].get("jobs", [first["scenario"]])
+    )
+    assert_runs_again(first)
+
+
+def test_a_function_and_a_graph_are_written_out():
+    def backwards(ranks, microbatches, chunks):
+        batches = range(microbatches)
+        return [[F(r, i) for i in batches] + [B(r, i) for i in batches[::-1]] for r in range(ranks)]
+
+    scenario = ideal(LLAMA, 4, 3, pp=2, schedule=backwards)
+    scenario["cluster"] = {"graph": simulator.topology({"preset": "dgx-h100", "gpus": 4})}
+    assert_runs_again(summary(scenario))
+
+
+def test_a_saved_summary_runs_as_it_is(tmp_path):
+    first = summary(ideal(profiled(4), 4, 8, pp=4))
+    (tmp_path / "summary.json").write_text(json.dumps(first))
+    assert summary(tmp_path / "summary.json") == first
+
+
+def test_a_summary_of_format_1_still_opens():
+    stored = json.loads((DATA / "summary-1.json").read_text())
+    assert summary(DATA / "summary-1.json")["step_time_s"] == pytest.approx(stored["step_time_s"])
