@@ -4,10 +4,15 @@ A block is priced by replaying it alone with its *team*: the ranks that it excha
 price may stand in for the block if the whole team reaches it at one instant, none of them has
 another collective issued and unfinished, no outside transfer competes for its links, and no fault
 starts or ends inside it.
+
+A team whose members arrive apart, as after receives that collided, runs op by op up to the block's
+first transfer. That brings them together, and the rest is fused on the same terms.
 """
 
 from dataclasses import dataclass, field
+from functools import cache
 
+from simulator.engine.clock import NEVER
 from simulator.engine.scripts import Script
 from simulator.engine.sharing import Contention, Move
 from simulator.engine.streams import Posting, Streams
@@ -23,6 +28,7 @@ class Price:
     durations_ns: list[int]
     moves: list[Move]
     starts_ns: list[int] = field(default_factory=list)
+    joined: dict[object, Track] = field(default_factory=dict)  # its tracks after a real beginning
 
 
 @dataclass(eq=False)
@@ -43,7 +49,8 @@ class Fuser:
         self._gates = {track.rank: gates[track.script] for track in tracks}
         self._teams: dict[tuple[Rank, frozenset[Seat]], _Team | None] = {}
         self._arrived: dict[_Team, dict[Rank, Posting]] = {}
-        streams.on_block = self._arrive
+        self._first_transfer = cache(_first_transfer)
+        streams.on_block, streams.on_meeting = self._arrive, self._meet
         streams.clock.settlers.insert(0, self._settle)
 
     def _arrive(self, track: Track, index: int) -> None:
@@ -52,12 +59,15 @@ class Fuser:
         if (rank, script.seats) not in self._teams:
             self._form_team(rank, script.seats)
         team = self._teams[rank, script.seats]
-        if team is None or self._gates[rank][rank.collectives_done] < index:
+        if team is None or self._is_busy(rank, index):
             self._streams.unfold(track, index)
         elif len(team.members) == 1:
             self._fuse(team, [(track, index)])
         else:
             self._arrived.setdefault(team, {})[rank] = track, index
+
+    def _is_busy(self, rank: Rank, index: int) -> bool:
+        return self._gates[rank][rank.collectives_done] < index
 
     def _settle(self) -> None:
         while self._arrived:
@@ -73,7 +83,7 @@ class Fuser:
         now = streams.clock.now
         key = streams.sharing.state, *[(t.script.tasks[i], t.rank.speed) for t, i in postings]
         if key not in team.prices:
-            team.prices[key] = self._price(postings)
+            team.prices[key] = self._price([(_fresh(t, i), None) for t, i in postings])
         price = team.prices[key]
         if price is None or now + max(price.durations_ns) >= self.calm_until_ns:
             for posting in postings:
@@ -84,16 +94,52 @@ class Fuser:
             track.inner[index] = inner, now
             streams.clock.at(now + duration_ns, streams.finish, track, index)
 
-    def _price(self, postings: list[Posting]) -> Price | None:
+    def _meet(self, members: list[Posting]) -> bool:
+        """Fuse the rest of an unfolded block, if this transfer is all that its team has reached."""
+        track, index = members[-1]  # the last to arrive, which is in a block
+        if index != self._first_transfer(track.script):
+            return False
+        team = self._teams[track.rank, track.script.seats]
+        met = {track.rank: (track, index) for track, index in members}
+        if team is None or len(members) == 1 or len(members) != len(team.members):
+            return False
+        if not all(rank in met and self._only_waits(*met[rank]) for rank in team.members):
+            return False
+        streams, members = self._streams, [met[rank] for rank in team.members]
+        now = streams.clock.now
+        key = "rest", streams.sharing.state, *[(t.script, t.rank.speed) for t, _ in members]
+        if key not in team.prices:
+            team.prices[key] = self._price([(_rest(t, i), i) for t, i in members])
+        price = team.prices[key]
+        if price is None or now + max(price.durations_ns) >= self.calm_until_ns:
+            return False
+        price.starts_ns.append(now)
+        for (track, index), rest, duration_ns in zip(members, price.tracks, price.durations_ns):
+            assert track.parent
+            began_ns = track.parent.start[track.index]
+            times = (track.posted[: index + 1], track.start[:index], track.end[:index])
+            head = tuple(tuple(time_ns - began_ns for time_ns in each) for each in times)
+            if (which := (rest, head, now - began_ns)) not in price.joined:
+                price.joined[which] = _joined(*which)
+            track.parent.inner[track.index] = price.joined[which], began_ns
+            streams.clock.at(now + duration_ns, streams.finish, track.parent, track.index)
+        return True
+
+    def _only_waits(self, track: Track, index: int) -> bool:
+        """Whether this is a block's first transfer, and all before it has ended."""
+        return (
+            track.parent is not None
+            and index == self._first_transfer(track.script)
+            and not self._is_busy(track.rank, track.index)
+            and NEVER not in track.end[:index]
+        )
+
+    def _price(self, starts: list[tuple[Track, int | None]]) -> Price | None:
+        """Replay each track from its beginning, or from one issue."""
         alone = Streams(self._contention, self._streams.sharing.state)
-        tracks = []
-        for outer, index in postings:
-            script = outer.script.tasks[index]
-            assert isinstance(script, Script)
-            rank = Rank(outer.rank.actor)
-            rank.health, rank.speed = outer.rank.health, outer.rank.speed
-            tracks.append(Track(script, rank))
-            alone.clock.at(0, alone.begin, tracks[-1], None)
+        tracks = [track for track, _ in starts]
+        for track, index in starts:
+            alone.clock.at(0, alone.begin, track, index)
         alone.clock.run()
         if any(track.left for track in tracks):
             return None
@@ -126,3 +172,41 @@ class Fuser:
         }
         team = _Team(members) if all(map(is_idle, rivals - channels)) else None
         self._teams.update({(rank, seats): team for rank in members})
+
+
+def _first_transfer(script: Script) -> int | None:
+    """Its index, provided that all the later issues follow from it."""
+    first = next((i for i, task in enumerate(script.tasks) if isinstance(task, tuple)), None)
+    if first is None or any(max(needs, default=-1) < first for needs in script.needs[first + 1 :]):
+        return None
+    return first
+
+
+def _fresh(outer: Track, index: int) -> Track:
+    """The block at this issue, on a copy of its rank."""
+    script = outer.script.tasks[index]
+    assert isinstance(script, Script)
+    rank = Rank(outer.rank.actor)
+    rank.health, rank.speed = outer.rank.health, outer.rank.speed
+    return Track(script, rank)
+
+
+def _rest(inner: Track, index: int) -> Track:
+    """A copy of a block under way, in which all before this issue ended at time 0."""
+    assert inner.parent
+    rest = _fresh(inner.parent, inner.index)
+    rest.waiting = [sum(need >= index for need in needs) for needs in rest.script.needs]
+    rest.left -= index
+    rest.posted[:index] = rest.start[:index] = rest.end[:index] = [0] * index
+    return rest
+
+
+def _joined(rest: Track, head: tuple[tuple[int, ...], ...], met_ns: int) -> Track:
+    """The whole block from time 0: the times of its real beginning, then those of the rest."""
+    whole = Track(rest.script, rest.rank)
+    whole.left = 0
+    whole.posted, whole.start, whole.end = (
+        [*real, *(time_ns + met_ns for time_ns in priced[len(real) :])]
+        for real, priced in zip(head, (rest.posted, rest.start, rest.end))
+    )
+    return whole

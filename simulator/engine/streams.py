@@ -18,6 +18,7 @@ class Streams:
     def __init__(self, contention: Contention, state: int) -> None:
         self.clock = Clock()
         self.on_block: Callable[[Track, int], None] = self.unfold
+        self.on_meeting: Callable[[list[Posting]], bool] = lambda members: False  # True: handled
         self.on_stall: Callable[[int], None] = lambda lane: None
         self.on_step: Callable[[Track], None] = lambda track: None
         self.on_end: Callable[[Track], None] = lambda track: None
@@ -25,8 +26,8 @@ class Streams:
         self.sharing = Sharing(self.clock, contention, state, lambda lane: self.on_stall(lane))
         self.arrived: dict[Channel, list[Posting]] = {}
 
-    def begin(self, track: Track, _: None = None) -> None:
-        for index in track.script.roots:
+    def begin(self, track: Track, first: int | None = None) -> None:
+        for index in track.script.roots if first is None else (first,):
             self._post(track, index)
 
     def unfold(self, track: Track, index: int) -> None:
@@ -57,7 +58,7 @@ class Streams:
         """After a change to its health, or to the SMs that its collectives hold."""
         sms = rank.actor.gpu.sms
         free = 1 - max(rank.borrowed) / sms if sms and rank.borrowed else 1
-        rank.speed = round(FULL_SPEED * rank.health * free)
+        rank.speed = max(round(FULL_SPEED * rank.health * free), int(rank.health > 0))
         if rank.computing:
             self.clock.pace(rank.computing, rank.speed)
 
@@ -74,7 +75,9 @@ class Streams:
             arrived = self.arrived.setdefault(channel, [])
             arrived.append((track, index))
             if len(arrived) == len(channel.members):
-                self._transfer(channel, self.arrived.pop(channel))
+                del self.arrived[channel]
+                if track.parent is None or not self.on_meeting(arrived):
+                    self._transfer(channel, arrived)
         else:
             track.start[index] = now
             self.on_block(track, index)
