@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from simulator.cli import accuracy, catalogue, export, goodput, network, run
+from simulator.cli import accuracy, catalogue, export, goodput, importing, network, run
 from simulator.cli.common import exiting_cleanly
 
 COMMANDS: Mapping[str, Callable[..., None]] = {
@@ -19,6 +19,7 @@ COMMANDS: Mapping[str, Callable[..., None]] = {
     "validate": accuracy.validate,
     "calibrate": accuracy.calibrate,
     "export": export.export,
+    "import": importing.import_file,
     "list": catalogue.list_known,
     "show": catalogue.show,
     "schema": catalogue.schema,

@@ -13,16 +13,20 @@ MAX_SCENARIO_BYTES = 256 * 2**10
 
 def read_text(path: Path, limit_bytes: int = MAX_SCENARIO_BYTES) -> str:
     """A file's text, in UTF-8, UTF-16 or Windows' Latin encoding, with any line ends."""
-
-    def failure(cause: str, fix: str) -> ScenarioError:
-        return ScenarioError(Problem("", cause, fix, str(path)))
-
     try:
         with path.open("rb") as file:
             raw = file.read(limit_bytes + 1)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or str(error)
-        raise failure(f"cannot be read ({reason.lower()})", "check the path") from None
+        cause = f"cannot be read ({reason.lower()})"
+        raise ScenarioError(Problem("", cause, "check the path", str(path))) from None
+    return decoded(raw, str(path), limit_bytes)
+
+
+def decoded(raw: bytes, name: str, limit_bytes: int = MAX_SCENARIO_BYTES) -> str:
+    def failure(cause: str, fix: str) -> ScenarioError:
+        return ScenarioError(Problem("", cause, fix, name))
+
     if len(raw) > limit_bytes:
         raise failure(
             f"is over the limit of {limit_bytes:,} bytes", "check that it is the right file"

@@ -81,7 +81,11 @@ def unused_keys(job: Job) -> dict[str, str]:
         (job.zero == 0, "without ZeRO", "parallel.shard_group"),
         (not job.gathers_weights, "unless weights are sharded", "parallel.prefetch"),
         (job.gathers_weights, "where each layer is its own bucket", "parallel.bucket_size"),
-        ("dp" not in job.overlap, "at stage 0 under deepspeed", "training.overlap.dp"),
+        (
+            job.framework.reduces_in_full and not job.zero,
+            "at stage 0 under deepspeed",
+            "training.overlap.dp",
+        ),
         (
             job.recompute != "selective",
             "without recompute: selective",

@@ -1,0 +1,1 @@
+"""Scenarios from the launch scripts and configs of training frameworks."""

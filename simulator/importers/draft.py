@@ -1,0 +1,121 @@
+"""A scenario being put together from another tool's file, with what is still unknown."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from simulator.errors import ScenarioError
+from simulator.importers.unknowns import Unresolved
+from simulator.scenario import schema
+from simulator.scenario.fields import validated
+from simulator.scenario.setup import prepare
+from simulator.scenario.source import Source, load
+
+GAP = "FILL_IN"  # which no key accepts, so that a gap cannot pass for a default
+DEFAULT_CLUSTER = "dgx-h100"
+
+
+@dataclass(frozen=True)
+class Imported:
+    source: str
+    scenario: dict[str, Any]
+    comments: dict[str, str]  # by dotted key
+    gaps: dict[str, str]  # by dotted key: why it is unknown
+    unresolved: list[str]  # parts of the file that may hide more settings
+    assumed: list[str]
+    not_modelled: list[str]
+    ignored: list[str]  # with no bearing on speed or memory
+    problems: list[str]  # for which `run` would refuse the scenario
+
+
+@dataclass
+class Draft:
+    source: str
+    overrides: dict[str, Any]
+    settings: schema.Scenario  # the overrides, read
+    values: dict[str, Any] = field(default_factory=dict)
+    comments: dict[str, str] = field(default_factory=dict)
+    gaps: dict[str, str] = field(default_factory=dict)
+    unresolved: list[str] = field(default_factory=list)
+    assumed: list[str] = field(default_factory=list)
+    not_modelled: list[str] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)
+
+    def put(self, key: str, find: Callable[[], Any], comment: str = "") -> None:
+        """Set a key, or leave a gap if `find` cannot say. None leaves the key out."""
+        if self.setting(key) is not None:
+            self.values[key] = self.setting(key)
+            with suppress(Unresolved, ScenarioError):
+                find()  # only so that what it consults counts as read
+            return
+        try:
+            value = find()
+        except Unresolved as reason:
+            self.values[key], self.gaps[key] = GAP, str(reason)
+            return
+        if value is not None:
+            self.values[key], self.comments[key] = value, comment
+
+    def get(self, key: str, default: Any = None) -> Any:
+        if key in self.gaps:
+            raise Unresolved(f"follows from {key}")
+        value = self.setting(key)
+        return self.values.get(key, default) if value is None else value
+
+    def setting(self, key: str) -> Any:
+        section: Any = self.settings
+        for name in key.replace("global", "global_").split("."):
+            section = section and section.given().get(name)
+        return section
+
+
+def start(source: str, overrides: Mapping[str, Any]) -> Draft:
+    # A bare `cluster` would replace the whole table, and lose the number of GPUs.
+    given = {
+        "cluster.preset" if key == "cluster" and isinstance(value, str) else key: value
+        for key, value in overrides.items()
+    }
+    loaded = load({}, given)
+    with loaded.locating():
+        draft = Draft(source, given, validated(schema.Scenario, loaded.data))
+    draft.put("name", lambda: source.replace("\\", "/").rpartition("/")[2])
+    if not (draft.setting("cluster.preset") or draft.setting("cluster.graph")):
+        draft.put("cluster.preset", lambda: DEFAULT_CLUSTER, "assumed")
+        draft.assumed.append(f"cluster.preset is {DEFAULT_CLUSTER}: the file names no hardware")
+    return draft
+
+
+def missing(why: str) -> Any:
+    raise Unresolved(why)
+
+
+def finish(draft: Draft) -> Imported:
+    values = {key: value for key, value in draft.values.items() if draft.setting(key) is None}
+    if draft.setting("model.preset"):  # which supplies what the file does not
+        values = {k: v for k, v in values.items() if not (k.startswith("model.") and v == GAP)}
+    loaded = load(values, draft.overrides)
+    order = ["name", "model", "cluster", "batch", "parallel", "training"]
+    scenario = {key: loaded.data[key] for key in order if key in loaded.data} | loaded.data
+    leaves = dict(_leaves(scenario, ""))
+    gaps = {key: why for key, why in draft.gaps.items() if leaves.get(key) == GAP}
+    problems: list[str] = []
+    if not gaps:
+        try:
+            prepare(Source(scenario))
+        except ScenarioError as error:
+            problems = [" ".join(str(each).replace("\n ", ";").split()) for each in error.problems]
+    comments = draft.comments | dict.fromkeys(loaded.overridden, "--set") | gaps
+    lists = draft.unresolved, draft.assumed, draft.not_modelled, draft.ignored
+    unresolved, assumed, not_modelled, ignored = (list(dict.fromkeys(each)) for each in lists)
+    return Imported(
+        draft.source, scenario, comments, gaps, unresolved, assumed, not_modelled, ignored, problems
+    )
+
+
+def _leaves(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in table.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value

@@ -1,0 +1,234 @@
+"""A launch's flags, from a script, a command line or a YAML file."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
+
+from simulator.errors import Problem, ScenarioError
+from simulator.importers import arithmetic
+from simulator.importers.shell import Call, read_script
+from simulator.importers.shell_words import split
+from simulator.importers.unknowns import MARK, Unresolved, is_flag, merged, reasons, unknown
+from simulator.scenario import units, yaml_text
+
+MAX_FLAGS = 2000
+MAX_LAUNCHES = 20
+
+# Flags that tell a training command from the script's other commands.
+_TELLING = re.compile(
+    r"--(num.layers|hidden.size|num.attention.heads|seq.length|(micro|global).batch.size"
+    r"|(tensor|pipeline|expert).model.parallel.size)(=|$)"
+)
+_YAML = re.compile(r"^[ \t{]*+[\"']?(MODEL_ARGS|-{0,2}(num.layers|hidden.size))[\"']? ?:", re.M)
+_SBATCH = re.compile(r"^#SBATCH[ \t]++([^#\n]*)", re.M)
+_PLACEHOLDER = re.compile(r"\$\{?(\w+)\}?")
+# Options that a YAML file turns off by their own name, and the flags that do so.
+_OPPOSITES = {
+    "add-bias-linear": "disable-bias-linear",
+    "overlap-p2p-comm": "no-overlap-p2p-communication",
+}
+
+
+@dataclass
+class Flags:
+    """By name, without dashes in front. Asking for an unknown value raises Unresolved."""
+
+    source: str
+    given: dict[str, list[str]]
+    lines: dict[str, int] = field(default_factory=dict)
+    joined: set[str] = field(default_factory=set)  # written as `--name=value`
+    asked: list[str] = field(default_factory=list)
+    switches: set[str] = field(default_factory=set)  # those given that take no value
+
+    def words(self, name: str, most: int = 1) -> list[str] | None:
+        self.asked.append(name)
+        if name not in self.given:
+            return None
+        words = self.given[name][:most]
+        if any(MARK in word for word in words):
+            raise Unresolved(f"--{name}: {' and '.join(reasons(''.join(words))[:3])}")
+        return words
+
+    def on(self, *names: str) -> bool:
+        """Whether any of these switches is given."""
+        self.asked += names
+        found = [name for name in names if name in self.given]
+        self.switches.update(found)
+        # `--flag=UNKNOWN` was under a branch; in `--flag UNKNOWN`, the unknown is something else.
+        return any(self.words(name, int(name in self.joined)) is not None for name in found)
+
+    def text(self, name: str, default: str = "") -> str:
+        words = self.words(name)
+        if words == []:
+            raise self.refusal(name, "has no value", "give one, or remove the flag")
+        return words[0] if words else default
+
+    def choice(self, name: str, default: str, choices: Mapping[str, Any]) -> Any:
+        word = self.text(name, default)
+        if word.lower() not in choices:
+            fix = f"use one of {', '.join(filter(None, choices))}"
+            raise self.refusal(name, f"{units.shown(word)} is not known", fix)
+        return choices[word.lower()]
+
+    def number(self, name: str, default: float) -> float:
+        try:
+            return units.number(self.text(name, str(default)))
+        except ScenarioError as error:
+            raise self.refusal(name, error.problems[0].cause, "write a number") from None
+
+    def whole(self, name: str, default: int | None = None, least: int = 1) -> int:
+        """Without a default, the flag is needed."""
+        if name not in self.given:
+            self.asked.append(name)
+            if default is None:
+                raise Unresolved(f"--{name} is not given")
+            return default
+        value = self.number(name, 0)
+        if value != round(value) or not least <= value <= 1e12:
+            fix = f"give a whole number from {least} to 1e12"
+            raise self.refusal(name, f"{units.shown(self.text(name))} is out of range", fix)
+        return round(value)
+
+    def pattern(self, name: str, layers: int) -> int | list[int] | None:
+        """A period, or a Python expression with a 0 or 1 for each layer."""
+        if not (text := self.text(name)):
+            return None
+        value = arithmetic.evaluate(text.strip("'\""))
+        if len(value) == layers if isinstance(value, list) else value and value > 0:
+            return value
+        cause = f"{units.shown(text)} is neither a period nor a list of {layers} items"
+        raise self.refusal(name, cause, f"write it like 2 or [0]*1+[1]*{layers - 1}")
+
+    def refusal(self, name: str, cause: str, fix: str) -> ScenarioError:
+        where = f"{self.source}:{self.lines[name]}" if self.lines.get(name) else self.source
+        return ScenarioError(Problem(f"--{name}", cause, fix, where))
+
+
+@dataclass(frozen=True)
+class Launch:
+    flags: Flags
+    slurm: Flags  # from `#SBATCH` lines and `srun`
+    unresolved: list[str]
+    defaults: dict[str, str]  # of variables that were not set
+
+
+def read_launch(text: str, source: str, variables: Mapping[str, str]) -> Launch:
+    is_yaml = source.lower().endswith((".yaml", ".yml")) or _YAML.search(text)
+    slurm = _slurm_words(split(" ".join(_SBATCH.findall(text))))
+    calls, unread, defaults = [], [], {}
+    if is_yaml:
+        words = list(_yaml_words(yaml_text.parse(text, source)[0], variables))
+    else:
+        script = read_script(text, source, _slurm_variables(slurm) | dict(variables))
+        calls, unread, defaults = script.calls, script.unread, script.scope.defaults
+        # With no launch in it, the file may be just the variables that hold the flags.
+        held = [v for v in script.scope.variables.values() if v and is_flag(v[0].lstrip())]
+        words = _launched(calls, source) or [word for items in held for word in items]
+    words = _loose(words)
+    if not _score(words):
+        cause = "holds no Megatron flags, such as --num-layers or --micro-batch-size"
+        if unread:
+            cause += f" ({unread[0]})"
+        fix = "give the script that launches the training, or paste its command line"
+        raise ScenarioError(Problem("", cause, fix, source))
+    flags, strays = _flags(words, source)
+    if len(flags.given) > MAX_FLAGS:
+        cause = f"has over {MAX_FLAGS:,} flags"
+        raise ScenarioError(Problem("", cause, "check that it is the right file", source))
+    for number, line in enumerate(text.split("\n"), 1):
+        for name in re.findall(r"--(\w[\w-]*)", line.partition("#")[0]):
+            flags.lines[name.replace("_", "-")] = number
+    for call in calls:
+        if call.words[0] == "srun" and (_score(call.words) or call.words[-1].endswith("c")):
+            slurm += call.words[1:]
+    return Launch(flags, _flags(_slurm_words(slurm), source)[0], unread + strays, defaults)
+
+
+def _score(words: list[str]) -> int:
+    return sum(bool(_TELLING.match(word)) for word in words)
+
+
+def _loose(words: list[str]) -> list[str]:
+    """Splits words such as "--num-layers 24", which were quoted whole."""
+    return [part for w in words for part in (split(w) if is_flag(w.lstrip()) else [w]) if w.strip()]
+
+
+def _launched(calls: list[Call], source: str) -> list[str]:
+    """The words of the training command. Where there are several, what they agree on."""
+    scores = [_score(_loose(call.words)) for call in calls]
+    best = max(scores, default=0)
+    launches = [call for call, score in zip(calls, scores) if 2 * score > best]
+    if len(launches) > MAX_LAUNCHES:
+        cause = f"launches over {MAX_LAUNCHES} runs"
+        raise ScenarioError(Problem("", cause, "keep the one to simulate", source))
+    why = f"differs between the launches on lines {', '.join(str(c.line) for c in launches)}"
+    each = [_loose(call.words) for call in launches]
+    return reduce(lambda one, other: merged(one, other, why), each) if each else []
+
+
+def _flags(words: list[str], source: str) -> tuple[Flags, list[str]]:
+    """Also the reasons for unknown words that are no flag's value, and so may hold flags."""
+    flags, strays = Flags(source, {}), []
+    values: list[str] = []
+    name, takes_more = "", False
+    for word in words:
+        if is_flag(word) and MARK not in word.partition("=")[0]:
+            name, equals, value = word[2:].partition("=")
+            name, takes_more = name.replace("_", "-"), not equals
+            values = flags.given[name] = [value] if equals else []
+            (flags.joined.add if equals else flags.joined.discard)(name)
+            continue
+        is_bare = word[0] == word[-1] == MARK or is_flag(word)
+        if is_bare and (values or not takes_more):
+            strays += reasons(word)
+        elif takes_more:
+            values.append(word)
+    return flags, strays
+
+
+def _slurm_words(words: list[str]) -> list[str]:
+    short = {"-N": "--nodes", "-n": "--ntasks", "-G": "--gpus"}
+    spelt = [[short[w[:2]], w[2:]] if w[:2] in short else [w] for w in words]
+    return [word for pair in spelt for word in pair if word]
+
+
+def _slurm_variables(directives: list[str]) -> dict[str, str]:
+    """What Slurm would set, given the script's `#SBATCH` lines."""
+    given = {name: "".join(v[:1]) for name, v in _flags(directives, "")[0].given.items()}
+    per_node = given.get("gpus-per-node", given.get("gres", "")).rpartition(":")[2]
+    found = {
+        "NNODES JOB_NUM_NODES": given.get("nodes", ""),
+        "GPUS_PER_NODE GPUS_ON_NODE": per_node,
+        "NTASKS": given.get("ntasks", ""),
+    }
+    return {f"SLURM_{n}": v for names, v in found.items() for n in names.split() if v.isdecimal()}
+
+
+def _yaml_words(data: Any, variables: Mapping[str, str]) -> Iterator[str]:
+    def text(value: Any) -> str:
+        return _PLACEHOLDER.sub(
+            lambda name: variables.get(name[1], unknown(f"${name[1]} is not set")), str(value)
+        )
+
+    if isinstance(data, list):
+        yield from (text(item) for item in data if not isinstance(item, dict | list))
+    elif isinstance(data, dict) and "MODEL_ARGS" in data:
+        yield from _yaml_words(data["MODEL_ARGS"], variables)
+    elif isinstance(data, dict):
+        for key, value in data.items():
+            name, word = key.strip("- ").replace("_", "-").lower(), str(value).lower()
+            if isinstance(value, dict) or (isinstance(value, list) and "--" in word):
+                yield from _yaml_words(value, variables)
+            elif word in ("false", "no", "off"):
+                yield from [f"--{_OPPOSITES[name]}"] if name in _OPPOSITES else []
+            elif word in ("true", "yes", "on") or (value is None and is_flag(key)):
+                yield f"--{name}"
+            elif isinstance(value, list):
+                numbers = all(isinstance(item, int) for item in value)
+                yield from [f"--{name}", *([str(value)] if numbers else map(text, value))]
+            elif value is not None:
+                yield from (f"--{name}", text(value))
+    elif isinstance(data, str):
+        yield from split(text(data))
