@@ -44,6 +44,8 @@ PRIORS: Mapping[tuple[str, str], tuple[float, float]] = {
     ("megatron", "handover_s"): (2e-4, 0.8),
     ("megatron", "elementwise"): (1.3, 0.3),
     ("deepspeed", "launch_s"): (30e-6, 0.6),
+    ("deepspeed", "handover_s"): (4e-4, 0.8),
+    ("deepspeed", "attention"): (1.0, 0.25),
     ("deepspeed", "elementwise"): (1.3, 0.3),
     ("pytorch", "elementwise"): (1.6, 0.3),
     ("pytorch", "flash2"): (1.0, 0.15),
@@ -57,6 +59,7 @@ PRIORS: Mapping[tuple[str, str], tuple[float, float]] = {
 # fast-changing MoE stacks.
 WEIGHTS = {"megatron-2022": 2.56, "ultrascale": 0.0, "simumax-b200": 0.0, "nemo-moe": 0.16}
 FAMILY_WEIGHT = 16 / 0.03**2  # of a family against the priors
+HOPELESS = 0.3  # a run that is further off lacks a mechanism, and must not bend a constant
 ROBUST_ABOVE = 0.03  # larger errors count by their size, not their square
 
 
@@ -124,34 +127,36 @@ def main(report: Path) -> None:
         return np.asarray(np.log(times_s / measured_s))
 
     start = errors(current)
-    slopes = (
-        np.array([errors(current + 0.05 * step) - start for step in np.eye(len(PRIORS))]).T / 0.05
-    )
+    shares = np.array([WEIGHTS.get(f, 1) / np.count_nonzero(family == f) for f in family])
+    shares *= FAMILY_WEIGHT * (np.abs(start) < HOPELESS)
 
-    def fitted(left_out: str) -> Floats:
-        shares = [
-            WEIGHTS.get(f, 1) * (f != left_out) / np.count_nonzero(family == f) for f in family
-        ]
+    def fitted(near: Floats, off: Floats, slopes: Floats, left_out: str = "") -> Floats:
+        """The best point if errors, which are `off` at the point `near`, keep to their slopes."""
         move = np.zeros(len(PRIORS))
         for _ in range(50):
             weights = (
-                FAMILY_WEIGHT
-                * np.array(shares)
-                / np.hypot(1, (start + slopes @ move) / ROBUST_ABOVE)
+                shares * (family != left_out) / np.hypot(1, (off + slopes @ move) / ROBUST_ABOVE)
             )
             normal = slopes.T * weights @ slopes + np.diag(spread**-2)
-            pull = slopes.T * weights @ start + (current - np.log(believed)) / spread**2
-            move = -np.linalg.solve(normal, pull)
-        return np.asarray(current + move)
+            move = -np.linalg.solve(
+                normal, slopes.T * weights @ off + (near - np.log(believed)) / spread**2
+            )
+        return np.asarray(near + move)
 
-    best = fitted("")
+    best = current
+    for _ in range(2):
+        near, off = best, errors(best)
+        slopes = (
+            np.array([errors(near + 0.05 * step) - off for step in np.eye(len(PRIORS))]).T / 0.05
+        )
+        best = fitted(near, off, slopes)
     print("| owner | constant | prior | in the source | refitted |\n|---|---|--:|--:|--:|")
     for (owner, name), *values in zip(PRIORS, believed, np.exp(current), np.exp(best)):
         print(f"| {owner} | {name} | {' | '.join(f'{value:.3g}' for value in values)} |")
     print("\n| family | median error | refitted | fitted without it |\n|---|--:|--:|--:|")
     refitted = errors(best)
     for name in dict.fromkeys(family):
-        cases = (start, refitted, errors(fitted(name)))
+        cases = (start, refitted, errors(fitted(near, off, slopes, name)))
         medians = [f"{np.median(np.abs(np.expm1(each[family == name]))):.1%}" for each in cases]
         print(f"| {name} | {' | '.join(medians)} |")
 
