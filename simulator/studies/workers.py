@@ -1,16 +1,27 @@
-"""Many simulations at once, on all local cores."""
+"""Many simulations at once, on all local cores or on a Dask cluster."""
 
+import os
 import signal
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
+from threading import Lock, Thread
 from typing import Any, TypeVar
 
-from simulator.errors import ScenarioError
+from simulator.errors import ScenarioError, refuse
+from simulator.scenario.units import shown
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+MAX_WORKERS = 1024
+_DIED = "its worker died, perhaps out of memory"
+_CONNECT_S = 10
+_DASK_WINDOW = 5000  # items that the scheduler holds at once
+_ONE_AT_A_TIME = Lock()
 
 
 @dataclass(frozen=True)
@@ -30,42 +41,133 @@ def attempt(work: Callable[[T], R], item: T) -> R | Failure:
         return Failure(f"failed with {error!r}", refused=False)
 
 
-def finished(
-    work: Callable[[T], R], items: Sequence[T], workers: int | None = None
-) -> Iterator[tuple[int, R | Failure]]:
-    """Each item's index and result, as they finish. With one worker, all runs in this process."""
-    import loky
+def check_workers(workers: object) -> None:
+    if workers is not None and workers not in range(1, MAX_WORKERS + 1):
+        raise refuse("workers", f"{shown(workers)} is out of range", f"use 1 to {MAX_WORKERS}")
 
+
+def finished(
+    work: Callable[[T], R],
+    items: Iterable[T],
+    workers: int | None = None,
+    deadline_s: float | None = None,
+) -> Generator[tuple[int, R | Failure], None, None]:
+    """Each item's index and result, as they finish. With one worker, all runs in this process.
+
+    An item is drawn only when a worker is free, so it may depend on the results so far.
+    At `deadline_s`, on the monotonic clock, busy workers are killed and their items dropped.
+    """
     if workers == 1:
         yield from enumerate(attempt(work, item) for item in items)
         return
 
+    import loky
+
     def worker() -> Any:
         # Each has a pool to itself, so that a death is known to be its own item's doing.
-        return loky.ProcessPoolExecutor(1, initializer=_leave_interrupts_to_the_parent)
+        return loky.ProcessPoolExecutor(1, initializer=_serve, initargs=(os.getpid(),))
 
-    waiting = deque(enumerate(items))
-    idle = [worker() for _ in range(min(workers or loky.cpu_count(), len(items)))]
+    waiting, most = enumerate(items), workers or loky.cpu_count()
+    idle: list[Any] = []
     busy: dict[Future[R | Failure], tuple[int, Any]] = {}
     try:
-        while waiting or busy:
-            while waiting and idle:
-                index, item = waiting.popleft()
-                pool = idle.pop()
+        while True:
+            for index, item in islice(waiting, most - len(busy)):
+                pool = idle.pop() if idle else worker()
                 busy[pool.submit(attempt, work, item)] = index, pool
-            for future in wait(busy, return_when=FIRST_COMPLETED).done:
+            left_s = None if deadline_s is None else max(0, deadline_s - time.monotonic())
+            if not (done := wait(busy, left_s, FIRST_COMPLETED).done):
+                return
+            for future in done:
                 index, pool = busy.pop(future)
                 error = future.exception()
                 died = isinstance(error, loky.BrokenProcessPool)
                 idle.append(worker() if died else pool)
-                reason = (
-                    "its worker died, perhaps out of memory" if died else f"failed with {error!r}"
-                )
+                reason = _DIED if died else f"failed with {error!r}"
                 yield index, Failure(reason, refused=False) if error else future.result()
     finally:
         for pool in (*idle, *(pool for _, pool in busy.values())):
             pool.shutdown(kill_workers=True)
 
 
-def _leave_interrupts_to_the_parent() -> None:
+def _serve(parent: int) -> None:
+    """Leave interrupts to the parent, and do not outlive it if it is killed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    if os.name == "posix":
+        Thread(target=watch, daemon=True).start()
+
+
+@contextmanager
+def dask_client(given: Any) -> Iterator[Any]:
+    """The user's own client, which stays open, or one for a scheduler's address."""
+    try:
+        import distributed
+    except ImportError:
+        raise refuse("dask", "is not installed", "pip install 'clustersim[dask]'") from None
+    if isinstance(given, distributed.Client):
+        if given.status != "running":
+            raise refuse("dask", f"the client is {given.status}", "make a new one")
+        yield given
+        return
+    fix = "give a running scheduler's address, as in tcp://127.0.0.1:8786"
+    if not isinstance(given, str) or not given.strip():
+        raise refuse("dask", f"{shown(given)} is neither an address nor a Client", fix)
+    try:
+        client = distributed.Client(given, timeout=_CONNECT_S, set_as_default=False)
+    except (OSError, ValueError, RuntimeError):
+        raise refuse("dask", f"no scheduler answers at {shown(given)}", fix) from None
+    with client:
+        yield client
+
+
+def finished_on_dask(
+    work: Callable[[T], R], items: Iterable[T], client: Any
+) -> Generator[tuple[int, R | Failure], None, None]:
+    """As `finished`, on a Dask cluster."""
+    import distributed
+
+    waiting = enumerate(items)
+    busy: dict[Any, int] = {}
+    arrivals = distributed.as_completed(loop=client.loop)
+
+    def submit(count: int) -> None:
+        for index, item in islice(waiting, count):
+            future = client.submit(_Task(work, item).run, pure=False)
+            busy[future] = index
+            arrivals.add(future)
+
+    try:
+        submit(_DASK_WINDOW)
+        for future in arrivals:
+            if future.cancelled():
+                fix = "run the same command again; saved rows are kept"
+                raise refuse("dask", "the scheduler was lost, or cancelled the work", fix)
+            try:
+                result = future.result()
+            except distributed.KilledWorker:
+                result = Failure(_DIED, refused=False)
+            except Exception as error:  # such as a worker on which clustersim is missing
+                result = Failure(f"failed with {error!r}", refused=False)
+            yield busy.pop(future), result
+            submit(1)
+    finally:
+        with suppress(Exception):  # the scheduler may have gone
+            client.cancel(list(busy))
+
+
+@dataclass(frozen=True)
+class _Task:
+    """Keeps an item whole: Dask would look for tasks and keys inside a tuple or a mapping."""
+
+    work: Callable[[Any], Any]
+    item: Any
+
+    def run(self) -> Any:
+        with _ONE_AT_A_TIME:  # a worker's threads would share one router
+            return attempt(self.work, self.item)

@@ -52,3 +52,18 @@ def layout_of(setup: Setup) -> list[str]:
     if job.recompute != "none":
         parts.append(f"{job.recompute} recompute")
     return parts
+
+
+def value_words(value: object) -> str:
+    """A scenario's value, much as a file would give it.
+
+    >>> value_words([3, 1]), value_words(True), value_words(None)
+    ('[3, 1]', 'true', 'default')
+    """
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{k}: {value_words(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(value_words, value))}]"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "default" if value is None else printable(str(getattr(value, "__name__", value)))

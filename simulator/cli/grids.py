@@ -1,0 +1,136 @@
+"""`clustersim compare` and `sweep`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from simulator.cli.common import (
+    AsJson,
+    ScenarioName,
+    Settings,
+    json_text,
+    note,
+    print_json,
+    print_view,
+)
+from simulator.cli.progress import shown_progress
+from simulator.cli.run import Out
+
+Vary = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--vary",
+        metavar="KEY=A,B",
+        help="Values to try, as in parallel.pp=2,4 or parallel.schedule=all. May be repeated.",
+    ),
+]
+Workers = Annotated[
+    int | None, typer.Option("--workers", metavar="N", help="Local processes (one a core).")
+]
+
+
+def compare(
+    scenarios: Annotated[
+        list[str], typer.Argument(metavar="SCENARIO...", help="Files, or shipped scenarios' names.")
+    ],
+    vary: Vary = None,
+    settings: Settings = None,
+    out: Out = None,
+    as_json: AsJson = False,
+) -> None:
+    """Set a few runs side by side: what differs, and what it costs."""
+    with shown_progress() as progress:
+        from simulator.scenario.files import prepare_folder, write_text, written_whole
+        from simulator.scenario.source import parse_settings
+        from simulator.studies import compare as study
+        from simulator.studies.variants import parse_vary
+
+        if out is not None:
+            prepare_folder(out)
+        grid, overrides = parse_vary(vary or ()), parse_settings(settings or ())
+        runs = study.compare(scenarios, grid, overrides, progress)
+        if out is not None:
+            os.environ["MPLBACKEND"] = "agg"  # whatever the user's settings say, no display
+            from simulator.views.style import save
+
+            write_text(out / "summary.json", json_text(study.json_rows(runs)))
+            progress("writing timeline.png", None)
+            with written_whole(out / "timeline.png") as partial:
+                save(study.Comparison(runs).plot_timeline()[0], partial)
+
+    if as_json:
+        print_json(study.json_rows(runs))
+    else:
+        from simulator.views.compare_text import comparison_view
+
+        print_view(comparison_view(study.flat_rows(runs)))
+        if out is not None:
+            note(f"\nWrote summary.json, timeline.png to {out}")
+
+
+def sweep(
+    scenario: ScenarioName,
+    vary: Vary = None,
+    settings: Settings = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            "--out", metavar="FILE.csv", help="Save rows as they finish. The same command resumes."
+        ),
+    ] = None,
+    plots: Annotated[
+        Path | None,
+        typer.Option("--plots", metavar="DIR", help="Write lines.png and heatmap.png here."),
+    ] = None,
+    figure: Annotated[
+        str, typer.Option("--figure", metavar="COLUMN", help="What the plots show.")
+    ] = "step_time_s",
+    workers: Workers = None,
+    dask: Annotated[
+        str | None,
+        typer.Option("--dask", metavar="ADDRESS", help="Run on this Dask scheduler's workers."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Simulate a grid over any keys, into a table."""
+    with shown_progress() as progress:
+        from simulator.scenario.files import prepare_folder, written_whole
+        from simulator.scenario.source import parse_settings
+        from simulator.studies.sweep import study
+        from simulator.studies.variants import FIGURES, parse_vary
+
+        grid, overrides = parse_vary(vary or ()), parse_settings(settings or ())
+        pictures = {"lines.png": "line"} | ({"heatmap.png": "heatmap"} if len(grid) > 1 else {})
+        if plots is not None:
+            os.environ["MPLBACKEND"] = "agg"
+            from simulator.views import style, sweep_plots
+
+            sweep_plots.check_plot(len(grid), figure, "line", list(FIGURES))
+            prepare_folder(plots)
+        try:
+            swept = study.sweep(scenario, grid, overrides, out, workers, dask, progress)
+        except KeyboardInterrupt:
+            if out is not None:
+                note(f"\nFinished rows are in {out}. The same command resumes.")
+            raise
+        if plots is not None:
+            for name, kind in pictures.items():
+                with written_whole(plots / name) as partial:
+                    style.save(
+                        sweep_plots.plot_sweep(swept.name, swept.rows, figure, kind), partial
+                    )
+
+    if as_json:
+        print_json(swept.rows)
+        return
+    from simulator.views.sweep_text import sweep_view
+
+    print_view(sweep_view(swept.name, swept.keys, swept.rows))
+    if out is not None:
+        note(
+            f"\nWrote {out}" + f", which already held {swept.resumed:,} rows" * bool(swept.resumed)
+        )
+    if plots is not None:
+        note(f"Wrote {', '.join(pictures)} to {plots}")

@@ -1,0 +1,52 @@
+"""A short name for everything that decides a sweep's rows."""
+
+import json
+import marshal
+from hashlib import sha256
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import networkx as nx
+
+from simulator.scenario.source import Source, load
+from simulator.studies.variants import Grid, named_files
+
+
+def fingerprint_of(source: Source, grid: Grid) -> str:
+    """Of the scenario, the grid, the files that they name, and the release."""
+    files = list(named_files(source).values())
+    for key, values in grid.items():
+        files += [path for value in values for path in named_files(load({key: value})).values()]
+    described = [source.data, list(grid.items()), list(map(_digest, files)), _release()]
+    text = json.dumps(_plain(described), sort_keys=True)
+    # With a letter in front, no reader takes it for a number.
+    return "s" + sha256(text.encode()).hexdigest()[:16]
+
+
+def _release() -> str:
+    try:
+        return metadata.version("clustersim")
+    except metadata.PackageNotFoundError:
+        return ""
+
+
+def _digest(path: Path) -> str:
+    try:
+        return sha256((path / "config.json" if path.is_dir() else path).read_bytes()).hexdigest()
+    except OSError:
+        return ""  # each point will say so
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, nx.Graph):
+        return _plain([list(value.nodes(data=True)), list(value.edges(data=True)), value.graph])
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if code := getattr(value, "__code__", None):  # a user's own schedule
+        bare = code.replace(co_filename="", co_firstlineno=1)
+        closed_over = [repr(cell.cell_contents) for cell in value.__closure__ or ()]
+        return [marshal.dumps(bare, 2).hex(), closed_over, repr(value.__defaults__)]
+    return repr(value)

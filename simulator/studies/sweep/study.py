@@ -1,0 +1,113 @@
+"""Runs every point of a grid that is not yet saved."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from itertools import product
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from simulator.errors import refuse
+from simulator.outcome.summary import summary_of
+from simulator.scenario.setup import prepare
+from simulator.scenario.source import Given, Overrides, load
+from simulator.simulation import Progress, simulate
+from simulator.studies import workers as pools
+from simulator.studies.sweep.fingerprint import fingerprint_of
+from simulator.studies.sweep.store import opened
+from simulator.studies.variants import (
+    FIGURES,
+    Row,
+    Vary,
+    check_keys,
+    figures_of,
+    grid_of,
+    standalone,
+    varied,
+)
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+MAX_POINTS = 100_000
+
+
+@dataclass(frozen=True)
+class Swept:
+    name: str
+    keys: list[str]
+    rows: list[Row]
+    resumed: int  # rows that were already saved
+
+
+def simulate_point(scenario: Row) -> Row:
+    return summary_of(simulate(prepare(scenario)))
+
+
+def sweep(
+    scenario: Given,
+    vary: Vary,
+    overrides: Overrides = None,
+    out: str | PathLike[str] | None = None,
+    workers: int | None = None,
+    dask: Any = None,
+    progress: Progress = lambda doing, done: None,
+    work: Callable[[Row], Row] = simulate_point,
+) -> Swept:
+    grid = grid_of(vary, MAX_POINTS, "use fewer values, or split it into several sweeps")
+    if not grid:
+        raise refuse("vary", "names no key", "give one, as in --vary parallel.pp=2,4")
+    pools.check_workers(workers)
+    if workers and dask is not None:
+        raise refuse("workers", "counts local processes, which a Dask sweep has none of", "drop it")
+    source = load(scenario, overrides)
+    check_keys(source, grid)
+    points = [dict(zip(grid, values)) for values in product(*grid.values())]
+
+    with ExitStack() as stack:
+        progress("starting", None)
+        client = None if dask is None else stack.enter_context(pools.dask_client(dask))
+        store = None
+        if out is not None:
+            store = stack.enter_context(opened(Path(out), points, fingerprint_of(source, grid)))
+        done = store.saved() if store else {}
+        resumed = len(done)
+
+        def report() -> None:
+            progress(f"{len(done):,} of {len(points):,} points", len(done) / len(points))
+
+        left = _by_cluster([n for n in range(len(points)) if n not in done], points)
+        scenarios = (standalone(varied(source, points[n])) for n in left)
+        if client is None:
+            results = pools.finished(work, scenarios, workers)
+        else:
+            results = pools.finished_on_dask(work, scenarios, client)
+        report()
+        for index, summary in stack.enter_context(closing(results)):
+            done[left[index]] = figures = figures_of(summary)
+            if store:
+                store.add(left[index], figures)
+            report()
+        rows = [done[n] for n in range(len(points))]
+        if store:
+            store.finish(rows)
+    name = str(source.data.get("name", source.name))
+    return Swept(name, list(grid), [point | row for point, row in zip(points, rows)], resumed)
+
+
+def _by_cluster(numbers: list[int], points: Sequence[Row]) -> list[int]:
+    """Points on one cluster run together, as a worker keeps its last graph and routes."""
+    keys = [key for key in points[0] if key.startswith("cluster")]
+    return sorted(numbers, key=lambda n: [str(points[n][key]) for key in keys])
+
+
+def table_of(swept: Swept) -> DataFrame:
+    from pandas import DataFrame
+
+    floats = {name: float for name, kind in FIGURES.items() if kind is float}
+    table = DataFrame(swept.rows).astype(floats)
+    table.attrs["name"] = swept.name
+    return table

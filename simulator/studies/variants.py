@@ -1,0 +1,170 @@
+"""What compare, sweep and plan share: a scenario's variants, and a run as a flat row."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from schedules.ops import AXES, Memory
+from schedules.pipelines.registry import SCHEDULES
+from schedules.presets import presets
+from simulator.errors import ScenarioError, refuse
+from simulator.outcome.breakdown import CATEGORIES
+from simulator.scenario import schema, yaml_text
+from simulator.scenario.fields import validated
+from simulator.scenario.source import SHORTHANDS, Source, load
+from simulator.scenario.units import format_bytes, shown
+from simulator.studies.workers import Failure
+
+Vary = Mapping[str, Iterable[Any]]
+Grid = dict[str, list[Any]]
+Row = dict[str, Any]
+
+_FILE_KEYS = ("model.preset", "cluster.graph", "calibration.file", "parallel.schedule")
+_SCALARS: Mapping[str, type] = {
+    "fits": bool,
+    **dict.fromkeys(("step_time_s", "tokens_per_s", "mfu", "hfu", "bubble_fraction"), float),
+    **dict.fromkeys(("peak_memory_bytes", "usable_memory_bytes"), int),
+    **dict.fromkeys(("gpus", "simulated_ranks", "parameters"), int),
+}
+# No name has a dot, so a row's dotted columns are exactly its scenario keys.
+FIGURES: Mapping[str, type] = {
+    "status": str,
+    "reason": str,
+    **_SCALARS,
+    **{f"breakdown_{category}_s": float for category in CATEGORIES},
+    **{f"sent_{axis}_bytes": float for axis in AXES},
+    **{f"memory_{category}_bytes": int for category in Memory._fields},
+    "warnings": str,
+}
+
+
+def figures_of(summary: Mapping[str, Any] | Failure) -> Row:
+    """A summary, or the lack of one, in the columns of FIGURES."""
+    if isinstance(summary, Failure):
+        status = "invalid" if summary.refused else "failed"
+        return dict.fromkeys(FIGURES) | {"status": status, "reason": _one_line(summary.reason)}
+    reason = None
+    if summary["abort"]:
+        reason = _one_line(summary["abort"]["reason"])
+    elif not summary["fits"]:
+        peak, usable = summary["peak_memory_bytes"], max(0, summary["usable_memory_bytes"])
+        reason = f"does not fit: peak {format_bytes(peak)} of {format_bytes(usable)} usable"
+    row = {
+        "status": summary["status"],
+        "reason": reason,
+        **{name: summary[name] for name in _SCALARS},
+        **{f"breakdown_{name}_s": x for name, x in summary["breakdown_s"].items()},
+        **{f"sent_{name}_bytes": x for name, x in summary["sent_bytes"].items()},
+        **{f"memory_{name}_bytes": x for name, x in summary["memory_bytes"].items()},
+        "warnings": _one_line("\n".join(summary["warnings"])) or None,
+    }
+    return {name: None if row[name] is None else kind(row[name]) for name, kind in FIGURES.items()}
+
+
+def _one_line(text: str) -> str:
+    return "; ".join(line.strip().removeprefix("override: ") for line in text.splitlines())
+
+
+def parse_vary(arguments: Iterable[str]) -> Grid:
+    """`KEY=A,B` arguments. Values are read as YAML.
+
+    >>> parse_vary(["parallel.pp=2,4", "parallel.layer_split=even,[3,1]"])
+    {'parallel.pp': [2, 4], 'parallel.layer_split': ['even', [3, 1]]}
+    """
+    grid: Grid = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals or not key.strip():
+            raise refuse("--vary", f"{shown(argument)} is not KEY=A,B", "write parallel.pp=2,4")
+        if key in grid:
+            raise refuse(key, "is varied twice", "give all its values in one --vary")
+        grid[key] = yaml_text.parse(f"[{text}]", f"--vary {key}")[0]
+    return grid
+
+
+def grid_of(vary: Vary, most: int, advice: str) -> Grid:
+    """Each key's values, checked. The grid may have `most` points."""
+    if not isinstance(vary, Mapping):
+        raise refuse("vary", "should map keys to their values", 'write {"parallel.pp": [2, 4]}')
+    grid: Grid = {}
+    for name, given in vary.items():
+        key = str(name).strip().lower()
+        if key in grid:
+            raise refuse(key, "is varied twice", "give all its values at once")
+        alone = isinstance(given, str | Mapping) or not isinstance(given, Iterable)
+        values = [given] if alone else list(islice(given, most + 1))
+        values = [v.tolist() if isinstance(v, np.generic | np.ndarray) else v for v in values]
+        if not values:
+            raise refuse(key, "has no values to vary over", "give at least one")
+        every = key.endswith("parallel.schedule") and values == ["all"]
+        grid[key] = list(SCHEDULES) if every else values
+    if prod(map(len, grid.values())) > most:
+        raise refuse("vary", f"the grid is over the limit of {most:,} points", advice)
+    return grid
+
+
+def check_keys(source: Source, grid: Grid) -> None:
+    """Refuse what would spoil every point: an unknown key, or a bad value that is not varied."""
+    first = varied(source, {key: values[0] for key, values in grid.items()})
+    try:
+        validated(schema.Scenario, first.data)
+    except ScenarioError as error:
+        lasting = [
+            first.locate(problem)
+            for problem in error.problems
+            if problem.cause == "unknown key"
+            or not any(f"{problem.key}.".startswith(f"{key}.") for key in grid)
+        ]
+        if lasting:
+            raise ScenarioError(*lasting) from None
+
+
+def varied(source: Source, changes: Mapping[str, Any]) -> Source:
+    """The source with more overrides, without reading its file again."""
+    new = load(source.data, changes)
+    places, overridden = source.places | new.places, source.overridden | new.overridden
+    return Source(new.data, source.name, source.path, places, overridden)
+
+
+def standalone(source: Source) -> Row:
+    """The scenario's data, with paths that hold in any folder."""
+    data = load(source.data).data
+    for key, path in named_files(source).items():
+        *parents, name = key.split(".")
+        table: Any = data
+        for parent in parents:
+            table = table[int(parent) if isinstance(table, list) else parent]
+        table[name] = str(path)
+    return data
+
+
+def named_files(source: Source) -> dict[str, Path]:
+    """The files that the scenario names, by their key as it is written."""
+    found = {}
+    for key, value in leaves(source.data):
+        full = f"{key}.{SHORTHANDS[last]}" if (last := key.split(".")[-1]) in SHORTHANDS else key
+        if not full.endswith(_FILE_KEYS) or not isinstance(value, str | os.PathLike):
+            continue
+        if value not in (*SCHEDULES, *presets()) and os.path.exists(
+            path := source.file(key, value)
+        ):
+            found[key] = path.resolve()
+    return found
+
+
+def leaves(data: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Every value with its dotted key. A list is one value, unless it holds tables."""
+    if isinstance(data, Mapping):
+        items: Sequence[Any] = list(data.items())
+    elif isinstance(data, list) and any(isinstance(item, Mapping) for item in data):
+        items = list(enumerate(data))
+    else:
+        yield key, data
+        return
+    for name, value in items:
+        yield from leaves(value, f"{key}.{name}" if key else str(name))

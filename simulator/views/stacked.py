@@ -1,0 +1,76 @@
+"""Several runs' timelines, one above the other on one time axis."""
+
+from collections.abc import Sequence
+
+from matplotlib import pyplot as plt
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+
+from schedules.ops import MAIN
+from simulator.outcome.outcome import Outcome, usable_bytes
+from simulator.scenario.units import format_bytes, format_time
+from simulator.views import style
+from simulator.views.chart import chart_of
+from simulator.views.palette import INK
+from simulator.views.spans import Window, whole_run
+from simulator.views.timeline import plot_timeline
+
+_WIDTH_IN, _HEADING_IN, _LEGEND_IN = 13.0, 0.85, 0.5
+_MAIN_ROW_IN, _SIDE_ROW_IN, _LEAST_IN, _MOST_IN = 0.26, 0.11, 0.6, 4.5
+
+
+def plot_stacked(outcomes: Sequence[Outcome], time_s: Window | None) -> list[Axes]:
+    ends_s = [whole_run(outcome)[1] for outcome in outcomes]
+    window = time_s or (0.0, max(ends_s))
+    heights_in = [_height_in(outcome, window) for outcome in outcomes]
+    figure, grid = plt.subplots(
+        len(outcomes),
+        squeeze=False,
+        sharex=True,
+        height_ratios=heights_in,
+        figsize=(_WIDTH_IN, sum(heights_in) + _HEADING_IN * len(outcomes) + _LEGEND_IN),
+        layout=ConstrainedLayoutEngine(w_pad=0.1, h_pad=0.08, hspace=0),
+        facecolor="white",
+    )
+    entries: dict[str, Artist] = {}
+    for ax, outcome, end_s in zip(grid[:, 0], outcomes, ends_s):
+        plot_timeline(outcome, ax, (), window)
+        ax.tick_params(labelbottom=True)
+        if legend := ax.get_legend():
+            entries |= {t.get_text(): h for t, h in zip(legend.get_texts(), legend.legend_handles)}
+            legend.remove()
+        if end_s < window[1]:  # a run that has ended is not idle
+            ax.axvspan(end_s, window[1], color="white", linewidth=0, zorder=2.6)
+            ax.axvline(end_s, color=INK, linewidth=1, zorder=2.7)
+        title = ax.get_title("left")
+        for text in ax.findobj(lambda each: getattr(each, "get_text", str)() == title):
+            text.set_text(f"{title}: {_verdict(outcome)}")
+        ax.set_xlim(*window)
+    names = sorted(entries, key=lambda name: name == "idle")
+    box = figure.legend(
+        [entries[name] for name in names],
+        names,
+        loc="outside upper left",
+        ncols=min(len(names), 8),
+        frameon=False,
+        fontsize=style.TEXT_PT,
+    )
+    for text in box.get_texts():
+        text.set_parse_math(False)
+    return list(grid[:, 0])
+
+
+def _height_in(outcome: Outcome, window: Window) -> float:
+    rows = chart_of(outcome, (), window).rows
+    height_in = sum(_MAIN_ROW_IN if row.stream == MAIN else _SIDE_ROW_IN for row in rows)
+    return min(max(height_in, _LEAST_IN), _MOST_IN)
+
+
+def _verdict(outcome: Outcome) -> str:
+    if outcome.abort:
+        return "aborted"
+    peak_bytes = sum(outcome.fullest.peak)
+    over = ", which does not fit" * (peak_bytes > usable_bytes(outcome.fullest))
+    memory = f", peak memory {format_bytes(peak_bytes)}{over}" if peak_bytes else ""
+    return f"{format_time(outcome.step_time_s)} a step{memory}"
