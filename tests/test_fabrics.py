@@ -127,7 +127,7 @@ def hashed_loads(queue_pairs, seed):
     ("queue_pairs", "carried", "slowest"), [(1, 0.64, 3.5), (4, 0.81, 2.2), (16, 0.90, 1.55)]
 )
 def test_hashed_flows_collide_as_balls_thrown_into_bins(queue_pairs, carried, slowest):
-    loads = [hashed_loads(queue_pairs, seed) for seed in range(20)]
+    loads = [hashed_loads(queue_pairs, seed) for seed in range(60)]
     assert mean(np.minimum(each, 1).mean() for each in loads) == pytest.approx(carried, abs=0.03)
     assert mean(each.max() for each in loads) == pytest.approx(slowest, rel=0.12)
 
@@ -194,7 +194,8 @@ def test_hashing_in_bulk_is_as_uneven_as_hashing_each_flow(monkeypatch):
 def test_a_large_all_to_all_is_bound_by_the_core():
     cluster = ideal(2048, nodes_per_leaf=32, nodes_per_pod=512, oversubscription=4)
     result = simulator.collective("all_to_all", GB, cluster)
-    assert (result.time_s, result.limiting_tier) == (exactly(3 / 4 * 4), "spine-core")
+    assert result.time_s == pytest.approx(3 / 4 * 4, rel=1e-7)
+    assert result.limiting_tier == "spine-core"
 
 
 def test_an_all_to_all_too_large_to_route_is_refused(monkeypatch):

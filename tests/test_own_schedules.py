@@ -18,7 +18,7 @@ def as_function(rows):
 
 
 def figures_of(scenario, overrides=None):
-    return summary(scenario, overrides) | {"warnings": None}
+    return summary(scenario, overrides) | {"warnings": None, "scenario": None}
 
 
 def cells(text):

@@ -38,7 +38,10 @@ def test_scattering_a_job_sends_its_rings_through_the_thin_spine():
     assert step_s(scenario, {"placement.gpus": 8}) == exactly(0.003 + 1.75)
     alternating = [0, 8, 1, 9, 2, 10, 3, 11]
     assert step_s(scenario, {"placement.nodes": alternating}) == exactly(0.003 + 4 * 1.75)
-    assert step_s(scenario, {"placement": {"gpus": 8, "nodes": "scattered"}}) > 2 * 1.75
+    # A ring through 8 of 16 nodes drawn at random leaves each leaf 8 × 8/15 ÷ 2 times on average.
+    scattered = {"placement": {"gpus": 8, "nodes": "scattered"}}
+    times_s = [step_s(scenario, scattered | {"seed": seed}) for seed in range(40)]
+    assert sum(times_s) / 40 == pytest.approx(32 / 15 * 1.75, rel=0.15)
 
 
 def test_rank_order_decides_which_axis_leaves_the_node():
