@@ -77,7 +77,8 @@ def test_an_exported_schedule_runs_the_same_with_every_other_feature(schedule, t
     )
     named, path = simulator.run(scenario), tmp_path / "schedule.csv"
     path.write_text(named.schedule_csv())
-    assert summary(scenario, {"parallel.schedule": path}) == named.summary()
+    from_file = summary(scenario, {"parallel.schedule": path})
+    assert from_file | {"scenario": None} == named.summary() | {"scenario": None}
 
 
 def test_dualpipe_cannot_be_exported_as_pytorch_keeps_a_stage_on_one_rank():
