@@ -11,7 +11,17 @@ from simulator.errors import ScenarioError
 
 if TYPE_CHECKING:
     from simulator import actions, ops
-    from simulator.api import collective, goodput, plot_topology, replay, run, topology
+    from simulator.api import (
+        collective,
+        compare,
+        goodput,
+        plot_sweep,
+        plot_topology,
+        replay,
+        run,
+        sweep,
+        topology,
+    )
     from simulator.result import Result
 
 __all__ = [
@@ -19,11 +29,14 @@ __all__ = [
     "ScenarioError",
     "actions",
     "collective",
+    "compare",
     "goodput",
     "ops",
+    "plot_sweep",
     "plot_topology",
     "replay",
     "run",
+    "sweep",
     "topology",
 ]
 

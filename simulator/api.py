@@ -1,6 +1,6 @@
 """The public functions. docs/api.md is their manual."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +15,16 @@ from simulator.scenario.clusters import hardware_of
 from simulator.scenario.setup import prepare
 from simulator.scenario.source import Given, Overrides
 from simulator.simulation import run_jobs, simulate
+from simulator.studies.compare import Comparison, compared
 from simulator.studies.goodput.result import Goodput
 from simulator.studies.goodput.study import study_of
+from simulator.studies.sweep.study import swept, table_of
+from simulator.studies.variants import Vary, named_rows
 from topologies.cluster import Graph
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from pandas import DataFrame
 
 ClusterLike = Mapping[str, Any] | Graph | str | PathLike[str]  # text is a graph file's path
 
@@ -34,6 +38,52 @@ def run(scenario: Given, overrides: Overrides = None, *, fold: bool = True) -> R
     0.021
     """
     return Result(simulate(prepare(scenario, overrides), fold))
+
+
+def compare(
+    scenarios: Given | Sequence[Given], vary: Vary | None = None, overrides: Overrides = None
+) -> Comparison:
+    """Run a few scenarios, or one at each value in `vary`: a `table`, and `plot_timeline()`.
+
+    >>> runs = compare("classroom-gpipe", {"parallel.schedule": ["naive", "1f1b"]})
+    >>> runs.table["step_time_s"].tolist()
+    [0.096, 0.033]
+    """
+    return Comparison(compared(scenarios, vary, overrides))
+
+
+def sweep(
+    scenario: Given,
+    vary: Vary,
+    overrides: Overrides = None,
+    *,
+    out: str | PathLike[str] | None = None,
+    workers: int | None = None,
+    dask: Any = None,
+) -> "DataFrame":
+    """Simulate every combination of the values in `vary`: a row for each, with figures or a reason.
+
+    Rows are saved to the CSV file `out` as they finish, and the same call resumes from it. The work
+    runs in `workers` processes (one a core), or on `dask`, a `Client` or a scheduler's address.
+
+    >>> sweep("classroom-gpipe", {"batch.global": [4, 8]}, workers=1)["step_time_s"].tolist()
+    [0.021, 0.033]
+    """
+    return table_of(swept(scenario, vary, overrides, out, workers, dask))
+
+
+def plot_sweep(
+    table: "DataFrame", figure: str = "step_time_s", kind: str = "line", ax: "Axes | None" = None
+) -> "Axes":
+    """Draw one column of a sweep's table against its keys. `kind` is `line` or `heatmap`.
+
+    >>> table = sweep("classroom-gpipe", {"batch.global": [4, 8]}, workers=1)
+    >>> plot_sweep(table, "bubble_fraction").get_xlabel()
+    'batch.global'
+    """
+    from simulator.views import sweep_plots
+
+    return sweep_plots.plot_sweep(*named_rows(table, "sweep"), figure, kind, ax)
 
 
 def goodput(scenario: Given, overrides: Overrides = None) -> Goodput:

@@ -8,11 +8,13 @@ from typing import Annotated
 
 import typer
 
-from simulator.cli import accuracy, catalogue, export, goodput, importing, network, run
+from simulator.cli import accuracy, catalogue, export, goodput, grids, importing, network, run
 from simulator.cli.common import exiting_cleanly
 
 COMMANDS: Mapping[str, Callable[..., None]] = {
     "run": run.run,
+    "compare": grids.compare,
+    "sweep": grids.sweep,
     "goodput": goodput.goodput,
     "collective": network.collective,
     "topology": network.topology,

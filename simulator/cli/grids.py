@@ -50,7 +50,7 @@ def compare(
         if out is not None:
             prepare_folder(out)
         grid, overrides = parse_vary(vary or ()), parse_settings(settings or ())
-        runs = study.compare(scenarios, grid, overrides, progress)
+        runs = study.compared(scenarios, grid, overrides, progress)
         if out is not None:
             os.environ["MPLBACKEND"] = "agg"  # whatever the user's settings say, no display
             from simulator.views.style import save
@@ -110,7 +110,7 @@ def sweep(
             sweep_plots.check_plot(len(grid), figure, "line", list(FIGURES))
             prepare_folder(plots)
         try:
-            swept = study.sweep(scenario, grid, overrides, out, workers, dask, progress)
+            swept = study.swept(scenario, grid, overrides, out, workers, dask, progress)
         except KeyboardInterrupt:
             if out is not None:
                 note(f"\nFinished rows are in {out}. The same command resumes.")

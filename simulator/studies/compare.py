@@ -56,7 +56,7 @@ class Comparison:
     @cached_property
     def results(self) -> list[Result | None]:
         """Each row's whole result, or None where the run was refused."""
-        return [run.outcome and Result(run.outcome) for run in self._runs]
+        return [Result(run.outcome) if run.outcome else None for run in self._runs]
 
     def plot_timeline(self, *, time_s: Window = None) -> list[Axes]:
         """The runs' timelines, stacked on one time axis. `time_s` is a (start, end) to zoom to."""
@@ -71,7 +71,7 @@ class Comparison:
         return as_text(comparison_view(flat_rows(self._runs)))
 
 
-def compare(
+def compared(
     scenarios: Given | Sequence[Given],
     vary: Vary | None = None,
     overrides: Overrides = None,
@@ -93,7 +93,8 @@ def compare(
             names.append(", ".join(own + [_named(key, value) for key, value in point.items()]))
     names = [f"{name} ({n + 1})" if names.count(name) > 1 else name for n, name in enumerate(names)]
 
-    runs, errors = [], []
+    runs: list[Compared] = []
+    errors: list[ScenarioError] = []
     for name, source, settings in zip(names, sources, _differences(sources)):
         progress(f"simulating run {len(runs) + 1} of {len(names)}", len(runs) / len(names))
         try:

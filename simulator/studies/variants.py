@@ -66,6 +66,17 @@ def figures_of(summary: Mapping[str, Any] | Failure) -> Row:
     return {name: None if row[name] is None else kind(row[name]) for name, kind in FIGURES.items()}
 
 
+def named_rows(table: Any, maker: str) -> tuple[str, list[Row]]:
+    """The title and the rows of a table that a user hands back, with None for its gaps."""
+    from pandas import DataFrame
+
+    if not isinstance(table, DataFrame) or table.empty or not set(FIGURES) <= set(table.columns):
+        cause = f"is not a {maker}'s table, or has no rows"
+        raise refuse("table", cause, f"pass what {maker} returns, with all its columns")
+    rows: Any = table.astype(object).where(table.notna(), None).to_dict("records")
+    return table.attrs.get("name", maker), rows
+
+
 def _one_line(text: str) -> str:
     return "; ".join(line.strip().removeprefix("override: ") for line in text.splitlines())
 

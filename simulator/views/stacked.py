@@ -6,6 +6,7 @@ from matplotlib import pyplot as plt
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.text import Text
 
 from schedules.ops import MAIN
 from simulator.outcome.outcome import Outcome, usable_bytes
@@ -38,14 +39,16 @@ def plot_stacked(outcomes: Sequence[Outcome], time_s: Window | None) -> list[Axe
         plot_timeline(outcome, ax, (), window)
         ax.tick_params(labelbottom=True)
         if legend := ax.get_legend():
-            entries |= {t.get_text(): h for t, h in zip(legend.get_texts(), legend.legend_handles)}
+            pairs = zip(legend.get_texts(), legend.legend_handles)
+            entries |= {text.get_text(): handle for text, handle in pairs if handle}
             legend.remove()
         if end_s < window[1]:  # a run that has ended is not idle
             ax.axvspan(end_s, window[1], color="white", linewidth=0, zorder=2.6)
             ax.axvline(end_s, color=INK, linewidth=1, zorder=2.7)
         title = ax.get_title("left")
-        for text in ax.findobj(lambda each: getattr(each, "get_text", str)() == title):
-            text.set_text(f"{title}: {_verdict(outcome)}")
+        for text in ax.get_children():  # set_title would undo the heading's padding
+            if isinstance(text, Text) and text.get_text() == title:
+                text.set_text(f"{title}: {_verdict(outcome)}")
         ax.set_xlim(*window)
     names = sorted(entries, key=lambda name: name == "idle")
     box = figure.legend(

@@ -34,9 +34,9 @@ def plot_sweep(
     name: str, rows: Sequence[Row], figure: str, kind: str, ax: Axes | None = None
 ) -> Axes:
     """The first varied key runs along x. The second makes the lines, or the map's rows."""
-    names = list(rows[0]) if rows else []
-    if "status" not in names[1:]:
-        raise refuse("table", "is not a sweep's table, or has no rows", "pass what sweep returns")
+    names = list(rows[0])
+    if names[0] == "status":
+        raise refuse("table", "has no varied key before `status`", "pass what sweep returns")
     keys = names[: names.index("status")]
     check_plot(len(keys), figure, kind, names[len(keys) :])
     # A key that the user has filtered down to one value takes no axis.
@@ -174,7 +174,7 @@ def _heat_map(
             text = (
                 (why if row["status"] == "ok" else row["status"]) if isnan(value) else words(value)
             )
-            ink = MUTED if isnan(value) else ink_on(to_hex(colours(image.norm(value))))
+            ink = MUTED if isnan(value) else ink_on(to_hex(tuple(image.to_rgba(value))))
             ax.text(columns[x], lines[y], text, ha="center", va="center", color=ink, fontsize=8)
     else:
         ax.figure.colorbar(image, ax=ax, format=FuncFormatter(lambda value, _: words(value)))

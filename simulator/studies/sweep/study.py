@@ -47,7 +47,7 @@ def simulate_point(scenario: Row) -> Row:
     return summary_of(simulate(prepare(scenario)))
 
 
-def sweep(
+def swept(
     scenario: Given,
     vary: Vary,
     overrides: Overrides = None,
