@@ -99,18 +99,26 @@ class Result:
         return exported(self._outcome.setup.pipeline)
 
     def plot_timeline(
-        self, ax: Axes | None = None, *, ranks: Iterable[int] | None = None, time_s: Window = None
+        self,
+        ax: Axes | None = None,
+        *,
+        ranks: Iterable[int] | None = None,
+        time_s: Window = None,
+        critical_path: bool = True,
     ) -> Axes:
         """A row for each rank and stream. `time_s` is a (start, end) to zoom to."""
         from simulator.views.timeline import plot_timeline
 
-        return plot_timeline(self._outcome, ax, self._checked(ranks), _window(time_s))
+        chosen, window = self._checked(ranks), _window(time_s)
+        return plot_timeline(self._outcome, ax, chosen, window, critical_path)
 
-    def plot_utilization(self, ax: Axes | None = None, *, time_s: Window = None) -> Axes:
-        """The share of GPUs computing, and the busiest link of each tier, over time."""
+    def plot_utilization(
+        self, ax: Axes | None = None, *, ranks: Iterable[int] | None = None, time_s: Window = None
+    ) -> Axes:
+        """Over time: the share of GPUs (or of `ranks`) computing, and each tier's busiest link."""
         from simulator.views.utilization import plot_utilization
 
-        return plot_utilization(self._outcome, ax, _window(time_s))
+        return plot_utilization(self._outcome, ax, _window(time_s), self._checked(ranks))
 
     def plot_memory(
         self, ax: Axes | None = None, *, rank: int | None = None, time_s: Window = None
@@ -123,16 +131,21 @@ class Result:
         ]
         return plot_memory(self._outcome, ax, chosen[0], _window(time_s))
 
-    def plot_links(self, ax: Axes | None = None) -> Axes:
+    def plot_links(self, ax: Axes | None = None, *, time_s: Window = None) -> Axes:
         """The busiest and the mean link of each tier, split by the axes of their traffic."""
         from simulator.views.links import plot_links
 
-        return plot_links(self._outcome, ax)
+        return plot_links(self._outcome, ax, _window(time_s))
 
     def __repr__(self) -> str:
         from simulator.views.terminal import as_text, summary_view
 
         return as_text(summary_view(self._outcome))
+
+    def _repr_html_(self) -> str:
+        from simulator.views.pages.render import notebook_html
+
+        return notebook_html(self._outcome)
 
     def _checked(self, ranks: Iterable[int] | None) -> list[int]:
         valid = range(self._outcome.gpus)

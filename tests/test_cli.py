@@ -55,7 +55,7 @@ def test_the_summary_answers_fit_then_speed_then_where_the_time_goes(cli):
     status, out, _ = cli("run", "classroom-gpipe")
     assert status == 0
     assert out.index("fits") < out.index("33 ms") < out.index("Where the time goes")
-    (bubble,) = (line for line in out.splitlines() if "bubble" in line)
+    (bubble,) = (line for line in out.splitlines() if "pipeline bubble" in line)
     assert "9 ms" in bubble and "27.3%" in bubble
     assert out.strip() == repr(simulator.run("classroom-gpipe"))
 

@@ -1,6 +1,7 @@
 """The plots show what was simulated, at any size."""
 
 from collections import Counter
+from itertools import pairwise
 
 import matplotlib
 import numpy as np
@@ -167,3 +168,37 @@ def test_replays_and_empty_spans_can_be_drawn(plot):
     )
     for each, window in ((result, None), (result, (5, 6)), (idle, None)):
         getattr(each, plot)(time_s=window).figure.canvas.draw()
+
+
+def drawn_path(ax):
+    """Each leg as (start in ms, end in ms, the title of its row)."""
+    rows = dict(zip(ax.get_yticks(), (label.get_text() for label in ax.get_yticklabels())))
+    lines = [each for each in ax.collections if each.get_gid() == "critical path"]
+    return [
+        (round(1e3 * start_s, 6), round(1e3 * end_s, 6), rows[min(rows, key=lambda r: abs(r - y))])
+        for line in lines
+        for (start_s, y), (end_s, _) in line.get_segments()
+    ]
+
+
+def test_the_critical_path_runs_down_the_stages_and_back():
+    result = simulator.run("classroom-1f1b")
+    ends_ms, ranks = (0, 1, 2, 3, 27, 29, 31, 33), (0, 1, 2, 3, 2, 1, 0)
+    legs = [(*span, f"rank {rank}") for span, rank in zip(pairwise(ends_ms), ranks)]
+    assert drawn_path(result.plot_timeline()) == legs
+    assert drawn_path(result.plot_timeline(ranks=[3], time_s=(0, 0.01))) == [(3, 10, "rank 3")]
+    assert drawn_path(result.plot_timeline(critical_path=False)) == []
+
+
+def test_the_critical_path_is_drawn_on_a_rank_that_stands_in():
+    ax = simulator.run("classroom-ddp").plot_timeline(ranks=[2])
+    assert drawn_path(ax) == [(0, 36, "rank 2"), (36, 39, "dp")]
+
+
+def test_utilization_and_links_zoom():
+    # Rank 3 idles for the first 3 ms, and rank 0 not at all.
+    ax = simulator.run("classroom-gpipe").plot_utilization(ranks=[0, 3], time_s=(0, 0.006))
+    assert "The 2 ranks compute 75% of the time" in ax.texts[0].get_text()
+    # The last all-reduce fills the links from 36 ms to 39 ms.
+    ax = simulator.run("classroom-ddp").plot_links(time_s=(0.035, 0.039))
+    assert max(bar.get_width() for bar in ax.patches) == pytest.approx(0.75)

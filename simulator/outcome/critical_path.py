@@ -72,9 +72,14 @@ def _last_of(top: Track, outer: int) -> _Place:
 def _before(place: _Place) -> _Place | None:
     top, outer, track, issue, shift_ns = place
     if track is not top and (needs := track.script.needs[issue]):
-        return _Place(top, outer, track, max(needs, key=track.end.__getitem__), shift_ns)
+        return _Place(top, outer, track, _latest(track, needs), shift_ns)
     needs = top.script.needs[outer]
-    return _last_of(top, max(needs, key=top.end.__getitem__)) if needs else None
+    return _last_of(top, _latest(top, needs)) if needs else None
+
+
+def _latest(track: Track, needs: tuple[int, ...]) -> int:
+    """In a tie the path stays with the rank's own computing, and so wanders least."""
+    return max(needs, key=lambda n: (track.end[n], track.script.issues[n].op.stream == MAIN))
 
 
 class _Peers:

@@ -1,7 +1,8 @@
 """What the links carried, by parallel axis and over time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from schedules.ops import AXES
 from simulator.engine.inputs import NS
 from simulator.engine.replay import Record
 from simulator.engine.sharing import Move
-from topologies.network import Floats, Ints
+from topologies.network import Floats, Ints, Network
 
 
 class LinkTraffic:
@@ -29,13 +30,12 @@ class LinkTraffic:
 
     def _table(self, moves: Sequence[Move]) -> Floats:
         """Columns: lane and state as one number, axis, start, end, bytes of one flow."""
-        if not moves:
-            return np.zeros((5, 0))
-        lane, state, axis, start_ns, end_ns, moved = zip(*moves)
-        key = np.array(state) * self._lanes + np.array(lane)
-        numbers = {name: number for number, name in enumerate(AXES)}
-        columns = [key, [numbers[name] for name in axis], start_ns, end_ns, moved]
-        return np.array(columns, float)
+        lanes, numbers = self._lanes, {name: number for number, name in enumerate(AXES)}
+        rows = (
+            (state * lanes + lane, numbers[axis], start_ns, end_ns, moved)
+            for lane, state, axis, start_ns, end_ns, moved in moves
+        )
+        return np.fromiter(chain.from_iterable(rows), float).reshape(-1, 5).T
 
     def _onto_links(self, by_lane: Floats) -> Floats:
         """From bytes of one flow, a row for each lane in each state, to bytes on each kept link."""
@@ -72,20 +72,30 @@ class LinkTraffic:
     @cached_property
     def busiest_of_tiers(self) -> dict[str, int]:
         """For each tier with limited links in use, the most used one. From the GPUs outwards."""
-        tiers = np.array(self._system.network.tiers)
-        shares = np.round(self.utilization / (self.utilization.max(initial=0) or 1), 12)
-        used = dict.fromkeys(tiers[self.utilization > 0].tolist())
-        return {tier: int(np.argmax(np.where(tiers == tier, shares, -1))) for tier in used}
+        return busiest_of_tiers(self._system.network, self.utilization)
+
+    def bytes_between(self, start_ns: float, end_ns: float) -> Floats:
+        """As `bytes_by_axis`, for part of the replay."""
+        by_lane = np.zeros((self._lanes * len(self._system.states), len(AXES)))
+        for key, axis, begin_ns, stop_ns, moved in self._played():
+            inside_ns = np.clip(stop_ns, start_ns, end_ns) - np.clip(begin_ns, start_ns, end_ns)
+            share = inside_ns / np.maximum(stop_ns - begin_ns, 1)
+            np.add.at(by_lane, (key.astype(int), axis.astype(int)), moved * share)
+        return self._onto_links(by_lane)
+
+    def _played(self) -> Iterator[Floats]:
+        """Each table of moves, repeated for every time at which it was played."""
+        for table, starts_ns in self._batches:
+            played = np.tile(table, len(starts_ns))
+            played[2:4] += np.repeat(starts_ns, table.shape[1])
+            yield played
 
     def rates(self, edges_ns: Floats) -> Floats:
         """The mean bytes/s of each kept link between each two of these times."""
         rows = self._lanes * len(self._system.states)
         # Bytes moved by a time are piecewise linear: sum the slopes and intercepts of the pieces.
         slope, intercept = np.zeros((2, rows, len(edges_ns) + 1))
-        for table, starts_ns in self._batches:
-            key, _, start_ns, end_ns, moved = np.tile(table, len(starts_ns))
-            shift_ns = np.repeat(starts_ns, table.shape[1])
-            start_ns, end_ns = start_ns + shift_ns, end_ns + shift_ns
+        for key, _, start_ns, end_ns, moved in self._played():
             rate = moved / np.maximum(end_ns - start_ns, 1) * (end_ns > start_ns)
             for time_ns, sign in ((start_ns, 1), (end_ns, -1)):
                 spot = key.astype(int), np.searchsorted(edges_ns, time_ns)
@@ -93,3 +103,10 @@ class LinkTraffic:
                 np.add.at(intercept, spot, -sign * rate * time_ns)
         moved_by = slope.cumsum(axis=1)[:, :-1] * edges_ns + intercept.cumsum(axis=1)[:, :-1]
         return self._onto_links(np.maximum(np.diff(moved_by), 0) * NS / np.diff(edges_ns))
+
+
+def busiest_of_tiers(network: Network, utilization: Floats) -> dict[str, int]:
+    tiers = np.array(network.tiers)
+    shares = np.round(utilization / (utilization.max(initial=0) or 1), 12)
+    used = dict.fromkeys(tiers[utilization > 0].tolist())
+    return {tier: int(np.argmax(np.where(tiers == tier, shares, -1))) for tier in used}

@@ -28,6 +28,7 @@ class Row:
     rank: int
     stream: str
     title: str
+    spans: Spans
     drawing: Drawing
     faulty: bool = False
     job: int = 0
@@ -62,11 +63,11 @@ def chart_of(
             elif stream != MAIN:
                 drawing = bars.transfers(in_time_order(own), window, pixel_s, by)
             elif passes:
-                drawing = bars.pass_by_pass(own, _shades(own), pixel_s, passes)
+                drawing = bars.pass_by_pass(own, shades_of(own), pixel_s, passes)
             else:
-                drawing = bars.op_by_op(own, _shades(own), pixel_s, by)
+                drawing = bars.op_by_op(own, shades_of(own), pixel_s, by)
             title = _title(outcome, rank) if stream == MAIN else stream
-            rows.append(Row(rank, stream, title, drawing, stream == MAIN and rank in faulty))
+            rows.append(Row(rank, stream, title, own, drawing, stream == MAIN and rank in faulty))
     # A name goes stale when keys are overridden, so the layout is spelled out.
     layout = " · ".join(layout_of(outcome.setup)) + "." if outcome.setup else ""
     return Chart(rows, window, list(filter(None, (layout, which, *_legend(rows, passes, by)))))
@@ -179,7 +180,7 @@ def _captions(outcome: Outcome, passes: int) -> Captions:
     return "layer" if outcome.setup.job.microbatches == 1 and not passes else "microbatch"
 
 
-def _shades(spans: Spans) -> Floats:
+def shades_of(spans: Spans) -> Floats:
     """For each action, where its stage comes among the rank's own."""
     stages = np.array([action.stage for action in spans.actions])
     own = np.array(spans.chunks)

@@ -10,7 +10,8 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from simulator.scenario.units import format_bytes, format_count, format_time
-from simulator.views.terminal import Bar, Summary, bars, labelled, notes, spaced
+from simulator.views.facts import Summary
+from simulator.views.terminal import Bar, bars, labelled, notes, spaced
 from simulator.views.words import counted, printable
 
 if TYPE_CHECKING:

@@ -8,21 +8,28 @@ from matplotlib.ticker import PercentFormatter
 
 from schedules.ops import AXES
 from simulator.engine.inputs import NS
+from simulator.outcome.links import busiest_of_tiers
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.units import format_bytes, format_time
 from simulator.views import style
 from simulator.views.palette import INK, KINDS, MUTED, RULE
-from simulator.views.words import AXIS_NAMES, printable, title_of
+from simulator.views.spans import Window
+from simulator.views.words import AXIS_NAMES, percent, printable, title_of
 
 _TIER_PITCH = 2.6  # in bars
 
 
-def plot_links(outcome: Outcome, ax: Axes | None) -> Axes:
+def plot_links(outcome: Outcome, ax: Axes | None, time_s: Window | None = None) -> Axes:
     network, links = outcome.record.system.network, outcome.links
-    busiest, tiers = links.busiest_of_tiers, np.array(network.tiers)
+    start_s, end_s = time_s or (0.0, max(outcome.record.end_ns, 1) / NS)
+    kept = links.bytes_between(start_s * NS, end_s * NS) if time_s else links.bytes_by_axis
+    carried = kept[links.link_class]
+    shares = carried / ((end_s - start_s) * network.bandwidth[:, None])
+    utilization = shares.sum(axis=1)
+    busiest, tiers = busiest_of_tiers(network, utilization), np.array(network.tiers)
     ax = ax or style.new_axes(11, 1.5 + 0.7 * min(max(len(busiest), 1), 20))
-    run_s = outcome.record.end_ns / NS
-    note = f"Payload over line rate, in one direction, as a mean over {format_time(run_s)}."
+    span = f"from {format_time(start_s)} to" if time_s else "over"
+    note = f"Payload over line rate, in one direction, as a mean {span} {format_time(end_s)}."
     note += " A tier's mean is of its links in use."
     style.heading(ax, f"{title_of(outcome)}: links", note if busiest else "")
     if not busiest:
@@ -31,11 +38,9 @@ def plot_links(outcome: Outcome, ax: Axes | None) -> Axes:
         ax.set_axis_off()
         return ax
 
-    carried = links.bytes_by_axis[links.link_class]
-    shares = carried / (run_s * network.bandwidth[:, None])
     places, names = [], []
     for number, (tier, link) in enumerate(busiest.items()):
-        used = np.flatnonzero((tiers == tier) & (links.utilization > 0))
+        used = np.flatnonzero((tiers == tier) & (utilization > 0))
         every = np.count_nonzero(tiers == tier)
         captions = (
             f"{network.link_name(link)}, {format_bytes(carried[link].sum())}",
@@ -48,9 +53,8 @@ def plot_links(outcome: Outcome, ax: Axes | None) -> Axes:
             captions,
         ):
             ax.barh(y, share, 0.85, share.cumsum() - share, color=[KINDS[axis] for axis in AXES])
-            percent = f"{share.sum():.1%}" if share.sum() >= 0.0005 else "<0.1%"
             ax.annotate(
-                printable(f"{percent}  {caption}"),
+                printable(f"{percent(share.sum())}  {caption}"),
                 (share.sum(), y),
                 xytext=(4, 0),
                 textcoords="offset points",
@@ -62,14 +66,14 @@ def plot_links(outcome: Outcome, ax: Axes | None) -> Axes:
             places.append(y)
             names.append(f"{printable(tier)[:30]}, {name}")
     ax.set_yticks(places, names, parse_math=False)
-    ax.set_xlim(0, 1.55 * links.utilization.max())  # with room for the captions
+    ax.set_xlim(0, 1.55 * utilization.max())  # with room for the captions
     ax.set_xticks([tick for tick in ax.get_xticks() if tick <= min(ax.get_xlim()[1], 1)])
     ax.xaxis.set_major_formatter(PercentFormatter(1))
     ax.grid(axis="x", color=RULE, linewidth=0.6)
     entries: list[tuple[Artist, str]] = [
         (Patch(facecolor=KINDS[axis]), AXIS_NAMES.get(axis, axis))
         for axis, column in zip(AXES, shares.T)
-        if column.max() > 0.002 * links.utilization.max()  # or it cannot be seen
+        if column.max() > 0.002 * utilization.max()  # or it cannot be seen
     ]
     style.legend(ax, entries)
     return ax

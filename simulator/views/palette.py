@@ -20,6 +20,8 @@ KINDS: Mapping[str, str] = {
     "dp": "#e095c0",
     "host": "#8c6d4f",
 }
+# The categories of a step's time.
+TIME: Mapping[str, str] = {**KINDS, "bubble": "#c4c4c4", "waiting": "#56b4e9"}
 MEMORY: Mapping[str, str] = {
     "parameters": "#0072b2",
     "gradients": "#e69f00",

@@ -1,5 +1,8 @@
 """Utilization and memory over time as plain arrays, thinned to what a plot can show."""
 
+from collections import Counter
+from collections.abc import Sequence
+
 import numpy as np
 
 from schedules.ops import Compute
@@ -10,15 +13,18 @@ from simulator.views.spans import Window, busy_until
 from topologies.network import Floats, Ints
 
 
-def computing_share(outcome: Outcome, edges_s: Floats) -> Floats:
-    """The share of the jobs' GPUs that compute, between each two of these times."""
+def computing_share(outcome: Outcome, edges_s: Floats, ranks: Sequence[int] = ()) -> Floats:
+    """The share of these ranks, or of all jobs', that compute between each two of these times."""
+    counts = Counter((outcome, outcome.class_of[rank]) for rank in set(ranks)) or {
+        (job, n): rank.actor.count for job in outcome.jobs for n, rank in enumerate(job.classes)
+    }
     busy_s = np.zeros(len(edges_s))
-    for job, rank in [(each, rank) for each in outcome.jobs for rank in each.classes]:
-        timeline = job.timeline(rank.actor.rank)
+    for (job, number), count in counts.items():
+        timeline = job.timeline(job.classes[number].actor.rank)
         computes = np.array([isinstance(op, Compute) for op in timeline.ops], bool)[timeline.op]
         start_s, end_s = timeline.start_ns[computes] / NS, timeline.end_ns[computes] / NS
-        busy_s += rank.actor.count * busy_until(start_s, end_s, edges_s)
-    return np.diff(busy_s) / np.diff(edges_s) / sum(job.gpus for job in outcome.jobs)
+        busy_s += count * busy_until(start_s, end_s, edges_s)
+    return np.diff(busy_s) / np.diff(edges_s) / sum(counts.values())
 
 
 def busiest_links(outcome: Outcome, edges_s: Floats) -> dict[str, Floats]:

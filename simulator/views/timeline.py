@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.backend_bases import RendererBase
 from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.colors import to_rgba
+from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
+from matplotlib.patheffects import withStroke
 from matplotlib.text import Text
 
 from schedules.ops import AXES, MAIN
@@ -21,6 +24,7 @@ from simulator.views.chart import Chart, chart_of
 from simulator.views.jobs import chart_of_jobs
 from simulator.views.marks import fault_note, mark_faults
 from simulator.views.palette import FAULT, IDLE, INK, KINDS, MUTED, RULE, colour_of, ink_on
+from simulator.views.path import legs_of
 from simulator.views.spans import Window, stuck_since_s
 from simulator.views.words import printable, title_of
 from topologies.network import Floats
@@ -29,11 +33,16 @@ _WIDTH_IN, _PLOT_WIDTH_IN, _MARGINS_IN = 13.0, 10.5, 0.95
 _ROW_IN, _LEAST_PLOT_IN, _MOST_PLOT_IN = 0.42, 1.5, 9.0  # of a computing row, and of all rows
 _SIDE_HEIGHT, _ROW_GAP, _RANK_GAP = 0.42, 0.04, 0.24  # in heights of a computing row
 _CAPTION_PT, _LEAST_PT = 8.0, 5.0
+_PATH_LEVEL, _PATH_PIXELS = 0.84, 4  # how far down a row it runs; its shortest detour
 _PARTED_PIXELS = 8  # narrower bars would be lost under a line between them
 
 
 def plot_timeline(
-    outcome: Outcome, ax: Axes | None, ranks: Sequence[int], time_s: Window | None
+    outcome: Outcome,
+    ax: Axes | None,
+    ranks: Sequence[int],
+    time_s: Window | None,
+    critical_path: bool = False,
 ) -> Axes:
     pixels = (style.width_in(ax) if ax else _PLOT_WIDTH_IN) * style.DPI
     if outcome.neighbours and not ranks:
@@ -49,14 +58,43 @@ def plot_timeline(
         )
     style.dress(ax, title, " ".join(chart.notes) + fault_note(outcome), chart.window)
     ax.set_ylim(depth, 0)
-    _draw_bars(ax, chart, tops, heights, (chart.window[1] - chart.window[0]) / pixels)
+    pixel_s = (chart.window[1] - chart.window[0]) / pixels
+    _draw_bars(ax, chart, tops, heights, pixel_s)
     for row, top, height in zip(chart.rows, tops, heights):
         for text, box in row.drawing.captions:
             ax.add_artist(_Caption(text, box, top, height))
     _name_rows(ax, chart, tops, heights, depth)
     stuck = _draw_stuck(ax, outcome, chart, tops)
-    style.legend(ax, [*_legend(chart), *stuck, *mark_faults(ax, outcome, chart.window)])
+    path = _draw_path(ax, outcome, chart, tops, heights, pixel_s) if critical_path else []
+    style.legend(ax, [*_legend(chart), *stuck, *path, *mark_faults(ax, outcome, chart.window)])
     return ax
+
+
+def _draw_path(
+    ax: Axes, outcome: Outcome, chart: Chart, tops: Floats, heights: Floats, pixel_s: float
+) -> list[tuple[Artist, str]]:
+    """A line under the captions of the ops on it, which steps from row to row."""
+    levels = tops + np.where(heights == 1, _PATH_LEVEL, heights)
+    along: list[Any] = []
+    across: list[Any] = []
+    for number, job in enumerate(outcome.jobs):
+        legs = legs_of(job, chart, number, _PATH_PIXELS * pixel_s)
+        along += [[(leg.start_s, levels[leg.row]), (leg.end_s, levels[leg.row])] for leg in legs]
+        across += [
+            [(a.end_s, levels[a.row]), (b.start_s, levels[b.row])]
+            for a, b in pairwise(legs)
+            if a.end_s == b.start_s
+        ]
+    if not along:
+        return []
+    halo = [withStroke(linewidth=2.5, foreground="white")]
+    look: Any
+    for lines, look in (
+        (across, {"linewidths": 0.6}),
+        (along, {"linewidths": 1.4, "path_effects": halo, "gid": "critical path"}),
+    ):
+        ax.add_collection(LineCollection(lines, colors=INK, zorder=2.55, **look), autolim=False)
+    return [(Line2D([], [], color=INK, linewidth=1.4), "critical path")]
 
 
 def _draw_stuck(ax: Axes, outcome: Outcome, chart: Chart, tops: Floats) -> list[tuple[Artist, str]]:

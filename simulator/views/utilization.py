@@ -1,5 +1,6 @@
 """Draws how busy the GPUs and the links are over time."""
 
+from collections.abc import Sequence
 from itertools import cycle
 
 import numpy as np
@@ -21,14 +22,21 @@ _SLOTS = 200
 _COMPUTING = "#d3e8f5"
 
 
-def plot_utilization(outcome: Outcome, ax: Axes | None, time_s: Window | None) -> Axes:
+def plot_utilization(
+    outcome: Outcome, ax: Axes | None, time_s: Window | None, ranks: Sequence[int] = ()
+) -> Axes:
     ax = ax or style.new_axes(11, 4)
     window = time_s or whole_run(outcome)
     edges_s = np.linspace(*window, _SLOTS + 1)
-    computing, tiers = computing_share(outcome, edges_s), busiest_links(outcome, edges_s)
+    computing, tiers = computing_share(outcome, edges_s, ranks), busiest_links(outcome, edges_s)
 
     slot = format_time(edges_s[1] - edges_s[0])
-    note = f"GPUs compute {computing.mean():.0%} of the time. Means over {slot}."
+    who = "GPUs compute"
+    if chosen := set(ranks):
+        who = (
+            f"The {len(chosen):,} ranks compute" if len(chosen) > 1 else f"Rank {ranks[0]} computes"
+        )
+    note = f"{who} {computing.mean():.0%} of the time. Means over {slot}."
     if tiers:
         note += " A line is the load on a tier's busiest link."
     style.dress(ax, f"{title_of(outcome)}: utilization", note + fault_note(outcome), window)

@@ -30,6 +30,14 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{ending}"
 
 
+def percent(share: float) -> str:
+    """
+    >>> percent(0.273), percent(0.0001), percent(0)
+    ('27.3%', '<0.1%', '0.0%')
+    """
+    return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
+
+
 def title_of(outcome: Outcome) -> str:
     """The job's name, or the scenario's where several jobs are shown."""
     setup = outcome.setup

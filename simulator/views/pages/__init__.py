@@ -1,0 +1,1 @@
+"""HTML: the reports, and a result as a notebook shows it."""
