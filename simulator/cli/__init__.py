@@ -3,6 +3,8 @@
 So that `--help` is quick, a command imports what it needs inside its function.
 """
 
+import atexit
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated
 
@@ -26,6 +28,7 @@ COMMANDS: Mapping[str, Callable[..., None]] = {
     "show": catalogue.show,
     "schema": catalogue.schema,
 }
+_OBJECTS_BETWEEN_COLLECTIONS = 5_000_000
 
 app = typer.Typer(
     add_completion=False,
@@ -57,5 +60,9 @@ def _root(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Always ends in SystemExit: 0 for an answer, 2 for bad input, 130 for Ctrl-C."""
+    if arguments is None:  # the process is ours
+        # A replay's record lives to the end. Scanning it for garbage would add a third to the time.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        atexit.register(gc.freeze)
     with exiting_cleanly():
         app(args=arguments, prog_name="clustersim")

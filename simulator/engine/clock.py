@@ -44,9 +44,9 @@ class Clock:
         else:
             due.append((call, a, b))
 
-    def pace(self, work: Work, rate: int) -> None:
-        """Let the work drain at this rate a nanosecond from now on."""
-        now = self.now
+    def pace(self, work: Work, rate: int, delay_ns: int = 0) -> None:
+        """Let the work drain at this rate a nanosecond, from now on or after a delay."""
+        now = self.now + delay_ns
         if work.end == now or work.rate == rate:
             return
         work.left -= work.rate * (now - work.since)
@@ -80,6 +80,7 @@ class Clock:
                 call(a, b)
             due.clear()
             for settle in self.settlers:
-                if not due:
-                    settle()
+                if due:
+                    break
+                settle()
         del self._agenda[now]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from simulator.engine.clock import Clock, Work, duration_ns
+from simulator.engine.clock import NEVER, Clock, Work, duration_ns
 from simulator.engine.fairness import max_min
 from simulator.engine.system import RATE_UNIT, WORK_PER_BYTE, LinkState, Stretch, System
 from topologies.sparse import Sparse
@@ -95,7 +95,11 @@ class _Flow(Work):
 
 
 class Sharing:
-    """Rates are worked out once an instant, for the lanes that a start or an end can reach."""
+    """Rates are worked out once an instant, for the lanes that a start or an end can reach.
+
+    A transfer that starts with no rival under way is *lone*: its end is set at once, and it becomes
+    active like the others only if a rival starts before then.
+    """
 
     def __init__(
         self, clock: Clock, contention: Contention, state: int, on_stall: Callable[[int], None]
@@ -105,6 +109,8 @@ class Sharing:
         self._clock, self._contention, self._on_stall = clock, contention, on_stall
         self._steady = len(contention.alone) == 1
         self._active: dict[int, _Flow] = {}
+        self._lone: dict[int, _Flow] = {}
+        self._under_way: set[int] = set()  # lanes that are lone, active or paying their latency
         self._changed: set[int] = set()
         clock.settlers.append(self._settle)
 
@@ -115,17 +121,24 @@ class Sharing:
         latency_ns, lane, work, limit = stretch
         clock, contention = self._clock, self._contention
         begin_ns = clock.now + latency_ns
-        if self._steady and not contention.rivals(lane):
-            rate = whole_rate(min(limit, contention.alone[0][lane]))
-            if rate:  # nothing can change it
-                end_ns = begin_ns + duration_ns(work, rate)
-                self.moves.append(Move(lane, 0, axis, begin_ns, end_ns, work / WORK_PER_BYTE))
-                clock.at(end_ns, done, a, b)
-                return
+        rivals = contention.rivals(lane)
+        rate = whole_rate(min(limit, contention.alone[0][lane])) if self._steady else 0
+        if rate and not rivals:  # nothing can change it
+            end_ns = begin_ns + duration_ns(work, rate)
+            self.moves.append(Move(lane, 0, axis, begin_ns, end_ns, work / WORK_PER_BYTE))
+            clock.at(end_ns, done, a, b)
+            return
         flow = _Flow(work, self._end, lane, (done, a, b))
         flow.axis, flow.limit, flow.stalled_ns = axis, limit, None
         flow.logged, flow.logged_ns = work, begin_ns
-        clock.at(begin_ns, self._begin, lane, flow)
+        if rate and latency_ns and self._under_way.isdisjoint(rivals):
+            self._lone[lane] = flow
+            clock.pace(flow, rate, latency_ns)
+        else:
+            for rival in self._lone.keys() & rivals:
+                self._activate(rival)
+            clock.at(begin_ns, self._begin, lane, flow)
+        self._under_way.add(lane)
 
     def change_state(self, state: int) -> None:
         if state != self.state:
@@ -134,19 +147,33 @@ class Sharing:
             self._changed.update(self._active)
 
     def log_all(self) -> None:
+        for lane in list(self._lone):
+            self._activate(lane)
         for lane, flow in self._active.items():
             self._log(lane, flow, flow.left - flow.rate * (self._clock.now - flow.since))
 
     def stalled_since(self, lane: int) -> int | None:
         return self._active[lane].stalled_ns if lane in self._active else None
 
+    def _activate(self, lane: int) -> None:
+        flow = self._lone.pop(lane)
+        if flow.since < self._clock.now:
+            self._active[lane] = flow
+        else:  # it has moved nothing yet
+            flow.rate, flow.end = 0, NEVER
+            self._clock.at(flow.since, self._begin, lane, flow)
+
     def _begin(self, lane: int, flow: _Flow) -> None:
         self._active[lane] = flow
         self._changed.add(lane)
 
     def _end(self, lane: int, then: tuple[Callable[[Any, Any], None], Any, Any]) -> None:
-        self._log(lane, self._active.pop(lane), 0)
-        self._changed |= self._active.keys() & self._contention.rivals(lane)
+        self._under_way.remove(lane)
+        if lane in self._lone:
+            self._log(lane, self._lone.pop(lane), 0)
+        else:
+            self._log(lane, self._active.pop(lane), 0)
+            self._changed |= self._active.keys() & self._contention.rivals(lane)
         done, a, b = then
         done(a, b)
 
