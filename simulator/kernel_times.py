@@ -15,7 +15,6 @@ FLASH_HALF_WIDTH = 13  # the head width at which attention would run at half the
 FLASH_WIDTH = 128  # at which its efficiency is quoted
 LAUNCHES_PER_TRANSFER = 3.6  # the host's work for a collective, in kernel launches
 SOFTMAX_TRAFFIC = 1.45  # of unfused attention, over the least that its kernels could move
-ACCUMULATION_SHOWS = 0.8  # the share of adding into the gradient buffer that a GEMM cannot hide
 RESERVED_SMS = 20  # for the all-to-alls of a paired pass, whose other kernels use only the rest
 SPEED_SPREAD = 0.015  # the standard deviation of speed between GPUs
 
@@ -43,7 +42,8 @@ class Pricing:
         busy_s = sum(times_s)
         reserves = any(isinstance(op, Transfer) and op.on_reserved_sms for op in ops)
         free = 1 - RESERVED_SMS / self.gpu.sms if reserves else 1
-        total_s = max(busy_s / free, self.software.launch_s * _launches(ops))
+        host_s = self.software.launch_s * _launches(ops)
+        total_s = max(busy_s / free + self.software.launch_shows * host_s, host_s)
         total_s += self.software.handover_s * block.follows_transfer
         return [time_s * total_s / busy_s for time_s in times_s] if busy_s else times_s
 
@@ -86,7 +86,7 @@ class Pricing:
         math_s = gemm.flops / (efficiency * self.gpu.peak_flops(precision))
         math_s *= (1 + fit.gemm_half_depth / k) * (ceil(waves) / waves) ** fit.wave_exponent
         size_bytes = batch * (BYTES[precision] * (m + n) * k + max(2, BYTES[precision]) * m * n)
-        adding_s = ACCUMULATION_SHOWS * self._stream_s(batch * m * n * 2 * added_bytes, fit)
+        adding_s = self._stream_s(batch * m * n * 2 * added_bytes, fit)
         bound_s = max(self.software.gemm * math_s, self._stream_s(size_bytes, fit))
         return fit.overhead_s * min(batch, 1) + bound_s + adding_s
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from schedules.ops import AXES, Workload
 from simulator.engine.inputs import NS
 from simulator.engine.replay import Abort, Record
-from simulator.faults import Strike
+from simulator.faults.strikes import Strike
 from simulator.outcome.breakdown import CATEGORIES
 from simulator.outcome.critical_path import CAUSES, Segment, critical_path
 from simulator.outcome.links import LinkTraffic
