@@ -14,7 +14,7 @@ from simulator.engine.folding import build_system
 from simulator.engine.inputs import Conditions, Placed, to_ns
 from simulator.engine.replay import Record, replay
 from simulator.errors import refuse
-from simulator.faults import conditions_of, late_faults, strikes_of
+from simulator.faults.strikes import conditions_of, late_faults, strikes_of
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.setup import Setup
 from topologies.network import TopologyError

@@ -1,4 +1,4 @@
-"""The keys of a fault inside a step. Which ones each kind takes is in `simulator.faults`."""
+"""The keys of a fault inside a step. Which ones each kind takes is in `simulator.faults.kinds`."""
 
 from typing import Annotated, Any
 

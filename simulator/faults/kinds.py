@@ -1,0 +1,87 @@
+"""The kinds of fault. Each is a function that gives an `Effect`, and is listed in `KINDS`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import inf
+
+import numpy as np
+
+from simulator.errors import refuse
+from simulator.faults.targets import Scene, cable_of, cut_off, gpus_at, ranks_of
+from simulator.scenario.fault_schema import Fault
+from simulator.scenario.units import format_bytes
+from topologies.network import Floats
+
+_CRAWL = 0.05  # jitter never slows a GPU below this
+
+
+@dataclass(frozen=True, eq=False)
+class Effect:
+    label: str
+    gpu_speed: Mapping[int, float] = field(default_factory=dict)
+    link_capacity: Mapping[int, float] = field(default_factory=dict)
+    jitter: Floats | None = None
+    gpus: Sequence[int] = ()  # at which it strikes, for plots to show
+
+
+def _straggler(fault: Fault, scene: Scene) -> Effect:
+    name, gpus = ranks_of(fault, scene)
+    speeds = dict.fromkeys(gpus, 1 / fault.slowdown)
+    return Effect(f"{name} {fault.slowdown:g}× slower", speeds, gpus=gpus)
+
+
+def _slow_link(fault: Fault, scene: Scene) -> Effect:
+    name, links = cable_of(fault, scene)
+    network, (amount, is_share) = scene.network, fault.bandwidth
+    if is_share and network.bandwidth[links[0]] == inf:
+        raise refuse(
+            "bandwidth", f"{name} is unlimited", "give a rate, or set cluster.nic_bandwidth"
+        )
+    capacity = {}
+    for link in links:
+        line, payload = network.bandwidth[link], network.capacity[link]
+        share = amount if is_share else amount / line
+        if share > 1:
+            raise refuse(
+                "bandwidth", f"{name} has only {format_bytes(line)}/s", "give less, or a share"
+            )
+        capacity[link] = float(amount if line == inf else payload * share)
+    left = f"{100 * amount:g}%" if is_share else f"{format_bytes(amount)}/s"
+    return Effect(f"{name} at {left}", {}, capacity, gpus=gpus_at(network, links))
+
+
+def _link_down(fault: Fault, scene: Scene) -> Effect:
+    name, links = cable_of(fault, scene)
+    return Effect(f"{name} down", {}, dict.fromkeys(links, 0.0), gpus=gpus_at(scene.network, links))
+
+
+def _switch_down(fault: Fault, scene: Scene) -> Effect:
+    node = scene.node("switch", fault.switch or "", "switch")
+    return Effect(f"{scene.network.names[node]} down", {}, cut_off(scene.network, [node]))
+
+
+def _gpu_down(fault: Fault, scene: Scene) -> Effect:
+    if fault.until is not None:
+        raise refuse("until", "a dead GPU does not come back", "remove it, or use a straggler")
+    name, gpus = ranks_of(fault, scene)
+    links = cut_off(scene.network, [scene.network.gpu_nodes[gpu] for gpu in gpus])
+    return Effect(f"{name} dead", dict.fromkeys(gpus, 0.0), links, gpus=gpus)
+
+
+def _jitter(fault: Fault, scene: Scene) -> Effect:
+    speeds = np.ones((len(scene.network.gpu_nodes), scene.steps))
+    for step in range(scene.steps):
+        draws = np.random.default_rng([*scene.seed, step]).standard_normal(len(scene.gpus))
+        speeds[scene.gpus, step] = np.maximum(np.exp(fault.sigma * draws), _CRAWL)
+    return Effect(f"jitter of {100 * fault.sigma:g}%", jitter=speeds if fault.sigma else None)
+
+
+# Each kind's effect, and the keys that it needs; a|b is either one.
+KINDS: Mapping[str, tuple[Callable[[Fault, Scene], Effect], str]] = {
+    "straggler": (_straggler, "rank slowdown"),
+    "slow_link": (_slow_link, "nic|link bandwidth"),
+    "link_down": (_link_down, "nic|link"),
+    "switch_down": (_switch_down, "switch"),
+    "gpu_down": (_gpu_down, "rank"),
+    "jitter": (_jitter, "sigma"),
+}
