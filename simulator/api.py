@@ -18,6 +18,8 @@ from simulator.simulation import run_jobs, simulate
 from simulator.studies.compare import Comparison, compared
 from simulator.studies.goodput.result import Goodput
 from simulator.studies.goodput.study import study_of
+from simulator.studies.plan.rows import plan_table
+from simulator.studies.plan.study import planned
 from simulator.studies.sweep.study import swept, table_of
 from simulator.studies.variants import Vary, named_rows
 from topologies.cluster import Graph
@@ -84,6 +86,40 @@ def plot_sweep(
     from simulator.views import sweep_plots
 
     return sweep_plots.plot_sweep(*named_rows(table, "sweep"), figure, kind, ax)
+
+
+def plan(
+    scenario: Given,
+    overrides: Overrides = None,
+    *,
+    budget: float | str = "45s",
+    top: int = 5,
+    tokens: float | str | None = None,
+    price: float | None = None,
+    workers: int | None = None,
+) -> "DataFrame":
+    """Search for the best layouts, for at most `budget`. Keys that the scenario sets stay fixed.
+
+    The rows, best first, are the `top` quickest, those that need less memory, and the rule of
+    thumb's. `tokens` adds days, and the `price` of a GPU-hour the cost. The table's
+    `attrs["scenario"]` is the winner, ready to run.
+
+    >>> table = plan("classroom-gpipe", {"parallel.schedule": None}, top=1, workers=1)
+    >>> table.loc[0, "parallel.schedule"], bool(table.loc[0, "proven"])
+    ('dualpipe', True)
+    """
+    return plan_table(planned(scenario, overrides, budget, top, tokens, price, workers))
+
+
+def plot_plan(table: "DataFrame", ax: "Axes | None" = None) -> "Axes":
+    """Draw a plan's table: step time against peak memory.
+
+    >>> plot_plan(plan("classroom-gpipe", workers=1)).get_xlabel()
+    'peak memory of the fullest GPU'
+    """
+    from simulator.views import plan_plot
+
+    return plan_plot.plot_plan(*named_rows(table, "plan"), ax)
 
 
 def goodput(scenario: Given, overrides: Overrides = None) -> Goodput:

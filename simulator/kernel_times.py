@@ -11,12 +11,11 @@ from topologies.gpus import Gpu, KernelFit
 
 TILE = 128  # a GEMM's output is cut into square tiles, one for each SM at a time
 FLASH_BACKWARD = 3.0  # its time over the forward's
-FLASH_HALF_WIDTH = 13  # the head width at which attention would run at half the speed of a wide one
+FLASH_HALF_WIDTH = 12  # the head width at which attention would run at half the speed of a wide one
 FLASH_WIDTH = 128  # at which its efficiency is quoted
-LAUNCHES_PER_TRANSFER = 3.6  # the host's work for a collective, in kernel launches
-SOFTMAX_TRAFFIC = 1.45  # of unfused attention, over the least that its kernels could move
+LAUNCHES_PER_TRANSFER = 3.8  # the host's work for a collective, in kernel launches
 RESERVED_SMS = 20  # for the all-to-alls of a paired pass, whose other kernels use only the rest
-SPEED_SPREAD = 0.015  # the standard deviation of speed between GPUs
+SPEED_SPREAD = 0.014  # the standard deviation of speed between GPUs
 
 
 @dataclass(frozen=True)
@@ -42,10 +41,14 @@ class Pricing:
         busy_s = sum(times_s)
         reserves = any(isinstance(op, Transfer) and op.on_reserved_sms for op in ops)
         free = 1 - RESERVED_SMS / self.gpu.sms if reserves else 1
-        host_s = self.software.launch_s * _launches(ops)
+        host_s = self.launching_s(ops)
         total_s = max(busy_s / free + self.software.launch_shows * host_s, host_s)
         total_s += self.software.handover_s * block.follows_transfer
         return [time_s * total_s / busy_s for time_s in times_s] if busy_s else times_s
+
+    def launching_s(self, ops: Sequence[Op]) -> float:
+        """What the host takes to launch these ops."""
+        return self.software.launch_s * _launches(ops) * self._is_eager
 
     def op_s(self, op: Op) -> float:
         if not isinstance(op, Compute):
@@ -108,7 +111,7 @@ class Pricing:
         gemms_s = (self._gemm_s(scores, fit) + self._gemm_s(weighted, fit)) * (2 if backward else 1)
         # Softmax reads and writes the scores, and their gradient; dropout does too, with a mask.
         size_bytes = heads * queries * keys * BYTES[precision] * (2 + backward + 2.5 * dropout)
-        softmax_s = 2 * fit.overhead_s + SOFTMAX_TRAFFIC * self._stream_s(size_bytes, fit)
+        softmax_s = 2 * fit.overhead_s + self.software.softmax * self._stream_s(size_bytes, fit)
         return gemms_s + self.software.attention * softmax_s
 
 

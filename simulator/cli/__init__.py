@@ -10,13 +10,14 @@ from typing import Annotated
 
 import typer
 
-from simulator.cli import accuracy, catalogue, export, goodput, grids, importing, network, run
+from simulator.cli import accuracy, catalogue, export, goodput, grids, importing, network, plan, run
 from simulator.cli.common import exiting_cleanly
 
 COMMANDS: Mapping[str, Callable[..., None]] = {
     "run": run.run,
     "compare": grids.compare,
     "sweep": grids.sweep,
+    "plan": plan.plan,
     "goodput": goodput.goodput,
     "collective": network.collective,
     "topology": network.topology,

@@ -15,6 +15,7 @@ from simulator.outcome.memory import ALLOCATOR_SLACK, RUNTIME_BYTES, MemoryCurve
 from simulator.outcome.ranks import RankFigures, rank_figures
 from simulator.outcome.timeline import Timeline, timeline_of
 from simulator.scenario.setup import Setup
+from topologies.gpus import Gpu
 from topologies.network import Ints
 
 
@@ -144,8 +145,11 @@ class Outcome:
 
 
 def usable_bytes(rank: RankFigures) -> float:
-    """What its GPU has left once the runtime has taken its share."""
-    gpu = rank.actor.gpu
+    return usable_on(rank.actor.gpu)
+
+
+def usable_on(gpu: Gpu) -> float:
+    """What it has left once the runtime has taken its share."""
     if gpu.kernels is None:
         return gpu.memory_bytes
     return gpu.memory_bytes * (1 - ALLOCATOR_SLACK) - RUNTIME_BYTES

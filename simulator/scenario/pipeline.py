@@ -39,7 +39,7 @@ def resolve_pipeline(
     if entry:
         name, chunks = given, (entry.takes_chunks and parallel.virtual_stages) or entry.chunks
         stages = pp * chunks // entry.copies
-        split = _split(parallel, job, gpu, max(stages, 1))  # first, as it bounds the work
+        split = split_of(parallel, job, gpu, max(stages, 1))  # first, as it bounds the work
         orders = _named_orders(name, chunks, parallel.microbatch_group, job)
     else:
         if callable(given) or isinstance(given, list):
@@ -53,7 +53,7 @@ def resolve_pipeline(
             name, orders = path.name, own_schedule.from_csv(path, pp, job.microbatches, warnings)
         held = [{action.stage for step in order for action in step.actions} for order in orders]
         chunks = max(map(len, held))
-        split = _split(parallel, job, gpu, 1 + max(map(max, held)))
+        split = split_of(parallel, job, gpu, 1 + max(map(max, held)))
 
     if parallel.virtual_stages not in (None, chunks):
         cause = f"has no effect: {name} has {chunks} chunk{'s' * (chunks > 1)} a rank"
@@ -103,7 +103,7 @@ def _named_orders(name: str, chunks: int, group: int | None, job: Job) -> Orders
         raise refuse("parallel.pp", str(error), "change pp, or use dualpipe-v") from None
 
 
-def _split(parallel: schema.Parallel, job: Job, gpu: Gpu, stages: int) -> list[int]:
+def split_of(parallel: schema.Parallel, job: Job, gpu: Gpu, stages: int) -> list[int]:
     layers, how, key = job.model.layers, parallel.layer_split, "parallel.layer_split"
     has_ends = not isinstance(job.model, Profiled)
     if isinstance(how, list):

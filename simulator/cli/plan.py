@@ -1,0 +1,101 @@
+"""`clustersim plan`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from simulator.cli.common import (
+    AsJson,
+    ScenarioName,
+    Settings,
+    json_text,
+    note,
+    print_json,
+    print_view,
+)
+from simulator.cli.grids import Workers
+from simulator.cli.progress import shown_progress
+
+if TYPE_CHECKING:
+    from simulator.studies.plan.study import Plan
+
+WINNER = "best.yaml"
+
+
+def plan(
+    scenario: ScenarioName,
+    settings: Settings = None,
+    out: Annotated[
+        Path | None,
+        typer.Option("--out", metavar="DIR", help="Write best.yaml, plan.json and plan.png here."),
+    ] = None,
+    budget: Annotated[
+        str, typer.Option("--budget", metavar="TIME", help="Stop searching after this long.")
+    ] = "45s",
+    top: Annotated[int, typer.Option("--top", metavar="N", help="How many of the best.")] = 5,
+    tokens: Annotated[
+        str | None,
+        typer.Option("--tokens", metavar="N", help="Tokens to train on, as in 15T: gives days."),
+    ] = None,
+    price: Annotated[
+        float | None,
+        typer.Option("--price", metavar="X", help="Of one GPU for an hour: gives the cost."),
+    ] = None,
+    workers: Workers = None,
+    as_json: AsJson = False,
+) -> None:
+    """Search for the best layouts. Keys that the scenario sets stay fixed."""
+    with shown_progress() as progress:
+        from simulator.scenario.files import prepare_folder
+        from simulator.scenario.source import parse_settings
+        from simulator.studies.plan.rows import rows_of
+        from simulator.studies.plan.study import planned
+
+        if out is not None:
+            prepare_folder(out)
+        overrides = parse_settings(settings or ())
+        found = planned(scenario, overrides, budget, top, tokens, price, workers, progress)
+        progress("writing up", None)
+        rows = rows_of(found)
+        written = [] if out is None else _write(found, rows, out)
+
+    if as_json:
+        print_json(rows)
+        for warning in found.warnings:
+            note(str(warning))
+        return
+    from simulator.views.plan_text import plan_view
+
+    search, warnings = found.search, list(map(str, found.warnings))
+    fixed = list(search.tree.space.fixed)
+    print_view(plan_view(found.name, rows, len(search.found), fixed, warnings))
+    if written:
+        note(f"\nWrote {', '.join(written)} to {out}")
+    elif found.best:
+        note(f"\n--out DIR writes the best as a scenario, {WINNER}")
+
+
+def _write(found: Plan, rows: list[dict[str, Any]], folder: Path) -> list[str]:
+    os.environ["MPLBACKEND"] = "agg"  # whatever the user's settings say, no display
+    from ruamel.yaml import YAML
+
+    from simulator.scenario.files import write_text, written_whole
+    from simulator.views.plan_plot import plot_plan
+    from simulator.views.style import save
+
+    write_text(folder / "plan.json", json_text(rows))
+    with written_whole(folder / "plan.png") as partial:
+        save(plot_plan(found.name, rows), partial)
+    if not found.winner:
+        if (folder / WINNER).is_file():
+            note(f"{folder / WINNER} is not of this plan, in which nothing fits")
+        return ["plan.json", "plan.png"]
+    writer = YAML(typ="safe", pure=True)
+    writer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    with written_whole(folder / WINNER) as partial:
+        writer.dump(found.winner, partial)
+    return [WINNER, "plan.json", "plan.png"]

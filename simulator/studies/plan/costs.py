@@ -1,0 +1,49 @@
+"""Days and money, from a step's time."""
+
+from typing import NamedTuple
+
+from simulator.errors import refuse
+from simulator.scenario import units
+from simulator.scenario.fields import argument
+from simulator.scenario.setup import prepare
+from simulator.simulation import simulate
+from simulator.studies.goodput.study import quick_goodput
+from simulator.studies.plan.space import Space
+from simulator.studies.variants import Row
+
+_HOUR_S, _DAY_S = 3600, 86_400
+
+
+class Terms(NamedTuple):
+    tokens: float | None
+    price: float | None  # of one GPU for an hour
+
+
+def terms_of(space: Space, tokens: float | str | None, price: float | None) -> Terms:
+    given = space.scenario.reliability.tokens
+    count = given if tokens is None else argument("tokens", units.amount, tokens)
+    rate = None if price is None else argument("price", units.number, price)
+    if count is not None and not 1 <= count <= 1e18:
+        raise refuse("tokens", f"{units.shown(tokens)} is out of range", "write it like 15T")
+    if count and not space.scenario.batch.seq_len:
+        raise refuse("tokens", "a step has no count of tokens", "set batch.seq_len")
+    if rate is not None and not 0 < rate <= 1e12:
+        raise refuse(
+            "price", f"{units.shown(price)} is out of range", "give a GPU-hour's, like 2.5"
+        )
+    if rate and not count:
+        raise refuse("price", "needs the length of the run", "give tokens too, as in --tokens 15T")
+    return Terms(count, rate)
+
+
+def whole_run(scenario: Row, summary: Row, terms: Terms) -> Row:
+    """Goodput is known only if the scenario has a `reliability` section."""
+    goodput = days = cost = None
+    if summary["fits"] and "reliability" in scenario:
+        length = {"reliability.tokens": terms.tokens, "reliability.duration": None}
+        goodput = quick_goodput(simulate(prepare(scenario, length if terms.tokens else None)))
+    if summary["fits"] and terms.tokens and summary["tokens_per_s"] and goodput != 0:
+        time_s = terms.tokens / summary["tokens_per_s"] / (goodput or 1)
+        days = time_s / _DAY_S
+        cost = terms.price and terms.price * summary["gpus"] * time_s / _HOUR_S
+    return {"goodput": goodput, "days": days, "cost": cost}

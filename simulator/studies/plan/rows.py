@@ -1,0 +1,111 @@
+"""A plan as rows, each layout with the reason for its place."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from simulator.scenario.units import format_bytes, format_time
+from simulator.studies.plan.costs import whole_run
+from simulator.studies.plan.search import Found, ranking
+from simulator.studies.plan.sizes import MOST_GPUS
+from simulator.studies.plan.space import KEYS
+from simulator.studies.plan.study import Plan
+from simulator.studies.variants import Row, figures_of
+from simulator.views.words import AXIS_NAMES, counted, value_words
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_CAUSES = {
+    "compute": "computing",
+    "recompute": "recomputation",
+    "optimizer": "the optimizer",
+    "bubble": "the bubble",
+    "waiting": "waits for peers",
+    **{axis: f"{name} traffic" for axis, name in AXIS_NAMES.items()},
+}
+_NOTABLE = 0.005  # of the best's step
+
+
+def rows_of(plan: Plan) -> list[Row]:
+    """Best first. If nothing fits, the one layout that comes nearest."""
+    if not plan.best:
+        nearest = min(plan.search.found, key=lambda each: each.memory_bytes)
+        return [_row(plan, nearest) | {"why": _nothing_fits(plan, nearest)}]
+    shown = {str(each.settings): each for each in (*plan.best, *plan.leaner)}
+    if plan.thumb:
+        shown.setdefault(str(plan.thumb.settings), plan.thumb)
+    return [_row(plan, each) for each in sorted(shown.values(), key=ranking)]
+
+
+def _row(plan: Plan, found: Found) -> Row:
+    search, best = plan.search, plan.best[0] if plan.best else None
+    settings = found.settings | search.tree.space.fixed
+    row = {key: _plain(settings.get(key)) for key in KEYS}
+    replica = row["parallel.tp"] * row["parallel.cp"] * row["parallel.pp"]
+    row |= {"parallel.dp": found.summary["gpus"] // replica} | figures_of(found.summary)
+    return (
+        row
+        | whole_run(search.scenario(found.settings), found.summary, plan.terms)
+        | {
+            "vs_best": (found.time_s / best.time_s if best.time_s else 1.0) if best else None,
+            "among_best": found in plan.best,
+            "on_memory_front": found is best or found in plan.leaner,
+            "rule_of_thumb": bool(plan.thumb and plan.thumb.settings == found.settings),
+            "why": _why(found, best) if best else None,
+            "proven": plan.proven and found is best,
+            "lower_bound_s": search.bound_s if best else None,
+            "fewest_gpus": plan.size.gpus if plan.size else None,
+        }
+    )
+
+
+def _plain(value: Any) -> Any:
+    return value if isinstance(value, str | int | list | None) else value_words(value)
+
+
+def _why(found: Found, best: Found) -> str:
+    if found is best:
+        return " ".join(found.summary["explanation"])
+    ours, theirs = found.summary["breakdown_s"], best.summary["breakdown_s"]
+    changes = sorted(((ours[name] - theirs[name], _CAUSES[name]) for name in ours), reverse=True)
+    least_s = _NOTABLE * best.time_s
+    losses = [f"{_rounded(x)} more on {name}" for x, name in changes[:2] if x > least_s]
+    gains = [f"{_rounded(-x)} less on {name}" for x, name in changes[-1:] if -x > least_s]
+    if not losses:
+        return "Its step is spent much as the best's is."
+    return f"Spends {', but '.join([' and '.join(losses), *gains])}."
+
+
+def _rounded(time_s: float) -> str:
+    return format_time(float(f"{time_s:.2g}"))
+
+
+def _nothing_fits(plan: Plan, nearest: Found) -> str:
+    summary, space = nearest.summary, plan.search.tree.space
+    text = (
+        f"Nothing fits on {counted(summary['gpus'], 'GPU')}: the leanest layout found needs"
+        f" {format_bytes(nearest.memory_bytes)} of {format_bytes(max(0, space.usable_bytes))}."
+    )
+    if plan.size and plan.size.is_fewest:
+        return f"{text} The fewest GPUs that would do are {plan.size.gpus:,}."
+    if plan.size:
+        return f"{text} {plan.size.gpus:,} GPUs would do; there was no time to rule out all fewer."
+    if space.scenario.cluster.graph is not None:
+        return f"{text} Plan on a preset to learn how many GPUs would do."
+    return (
+        f"{text} No larger cluster was found to do, within the time and up to"
+        f" {max(MOST_GPUS, 4 * summary['gpus']):,} GPUs: leave more keys to the plan, or offload."
+    )
+
+
+def plan_table(plan: Plan) -> DataFrame:
+    from pandas import DataFrame, Series
+
+    rows = rows_of(plan)
+    table = DataFrame(rows)
+    for key in KEYS:  # so that a whole number beside a gap stays one, and a row can be run
+        if any(row[key] is None for row in rows):
+            table[key] = Series([row[key] for row in rows], dtype=object)
+    table.attrs = {"name": plan.name, "scenario": plan.winner}
+    return table

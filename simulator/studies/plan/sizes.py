@@ -1,0 +1,66 @@
+"""When nothing fits: the fewest GPUs that would."""
+
+import time
+from math import ceil, inf
+from typing import NamedTuple
+
+from schedules import counting
+from simulator.errors import ScenarioError
+from simulator.simulation import Progress
+from simulator.studies.plan.search import Goal, Limits, Search
+from simulator.studies.plan.space import Space, space_of
+from simulator.studies.plan.tree import Tree
+from simulator.studies.variants import varied
+
+MOST_GPUS = 16_384  # or four times the cluster
+_LEAST_WEIGHT_BYTES = 2
+
+
+class Size(NamedTuple):
+    gpus: int
+    is_fewest: bool  # every smaller size was ruled out
+
+
+def fewest_gpus(space: Space, deadline_s: float, progress: Progress) -> Size | None:
+    """In whole nodes, beyond the first. Not every size divides the batch, so each is tried."""
+    if space.scenario.cluster.graph is not None:
+        return None
+    now = len(space.plain.gpus)
+    node = getattr(space.plain.hardware.described, "gpus_per_node", space.node_gpus)
+    weights = counting.parameters(space.plain.job.model) * _LEAST_WEIGHT_BYTES
+    least = max(now + 1, ceil(weights / max(space.usable_bytes, 1)))
+    most = max(MOST_GPUS, 4 * now)
+    sizes = [n for n in range(least, most + 1) if n < node or n % node == 0]
+    tried: dict[int, bool | None] = {}
+
+    def fits(gpus: int) -> bool | None:
+        if gpus not in tried:
+            progress(f"nothing fits; trying {gpus:,} GPUs", None)
+            tried[gpus] = _fits(space, gpus, deadline_s)
+        return tried[gpus]
+
+    # Doubling first gives an answer even if the time runs out.
+    doubled = [n for n in sizes if n % now == 0 and (n // now).bit_count() == 1]
+    doubled = sorted({*doubled, *(n for n in sizes if n.bit_count() == 1)})
+    if (enough := next(filter(fits, doubled), None)) is None:
+        return None
+    fewest = next(n for n in sizes if n == enough or fits(n))
+    return Size(fewest, all(tried[n] is False for n in sizes if n < fewest))
+
+
+def _fits(space: Space, gpus: int, deadline_s: float) -> bool | None:
+    """None if the time ran out."""
+    if time.monotonic() >= deadline_s:
+        return None
+    changes = {"cluster.gpus": gpus, "placement": None, "parallel.dp": None}
+    try:
+        tree = Tree(space_of(varied(space.source, changes)))
+    except ScenarioError:
+        return False
+    search = Search(tree, dict.fromkeys(tree.roots()))
+
+    def limits(_: object) -> Limits:
+        return Limits(0 if search.best_of else inf, tree.space.usable_bytes)
+
+    search.run([Goal("", limits, deadline_s, by_memory=True)], 1, deadline_s)
+    return bool(search.best_of) or (False if search.bound_s == inf else None)

@@ -1,0 +1,189 @@
+"""The values that a plan tries for each key. docs/planning.md lists them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+from schedules.job import Job
+from schedules.models import Transformer
+from schedules.pipelines.registry import SCHEDULES
+from simulator.errors import ScenarioError, refuse
+from simulator.outcome.outcome import usable_on
+from simulator.scenario import schema
+from simulator.scenario.fields import validated
+from simulator.scenario.hardware import resolve_hardware
+from simulator.scenario.layout import divisors
+from simulator.scenario.placement import place
+from simulator.scenario.setup import Setup, prepare
+from simulator.scenario.source import Source
+from simulator.scenario.training import resolve_job
+from simulator.studies.variants import Row, varied
+from topologies.gpus import Gpu
+
+MESH_KEYS = ("parallel.tp", "parallel.cp", "parallel.pp", "parallel.ep")
+KEYS = (
+    *MESH_KEYS,
+    "batch.micro",
+    "parallel.zero",
+    "parallel.shard_group",
+    "parallel.schedule",
+    "parallel.virtual_stages",
+    "parallel.layer_split",
+    "training.recompute",
+    "training.recompute_modules",
+    "training.recompute_layers",
+)
+_MOST_TP = 16  # or a whole scale-up domain
+_LEAST_CP_TOKENS = 1024  # of a sequence, on one rank
+_MOST_MICRO_TOKENS = 2**17
+_SHARD_NODES = (1, 8, 64)
+
+
+@dataclass(frozen=True, eq=False)
+class Space:
+    source: Source
+    scenario: schema.Scenario
+    plain: Setup  # the model on the cluster, with data parallelism only
+
+    @cached_property
+    def fixed(self) -> Row:
+        """The searched keys that the scenario sets."""
+        parts = {key: key.split(".") for key in KEYS}
+        given = {key: getattr(self.scenario, a).given().get(b) for key, (a, b) in parts.items()}
+        return {key: value for key, value in given.items() if value is not None}
+
+    @cached_property
+    def gpu_types(self) -> list[Gpu]:
+        every = map(self.plain.hardware.gpu, self.plain.gpus)
+        return list({id(gpu): gpu for gpu in every}.values())
+
+    @property
+    def usable_bytes(self) -> float:
+        return max(map(usable_on, self.gpu_types))
+
+    @cached_property
+    def node_gpus(self) -> int:
+        return max(map(len, self.plain.hardware.nodes))
+
+    @property
+    def shape(self) -> Transformer | None:
+        """None for a profiled model, whose layers hold only for the microbatch that was timed."""
+        model = self.plain.job.model
+        return model if isinstance(model, Transformer) else None
+
+    def values(self, key: str, searched: Iterable[Any]) -> list[Any]:
+        return [self.fixed[key]] if key in self.fixed else list(searched)
+
+    def section(self, settings: Row) -> schema.Scenario:
+        """The scenario with these keys, which are valid, so are not checked again."""
+        changes: dict[str, Row] = {}
+        for key, value in settings.items():
+            table, name = key.split(".")
+            if value is not None:
+                changes.setdefault(table, {})[name] = value
+        tables = {t: getattr(self.scenario, t).model_copy(update=c) for t, c in changes.items()}
+        return self.scenario.model_copy(update=tables)
+
+    def job(self, settings: Row) -> Job | None:
+        """None if the layout does not divide the GPUs, the batch or the model."""
+        plain, section = self.plain.job, self.section(settings)
+        try:
+            job = resolve_job(section, plain.model, self.gpu_types[0], plain.mesh.size, plain.seed)
+        except ScenarioError:
+            return None
+        return replace(job, framework=plain.framework)  # which is calibrated
+
+
+def space_of(source: Source) -> Space:
+    with source.locating():
+        scenario = validated(schema.Scenario, source.data)
+        if scenario.jobs:
+            raise refuse("jobs", "a plan is for one job", "plan each in a scenario of its own")
+        hardware = resolve_hardware(scenario.cluster, scenario.seed, source, [])
+        gpus = len(place(scenario.placement, hardware.nodes, set(), scenario.seed))
+        if scenario.batch.global_ is None:
+            raise refuse("batch.global", "is missing", "give the sequences a step, such as 512")
+    plain = prepare(varied(source, {"parallel": None, "batch.global": gpus, "batch.micro": 1}))
+    return Space(source, scenario, plain)
+
+
+def meshes(space: Space) -> Iterator[Row]:
+    """Degrees and microbatch sizes. `Space.job` says which of them the model can take."""
+    gpus, shape, batch = len(space.plain.gpus), space.shape, space.scenario.batch
+    length, sequences = batch.seq_len or 1, batch.global_ or 1
+    domain = getattr(space.plain.hardware.described, "gpus_per_domain", None) or space.node_gpus
+    every = divisors(gpus)
+    tps = [n for n in every if n <= max(_MOST_TP, domain)] if shape else [1]
+    cps = [n for n in every if n <= max(2, length // _LEAST_CP_TOKENS)] if shape else [1]
+    pps = [n for n in every if n <= space.plain.job.model.layers + 2]
+    eps = [n for n in every if shape.experts % n == 0] if shape and shape.experts else [1]
+    for degrees in product(*map(space.values, MESH_KEYS, (tps, cps, pps, eps))):
+        tp, cp, pp, _ = degrees
+        if gpus % (tp * cp * pp) or sequences % (dp := gpus // (tp * cp * pp)):
+            continue
+        micros = [
+            n
+            for n in divisors(sequences // dp)
+            if (n <= 4 or n.bit_count() == 1 or n == sequences // dp)
+            and (n == 1 or (shape and n * length <= _MOST_MICRO_TOKENS * cp))
+        ]
+        for micro in space.values("batch.micro", micros):
+            yield dict(zip(MESH_KEYS, degrees)) | {"batch.micro": micro}
+
+
+def recomputations(space: Space, pp: int) -> Iterator[Row]:
+    """The lightest first."""
+    shape, layers = space.shape, space.plain.job.model.layers
+    if "training.recompute" in space.fixed:
+        yield {"training.recompute": space.fixed["training.recompute"]}
+        return
+    yield {"training.recompute": "none"}
+    cheap = ["norm", "activation", *["mla"] * bool(shape and shape.mla)]
+    # A fused attention kernel keeps next to nothing, so there is nothing to gain by redoing it.
+    unfused = space.plain.job.attention == "unfused"
+    modules = [["attention"], ["attention", *cheap]] if unfused else [cheap]
+    for each in space.values("training.recompute_modules", modules) if shape else ():
+        yield {"training.recompute": "selective", "training.recompute_modules": each}
+    some = sorted({layers * n // 4 for n in (1, 2, 3)} - {0}) if pp == 1 else []
+    for count in space.values("training.recompute_layers", [*some, None]):
+        yield {"training.recompute": "full", "training.recompute_layers": count}
+
+
+def schedules(space: Space, pp: int) -> Iterator[Row]:
+    layers, asked = space.plain.job.model.layers, space.fixed.get("parallel.virtual_stages")
+    names = [name for name in SCHEDULES if name != "naive"]
+    if pp == 1:
+        names = ["interleaved" if (asked or 1) > 1 else "1f1b"]
+    counts = [
+        n
+        for n in range(1, min(16, (layers + 2) // pp) + 1)
+        if n <= 6 or 0 in (layers % (pp * n), (layers + 2) % (pp * n))
+    ]
+    for name in space.values("parallel.schedule", names):
+        entry = SCHEDULES.get(name) if isinstance(name, str) else None
+        chunks: list[Any] = [asked]
+        if entry and entry.takes_chunks and not asked:
+            chunks = [n for n in counts if n >= entry.chunks] if pp > 1 else [entry.chunks]
+        elif entry and not entry.takes_chunks and "parallel.schedule" not in space.fixed:
+            chunks = [None] if asked in (None, entry.chunks) else []
+        for count in chunks:
+            yield {"parallel.schedule": name, "parallel.virtual_stages": count}
+
+
+def splits(space: Space, pp: int) -> list[Any]:
+    named = ["even", *["ends-lighter"] * bool(space.shape), "balanced"]
+    return space.values("parallel.layer_split", named if pp > 1 else ["even"])
+
+
+def shardings(space: Space, job: Job) -> Iterator[Row]:
+    mesh = job.mesh
+    replicas = mesh.replicas(False)
+    sizes = [nodes * space.node_gpus // mesh.tp for nodes in _SHARD_NODES]
+    groups = [None, *(n for n in sizes if 1 < n < replicas and replicas % n == 0)]
+    shared = max(replicas, mesh.replicas(True)) > 1
+    for zero in space.values("parallel.zero", range(4) if shared else [0]):
+        for group in space.values("parallel.shard_group", groups if zero else [None]):
+            if not (zero and group and replicas % group):
+                yield {"parallel.zero": zero, "parallel.shard_group": group}

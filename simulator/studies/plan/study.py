@@ -1,0 +1,159 @@
+"""A plan: the search's goals in turn, each with a share of the time."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import inf
+
+from simulator.errors import Problem, refuse
+from simulator.scenario import units
+from simulator.scenario.fields import argument
+from simulator.scenario.setup import prepare
+from simulator.scenario.source import Given, Overrides, load
+from simulator.simulation import Progress
+from simulator.studies.plan.costs import Terms, terms_of
+from simulator.studies.plan.search import Found, Goal, Limits, Search, degrees_of, ranking
+from simulator.studies.plan.sizes import Size, fewest_gpus
+from simulator.studies.plan.space import Space, space_of
+from simulator.studies.plan.thumb import rule_of_thumb
+from simulator.studies.plan.tree import Tree
+from simulator.studies.variants import Row, varied
+from simulator.studies.workers import check_workers
+
+MAX_TOP = 100
+_NEAR = 0.98  # beyond the best, a gain must be worth a simulation
+_MEMORY_STEP = 0.75  # each leaner layout is sought within this share of the last one's memory
+_LEANER = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    name: str
+    search: Search
+    terms: Terms
+    best: list[Found]  # the quickest of different degrees; none if nothing fits
+    leaner: list[Found]  # than the best, each slower than the one before
+    thumb: Found | None
+    size: Size | None  # that would do, if nothing fits
+    warnings: list[Problem]
+
+    @property
+    def proven(self) -> bool:
+        return self.search.bound_s >= self.search.best_s
+
+    @property
+    def winner(self) -> Row | None:
+        """As a scenario."""
+        return (
+            {"name": self.name} | self.search.scenario(self.best[0].settings) if self.best else None
+        )
+
+
+def planned(
+    scenario: Given,
+    overrides: Overrides = None,
+    budget: float | str = 45,
+    top: int = 5,
+    tokens: float | str | None = None,
+    price: float | None = None,
+    workers: int | None = None,
+    progress: Progress = lambda doing, done: None,
+) -> Plan:
+    start_s, budget_s = time.monotonic(), argument("budget", units.seconds, budget)
+    if not 0 < budget_s <= units.MAX_TIME_S:
+        raise refuse("budget", f"{units.shown(budget)} is out of range", "give a time, like 2min")
+    if top not in range(1, MAX_TOP + 1):
+        raise refuse("top", f"{units.shown(top)} is out of range", f"use 1 to {MAX_TOP}")
+    check_workers(workers)
+    source = load(scenario, overrides)
+    space, warnings = space_of(source), []
+    if space.scenario.faults:
+        warnings.append(
+            source.locate(Problem("faults", "is left out: a plan is for a healthy step"))
+        )
+        space = space_of(varied(source, {"faults": None}))
+    terms = terms_of(space, tokens, price)
+
+    progress("listing the layouts", None)
+    tree = Tree(space)
+    search = Search(tree, dict.fromkeys(tree.roots()))
+    thumb = rule_of_thumb(search)
+
+    def report(doing: str) -> None:
+        spent = min(1.0, (time.monotonic() - start_s) / budget_s)
+        progress(f"{doing}; {len(search.found):,} simulated", spent)
+
+    goals = _goals(search, int(top), start_s, budget_s)
+    search.run(goals, workers, start_s + budget_s, report)
+    size = None
+    if not search.best_of:
+        _check_searched(search, space, budget_s)
+        size = fewest_gpus(
+            space, max(start_s + budget_s, time.monotonic() + budget_s / 4), progress
+        )
+    if failed := [each.reason for each in search.failures if not each.refused]:
+        warnings.append(Problem("", f"{len(failed):,} layouts were not simulated: {failed[0]}"))
+    best = sorted(search.best_of.values(), key=ranking)[: int(top)]
+    name = str(source.data.get("name", source.name))
+    return Plan(name, search, terms, best, _leaner(search), thumb, size, warnings)
+
+
+def _goals(search: Search, top: int, start_s: float, budget_s: float) -> Iterator[Goal]:
+    usable = search.tree.space.usable_bytes
+
+    def after(share: float) -> float:
+        return min(time.monotonic() + share * budget_s, start_s + budget_s)
+
+    def quickest(_: Row) -> Limits:
+        return Limits(search.best_s, usable)
+
+    def runner_up(settings: Row) -> Limits:
+        times_s = sorted(each.time_s for each in search.best_of.values())
+        rival = search.best_of.get(degrees_of(settings))
+        return Limits(
+            _NEAR * min([*times_s[top - 1 : top], rival.time_s if rival else inf]), usable
+        )
+
+    def within(memory_bytes: float) -> Goal:
+        def limits(_: Row) -> Limits:
+            times_s = [each.time_s for each in search.found if each.memory_bytes <= memory_bytes]
+            return Limits(_NEAR * min([*times_s, 2 * search.best_s]), memory_bytes)
+
+        return Goal("trading time for memory", limits, after(0.05))
+
+    def leanest(_: Row) -> Limits:
+        return Limits(inf, 0.9 * min((each.memory_bytes for each in search.found), default=inf))
+
+    yield Goal("seeking the quickest", quickest, start_s + 0.6 * budget_s)
+    if search.best_of:
+        yield Goal("seeking the runners-up", runner_up, after(0.12))
+        memory_bytes: float = min(search.best_of.values(), key=ranking).memory_bytes
+        for _ in range(_LEANER if memory_bytes else 0):
+            yield within(memory_bytes := memory_bytes * _MEMORY_STEP)
+    yield Goal("proving the quickest", quickest, start_s + budget_s)
+    if not search.best_of:
+        yield Goal("seeking the least memory", leanest, after(0.15), by_memory=True)
+
+
+def _check_searched(search: Search, space: Space, budget_s: float) -> None:
+    """Refuse, unless it is memory that stands in the way."""
+    if search.found and search.bound_s == inf:
+        return
+    if search.failures:
+        raise refuse("", f"no layout could be simulated: {search.failures[0].reason}")
+    if search.unopened:
+        cause = f"{units.format_time(budget_s)} ran out before a layout that fits was found"
+        raise refuse("budget", cause, "give it longer, or set some keys, such as parallel.tp")
+    prepare(space.source)  # which says why, and what would do
+    raise refuse(
+        "parallel", "no layout has the keys that are set", "leave more of them to the plan"
+    )
+
+
+def _leaner(search: Search) -> list[Found]:
+    """Those that nothing beats in both time and memory, thinned to steps of a tenth or more."""
+    front: list[Found] = []
+    for each in sorted((each for each in search.found if each.fits), key=ranking):
+        if not front or each.memory_bytes < 0.9 * front[-1].memory_bytes:
+            front.append(each)
+    return [each for each in front[1:] if each.time_s <= 2 * front[0].time_s]

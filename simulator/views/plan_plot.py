@@ -1,0 +1,54 @@
+"""Draws a plan's layouts: step time against peak memory."""
+
+import textwrap
+from collections.abc import Sequence
+
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter
+
+from simulator.errors import refuse
+from simulator.scenario.units import format_bytes, format_time
+from simulator.views import style
+from simulator.views.compare_text import Row
+from simulator.views.palette import INK, MUTED, RULE
+from simulator.views.plan_text import layout_words
+from simulator.views.sweep_plots import COLOURS
+
+_MOST_NAMED = 14
+_MARKERS = "osD^v"
+
+
+def plot_plan(name: str, rows: Sequence[Row], ax: Axes | None = None) -> Axes:
+    """Each layout has its number in the table, and the legend spells it out."""
+    if "on_memory_front" not in rows[0]:
+        raise refuse("table", "is not a plan's table", "pass what plan returns")
+    ax = ax or style.new_axes(11, 5.6)
+    front = [row for row in rows if row["on_memory_front"]]
+    sizes, times_s = ([row[key] for row in front] for key in ("peak_memory_bytes", "step_time_s"))
+    ax.plot(sizes, times_s, color=MUTED, linewidth=1, drawstyle="steps-pre")
+    entries: list[tuple[Artist, str]] = []
+    for n, row in enumerate(rows):
+        at, thumb = (row["peak_memory_bytes"], row["step_time_s"]), row["rule_of_thumb"]
+        marker = "X" if thumb else _MARKERS[n // len(COLOURS) % len(_MARKERS)]
+        colour = INK if thumb else COLOURS[n % len(COLOURS)]
+        (dot,) = ax.plot(*at, linestyle="", marker=marker, markersize=8, color=colour)
+        if n < _MOST_NAMED or thumb:
+            ax.annotate(
+                str(n + 1), at, xytext=(5, 4), textcoords="offset points", fontsize=style.SMALL_PT
+            )
+            label = f"{n + 1}. {'Rule of thumb: ' * thumb}{layout_words(row)}"
+            entries.append((dot, textwrap.shorten(label, 100, placeholder="…")))
+    if usable := rows[0]["usable_memory_bytes"]:
+        line = ax.axvline(usable, color=MUTED, linestyle="--", linewidth=1)
+        entries.append((line, f"usable memory, {format_bytes(usable)}"))
+    style.legend(ax, entries)
+    note = "Lower is quicker. The line joins the quickest found within each amount of memory."
+    style.heading(ax, f"{name}: step time against memory", note * (len(front) > 1))
+    ax.set_xlim(0, 1.04 * ax.get_xlim()[1])
+    ax.margins(y=0.08)
+    ax.grid(axis="y", color=RULE, linewidth=0.5)
+    ax.set_xlabel("peak memory of the fullest GPU", fontsize=style.TEXT_PT)
+    ax.xaxis.set_major_formatter(FuncFormatter(lambda x, _: format_bytes(x).replace(".0 ", " ")))
+    ax.yaxis.set_major_formatter(FuncFormatter(lambda time_s, _: format_time(time_s)))
+    return ax
