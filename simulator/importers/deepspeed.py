@@ -98,9 +98,10 @@ def _put_batch(draft: Draft, config: Config) -> None:
         _TOTAL if total else "micro × accumulation steps × replicas",
     )
     draft.put("batch.seq_len", lambda: missing("the trainer's sequence length"))
-    is_settled = steps and total and micro and "cluster.gpus" not in draft.gaps
-    if is_settled and (taken := total / (micro * replicas())) != steps:
-        draft.assumed.append(f"{_STEPS} is {taken:g}, not {steps}, to suit the GPUs and batch")
+    if steps and not draft.gaps.keys() & {"cluster.gpus", "batch.micro", "batch.global"}:
+        taken = draft.get("batch.global") / (draft.get("batch.micro") * replicas())
+        if taken != steps:
+            draft.assumed.append(f"{_STEPS} is {taken:g}, not {steps}, to suit the GPUs and batch")
 
 
 def _put_training(draft: Draft, config: Config) -> None:
@@ -167,6 +168,8 @@ def _put_zero(draft: Draft, config: Config) -> None:
     draft.put("parallel.shard_group", shard_group, "mics_shard_size")
     draft.put("training.overlap.dp", overlap, "overlap_comm, by default only at stage 3")
     draft.put("training.offload", offload, "offload_optimizer and cpu_checkpointing")
+    if draft.get("parallel.pp", 1) > 1 and draft.values["parallel.zero"] in (2, 3):
+        draft.assumed.append("a pipeline with ZeRO 2 or 3, which DeepSpeed itself refuses")
 
 
 def _hidden(draft: Draft) -> int:

@@ -23,7 +23,10 @@ _TELLING = re.compile(
 )
 _YAML = re.compile(r"^[ \t{]*+[\"']?(MODEL_ARGS|-{0,2}(num.layers|hidden.size))[\"']? ?:", re.M)
 _SBATCH = re.compile(r"^#SBATCH[ \t]++([^#\n]*)", re.M)
-_PLACEHOLDER = re.compile(r"\$\{?(\w+)\}?")
+_VARIABLE = re.compile(r"\$\{?(\w+)(?::-([^{}$]*))?\}?")
+# Example scripts leave <a path> for their users, which bash would take for redirections.
+_PLACEHOLDER = re.compile(r"(?<!<)<[A-Za-z][\w ./-]{0,120}(?<! )>")
+_FENCE = re.compile(r"^[ \t]*+(```\w*+$|\$ )", re.M)  # of pasted text, or its prompt
 # Options that a YAML file turns off by their own name, and the flags that do so.
 _OPPOSITES = {
     "add-bias-linear": "disable-bias-linear",
@@ -109,19 +112,21 @@ class Flags:
 @dataclass(frozen=True)
 class Launch:
     flags: Flags
-    slurm: Flags  # from `#SBATCH` lines and `srun`
+    slurm: Flags  # from `#SBATCH` lines, `srun` and `mpirun`
     unresolved: list[str]
     defaults: dict[str, str]  # of variables that were not set
 
 
 def read_launch(text: str, source: str, variables: Mapping[str, str]) -> Launch:
+    text = _FENCE.sub("", text)
     is_yaml = source.lower().endswith((".yaml", ".yml")) or _YAML.search(text)
     slurm = _slurm_words(split(" ".join(_SBATCH.findall(text))))
     calls, unread, defaults = [], [], {}
     if is_yaml:
         words = list(_yaml_words(yaml_text.parse(text, source)[0], variables))
     else:
-        script = read_script(text, source, _slurm_variables(slurm) | dict(variables))
+        code = _PLACEHOLDER.sub(lambda p: unknown(f"{p[0]} is a placeholder"), text)
+        script = read_script(code, source, _slurm_variables(slurm) | dict(variables))
         calls, unread, defaults = script.calls, script.unread, script.scope.defaults
         # With no launch in it, the file may be just the variables that hold the flags.
         held = [v for v in script.scope.variables.values() if v and is_flag(v[0].lstrip())]
@@ -143,6 +148,8 @@ def read_launch(text: str, source: str, variables: Mapping[str, str]) -> Launch:
     for call in calls:
         if call.words[0] == "srun" and (_score(call.words) or call.words[-1].endswith("c")):
             slurm += call.words[1:]
+        elif call.words[0] in ("mpirun", "mpiexec"):
+            slurm += [word.replace("-np", "-n") for word in call.words[1:] if not is_flag(word)]
     return Launch(flags, _flags(_slurm_words(slurm), source)[0], unread + strays, defaults)
 
 
@@ -189,18 +196,20 @@ def _flags(words: list[str], source: str) -> tuple[Flags, list[str]]:
 
 
 def _slurm_words(words: list[str]) -> list[str]:
-    short = {"-N": "--nodes", "-n": "--ntasks", "-G": "--gpus"}
-    spelt = [[short[w[:2]], w[2:]] if w[:2] in short else [w] for w in words]
-    return [word for pair in spelt for word in pair if word]
+    """With one name for each option, and the GPUs a node as a plain number."""
+    text = re.sub(r"(?<!\S)--gres[= ]gpu:", "--gpus-per-node=", " ".join(words))
+    text = re.sub(r"(?<!\S)(--gpus-per-node[= ])[\w-]++:", r"\1", text)
+    for short, name in (("N", "nodes"), ("n", "ntasks")):
+        text = re.sub(rf"(?<!\S)-{short} ?(?=[\d{MARK}])", f"--{name}=", text)
+    return split(text)
 
 
 def _slurm_variables(directives: list[str]) -> dict[str, str]:
     """What Slurm would set, given the script's `#SBATCH` lines."""
     given = {name: "".join(v[:1]) for name, v in _flags(directives, "")[0].given.items()}
-    per_node = given.get("gpus-per-node", given.get("gres", "")).rpartition(":")[2]
     found = {
         "NNODES JOB_NUM_NODES": given.get("nodes", ""),
-        "GPUS_PER_NODE GPUS_ON_NODE": per_node,
+        "GPUS_PER_NODE GPUS_ON_NODE": given.get("gpus-per-node", ""),
         "NTASKS": given.get("ntasks", ""),
     }
     return {f"SLURM_{n}": v for names, v in found.items() for n in names.split() if v.isdecimal()}
@@ -208,8 +217,8 @@ def _slurm_variables(directives: list[str]) -> dict[str, str]:
 
 def _yaml_words(data: Any, variables: Mapping[str, str]) -> Iterator[str]:
     def text(value: Any) -> str:
-        return _PLACEHOLDER.sub(
-            lambda name: variables.get(name[1], unknown(f"${name[1]} is not set")), str(value)
+        return _VARIABLE.sub(
+            lambda v: variables.get(v[1], v[2] or unknown(f"${v[1]} is not set")), str(value)
         )
 
     if isinstance(data, list):
@@ -228,7 +237,7 @@ def _yaml_words(data: Any, variables: Mapping[str, str]) -> Iterator[str]:
             elif isinstance(value, list):
                 numbers = all(isinstance(item, int) for item in value)
                 yield from [f"--{name}", *([str(value)] if numbers else map(text, value))]
-            elif value is not None:
+            elif value not in (None, "None"):
                 yield from (f"--{name}", text(value))
     elif isinstance(data, str):
         yield from split(text(data))

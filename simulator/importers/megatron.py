@@ -1,5 +1,6 @@
 """A Megatron-LM launch as a scenario."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ from simulator.importers import megatron_pipeline
 from simulator.importers.draft import GAP, Draft, Imported, finish, missing, start
 from simulator.importers.flags import Flags, Launch, read_launch
 from simulator.importers.megatron_model import Put, put_model
-from simulator.importers.megatron_rest import sort_rest
+from simulator.importers.megatron_rest import dropout_rates, sort_rest
 from simulator.importers.unknowns import MARK
 
 _CP_STYLES = {"p2p": "ring", "all_gather": "all-gather", "allgather": "all-gather"}
@@ -41,19 +42,18 @@ def import_megatron(
         put(f"parallel.{axis}", _degree(flags, name))
     put("cluster.gpus", lambda: _gpus(draft, launch))
     if not any(name in flags.given for name in ("nproc-per-node", "num-gpus")):
-        draft.comments["cluster.gpus"] = "from Slurm's options"
+        draft.comments["cluster.gpus"] = "the tasks of Slurm or mpirun"
     put_model(put, draft, flags)
     put("batch.micro", lambda: flags.whole("micro-batch-size"))
-    put(
-        "batch.global",
-        lambda: flags.whole("global-batch-size", 0) or draft.get("batch.micro") * _replicas(draft),
-    )
+    put("batch.global", lambda: _global_batch(draft, flags))
     put("batch.seq_len", lambda: flags.whole("encoder-seq-length", 0) or flags.whole("seq-length"))
     _put_precision(put, draft, flags)
     _put_layout(put, draft, flags)
     _put_recomputation(put, draft, flags)
     _put_overlap(put, draft, flags)
     draft.unresolved += launch.unresolved
+    if any("is not set" in why for why in draft.gaps.values()):
+        draft.unresolved.append("give the script's variables with --var NAME=VALUE")
     if taken := [f"{k}={v}" for k, v in launch.defaults.items() if MARK not in v and len(v) < 40]:
         draft.assumed.append(f"unset variables take their defaults: {', '.join(taken)}")
     sort_rest(draft, flags)
@@ -74,6 +74,16 @@ def _replicas(draft: Draft) -> int:
     return max(1, int(draft.get("cluster.gpus") // (tp * cp * pp)))
 
 
+def _global_batch(draft: Draft, flags: Flags) -> int:
+    if schedule := flags.words("step-batch-size-schedule", 1000):
+        if not (last := re.search(r":([0-9]{1,9})\W*$", schedule[-1][-40:])):
+            cause, fix = "is not a schedule", 'write it like "0:768 250B:1536"'
+            raise flags.refusal("step-batch-size-schedule", cause, fix)
+        draft.assumed.append("the batch is the last one of --step-batch-size-schedule")
+        return int(last[1])
+    return flags.whole("global-batch-size", 0) or int(draft.get("batch.micro")) * _replicas(draft)
+
+
 def _gpus(draft: Draft, launch: Launch) -> int:
     flags, slurm = launch.flags, launch.slurm
     if name := next((n for n in ("nproc-per-node", "num-gpus") if n in flags.given), None):
@@ -82,18 +92,20 @@ def _gpus(draft: Draft, launch: Launch) -> int:
             missing(f"--{name} {flags.text(name)} depends on the machine")
         if ":" in flags.text("nnodes"):
             missing(f"--nnodes {flags.text('nnodes')} is a range")
+        if "hostfile" in flags.given and "num-nodes" not in flags.given:
+            missing("the nodes are in the --hostfile")
         per_node = flags.whole(name)
         nodes = flags.whole("nnodes", 0) or flags.whole("num-nodes", 1)
-    elif "nodes" in slurm.given and "ntasks-per-node" in slurm.given:
+    elif {"nodes", "ntasks-per-node"} <= slurm.given.keys():
         nodes, per_node = slurm.whole("nodes"), slurm.whole("ntasks-per-node")
+        if per_node == 1:  # that one task is a launcher, which starts a process a GPU
+            per_node = slurm.whole("gpus-per-node", 1)
     elif "ntasks" in slurm.given:
         nodes, per_node = 1, slurm.whole("ntasks")
-    elif "nodes" in slurm.given and "gpus-per-node" in slurm.given:
-        slurm.given["gpus-per-node"] = [slurm.text("gpus-per-node").rpartition(":")[2]]
+    elif {"nodes", "gpus-per-node"} <= slurm.given.keys():
         nodes, per_node = slurm.whole("nodes"), slurm.whole("gpus-per-node")
     else:
-        return int(missing("no torchrun --nproc_per_node and --nnodes, and no Slurm tasks"))
-    flags.asked += slurm.asked
+        return int(missing("no torchrun --nproc_per_node, and no tasks of Slurm or mpirun"))
     if nodes > 1 and per_node != 8:
         draft.put("cluster.gpus_per_node", lambda: per_node, "processes a node")
     return nodes * per_node
@@ -127,10 +139,7 @@ def _put_precision(put: Put, draft: Draft, flags: Flags) -> None:
     put("training.grad_dtype", gradients)
     put("training.moment_dtype", moments)
     put("training.attention", attention)
-    put(
-        "training.dropout",
-        lambda: any([flags.number(f"{where}-dropout", 0.1) for where in ("hidden", "attention")]),
-    )
+    put("training.dropout", lambda: any(dropout_rates(flags)))
 
 
 def _put_layout(put: Put, draft: Draft, flags: Flags) -> None:
@@ -152,9 +161,11 @@ def _put_layout(put: Put, draft: Draft, flags: Flags) -> None:
         return elements * size if flags.on("overlap-grad-reduce") else None
 
     def cp_style() -> Any:
-        if flags.text("cp-comm-type") == "a2a+p2p":
-            draft.not_modelled.append("--cp-comm-type a2a+p2p: simulated as one ring")
-        return flags.choice("cp-comm-type", "p2p", _CP_STYLES)
+        style = flags.choice("cp-comm-type", "p2p", _CP_STYLES)
+        kinds = sorted(set(flags.words("cp-comm-type", 1000) or ()))
+        if len(kinds) > 1 or kinds == ["a2a+p2p"]:
+            draft.not_modelled.append(f"--cp-comm-type {' '.join(kinds)}: simulated as {style}")
+        return style
 
     def expert_tp() -> Any:
         return flags.whole("expert-tensor-parallel-size", 0) or draft.get("parallel.tp")
@@ -178,6 +189,7 @@ def _put_layout(put: Put, draft: Draft, flags: Flags) -> None:
     if _may_exceed_one(draft, "parallel.pp"):
         put("parallel.virtual_stages", virtual_stages)
         put("parallel.schedule", lambda: "interleaved" if _interleaves(draft) else "1f1b")
+        draft.comments["parallel.schedule"] = ""
         put("parallel.layer_split", lambda: megatron_pipeline.layer_split(draft, flags))
         group = "microbatch-group-size-per-virtual-pipeline-stage"
         put("parallel.microbatch_group", lambda: flags.whole(group, 0) or None)

@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from schedules.huggingface import MAX_LAYERS
 from simulator.importers.draft import Draft, missing
 from simulator.importers.flags import Flags
 
 Put = Callable[[str, Callable[[], Any]], None]
 
-MAX_LAYERS = 10_000
 _TOKENIZERS = {"GPT2BPETokenizer": 50257, "Llama2Tokenizer": 32000, "Llama3Tokenizer": 128256}
 _NORMS = {"layernorm": "layernorm", "rmsnorm": "rmsnorm"}
 _MLA = {
@@ -46,14 +46,15 @@ def put_model(put: Put, draft: Draft, flags: Flags) -> None:
     put("model.output_bias", biased)
     put("model.mlp_bias", biased)
     put("model.norm", lambda: flags.choice("normalization", "layernorm", _NORMS))
-    put("model.qk_norm", lambda: flags.on("qk-layernorm") or None)
+    latent = "multi-latent-attention" in flags.given  # whose latents are always normed
+    put("model.qk_norm", lambda: (flags.on("qk-layernorm") and not latent) or None)
     put("model.attention_sinks", lambda: flags.text("softmax-type") == "learnable" or None)
     put("model.rotary", lambda: _positions(flags) in ("rope", "yarn", "mrope"))
     put("model.learned_positions", learned_positions)
     put("model.sliding_window", lambda: _window(flags))
     put("model.full_attention_layers", lambda: _full_attention(draft, flags))
     put("model.mtp_layers", lambda: flags.whole("mtp-num-layers", 0, least=0) or None)
-    if "multi-latent-attention" in flags.given:
+    if latent:
         for key, (name, default) in _MLA.items():
             put(f"model.mla.{key}", _latent(flags, name, default))
     put("model.experts", lambda: flags.whole("num-experts", 0, least=0) or None)
@@ -88,6 +89,7 @@ def _vocabulary(draft: Draft, flags: Flags) -> int:
     if padded := flags.whole("padded-vocab-size", 0):
         return padded
     if not (size := flags.whole("vocab-size", 0)):
+        flags.asked.append("merge-file")
         tokenizer = flags.text("tokenizer-type", "GPT2BPETokenizer" * ("merge-file" in flags.given))
         size = _TOKENIZERS.get(tokenizer) or missing("the tokenizer's size: no --vocab-size")
         draft.assumed.append(f"{tokenizer} has its usual {size:,} tokens")

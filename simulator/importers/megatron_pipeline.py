@@ -2,9 +2,9 @@
 
 import re
 
+from schedules.huggingface import MAX_LAYERS
 from simulator.importers.draft import Draft
 from simulator.importers.flags import Flags
-from simulator.importers.megatron_model import MAX_LAYERS
 
 _LAYOUT = "pipeline-model-parallel-layout"
 _PER_CHUNK = "num-layers-per-virtual-pipeline-stage"
@@ -41,7 +41,7 @@ def layer_split(draft: Draft, flags: Flags) -> str | list[int] | None:
     rest = layers + embedding + loss - sum(ends.values())
     middle = _share(flags, name, rest, "other layers", pp - len(ends)) if pp > len(ends) else 0
     ranks = [_share(flags, name, ends.get(rank, middle), "layers", each) for rank in range(pp)]
-    split = ranks * each
+    split: list[int] = ranks * each
     split[0] -= embedding
     split[-1] -= loss
     return split

@@ -11,7 +11,7 @@ _HARMLESS = re.compile(
     r"""(no-)?(
     (min-|decoupled-)*lr(-.*)? | (start-|end-)?weight-decay.* | adam-.* | clip-grad | seed
     | (override|use-checkpoint)-opt.* | .*init-method.* | .*loss-scale.* | hysteresis
-    | (train|eval|exit)-.* | (async-)?(save|load)(-.*)? | finetune | .*ckpt.* | .*checkpoint-args
+    | (train|eval|exit)-.* | (async-)?(save|load)(-.*)? | finetune | .*ckpt.*
     | pretrained-checkpoint | log-.* | .*(tensorboard|wandb|one-logger).* | timing-log-.*
     | (valid-|test-|mock-)?data(-path|-cache-path|-impl|loader-type|-args-path)? | split
     | num-workers | num-dataset-builder-threads | mmap-bin-files | eod-mask-loss | .*tokenizer.*
@@ -40,6 +40,12 @@ _IDLE = re.compile(
     r"|use-distributed-optimizer|data-parallel-sharding-strategy|disable-bias-linear"
     r"|position-embedding-type|no-position-embedding|num-layers-per-virtual-pipeline-stage"
 )
+# We do not know which harmless flags take a value, so a variable after one is judged by its name.
+_HOLDS_FLAGS = re.compile(r"\$@|ARGS|OPTS|OPTIONS|FLAGS|EXTRA", re.I)
+
+
+def dropout_rates(flags: Flags) -> list[float]:
+    return [flags.number(f"{where}-dropout", 0.1) for where in ("hidden", "attention")]
 
 
 def sort_rest(draft: Draft, flags: Flags) -> None:
@@ -50,7 +56,9 @@ def sort_rest(draft: Draft, flags: Flags) -> None:
         if name in used:
             continue
         if _HARMLESS.fullmatch(name[:100]) or _IDLE.fullmatch(name):
-            draft.ignored.append(f"--{name}")
+            unknowns = reasons("".join(words))[:3]
+            draft.ignored.append(" ".join([f"--{name}", *(f"({why})" for why in unknowns)]))
+            draft.unresolved += filter(_HOLDS_FLAGS.search, unknowns)
         elif _AS_MODELLED.fullmatch(name):
             draft.assumed.append(f"--{name} is what the simulator does anyway")
         else:
@@ -65,12 +73,11 @@ def _approximations(draft: Draft, flags: Flags) -> None:
     notes, given = draft.not_modelled, flags.given
     with suppress(Unresolved):
         if draft.get("model.experts") and draft.get("parallel.ep", 1) > 1:
-            dispatcher = flags.text("moe-token-dispatcher-type", "allgather")
+            dispatcher = flags.text("moe-token-dispatcher-type", "allgather, in some releases")
             if dispatcher != "alltoall":
                 notes.append(f"--moe-token-dispatcher-type {dispatcher}: simulated as alltoall")
     with suppress(Unresolved):
-        rates = [flags.number(f"{where}-dropout", 0.1) for where in ("hidden", "attention")]
-        if any(rates) and not all(rates):
+        if any(rates := dropout_rates(flags)) and not all(rates):
             notes.append("only one of --hidden-dropout and --attention-dropout: simulated as both")
     with suppress(Unresolved):
         gathers = flags.on("overlap-param-gather")

@@ -105,8 +105,12 @@ def _block(script: Script, block: Block, depth: int) -> Truth:
     scope, body = script.scope, block.arms[0][1] if block.arms else []
     if block.kind == "function":
         script.functions[block.head[0]] = body
-    elif block.kind in ("{", "("):
+    elif block.kind == "{":
         return _run(script, body, depth)
+    elif block.kind == "(":
+        before, status = _snapshot(script), _run(script, body, depth)
+        scope.variables = before
+        return status
     elif block.kind in ("if", "case"):
         _branches(script, block, depth)
     else:
