@@ -49,7 +49,8 @@ def _latent(job: Job, model: Transformer, mla: Latent) -> tuple[list[Part], Head
     keeps_input = "norm" not in job.recompute_modules
     latent = mla.q_rank + mla.kv_rank + mla.rope_dim
     down = linear(job, NAME, job.own_tokens, model.hidden, latent, keeps_input=keeps_input)
-    parts = [replace(down, tensors=(Tensor(model.hidden * latent, on_every_tp_rank=True),))]
+    weights = (model.hidden + model.qkv_bias) * latent  # only this projection takes a bias
+    parts = [replace(down, tensors=(Tensor(weights, on_every_tp_rank=True),))]
     parts += [norm(job, model, NAME, job.own_tokens, r) for r in (mla.q_rank, mla.kv_rank) if r]
     # The rotary parts are turned, and joined to the plain ones in a copy of queries and keys.
     size = 2 * job.tokens * local * key_dim * job.element_bytes

@@ -1,10 +1,13 @@
 """Reading and writing users' files."""
 
 import codecs
+import json
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from simulator.errors import Problem, ScenarioError
 
@@ -45,6 +48,38 @@ def decoded(raw: bytes, name: str, limit_bytes: int = MAX_SCENARIO_BYTES) -> str
         if "\0" not in text:
             return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
     raise failure("is not a text file", "save it as UTF-8")
+
+
+def read_json(path: Path, limit_bytes: int) -> Any:
+    return parse_json(read_text(path, limit_bytes), str(path))
+
+
+def parse_json(text: str, name: str) -> Any:
+    """Strictly, as the libraries that write these files read them. A key may come only once."""
+
+    def table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(found := dict(pairs)) < len(pairs):
+            key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+            raise ScenarioError(Problem(key[:60], "is given twice", "keep one of them", name))
+        return found
+
+    try:
+        return json.loads(text, object_pairs_hook=table)
+    except ScenarioError:
+        raise
+    except json.JSONDecodeError as error:
+        cause, name = f"is not valid JSON: {error.msg}", f"{name}:{error.lineno}"
+    except (RecursionError, ValueError):
+        cause = "is nested too deeply, or holds too long a number"
+    fix = "check its brackets and quotes; JSON takes no comments or trailing commas"
+    raise ScenarioError(Problem("", cause, fix, name))
+
+
+def path_of(given: object) -> Path:
+    """A path to write to, as a caller of the Python API gave it."""
+    if not isinstance(given, str | os.PathLike) or not Path(given).name or "\0" in str(given):
+        raise ScenarioError(Problem("path", f"{given!r:.60} is not a path", "give a name to write"))
+    return Path(given)
 
 
 @contextmanager

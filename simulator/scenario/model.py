@@ -1,8 +1,8 @@
 """The `model` section as a Transformer or a profile."""
 
-import json
 import os
 from dataclasses import asdict, fields
+from pathlib import Path
 from typing import Any
 
 from schedules.huggingface import ConfigError, from_config
@@ -11,9 +11,10 @@ from schedules.presets import presets
 from simulator.errors import Problem, ScenarioError, refuse
 from simulator.scenario import schema
 from simulator.scenario.fields import nearest_name, squashed, validated
-from simulator.scenario.files import read_text
+from simulator.scenario.files import read_json
 from simulator.scenario.source import Source
 
+MAX_CONFIG_BYTES = 2**24
 _SHAPE_FIX = "give model.layers, hidden, heads and vocab"
 
 
@@ -45,26 +46,23 @@ def _named(name: str, source: Source) -> Transformer:
         if name.endswith(".json") or os.sep in name:
             fix = "check the path; a Hugging Face model needs its config.json on disk"
         raise refuse("model", f"{name!r} is neither a preset nor a file", fix)
-    path = path / "config.json" if path.is_dir() else path
+    return _from_file(path / "config.json" if path.is_dir() else path)
+
+
+def _from_file(path: Path) -> Transformer:
+    config = read_json(path, MAX_CONFIG_BYTES)
     try:
-        model = from_config(json.loads(read_text(path, 2**24)))
-        checked = validated(schema.Model, keys_of(model))
-    except json.JSONDecodeError as error:
-        where = f"{path}:{error.lineno}"
-        raise ScenarioError(
-            Problem("", f"is not valid JSON: {error.msg}", "mend it", where)
-        ) from None
+        if not isinstance(config, dict):
+            raise ConfigError("is not a Hugging Face config")
+        checked = validated(schema.Model, keys_of(from_config(config)))
+        return _transformer(checked.model_dump(exclude_none=True))
     except ScenarioError as error:
         raise ScenarioError(
             *(p._replace(where=p.where or str(path)) for p in error.problems)
         ) from None
     except ConfigError as error:
-        fix = f"instead {_SHAPE_FIX}, with ffn_hidden, kv_heads and gated_mlp"
+        fix = f"in place of this file, {_SHAPE_FIX}, with ffn_hidden, kv_heads and gated_mlp"
         raise ScenarioError(Problem("", str(error), fix, str(path))) from None
-    except (TypeError, AttributeError, ArithmeticError, RecursionError, ValueError):
-        cause = "is not a Hugging Face config, or has a value of the wrong type"
-        raise ScenarioError(Problem("", cause, f"mend it, or {_SHAPE_FIX}", str(path))) from None
-    return _transformer(checked.model_dump(exclude_none=True))
 
 
 def _transformer(given: dict[str, Any]) -> Transformer:

@@ -32,7 +32,8 @@ def resolved_scenario(setup: Setup) -> Keys:
     if scenario.calibration.given():
         factors = resolve_calibration(scenario.calibration, source)
         keys["calibration"] = factors.model_dump(exclude_none=True)
-    keys |= {k: source.data[k] for k in ("faults", "timeout", "reliability") if k in source.data}
+    given = [name for name in ("faults", "timeout", "reliability") if name in source.data]
+    keys |= {name: source.data[name] for name in given if getattr(scenario, name)}
     plain: Keys = json.loads(json.dumps(keys, default=str))
     return plain
 
@@ -73,6 +74,8 @@ def _schedule(setup: Setup) -> Any:
 def _cluster(setup: Setup) -> Keys:
     section, cluster = setup.scenario.cluster, setup.hardware.described
     keys: Keys = section.model_dump(exclude_unset=True, exclude={"graph"}, warnings=False)
+    if not section.fabric.oversubscription:
+        keys.get("fabric", {}).pop("oversubscription", None)
     if isinstance(cluster, Cluster):
         gpu = cluster.gpu
         figures = {

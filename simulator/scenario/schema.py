@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import networkx as nx
 
 from schedules.frameworks import FRAMEWORKS
+from schedules.huggingface import MAX_LAYERS
 from schedules.pipelines.registry import ALIASES, SCHEDULES
 from simulator.errors import refuse
 from simulator.scenario import units
@@ -42,7 +43,7 @@ from topologies.presets import CLUSTERS, FABRICS
 FORMAT_VERSION = 1
 MAX_GPUS = 262_144
 
-Layers = Annotated[int, ranged(units.whole, 1, 10_000, "integer")]
+Layers = Annotated[int, ranged(units.whole, 1, MAX_LAYERS, "integer")]
 Gpus = Annotated[int, ranged(units.whole, 1, MAX_GPUS, "integer")]
 PerNode = Annotated[int, ranged(units.whole, 1, 1024, "integer")]
 Dtype = Annotated[

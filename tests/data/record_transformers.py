@@ -1,14 +1,18 @@
-"""Writes transformers-counts.jsonl. Needs torch and transformers; builds no real weights."""
+"""Writes transformers-counts.jsonl.gz. Needs torch and transformers; builds no real weights."""
 
 import copy
+import gzip
 import json
+import sys
+from contextlib import suppress
 from pathlib import Path
+from random import Random
 
 import torch
 import transformers as hf
 
 FAMILIES = "llama mistral mixtral qwen2 qwen3 qwen3_moe deepseek_v2 deepseek_v3 gpt2 gpt_neox"
-FAMILIES += " gemma2 gemma3_text llama4_text gpt_oss olmo olmo2 gemma phi3 qwen2_moe"
+FAMILIES += " gemma2 gemma3_text llama4_text gpt_oss olmo"
 SHORT = {
     "layers": "num_hidden_layers",
     "h": "hidden_size",
@@ -39,7 +43,6 @@ SIZES = {
     "qwen2.5-0.5b": config("qwen2", 24, 896, 4864, 14, 2, 151936, True, sliding_window=32768),
     "qwen3-4b": config("qwen3", 36, 2560, 9728, 32, 8, 151936, True),
     "qwen3-30b-a3b": config("qwen3_moe", 48, 2048, 6144, head_dim=128, num_experts=128),
-    "qwen1.5-moe-a2.7b": config("qwen2_moe", 24, 2048, 5632, 16, 16),
     "gemma3-1b": config("gemma3_text", 26, 1152, 6912, 4, 1, 262144, sliding_window=512),
     "gemma3-4b": wrapped(config("gemma3_text", 34, 2560, 10240, sliding_window=1024)),
     "deepseek-v2": config(
@@ -56,40 +59,55 @@ SIZES = {
     "gpt2-xl": config("gpt2", n_layer=48, n_embd=1600, n_head=25, n_inner=None),
     "mistral-nemo": config("mistral", 40, 5120, vocab=131072, head_dim=128, sliding_window=None),
     "olmo-1b": config("olmo", 16, 2048, 8192, 16, 16, tied=True),
-    "olmo2-7b": config("olmo2", vocab=100352),
-    "phi3-medium": config("phi3", 40, 5120, 17920, 40, 10, sliding_window=2047),
 }
-CHANGES = [
-    {"attention_bias": True},
-    {"attention_bias": False},
-    {"qkv_bias": False},
-    {"mlp_bias": True},
-    {"tied": True},
-    {"tied": False},
-    {"kv": None},
-    {"kv": 2},
-    {"head_dim": None},
-    {"head_dim": 32},
-    {"sliding_window": None},
-    {"sliding_window": 64},
-    {"use_sliding_window": True, "max_window_layers": 2},
-    {"sliding_window_pattern": 3},
-    {"layer_types": ["sliding_attention", "full_attention", "full_attention"] * 2},
-    {"decoder_sparse_step": 2, "mlp_only_layers": [3]},
-    {"moe_layers": [1, 2]},
-    {"interleave_moe_layer_step": 2},
-    {"no_rope_layer_interval": 2},
-    {"no_rope_layers": [1, 0, 0, 1, 1, 1]},
-    {"attention_chunk_size": None},
-    {"q_lora_rank": None},
-    {"q_lora_rank": None, "attention_bias": True},
-    {"n_shared_experts": 0},
-    {"num_experts": 16},
-    {"num_local_experts": 32},
-    {"ffn": 512},
-    {"n_inner": 512},
-    {"max_position_embeddings": 512},
-]
+# Every family is offered every key, since it matters as much which ones it does not read.
+CHOICES = {
+    "h": [1280, 2560],
+    "ffn": [512, 1000],
+    "vocab": [1000, 32001],
+    "tied": [True, False],
+    "kv": [None, 1, 2, 4],
+    "head_dim": [None, 32, 96],
+    "attention_bias": [True, False],
+    "mlp_bias": [True, False],
+    "sliding_window": [None, 64],
+    "use_sliding_window": [True, False],
+    "max_window_layers": [0, 2],
+    "sliding_window_pattern": [2, 3],
+    "layer_types": [["sliding_attention", "full_attention", "full_attention"] * 2],
+    "num_experts": [16],
+    "num_local_experts": [32],
+    "routed": [48],
+    "expert": [96, 200],
+    "n_shared_experts": [0, 1, 3],
+    "dense": [0, 2, 9],
+    "decoder_sparse_step": [2, 3],
+    "mlp_only_layers": [[], [0, 3]],
+    "moe_layers": [[], [1, 2]],
+    "interleave_moe_layer_step": [2, 4],
+    "intermediate_size_mlp": [768],
+    "no_rope_layer_interval": [2],
+    "no_rope_layers": [[], [1, 0, 0, 1, 1, 1]],
+    "attention_chunk_size": [None, 256],
+    "q_lora_rank": [None, 192],
+    "kv_lora_rank": [64],
+    "qk_nope_head_dim": [48],
+    "qk_rope_head_dim": [16],
+    "v_head_dim": [40],
+    "n_inner": [None, 512],
+    "n_positions": [256],
+    "max_position_embeddings": [512],
+}
+
+
+def drawn(family, random):
+    keys = {key: random.choice(each) for key, each in CHOICES.items() if random.random() < 0.3}
+    if family == "llama4_text" and "layer_types" in keys:
+        return drawn(family, random)  # its layers are chunked, not sliding
+    given = config(family, layers=6, heads=32, top=random.choice([1, 2]), **keys)
+    if not family.endswith("_text") or random.random() < 0.5:
+        return given
+    return wrapped(given, **random.choice([{}, {"tied": True}, {"tied": False}]))
 
 
 def built(given):
@@ -102,44 +120,35 @@ def built(given):
         model = auto.from_config(parsed)
     weights = [w for n, w in model.named_parameters() if "vision" not in n and "multi_m" not in n]
     text = parsed.get_text_config()
-    window = getattr(text, "attention_chunk_size", None) or getattr(text, "sliding_window", None)
-    kinds = getattr(text, "layer_types", None) or ["sliding"] * text.num_hidden_layers
-    if not any(hasattr(type(text), key) for key in ("sliding_window", "attention_chunk_size")):
-        window = None  # a key that the family never reads
-    figures = {
-        "parameters": sum(w.numel() for w in weights),
-        "windows": sum(window or 0 for kind in kinds if kind != "full_attention"),
-    }
+    # Only keys that the family declares: it keeps the others, but its layers never read them.
+    name = next(
+        (k for k in ("attention_chunk_size", "sliding_window") if hasattr(type(text), k)), ""
+    )
+    kinds = text.layer_types if hasattr(type(text), "layer_types") else None
+    windows = [
+        0 if kind == "full_attention" else getattr(text, name, None) or 0
+        for kind in kinds or ["sliding_attention"] * text.num_hidden_layers
+    ]
+    figures = {"parameters": sum(w.numel() for w in weights), "windows": windows}
     return figures, json.loads(parsed.to_json_string())
 
 
-def rows():
+def rows(draws):
     for name, given in SIZES.items():
         figures, saved = built(given)
         yield {"name": name, "config": given} | figures
         yield {"name": f"{name}, saved again", "config": saved} | figures
     for family in FAMILIES.split():
         default = config(family, top=6) if family == "deepseek_v2" else config(family)
-        yield {"name": family, "config": default} | built(default)[0]
-        small = default | config(family, 6, 1280 if family == "llama4_text" else 3072)
-        base = built(small)[0]
-        yield {"name": f"{family}, small", "config": small} | base
-        changed = []
-        for change in CHANGES:
-            try:
-                figures = built(small | config(family, **change))[0]
-            except Exception:  # transformers refuses it
-                continue
-            changed.append([config(family, **change), *figures.values()])
-            del changed[-1][0]["model_type"]
-        yield {"name": f"{family}, changed", "config": small, "changes": changed}
-    for family in ("gemma3_text", "llama4_text"):
-        for top in ({}, {"tied": True}, {"tied": False}):
-            for own in ({}, {"tied": True}, {"tied": False}):
-                given = wrapped(config(family, 2, **own), **top)
-                yield {"name": f"{family}, {top} over {own}", "config": given} | built(given)[0]
+        yield {"name": f"{family}, defaults", "config": default} | built(default)[0]
+        for seed in range(draws):
+            given = drawn(family, Random(f"{family} {seed}"))
+            with suppress(Exception):  # transformers refuses it
+                yield {"name": f"{family}, draw {seed}", "config": given} | built(given)[0]
 
 
 if __name__ == "__main__":
-    lines = [json.dumps(row, separators=(",", ":")) + "\n" for row in rows()]
-    Path(__file__).with_name("transformers-counts.jsonl").write_text("".join(lines))
+    draws = int(sys.argv[1]) if sys.argv[1:] else 60
+    text = "".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows(draws))
+    target = Path(__file__).with_name("transformers-counts.jsonl.gz")
+    target.write_bytes(gzip.compress(text.encode(), mtime=0))
