@@ -52,6 +52,11 @@ CHOICES = [
 ]
 
 
+def layers_of(config, chunk, rank):
+    parallel_state.set_pipeline_model_parallel_rank(rank)
+    return get_num_layers_to_build(config, chunk, rank)
+
+
 def settled(flags):
     """What Megatron makes of the flags, under our names."""
     sys.argv = ["pretrain_gpt.py", *flags.split()]
@@ -63,7 +68,6 @@ def settled(flags):
     chunks = args.virtual_pipeline_model_parallel_size
     precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
     parallel_state.set_pipeline_model_parallel_world_size(pp)
-    parallel_state.set_pipeline_model_parallel_rank(0)
     parallel_state.set_virtual_pipeline_model_parallel_world_size(chunks)
     unit = args.make_vocab_size_divisible_by
     keys = {
@@ -79,7 +83,7 @@ def settled(flags):
         "batch.global": args.global_batch_size,
         "parallel.virtual_stages": chunks or 1,
         "parallel.layer_split": [
-            get_num_layers_to_build(config, chunk, rank)
+            layers_of(config, chunk, rank)
             for chunk in (range(chunks) if chunks else [None])
             for rank in range(pp)
         ],
