@@ -31,7 +31,7 @@ from topologies.network import Floats
 # (owner, name): what was believed before any training run was looked at, and the spread of its
 # logarithm. GPUs' figures come from kernel benchmarks. No owner is a constant of `kernel_times`.
 PRIORS: Mapping[tuple[str, str], tuple[float, float]] = {
-    ("a100", "gemm"): (0.78, 0.05),
+    ("a100", "gemm"): (0.78, 0.02),
     ("a100", "flash2"): (0.62, 0.08),
     ("h100", "gemm"): (0.72, 0.1),
     ("h100", "gemm_fp8"): (0.64, 0.1),
@@ -43,15 +43,14 @@ PRIORS: Mapping[tuple[str, str], tuple[float, float]] = {
     ("megatron", "launch_s"): (25e-6, 0.6),
     ("megatron", "handover_s"): (2e-4, 0.8),
     ("megatron", "elementwise"): (1.3, 0.3),
+    ("megatron", "softmax"): (1.2, 0.3),
     ("deepspeed", "launch_s"): (30e-6, 0.6),
     ("deepspeed", "handover_s"): (4e-4, 0.8),
-    ("deepspeed", "attention"): (1.0, 0.25),
-    ("deepspeed", "elementwise"): (1.3, 0.3),
+    ("deepspeed", "launch_shows"): (0.1, 1.0),
+    ("deepspeed", "elementwise"): (1.3, 0.12),
     ("pytorch", "elementwise"): (1.6, 0.3),
     ("pytorch", "flash2"): (1.0, 0.15),
-    ("", "SPEED_SPREAD"): (0.01, 0.5),
-    ("", "SOFTMAX_TRAFFIC"): (1.2, 0.3),
-    ("", "ACCUMULATION_SHOWS"): (0.6, 0.6),
+    ("", "SPEED_SPREAD"): (0.015, 0.12),
     ("", "FLASH_HALF_WIDTH"): (20, 0.5),
     ("", "LAUNCHES_PER_TRANSFER"): (3, 0.5),
 }

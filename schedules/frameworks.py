@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 MIB = 2**20
-_HANDOVER_S = 0.47e-3
 
 
 @dataclass(frozen=True)
@@ -12,11 +11,13 @@ class Software:
     """What a stack costs beyond the bare kernels. The factors multiply times."""
 
     launch_s: float = 0.0  # the host's time for one kernel
+    launch_shows: float = 0.0  # the share of it that never hides, because the host synchronises
     handover_s: float = 0.0  # the GPU idles while the host takes over a pipeline transfer
     gemm: float = 1.0
     attention: float = 1.0
     flash2: float = 1.0  # its kernels of that generation, over FlashAttention-2's own
     elementwise: float = 1.0  # over perfectly fused kernels
+    softmax: float = 1.0  # the same, for the passes over unfused attention's scores
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ FRAMEWORKS: Mapping[str, Framework] = {
     for framework in (
         Framework(
             "megatron",
-            Software(launch_s=53e-6, handover_s=_HANDOVER_S, elementwise=1.24),
+            Software(launch_s=53e-6, handover_s=450e-6, elementwise=1.35, softmax=1.36),
             bucket_elements=40_000_000,
             buckets_by_stage=True,
             fsdp_from_stage=2,
@@ -61,7 +62,7 @@ FRAMEWORKS: Mapping[str, Framework] = {
         ),
         Framework(
             "deepspeed",
-            Software(launch_s=42e-6, handover_s=_HANDOVER_S, elementwise=1.37),
+            Software(launch_s=42e-6, launch_shows=0.28, handover_s=620e-6, elementwise=1.14),
             bucket_elements=500_000_000,
             buckets_overshoot=False,
             reduces_in_full=True,
@@ -70,7 +71,7 @@ FRAMEWORKS: Mapping[str, Framework] = {
         ),
         Framework(
             "pytorch",
-            Software(launch_s=25e-6, handover_s=_HANDOVER_S, flash2=1.5, elementwise=1.5),
+            Software(launch_s=25e-6, handover_s=450e-6, flash2=1.54, elementwise=1.53, softmax=2.2),
             logit_bytes=2,
             bucket_bytes=25 * MIB,
             first_bucket_bytes=MIB,

@@ -63,8 +63,8 @@ class Gpu:
         return self.flops / 2 if precision == "fp32" and self.kernels else self.flops
 
 
-_AMPERE = KernelFit(0.82, 0.82, 99, 0.38, 0.59, 0.59, 229, 0.82, 4.8e-6)
-_HOPPER = KernelFit(0.69, 0.68, 132, 0.32, 0.33, 0.61, 687, 0.87, 3.1e-6)
+_AMPERE = KernelFit(0.83, 0.83, 99, 0.38, 0.60, 0.60, 229, 0.82, 4.8e-6)
+_HOPPER = KernelFit(0.69, 0.69, 132, 0.32, 0.33, 0.62, 687, 0.87, 3.1e-6)
 _BLACKWELL = KernelFit(0.56, 0.56, 65, 0.55, 0.18, 0.53, 631, 0.85, 2.1e-6)
 _CDNA3 = KernelFit(0.48, 0.42, 132, 0.32, 0.27, 0.27, 687, 0.75, 4.8e-6)
 _TPU = KernelFit(0.80, 0.80, 128, 0, 0.55, 0.55, 687, 0.85, 1e-6, compiled=True)

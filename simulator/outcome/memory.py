@@ -9,7 +9,7 @@ from simulator.outcome.timeline import Timeline
 from topologies.network import Ints
 
 RUNTIME_BYTES = 1.3e9  # the CUDA context and NCCL's buffers
-ALLOCATOR_SLACK = 0.025  # the share of a GPU's memory that is reserved but cannot be allocated
+ALLOCATOR_SLACK = 0.06  # the share of a GPU's memory that is reserved but cannot be allocated
 
 
 class MemoryCurve(NamedTuple):
