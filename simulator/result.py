@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from functools import cached_property
+from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from simulator.errors import refuse
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.summary import summary_of
 from simulator.scenario.fields import argument
+from simulator.scenario.files import write_text
 from simulator.scenario.pipeline import exported
-from simulator.scenario.units import seconds
+from simulator.scenario.units import seconds, shown
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from pandas import DataFrame
+
+    from simulator.views.traces.selection import Selection
 
 Window = tuple[float, float] | None
 
@@ -137,6 +143,49 @@ class Result:
 
         return plot_links(self._outcome, ax, _window(time_s))
 
+    def write_report(self, path: str | PathLike[str]) -> None:
+        """One HTML file that needs no network: the verdict, a timeline to explore, and the plots.
+
+        >>> import simulator
+        >>> simulator.run("classroom-gpipe").write_report("report.html")  # doctest: +SKIP
+        """
+        from simulator.views.pages.report import run_report
+        from simulator.views.pictures import Pictures
+
+        write_text(_path(path), run_report(Pictures(self._outcome)))
+
+    def write_trace(
+        self,
+        path: str | PathLike[str],
+        *,
+        ranks: Iterable[int] | None = None,
+        time_s: Window = None,
+    ) -> None:
+        """A trace for Perfetto; by default, of ranks that stand for the rest.
+
+        >>> import simulator
+        >>> simulator.run("classroom-gpipe").write_trace("trace.json")  # doctest: +SKIP
+        """
+        from simulator.views.traces.perfetto import perfetto_trace
+
+        write_text(_path(path), perfetto_trace(self._outcome, self._traced(ranks, time_s)))
+
+    def write_rank_traces(
+        self,
+        folder: str | PathLike[str],
+        *,
+        ranks: Iterable[int] | None = None,
+        time_s: Window = None,
+    ) -> None:
+        """The same ops in a file for each rank, as Holistic Trace Analysis reads them.
+
+        >>> import simulator
+        >>> simulator.run("classroom-fsdp").write_rank_traces("traces")  # doctest: +SKIP
+        """
+        from simulator.views.traces.kineto import write_rank_traces
+
+        write_rank_traces(self._traced(ranks, time_s), _path(folder))
+
     def __repr__(self) -> str:
         from simulator.views.terminal import as_text, summary_view
 
@@ -147,6 +196,14 @@ class Result:
 
         return notebook_html(self._outcome)
 
+    def _traced(self, ranks: Iterable[int] | None, time_s: Window) -> Selection:
+        from simulator.views.traces.selection import select
+
+        selection = select(self._outcome, self._checked(ranks), _window(time_s))
+        if selection.warning:
+            warnings.warn(selection.warning, stacklevel=3)
+        return selection
+
     def _checked(self, ranks: Iterable[int] | None) -> list[int]:
         valid = range(self._outcome.gpus)
         chosen = [] if ranks is None else list(ranks) if isinstance(ranks, Iterable) else [ranks]
@@ -154,6 +211,16 @@ class Result:
             if rank not in valid:
                 raise refuse("ranks", f"there is no rank {rank!r}", f"use 0 to {valid[-1]}")
         return [int(rank) for rank in chosen]
+
+
+def _path(given: str | PathLike[str]) -> Path:
+    if (
+        not isinstance(given, str | PathLike)
+        or "\0" in str(given)
+        or not Path(given).absolute().name
+    ):
+        raise refuse("path", f"{shown(given)} is not a path to write to", "give a name")
+    return Path(given) if Path(given).name else Path.cwd()
 
 
 def _window(time_s: Window) -> Window:

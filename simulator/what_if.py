@@ -13,6 +13,8 @@ from simulator.simulation import Progress, simulate
 from topologies.cluster import Cluster
 from topologies.network import Network
 
+NO_BUBBLE = "no bubble"
+
 Rewrite = Callable[[Workload], Workload] | None
 
 
@@ -49,13 +51,15 @@ def _changes(setup: Setup, outcome: Outcome) -> Iterator[tuple[str, Setup, Rewri
         faster = replace(setup.hardware, described=_doubled(setup.hardware.described))
         yield "links twice as fast", replace(setup, hardware=faster), None
     if job.mesh.pp > 1:
-        yield "no bubble", setup, _without_pipeline_waits
-    if any(outcome.mean_breakdown_s[axis] and axis not in job.overlap for axis in AXES):
-        axes = {axis for axis in AXES if axis != "ep" or job.mesh.ep > 1}
-        overlapped = replace(job, overlap=job.overlap | axes)
-        gpu = setup.hardware.gpu(setup.gpus[0])
-        pipeline = resolve_pipeline(setup.section, overlapped, gpu, setup.source, [])
-        yield "overlap on", replace(setup, job=overlapped, pipeline=pipeline), None
+        yield NO_BUBBLE, setup, _without_pipeline_waits
+    exposed = {axis for axis in AXES if outcome.mean_breakdown_s[axis]} - job.overlap
+    # Hiding all-to-alls takes SMs and may not pay, so it is tried apart from the rest.
+    for name, axes in (("overlap on", exposed - {"ep"}), ("expert overlap on", exposed & {"ep"})):
+        if axes:
+            overlapped = replace(job, overlap=job.overlap | axes)
+            gpu = setup.hardware.gpu(setup.gpus[0])
+            pipeline = resolve_pipeline(setup.section, overlapped, gpu, setup.source, [])
+            yield name, replace(setup, job=overlapped, pipeline=pipeline), None
     if job.recompute != "none":
         plain = replace(job, recompute="none", recompute_modules=frozenset())
         yield "no recomputation", replace(setup, job=plain), None

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -114,7 +115,7 @@ def test_out_needs_no_display(tmp_path):
     folder = tmp_path / "new" / "folder"
     ended = process("run", "classroom-fsdp", "--out", folder, "--json", MPLBACKEND="tkagg")
     assert ended.returncode == 0, ended.stderr
-    assert {path.name for path in folder.iterdir()} == set(outputs.WRITERS)
+    assert {path.name for path in folder.iterdir()} == {*outputs.WRITERS, "traces"}
     assert strict_json((folder / "summary.json").read_text()) == strict_json(ended.stdout)
     for name in ("timeline", "utilization", "memory"):
         assert (folder / f"{name}.png").read_bytes().startswith(b"\x89PNG")
@@ -128,11 +129,11 @@ def test_out_is_checked_before_simulating(cli, tmp_path, monkeypatch):
 
 
 def test_ctrl_c_leaves_the_old_file_whole(cli, tmp_path, monkeypatch):
-    def interrupted(outcome, path):
+    def interrupted(path, contents):
         path.write_text("half")
         raise KeyboardInterrupt
 
-    monkeypatch.setitem(outputs.WRITERS, "summary.json", interrupted)
+    monkeypatch.setattr(Path, "write_bytes", interrupted)
     (tmp_path / "summary.json").write_text("old")
     status, out, err = cli("run", "classroom-gpipe", "--out", tmp_path)
     assert (status, out) == (130, "") and "Traceback" not in err
@@ -157,7 +158,7 @@ def test_an_ascii_terminal_gets_ascii():
     ("arguments", "heavy"),
     [
         (["--help"], {"numpy", "pydantic", "networkx", "matplotlib", "pandas"}),
-        (["run", "classroom-gpipe"], {"matplotlib", "pandas"}),
+        (["run", "classroom-gpipe"], {"matplotlib", "pandas", "jinja2"}),
     ],
 )
 def test_commands_import_only_what_they_need(arguments, heavy):

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from simulator.cli.common import json_text
 from simulator.cli.zoom import Zoom
@@ -13,45 +15,73 @@ from simulator.engine.inputs import NS
 from simulator.errors import refuse
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.summary import summary_of
-from simulator.result import Result
 from simulator.scenario.files import written_whole
 from simulator.scenario.units import format_time
 from simulator.simulation import Progress
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+    from simulator.views.pictures import Pictures
+    from simulator.views.traces.selection import Selection
+
+DETAIL, RANK_TRACES = "timeline-detail.png", "traces/"
 
 
-def _summary(outcome: Outcome, path: Path) -> None:
-    path.write_text(json_text(summary_of(outcome)), encoding="utf-8")
+@dataclass(frozen=True, eq=False)
+class Answer:
+    """What `run` found, and the parts that several of its files share."""
+
+    outcome: Outcome
+    zoom: Zoom
+    what_ifs: list[dict[str, Any]] | None = None
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        changes = {} if self.what_ifs is None else {"what_if": self.what_ifs}
+        return summary_of(self.outcome) | changes
+
+    @cached_property
+    def pictures(self) -> Pictures:
+        from simulator.views.pictures import Pictures
+
+        return Pictures(self.outcome)
+
+    @cached_property
+    def traced(self) -> Selection:
+        from simulator.views.traces.selection import select
+
+        return select(self.outcome, *self.zoom)
 
 
-def _picture(plot: Callable[[Result], Axes]) -> Callable[[Outcome, Path], None]:
-    def write(outcome: Outcome, path: Path) -> None:
-        # Whatever the user's settings say, this needs no display.
-        os.environ["MPLBACKEND"] = "agg"
-        from simulator.views.style import save
+def _report(answer: Answer) -> bytes:
+    from simulator.views.pages.report import run_report
 
-        save(plot(Result(outcome)), path)
-
-    return write
+    return run_report(answer.pictures, answer.what_ifs).encode()
 
 
-WRITERS: Mapping[str, Callable[[Outcome, Path], None]] = {
-    "summary.json": _summary,
-    "timeline.png": _picture(Result.plot_timeline),
-    "utilization.png": _picture(Result.plot_utilization),
-    "memory.png": _picture(Result.plot_memory),
-    "links.png": _picture(Result.plot_links),
+def _trace(answer: Answer) -> bytes:
+    from simulator.views.traces.perfetto import perfetto_trace
+
+    return perfetto_trace(answer.outcome, answer.traced).encode()
+
+
+Writer = Callable[[Answer], bytes]
+
+WRITERS: Mapping[str, Writer] = {
+    "summary.json": lambda answer: json_text(answer.summary).encode(),
+    "timeline.png": lambda answer: answer.pictures.timeline,
+    "utilization.png": lambda answer: answer.pictures.utilization,
+    "memory.png": lambda answer: answer.pictures.memory,
+    "links.png": lambda answer: answer.pictures.links,
+    "report.html": _report,
+    "trace.json": _trace,
 }
 
 
-DETAIL = "timeline-detail.png"
-
-
-def _detail(outcome: Outcome, zoom: Zoom) -> dict[str, Callable[[Outcome, Path], None]]:
+def _detail(outcome: Outcome, zoom: Zoom) -> dict[str, Writer]:
     """A zoomed timeline, if one is asked for or the whole one is too dense to read."""
     from simulator.views.detail import detail_ranks, detail_window
+    from simulator.views.pictures import png
+    from simulator.views.timeline import plot_timeline
 
     if zoom.time_s and zoom.time_s[0] >= (end_s := outcome.record.end_ns / NS):
         raise refuse("--time", "starts after the run's end", f"stay within {format_time(end_s)}")
@@ -59,18 +89,21 @@ def _detail(outcome: Outcome, zoom: Zoom) -> dict[str, Callable[[Outcome, Path],
     time_s = zoom.time_s or detail_window(outcome, ranks)
     if not (time_s or zoom.ranks):
         return {}
-    return {DETAIL: _picture(lambda result: result.plot_timeline(ranks=ranks, time_s=time_s))}
+    return {DETAIL: lambda _: png(plot_timeline(outcome, None, ranks, time_s, critical_path=True))}
 
 
-def write_outputs(
-    outcome: Outcome, folder: Path, progress: Progress, zoom: Zoom | None = None
-) -> list[str]:
+def write_outputs(answer: Answer, folder: Path, progress: Progress) -> list[str]:
     """Each file appears whole or not at all. Returns their names."""
-    writers = {**WRITERS, **_detail(outcome, zoom or Zoom())}
-    for name, write in writers.items():
+    os.environ["MPLBACKEND"] = "agg"  # whatever the user's settings say, this needs no display
+    from simulator.views.traces.kineto import write_rank_traces
+
+    writers = {**WRITERS, **_detail(answer.outcome, answer.zoom)}
+    for name, contents in writers.items():
         progress(f"writing {name}", None)
         with written_whole(folder / name) as partial:
-            write(outcome, partial)
+            partial.write_bytes(contents(answer))
     if DETAIL not in writers and (folder / DETAIL).is_file():
         (folder / DETAIL).unlink()  # an earlier run's would pass for this one's
-    return list(writers)
+    progress(f"writing {RANK_TRACES}", None)
+    write_rank_traces(answer.traced, folder / RANK_TRACES)
+    return [*writers, RANK_TRACES]

@@ -11,15 +11,19 @@ from simulator.errors import refuse
 
 Out = Annotated[
     Path | None,
-    typer.Option("--out", metavar="DIR", help="Write summary.json and the plots to this folder."),
+    typer.Option("--out", metavar="DIR", help="Write report.html, plots and data to this folder."),
 ]
 Ranks = Annotated[
     str | None,
-    typer.Option("--ranks", metavar="LIST", help="Ranks for timeline-detail.png, as in 0,8,16-19."),
+    typer.Option(
+        "--ranks",
+        metavar="LIST",
+        help="Ranks for timeline-detail.png and the traces, as in 0,8,16-19.",
+    ),
 ]
 Time = Annotated[
     str | None,
-    typer.Option("--time", metavar="START:END", help="Its span of time, as in 2s:2.1s."),
+    typer.Option("--time", metavar="START:END", help="Their span of time, as in 2s:2.1s."),
 ]
 NoFold = Annotated[
     bool,
@@ -47,8 +51,8 @@ def run(
     if out is None and (ranks or time):
         raise refuse("--ranks" if ranks else "--time", "chooses what is drawn", "add --out DIR")
     with shown_progress() as progress:
+        from simulator.cli.outputs import Answer, write_outputs
         from simulator.cli.zoom import zoom_of
-        from simulator.outcome.summary import summary_of
         from simulator.scenario.files import prepare_folder
         from simulator.scenario.setup import prepare
         from simulator.scenario.source import parse_settings
@@ -61,20 +65,25 @@ def run(
         if out is not None:
             prepare_folder(out)
         outcome = simulate(setup, fold=not no_fold, progress=progress)
-        changes = what_ifs(outcome, progress) if what_if else None
+        changes = None
+        if what_if:
+            changes = [] if outcome.abort else what_ifs(outcome, progress)
+        answer = Answer(outcome, zoom, changes)
         if out is not None:
-            from simulator.cli.outputs import write_outputs
-
-            written = write_outputs(outcome, out, progress, zoom)
+            written = write_outputs(answer, out, progress)
 
     if as_json:
-        print_json(summary_of(outcome) | ({} if changes is None else {"what_if": changes}))
+        print_json(answer.summary)
     else:
         from simulator.views.terminal import summary_view
         from simulator.views.what_if_text import what_if_view
 
         print_view(summary_view(outcome))
-        if changes is not None:
+        if what_if and outcome.abort:
+            note("\nThere are no what-ifs, because the job aborted.")
+        elif changes is not None:
             print_view(what_if_view(changes))
         if out is not None:
             note(f"\nWrote {', '.join(written)} to {out}")
+    if out is not None and answer.traced.warning:
+        note(answer.traced.warning)

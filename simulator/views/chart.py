@@ -66,7 +66,7 @@ def chart_of(
                 drawing = bars.pass_by_pass(own, shades_of(own), pixel_s, passes)
             else:
                 drawing = bars.op_by_op(own, shades_of(own), pixel_s, by)
-            title = _title(outcome, rank) if stream == MAIN else stream
+            title = rank_title(outcome, rank) if stream == MAIN else stream
             rows.append(Row(rank, stream, title, own, drawing, stream == MAIN and rank in faulty))
     # A name goes stale when keys are overridden, so the layout is spelled out.
     layout = " · ".join(layout_of(outcome.setup)) + "." if outcome.setup else ""
@@ -129,7 +129,7 @@ def _busiest(outcome: Outcome, ranks: list[int]) -> int:
     return max(ranks, key=lambda rank: outcome.figures(rank).time_ns.get("compute", 0))
 
 
-def _title(outcome: Outcome, rank: int) -> str:
+def rank_title(outcome: Outcome, rank: int) -> str:
     mesh = outcome.setup.job.mesh if outcome.setup else None
     if mesh is None or mesh.pp in (1, outcome.gpus):
         return f"rank {rank}"

@@ -153,11 +153,15 @@ def _time(summary: Summary) -> Iterator[Share]:
     for category, time_s in summary["breakdown_s"].items():
         sent_bytes = summary["sent_bytes"].get(category)
         if time_s or sent_bytes:
-            exposed = category in AXIS_NAMES
+            exposed, note = category in AXIS_NAMES, ""
+            if sent_bytes:
+                overlap, note = summary["overlap"][category], f"{format_bytes(sent_bytes)} sent"
+                if overlap["traffic_s"]:
+                    note += f", {overlap['hidden_s'] / overlap['traffic_s']:.0%} hidden"
             yield Share(
                 category,
                 f"exposed {category} traffic" if exposed else _IDLE.get(category, category),
                 format_time(time_s),
                 time_s / (summary["step_time_s"] or 1),
-                f"{format_bytes(sent_bytes)} sent" if sent_bytes else "",
+                note,
             )

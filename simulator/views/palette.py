@@ -40,12 +40,12 @@ OTHER_TIERS = ("#009e73", "#e69f00", "#9467e0", "#cc79a7", "#999933")
 LIMIT = "#d55e00"
 FAULT = "#cc1111"
 
-_PALEST = 0.55  # the share of white in a rank's last chunk
+PALEST = 0.55  # the share of white in a rank's last chunk
 
 
 def colour_of(kind: str, shade: float = 0.0) -> str:
     """A shade of 0 is the full colour, and 1 the palest."""
-    paled = (round(c + (255 - c) * shade * _PALEST) for c in bytes.fromhex(KINDS[kind][1:]))
+    paled = (round(c + (255 - c) * shade * PALEST) for c in bytes.fromhex(KINDS[kind][1:]))
     return "#" + bytes(paled).hex()
 
 

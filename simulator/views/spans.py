@@ -78,8 +78,8 @@ def stuck_since_s(outcome: Outcome, rank: int) -> float | None:
     return float(timeline.end_ns[computes].max(initial=began_ns)) / NS
 
 
-def spans_of(outcome: Outcome, rank: int, window: Window) -> Spans:
-    """Those that take time within the window, cut to it."""
+def spans_of(outcome: Outcome, rank: int, window: Window, instant_sends: bool = False) -> Spans:
+    """Those that take time within the window, cut to it; on request, instant sends too."""
     timeline = outcome.timeline(rank)
     issues = outcome.figures(rank).track.script.issues
     steps: dict[Step, int] = {}
@@ -105,7 +105,19 @@ def spans_of(outcome: Outcome, rank: int, window: Window) -> Spans:
     chunks = sorted({each.stage for done in passes if done for each in done.actions})
     columns = start_s, end_s, timeline.op, kind, step, action, layer
     spans = Spans(timeline.ops, [*steps], [*actions], chunks, *columns)
-    return spans.where(end_s > start_s)
+    kept = end_s > start_s
+    if instant_sends:  # and receives, as on an unlimited link
+        sends = [isinstance(op, Transfer) and op.kind == "send_recv" for op in timeline.ops]
+        inside = (start_s == timeline.start_ns / NS) & (end_s == timeline.end_ns / NS)
+        kept |= np.array(sends, bool)[timeline.op] & inside & _began(outcome, rank, timeline)
+    return spans.where(kept)
+
+
+def _began(outcome: Outcome, rank: int, timeline: Timeline) -> NDArray[np.bool_]:
+    """A transfer that never began is recorded as an instant at the abort, or at its GPU's death."""
+    track = outcome.figures(rank).track
+    cut_ns = outcome.record.end_ns if track.rank.died_ns is None else track.rank.died_ns
+    return np.asarray((timeline.start_ns < cut_ns) | (not track.left))
 
 
 def in_time_order(spans: Spans) -> Spans:

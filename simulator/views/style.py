@@ -4,6 +4,7 @@ import textwrap
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 from matplotlib import pyplot as plt
 from matplotlib.artist import Artist
@@ -100,7 +101,7 @@ def legend(ax: Axes, entries: Sequence[tuple[Artist, str]]) -> None:
         text.set_parse_math(False)
 
 
-def save(ax: Axes, path: Path) -> None:
+def save(ax: Axes, path: Path | BinaryIO) -> None:
     """Write the figure as a PNG, and close it."""
     figure = ax.figure
     assert isinstance(figure, Figure)

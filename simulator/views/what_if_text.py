@@ -1,5 +1,6 @@
 """What `run --what-if` adds to the summary."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from rich.console import Group, RenderableType
@@ -8,6 +9,14 @@ from rich.table import Table
 from rich.text import Text
 
 from simulator.scenario.units import format_time
+from simulator.what_if import NO_BUBBLE
+
+
+def remark_on(row: Mapping[str, Any]) -> str:
+    if not row["fits"]:
+        return "does not fit"
+    # Its gain is less than the mean rank's bubble wherever stages are uneven.
+    return "the busiest stage sets the pace" if row["change"] == NO_BUBBLE else ""
 
 
 def what_if_view(changes: list[dict[str, Any]]) -> RenderableType:
@@ -20,7 +29,7 @@ def what_if_view(changes: list[dict[str, Any]]) -> RenderableType:
             row["change"],
             format_time(row["step_time_s"]),
             gain,
-            "" if row["fits"] else "does not fit",
+            remark_on(row),
         )
     body = table if changes else Text("It has no traffic, bubble or recomputation to do without.")
     return Group(Text("\nWhat if (each one replayed)", "bold"), Padding(body, (0, 2), expand=False))

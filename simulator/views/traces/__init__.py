@@ -1,0 +1,1 @@
+"""Traces for other tools: Perfetto, and Holistic Trace Analysis."""
