@@ -39,6 +39,8 @@ def plot_accuracy(report: dict[str, Any]) -> Axes:
             entries.append((dots, f"{printable(family)[:30]} ({scores['median_error']:.1%})"))
     ax.set(xscale="log", yscale="log", xlim=span, ylim=span)
     ax.set(xlabel="measured step time, s", ylabel="predicted step time, s")
+    if span[1] > 100 * span[0]:  # a narrower span needs its minor ticks' labels
+        ax.minorticks_off()
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_formatter("{x:g}")
     style.heading(
