@@ -1,11 +1,14 @@
-"""A first, quick bound: what a pass through some layers costs at the least.
+"""What a pass through some layers costs at the least.
 
 Computes are priced as the engine prices them, and transfers as if each had the network to itself.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache
+from itertools import accumulate, pairwise
 from typing import NamedTuple
+
+import numpy as np
 
 from schedules.blocks import Blocks
 from schedules.job import Job
@@ -15,29 +18,24 @@ from schedules.passes import Visit, visits
 from simulator.engine.inputs import NS
 from simulator.kernel_times import Pricing
 from topologies.gpus import Gpu
+from topologies.network import Floats
 
 _ROUNDING = 0.999  # the engine rounds each op after it has stretched them to the host's pace
 
 
-class Cost(NamedTuple):
-    """It adds up over layers."""
-
-    busy_ns: float = 0  # computing
-    launching_ns: float = 0
-    blocking_ns: float = 0  # in transfers on the main stream, other than the next
-    exchange_ns: float = 0  # in experts' all-to-alls, which a pair may hide
-    chain_ns: float = 0  # the longest run of ops that wait for each other
-    held_bytes: float = 0  # of activations, taken less freed
+KINDS = "FBIW"
+HELD = 5  # the place in a cost of the activations' bytes
 
 
-class Stage(NamedTuple):
-    costs: dict[str, Cost]  # by kind of action
-    elements: tuple[int, int]  # of dense weights, and of experts'
-    paired_scale: float
+class Stages(NamedTuple):
+    costs: Floats  # by stage, kind of action and part
+    elements: Floats  # by stage: of dense weights, and of experts'
+    paired_scale: Floats  # by stage: what pairing leaves of a profile's time
 
-
-def total(costs: Iterable[Cost]) -> Cost:
-    return Cost(*map(sum, zip(*costs)))
+    def of(self, kinds: str) -> Floats:
+        """Each stage's cost for these actions together."""
+        first, *rest = (self.costs[:, KINDS.index(kind)] for kind in kinds)
+        return sum(rest, first)
 
 
 class Passes:
@@ -49,25 +47,38 @@ class Passes:
         self._pricings = [Pricing(gpu, job.framework.software, job.mesh.size) for gpu in gpus]
         self._cost = cache(self._price)
         self._elements = cache(lambda layer: (layer.elements(False), layer.elements(True)))
-        self._stages: dict[object, Stage] = {}
-        self.stage = cache(self._stage)
+        self._stage = cache(self._sum_stage)
+        self._alike: dict[object, tuple[Floats, Floats, float]] = {}
+        self.stages = cache(self._stack_stages)
 
-    def _stage(self, start: int, stop: int, first: bool, last: bool) -> Stage:
+    def _stack_stages(self, split: tuple[int, ...]) -> Stages:
+        spans = enumerate(pairwise(accumulate(split, initial=0)))
+        each = [self._stage(a, b, n == 0, n == len(split) - 1) for n, (a, b) in spans]
+        return Stages(*map(np.array, zip(*each)))
+
+    def _sum_stage(
+        self, start: int, stop: int, first: bool, last: bool
+    ) -> tuple[Floats, Floats, float]:
         layers = self._stack.stage(range(start, stop), first, last)
         key = tuple(layer for _, layer in layers)
-        if key not in self._stages:
-            costs = {
-                kind: total(
-                    self._cost(v._replace(number=0)) for v in visits(self._job, layers, kind)
+        if key not in self._alike:
+            costs = [
+                np.sum(
+                    [self._cost(v._replace(number=0)) for v in visits(self._job, layers, kind)], 0
                 )
-                for kind in "FBIW"
-            }
-            dense, experts = map(sum, zip(*map(self._elements, key)))
+                for kind in KINDS
+            ]
+            elements = np.sum(list(map(self._elements, key)), axis=0, dtype=float)
             scale = min(1.0, *(layer.paired_scale for layer in key))
-            self._stages[key] = Stage(costs, (dense, experts), scale)
-        return self._stages[key]
+            self._alike[key] = np.array(costs), elements, scale
+        return self._alike[key]
 
-    def _price(self, visit: Visit) -> Cost:
+    def _price(self, visit: Visit) -> Floats:
+        """A cost, whose parts each add up over layers.
+
+        Nanoseconds of computing, of launching, of blocking transfers, of experts' all-to-alls, and
+        of the longest chain of ops; then the bytes of activations taken, less those freed.
+        """
         issues = self._blocks.alone([visit], False)[0].issues
         busy = blocking = exchange = held = 0
         ends: list[int] = []
@@ -85,18 +96,15 @@ class Passes:
             held += op.takes.activations - op.frees.activations
         ops = [issue.op for issue in issues]
         launching = _ROUNDING * NS * min(pricing.launching_s(ops) for pricing in self._pricings)
-        return Cost(busy, launching if busy else 0, blocking, exchange, max(ends), held)
+        return np.array(
+            [busy, launching if busy else 0, blocking, exchange, max(ends), held], float
+        )
 
 
-def alone_ns(cost: Cost) -> float:
-    main_ns = max(cost.busy_ns, cost.launching_ns) + cost.blocking_ns + cost.exchange_ns
-    return max(cost.chain_ns, main_ns)
-
-
-def paired_ns(cost: Cost, scale: float, hides: bool) -> float:
-    """Of a forward and a backward together. `scale` is what pairing leaves of a profile's time."""
-    if scale == 1 and not hides:
-        return alone_ns(cost)
-    # Scaled times are rounded anew.
-    busy_ns = cost.busy_ns * (1 if scale == 1 else scale * _ROUNDING)
-    return max(max(busy_ns, cost.launching_ns) + cost.blocking_ns, cost.exchange_ns)
+def least_ns(costs: Floats, scale: float | Floats, hides: bool | Floats) -> Floats:
+    """For each row of costs. Outside a pair `scale` is 1, and nothing `hides` the all-to-alls."""
+    busy, launching, blocking, exchange, chain = costs.T[:HELD]
+    scaled = np.where(scale == 1, 1, scale * _ROUNDING)  # scaled times are rounded anew
+    main = np.maximum(busy * scaled, launching) + blocking
+    alone = np.maximum(main + exchange, chain * (scale == 1))
+    return np.where(hides, np.maximum(main, exchange), alone)

@@ -19,7 +19,7 @@ from simulator.studies.variants import Row, standalone, varied
 from simulator.studies.workers import Failure, finished
 
 # By depth, how far above its bound a branch's best layout usually is. It sets only the order.
-_USUAL_SLACK = (1.0, 1.12, 1.1, 1.03, 1.03)
+_USUAL_SLACK = (1.0, 1.12, 1.1, 1.05, 1.03)
 
 
 class Limits(NamedTuple):

@@ -9,27 +9,29 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
-from itertools import accumulate, pairwise
 
 import numpy as np
 
 from schedules.job import Job
 from schedules.layers.parts import Layer, Part, Tensor
 from schedules.mesh import Mesh
+from schedules.pipelines.actions import Orders
 from schedules.policies.optimizer import resident
 from schedules.policies.walk import Walk
 from simulator.engine.inputs import NS
 from simulator.errors import ScenarioError
 from simulator.scenario.pipeline import resolve_pipeline, split_of
-from simulator.studies.plan import orders, space, wires
-from simulator.studies.plan.passes import Passes, alone_ns, paired_ns, total
+from simulator.studies.plan import charts, outlines, space, wires
+from simulator.studies.plan.passes import HELD, Passes, Stages, least_ns
 from simulator.studies.variants import Row
 from topologies.groups import Shape
 from topologies.network import Floats
 
 _MANY = 2**30  # weights, so that rounding their bytes matters little
 _SURELY = 1 - 1e-6  # leaves room for the rounding of sums
-_CHARTS_KEPT = 400
+_CHARTS_KEPT = 200
+
+_Key = tuple[int, int, int]  # of orders: ranks, microbatches, and the place among the schedules
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +51,11 @@ class Tree:
         self._gpus = np.array(plain.gpus)
         self._shapes = cache(self._find_shapes)
         self._passes: dict[object, Passes] = {}
-        self._chart = lru_cache(_CHARTS_KEPT)(self._draw_chart)
+        self._known_splits: dict[object, dict[tuple[int, ...], object]] = {}
+        self._outline = cache(self._draw_outline)
+        self._chart = lru_cache(_CHARTS_KEPT)(
+            lambda key, stages: charts.chart_of(self._orders(*key), stages)
+        )
         self._weight_bytes = cache(_weight_bytes)
 
     def roots(self) -> Iterator[Branch]:
@@ -73,44 +79,48 @@ class Tree:
 
     def _mean_rank(self, job: Job, holds: bool) -> tuple[float, float]:
         """Its share of the work and the weights; and, if it `holds` them, of one microbatch."""
-        whole, pp = self._passes_of(job).stage(0, job.model.layers, True, True), job.mesh.pp
-        costs = whole.costs
+        whole, pp = self._passes_of(job).stages((job.model.layers,)), job.mesh.pp
         may_pair = pp > 1 or "parallel.schedule" in self.space.fixed or "ep" in job.overlap
-        ways = [total(costs[kind] for kind in kinds) for kinds in ("FB", "FIW")]
-        time_ns = min(
-            paired_ns(way, whole.paired_scale, self._hides(job)) if may_pair else alone_ns(way)
-            for way in ways
-        )
-        sizes = [self._state(job, each) @ whole.elements for each in self._shardings(job)]
-        held = costs["F"].held_bytes * (holds and "activations" not in job.offload)
-        memory_bytes = float(min(sizes, default=np.inf)) + held
-        return _SURELY * time_ns * job.microbatches / pp / NS, _SURELY * memory_bytes / pp
+        scale = whole.paired_scale[0] if may_pair else 1.0
+        costs = whole.of("F") + np.minimum(whole.of("B"), whole.of("IW"))
+        time_ns = least_ns(costs, scale, may_pair and self._hides(job))[0] * job.microbatches
+        sizes = [self._state(job, each) @ whole.elements[0] for each in self._shardings(job)]
+        held = whole.of("F")[0, HELD] * (holds and "activations" not in job.offload)
+        return _SURELY * time_ns / pp / NS, _SURELY * (min(sizes, default=np.inf) + held) / pp
 
     def _pipelines(self, above: Row, job: Job) -> Iterator[Branch]:
         passes, pp = self._passes_of(job), job.mesh.pp
-        steady = "steps" in job.overlap and pp > 1
+        steady, hides = "steps" in job.overlap and pp > 1, self._hides(job)
         least = np.min([self._state(job, each) for each in self._shardings(job)], axis=0)
-        splits = cache(partial(self._splits, job))
         for number, choice in enumerate(space.schedules(self.space, pp)):
-            chart = self._chart((pp, job.microbatches), number)
-            for split, name in splits(chart.stages).items() if chart else ():
-                assert chart
-                spans = enumerate(pairwise(accumulate(split, initial=0)))
-                stages = [passes.stage(a, b, n == 0, n == len(split) - 1) for n, (a, b) in spans]
-                elements = np.array(
-                    [np.sum([stages[s].elements for s in own], axis=0) for own in chart.stages_of]
+            key = pp, job.microbatches, number
+            if (outline := self._outline(*key)) is None:
+                continue
+            for split, name in self._splits(job, outline.forwards.shape[1]).items():
+                stages = passes.stages(split)
+                time_s = _SURELY * outlines.outline_ns(outline, stages, hides, steady) / NS
+                elements = (outline.forwards > 0) @ stages.elements
+                memory_bytes = _fullest(
+                    job, elements @ least, outlines.warmup_bytes(outline, stages)
                 )
-                held = orders.activation_bytes(chart, stages) * ("activations" not in job.offload)
-                time_s = _SURELY * orders.least_ns(chart, stages, self._hides(job), steady) / NS
                 settings = above | choice | {"parallel.layer_split": name}
-                children = partial(self._leaves, settings, job, time_s, elements, held)
-                yield Branch(settings, time_s, _fullest(elements, least, held), 3, children)
+                children = partial(self._leaves, settings, job, key, stages, time_s)
+                yield Branch(settings, time_s, memory_bytes, 3, children)
 
     def _leaves(
-        self, above: Row, job: Job, time_s: float, elements: Floats, held: Floats
+        self, above: Row, job: Job, key: _Key, stages: Stages, time_s: float
     ) -> Iterator[Branch]:
+        outline = self._outline(*key)
+        assert outline
+        chart, elements = (
+            self._chart(key, len(stages.costs)),
+            (outline.forwards > 0) @ stages.elements,
+        )
+        if "steps" not in job.overlap or job.mesh.pp == 1:
+            time_s = max(time_s, _SURELY * charts.chart_ns(chart, stages, self._hides(job)) / NS)
+        held = charts.activation_bytes(chart, stages)
         for choice in self._shardings(job):
-            memory_bytes = _fullest(elements, self._state(job, choice), held)
+            memory_bytes = _fullest(job, elements @ self._state(job, choice), held)
             yield Branch(above | choice, time_s, memory_bytes, 4)
 
     def _hides(self, job: Job) -> bool:
@@ -148,34 +158,38 @@ class Tree:
             if size > 1
         }
 
-    def _draw_chart(self, counts: tuple[int, int], number: int) -> orders.Chart | None:
-        """None if the schedule cannot take these numbers of ranks and microbatches."""
-        layouts, (pp, microbatches) = self.space, counts
+    def _orders(self, pp: int, microbatches: int, number: int) -> Orders:
+        layouts = self.space
         choice = list(space.schedules(layouts, pp))[number]
-        (lightest,) = layouts.values(
-            "parallel.layer_split", ["ends-lighter" if layouts.shape else "even"]
-        )
-        section = layouts.section(choice | {"parallel.layer_split": lightest})
+        lightest = "ends-lighter" if layouts.shape else "even"  # which takes the most stages
+        split = layouts.fixed.get("parallel.layer_split", lightest)
+        section = layouts.section(choice | {"parallel.layer_split": split})
         job = replace(layouts.plain.job, mesh=Mesh(pp=pp), microbatches=microbatches)
+        return resolve_pipeline(section, job, layouts.gpu_types[0], layouts.source, []).orders
+
+    def _draw_outline(self, *key: int) -> outlines.Outline | None:
+        """None if the schedule cannot take these numbers of ranks and microbatches."""
         try:
-            pipeline = resolve_pipeline(section, job, layouts.gpu_types[0], layouts.source, [])
+            return outlines.outline_of(self._orders(*key))
         except ScenarioError:
             return None
-        return orders.chart_of(pipeline.orders)
 
     def _splits(self, job: Job, stages: int) -> dict[tuple[int, ...], object]:
         """The distinct ones, each under its plainest name."""
-        found: dict[tuple[int, ...], object] = {}
-        for name in space.splits(self.space, job.mesh.pp):
-            parallel = self.space.section({"parallel.layer_split": name}).parallel
-            with suppress(ScenarioError):
-                split = split_of(parallel, job, self.space.gpu_types[0], stages)
-                found.setdefault(tuple(split), name)
-        return found
+        mesh, redone = job.mesh, (job.recompute, job.recompute_modules)
+        key = stages, mesh.pp > 1, mesh.tp, mesh.cp, mesh.ep, job.micro, redone
+        if key not in self._known_splits:
+            found = self._known_splits[key] = {}
+            for name in space.splits(self.space, mesh.pp):
+                parallel = self.space.section({"parallel.layer_split": name}).parallel
+                with suppress(ScenarioError):
+                    split = split_of(parallel, job, self.space.gpu_types[0], stages)
+                    found.setdefault(tuple(split), name)
+        return self._known_splits[key]
 
 
-def _fullest(elements: Floats, weight_bytes: Floats, held: Floats) -> float:
-    return _SURELY * float((elements @ weight_bytes + held).max())
+def _fullest(job: Job, state_bytes: Floats, held_bytes: Floats) -> float:
+    return _SURELY * float((state_bytes + held_bytes * ("activations" not in job.offload)).max())
 
 
 def _weight_bytes(layouts: space.Space, settings: tuple[tuple[str, object], ...]) -> Floats:
