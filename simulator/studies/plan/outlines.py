@@ -1,0 +1,65 @@
+"""A quick bound on a pipeline: each rank's own work, the fill before it and the drain after it."""
+
+from collections import Counter
+from itertools import takewhile
+from typing import NamedTuple
+
+import numpy as np
+
+from schedules.pipelines.actions import Action, Orders
+from simulator.studies.plan.passes import HELD, Stages, least_ns
+from topologies.network import Floats, Ints
+
+
+class Outline(NamedTuple):
+    """What the bound needs of a schedule's orders."""
+
+    forwards: Floats  # by rank and stage
+    warmup: Floats  # those of them that come before the rank's first backward
+    first_stage: Ints  # of each rank's first action
+    last_stage: Ints  # of its last, or 0 if no stage waits for that one
+    backwards: list[str]  # the ways in which they are run: B, IW or both
+    has_pairs: bool
+
+
+def outline_of(orders: Orders) -> Outline:
+    counts = [Counter([a[:2] for step in order for a in step.actions]) for order in orders]
+    stages = 1 + max(stage for each in counts for _, stage in each)
+    forwards, warmup = np.zeros((2, len(orders), stages))
+    for rank, (order, each) in enumerate(zip(orders, counts)):
+        for stage in {stage for _, stage in each}:
+            forwards[rank, stage] = each["F", stage]
+        for step in takewhile(lambda step: isinstance(step, Action) and step.kind == "F", order):
+            warmup[rank, step.actions[0].stage] += 1
+    kinds = {kind for each in counts for kind, _ in each}
+    lasts = [order[-1].actions[-1] for order in orders]
+    return Outline(
+        forwards,
+        warmup,
+        np.array([order[0].actions[0].stage for order in orders]),
+        np.array([last.stage * (last.kind in "BI") for last in lasts]),
+        [way for way in ("B", "IW") if way[0] in kinds],
+        sum(each.total() for each in counts) > sum(map(len, orders)),
+    )
+
+
+def outline_ns(outline: Outline, stages: Stages, hides: bool, steady: bool) -> float:
+    """In a `steady` step, which overlaps its neighbours, there is no fill or drain."""
+    hides &= outline.has_pairs
+    scale = float(stages.paired_scale.min()) if outline.has_pairs else 1.0
+    backward = np.min([stages.of(way) for way in outline.backwards], axis=0)
+    times_ns = least_ns(outline.forwards @ (stages.of("F") + backward), scale, hides)
+    if not steady:
+        handed_back = np.min([stages.of(way[0]) for way in outline.backwards], axis=0)
+        for costs, stage in (
+            (stages.of("F"), outline.first_stage),
+            (handed_back, outline.last_stage),
+        ):
+            each_ns = least_ns(costs, scale, hides)
+            times_ns = times_ns + (each_ns.cumsum() - each_ns)[stage]
+    return float(times_ns.max())
+
+
+def warmup_bytes(outline: Outline, stages: Stages) -> Floats:
+    """The activations that each rank holds before its first backward."""
+    return outline.warmup @ stages.of("F")[:, HELD]
