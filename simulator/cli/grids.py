@@ -59,6 +59,8 @@ def compare(
             progress("writing timeline.png", None)
             with written_whole(out / "timeline.png") as partial:
                 save(study.Comparison(runs).plot_timeline()[0], partial)
+            progress("writing report.html", None)
+            study.Comparison(runs).write_report(out / "report.html")
 
     if as_json:
         print_json(study.json_rows(runs))
@@ -67,7 +69,7 @@ def compare(
 
         print_view(comparison_view(study.flat_rows(runs)))
         if out is not None:
-            note(f"\nWrote summary.json, timeline.png to {out}")
+            note(f"\nWrote summary.json, timeline.png, report.html to {out}")
 
 
 def sweep(

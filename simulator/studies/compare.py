@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from simulator.errors import ScenarioError, refuse
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.summary import summary_of
-from simulator.result import Result, Window, _window
+from simulator.result import Result, Window, _path, _window
+from simulator.scenario.files import write_text
 from simulator.scenario.setup import prepare
 from simulator.scenario.source import SHORTHANDS, Given, Overrides, Source, load
 from simulator.simulation import Progress, simulate
@@ -63,6 +64,13 @@ class Comparison:
         from simulator.views.stacked import plot_stacked
 
         return plot_stacked([run.outcome for run in self._runs if run.outcome], _window(time_s))
+
+    def write_report(self, path: str | PathLike[str]) -> None:
+        """One HTML file that needs no network: the table, and the timelines to explore."""
+        from simulator.views.pages.report import comparison_report
+
+        outcomes = [run.outcome for run in self._runs]
+        write_text(_path(path), comparison_report(flat_rows(self._runs), outcomes))
 
     def __repr__(self) -> str:
         from simulator.views.compare_text import comparison_view
