@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import count, islice
 from threading import Lock, Thread
 from typing import Any, TypeVar
 
@@ -48,17 +48,18 @@ def check_workers(workers: object) -> None:
 
 def finished(
     work: Callable[[T], R],
-    items: Iterable[T],
+    items: Iterable[T | None],
     workers: int | None = None,
     deadline_s: float | None = None,
 ) -> Generator[tuple[int, R | Failure], None, None]:
     """Each item's index and result, as they finish. With one worker, all runs in this process.
 
-    An item is drawn only when a worker is free, so it may depend on the results so far.
+    An item is drawn only when a worker is free, so it may depend on the results so far. None is
+    no item, but a wait for the next result.
     At `deadline_s`, on the monotonic clock, busy workers are killed and their items dropped.
     """
     if workers == 1:
-        yield from enumerate(attempt(work, item) for item in items)
+        yield from enumerate(attempt(work, item) for item in items if item is not None)
         return
 
     import loky
@@ -67,14 +68,15 @@ def finished(
         # Each has a pool to itself, so that a death is known to be its own item's doing.
         return loky.ProcessPoolExecutor(1, initializer=_serve, initargs=(os.getpid(),))
 
-    waiting, most = enumerate(items), workers or loky.cpu_count()
+    waiting, most = iter(items), workers or loky.cpu_count()
+    indices = count()
     idle: list[Any] = []
     busy: dict[Future[R | Failure], tuple[int, Any]] = {}
     try:
         while True:
-            for index, item in islice(waiting, most - len(busy)):
+            while len(busy) < most and (item := next(waiting, None)) is not None:
                 pool = idle.pop() if idle else worker()
-                busy[pool.submit(attempt, work, item)] = index, pool
+                busy[pool.submit(attempt, work, item)] = next(indices), pool
             left_s = None if deadline_s is None else max(0, deadline_s - time.monotonic())
             if not (done := wait(busy, left_s, FIRST_COMPLETED).done):
                 return
@@ -136,8 +138,8 @@ def finished_on_dask(
     busy: dict[Any, int] = {}
     arrivals = distributed.as_completed(loop=client.loop)
 
-    def submit(count: int) -> None:
-        for index, item in islice(waiting, count):
+    def submit(many: int) -> None:
+        for index, item in islice(waiting, many):
             future = client.submit(_Task(work, item).run, pure=False)
             busy[future] = index
             arrivals.add(future)

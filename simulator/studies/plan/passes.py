@@ -107,4 +107,4 @@ def least_ns(costs: Floats, scale: float | Floats, hides: bool | Floats) -> Floa
     scaled = np.where(scale == 1, 1, scale * _ROUNDING)  # scaled times are rounded anew
     main = np.maximum(busy * scaled, launching) + blocking
     alone = np.maximum(main + exchange, chain * (scale == 1))
-    return np.where(hides, np.maximum(main, exchange), alone)
+    return np.asarray(np.where(hides, np.maximum(main, exchange), alone))

@@ -6,6 +6,7 @@ It leaves out only what can lengthen a step: shared links, borrowed SMs, and wai
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from functools import cache
+from math import inf
 
 import numpy as np
 
@@ -20,15 +21,16 @@ from simulator.studies.plan import wires
 Mail = dict[tuple[str, int], deque[int]]  # by role and receiving rank: when each send is posted
 
 
-def program_bounds(setup: Setup) -> tuple[float, int]:
-    """Seconds and bytes that the step's time and its peak memory cannot be under."""
+def program_bounds(setup: Setup, most_bytes: float = inf) -> tuple[float, int]:
+    """Seconds and bytes that the step cannot be under. Beyond `most_bytes` it is not timed."""
     job, steps, gpus = setup.job, setup.scenario.steps, np.array(setup.gpus)
     workload = build_workload(job, setup.pipeline.orders, setup.pipeline.split, steps)
     ranks = job.mesh.grid[:, 0, 0, 0]
     programs = [workload.programs[n] for n in workload.program_of[ranks]]
     block_held = cache(lambda block: _held(block.issues, block_held))
     memory_bytes = max(sum(p.resident) + _held(p.issues, block_held)[0] for p in programs)
-    if setup.warmup_steps:  # the period of overlapping steps is shorter than any one of them
+    # The period of steps that overlap is shorter than any one of them.
+    if setup.warmup_steps or memory_bytes > most_bytes:
         return 0.0, memory_bytes
 
     router = setup.hardware.router(hosts=bool(job.offload))

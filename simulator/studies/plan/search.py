@@ -4,7 +4,7 @@ import heapq
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import count
 from math import inf
 from typing import NamedTuple
@@ -12,14 +12,15 @@ from typing import NamedTuple
 from simulator.outcome.summary import summary_of
 from simulator.scenario.setup import prepare
 from simulator.simulation import simulate
+from simulator.studies.plan.hunches import Hunches
 from simulator.studies.plan.programs import program_bounds
-from simulator.studies.plan.space import MESH_KEYS
-from simulator.studies.plan.tree import Branch, Tree
+from simulator.studies.plan.space import degrees_of
+from simulator.studies.plan.tree import Branch, Depth, Tree
 from simulator.studies.variants import Row, standalone, varied
 from simulator.studies.workers import Failure, finished
 
-# By depth, how far above its bound a branch's best layout usually is. It sets only the order.
-_USUAL_SLACK = (1.0, 1.12, 1.1, 1.05, 1.03)
+Result = Row | tuple[float, int] | Failure  # a summary, or bounds that rule the layout out
+_STALE = 1.004  # a branch waits again if its prospects have worsened by more than this
 
 
 class Limits(NamedTuple):
@@ -62,14 +63,9 @@ class Found:
         return bool(self.summary["fits"])
 
 
-def degrees_of(settings: Row) -> tuple[int, ...]:
-    return tuple(settings[key] for key in MESH_KEYS)
-
-
-def try_layout(trial: Trial) -> Row | tuple[float, int]:
-    """Its summary, or else the bounds that rule it out."""
+def try_layout(trial: Trial) -> Result:
     setup = prepare(trial.scenario)
-    bounds = program_bounds(setup)
+    bounds = program_bounds(setup, trial.limits.memory_bytes)
     return summary_of(simulate(setup)) if trial.limits.admit(*bounds) else bounds
 
 
@@ -79,9 +75,8 @@ class Search:
     # In a steady order, and with those that are ruled out for now: another goal may want them.
     unopened: dict[Branch, None]
     found: list[Found] = field(default_factory=list)
-    failures: list[Failure] = field(default_factory=list)
+    failures: list[tuple[Branch, Failure]] = field(default_factory=list)
     best_of: dict[tuple[int, ...], Found] = field(default_factory=dict)  # that fits, by degrees
-    _slack: dict[object, float] = field(default_factory=dict)
 
     @property
     def best_s(self) -> float:
@@ -91,7 +86,8 @@ class Search:
     def bound_s(self) -> float:
         """No layout that fits is quicker than this."""
         usable = self.tree.space.usable_bytes
-        return min([self.best_s, *(b.time_s for b in self.unopened if b.memory_bytes <= usable)])
+        doubts = [*self.unopened, *(leaf for leaf, why in self.failures if not why.refused)]
+        return min([self.best_s, *(b.time_s for b in doubts if b.memory_bytes <= usable)])
 
     def scenario(self, settings: Row) -> Row:
         space = self.tree.space
@@ -105,86 +101,83 @@ class Search:
         deadline_s: float,
         report: Callable[[str], None] = lambda doing: None,
     ) -> None:
-        sent: list[Branch] = []
+        sent: list[tuple[Branch, Hunches, Limits]] = []
         busy: set[Branch] = set()
 
-        def trials() -> Iterator[Trial]:
+        def trials() -> Iterator[Trial | None]:
             for goal in goals:
-                for leaf in self._leaves(goal, busy, report):
-                    sent.append(leaf)
+                hunches = Hunches()
+                for leaf in self._leaves(goal, hunches, busy, report):
+                    sent.append((leaf, hunches, limits := goal.limits(leaf.settings)))
                     busy.add(leaf)
-                    yield Trial(self.scenario(leaf.settings), goal.limits(leaf.settings))
+                    yield Trial(self.scenario(leaf.settings), limits)
+                while busy and not self.best_of:  # the next goal depends on whether anything fits
+                    yield None
 
         with closing(finished(try_layout, trials(), workers, deadline_s)) as results:
             for index, result in results:
-                self.learn(sent[index], result)
+                leaf, hunches, limits = sent[index]
+                busy.remove(leaf)
+                time_s, memory_bytes = self.learn(leaf, result)
+                hunches.learn(leaf, time_s if memory_bytes <= limits.memory_bytes else inf)
 
-    def learn(self, leaf: Branch, result: Row | tuple[float, int] | Failure) -> None:
-        if isinstance(result, Failure):
-            self.failures.append(result)
-            if result.refused:  # otherwise it is still in doubt, and the best is not proven
-                self.unopened.pop(leaf, None)
-            return
+    def learn(self, leaf: Branch, result: Result) -> tuple[float, float]:
+        """Returns what is now known of its time and its memory."""
         self.unopened.pop(leaf, None)
+        if isinstance(result, Failure):
+            self.failures.append((leaf, result))
+            return inf, inf
         if isinstance(result, tuple):
-            time_s, memory_bytes = max(leaf.time_s, result[0]), max(leaf.memory_bytes, result[1])
-            self.unopened[replace(leaf, time_s=time_s, memory_bytes=memory_bytes, depth=5)] = None
-        elif result["status"] == "ok":
-            self.found.append(found := Found(leaf.settings, result))
-            time_s, rival = found.time_s, self.best_of.get(degrees_of(leaf.settings))
-            if found.fits and not (rival and ranking(rival) <= ranking(found)):
-                self.best_of[degrees_of(leaf.settings)] = found
-        else:
-            return
-        if leaf.time_s and leaf.depth == 4:
-            family = _family(leaf)
-            self._slack[family] = min(self._slack.get(family, inf), time_s / leaf.time_s)
-
-    def _promise(self, branch: Branch, goal: Goal) -> float:
-        """Layouts that shard alike over the same mesh miss their bounds by about as much."""
-        if goal.by_memory:
-            return branch.memory_bytes * (1 + 0.1 * (4 - branch.depth))
-        if branch.depth == 5:
-            return branch.time_s * 1.02
-        usual = _USUAL_SLACK[branch.depth]
-        return branch.time_s * (
-            self._slack.get(_family(branch), usual) if branch.depth == 4 else usual
-        )
+            bounds = max(leaf.time_s, result[0]), max(leaf.memory_bytes, result[1])
+            self.unopened[Branch(leaf.settings, *bounds, Depth.PROGRAMS)] = None
+            return bounds
+        if result["status"] != "ok":
+            self.failures.append((leaf, Failure(result["abort"]["reason"], refused=True)))
+            return inf, inf
+        self.found.append(found := Found(leaf.settings, result))
+        rival = self.best_of.get(degrees_of(leaf.settings))
+        if found.fits and not (rival and ranking(rival) <= ranking(found)):
+            self.best_of[degrees_of(leaf.settings)] = found
+        return ranking(found)
 
     def _leaves(
-        self, goal: Goal, busy: set[Branch], report: Callable[[str], None]
+        self, goal: Goal, hunches: Hunches, busy: set[Branch], report: Callable[[str], None]
     ) -> Iterator[Branch]:
         heap: list[tuple[float, int, Branch]] = []
         numbers = count()
+
+        def promise(branch: Branch) -> float:
+            by_memory = branch.memory_bytes * (1 + 0.1 * max(0, Depth.LAYOUT - branch.depth))
+            return by_memory if goal.by_memory else hunches.likely_s(branch)
 
         def wanted(branch: Branch) -> bool:
             return goal.limits(branch.settings).admit(branch.time_s, branch.memory_bytes)
 
         def push(branch: Branch) -> None:
-            if wanted(branch):
-                heapq.heappush(heap, (self._promise(branch, goal), next(numbers), branch))
+            if branch not in busy and wanted(branch):
+                heapq.heappush(heap, (promise(branch), next(numbers), branch))
 
         for branch in self.unopened:
-            if branch not in busy:
-                push(branch)
+            push(branch)
         while heap and time.monotonic() < goal.until_s:
             report(goal.doing)
-            promise, _, branch = heapq.heappop(heap)
-            if self._promise(branch, goal) > promise:
+            promised, _, branch = heapq.heappop(heap)
+            if not wanted(branch):
+                continue
+            if promise(branch) > _STALE * promised:
                 push(branch)
-            elif wanted(branch) and branch.children:
+            elif branch.children:
+                children = list(branch.children())
                 del self.unopened[branch]
-                for child in branch.children():
-                    self.unopened[child] = None
+                self.unopened |= dict.fromkeys(children)
+                room = goal.limits(branch.settings).memory_bytes
+                times_s = [child.time_s for child in children if child.memory_bytes <= room]
+                hunches.learn(branch, min(times_s, default=inf))
+                for child in children:
                     push(child)
-            elif wanted(branch):
+            else:
                 yield branch
 
 
 def ranking(found: Found) -> tuple[float, int]:
     return found.time_s, found.memory_bytes
-
-
-def _family(leaf: Branch) -> object:
-    settings = leaf.settings
-    return degrees_of(settings), settings["parallel.zero"], settings["parallel.shard_group"]

@@ -96,6 +96,10 @@ class Space:
         return replace(job, framework=plain.framework)  # which is calibrated
 
 
+def degrees_of(settings: Row) -> tuple[int, ...]:
+    return tuple(settings[key] for key in MESH_KEYS)
+
+
 def space_of(source: Source) -> Space:
     with source.locating():
         scenario = validated(schema.Scenario, source.data)

@@ -12,9 +12,9 @@ from simulator.scenario.setup import prepare
 from simulator.scenario.source import Given, Overrides, load
 from simulator.simulation import Progress
 from simulator.studies.plan.costs import Terms, terms_of
-from simulator.studies.plan.search import Found, Goal, Limits, Search, degrees_of, ranking
+from simulator.studies.plan.search import Found, Goal, Limits, Search, ranking
 from simulator.studies.plan.sizes import Size, fewest_gpus
-from simulator.studies.plan.space import Space, space_of
+from simulator.studies.plan.space import Space, degrees_of, space_of
 from simulator.studies.plan.thumb import rule_of_thumb
 from simulator.studies.plan.tree import Tree
 from simulator.studies.variants import Row, varied
@@ -91,7 +91,7 @@ def planned(
         size = fewest_gpus(
             space, max(start_s + budget_s, time.monotonic() + budget_s / 4), progress
         )
-    if failed := [each.reason for each in search.failures if not each.refused]:
+    if failed := [each.reason for _, each in search.failures if not each.refused]:
         warnings.append(Problem("", f"{len(failed):,} layouts were not simulated: {failed[0]}"))
     best = sorted(search.best_of.values(), key=ranking)[: int(top)]
     name = str(source.data.get("name", source.name))
@@ -102,7 +102,8 @@ def _goals(search: Search, top: int, start_s: float, budget_s: float) -> Iterato
     usable = search.tree.space.usable_bytes
 
     def after(share: float) -> float:
-        return min(time.monotonic() + share * budget_s, start_s + budget_s)
+        """Of the time that is left."""
+        return (1 - share) * time.monotonic() + share * (start_s + budget_s)
 
     def quickest(_: Row) -> Limits:
         return Limits(search.best_s, usable)
@@ -114,25 +115,26 @@ def _goals(search: Search, top: int, start_s: float, budget_s: float) -> Iterato
             _NEAR * min([*times_s[top - 1 : top], rival.time_s if rival else inf]), usable
         )
 
-    def within(memory_bytes: float) -> Goal:
+    def within(memory_bytes: float, share: float) -> Goal:
         def limits(_: Row) -> Limits:
             times_s = [each.time_s for each in search.found if each.memory_bytes <= memory_bytes]
             return Limits(_NEAR * min([*times_s, 2 * search.best_s]), memory_bytes)
 
-        return Goal("trading time for memory", limits, after(0.05))
+        return Goal("trading time for memory", limits, after(share))
 
     def leanest(_: Row) -> Limits:
         return Limits(inf, 0.9 * min((each.memory_bytes for each in search.found), default=inf))
 
-    yield Goal("seeking the quickest", quickest, start_s + 0.6 * budget_s)
+    yield Goal("seeking the quickest", quickest, after(0.5))
     if search.best_of:
-        yield Goal("seeking the runners-up", runner_up, after(0.12))
+        yield Goal("seeking the runners-up", runner_up, after(0.25))
         memory_bytes: float = min(search.best_of.values(), key=ranking).memory_bytes
-        for _ in range(_LEANER if memory_bytes else 0):
-            yield within(memory_bytes := memory_bytes * _MEMORY_STEP)
+        for left in range(_LEANER if memory_bytes else 0, 0, -1):
+            memory_bytes *= _MEMORY_STEP
+            yield within(memory_bytes, 1 / (left + 3 * (search.bound_s < search.best_s)))
     yield Goal("proving the quickest", quickest, start_s + budget_s)
     if not search.best_of:
-        yield Goal("seeking the least memory", leanest, after(0.15), by_memory=True)
+        yield Goal("seeking the least memory", leanest, after(0.25), by_memory=True)
 
 
 def _check_searched(search: Search, space: Space, budget_s: float) -> None:
@@ -140,7 +142,7 @@ def _check_searched(search: Search, space: Space, budget_s: float) -> None:
     if search.found and search.bound_s == inf:
         return
     if search.failures:
-        raise refuse("", f"no layout could be simulated: {search.failures[0].reason}")
+        raise refuse("", f"no layout could be simulated: {search.failures[0][1].reason}")
     if search.unopened:
         cause = f"{units.format_time(budget_s)} ran out before a layout that fits was found"
         raise refuse("budget", cause, "give it longer, or set some keys, such as parallel.tp")

@@ -1,13 +1,11 @@
-"""The layouts as a tree, each branch with bounds that hold for every layout under it.
-
-From the root: degrees and microbatch, recomputation, the pipeline, and last the ZeRO stage.
-"""
+"""The layouts as a tree, each branch with bounds that hold for every layout under it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import cache, lru_cache, partial
 
 import numpy as np
@@ -34,12 +32,23 @@ _CHARTS_KEPT = 200
 _Key = tuple[int, int, int]  # of orders: ranks, microbatches, and the place among the schedules
 
 
+class Depth(IntEnum):
+    """What a branch has settled."""
+
+    UNPRICED = 0
+    MESH = 1  # and the microbatch
+    RECOMPUTATION = 2
+    PIPELINE = 3
+    LAYOUT = 4
+    PROGRAMS = 5  # a layout whose bounds come from its op streams
+
+
 @dataclass(frozen=True, eq=False)
 class Branch:
     settings: Row
     time_s: float
     memory_bytes: float
-    depth: int = 0
+    depth: Depth
     children: Callable[[], Iterator[Branch]] | None = None  # None for a whole layout
 
 
@@ -62,12 +71,14 @@ class Tree:
         """Unpriced, so that making them is quick."""
         for settings in space.meshes(self.space):
             if job := self.space.job(settings | {"parallel.zero": 0}):
-                yield Branch(settings, 0.0, 0.0, 0, partial(self._priced, settings, job))
+                yield Branch(
+                    settings, 0.0, 0.0, Depth.UNPRICED, partial(self._priced, settings, job)
+                )
 
     def _priced(self, settings: Row, job: Job) -> Iterator[Branch]:
         """As the job is, without recomputation unless that is set: more of it only adds work."""
         children = partial(self._recomputations, settings, job)
-        yield Branch(settings, *self._mean_rank(job, holds=False), 1, children)
+        yield Branch(settings, *self._mean_rank(job, holds=False), Depth.MESH, children)
 
     def _recomputations(self, above: Row, base: Job) -> Iterator[Branch]:
         for choice in space.recomputations(self.space, base.mesh.pp):
@@ -75,7 +86,9 @@ class Tree:
             assert job
             holds = job.mesh.pp == 1 or (job.recompute_layers, job.recompute_every) == (None, 1)
             children = partial(self._pipelines, above | choice, job)
-            yield Branch(above | choice, *self._mean_rank(job, holds), 2, children)
+            yield Branch(
+                above | choice, *self._mean_rank(job, holds), Depth.RECOMPUTATION, children
+            )
 
     def _mean_rank(self, job: Job, holds: bool) -> tuple[float, float]:
         """Its share of the work and the weights; and, if it `holds` them, of one microbatch."""
@@ -105,7 +118,7 @@ class Tree:
                 )
                 settings = above | choice | {"parallel.layer_split": name}
                 children = partial(self._leaves, settings, job, key, stages, time_s)
-                yield Branch(settings, time_s, memory_bytes, 3, children)
+                yield Branch(settings, time_s, memory_bytes, Depth.PIPELINE, children)
 
     def _leaves(
         self, above: Row, job: Job, key: _Key, stages: Stages, time_s: float
@@ -121,7 +134,7 @@ class Tree:
         held = charts.activation_bytes(chart, stages)
         for choice in self._shardings(job):
             memory_bytes = _fullest(job, elements @ self._state(job, choice), held)
-            yield Branch(above | choice, time_s, memory_bytes, 4)
+            yield Branch(above | choice, time_s, memory_bytes, Depth.LAYOUT)
 
     def _hides(self, job: Job) -> bool:
         return job.mesh.ep > 1 and self.space.scenario.training.overlap.ep is not False
