@@ -32,6 +32,8 @@ def what_ifs(
             changed = simulate(replace(setup, warnings=[]), rewrite=rewrite)
         except ScenarioError:  # a fault may name a rate or link that the change has done away with
             continue
+        if name.endswith("overlap on") and changed.span_ns == outcome.span_ns:
+            continue  # this layout has nothing to run beside that traffic
         rows.append(
             {
                 "change": name,

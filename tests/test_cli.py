@@ -74,6 +74,11 @@ def test_a_real_model_reads_at_80_columns_with_its_warnings(cli):
     assert max(map(len, out.splitlines())) <= 80
 
 
+def test_an_aborted_job_keeps_its_summary_when_what_ifs_are_asked_for(cli):
+    status, out, err = cli("run", "classroom-flapping-link", "--set", "timeout=10ms", "--what-if")
+    assert status == 0 and "aborted" in out and "no what-ifs" in err
+
+
 def test_names_stay_text(cli):
     out = cli("run", "classroom-gpipe", "--set", r'name="[/b] :smile: \e[31m"').out
     assert out.startswith("[/b] :smile:") and "\x1b" not in out

@@ -78,3 +78,25 @@ def test_the_path_is_unbroken_and_as_long_as_the_step(scenario):
         assert overlap["hidden_s"] >= 0
         if not scenario["training"].get("overlap", {}).get("steps"):
             assert exposed_s >= figures["breakdown_s"][axis] - 1e-9
+
+
+def test_a_fault_is_blamed_before_the_layout():
+    fault = {"kind": "slow_link", "nic": 2, "bandwidth": "50%"}
+    lines = summary(DDP, {"faults": [fault]})["explanation"]
+    # Six reductions of 6 ms follow the first backward, where the last ended at 33 ms.
+    assert lines[1] == f"Faults add {(6 + 4 + 6 * 6) / 33 - 1:.0%} to the step."
+    assert "would" in summary(DDP)["explanation"][1] and "would" not in " ".join(lines)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "advice"),
+    [
+        ("naive", "any other schedule"),
+        ("gpipe", "more microbatches, interleaving or a zero-bubble schedule"),
+        ("zb-h1", "more microbatches"),
+    ],
+)
+def test_advice_on_the_bubble_suits_the_schedule(schedule, advice):
+    lines = summary("classroom-gpipe", {"parallel.schedule": schedule})["explanation"]
+    assert lines[0] == "The critical path is all computing."
+    assert lines[1].endswith(f"; {advice} would lower that.")

@@ -12,8 +12,8 @@ _WORK = ("compute", "recompute", "optimizer")
 _TRAFFIC = {"tp": "Tensor", "cp": "Context", "ep": "Expert", "pp": "Pipeline", "dp": "Data"}
 _FILLING = {
     "naive": "any other schedule",
-    "gpipe": "more microbatches, or an interleaved or zero-bubble schedule",
-    "1f1b": "more microbatches, or an interleaved or zero-bubble schedule",
+    "gpipe": "more microbatches, interleaving or a zero-bubble schedule",
+    "1f1b": "more microbatches, interleaving or a zero-bubble schedule",
     "interleaved": "more microbatches, more chunks or a zero-bubble schedule",
 }
 
@@ -58,7 +58,8 @@ def _traffic_losses(outcome: Outcome, path: dict[str, float], advises: bool) -> 
         exposed = outcome.mean_breakdown_s[axis] / outcome.step_time_s
         text = f"{name} is {path[axis]:.0%} of the path"
         if abs(path[axis] - exposed) >= 0.02:
-            text += f", and the mean rank waits {exposed:.0%} of the step for it"
+            waits = f"{exposed:.0%}" if exposed >= 0.01 else "under 1%"
+            text += f", and the mean rank waits {waits} of the step for it"
         yield path[axis], f"{text}{remedy}."
 
 
@@ -92,7 +93,7 @@ def _remedy(axis: str, job: Job) -> str:
         "dp": job.mesh.replicas(False) > 1 and (job.zero > 0 or not job.framework.reduces_in_full),
     }
     if axis == "ep" and axis not in job.overlap:
-        return "dualpipe, or interleaved with training.overlap.ep, hides it but slows compute"
+        return "dualpipe, or interleaved with training.overlap.ep, gives up SMs to hide it"
     if axis not in job.overlap and can_overlap.get(axis, True):
         return f"turning on training.overlap.{axis} would hide more of it"
     return {

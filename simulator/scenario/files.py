@@ -3,22 +3,27 @@
 import codecs
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from simulator.errors import Problem, ScenarioError
 
 MAX_SCENARIO_BYTES = 256 * 2**10
+_FENCE = re.compile(r"^```\w*+ *+$", re.M)  # which comes with text copied from a chat or a README
 
 
 def read_text(path: Path, limit_bytes: int = MAX_SCENARIO_BYTES) -> str:
     """A file's text, in UTF-8, UTF-16 or Windows' Latin encoding, with any line ends."""
     try:
         with path.open("rb") as file:
+            _check_size(os.fstat(file.fileno()).st_size, str(path), limit_bytes)
             raw = file.read(limit_bytes + 1)
+    except ScenarioError:
+        raise
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or str(error)
         cause = f"cannot be read ({reason.lower()})"
@@ -27,13 +32,7 @@ def read_text(path: Path, limit_bytes: int = MAX_SCENARIO_BYTES) -> str:
 
 
 def decoded(raw: bytes, name: str, limit_bytes: int = MAX_SCENARIO_BYTES) -> str:
-    def failure(cause: str, fix: str) -> ScenarioError:
-        return ScenarioError(Problem("", cause, fix, name))
-
-    if len(raw) > limit_bytes:
-        raise failure(
-            f"is over the limit of {limit_bytes:,} bytes", "check that it is the right file"
-        )
+    _check_size(len(raw), name, limit_bytes)
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encodings = ["utf-16"]
     elif 0 in raw[:2]:
@@ -46,8 +45,15 @@ def decoded(raw: bytes, name: str, limit_bytes: int = MAX_SCENARIO_BYTES) -> str
         except UnicodeDecodeError:
             continue
         if "\0" not in text:
-            return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
-    raise failure("is not a text file", "save it as UTF-8")
+            text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
+            return _FENCE.sub("", text) if "```" in text else text
+    raise ScenarioError(Problem("", "is not a text file", "save it as UTF-8", name))
+
+
+def _check_size(size_bytes: int, name: str, limit_bytes: int) -> None:
+    if size_bytes > limit_bytes:
+        cause = f"is over the limit of {limit_bytes:,} bytes"
+        raise ScenarioError(Problem("", cause, "check that it is the right file", name))
 
 
 def read_json(path: Path, limit_bytes: int) -> Any:
@@ -75,13 +81,6 @@ def parse_json(text: str, name: str) -> Any:
     raise ScenarioError(Problem("", cause, fix, name))
 
 
-def path_of(given: object) -> Path:
-    """A path to write to, as a caller of the Python API gave it."""
-    if not isinstance(given, str | os.PathLike) or not Path(given).name or "\0" in str(given):
-        raise ScenarioError(Problem("path", f"{given!r:.60} is not a path", "give a name to write"))
-    return Path(given)
-
-
 @contextmanager
 def written_whole(path: Path) -> Iterator[Path]:
     """A path to write to, which replaces `path` only if the writing ends well."""
@@ -92,7 +91,8 @@ def written_whole(path: Path) -> Iterator[Path]:
     except OSError as error:
         raise _unwritable(path, error) from None
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):  # it has been moved, or could never be made
+            partial.unlink()
 
 
 def write_text(path: Path, text: str) -> None:
