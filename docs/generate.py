@@ -1,4 +1,4 @@
-"""Rewrite the key reference of scenario.md from the schema. `--check` only compares them."""
+"""Rewrite the key reference, the gallery and the pictures. `--check` only compares the text."""
 
 import argparse
 import re
@@ -6,14 +6,14 @@ import sys
 from pathlib import Path
 from typing import Any, get_args
 
+from gallery import draw_pictures, gallery
 from pydantic.fields import FieldInfo
 
 from simulator.scenario import fields
 from simulator.scenario.fields import Reads, Section, all_keys, section_in
 from simulator.scenario.schema import Scenario
 
-PAGE = Path(__file__).with_name("scenario.md")
-MARK = "<!-- The rest is written by `make docs` from the schema. -->\n"
+MARK = re.compile(r"<!-- The rest is written by `make docs`.*-->\n")
 
 # Their keys are those of the top level, and those of `faults`.
 _REPEATS = ("jobs.", "reliability.slowdowns.fault.")
@@ -94,14 +94,18 @@ def reference(root: type[Section] = Scenario) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--check", action="store_true", help="fail if the page is out of date")
+    parser.add_argument("--check", action="store_true", help="fail if a page is out of date")
     checks = parser.parse_args().check
-    old = PAGE.read_text(encoding="utf-8")
-    new = old.partition(MARK)[0] + MARK + reference()
+    for name, write in (("scenario.md", reference), ("gallery.md", gallery)):
+        page = Path(__file__).with_name(name)
+        old = page.read_text(encoding="utf-8")
+        new = old[: next(MARK.finditer(old)).end()] + write()
+        if not checks:
+            page.write_text(new, encoding="utf-8")
+        elif new != old:
+            sys.exit(f"docs/{name} is out of date: run `make docs`")
     if not checks:
-        PAGE.write_text(new, encoding="utf-8")
-    elif new != old:
-        sys.exit("docs/scenario.md does not match the schema: run `make docs`")
+        draw_pictures()
 
 
 if __name__ == "__main__":
