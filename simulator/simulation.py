@@ -22,7 +22,7 @@ from topologies.routing import Router
 
 Progress = Callable[[str, float | None], None]  # what is being done, and how far it has got
 
-MAX_EVENTS = 100_000_000  # passes and transfers, summed over the ranks that folding leaves
+MAX_EVENTS = 50_000_000  # passes and transfers, summed over the ranks that folding leaves
 _SLOW_EVENTS = 1_000_000
 _SLOW = " that all differ, which is slow"
 
@@ -47,14 +47,19 @@ def simulate(
     """
     setups = (setup, *setup.neighbours)
     with _gc_paused(), setup.source.locating():
-        progress("building the network", None)
-        router = setup.hardware.router(hosts=any(each.job.offload for each in setups))
-        strikes = strikes_of(setup, router.network)
-        conditions = conditions_of(strikes, setup.scenario.timeout)
         progress("writing the op streams", None)
         jobs = [_placed(each) for each in setups]
         if rewrite:
             jobs[0] = replace(jobs[0], workload=rewrite(jobs[0].workload))
+        jitters = any(fault.sigma for fault in setup.scenario.faults)
+        if not fold or jitters or setup.scenario.cluster.fabric.routing == "ecmp":
+            # Nothing will fold, so the size is known before a large network is built.
+            sizes = [_issues_of_each_rank(job.workload) for job in jobs]
+            _check_events(sum(map(len, sizes)), sum(int(each.sum()) for each in sizes))
+        progress("building the network", None)
+        router = setup.hardware.router(hosts=any(each.job.offload for each in setups))
+        strikes = strikes_of(setup, router.network)
+        conditions = conditions_of(strikes, setup.scenario.timeout)
 
         def run(jobs: Sequence[Placed], conditions: Conditions, why: str = "") -> Record:
             return run_jobs(router, jobs, conditions, fold, fuse, lambda s, x: progress(s + why, x))
@@ -91,6 +96,17 @@ def _placed(setup: Setup) -> Placed:
     return Placed(workload, np.array(setup.gpus), to_ns(setup.section.start))
 
 
+def _issues_of_each_rank(workload: Workload) -> np.ndarray:
+    return np.array([len(program.issues) for program in workload.programs])[workload.program_of]
+
+
+def _check_events(ranks: int, events: int) -> None:
+    if events > MAX_EVENTS:
+        cause = f"{ranks:,} ranks differ, and their {events:,} ops exceed {MAX_EVENTS:,}"
+        fix = "use fewer GPUs, microbatches or steps; jitter, ecmp and --no-fold keep every rank"
+        raise refuse("", cause, fix)
+
+
 def run_jobs(
     router: Router,
     jobs: Sequence[Placed],
@@ -105,10 +121,7 @@ def run_jobs(
     except TopologyError as error:
         raise refuse("cluster", str(error), "add the missing link") from None
     ranks, events = len(system.actors), sum(len(actor.program.issues) for actor in system.actors)
-    if events > MAX_EVENTS:
-        cause = f"{ranks:,} ranks differ, and their {events:,} ops exceed {MAX_EVENTS:,}"
-        fix = "use fewer GPUs, microbatches or steps; jitter, ecmp and --no-fold keep every rank"
-        raise refuse("", cause, fix)
+    _check_events(ranks, events)
     doing = f"replaying {ranks:,} ranks" + _SLOW * (events > _SLOW_EVENTS and ranks > 256)
     return replay(system, fuse, lambda done: progress(doing, done))
 

@@ -41,13 +41,9 @@ def test_none_is_an_empty_list(nothing):
     assert summary(ideal(LLAMA), dict.fromkeys(keys, nothing)) == summary(ideal(LLAMA))
 
 
-@pytest.mark.parametrize(
-    ("text", "fix"),
-    [("```yaml\nmodel: gpt2\n```\n", "```"), ('// mine\n{\n"model": "gpt2"\n}', "with #")],
-)
-def test_pasted_text_is_told_what_to_remove(tmp_path, text, fix):
-    (tmp_path / "job.yaml").write_text(text)
-    assert fix in refusal(tmp_path / "job.yaml").fix
+def test_a_comment_in_another_style_is_told_ours(tmp_path):
+    (tmp_path / "job.yaml").write_text('// mine\n{\n"model": "gpt2"\n}')
+    assert "with #" in refusal(tmp_path / "job.yaml").fix
 
 
 def test_json_escapes_beyond_16_bits_are_one_character(tmp_path):

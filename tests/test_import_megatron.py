@@ -102,7 +102,7 @@ def test_nothing_is_executed(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "text",
     [
-        f"```bash\n$ {LAUNCH}\n```",
+        f"$ {LAUNCH}",
         LAUNCH.replace(" --", " \\ \n  --"),
         LAUNCH.replace(" --", "\n  --"),
         LAUNCH.replace("--num-layers 4", "--num-layers 9 --num_layers=4"),

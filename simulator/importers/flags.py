@@ -26,7 +26,7 @@ _SBATCH = re.compile(r"^#SBATCH[ \t]++([^#\n]*)", re.M)
 _VARIABLE = re.compile(r"\$\{?(\w+)(?::-([^{}$]*))?\}?")
 # Example scripts leave <a path> for their users, which bash would take for redirections.
 _PLACEHOLDER = re.compile(r"(?<!<)<[A-Za-z][\w ./-]{0,120}(?<! )>")
-_FENCE = re.compile(r"^[ \t]*+(```\w*+$|\$ )", re.M)  # of pasted text, or its prompt
+_PROMPT = re.compile(r"^\$ ", re.M)  # before a pasted command
 # Options that a YAML file turns off by their own name, and the flags that do so.
 _OPPOSITES = {
     "add-bias-linear": "disable-bias-linear",
@@ -118,7 +118,7 @@ class Launch:
 
 
 def read_launch(text: str, source: str, variables: Mapping[str, str]) -> Launch:
-    text = _FENCE.sub("", text)
+    text = _PROMPT.sub("", text)
     is_yaml = source.lower().endswith((".yaml", ".yml")) or _YAML.search(text)
     slurm = _slurm_words(split(" ".join(_SBATCH.findall(text))))
     calls, unread, defaults = [], [], {}

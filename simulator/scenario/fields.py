@@ -13,6 +13,8 @@ from simulator.scenario.units import shown
 
 T = TypeVar("T")
 
+_PROBLEMS_SHOWN = 50
+
 # What frameworks and papers call our keys, where the nearest spelling would mislead.
 _SYNONYMS = {
     r"expert.*(tensor|tp).*|etp": "parallel.expert_tp",
@@ -133,7 +135,7 @@ def flag(value: Any) -> bool:
 def _text(value: Any) -> str:
     if isinstance(value, dict | list):
         raise refuse("", f"expected text, not {shown(value)}", "put it in quotes")
-    return "".join(c if c.isprintable() else " " for c in str(value))
+    return "".join(c if c.isprintable() else " " for c in str(value)).strip()
 
 
 def _listed(value: Any) -> Any:
@@ -181,9 +183,11 @@ def validated(section: type[S], data: Any, prefix: str = "") -> S:
     try:
         return section.model_validate(data)
     except ValidationError as error:
-        raise ScenarioError(
-            *(_problem(section, data, each, prefix) for each in error.errors())
-        ) from None
+        found = error.errors(include_url=False)
+    problems = [_problem(section, data, each, prefix) for each in found[:_PROBLEMS_SHOWN]]
+    if len(found) > _PROBLEMS_SHOWN:
+        problems.append(Problem("", f"and {len(found) - _PROBLEMS_SHOWN:,} more"))
+    raise ScenarioError(*problems)
 
 
 def _as_written(data: Any, location: tuple[int | str, ...]) -> list[str]:

@@ -54,7 +54,7 @@ def from_csv(path: Path, ranks: int, microbatches: int, warnings: list[Problem])
     orders: list[list[Step]] = []
     skipped = False
     for number, line in enumerate(read_text(path, _MAX_BYTES).split("\n"), start=1):
-        cells = [] if line.lstrip().startswith(("#", "```")) else _cells(line)
+        cells = [] if line.lstrip().startswith("#") else _cells(line)
         if not orders and not any(re.match(r"\(?\d+[A-Za-z]", cell) for cell in cells):
             continue  # a title, a header or a blank row
         if cells and re.fullmatch(rf"(rank[ _]?)?{len(orders)}:?", cells[0], re.I):

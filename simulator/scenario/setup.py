@@ -21,6 +21,7 @@ from simulator.scenario.source import Given, Overrides, Source, load
 from simulator.scenario.training import idle_keys, resolve_job
 
 MAX_LAYER_PASSES = 4_000_000  # layers × microbatches × steps
+MAX_STAGE_PASSES = 1_000_000  # stages × microbatches × steps; each takes some 5 kB
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,13 +46,16 @@ class Setup:
 
 
 def prepare(given: Given | Source, overrides: Overrides = None) -> Setup:
-    source = given if isinstance(given, Source) else load(given, overrides)
+    problems: list[Problem] = []
+    source = given if isinstance(given, Source) else load(given, overrides, problems)
     warnings: list[Problem] = []
     with source.locating():
-        scenario = validated(schema.Scenario, source.data)
+        with _collecting(problems):
+            scenario = validated(schema.Scenario, source.data)
+        if problems:
+            raise ScenarioError(*problems, *_further_problems(source, problems))
         sections = _job_sections(scenario, source)
         # The cluster and the models do not depend on each other, so report the faults of all.
-        problems: list[Problem] = []
         models = []
         with _collecting(problems):
             hardware = resolve_hardware(scenario.cluster, scenario.seed, source, warnings)
@@ -80,7 +84,7 @@ def prepare(given: Given | Source, overrides: Overrides = None) -> Setup:
                 job = resolve_job(section, model, hardware.gpu(gpus[0]), len(gpus), scenario.seed)
                 software = calibrated_software(job.framework.software, factors)
                 job = replace(job, framework=replace(job.framework, software=software))
-                _check_size(job, scenario.steps)
+                _check_size(job, section.parallel.virtual_stages or 1, scenario.steps)
                 pipeline = resolve_pipeline(section, job, hardware.gpu(gpus[0]), source, own)
             own = [w._replace(key=prefix + w.key) for w in (*own, *idle_keys(section, job))]
             located = list(map(source.locate, own if number else warnings + own))
@@ -89,6 +93,23 @@ def prepare(given: Given | Source, overrides: Overrides = None) -> Setup:
                 Setup(name, source, scenario, section, hardware, gpus, job, pipeline, located)
             )
     return replace(setups[0], neighbours=tuple(setups[1:]))
+
+
+def _further_problems(source: Source, known: list[Problem]) -> list[Problem]:
+    """Those of the sections that stand alone, and whose keys could all be read."""
+    broken = {problem.key.partition(".")[0] for problem in known}
+    names = [n for n in ("model", "cluster", "calibration") if n in source.data and n not in broken]
+    problems: list[Problem] = []
+    for name in names:
+        with _collecting(problems):
+            part = validated(schema.Scenario, {name: source.data[name]})
+            if name == "cluster":
+                resolve_hardware(part.cluster, 0, source, [])
+            elif name == "calibration":
+                resolve_calibration(part.calibration, source)
+            elif "jobs" not in source.data:  # where it would only hold their defaults
+                resolve_model(part.model, source)
+    return [problem for problem in problems if problem not in known]
 
 
 def _job_sections(scenario: schema.Scenario, source: Source) -> dict[str, schema.Job]:
@@ -121,12 +142,18 @@ def _collecting(problems: list[Problem]) -> Iterator[None]:
         problems += error.problems
 
 
-def _check_size(job: Job, steps: int) -> None:
-    passes = job.model.layers * job.microbatches * steps
-    if passes > MAX_LAYER_PASSES:
-        cause = (
-            f"{job.model.layers:,} layers × {job.microbatches:,} microbatches × {steps:,} steps"
-            f" is over the limit of {MAX_LAYER_PASSES:,} layer passes"
-        )
-        key = "steps" if steps > job.microbatches else "batch.global"
-        raise refuse(key, cause, "lower it, or raise batch.micro or the number of replicas")
+def _check_size(job: Job, chunks: int, steps: int) -> None:
+    layers = job.model.layers
+    for count, what, limit in (
+        (layers, "layer", MAX_LAYER_PASSES),
+        (min(job.mesh.pp * chunks, layers), "stage", MAX_STAGE_PASSES),
+    ):
+        if count * job.microbatches * steps > limit:
+            cause = (
+                f"{count:,} {what}s × {job.microbatches:,} microbatches × {steps:,} steps"
+                f" is over the limit of {limit:,} {what} passes"
+            )
+            if steps > job.microbatches:
+                raise refuse("steps", cause, "lower it; one step is the steady state already")
+            fix = "lower it, or raise batch.micro or the number of replicas"
+            raise refuse("batch.global", cause, fix)

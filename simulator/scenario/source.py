@@ -16,6 +16,8 @@ from simulator.scenario.units import shown
 Given = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Mapping[str, Any] | None
 
+MAX_MAPPING_VALUES = 10_000_000  # in a scenario given from Python, which may hold a whole graph
+
 # A key that may be a bare value or a table, and the table's key that the bare value stands for.
 SHORTHANDS = {
     "model": "preset",
@@ -80,13 +82,16 @@ def find(name: str | os.PathLike[str]) -> Path:
     return known[text.lower()]
 
 
-def load(scenario: Given, overrides: Overrides = None) -> Source:
+def load(
+    scenario: Given, overrides: Overrides = None, repeats: list[Problem] | None = None
+) -> Source:
+    """Keys that a file gives twice are refused, or else noted in `repeats`."""
     source = Source()
     data: Any = scenario
     if isinstance(scenario, str | os.PathLike):
         source.path = path = find(scenario)
         label = str(path) if os.path.isfile(scenario) else path.name
-        data, lines = yaml_text.parse(read_text(path), label)
+        data, lines = yaml_text.parse(read_text(path), label, repeats)
         source.name = path.stem
         source.places = {"": label} | {key: f"{label}:{line}" for key, line in lines.items()}
     with source.locating():
@@ -95,6 +100,9 @@ def load(scenario: Given, overrides: Overrides = None) -> Source:
             raise refuse("", cause, "start from `clustersim show gpt3-175b`")
         if not isinstance(overrides or {}, Mapping):
             raise refuse("", "overrides should be a mapping", 'write {"parallel.tp": 8}')
+        if _size([data, overrides], {}, 0) > MAX_MAPPING_VALUES:
+            cause = f"expands to over {MAX_MAPPING_VALUES:,} values"
+            raise refuse("", cause, "remove the lists or tables that repeat")
         if "step_time_s" in data and isinstance(data.get("scenario"), Mapping):  # a saved summary
             data = data["scenario"]
             source.places = {k.removeprefix("scenario."): v for k, v in source.places.items()}
@@ -116,6 +124,18 @@ def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
             raise refuse("", f"{shown(setting)} is not KEY=VALUE", "write it like parallel.tp=8")
         overrides[key] = yaml_text.parse(text, f"--set {key}")[0]
     return overrides
+
+
+def _size(value: Any, known: dict[int, int], depth: int) -> int:
+    """How many values a copy would hold. What is shared is walked only once."""
+    if isinstance(value, range):
+        return len(value[: MAX_MAPPING_VALUES + 1])
+    if not isinstance(value, dict | list | tuple) or depth > yaml_text.MAX_DEPTH + 2:
+        return 1
+    if id(value) not in known:
+        items = value.values() if isinstance(value, dict) else value
+        known[id(value)] = 1 + sum(_size(item, known, depth + 1) for item in items)
+    return known[id(value)]
 
 
 def _leaves(table: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -5,40 +5,75 @@ import warnings
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from simulator.errors import Problem, ScenarioError
 
 MAX_DEPTH = 20
-MAX_VALUES = 100_000  # with aliases expanded
+MAX_VALUES = 40_000  # keys too, with aliases expanded; reading that many takes a second
+_LETTERS_A_VALUE = 100  # so that long text counts for what it takes
 
 
-def parse(text: str, name: str) -> tuple[Any, dict[str, int]]:
-    """The data, and the line of each dotted key. `name` stands for the text in messages."""
+def parse(text: str, name: str, repeats: list[Problem] | None = None) -> tuple[Any, dict[str, int]]:
+    """The data, and the line of each dotted key. `name` stands for the text in messages.
+
+    Keys that are given twice are refused, or else noted in `repeats`.
+    """
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not
     try:
         with warnings.catch_warnings(action="ignore"):
-            root = YAML(typ="safe", pure=True).compose(text)
-    except RecursionError:
-        raise ScenarioError(Problem("", "is nested too deeply", "flatten it", name)) from None
+            yaml = YAML(typ="safe", pure=True)
+            yaml.Composer = _LimitedComposer
+            root = yaml.compose(text)
+            reader = _Reader(name)
+            data = None if root is None else reader.read(root, "", 0)
+    except _PastLimit as error:
+        raise ScenarioError(Problem("", error.cause, error.fix, f"{name}:{error.line}")) from None
     except (YAMLError, ValueError, AssertionError) as error:
         mark = getattr(error, "problem_mark", None)
         cause = str(getattr(error, "problem", None) or str(error).partition("\n")[0])
         fix = _fix(text, cause)
         where = f"{name}:{mark.line + 1}" if mark else name
         raise ScenarioError(Problem("", f"is not valid YAML: {cause}", fix, where)) from None
-    reader = _Reader(name)
-    data = None if root is None else reader.read(root, "", 0)
-    if reader.problems:
+    if repeats is not None:
+        repeats += reader.problems
+    elif reader.problems:
         raise ScenarioError(*reader.problems)
     return data, reader.lines
 
 
+class _PastLimit(Exception):
+    def __init__(self, cause: str, fix: str, line: int) -> None:
+        self.cause, self.fix, self.line = cause, fix, line
+
+
+def _check_limits(values: int, depth: int, mark: Any) -> None:
+    if depth > MAX_DEPTH:
+        fix = "flatten it, and remove any alias inside its own anchor"
+        raise _PastLimit(f"nests over {MAX_DEPTH} deep", fix, mark.line + 1)
+    if values > MAX_VALUES:
+        fix = "remove aliases that repeat, or shorten its lists"
+        raise _PastLimit(f"expands to over {MAX_VALUES:,} values", fix, mark.line + 1)
+
+
+class _LimitedComposer(Composer):
+    """Stops at a limit, without reading the rest of the text."""
+
+    _values = _level = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._values += 1
+        _check_limits(self._values, self._level, self.parser.peek_event().start_mark)
+        self._level += 1
+        node = super().compose_node(parent, index)
+        self._level -= 1
+        return node
+
+
 def _fix(text: str, cause: str) -> str:
-    if re.search(r"^\s*```", text, re.M):
-        return "remove the ``` lines"
     if re.search(r"(^|\s)(//|/\*)", text):
         return "start comments with #"
     return (
@@ -53,10 +88,9 @@ class _Reader:
         self._name, self._values = name, 0
 
     def read(self, node: Node, key: str, depth: int) -> Any:
-        self._values += 1
-        if depth > MAX_DEPTH or self._values > MAX_VALUES:
-            cause = f"nests over {MAX_DEPTH} deep, or expands to over {MAX_VALUES:,} values"
-            raise ScenarioError(Problem("", cause, "remove aliases that repeat", self._at(node)))
+        letters = len(key) + (len(node.value) if isinstance(node, ScalarNode) else 0)
+        self._values += 1 + letters // _LETTERS_A_VALUE
+        _check_limits(self._values, depth, node.start_mark)
         if isinstance(node, ScalarNode):
             return _scalar(node)
         prefix = f"{key}." if key else ""

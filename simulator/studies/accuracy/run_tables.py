@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,8 +19,16 @@ MAX_TABLE_BYTES = 2**24
 _LABELS = ("id", "family", "group", "inferred", "notes", "source")
 _SEPARATORS = ",;\t|"
 _PROBLEMS_SHOWN = 20
-_GROUPED = re.compile(r"\d{1,3}([,.' ])\d{3}(\1\d{3})*")  # thousands, or perhaps decimals
+_NUMBER = re.compile(r"(\d++(?:[,.' ]\d++)*+)([^,]*)")  # and its unit
+_GROUPED = re.compile(
+    r"(?P<whole>[1-9]\d{0,2}(?P<mark>[,.' ])\d{3}(?:(?P=mark)\d{3})*)"
+    r"(?P<decimals>(?!(?P=mark))[,.]\d+)?"
+)
+_MARKS = {",": "comma", ".": "point"}
+_NOT_NUMBERS = ("name", "model", "split", "nodes", "shape", "attention_layers")  # or lists of them
 _COUNTS = ("model.", "batch.", "parallel.", "cluster.gpus")  # whose numbers are whole
+
+Row = tuple[int, dict[str, str]]  # its line, and its cells by column
 
 
 class Measured(Section):
@@ -54,7 +61,9 @@ def read_runs(path: Path) -> list[Run]:
     """Refuses a table with faulty columns or measurements. A faulty scenario fails when it runs."""
     text = read_text(path, MAX_TABLE_BYTES)
     runs, problems = [], []
-    for line, cells, decimal_commas in _rows(text, path):
+    separator, rows = _rows(text, path)
+    decimal_commas = _has_decimal_commas(rows, separator)
+    for line, cells in rows:
         try:
             runs.append(_run(cells, decimal_commas, path, line))
         except ScenarioError as error:
@@ -67,8 +76,20 @@ def read_runs(path: Path) -> list[Run]:
     return runs
 
 
-def _rows(text: str, path: Path) -> Iterator[tuple[int, dict[str, str], bool]]:
-    """Below the header, which is the first line that names a measurement."""
+def _has_decimal_commas(rows: list[Row], separator: str) -> bool:
+    """By the numbers that can be read only one way, or else by the separator."""
+    marks = {
+        found[1] or found[2]
+        for _, cells in rows
+        for name, cell in cells.items()
+        if name not in _LABELS and not name.endswith(_NOT_NUMBERS)
+        if (found := re.match(r"0([,.])\d|\d+([,.])(?!\d{3}(?!\d))\d", cell))
+    }
+    return marks == {","} if len(marks) == 1 else separator == ";"
+
+
+def _rows(text: str, path: Path) -> tuple[str, list[Row]]:
+    """The separator, and what is below the header: the first line that names a measurement."""
     lines = text.split("\n")
     names_one = re.compile(r"measured\.\w+.*[,;\t|]|[,;\t|].*measured\.\w+", re.I)
     start = next((i for i, line in enumerate(lines) if names_one.search(line[:20_000])), None)
@@ -83,13 +104,15 @@ def _rows(text: str, path: Path) -> Iterator[tuple[int, dict[str, str], bool]]:
     def failure(cause: str, fix: str) -> ScenarioError:
         return ScenarioError(Problem("", cause, fix, f"{path}:{start + reader.line_num}"))
 
+    rows = []
     try:
-        header = [name.strip().lower() for name in next(reader)]
+        first = [name.strip().lower() for name in next(reader)]
+        header = [name.replace(" ", "_") for name in first]
         if twice := [name for name in header if name and header.count(name) > 1]:
             raise failure(f"has the column {twice[0]} twice", "keep one of them")
         for row in reader:
             cells = [cell.strip() for cell in row]
-            if not any(cells) or cells[0].startswith("#") or [c.lower() for c in cells] == header:
+            if not any(cells) or cells[0].startswith("#") or [c.lower() for c in cells] == first:
                 continue
             names = header + [""] * len(cells)
             if any(cell and not name for name, cell in zip(names, cells)):
@@ -97,9 +120,10 @@ def _rows(text: str, path: Path) -> Iterator[tuple[int, dict[str, str], bool]]:
                     "has a value in a column with no name", "put quotes round cells with commas"
                 )
             given = {name: cell for name, cell in zip(names, cells) if cell}
-            yield start + reader.line_num, given, separator != ","
+            rows.append((start + reader.line_num, given))
     except csv.Error as error:
         raise failure(f"is not valid CSV: {error}", "check its quotes") from None
+    return separator, rows
 
 
 def _run(cells: dict[str, str], decimal_commas: bool, path: Path, line: int) -> Run:
@@ -119,15 +143,21 @@ def _run(cells: dict[str, str], decimal_commas: bool, path: Path, line: int) -> 
 def _value(name: str, cell: str, decimal_commas: bool) -> Any:
     if cell[0] in "[{":
         return yaml_text.parse(cell, name)[0]
-    if (
-        name.startswith(_COUNTS)
-        and _GROUPED.fullmatch(cell)
-        and not name.endswith(("skew", "split"))
-    ):
-        return re.sub(r"\D", "", cell)
-    if match := re.fullmatch(r"(\d+),(\d+)([^,]*)", cell):
-        if len(match[2]) == 3 and match[1] != "0" and not decimal_commas:
-            cause = f"the comma in {cell!r} could mark thousands or decimals"
-            raise ScenarioError(Problem(name, cause, "use a decimal point, and no separator"))
-        return cell if name.endswith("split") else cell.replace(",", ".")
-    return cell
+    parts = None if name.endswith(_NOT_NUMBERS) else _NUMBER.fullmatch(cell)
+    if not parts:
+        return cell
+    number, unit = parts.groups()
+    if grouped := _GROUPED.fullmatch(number):
+        whole, mark, decimals = grouped["whole"], grouped["mark"], grouped["decimals"] or ""
+        if mark in ",." and not decimals and whole.count(mark) == 1:  # as in 1,250 and 1.250
+            is_decimal_mark = (mark == ",") == decimal_commas
+            is_count = name.startswith(_COUNTS) and not re.search(r"profile\.|skew", name)
+            if is_decimal_mark and (not is_count or whole.endswith("000")):
+                return cell.replace(",", ".")
+            if not is_count:
+                cause = f"the {_MARKS[mark]} in {cell!r} could mark thousands or decimals"
+                usual = "comma" if decimal_commas else "point"
+                fix = f"write it with a decimal {usual}, and no mark between thousands"
+                raise ScenarioError(Problem(name, cause, fix))
+        number = whole.replace(mark, "") + decimals
+    return number.replace(",", ".") + unit
