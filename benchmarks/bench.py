@@ -14,26 +14,39 @@ class Case(NamedTuple):
     name: str
     arguments: str  # of clustersim
     target_s: float
+    target_mb: float | None = None
+
+
+class Growth(NamedTuple):
+    name: str
+    arguments: str  # with {} for the size
+    size: int
 
 
 CASES = (
     Case("help", "--help", 0.4),
     Case("classroom", "run classroom-1f1b", 1),
-    Case("gpt3-175b", "run gpt3-175b", 2),
-    Case("gpt-1t", "run gpt-1t", 6),
-    Case("llama3-405b", "run llama3-405b", 6),
+    Case("gpt3-175b", "run gpt3-175b", 1.5),
+    Case("gpt-1t", "run gpt-1t", 3),
+    Case("llama3-405b", "run llama3-405b", 4, 500),
+    Case(
+        "llama3-405b, 131,072 GPUs",
+        "run llama3-405b --set cluster.gpus=131072 --set batch.global=16384",
+        20,
+        3000,
+    ),
     Case(
         "llama3-405b, 1,024 GPUs unfolded",
         "run llama3-405b --set cluster.gpus=1024 --set batch.global=128 --no-fold",
-        40,
+        15,
     ),
     Case(
         "llama3-405b, a straggler",
         "run llama3-405b --set 'faults={kind: straggler, rank: 77, slowdown: 1.5}'",
-        10,
+        6,
     ),
     Case("llama3-405b, 200 trials of 54 days", "goodput llama3-405b", 10),
-    Case("deepseek-v3", "run deepseek-v3", 8),
+    Case("deepseek-v3", "run deepseek-v3", 5),
     Case("deepseek-v3, skew 1.5", "run deepseek-v3 --set model.routing.skew=1.5", 180),
     Case(
         "all-to-all, 1,024 GPUs",
@@ -53,6 +66,16 @@ CASES = (
     ),
 )
 
+# Each runs at its size and at ten times that, with the same number of ranks left by folding.
+GROWTHS = (
+    Growth("GPUs", "run gpt3-175b --set cluster.gpus={0} --set batch.global={0}", 6400),
+    Growth("microbatches", "run gpt3-175b --set batch.global={}", 512),
+    Growth("layers", "run gpt3-175b --set model.layers={}", 960),
+    Growth("layers under FSDP", "run olmo-7b --set model.layers={}", 320),
+    Growth("steps", "run gpt3-175b --set steps={}", 10),
+)
+MAX_GROWTH = 12
+
 
 def bare_simpy_s() -> float:
     """A million timeouts, as a measure of the machine."""
@@ -63,14 +86,14 @@ def bare_simpy_s() -> float:
     return time.perf_counter() - start
 
 
-def measure(case: Case) -> tuple[float, float]:
+def measure(arguments: str) -> tuple[float, float]:
     """Seconds, and peak megabytes of the largest process."""
-    command = [sys.executable, "-m", "simulator", *shlex.split(case.arguments)]
+    command = [sys.executable, "-m", "simulator", *shlex.split(arguments)]
     start = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        sys.exit(f"failed: clustersim {case.arguments}")
+        sys.exit(f"failed: clustersim {arguments}")
     unit = 1 if sys.platform == "darwin" else 1024
     return time.perf_counter() - start, usage.ru_maxrss * unit / 1e6
 
@@ -78,12 +101,20 @@ def measure(case: Case) -> tuple[float, float]:
 def main(words: list[str]) -> None:
     bare_s = bare_simpy_s()
     print(f"A million bare SimPy timeouts: {bare_s:.2f} s\n")
-    print("| case | time, s | target, s | memory, MB | ratio to SimPy |\n|---|--:|--:|--:|--:|")
+    print("| case | time, s | memory, MB | ratio to SimPy | target |\n|---|--:|--:|--:|--:|")
     for case in CASES:
         if all(word in case.name for word in words):
-            time_s, megabytes = measure(case)
-            figures = f"{time_s:.1f} | {case.target_s:g} | {megabytes:,.0f} | {time_s / bare_s:.1f}"
-            print(f"| {case.name} | {figures} |", flush=True)
+            time_s, megabytes = measure(case.arguments)
+            figures = f"{time_s:.1f} | {megabytes:,.0f} | {time_s / bare_s:.1f}"
+            target = f"{case.target_s:g} s" + (f", {case.target_mb:,} MB" if case.target_mb else "")
+            print(f"| {case.name} | {figures} | {target} |", flush=True)
+
+    print("\n| ten times the | from | time | memory | target |\n|---|--:|--:|--:|--:|")
+    for name, arguments, size in GROWTHS:
+        if all(word in f"ten times the {name}" for word in words):
+            small, large = (measure(arguments.format(each)) for each in (size, 10 * size))
+            factors = " | ".join(f"{after / before:.1f}×" for before, after in zip(small, large))
+            print(f"| {name} | {size:,} | {factors} | {MAX_GROWTH}× |", flush=True)
 
 
 if __name__ == "__main__":
