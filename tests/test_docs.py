@@ -1,5 +1,6 @@
 """The examples of the README and docs/ run. docs/architecture.md says how to mark one."""
 
+import io
 import re
 import shlex
 from collections import namedtuple
@@ -62,12 +63,17 @@ def run_commands(text, capsys):
             Path(target.strip()).write_text(out, encoding="utf-8")
 
 
+def touch(figure, target, **options):
+    if not isinstance(target, io.IOBase):
+        Path(target).touch()
+
+
 @each_page
 def test_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
     # Plots are built but not rasterised, which would take most of the time.
-    monkeypatch.setattr(Figure, "savefig", lambda _, path, **__: Path(path).touch())
+    monkeypatch.setattr(Figure, "savefig", touch)
     namespace = {}
     for block in blocks_of(page):
         if block.mark == "skip":

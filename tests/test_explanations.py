@@ -1,5 +1,6 @@
 """The critical path, overlap by axis, and what-ifs."""
 
+import re
 from itertools import pairwise
 
 import pytest
@@ -91,12 +92,31 @@ def test_a_fault_is_blamed_before_the_layout():
 @pytest.mark.parametrize(
     ("schedule", "advice"),
     [
-        ("naive", "any other schedule"),
+        ("naive", "a schedule that overlaps microbatches"),
         ("gpipe", "more microbatches, interleaving or a zero-bubble schedule"),
         ("zb-h1", "more microbatches"),
     ],
 )
 def test_advice_on_the_bubble_suits_the_schedule(schedule, advice):
     lines = summary("classroom-gpipe", {"parallel.schedule": schedule})["explanation"]
-    assert lines[0] == "The critical path is all computing."
-    assert lines[1].endswith(f"; {advice} would lower that.")
+    assert lines[0].endswith("the critical path is all computing.")
+    assert lines[1].endswith(f"all from filling and draining; {advice} would shrink it.")
+
+
+def test_traffic_that_just_outlasts_compute_is_not_called_most_of_the_step():
+    # Reductions of 4.5 ms follow the first backward of 4 ms, so the path runs through all six.
+    figures = summary(DDP, {"cluster.nic_bandwidth": 75e6 / (4.5 * MS)})
+    step, work = 6 + 4 + 6 * 4.5, 6 * 5
+    assert figures["critical_path_s"]["dp"] > figures["step_time_s"] / 2
+    quoted = re.findall(r"\d+%", " ".join(figures["explanation"]))
+    assert quoted == [f"{work / step:.0%}", f"{1 - work / step:.0%}"]
+
+
+def test_the_bubble_is_split_between_filling_and_uneven_stages():
+    m, heavy, light = 8, 3 * 3, 3  # ms a microbatch, on stages of three layers and of one
+    scenario = ideal(profiled(4), 2, m, pp=2, schedule="gpipe", layer_split=[1, 3])
+    step = m * heavy + light
+    line = summary(scenario)["explanation"][1]
+    assert f"{m * (heavy - light) / 2 / step:.0%} from uneven stages (rank 1 " in line
+    assert f"{light / step:.0%} from filling and draining" in line
+    assert line.endswith("layer_split: balanced.")

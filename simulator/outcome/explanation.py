@@ -1,39 +1,85 @@
-"""Why the step takes as long as it does, in a few sentences."""
+"""Why the step takes as long as it does, in a few sentences.
+
+Costs are the mean rank's, as in the breakdown, and the critical path says where they come from. The
+path alone would mislead: it runs wholly through a transfer that only just outlasts the compute
+beside it.
+"""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from schedules.job import Job
 from schedules.ops import AXES
 from simulator.outcome.outcome import Outcome
+from simulator.scenario.pipeline import Pipeline
+from simulator.scenario.setup import Setup
 
-_NOTABLE = 0.03  # of the step
-_SENTENCES = 4
+_NOTABLE, _VISIBLE = 0.03, 0.005  # of the step
+_LOSSES = 3
 _WORK = ("compute", "recompute", "optimizer")
 _TRAFFIC = {"tp": "Tensor", "cp": "Context", "ep": "Expert", "pp": "Pipeline", "dp": "Data"}
-_FILLING = {
-    "naive": "any other schedule",
-    "gpipe": "more microbatches, interleaving or a zero-bubble schedule",
-    "1f1b": "more microbatches, interleaving or a zero-bubble schedule",
-    "interleaved": "more microbatches, more chunks or a zero-bubble schedule",
-}
 
-Loss = tuple[float, str]  # a share of the step, and a sentence on it
+Loss = tuple[float, str, str]  # a share of the step, a sentence on it, and what would help
+
+
+class _Shares(NamedTuple):
+    """Of the step."""
+
+    mean: dict[str, float]
+    path: dict[str, float]
+    busiest: int
+    most_work: float  # which is the busiest rank's
+
+    @property
+    def fill(self) -> float:
+        """The path's compute beyond the busiest rank's, done while that rank waits for others."""
+        return _work(self.path) - self.most_work
+
+    @property
+    def uneven(self) -> float:
+        return self.most_work - _work(self.mean)
 
 
 def explain(outcome: Outcome) -> list[str]:
-    """The critical path's make-up, then the largest losses, each with what would help."""
-    step_s = outcome.step_time_s
-    if outcome.abort or not step_s:
+    """How much of the step is work, then the largest losses, each with what would help."""
+    if outcome.abort or not outcome.step_time_s:
         return []
-    path = {cause: time_s / step_s for cause, time_s in outcome.critical_path_s.items()}
-    traffic = round(100 * sum(path[axis] for axis in AXES))
-    make_up = f"{100 - traffic}% computing and {traffic}% communication"
-    opening = f"The critical path is {make_up if traffic else 'all computing'}."
+    shares = _shares(outcome)
+    own = [
+        *_traffic_losses(shares, outcome.setup.job if outcome.setup else None),
+        *_work_losses(shares),
+        *_idle_losses(shares, outcome.setup if outcome.workload.pipelined else None),
+    ]
     outside = [loss for loss in _outside_losses(outcome) if loss[0] >= _NOTABLE]
-    # Beside a fault or a neighbour, advice on the layout would blame the wrong thing.
-    own = [*_traffic_losses(outcome, path, advises=not outside), *_work_losses(outcome, path)]
     losses = outside + sorted((loss for loss in own if loss[0] >= _NOTABLE), reverse=True)
-    return [opening, *(text for _, text in losses)][:_SENTENCES]
+    return [_opening(shares)] + [
+        # Beside a fault or a neighbour, advice on the layout would blame the wrong thing.
+        f"{text}; {remedy}." if remedy and not outside else f"{text}."
+        for _, text, remedy in losses[:_LOSSES]
+    ]
+
+
+def _shares(outcome: Outcome) -> _Shares:
+    def of_step(times_s: dict[str, float]) -> dict[str, float]:
+        return {name: time_s / outcome.step_time_s for name, time_s in times_s.items()}
+
+    busiest = max(outcome.classes, key=lambda rank: _work(outcome.breakdown_s(rank)))
+    most_work = _work(of_step(outcome.breakdown_s(busiest)))
+    mean, path = of_step(outcome.mean_breakdown_s), of_step(outcome.critical_path_s)
+    return _Shares(mean, path, busiest.actor.rank, most_work)
+
+
+def _work(parts: dict[str, float]) -> float:
+    return sum(parts[kind] for kind in _WORK)
+
+
+def _opening(shares: _Shares) -> str:
+    text = f"The mean rank is busy for {_work(shares.mean):.0%} of the step"
+    if shares.fill <= -_NOTABLE:
+        return f"{text}. Some of its traffic outlasts the compute beside it, and sets the pace."
+    traffic = round(100 * sum(shares.path[axis] for axis in AXES))
+    make_up = f"{100 - traffic}% computing and {traffic}% traffic" if traffic else "all computing"
+    return f"{text}, and the critical path is {make_up}."
 
 
 def _outside_losses(outcome: Outcome) -> Iterator[Loss]:
@@ -43,60 +89,74 @@ def _outside_losses(outcome: Outcome) -> Iterator[Loss]:
     ):
         if without_s:
             added = outcome.step_time_s / without_s - 1
-            yield added, f"{cause} {added:.0%} to the step."
+            yield added, f"{cause} {added:.0%} to the step", ""
 
 
-def _traffic_losses(outcome: Outcome, path: dict[str, float], advises: bool) -> Iterator[Loss]:
-    job = outcome.setup.job if outcome.setup else None
+def _traffic_losses(shares: _Shares, job: Job | None) -> Iterator[Loss]:
     for axis in AXES:
-        name = f"{_TRAFFIC[axis]}-parallel traffic" if job else f"Traffic on {axis}"
-        remedy = f"; {_remedy(axis, job)}" if job and advises else ""
+        name = f"{_TRAFFIC[axis].lower()}-parallel traffic" if job else f"traffic on {axis}"
+        remedy = _traffic_remedy(axis, job) if job else ""
         if axis == "dp" and job and job.offload:
             alone = job.mesh.replicas(False) == 1
-            name, remedy = "Offload traffic" if alone else "Data-parallel and offload traffic", ""
-        # The two differ where compute runs beside the path, or where ranks differ.
-        exposed = outcome.mean_breakdown_s[axis] / outcome.step_time_s
-        text = f"{name} is {path[axis]:.0%} of the path"
-        if abs(path[axis] - exposed) >= 0.02:
-            waits = f"{exposed:.0%}" if exposed >= 0.01 else "under 1%"
-            text += f", and the mean rank waits {waits} of the step for it"
-        yield path[axis], f"{text}{remedy}."
+            name, remedy = "offload traffic" if alone else "data-parallel and offload traffic", ""
+        exposed = shares.mean[axis]
+        yield exposed, f"Waiting for {name} takes {exposed:.0%} of the step", remedy
 
 
-def _work_losses(outcome: Outcome, path: dict[str, float]) -> Iterator[Loss]:
-    redone, optimizer = path["recompute"], path["optimizer"]
-    yield redone, f"Recomputation is {redone:.0%} of the path, and saves memory."
-    yield optimizer, f"The optimizer is {optimizer:.0%} of the path; a larger batch dilutes it."
-
-    def work(breakdown_s: dict[str, float]) -> float:
-        return sum(breakdown_s[kind] for kind in _WORK) / outcome.step_time_s
-
-    busiest = max(outcome.classes, key=lambda rank: work(outcome.breakdown_s(rank)))
-    most, mean = work(outcome.breakdown_s(busiest)), work(outcome.mean_breakdown_s)
-    text = f"rank {busiest.actor.rank} computes for {most:.0%} of the step"
-    yield most - mean, f"The load is uneven: {text}, and the mean rank for {mean:.0%}."
-    if outcome.setup and outcome.workload.pipelined:
-        # The path's compute beyond the busiest rank's is done while that rank waits for others.
-        fill = sum(path[kind] for kind in _WORK) - most
-        bubble = outcome.mean_breakdown_s["bubble"] / outcome.step_time_s
-        text = f"Filling and draining the pipeline takes {fill:.0%} of the step"
-        if bubble - fill >= 0.01:
-            text += f", within a bubble of {bubble:.0%}"
-        remedy = _FILLING.get(outcome.setup.pipeline.name, "more microbatches")
-        yield fill, f"{text}; {remedy} would lower that."
+def _work_losses(shares: _Shares) -> Iterator[Loss]:
+    redone, optimizer = shares.mean["recompute"], shares.mean["optimizer"]
+    yield redone, f"Recomputation takes {redone:.0%} of the step, and saves memory", ""
+    yield optimizer, f"The optimizer takes {optimizer:.0%} of the step", "a larger batch dilutes it"
 
 
-def _remedy(axis: str, job: Job) -> str:
+def _idle_losses(shares: _Shares, pipelined: Setup | None) -> Iterator[Loss]:
+    bubble, fill, uneven = shares.mean["bubble"], shares.fill, shares.uneven
+    if pipelined:
+        text = f"The pipeline bubble takes {bubble:.0%} of the step"
+        remedy = _filling_remedy(pipelined.pipeline)
+        # What is left is traffic on the path beyond the mean rank's own.
+        causes = {
+            "filling and draining": fill,
+            f"uneven stages (rank {shares.busiest} has the most work)": uneven,
+            "other stages' traffic": bubble - fill - uneven,
+        }
+        if shares.mean["waiting"] < _VISIBLE and min(causes.values()) > -_VISIBLE:
+            named = sorted((c for c in causes if causes[c] >= _VISIBLE), key=lambda c: -causes[c])
+            parts = [f"{causes[cause]:.0%} from {cause}" for cause in named]
+            text += f", all from {named[0]}" if len(named) == 1 else f": {', '.join(parts)}"
+            if uneven > fill:
+                split = pipelined.section.parallel.layer_split
+                remedy = "" if split == "balanced" else "try parallel.layer_split: balanced"
+            yield bubble, text, remedy
+            return
+        yield bubble, text, remedy if fill >= uneven else ""
+    most = f"rank {shares.busiest} is busy for {shares.most_work:.0%} of the step"
+    yield uneven, f"The load is uneven: {most}, and others wait for it", ""
+
+
+def _filling_remedy(pipeline: Pipeline) -> str:
+    """From the order of the passes, so that a user's own schedule gets advice too."""
+    first = [action for step in pipeline.orders[0] for action in step.actions]
+    batches = [action.microbatch for action in first]
+    if batches == sorted(batches) and batches[0] != batches[-1]:
+        return "a schedule that overlaps microbatches would shrink it"
+    if any(a.kind == "W" for order in pipeline.orders for step in order for a in step.actions):
+        return "more microbatches would shrink it"
+    chunks = "more chunks" if pipeline.chunks > 1 else "interleaving"
+    return f"more microbatches, {chunks} or a zero-bubble schedule would shrink it"
+
+
+def _traffic_remedy(axis: str, job: Job) -> str:
     can_overlap = {
         "tp": job.sequence_parallel,
         "cp": job.cp_style == "ring",
         "dp": job.mesh.replicas(False) > 1 and (job.zero > 0 or not job.framework.reduces_in_full),
     }
     if axis == "ep" and axis not in job.overlap:
-        return "dualpipe, or interleaved with training.overlap.ep, gives up SMs to hide it"
+        return "training.overlap.ep can hide it under the interleaved and dualpipe schedules"
     if axis not in job.overlap and can_overlap.get(axis, True):
         return f"turning on training.overlap.{axis} would hide more of it"
     return {
         "dp": "more tokens in each microbatch would hide more of it",
         "pp": "fewer stages or chunks would mean fewer hops",
-    }.get(axis, f"a smaller {axis} would send less")
+    }.get(axis, f"a smaller {axis} would send less, if memory allows")
