@@ -12,8 +12,8 @@ from typing import NamedTuple
 from simulator.outcome.summary import summary_of
 from simulator.scenario.setup import prepare
 from simulator.simulation import simulate
+from simulator.studies.plan.bounds.programs import program_bounds
 from simulator.studies.plan.hunches import Hunches
-from simulator.studies.plan.programs import program_bounds
 from simulator.studies.plan.space import degrees_of
 from simulator.studies.plan.tree import Branch, Depth, Tree
 from simulator.studies.variants import Row, standalone, varied

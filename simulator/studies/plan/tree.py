@@ -1,4 +1,8 @@
-"""The layouts as a tree, each branch with bounds that hold for every layout under it."""
+"""The layouts as a tree, each branch with bounds that hold for every layout under it.
+
+A root settles the degrees and the microbatch. Below it come recomputation, then the pipeline, then
+sharding, so that what is dear to work out is shared by the most layouts.
+"""
 
 from __future__ import annotations
 
@@ -11,25 +15,22 @@ from functools import cache, lru_cache, partial
 import numpy as np
 
 from schedules.job import Job
-from schedules.layers.parts import Layer, Part, Tensor
 from schedules.mesh import Mesh
 from schedules.pipelines.actions import Orders
-from schedules.policies.optimizer import resident
-from schedules.policies.walk import Walk
 from simulator.engine.inputs import NS
 from simulator.errors import ScenarioError
 from simulator.scenario.pipeline import resolve_pipeline, split_of
-from simulator.studies.plan import charts, outlines, space, wires
-from simulator.studies.plan.passes import HELD, Passes, Stages, least_ns
+from simulator.studies.plan import space
+from simulator.studies.plan.bounds import charts, outlines, wires
+from simulator.studies.plan.bounds.passes import HELD, Passes, Stages, least_ns
+from simulator.studies.plan.bounds.weights import WeightBytes, weight_bytes
 from simulator.studies.variants import Row
 from topologies.groups import Shape
-from topologies.network import Floats
 
-_MANY = 2**30  # weights, so that rounding their bytes matters little
 _SURELY = 1 - 1e-6  # leaves room for the rounding of sums
 _CHARTS_KEPT = 200
 
-_Key = tuple[int, int, int]  # of orders: ranks, microbatches, and the place among the schedules
+_OrdersKey = tuple[int, int, int]  # ranks, microbatches, and the place among the schedules
 
 
 class Depth(IntEnum):
@@ -52,6 +53,17 @@ class Branch:
     children: Callable[[], Iterator[Branch]] | None = None  # None for a whole layout
 
 
+def _branch(
+    settings: Row,
+    time_ns: float,
+    memory_bytes: float,
+    depth: Depth,
+    children: Callable[[], Iterator[Branch]] | None = None,
+) -> Branch:
+    time_s, memory_bytes = _SURELY * float(time_ns) / NS, _SURELY * float(memory_bytes)
+    return Branch(settings, time_s, memory_bytes, depth, children)
+
+
 class Tree:
     def __init__(self, layouts: space.Space) -> None:
         self.space = layouts
@@ -59,105 +71,98 @@ class Tree:
         self._router = plain.hardware.router(hosts=bool(plain.job.offload))
         self._gpus = np.array(plain.gpus)
         self._shapes = cache(self._find_shapes)
-        self._passes: dict[object, Passes] = {}
-        self._known_splits: dict[object, dict[tuple[int, ...], object]] = {}
         self._outline = cache(self._draw_outline)
         self._chart = lru_cache(_CHARTS_KEPT)(
             lambda key, stages: charts.chart_of(self._orders(*key), stages)
         )
-        self._weight_bytes = cache(_weight_bytes)
+        self._known_passes: dict[object, Passes] = {}
+        self._known_splits: dict[object, dict[tuple[int, ...], object]] = {}
+        self._known_shardings: dict[Mesh, list[tuple[Row, WeightBytes]]] = {}
 
     def roots(self) -> Iterator[Branch]:
         """Unpriced, so that making them is quick."""
         for settings in space.meshes(self.space):
             if job := self.space.job(settings | {"parallel.zero": 0}):
-                yield Branch(
-                    settings, 0.0, 0.0, Depth.UNPRICED, partial(self._priced, settings, job)
-                )
+                yield _branch(settings, 0, 0, Depth.UNPRICED, partial(self._priced, settings, job))
 
     def _priced(self, settings: Row, job: Job) -> Iterator[Branch]:
         """As the job is, without recomputation unless that is set: more of it only adds work."""
         children = partial(self._recomputations, settings, job)
-        yield Branch(settings, *self._mean_rank(job, holds=False), Depth.MESH, children)
+        yield _branch(settings, *self._mean_rank(job, holds=False), Depth.MESH, children)
 
     def _recomputations(self, above: Row, base: Job) -> Iterator[Branch]:
         for choice in space.recomputations(self.space, base.mesh.pp):
-            job = self.space.job(above | choice | {"parallel.zero": 0})
+            settings = above | choice
+            job = self.space.job(settings | {"parallel.zero": 0})
             assert job
+            # A count of layers to recompute is for each stage, and the stages are not known yet.
             holds = job.mesh.pp == 1 or (job.recompute_layers, job.recompute_every) == (None, 1)
-            children = partial(self._pipelines, above | choice, job)
-            yield Branch(
-                above | choice, *self._mean_rank(job, holds), Depth.RECOMPUTATION, children
-            )
+            children = partial(self._pipelines, settings, job)
+            yield _branch(settings, *self._mean_rank(job, holds), Depth.RECOMPUTATION, children)
 
     def _mean_rank(self, job: Job, holds: bool) -> tuple[float, float]:
         """Its share of the work and the weights; and, if it `holds` them, of one microbatch."""
-        whole, pp = self._passes_of(job).stages((job.model.layers,)), job.mesh.pp
+        whole, pp = self._passes(job).stages((job.model.layers,)), job.mesh.pp
         may_pair = pp > 1 or "parallel.schedule" in self.space.fixed or "ep" in job.overlap
         scale = whole.paired_scale[0] if may_pair else 1.0
         costs = whole.of("F") + np.minimum(whole.of("B"), whole.of("IW"))
         time_ns = least_ns(costs, scale, may_pair and self._hides(job))[0] * job.microbatches
-        sizes = [self._state(job, each) @ whole.elements[0] for each in self._shardings(job)]
-        held = whole.of("F")[0, HELD] * (holds and "activations" not in job.offload)
-        return _SURELY * time_ns / pp / NS, _SURELY * (min(sizes, default=np.inf) + held) / pp
+        states = [each.state @ whole.elements[0] for _, each in self._shardings(job)]
+        return time_ns / pp, (min(states, default=np.inf) + whole.of("F")[0, HELD] * holds) / pp
 
     def _pipelines(self, above: Row, job: Job) -> Iterator[Branch]:
-        passes, pp = self._passes_of(job), job.mesh.pp
-        steady, hides = "steps" in job.overlap and pp > 1, self._hides(job)
-        least = np.min([self._state(job, each) for each in self._shardings(job)], axis=0)
+        passes, pp = self._passes(job), job.mesh.pp
+        weights = [each for _, each in self._shardings(job)]
         for number, choice in enumerate(space.schedules(self.space, pp)):
             key = pp, job.microbatches, number
             if (outline := self._outline(*key)) is None:
                 continue
             for split, name in self._splits(job, outline.forwards.shape[1]).items():
                 stages = passes.stages(split)
-                time_s = _SURELY * outlines.outline_ns(outline, stages, hides, steady) / NS
-                elements = (outline.forwards > 0) @ stages.elements
-                memory_bytes = _fullest(
-                    job, elements @ least, outlines.warmup_bytes(outline, stages)
-                )
+                time_ns = outlines.outline_ns(outline, stages, self._hides(job), _is_steady(job))
+                memory_bytes = outlines.outline_bytes(outline, stages, weights)
                 settings = above | choice | {"parallel.layer_split": name}
-                children = partial(self._leaves, settings, job, key, stages, time_s)
-                yield Branch(settings, time_s, memory_bytes, Depth.PIPELINE, children)
+                children = partial(self._leaves, settings, job, key, stages, time_ns)
+                yield _branch(settings, time_ns, memory_bytes, Depth.PIPELINE, children)
 
     def _leaves(
-        self, above: Row, job: Job, key: _Key, stages: Stages, time_s: float
+        self, above: Row, job: Job, key: _OrdersKey, stages: Stages, time_ns: float
     ) -> Iterator[Branch]:
-        outline = self._outline(*key)
+        outline, chart = self._outline(*key), self._chart(key, len(stages.costs))
         assert outline
-        chart, elements = (
-            self._chart(key, len(stages.costs)),
-            (outline.forwards > 0) @ stages.elements,
-        )
-        if "steps" not in job.overlap or job.mesh.pp == 1:
-            time_s = max(time_s, _SURELY * charts.chart_ns(chart, stages, self._hides(job)) / NS)
-        held = charts.activation_bytes(chart, stages)
-        for choice in self._shardings(job):
-            memory_bytes = _fullest(job, elements @ self._state(job, choice), held)
-            yield Branch(above | choice, time_s, memory_bytes, Depth.LAYOUT)
+        if not _is_steady(job):
+            time_ns = max(time_ns, charts.chart_ns(chart, stages, self._hides(job)))
+        for choice, weights in self._shardings(job):
+            memory_bytes = max(
+                outlines.outline_bytes(outline, stages, [weights]),
+                charts.chart_bytes(chart, stages, weights),
+            )
+            yield _branch(above | choice, time_ns, memory_bytes, Depth.LAYOUT)
 
     def _hides(self, job: Job) -> bool:
+        """Whether a pair of passes may hide its experts' all-to-alls."""
         return job.mesh.ep > 1 and self.space.scenario.training.overlap.ep is not False
 
-    def _shardings(self, job: Job) -> Iterator[Row]:
-        return space.shardings(self.space, job)
+    def _shardings(self, job: Job) -> list[tuple[Row, WeightBytes]]:
+        if (mesh := job.mesh) not in self._known_shardings:
+            degrees = dict(zip(space.MESH_KEYS, (mesh.tp, mesh.cp, mesh.pp, mesh.ep)))
+            self._known_shardings[mesh] = [
+                (choice, weight_bytes(sharded))
+                for choice in space.shardings(self.space, job)
+                if (sharded := self.space.job(degrees | {"batch.micro": job.micro} | choice))
+            ]
+        return self._known_shardings[mesh]
 
-    def _state(self, job: Job, sharding: Row) -> Floats:
-        """Bytes of model state for a dense weight, and for an expert's."""
-        mesh = job.mesh
-        settings = zip(space.MESH_KEYS, (mesh.tp, mesh.cp, mesh.pp, mesh.ep))
-        return self._weight_bytes(self.space, (*settings, *sharding.items()))
-
-    def _passes_of(self, job: Job) -> Passes:
+    def _passes(self, job: Job) -> Passes:
         """Shared by jobs whose layers are the same, on groups that lie alike."""
         mesh, shapes = job.mesh, self._shapes(job.mesh)
         lie = tuple(tuple(map(wires.signature, each)) for each in shapes.values())
         redone = job.recompute, job.recompute_modules, job.recompute_layers
         key = mesh.tp, mesh.cp, mesh.ep, job.micro, redone, lie
-        if key not in self._passes:
+        if key not in self._known_passes:
             transfer_ns = wires.least_ns(shapes.__getitem__)
-            self._passes[key] = Passes(job, self.space.gpu_types, transfer_ns)
-        return self._passes[key]
+            self._known_passes[key] = Passes(job, self.space.gpu_types, transfer_ns)
+        return self._known_passes[key]
 
     def _find_shapes(self, mesh: Mesh) -> dict[str, list[Shape]]:
         """Of the groups within a layer, along the first pipeline."""
@@ -201,15 +206,6 @@ class Tree:
         return self._known_splits[key]
 
 
-def _fullest(job: Job, state_bytes: Floats, held_bytes: Floats) -> float:
-    return _SURELY * float((state_bytes + held_bytes * ("activations" not in job.offload)).max())
-
-
-def _weight_bytes(layouts: space.Space, settings: tuple[tuple[str, object], ...]) -> Floats:
-    job = layouts.job(dict(settings) | {"batch.micro": 1})
-    assert job
-    sizes = []
-    for expert in (False, True):
-        layer = Layer("layer", (Part(tensors=(Tensor(_MANY, expert),)),), 0, 0)
-        sizes.append(sum(resident(Walk(job, 0, {0: [(0, layer)]}, (), {}, [0]))) / _MANY)
-    return np.array(sizes)
+def _is_steady(job: Job) -> bool:
+    """Steps overlap, so a step's time is their period: it has no fill or drain."""
+    return "steps" in job.overlap and job.mesh.pp > 1

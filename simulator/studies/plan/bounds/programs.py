@@ -16,7 +16,7 @@ from simulator.engine.inputs import NS
 from simulator.engine.scripts import Script, Scripts
 from simulator.kernel_times import Pricing
 from simulator.scenario.setup import Setup
-from simulator.studies.plan import wires
+from simulator.studies.plan.bounds import wires
 
 Mail = dict[tuple[str, int], deque[int]]  # by role and receiving rank: when each send is posted
 

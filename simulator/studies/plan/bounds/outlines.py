@@ -1,13 +1,15 @@
 """A quick bound on a pipeline: each rank's own work, the fill before it and the drain after it."""
 
 from collections import Counter
+from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
 
 from schedules.pipelines.actions import Action, Orders
-from simulator.studies.plan.passes import HELD, Stages, least_ns
+from simulator.studies.plan.bounds.passes import HELD, Stages, least_ns
+from simulator.studies.plan.bounds.weights import WeightBytes
 from topologies.network import Floats, Ints
 
 
@@ -60,6 +62,9 @@ def outline_ns(outline: Outline, stages: Stages, hides: bool, steady: bool) -> f
     return float(times_ns.max())
 
 
-def warmup_bytes(outline: Outline, stages: Stages) -> Floats:
-    """The activations that each rank holds before its first backward."""
-    return outline.warmup @ stages.of("F")[:, HELD]
+def outline_bytes(outline: Outline, stages: Stages, shardings: Sequence[WeightBytes]) -> float:
+    """What the fullest rank holds before its first backward, under the leanest sharding."""
+    activations = outline.warmup @ stages.of("F")[:, HELD]
+    owned, used = ((each > 0) @ stages.elements for each in (outline.forwards, outline.warmup))
+    state, gathered, _ = np.transpose(shardings, (1, 2, 0))
+    return float((activations[:, None] + owned @ state + used @ gathered).max(axis=0).min())

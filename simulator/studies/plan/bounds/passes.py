@@ -94,6 +94,7 @@ class Passes:
             ends.append(max([free.get(op.stream, 0), *(ends[i] for i in after)]) + time_ns)
             free[op.stream] = ends[-1]
             held += op.takes.activations - op.frees.activations
+        held *= "activations" not in self._job.offload
         ops = [issue.op for issue in issues]
         launching = _ROUNDING * NS * min(pricing.launching_s(ops) for pricing in self._pricings)
         return np.array(

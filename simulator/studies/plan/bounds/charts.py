@@ -1,13 +1,15 @@
 """A closer bound on a pipeline: its longest chain of passes, and the activations that it holds."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from schedules.pipelines.actions import Orders
-from simulator.studies.plan.passes import HELD, KINDS, Stages, least_ns
-from topologies.network import Floats, Ints
+from schedules.pipelines.actions import Orders, Step
+from simulator.studies.plan.bounds.passes import HELD, KINDS, Stages, least_ns
+from simulator.studies.plan.bounds.weights import WeightBytes
+from topologies.network import Ints
 
 
 class Chart(NamedTuple):
@@ -16,6 +18,7 @@ class Chart(NamedTuple):
     works: Ints  # the distinct steps: an action, and a second or −1; each as 4 × stage + kind
     steps: list[tuple[int, int, int, int]]  # its work, and three earlier steps that it waits for
     works_of: list[Ints]  # each rank's, in order
+    backward_spans: list[dict[int, slice]]  # by rank and stage
 
 
 def chart_of(orders: Orders, stages: int) -> Chart:
@@ -49,7 +52,21 @@ def chart_of(orders: Orders, stages: int) -> Chart:
                 if kind != "W":
                     made[kind == "F", stage, microbatch] = len(steps)
                     ready += waiting.pop((kind == "F", stage, microbatch), ())
-    return Chart(np.array(list(works)), steps, list(map(np.array, used)))
+    spans = list(map(_backward_spans, orders))
+    return Chart(np.array(list(works)), steps, list(map(np.array, used)), spans)
+
+
+def _backward_spans(order: Sequence[Step]) -> dict[int, slice]:
+    """The steps after which a stage has some weight gradients, and a backward still to run."""
+    first: dict[int, int] = {}
+    last: dict[int, int] = {}
+    for position, step in enumerate(order):
+        for kind, stage, _ in step.actions:
+            if kind in "BW":
+                first.setdefault(stage, position)
+            if kind in "BI":
+                last[stage] = position
+    return {stage: slice(first[stage], last[stage]) for stage in first}
 
 
 def chart_ns(chart: Chart, stages: Stages, hides: bool) -> float:
@@ -66,7 +83,14 @@ def chart_ns(chart: Chart, stages: Stages, hides: bool) -> float:
     return max(ends)
 
 
-def activation_bytes(chart: Chart, stages: Stages) -> Floats:
-    """The most that each rank holds between two of its passes."""
-    held = np.append(stages.costs[:, :, HELD], 0)[chart.works].sum(axis=1)
-    return np.array([held[works].cumsum().max() for works in chart.works_of])
+def chart_bytes(chart: Chart, stages: Stages, weights: WeightBytes) -> float:
+    """The most that any rank holds between two of its passes."""
+    state, unsharded = stages.elements @ weights.state, stages.elements @ weights.between_backwards
+    changes = np.append(stages.costs[:, :, HELD], 0)[chart.works].sum(axis=1)
+    peaks = []
+    for works, spans in zip(chart.works_of, chart.backward_spans):
+        held = changes[works].cumsum()
+        for stage, span in spans.items():
+            held[span] += unsharded[stage]
+        peaks.append(held.max() + state[list(spans)].sum())
+    return float(max(peaks))
