@@ -68,7 +68,7 @@ CASES = (
 
 # Each runs at its size and at ten times that, with the same number of ranks left by folding.
 GROWTHS = (
-    Growth("GPUs", "run gpt3-175b --set cluster.gpus={0} --set batch.global={0}", 6400),
+    Growth("GPUs", "run gpt3-175b --set cluster.gpus={0} --set batch.global={0}", 8192),
     Growth("microbatches", "run gpt3-175b --set batch.global={}", 512),
     Growth("layers", "run gpt3-175b --set model.layers={}", 960),
     Growth("layers under FSDP", "run olmo-7b --set model.layers={}", 320),

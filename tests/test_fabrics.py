@@ -202,3 +202,26 @@ def test_an_all_to_all_too_large_to_route_is_refused(monkeypatch):
     monkeypatch.setattr(exchanges, "MAX_ENDS", 32)
     with pytest.raises(simulator.ScenarioError, match="among 64 GPUs is too large"):
         simulator.replay([[collective("all_to_all", GB)]] * 64, {"preset": "tpu-v4", "gpus": 64})
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_flows_divide_over_networkxs_shortest_paths_by_their_capacities(seed):
+    fabric = {"nodes_per_leaf": 3, "nodes_per_pod": 9, "oversubscription": 2}
+    router = hardware_of(ideal(22, **fabric)).router()
+    network, rng = router.network, np.random.default_rng(seed)
+    number = network.number
+    links = {(a, b): network.out[number[a]][number[b]] for a, b in network.graph.edges}
+    capacity = network.capacity.copy()
+    upper = [link for ends, link in links.items() if "spine" in "".join(ends)]
+    capacity[rng.choice(upper, seed, replace=False)] *= rng.choice([0, 0.3], seed)
+    alive = nx.DiGraph([ends for ends, link in links.items() if capacity[link]])
+
+    source, target = np.nonzero(1 - np.eye(22))
+    flow, link, share = router.route(source, target).times(router.links(capacity))
+    for which, (a, b) in enumerate(zip(source, target)):
+        expected = np.zeros(len(capacity))
+        for path in nx.all_shortest_paths(alive, f"gpu{a}", f"gpu{b}"):
+            crossed = [links[ends] for ends in nx.utils.pairwise(path)]
+            expected[crossed] += capacity[crossed].prod()
+        found = np.bincount(link[flow == which], share[flow == which], len(capacity))
+        assert np.allclose(found, expected / expected.max())

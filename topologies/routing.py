@@ -6,20 +6,16 @@ matrices: flows by legs, and legs by links.
 """
 
 from dataclasses import dataclass
-from hashlib import blake2b
-from random import Random
 
 import numpy as np
 
+from topologies.legs import SPREAD, Key, Legs
 from topologies.network import Floats, Ints, Network, TopologyError
-from topologies.paths import Paths
 from topologies.sparse import Sparse, stack
 from topologies.spreading import Demand, Hashing
 
 INSIDE, ACROSS = 0, 1  # a flow stays in its scale-up domain, or leaves by a NIC
 _HASH_BUCKETS = 4093  # distinct draws between two switches under ECMP
-_SPREAD = -1  # in place of a draw: the leg uses all shortest paths
-_BULK = -1  # in place of a leg's first node: the second numbers a demand
 
 
 @dataclass(frozen=True)
@@ -40,15 +36,13 @@ class Router:
         self.routing = routing
         self._gpus = gpus = len(network.gpu_nodes)
         self._passed: set[int] = set()  # NICs that lie inside a first or last leg
-        self._searched: dict[tuple[int, int, int, int], int] = {}  # (side, a, b, draw) -> leg
-        self._shares: list[dict[int, float]] = []  # of the searched legs, on the healthy network
-        self._demands: dict[int, Demand] = {}  # by a digest
         # Legs 0 to 4 * gpus: up and down for each GPU, inside its domain and across.
         self.port = np.zeros((2, gpus), np.int64)
         self.nic = np.full(gpus, -1)
         self._access = self._walk_to_ports()
         self.rail, self._relay = self._rails()
-        self._paths = self._searchers(network.capacity)
+        hashing = Hashing(routing.seed, routing.queue_pairs)
+        self._searched = Legs(network, hashing, (self._relays_inside, self._relays), 4 * gpus)
         self._flat = "nic" not in network.kinds and not network.coords.size
 
     def route(self, source: Ints, target: Ints) -> Sparse:
@@ -83,15 +77,12 @@ class Router:
         """One leg that stands for all these flows between ports."""
         if len(demand.ends) == 1:
             return stack([])
-        digest = blake2b(demand.ends.tobytes(), digest_size=16)
-        digest.update(demand.flows.data)
-        self._demands.setdefault(number := int.from_bytes(digest.digest()), demand)
-        leg = self._leg((side, _BULK, number, 0 if self._hashes(side) else _SPREAD))
+        leg = self._searched.of_demand(side, demand, self._hashes(side))
         return Sparse(np.zeros(1, np.int64), np.array([leg]), np.ones(1))
 
     def route_host(self, gpus: Ints, to_host: bool) -> Sparse:
         """Flows by legs, for a copy between each of these GPUs and its host."""
-        network, legs = self.network, []
+        network, keys = self.network, []
         for gpu in gpus.tolist():
             node = network.gpu_nodes[gpu]
             near = [node, *network.neighbours(node, "switch")]
@@ -99,12 +90,13 @@ class Router:
             if not hosts:
                 raise TopologyError(f"{network.names[node]} has no link to a node of kind host")
             a, b = (node, hosts[0]) if to_host else (hosts[0], node)
-            legs.append(self._leg((INSIDE, a, b, _SPREAD)))
-        return Sparse(np.arange(len(legs)), np.array(legs, np.int64), np.ones(len(legs)))
+            keys.append(Key(INSIDE, a, b))
+        flow = np.arange(len(keys))
+        return stack(self._taking(keys, flow, flow, 1.0))
 
     @property
     def leg_count(self) -> int:
-        return 4 * self._gpus + len(self._shares)
+        return self._searched.count
 
     def links(self, capacity: Floats | None = None) -> Sparse:
         """Legs by links, for every leg given out so far.
@@ -112,56 +104,7 @@ class Router:
         With `capacity`, legs that cross a changed link are routed again. One that has no other way
         stays on its dead link, and stalls there.
         """
-        shares = self._shares
-        if capacity is not None:
-            changed = set(np.flatnonzero(capacity != self.network.capacity).tolist())
-            paths = self._searchers(capacity)
-            shares = [
-                old if changed.isdisjoint(old) else self._reroute(paths, key, old, capacity)
-                for key, old in zip(self._searched, shares)
-            ]
-        legs = np.arange(4 * self._gpus, self.leg_count)
-        searched = Sparse(
-            np.repeat(legs, [len(leg) for leg in shares]),
-            np.array([link for leg in shares for link in leg], np.int64),
-            np.array([share for leg in shares for share in leg.values()], float),
-        )
-        return stack([self._access, searched])
-
-    def _reroute(
-        self, paths: list[Paths], key: tuple[int, ...], old: dict[int, float], capacity: Floats
-    ) -> dict[int, float]:
-        if key[3] != _SPREAD and capacity[list(old)].all():
-            return old  # a hash takes no notice of a slow link
-        return self._search(paths, key) or old
-
-    def _search(self, paths: list[Paths], key: tuple[int, ...]) -> dict[int, float] | None:
-        side, a, b, draw = key
-        if a == _BULK:
-            hashing = Hashing(self.routing.seed, self.routing.queue_pairs)
-            return paths[side].loads(self._demands[b], None if draw == _SPREAD else hashing)
-        pick = None if draw == _SPREAD else Random(hash((self.routing.seed, a, b, draw)))
-        return paths[side].shares(a, b, pick)
-
-    def _leg(self, key: tuple[int, int, int, int]) -> int:
-        if key not in self._searched:
-            shares = self._search(self._paths, key)
-            if shares is None:
-                raise self._no_route(*key[:3])
-            self._searched[key] = self.leg_count
-            self._shares.append(shares)
-        return self._searched[key]
-
-    def _no_route(self, side: int, a: int, b: int) -> TopologyError:
-        if a == _BULK:
-            ends, flows = self._demands[b].ends, self._demands[b].flows
-            pairs = (ends[pair[::-1]].tolist() for pair in np.argwhere(flows))
-            a, b = next(p for p in pairs if p[0] != p[1] and not self._paths[side].shares(*p))
-        names = self.network.names
-        return TopologyError(
-            f"there is no route from {names[a]} to {names[b]}"
-            " (a GPU passes traffic on only if it has forwards: true)"
-        )
+        return stack([self._access, self._searched.links(capacity)])
 
     def _hashes(self, side: int) -> bool:
         """Scale-up links never hash. In a graph without NICs, the switches are the fabric."""
@@ -180,17 +123,21 @@ class Router:
         hashed = self._hashes(side)
         pairs = self.routing.queue_pairs if hashed else 1
         for pair in range(pairs):
-            draw = np.full(len(flow), _SPREAD)
+            draw = np.full(len(flow), SPREAD)
             if hashed:
                 draw = _bucket((source * self._gpus + target) * pairs + pair)
-            keys, inverse = np.unique(ends * (_HASH_BUCKETS + 1) + draw + 1, return_inverse=True)
-            legs = []
-            for key in keys.tolist():
-                both, bucket = divmod(key, _HASH_BUCKETS + 1)
-                legs.append(self._leg((side, both // nodes, both % nodes, bucket - 1)))
-            share = np.full(len(flow), 1 / pairs)
-            parts.append(Sparse(flow, np.array(legs, np.int64)[inverse], share))
+            packed = ends * (_HASH_BUCKETS + 1) + draw + 1
+            distinct, inverse = np.unique(packed, return_inverse=True)
+            both, bucket = np.divmod(distinct, _HASH_BUCKETS + 1)
+            columns = (both // nodes).tolist(), (both % nodes).tolist(), (bucket - 1).tolist()
+            keys = [Key(side, *each) for each in zip(*columns)]
+            parts += self._taking(keys, inverse, flow, 1 / pairs)
         return parts
+
+    def _taking(self, keys: list[Key], key_of: Ints, flow: Ints, share: float) -> list[Sparse]:
+        """Flows by legs, where each flow takes the searched legs of one key."""
+        legs = np.array([self._searched.of(key) for key in keys], np.int64).reshape(-1, 2)[key_of]
+        return [Sparse(flow, leg, np.full(len(flow), share)).where(leg >= 0) for leg in legs.T]
 
     def _walk_to_ports(self) -> Sparse:
         """Follow each GPU's links for as long as there is no choice: that node is its port."""
@@ -237,16 +184,13 @@ class Router:
         on_rail[:, 0] = -1
         return rail, on_rail[home]
 
-    def _searchers(self, capacity: Floats) -> list[Paths]:
-        kinds, attributes = self.network.kinds, self.network.attributes
+    def _relays_inside(self, node: int) -> bool:
+        network = self.network
+        return network.kinds[node] == "switch" or bool(network.attributes[node].get("forwards"))
 
-        def inside(node: int) -> bool:
-            return kinds[node] == "switch" or bool(attributes[node].get("forwards"))
-
-        def across(node: int) -> bool:
-            return inside(node) or (kinds[node] == "nic" and node not in self._passed)
-
-        return [Paths(self.network, capacity, relays) for relays in (inside, across)]
+    def _relays(self, node: int) -> bool:
+        is_nic = self.network.kinds[node] == "nic"
+        return self._relays_inside(node) or (is_nic and node not in self._passed)
 
 
 def _bucket(flow: Ints) -> Ints:
