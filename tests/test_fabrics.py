@@ -222,6 +222,6 @@ def test_flows_divide_over_networkxs_shortest_paths_by_their_capacities(seed):
         expected = np.zeros(len(capacity))
         for path in nx.all_shortest_paths(alive, f"gpu{a}", f"gpu{b}"):
             crossed = [links[ends] for ends in nx.utils.pairwise(path)]
-            expected[crossed] += capacity[crossed].prod()
+            expected[crossed] += capacity[crossed[1:-1]].prod()  # between the NICs
         found = np.bincount(link[flow == which], share[flow == which], len(capacity))
         assert np.allclose(found, expected / expected.max())
