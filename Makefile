@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint validate bench docs
+.PHONY: run test lint validate bench docs notebooks
 
 run: .venv/installed
 	$(BIN)/clustersim run gpt3-175b --out out
@@ -24,6 +24,9 @@ bench: .venv/installed
 
 docs: .venv/installed
 	$(BIN)/python docs/generate.py
+
+notebooks: .venv/installed-notebooks
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab notebooks
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("clustersim needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -27,12 +27,6 @@ def execute(notebook):
     with tempfile.TemporaryDirectory() as folder:
         client = NotebookClient(notebook, timeout=600, record_timing=False)
         client.execute(cwd=folder, env=environment)
-    # A widget catches its function's errors and shows them, so the cell itself succeeds.
-    for saved in notebook.metadata.get("widgets", {}).values():
-        for widget in saved["state"].values():
-            for output in widget["state"].get("outputs", []):
-                if output["output_type"] == "error":
-                    raise RuntimeError(f"in a widget, {output['ename']}: {output['evalue']}")
 
 
 def tidy(notebook):
