@@ -1,8 +1,8 @@
 """A rank's record with its blocks unpacked, as arrays in program order."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -43,31 +43,27 @@ def timeline_of(track: Track, end_ns: int) -> Timeline:
             [numbers.setdefault(issue.op, len(numbers)) for issue in script.issues], int
         )
 
-    # Uses of one block are unpacked together.
-    uses = defaultdict(list)
-    for index, (inner, shift_ns) in track.inner.items():
-        uses[inner.script].append((index, shift_ns, inner))
-    sizes = np.ones(len(track.posted), np.int64)
-    for script, used in uses.items():
-        sizes[[index for index, _, _ in used]] = len(script.issues)
+    # One table holds the track and each distinct block in it. An issue is a run of its rows.
+    uses = [track.inner.get(index, (track, 0)) for index in range(len(track.posted))]
+    parts = list(dict.fromkeys([track, *(inner for inner, _ in uses)]))
+    part_sizes = [len(part.posted) for part in parts]
+    first_row = dict(zip(parts, accumulate(part_sizes, initial=0)))
+    rows = np.array([i if t is track else first_row[t] for i, (t, _) in enumerate(uses)], int)
+    sizes = np.array([1 if t is track else len(t.posted) for t, _ in uses], int)
     outer = np.repeat(np.arange(len(sizes)), sizes)
-    first = sizes.cumsum() - sizes
-    op = ops_in(track.script)[outer]
-    times = np.array([track.posted, track.start, track.end], np.int64).reshape(3, -1)[:, outer]
-    place = np.full(len(outer), -1)
-    for script, used in uses.items():
-        indices, shifts_ns, inners = zip(*used)
-        distinct = {inner: row for row, inner in enumerate(dict.fromkeys(inners))}
-        table = np.array([[t.posted, t.start, t.end] for t in distinct], np.int64)
-        rows = table[[distinct[inner] for inner in inners]] + np.array(shifts_ns)[:, None, None]
-        spots = first[list(indices)][:, None] + np.arange(len(script.issues))
-        times[:, spots] = rows.transpose(1, 0, 2)
-        op[spots] = ops_in(script)
-        place[spots] = np.arange(len(script.issues))
-    reached = times[0] != NEVER
-    cut_ns = end_ns if track.rank.died_ns is None else times.max(axis=0, initial=track.rank.died_ns)
-    times = np.where(times == NEVER, cut_ns, times)[:, reached]
-    return Timeline(list(numbers), op[reached], outer[reached], place[reached], *times)
+    row = (rows - sizes.cumsum() + sizes)[outer] + np.arange(len(outer))
+
+    op = np.concatenate([ops_in(part.script) for part in parts])[row]
+    place = np.where(row < len(uses), -1, row - rows[outer])
+    table = [list(chain(*each)) for each in zip(*((t.posted, t.start, t.end) for t in parts))]
+    shifts_ns = np.array([shift_ns for _, shift_ns in uses], np.int64)
+    times = np.array(table, np.int64).take(row, axis=1) + shifts_ns[outer]
+    if track.left:
+        died_ns, reached = track.rank.died_ns, times[0] != NEVER
+        cut_ns = end_ns if died_ns is None else times.max(axis=0, initial=died_ns)
+        times = np.where(times == NEVER, cut_ns, times)[:, reached]
+        op, outer, place = op[reached], outer[reached], place[reached]
+    return Timeline(list(numbers), op, outer, place, *times)
 
 
 def labels_of(track: Track, timeline: Timeline) -> Iterator[Label]:
