@@ -19,25 +19,45 @@ __all__ = ["B", "F", "I", "W", "pair"]
 
 
 def F(stage: int, microbatch: int) -> Action:
-    """A forward."""
+    """A forward.
+
+    >>> print(F(0, 3))
+    0F3
+    """
     return Action("F", stage, microbatch)
 
 
 def B(stage: int, microbatch: int) -> Action:
-    """A whole backward."""
+    """A whole backward.
+
+    >>> print(B(0, 3))
+    0B3
+    """
     return Action("B", stage, microbatch)
 
 
 def I(stage: int, microbatch: int) -> Action:  # noqa: E743 - the papers' letter
-    """The half of a backward that gives the input's gradient."""
+    """The half of a backward that gives the input's gradient.
+
+    >>> print(I(0, 3))
+    0I3
+    """
     return Action("I", stage, microbatch)
 
 
 def W(stage: int, microbatch: int) -> Action:
-    """The half of a backward that gives the weights' gradient."""
+    """The half of a backward that gives the weights' gradient.
+
+    >>> print(W(0, 3))
+    0W3
+    """
     return Action("W", stage, microbatch)
 
 
 def pair(forward: Action, backward: Action) -> Pair:
-    """A forward and a backward run together, each hiding the other's all-to-alls."""
+    """A forward and a backward run together, each hiding the other's all-to-alls.
+
+    >>> print(pair(F(0, 3), B(3, 1)))
+    (0F3;3B1)OVERLAP_F_B
+    """
     return Pair(forward, backward)

@@ -92,7 +92,7 @@ def plan(
     scenario: Given,
     overrides: Overrides = None,
     *,
-    budget: float | str = "45s",
+    budget: float | str | None = None,
     top: int = 5,
     tokens: float | str | None = None,
     price: float | None = None,
@@ -100,9 +100,9 @@ def plan(
 ) -> "DataFrame":
     """Search for the best layouts, for at most `budget`. Keys that the scenario sets stay fixed.
 
-    The rows, best first, are the `top` quickest, those that need less memory, and the rule of
-    thumb's. `tokens` adds days, and the `price` of a GPU-hour the cost. The table's
-    `attrs["scenario"]` is the winner, ready to run.
+    The budget is 45 s by default, and 4 minutes beyond 1,024 GPUs. The rows, best first, are the
+    `top` quickest, those that need less memory, and the rule of thumb's. `tokens` adds days, and the
+    `price` of a GPU-hour the cost. The table's `attrs["scenario"]` is the winner, ready to run.
 
     >>> table = plan("classroom-gpipe", {"parallel.schedule": None}, top=1, workers=1)
     >>> table.loc[0, "parallel.schedule"], bool(table.loc[0, "proven"])
@@ -142,7 +142,10 @@ def topology(cluster: ClusterLike) -> Graph:
 
 
 def plot_topology(cluster: ClusterLike, ax: "Axes | None" = None) -> "Axes":
-    """Draw a `cluster` section or a graph. Where it is large, a box stands for several nodes."""
+    """Draw a `cluster` section or a graph. Where it is large, a box stands for several nodes.
+
+    >>> ax = plot_topology({"preset": "dgx-h100", "gpus": 64})
+    """
     from simulator.views import topology as drawing
 
     return drawing.plot_topology(hardware_of(cluster).network(), ax)

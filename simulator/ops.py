@@ -44,7 +44,10 @@ KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"
 
 
 def compute(time: Quantity, *, name: str = "compute", after: After = ()) -> Op:
-    """Keep the GPU busy for a time, in seconds or as in `"5ms"`."""
+    """Keep the GPU busy for a time, in seconds or as in `"5ms"`.
+
+    >>> program = [compute("5ms"), compute(0.01, name="backward")]
+    """
     return _op("compute", name, argument("time", units.seconds, time), (), MAIN, "dp", after)
 
 
@@ -57,12 +60,19 @@ def send(
     name: str = "send",
     axis: str = "pp",
 ) -> Op:
-    """Send bytes to a rank. The n-th send between two ranks meets the n-th receive."""
+    """Send bytes to a rank. The n-th send between two ranks meets the n-th receive.
+
+    >>> forward = compute("5ms")
+    >>> program = [forward, send("1GB", to=1, stream="pp", after=forward)]
+    """
     return _op("send", name, argument("size", units.size_bytes, size), [to], stream, axis, after)
 
 
 def recv(source: int, *, stream: str = MAIN, after: After = (), name: str = "receive") -> Op:
-    """Receive what a rank sends."""
+    """Receive what a rank sends.
+
+    >>> program = [recv(0), compute("5ms")]
+    """
     return _op("recv", name, 0, [source], stream, "pp", after)
 
 
@@ -79,6 +89,8 @@ def collective(
     """A collective among `ranks`, by default all. `size` is the whole buffer.
 
     `axis` is where the breakdown counts it.
+
+    >>> program = [collective("all_gather", "1GB", ranks=range(8), axis="tp")]
     """
     kind = argument("kind", lambda value: choose(value, KINDS), kind)
     size_bytes = argument("size", units.size_bytes, size)
