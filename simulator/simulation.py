@@ -5,10 +5,11 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
-from schedules.ops import Workload
+from schedules.ops import Block, Program, Workload
 from schedules.workload import build_workload
 from simulator.engine.folding import build_system
 from simulator.engine.inputs import Conditions, Placed, to_ns
@@ -22,7 +23,8 @@ from topologies.routing import Router
 
 Progress = Callable[[str, float | None], None]  # what is being done, and how far it has got
 
-MAX_EVENTS = 50_000_000  # passes and transfers, summed over the ranks that folding leaves
+MAX_EVENTS = 50_000_000  # ops, summed over the ranks that folding leaves
+_LAST_NS = to_ns(100 * 365.25 * 86400)  # results hold times in 64 bits
 _SLOW_EVENTS = 1_000_000
 _SLOW = " that all differ, which is slow"
 
@@ -47,13 +49,17 @@ def simulate(
     """
     setups = (setup, *setup.neighbours)
     with _gc_paused(), setup.source.locating():
+        strikes_of(setup, None)
+        jitters = any(fault.sigma for fault in setup.scenario.faults)
+        # If nothing will fold, the size is known before long programs or a large network are built.
+        keeps_all = not fold or jitters or setup.scenario.cluster.fabric.routing == "ecmp"
+        if keeps_all:
+            _check_events(sum(len(each.gpus) for each in setups), sum(map(_passes, setups)))
         progress("writing the op streams", None)
         jobs = [_placed(each) for each in setups]
         if rewrite:
             jobs[0] = replace(jobs[0], workload=rewrite(jobs[0].workload))
-        jitters = any(fault.sigma for fault in setup.scenario.faults)
-        if not fold or jitters or setup.scenario.cluster.fabric.routing == "ecmp":
-            # Nothing will fold, so the size is known before a large network is built.
+        if keeps_all:
             sizes = [_issues_of_each_rank(job.workload) for job in jobs]
             _check_events(sum(map(len, sizes)), sum(int(each.sum()) for each in sizes))
         progress("building the network", None)
@@ -96,14 +102,26 @@ def _placed(setup: Setup) -> Placed:
     return Placed(workload, np.array(setup.gpus), to_ns(setup.section.start))
 
 
+def _passes(setup: Setup) -> int:
+    """Of all ranks together. Their transfers come on top."""
+    replicas = len(setup.gpus) // setup.job.mesh.pp
+    return sum(map(len, setup.pipeline.orders)) * replicas * setup.scenario.steps
+
+
 def _issues_of_each_rank(workload: Workload) -> np.ndarray:
-    return np.array([len(program.issues) for program in workload.programs])[workload.program_of]
+    return np.array(list(map(_size, workload.programs)))[workload.program_of]
+
+
+def _size(program: Program) -> int:
+    """Its issues, and those of its blocks, each of which is replayed op by op at least once."""
+    blocks = {issue.op for issue in program.issues if isinstance(issue.op, Block)}
+    return len(program.issues) + sum(len(block.issues) for block in blocks)
 
 
 def _check_events(ranks: int, events: int) -> None:
     if events > MAX_EVENTS:
-        cause = f"{ranks:,} ranks differ, and their {events:,} ops exceed {MAX_EVENTS:,}"
-        fix = "use fewer GPUs, microbatches or steps; jitter, ecmp and --no-fold keep every rank"
+        cause = f"{ranks:,} ranks differ, and their ops are over the limit of {MAX_EVENTS:,}"
+        fix = "use fewer GPUs, microbatches, steps or cp; jitter, ecmp and --no-fold keep all ranks"
         raise refuse("", cause, fix)
 
 
@@ -121,9 +139,14 @@ def run_jobs(
     except TopologyError as error:
         raise refuse("cluster", str(error), "add the missing link") from None
     ranks, events = len(system.actors), sum(len(actor.program.issues) for actor in system.actors)
-    _check_events(ranks, events)
+    _check_events(ranks, sum(map(cache(_size), (actor.program for actor in system.actors))))
     doing = f"replaying {ranks:,} ranks" + _SLOW * (events > _SLOW_EVENTS and ranks > 256)
-    return replay(system, fuse, lambda done: progress(doing, done))
+    record = replay(system, fuse, lambda done: progress(doing, done))
+    if record.end_ns > _LAST_NS:
+        cause = "would run for over 100 years, which is the clock's limit"
+        fix = "check the model's sizes, and the units: a bare rate is in bytes a second"
+        raise refuse("", cause, fix)
+    return record
 
 
 @contextmanager

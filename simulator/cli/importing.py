@@ -64,7 +64,7 @@ def _text(file: str) -> tuple[str, str]:
     if file == "-":
         return decoded(sys.stdin.buffer.read(MAX_SCENARIO_BYTES + 1), "stdin"), "stdin"
     if " --" in file and not os.path.exists(file):
-        return file, "command line"
+        return decoded(os.fsencode(file), "command line"), "command line"
     return read_text(Path(file)), file
 
 

@@ -22,15 +22,18 @@ class Strike(NamedTuple):
     effect: Effect
 
 
-def strikes_of(setup: Setup, network: Network) -> list[Strike]:
+def strikes_of(setup: Setup, network: Network | None) -> list[Strike]:
+    """Without a network it gives none, and only checks the faults' kinds and keys."""
     setups, strikes, problems = (setup, *setup.neighbours), [], []
     steps = setup.scenario.steps + max(each.warmup_steps for each in setups)
     for number, fault in enumerate(setup.scenario.faults):
         try:
             if fault.job >= len(setups):
                 raise refuse("job", f"there is no job {fault.job}", f"use 0 to {len(setups) - 1}")
-            scene = Scene(network, setups[fault.job].gpus, steps, (setup.scenario.seed, number))
-            strikes.append(Strike(fault, _checked(fault)(fault, scene)))
+            effect, gpus = _checked(fault), setups[fault.job].gpus
+            if network is not None:
+                scene = Scene(network, gpus, steps, (setup.scenario.seed, number))
+                strikes.append(Strike(fault, effect(fault, scene)))
         except ScenarioError as error:
             problems += [
                 p._replace(key=f"faults.{number}.{p.key or 'kind'}") for p in error.problems

@@ -26,7 +26,7 @@ _SBATCH = re.compile(r"^#SBATCH[ \t]++([^#\n]*)", re.M)
 _VARIABLE = re.compile(r"\$\{?(\w+)(?::-([^{}$]*))?\}?")
 # Example scripts leave <a path> for their users, which bash would take for redirections.
 _PLACEHOLDER = re.compile(r"(?<!<)<[A-Za-z][\w ./-]{0,120}(?<! )>")
-_PROMPT = re.compile(r"^\$ ", re.M)  # before a pasted command
+_PROMPT = re.compile(r"^[ \t]*+\$ ", re.M)  # before a pasted command
 # Options that a YAML file turns off by their own name, and the flags that do so.
 _OPPOSITES = {
     "add-bias-linear": "disable-bias-linear",

@@ -8,7 +8,7 @@ from simulator.errors import refuse
 from simulator.scenario import units, yaml_text
 from simulator.scenario.fields import Section, Text, key, ranged, validated
 from simulator.scenario.files import read_text
-from simulator.scenario.source import Source
+from simulator.scenario.source import Source, load
 from topologies.cluster import Cluster
 from topologies.network import Network
 
@@ -37,11 +37,12 @@ def resolve_calibration(section: Calibration, source: Source) -> Calibration:
     data, lines = yaml_text.parse(read_text(path), str(path))
     places = {"": str(path)} | {name: f"{path}:{line}" for name, line in lines.items()}
     with Source(places=places).locating():
-        if not isinstance(data, dict) or str(data.pop("version", 1)) != "1" or "file" in data:
+        keys = load(data).data if isinstance(data, dict) else None
+        if keys is None or str(keys.pop("version", 1)) != "1" or "file" in keys:
             raise refuse(
                 "", "is not a calibration of version 1", "write it with `clustersim calibrate`"
             )
-        stored = validated(Calibration, {name.strip().lower(): x for name, x in data.items()})
+        stored = validated(Calibration, keys)
     return stored.model_copy(update=section.given() | {"file": None})
 
 

@@ -135,7 +135,8 @@ def flag(value: Any) -> bool:
 def _text(value: Any) -> str:
     if isinstance(value, dict | list):
         raise refuse("", f"expected text, not {shown(value)}", "put it in quotes")
-    return "".join(c if c.isprintable() else " " for c in str(value)).strip()
+    joiners = "\u200c\u200d"  # which Persian words and emoji need
+    return "".join(c if c.isprintable() or c in joiners else " " for c in str(value)).strip()
 
 
 def _listed(value: Any) -> Any:

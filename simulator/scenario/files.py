@@ -13,7 +13,7 @@ from typing import Any
 from simulator.errors import Problem, ScenarioError
 
 MAX_SCENARIO_BYTES = 256 * 2**10
-_FENCE = re.compile(r"^```\w*+ *+$", re.M)  # which comes with text copied from a chat or a README
+_FENCE = re.compile(r"^[ \t]*+```\w*+ *+$", re.M)  # of text copied from a chat or a README
 
 
 def read_text(path: Path, limit_bytes: int = MAX_SCENARIO_BYTES) -> str:
@@ -69,6 +69,8 @@ def parse_json(text: str, name: str) -> Any:
             raise ScenarioError(Problem(key[:60], "is given twice", "keep one of them", name))
         return found
 
+    if not text.strip():
+        raise ScenarioError(Problem("", "is empty", "check that it is the right file", name))
     try:
         return json.loads(text, object_pairs_hook=table)
     except ScenarioError:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from contextlib import suppress
 from math import isfinite
 from pathlib import Path
@@ -11,7 +12,7 @@ from xml.etree.ElementTree import ParseError
 import networkx as nx
 
 from simulator.errors import Problem, ScenarioError
-from simulator.scenario.files import read_text
+from simulator.scenario.files import parse_json, read_text
 from topologies.cluster import Graph
 
 MAX_GRAPH_BYTES = 2**28
@@ -25,9 +26,11 @@ def read_graph(given: Path | dict[str, Any]) -> Any:
     try:
         if text.startswith("<"):
             return _graphml(text)
-        return _node_link(json.loads(text) if where else given)
-    except json.JSONDecodeError as error:
-        where, cause = f"{where}:{error.lineno}", f"is neither GraphML nor JSON: {error.msg}"
+        if where and not text.startswith("{"):
+            raise ValueError("it is neither GraphML nor node-link JSON" if text else "it is empty")
+        return _node_link(parse_json(text, where) if where else given)
+    except ScenarioError:
+        raise
     except KeyError as error:
         cause = f"is not a graph: it lacks {error}"
     except (
@@ -78,4 +81,9 @@ def _graphml(text: str) -> Any:
 
 
 def _node_link(data: Any) -> Any:
-    return nx.node_link_graph(data, edges="links" if "links" in data else "edges")
+    """Networkx would let the last of two nodes or edges of one name stand for both."""
+    names = Counter(repr(node["id"]) for node in data["nodes"] if "id" in node)
+    if twice := [name for name, count in names.items() if count > 1]:
+        raise ValueError(f"the node {twice[0][:60]} is given twice")
+    edges = "links" if "links" in data else "edges"
+    return nx.node_link_graph(data | {"multigraph": True}, edges=edges)

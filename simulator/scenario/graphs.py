@@ -13,6 +13,7 @@ from simulator.errors import Problem, ScenarioError, refuse, suggest
 from simulator.scenario import units
 from simulator.scenario.fields import choose, flag
 from simulator.scenario.graph_files import read_graph
+from simulator.scenario.schema import MAX_GPUS
 from simulator.scenario.source import Source
 from topologies.cluster import Graph
 from topologies.gpus import GPUS
@@ -103,6 +104,9 @@ def _checked(given: Any) -> Graph:
     gpus = [node for node, data in graph.nodes(data=True) if data["kind"] == "gpu"]
     if not gpus:
         raise refuse(_KEY, "has no GPU", "give some nodes kind: gpu")
+    if len(gpus) > MAX_GPUS:
+        cause = f"its {len(gpus):,} GPUs are over the limit of {MAX_GPUS:,}"
+        raise refuse(_KEY, cause, "keep the part that the job uses")
     reached = nx.descendants(graph, gpus[0]) | {gpus[0]}
     if apart := [node for node in gpus if node not in reached]:
         raise refuse(
@@ -119,7 +123,8 @@ def _lowered(data: dict[Any, Any]) -> dict[str, Any]:
 
 def _node(data: dict[str, Any]) -> dict[str, Any]:
     if "kind" not in data:
-        raise refuse("", "has no kind", f"give it one of {', '.join(KINDS)}")
+        edge = "" if data else ", or mend the edge that names it"
+        raise refuse("", "has no kind", f"give it one of {', '.join(KINDS)}{edge}")
     node: dict[str, Any] = {name: str(data[name]) for name in ("node", "rail") if name in data}
     node["kind"] = choose(data["kind"], KINDS)
     if node["kind"] == "gpu":

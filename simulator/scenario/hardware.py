@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from math import inf, prod
 
 from simulator.errors import Problem, refuse
-from simulator.scenario import schema
+from simulator.scenario import limits, schema
 from simulator.scenario.graphs import own_graph, portable
 from simulator.scenario.source import Source
 from topologies import clos, torus
@@ -147,7 +147,9 @@ def _cluster(section: schema.Cluster) -> Cluster:
         nic=replace(preset.nic, bandwidth=section.nic_bandwidth or preset.nic.bandwidth),
         scale_up=replace(preset.scale_up, bandwidth=scale_up),
     )
-    return replace(cluster, fabric=_fabric(section.fabric, cluster, section.preset == "ideal"))
+    cluster = replace(cluster, fabric=_fabric(section.fabric, cluster, section.preset == "ideal"))
+    limits.check_cables(cluster)
+    return cluster
 
 
 def _gpu(section: schema.Gpu, default: Gpu) -> Gpu:

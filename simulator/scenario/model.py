@@ -62,6 +62,8 @@ def _from_file(path: Path) -> Transformer:
         ) from None
     except ConfigError as error:
         fix = f"in place of this file, {_SHAPE_FIX}, with ffn_hidden, kv_heads and gated_mlp"
+        if " should be " in str(error):  # one value is wrong, in a family that we know
+            fix = "mend that value, or remove it to take the family's default"
         raise ScenarioError(Problem("", str(error), fix, str(path))) from None
 
 

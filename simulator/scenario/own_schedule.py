@@ -11,6 +11,7 @@ from schedules.pipelines.checks import flaws
 from schedules.pipelines.pytorch_csv import is_communication, parse_step
 from simulator.errors import Problem, ScenarioError, refuse
 from simulator.scenario.files import read_text
+from simulator.scenario.limits import MAX_STAGE_PASSES
 from simulator.scenario.units import shown
 
 KEY = "parallel.schedule"
@@ -83,6 +84,13 @@ def _cells(line: str) -> list[str]:
 
 
 def _checked(orders: Orders, ranks: int, microbatches: int, where: str) -> Orders:
+    stages = len({action.stage for order in orders for step in order for action in step.actions})
+    if stages * microbatches > MAX_STAGE_PASSES:
+        cause = (
+            f"its {stages:,} stages × {microbatches:,} microbatches is over the limit of"
+            f" {MAX_STAGE_PASSES:,} stage passes"
+        )
+        raise ScenarioError(Problem(KEY, cause, "use fewer stages, or a smaller batch", where))
     found = flaws(orders, ranks, microbatches)
     if len(found) > _FLAWS_SHOWN:
         found[_FLAWS_SHOWN:] = [f"and {len(found) - _FLAWS_SHOWN:,} more"]

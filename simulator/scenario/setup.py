@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from schedules.job import Job
-from simulator.errors import Problem, ScenarioError, refuse
-from simulator.scenario import schema
+from simulator.errors import Problem, ScenarioError
+from simulator.scenario import limits, schema
 from simulator.scenario.calibration import (
     calibrated_links,
     calibrated_software,
@@ -20,8 +20,8 @@ from simulator.scenario.placement import place
 from simulator.scenario.source import Given, Overrides, Source, load
 from simulator.scenario.training import idle_keys, resolve_job
 
-MAX_LAYER_PASSES = 4_000_000  # layers × microbatches × steps
-MAX_STAGE_PASSES = 1_000_000  # stages × microbatches × steps; each takes some 5 kB
+# Sections that have no say in whether a layout divides.
+_ASIDE = {"name", "steps", "seed", "timeout", "start", "calibration", "faults", "reliability"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +54,7 @@ def prepare(given: Given | Source, overrides: Overrides = None) -> Setup:
             scenario = validated(schema.Scenario, source.data)
         if problems:
             raise ScenarioError(*problems, *_further_problems(source, problems))
+        limits.check_lists(scenario)
         sections = _job_sections(scenario, source)
         # The cluster and the models do not depend on each other, so report the faults of all.
         models = []
@@ -67,6 +68,7 @@ def prepare(given: Given | Source, overrides: Overrides = None) -> Setup:
         if problems:
             raise ScenarioError(*problems)
 
+        limits.check_faults(scenario, hardware.gpus)
         hardware = replace(hardware, described=calibrated_links(hardware.described, factors))
         taken: set[int] = set()
         placed = {}
@@ -84,8 +86,9 @@ def prepare(given: Given | Source, overrides: Overrides = None) -> Setup:
                 job = resolve_job(section, model, hardware.gpu(gpus[0]), len(gpus), scenario.seed)
                 software = calibrated_software(job.framework.software, factors)
                 job = replace(job, framework=replace(job.framework, software=software))
-                _check_size(job, section.parallel.virtual_stages or 1, scenario.steps)
+                limits.check_passes(job, limits.expected_chunks(section.parallel), scenario.steps)
                 pipeline = resolve_pipeline(section, job, hardware.gpu(gpus[0]), source, own)
+                limits.check_passes(job, pipeline.chunks, scenario.steps)
             own = [w._replace(key=prefix + w.key) for w in (*own, *idle_keys(section, job))]
             located = list(map(source.locate, own if number else warnings + own))
             name = section.name or (f"job {number}" if prefix else source.name)
@@ -96,10 +99,18 @@ def prepare(given: Given | Source, overrides: Overrides = None) -> Setup:
 
 
 def _further_problems(source: Source, known: list[Problem]) -> list[Problem]:
-    """Those of the sections that stand alone, and whose keys could all be read."""
+    """Those that do not depend on the keys that could not be read."""
     broken = {problem.key.partition(".")[0] for problem in known}
-    names = [n for n in ("model", "cluster", "calibration") if n in source.data and n not in broken]
     problems: list[Problem] = []
+    if broken <= _ASIDE | {"training"}:
+        rest = {name: value for name, value in source.data.items() if name not in broken}
+        if isinstance(training := source.data.get("training"), dict):
+            faulty = {".".join(problem.key.split(".")[:2]) for problem in known}
+            rest["training"] = {k: v for k, v in training.items() if f"training.{k}" not in faulty}
+        with _collecting(problems):
+            prepare(replace(source, data=rest))
+        return problems
+    names = [n for n in ("model", "cluster", "calibration") if n in source.data and n not in broken]
     for name in names:
         with _collecting(problems):
             part = validated(schema.Scenario, {name: source.data[name]})
@@ -140,20 +151,3 @@ def _collecting(problems: list[Problem]) -> Iterator[None]:
         yield
     except ScenarioError as error:
         problems += error.problems
-
-
-def _check_size(job: Job, chunks: int, steps: int) -> None:
-    layers = job.model.layers
-    for count, what, limit in (
-        (layers, "layer", MAX_LAYER_PASSES),
-        (min(job.mesh.pp * chunks, layers), "stage", MAX_STAGE_PASSES),
-    ):
-        if count * job.microbatches * steps > limit:
-            cause = (
-                f"{count:,} {what}s × {job.microbatches:,} microbatches × {steps:,} steps"
-                f" is over the limit of {limit:,} {what} passes"
-            )
-            if steps > job.microbatches:
-                raise refuse("steps", cause, "lower it; one step is the steady state already")
-            fix = "lower it, or raise batch.micro or the number of replicas"
-            raise refuse("batch.global", cause, fix)

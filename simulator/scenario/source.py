@@ -85,7 +85,7 @@ def find(name: str | os.PathLike[str]) -> Path:
 def load(
     scenario: Given, overrides: Overrides = None, repeats: list[Problem] | None = None
 ) -> Source:
-    """Keys that a file gives twice are refused, or else noted in `repeats`."""
+    """Keys that a file gives twice or with no colon are refused, or else noted in `repeats`."""
     source = Source()
     data: Any = scenario
     if isinstance(scenario, str | os.PathLike):

@@ -38,7 +38,13 @@ def _scaled(value: object, units: Mapping[str, float], what: str, example: str) 
     number, unit = _split(value, example)
     if unit.lower() not in units:
         raise refuse("", f"{shown(value)} is not {what}", f"write it like {example}")
-    return number * units[unit.lower()]
+    return _finite(number * units[unit.lower()], value, example)
+
+
+def _finite(quantity: float, value: object, example: str) -> float:
+    if not isfinite(quantity):
+        raise refuse("", f"{shown(value)} is too large", f"write it like {example}")
+    return quantity
 
 
 def seconds(value: object) -> float:
@@ -99,12 +105,12 @@ def _data(value: object, per_second: str, what: str, example: str) -> float:
     unclear = prefix.islower() and not unit.endswith("ps") if per_second else prefix.isupper()
     if base == "b" and unclear:
         raise refuse("", f"{shown(value)} could be bits or bytes", f"write it like {example}")
-    return count * _PREFIXES[prefix.lower()] / (8 if bits else 1)
+    return _finite(count * _PREFIXES[prefix.lower()] / (8 if bits else 1), value, example)
 
 
 def shown(value: object) -> str:
     """A user's value, short enough for a message."""
-    nouns: dict[type, str] = {dict: "a table", list: "a list"}
+    nouns: dict[type, str] = {dict: "a table", list: "a list", type(None): "an empty value"}
     text = nouns.get(type(value)) or repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
 

@@ -5,31 +5,36 @@ import warnings
 from typing import Any
 
 from ruamel.yaml import YAML
-from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from simulator.errors import Problem, ScenarioError
 
 MAX_DEPTH = 20
-MAX_VALUES = 40_000  # keys too, with aliases expanded; reading that many takes a second
+MAX_VALUES = 20_000  # keys too, with aliases expanded; reading that many takes a second
 _LETTERS_A_VALUE = 100  # so that long text counts for what it takes
+_PROBLEMS_SHOWN = 50
+_COLON = re.compile(r"\s*:")
+# A comment, a bracket, or what is roughly one key or value.
+_TOKEN = re.compile(r"""#.*|[][{}]|"[^"\n]*"|'[^'\n]*'|[^][{},:\s-][^][{},:#\n]*""")
 
 
 def parse(text: str, name: str, repeats: list[Problem] | None = None) -> tuple[Any, dict[str, int]]:
     """The data, and the line of each dotted key. `name` stands for the text in messages.
 
-    Keys that are given twice are refused, or else noted in `repeats`.
+    Keys that are given twice or lack a colon are refused, or else noted in `repeats`.
     """
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not
     try:
         with warnings.catch_warnings(action="ignore"):
-            yaml = YAML(typ="safe", pure=True)
-            yaml.Composer = _LimitedComposer
-            root = yaml.compose(text)
-            reader = _Reader(name)
+            _glance(text)
+            root = YAML(typ="safe", pure=True).compose(text)
+            reader = _Reader(name, text)
             data = None if root is None else reader.read(root, "", 0)
+    except RecursionError:
+        cause = f"nests over {MAX_DEPTH} deep"
+        raise ScenarioError(Problem("", cause, "flatten it", name)) from None
     except _PastLimit as error:
         raise ScenarioError(Problem("", error.cause, error.fix, f"{name}:{error.line}")) from None
     except (YAMLError, ValueError, AssertionError) as error:
@@ -38,6 +43,7 @@ def parse(text: str, name: str, repeats: list[Problem] | None = None) -> tuple[A
         fix = _fix(text, cause)
         where = f"{name}:{mark.line + 1}" if mark else name
         raise ScenarioError(Problem("", f"is not valid YAML: {cause}", fix, where)) from None
+    del reader.problems[_PROBLEMS_SHOWN:]
     if repeats is not None:
         repeats += reader.problems
     elif reader.problems:
@@ -50,27 +56,23 @@ class _PastLimit(Exception):
         self.cause, self.fix, self.line = cause, fix, line
 
 
-def _check_limits(values: int, depth: int, mark: Any) -> None:
+def _check_limits(values: int, depth: int, line: int) -> None:
     if depth > MAX_DEPTH:
         fix = "flatten it, and remove any alias inside its own anchor"
-        raise _PastLimit(f"nests over {MAX_DEPTH} deep", fix, mark.line + 1)
+        raise _PastLimit(f"nests over {MAX_DEPTH} deep", fix, line)
     if values > MAX_VALUES:
         fix = "remove aliases that repeat, or shorten its lists"
-        raise _PastLimit(f"expands to over {MAX_VALUES:,} values", fix, mark.line + 1)
+        raise _PastLimit(f"expands to over {MAX_VALUES:,} values", fix, line)
 
 
-class _LimitedComposer(Composer):
-    """Stops at a limit, without reading the rest of the text."""
-
-    _values = _level = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self._values += 1
-        _check_limits(self._values, self._level, self.parser.peek_event().start_mark)
-        self._level += 1
-        node = super().compose_node(parent, index)
-        self._level -= 1
-        return node
+def _glance(text: str) -> None:
+    """Finds what is plainly past a limit, which the parser would take seconds to reach."""
+    values = depth = 0
+    for number, line in enumerate(text.split("\n"), 1):
+        for token in _TOKEN.findall(line):
+            values += token[0] not in "#]}"
+            depth = max(0, depth + (token in "[{") - (token in "]}"))
+            _check_limits(values, depth - 1, number)
 
 
 def _fix(text: str, cause: str) -> str:
@@ -82,15 +84,15 @@ def _fix(text: str, cause: str) -> str:
 
 
 class _Reader:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, text: str) -> None:
         self.lines: dict[str, int] = {}
         self.problems: list[Problem] = []
-        self._name, self._values = name, 0
+        self._name, self._text, self._values = name, text, 0
 
     def read(self, node: Node, key: str, depth: int) -> Any:
         letters = len(key) + (len(node.value) if isinstance(node, ScalarNode) else 0)
         self._values += 1 + letters // _LETTERS_A_VALUE
-        _check_limits(self._values, depth, node.start_mark)
+        _check_limits(self._values, depth, node.start_mark.line + 1)
         if isinstance(node, ScalarNode):
             return _scalar(node)
         prefix = f"{key}." if key else ""
@@ -107,12 +109,22 @@ class _Reader:
                     merged = (each if isinstance(each, dict) else {name: each}) | merged
                 continue
             path = (prefix + name).strip().lower()
+            if node.flow_style and not _COLON.match(self._text, label.end_mark.index):
+                self.problems.append(self._bare_key(key, name, label))
+                continue
             if name in table:
-                cause = f"is given twice, first on line {self.lines[path]}"
+                cause = f"is given twice, also on line {self.lines[path]}"
                 self.problems.append(Problem(path, cause, "keep one of them", self._at(label)))
             self.lines[path] = label.start_mark.line + 1
             table[name] = self.read(item, path, depth + 1)
         return merged | table
+
+    def _bare_key(self, key: str, name: str, label: Node) -> Problem:
+        """YAML takes `{tp:8}`, and the 024 of `{global: 1,024}`, for keys with no value."""
+        fix = "write it as `key: value`, with a space after the colon"
+        if name[:1].isdecimal():
+            fix = "write numbers with no comma, and put lists in [ ]"
+        return Problem(key, f"{name[:60]!r} is read as a key with no value", fix, self._at(label))
 
     def _at(self, node: Node) -> str:
         return f"{self._name}:{node.start_mark.line + 1}"

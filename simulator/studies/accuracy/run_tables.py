@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -91,8 +92,9 @@ def _has_decimal_commas(rows: list[Row], separator: str) -> bool:
 def _rows(text: str, path: Path) -> tuple[str, list[Row]]:
     """The separator, and what is below the header: the first line that names a measurement."""
     lines = text.split("\n")
-    names_one = re.compile(r"measured\.\w+.*[,;\t|]|[,;\t|].*measured\.\w+", re.I)
-    start = next((i for i, line in enumerate(lines) if names_one.search(line[:20_000])), None)
+    names_one = re.compile(r"measured\.\w", re.I)
+    with_cells = (i for i, line in enumerate(lines) if any(mark in line for mark in _SEPARATORS))
+    start = next((i for i in with_cells if names_one.search(lines[i])), None)
     if start is None:
         fix = "name the columns with dotted scenario keys, and add measured.step_time"
         raise ScenarioError(Problem("", "has no header with a measured column", fix, str(path)))
@@ -108,7 +110,7 @@ def _rows(text: str, path: Path) -> tuple[str, list[Row]]:
     try:
         first = [name.strip().lower() for name in next(reader)]
         header = [name.replace(" ", "_") for name in first]
-        if twice := [name for name in header if name and header.count(name) > 1]:
+        if twice := [name for name, count in Counter(header).items() if name and count > 1]:
             raise failure(f"has the column {twice[0]} twice", "keep one of them")
         for row in reader:
             cells = [cell.strip() for cell in row]
@@ -130,14 +132,28 @@ def _run(cells: dict[str, str], decimal_commas: bool, path: Path, line: int) -> 
     labels = {name: cells.pop(name, "") for name in _LABELS}
     keys = {name: _value(name, cell, decimal_commas) for name, cell in cells.items()}
     given = {n.removeprefix("measured."): keys.pop(n) for n in cells if n.startswith("measured.")}
-    measured = validated(Measured, given, "measured")
+    unknown = _unknown_columns(keys)
+    try:
+        measured = validated(Measured, given, "measured")
+    except ScenarioError as error:
+        raise ScenarioError(*unknown, *error.problems) from None
+    if unknown:
+        raise ScenarioError(*unknown)
+    name = labels["id"] or f"line {line}"
+    return Run(name, labels["family"] or path.stem, labels["group"], keys, measured, path, line)
+
+
+def _unknown_columns(keys: dict[str, Any]) -> list[Problem]:
     try:
         validated(schema.Scenario, load(keys).data)
     except ScenarioError as error:
-        if unknown := [problem for problem in error.problems if problem.cause == "unknown key"]:
-            raise ScenarioError(*unknown) from None
-    name = labels["id"] or f"line {line}"
-    return Run(name, labels["family"] or path.stem, labels["group"], keys, measured, path, line)
+        fix = "remove the column, or move its text to `notes`"
+        return [
+            problem if problem.fix.startswith("did you") else problem._replace(fix=fix)
+            for problem in error.problems
+            if problem.cause == "unknown key"
+        ]
+    return []
 
 
 def _value(name: str, cell: str, decimal_commas: bool) -> Any:
