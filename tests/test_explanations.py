@@ -119,4 +119,3 @@ def test_the_bubble_is_split_between_filling_and_uneven_stages():
     line = summary(scenario)["explanation"][1]
     assert f"{m * (heavy - light) / 2 / step:.0%} from uneven stages (rank 1 " in line
     assert f"{light / step:.0%} from filling and draining" in line
-    assert line.endswith("layer_split: balanced.")

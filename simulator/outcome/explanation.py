@@ -12,7 +12,6 @@ from schedules.job import Job
 from schedules.ops import AXES
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.pipeline import Pipeline
-from simulator.scenario.setup import Setup
 
 _NOTABLE, _VISIBLE = 0.03, 0.005  # of the step
 _LOSSES = 3
@@ -44,11 +43,11 @@ def explain(outcome: Outcome) -> list[str]:
     """How much of the step is work, then the largest losses, each with what would help."""
     if outcome.abort or not outcome.step_time_s:
         return []
-    shares = _shares(outcome)
+    shares, setup = _shares(outcome), outcome.setup
     own = [
-        *_traffic_losses(shares, outcome.setup.job if outcome.setup else None),
+        *_traffic_losses(shares, setup.job if setup else None),
         *_work_losses(shares),
-        *_idle_losses(shares, outcome.setup if outcome.workload.pipelined else None),
+        *_idle_losses(shares, setup.pipeline if setup and outcome.workload.pipelined else None),
     ]
     outside = [loss for loss in _outside_losses(outcome) if loss[0] >= _NOTABLE]
     losses = outside + sorted((loss for loss in own if loss[0] >= _NOTABLE), reverse=True)
@@ -109,11 +108,12 @@ def _work_losses(shares: _Shares) -> Iterator[Loss]:
     yield optimizer, f"The optimizer takes {optimizer:.0%} of the step", "a larger batch dilutes it"
 
 
-def _idle_losses(shares: _Shares, pipelined: Setup | None) -> Iterator[Loss]:
+def _idle_losses(shares: _Shares, pipeline: Pipeline | None) -> Iterator[Loss]:
     bubble, fill, uneven = shares.mean["bubble"], shares.fill, shares.uneven
-    if pipelined:
+    if pipeline:
         text = f"The pipeline bubble takes {bubble:.0%} of the step"
-        remedy = _filling_remedy(pipelined.pipeline)
+        # Whole layers seldom divide better, so there is no advice on uneven stages.
+        remedy = _filling_remedy(pipeline) if fill >= min(uneven, _NOTABLE) else ""
         # What is left is traffic on the path beyond the mean rank's own.
         causes = {
             "filling and draining": fill,
@@ -124,12 +124,9 @@ def _idle_losses(shares: _Shares, pipelined: Setup | None) -> Iterator[Loss]:
             named = sorted((c for c in causes if causes[c] >= _VISIBLE), key=lambda c: -causes[c])
             parts = [f"{causes[cause]:.0%} from {cause}" for cause in named]
             text += f", all from {named[0]}" if len(named) == 1 else f": {', '.join(parts)}"
-            if uneven > fill:
-                split = pipelined.section.parallel.layer_split
-                remedy = "" if split == "balanced" else "try parallel.layer_split: balanced"
             yield bubble, text, remedy
             return
-        yield bubble, text, remedy if fill >= uneven else ""
+        yield bubble, text, remedy
     most = f"rank {shares.busiest} is busy for {shares.most_work:.0%} of the step"
     yield uneven, f"The load is uneven: {most}, and others wait for it", ""
 

@@ -45,6 +45,7 @@ class Facts:
     waits: list[str]  # only after an abort
     memory: list[Share]
     fullest_rank: int
+    steps: int
 
 
 def facts_of(outcome: Outcome) -> Facts:
@@ -63,6 +64,7 @@ def facts_of(outcome: Outcome) -> Facts:
             if size
         ],
         outcome.fullest.actor.rank,
+        outcome.steps,
     )
 
 

@@ -38,7 +38,7 @@ def plot_utilization(
         )
     note = f"{who} {computing.mean():.0%} of the time. Means over {slot}."
     if tiers:
-        note += " A line is the load on a tier's busiest link."
+        note += " A line is the load on whichever link of a tier is busiest just then."
     style.dress(ax, f"{title_of(outcome)}: utilization", note + fault_note(outcome), window)
     area = ax.stairs(computing, edges_s, fill=True, color=_COMPUTING, linewidth=0)
     entries: list[tuple[Artist, str]] = [(area, "GPUs computing")]

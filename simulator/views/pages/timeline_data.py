@@ -64,7 +64,9 @@ def timeline_data(outcomes: Sequence[Outcome]) -> TimelineData:
     if end_s < whole_s:
         notes.append(f"To keep this file small, it ends at {format_time(end_s)}.")
     has_path = any(group["path"] for group in groups)
-    return TimelineData(packed, _legend(charts), [*filter(None, notes)], has_path, end_s == whole_s)
+    faults = {"fault": palette.FAULT} if any(outcome.strikes for outcome in outcomes) else {}
+    legend = _legend(charts) | faults
+    return TimelineData(packed, legend, [*filter(None, notes)], has_path, end_s == whole_s)
 
 
 def _packed(data: dict[str, Any]) -> str:
