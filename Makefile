@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint validate bench docs notebooks
+.PHONY: run test lint wheel validate bench docs notebooks
 
 run: .venv/installed
 	$(BIN)/clustersim run gpt3-175b --out out
@@ -15,6 +15,9 @@ lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python docs/generate.py --check
+
+wheel:
+	PYTHON=$(PYTHON) .ci/wheel
 
 validate: .venv/installed
 	$(BIN)/clustersim validate --out out

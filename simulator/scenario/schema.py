@@ -95,7 +95,7 @@ def _shape(value: Any) -> list[int]:
     lengths = (
         value
         if isinstance(value, list)
-        else re.split(r"\s*[x×*, ]\s*", str(value).strip("[] ").lower())
+        else re.split(r"[x×*,\s]+", str(value).strip("[] ").lower())
     )
     shape = list(map(units.whole, lengths))
     if min(shape, default=0) < 1:
