@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
 
 def even(layers: int, stages: int) -> list[int]:
@@ -30,22 +29,26 @@ def balanced(
     The first and last stage have extra costs, and may go without layers if they do.
     """
     before = np.concatenate([[0.0], np.cumsum(costs)])
-    span = before[None, :] - before[:, None]  # of the layers from one index up to another
-    size = np.arange(len(before))[None, :] - np.arange(len(before))[:, None]
     extras = [first_extra * (s == 0) + last_extra * (s == stages - 1) for s in range(stages)]
-
-    def times(extra: float) -> NDArray[np.float64]:
-        return np.where(size >= (0 if extra else 1), span + extra, np.inf)
+    # Some split has no stage slower than this, so larger stages need not be tried.
+    slow = (before[-1] + sum(extras)) / stages + max(*costs, first_extra, last_extra)
+    most = int(min(len(costs), slow / min(costs) + 1)) if min(costs) else len(costs)
+    size = np.arange(most, -1, -1)[:, None]
+    begin = np.arange(len(before)) - size  # of a stage, by its size and its end
+    span = np.where(begin >= 0, before - before[begin], np.inf)
+    times = {e: np.where(size >= (0 if e else 1), span + e, np.inf) for e in set(extras)}
 
     start = np.where(np.arange(len(before)) == 0, 0.0, np.inf)
     slowest = start
     for extra in extras:
-        slowest = np.maximum(slowest[:, None], times(extra)).min(axis=0)
+        slowest = np.maximum(slowest[begin], times[extra]).min(axis=0)
+    limit = slowest[-1] * (1 + 1e-9)
+    allowed = {e: np.where(each <= limit, each**2, np.inf) for e, each in times.items()}
     squares, choices = start, []
     for extra in extras:
-        allowed = np.where(times(extra) <= slowest[-1] * (1 + 1e-9), times(extra) ** 2, np.inf)
-        choices.append((squares[:, None] + allowed).argmin(axis=0))
-        squares = (squares[:, None] + allowed).min(axis=0)
+        sums = squares[begin] + allowed[extra]
+        choices.append(begin[0] + sums.argmin(axis=0))
+        squares = sums.min(axis=0)
     ends = [len(costs)]
     for choice in reversed(choices):
         ends.insert(0, int(choice[ends[0]]))

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import simulator
+from simulator.cli import main
 
 DATA = Path(__file__).parent / "data"
 MS = 1e-3
@@ -76,3 +77,12 @@ def executed_order(result, rank):
 def recorded_rows(name):
     with (DATA / name).open(newline="") as file:
         return list(csv.DictReader(file))
+
+
+def command(capsys, *arguments):
+    """What a `clustersim` command prints, which must end well."""
+    with pytest.raises(SystemExit) as ended:
+        main([str(argument) for argument in arguments])
+    out, err = capsys.readouterr()
+    assert ended.value.code == 0, err
+    return out

@@ -34,8 +34,11 @@ def plan(
         typer.Option("--out", metavar="DIR", help="Write best.yaml, plan.json and plan.png here."),
     ] = None,
     budget: Annotated[
-        str, typer.Option("--budget", metavar="TIME", help="Stop searching after this long.")
-    ] = "45s",
+        str | None,
+        typer.Option(
+            "--budget", metavar="TIME", help="How long to search (45s; 4min beyond 1,024 GPUs)."
+        ),
+    ] = None,
     top: Annotated[int, typer.Option("--top", metavar="N", help="How many of the best.")] = 5,
     tokens: Annotated[
         str | None,

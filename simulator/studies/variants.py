@@ -19,6 +19,7 @@ from simulator.scenario.fields import validated
 from simulator.scenario.source import SHORTHANDS, Source, load
 from simulator.scenario.units import format_bytes, shown
 from simulator.studies.workers import Failure
+from simulator.views.words import printable
 
 Vary = Mapping[str, Iterable[Any]]
 Grid = dict[str, list[Any]]
@@ -78,7 +79,8 @@ def named_rows(table: Any, maker: str) -> tuple[str, list[Row]]:
 
 
 def _one_line(text: str) -> str:
-    return "; ".join(line.strip().removeprefix("override: ") for line in text.splitlines())
+    lines = (line.strip().removeprefix("override: ") for line in text.splitlines())
+    return printable("; ".join(lines))
 
 
 def parse_vary(arguments: Iterable[str]) -> Grid:

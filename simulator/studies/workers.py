@@ -5,7 +5,7 @@ import signal
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count, islice
 from threading import Lock, Thread
@@ -18,7 +18,6 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 MAX_WORKERS = 1024
-_DIED = "its worker died, perhaps out of memory"
 _CONNECT_S = 10
 _DASK_WINDOW = 5000  # items that the scheduler holds at once
 _ONE_AT_A_TIME = Lock()
@@ -30,6 +29,9 @@ class Failure:
 
     reason: str
     refused: bool
+
+
+_DIED = Failure("its worker died, perhaps out of memory", refused=False)
 
 
 def attempt(work: Callable[[T], R], item: T) -> R | Failure:
@@ -85,8 +87,8 @@ def finished(
                 error = future.exception()
                 died = isinstance(error, loky.BrokenProcessPool)
                 idle.append(worker() if died else pool)
-                reason = _DIED if died else f"failed with {error!r}"
-                yield index, Failure(reason, refused=False) if error else future.result()
+                failure = _DIED if died else Failure(f"failed with {error!r}", refused=False)
+                yield index, failure if error else future.result()
     finally:
         for pool in (*idle, *(pool for _, pool in busy.values())):
             pool.shutdown(kill_workers=True)
@@ -132,16 +134,30 @@ def finished_on_dask(
     work: Callable[[T], R], items: Iterable[T], client: Any
 ) -> Generator[tuple[int, R | Failure], None, None]:
     """As `finished`, on a Dask cluster."""
+    suspects = []
+    with closing(_on_dask(work, enumerate(items), client)) as results:
+        for index, item, result in results:
+            if result is _DIED:
+                suspects.append((index, item))
+            else:
+                yield index, result
+    # Dask blames every task that a dead worker held, so each gets another try on its own.
+    for suspect in suspects:
+        yield from ((index, result) for index, _, result in _on_dask(work, iter([suspect]), client))
+
+
+def _on_dask(
+    work: Callable[[T], R], waiting: Iterator[tuple[int, T]], client: Any
+) -> Generator[tuple[int, T, R | Failure], None, None]:
     import distributed
 
-    waiting = enumerate(items)
-    busy: dict[Any, int] = {}
+    busy: dict[Any, tuple[int, T]] = {}
     arrivals = distributed.as_completed(loop=client.loop)
 
     def submit(many: int) -> None:
         for index, item in islice(waiting, many):
             future = client.submit(_Task(work, item).run, pure=False)
-            busy[future] = index
+            busy[future] = index, item
             arrivals.add(future)
 
     try:
@@ -153,10 +169,10 @@ def finished_on_dask(
             try:
                 result = future.result()
             except distributed.KilledWorker:
-                result = Failure(_DIED, refused=False)
+                result = _DIED
             except Exception as error:  # such as a worker on which clustersim is missing
                 result = Failure(f"failed with {error!r}", refused=False)
-            yield busy.pop(future), result
+            yield *busy.pop(future), result
             submit(1)
     finally:
         with suppress(Exception):  # the scheduler may have gone

@@ -8,13 +8,13 @@ from rich.table import Table
 from rich.text import Text
 
 from schedules.ops import AXES
-from simulator.scenario.units import format_bytes, format_time
+from simulator.scenario.units import format_bytes, format_count, format_time
 from simulator.views.terminal import notes, spaced
 from simulator.views.words import printable, value_words
 
 Row = Mapping[str, Any]
 
-FIGURE_HEADS = ("step", "MFU", "bubble", "traffic", "memory")
+FIGURE_HEADS = ("step", "tokens/s", "MFU", "bubble", "traffic", "memory")
 LEGEND = "bubble and exposed traffic are shares of the step; memory is the fullest GPU's peak."
 
 
@@ -44,6 +44,7 @@ def figure_cells(row: Row) -> list[str]:
     exposed_s = sum(row[f"breakdown_{axis}_s"] for axis in AXES)
     return [
         format_time(row["step_time_s"]),
+        format_count(row["tokens_per_s"]) if row["tokens_per_s"] else "",
         f"{row['mfu']:.1%}" if row["mfu"] else "",
         f"{row['bubble_fraction']:.1%}",
         f"{exposed_s / (row['step_time_s'] or 1):.1%}",

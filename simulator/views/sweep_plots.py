@@ -24,6 +24,7 @@ from simulator.views.words import value_words
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#9467e0", "#56b4e9", "#882255", "#999933")
 _MARKERS = "osD^v"
 _HIGHER_IS_BETTER = ("tokens_per_s", "mfu", "hfu")
+_TEXT_COLUMNS = ("status", "reason", "warnings", "fingerprint", "checksum")
 _NAMES = {"step_time_s": "step time", "tokens_per_s": "tokens a second", "mfu": "MFU", "hfu": "HFU"}
 _MOST_TICKS, _MOST_LABELLED_CELLS = 16, 300
 
@@ -67,9 +68,7 @@ def plot_sweep(
 
 
 def check_plot(keys: int, figure: str, kind: str, columns: Sequence[str]) -> None:
-    known = [
-        name for name in columns if name not in ("status", "reason", "warnings", "fingerprint")
-    ]
+    known = [name for name in columns if name not in _TEXT_COLUMNS]
     if figure not in known:
         raise refuse(
             "figure", f"{figure!r} is not a column of figures", suggest(str(figure), known)
@@ -118,15 +117,17 @@ def _lines(
             "marker": _MARKERS[n // len(COLOURS) % len(_MARKERS)],
             "markersize": 6,
         }
-        (line,) = ax.plot(at, values, linewidth=1.5, **look)
+        ran = ~np.isnan(values)
+        (line,) = ax.plot(at[ran], values[ran], linewidth=1.5, **look)
         ax.plot(at[over], values[over], linestyle="", markerfacecolor="white", **look)
-        too_large, missing = too_large or over.any(), missing or np.isnan(values).any()
+        too_large, missing = too_large or over.any(), missing or not ran.all()
         if y and n < len(COLOURS) * 3:
             entries.append((line, f"{keys[1].rpartition('.')[2]} {y}"))
     if too_large:
         hollow = Line2D([], [], color=MUTED, marker="o", markerfacecolor="white", linestyle="")
         entries.append((hollow, "does not fit"))
-    ax.set_ylim(0, ax.get_ylim()[1] * 1.04)
+    low, high = ax.get_ylim()
+    ax.set_ylim(0 if low < high / 2 else low, high)  # from zero, unless that flattens the lines
     words = _formatter(figure)
     ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: words(value) if value else "0"))
     style.legend(ax, entries)

@@ -26,7 +26,11 @@ def sweep_view(name: str, keys: Sequence[str], rows: Sequence[Row]) -> Renderabl
     short = [key.rpartition(".")[2] for key in keys]
     heads = short if len(set(short)) == len(keys) else keys
     reasons = Counter(row["reason"] for row in rows if row["status"] != "ok")
-    common = [f"{counted(n, 'point')}: {why}" for why, n in reasons.most_common(_REASONS_SHOWN)]
+    common = []
+    for why, count in reasons.most_common(_REASONS_SHOWN):
+        first = next(row for row in rows if row["reason"] == why)
+        point = ", ".join(f"{head} {value_words(first[key])}" for head, key in zip(heads, keys))
+        common.append(point + f" and {count - 1:,} more" * (count > 1) + f": {why}")
     return spaced(
         Text(printable(name), "bold"),
         Text(tally),

@@ -53,7 +53,7 @@ def _row(plan: Plan, found: Found) -> Row:
             "on_memory_front": found is best or found in plan.leaner,
             "rule_of_thumb": bool(plan.thumb and plan.thumb.settings == found.settings),
             "why": _why(found, best) if best else None,
-            "proven": plan.proven and found is best,
+            "proven": found is best and search.proven,
             "lower_bound_s": search.bound_s if best else None,
             "fewest_gpus": plan.size.gpus if plan.size else None,
         }

@@ -13,14 +13,13 @@ from simulator.outcome.summary import summary_of
 from simulator.scenario.setup import prepare
 from simulator.simulation import simulate
 from simulator.studies.plan.bounds.programs import program_bounds
-from simulator.studies.plan.hunches import Hunches
 from simulator.studies.plan.space import degrees_of
 from simulator.studies.plan.tree import Branch, Depth, Tree
 from simulator.studies.variants import Row, standalone, varied
 from simulator.studies.workers import Failure, finished
 
 Result = Row | tuple[float, int] | Failure  # a summary, or bounds that rule the layout out
-_STALE = 1.004  # a branch waits again if its prospects have worsened by more than this
+_TIME_RISE, _MEMORY_RISE = 0.04, 0.1  # guesses, for each level of the tree
 
 
 class Limits(NamedTuple):
@@ -33,11 +32,20 @@ class Limits(NamedTuple):
         return time_s < self.time_s and memory_bytes <= self.memory_bytes
 
 
+def likely_s(branch: Branch) -> float:
+    """Bounds rise on the way down. Allowing for that finds good layouts early, to prune by."""
+    return branch.time_s * (1 + _TIME_RISE * (Depth.LAYOUT - branch.depth))
+
+
+def likely_bytes(branch: Branch) -> float:
+    return branch.memory_bytes * (1 + _MEMORY_RISE * (Depth.LAYOUT - branch.depth))
+
+
 class Goal(NamedTuple):
     doing: str
     limits: Callable[[Row], Limits]  # for a branch's settings, given all that is known so far
     until_s: float  # on the monotonic clock
-    by_memory: bool = False
+    promise: Callable[[Branch], float] = likely_s  # lowest first; it never changes the answer
 
 
 class Trial(NamedTuple):
@@ -89,6 +97,10 @@ class Search:
         doubts = [*self.unopened, *(leaf for leaf, why in self.failures if not why.refused)]
         return min([self.best_s, *(b.time_s for b in doubts if b.memory_bytes <= usable)])
 
+    @property
+    def proven(self) -> bool:
+        return self.bound_s >= self.best_s
+
     def scenario(self, settings: Row) -> Row:
         space = self.tree.space
         chosen = {k: v for k, v in settings.items() if k not in space.fixed and v is not None}
@@ -101,80 +113,64 @@ class Search:
         deadline_s: float,
         report: Callable[[str], None] = lambda doing: None,
     ) -> None:
-        sent: list[tuple[Branch, Hunches, Limits]] = []
+        """Pursue the goals in turn. Each is drawn when the one before has no layout left to try."""
+        sent: list[Branch] = []
         busy: set[Branch] = set()
 
         def trials() -> Iterator[Trial | None]:
             for goal in goals:
-                hunches = Hunches()
-                for leaf in self._leaves(goal, hunches, busy, report):
-                    sent.append((leaf, hunches, limits := goal.limits(leaf.settings)))
+                for leaf in self._leaves(goal, busy, report):
+                    sent.append(leaf)
                     busy.add(leaf)
-                    yield Trial(self.scenario(leaf.settings), limits)
+                    yield Trial(self.scenario(leaf.settings), goal.limits(leaf.settings))
                 while busy and not self.best_of:  # the next goal depends on whether anything fits
                     yield None
 
         with closing(finished(try_layout, trials(), workers, deadline_s)) as results:
             for index, result in results:
-                leaf, hunches, limits = sent[index]
-                busy.remove(leaf)
-                time_s, memory_bytes = self.learn(leaf, result)
-                hunches.learn(leaf, time_s if memory_bytes <= limits.memory_bytes else inf)
+                busy.remove(sent[index])
+                self.learn(sent[index], result)
 
-    def learn(self, leaf: Branch, result: Result) -> tuple[float, float]:
-        """Returns what is now known of its time and its memory."""
+    def learn(self, leaf: Branch, result: Result) -> None:
         self.unopened.pop(leaf, None)
         if isinstance(result, Failure):
             self.failures.append((leaf, result))
-            return inf, inf
-        if isinstance(result, tuple):
+        elif isinstance(result, tuple):
             bounds = max(leaf.time_s, result[0]), max(leaf.memory_bytes, result[1])
-            self.unopened[Branch(leaf.settings, *bounds, Depth.PROGRAMS)] = None
-            return bounds
-        if result["status"] != "ok":
+            self.unopened[Branch(leaf.settings, *bounds, Depth.LAYOUT)] = None
+        elif result["status"] != "ok":
             self.failures.append((leaf, Failure(result["abort"]["reason"], refused=True)))
-            return inf, inf
-        self.found.append(found := Found(leaf.settings, result))
-        rival = self.best_of.get(degrees_of(leaf.settings))
-        if found.fits and not (rival and ranking(rival) <= ranking(found)):
-            self.best_of[degrees_of(leaf.settings)] = found
-        return ranking(found)
+        else:
+            self.found.append(found := Found(leaf.settings, result))
+            rival = self.best_of.get(degrees_of(leaf.settings))
+            if found.fits and not (rival and ranking(rival) <= ranking(found)):
+                self.best_of[degrees_of(leaf.settings)] = found
 
     def _leaves(
-        self, goal: Goal, hunches: Hunches, busy: set[Branch], report: Callable[[str], None]
+        self, goal: Goal, busy: set[Branch], report: Callable[[str], None]
     ) -> Iterator[Branch]:
+        """The layouts within the goal's limits, most promising first. Opens branches on the way."""
         heap: list[tuple[float, int, Branch]] = []
         numbers = count()
-
-        def promise(branch: Branch) -> float:
-            by_memory = branch.memory_bytes * (1 + 0.1 * max(0, Depth.LAYOUT - branch.depth))
-            return by_memory if goal.by_memory else hunches.likely_s(branch)
 
         def wanted(branch: Branch) -> bool:
             return goal.limits(branch.settings).admit(branch.time_s, branch.memory_bytes)
 
-        def push(branch: Branch) -> None:
-            if branch not in busy and wanted(branch):
-                heapq.heappush(heap, (promise(branch), next(numbers), branch))
+        def push(branches: Iterable[Branch]) -> None:
+            for branch in branches:
+                if branch not in busy and wanted(branch):
+                    heapq.heappush(heap, (goal.promise(branch), next(numbers), branch))
 
-        for branch in self.unopened:
-            push(branch)
+        push(self.unopened)
         while heap and time.monotonic() < goal.until_s:
             report(goal.doing)
-            promised, _, branch = heapq.heappop(heap)
-            if not wanted(branch):
+            if not wanted(branch := heapq.heappop(heap)[-1]):  # the limits may have tightened
                 continue
-            if promise(branch) > _STALE * promised:
-                push(branch)
-            elif branch.children:
+            if branch.children:
                 children = list(branch.children())
                 del self.unopened[branch]
                 self.unopened |= dict.fromkeys(children)
-                room = goal.limits(branch.settings).memory_bytes
-                times_s = [child.time_s for child in children if child.memory_bytes <= room]
-                hunches.learn(branch, min(times_s, default=inf))
-                for child in children:
-                    push(child)
+                push(children)
             else:
                 yield branch
 

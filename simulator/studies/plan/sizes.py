@@ -7,7 +7,7 @@ from typing import NamedTuple
 from schedules import counting
 from simulator.errors import ScenarioError
 from simulator.simulation import Progress
-from simulator.studies.plan.search import Goal, Limits, Search
+from simulator.studies.plan.search import Goal, Limits, Search, likely_bytes
 from simulator.studies.plan.space import Space, space_of
 from simulator.studies.plan.tree import Tree
 from simulator.studies.variants import varied
@@ -62,5 +62,5 @@ def _fits(space: Space, gpus: int, deadline_s: float) -> bool | None:
     def limits(_: object) -> Limits:
         return Limits(0 if search.best_of else inf, tree.space.usable_bytes)
 
-    search.run([Goal("", limits, deadline_s, by_memory=True)], 1, deadline_s)
+    search.run([Goal("", limits, deadline_s, likely_bytes)], 1, deadline_s)
     return bool(search.best_of) or (False if search.bound_s == inf else None)

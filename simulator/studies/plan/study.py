@@ -12,7 +12,7 @@ from simulator.scenario.setup import prepare
 from simulator.scenario.source import Given, Overrides, load
 from simulator.simulation import Progress
 from simulator.studies.plan.costs import Terms, terms_of
-from simulator.studies.plan.search import Found, Goal, Limits, Search, ranking
+from simulator.studies.plan.search import Found, Goal, Limits, Search, likely_bytes, ranking
 from simulator.studies.plan.sizes import Size, fewest_gpus
 from simulator.studies.plan.space import Space, degrees_of, space_of
 from simulator.studies.plan.thumb import rule_of_thumb
@@ -21,6 +21,7 @@ from simulator.studies.variants import Row, varied
 from simulator.studies.workers import check_workers
 
 MAX_TOP = 100
+_BUDGET_S, _LARGE_BUDGET_S, _LARGE_GPUS = 45, 240, 1024
 _NEAR = 0.98  # beyond the best, a gain must be worth a simulation
 _MEMORY_STEP = 0.75  # each leaner layout is sought within this share of the last one's memory
 _LEANER = 4
@@ -38,10 +39,6 @@ class Plan:
     warnings: list[Problem]
 
     @property
-    def proven(self) -> bool:
-        return self.search.bound_s >= self.search.best_s
-
-    @property
     def winner(self) -> Row | None:
         """As a scenario."""
         return (
@@ -52,16 +49,14 @@ class Plan:
 def planned(
     scenario: Given,
     overrides: Overrides = None,
-    budget: float | str = 45,
+    budget: float | str | None = None,
     top: int = 5,
     tokens: float | str | None = None,
     price: float | None = None,
     workers: int | None = None,
     progress: Progress = lambda doing, done: None,
 ) -> Plan:
-    start_s, budget_s = time.monotonic(), argument("budget", units.seconds, budget)
-    if not 0 < budget_s <= units.MAX_TIME_S:
-        raise refuse("budget", f"{units.shown(budget)} is out of range", "give a time, like 2min")
+    start_s = time.monotonic()
     if top not in range(1, MAX_TOP + 1):
         raise refuse("top", f"{units.shown(top)} is out of range", f"use 1 to {MAX_TOP}")
     check_workers(workers)
@@ -72,7 +67,7 @@ def planned(
             source.locate(Problem("faults", "is left out: a plan is for a healthy step"))
         )
         space = space_of(varied(source, {"faults": None}))
-    terms = terms_of(space, tokens, price)
+    terms, budget_s = terms_of(space, tokens, price), _budget_s(budget, space)
 
     progress("listing the layouts", None)
     tree = Tree(space)
@@ -98,7 +93,16 @@ def planned(
     return Plan(name, search, terms, best, _leaner(search), thumb, size, warnings)
 
 
+def _budget_s(given: float | str | None, space: Space) -> float:
+    if given is None:
+        return _BUDGET_S if len(space.plain.gpus) <= _LARGE_GPUS else _LARGE_BUDGET_S
+    if not 0 < (budget_s := argument("budget", units.seconds, given)) <= units.MAX_TIME_S:
+        raise refuse("budget", f"{units.shown(given)} is out of range", "give a time, like 2min")
+    return budget_s
+
+
 def _goals(search: Search, top: int, start_s: float, budget_s: float) -> Iterator[Goal]:
+    """The quickest comes first, and also gets whatever time the others leave."""
     usable = search.tree.space.usable_bytes
 
     def after(share: float) -> float:
@@ -125,16 +129,16 @@ def _goals(search: Search, top: int, start_s: float, budget_s: float) -> Iterato
     def leanest(_: Row) -> Limits:
         return Limits(inf, 0.9 * min((each.memory_bytes for each in search.found), default=inf))
 
-    yield Goal("seeking the quickest", quickest, after(0.5))
+    yield Goal("seeking the quickest", quickest, after(0.6))
     if search.best_of:
         yield Goal("seeking the runners-up", runner_up, after(0.25))
         memory_bytes: float = min(search.best_of.values(), key=ranking).memory_bytes
         for left in range(_LEANER if memory_bytes else 0, 0, -1):
             memory_bytes *= _MEMORY_STEP
-            yield within(memory_bytes, 1 / (left + 3 * (search.bound_s < search.best_s)))
+            yield within(memory_bytes, 1 / (left if search.proven else left + _LEANER))
     yield Goal("proving the quickest", quickest, start_s + budget_s)
     if not search.best_of:
-        yield Goal("seeking the least memory", leanest, after(0.25), by_memory=True)
+        yield Goal("seeking the least memory", leanest, after(0.25), likely_bytes)
 
 
 def _check_searched(search: Search, space: Space, budget_s: float) -> None:

@@ -16,7 +16,8 @@ import numpy as np
 
 from schedules.job import Job
 from schedules.mesh import Mesh
-from schedules.pipelines.actions import Orders
+from schedules.pipelines.actions import Orders, ScheduleError
+from schedules.pipelines.registry import SCHEDULES, orders_of
 from simulator.engine.inputs import NS
 from simulator.errors import ScenarioError
 from simulator.scenario.pipeline import resolve_pipeline, split_of
@@ -41,7 +42,6 @@ class Depth(IntEnum):
     RECOMPUTATION = 2
     PIPELINE = 3
     LAYOUT = 4
-    PROGRAMS = 5  # a layout whose bounds come from its op streams
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +88,8 @@ class Tree:
     def _priced(self, settings: Row, job: Job) -> Iterator[Branch]:
         """As the job is, without recomputation unless that is set: more of it only adds work."""
         children = partial(self._recomputations, settings, job)
-        yield _branch(settings, *self._mean_rank(job, holds=False), Depth.MESH, children)
+        if self._shardings(job):
+            yield _branch(settings, *self._mean_rank(job, holds=False), Depth.MESH, children)
 
     def _recomputations(self, above: Row, base: Job) -> Iterator[Branch]:
         for choice in space.recomputations(self.space, base.mesh.pp):
@@ -108,7 +109,7 @@ class Tree:
         costs = whole.of("F") + np.minimum(whole.of("B"), whole.of("IW"))
         time_ns = least_ns(costs, scale, may_pair and self._hides(job))[0] * job.microbatches
         states = [each.state @ whole.elements[0] for _, each in self._shardings(job)]
-        return time_ns / pp, (min(states, default=np.inf) + whole.of("F")[0, HELD] * holds) / pp
+        return time_ns / pp, (min(states) + whole.of("F")[0, HELD] * holds) / pp
 
     def _pipelines(self, above: Row, job: Job) -> Iterator[Branch]:
         passes, pp = self._passes(job), job.mesh.pp
@@ -168,28 +169,29 @@ class Tree:
         """Of the groups within a layer, along the first pipeline."""
         mesh = replace(mesh)  # its grids are large, and go with this copy
         groups, ranks = mesh.groups(), mesh.grid[:, 0, 0, 0]
-        roles = {"tp": mesh.tp, "cp": mesh.cp, "cp-ring": mesh.cp}
-        roles |= {"ep": mesh.ep, "expert-tp": mesh.expert_tp}
-        return {
-            role: wires.shapes_near(self._router, self._gpus, groups[role], ranks)
-            for role, size in roles.items()
-            if size > 1
-        }
+        sizes = {"tp": mesh.tp, "cp": mesh.cp, "cp-ring": mesh.cp}
+        sizes |= {"ep": mesh.ep, "expert-tp": mesh.expert_tp}
+        roles = [role for role, size in sizes.items() if size > 1]
+        roles += ["self"] * bool(self.space.plain.job.dispatch_sync_s)
+        return {r: wires.shapes_near(self._router, self._gpus, groups[r], ranks) for r in roles}
 
     def _orders(self, pp: int, microbatches: int, number: int) -> Orders:
-        layouts = self.space
-        choice = list(space.schedules(layouts, pp))[number]
-        lightest = "ends-lighter" if layouts.shape else "even"  # which takes the most stages
-        split = layouts.fixed.get("parallel.layer_split", lightest)
-        section = layouts.section(choice | {"parallel.layer_split": split})
-        job = replace(layouts.plain.job, mesh=Mesh(pp=pp), microbatches=microbatches)
+        layouts, plain = self.space, self.space.plain.job
+        section = layouts.section(list(space.schedules(layouts, pp))[number])
+        parallel = section.parallel
+        if isinstance(name := parallel.schedule, str) and (entry := SCHEDULES.get(name)):
+            # Directly, as a refusal would spend most of the search on looking for its advice.
+            chunks = (entry.takes_chunks and parallel.virtual_stages) or entry.chunks
+            habits = plain.framework.name, parallel.microbatch_group, "ep" in plain.overlap
+            return orders_of(name, pp, microbatches, chunks, *habits)
+        job = replace(plain, mesh=Mesh(pp=pp), microbatches=microbatches)
         return resolve_pipeline(section, job, layouts.gpu_types[0], layouts.source, []).orders
 
     def _draw_outline(self, *key: int) -> outlines.Outline | None:
         """None if the schedule cannot take these numbers of ranks and microbatches."""
         try:
             return outlines.outline_of(self._orders(*key))
-        except ScenarioError:
+        except (ScenarioError, ScheduleError):
             return None
 
     def _splits(self, job: Job, stages: int) -> dict[tuple[int, ...], object]:

@@ -3,12 +3,14 @@
 import csv
 import io
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
+from zlib import crc32
 
 from simulator.errors import Problem, ScenarioError
 from simulator.scenario.files import prepare_folder, written_whole
@@ -16,7 +18,9 @@ from simulator.studies.variants import FIGURES, Row
 from simulator.views.words import printable, value_words
 
 FORMAT_VERSION = 1
-_STAMPS = ("point", "format_version", "fingerprint")
+_STAMPS = ("point", "format_version", "fingerprint", "checksum")
+_LINE_END = re.compile(rb',"?c[0-9a-f]{8}"?\r?$')
+_MOST_HEADER_BYTES = 2**16
 _FORMULA_STARTS = ("=", "+", "-", "@", "'")  # and the apostrophe that disarms them
 
 
@@ -29,28 +33,23 @@ class Store:
 
     def saved(self) -> dict[int, Row]:
         """The figures of the points that are done. Nothing is changed unless the file is ours."""
-        header = self._header()
         self.file.seek(0)
-        first = self.file.readline(len(header) + 2**16)
+        first = self.file.readline(_MOST_HEADER_BYTES)
         if not first:
-            self._append(header)
+            self._append(_csv_line(self._columns))
             return {}
-        if first.rstrip() != header.rstrip():
-            is_sweep = first.rstrip().endswith(",".join(_STAMPS).encode())
-            cause = "holds a different sweep" if is_sweep else "exists, and is not a sweep's table"
-            raise self._refusal(cause)
+        self._check_header(first)
+        whole, newline, last = self.file.read().rpartition(b"\n")
         # A kill may have cut the last line short.
-        whole, newline, torn = self.file.read().rpartition(b"\n")
-        try:
-            lines = whole.decode().splitlines()
-            rows = dict(self._parse(cells) for cells in csv.reader(lines) if cells)
-        except ScenarioError:
-            raise
-        except (ValueError, KeyError, csv.Error):
-            raise self._refusal("has rows that a sweep did not write") from None
-        if torn:
-            self.file.truncate(len(first) + len(whole) + len(newline))
-        if not first.endswith(b"\n"):
+        is_torn = bool(last) and not _LINE_END.search(last)
+        kept = whole + newline + (b"" if is_torn else last)
+        rows: dict[int, Row] = {}
+        for number, line in enumerate(kept.splitlines(), 2):
+            if line.strip(b", "):
+                point, rows[point] = self._parse(line, number)
+        if is_torn:
+            self.file.truncate(len(first) + len(kept))
+        if not (first + kept).endswith(b"\n"):
             self._append(b"\n")
         # A worker's death may have been the machine's fault, so that point gets another try.
         return {point: row for point, row in rows.items() if row["status"] != "failed"}
@@ -61,26 +60,41 @@ class Store:
     def finish(self, rows: Sequence[Row]) -> None:
         """Put the rows in the grid's order."""
         with written_whole(self.path) as partial:
-            partial.write_bytes(self._header() + b"".join(map(self._line, range(len(rows)), rows)))
+            lines = map(self._line, range(len(rows)), rows)
+            partial.write_bytes(_csv_line(self._columns) + b"".join(lines))
             self.file.close()  # Windows cannot replace an open file
 
-    def _header(self) -> bytes:
-        return _csv_line([*self.points[0], *FIGURES, *_STAMPS])
+    @property
+    def _columns(self) -> list[str]:
+        return [*self.points[0], *FIGURES, *_STAMPS]
+
+    def _check_header(self, line: bytes) -> None:
+        if _cells(line) == list(map(_cell, self._columns)):
+            return
+        if _cells(line)[-len(_STAMPS) :] == list(_STAMPS):
+            raise self._refusal("holds a sweep with other columns")
+        raise self._refusal("exists, and is not a table as a sweep writes it")
 
     def _line(self, point: int, figures: Row) -> bytes:
-        stamps = point, FORMAT_VERSION, self.fingerprint
+        stamps = point, FORMAT_VERSION, self.fingerprint, _checksum(point, figures)
         return _csv_line([*self.points[point].values(), *figures.values(), *stamps])
 
-    def _parse(self, cells: list[str]) -> tuple[int, Row]:
-        *texts, point, version, fingerprint = cells[len(self.points[0]) :]
-        if version != str(FORMAT_VERSION):
-            raise self._refusal(f"is not in format version {FORMAT_VERSION}")
+    def _parse(self, line: bytes, number: int) -> tuple[int, Row]:
+        edited = self._refusal("has been changed since the sweep wrote it", number)
+        if len(cells := _cells(line)) != len(self._columns):
+            raise edited
+        *texts, point, version, fingerprint, checksum = cells[len(self.points[0]) :]
+        if version.isdecimal() and version != str(FORMAT_VERSION):
+            raise self._refusal(f"is in format version {version}, not {FORMAT_VERSION}")
         if fingerprint != self.fingerprint:
             raise self._refusal("holds a sweep of a different scenario, grid or release")
-        if int(point) not in range(len(self.points)):
-            raise ValueError(point)
-        named = zip(FIGURES.items(), texts, strict=True)
-        return int(point), {name: _value(kind, text) for (name, kind), text in named}
+        try:
+            figures = {name: _value(kind, x) for (name, kind), x in zip(FIGURES.items(), texts)}
+            if checksum == _checksum(int(point), figures):
+                return int(point), figures
+        except (ValueError, KeyError):
+            pass
+        raise edited
 
     def _append(self, line: bytes) -> None:
         try:
@@ -89,10 +103,9 @@ class Store:
         except OSError as error:
             raise _unwritable(self.path, error) from None
 
-    def _refusal(self, cause: str) -> ScenarioError:
-        return ScenarioError(
-            Problem("", cause, "choose another --out, or delete it", str(self.path))
-        )
+    def _refusal(self, cause: str, line: int = 0) -> ScenarioError:
+        where = f"{self.path}:{line}" if line else str(self.path)
+        return ScenarioError(Problem("", cause, "choose another --out, or delete it", where))
 
 
 @contextmanager
@@ -128,6 +141,18 @@ def _unwritable(path: Path, error: OSError) -> ScenarioError:
     return ScenarioError(Problem("", cause, "choose another path", str(path)))
 
 
+def _checksum(point: int, figures: Row) -> str:
+    """Tells if a spreadsheet has rounded a figure. With a letter in front, it stays text."""
+    return f"c{crc32(_csv_line([point, *figures.values()])):08x}"
+
+
+def _cells(line: bytes) -> list[str]:
+    try:
+        return next(csv.reader([line.decode("utf-8-sig")]), [])
+    except (UnicodeDecodeError, csv.Error):
+        return []
+
+
 def _csv_line(values: Iterable[Any]) -> bytes:
     line = io.StringIO()
     csv.writer(line, lineterminator="\n").writerow(map(_cell, values))
@@ -147,4 +172,4 @@ def _value(kind: type, text: str) -> Any:
         return None
     if kind is bool:
         return {"true": True, "false": False}[text.lower()]
-    return text.removeprefix("'") if kind is str else kind(text)
+    return printable(text.removeprefix("'")) if kind is str else kind(text)

@@ -15,7 +15,7 @@ _MANY = 2**30  # weights, so that rounding their bytes matters little
 
 
 class WeightBytes(NamedTuple):
-    """Each for a dense weight, and for an expert's. The last two follow schedules/policies/fsdp.py."""
+    """For a dense weight, and for an expert's. The last two follow `schedules.policies.fsdp`."""
 
     state: Floats
     after_forward: Floats  # gathered, and kept for the backward

@@ -1,0 +1,59 @@
+"""Runs side by side."""
+
+import json
+
+import pytest
+from helpers import MS, command, exactly, ideal, profiled, summary
+from matplotlib import pyplot as plt
+
+import simulator
+from schedules.pipelines.registry import SCHEDULES
+
+
+def test_every_schedule_is_a_row_with_its_time_or_its_reason(capsys):
+    """Six microbatches are too few for DualPipe on four ranks."""
+    job = ["classroom-1f1b", "--set", "model.layers=8", "--set", "batch.global=6"]
+    printed = command(capsys, "compare", *job, "--vary", "parallel.schedule=all", "--json")
+    rows = {row["name"]: row for row in json.loads(printed)}
+    assert list(rows) == list(SCHEDULES)
+    assert rows["naive"]["step_time_s"] == exactly(6 * 8 * 3 * MS)
+    assert rows["1f1b"]["step_time_s"] == exactly((6 + 3) * 2 * 3 * MS)
+    assert rows["dualpipe"]["status"] == "invalid"
+    assert "gives 6 microbatches" in rows["dualpipe"]["reason"]
+
+
+def test_the_table_has_only_the_keys_that_differ():
+    runs = simulator.compare(["classroom-ddp", "classroom-fsdp"])
+    assert [name for name in runs.table if "." in name] == ["parallel.zero"]
+    ddp_s, fsdp_s = (summary(name)["step_time_s"] for name in ("classroom-ddp", "classroom-fsdp"))
+    assert runs.table["vs_best"].tolist() == [1, fsdp_s / ddp_s]
+    assert "parallel.zero" in repr(runs)
+
+
+def test_a_run_that_does_not_fit_is_no_yardstick():
+    scenario = ideal(profiled(8, saved="1GB"), 4, 8, pp=4, cluster={"gpu": {"memory": "7GB"}})
+    table = simulator.compare(scenario, {"training.recompute": ["none", "full"]}).table
+    assert table["vs_best"].tolist() == pytest.approx([3 / 4, 1])
+    assert table.loc[0, "reason"].startswith("does not fit: peak 8.0 GB")
+
+
+def test_timelines_share_one_time_axis():
+    runs = simulator.compare("classroom-gpipe", {"batch.global": [1, 0, 4]})
+    short, long = runs.plot_timeline()
+    assert short.get_xlim() == long.get_xlim() == (0, exactly(21 * MS))
+    assert [result is None for result in runs.results] == [False, True, False]
+    plt.close("all")
+
+
+@pytest.mark.parametrize(
+    ("vary", "words"),
+    [
+        ({"parallel.ppp": [2]}, "unknown key"),
+        ({"parallel.pp": []}, "no values"),
+        ({"parallel.pp": [3, 5]}, "does not divide"),
+        ({"batch.global": range(1, 100)}, "use sweep"),
+    ],
+)
+def test_a_comparison_without_any_run_is_refused(vary, words):
+    with pytest.raises(simulator.ScenarioError, match=words):
+        simulator.compare("classroom-gpipe", vary)
