@@ -96,7 +96,7 @@ def test_a_quantity_is_its_digits_times_its_unit(parse, scales):
         with may_refuse(text):
             value = parse(text)
             assert math.isfinite(value), text
-            digits, unit = re.fullmatch(r"(.*[0-9_.])\s*(.*)", text.strip()).groups()
+            digits, unit = re.fullmatch(r"(.*[0-9_.])\s*(.*)", text.strip(), re.S).groups()
             if unit in scales and len(digits) < 100:
                 exact = Fraction(digits.replace("_", "")) * scales[unit]
                 assert value == pytest.approx(exact, rel=1e-12, abs=1e-290), text

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
@@ -10,13 +10,14 @@ from typing import Any
 
 from simulator.errors import Problem, ScenarioError, refuse, suggest
 from simulator.scenario import yaml_text
-from simulator.scenario.files import read_text
+from simulator.scenario.files import read_json, read_text
 from simulator.scenario.units import shown
 
 Given = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Mapping[str, Any] | None
 
 MAX_MAPPING_VALUES = 10_000_000  # in a scenario given from Python, which may hold a whole graph
+_SUMMARY_BYTES = range(2**16, 2**24 + 1)  # of one that may be past the limits of a scenario file
 
 # A key that may be a bare value or a table, and the table's key that the bare value stands for.
 SHORTHANDS = {
@@ -91,7 +92,7 @@ def load(
     if isinstance(scenario, str | os.PathLike):
         source.path = path = find(scenario)
         label = str(path) if os.path.isfile(scenario) else path.name
-        data, lines = yaml_text.parse(read_text(path), label, repeats)
+        data, lines = _large_summary(path) or yaml_text.parse(read_text(path), label, repeats)
         source.name = path.stem
         source.places = {"": label} | {key: f"{label}:{line}" for key, line in lines.items()}
     with source.locating():
@@ -103,7 +104,7 @@ def load(
         if _size([data, overrides], {}, 0) > MAX_MAPPING_VALUES:
             cause = f"expands to over {MAX_MAPPING_VALUES:,} values"
             raise refuse("", cause, "remove the lists or tables that repeat")
-        if "step_time_s" in data and isinstance(data.get("scenario"), Mapping):  # a saved summary
+        if _is_summary(data):
             data = data["scenario"]
             source.places = {k.removeprefix("scenario."): v for k, v in source.places.items()}
         source.data = _nested(data, "", 0)
@@ -124,6 +125,20 @@ def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
             raise refuse("", f"{shown(setting)} is not KEY=VALUE", "write it like parallel.tp=8")
         overrides[key] = yaml_text.parse(text, f"--set {key}")[0]
     return overrides
+
+
+def _is_summary(data: Any) -> bool:
+    is_result = isinstance(data, Mapping) and "step_time_s" in data
+    return is_result and isinstance(data.get("scenario"), Mapping)
+
+
+def _large_summary(path: Path) -> tuple[Any, dict[str, int]] | None:
+    """A summary spells everything out. A large one is read as plain JSON, without its lines."""
+    with suppress(OSError, ScenarioError):
+        if path.suffix.lower() == ".json" and path.stat().st_size in _SUMMARY_BYTES:
+            data = read_json(path, _SUMMARY_BYTES.stop)
+            return (data, {}) if _is_summary(data) else None
+    return None
 
 
 def _size(value: Any, known: dict[int, int], depth: int) -> int:

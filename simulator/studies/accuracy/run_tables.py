@@ -70,10 +70,12 @@ def read_runs(path: Path) -> list[Run]:
         except ScenarioError as error:
             problems += [p._replace(where=f"{path}:{line}") for p in error.problems]
     # A misnamed column would be wrong in every row, so each problem is told once.
-    distinct = list({problem[:2]: problem for problem in reversed(problems)}.values())[::-1]
+    distinct: dict[tuple[str, str], Problem] = {}
+    for problem in problems:
+        distinct.setdefault((problem.key, problem.cause), problem)
     if distinct or not runs:
         empty = Problem("", "has no runs", "add a row under the header", str(path))
-        raise ScenarioError(*distinct[:_PROBLEMS_SHOWN] or [empty])
+        raise ScenarioError(*list(distinct.values())[:_PROBLEMS_SHOWN] or [empty])
     return runs
 
 
