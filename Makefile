@@ -29,7 +29,7 @@ docs: .venv/installed
 	$(BIN)/python docs/generate.py
 
 notebooks: .venv/installed-notebooks
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab notebooks
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab --notebook-dir . notebooks/01-collectives.ipynb
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("clustersim needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -119,3 +119,10 @@ def test_the_bubble_is_split_between_filling_and_uneven_stages():
     line = summary(scenario)["explanation"][1]
     assert f"{m * (heavy - light) / 2 / step:.0%} from uneven stages (rank 1 " in line
     assert f"{light / step:.0%} from filling and draining" in line
+
+
+def test_ranks_that_take_turns_are_said_to_wait():
+    cluster = {"preset": "ideal", "gpus": 2, "nic_bandwidth": "1GB/s"}
+    programs = [[compute("5ms"), send("1MB", to=1)], [recv(0), compute("5ms")]]
+    line = simulator.replay(programs, cluster).summary()["explanation"][1]
+    assert line == f"Waiting for other ranks to be ready takes {5 / 11:.0%} of the step."

@@ -111,7 +111,7 @@ def _work_losses(shares: _Shares) -> Iterator[Loss]:
 def _idle_losses(shares: _Shares, pipeline: Pipeline | None) -> Iterator[Loss]:
     bubble, fill, uneven = shares.mean["bubble"], shares.fill, shares.uneven
     if pipeline:
-        text = f"The pipeline bubble takes {bubble:.0%} of the step"
+        text = f"The pipeline's bubble takes {bubble:.0%} of the step"
         # Whole layers seldom divide better, so there is no advice on uneven stages.
         remedy = _filling_remedy(pipeline) if fill >= min(uneven, _NOTABLE) else ""
         # What is left is traffic on the path beyond the mean rank's own.
@@ -127,8 +127,12 @@ def _idle_losses(shares: _Shares, pipeline: Pipeline | None) -> Iterator[Loss]:
             yield bubble, text, remedy
             return
         yield bubble, text, remedy
-    most = f"rank {shares.busiest} is busy for {shares.most_work:.0%} of the step"
-    yield uneven, f"The load is uneven: {most}, and others wait for it", ""
+    if uneven >= _NOTABLE:
+        most = f"rank {shares.busiest} is busy for {shares.most_work:.0%} of the step"
+        yield uneven, f"The load is uneven: {most}, and others wait for it", ""
+    else:
+        waiting = shares.mean["waiting"] + (0 if pipeline else bubble)
+        yield waiting, f"Waiting for other ranks to be ready takes {waiting:.0%} of the step", ""
 
 
 def _filling_remedy(pipeline: Pipeline) -> str:
