@@ -23,6 +23,7 @@ class Growth(NamedTuple):
     size: int
 
 
+_OPEN = "--set parallel=null --set training=null --set batch.micro=null --set reliability=null"
 CASES = (
     Case("help", "--help", 0.4),
     Case("classroom", "run classroom-1f1b", 1),
@@ -63,6 +64,20 @@ CASES = (
         "run gpt3-175b --set cluster.gpus=1024 --set batch.global=1024"
         " --set cluster.fabric.kind=fat-tree --set cluster.fabric.routing=ecmp",
         20,
+    ),
+    Case(
+        "plan, Llama 3 70B on 512 H100s",
+        f"plan llama3-405b {_OPEN} --set model=llama3.1-70b --set cluster.fabric=null"
+        " --set cluster.gpus=512 --set batch.global=512",
+        60,
+    ),
+    Case("plan, Llama 3 405B on 16,384 H100s", f"plan llama3-405b {_OPEN}", 300),
+    Case(
+        "sweep, 100 points of gpt3-175b",
+        "sweep gpt3-175b --vary cluster.nic_bandwidth=25Gb/s,50Gb/s,100Gb/s,200Gb/s,400Gb/s"
+        " --vary parallel.virtual_stages=1,2,3,4,6 --vary batch.micro=1,2"
+        " --vary training.recompute=selective,full",
+        30,
     ),
 )
 

@@ -101,8 +101,8 @@ def plan(
     """Search for the best layouts, for at most `budget`. Keys that the scenario sets stay fixed.
 
     The budget is 45 s by default, and 4 minutes beyond 1,024 GPUs. The rows, best first, are the
-    `top` quickest, those that need less memory, and the rule of thumb's. `tokens` adds days, and the
-    `price` of a GPU-hour the cost. The table's `attrs["scenario"]` is the winner, ready to run.
+    `top` quickest, those that need less memory, and the rule of thumb's. `tokens` adds days, and
+    the `price` of a GPU-hour the cost. The table's `attrs["scenario"]` is the winner, ready to run.
 
     >>> table = plan("classroom-gpipe", {"parallel.schedule": None}, top=1, workers=1)
     >>> table.loc[0, "parallel.schedule"], bool(table.loc[0, "proven"])

@@ -7,6 +7,7 @@ import pytest
 from helpers import LLAMA, MOE, UNIT_COSTS, command, ideal, profiled, summary
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib import pyplot as plt
 from strategies import SCHEDULES, examples, scenarios
 
 import simulator
@@ -51,7 +52,7 @@ SMALL_SPACES = {
     "degrees": (
         on_two_nodes(
             WIDE,
-            "3.9GB",
+            "3.85GB",
             parallel={"schedule": "1f1b", "layer_split": "even", "zero": 1, "shard_group": 1},
             training={"recompute": "none"},
         ),
@@ -142,7 +143,9 @@ def test_every_row_runs_as_a_scenario_to_its_own_figures(tight):
 def test_the_memory_front_pays_time_for_each_saving(tight):
     front = tight[1].query("on_memory_front")
     assert len(front) > 1 and front["peak_memory_bytes"].is_monotonic_decreasing
-    assert len(simulator.plot_plan(tight[1]).lines[0].get_xdata()) == len(front)
+    drawn = simulator.plot_plan(tight[1]).lines[0].get_xdata()
+    assert set(front["peak_memory_bytes"]) <= set(drawn)
+    plt.close("all")
 
 
 def test_the_rule_of_thumb_takes_the_shortest_pipeline_that_fits(tight):

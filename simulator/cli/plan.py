@@ -98,6 +98,7 @@ def _write(found: Plan, rows: list[dict[str, Any]], folder: Path) -> list[str]:
             note(f"{folder / WINNER} is not of this plan, in which nothing fits")
         return ["plan.json", "plan.png"]
     writer = YAML(typ="safe", pure=True)
+    writer.width = 200
     writer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
     with written_whole(folder / WINNER) as partial:
         writer.dump(found.winner, partial)

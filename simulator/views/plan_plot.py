@@ -24,7 +24,10 @@ def plot_plan(name: str, rows: Sequence[Row], ax: Axes | None = None) -> Axes:
     if "on_memory_front" not in rows[0]:
         raise refuse("table", "is not a plan's table", "pass what plan returns")
     ax = ax or style.new_axes(11, 5.6)
-    front = [row for row in rows if row["on_memory_front"]]
+    front: list[Row] = []
+    for row in sorted(rows, key=lambda row: row["step_time_s"]):
+        if not front or row["peak_memory_bytes"] < front[-1]["peak_memory_bytes"]:
+            front.append(row)
     sizes, times_s = ([row[key] for row in front] for key in ("peak_memory_bytes", "step_time_s"))
     ax.plot(sizes, times_s, color=MUTED, linewidth=1, drawstyle="steps-pre")
     entries: list[tuple[Artist, str]] = []
@@ -43,7 +46,7 @@ def plot_plan(name: str, rows: Sequence[Row], ax: Axes | None = None) -> Axes:
         line = ax.axvline(usable, color=MUTED, linestyle="--", linewidth=1)
         entries.append((line, f"usable memory, {format_bytes(usable)}"))
     style.legend(ax, entries)
-    note = "Lower is quicker. The line joins the quickest found within each amount of memory."
+    note = "Lower is quicker. The line joins the quickest shown within each amount of memory."
     style.heading(ax, f"{name}: step time against memory", note * (len(front) > 1))
     ax.set_xlim(0, 1.04 * ax.get_xlim()[1])
     ax.margins(y=0.08)

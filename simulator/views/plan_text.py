@@ -27,10 +27,13 @@ def layout_words(row: Row) -> str:
         name = schedule if isinstance(schedule, str) else "own schedule"
         parts.append(name + f" with {chunks} chunks" * (chunks > 1))
         parts += [f"{value_words(split)} split"] * (split != "even")
-    if row["training.recompute"] != "none":
-        layers = row["training.recompute_layers"] if row["training.recompute"] == "full" else None
-        whole = f"{row['training.recompute']} recompute"
-        parts.append(f"recompute {counted(layers, 'layer')}" if layers else whole)
+    how, layers, modules = (row[f"training.recompute{x}"] for x in ("", "_layers", "_modules"))
+    if how == "full" and layers:
+        parts.append(f"recompute {counted(layers, 'layer')}")
+    elif how == "selective" and modules:
+        parts.append(f"recompute {' + '.join(modules)}")
+    elif how != "none":
+        parts.append(f"{how} recompute")
     return ", ".join(parts)
 
 

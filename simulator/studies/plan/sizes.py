@@ -1,19 +1,23 @@
 """When nothing fits: the fewest GPUs that would."""
 
 import time
-from math import ceil, inf
+from dataclasses import replace
+from math import inf
 from typing import NamedTuple
 
 from schedules import counting
+from schedules.job import Job
+from schedules.mesh import Mesh
 from simulator.errors import ScenarioError
 from simulator.simulation import Progress
+from simulator.studies.plan.bounds.weights import weight_bytes
 from simulator.studies.plan.search import Goal, Limits, Search, likely_bytes
 from simulator.studies.plan.space import Space, space_of
+from simulator.studies.plan.thumb import rule_of_thumb
 from simulator.studies.plan.tree import Tree
 from simulator.studies.variants import varied
 
 MOST_GPUS = 16_384  # or four times the cluster
-_LEAST_WEIGHT_BYTES = 2
 
 
 class Size(NamedTuple):
@@ -27,8 +31,7 @@ def fewest_gpus(space: Space, deadline_s: float, progress: Progress) -> Size | N
         return None
     now = len(space.plain.gpus)
     node = getattr(space.plain.hardware.described, "gpus_per_node", space.node_gpus)
-    weights = counting.parameters(space.plain.job.model) * _LEAST_WEIGHT_BYTES
-    least = max(now + 1, ceil(weights / max(space.usable_bytes, 1)))
+    least = max(now + 1, int(_state_bytes(space.plain.job) / max(space.usable_bytes, 1)))
     most = max(MOST_GPUS, 4 * now)
     sizes = [n for n in range(least, most + 1) if n < node or n % node == 0]
     tried: dict[int, bool | None] = {}
@@ -40,12 +43,19 @@ def fewest_gpus(space: Space, deadline_s: float, progress: Progress) -> Size | N
         return tried[gpus]
 
     # Doubling first gives an answer even if the time runs out.
-    doubled = [n for n in sizes if n % now == 0 and (n // now).bit_count() == 1]
-    doubled = sorted({*doubled, *(n for n in sizes if n.bit_count() == 1)})
+    doubled = [
+        n for n in sizes if n.bit_count() == 1 or (n % now == 0 and (n // now).bit_count() == 1)
+    ]
     if (enough := next(filter(fits, doubled), None)) is None:
         return None
     fewest = next(n for n in sizes if n == enough or fits(n))
     return Size(fewest, all(tried[n] is False for n in sizes if n < fewest))
+
+
+def _state_bytes(job: Job) -> float:
+    """Of one copy of the model's state, which the GPUs must hold between them."""
+    alone = [replace(job, mesh=Mesh(), zero=zero) for zero in range(4)]
+    return counting.parameters(job.model) * min(float(weight_bytes(x).state.min()) for x in alone)
 
 
 def _fits(space: Space, gpus: int, deadline_s: float) -> bool | None:
@@ -58,6 +68,7 @@ def _fits(space: Space, gpus: int, deadline_s: float) -> bool | None:
     except ScenarioError:
         return False
     search = Search(tree, dict.fromkeys(tree.roots()))
+    rule_of_thumb(search)  # which is quick, and often settles it
 
     def limits(_: object) -> Limits:
         return Limits(0 if search.best_of else inf, tree.space.usable_bytes)

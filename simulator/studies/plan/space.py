@@ -186,7 +186,7 @@ def shardings(space: Space, job: Job) -> Iterator[Row]:
     replicas = mesh.replicas(False)
     sizes = [nodes * space.node_gpus // mesh.tp for nodes in _SHARD_NODES]
     groups = [None, *(n for n in sizes if 1 < n < replicas and replicas % n == 0)]
-    shared = max(replicas, mesh.replicas(True)) > 1
+    shared = max(replicas, mesh.replicas(bool(space.shape and space.shape.experts))) > 1
     for zero in space.values("parallel.zero", range(4) if shared else [0]):
         for group in space.values("parallel.shard_group", groups if zero else [None]):
             if not (zero and group and replicas % group):

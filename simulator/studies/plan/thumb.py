@@ -5,6 +5,7 @@ from math import inf
 
 from simulator.studies.plan.search import Found, Limits, Search, Trial, try_layout
 from simulator.studies.plan.tree import Branch
+from simulator.studies.variants import Row
 from simulator.studies.workers import attempt
 
 _MOST_TRIES = 6
@@ -44,10 +45,17 @@ def _layouts(search: Search, limits: Limits) -> Iterator[Branch]:
         for root in sorted(roots, key=lambda root: root.settings["parallel.pp"]):
             branch: Branch | None = root
             while branch and branch.children and limits.admit(0, branch.memory_bytes):
-                branch = min(
-                    branch.children(),
-                    key=lambda b: sum(b.settings.get(k, v) != v for k, v in wanted.items()),
-                    default=None,
-                )
+                branch = _closest(branch.children(), wanted)
             if branch and limits.admit(0, branch.memory_bytes):
                 yield branch
+
+
+def _closest(branches: Iterator[Branch], wanted: Row) -> Branch | None:
+    """Stops at one that matches, as each branch takes time to bound."""
+    by_misses: dict[int, Branch] = {}
+    for branch in branches:
+        misses = sum(branch.settings.get(key, value) != value for key, value in wanted.items())
+        if not misses:
+            return branch
+        by_misses.setdefault(misses, branch)
+    return by_misses[min(by_misses)] if by_misses else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import product
@@ -44,7 +44,7 @@ class Swept:
 
 
 def simulate_point(scenario: Row) -> Row:
-    return summary_of(simulate(prepare(scenario)))
+    return summary_of(simulate(prepare(scenario)), explained=False)
 
 
 def swept(
@@ -55,7 +55,6 @@ def swept(
     workers: int | None = None,
     dask: Any = None,
     progress: Progress = lambda doing, done: None,
-    work: Callable[[Row], Row] = simulate_point,
 ) -> Swept:
     grid = grid_of(vary, MAX_POINTS, "use fewer values, or split it into several sweeps")
     if not grid:
@@ -82,9 +81,9 @@ def swept(
         left = _by_cluster([n for n in range(len(points)) if n not in done], points)
         scenarios = (standalone(varied(source, points[n])) for n in left)
         if client is None:
-            results = pools.finished(work, scenarios, workers)
+            results = pools.finished(simulate_point, scenarios, workers)
         else:
-            results = pools.finished_on_dask(work, scenarios, client)
+            results = pools.finished_on_dask(simulate_point, scenarios, client)
         report()
         for index, summary in stack.enter_context(closing(results)):
             done[left[index]] = figures = figures_of(summary)
