@@ -3,6 +3,8 @@
 docs/limits.md lists these with the limits on files, which are beside their readers.
 """
 
+from typing import Any
+
 from schedules.job import Job
 from schedules.pipelines.registry import SCHEDULES
 from simulator.errors import refuse
@@ -17,13 +19,13 @@ MAX_CABLES = 4 * schema.MAX_GPUS  # of one kind, inside the nodes
 MAX_FAULTY_STATES = 2**24  # times at which links change × GPUs; each takes some 200 bytes
 
 
-def check_lists(scenario: schema.Scenario) -> None:
-    if len(scenario.jobs) > MAX_JOBS:
-        cause = f"{len(scenario.jobs):,} jobs are over the limit of {MAX_JOBS:,}"
-        raise refuse("jobs", cause, "keep those that share links with the one you study")
-    if len(scenario.faults) > MAX_FAULTS:
-        cause = f"{len(scenario.faults):,} faults are over the limit of {MAX_FAULTS:,}"
-        raise refuse("faults", cause, "give one fault a list of ranks, or use `reliability`")
+def check_lists(data: dict[str, Any]) -> None:
+    for key, limit, fix in (
+        ("jobs", MAX_JOBS, "keep those that share links with the one you study"),
+        ("faults", MAX_FAULTS, "give one fault a list of ranks, or use `reliability`"),
+    ):
+        if isinstance(items := data.get(key), list) and len(items) > limit:
+            raise refuse(key, f"{len(items):,} {key} are over the limit of {limit:,}", fix)
 
 
 def check_faults(scenario: schema.Scenario, gpus: int) -> None:

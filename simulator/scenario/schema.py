@@ -1,16 +1,12 @@
 """Every key of a scenario. docs/scenario.md is generated from this file."""
 
-import os
-import re
 from typing import Annotated, Any
-
-import networkx as nx
 
 from schedules.frameworks import FRAMEWORKS
 from schedules.huggingface import MAX_LAYERS
-from schedules.pipelines.registry import ALIASES, SCHEDULES
+from schedules.pipelines.registry import SCHEDULES
 from simulator.errors import refuse
-from simulator.scenario import units
+from simulator.scenario import forms, units
 from simulator.scenario.calibration import Calibration
 from simulator.scenario.fault_schema import Fault
 from simulator.scenario.fields import (
@@ -29,7 +25,6 @@ from simulator.scenario.fields import (
     Size,
     Text,
     Time,
-    choose,
     key,
     one_of,
     ranged,
@@ -56,65 +51,6 @@ def _version(value: Any) -> int:
         fix = f"this release reads version {FORMAT_VERSION}; a later version needs a later release"
         raise refuse("", f"format version {value} is not known", fix)
     return FORMAT_VERSION
-
-
-def _schedule(value: Any) -> Any:
-    if (
-        callable(value)
-        or isinstance(value, os.PathLike | list)
-        or str(value).lower().endswith(".csv")
-    ):
-        return value
-    return choose(value, SCHEDULES, ALIASES)
-
-
-def _counts(value: Any) -> int | list[int]:
-    counts = [units.whole(item) for item in (value if isinstance(value, list) else [value])]
-    if min(counts, default=0) < 0:
-        raise refuse("", f"{min(counts)} is negative", "count from 0")
-    return counts if isinstance(value, list) else counts[0]
-
-
-def _split(value: Any) -> Any:
-    if isinstance(value, str) and value.strip("[ ")[:1].isdecimal():
-        value = value.strip("[] ").replace(",", " ").split()
-    if isinstance(value, list):
-        return _counts(value)
-    return choose(value, ("even", "ends-lighter", "balanced"))
-
-
-def _order(value: Any) -> str:
-    axes = value if isinstance(value, list) else str(value).replace(",", "-").split("-")
-    names = [name for axis in axes if (name := str(axis).strip().lower()) != "ep"]
-    if sorted(names) != ["cp", "dp", "pp", "tp"]:
-        raise refuse("", "should name tp, cp, dp and pp once each", "write it like tp-cp-pp-dp")
-    return "-".join(names)
-
-
-def _shape(value: Any) -> list[int]:
-    lengths = (
-        value
-        if isinstance(value, list)
-        else re.split(r"[x×*,\s]+", str(value).strip("[] ").lower())
-    )
-    shape = list(map(units.whole, lengths))
-    if min(shape, default=0) < 1:
-        raise refuse("", "should be lengths of 1 or more", "write it like 8x16x32")
-    return shape
-
-
-def _nodes(value: Any) -> Any:
-    if isinstance(value, str) and not value.strip()[:1].isdecimal():
-        return choose(value, ("packed", "scattered"))
-    return _counts(value if isinstance(value, list) else str(value).replace(",", " ").split())
-
-
-def _graph(value: Any) -> Any:
-    if not isinstance(value, str | os.PathLike | dict | nx.Graph):
-        raise refuse(
-            "", f"{units.shown(value)} is not a graph", "give a file's path, or a networkx graph"
-        )
-    return value
 
 
 class Mla(Section):
@@ -171,7 +107,7 @@ class Model(Section):
     top_k: Index | None = key(None, "experts a token")
     expert_ffn_hidden: Index | None = key(None, "an expert's width (ffn_hidden)")
     shared_experts: Index | None = key(None, "experts that every token uses (0)")
-    dense_layers: Annotated[Any, Reads(_counts, type=["integer", "array"])] = key(
+    dense_layers: Annotated[Any, Reads(forms.counts, type=["integer", "array"])] = key(
         None, "how many first layers have no experts, or a list of such layers (0)"
     )
     mtp_layers: Annotated[int, ranged(units.whole, 0, 100, "integer")] | None = key(
@@ -200,7 +136,7 @@ class Fabric(Section):
     nodes_per_pod: Gpus | None = key(
         None, "nodes under one set of spines (all, up to 64 leaves; beyond that, 32 leaves' worth)"
     )
-    shape: Annotated[Any, Reads(_shape, type=["array", "string"])] = key(
+    shape: Annotated[Any, Reads(forms.torus_shape, type=["array", "string"])] = key(
         None, "of one pod of a torus, as in 8x16x32; more GPUs make more pods (near a cube)"
     )
     routing: Annotated[str, one_of("adaptive", "ecmp")] = key(
@@ -226,14 +162,14 @@ class Cluster(Section):
     collective_algorithm: Annotated[str, one_of(*ALGORITHMS, nvls="in-switch")] | None = key(
         None, "to use wherever it applies (the quickest, as NCCL chooses)"
     )
-    graph: Annotated[Any, Reads(_graph, type=["string", "object"])] = key(
+    graph: Annotated[Any, Reads(forms.graph, type=["string", "object"])] = key(
         None, "your own, instead of a preset: GraphML, node-link JSON, or a networkx graph"
     )
 
 
 class Placement(Section):
     gpus: Gpus | None = key(None, "of the job (all that are free)")
-    nodes: Annotated[Any, Reads(_nodes, type=["string", "array"])] = key(
+    nodes: Annotated[Any, Reads(forms.nodes, type=["string", "array"])] = key(
         "packed", "`packed`, `scattered` (at random, by the seed), or a list of node numbers"
     )
 
@@ -263,11 +199,11 @@ class Parallel(Section):
     cp_style: Annotated[str, one_of("ring", "all-gather", "ulysses")] = key(
         "ring", "how context-parallel ranks share attention"
     )
-    order: Annotated[str, Reads(_order, type="string")] = key(
+    order: Annotated[str, Reads(forms.axis_order, type="string")] = key(
         "tp-cp-dp-pp", "axes, innermost first"
     )
     schedule: Annotated[
-        Any, Reads(_schedule, type=["string", "array"], examples=list(SCHEDULES))
+        Any, Reads(forms.schedule, type=["string", "array"], examples=list(SCHEDULES))
     ] = key(
         None,
         "a name, a PyTorch CSV or a list of its rows, or a function (1f1b, or interleaved)",
@@ -278,7 +214,7 @@ class Parallel(Section):
     microbatch_group: Count | None = key(
         None, "microbatches interleaved together (the framework's)"
     )
-    layer_split: Annotated[Any, Reads(_split, type=["string", "array"])] = key(
+    layer_split: Annotated[Any, Reads(forms.layer_split, type=["string", "array"])] = key(
         "even", "`even`, `ends-lighter`, `balanced`, or the layers of each stage"
     )
 

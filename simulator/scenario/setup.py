@@ -50,11 +50,11 @@ def prepare(given: Given | Source, overrides: Overrides = None) -> Setup:
     source = given if isinstance(given, Source) else load(given, overrides, problems)
     warnings: list[Problem] = []
     with source.locating():
+        limits.check_lists(source.data)
         with _collecting(problems):
             scenario = validated(schema.Scenario, source.data)
         if problems:
             raise ScenarioError(*problems, *_further_problems(source, problems))
-        limits.check_lists(scenario)
         sections = _job_sections(scenario, source)
         # The cluster and the models do not depend on each other, so report the faults of all.
         models = []
