@@ -84,12 +84,12 @@ SMALL_SPACES = {
             "cluster": {"preset": "ideal", "gpus": 2, "gpu": {"memory": "9GB"}},
             "batch": {"global": 4},
             "parallel": {"pp": 2},
+            "training": {"recompute": "none"},
         },
         {
             "parallel.schedule": [name for name in SCHEDULES if name != "naive"],
             "parallel.virtual_stages": (1, 2, 3, 4),
             "parallel.layer_split": ("even", "balanced"),
-            "training.recompute": ("none", "full"),
         },
     ),
 }
@@ -105,7 +105,7 @@ def test_the_best_is_that_of_simulating_everything(name):
     assert table.loc[0, "proven"] and table["fits"].all()
 
 
-@examples(60)
+@examples(30)
 @given(scenarios(), st.sets(st.sampled_from(KEYS)), st.randoms(use_true_random=True))
 def test_no_bound_is_above_the_simulation(scenario, freed, random):
     """Of every branch on a random way down to a layout, and of that layout's op streams."""

@@ -19,6 +19,7 @@ from simulator.studies.plan.thumb import rule_of_thumb
 from simulator.studies.plan.tree import Tree
 from simulator.studies.variants import Row, varied
 from simulator.studies.workers import check_workers
+from simulator.views.words import counted
 
 MAX_TOP = 100
 _BUDGET_S, _LARGE_BUDGET_S, _LARGE_GPUS = 45, 240, 1024
@@ -86,8 +87,9 @@ def planned(
         size = fewest_gpus(
             space, max(start_s + budget_s, time.monotonic() + budget_s / 4), progress
         )
-    if failed := [each.reason for _, each in search.failures if not each.refused]:
-        warnings.append(Problem("", f"{len(failed):,} layouts were not simulated: {failed[0]}"))
+    if failed := [each.reason for _, each in search.failures]:
+        cause = f"{counted(len(failed), 'layout')} could not be simulated: {failed[0]}"
+        warnings.append(Problem("", cause))
     best = sorted(search.best_of.values(), key=ranking)[: int(top)]
     name = str(source.data.get("name", source.name))
     return Plan(name, search, terms, best, _leaner(search), thumb, size, warnings)
