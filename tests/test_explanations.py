@@ -36,6 +36,13 @@ def test_the_path_follows_the_late_peer_and_skips_what_is_hidden():
     assert list(path["end_s"]) == pytest.approx([5 * MS, 7 * MS, 10 * MS])
 
 
+def test_the_path_gets_through_transfers_that_take_no_time():
+    instant = collective("all_reduce", "1MB")
+    early, late = ([compute(time), instant, instant] for time in ("1ms", "3ms"))
+    result = simulator.replay([[*early, compute("1ms")], late], {"preset": "ideal", "gpus": 2})
+    assert list(result.critical_path["rank"]) == [1, 0]
+
+
 def test_gpipes_path_crosses_every_stage_down_and_back():
     p, m = 4, 6
     result = simulator.run(ideal(profiled(p), p, m, pp=p, schedule="gpipe"))
@@ -126,3 +133,46 @@ def test_ranks_that_take_turns_are_said_to_wait():
     programs = [[compute("5ms"), send("1MB", to=1)], [recv(0), compute("5ms")]]
     line = simulator.replay(programs, cluster).summary()["explanation"][1]
     assert line == f"Waiting for other ranks to be ready takes {5 / 11:.0%} of the step."
+
+
+LAUNCH_BOUND = {
+    "model": {"preset": "llama3.1-8b", "layers": 2},
+    "cluster": {"preset": "dgx-h100", "gpus": 32},
+    "batch": {"global": 1, "seq_len": 32768},
+    "parallel": {"cp": 32},
+}
+
+
+def test_the_wait_for_the_host_is_what_a_fast_host_would_save():
+    slow, fast = (summary(LAUNCH_BOUND, {"calibration.launch": x}) for x in (1, 0.05))
+    saved_s = slow["breakdown_s"]["compute"] - fast["breakdown_s"]["compute"]
+    (line,) = [line for line in slow["explanation"] if "host" in line]
+    assert int(re.search(r"(\d+)%", line)[1]) == pytest.approx(
+        100 * saved_s / slow["step_time_s"], abs=3
+    )
+    assert "host" not in " ".join(fast["explanation"])
+
+
+def test_a_faster_gpu_does_not_slow_a_job_that_waits_for_the_host():
+    slow, fast = (summary(LAUNCH_BOUND, {"cluster.gpu.flops": x}) for x in (1e15, 1e16))
+    assert fast["step_time_s"] <= slow["step_time_s"]
+
+
+def test_each_tip_for_a_long_sequence_frees_memory():
+    scenario = {
+        "model": {"preset": "llama3.1-8b", "layers": 16},
+        "cluster": {"preset": "dgx-h100", "gpus": 8},
+        "batch": {"global": 8, "seq_len": 262144},
+        "parallel": {"zero": 3},
+        "training": {"recompute": "full"},
+    }
+    before = summary(scenario)
+    changes = {
+        "tp or cp": {"parallel.cp": 2},
+        "[activations]": {"training.offload": "activations"},
+        "more GPUs split": {"cluster.gpus": 16, "batch.global": 16},
+    }
+    assert "tp or cp" in before["memory_advice"][0]
+    for tip in before["memory_advice"]:
+        (change,) = [change for words, change in changes.items() if words in tip]
+        assert summary(scenario, change)["peak_memory_bytes"] < before["peak_memory_bytes"]

@@ -56,7 +56,7 @@ def critical_path(record: Record, last: Track, since_ns: int) -> list[Segment]:
                 Segment(rank, op.stream, max(start_ns, since_ns), end_ns, cause, op.name)
             )
         if isinstance(op, Transfer) and track.start[issue] > track.posted[issue]:
-            place = peers.last_to_post(top, op, start_ns)
+            place = peers.last_to_post(top, op, start_ns) or place
         place = _before(place)
     return segments[::-1]
 
@@ -86,13 +86,20 @@ class _Peers:
     def __init__(self, record: Record) -> None:
         self._tracks = record.tracks
         self._queue = cache(self._find_queue)
+        self._taken: set[tuple[int, int, int]] = set()
 
-    def last_to_post(self, top: Track, op: Transfer, start_ns: int) -> _Place:
+    def last_to_post(self, top: Track, op: Transfer, start_ns: int) -> _Place | None:
         channel = top.rank.actor.channels[op.role, op.receives]
         seat = op.role, channel.paired and not op.receives
         peers = [self._tracks[member] for member in channel.members]
         seated = (peer for peer in peers if peer.rank.actor.channels.get(seat) is channel)
-        return next(place for peer in seated for place in self._postings(peer, seat, start_ns))
+        # Transfers that take no time share an instant. The posting of a later one leads back to
+        # this wait, so none is followed twice.
+        for place in (each for peer in seated for each in self._postings(peer, seat, start_ns)):
+            if (key := (id(place.top), place.outer, place.issue)) not in self._taken:
+                self._taken.add(key)
+                return place
+        return None
 
     def _postings(self, top: Track, seat: Seat, time_ns: int) -> Iterator[_Place]:
         for key in (seat, MAIN):
