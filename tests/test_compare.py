@@ -42,6 +42,8 @@ def test_timelines_share_one_time_axis():
     short, long = runs.plot_timeline()
     assert short.get_xlim() == long.get_xlim() == (0, exactly(21 * MS))
     assert [result is None for result in runs.results] == [False, True, False]
+    runs = simulator.compare("classroom-gpipe", {"batch.global": [1, 2, 64]})
+    assert 15 * MS < runs.plot_timeline()[0].get_xlim()[1] < 30 * MS  # and not the outlier's 201
     plt.close("all")
 
 

@@ -1,7 +1,7 @@
 """Draws a plan's layouts: step time against peak memory."""
 
-import textwrap
 from collections.abc import Sequence
+from textwrap import fill
 
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
@@ -11,12 +11,12 @@ from simulator.errors import refuse
 from simulator.scenario.units import format_bytes, format_time
 from simulator.views import style
 from simulator.views.compare_text import Row
-from simulator.views.palette import INK, MUTED, RULE
+from simulator.views.palette import INK, MUTED, RULE, ink_on
 from simulator.views.plan_text import layout_words
 from simulator.views.sweep_plots import COLOURS
 
-_MOST_NAMED = 14
-_MARKERS = "osD^v"
+_MOST_NAMED = 12
+_LEGEND_LETTERS = 68  # on a line
 
 
 def plot_plan(name: str, rows: Sequence[Row], ax: Axes | None = None) -> Axes:
@@ -33,19 +33,20 @@ def plot_plan(name: str, rows: Sequence[Row], ax: Axes | None = None) -> Axes:
     entries: list[tuple[Artist, str]] = []
     for n, row in enumerate(rows):
         at, thumb = (row["peak_memory_bytes"], row["step_time_s"]), row["rule_of_thumb"]
-        marker = "X" if thumb else _MARKERS[n // len(COLOURS) % len(_MARKERS)]
         colour = INK if thumb else COLOURS[n % len(COLOURS)]
-        (dot,) = ax.plot(*at, linestyle="", marker=marker, markersize=8, color=colour)
+        above = 3 + 1 / (n + 1)  # where dots crowd, the quicker covers the slower and its number
+        (dot,) = ax.plot(*at, "s" if thumb else "o", markersize=11, color=colour, zorder=above)
+        ink, size = ink_on(colour), style.SMALL_PT
+        ax.text(*at, str(n + 1), ha="center", va="center_baseline", c=ink, size=size, zorder=above)
         if n < _MOST_NAMED or thumb:
-            ax.annotate(
-                str(n + 1), at, xytext=(5, 4), textcoords="offset points", fontsize=style.SMALL_PT
-            )
             label = f"{n + 1}. {'Rule of thumb: ' * thumb}{layout_words(row)}"
-            entries.append((dot, textwrap.shorten(label, 100, placeholder="…")))
+            entries.append((dot, label))
     if usable := rows[0]["usable_memory_bytes"]:
         line = ax.axvline(usable, color=MUTED, linestyle="--", linewidth=1)
         entries.append((line, f"usable memory, {format_bytes(usable)}"))
     style.legend(ax, entries)
+    for text in legend.get_texts() if (legend := ax.get_legend()) else ():
+        text.set_text(fill(text.get_text(), _LEGEND_LETTERS, max_lines=3, break_on_hyphens=False))
     note = "Lower is quicker. The line joins the quickest shown within each amount of memory."
     style.heading(ax, f"{name}: step time against memory", note * (len(front) > 1))
     ax.set_xlim(0, 1.04 * ax.get_xlim()[1])

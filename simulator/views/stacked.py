@@ -1,6 +1,7 @@
 """Several runs' timelines, one above the other on one time axis."""
 
 from collections.abc import Sequence
+from statistics import median
 
 from matplotlib import pyplot as plt
 from matplotlib.artist import Artist
@@ -19,11 +20,13 @@ from simulator.views.timeline import plot_timeline
 
 _WIDTH_IN, _HEADING_IN, _LEGEND_IN = 13.0, 0.85, 0.5
 _MAIN_ROW_IN, _SIDE_ROW_IN, _LEAST_IN, _MOST_IN = 0.26, 0.11, 0.6, 4.5
+_OUTLIER = 4  # a run this many times the median would squeeze the others into a corner
 
 
 def plot_stacked(outcomes: Sequence[Outcome], time_s: Window | None) -> list[Axes]:
     ends_s = [whole_run(outcome)[1] for outcome in outcomes]
-    window = time_s or (0.0, max(ends_s))
+    usual_s = max(end_s for end_s in ends_s if end_s <= _OUTLIER * median(ends_s))
+    window = time_s or (0.0, min(max(ends_s), 1.1 * usual_s))
     heights_in = [_height_in(outcome, window) for outcome in outcomes]
     figure, grid = plt.subplots(
         len(outcomes),
@@ -48,7 +51,8 @@ def plot_stacked(outcomes: Sequence[Outcome], time_s: Window | None) -> list[Axe
         title = ax.get_title("left")
         for text in ax.get_children():  # set_title would undo the heading's padding
             if isinstance(text, Text) and text.get_text() == title:
-                text.set_text(f"{title}: {_verdict(outcome)}")
+                cut = "; only its start is shown" * (end_s > window[1] and not time_s)
+                text.set_text(f"{title}: {_verdict(outcome)}{cut}")
         ax.set_xlim(*window)
     names = sorted(entries, key=lambda name: name == "idle")
     box = figure.legend(

@@ -121,7 +121,7 @@ def _lines(
         (line,) = ax.plot(at[ran], values[ran], linewidth=1.5, **look)
         ax.plot(at[over], values[over], linestyle="", markerfacecolor="white", **look)
         too_large, missing = too_large or over.any(), missing or not ran.all()
-        if y and n < len(COLOURS) * 3:
+        if y and ran.any() and n < len(COLOURS) * 3:
             entries.append((line, f"{keys[1].rpartition('.')[2]} {y}"))
     if too_large:
         hollow = Line2D([], [], color=MUTED, marker="o", markerfacecolor="white", linestyle="")
