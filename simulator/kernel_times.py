@@ -32,19 +32,36 @@ class Pricing:
         return self.gpu.kernels is not None and not self.gpu.kernels.compiled
 
     def block_s(self, block: Block) -> list[float]:
-        """Each op's time. If the host cannot launch kernels as fast as they run, all stretch."""
+        """Each op's time, with any that the GPU spends waiting for the host."""
         ops = [issue.op for issue in block.issues]
-        known = {op: self.op_s(op) for op in ops}
-        times_s = [known[op] for op in ops]
-        if not self._is_eager or not any(isinstance(op, Compute) and op.kernels for op in ops):
-            return times_s
+        times_s = self._running_s(ops)
         busy_s = sum(times_s)
-        reserves = any(isinstance(op, Transfer) and op.on_reserved_sms for op in ops)
-        free = 1 - RESERVED_SMS / self.gpu.sms if reserves else 1
+        if not self._is_launched(ops):
+            return times_s
         host_s = self.launching_s(ops)
-        total_s = max(busy_s / free + self.software.launch_shows * host_s, host_s)
-        total_s += self.software.handover_s * block.follows_transfer
-        return [time_s * total_s / busy_s for time_s in times_s] if busy_s else times_s
+        shown_s = self.software.launch_shows * host_s
+        stretch = 1 + (shown_s + self.software.handover_s * block.follows_transfer) / (busy_s or 1)
+        times_s = [time_s * stretch for time_s in times_s]
+        if (behind_s := host_s - busy_s - shown_s) <= 0:
+            return times_s
+        launches = _launches_by_compute(ops)
+        each_s = behind_s / sum(launches)
+        return [time_s + each_s * count for time_s, count in zip(times_s, launches)]
+
+    def host_wait_s(self, block: Block) -> float:
+        """The part of a block in which the GPU has nothing to run, as launches come too slowly."""
+        ops = [issue.op for issue in block.issues]
+        host_s = self.launching_s(ops) * self._is_launched(ops)
+        return max(host_s - sum(self._running_s(ops)), self.software.launch_shows * host_s)
+
+    def _is_launched(self, ops: Sequence[Op]) -> bool:
+        return self._is_eager and any(isinstance(op, Compute) and op.kernels for op in ops)
+
+    def _running_s(self, ops: Sequence[Op]) -> list[float]:
+        reserves = any(isinstance(op, Transfer) and op.on_reserved_sms for op in ops)
+        free = 1 - RESERVED_SMS / self.gpu.sms if reserves and self._is_launched(ops) else 1
+        known = {op: self.op_s(op) / free for op in dict.fromkeys(ops)}
+        return [known[op] for op in ops]
 
     def launching_s(self, ops: Sequence[Op]) -> float:
         """What the host takes to launch these ops."""
@@ -119,3 +136,13 @@ def _launches(ops: Sequence[Op]) -> float:
     kernels = [kernel for op in ops if isinstance(op, Compute) for kernel in op.kernels]
     transfers = sum(isinstance(op, Transfer) for op in ops)
     return sum(kernel.launches for kernel in kernels) + LAUNCHES_PER_TRANSFER * transfers
+
+
+def _launches_by_compute(ops: Sequence[Op]) -> list[float]:
+    """A transfer's launches hold up the compute after it, or else the last one."""
+    launches, first, last = [0.0] * len(ops), 0, 0
+    for index, op in enumerate(ops):
+        if isinstance(op, Compute):
+            launches[index], first, last = _launches(ops[first : index + 1]), index + 1, index
+    launches[last] += _launches(ops[first:])
+    return launches

@@ -5,11 +5,15 @@ path alone would mislead: it runs wholly through a transfer that only just outla
 beside it.
 """
 
+from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 from schedules.job import Job
-from schedules.ops import AXES
+from schedules.models import Profiled
+from schedules.ops import AXES, Block, Program
+from simulator.kernel_times import Pricing
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.pipeline import Pipeline
 
@@ -47,6 +51,7 @@ def explain(outcome: Outcome) -> list[str]:
     own = [
         *_traffic_losses(shares, setup.job if setup else None),
         *_work_losses(shares),
+        _host_loss(outcome),
         *_idle_losses(shares, setup.pipeline if setup and outcome.workload.pipelined else None),
     ]
     outside = [loss for loss in _outside_losses(outcome) if loss[0] >= _NOTABLE]
@@ -108,6 +113,21 @@ def _work_losses(shares: _Shares) -> Iterator[Loss]:
     yield optimizer, f"The optimizer takes {optimizer:.0%} of the step", "a larger batch dilutes it"
 
 
+def _host_loss(outcome: Outcome) -> Loss:
+    @cache
+    def waits_s(program: Program, pricing: Pricing) -> float:
+        """In one step."""
+        blocks = Counter(issue.op for issue in program.issues if isinstance(issue.op, Block))
+        total_s = sum(count * pricing.host_wait_s(block) for block, count in blocks.items())
+        return total_s / max(len(program.step_ends), 1)
+
+    actors = [rank.actor for rank in outcome.classes]
+    mean_s = sum(a.count * waits_s(a.program, a.pricing) for a in actors) / outcome.gpus
+    share = mean_s / outcome.step_time_s
+    text = f"Waiting for the host to launch kernels takes {share:.0%} of the step, counted as busy"
+    return share, text, "more tokens a GPU in each microbatch would hide it"
+
+
 def _idle_losses(shares: _Shares, pipeline: Pipeline | None) -> Iterator[Loss]:
     bubble, fill, uneven = shares.mean["bubble"], shares.fill, shares.uneven
     if pipeline:
@@ -154,10 +174,11 @@ def _traffic_remedy(axis: str, job: Job) -> str:
         "dp": job.mesh.replicas(False) > 1 and (job.zero > 0 or not job.framework.reduces_in_full),
     }
     if axis == "ep" and axis not in job.overlap:
-        return "training.overlap.ep can hide it under the interleaved and dualpipe schedules"
+        return "training.overlap.ep hides it but slows compute, so try it with --what-if"
     if axis not in job.overlap and can_overlap.get(axis, True):
         return f"turning on training.overlap.{axis} would hide more of it"
+    scales = not isinstance(job.model, Profiled)
     return {
-        "dp": "more tokens in each microbatch would hide more of it",
+        "dp": "more tokens in each microbatch would hide more of it" if scales else "",
         "pp": "fewer stages or chunks would mean fewer hops",
     }.get(axis, f"a smaller {axis} would send less, if memory allows")
