@@ -2,7 +2,7 @@
 
 import matplotlib
 import pytest
-from helpers import MS, exactly, ideal, profiled, refusal, step_s, summary
+from helpers import GB, MS, exactly, ideal, profiled, refusal, step_s, summary
 from matplotlib import pyplot as plt
 
 import simulator
@@ -173,3 +173,14 @@ def test_the_timeline_has_a_row_for_the_faulty_rank(no_display):
     wide = ideal(profiled(1, parameters="5M"), 64, cluster={"nic_bandwidth": "1GB/s"})
     ax = simulator.run(wide, fault("slow_link", nic=37, bandwidth="50%")).plot_timeline()
     assert "rank 37" in [label.get_text() for label in ax.get_yticklabels()]
+
+
+def test_a_slowed_links_utilization_is_of_what_the_fault_leaves():
+    scenario = ideal(profiled(1, parameters=1e9), 2, cluster={"nic_bandwidth": "1GB/s"})
+    result = simulator.run(
+        scenario, {"faults": {"kind": "slow_link", "nic": 1, "bandwidth": "10%"}}
+    )
+    figures = result.summary()
+    share = figures["sent_bytes"]["dp"] / (0.1 * GB * figures["step_time_s"])
+    assert figures["busiest_link"]["utilization"] == exactly(share)
+    assert result.link_utilization().max().max() == exactly(1)

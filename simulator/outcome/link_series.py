@@ -28,7 +28,7 @@ def utilization_table(
     edges_ns = np.linspace(0, max(outcome.record.end_ns, 1), int(slots) + 1)
     rates = traffic.rates(edges_ns)[traffic.link_class[links]]
     return pd.DataFrame(
-        rates.T / network.bandwidth[links],
+        (rates / traffic.line_rates(np.array(links, int), edges_ns)).T,
         pd.Index(edges_ns[:-1] / NS, name="start_s"),
         [network.link_name(link) for link in links],
     )

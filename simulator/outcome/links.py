@@ -54,20 +54,43 @@ class LinkTraffic:
             np.add.at(by_lane, (key.astype(int), axis.astype(int)), moved * len(starts_ns))
         return self._onto_links(by_lane)
 
+    def line_rates(self, links: Ints, edges_ns: Floats) -> Floats:
+        """Of these real links: the mean between each two times, less what faults take.
+
+        It is infinite where a link is down throughout, so that any share of it is zero.
+        """
+        system = self._system
+        starts_ns = [period.start_ns for period in system.conditions.periods]
+        rates = np.zeros((len(links), len(edges_ns) - 1))
+        for state, start_ns, end_ns in zip(system.state_of, starts_ns, [*starts_ns[1:], np.inf]):
+            share = np.diff(np.clip(edges_ns, start_ns, end_ns)) / np.diff(edges_ns)
+            capacity = system.states[state].capacity[self.link_class[links]]
+            rates[:, share > 0] += np.outer(capacity, share[share > 0])
+        return np.where(rates > 0, rates / self._efficiency[links, None], np.inf)
+
+    def offered_bytes(self, start_ns: float, end_ns: float) -> Floats:
+        """What every real link could have carried at its line rate."""
+        every, edges_ns = np.arange(len(self.link_class)), np.array([start_ns, end_ns], float)
+        return self.line_rates(every, edges_ns)[:, 0] * ((end_ns - start_ns) / NS)
+
     @cached_property
     def utilization(self) -> Floats:
         """Of every real link: payload over line rate, across the whole replay."""
         carried: Floats = self.bytes_by_axis.sum(axis=1)[self.link_class]
-        shares: Floats = carried * NS / max(self._record.end_ns, 1) / self._system.network.bandwidth
-        return shares
+        return carried / self.offered_bytes(0, max(self._record.end_ns, 1))
 
     @cached_property
     def busiest(self) -> int | None:
         """The real link that carried the most for its capacity, if a limited one carried any."""
-        carried = self.bytes_by_axis.sum(axis=1)[self.link_class]
-        weakest = np.min([s.capacity for s in self._system.states], axis=0)[self.link_class]
-        busy_s = carried / np.where(weakest > 0, weakest, self._system.network.capacity)
-        return int(np.argmax(busy_s >= busy_s.max() * (1 - 1e-9))) if busy_s.any() else None
+        busy = self.utilization / self._efficiency
+        return int(np.argmax(busy >= busy.max() * (1 - 1e-9))) if busy.any() else None
+
+    @cached_property
+    def _efficiency(self) -> Floats:
+        """Of every real link: the share of its line rate that can be payload."""
+        capacity, line = self._system.network.capacity, self._system.network.bandwidth
+        shares: Floats = np.divide(capacity, line, out=np.ones(len(line)), where=np.isfinite(line))
+        return shares
 
     @cached_property
     def busiest_of_tiers(self) -> dict[str, int]:

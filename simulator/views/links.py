@@ -24,13 +24,15 @@ def plot_links(outcome: Outcome, ax: Axes | None, time_s: Window | None = None) 
     start_s, end_s = time_s or (0.0, max(outcome.record.end_ns, 1) / NS)
     kept = links.bytes_between(start_s * NS, end_s * NS) if time_s else links.bytes_by_axis
     carried = kept[links.link_class]
-    shares = carried / ((end_s - start_s) * network.bandwidth[:, None])
+    shares = carried / links.offered_bytes(start_s * NS, end_s * NS)[:, None]
     utilization = shares.sum(axis=1)
     busiest, tiers = busiest_of_tiers(network, utilization), np.array(network.tiers)
     ax = ax or style.new_axes(11, 1.5 + 0.7 * min(max(len(busiest), 1), 20))
     span = f"from {format_time(start_s)} to" if time_s else "over"
     note = f"Payload over line rate, in one direction, as a mean {span} {format_time(end_s)}."
     note += " A tier's mean is of its links in use."
+    if any(period.link_capacity for period in outcome.record.system.conditions.periods):
+        note += " A faulty link's rate is what the fault leaves."
     style.heading(ax, f"{title_of(outcome)}: links", note if busiest else "")
     if not busiest:
         text = "No traffic crosses a link of limited bandwidth."

@@ -37,7 +37,7 @@ def busiest_links(outcome: Outcome, edges_s: Floats) -> dict[str, Floats]:
     for tier in dict.fromkeys(tiers[used].tolist()):
         members = np.flatnonzero(used & (tiers == tier))
         kept, first = np.unique(links.link_class[members], return_index=True)
-        shares[tier] = (rates[kept] / network.bandwidth[members[first], None]).max(axis=0)
+        shares[tier] = (rates[kept] / links.line_rates(members[first], edges_s * NS)).max(axis=0)
     return shares
 
 
