@@ -5,6 +5,7 @@ They load on first use, so that the command line starts quickly.
 """
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from simulator.errors import ScenarioError
@@ -48,9 +49,18 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'simulator' has no attribute {name!r}")
+    _check_packages()
     if name in ("actions", "ops"):
         return import_module(f"simulator.{name}")
     return getattr(import_module("simulator.api"), name)
+
+
+def _check_packages() -> None:
+    """A user's own schedules.py, beside their script, would be imported in place of ours."""
+    for name in ("schedules", "topologies", "scenarios"):
+        found = find_spec(name)
+        if found and found.origin and found.submodule_search_locations is None:
+            raise ImportError(f"{found.origin} hides clustersim's package {name}: rename that file")
 
 
 def __dir__() -> list[str]:

@@ -93,7 +93,9 @@ def test_a_fault_is_blamed_before_the_layout():
     lines = summary(DDP, {"faults": [fault]})["explanation"]
     # Six reductions of 6 ms follow the first backward, where the last ended at 33 ms.
     assert lines[1] == f"Faults add {(6 + 4 + 6 * 6) / 33 - 1:.0%} to the step."
-    assert "would" in summary(DDP)["explanation"][1] and "would" not in " ".join(lines)
+    blocking = {"training.overlap.dp": False}
+    assert "would" in summary(DDP, blocking)["explanation"][1]
+    assert "would" not in " ".join(summary(DDP, blocking | {"faults": [fault]})["explanation"])
 
 
 @pytest.mark.parametrize(

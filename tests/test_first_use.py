@@ -1,9 +1,11 @@
 """What newcomers write: it is read as they meant it, or the message leads to what they meant."""
 
 import json
+import subprocess
+import sys
 
 import pytest
-from helpers import LLAMA, MOE, ideal, profiled, refusal, step_s, summary
+from helpers import LLAMA, MOE, SEQ_LEN, ideal, profiled, refusal, step_s, summary
 
 import simulator
 from simulator.actions import B, F
@@ -20,7 +22,7 @@ CLUSTER = {"preset": "ideal", "gpus": 2}
         ("parallel.pipeline_model_parallel_size", 2, "parallel.pp?"),
         ("parallel.fsdp", 8, "parallel.zero?"),
         ("batch.global_batch_size", 8, "batch.global?"),
-        ("cluster.nodes", 2, "cluster.gpus?"),
+        ("cluster.nodes", 2, "cluster.gpus: the nodes times"),
         ("cluster.preset", "h100", "dgx-h100?"),
         ("parallel.schedule", "ScheduleGPipe", "gpipe?"),
         ("model", "meta-llama/Llama-3.1-8B", "config.json on disk"),
@@ -120,3 +122,30 @@ def test_a_group_listed_in_two_orders_is_named():
     programs = [[collective("all_reduce", 8, ranks)] for ranks in ([0, 1], [1, 0])]
     with pytest.raises(simulator.ScenarioError, match="same order"):
         simulator.replay(programs, CLUSTER)
+
+
+@pytest.mark.parametrize(
+    ("scenario", "key"),
+    [
+        (ideal({"preset": "mixtral-8x7b", "layers": 1, "ffn_hidden": 64}), "model.ffn_hidden"),
+        (ideal(MOE | {"routing": {"groups": 4}}), "model.routing.groups"),
+        (ideal(LLAMA) | {"calibration": {"gemm": 2}}, "calibration.gemm"),
+        (ideal(LLAMA, 1, 32 * SEQ_LEN), "batch.global"),
+    ],
+)
+def test_a_key_that_cannot_mean_what_it_seems_to_draws_a_warning(scenario, key):
+    (warning,) = summary(scenario)["warnings"]
+    assert key in warning
+
+
+def test_a_bare_graph_is_a_cluster():
+    graph = simulator.topology({"preset": "dgx-h100", "gpus": 2})
+    bare, keyed = (summary(ideal(LLAMA, 2) | {"cluster": c}) for c in (graph, {"graph": graph}))
+    assert bare == keyed
+
+
+def test_a_module_that_hides_one_of_ours_is_named(tmp_path):
+    (tmp_path / "schedules.py").touch()
+    command = [sys.executable, "-c", "import simulator; simulator.run"]
+    errors = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+    assert "schedules.py hides" in errors

@@ -161,6 +161,8 @@ def _put_zero(draft: Draft, config: Config) -> None:
             "activations": config.on("activation_checkpointing.cpu_checkpointing"),
             "optimizer": config.on(f"{_ZERO}cpu_offload") or device != "none",
         }
+        if kept["optimizer"]:
+            draft.not_modelled.append("Adam on the CPU: the state streams through the GPU instead")
         return [name for name, is_kept in kept.items() if is_kept] or None
 
     draft.put("parallel.zero", stage, f"{_ZERO}stage")

@@ -1,18 +1,17 @@
 """The mapping that `--json` prints. docs/results.md explains each key."""
 
-from collections.abc import Iterator
 from math import isfinite
 from typing import Any
 
 from schedules import counting
-from schedules.job import Job
-from schedules.ops import AXES, Memory
+from schedules.ops import AXES
 from simulator.engine.inputs import NS, to_ns
 from simulator.engine.waits import Wait
+from simulator.outcome.advice import memory_advice
 from simulator.outcome.explanation import explain
 from simulator.outcome.outcome import Outcome, usable_bytes
 from simulator.scenario.resolved import resolved_scenario
-from simulator.scenario.units import format_bytes, format_time
+from simulator.scenario.units import format_time
 
 SUMMARY_VERSION = 1
 _WAITS_LISTED = 200
@@ -45,7 +44,7 @@ def summary_of(outcome: Outcome, explained: bool = True) -> dict[str, Any]:
         "busiest_link": _busiest_link(outcome),
         **_comparisons(outcome),
         "abort": _abort(outcome),
-        "memory_advice": list(_advice(setup.job, fullest.peak)) if setup and not fits else [],
+        "memory_advice": memory_advice(setup.job, fullest.peak) if setup and not fits else [],
         "warnings": [str(warning) for warning in setup.warnings] if setup else [],
         "scenario": resolved_scenario(setup) if setup and not outcome.job else None,
     }
@@ -144,46 +143,3 @@ def _throughput(outcome: Outcome) -> dict[str, float | None]:
         figures["mfu"] = sequences * flops / (peak * step_s)
         figures["hfu"] = (sequences * flops + redone) / (peak * step_s)
     return figures
-
-
-def _advice(job: Job, peak: Memory) -> Iterator[str]:
-    """Changes that would free memory, with the one that acts on the most bytes first."""
-    mesh, state = job.mesh, peak.parameters + peak.gradients + peak.optimizer
-    replicated = mesh.replicas(False) > 1
-    options = (
-        (
-            job.recompute != "full",
-            peak.activations,
-            "training.recompute: full shrinks the {} of activations",
-        ),
-        (
-            job.micro > 1,
-            peak.activations / 2,
-            "a smaller batch.micro shrinks the activations in proportion",
-        ),
-        (
-            replicated and job.zero == 0,
-            peak.optimizer,
-            "parallel.zero: 1 shards the {} of optimizer state",
-        ),
-        (
-            replicated and job.zero < 3,
-            peak.parameters + peak.gradients,
-            "parallel.zero: 3 shards the {} of weights and gradients",
-        ),
-        (
-            mesh.tp > 1 and not job.sequence_parallel,
-            peak.activations / 3,
-            "parallel.sequence_parallel: true splits the rest of the activations",
-        ),
-        (
-            "optimizer" not in job.offload,
-            peak.optimizer / 2,
-            f"training.offload: [optimizer] moves {format_bytes(peak.optimizer)} to the host",
-        ),
-        (True, state / 2, f"more GPUs on tp or pp split the {format_bytes(state)} of model state"),
-    )
-    ranked = sorted(
-        ((size, text) for applies, size, text in options if applies and size), reverse=True
-    )
-    return (text.format(format_bytes(size)) for size, text in ranked[:3] if size > sum(peak) / 50)

@@ -1,15 +1,19 @@
 """A user's own efficiency factors, which `clustersim calibrate` fits."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated
 
 from schedules.frameworks import Software
-from simulator.errors import refuse
+from schedules.job import Job
+from schedules.models import Profiled
+from simulator.errors import Problem, refuse
 from simulator.scenario import units, yaml_text
 from simulator.scenario.fields import Section, Text, key, ranged, validated
 from simulator.scenario.files import read_text
 from simulator.scenario.source import Source, load
 from topologies.cluster import Cluster
+from topologies.gpus import Gpu
 from topologies.network import Network
 
 FACTORS = ("gemm", "attention", "elementwise", "launch", "network")
@@ -59,6 +63,14 @@ def calibrated_software(software: Software, factors: Calibration) -> Software:
         launch_s=software.launch_s * factors.launch,
         handover_s=software.handover_s * factors.launch,
     )
+
+
+def idle_factors(factors: Calibration, job: Job, gpu: Gpu) -> Iterator[Problem]:
+    """Kernel factors need kernels, and a GPU that falls short of its peaks."""
+    changed = [name for name in FACTORS if name != "network" and getattr(factors, name) != 1]
+    if changed and (isinstance(job.model, Profiled) or gpu.kernels is None):
+        cause = "has no effect on a profiled model's layers, or on the ideal GPU"
+        yield Problem(f"calibration.{changed[0]}", cause)
 
 
 def calibrated_links(described: Cluster | Network, factors: Calibration) -> Cluster | Network:

@@ -27,7 +27,7 @@ _SYNONYMS = {
     r"fsdp|zerostage": "parallel.zero",
     r"globalbatch.*|batchsize|gbs": "batch.global",
     r"(activation|gradient)checkpointing": "training.recompute",
-    r"(num|n)?gpus|numnodes|nodes|worldsize": "cluster.gpus",
+    r"(num|n)?gpus|worldsize": "cluster.gpus",
 }
 
 
@@ -245,6 +245,8 @@ def _keys_under(root: type[Section], path: list[str]) -> list[str]:
 
 def _nearest_key(root: type[Section], path: list[str]) -> str:
     name, keys, siblings = path[-1], all_keys(root), _keys_under(root, path[:-1])
+    if re.fullmatch(r"(num|n)?nodes", squashed(name)) and "cluster.gpus" in keys:
+        return "give cluster.gpus: the nodes times the GPUs of each"
     meant = [k for other, k in _SYNONYMS.items() if re.fullmatch(other, squashed(name))]
     elsewhere = [k for k in meant if k in keys]
     elsewhere += [k for k in keys if k.endswith(f".{name}") or k == name]

@@ -102,7 +102,7 @@ def resolve_hardware(
         raise refuse(
             f"cluster.{unusable[0]}",
             "cannot change a graph of your own",
-            "edit the graph, and remove the key",
+            "remove the key (in an override, set it to null), and edit the graph instead",
         )
     hardware = Hardware(Network(own_graph(section.graph, source, warnings)), routing)
     types = hardware.network().gpu_types

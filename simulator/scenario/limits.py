@@ -76,5 +76,5 @@ def check_passes(job: Job, chunks: int, steps: int) -> None:
             )
             if steps > job.microbatches:
                 raise refuse("steps", cause, "lower it; one step is the steady state already")
-            fix = "lower it, or raise batch.micro or the number of replicas"
+            fix = "it counts sequences, not tokens: lower it, or raise batch.micro or the replicas"
             raise refuse("batch.global", cause, fix)

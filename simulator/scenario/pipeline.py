@@ -115,7 +115,8 @@ def split_of(parallel: schema.Parallel, job: Job, gpu: Gpu, stages: int) -> list
         return how
     if stages > layers + (2 if has_ends and how != "even" else 0):
         fits_lighter = has_ends and layers + 2 >= stages
-        fix = "use layer_split: ends-lighter" if fits_lighter else "lower pp or virtual_stages"
+        fewer = "lower pp or virtual_stages" if (parallel.virtual_stages or 1) > 1 else "lower pp"
+        fix = "use layer_split: ends-lighter" if fits_lighter else f"{fewer}, or add layers"
         raise refuse("parallel.pp", f"{layers} layers cannot fill {stages} stages", fix)
     if how == "balanced":
         if layers > _MAX_BALANCED_LAYERS:

@@ -10,6 +10,7 @@ from simulator.scenario import limits, schema
 from simulator.scenario.calibration import (
     calibrated_links,
     calibrated_software,
+    idle_factors,
     resolve_calibration,
 )
 from simulator.scenario.fields import validated
@@ -90,6 +91,7 @@ def prepare(given: Given | Source, overrides: Overrides = None) -> Setup:
                 pipeline = resolve_pipeline(section, job, hardware.gpu(gpus[0]), source, own)
                 limits.check_passes(job, pipeline.chunks, scenario.steps)
             own = [w._replace(key=prefix + w.key) for w in (*own, *idle_keys(section, job))]
+            own += idle_factors(factors, job, hardware.gpu(gpus[0]))
             located = list(map(source.locate, own if number else warnings + own))
             name = section.name or (f"job {number}" if prefix else source.name)
             setups.append(

@@ -8,6 +8,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+import networkx as nx
+
 from simulator.errors import Problem, ScenarioError, refuse, suggest
 from simulator.scenario import yaml_text
 from simulator.scenario.files import read_json, read_text
@@ -169,6 +171,8 @@ def _plain(value: Any, key: str, depth: int) -> Any:
         raise refuse(key[:60], "is nested too deeply", "flatten it")
     if isinstance(value, Mapping):
         return _nested(value, f"{key}.", depth + 1)
+    if key == "cluster" and isinstance(value, nx.Graph):
+        return {"graph": value}
     if isinstance(value, list | tuple | range):
         return [_plain(item, f"{key}.{i}", depth + 1) for i, item in enumerate(value)]
     return value

@@ -12,6 +12,8 @@ from simulator.scenario.layout import check_layout, resolve_mesh
 from simulator.scenario.units import MAX_TIME_S, format_time
 from topologies.gpus import Gpu
 
+_MANY_MICROBATCHES = 4096  # eight times the most in the table of published runs
+
 
 def resolve_job(section: schema.Job, model: Model, gpu: Gpu, gpus: int, seed: int) -> Job:
     batch, parallel, training = section.batch, section.parallel, section.training
@@ -118,6 +120,22 @@ def idle_keys(section: schema.Job, job: Job) -> Iterator[Problem]:
             cause = f"there is no layer {max(listed)}"
             yield Problem(key, cause, f"count from 0 to {model.layers - 1}")
     yield from _repeated_kv_heads(job)
+    if isinstance(model, Transformer) and model.experts:
+        yield from _idle_expert_keys(section, model)
+    tokens = section.batch.global_ or 0
+    if job.microbatches >= _MANY_MICROBATCHES and job.seq_len > 1 and tokens % job.seq_len == 0:
+        cause = f"counts sequences, and makes {job.microbatches:,} microbatches a step"
+        yield Problem("batch.global", cause, f"if it is in tokens, write {tokens // job.seq_len}")
+
+
+def _idle_expert_keys(section: schema.Job, model: Transformer) -> Iterator[Problem]:
+    # A whole shape names ffn_hidden as a matter of course, so only a change to a preset counts.
+    if section.model.preset and section.model.ffn_hidden and not model.dense_layers:
+        cause = "has no effect where every layer has experts"
+        yield Problem("model.ffn_hidden", cause, "use model.expert_ffn_hidden")
+    if (_given(section, "model.routing.groups") or 1) == model.routing.max_groups > 1:
+        cause = "has no effect while a token may reach every group"
+        yield Problem("model.routing.groups", cause, "lower model.routing.max_groups")
 
 
 def _repeated_kv_heads(job: Job) -> Iterator[Problem]:

@@ -54,7 +54,7 @@ def facts_of(outcome: Outcome) -> Facts:
     return Facts(
         printable(outcome.name),
         summary,
-        [_fit(summary), *_speed(outcome, summary)],
+        [*([_fit(summary)] if outcome.setup else []), *_speed(outcome, summary)],
         list(_description(outcome, summary)),
         [] if abort else list(_time(summary)),
         _waits(abort) if abort else [],
@@ -93,7 +93,8 @@ def _speed(outcome: Outcome, summary: Summary) -> Iterator[Line]:
     if summary["tokens_per_s"]:
         rates.append(f"{format_count(summary['tokens_per_s'])} tokens/s")
     if summary["mfu"]:
-        rates.append(f"MFU {summary['mfu']:.1%}")
+        in_fp8 = outcome.setup and outcome.setup.job.precision == "fp8"
+        rates.append(f"MFU {summary['mfu']:.1%}" + (" of the fp8 peak" if in_fp8 else ""))
         if summary["hfu"] - summary["mfu"] >= 0.001:
             rates.append(f"HFU {summary['hfu']:.1%}")
     if outcome.steps > 1:
