@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import inf
 
-from simulator.errors import Problem, refuse
+from simulator.errors import Problem, ScenarioError, refuse
 from simulator.scenario import units
 from simulator.scenario.fields import argument
 from simulator.scenario.setup import prepare
@@ -152,7 +152,11 @@ def _check_searched(search: Search, space: Space, budget_s: float) -> None:
     if search.unopened:
         cause = f"{units.format_time(budget_s)} ran out before a layout that fits was found"
         raise refuse("budget", cause, "give it longer, or set some keys, such as parallel.tp")
-    prepare(space.source)  # which says why, and what would do
+    try:
+        prepare(space.source)  # which says why, and what would do
+    except ScenarioError as error:
+        lead = f"no layout uses all {len(space.plain.gpus):,} GPUs; with the open keys at default, "
+        raise ScenarioError(*(p._replace(cause=lead + p.cause) for p in error.problems)) from None
     raise refuse(
         "parallel", "no layout has the keys that are set", "leave more of them to the plan"
     )
