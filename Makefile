@@ -35,6 +35,7 @@ notebooks: .venv/installed-notebooks
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("clustersim needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	@$(BIN)/python -m compileall -q simulator schedules topologies
 	@touch $@
 
 .venv/installed-%: .venv/installed

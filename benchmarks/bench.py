@@ -90,6 +90,7 @@ GROWTHS = (
     Growth("steps", "run gpt3-175b --set steps={}", 10),
 )
 MAX_GROWTH = 12
+TRIES, RETRY_WITHIN_S = 3, 20
 
 
 def bare_simpy_s() -> float:
@@ -113,14 +114,22 @@ def measure(arguments: str) -> tuple[float, float]:
     return time.perf_counter() - start, usage.ru_maxrss * unit / 1e6
 
 
+def best_of_few(arguments: str) -> tuple[float, float, float]:
+    """With the ratio to SimPy, which is timed beside each try because a machine's speed drifts."""
+    tries: list[tuple[float, float, float]] = []
+    while len(tries) < TRIES and sum(each[0] for each in tries) < RETRY_WITHIN_S:
+        before_s = bare_simpy_s()
+        time_s, megabytes = measure(arguments)
+        tries.append((time_s, megabytes, 2 * time_s / (before_s + bare_simpy_s())))
+    return min(tries)
+
+
 def main(words: list[str]) -> None:
-    bare_s = bare_simpy_s()
-    print(f"A million bare SimPy timeouts: {bare_s:.2f} s\n")
     print("| case | time, s | memory, MB | ratio to SimPy | target |\n|---|--:|--:|--:|--:|")
     for case in CASES:
         if all(word in case.name for word in words):
-            time_s, megabytes = measure(case.arguments)
-            figures = f"{time_s:.1f} | {megabytes:,.0f} | {time_s / bare_s:.1f}"
+            time_s, megabytes, ratio = best_of_few(case.arguments)
+            figures = f"{time_s:.1f} | {megabytes:,.0f} | {ratio:.1f}"
             target = f"{case.target_s:g} s" + (f", {case.target_mb:,} MB" if case.target_mb else "")
             print(f"| {case.name} | {figures} | {target} |", flush=True)
 

@@ -122,8 +122,9 @@ class Issues:
         phase: str = "",
         layer: int | None = None,
     ) -> int:
-        self.issues.append(Issue(op, tuple(after), step, phase, layer))
-        index = len(self.issues) - 1
+        index = len(self.issues)
+        # This is Issue(...) at half the cost, and a long pipeline has 100,000s.
+        self.issues.append(tuple.__new__(Issue, (op, tuple(after), step, phase, layer)))
         if op.stream == MAIN:
             self._last_main = (index,)
         return index

@@ -8,7 +8,7 @@ from functools import cache
 from schedules.blocks import Blocks
 from schedules.messages import Key, Mail, key_of
 from schedules.ops import MAIN, Block, Issues, Op, Program
-from schedules.pipelines.actions import Action, Step
+from schedules.pipelines.actions import Action
 from schedules.policies import optimizer
 from schedules.policies.buckets import bucketed
 from schedules.policies.fsdp import sharded
@@ -51,19 +51,20 @@ class _Writer(Issues):
         blocking = "pp" not in walk.job.overlap
         self._write_sides(START)
         for step, first, end in zip(walk.order, walk.starts, walk.starts[1:]):
-            waits = [i for action in step.actions if (i := self._receive(action)) is not None]
+            actions, waits = step.actions, []
+            for action in actions:
+                if (key := key_of(action)) in mail.sender and action.kind != "W":
+                    waits.append(self._receive(key))
             start = first
             for stop in (*cuts[bisect_left(cuts, first + 1) : bisect_left(cuts, end)], end):
                 if isinstance(step, Action):
                     block, base = self._block(step.stage, step.kind, start - first, stop - first)
                 else:
-                    visits = [v for a in step.actions for v in walk.visits[a.stage, a.kind]]
+                    visits = [v for a in actions for v in walk.visits[a.stage, a.kind]]
                     block, base = self._blocks.paired(tuple(visits)), 0
                 self.add(block, waits + self._waits.pop(start, []), step, "", base)
                 if stop == end:
-                    sends = self._send(step)
-                    if blocking:
-                        self._waits[end] += sends
+                    self._send(actions, end if blocking else None)
                 if stop - 1 in self._sides:
                     self._write_sides(stop - 1)
                 start, waits = stop, []
@@ -78,19 +79,19 @@ class _Writer(Issues):
         follows_transfer = self._walk.job.mesh.pp > 1 and kind != "W" and not start
         return self._blocks.alone(self._walk.visits[stage, kind][start:stop], follows_transfer)
 
-    def _receive(self, action: Action) -> int | None:
+    def _receive(self, key: Key) -> int:
         """Receives are posted early and in the sender's order, so a valid order cannot deadlock."""
-        key = key_of(action)
-        if action.kind == "W" or key not in self._mail.sender:
-            return None
         while key not in self._received:
             message = next(self._inbox[self._mail.sender[key]])
             self._received[message.key] = self.add(message.receive, (), message.source)
         return self._received.pop(key)
 
-    def _send(self, step: Step) -> list[int]:
-        sent = self._mail.sent
-        return [self.add(sent[a].send, self.here(), a) for a in step.actions if a in sent]
+    def _send(self, actions: tuple[Action, ...], blocked_slot: int | None) -> None:
+        for action in actions:
+            if message := self._mail.sent.get(action):
+                index = self.add(message.send, self.here(), action)
+                if blocked_slot is not None:
+                    self._waits[blocked_slot].append(index)
 
     def _write_sides(self, slot: int) -> None:
         for side in self._sides.get(slot, ()):

@@ -44,16 +44,16 @@ class Clock:
         else:
             due.append((call, a, b))
 
-    def pace(self, work: Work, rate: int, delay_ns: int = 0) -> None:
-        """Let the work drain at this rate a nanosecond, from now on or after a delay."""
-        now = self.now + delay_ns
+    def pace(self, work: Work, rate: int) -> None:
+        """Let the work drain at this rate a nanosecond, from now on."""
+        now = self.now
         if work.end == now or work.rate == rate:
             return
         work.left -= work.rate * (now - work.since)
         work.since, work.rate = now, rate
         work.end = now + duration_ns(work.left, rate) if rate else NEVER
         if rate:
-            self.at(work.end, self._drain, work, None)
+            self.at(work.end, self.drain, work, None)
 
     def run(self, every_so_often: Callable[[], None] | None = None) -> None:
         """Until `stopped` is set or nothing is left to happen."""
@@ -67,8 +67,9 @@ class Clock:
                 if every_so_often:
                     every_so_often()
 
-    def _drain(self, work: Work, _: None) -> None:
-        if work.end == self.now:  # otherwise it has been retimed since
+    def drain(self, work: Work, _: None) -> None:
+        """End the work, unless it has been retimed since this was due."""
+        if work.end == self.now:
             work.end = NEVER
             work.done(work.a, work.b)
 

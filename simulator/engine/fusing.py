@@ -27,6 +27,7 @@ class Price:
     tracks: list[Track]
     durations_ns: list[int]
     moves: list[Move]
+    longest_ns: int
     starts_ns: list[int] = field(default_factory=list)
     joined: dict[object, Track] = field(default_factory=dict)  # its tracks after a real beginning
 
@@ -56,13 +57,14 @@ class Fuser:
     def _arrive(self, track: Track, index: int) -> None:
         rank, script = track.rank, track.script.tasks[index]
         assert isinstance(script, Script)
-        if (rank, script.seats) not in self._teams:
-            self._form_team(rank, script.seats)
-        team = self._teams[rank, script.seats]
+        try:
+            team = self._teams[rank, script.seats]
+        except KeyError:
+            team = self._form_team(rank, script.seats)
         if team is None or self._is_busy(rank, index):
             self._streams.unfold(track, index)
         elif len(team.members) == 1:
-            self._fuse(team, [(track, index)])
+            self._fuse(team, (script, rank.speed), [(track, index)])
         else:
             self._arrived.setdefault(team, {})[rank] = track, index
 
@@ -73,19 +75,22 @@ class Fuser:
         while self._arrived:
             team, arrived = self._arrived.popitem()
             if len(arrived) == len(team.members):
-                self._fuse(team, [arrived[rank] for rank in team.members])
+                postings = [arrived[rank] for rank in team.members]
+                work = tuple([(t.script.tasks[i], t.rank.speed) for t, i in postings])
+                self._fuse(team, work, postings)
             else:
                 for posting in arrived.values():
                     self._streams.unfold(*posting)
 
-    def _fuse(self, team: _Team, postings: list[Posting]) -> None:
+    def _fuse(self, team: _Team, work: object, postings: list[Posting]) -> None:
+        """`work` tells apart the blocks and speeds with which this team may arrive."""
         streams = self._streams
-        now = streams.clock.now
-        key = streams.sharing.state, *[(t.script.tasks[i], t.rank.speed) for t, i in postings]
-        if key not in team.prices:
-            team.prices[key] = self._price([(_fresh(t, i), None) for t, i in postings])
-        price = team.prices[key]
-        if price is None or now + max(price.durations_ns) >= self.calm_until_ns:
+        now, key = streams.clock.now, (streams.sharing.state, work)
+        try:
+            price = team.prices[key]
+        except KeyError:
+            price = team.prices[key] = self._price([(_fresh(t, i), None) for t, i in postings])
+        if price is None or now + price.longest_ns >= self.calm_until_ns:
             for posting in postings:
                 streams.unfold(*posting)
             return
@@ -111,7 +116,7 @@ class Fuser:
         if key not in team.prices:
             team.prices[key] = self._price([(_rest(t, i), i) for t, i in members])
         price = team.prices[key]
-        if price is None or now + max(price.durations_ns) >= self.calm_until_ns:
+        if price is None or now + price.longest_ns >= self.calm_until_ns:
             return False
         price.starts_ns.append(now)
         for (track, index), rest, duration_ns in zip(members, price.tracks, price.durations_ns):
@@ -147,10 +152,10 @@ class Fuser:
         # A member that left early could start new traffic across the others' last transfers.
         if any(move.end_ns > min(durations_ns) for move in alone.sharing.moves):
             return None
-        self.prices.append(Price(tracks, durations_ns, alone.sharing.moves))
+        self.prices.append(Price(tracks, durations_ns, alone.sharing.moves, max(durations_ns)))
         return self.prices[-1]
 
-    def _form_team(self, first: Rank, seats: frozenset[Seat]) -> None:
+    def _form_team(self, first: Rank, seats: frozenset[Seat]) -> _Team | None:
         members, channels = [first], set[Channel]()
         for rank in members:  # grows while we go through it
             for channel in filter(None, map(rank.actor.channels.get, seats)):
@@ -172,6 +177,7 @@ class Fuser:
         }
         team = _Team(members) if all(map(is_idle, rivals - channels)) else None
         self._teams.update({(rank, seats): team for rank in members})
+        return team
 
 
 def _first_transfer(script: Script) -> int | None:

@@ -39,7 +39,8 @@ class Script:
             for i, (issue, task) in enumerate(zip(self.issues, self.tasks))
             if type(task) is tuple and issue.op.stream != MAIN
         ]
-        collectives = [i for i in side if is_collective(self.issues[i].op)]
+        ops = {op for op in {self.issues[i].op for i in side} if is_collective(op)}
+        collectives = [i for i in side if self.issues[i].op in ops] if ops else []
         gates: dict[int, int] = {}
         for index in side if collectives else ():
             gates[index] = max((gates.get(need, need) for need in self.needs[index]), default=-1)

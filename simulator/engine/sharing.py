@@ -42,6 +42,7 @@ class Contention:
         for state in system.states:
             self._add_state(state, channel_of)
         self.rivals = cache(self._find_rivals)
+        self.unhindered = cache(self._unhindered)
         self._rates: dict[object, dict[int, int]] = {}
 
     def _add_state(self, state: LinkState, channel_of: np.ndarray) -> None:
@@ -63,6 +64,12 @@ class Contention:
     def _find_rivals(self, lane: int) -> frozenset[int]:
         near = set().union(*(self._users[link] for state in self._shared for link in state[lane]))
         return frozenset(n for n in near if self._channels[n] is not self._channels[lane])
+
+    def _unhindered(self, stretch: Stretch) -> tuple[frozenset[int], int, int]:
+        """Its rivals, and its rate and duration without them: 0 if faults may change links."""
+        _, lane, work, limit = stretch
+        rate = whole_rate(min(limit, self.alone[0][lane])) if len(self.alone) == 1 else 0
+        return self.rivals(lane), rate, duration_ns(work, rate) if rate else 0
 
     def rates(self, state: int, limits: dict[int, float]) -> dict[int, int]:
         """A training step meets the same sets of transfers again and again."""
@@ -107,7 +114,6 @@ class Sharing:
         self.moves: list[Move] = []
         self.state = state
         self._clock, self._contention, self._on_stall = clock, contention, on_stall
-        self._steady = len(contention.alone) == 1
         self._active: dict[int, _Flow] = {}
         self._lone: dict[int, _Flow] = {}
         self._under_way: set[int] = set()  # lanes that are lone, active or paying their latency
@@ -119,12 +125,11 @@ class Sharing:
     ) -> None:
         """Pay the latency, move the bytes, then call `done(a, b)`."""
         latency_ns, lane, work, limit = stretch
-        clock, contention = self._clock, self._contention
+        rivals, rate, alone_ns = self._contention.unhindered(stretch)
+        clock = self._clock
         begin_ns = clock.now + latency_ns
-        rivals = contention.rivals(lane)
-        rate = whole_rate(min(limit, contention.alone[0][lane])) if self._steady else 0
+        end_ns = begin_ns + alone_ns
         if rate and not rivals:  # nothing can change it
-            end_ns = begin_ns + duration_ns(work, rate)
             self.moves.append(Move(lane, 0, axis, begin_ns, end_ns, work / WORK_PER_BYTE))
             clock.at(end_ns, done, a, b)
             return
@@ -133,7 +138,8 @@ class Sharing:
         flow.logged, flow.logged_ns = work, begin_ns
         if rate and latency_ns and self._under_way.isdisjoint(rivals):
             self._lone[lane] = flow
-            clock.pace(flow, rate, latency_ns)
+            flow.since, flow.rate, flow.end = begin_ns, rate, end_ns
+            clock.at(end_ns, self._end_lone, lane, flow)
         else:
             for rival in self._lone.keys() & rivals:
                 self._activate(rival)
@@ -167,13 +173,20 @@ class Sharing:
         self._active[lane] = flow
         self._changed.add(lane)
 
+    def _end_lone(self, lane: int, flow: _Flow) -> None:
+        if self._lone.get(lane) is flow:
+            del self._lone[lane]
+            self._under_way.remove(lane)
+            self._log(lane, flow, 0)
+            done, a, b = flow.b
+            done(a, b)
+        else:  # a rival has come, which may have left its end as it was
+            self._clock.drain(flow, None)
+
     def _end(self, lane: int, then: tuple[Callable[[Any, Any], None], Any, Any]) -> None:
         self._under_way.remove(lane)
-        if lane in self._lone:
-            self._log(lane, self._lone.pop(lane), 0)
-        else:
-            self._log(lane, self._active.pop(lane), 0)
-            self._changed |= self._active.keys() & self._contention.rivals(lane)
+        self._log(lane, self._active.pop(lane), 0)
+        self._changed |= self._active.keys() & self._contention.rivals(lane)
         done, a, b = then
         done(a, b)
 

@@ -5,6 +5,7 @@ Before that transfer starts, the time is `bubble` if a pipeline peer is late, an
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 from schedules.ops import AXES, MAIN, Compute, Transfer
 from simulator.engine.clock import NEVER
@@ -29,16 +30,17 @@ class Breakdowns:
         """
         totals: Totals = defaultdict(int)
         issues, needs = track.script.issues, track.script.needs
+        posted, ends = self._times(track, track.posted), self._times(track, track.end)
         fused: Counter[Track] = Counter()
         reached_ns = start_ns
         for index in range(first, len(issues)):
             op = issues[index].op
             if op.stream != MAIN:
                 continue
-            posted_ns = self._time(track.posted[index])
+            posted_ns = posted[index]
             if posted_ns > reached_ns:
-                self._charge_idle(totals, track, needs[index], reached_ns)
-            reached_ns = self._time(track.end[index])
+                self._charge_idle(totals, track, ends, needs[index], reached_ns)
+            reached_ns = ends[index]
             if track.posted[index] == NEVER:
                 break
             if index in track.inner:
@@ -58,7 +60,7 @@ class Breakdowns:
             else:
                 totals["waiting"] += reached_ns - posted_ns
         if drains and issues and (track.left or max(track.end) > reached_ns):
-            self._charge_idle(totals, track, tuple(range(len(issues))), reached_ns)
+            self._charge_idle(totals, track, ends, range(len(issues)), reached_ns)
         for inner, uses in fused.items():
             if inner not in self._blocks:
                 self._blocks[inner] = self.of(inner, 0)
@@ -68,12 +70,15 @@ class Breakdowns:
     def _time(self, time_ns: int) -> int:
         return self._end_ns if time_ns == NEVER else time_ns
 
+    def _times(self, track: Track, times_ns: list[int]) -> list[int]:
+        return list(map(self._time, times_ns)) if track.left else times_ns
+
     def _charge_idle(
-        self, totals: Totals, track: Track, needs: tuple[int, ...], since_ns: int
+        self, totals: Totals, track: Track, ends: list[int], needs: Sequence[int], since_ns: int
     ) -> None:
         """Follow the last of the needs to end, then the last of its own, back to `since_ns`."""
         while needs:
-            end_ns, index = max((self._time(track.end[need]), need) for need in needs)
+            end_ns, index = max(zip(map(ends.__getitem__, needs), needs))
             if end_ns <= since_ns:
                 return
             if track.posted[index] != NEVER:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache
-from itertools import accumulate, chain
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -39,24 +39,27 @@ def timeline_of(track: Track, end_ns: int) -> Timeline:
 
     @cache
     def ops_in(script: Script) -> Ints:
-        return np.array(
-            [numbers.setdefault(issue.op, len(numbers)) for issue in script.issues], int
-        )
+        ops = [issue.op for issue in script.issues]
+        for op in dict.fromkeys(ops):
+            numbers.setdefault(op, len(numbers))
+        return np.fromiter(map(numbers.__getitem__, ops), int)
 
     # One table holds the track and each distinct block in it. An issue is a run of its rows.
-    uses = [track.inner.get(index, (track, 0)) for index in range(len(track.posted))]
-    parts = list(dict.fromkeys([track, *(inner for inner, _ in uses)]))
-    part_sizes = [len(part.posted) for part in parts]
-    first_row = dict(zip(parts, accumulate(part_sizes, initial=0)))
-    rows = np.array([i if t is track else first_row[t] for i, (t, _) in enumerate(uses)], int)
-    sizes = np.array([1 if t is track else len(t.posted) for t, _ in uses], int)
+    issues, blocks = len(track.posted), list(track.inner)
+    inners, block_shifts_ns = zip(*track.inner.values()) if blocks else ((), ())
+    parts = list(dict.fromkeys([track, *inners]))
+    number = {part: place for place, part in enumerate(parts)}
+    part_sizes = np.array([len(part.posted) for part in parts])
+    part_of = np.fromiter(map(number.__getitem__, inners), int)
+    rows, sizes, shifts_ns = np.arange(issues), np.ones(issues, int), np.zeros(issues, np.int64)
+    rows[blocks] = (part_sizes.cumsum() - part_sizes)[part_of]
+    sizes[blocks], shifts_ns[blocks] = part_sizes[part_of], block_shifts_ns
     outer = np.repeat(np.arange(len(sizes)), sizes)
     row = (rows - sizes.cumsum() + sizes)[outer] + np.arange(len(outer))
 
     op = np.concatenate([ops_in(part.script) for part in parts])[row]
-    place = np.where(row < len(uses), -1, row - rows[outer])
+    place = np.where(row < issues, -1, row - rows[outer])
     table = [list(chain(*each)) for each in zip(*((t.posted, t.start, t.end) for t in parts))]
-    shifts_ns = np.array([shift_ns for _, shift_ns in uses], np.int64)
     times = np.array(table, np.int64).take(row, axis=1) + shifts_ns[outer]
     if track.left:
         died_ns, reached = track.rank.died_ns, times[0] != NEVER
