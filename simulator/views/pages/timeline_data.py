@@ -32,6 +32,7 @@ MOST_BYTES = 2_500_000  # once packed
 _MOST_RANKS = 64  # of all runs together
 _MOST_FAULTS = 200
 _LETTERS = 80
+_SOME = "Some ranks of each are shown."
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,8 @@ def timeline_data(outcomes: Sequence[Outcome]) -> TimelineData:
     for outcome in outcomes:
         typical, which = representatives(outcome)
         ranks.append(typical[:: ceil(len(typical) / max(1, _MOST_RANKS // len(outcomes)))])
-        notes.append(which if ranks[-1] == typical else "Some ranks of each are shown.")
-    notes = list(dict.fromkeys(notes)) if len(set(notes)) < 3 else ["Some ranks of each are shown."]
+        notes.append(which if ranks[-1] == typical else _SOME)
+    notes = list(dict.fromkeys(notes)) if len(set(notes)) < 3 else [_SOME]
     whole_s = end_s = max(whole_run(*pair)[1] for pair in zip(outcomes, ranks))
     while True:
         charts = [chart_of(*pair, (0.0, end_s), pixels=1) for pair in zip(outcomes, ranks)]
@@ -60,7 +61,11 @@ def timeline_data(outcomes: Sequence[Outcome]) -> TimelineData:
             packed = _packed({"end": end_s * NS, "groups": groups, **_look()})
             if (excess := len(packed) / MOST_BYTES) <= 1:
                 break
-        end_s *= 0.9 / excess
+        # A comparison is about where each run ends, so it gives up ranks before time.
+        if len(outcomes) > 1 and max(map(len, ranks)) > 1:
+            ranks, notes = [each[::2] for each in ranks], [_SOME]
+        else:
+            end_s *= 0.9 / excess
     if end_s < whole_s:
         notes.append(f"To keep this file small, it ends at {format_time(end_s)}.")
     has_path = any(group["path"] for group in groups)
