@@ -6,7 +6,7 @@ from typing import Any
 
 from schedules.ops import AXES, Issue, Program, Transfer, Workload
 from simulator.errors import ScenarioError, refuse
-from simulator.outcome.outcome import Outcome, usable_bytes
+from simulator.outcome.outcome import Outcome
 from simulator.scenario.pipeline import resolve_pipeline
 from simulator.scenario.setup import Setup
 from simulator.simulation import Progress, simulate
@@ -41,7 +41,7 @@ def what_ifs(
                 "saving": 1 - changed.step_time_s / outcome.step_time_s
                 if outcome.step_time_s
                 else 0.0,
-                "fits": sum(changed.fullest.peak) <= usable_bytes(changed.fullest),
+                "fits": changed.fits,
             }
         )
     return sorted(rows, key=lambda row: row["step_time_s"])

@@ -5,6 +5,7 @@ So that `--help` is quick, a command imports what it needs inside its function.
 
 import atexit
 import gc
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated
 
@@ -65,5 +66,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         # A replay's record lives to the end. Scanning it for garbage would add a third to the time.
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)
+    os.environ["MPLBACKEND"] = "agg"  # whatever the user's settings say, no command needs a display
     with exiting_cleanly():
         app(args=arguments, prog_name="clustersim")

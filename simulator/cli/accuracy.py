@@ -51,7 +51,6 @@ def validate(
         report = validation.validate(chosen, parse_settings(settings or ()), progress)
         if out:
             write_text(out / "validation.json", json_text(report))
-            os.environ["MPLBACKEND"] = "agg"
             from simulator.views.accuracy_plot import plot_accuracy
             from simulator.views.style import save
 

@@ -1,7 +1,5 @@
 """`clustersim goodput`."""
 
-import os
-
 from simulator.cli.common import (
     AsJson,
     ScenarioName,
@@ -38,7 +36,6 @@ def goodput(
             "size.png": result.plot_size,
         }
         if out is not None:
-            os.environ["MPLBACKEND"] = "agg"  # whatever the user's settings say, no display
             from simulator.views.style import save
 
             write_text(out / "summary.json", json_text(result.summary()))

@@ -1,6 +1,5 @@
 """`clustersim compare` and `sweep`."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -52,7 +51,6 @@ def compare(
         grid, overrides = parse_vary(vary or ()), parse_settings(settings or ())
         runs = study.compared(scenarios, grid, overrides, progress)
         if out is not None:
-            os.environ["MPLBACKEND"] = "agg"  # whatever the user's settings say, no display
             from simulator.views.style import save
 
             write_text(out / "summary.json", json_text(study.json_rows(runs)))
@@ -106,7 +104,6 @@ def sweep(
         grid, overrides = parse_vary(vary or ()), parse_settings(settings or ())
         pictures = {"lines.png": "line"} | ({"heatmap.png": "heatmap"} if len(grid) > 1 else {})
         if plots is not None:
-            os.environ["MPLBACKEND"] = "agg"
             from simulator.views import style, sweep_plots
 
             sweep_plots.check_plot(len(grid), figure, "line", list(FIGURES))

@@ -1,6 +1,5 @@
 """`clustersim collective` and `clustersim topology`."""
 
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -129,7 +128,6 @@ def topology(
             progress(f"writing {out.name}", None)
             with written_whole(out) as partial:
                 if out.suffix.lower() == ".png":
-                    os.environ["MPLBACKEND"] = "agg"  # this needs no display
                     from simulator.views.style import save
                     from simulator.views.topology import plot_topology
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -94,7 +93,6 @@ def _detail(outcome: Outcome, zoom: Zoom) -> dict[str, Writer]:
 
 def write_outputs(answer: Answer, folder: Path, progress: Progress) -> list[str]:
     """Each file appears whole or not at all. Returns their names."""
-    os.environ["MPLBACKEND"] = "agg"  # whatever the user's settings say, this needs no display
     from simulator.views.traces.kineto import write_rank_traces
 
     writers = {**WRITERS, **_detail(answer.outcome, answer.zoom)}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -83,7 +82,6 @@ def plan(
 
 
 def _write(found: Plan, rows: list[dict[str, Any]], folder: Path) -> list[str]:
-    os.environ["MPLBACKEND"] = "agg"  # whatever the user's settings say, no display
     from ruamel.yaml import YAML
 
     from simulator.scenario.files import write_text, written_whole

@@ -130,6 +130,10 @@ class Outcome:
         """The rank with the least memory to spare."""
         return max(self.classes, key=lambda r: (sum(r.peak) - usable_bytes(r), sum(r.peak)))
 
+    @property
+    def fits(self) -> bool:
+        return sum(self.fullest.peak) <= usable_bytes(self.fullest)
+
     @cached_property
     def links(self) -> LinkTraffic:
         return LinkTraffic(self.record)

@@ -20,8 +20,7 @@ _WAITS_LISTED = 200
 def summary_of(outcome: Outcome, explained: bool = True) -> dict[str, Any]:
     """The critical path takes a quarter of a run's time, which a sweep saves by not explaining."""
     setup, step_s, fullest = outcome.setup, outcome.step_time_s, outcome.fullest
-    usable = usable_bytes(fullest)
-    fits = sum(fullest.peak) <= usable
+    usable, fits = usable_bytes(fullest), outcome.fits
     return {
         "version": SUMMARY_VERSION,
         "name": outcome.name,

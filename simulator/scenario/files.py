@@ -91,7 +91,7 @@ def written_whole(path: Path) -> Iterator[Path]:
         yield partial
         partial.replace(path)
     except OSError as error:
-        raise _unwritable(path, error) from None
+        raise unwritable(path, error) from None
     finally:
         with suppress(OSError):  # it has been moved, or could never be made
             partial.unlink()
@@ -110,9 +110,9 @@ def prepare_folder(folder: Path) -> None:
         probe.touch()
         probe.unlink()
     except OSError as error:
-        raise _unwritable(folder, error) from None
+        raise unwritable(folder, error) from None
 
 
-def _unwritable(path: Path, error: OSError) -> ScenarioError:
+def unwritable(path: Path, error: OSError) -> ScenarioError:
     cause = f"cannot be written ({(error.strerror or str(error)).lower()})"
     return ScenarioError(Problem("", cause, "choose another path", str(path)))

@@ -139,7 +139,9 @@ def _plain(value: Any) -> Any:
 def flat_rows(runs: Sequence[Compared]) -> list[Row]:
     rows = [
         {"name": run.name, **run.settings}
-        | figures_of(summary_of(run.outcome) if run.outcome else Failure(run.refusal, True))
+        | figures_of(
+            summary_of(run.outcome, explained=False) if run.outcome else Failure(run.refusal, True)
+        )
         for run in runs
     ]
     times_s = [row["step_time_s"] for row in rows if row["status"] == "ok"]

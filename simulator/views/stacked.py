@@ -10,7 +10,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.text import Text
 
 from schedules.ops import MAIN
-from simulator.outcome.outcome import Outcome, usable_bytes
+from simulator.outcome.outcome import Outcome
 from simulator.scenario.units import format_bytes, format_time
 from simulator.views import style
 from simulator.views.chart import chart_of
@@ -78,6 +78,6 @@ def _verdict(outcome: Outcome) -> str:
     if outcome.abort:
         return "aborted"
     peak_bytes = sum(outcome.fullest.peak)
-    over = ", which does not fit" * (peak_bytes > usable_bytes(outcome.fullest))
+    over = ", which does not fit" * (not outcome.fits)
     memory = f", peak memory {format_bytes(peak_bytes)}{over}" if peak_bytes else ""
     return f"{format_time(outcome.step_time_s)} a step{memory}"

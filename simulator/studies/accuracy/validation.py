@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from simulator.errors import Problem, ScenarioError
-from simulator.outcome.outcome import usable_bytes
 from simulator.simulation import Progress, simulate
 from simulator.studies.accuracy.run_tables import Run
 from simulator.studies.workers import Failure, finished
@@ -22,11 +21,10 @@ _FEW_RUNS = 4  # too few to be worth starting workers for
 def predicted(job: tuple[Run, dict[str, Any]]) -> Row:
     run, overrides = job
     outcome = simulate(run.setup(overrides))
-    peak_bytes = sum(outcome.fullest.peak)
     return {
         "step_time_s": outcome.step_time_s,
-        "peak_memory_bytes": peak_bytes,
-        "fits": peak_bytes <= usable_bytes(outcome.fullest),
+        "peak_memory_bytes": sum(outcome.fullest.peak),
+        "fits": outcome.fits,
         "breakdown_s": outcome.mean_breakdown_s,
     }
 

@@ -179,7 +179,7 @@ def _idle_keys(campaign: Campaign) -> Iterator[Problem]:
 
 
 def _left_out(setup: Setup, healthy: Outcome) -> Iterator[Problem]:
-    if not paces.fits(healthy):
+    if not healthy.fits:
         yield Problem("", "the job does not fit in memory", "`clustersim run` says what would")
     if setup.scenario.faults:
         fix = "to make one recur, put it under reliability.slowdowns.fault"

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 from simulator.errors import ScenarioError, refuse
-from simulator.outcome.outcome import Outcome, usable_bytes
+from simulator.outcome.outcome import Outcome
 from simulator.scenario.fault_schema import Fault
 from simulator.scenario.fields import validated
 from simulator.scenario.setup import Setup
@@ -17,10 +17,6 @@ _STRAGGLER = {"kind": "straggler", "rank": 0, "slowdown": 1.5}
 
 def with_faults(setup: Setup, *faults: Fault) -> Setup:
     return replace(setup, scenario=setup.scenario.model_copy(update={"faults": list(faults)}))
-
-
-def fits(outcome: Outcome) -> bool:
-    return sum(outcome.fullest.peak) <= usable_bytes(outcome.fullest)
 
 
 def slowed_step_s(setup: Setup, progress: Progress) -> float:
@@ -90,4 +86,4 @@ class Shrinker:
         mesh = replace(setup.job.mesh, dp=dp)
         smaller = replace(setup, gpus=setup.gpus[: mesh.size], job=replace(setup.job, mesh=mesh))
         outcome = simulate(smaller, progress=lambda s, x: self._progress(f"{s}, dp {dp}", x))
-        return outcome.step_time_s if fits(outcome) or not fits(self._healthy) else None
+        return outcome.step_time_s if outcome.fits or not self._healthy.fits else None

@@ -47,7 +47,7 @@ def study_of(setup: Setup, progress: Progress = _silent) -> Study:
         campaign, warnings = campaign_of(setup, healthy, progress)
         trials = _trials(campaign, _ALL_INCIDENTS, progress)
     located = map(setup.source.locate, [*_shortfalls(campaign, trials), *warnings])
-    return Study(setup.name, campaign, trials, paces.fits(healthy), [*located, *setup.warnings])
+    return Study(setup.name, campaign, trials, healthy.fits, [*located, *setup.warnings])
 
 
 def quick_goodput(healthy: Outcome) -> float:

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 from zlib import crc32
 
 from simulator.errors import Problem, ScenarioError
-from simulator.scenario.files import prepare_folder, written_whole
+from simulator.scenario.files import prepare_folder, unwritable, written_whole
 from simulator.studies.variants import FIGURES, Row
 from simulator.views.words import printable, value_words
 
@@ -101,7 +101,7 @@ class Store:
             self.file.write(line)
             self.file.flush()
         except OSError as error:
-            raise _unwritable(self.path, error) from None
+            raise unwritable(self.path, error) from None
 
     def _refusal(self, cause: str, line: int = 0) -> ScenarioError:
         where = f"{self.path}:{line}" if line else str(self.path)
@@ -116,7 +116,7 @@ def opened(path: Path, points: Sequence[Row], fingerprint: str) -> Iterator[Stor
             raise OSError("it is not a plain file")
         file = path.open("a+b")
     except OSError as error:
-        raise _unwritable(path, error) from None
+        raise unwritable(path, error) from None
     with file:
         _lock(file, path)
         yield Store(path.resolve() if path.is_symlink() else path, file, points, fingerprint)
@@ -134,11 +134,6 @@ def _lock(file: BinaryIO, path: Path) -> None:
         raise ScenarioError(problem) from None
     except OSError:
         pass  # some cluster file systems have no locks
-
-
-def _unwritable(path: Path, error: OSError) -> ScenarioError:
-    cause = f"cannot be written ({(error.strerror or str(error)).lower()})"
-    return ScenarioError(Problem("", cause, "choose another path", str(path)))
 
 
 def _checksum(point: int, figures: Row) -> str:
