@@ -16,13 +16,13 @@ import numpy as np
 from scipy.optimize import least_squares
 
 import simulator
-from topologies.collectives import plan
-from topologies.gpus import CollectiveFit
-from topologies.groups import Shape, shapes_of
+from topologies.collectives.groups import Shape, shapes_of
+from topologies.collectives.patterns import Pattern
+from topologies.collectives.plans import plan
+from topologies.hardware.gpus import CollectiveFit
+from topologies.hardware.presets import CLUSTERS, build_graph
 from topologies.network import Floats, Network
-from topologies.patterns import Pattern
-from topologies.presets import CLUSTERS, build_graph
-from topologies.routing import Router, Routing
+from topologies.routing.router import Router, Routing
 
 DATA = Path(__file__).parent.parent / "tests" / "data" / "collectives.csv"
 LARGE_BYTES = 2**24

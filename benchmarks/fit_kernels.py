@@ -17,15 +17,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from schedules.blocks import Blocks
-from schedules.frameworks import FRAMEWORKS
+from schedules.build.blocks import Blocks
+from schedules.build.passes import visits
+from schedules.frameworks.registry import FRAMEWORKS
 from schedules.layers.stack import Stack
 from schedules.ops import AXES, Block
-from schedules.passes import visits
-from simulator import kernel_times
-from simulator.scenario.setup import Setup
+from simulator.cost import model as kernel_times
+from simulator.scenario.resolve.setup import Setup
 from simulator.studies.accuracy.run_tables import PUBLISHED, read_runs
-from topologies.gpus import GPUS
+from topologies.hardware.gpus import GPUS
 from topologies.network import Floats
 
 # (owner, name): what was believed before any training run was looked at, and the spread of its

@@ -10,11 +10,11 @@ from PIL import Image
 
 import simulator
 from schedules.pipelines.registry import SCHEDULES
-from simulator.scenario.setup import prepare
-from simulator.scenario.units import format_bytes, format_time
-from simulator.simulation import simulate
-from simulator.views.detail import detail_ranks, detail_window
-from simulator.views.pictures import png
+from simulator.scenario.resolve.setup import prepare
+from simulator.simulation.jobs import simulate
+from simulator.units import format_bytes, format_time
+from simulator.views.data.detail import detail_ranks, detail_window
+from simulator.views.plots.pictures import png
 
 IMAGES = Path(__file__).with_name("images")
 SCENARIO = "classroom-interleaved"

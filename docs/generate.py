@@ -9,9 +9,9 @@ from typing import Any, get_args
 from gallery import draw_pictures, gallery
 from pydantic.fields import FieldInfo
 
-from simulator.scenario import fields
-from simulator.scenario.fields import Reads, Section, all_keys, section_in
-from simulator.scenario.schema import Scenario
+from simulator.scenario.schema import fields
+from simulator.scenario.schema.fields import Reads, Section, all_keys, section_in
+from simulator.scenario.schema.sections import Scenario
 
 MARK = re.compile(r"<!-- The rest is written by `make docs`.*-->\n")
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from schedules.frameworks import FRAMEWORKS, Framework
+from schedules.frameworks.registry import FRAMEWORKS, Framework
 from schedules.kernels import BYTES
 from schedules.mesh import Mesh
-from schedules.models import Model
+from schedules.models.shapes import Model
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from schedules.frameworks import Software
+from schedules.frameworks.registry import Software
 from schedules.kernels import Kernel
 from schedules.pipelines.actions import Step
 
@@ -55,7 +55,7 @@ class Compute(Op):
 
 
 class Exchange(NamedTuple):
-    """How an all-to-all departs from even traffic; `topologies.patterns.AllToAll` explains."""
+    """How an all-to-all departs from even traffic, as in the traffic pattern `AllToAll`."""
 
     hot: int = 0
     hot_load: float = 1.0

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from simulator.collectives import Timing, time_collective
 from simulator.engine.inputs import Conditions, Placed
-from simulator.handwritten import Programs, workload_of
 from simulator.outcome.outcome import Outcome
 from simulator.result import Result
-from simulator.scenario.clusters import hardware_of
-from simulator.scenario.setup import prepare
-from simulator.scenario.source import Given, Overrides
-from simulator.simulation import run_jobs, simulate
+from simulator.scenario.read.source import Given, Overrides
+from simulator.scenario.resolve.clusters import hardware_of
+from simulator.scenario.resolve.setup import prepare
+from simulator.simulation.collectives import Timing, time_collective
+from simulator.simulation.handwritten import Programs, workload_of
+from simulator.simulation.jobs import run_jobs, simulate
 from simulator.studies.compare import Comparison, compared
 from simulator.studies.goodput.result import Goodput
 from simulator.studies.goodput.study import study_of
@@ -22,7 +22,7 @@ from simulator.studies.plan.rows import plan_table
 from simulator.studies.plan.study import planned
 from simulator.studies.sweep.study import swept, table_of
 from simulator.studies.variants import Vary, named_rows
-from topologies.cluster import Graph
+from topologies.hardware.cluster import Graph
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -83,7 +83,7 @@ def plot_sweep(
     >>> plot_sweep(table, "bubble_fraction").get_xlabel()
     'batch.global'
     """
-    from simulator.views import sweep_plots
+    from simulator.views.plots import sweep as sweep_plots
 
     return sweep_plots.plot_sweep(*named_rows(table, "sweep"), figure, kind, ax)
 
@@ -117,7 +117,7 @@ def plot_plan(table: "DataFrame", ax: "Axes | None" = None) -> "Axes":
     >>> plot_plan(plan("classroom-gpipe", workers=1)).get_xlabel()
     'peak memory of the fullest GPU'
     """
-    from simulator.views import plan_plot
+    from simulator.views.plots import plan as plan_plot
 
     return plan_plot.plot_plan(*named_rows(table, "plan"), ax)
 
@@ -146,7 +146,7 @@ def plot_topology(cluster: ClusterLike, ax: "Axes | None" = None) -> "Axes":
 
     >>> ax = plot_topology({"preset": "dgx-h100", "gpus": 64})
     """
-    from simulator.views import topology as drawing
+    from simulator.views.plots import topology as drawing
 
     return drawing.plot_topology(hardware_of(cluster).network(), ax)
 

@@ -17,9 +17,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from schedules.ops import AXES, MAIN
+from simulator import units
 from simulator.errors import refuse
-from simulator.scenario import units
-from simulator.scenario.fields import argument, choose
+from simulator.scenario.schema.fields import argument, choose
 
 __all__ = ["Op", "collective", "compute", "recv", "send"]
 

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 from simulator.errors import refuse
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.summary import summary_of
-from simulator.scenario.fields import argument
-from simulator.scenario.files import write_text
-from simulator.scenario.pipeline import exported
-from simulator.scenario.units import seconds, shown
+from simulator.scenario.read.files import write_text
+from simulator.scenario.resolve.pipeline import exported
+from simulator.scenario.schema.fields import argument
+from simulator.units import seconds, shown
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -92,7 +92,7 @@ class Result:
         """The job replayed with faster links, no bubble, overlap on, or no recomputation."""
         import pandas as pd
 
-        from simulator.what_if import what_ifs
+        from simulator.simulation.what_if import what_ifs
 
         return pd.DataFrame(
             what_ifs(self._outcome), columns=["change", "step_time_s", "saving", "fits"]
@@ -113,7 +113,7 @@ class Result:
         critical_path: bool = True,
     ) -> Axes:
         """A row for each rank and stream. `time_s` is a (start, end) to zoom to."""
-        from simulator.views.timeline import plot_timeline
+        from simulator.views.plots.timeline import plot_timeline
 
         chosen, window = self._checked(ranks), _window(time_s)
         return plot_timeline(self._outcome, ax, chosen, window, critical_path)
@@ -122,7 +122,7 @@ class Result:
         self, ax: Axes | None = None, *, ranks: Iterable[int] | None = None, time_s: Window = None
     ) -> Axes:
         """Over time: the share of GPUs (or of `ranks`) computing, and each tier's busiest link."""
-        from simulator.views.utilization import plot_utilization
+        from simulator.views.plots.utilization import plot_utilization
 
         return plot_utilization(self._outcome, ax, _window(time_s), self._checked(ranks))
 
@@ -130,7 +130,7 @@ class Result:
         self, ax: Axes | None = None, *, rank: int | None = None, time_s: Window = None
     ) -> Axes:
         """Memory over time by category; by default on the rank with the least to spare."""
-        from simulator.views.memory import plot_memory
+        from simulator.views.plots.memory import plot_memory
 
         chosen = self._checked(None if rank is None else [rank]) or [
             self._outcome.fullest.actor.rank
@@ -139,7 +139,7 @@ class Result:
 
     def plot_links(self, ax: Axes | None = None, *, time_s: Window = None) -> Axes:
         """The busiest and the mean link of each tier, split by the axes of their traffic."""
-        from simulator.views.links import plot_links
+        from simulator.views.plots.links import plot_links
 
         return plot_links(self._outcome, ax, _window(time_s))
 
@@ -149,8 +149,8 @@ class Result:
         >>> import simulator
         >>> simulator.run("classroom-gpipe").write_report("report.html")  # doctest: +SKIP
         """
-        from simulator.views.pages.report import run_report
-        from simulator.views.pictures import Pictures
+        from simulator.views.html.report import run_report
+        from simulator.views.plots.pictures import Pictures
 
         write_text(_path(path), run_report(Pictures(self._outcome)))
 
@@ -187,12 +187,12 @@ class Result:
         write_rank_traces(self._traced(ranks, time_s), _path(folder))
 
     def __repr__(self) -> str:
-        from simulator.views.terminal import as_text, summary_view
+        from simulator.views.text.run import as_text, summary_view
 
         return as_text(summary_view(self._outcome))
 
     def _repr_html_(self) -> str:
-        from simulator.views.pages.render import notebook_html
+        from simulator.views.html.render import notebook_html
 
         return notebook_html(self._outcome)
 

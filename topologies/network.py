@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from topologies.cluster import Graph
-from topologies.gpus import Gpu
+from topologies.hardware.cluster import Graph
+from topologies.hardware.gpus import Gpu
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]

@@ -7,7 +7,7 @@ from schedules.layers.context import Heads, attend
 from schedules.layers.linear import column, linear, row
 from schedules.layers.parts import Part, Tensor, elementwise, redone
 from schedules.layers.pointwise import norm
-from schedules.models import Latent, Transformer
+from schedules.models.shapes import Latent, Transformer
 
 NAME = "attention"
 

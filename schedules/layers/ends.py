@@ -7,7 +7,7 @@ from schedules.kernels import BYTES, Elementwise
 from schedules.layers.linear import column, linear, tp_collective
 from schedules.layers.parts import Layer, Part, Tensor, collective, run
 from schedules.layers.pointwise import norm
-from schedules.models import Transformer
+from schedules.models.shapes import Transformer
 
 
 def table_elements(job: Job, model: Transformer) -> int:

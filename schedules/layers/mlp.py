@@ -6,7 +6,7 @@ from schedules.job import Job
 from schedules.layers.linear import column, linear, row
 from schedules.layers.parts import Beats, Part, Tensor, collective, elementwise
 from schedules.layers.pointwise import activation
-from schedules.models import Transformer
+from schedules.models.shapes import Transformer
 from schedules.ops import Exchange, Transfer
 
 FP8_SCALED_BYTES = 1 + 4 / 128  # an fp32 scale for every 128 elements

@@ -5,7 +5,7 @@ from dataclasses import replace
 from schedules.job import Job
 from schedules.kernels import BYTES
 from schedules.layers.parts import Part, Tensor, elementwise, redone
-from schedules.models import Transformer
+from schedules.models.shapes import Transformer
 
 
 def norm(job: Job, model: Transformer, name: str, tokens: float, width: int) -> Part:

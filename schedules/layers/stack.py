@@ -8,7 +8,7 @@ from schedules.layers import ends, mlp
 from schedules.layers.attention import attention
 from schedules.layers.parts import Beats, Layer, Part, Tensor
 from schedules.layers.pointwise import norm, residual
-from schedules.models import LayerProfile, Profiled, Transformer
+from schedules.models.shapes import LayerProfile, Profiled, Transformer
 from schedules.ops import Compute
 
 EMBEDDING = -1  # its layer number; the head's follows the last layer's

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from schedules.pipelines import ladders, vees
+from schedules.pipelines import looped, v_shaped
 from schedules.pipelines.actions import CountError, Orders
 
 
@@ -22,22 +22,22 @@ class Entry:
 
 
 SCHEDULES: Mapping[str, Entry] = {
-    "naive": Entry(ladders.naive, 1),
-    "gpipe": Entry(ladders.gpipe, 1),
-    "1f1b": Entry(ladders.one_f_one_b, 1),
+    "naive": Entry(looped.naive, 1),
+    "gpipe": Entry(looped.gpipe, 1),
+    "1f1b": Entry(looped.one_f_one_b, 1),
     "interleaved": Entry(
-        ladders.interleaved,
+        looped.interleaved,
         2,
         takes_chunks=True,
         takes_group=True,
-        paired=ladders.interleaved_pairs,
+        paired=looped.interleaved_pairs,
     ),
-    "looped-bfs": Entry(ladders.looped_bfs, 2, takes_chunks=True),
-    "zb-h1": Entry(ladders.zb_h1, 1, takes_chunks=True, takes_group=True),
-    "zb-h2": Entry(ladders.zb_h2, 1),
-    "zb-v": Entry(vees.zb_v, 2),
-    "dualpipe": Entry(vees.dualpipe, 2, copies=2),
-    "dualpipe-v": Entry(vees.dualpipe_v, 2),
+    "looped-bfs": Entry(looped.looped_bfs, 2, takes_chunks=True),
+    "zb-h1": Entry(looped.zb_h1, 1, takes_chunks=True, takes_group=True),
+    "zb-h2": Entry(looped.zb_h2, 1),
+    "zb-v": Entry(v_shaped.zb_v, 2),
+    "dualpipe": Entry(v_shaped.dualpipe, 2, copies=2),
+    "dualpipe-v": Entry(v_shaped.dualpipe_v, 2),
 }
 # PyTorch's and the papers' names, without case or punctuation.
 ALIASES: Mapping[str, str] = {
@@ -67,5 +67,5 @@ def orders_of(
     if v == 1 and name == "zb-h1" and framework != "pytorch":
         return generate(p, m, v, m)  # with one chunk the group changes nothing, so any m will do
     if group or (framework == "megatron" and name == "interleaved"):
-        return generate(p, m, v, ladders.megatron_group(p, m, group))
-    return generate(p, m, v, ladders.pytorch_group(p, m))
+        return generate(p, m, v, looped.megatron_group(p, m, group))
+    return generate(p, m, v, looped.pytorch_group(p, m))

@@ -11,7 +11,7 @@ from math import inf
 from schedules.kernels import BYTES
 from schedules.ops import NOTHING, Memory, Op
 from schedules.policies.gradients import gather, reduce
-from schedules.policies.walk import START, Side, Walk
+from schedules.policies.rank_schedule import START, Side, Walk
 
 MEGATRON_ELEMENTS_PER_RANK = 1_000_000  # its buckets grow with the group, to stay bandwidth-bound
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from schedules.kernels import BYTES
 from schedules.ops import NOTHING, Memory, Op
 from schedules.policies.gradients import gather, reduce
-from schedules.policies.walk import START, Side, Walk
+from schedules.policies.rank_schedule import START, Side, Walk
 
 
 class _Unit(NamedTuple):

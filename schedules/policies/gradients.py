@@ -6,7 +6,7 @@ from schedules.job import Job
 from schedules.kernels import BYTES
 from schedules.mesh import replica_role, shard_role
 from schedules.ops import NOTHING, Memory, Transfer
-from schedules.policies.walk import Side
+from schedules.policies.rank_schedule import Side
 
 
 def gather(job: Job, elements: int, expert: bool, takes: Memory = NOTHING) -> Transfer:

@@ -3,7 +3,7 @@
 from functools import cache
 
 from schedules.ops import NOTHING, Memory, Transfer
-from schedules.policies.walk import Side, Walk
+from schedules.policies.rank_schedule import Side, Walk
 
 _WORTHWHILE_GAP = 4  # slots; any nearer, and the copy back would start before the copy out ended
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 from schedules.job import Job
 from schedules.kernels import BYTES, Elementwise
 from schedules.layers.ends import table_elements
-from schedules.models import Transformer
+from schedules.models.shapes import Transformer
 from schedules.ops import Compute, Memory, Op, Transfer
 from schedules.policies.offload import copy
-from schedules.policies.walk import Walk
+from schedules.policies.rank_schedule import Walk
 
 _OFFLOAD_PIECES = 16  # offloaded state passes through the GPU in this many pieces
 

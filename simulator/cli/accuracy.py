@@ -32,11 +32,11 @@ def validate(
 ) -> None:
     """Report the error against measured runs."""
     with shown_progress() as progress:
-        from simulator.scenario.files import prepare_folder, write_text, written_whole
-        from simulator.scenario.source import parse_settings
+        from simulator.scenario.read.files import prepare_folder, write_text, written_whole
+        from simulator.scenario.read.source import parse_settings
         from simulator.studies.accuracy import validation
         from simulator.studies.accuracy.run_tables import PUBLISHED, read_runs
-        from simulator.views.accuracy_text import validation_view
+        from simulator.views.text.accuracy import validation_view
 
         runs = read_runs(table or PUBLISHED)
         known = dict.fromkeys(run.family for run in runs)
@@ -51,8 +51,8 @@ def validate(
         report = validation.validate(chosen, parse_settings(settings or ()), progress)
         if out:
             write_text(out / "validation.json", json_text(report))
-            from simulator.views.accuracy_plot import plot_accuracy
-            from simulator.views.style import save
+            from simulator.views.plots.accuracy import plot_accuracy
+            from simulator.views.plots.style import save
 
             with written_whole(out / "accuracy.png") as partial:
                 save(plot_accuracy(report), partial)
@@ -69,12 +69,12 @@ def calibrate(
 ) -> None:
     """Fit efficiency factors to your own runs."""
     with shown_progress() as progress:
-        from simulator.scenario.calibration import FILE_HEADER, file_text
-        from simulator.scenario.files import prepare_folder, read_text, write_text
-        from simulator.scenario.source import parse_settings
+        from simulator.scenario.read.files import prepare_folder, read_text, write_text
+        from simulator.scenario.read.source import parse_settings
+        from simulator.scenario.resolve.calibration import FILE_HEADER, file_text
         from simulator.studies.accuracy import calibration
         from simulator.studies.accuracy.run_tables import read_runs
-        from simulator.views.accuracy_text import calibration_view
+        from simulator.views.text.accuracy import calibration_view
 
         runs = read_runs(table)
         if os.path.exists(out) and (text := read_text(out)) and not text.startswith(FILE_HEADER):

@@ -10,7 +10,7 @@ from simulator.cli.common import AsJson, print_json, print_view
 
 def list_known(as_json: AsJson = False) -> None:
     """List the models, clusters, schedules and shipped scenarios."""
-    from simulator.views.catalogue import catalogue, catalogue_view
+    from simulator.views.text.catalogue import catalogue, catalogue_view
 
     if as_json:
         print_json(catalogue())
@@ -22,8 +22,8 @@ def show(
     name: Annotated[str, typer.Argument(metavar="NAME", help="A shipped scenario.")],
 ) -> None:
     """Print a shipped scenario, to start your own from."""
-    from simulator.scenario.files import read_text
-    from simulator.scenario.source import find
+    from simulator.scenario.read.files import read_text
+    from simulator.scenario.read.source import find
 
     text = read_text(find(name))
     # It is usually redirected to a file, which should be UTF-8 whatever the locale is.
@@ -32,7 +32,7 @@ def show(
 
 def schema() -> None:
     """Print the JSON Schema of scenario files."""
-    from simulator.scenario.schema import Scenario
+    from simulator.scenario.schema.sections import Scenario
 
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     print_json(dialect | Scenario.model_json_schema(by_alias=True))

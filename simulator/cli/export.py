@@ -7,9 +7,9 @@ from simulator.cli.common import ScenarioName, Settings, note
 
 def export(scenario: ScenarioName, settings: Settings = None) -> None:
     """Print a scenario's pipeline schedule as PyTorch's CSV."""
-    from simulator.scenario.pipeline import exported
-    from simulator.scenario.setup import prepare
-    from simulator.scenario.source import parse_settings
+    from simulator.scenario.read.source import parse_settings
+    from simulator.scenario.resolve.pipeline import exported
+    from simulator.scenario.resolve.setup import prepare
 
     setup = prepare(scenario, parse_settings(settings or ()))
     with setup.source.locating():

@@ -18,9 +18,9 @@ def goodput(
 ) -> None:
     """Simulate a whole run under failures: how long, and how often to save."""
     with shown_progress() as progress:
-        from simulator.scenario.files import prepare_folder, write_text, written_whole
-        from simulator.scenario.setup import prepare
-        from simulator.scenario.source import parse_settings
+        from simulator.scenario.read.files import prepare_folder, write_text, written_whole
+        from simulator.scenario.read.source import parse_settings
+        from simulator.scenario.resolve.setup import prepare
         from simulator.studies.goodput.result import Goodput
         from simulator.studies.goodput.study import study_of
 
@@ -36,7 +36,7 @@ def goodput(
             "size.png": result.plot_size,
         }
         if out is not None:
-            from simulator.views.style import save
+            from simulator.views.plots.style import save
 
             write_text(out / "summary.json", json_text(result.summary()))
             for name, plot in plots.items():
@@ -47,7 +47,7 @@ def goodput(
     if as_json:
         print_json(result.summary())
     else:
-        from simulator.views.goodput_text import goodput_view
+        from simulator.views.text.goodput import goodput_view
 
         print_view(goodput_view(study.campaign, result.summary()))
         if out is not None:

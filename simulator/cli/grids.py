@@ -41,8 +41,8 @@ def compare(
 ) -> None:
     """Set a few runs side by side: what differs, and what it costs."""
     with shown_progress() as progress:
-        from simulator.scenario.files import prepare_folder, write_text, written_whole
-        from simulator.scenario.source import parse_settings
+        from simulator.scenario.read.files import prepare_folder, write_text, written_whole
+        from simulator.scenario.read.source import parse_settings
         from simulator.studies import compare as study
         from simulator.studies.variants import parse_vary
 
@@ -51,7 +51,7 @@ def compare(
         grid, overrides = parse_vary(vary or ()), parse_settings(settings or ())
         runs = study.compared(scenarios, grid, overrides, progress)
         if out is not None:
-            from simulator.views.style import save
+            from simulator.views.plots.style import save
 
             write_text(out / "summary.json", json_text(study.json_rows(runs)))
             progress("writing timeline.png", None)
@@ -63,7 +63,7 @@ def compare(
     if as_json:
         print_json(study.json_rows(runs))
     else:
-        from simulator.views.compare_text import comparison_view
+        from simulator.views.text.compare import comparison_view
 
         print_view(comparison_view(study.flat_rows(runs)))
         if out is not None:
@@ -96,15 +96,16 @@ def sweep(
 ) -> None:
     """Simulate a grid over any keys, into a table."""
     with shown_progress() as progress:
-        from simulator.scenario.files import prepare_folder, written_whole
-        from simulator.scenario.source import parse_settings
+        from simulator.scenario.read.files import prepare_folder, written_whole
+        from simulator.scenario.read.source import parse_settings
         from simulator.studies.sweep import study
         from simulator.studies.variants import FIGURES, parse_vary
 
         grid, overrides = parse_vary(vary or ()), parse_settings(settings or ())
         pictures = {"lines.png": "line"} | ({"heatmap.png": "heatmap"} if len(grid) > 1 else {})
         if plots is not None:
-            from simulator.views import style, sweep_plots
+            from simulator.views.plots import style
+            from simulator.views.plots import sweep as sweep_plots
 
             sweep_plots.check_plot(len(grid), figure, "line", list(FIGURES))
             prepare_folder(plots)
@@ -124,7 +125,7 @@ def sweep(
     if as_json:
         print_json(swept.rows)
         return
-    from simulator.views.sweep_text import sweep_view
+    from simulator.views.text.sweep import sweep_view
 
     print_view(sweep_view(swept.name, swept.keys, swept.rows))
     if out is not None:

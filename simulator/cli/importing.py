@@ -32,10 +32,10 @@ def import_file(
 ) -> None:
     """Print the scenario of a Megatron launch script or a DeepSpeed config."""
     from simulator.importers import printing
-    from simulator.importers.deepspeed import import_deepspeed
-    from simulator.importers.megatron import import_megatron
-    from simulator.scenario.fields import argument, choose
-    from simulator.scenario.source import parse_settings
+    from simulator.importers.deepspeed.config import import_deepspeed
+    from simulator.importers.megatron.launch import import_megatron
+    from simulator.scenario.read.source import parse_settings
+    from simulator.scenario.schema.fields import argument, choose
 
     kind = argument("import", lambda name: choose(name, ("megatron", "deepspeed")), kind)
     overrides = parse_settings(settings or ())
@@ -59,7 +59,7 @@ def import_file(
 
 def _text(file: str) -> tuple[str, str]:
     """The text, and its name in messages."""
-    from simulator.scenario.files import MAX_SCENARIO_BYTES, decoded, read_text
+    from simulator.scenario.read.files import MAX_SCENARIO_BYTES, decoded, read_text
 
     if file == "-":
         return decoded(sys.stdin.buffer.read(MAX_SCENARIO_BYTES + 1), "stdin"), "stdin"

@@ -75,9 +75,9 @@ def collective(
 ) -> None:
     """Time a collective on an empty cluster, as nccl-tests would."""
     with shown_progress() as progress:
-        from simulator.collectives import first_of_each_node, time_collective
-        from simulator.scenario.clusters import cluster_settings, hardware_of
-        from simulator.scenario.source import parse_settings
+        from simulator.scenario.read.source import parse_settings
+        from simulator.scenario.resolve.clusters import cluster_settings, hardware_of
+        from simulator.simulation.collectives import first_of_each_node, time_collective
 
         overrides = cluster_settings(parse_settings(settings or ()))
         warnings: list[Problem] = []
@@ -92,7 +92,7 @@ def collective(
     if as_json:
         print_json([asdict(timing) for timing in timings])
     else:
-        from simulator.views.network_text import timings_view
+        from simulator.views.text.network import timings_view
 
         print_view(timings_view(timings, cluster))
     for warning in warnings:
@@ -108,11 +108,11 @@ def topology(
 ) -> None:
     """Describe a cluster's network, draw it, or save it to edit."""
     with shown_progress() as progress:
-        from simulator.scenario.clusters import hardware_in
-        from simulator.scenario.files import prepare_folder, written_whole
-        from simulator.scenario.graph_files import write_graph
-        from simulator.scenario.source import parse_settings
-        from simulator.views.network_text import census, census_view
+        from simulator.scenario.read.files import prepare_folder, written_whole
+        from simulator.scenario.read.graph_files import write_graph
+        from simulator.scenario.read.source import parse_settings
+        from simulator.scenario.resolve.clusters import hardware_in
+        from simulator.views.text.network import census, census_view
 
         if out and out.suffix.lower() not in (".png", ".graphml", ".json"):
             fix = "end its name in .png, .graphml or .json"
@@ -128,8 +128,8 @@ def topology(
             progress(f"writing {out.name}", None)
             with written_whole(out) as partial:
                 if out.suffix.lower() == ".png":
-                    from simulator.views.style import save
-                    from simulator.views.topology import plot_topology
+                    from simulator.views.plots.style import save
+                    from simulator.views.plots.topology import plot_topology
 
                     save(plot_topology(network, None), partial)
                 else:

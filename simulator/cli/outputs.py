@@ -14,12 +14,12 @@ from simulator.engine.inputs import NS
 from simulator.errors import refuse
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.summary import summary_of
-from simulator.scenario.files import written_whole
-from simulator.scenario.units import format_time
-from simulator.simulation import Progress
+from simulator.scenario.read.files import written_whole
+from simulator.simulation.jobs import Progress
+from simulator.units import format_time
 
 if TYPE_CHECKING:
-    from simulator.views.pictures import Pictures
+    from simulator.views.plots.pictures import Pictures
     from simulator.views.traces.selection import Selection
 
 DETAIL, RANK_TRACES = "timeline-detail.png", "traces/"
@@ -40,7 +40,7 @@ class Answer:
 
     @cached_property
     def pictures(self) -> Pictures:
-        from simulator.views.pictures import Pictures
+        from simulator.views.plots.pictures import Pictures
 
         return Pictures(self.outcome)
 
@@ -52,7 +52,7 @@ class Answer:
 
 
 def _report(answer: Answer) -> bytes:
-    from simulator.views.pages.report import run_report
+    from simulator.views.html.report import run_report
 
     return run_report(answer.pictures, answer.what_ifs).encode()
 
@@ -78,9 +78,9 @@ WRITERS: Mapping[str, Writer] = {
 
 def _detail(outcome: Outcome, zoom: Zoom) -> dict[str, Writer]:
     """A zoomed timeline, if one is asked for or the whole one is too dense to read."""
-    from simulator.views.detail import detail_ranks, detail_window
-    from simulator.views.pictures import png
-    from simulator.views.timeline import plot_timeline
+    from simulator.views.data.detail import detail_ranks, detail_window
+    from simulator.views.plots.pictures import png
+    from simulator.views.plots.timeline import plot_timeline
 
     if zoom.time_s and zoom.time_s[0] >= (end_s := outcome.record.end_ns / NS):
         raise refuse("--time", "starts after the run's end", f"stay within {format_time(end_s)}")

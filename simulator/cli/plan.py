@@ -52,8 +52,8 @@ def plan(
 ) -> None:
     """Search for the best layouts. Keys that the scenario sets stay fixed."""
     with shown_progress() as progress:
-        from simulator.scenario.files import prepare_folder
-        from simulator.scenario.source import parse_settings
+        from simulator.scenario.read.files import prepare_folder
+        from simulator.scenario.read.source import parse_settings
         from simulator.studies.plan.rows import rows_of
         from simulator.studies.plan.study import planned
 
@@ -70,7 +70,7 @@ def plan(
         for warning in found.warnings:
             note(str(warning))
         return
-    from simulator.views.plan_text import plan_view
+    from simulator.views.text.plan import plan_view
 
     search, warnings = found.search, list(map(str, found.warnings))
     fixed = list(search.tree.space.fixed)
@@ -84,9 +84,9 @@ def plan(
 def _write(found: Plan, rows: list[dict[str, Any]], folder: Path) -> list[str]:
     from ruamel.yaml import YAML
 
-    from simulator.scenario.files import write_text, written_whole
-    from simulator.views.plan_plot import plot_plan
-    from simulator.views.style import save
+    from simulator.scenario.read.files import write_text, written_whole
+    from simulator.views.plots.plan import plot_plan
+    from simulator.views.plots.style import save
 
     write_text(folder / "plan.json", json_text(rows))
     with written_whole(folder / "plan.png") as partial:

@@ -53,11 +53,11 @@ def run(
     with shown_progress() as progress:
         from simulator.cli.outputs import Answer, write_outputs
         from simulator.cli.zoom import zoom_of
-        from simulator.scenario.files import prepare_folder
-        from simulator.scenario.setup import prepare
-        from simulator.scenario.source import parse_settings
-        from simulator.simulation import simulate
-        from simulator.what_if import what_ifs
+        from simulator.scenario.read.files import prepare_folder
+        from simulator.scenario.read.source import parse_settings
+        from simulator.scenario.resolve.setup import prepare
+        from simulator.simulation.jobs import simulate
+        from simulator.simulation.what_if import what_ifs
 
         progress("reading the scenario", None)
         setup = prepare(scenario, parse_settings(settings or ()))
@@ -75,8 +75,8 @@ def run(
     if as_json:
         print_json(answer.summary)
     else:
-        from simulator.views.terminal import summary_view
-        from simulator.views.what_if_text import what_if_view
+        from simulator.views.text.run import summary_view
+        from simulator.views.text.what_if import what_if_view
 
         print_view(summary_view(outcome))
         if what_if and outcome.abort:

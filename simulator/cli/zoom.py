@@ -3,9 +3,9 @@
 import re
 from typing import NamedTuple
 
+from simulator import units
 from simulator.errors import refuse
-from simulator.scenario import units
-from simulator.scenario.fields import argument
+from simulator.scenario.schema.fields import argument
 
 _MOST_RANKS = 64
 

@@ -3,9 +3,9 @@
 from functools import cache
 
 from schedules.ops import MAIN, Block, Issue, Op, Program, Transfer
+from simulator.cost.model import Pricing
 from simulator.engine.inputs import to_ns
 from simulator.engine.system import Seat
-from simulator.kernel_times import Pricing
 
 
 class Script:

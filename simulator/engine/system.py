@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from schedules.ops import Program, Transfer
+from simulator.cost.model import Pricing
+from simulator.engine.fold.traffic import plan_of
 from simulator.engine.inputs import NS, Conditions, to_ns
-from simulator.engine.traffic import plan_of
-from simulator.kernel_times import Pricing
-from topologies.gpus import Gpu
-from topologies.groups import Shape
+from topologies.collectives.groups import Shape
+from topologies.collectives.patterns import Pattern
+from topologies.hardware.gpus import Gpu
 from topologies.network import Floats, Ints, Network
-from topologies.patterns import Pattern
 from topologies.sparse import Sparse
 
 RATE_UNIT = 1000  # rates are whole thousandths of a byte a second

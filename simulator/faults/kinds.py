@@ -8,8 +8,8 @@ import numpy as np
 
 from simulator.errors import refuse
 from simulator.faults.targets import Scene, cable_of, cut_off, gpus_at, ranks_of
-from simulator.scenario.fault_schema import Fault
-from simulator.scenario.units import format_bytes
+from simulator.scenario.schema.faults import Fault
+from simulator.units import format_bytes
 from topologies.network import Floats
 
 _CRAWL = 0.05  # jitter never slows a GPU below this

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from simulator.errors import refuse
-from simulator.scenario.fault_schema import Fault
-from simulator.scenario.units import shown
+from simulator.scenario.schema.faults import Fault
+from simulator.units import shown
 from topologies.network import Network
 
 

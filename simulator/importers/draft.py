@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from simulator.errors import ScenarioError
-from simulator.importers.unknowns import Unresolved
-from simulator.scenario import schema
-from simulator.scenario.fields import validated
-from simulator.scenario.setup import prepare
-from simulator.scenario.source import Source, load
+from simulator.importers.shell.unknowns import Unresolved
+from simulator.scenario.read.source import Source, load
+from simulator.scenario.resolve.setup import prepare
+from simulator.scenario.schema import sections as schema
+from simulator.scenario.schema.fields import validated
 
 GAP = "FILL_IN"  # which no key accepts, so that a gap cannot pass for a default
 DEFAULT_CLUSTER = "dgx-h100"

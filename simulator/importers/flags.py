@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
+from simulator import units
 from simulator.errors import Problem, ScenarioError
-from simulator.importers import arithmetic
-from simulator.importers.shell import Call, read_script
-from simulator.importers.shell_words import split
-from simulator.importers.unknowns import MARK, Unresolved, is_flag, merged, reasons, unknown
-from simulator.scenario import units, yaml_text
+from simulator.importers.shell import arithmetic
+from simulator.importers.shell.interpreter import Call, read_script
+from simulator.importers.shell.unknowns import MARK, Unresolved, is_flag, merged, reasons, unknown
+from simulator.importers.shell.words import split
+from simulator.scenario.read import yaml_text
 
 MAX_FLAGS = 2000
 MAX_LAUNCHES = 20

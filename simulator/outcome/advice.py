@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from schedules.job import Job
-from schedules.models import Transformer
+from schedules.models.shapes import Transformer
 from schedules.ops import Memory
-from simulator.scenario.units import format_bytes
+from simulator.units import format_bytes
 
 _TIPS = 3
 _LEAST_SHARE = 0.02  # of the peak, for a change to be worth naming

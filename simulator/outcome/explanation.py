@@ -11,11 +11,11 @@ from functools import cache
 from typing import NamedTuple
 
 from schedules.job import Job
-from schedules.models import Profiled
+from schedules.models.shapes import Profiled
 from schedules.ops import AXES, Block, Program
-from simulator.kernel_times import Pricing
+from simulator.cost.model import Pricing
 from simulator.outcome.outcome import Outcome
-from simulator.scenario.pipeline import Pipeline
+from simulator.scenario.resolve.pipeline import Pipeline
 
 _NOTABLE, _VISIBLE = 0.03, 0.005  # of the step
 _LOSSES = 3

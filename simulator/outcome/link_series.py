@@ -9,7 +9,7 @@ import pandas as pd
 from simulator.engine.inputs import NS
 from simulator.errors import refuse
 from simulator.outcome.outcome import Outcome
-from simulator.scenario.units import shown
+from simulator.units import shown
 from topologies.network import Network
 
 _MOST_SLOTS = 10_000

@@ -7,15 +7,15 @@ from functools import cached_property
 from schedules.ops import AXES, Workload
 from simulator.engine.inputs import NS
 from simulator.engine.replay import Abort, Record
-from simulator.faults.strikes import Strike
+from simulator.faults.injection import Strike
 from simulator.outcome.breakdown import CATEGORIES
 from simulator.outcome.critical_path import CAUSES, Segment, critical_path
 from simulator.outcome.links import LinkTraffic
 from simulator.outcome.memory import ALLOCATOR_SLACK, RUNTIME_BYTES, MemoryCurve, memory_curve
 from simulator.outcome.ranks import RankFigures, rank_figures
 from simulator.outcome.timeline import Timeline, timeline_of
-from simulator.scenario.setup import Setup
-from topologies.gpus import Gpu
+from simulator.scenario.resolve.setup import Setup
+from topologies.hardware.gpus import Gpu
 from topologies.network import Ints
 
 

@@ -3,15 +3,15 @@
 from math import isfinite
 from typing import Any
 
-from schedules import counting
+from schedules.models import counting
 from schedules.ops import AXES
 from simulator.engine.inputs import NS, to_ns
 from simulator.engine.waits import Wait
 from simulator.outcome.advice import memory_advice
 from simulator.outcome.explanation import explain
 from simulator.outcome.outcome import Outcome, usable_bytes
-from simulator.scenario.resolved import resolved_scenario
-from simulator.scenario.units import format_time
+from simulator.scenario.resolve.spelled_out import resolved_scenario
+from simulator.units import format_time
 
 SUMMARY_VERSION = 1
 _WAITS_LISTED = 200

@@ -1,1 +1,1 @@
-"""From a scenario file to a checked setup: `source` reads, `schema` types, `setup` settles."""
+"""From a file to a checked setup: `read` loads it, `schema` types it, `resolve` completes it."""

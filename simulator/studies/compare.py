@@ -13,10 +13,10 @@ from simulator.errors import ScenarioError, refuse
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.summary import summary_of
 from simulator.result import Result, Window, _path, _window
-from simulator.scenario.files import write_text
-from simulator.scenario.setup import prepare
-from simulator.scenario.source import SHORTHANDS, Given, Overrides, Source, load
-from simulator.simulation import Progress, simulate
+from simulator.scenario.read.files import write_text
+from simulator.scenario.read.source import SHORTHANDS, Given, Overrides, Source, load
+from simulator.scenario.resolve.setup import prepare
+from simulator.simulation.jobs import Progress, simulate
 from simulator.studies.variants import Row, Vary, check_keys, figures_of, grid_of, leaves, varied
 from simulator.studies.workers import Failure
 from simulator.views.words import value_words
@@ -61,20 +61,20 @@ class Comparison:
 
     def plot_timeline(self, *, time_s: Window = None) -> list[Axes]:
         """The runs' timelines, stacked on one time axis. `time_s` is a (start, end) to zoom to."""
-        from simulator.views.stacked import plot_stacked
+        from simulator.views.plots.stacked import plot_stacked
 
         return plot_stacked([run.outcome for run in self._runs if run.outcome], _window(time_s))
 
     def write_report(self, path: str | PathLike[str]) -> None:
         """One HTML file that needs no network: the table, and the timelines to explore."""
-        from simulator.views.pages.report import comparison_report
+        from simulator.views.html.report import comparison_report
 
         outcomes = [run.outcome for run in self._runs]
         write_text(_path(path), comparison_report(flat_rows(self._runs), outcomes))
 
     def __repr__(self) -> str:
-        from simulator.views.compare_text import comparison_view
-        from simulator.views.terminal import as_text
+        from simulator.views.text.compare import comparison_view
+        from simulator.views.text.run import as_text
 
         return as_text(comparison_view(flat_rows(self._runs)))
 

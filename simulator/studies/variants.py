@@ -9,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from schedules.models.presets import presets
 from schedules.ops import AXES, Memory
 from schedules.pipelines.registry import SCHEDULES
-from schedules.presets import presets
 from simulator.errors import ScenarioError, refuse
 from simulator.outcome.breakdown import CATEGORIES
-from simulator.scenario import schema, yaml_text
-from simulator.scenario.fields import validated
-from simulator.scenario.source import SHORTHANDS, Source, load
-from simulator.scenario.units import format_bytes, shown
+from simulator.scenario.read import yaml_text
+from simulator.scenario.read.source import SHORTHANDS, Source, load
+from simulator.scenario.schema import sections as schema
+from simulator.scenario.schema.fields import validated
 from simulator.studies.workers import Failure
+from simulator.units import format_bytes, shown
 from simulator.views.words import printable
 
 Vary = Mapping[str, Iterable[Any]]

@@ -12,7 +12,7 @@ from threading import Lock, Thread
 from typing import Any, TypeVar
 
 from simulator.errors import ScenarioError, refuse
-from simulator.scenario.units import shown
+from simulator.units import shown
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -1,7 +1,7 @@
 """Names and phrases that the text and the plots share."""
 
 from simulator.outcome.outcome import Outcome
-from simulator.scenario.setup import Setup
+from simulator.scenario.resolve.setup import Setup
 
 AXIS_NAMES = {
     "tp": "tensor-parallel",

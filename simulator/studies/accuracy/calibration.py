@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from simulator.errors import Problem, ScenarioError
-from simulator.scenario.calibration import FACTOR_RANGE, FACTORS
-from simulator.simulation import Progress
+from simulator.scenario.schema.calibration import FACTOR_RANGE, FACTORS
+from simulator.simulation.jobs import Progress
 from simulator.studies.accuracy.run_tables import Run
 from simulator.studies.accuracy.validation import predict
 from simulator.studies.workers import Failure

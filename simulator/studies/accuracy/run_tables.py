@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from simulator.errors import Problem, ScenarioError
-from simulator.scenario import schema, yaml_text
-from simulator.scenario.fields import Capacity, Duration, Flag, Section, key, validated
-from simulator.scenario.files import read_text
-from simulator.scenario.setup import Setup, prepare
-from simulator.scenario.source import load
+from simulator.scenario.read import yaml_text
+from simulator.scenario.read.files import read_text
+from simulator.scenario.read.source import load
+from simulator.scenario.resolve.setup import Setup, prepare
+from simulator.scenario.schema import sections as schema
+from simulator.scenario.schema.fields import Capacity, Duration, Flag, Section, key, validated
 
 PUBLISHED = Path(__file__).with_name("published_runs.csv")
 MAX_TABLE_BYTES = 2**24

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from simulator.errors import Problem, ScenarioError
-from simulator.simulation import Progress, simulate
+from simulator.simulation.jobs import Progress, simulate
 from simulator.studies.accuracy.run_tables import Run
 from simulator.studies.workers import Failure, finished
 

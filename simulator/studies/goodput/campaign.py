@@ -8,11 +8,10 @@ from math import ceil, inf
 from schedules.job import Job
 from simulator.errors import Problem, refuse
 from simulator.outcome.outcome import Outcome
-from simulator.scenario.reliability_schema import Reliability
-from simulator.scenario.setup import Setup
-from simulator.scenario.units import format_time
-from simulator.simulation import Progress
-from simulator.studies.goodput import paces
+from simulator.scenario.resolve.setup import Setup
+from simulator.scenario.schema.reliability import Reliability
+from simulator.simulation.jobs import Progress
+from simulator.studies.goodput import step_times
 from simulator.studies.goodput.checkpoints import Costs, best_interval_s, costs_of
 from simulator.studies.goodput.hazards import (
     LLAMA3_DURATION_S,
@@ -21,6 +20,7 @@ from simulator.studies.goodput.hazards import (
     components_of,
     hazards_of,
 )
+from simulator.units import format_time
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +93,7 @@ def campaign_of(
         raise refuse("model.profile", "a step takes no time", "give the layers' times")
     components = components_of(setup, healthy.record.system.network)
     hazards = hazards_of(section, components)
-    shrinker = paces.Shrinker(setup, healthy, progress)
+    shrinker = step_times.Shrinker(setup, healthy, progress)
     slows = any(hazard.effect == "slow" for hazard in hazards)
     recovery = section.recovery
     campaign = Campaign(
@@ -109,7 +109,7 @@ def campaign_of(
         asked_interval_s=section.checkpoint.interval,
         detect_s=setup.scenario.timeout if recovery.detect is None else recovery.detect,
         spares=inf if recovery.spares is None else recovery.spares,
-        slowed_speed=min(1.0, step_s / paces.slowed_step_s(setup, progress)) if slows else 1.0,
+        slowed_speed=min(1.0, step_s / step_times.slowed_step_s(setup, progress)) if slows else 1.0,
         speed_with=shrinker.speed,
     )
     if tokens := tokens_to_finish(setup):

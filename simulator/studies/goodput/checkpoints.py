@@ -3,10 +3,10 @@
 from math import inf, log1p
 from typing import NamedTuple
 
-from schedules import counting
 from schedules.job import Job
 from schedules.kernels import BYTES
-from simulator.scenario.reliability_schema import Checkpoint
+from schedules.models import counting
+from simulator.scenario.schema.reliability import Checkpoint
 
 _TO_HOST = 52e9  # bytes/s from one H100, in Azure's ND H100 v5 benchmarks
 

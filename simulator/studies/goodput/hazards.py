@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from simulator.scenario.reliability_schema import Reliability
-from simulator.scenario.setup import Setup
+from simulator.scenario.resolve.setup import Setup
+from simulator.scenario.schema.reliability import Reliability
 from topologies.network import Network
 
 Effect = Literal["stop", "software", "slow", "corrupt"]  # `software` stops it, but takes no node

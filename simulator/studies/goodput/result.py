@@ -39,24 +39,24 @@ class Goodput:
 
     def plot_progress(self, ax: Axes | None = None) -> Axes:
         """Training kept against wall time, in the first few trials."""
-        from simulator.views.goodput_plots import plot_progress
+        from simulator.views.plots.goodput import plot_progress
 
         return plot_progress(self._study, ax)
 
     def plot_interval(self, ax: Axes | None = None) -> Axes:
         """Goodput against the checkpoint interval. It runs further trials."""
-        from simulator.views.goodput_plots import plot_interval
+        from simulator.views.plots.goodput import plot_interval
 
         return plot_interval(self._study, by_interval(self._study.campaign), ax)
 
     def plot_size(self, ax: Axes | None = None) -> Axes:
         """Goodput against the number of GPUs. It runs further trials."""
-        from simulator.views.goodput_plots import plot_size
+        from simulator.views.plots.goodput import plot_size
 
         return plot_size(self._study, by_size(self._study.campaign), ax)
 
     def __repr__(self) -> str:
-        from simulator.views.goodput_text import goodput_view
-        from simulator.views.terminal import as_text
+        from simulator.views.text.goodput import goodput_view
+        from simulator.views.text.run import as_text
 
         return as_text(goodput_view(self._study.campaign, self.summary()))

@@ -10,13 +10,13 @@ import numpy as np
 
 from simulator.errors import Problem
 from simulator.outcome.outcome import Outcome
-from simulator.scenario.schema import MAX_GPUS
-from simulator.scenario.setup import Setup
-from simulator.scenario.units import format_time
-from simulator.simulation import Progress, simulate
-from simulator.studies.goodput import paces
+from simulator.scenario.resolve.setup import Setup
+from simulator.scenario.schema.sections import MAX_GPUS
+from simulator.simulation.jobs import Progress, simulate
+from simulator.studies.goodput import step_times
 from simulator.studies.goodput.campaign import Campaign, campaign_of, tokens_to_finish
 from simulator.studies.goodput.trial import LOSSES, MAX_FRUITLESS, MAX_INCIDENTS, Trial, run_trial
+from simulator.units import format_time
 
 SUMMARY_VERSION = 1
 PERCENTILES = (5, 50, 95)
@@ -43,7 +43,7 @@ def _silent(doing: str, done: float | None) -> None:
 def study_of(setup: Setup, progress: Progress = _silent) -> Study:
     with setup.source.locating():
         tokens_to_finish(setup)  # refuses before the step is simulated, rather than after
-        healthy = simulate(paces.with_faults(setup), progress=progress)
+        healthy = simulate(step_times.with_faults(setup), progress=progress)
         campaign, warnings = campaign_of(setup, healthy, progress)
         trials = _trials(campaign, _ALL_INCIDENTS, progress)
     located = map(setup.source.locate, [*_shortfalls(campaign, trials), *warnings])

@@ -12,7 +12,7 @@ import simpy
 
 from simulator.studies.goodput.campaign import Campaign
 from simulator.studies.goodput.hazards import Hazard, Loss
-from simulator.studies.goodput.stint import Stint
+from simulator.studies.goodput.segment import Stint
 
 LOSSES = (
     "checkpoints",

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
+from simulator import units
 from simulator.errors import refuse
-from simulator.scenario import units
-from simulator.scenario.fields import argument
-from simulator.scenario.setup import prepare
-from simulator.simulation import simulate
+from simulator.scenario.resolve.setup import prepare
+from simulator.scenario.schema.fields import argument
+from simulator.simulation.jobs import simulate
 from simulator.studies.goodput.study import quick_goodput
 from simulator.studies.plan.space import Space
 from simulator.studies.variants import Row

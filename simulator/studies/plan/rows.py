@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from simulator.scenario.units import format_bytes, format_time
 from simulator.studies.plan.costs import whole_run
 from simulator.studies.plan.search import Found, ranking
 from simulator.studies.plan.sizes import MOST_GPUS
 from simulator.studies.plan.space import KEYS
 from simulator.studies.plan.study import Plan
 from simulator.studies.variants import Row, figures_of
+from simulator.units import format_bytes, format_time
 from simulator.views.words import AXIS_NAMES, counted, value_words
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from math import inf
 from typing import NamedTuple
 
 from simulator.outcome.summary import summary_of
-from simulator.scenario.setup import prepare
-from simulator.simulation import simulate
+from simulator.scenario.resolve.setup import prepare
+from simulator.simulation.jobs import simulate
 from simulator.studies.plan.bounds.programs import program_bounds
 from simulator.studies.plan.space import degrees_of
 from simulator.studies.plan.tree import Branch, Depth, Tree

@@ -5,15 +5,15 @@ from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
-from schedules import counting
 from schedules.job import Job
 from schedules.mesh import Mesh
+from schedules.models import counting
 from simulator.errors import ScenarioError
-from simulator.simulation import Progress
+from simulator.simulation.jobs import Progress
+from simulator.studies.plan.baseline import rule_of_thumb
 from simulator.studies.plan.bounds.weights import weight_bytes
 from simulator.studies.plan.search import Goal, Limits, Search, likely_bytes
 from simulator.studies.plan.space import Space, space_of
-from simulator.studies.plan.thumb import rule_of_thumb
 from simulator.studies.plan.tree import Tree
 from simulator.studies.variants import varied
 

@@ -7,20 +7,20 @@ from itertools import product
 from typing import Any
 
 from schedules.job import Job
-from schedules.models import Transformer
+from schedules.models.shapes import Transformer
 from schedules.pipelines.registry import SCHEDULES
 from simulator.errors import ScenarioError, refuse
 from simulator.outcome.outcome import usable_on
-from simulator.scenario import schema
-from simulator.scenario.fields import validated
-from simulator.scenario.hardware import resolve_hardware
-from simulator.scenario.layout import divisors
-from simulator.scenario.placement import place
-from simulator.scenario.setup import Setup, prepare
-from simulator.scenario.source import Source
-from simulator.scenario.training import resolve_job
+from simulator.scenario.read.source import Source
+from simulator.scenario.resolve.hardware import resolve_hardware
+from simulator.scenario.resolve.layout import divisors
+from simulator.scenario.resolve.placement import place
+from simulator.scenario.resolve.setup import Setup, prepare
+from simulator.scenario.resolve.training import resolve_job
+from simulator.scenario.schema import sections as schema
+from simulator.scenario.schema.fields import validated
 from simulator.studies.variants import Row, varied
-from topologies.gpus import Gpu
+from topologies.hardware.gpus import Gpu
 
 MESH_KEYS = ("parallel.tp", "parallel.cp", "parallel.pp", "parallel.ep")
 KEYS = (

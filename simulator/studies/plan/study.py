@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import inf
 
+from simulator import units
 from simulator.errors import Problem, ScenarioError, refuse
-from simulator.scenario import units
-from simulator.scenario.fields import argument
-from simulator.scenario.setup import prepare
-from simulator.scenario.source import Given, Overrides, load
-from simulator.simulation import Progress
+from simulator.scenario.read.source import Given, Overrides, load
+from simulator.scenario.resolve.setup import prepare
+from simulator.scenario.schema.fields import argument
+from simulator.simulation.jobs import Progress
+from simulator.studies.plan.baseline import rule_of_thumb
 from simulator.studies.plan.costs import Terms, terms_of
 from simulator.studies.plan.search import Found, Goal, Limits, Search, likely_bytes, ranking
 from simulator.studies.plan.sizes import Size, fewest_gpus
 from simulator.studies.plan.space import Space, degrees_of, space_of
-from simulator.studies.plan.thumb import rule_of_thumb
 from simulator.studies.plan.tree import Tree
 from simulator.studies.variants import Row, varied
 from simulator.studies.workers import check_workers

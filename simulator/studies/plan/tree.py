@@ -20,13 +20,13 @@ from schedules.pipelines.actions import Orders, ScheduleError
 from schedules.pipelines.registry import SCHEDULES, orders_of
 from simulator.engine.inputs import NS
 from simulator.errors import ScenarioError
-from simulator.scenario.pipeline import resolve_pipeline, split_of
+from simulator.scenario.resolve.pipeline import resolve_pipeline, split_of
 from simulator.studies.plan import space
-from simulator.studies.plan.bounds import charts, outlines, wires
+from simulator.studies.plan.bounds import communication, path, work
 from simulator.studies.plan.bounds.passes import HELD, Passes, Stages, least_ns
 from simulator.studies.plan.bounds.weights import WeightBytes, weight_bytes
 from simulator.studies.variants import Row
-from topologies.groups import Shape
+from topologies.collectives.groups import Shape
 
 _SURELY = 1 - 1e-6  # leaves room for the rounding of sums
 _CHARTS_KEPT = 200
@@ -73,7 +73,7 @@ class Tree:
         self._shapes = cache(self._find_shapes)
         self._outline = cache(self._draw_outline)
         self._chart = lru_cache(_CHARTS_KEPT)(
-            lambda key, stages: charts.chart_of(self._orders(*key), stages)
+            lambda key, stages: path.chart_of(self._orders(*key), stages)
         )
         self._known_passes: dict[object, Passes] = {}
         self._known_splits: dict[object, dict[tuple[int, ...], object]] = {}
@@ -120,8 +120,8 @@ class Tree:
                 continue
             for split, name in self._splits(job, outline.forwards.shape[1]).items():
                 stages = passes.stages(split)
-                time_ns = outlines.outline_ns(outline, stages, self._hides(job), _is_steady(job))
-                memory_bytes = outlines.outline_bytes(outline, stages, weights)
+                time_ns = work.outline_ns(outline, stages, self._hides(job), _is_steady(job))
+                memory_bytes = work.outline_bytes(outline, stages, weights)
                 settings = above | choice | {"parallel.layer_split": name}
                 children = partial(self._leaves, settings, job, key, stages, time_ns)
                 yield _branch(settings, time_ns, memory_bytes, Depth.PIPELINE, children)
@@ -132,11 +132,11 @@ class Tree:
         outline, chart = self._outline(*key), self._chart(key, len(stages.costs))
         assert outline
         if not _is_steady(job):
-            time_ns = max(time_ns, charts.chart_ns(chart, stages, self._hides(job)))
+            time_ns = max(time_ns, path.chart_ns(chart, stages, self._hides(job)))
         for choice, weights in self._shardings(job):
             memory_bytes = max(
-                outlines.outline_bytes(outline, stages, [weights]),
-                charts.chart_bytes(chart, stages, weights),
+                work.outline_bytes(outline, stages, [weights]),
+                path.chart_bytes(chart, stages, weights),
             )
             yield _branch(above | choice, time_ns, memory_bytes, Depth.LAYOUT)
 
@@ -157,11 +157,11 @@ class Tree:
     def _passes(self, job: Job) -> Passes:
         """Shared by jobs whose layers are the same, on groups that lie alike."""
         mesh, shapes = job.mesh, self._shapes(job.mesh)
-        lie = tuple(tuple(map(wires.signature, each)) for each in shapes.values())
+        lie = tuple(tuple(map(communication.signature, each)) for each in shapes.values())
         redone = job.recompute, job.recompute_modules, job.recompute_layers
         key = mesh.tp, mesh.cp, mesh.ep, job.micro, redone, lie
         if key not in self._known_passes:
-            transfer_ns = wires.least_ns(shapes.__getitem__)
+            transfer_ns = communication.least_ns(shapes.__getitem__)
             self._known_passes[key] = Passes(job, self.space.gpu_types, transfer_ns)
         return self._known_passes[key]
 
@@ -173,7 +173,9 @@ class Tree:
         sizes |= {"ep": mesh.ep, "expert-tp": mesh.expert_tp}
         roles = [role for role, size in sizes.items() if size > 1]
         roles += ["self"] * bool(self.space.plain.job.dispatch_sync_s)
-        return {r: wires.shapes_near(self._router, self._gpus, groups[r], ranks) for r in roles}
+        return {
+            r: communication.shapes_near(self._router, self._gpus, groups[r], ranks) for r in roles
+        }
 
     def _orders(self, pp: int, microbatches: int, number: int) -> Orders:
         layouts, plain = self.space, self.space.plain.job
@@ -187,10 +189,10 @@ class Tree:
         job = replace(plain, mesh=Mesh(pp=pp), microbatches=microbatches)
         return resolve_pipeline(section, job, layouts.gpu_types[0], layouts.source, []).orders
 
-    def _draw_outline(self, *key: int) -> outlines.Outline | None:
+    def _draw_outline(self, *key: int) -> work.Outline | None:
         """None if the schedule cannot take these numbers of ranks and microbatches."""
         try:
-            return outlines.outline_of(self._orders(*key))
+            return work.outline_of(self._orders(*key))
         except (ScenarioError, ScheduleError):
             return None
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import networkx as nx
 
-from simulator.scenario.source import Source, load
+from simulator.scenario.read.source import Source, load
 from simulator.studies.variants import Grid, named_files
 
 

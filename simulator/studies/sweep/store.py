@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 from zlib import crc32
 
 from simulator.errors import Problem, ScenarioError
-from simulator.scenario.files import prepare_folder, unwritable, written_whole
+from simulator.scenario.read.files import prepare_folder, unwritable, written_whole
 from simulator.studies.variants import FIGURES, Row
 from simulator.views.words import printable, value_words
 

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from simulator.errors import refuse
 from simulator.outcome.summary import summary_of
-from simulator.scenario.setup import prepare
-from simulator.scenario.source import Given, Overrides, load
-from simulator.simulation import Progress, simulate
+from simulator.scenario.read.source import Given, Overrides, load
+from simulator.scenario.resolve.setup import prepare
+from simulator.simulation.jobs import Progress, simulate
 from simulator.studies import workers as pools
 from simulator.studies.sweep.fingerprint import fingerprint_of
 from simulator.studies.sweep.store import opened

@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 
 from schedules.ops import MAIN, Op, Transfer
-from simulator.scenario.files import prepare_folder, written_whole
-from simulator.views.spans import KIND_NAMES
+from simulator.scenario.read.files import prepare_folder, written_whole
+from simulator.views.data.spans import KIND_NAMES
 from simulator.views.traces.selection import Selection, Traced
 from simulator.views.words import printable
 

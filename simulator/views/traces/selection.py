@@ -8,9 +8,9 @@ import numpy as np
 
 from simulator.engine.inputs import NS
 from simulator.outcome.outcome import Outcome
-from simulator.scenario.units import format_time
-from simulator.views.chart import MOST_RANKS, faulty_ranks, representatives
-from simulator.views.spans import Spans, Window, in_time_order, spans_of, whole_run
+from simulator.units import format_time
+from simulator.views.data.chart import MOST_RANKS, faulty_ranks, representatives
+from simulator.views.data.spans import Spans, Window, in_time_order, spans_of, whole_run
 from topologies.network import Ints
 
 MOST_OPS = 200_000  # about 25 MB

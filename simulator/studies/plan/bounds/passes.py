@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from schedules.blocks import Blocks
+from schedules.build.blocks import Blocks
+from schedules.build.passes import Visit, visits
 from schedules.job import Job
 from schedules.layers.stack import Stack
 from schedules.ops import MAIN, Transfer
-from schedules.passes import Visit, visits
+from simulator.cost.model import Pricing
 from simulator.engine.inputs import NS
-from simulator.kernel_times import Pricing
-from topologies.gpus import Gpu
+from topologies.hardware.gpus import Gpu
 from topologies.network import Floats
 
 _ROUNDING = 0.999  # the engine rounds each op after it has stretched them to the host's pace

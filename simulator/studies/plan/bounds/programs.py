@@ -10,13 +10,13 @@ from math import inf
 
 import numpy as np
 
+from schedules.build.workload import build_workload
 from schedules.ops import MAIN, Block, Compute, Issue, Transfer
-from schedules.workload import build_workload
+from simulator.cost.model import Pricing
 from simulator.engine.inputs import NS
 from simulator.engine.scripts import Script, Scripts
-from simulator.kernel_times import Pricing
-from simulator.scenario.setup import Setup
-from simulator.studies.plan.bounds import wires
+from simulator.scenario.resolve.setup import Setup
+from simulator.studies.plan.bounds import communication
 
 Mail = dict[tuple[str, int], deque[int]]  # by role and receiving rank: when each send is posted
 
@@ -34,8 +34,8 @@ def program_bounds(setup: Setup, most_bytes: float = inf) -> tuple[float, int]:
         return 0.0, memory_bytes
 
     router = setup.hardware.router(hosts=bool(job.offload))
-    transfer_ns = wires.least_ns(
-        cache(lambda role: wires.shapes_near(router, gpus, workload.groups[role], ranks))
+    transfer_ns = communication.least_ns(
+        cache(lambda role: communication.shapes_near(router, gpus, workload.groups[role], ranks))
     )
     receivers = {
         (role, int(a)): int(b)

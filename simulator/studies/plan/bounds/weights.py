@@ -8,7 +8,7 @@ from schedules.job import Job
 from schedules.kernels import BYTES
 from schedules.layers.parts import Layer, Part, Tensor
 from schedules.policies.optimizer import resident
-from schedules.policies.walk import Walk
+from schedules.policies.rank_schedule import Walk
 from topologies.network import Floats
 
 _MANY = 2**30  # weights, so that rounding their bytes matters little

@@ -1,0 +1,146 @@
+"""Visits become blocks: ops on streams, alone or as a forward and a backward interleaved."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache, reduce
+from itertools import groupby, zip_longest
+from typing import NamedTuple
+
+from schedules.build.passes import Visit, beats_of
+from schedules.layers.parts import Beat
+from schedules.ops import MAIN, Block, Compute, Issues, Op, Transfer
+
+
+class _Item(NamedTuple):
+    phase: str
+    layer: int
+    beat: Beat
+
+
+class Blocks:
+    """Builds each distinct block once. Stages with the same layers share theirs."""
+
+    def __init__(self, hides_exchanges: bool) -> None:
+        self._hides_exchanges = hides_exchanges
+        self._beats = cache(self._joined_beats)
+        self._alone = cache(self._build_alone)
+        self.paired = cache(self._build_paired)
+
+    def alone(self, visits: Sequence[Visit], follows_transfer: bool) -> tuple[Block, int]:
+        """The block, and the layer that its own layer numbers count from."""
+        base = visits[0].number
+        relative = tuple(v._replace(number=v.number - base) for v in visits)
+        return self._alone(relative, follows_transfer), base
+
+    @staticmethod
+    def _joined_beats(visit: Visit, weights_apart: bool) -> list[_Item]:
+        return _joined([_Item(phase, 0, beat) for phase, beat in beats_of(visit, weights_apart)])
+
+    def _items(self, visit: Visit, weights_apart: bool = False) -> list[_Item]:
+        items = self._beats(visit._replace(number=0), weights_apart)
+        return [_Item(phase, visit.number, beat) for phase, _, beat in items]
+
+    def _build_alone(self, visits: tuple[Visit, ...], follows_transfer: bool) -> Block:
+        issues = Issues()
+        _emit(issues, [item for visit in visits for item in self._items(visit)], ())
+        if not issues.issues:  # an embedding has no input gradient, but a block ends with an op
+            issues.add(Op(name="nothing"))
+        return Block(name="pass", issues=tuple(issues.issues), follows_transfer=follows_transfer)
+
+    def _build_paired(self, visits: tuple[Visit, ...]) -> Block:
+        """Each pass computes up to its next all-to-all, starts it, and lets the other compute."""
+        chains: dict[bool, list[_Item]] = {True: [], False: []}
+        for visit in visits:
+            exchanges = self._hides_exchanges and any(map(_is_exchange, self._items(visit)))
+            items = self._items(visit, weights_apart=exchanges)
+            chains[visit.phase == "F"] += [_scaled(i, visit.layer.paired_scale) for i in items]
+        forward, backward = (list(_turns(c, self._hides_exchanges)) for c in chains.values())
+        # A backward opens with little but its combine, which the forward's attention can hide.
+        sides = (backward, forward) if len(backward) > 1 else (forward, backward)
+        issues = Issues()
+        pending: list[tuple[int, ...]] = [(), ()]
+        for turns in zip_longest(*sides):
+            for side, turn in enumerate(turns):
+                if turn is None:
+                    continue
+                before, exchange, weights = turn
+                waits = _emit(issues, before, pending[side])
+                if exchange:
+                    (op,) = exchange.beat
+                    assert isinstance(op, Transfer)
+                    op = replace(op, stream=op.axis, on_reserved_sms=True)
+                    after = waits + issues.here()
+                    waits = (issues.add(op, after, None, exchange.phase, exchange.layer),)
+                pending[side] = waits + _emit(issues, weights, ())
+        return Block(name="pair", issues=tuple(issues.issues), follows_transfer=True)
+
+
+def _is_exchange(item: _Item) -> bool:
+    op = item.beat[0]
+    return isinstance(op, Transfer) and op.role == "ep"
+
+
+def _turns(
+    chain: list[_Item], cuts: bool
+) -> Iterator[tuple[list[_Item], _Item | None, list[_Item]]]:
+    """Cut at each exchange. Weight gradients are off the chain, so they follow its start."""
+    before: list[_Item] = []
+    weights: list[_Item] = []
+    for item in chain:
+        if cuts and _is_exchange(item):
+            yield _joined(before), item, _joined(weights)
+            before, weights = [], []
+        else:
+            (weights if item.phase == "W" else before).append(item)
+    yield _joined(before), None, _joined(weights)
+
+
+def _emit(issues: Issues, items: list[_Item], waits: tuple[int, ...]) -> tuple[int, ...]:
+    """Issue the beats after `waits`. Returns what the next op must wait for."""
+    for phase, layer, beat in items:
+        start = waits + issues.here()
+        side = [issues.add(op, start, None, phase, layer) for op in beat if op.stream != MAIN]
+        for op in beat:
+            if op.stream == MAIN:
+                issues.add(op, waits, None, phase, layer)
+        waits = tuple(side)
+    return waits
+
+
+def _joined(items: list[_Item]) -> list[_Item]:
+    """Join each run of computes of one name into an op that recomputes and an op that computes."""
+    joined: list[_Item] = []
+    for key, run in groupby(items, _run_key):
+        if key is None:
+            joined += run
+            continue
+        ops = [op for item in run for op in item.beat if isinstance(op, Compute)]
+        for purpose in ("recompute", "compute"):
+            if alike := [op for op in ops if op.purpose == purpose]:
+                joined.append(_Item(key[0], key[1], (reduce(_join, alike),)))
+    return joined
+
+
+def _run_key(item: _Item) -> tuple[str, int, str] | None:
+    alone = len(item.beat) == 1 and isinstance(item.beat[0], Compute)
+    return (item.phase, item.layer, item.beat[0].name) if alone else None
+
+
+def _join(a: Compute, b: Compute) -> Compute:
+    return replace(
+        a,
+        kernels=a.kernels + b.kernels,
+        time_s=a.time_s + b.time_s,
+        takes=a.takes.plus(b.takes),
+        frees=a.frees.plus(b.frees),
+        workspace_bytes=max(a.workspace_bytes, b.workspace_bytes),
+    )
+
+
+def _scaled(item: _Item, scale: float) -> _Item:
+    if scale == 1:
+        return item
+    ops = (
+        replace(op, time_s=op.time_s * scale) if isinstance(op, Compute) else op for op in item.beat
+    )
+    return item._replace(beat=tuple(ops))

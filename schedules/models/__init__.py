@@ -1,0 +1,1 @@
+"""What a model is: its shape or its measured layers, and where shapes are read from."""

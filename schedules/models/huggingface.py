@@ -1,0 +1,283 @@
+"""A Hugging Face config, already parsed, as a Transformer.
+
+An absent key takes its family's default in transformers 5.27, which is often not the neutral
+value. As there, a family reads only its own keys: those that have a default here.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from schedules.models.shapes import ExpertRouting, Latent, Transformer
+
+Config = dict[str, Any]
+
+MAX_LAYERS = 10_000
+
+
+class ConfigError(ValueError):
+    """A config that does not describe a model that we know."""
+
+
+@dataclass(frozen=True)
+class _Family:
+    shape: tuple[int, int, int | None, int, int]  # the defaults of _SHAPE_KEYS
+    defaults: Mapping[str, Any]
+    traits: Callable[[Config], Config]
+    names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the first found counts
+
+
+_LAYERS, _HIDDEN, _WIDTH, _HEADS, _VOCAB = _SHAPE_KEYS = (
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "vocab_size",
+)
+_KV, _TIED, _BIAS = "num_key_value_heads", "tie_word_embeddings", "attention_bias"
+_EXPERTS, _TOP_K, _WINDOW = "num_local_experts", "num_experts_per_tok", "sliding_window"
+_LISTS = ("layer_types", "mlp_only_layers", "moe_layers", "no_rope_layers")
+_MAY_BE_NULL = {_WINDOW, "attention_chunk_size", "q_lora_rank", "n_shared_experts", _KV}
+_MAY_BE_NULL |= {"head_dim", "n_group", "topk_group"}
+_MAY_BE_ZERO = ("max_window_layers", "first_k_dense_replace", "qk_rope_head_dim", *_MAY_BE_NULL)
+
+
+def _layers(config: Config, test: Callable[[int], bool]) -> tuple[int, ...]:
+    return tuple(filter(test, range(config[_LAYERS])))
+
+
+def _windows(config: Config, window: int | None, is_full: Callable[[int], bool]) -> Config:
+    if types := config.get("layer_types"):
+        full = tuple(i for i, kind in enumerate(types) if kind == "full_attention")
+    else:
+        full = _layers(config, is_full)
+    return {"sliding_window": window, "full_attention_layers": full} if window else {}
+
+
+def _experts(config: Config, width: str) -> Config:
+    return {
+        "experts": config[_EXPERTS],
+        "top_k": config[_TOP_K] or 0,
+        "expert_ffn_hidden": config[width],
+    }
+
+
+def _mistral(config: Config) -> Config:
+    return _windows(config, config[_WINDOW], lambda layer: False)
+
+
+def _qwen_windows(config: Config) -> Config:
+    window = config["use_sliding_window"] and config[_WINDOW]
+    return _windows(config, window, lambda layer: layer < config.get("max_window_layers", 0))
+
+
+def _qwen3_moe(config: Config) -> Config:
+    step, listed = config["decoder_sparse_step"], set(config["mlp_only_layers"] or ())
+    return _experts(config, "moe_intermediate_size") | {
+        "qk_norm": True,
+        "dense_layers": _layers(config, lambda i: i in listed or (i + 1) % step != 0),
+        **_qwen_windows(config),
+    }
+
+
+def _deepseek(config: Config) -> Config:
+    if config.get("mlp_bias"):
+        raise ConfigError("mlp_bias puts biases in only some of its MLPs, which is not modelled")
+    nope, rope = config["qk_nope_head_dim"], config["qk_rope_head_dim"]
+    ranks = config["q_lora_rank"] or 0, config["kv_lora_rank"]
+    groups = (config.get("topk_method") != "greedy" and config["n_group"]) or 1
+    return _experts(config, "moe_intermediate_size") | {
+        "head_dim": nope + rope,
+        "mla": Latent(*ranks, nope, rope, config["v_head_dim"]),
+        "shared_experts": config["n_shared_experts"] or 0,
+        "dense_layers": _layers(config, lambda i: i < config["first_k_dense_replace"]),
+        "routing": ExpertRouting(1.0, groups, min(config["topk_group"] or groups, groups)),
+    }
+
+
+def _gpt(config: Config) -> Config:
+    return {"gated_mlp": False, "norm": "layernorm", "mlp_bias": True}
+
+
+def _gpt2(config: Config) -> Config:
+    if config["add_cross_attention"]:
+        raise ConfigError("add_cross_attention needs an encoder, which is not modelled")
+    biases = {"qkv_bias": True, "output_bias": True}
+    return _gpt(config) | biases | {"learned_positions": config["n_positions"], "rotary": False}
+
+
+def _gemma(config: Config) -> Config:
+    period = config.get("sliding_window_pattern", 2)
+    return _windows(config, config[_WINDOW], lambda i: (i + 1) % period == 0) | {"post_norms": True}
+
+
+def _llama4(config: Config) -> Config:
+    def periodic(key: str) -> set[int]:
+        return set(range(config[key] - 1, config[_LAYERS], config[key]))
+
+    sparse, turned = config["moe_layers"], config["no_rope_layers"]  # despite its name, 1 is rotary
+    sparse = periodic("interleave_moe_layer_step") if sparse is None else set(sparse)
+    full = {i for i, x in enumerate(turned) if not x} if turned else None
+    full = periodic("no_rope_layer_interval") if full is None else full
+    return _experts(config, _WIDTH) | {
+        "ffn_hidden": config["intermediate_size_mlp"],
+        "shared_experts": 1,
+        "dense_layers": _layers(config, lambda i: i not in sparse),
+        # Attention within chunks is treated as a window of the chunk's length.
+        **_windows(config, config["attention_chunk_size"], full.__contains__),
+    }
+
+
+def _gpt_oss(config: Config) -> Config:
+    windows = _windows(config, config[_WINDOW], lambda i: i % 2 == 1)
+    return _experts(config, _WIDTH) | windows | {"mlp_bias": True, "attention_sinks": True}
+
+
+_GROUPED: Config = {_KV: None, "head_dim": None}
+_LLAMA = _GROUPED | {_BIAS: False}
+_QWEN = _GROUPED | {_KV: 32, "use_sliding_window": False, _WINDOW: 4096}
+_QWEN_LAYERS: Config = {"max_window_layers": 28, "layer_types": None}
+_GEMMA = {_KV: 4, "head_dim": 256, _TIED: True, _BIAS: False, _WINDOW: 4096, "layer_types": None}
+_DEEPSEEK = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, _BIAS: False}
+_DEEPSEEK |= {"qk_rope_head_dim": 64, "v_head_dim": 128}
+
+FAMILIES: Mapping[str, _Family] = {
+    "llama": _Family(
+        (32, 4096, 11008, 32, 32000),
+        _LLAMA | {"mlp_bias": False},
+        lambda c: {"mlp_bias": c["mlp_bias"]},
+    ),
+    "mistral": _Family((32, 4096, 14336, 32, 32000), _GROUPED | {_KV: 8, _WINDOW: 4096}, _mistral),
+    "mixtral": _Family(
+        (32, 4096, 14336, 32, 32000),
+        _GROUPED | {_KV: 8, _WINDOW: None, _EXPERTS: 8, _TOP_K: 2},
+        lambda c: _mistral(c) | _experts(c, _WIDTH),
+        {_EXPERTS: ("num_experts", _EXPERTS)},
+    ),
+    "qwen2": _Family(
+        (32, 4096, 22016, 32, 151936),
+        _QWEN | _QWEN_LAYERS,
+        lambda c: _qwen_windows(c) | {"qkv_bias": True},
+    ),
+    "qwen3": _Family(
+        (32, 4096, 22016, 32, 151936),
+        _QWEN | _QWEN_LAYERS | {"head_dim": 128, _BIAS: False},
+        lambda c: _qwen_windows(c) | {"qk_norm": True},
+    ),
+    "qwen3_moe": _Family(
+        (24, 2048, 6144, 32, 151936),
+        _QWEN
+        | {_KV: 4, _BIAS: False, _EXPERTS: 128, _TOP_K: 8, "moe_intermediate_size": 768}
+        | {"decoder_sparse_step": 1, "mlp_only_layers": None},
+        _qwen3_moe,
+        {_EXPERTS: (_EXPERTS, "num_experts")},
+    ),
+    "deepseek_v2": _Family(
+        (32, 4096, 11008, 32, 102400),
+        _DEEPSEEK
+        | {_EXPERTS: 64, _TOP_K: None, "moe_intermediate_size": 1407, "n_shared_experts": 2}
+        | {"first_k_dense_replace": 0, "n_group": None, "topk_group": None}
+        | {"topk_method": "greedy", "mlp_bias": False},
+        _deepseek,
+        {_EXPERTS: ("num_experts", "n_routed_experts")},
+    ),
+    "deepseek_v3": _Family(
+        (61, 7168, 18432, 128, 129280),
+        _DEEPSEEK
+        | {_EXPERTS: 256, _TOP_K: 8, "moe_intermediate_size": 2048, "n_shared_experts": 1}
+        | {"first_k_dense_replace": 3, "n_group": 8, "topk_group": 4},
+        _deepseek,
+        {_EXPERTS: (_EXPERTS, "n_routed_experts")},
+    ),
+    "gpt2": _Family(
+        (12, 768, None, 12, 50257),
+        {_TIED: True, "n_positions": 1024, "add_cross_attention": False},
+        _gpt2,
+        {_LAYERS: (_LAYERS, "n_layer"), _HIDDEN: (_HIDDEN, "n_embd"), _HEADS: (_HEADS, "n_head")}
+        | {_WIDTH: ("n_inner",), "n_positions": ("max_position_embeddings", "n_positions")},
+    ),
+    "gpt_neox": _Family((44, 6144, 24576, 64, 50432), {_BIAS: True}, _gpt),
+    "gemma2": _Family((26, 2304, 9216, 8, 256000), _GEMMA, _gemma),
+    "gemma3": _Family(
+        (26, 2304, 9216, 8, 262208),
+        _GEMMA | {"sliding_window_pattern": 6},
+        lambda c: _gemma(c) | {"qk_norm": True},
+    ),
+    "llama4": _Family(
+        (48, 5120, 8192, 40, 202048),
+        {_KV: 8, "head_dim": 128, _BIAS: False, _EXPERTS: 16, _TOP_K: 1}
+        | {"intermediate_size_mlp": 16384, "interleave_moe_layer_step": 1, "moe_layers": None}
+        | {"attention_chunk_size": 8192, "no_rope_layer_interval": 4, "no_rope_layers": None}
+        | {"layer_types": None},
+        _llama4,
+    ),
+    "gpt_oss": _Family(
+        (36, 2880, 2880, 64, 201088),
+        {_KV: 8, "head_dim": 64, _BIAS: True, _EXPERTS: 128, _TOP_K: 4}
+        | {_WINDOW: 128, "layer_types": None},
+        _gpt_oss,
+        {_EXPERTS: ("num_experts", _EXPERTS), _TOP_K: (_TOP_K, "experts_per_token")},
+    ),
+    "olmo": _Family((32, 4096, 11008, 32, 50304), _LLAMA, lambda c: {"norm": "plain"}),
+}
+
+
+def from_config(given: Mapping[str, Any]) -> Transformer:
+    """Of a multimodal model, only the decoder."""
+    text = given.get("text_config") or given
+    if not isinstance(text, Mapping):
+        raise ConfigError("text_config should be a table of keys")
+    family = _family(text, given)
+    if text is not given and given.get("model_type") == "gemma3":  # whose wrapper owns the head
+        text = {**text, _TIED: given.get(_TIED, True)}
+    config: Config = dict(zip(_SHAPE_KEYS, family.shape)) | {_TIED: False, **family.defaults}
+    for key, default in config.items():
+        if written := next((n for n in family.names.get(key, (key,)) if n in text), None):
+            config[key] = _checked(written, key, text[written], default)
+    hidden, heads, bias = config[_HIDDEN], config[_HEADS], config.get(_BIAS, False)
+    common: Config = {
+        "layers": config[_LAYERS],
+        "hidden": hidden,
+        "ffn_hidden": config[_WIDTH] or 4 * hidden,
+        "heads": heads,
+        "kv_heads": config.get(_KV) or heads,
+        "head_dim": config.get("head_dim") or hidden // heads,
+        "vocab": config[_VOCAB],
+        "tied_embeddings": config[_TIED],
+        "qkv_bias": bias,
+        "output_bias": bias,
+    }
+    return Transformer(**common | family.traits(config))
+
+
+def _checked(written: str, key: str, value: Any, default: Any) -> Any:
+    if isinstance(default, str) or (value is None and (default is None or key in _MAY_BE_NULL)):
+        return value
+    if isinstance(default, bool):
+        wanted, is_right = "true or false", isinstance(value, bool | None)
+        value = bool(value) if is_right else value
+    elif key in _LISTS:
+        wanted = "a list of layers"
+        is_right = isinstance(value, list) and all(isinstance(x, int | str) for x in value)
+    else:
+        least, most = int(key not in _MAY_BE_ZERO), MAX_LAYERS if key == _LAYERS else 10**9
+        wanted = f"a whole number from {least} to {most:,}"
+        is_right = type(value) in (int, float) and least <= value <= most and value % 1 == 0
+        value = int(value) if is_right else value
+    if not is_right:
+        raise ConfigError(f"{written} should be {wanted}, not {repr(value)[:40]}")
+    return value
+
+
+def _family(*configs: Mapping[str, Any]) -> _Family:
+    """By `model_type`, or else by a class in `architectures`."""
+    names = [str(config["model_type"]) for config in configs if config.get("model_type")]
+    listed = [config.get("architectures") for config in configs]
+    names += [str(name) for each in listed if isinstance(each, list) for name in each]
+    known = {name.replace("_", ""): family for name, family in FAMILIES.items()}
+    for name in names:
+        plain = name.split("For")[0].removesuffix("Model").removesuffix("LMHead")
+        if family := known.get(plain.lower().replace("_", "").removesuffix("text")):
+            return family
+    found = f"the family {names[0][:60]!r}" if names else "a config with no model_type"
+    raise ConfigError(f"{found} is not one of {', '.join(FAMILIES)}")

@@ -1,0 +1,128 @@
+"""Keep one rank, channel and link of each class, with the load of all that are left out.
+
+Nothing is assumed about symmetry: the classes are whatever refinement finds. With `fold=False`
+every rank starts with a colour of its own, and the same code keeps them all.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from simulator.cost.model import Pricing
+from simulator.engine.fold.colours import Colours, Hashes, Structure, classes_of, hashed, refine
+from simulator.engine.fold.traffic import Role, route_traffic
+from simulator.engine.inputs import Conditions, Placed
+from simulator.engine.system import Actor, Channel, LinkState, System
+from topologies.network import Floats, Ints, Network
+from topologies.routing.router import Router
+from topologies.sparse import Sparse, stack
+
+
+def build_system(
+    router: Router, jobs: Sequence[Placed], conditions: Conditions, fold: bool = True
+) -> System:
+    network = router.network
+    traffic = route_traffic(router, jobs)
+    capacities, state_of = _capacities(network, conditions)
+    used = np.zeros(router.leg_count, bool)
+    used[traffic.legs.column] = True
+    leg_links = [links.where(used[links.row]) for links in map(router.links, capacities)]
+
+    role_of = np.repeat(np.arange(len(traffic.roles)), [len(r.members) for r in traffic.roles])
+    member_rank, member_channel, receives = _memberships(traffic.roles)
+    lane_kind = hashed(traffic.lane_pattern, traffic.lane_latency_s)
+    structure = Structure(
+        member_rank,
+        member_channel,
+        hashed(role_of[member_channel], receives),
+        traffic.lane_channel,
+        lane_kind,
+        traffic.legs,
+        leg_links,
+    )
+    start = Colours(
+        _rank_colours(network, jobs, conditions, fold), hashed(role_of), hashed(*capacities)
+    )
+    colours = refine(start, structure)
+
+    kept_ranks, actor_of = classes_of(colours.rank)
+    kept_channels, channel_class = classes_of(colours.channel)
+    kept_lanes, lane_class = classes_of(colours.channel[traffic.lane_channel] + lane_kind)
+    kept_links, link_class = classes_of(colours.link)
+
+    actors = _actors(network, jobs, kept_ranks, np.bincount(actor_of))
+    channels = [Channel(*traffic.roles[role][:3]) for role in role_of[kept_channels].tolist()]
+    for member in np.flatnonzero(kept_ranks[actor_of[member_rank]] == member_rank).tolist():
+        actor = int(actor_of[member_rank[member]])
+        channel = channels[channel_class[member_channel[member]]]
+        actors[actor].channels[channel.role, bool(receives[member])] = channel
+        channel.members.append(actor)
+    lane_channels = [channels[c] for c in channel_class[traffic.lane_channel[kept_lanes]].tolist()]
+    for number, (lane, channel) in enumerate(zip(kept_lanes.tolist(), lane_channels)):
+        pattern = traffic.patterns[traffic.lane_pattern[lane]]
+        channel.lanes[pattern] = number, float(traffic.lane_latency_s[lane])
+
+    class_legs = traffic.legs._replace(row=lane_class[traffic.legs.row]).summed()
+    states = []
+    for capacity, links in zip(capacities, leg_links):
+        kept = links.where(kept_links[link_class[links.column]] == links.column)
+        loads = class_legs.times(kept._replace(column=link_class[kept.column]))
+        states.append(LinkState(capacity[kept_links], loads))
+    by_job = np.split(actor_of, np.cumsum([len(job.gpus) for job in jobs])[:-1])
+    return System(network, conditions, actors, by_job, lane_channels, link_class, states, state_of)
+
+
+def _capacities(network: Network, conditions: Conditions) -> tuple[list[Floats], list[int]]:
+    """The distinct states of the links, and which holds in each period."""
+    numbers: dict[frozenset[tuple[int, float]], int] = {}
+    state_of = [
+        numbers.setdefault(frozenset(period.link_capacity.items()), len(numbers))
+        for period in conditions.periods
+    ]
+    capacities = [network.capacity.copy() for _ in numbers]
+    for capacity, changes in zip(capacities, numbers):
+        for link, left in changes:
+            capacity[link] = left
+    return capacities, state_of
+
+
+def _memberships(roles: Sequence[Role]) -> Sparse:
+    """Ranks by channels, with a 1 where the rank is the receiver."""
+    parts, first = [], 0
+    for role in roles:
+        count, size = role.members.shape
+        channel, place = np.divmod(np.arange(count * size), size)
+        parts.append(Sparse(role.members.ravel(), first + channel, place * float(role.paired)))
+        first += count
+    return stack(parts)
+
+
+def _rank_colours(
+    network: Network, jobs: Sequence[Placed], conditions: Conditions, fold: bool
+) -> Hashes:
+    gpus = np.concatenate([job.gpus for job in jobs])
+    if not fold or conditions.has_jitter:
+        return hashed(gpus)
+    speeds = np.ones((len(conditions.periods), len(network.gpu_nodes)))
+    for speed, period in zip(speeds, conditions.periods):
+        speed[list(period.gpu_speed)] = list(period.gpu_speed.values())
+    return hashed(
+        np.repeat(np.arange(len(jobs)), [len(job.gpus) for job in jobs]),
+        np.concatenate([job.workload.program_of for job in jobs]),
+        network.gpu_type[gpus],
+        *speeds[:, gpus],
+    )
+
+
+def _actors(network: Network, jobs: Sequence[Placed], kept: Ints, counts: Ints) -> list[Actor]:
+    firsts = np.cumsum([0, *(len(job.gpus) for job in jobs)])
+    actors = []
+    for overall, count in zip(kept.tolist(), counts.tolist()):
+        index = int(np.searchsorted(firsts, overall, side="right")) - 1
+        job, rank = jobs[index], overall - int(firsts[index])
+        program = job.workload.programs[job.workload.program_of[rank]]
+        gpu = int(job.gpus[rank])
+        kind = network.gpu_types[network.gpu_type[gpu]]
+        pricing = Pricing(kind, job.workload.software, len(job.gpus))
+        actors.append(Actor(index, rank, gpu, count, program, pricing, job.start_ns))
+    return actors

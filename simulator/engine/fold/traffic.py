@@ -1,0 +1,151 @@
+"""Every transfer that the jobs will make, routed, before anything is folded.
+
+A *channel* is one group in one role. A *lane* is a channel with one traffic pattern.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from schedules.ops import Block, Program, Transfer
+from simulator.engine.inputs import Placed
+from simulator.errors import refuse
+from topologies.collectives import plans
+from topologies.collectives.groups import Shape, shapes_of
+from topologies.collectives.patterns import AllToAll, HostCopy, Pattern
+from topologies.network import Floats, Ints, TooLargeError
+from topologies.routing.all_to_all import route_exchange
+from topologies.routing.router import Router
+from topologies.sparse import Sparse, stack
+
+_FLOWS_AT_ONCE = 2_000_000  # bounds the memory that routing a large all-to-all takes
+
+
+class Role(NamedTuple):
+    """Channels of one job that have the same name and shape."""
+
+    name: str
+    shape: Shape
+    paired: bool  # its members are a sender and a receiver
+    members: Ints  # a row of ranks for each channel, counting on from job to job
+
+
+class Traffic(NamedTuple):
+    roles: list[Role]  # channels are numbered through these in turn
+    patterns: list[Pattern]
+    lane_channel: Ints
+    lane_pattern: Ints
+    lane_latency_s: Floats  # on the wires, for its mean flow
+    legs: Sparse  # flows, as lanes by legs
+
+
+def plan_of(op: Transfer, shape: Shape) -> plans.Plan:
+    exchange = AllToAll(*op.exchange) if op.exchange else None
+    return plans.plan(op.kind, op.size_bytes, shape, exchange)
+
+
+def route_traffic(router: Router, jobs: Sequence[Placed]) -> Traffic:
+    roles: list[Role] = []
+    patterns: dict[Pattern, int] = {}
+    lanes: list[Sparse] = []  # channel, pattern, number of flows
+    legs: list[Sparse] = []
+    ranks = channels = lane_count = 0
+    for job in jobs:
+        program_of = job.workload.program_of
+        for name, users in _uses(job.workload.programs).items():
+            groups = job.workload.groups[name]
+            groups = groups[np.isin(program_of[groups[:, 0]], list(set().union(*users.values())))]
+            shapes, shape_of = shapes_of(router, job.gpus[groups])
+            for index, shape in enumerate(shapes):
+                members = groups[shape_of == index]
+                for pattern, programs in _patterns(users, shape).items():
+                    rows = np.flatnonzero(np.isin(program_of[members[:, 0]], list(programs)))
+                    used, flows = route_pattern(router, pattern, shape, job.gpus[members[rows]])
+                    legs.append(used._replace(row=used.row + lane_count))
+                    number = np.full(len(rows), patterns.setdefault(pattern, len(patterns)))
+                    lanes.append(Sparse(rows + channels, number, np.full(len(rows), flows)))
+                    lane_count += len(rows)
+                paired = next(iter(users)).kind == "send_recv"
+                roles.append(Role(name, shape, paired, members + ranks))
+                channels += len(members)
+        ranks += len(job.gpus)
+
+    channel, pattern_of, flow_counts = stack(lanes)
+    all_legs, links = stack(legs), router.links()
+    link_s = links.value * router.network.latency_s[links.column]
+    leg_s = np.bincount(links.row, link_s, router.leg_count)
+    total_s = np.bincount(all_legs.row, all_legs.value * leg_s[all_legs.column], lane_count)
+    latency_s = np.round(total_s / np.maximum(flow_counts, 1e-9), 13)
+    return Traffic(roles, list(patterns), channel, pattern_of, latency_s, all_legs)
+
+
+def route_pattern(
+    router: Router, pattern: Pattern, shape: Shape, gpus: Ints
+) -> tuple[Sparse, float]:
+    """Groups (rows of `gpus`) by legs, and the number of flows in one group."""
+    if isinstance(pattern, HostCopy):
+        return router.route_host(gpus[:, 0], pattern.to_host), 1.0
+    if isinstance(pattern, AllToAll) and shape.size > _most_paired(router, pattern, shape):
+        return _route_exchanges(router, pattern, gpus)
+    flows = pattern.flows(shape)
+    parts = []
+    batch = max(1, _FLOWS_AT_ONCE // max(len(gpus), 1))
+    for first in range(0, len(flows.row), batch):
+        source, target, weight = flows.where(slice(first, first + batch))
+        used = router.route(gpus[:, source].ravel(), gpus[:, target].ravel())
+        group, flow = np.divmod(used.row, len(weight))
+        parts.append(Sparse(group, used.column, used.value * weight[flow]).summed())
+    return stack(parts), float(flows.value.sum())
+
+
+def _most_paired(router: Router, pattern: AllToAll, shape: Shape) -> int:
+    """The largest all-to-all to route pair by pair. Groups can then share their searches."""
+    if pattern.limit:
+        return 2048  # merged flows are not a product of sums
+    if shape.periods:
+        return 16  # every pair of chips would need a search of its own
+    return 256 if router.routing.kind == "ecmp" else 128
+
+
+def _route_exchanges(router: Router, pattern: AllToAll, gpus: Ints) -> tuple[Sparse, float]:
+    size = gpus.shape[1]
+    weights = np.ones(size), pattern.loads(size)
+    sends, takes = weights[::-1] if pattern.reverse else weights
+    try:
+        if pattern.limit:
+            raise TooLargeError("its flows are merged pair by pair")
+        parts = [route_exchange(router, group, sends, takes) for group in gpus]
+    except TooLargeError as error:
+        cause = f"an all-to-all among {size:,} GPUs is too large to route here: {error}"
+        raise refuse("", cause, "use fewer GPUs in the group") from None
+    legs = stack([part._replace(row=part.row + row) for row, part in enumerate(parts)])
+    return legs, float(size * (size - 1))
+
+
+def _uses(programs: Sequence[Program]) -> dict[str, dict[Transfer, set[int]]]:
+    """For each role, the transfers made in it and the programs that make them."""
+
+    @cache
+    def transfers(holder: Program | Block) -> list[Transfer]:
+        ops = dict.fromkeys(issue.op for issue in holder.issues)
+        inner = [op for block in ops if isinstance(block, Block) for op in transfers(block)]
+        return [op for op in ops if isinstance(op, Transfer) and not op.receives] + inner
+
+    uses: dict[str, dict[Transfer, set[int]]] = defaultdict(dict)
+    alike: dict[object, Transfer] = {}
+    for index, program in enumerate(programs):
+        for op in transfers(program):
+            first = alike.setdefault((op.role, op.kind, op.size_bytes, op.exchange), op)
+            uses[op.role].setdefault(first, set()).add(index)
+    return uses
+
+
+def _patterns(users: dict[Transfer, set[int]], shape: Shape) -> dict[Pattern, set[int]]:
+    patterns: dict[Pattern, set[int]] = defaultdict(set)
+    for op, programs in users.items():
+        for phase in plan_of(op, shape).phases:
+            patterns[phase.pattern] |= programs
+    return patterns

@@ -1,0 +1,91 @@
+"""A scenario's `faults`, checked, as the periods that the engine replays."""
+
+from collections.abc import Callable, Sequence
+from math import inf
+from typing import NamedTuple
+
+from simulator.engine.inputs import Conditions, Period, to_ns
+from simulator.errors import Problem, ScenarioError, refuse, suggest
+from simulator.faults.kinds import KINDS, Effect
+from simulator.faults.targets import Scene
+from simulator.scenario.resolve.setup import Setup
+from simulator.scenario.schema.faults import Fault
+from simulator.scenario.schema.fields import choose
+from topologies.network import Network
+
+_SLOWEST = 1e-6  # the least speed under many stragglers, which keeps the clock within 64 bits
+_COMMON_KEYS = {"kind", "at", "until", "job"}
+
+
+class Strike(NamedTuple):
+    fault: Fault
+    effect: Effect
+
+
+def strikes_of(setup: Setup, network: Network | None) -> list[Strike]:
+    """Without a network it gives none, and only checks the faults' kinds and keys."""
+    setups, strikes, problems = (setup, *setup.neighbours), [], []
+    steps = setup.scenario.steps + max(each.warmup_steps for each in setups)
+    for number, fault in enumerate(setup.scenario.faults):
+        try:
+            if fault.job >= len(setups):
+                raise refuse("job", f"there is no job {fault.job}", f"use 0 to {len(setups) - 1}")
+            effect, gpus = _checked(fault), setups[fault.job].gpus
+            if network is not None:
+                scene = Scene(network, gpus, steps, (setup.scenario.seed, number))
+                strikes.append(Strike(fault, effect(fault, scene)))
+        except ScenarioError as error:
+            problems += [
+                p._replace(key=f"faults.{number}.{p.key or 'kind'}") for p in error.problems
+            ]
+    if problems:
+        raise ScenarioError(*problems)
+    return strikes
+
+
+def _checked(fault: Fault) -> Callable[[Fault, Scene], Effect]:
+    kind = choose(fault.kind, KINDS)
+    effect, needed = KINDS[kind]
+    given = {name for name, value in fault.given().items() if value != []} - _COMMON_KEYS
+    if extra := sorted(given - set(needed.replace("|", " ").split())):
+        raise refuse(
+            extra[0],
+            f"means nothing to a {kind}",
+            suggest(extra[0], needed.replace("|", " ").split()),
+        )
+    for options in (need.split("|") for need in needed.split()):
+        if len(given.intersection(options)) != 1:
+            raise refuse(options[0], f"a {kind} needs {' or '.join(options)}", "give one")
+    if fault.until is not None and fault.until <= fault.at:
+        raise refuse(
+            "until", "is not after `at`", "give the time at which the fault ends, not its length"
+        )
+    return effect
+
+
+def conditions_of(strikes: Sequence[Strike], timeout_s: float) -> Conditions:
+    spans = [(to_ns(f.at), inf if f.until is None else to_ns(f.until)) for f, _ in strikes]
+    periods = []
+    for start_ns in sorted({0, *(int(time) for span in spans for time in span if time < inf)}):
+        speeds: dict[int, float] = {}
+        capacities: dict[int, float] = {}
+        jitter = None
+        for (_, effect), (at_ns, until_ns) in zip(strikes, spans):
+            if at_ns <= start_ns < until_ns:
+                speeds |= {g: s * speeds.get(g, 1) for g, s in effect.gpu_speed.items()}
+                capacities |= {
+                    k: min(c, capacities.get(k, inf)) for k, c in effect.link_capacity.items()
+                }
+                if effect.jitter is not None:
+                    jitter = effect.jitter if jitter is None else jitter * effect.jitter
+        speeds = {gpu: speed and max(speed, _SLOWEST) for gpu, speed in speeds.items()}
+        periods.append(Period(start_ns, capacities, speeds, jitter))
+    return Conditions(tuple(periods), to_ns(timeout_s))
+
+
+def late_faults(strikes: Sequence[Strike], end_ns: int) -> list[Problem]:
+    return [
+        Problem(f"faults.{number}.at", "has no effect: the run has ended by then", "raise `steps`")
+        for number, (fault, _) in enumerate(strikes)
+        if to_ns(fault.at) >= end_ns
+    ]

@@ -1,0 +1,1 @@
+"""Reads a DeepSpeed config as a scenario."""

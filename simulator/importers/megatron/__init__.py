@@ -1,0 +1,1 @@
+"""Reads a Megatron-LM launch as a scenario."""

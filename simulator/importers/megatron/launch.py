@@ -1,0 +1,248 @@
+"""A Megatron-LM launch as a scenario."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from simulator.importers.draft import GAP, Draft, Imported, finish, missing, start
+from simulator.importers.flags import Flags, Launch, read_launch
+from simulator.importers.megatron import pipeline as megatron_pipeline
+from simulator.importers.megatron.model import Put, put_model
+from simulator.importers.megatron.other_flags import dropout_rates, sort_rest
+from simulator.importers.shell.unknowns import MARK
+
+_CP_STYLES = {"p2p": "ring", "all_gather": "all-gather", "allgather": "all-gather"}
+_CP_STYLES |= {"a2a": "ulysses", "a2a+p2p": "ring"}
+_SHARDING = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
+_MODULES = {"core_attn": "attention", "layernorm": "norm", "moe_act": "activation"}
+_MODULES |= {"mla_up_proj": "mla"}
+_GRANULARITIES = {"": "none", "selective": "selective", "full": "full"}
+_BACKENDS = dict.fromkeys(("auto", "flash", "fused")) | dict.fromkeys(("unfused", "local"), True)
+_FSDP = ("use-megatron-fsdp", "use-custom-fsdp")
+
+
+def import_megatron(
+    text: str,
+    source: str,
+    overrides: Mapping[str, Any] | None = None,
+    variables: Mapping[str, str] | None = None,
+) -> Imported:
+    """`source` names the text in messages. `variables` stand for the script's environment."""
+    launch = read_launch(text, source, variables or {})
+    draft, flags = start(source, overrides or {}), launch.flags
+
+    def put(key: str, find: Callable[[], Any]) -> None:
+        """With the flags that were consulted as the key's comment."""
+        before = len(flags.asked)
+        draft.put(key, find)
+        used = [f"--{name}" for name in dict.fromkeys(flags.asked[before:]) if name in flags.given]
+        draft.comments[key] = ", ".join(used) or "Megatron's default"
+
+    for axis, name in (("tp", "tensor-model"), ("cp", "context"), ("pp", "pipeline-model")):
+        put(f"parallel.{axis}", _degree(flags, name))
+    put("cluster.gpus", lambda: _gpus(draft, launch))
+    if not any(name in flags.given for name in ("nproc-per-node", "num-gpus")):
+        draft.comments["cluster.gpus"] = "the tasks of Slurm or mpirun"
+    put_model(put, draft, flags)
+    put("batch.micro", lambda: flags.whole("micro-batch-size"))
+    put("batch.global", lambda: _global_batch(draft, flags))
+    put("batch.seq_len", lambda: flags.whole("encoder-seq-length", 0) or flags.whole("seq-length"))
+    _put_precision(put, draft, flags)
+    _put_layout(put, draft, flags)
+    _put_recomputation(put, draft, flags)
+    _put_overlap(put, draft, flags)
+    draft.unresolved += launch.unresolved
+    if any("is not set" in why for why in draft.gaps.values()):
+        draft.unresolved.append("give the script's variables with --var NAME=VALUE")
+    if taken := [f"{k}={v}" for k, v in launch.defaults.items() if MARK not in v and len(v) < 40]:
+        draft.assumed.append(f"unset variables take their defaults: {', '.join(taken)}")
+    sort_rest(draft, flags)
+    return finish(draft)
+
+
+def _degree(flags: Flags, name: str) -> Callable[[], int]:
+    return lambda: flags.whole(f"{name}-parallel-size", 1)
+
+
+def _may_exceed_one(draft: Draft, key: str) -> bool:
+    value = draft.values.get(key, 1)
+    return bool(value == GAP or value > 1)
+
+
+def _replicas(draft: Draft) -> int:
+    tp, cp, pp = (draft.get(f"parallel.{axis}") for axis in ("tp", "cp", "pp"))
+    return max(1, int(draft.get("cluster.gpus") // (tp * cp * pp)))
+
+
+def _global_batch(draft: Draft, flags: Flags) -> int:
+    if schedule := flags.words("step-batch-size-schedule", 1000):
+        if not (last := re.search(r":([0-9]{1,9})\W*$", schedule[-1][-40:])):
+            cause, fix = "is not a schedule", 'write it like "0:768 250B:1536"'
+            raise flags.refusal("step-batch-size-schedule", cause, fix)
+        draft.assumed.append("the batch is the last one of --step-batch-size-schedule")
+        return int(last[1])
+    return flags.whole("global-batch-size", 0) or int(draft.get("batch.micro")) * _replicas(draft)
+
+
+def _gpus(draft: Draft, launch: Launch) -> int:
+    flags, slurm = launch.flags, launch.slurm
+    if name := next((n for n in ("nproc-per-node", "num-gpus") if n in flags.given), None):
+        flags.asked += ["nnodes", "num-nodes"]
+        if flags.text(name) in ("gpu", "auto"):
+            missing(f"--{name} {flags.text(name)} depends on the machine")
+        if ":" in flags.text("nnodes"):
+            missing(f"--nnodes {flags.text('nnodes')} is a range")
+        if "hostfile" in flags.given and "num-nodes" not in flags.given:
+            missing("the nodes are in the --hostfile")
+        per_node = flags.whole(name)
+        nodes = flags.whole("nnodes", 0) or flags.whole("num-nodes", 1)
+    elif {"nodes", "ntasks-per-node"} <= slurm.given.keys():
+        nodes, per_node = slurm.whole("nodes"), slurm.whole("ntasks-per-node")
+        if per_node == 1:  # that one task is a launcher, which starts a process a GPU
+            per_node = slurm.whole("gpus-per-node", 1)
+    elif "ntasks" in slurm.given:
+        nodes, per_node = 1, slurm.whole("ntasks")
+    elif {"nodes", "gpus-per-node"} <= slurm.given.keys():
+        nodes, per_node = slurm.whole("nodes"), slurm.whole("gpus-per-node")
+    else:
+        return int(missing("no torchrun --nproc_per_node, and no tasks of Slurm or mpirun"))
+    if nodes > 1 and per_node != 8:
+        draft.put("cluster.gpus_per_node", lambda: per_node, "processes a node")
+    return nodes * per_node
+
+
+def _put_precision(put: Put, draft: Draft, flags: Flags) -> None:
+    def precision() -> str:
+        half = "bf16" if flags.on("bf16") else "fp16" if flags.on("fp16") else "fp32"
+        return "fp8" if flags.text("fp8-format") else half
+
+    def gradients() -> str:
+        if flags.on("accumulate-allreduce-grads-in-fp32"):
+            return "fp32"
+        if flags.on("grad-reduce-in-bf16") or flags.text("main-grads-dtype") == "bf16":
+            return "bf16"
+        return "fp16" if draft.get("training.precision") == "fp16" else "fp32"
+
+    def moments() -> str | None:
+        first, second = (flags.text(f"exp-avg{part}-dtype", "fp32") for part in ("", "-sq"))
+        if first != second:
+            draft.not_modelled.append(f"--exp-avg-sq-dtype {second}: both moments are {first}")
+        return first if flags.on("use-precision-aware-optimizer") else None
+
+    def attention() -> str | None:
+        local = flags.text("transformer-impl") == "local" and not flags.on("use-flash-attn")
+        unfused = flags.choice("attention-backend", "auto", _BACKENDS) or local
+        return "unfused" if unfused or draft.get("training.precision") == "fp32" else None
+
+    put("training.framework", lambda: "deepspeed" if flags.on("deepspeed") else "megatron")
+    put("training.precision", precision)
+    put("training.grad_dtype", gradients)
+    put("training.moment_dtype", moments)
+    put("training.attention", attention)
+    put("training.dropout", lambda: any(dropout_rates(flags)))
+
+
+def _put_layout(put: Put, draft: Draft, flags: Flags) -> None:
+    def zero() -> Any:
+        if flags.on("use-torch-fsdp2"):
+            return 3
+        if flags.on(*_FSDP):
+            return flags.choice("data-parallel-sharding-strategy", "optim_grads_params", _SHARDING)
+        return flags.whole("zero-stage", int(flags.on("use-distributed-optimizer")), least=0)
+
+    def shard_group() -> int | None:
+        copies = flags.whole("num-distributed-optimizer-instances", 1)
+        return _replicas(draft) * draft.get("parallel.cp") // copies if copies > 1 else None
+
+    def bucket_size() -> int | None:
+        if not (elements := flags.whole("ddp-bucket-size", 0)):
+            return None
+        size = 4 if draft.get("training.grad_dtype") == "fp32" else 2
+        return elements * size if flags.on("overlap-grad-reduce") else None
+
+    def cp_style() -> Any:
+        style = flags.choice("cp-comm-type", "p2p", _CP_STYLES)
+        kinds = sorted(set(flags.words("cp-comm-type", 1000) or ()))
+        if len(kinds) > 1 or kinds == ["a2a+p2p"]:
+            draft.not_modelled.append(f"--cp-comm-type {' '.join(kinds)}: simulated as {style}")
+        return style
+
+    def expert_tp() -> Any:
+        return flags.whole("expert-tensor-parallel-size", 0) or draft.get("parallel.tp")
+
+    def virtual_stages() -> int | None:
+        chunks = megatron_pipeline.chunks(draft, flags)
+        return chunks if chunks > 1 else None
+
+    if "model.experts" in draft.values or draft.setting("model.preset"):
+        put("parallel.ep", _degree(flags, "expert-model"))
+    if "model.experts" in draft.values:
+        put("parallel.expert_tp", expert_tp)
+    if _may_exceed_one(draft, "parallel.tp"):
+        put("parallel.sequence_parallel", lambda: flags.on("sequence-parallel"))
+    if _may_exceed_one(draft, "parallel.cp"):
+        put("parallel.cp_style", cp_style)
+    put("parallel.zero", zero)
+    put("parallel.shard_group", shard_group)
+    put("parallel.bucket_size", bucket_size)
+    put("parallel.order", lambda: "tp-cp-pp-dp" if flags.on("use-tp-pp-dp-mapping") else None)
+    if _may_exceed_one(draft, "parallel.pp"):
+        put("parallel.virtual_stages", virtual_stages)
+        put("parallel.schedule", lambda: "interleaved" if _interleaves(draft) else "1f1b")
+        draft.comments["parallel.schedule"] = ""
+        put("parallel.layer_split", lambda: megatron_pipeline.layer_split(draft, flags))
+        group = "microbatch-group-size-per-virtual-pipeline-stage"
+        put("parallel.microbatch_group", lambda: flags.whole(group, 0) or None)
+
+
+def _interleaves(draft: Draft) -> bool:
+    return bool(draft.get("parallel.virtual_stages", 1) > 1)
+
+
+def _put_recomputation(put: Put, draft: Draft, flags: Flags) -> None:
+    def granularity() -> Any:
+        if flags.on("recompute-activations"):
+            return "selective"
+        if flags.on("checkpoint-activations"):
+            return "full"
+        return flags.choice("recompute-granularity", "", _GRANULARITIES)
+
+    def modules() -> list[str] | None:
+        names = " ".join(flags.words("recompute-modules", 20) or ()).replace(",", " ").split()
+        if not names or draft.get("training.recompute") != "selective":
+            return None
+        names = [name.strip("[]") for name in names]
+        draft.not_modelled += [f"--recompute-modules {n}" for n in names if n not in _MODULES]
+        return [_MODULES[name] for name in names if name in _MODULES]
+
+    def layers(method: str) -> int | None:
+        applies = flags.text("recompute-method") == method
+        if not applies or draft.get("training.recompute") != "full":
+            return None
+        return flags.whole("recompute-num-layers", 1, least=int(method == "uniform"))
+
+    def offload() -> list[str] | None:
+        activations = flags.whole("cpu-offloading-num-layers", 0, least=0)
+        if activations or "optimizer-offload-fraction" in flags.given:
+            draft.assumed.append("offloading covers every layer")
+        kept = {"activations": activations, "optimizer": flags.on("optimizer-cpu-offload")}
+        return [name for name, is_kept in kept.items() if is_kept] or None
+
+    put("training.recompute", granularity)
+    put("training.recompute_modules", modules)
+    put("training.recompute_layers", lambda: layers("block"))
+    put("training.recompute_every", lambda: layers("uniform"))
+    put("training.offload", offload)
+
+
+def _put_overlap(put: Put, draft: Draft, flags: Flags) -> None:
+    put("training.overlap.dp", lambda: flags.on("overlap-grad-reduce", "use-torch-fsdp2", *_FSDP))
+    if draft.values.get("parallel.sequence_parallel"):
+        put("training.overlap.tp", lambda: flags.on("tp-comm-overlap"))
+    if _may_exceed_one(draft, "parallel.pp"):
+        put(
+            "training.overlap.pp",
+            lambda: not flags.on("no-overlap-p2p-communication") and _interleaves(draft),
+        )
+    if _may_exceed_one(draft, "parallel.ep"):
+        put("training.overlap.ep", lambda: flags.on("overlap-moe-expert-parallel-comm"))

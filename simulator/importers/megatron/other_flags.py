@@ -1,0 +1,90 @@
+"""Sorts the flags that no scenario key came from. An unknown one is never called harmless."""
+
+import re
+from contextlib import suppress
+
+from simulator.importers.draft import Draft
+from simulator.importers.flags import Flags
+from simulator.importers.shell.unknowns import MARK, Unresolved, readable, reasons
+
+_HARMLESS = re.compile(
+    r"""(no-)?(
+    (min-|decoupled-)*lr(-.*)? | (start-|end-)?weight-decay.* | adam-.* | clip-grad | seed
+    | (override|use-checkpoint)-opt.* | .*init-method.* | .*loss-scale.* | hysteresis
+    | (train|eval|exit)-.* | (async-)?(save|load)(-.*)? | finetune | .*ckpt.*
+    | pretrained-checkpoint | log-.* | .*(tensorboard|wandb|one-logger).* | timing-log-.*
+    | (valid-|test-|mock-)?data(-path|-cache-path|-impl|loader-type|-args-path)? | split
+    | num-workers | num-dataset-builder-threads | mmap-bin-files | eod-mask-loss | .*tokenizer.*
+    | tiktoken-.* | (vocab|merge)-file | create-attention-mask-in-dataloader
+    | (norm|layernorm)-epsilon | apply-layernorm-1p | rotary-(base|percent|scaling-factor|seq.*)
+    | (use-)?rope-scaling(-factor)? | mscale.* | max-position-embeddings | .*-coeff
+    | mtp-loss-scaling-factor | calculate-per-token-loss | apply-query-key-layer-scaling
+    | moe-router-(load-balancing-type|score-function|pre-softmax|topk-scaling-factor)
+    | moe-router-(enable-expert-bias|bias-update-rate|force-load-balancing)
+    | distributed-(backend|timeout-.*) | master-(addr|port) | node-rank | rdzv-.* | max-restarts
+    | standalone | tee | redirects | role | use-env | hostfile | local-rank | use-mcore-models
+    | container-.* | mpi | output | error | job-name | label | wait | kill-on-bad-exit
+    | fp8-(amax-.*|margin|interval)
+    )""",
+    re.VERBOSE,
+)
+# The simulated kernels are fused and grouped already, so these change nothing.
+_AS_MODELLED = re.compile(
+    r"use-flash-attn|moe-(grouped-gemm|permute-fusion|router-fusion)|cross-entropy-loss-fusion"
+)
+# These are read wherever they apply. Left over, they do nothing in Megatron either.
+_IDLE = re.compile(
+    r"num-query-groups|recompute-(method|num-layers)|sequence-parallel|cp-comm-type|fp16"
+    r"|tp-comm-overlap|no-overlap-p2p-communication|expert-(model|tensor)-parallel-size"
+    r"|moe-(token-dispatcher-type|router-topk)|make-vocab-size-divisible-by|vocab-size"
+    r"|use-distributed-optimizer|data-parallel-sharding-strategy|disable-bias-linear"
+    r"|position-embedding-type|no-position-embedding|num-layers-per-virtual-pipeline-stage"
+)
+# We do not know which harmless flags take a value, so a variable after one is judged by its name.
+_HOLDS_FLAGS = re.compile(r"\$@|ARGS|OPTS|OPTIONS|FLAGS|EXTRA", re.I)
+
+
+def dropout_rates(flags: Flags) -> list[float]:
+    return [flags.number(f"{where}-dropout", 0.1) for where in ("hidden", "attention")]
+
+
+def sort_rest(draft: Draft, flags: Flags) -> None:
+    _approximations(draft, flags)
+    used = set(flags.asked)
+    for name, words in flags.given.items():
+        shown = readable(" ".join([f"--{name}", *words[:4]]))[:200]
+        if name in used:
+            continue
+        if _HARMLESS.fullmatch(name[:100]) or _IDLE.fullmatch(name):
+            unknowns = reasons("".join(words))[:3]
+            draft.ignored.append(" ".join([f"--{name}", *(f"({why})" for why in unknowns)]))
+            draft.unresolved += filter(_HOLDS_FLAGS.search, unknowns)
+        elif _AS_MODELLED.fullmatch(name):
+            draft.assumed.append(f"--{name} is what the simulator does anyway")
+        else:
+            draft.not_modelled.append(shown)
+    # After a switch, an unknown word is no value of it, and may hold flags.
+    for name in sorted(flags.switches - flags.joined):
+        draft.unresolved += [r for w in flags.given[name] if MARK in w for r in reasons(w)]
+
+
+def _approximations(draft: Draft, flags: Flags) -> None:
+    """Where a key stands for the flags only roughly."""
+    notes, given = draft.not_modelled, flags.given
+    with suppress(Unresolved):
+        if draft.get("model.experts") and draft.get("parallel.ep", 1) > 1:
+            dispatcher = flags.text("moe-token-dispatcher-type", "allgather, in some releases")
+            if dispatcher != "alltoall":
+                notes.append(f"--moe-token-dispatcher-type {dispatcher}: simulated as alltoall")
+    with suppress(Unresolved):
+        if any(rates := dropout_rates(flags)) and not all(rates):
+            notes.append("only one of --hidden-dropout and --attention-dropout: simulated as both")
+    with suppress(Unresolved):
+        gathers = flags.on("overlap-param-gather")
+        if draft.get("parallel.zero") == 1 and draft.get("training.overlap.dp") and not gathers:
+            notes.append("no --overlap-param-gather: the gathers are simulated as overlapped too")
+    with suppress(Unresolved):
+        if (optimizer := flags.text("optimizer", "adam")) != "adam":
+            notes.append(f"--optimizer {optimizer}: simulated as Adam")
+    if "num-query-groups" in given and "group-query-attention" not in given:
+        draft.assumed.append("--num-query-groups does nothing without --group-query-attention")

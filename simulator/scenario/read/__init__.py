@@ -1,0 +1,1 @@
+"""Reads users' files: scenarios, graphs and pipeline schedules."""

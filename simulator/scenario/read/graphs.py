@@ -1,0 +1,173 @@
+"""A user's own graph, checked and put in the form that routing takes."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import networkx as nx
+
+from simulator import units
+from simulator.errors import Problem, ScenarioError, refuse, suggest
+from simulator.scenario.read.graph_files import read_graph
+from simulator.scenario.read.source import Source
+from simulator.scenario.schema.fields import choose, flag
+from simulator.scenario.schema.sections import MAX_GPUS
+from topologies.hardware.cluster import Graph
+from topologies.hardware.gpus import GPUS
+
+KINDS = ("gpu", "nic", "switch", "host")
+_KEY = "cluster.graph"
+_PROBLEMS_SHOWN = 10
+# Attributes that change a GPU's figures: the field of each, and how it is read.
+_GPU_FIGURES = {
+    "flops": ("flops", units.flops),
+    "memory": ("memory_bytes", units.size_bytes),
+    "memory_bandwidth": ("memory_bandwidth", units.bytes_per_s),
+}
+_NODE_NAMES = {"kind", "gpu", "node", "rail", "forwards", "coords", "periods", *_GPU_FIGURES}
+_EDGE_NAMES = {"bandwidth", "latency", "efficiency", "tier"}
+_DECORATIONS = {"id", "key", "label", "name", "x", "y", "pos", "color", "shape_type"}  # of editors
+_SLOWEST_LINK = 1e5  # bytes/s; anything slower has probably lost its unit
+
+
+def own_graph(given: Any, source: Source, warnings: list[Problem]) -> Graph:
+    """From a file's path, node-link data, or a networkx graph."""
+    read = given
+    if not isinstance(given, nx.Graph):
+        read = read_graph(given if isinstance(given, dict) else source.file(_KEY, given))
+    graph = _checked(read)
+    _check_coords(graph)
+    warnings += _doubts(read, graph)
+    return graph
+
+
+def _doubts(given: Any, graph: Graph) -> Iterator[Problem]:
+    nodes = ((f"node {node}", data, _NODE_NAMES) for node, data in given.nodes(data=True))
+    edges = ((f"edge {a} – {b}", data, _EDGE_NAMES) for a, b, data in given.edges(data=True))
+    unknown: dict[str, Problem] = {}
+    for owner, data, known in chain(nodes, edges):
+        for name in sorted(_lowered(data).keys() - known - _DECORATIONS - unknown.keys()):
+            cause = f"{owner}: the attribute {units.shown(name)} is ignored"
+            unknown[name] = Problem(_KEY, cause, suggest(name, sorted(known)))
+    yield from list(unknown.values())[:_PROBLEMS_SHOWN]
+    for a, b, cable in graph.edges(data=True):
+        if (bandwidth := cable["bandwidth"]) < _SLOWEST_LINK:
+            cause = f"edge {a} – {b}: a bare {bandwidth:g} is in bytes a second"
+            yield Problem(_KEY, cause, f"write its unit, as in {bandwidth:g}Gb/s")
+            return
+
+
+def _check_coords(graph: Graph) -> None:
+    """Either every GPU has a place on the same axes, or none has."""
+    gpus = {node: data for node, data in graph.nodes(data=True) if data["kind"] == "gpu"}
+    axes = max(len(data.get(name, ())) for data in gpus.values() for name in ("coords", "periods"))
+    for node, data in gpus.items():
+        if axes and {len(data.get(name, ())) for name in ("coords", "periods")} != {axes}:
+            cause = f"node {node}: on a torus of {axes} axes it needs coords and periods for each"
+            raise refuse(_KEY, cause, "write them like coords: 0x3 and periods: 4x4")
+
+
+def _checked(given: Any) -> Graph:
+    """A copy with an edge each way for every cable, and quantities as numbers."""
+    graph, problems = Graph(), []
+    if len(set(map(str, given))) < len(given):
+        name = Counter(map(str, given)).most_common(1)[0][0]
+        raise refuse(_KEY, f"node {name}: is named both by a number and by text", "use one of them")
+    for node, data in given.nodes(data=True):
+        try:
+            graph.add_node(str(node), **_node(_lowered(data)))
+        except ScenarioError as error:
+            problems += [
+                p._replace(key=_KEY, cause=f"node {node}: {p.cause}") for p in error.problems
+            ]
+    for a, b, data in given.edges(data=True):
+        try:
+            if a == b or given.number_of_edges(a, b) > 1:
+                fix = "merge parallel cables into one edge, with the sum of their bandwidths"
+                raise refuse("", "is a loop, or is given twice", fix)
+            graph.add_edge(str(a), str(b), **(cable := _edge(_lowered(data))))
+            if not (given.is_directed() and given.has_edge(b, a)):
+                graph.add_edge(str(b), str(a), **cable)
+        except ScenarioError as error:
+            problems += [
+                p._replace(key=_KEY, cause=f"edge {a} – {b}: {p.cause}") for p in error.problems
+            ]
+    if len(problems) > _PROBLEMS_SHOWN:
+        problems[_PROBLEMS_SHOWN:] = [
+            Problem(_KEY, f"and {len(problems) - _PROBLEMS_SHOWN:,} more")
+        ]
+    if problems:
+        raise ScenarioError(*problems)
+    gpus = [node for node, data in graph.nodes(data=True) if data["kind"] == "gpu"]
+    if not gpus:
+        raise refuse(_KEY, "has no GPU", "give some nodes kind: gpu")
+    if len(gpus) > MAX_GPUS:
+        cause = f"its {len(gpus):,} GPUs are over the limit of {MAX_GPUS:,}"
+        raise refuse(_KEY, cause, "keep the part that the job uses")
+    reached = nx.descendants(graph, gpus[0]) | {gpus[0]}
+    if apart := [node for node in gpus if node not in reached]:
+        raise refuse(
+            _KEY, f"is disconnected: no path joins {gpus[0]} and {apart[0]}", "add the missing link"
+        )
+    return graph
+
+
+def _lowered(data: dict[Any, Any]) -> dict[str, Any]:
+    """Without empty values, which is how editors and spreadsheets write absent ones."""
+    pairs = ((name, v.strip() if isinstance(v, str) else v) for name, v in data.items())
+    return {str(name).strip().lower(): v for name, v in pairs if v is not None and str(v)}
+
+
+def _node(data: dict[str, Any]) -> dict[str, Any]:
+    if "kind" not in data:
+        edge = "" if data else ", or mend the edge that names it"
+        raise refuse("", "has no kind", f"give it one of {', '.join(KINDS)}{edge}")
+    node: dict[str, Any] = {name: str(data[name]) for name in ("node", "rail") if name in data}
+    node["kind"] = choose(data["kind"], KINDS)
+    if node["kind"] == "gpu":
+        if "gpu" not in data:
+            raise refuse("", "has no gpu type", f"give it gpu: one of {', '.join(GPUS)}")
+        changes: dict[str, Any] = {
+            f: read(data[n]) for n, (f, read) in _GPU_FIGURES.items() if n in data
+        }
+        if min(changes.values(), default=1) < 1:
+            raise refuse("", "has a GPU figure that is not above zero", "remove or mend it")
+        gpu = GPUS[choose(data["gpu"], GPUS)]
+        node["gpu"] = replace(gpu, **changes) if changes else gpu
+        node["forwards"] = flag(data.get("forwards", False))
+        for name in data.keys() & {"coords", "periods"}:
+            node[name] = tuple(map(int, re.findall(r"\d{1,6}", str(data[name]))))
+    return node
+
+
+def _edge(data: dict[str, Any]) -> dict[str, Any]:
+    if "bandwidth" not in data:
+        raise refuse("", "has no bandwidth", "give it one, such as 400Gb/s")
+    unlimited = str(data["bandwidth"]).lower() in ("inf", "infinity", "unlimited")
+    bandwidth = float("inf") if unlimited else units.bytes_per_s(data["bandwidth"])
+    latency_s, efficiency = (
+        units.seconds(data.get("latency", 0)),
+        units.share(data.get("efficiency", 1)),
+    )
+    if bandwidth <= 0 or not 0 <= latency_s < 1e6 or not 0 < efficiency <= 1:
+        fix = "keep bandwidth above 0, latency at 0 or more, and efficiency above 0 and up to 1"
+        raise refuse("", "has a value out of range", fix)
+    tier = str(data.get("tier", "link"))
+    return {"bandwidth": bandwidth, "latency": latency_s, "efficiency": efficiency, "tier": tier}
+
+
+def portable(graph: Graph) -> Graph:
+    """Spell a built graph's attributes in text and numbers, which GraphML and JSON can hold."""
+    for _, data in graph.nodes(data=True):
+        if gpu := data.get("gpu"):
+            base = GPUS[gpu.name]
+            data["gpu"] = gpu.name
+            for name, (field, _) in _GPU_FIGURES.items():
+                if getattr(gpu, field) != getattr(base, field):
+                    data[name] = getattr(gpu, field)
+        for name in data.keys() & {"coords", "periods"}:
+            data[name] = "x".join(map(str, data[name]))
+    return graph

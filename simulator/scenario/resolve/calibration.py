@@ -1,0 +1,75 @@
+"""Reads a user's calibration, and applies its factors to the software and the links."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from schedules.frameworks.registry import Software
+from schedules.job import Job
+from schedules.models.shapes import Profiled
+from simulator.errors import Problem, refuse
+from simulator.scenario.read import yaml_text
+from simulator.scenario.read.files import read_text
+from simulator.scenario.read.source import Source, load
+from simulator.scenario.schema.calibration import FACTORS, Calibration
+from simulator.scenario.schema.fields import validated
+from topologies.hardware.cluster import Cluster
+from topologies.hardware.gpus import Gpu
+from topologies.network import Network
+
+FILE_HEADER = "# Factors on predicted times, from `clustersim calibrate`.\n"
+
+
+def resolve_calibration(section: Calibration, source: Source) -> Calibration:
+    if section.file is None:
+        return section
+    path = source.file("calibration.file", section.file)
+    data, lines = yaml_text.parse(read_text(path), str(path))
+    places = {"": str(path)} | {name: f"{path}:{line}" for name, line in lines.items()}
+    with Source(places=places).locating():
+        keys = load(data).data if isinstance(data, dict) else None
+        if keys is None or str(keys.pop("version", 1)) != "1" or "file" in keys:
+            raise refuse(
+                "", "is not a calibration of version 1", "write it with `clustersim calibrate`"
+            )
+        stored = validated(Calibration, keys)
+    return stored.model_copy(update=section.given() | {"file": None})
+
+
+def file_text(factors: dict[str, float]) -> str:
+    return FILE_HEADER + "version: 1\n" + "".join(f"{name}: {x}\n" for name, x in factors.items())
+
+
+def calibrated_software(software: Software, factors: Calibration) -> Software:
+    return replace(
+        software,
+        gemm=software.gemm * factors.gemm,
+        attention=software.attention * factors.attention,
+        elementwise=software.elementwise * factors.elementwise,
+        launch_s=software.launch_s * factors.launch,
+        handover_s=software.handover_s * factors.launch,
+    )
+
+
+def idle_factors(factors: Calibration, job: Job, gpu: Gpu) -> Iterator[Problem]:
+    """Kernel factors need kernels, and a GPU that falls short of its peaks."""
+    changed = [name for name in FACTORS if name != "network" and getattr(factors, name) != 1]
+    if changed and (isinstance(job.model, Profiled) or gpu.kernels is None):
+        cause = "has no effect on a profiled model's layers, or on the ideal GPU"
+        yield Problem(f"calibration.{changed[0]}", cause)
+
+
+def calibrated_links(described: Cluster | Network, factors: Calibration) -> Cluster | Network:
+    def slowed(efficiency: float) -> float:
+        return min(1.0, efficiency / factors.network)
+
+    if factors.network == 1:
+        return described
+    if isinstance(described, Cluster):
+        scale_up, nic = (
+            replace(c, efficiency=slowed(c.efficiency)) for c in (described.scale_up, described.nic)
+        )
+        return replace(described, scale_up=scale_up, nic=nic)
+    graph = described.graph.copy()
+    for _, _, cable in graph.edges(data=True):
+        cable["efficiency"] = slowed(cable["efficiency"])
+    return Network(graph)

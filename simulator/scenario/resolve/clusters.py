@@ -1,0 +1,51 @@
+"""Hardware from a cluster alone, for questions that need no job."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from simulator.errors import Problem, refuse
+from simulator.scenario.read.graph_files import is_graph_file
+from simulator.scenario.read.source import Overrides, Source, load
+from simulator.scenario.resolve.hardware import Hardware, resolve_hardware
+from simulator.scenario.schema import sections as schema
+from simulator.scenario.schema.fields import validated
+from topologies.hardware.presets import CLUSTERS
+
+
+def hardware_of(
+    cluster: Any, overrides: Overrides = None, warnings: list[Problem] | None = None
+) -> Hardware:
+    """From a `cluster` section, a preset's name, a networkx graph, or the path of a graph."""
+    is_path = isinstance(cluster, os.PathLike) or (
+        isinstance(cluster, str)
+        and cluster not in CLUSTERS
+        and (os.path.isfile(cluster) or "." in cluster)
+    )
+    section = {"graph": cluster} if is_path or hasattr(cluster, "is_directed") else cluster
+    return _resolved(load({"cluster": section}, overrides), [] if warnings is None else warnings)
+
+
+def hardware_in(name: str, overrides: Overrides, warnings: list[Problem]) -> Hardware:
+    """Of a scenario, which may lack its job, or else of a preset or a graph file."""
+    if name in CLUSTERS or is_graph_file(Path(name)):
+        return hardware_of(name, cluster_settings(overrides or {}), warnings)
+    return _resolved(load(name, overrides), warnings)
+
+
+def cluster_settings(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Where there is only a cluster, its keys may be written without `cluster.`."""
+    settings = {}
+    for key, value in overrides.items():
+        first = key.strip().lower().partition(".")[0]
+        if first not in ("cluster", "seed") and first in schema.Scenario.model_fields:
+            raise refuse(key, "has no effect without a job", "set only seed and cluster keys")
+        settings[key if first in ("cluster", "seed") else f"cluster.{key}"] = value
+    return settings
+
+
+def _resolved(source: Source, warnings: list[Problem]) -> Hardware:
+    with source.locating():
+        scenario = validated(schema.Scenario, source.data)
+        return resolve_hardware(scenario.cluster, scenario.seed, source, warnings)

@@ -1,0 +1,243 @@
+"""The `cluster` section as hardware: a preset's description, or a user's own graph."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from math import inf, prod
+
+from simulator.errors import Problem, refuse
+from simulator.scenario.read.graphs import own_graph, portable
+from simulator.scenario.read.source import Source
+from simulator.scenario.resolve import limits
+from simulator.scenario.schema import sections as schema
+from topologies.fabrics import clos, torus
+from topologies.hardware.cluster import Cluster, Fabric, Graph
+from topologies.hardware.gpus import GPUS, Gpu
+from topologies.hardware.presets import CLUSTERS, build_graph
+from topologies.network import Network
+from topologies.routing.router import Router, Routing
+
+_FASTEST_NIC = 200e9  # bytes/s; anything faster was probably meant in bits
+_RACK_SEGMENT = 64  # the GPUs of an NVL72 rack that schedulers give a job which spans racks
+
+
+@dataclass(frozen=True, eq=False)
+class Hardware:
+    """A preset's graph is built only when it is needed, after everything has been checked."""
+
+    described: Cluster | Network
+    routing: Routing
+
+    @cached_property
+    def nodes(self) -> list[list[int]]:
+        """The GPUs of each node."""
+        cluster = self.described
+        if isinstance(cluster, Cluster):
+            return [list(cluster.gpus_of(node)) for node in range(cluster.nodes)]
+        nodes: dict[object, list[int]] = {}
+        for gpu, (node, domain) in enumerate(zip(cluster.gpu_nodes, cluster.domain.tolist())):
+            nodes.setdefault(cluster.attributes[node].get("node", (domain,)), []).append(gpu)
+        return list(nodes.values())
+
+    @property
+    def gpus(self) -> int:
+        return sum(map(len, self.nodes))
+
+    def gpu(self, index: int) -> Gpu:
+        cluster = self.described
+        return (
+            cluster.gpu
+            if isinstance(cluster, Cluster)
+            else cluster.gpu_types[int(cluster.gpu_type[index])]
+        )
+
+    def network(self) -> Network:
+        cluster = self.described
+        return Network(build_graph(cluster)) if isinstance(cluster, Cluster) else cluster
+
+    def portable_graph(self) -> Graph:
+        """A graph of its own, which GraphML and JSON can hold."""
+        cluster = self.described
+        return portable(
+            build_graph(cluster) if isinstance(cluster, Cluster) else cluster.graph.copy()
+        )
+
+    def router(self, hosts: bool = False) -> Router:
+        if isinstance(self.described, Cluster):
+            return _kept_router(self.described, hosts, self.routing)
+        return Router(self.described, self.routing)
+
+
+@lru_cache(maxsize=2)
+def _kept_router(cluster: Cluster, hosts: bool, routing: Routing) -> Router:
+    """Kept, with its routes, for the next run on the same cluster."""
+    return Router(Network(build_graph(cluster, hosts)), routing)
+
+
+def resolve_hardware(
+    section: schema.Cluster, seed: int, source: Source, warnings: list[Problem]
+) -> Hardware:
+    fabric = section.fabric
+    hashed = fabric.routing == "ecmp"
+    routing = Routing(
+        fabric.routing, section.collective_algorithm, fabric.queue_pairs, seed * hashed
+    )
+    if fabric.queue_pairs > 1 and not hashed:
+        warnings.append(
+            Problem("cluster.fabric.queue_pairs", "has no effect without routing: ecmp")
+        )
+    if section.graph is None:
+        cluster = _cluster(section)
+        warnings += _doubts(section, cluster)
+        return Hardware(cluster, routing)
+    given = [*section.given(), *(f"fabric.{name}" for name in fabric.given())]
+    usable = (
+        "graph",
+        "gpus",
+        "collective_algorithm",
+        "fabric",
+        "fabric.routing",
+        "fabric.queue_pairs",
+    )
+    if unusable := [name for name in given if name not in usable]:
+        raise refuse(
+            f"cluster.{unusable[0]}",
+            "cannot change a graph of your own",
+            "remove the key (in an override, set it to null), and edit the graph instead",
+        )
+    hardware = Hardware(Network(own_graph(section.graph, source, warnings)), routing)
+    types = hardware.network().gpu_types
+    if section.collective_algorithm == "in-switch" and not any(map(_reduces_in_switch, types)):
+        cause = "has no effect: these GPUs' switches cannot reduce"
+        warnings.append(Problem("cluster.collective_algorithm", cause))
+    if section.gpus not in (None, hardware.gpus):
+        cause = f"is {section.gpus}, but the graph has {hardware.gpus}"
+        raise refuse("cluster.gpus", cause, "to use only some, set placement.gpus")
+    return hardware
+
+
+def _cluster(section: schema.Cluster) -> Cluster:
+    if section.preset is None:
+        raise refuse("cluster.preset", "is missing", f"use one of {', '.join(CLUSTERS)}")
+    if section.gpus is None:
+        raise refuse("cluster.gpus", "is missing", "add it, as in {preset: dgx-h100, gpus: 64}")
+    preset = CLUSTERS[section.preset]
+    per_node = section.gpus_per_node or preset.gpus_per_node
+    nics = max(1, per_node * preset.nics_per_node // preset.gpus_per_node)
+    domain = preset.gpus_per_domain
+    if domain and section.gpus > domain and section.gpus % domain:
+        domain = _RACK_SEGMENT
+    domain = section.gpus_per_domain or domain
+    if domain and (domain % per_node or preset.wiring != "switch"):
+        cause = (
+            f"{domain} GPUs under one switch cannot be made of this preset's nodes of {per_node}"
+        )
+        raise refuse(
+            "cluster.gpus_per_domain", cause, "use whole nodes of a preset with NVSwitches"
+        )
+    scale_up = section.scale_up_bandwidth or preset.scale_up.bandwidth
+    if scale_up == inf and section.fabric.kind == "torus":
+        scale_up = section.nic_bandwidth or inf  # the same bandwidth a GPU as on the ideal switch
+    cluster = replace(
+        preset,
+        gpu=_gpu(section.gpu, preset.gpu),
+        gpus=section.gpus,
+        gpus_per_node=per_node,
+        gpus_per_domain=domain,
+        nics_per_node=section.nics_per_node or nics,
+        nic=replace(preset.nic, bandwidth=section.nic_bandwidth or preset.nic.bandwidth),
+        scale_up=replace(preset.scale_up, bandwidth=scale_up),
+    )
+    cluster = replace(cluster, fabric=_fabric(section.fabric, cluster, section.preset == "ideal"))
+    limits.check_cables(cluster)
+    return cluster
+
+
+def _gpu(section: schema.Gpu, default: Gpu) -> Gpu:
+    gpu = GPUS[section.name] if section.name else default
+    return replace(
+        gpu,
+        flops=section.flops or gpu.flops,
+        memory_bytes=section.memory or gpu.memory_bytes,
+        memory_bandwidth=section.memory_bandwidth or gpu.memory_bandwidth,
+    )
+
+
+def _fabric(section: schema.Fabric, cluster: Cluster, ideal: bool) -> Fabric:
+    kind, ratios = section.kind or cluster.fabric.kind, tuple(section.oversubscription or ())
+    if len(ratios) > 2:
+        cause = f"has {len(ratios)} ratios, but only leaves and spines have uplinks"
+        raise refuse("cluster.fabric.oversubscription", cause, "give one or two")
+    if section.shape and kind != "torus":
+        raise refuse("cluster.fabric.shape", f"a {kind} fabric has no shape", "set kind: torus")
+    if section.nodes_per_pod and kind == "multi-plane":
+        raise refuse(
+            "cluster.fabric.nodes_per_pod", "planes have two tiers, and no pods", "remove it"
+        )
+    # Unless it is given a hierarchy, the ideal cluster is one switch.
+    one_switch = ideal and not (ratios or section.nodes_per_pod)
+    return replace(
+        cluster.fabric,
+        kind=kind,
+        oversubscription=ratios,
+        nodes_per_leaf=section.nodes_per_leaf or (cluster.nodes if one_switch else None),
+        nodes_per_pod=section.nodes_per_pod,
+        shape=_pod_shape(tuple(section.shape or ()), cluster) if kind == "torus" else (),
+    )
+
+
+def _pod_shape(shape: tuple[int, ...], cluster: Cluster) -> tuple[int, ...]:
+    largest, key = cluster.fabric.largest_pod, "cluster.fabric.shape"
+    usual = torus.default_shape(cluster.gpus, largest)
+    if largest and len(shape) == len(largest) + 1 and prod(shape) == cluster.gpus:
+        shape = shape[1:]  # the first number counts the pods
+    fix = f"use {'x'.join(map(str, usual))}"
+    if len(shape) > len(usual) or (largest and prod(shape) > prod(largest)):
+        raise refuse(key, f"is more than one pod of {cluster.gpu.name} can be", fix)
+    if cluster.gpus % prod(shape):
+        raise refuse(key, f"pods of {prod(shape)} do not divide {cluster.gpus} GPUs", fix)
+    return shape or usual
+
+
+def _reduces_in_switch(gpu: Gpu) -> bool:
+    return bool(gpu.collectives and gpu.collectives.in_switch)
+
+
+def _doubts(section: schema.Cluster, cluster: Cluster) -> Iterator[Problem]:
+    fabric = cluster.fabric
+    if _FASTEST_NIC < cluster.nic.bandwidth < inf and cluster.gpu.kernels:
+        gigabytes = f"{cluster.nic.bandwidth / 1e9:g}"
+        cause = f"{gigabytes}GB/s is in bytes, and faster than any NIC"
+        yield Problem("cluster.nic_bandwidth", cause, f"for bits, write {gigabytes}Gb/s")
+    alone = (cluster.gpus_per_domain or cluster.gpus_per_node) == 1 and not fabric.shape
+    if section.scale_up_bandwidth and alone:
+        cause = "has no effect with one GPU a node"
+        yield Problem("cluster.scale_up_bandwidth", cause, "set cluster.gpus_per_node")
+    if section.gpus_per_domain and fabric.shape:
+        yield Problem(
+            "cluster.gpus_per_domain", "has no effect on a torus", "set cluster.fabric.shape"
+        )
+    if section.collective_algorithm == "in-switch" and not _reduces_in_switch(cluster.gpu):
+        yield Problem(
+            "cluster.collective_algorithm",
+            f"has no effect: {cluster.gpu.name} switches cannot reduce",
+        )
+    per_leaf, per_pod = clos.sizes(cluster)
+    if prod(fabric.shape) == cluster.gpus and fabric.shape:
+        idle = ["fabric.routing"] * (section.fabric.routing == "ecmp")
+        idle += [f"fabric.{k}" for k in section.fabric.given() if k.startswith("nodes_per")]
+        idle += ["nics_per_node"] * bool(section.nics_per_node)
+        idle += ["nic_bandwidth"] * bool(section.nic_bandwidth and cluster.gpu.kernels)
+        for name in idle:
+            yield Problem(f"cluster.{name}", "has no effect on a torus of one pod")
+    ratios, key = fabric.oversubscription, "cluster.fabric.oversubscription"
+    if max(ratios, default=1) == 1:
+        return
+    if prod(fabric.shape) == cluster.gpus:
+        yield Problem(key, "has no effect on a torus of one pod")
+    elif cluster.nodes <= per_leaf:
+        cause = f"has no effect: all {cluster.nodes} nodes are under the same leaves"
+        yield Problem(key, cause, "lower cluster.fabric.nodes_per_leaf")
+    elif ratios[-1] > 1 and cluster.nodes <= per_pod and not clos.top_tier_is_leaves(fabric):
+        cause = f"{ratios[-1]:g} between pods has no effect: all nodes are in one pod"
+        yield Problem(key, cause, "lower cluster.fabric.nodes_per_pod")

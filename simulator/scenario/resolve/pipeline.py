@@ -1,0 +1,153 @@
+"""The pipeline's orders, and the layers of its stages."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+from schedules.job import Job
+from schedules.layers.parts import Layer
+from schedules.layers.stack import Stack
+from schedules.models.shapes import Profiled
+from schedules.pipelines import splits
+from schedules.pipelines.actions import CountError, Orders, Pair, ScheduleError
+from schedules.pipelines.pytorch_csv import to_csv
+from schedules.pipelines.registry import SCHEDULES, orders_of
+from simulator.cost.model import Pricing
+from simulator.errors import Problem, refuse
+from simulator.scenario.read import own_schedule
+from simulator.scenario.read.source import Source
+from simulator.scenario.resolve.layout import either, nearest
+from simulator.scenario.schema import sections as schema
+from topologies.hardware.gpus import Gpu
+
+_MAX_BALANCED_LAYERS = 1000  # the search is quadratic in layers
+
+
+class Pipeline(NamedTuple):
+    name: str
+    chunks: int
+    orders: Orders
+    split: list[int]
+
+
+def resolve_pipeline(
+    section: schema.Job, job: Job, gpu: Gpu, source: Source, warnings: list[Problem]
+) -> Pipeline:
+    parallel, pp = section.parallel, job.mesh.pp
+    given: Any = parallel.schedule or (
+        "interleaved" if (parallel.virtual_stages or 1) > 1 else "1f1b"
+    )
+    entry = SCHEDULES.get(given) if isinstance(given, str) else None
+    if entry:
+        name, chunks = given, (entry.takes_chunks and parallel.virtual_stages) or entry.chunks
+        stages = pp * chunks // entry.copies
+        split = split_of(parallel, job, gpu, max(stages, 1))  # first, as it bounds the work
+        orders = _named_orders(name, chunks, parallel.microbatch_group, job)
+    else:
+        if callable(given) or isinstance(given, list):
+            name = getattr(given, "__name__", "own schedule")
+            schedule = given if callable(given) else lambda *_: given
+            orders = own_schedule.from_function(
+                schedule, pp, job.microbatches, parallel.virtual_stages or 1
+            )
+        else:
+            path = source.file(own_schedule.KEY, given)
+            name, orders = path.name, own_schedule.from_csv(path, pp, job.microbatches, warnings)
+        held = [{action.stage for step in order for action in step.actions} for order in orders]
+        chunks = max(map(len, held))
+        split = split_of(parallel, job, gpu, 1 + max(map(max, held)))
+
+    if parallel.virtual_stages not in (None, chunks):
+        cause = f"has no effect: {name} has {chunks} chunk{'s' * (chunks > 1)} a rank"
+        warnings.append(Problem("parallel.virtual_stages", cause))
+    if parallel.microbatch_group and not (entry and entry.takes_group):
+        warnings.append(Problem("parallel.microbatch_group", f"has no effect under {name}"))
+    if section.training.overlap.ep and not any(isinstance(s, Pair) for o in orders for s in o):
+        fix = "use interleaved, dualpipe or dualpipe-v, with enough microbatches"
+        warnings.append(
+            Problem("training.overlap.ep", f"has no effect: {name} pairs no passes", fix)
+        )
+    return Pipeline(name, chunks, orders, split)
+
+
+def exported(pipeline: Pipeline) -> str:
+    try:
+        return to_csv(pipeline.orders)
+    except ScheduleError as error:
+        cause = f"PyTorch cannot express {pipeline.name}: {error}"
+        raise refuse(own_schedule.KEY, cause, "dualpipe-v keeps each stage on one rank") from None
+
+
+def _named_orders(name: str, chunks: int, group: int | None, job: Job) -> Orders:
+    pp, paired = job.mesh.pp, "ep" in job.overlap
+
+    def generate(microbatches: int) -> Orders:
+        return orders_of(name, pp, microbatches, chunks, job.framework.name, group, paired)
+
+    def takes(microbatches: int) -> bool:
+        try:
+            generate(microbatches)
+        except CountError:
+            return False
+        return True
+
+    try:
+        return generate(job.microbatches)
+    except CountError as error:
+        counts, unit = nearest(job.microbatches, takes), job.mesh.dp * job.micro
+        cause = f"gives {job.microbatches} microbatches a step, but {name} needs {error}"
+        if not counts:
+            fix = f"make it from pp ({pp}) to the number of microbatches"
+            raise refuse("parallel.microbatch_group", f"the batch {cause}", fix) from None
+        fix = f"use {either([n * unit for n in counts])}, for {either(counts)} microbatches"
+        raise refuse("batch.global", cause, fix) from None
+    except ScheduleError as error:
+        raise refuse("parallel.pp", str(error), "change pp, or use dualpipe-v") from None
+
+
+def split_of(parallel: schema.Parallel, job: Job, gpu: Gpu, stages: int) -> list[int]:
+    layers, how, key = job.model.layers, parallel.layer_split, "parallel.layer_split"
+    has_ends = not isinstance(job.model, Profiled)
+    if isinstance(how, list):
+        if len(how) != stages or sum(how) != layers:
+            cause = f"has {sum(how)} layers in {len(how)} stages"
+            raise refuse(key, cause, f"list {stages} numbers that add up to {layers}")
+        if 0 in (how[1:-1] if has_ends else how):
+            raise refuse(key, "leaves a stage with nothing to do", "give each stage a layer")
+        return how
+    if stages > layers + (2 if has_ends and how != "even" else 0):
+        fits_lighter = has_ends and layers + 2 >= stages
+        fewer = "lower pp or virtual_stages" if (parallel.virtual_stages or 1) > 1 else "lower pp"
+        fix = "use layer_split: ends-lighter" if fits_lighter else f"{fewer}, or add layers"
+        raise refuse("parallel.pp", f"{layers} layers cannot fill {stages} stages", fix)
+    if how == "balanced":
+        if layers > _MAX_BALANCED_LAYERS:
+            raise refuse(
+                key, f"balanced takes up to {_MAX_BALANCED_LAYERS} layers", "list the split"
+            )
+        return _balanced(job, gpu, stages)
+    split = (
+        splits.ends_lighter(layers, stages)
+        if how == "ends-lighter"
+        else splits.even(layers, stages)
+    )
+    if not has_ends and 0 in split:
+        raise refuse(
+            key, "leaves an end stage empty: a profiled model has no embedding or head", "use even"
+        )
+    return split
+
+
+def _balanced(job: Job, gpu: Gpu, stages: int) -> list[int]:
+    pricing = Pricing(gpu, job.framework.software)
+
+    @cache
+    def time_s(layer: Layer) -> float:
+        forwards = 2 if job.recompute == "full" and layer.name == "layer" else 1
+        beats = [beat for part in layer.parts for beat in part.forward * forwards + part.backward]
+        return sum(pricing.op_s(op) for beat in beats for op in beat)
+
+    costs = [time_s(layer) for _, layer in Stack(job).stage(range(job.model.layers), True, True)]
+    if isinstance(job.model, Profiled):
+        return splits.balanced(costs, stages, 0, 0)
+    end = 1 + job.model.layers
+    return splits.balanced(costs[1:end], stages, max(costs[0], 1e-12), sum(costs[end:]))

@@ -1,0 +1,156 @@
+"""A scenario, checked and with every choice settled."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from schedules.job import Job
+from simulator.errors import Problem, ScenarioError
+from simulator.scenario.read.source import Given, Overrides, Source, load
+from simulator.scenario.resolve import limits
+from simulator.scenario.resolve.calibration import (
+    calibrated_links,
+    calibrated_software,
+    idle_factors,
+    resolve_calibration,
+)
+from simulator.scenario.resolve.hardware import Hardware, resolve_hardware
+from simulator.scenario.resolve.model import resolve_model
+from simulator.scenario.resolve.pipeline import Pipeline, resolve_pipeline
+from simulator.scenario.resolve.placement import place
+from simulator.scenario.resolve.training import idle_keys, resolve_job
+from simulator.scenario.schema import sections as schema
+from simulator.scenario.schema.fields import validated
+
+# Sections that have no say in whether a layout divides.
+_ASIDE = {"name", "steps", "seed", "timeout", "start", "calibration", "faults", "reliability"}
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    """One job. Where a scenario has several, the first one's setup holds the others."""
+
+    name: str
+    source: Source
+    scenario: schema.Scenario
+    section: schema.Job  # the scenario itself, or an item of its `jobs`
+    hardware: Hardware
+    gpus: list[int]  # of each rank
+    job: Job
+    pipeline: Pipeline
+    warnings: list[Problem]
+    neighbours: tuple["Setup", ...] = ()
+
+    @property
+    def warmup_steps(self) -> int:
+        """When steps overlap, the first one is not yet steady and is left out of the figures."""
+        return int("steps" in self.job.overlap and self.job.mesh.pp > 1)
+
+
+def prepare(given: Given | Source, overrides: Overrides = None) -> Setup:
+    problems: list[Problem] = []
+    source = given if isinstance(given, Source) else load(given, overrides, problems)
+    warnings: list[Problem] = []
+    with source.locating():
+        limits.check_lists(source.data)
+        with _collecting(problems):
+            scenario = validated(schema.Scenario, source.data)
+        if problems:
+            raise ScenarioError(*problems, *_further_problems(source, problems))
+        sections = _job_sections(scenario, source)
+        # The cluster and the models do not depend on each other, so report the faults of all.
+        models = []
+        with _collecting(problems):
+            hardware = resolve_hardware(scenario.cluster, scenario.seed, source, warnings)
+        with _collecting(problems):
+            factors = resolve_calibration(scenario.calibration, source)
+        for prefix, section in sections.items():
+            with _collecting(problems), _under(prefix):
+                models.append(resolve_model(section.model, source))
+        if problems:
+            raise ScenarioError(*problems)
+
+        limits.check_faults(scenario, hardware.gpus)
+        hardware = replace(hardware, described=calibrated_links(hardware.described, factors))
+        taken: set[int] = set()
+        placed = {}
+        for prefix in sorted(
+            sections, key=lambda p: not isinstance(sections[p].placement.nodes, list)
+        ):
+            with _under(prefix):
+                placed[prefix] = place(
+                    sections[prefix].placement, hardware.nodes, taken, scenario.seed
+                )
+        setups = []
+        for number, ((prefix, section), model) in enumerate(zip(sections.items(), models)):
+            gpus, own = placed[prefix], list[Problem]()
+            with _under(prefix):
+                job = resolve_job(section, model, hardware.gpu(gpus[0]), len(gpus), scenario.seed)
+                software = calibrated_software(job.framework.software, factors)
+                job = replace(job, framework=replace(job.framework, software=software))
+                limits.check_passes(job, limits.expected_chunks(section.parallel), scenario.steps)
+                pipeline = resolve_pipeline(section, job, hardware.gpu(gpus[0]), source, own)
+                limits.check_passes(job, pipeline.chunks, scenario.steps)
+            own = [w._replace(key=prefix + w.key) for w in (*own, *idle_keys(section, job))]
+            own += idle_factors(factors, job, hardware.gpu(gpus[0]))
+            located = list(map(source.locate, own if number else warnings + own))
+            name = section.name or (f"job {number}" if prefix else source.name)
+            setups.append(
+                Setup(name, source, scenario, section, hardware, gpus, job, pipeline, located)
+            )
+    return replace(setups[0], neighbours=tuple(setups[1:]))
+
+
+def _further_problems(source: Source, known: list[Problem]) -> list[Problem]:
+    """Those that do not depend on the keys that could not be read."""
+    broken = {problem.key.partition(".")[0] for problem in known}
+    problems: list[Problem] = []
+    if broken <= _ASIDE | {"training"}:
+        rest = {name: value for name, value in source.data.items() if name not in broken}
+        if isinstance(training := source.data.get("training"), dict):
+            faulty = {".".join(problem.key.split(".")[:2]) for problem in known}
+            rest["training"] = {k: v for k, v in training.items() if f"training.{k}" not in faulty}
+        with _collecting(problems):
+            prepare(replace(source, data=rest))
+        return problems
+    names = [n for n in ("model", "cluster", "calibration") if n in source.data and n not in broken]
+    for name in names:
+        with _collecting(problems):
+            part = validated(schema.Scenario, {name: source.data[name]})
+            if name == "cluster":
+                resolve_hardware(part.cluster, 0, source, [])
+            elif name == "calibration":
+                resolve_calibration(part.calibration, source)
+            elif "jobs" not in source.data:  # where it would only hold their defaults
+                resolve_model(part.model, source)
+    return [problem for problem in problems if problem not in known]
+
+
+def _job_sections(scenario: schema.Scenario, source: Source) -> dict[str, schema.Job]:
+    """By the prefix of their keys. Job keys at a scenario's top are defaults for its `jobs`."""
+    if not scenario.jobs:
+        return {"": scenario}
+    shared = {k: v for k, v in source.data.items() if k in schema.Job.model_fields and k != "name"}
+    jobs = source.data["jobs"]
+    return {
+        f"jobs.{number}.": validated(schema.Job, load(shared, own).data, f"jobs.{number}")
+        for number, own in enumerate(jobs)
+    }
+
+
+@contextmanager
+def _under(prefix: str) -> Iterator[None]:
+    try:
+        yield
+    except ScenarioError as error:
+        raise ScenarioError(
+            *(p._replace(key=p.key and prefix + p.key) for p in error.problems)
+        ) from None
+
+
+@contextmanager
+def _collecting(problems: list[Problem]) -> Iterator[None]:
+    try:
+        yield
+    except ScenarioError as error:
+        problems += error.problems

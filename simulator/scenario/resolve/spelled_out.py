@@ -1,0 +1,104 @@
+"""A setup as a scenario again, with its presets and defaults spelled out.
+
+Running it gives the same result. Keys that can do nothing in this job are left out.
+"""
+
+import json
+import os
+from functools import reduce
+from math import isfinite
+from operator import getitem
+from typing import Any
+
+from schedules.models.shapes import Profiled
+from simulator.scenario.read.graph_files import node_link_data
+from simulator.scenario.read.graphs import own_graph, portable
+from simulator.scenario.resolve.calibration import resolve_calibration
+from simulator.scenario.resolve.model import keys_of
+from simulator.scenario.resolve.setup import Setup
+from simulator.scenario.resolve.training import unused_keys
+from simulator.scenario.schema import sections as schema
+from topologies.hardware.cluster import Cluster
+
+Keys = dict[str, Any]
+
+
+def resolved_scenario(setup: Setup) -> Keys:
+    scenario, source = setup.scenario, setup.source
+    jobs = [_job(each) for each in (setup, *setup.neighbours)]
+    keys: Keys = {"version": schema.FORMAT_VERSION, "name": scenario.name or source.name}
+    keys |= {"cluster": _cluster(setup), **({"jobs": jobs} if scenario.jobs else jobs[0])}
+    keys |= {"steps": scenario.steps, "seed": scenario.seed}
+    if scenario.calibration.given():
+        factors = resolve_calibration(scenario.calibration, source)
+        keys["calibration"] = factors.model_dump(exclude_none=True)
+    given = [name for name in ("faults", "timeout", "reliability") if name in source.data]
+    keys |= {name: source.data[name] for name in given if getattr(scenario, name)}
+    plain: Keys = json.loads(json.dumps(keys, default=str))
+    return plain
+
+
+def _job(setup: Setup) -> Keys:
+    section, job, pipeline = setup.section, setup.job, setup.pipeline
+    keys = {name: _dumped(getattr(section, name)) for name in ("batch", "parallel", "training")}
+    keys["parallel"] |= {
+        "sequence_parallel": job.sequence_parallel,
+        "schedule": _schedule(setup),
+        "virtual_stages": pipeline.chunks,
+        "layer_split": pipeline.split,
+    }
+    keys["training"] |= {"grad_dtype": job.grad_dtype, "attention": job.attention}
+    model = _dumped(section.model) if isinstance(job.model, Profiled) else keys_of(job.model)
+    keys = {"name": setup.name, "model": model, **keys}
+    for key in unused_keys(job):
+        *tables, name = key.split(".")
+        reduce(getitem, tables, keys).pop(name, None)
+    if section.placement.given():
+        keys["placement"] = _dumped(section.placement)
+    return keys | ({"start": section.start} if section.start else {})
+
+
+def _dumped(section: Any) -> Any:
+    return section.model_dump(by_alias=True, exclude_none=True, warnings=False)
+
+
+def _schedule(setup: Setup) -> Any:
+    given = setup.section.parallel.schedule
+    if callable(given) or isinstance(given, list):
+        return [",".join(map(str, order)) for order in setup.pipeline.orders]
+    if str(given).lower().endswith(".csv") or isinstance(given, os.PathLike):
+        return os.path.abspath(setup.source.file("parallel.schedule", given))
+    return setup.pipeline.name
+
+
+def _cluster(setup: Setup) -> Keys:
+    section, cluster = setup.scenario.cluster, setup.hardware.described
+    keys: Keys = section.model_dump(exclude_unset=True, exclude={"graph"}, warnings=False)
+    if not section.fabric.oversubscription:
+        keys.get("fabric", {}).pop("oversubscription", None)
+    if isinstance(cluster, Cluster):
+        gpu = cluster.gpu
+        figures = {
+            "flops": gpu.flops,
+            "memory": gpu.memory_bytes,
+            "memory_bandwidth": gpu.memory_bandwidth,
+        }
+        rates = {
+            "nic_bandwidth": cluster.nic.bandwidth,
+            "scale_up_bandwidth": cluster.scale_up.bandwidth,
+        }
+        if cluster.gpus_per_node == 1 and not section.scale_up_bandwidth:
+            del rates["scale_up_bandwidth"]
+        shape = {"shape": cluster.fabric.shape} if cluster.fabric.shape else {}
+        return keys | {
+            "gpus_per_node": cluster.gpus_per_node,
+            "nics_per_node": cluster.nics_per_node,
+            **{name: rate for name, rate in rates.items() if isfinite(rate)},
+            "gpu": {"name": gpu.name, **{name: x for name, x in figures.items() if isfinite(x)}},
+            "fabric": keys.get("fabric", {})
+            | {"kind": cluster.fabric.kind, "routing": section.fabric.routing, **shape},
+        }
+    if isinstance(section.graph, str | os.PathLike):
+        return keys | {"graph": os.path.abspath(setup.source.file("cluster.graph", section.graph))}
+    graph = portable(own_graph(section.graph, setup.source, []))
+    return keys | {"graph": node_link_data(graph)}

@@ -1,0 +1,167 @@
+"""A job's sections as the settled Job that the generators take."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from schedules.frameworks.registry import FRAMEWORKS
+from schedules.job import Job
+from schedules.models.shapes import Model, Profiled, Transformer
+from simulator.errors import Problem, refuse
+from simulator.scenario.resolve.layout import check_layout, resolve_mesh
+from simulator.scenario.schema import sections as schema
+from simulator.units import MAX_TIME_S, format_time
+from topologies.hardware.gpus import Gpu
+
+_MANY_MICROBATCHES = 4096  # eight times the most in the table of published runs
+
+
+def resolve_job(section: schema.Job, model: Model, gpu: Gpu, gpus: int, seed: int) -> Job:
+    batch, parallel, training = section.batch, section.parallel, section.training
+    mesh = resolve_mesh(parallel, gpus)
+    sequence_parallel = mesh.tp > 1 and parallel.sequence_parallel is not False
+    check_layout(section, model, mesh, sequence_parallel)
+    microbatches = (batch.global_ or 0) // (mesh.dp * batch.micro)
+    _check_length(model, microbatches)
+    if training.precision == "fp8" and gpu.kernels and not gpu.has_fp8:
+        raise refuse("training.precision", f"the {gpu.name} has no fp8", "use bf16")
+    framework = FRAMEWORKS[training.framework]
+    grad_dtype = "bf16" if training.precision == "fp8" else training.precision
+    fp32_weights = framework.fp32_weights and parallel.zero < framework.fsdp_from_stage
+    if fp32_weights or (framework.fp32_gradients and grad_dtype == "bf16"):
+        grad_dtype = "fp32"
+    overlap = {axis for axis, on in training.overlap if on}
+    if training.overlap.ep is None and parallel.schedule not in (None, "interleaved", "1f1b"):
+        overlap.add("ep")  # wherever the schedule pairs passes of its own accord
+    if framework.reduces_in_full and parallel.zero == 0:
+        overlap.discard("dp")
+    return Job(
+        model,
+        mesh,
+        batch.micro,
+        microbatches,
+        batch.seq_len or 0,
+        framework,
+        zero=parallel.zero,
+        bucket_bytes=parallel.bucket_size,
+        prefetch=parallel.prefetch,
+        sequence_parallel=sequence_parallel,
+        cp_style=parallel.cp_style,
+        precision=training.precision,
+        grad_dtype=training.grad_dtype or grad_dtype,
+        moment_dtype=training.moment_dtype,
+        attention=training.attention or gpu.attention,
+        dropout=training.dropout,
+        recompute=training.recompute,
+        recompute_modules=frozenset(
+            training.recompute_modules if training.recompute == "selective" else ()
+        ),
+        recompute_layers=training.recompute_layers,
+        recompute_every=training.recompute_every,
+        offload=frozenset(training.offload),
+        overlap=frozenset(overlap),
+        dispatch_sync_s=training.dispatch_sync,
+        seed=seed,
+    )
+
+
+def unused_keys(job: Job) -> dict[str, str]:
+    """The keys that can do nothing in this job, each with the reason."""
+    mesh, model = job.mesh, job.model
+    dense = isinstance(model, Transformer) and not model.experts
+    expert_keys = "model.top_k model.expert_ffn_hidden model.shared_experts model.routing"
+    windowless = isinstance(model, Transformer) and not model.sliding_window
+    rules = (
+        (isinstance(model, Profiled), "on a profiled model", "training.attention training.dropout"),
+        (dense, "without model.experts", f"{expert_keys} model.dense_layers"),
+        (windowless, "without model.sliding_window", "model.full_attention_layers"),
+        (mesh.tp == 1, "without tp", "parallel.sequence_parallel"),
+        (not job.sequence_parallel, "without sequence parallelism", "training.overlap.tp"),
+        (mesh.cp == 1, "without cp", "parallel.cp_style"),
+        (mesh.cp == 1 or job.cp_style != "ring", "without ring attention", "training.overlap.cp"),
+        (mesh.pp == 1, "without pp", "parallel.microbatch_group training.overlap.steps"),
+        (mesh.ep == 1, "without ep", "training.dispatch_sync"),
+        (job.zero == 0, "without ZeRO", "parallel.shard_group"),
+        (not job.gathers_weights, "unless weights are sharded", "parallel.prefetch"),
+        (job.gathers_weights, "where each layer is its own bucket", "parallel.bucket_size"),
+        (
+            job.framework.reduces_in_full and not job.zero,
+            "at stage 0 under deepspeed",
+            "training.overlap.dp",
+        ),
+        (
+            job.recompute != "selective",
+            "without recompute: selective",
+            "training.recompute_modules",
+        ),
+        (job.recompute != "full", "without recompute: full", "training.recompute_layers"),
+        (job.recompute != "full", "without recompute: full", "training.recompute_every"),
+    )
+    return {key: reason for is_idle, reason, keys in rules if is_idle for key in keys.split()}
+
+
+def idle_keys(section: schema.Job, job: Job) -> Iterator[Problem]:
+    """Warnings for keys that are set but can do nothing in this job, or less than it seems."""
+    model = job.model
+    latent = isinstance(model, Transformer) and model.mla is not None
+    for key, reason in unused_keys(job).items():
+        if _given(section, key):
+            yield Problem(key, f"has no effect {reason}")
+    if isinstance(model, Profiled) and job.recompute == "selective":
+        yield Problem(
+            "training.recompute", "selective has no effect on a profiled model", "use full"
+        )
+    if "mla" in job.recompute_modules and not latent:
+        yield Problem("training.recompute_modules", "mla has no effect without model.mla")
+    for key in ("model.dense_layers", "model.full_attention_layers"):
+        if (
+            isinstance(listed := _given(section, key), list)
+            and max(listed, default=0) >= model.layers
+        ):
+            cause = f"there is no layer {max(listed)}"
+            yield Problem(key, cause, f"count from 0 to {model.layers - 1}")
+    yield from _repeated_kv_heads(job)
+    if isinstance(model, Transformer) and model.experts:
+        yield from _idle_expert_keys(section, model)
+    tokens = section.batch.global_ or 0
+    if job.microbatches >= _MANY_MICROBATCHES and job.seq_len > 1 and tokens % job.seq_len == 0:
+        cause = f"counts sequences, and makes {job.microbatches:,} microbatches a step"
+        yield Problem("batch.global", cause, f"if it is in tokens, write {tokens // job.seq_len}")
+
+
+def _idle_expert_keys(section: schema.Job, model: Transformer) -> Iterator[Problem]:
+    # A whole shape names ffn_hidden as a matter of course, so only a change to a preset counts.
+    if section.model.preset and section.model.ffn_hidden and not model.dense_layers:
+        cause = "has no effect where every layer has experts"
+        yield Problem("model.ffn_hidden", cause, "use model.expert_ffn_hidden")
+    if (_given(section, "model.routing.groups") or 1) == model.routing.max_groups > 1:
+        cause = "has no effect while a token may reach every group"
+        yield Problem("model.routing.groups", cause, "lower model.routing.max_groups")
+
+
+def _repeated_kv_heads(job: Job) -> Iterator[Problem]:
+    model, mesh = job.model, job.mesh
+    if isinstance(model, Transformer) and not model.mla and job.cp_style == "ulysses":
+        local = max(model.kv_heads // mesh.tp, 1)
+        if local % mesh.cp:
+            cause = (
+                f"{mesh.cp} does not divide a rank's key-value heads ({local}). Ulysses would"
+                " repeat them, and that traffic and memory are not counted"
+            )
+            yield Problem("parallel.cp", cause, f"use a divisor of {local}, or cp_style: ring")
+
+
+def _check_length(model: Model, microbatches: int) -> None:
+    if isinstance(model, Profiled):
+        total_s = sum(
+            max(p.forward_s + p.backward_input_s + p.backward_weight_s, p.paired_s or 0)
+            for p in model.profiles
+        )
+        if total_s * microbatches > MAX_TIME_S:
+            cause = f"makes a step of {format_time(total_s * microbatches)} of computing"
+            raise refuse("model.profile", cause, "check the units: a bare number is in seconds")
+
+
+def _given(section: Any, key: str) -> Any:
+    for name in key.split("."):
+        section = section and section.given().get(name)
+    return section

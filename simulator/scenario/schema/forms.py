@@ -1,0 +1,71 @@
+"""Values of a scenario that may be written in several forms, each read into one."""
+
+import os
+import re
+from typing import Any
+
+import networkx as nx
+
+from schedules.pipelines.registry import ALIASES, SCHEDULES
+from simulator import units
+from simulator.errors import refuse
+from simulator.scenario.schema.fields import choose
+
+
+def schedule(value: Any) -> Any:
+    if (
+        callable(value)
+        or isinstance(value, os.PathLike | list)
+        or str(value).lower().endswith(".csv")
+    ):
+        return value
+    return choose(value, SCHEDULES, ALIASES)
+
+
+def counts(value: Any) -> int | list[int]:
+    found = [units.whole(item) for item in (value if isinstance(value, list) else [value])]
+    if min(found, default=0) < 0:
+        raise refuse("", f"{min(found)} is negative", "count from 0")
+    return found if isinstance(value, list) else found[0]
+
+
+def layer_split(value: Any) -> Any:
+    if isinstance(value, str) and value.strip("[ ")[:1].isdecimal():
+        value = value.strip("[] ").replace(",", " ").split()
+    if isinstance(value, list):
+        return counts(value)
+    return choose(value, ("even", "ends-lighter", "balanced"))
+
+
+def axis_order(value: Any) -> str:
+    axes = value if isinstance(value, list) else str(value).replace(",", "-").split("-")
+    names = [name for axis in axes if (name := str(axis).strip().lower()) != "ep"]
+    if sorted(names) != ["cp", "dp", "pp", "tp"]:
+        raise refuse("", "should name tp, cp, dp and pp once each", "write it like tp-cp-pp-dp")
+    return "-".join(names)
+
+
+def torus_shape(value: Any) -> list[int]:
+    lengths = (
+        value
+        if isinstance(value, list)
+        else re.split(r"[x×*,\s]+", str(value).strip("[] ").lower())
+    )
+    shape = list(map(units.whole, lengths))
+    if min(shape, default=0) < 1:
+        raise refuse("", "should be lengths of 1 or more", "write it like 8x16x32")
+    return shape
+
+
+def nodes(value: Any) -> Any:
+    if isinstance(value, str) and not value.strip()[:1].isdecimal():
+        return choose(value, ("packed", "scattered"))
+    return counts(value if isinstance(value, list) else str(value).replace(",", " ").split())
+
+
+def graph(value: Any) -> Any:
+    if not isinstance(value, str | os.PathLike | dict | nx.Graph):
+        raise refuse(
+            "", f"{units.shown(value)} is not a graph", "give a file's path, or a networkx graph"
+        )
+    return value

@@ -1,0 +1,1 @@
+"""Runs the engine on a scenario's jobs, on one collective, or on a user's own op streams."""

@@ -1,0 +1,161 @@
+"""Joins a setup's op streams to its network, and replays them."""
+
+import gc
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from schedules.build.workload import build_workload
+from schedules.ops import Block, Program, Workload
+from simulator.engine.fold.classes import build_system
+from simulator.engine.inputs import Conditions, Placed, to_ns
+from simulator.engine.replay import Record, replay
+from simulator.errors import refuse
+from simulator.faults.injection import conditions_of, late_faults, strikes_of
+from simulator.outcome.outcome import Outcome
+from simulator.scenario.resolve.setup import Setup
+from topologies.network import TopologyError
+from topologies.routing.router import Router
+
+Progress = Callable[[str, float | None], None]  # what is being done, and how far it has got
+
+MAX_EVENTS = 50_000_000  # ops, summed over the ranks that folding leaves
+_LAST_NS = to_ns(100 * 365.25 * 86400)  # results hold times in 64 bits
+_SLOW_EVENTS = 1_000_000
+_SLOW = " that all differ, which is slow"
+
+
+def _silent(doing: str, done: float | None) -> None:
+    """Says nothing, unless the wait will be long. Python shows each warning once."""
+    if _SLOW in doing:
+        warnings.warn(doing, RuntimeWarning, stacklevel=1)
+
+
+def simulate(
+    setup: Setup,
+    fold: bool = True,
+    fuse: bool = True,
+    progress: Progress = _silent,
+    rewrite: Callable[[Workload], Workload] | None = None,
+) -> Outcome:
+    """The first job's outcome, which holds those of any others.
+
+    Jobs that share a cluster are also run alone, and a run with faults is also run without.
+    `rewrite` may change the first job's op streams before they are replayed.
+    """
+    setups = (setup, *setup.neighbours)
+    with _gc_paused(), setup.source.locating():
+        strikes_of(setup, None)
+        jitters = any(fault.sigma for fault in setup.scenario.faults)
+        # If nothing will fold, the size is known before long programs or a large network are built.
+        keeps_all = not fold or jitters or setup.scenario.cluster.fabric.routing == "ecmp"
+        if keeps_all:
+            _check_events(sum(len(each.gpus) for each in setups), sum(map(_passes, setups)))
+        progress("writing the op streams", None)
+        jobs = [_placed(each) for each in setups]
+        if rewrite:
+            jobs[0] = replace(jobs[0], workload=rewrite(jobs[0].workload))
+        if keeps_all:
+            sizes = [_issues_of_each_rank(job.workload) for job in jobs]
+            _check_events(sum(map(len, sizes)), sum(int(each.sum()) for each in sizes))
+        progress("building the network", None)
+        router = setup.hardware.router(hosts=any(each.job.offload for each in setups))
+        strikes = strikes_of(setup, router.network)
+        conditions = conditions_of(strikes, setup.scenario.timeout)
+
+        def run(jobs: Sequence[Placed], conditions: Conditions, why: str = "") -> Record:
+            return run_jobs(router, jobs, conditions, fold, fuse, lambda s, x: progress(s + why, x))
+
+        def step_s(record: Record, number: int, place: int) -> float:
+            return Outcome("", record, jobs[number].workload, setups[number], place).step_time_s
+
+        record = run(jobs, conditions)
+        healthy = run(jobs, Conditions(), ", without faults") if strikes else None
+        setup.warnings.extend(map(setup.source.locate, late_faults(strikes, record.end_ns)))
+        outcomes: list[Outcome] = []
+        for n, (each, job) in reversed(list(enumerate(zip(setups, jobs)))):
+            alone = run([job], conditions, f", job {n} alone") if setup.neighbours else None
+            outcome = Outcome(
+                each.name,
+                record,
+                job.workload,
+                each,
+                n,
+                strikes,
+                healthy_step_s=step_s(healthy, n, n) if healthy else None,
+                alone_step_s=step_s(alone, n, 0) if alone else None,
+                neighbours=() if n else tuple(outcomes),
+            )
+            progress("reading the record", None)
+            outcome.classes  # noqa: B018 - worked out here, while the collector is paused
+            outcomes.insert(0, outcome)
+        return outcomes[0]
+
+
+def _placed(setup: Setup) -> Placed:
+    steps = setup.scenario.steps + setup.warmup_steps
+    workload = build_workload(setup.job, setup.pipeline.orders, setup.pipeline.split, steps)
+    return Placed(workload, np.array(setup.gpus), to_ns(setup.section.start))
+
+
+def _passes(setup: Setup) -> int:
+    """Of all ranks together. Their transfers come on top."""
+    replicas = len(setup.gpus) // setup.job.mesh.pp
+    return sum(map(len, setup.pipeline.orders)) * replicas * setup.scenario.steps
+
+
+def _issues_of_each_rank(workload: Workload) -> np.ndarray:
+    return np.array(list(map(_size, workload.programs)))[workload.program_of]
+
+
+def _size(program: Program) -> int:
+    """Its issues, and those of its blocks, each of which is replayed op by op at least once."""
+    blocks = {issue.op for issue in program.issues if isinstance(issue.op, Block)}
+    return len(program.issues) + sum(len(block.issues) for block in blocks)
+
+
+def _check_events(ranks: int, events: int) -> None:
+    if events > MAX_EVENTS:
+        cause = f"{ranks:,} ranks differ, and their ops are over the limit of {MAX_EVENTS:,}"
+        fix = "use fewer GPUs, microbatches, steps or cp; jitter, ecmp and --no-fold keep all ranks"
+        raise refuse("", cause, fix)
+
+
+def run_jobs(
+    router: Router,
+    jobs: Sequence[Placed],
+    conditions: Conditions,
+    fold: bool = True,
+    fuse: bool = True,
+    progress: Progress = _silent,
+) -> Record:
+    progress("routing and folding", None)
+    try:
+        system = build_system(router, jobs, conditions, fold)
+    except TopologyError as error:
+        raise refuse("cluster", str(error), "add the missing link") from None
+    ranks, events = len(system.actors), sum(len(actor.program.issues) for actor in system.actors)
+    _check_events(ranks, sum(map(cache(_size), (actor.program for actor in system.actors))))
+    doing = f"replaying {ranks:,} ranks" + _SLOW * (events > _SLOW_EVENTS and ranks > 256)
+    record = replay(system, fuse, lambda done: progress(doing, done))
+    if record.end_ns > _LAST_NS:
+        cause = "would run for over 100 years, which is the clock's limit"
+        fix = "check the model's sizes, and the units: a bare rate is in bytes a second"
+        raise refuse("", cause, fix)
+    return record
+
+
+@contextmanager
+def _gc_paused() -> Iterator[None]:
+    """A replay makes millions of objects and drops few; scanning them would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,42 @@
+"""The least time that a transfer can take: alone, at the rate that its protocol allows."""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+
+import numpy as np
+
+from schedules.ops import Transfer
+from simulator.engine.fold.traffic import plan_of
+from simulator.engine.inputs import NS
+from topologies.collectives.groups import Shape, shapes_of
+from topologies.network import Ints
+from topologies.routing.router import Router
+
+
+def shapes_near(router: Router, gpus: Ints, groups: Ints, ranks: Ints) -> list[Shape]:
+    """Of the groups that hold one of these ranks."""
+    return shapes_of(router, gpus[groups[np.isin(groups, ranks).any(axis=1)]])[0]
+
+
+def signature(shape: Shape) -> tuple[object, ...]:
+    """Equal for shapes on which every transfer is planned alike."""
+    arrays = (array.tobytes() for array in (shape.domain, shape.nic, shape.coords))
+    return *arrays, shape.scale_up_rate, shape.nic_rate, id(shape.fit), shape.meshed, shape.switched
+
+
+def least_ns(shapes_in: Callable[[str], Iterable[Shape]]) -> Callable[[Transfer], int]:
+    """`shapes_in` gives the shapes that a role's groups have."""
+    known: dict[object, int] = {}
+
+    def on(shape: Shape, op: Transfer) -> float:
+        return sum(p.latency_s + p.flow_bytes / p.flow_rate for p in plan_of(op, shape).phases)
+
+    @cache
+    def time_ns(op: Transfer) -> int:
+        key = op.role, op.kind, op.size_bytes, op.exchange, op.delay_s
+        if key not in known:
+            least_s = op.delay_s + min(on(shape, op) for shape in shapes_in(op.role))
+            known[key] = max(0, int(least_s * NS) - 4)  # the engine rounds each phase
+        return known[key]
+
+    return time_ns

@@ -1,0 +1,204 @@
+"""A timeline as plain data: which ranks, which rows, and what is in them. It draws nothing."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import ceil
+
+import numpy as np
+
+from schedules.ops import AXES, MAIN, Op, Transfer
+from simulator.outcome.outcome import Outcome
+from simulator.views.data import bars
+from simulator.views.data.bars import Captions, Drawing
+from simulator.views.data.spans import Spans, Window, in_time_order, spans_of, whole_run
+from simulator.views.words import counted, layout_of
+from topologies.network import Floats
+
+MOST_RANKS = 16
+_MOST_FAULTY = 4
+_MOST_ROWS = 24  # beyond this, the streams of one axis share a row
+_OP_PIXELS = 3  # the least mean width at which ops are drawn singly
+_PASS_PIXELS = 3  # the same for passes
+_GROUP_PIXELS = 10
+
+
+@dataclass(frozen=True)
+class Row:
+    rank: int
+    stream: str
+    title: str
+    spans: Spans
+    drawing: Drawing
+    faulty: bool = False
+    job: int = 0
+
+
+@dataclass(frozen=True)
+class Chart:
+    rows: list[Row]
+    window: Window
+    notes: list[str]  # what a reader must be told: ranks left out, and what bars and numbers mean
+
+
+def chart_of(
+    outcome: Outcome, ranks: Sequence[int] = (), time_s: Window | None = None, pixels: float = 1500
+) -> Chart:
+    """For a plot `pixels` wide. Without `ranks`, of those that best stand for the rest."""
+    chosen, which = (list(dict.fromkeys(ranks)), "") if ranks else representatives(outcome)
+    window = time_s or whole_run(outcome, chosen)
+    pixel_s = (window[1] - window[0]) / pixels
+    spans = [spans_of(outcome, rank, window) for rank in chosen]
+    streams = [_by_row(each, merges=False) for each in spans]
+    if sum(map(len, streams)) > _MOST_ROWS:
+        streams = [_by_row(each, merges=True) for each in spans]
+    passes = _passes_a_bar([by_row[MAIN] for by_row in streams], pixel_s) if outcome.setup else 0
+    by = _captions(outcome, passes)
+
+    rows, faulty = [], set(faulty_ranks(outcome))
+    for rank, by_row in zip(chosen, streams):
+        for stream, own in by_row.items():
+            if not len(own):
+                drawing = Drawing([], [])
+            elif stream != MAIN:
+                drawing = bars.transfers(in_time_order(own), window, pixel_s, by)
+            elif passes:
+                drawing = bars.pass_by_pass(own, shades_of(own), pixel_s, passes)
+            else:
+                drawing = bars.op_by_op(own, shades_of(own), pixel_s, by)
+            title = rank_title(outcome, rank) if stream == MAIN else stream
+            rows.append(Row(rank, stream, title, own, drawing, stream == MAIN and rank in faulty))
+    # A name goes stale when keys are overridden, so the layout is spelled out.
+    layout = " · ".join(layout_of(outcome.setup)) + "." if outcome.setup else ""
+    return Chart(rows, window, list(filter(None, (layout, which, *_legend(rows, passes, by)))))
+
+
+def faulty_ranks(outcome: Outcome) -> list[int]:
+    """Those whose GPU or own cable a fault strikes."""
+    gpus = outcome.setup.gpus if outcome.setup else []
+    hit = {gpu for _, effect in outcome.strikes for gpu in effect.gpus}
+    return [rank for rank, gpu in enumerate(gpus) if gpu in hit]
+
+
+def representatives(outcome: Outcome) -> tuple[list[int], str]:
+    """At most MOST_RANKS ranks and a few faulty ones, and a sentence on how they were chosen."""
+    ranks, which = _typical(outcome)
+    faulty = faulty_ranks(outcome)[:_MOST_FAULTY]
+    if set(faulty) <= set(ranks):
+        return ranks, which
+    mesh = outcome.setup.job.mesh if outcome.setup else None
+    ranks = sorted({*ranks, *faulty})
+    if mesh:
+        ranks.sort(key=lambda rank: np.argwhere(mesh.grid == rank)[0, 0])
+    return ranks, f"{len(ranks)} of {outcome.gpus:,} ranks: faulty ones, and others that differ."
+
+
+def _typical(outcome: Outcome) -> tuple[list[int], str]:
+    gpus = outcome.gpus
+    mesh = outcome.setup.job.mesh if outcome.setup else None
+    if gpus <= 8 or (gpus <= MOST_RANKS and (mesh is None or mesh.pp == gpus)):
+        return list(range(gpus)), ""
+    if mesh and mesh.pp > 1:
+        stages = mesh.grid.reshape(mesh.pp, -1)
+        # The whole pipeline of a faulty rank shows how the fault spreads.
+        own = np.argwhere(np.isin(stages, faulty_ranks(outcome)[:1]))[:, 1]
+        stages = stages[:, own] if len(own) else stages
+        ranks = [_busiest(outcome, stage.tolist()) for stage in _spread(stages)]
+        some = "" if len(ranks) == mesh.pp else f"{len(ranks)} of "
+        return ranks, f"{len(ranks)} of {gpus:,} ranks: one each from {some}the {mesh.pp} stages."
+    # Classes differ in their place in the network, which need not show in their timelines.
+    looks: dict[tuple[object, ...], int] = {}
+    for each in outcome.classes:
+        looks.setdefault((each.end_ns, *sorted(each.time_ns.items())), each.actor.rank)
+    distinct = list(looks.values())
+    if len(distinct) == 1:
+        return distinct, f"Rank {distinct[0]} of {gpus:,}; the others spend their time alike."
+    ranks = _spread(np.array(distinct)).tolist()
+    if (busiest := _busiest(outcome, distinct)) not in ranks:
+        ranks = sorted([*ranks[:-1], busiest])
+    return ranks, f"{len(ranks)} of {gpus:,} ranks, chosen among those that differ."
+
+
+def _spread(items: np.ndarray) -> np.ndarray:
+    places = np.linspace(0, len(items) - 1, min(len(items), MOST_RANKS)).round().astype(int)
+    return np.asarray(items[places])
+
+
+def _busiest(outcome: Outcome, ranks: list[int]) -> int:
+    """So that a straggler is the one shown."""
+    return max(ranks, key=lambda rank: outcome.figures(rank).time_ns.get("compute", 0))
+
+
+def rank_title(outcome: Outcome, rank: int) -> str:
+    mesh = outcome.setup.job.mesh if outcome.setup else None
+    if mesh is None or mesh.pp in (1, outcome.gpus):
+        return f"rank {rank}"
+    return f"stage {np.argwhere(mesh.grid == rank)[0, 0]} · rank {rank}"
+
+
+def _row_name(op: Op, merges: bool) -> str:
+    if not isinstance(op, Transfer) or op.stream == MAIN:
+        return op.stream
+    if op.kind in ("to_host", "from_host"):
+        return "host" if merges else op.stream
+    if merges:
+        return op.axis
+    if op.axis == "pp" and op.stream.startswith(("send ", "receive ")):
+        return f"pp {op.stream.split()[0]}"  # there is a stream for each peer
+    return op.stream
+
+
+def _by_row(spans: Spans, merges: bool) -> dict[str, Spans]:
+    """The computing stream first, and then those that carry something."""
+    ops = defaultdict(list)
+    for number, op in enumerate(spans.ops):
+        ops[_row_name(op, merges)].append(number)
+    names = [MAIN, *sorted(set(ops) - {MAIN}, key=_row_order)]
+    rows = {name: spans.where(np.isin(spans.op, ops[name])) for name in names}
+    return {name: own for name, own in rows.items() if name == MAIN or len(own)}
+
+
+def _row_order(name: str) -> tuple[int, str]:
+    axis = name.partition(" ")[0]
+    return AXES.index(axis) if axis in AXES else len(AXES), name
+
+
+def _passes_a_bar(computing: list[Spans], pixel_s: float) -> int:
+    """How many passes it takes to make a bar that can be seen; 0 if single ops do."""
+    busy = [spans for spans in computing if len(spans)]
+    busy_pixels = sum(float((spans.end_s - spans.start_s).sum()) for spans in busy) / pixel_s
+    if busy_pixels >= _OP_PIXELS * sum(map(len, busy)):
+        return 0
+    pass_pixels = busy_pixels / sum(len(bars.pass_starts(spans)) for spans in busy)
+    # An even number, so that every bar of a steady 1F1B holds the same mix.
+    return 1 if pass_pixels >= _PASS_PIXELS else 2 * ceil(_GROUP_PIXELS / pass_pixels / 2)
+
+
+def _captions(outcome: Outcome, passes: int) -> Captions:
+    if not outcome.setup:
+        return "name"
+    return "layer" if outcome.setup.job.microbatches == 1 and not passes else "microbatch"
+
+
+def shades_of(spans: Spans) -> Floats:
+    """For each action, where its stage comes among the rank's own."""
+    stages = np.array([action.stage for action in spans.actions])
+    own = np.array(spans.chunks)
+    shades: Floats = np.minimum(np.searchsorted(own, stages) / max(len(own) - 1, 1), 1)
+    return shades
+
+
+def _legend(rows: list[Row], passes: int, by: Captions) -> list[str]:
+    notes = []
+    if any(row.drawing.captions for row in rows if row.stream == MAIN) and by != "name":
+        notes.append("L is for layer." if by == "layer" else "Numbers are microbatches.")
+    texts = {caption.text.partition(" ")[0] for row in rows for caption in row.drawing.captions}
+    notes += [f"{short} is {name}." for name, short in bars.SHORT_NAMES.items() if short in texts]
+    if any(bar.shade for row in rows for bar in row.drawing.bars):
+        notes.append("Later chunks are paler.")
+    if any(bar.low for row in rows if row.stream == MAIN for bar in row.drawing.bars):
+        what = "one pass" if passes == 1 else f"up to {counted(passes, 'pass')}"
+        notes.append(f"A bar is {what}, stacked by share of time.")
+    if any(row.drawing.stacked for row in rows if row.stream != MAIN):
+        notes.append("Brief transfers are pooled into lines, thicker where busier.")
+    return notes

@@ -1,0 +1,170 @@
+"""What a summary says, as plain text and shares. The terminal and the HTML pages both set it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from simulator.outcome.outcome import Outcome
+from simulator.outcome.summary import summary_of
+from simulator.units import format_bytes, format_count, format_time
+from simulator.views.text.network import link_words
+from simulator.views.words import AXIS_NAMES, counted, layout_of, printable
+
+Summary = dict[str, Any]
+
+_LINES_SHOWN = 8
+_IDLE = {"bubble": "pipeline bubble", "waiting": "waiting for peers"}
+
+
+class Line(NamedTuple):
+    """Reads as `label  lead text`, with the lead stressed."""
+
+    label: str
+    text: str
+    lead: str = ""
+    tone: Literal["", "good", "bad"] = ""
+
+
+class Share(NamedTuple):
+    key: str  # its category in the summary
+    name: str
+    amount: str
+    share: float
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Of one job."""
+
+    name: str
+    summary: Summary
+    answers: list[Line]  # does it fit, and how fast is it
+    description: list[Line]
+    time: list[Share]  # empty after an abort
+    waits: list[str]  # only after an abort
+    memory: list[Share]
+    fullest_rank: int
+    steps: int
+
+
+def facts_of(outcome: Outcome) -> Facts:
+    summary = summary_of(outcome)
+    abort = summary["abort"]
+    return Facts(
+        printable(outcome.name),
+        summary,
+        [*([_fit(summary)] if outcome.setup else []), *_speed(outcome, summary)],
+        list(_description(outcome, summary)),
+        [] if abort else list(_time(summary)),
+        _waits(abort) if abort else [],
+        [
+            Share(category, category, format_bytes(size), size / summary["peak_memory_bytes"])
+            for category, size in summary["memory_bytes"].items()
+            if size
+        ],
+        outcome.fullest.actor.rank,
+        outcome.steps,
+    )
+
+
+def _fit(summary: Summary) -> Line:
+    peak, usable = summary["peak_memory_bytes"], summary["usable_memory_bytes"]
+    if summary["abort"] and summary["fits"]:
+        return Line("Memory", f"peak {format_bytes(peak)} until the abort")
+    if usable is None:
+        held = f"peak {format_bytes(peak)}; " if peak else ""
+        return Line("Memory", f": {held}the GPU has no limit", "fits", "good")
+    margin = format_bytes(abs(usable - peak))
+    sizes = f"peak {format_bytes(peak)} of {format_bytes(max(usable, 0))} usable"
+    if summary["fits"]:
+        return Line("Memory", f": {margin} to spare ({sizes})", "fits", "good")
+    return Line("Memory", f": {margin} over ({sizes})", "does not fit", "bad")
+
+
+def _speed(outcome: Outcome, summary: Summary) -> Iterator[Line]:
+    if abort := summary["abort"]:
+        when = f" at {format_time(abort['at_s'])}, stalled since {format_time(abort['began_s'])}"
+        yield Line("Step", when, "aborted", "bad")
+        yield from _faults(summary)
+        yield Line("Cause", printable(abort["reason"]))
+        return
+    rates = []
+    if summary["tokens_per_s"]:
+        rates.append(f"{format_count(summary['tokens_per_s'])} tokens/s")
+    if summary["mfu"]:
+        in_fp8 = outcome.setup and outcome.setup.job.precision == "fp8"
+        rates.append(f"MFU {summary['mfu']:.1%}" + (" of the fp8 peak" if in_fp8 else ""))
+        if summary["hfu"] - summary["mfu"] >= 0.001:
+            rates.append(f"HFU {summary['hfu']:.1%}")
+    if outcome.steps > 1:
+        rates.append(f"mean of {outcome.steps:,} steps")
+    yield Line("Step", "".join(f" · {rate}" for rate in rates), format_time(summary["step_time_s"]))
+    yield from _faults(summary)
+
+
+def _faults(summary: Summary) -> Iterator[Line]:
+    if "faults" not in summary:
+        return
+    healthy = f"{format_time(summary['healthy_step_time_s'])} without faults"
+    slowdown = summary["slowdown_vs_healthy"]
+    yield Line("", f"{slowdown:.3f}× the {healthy}" if slowdown else f"a step takes {healthy}")
+    lines = [
+        printable(fault["what"])
+        + (f" from {format_time(fault['at_s'])}" if fault["at_s"] else "")
+        + (f" until {format_time(fault['until_s'])}" if fault["until_s"] else "")
+        for fault in summary["faults"]
+    ]
+    yield Line("Faults", "\n".join(_first_few(lines)))
+
+
+def _first_few(lines: list[str]) -> list[str]:
+    more = len(lines) - _LINES_SHOWN
+    return [*lines[:_LINES_SHOWN], f"and {more:,} more; see --json"] if more > 1 else lines
+
+
+def _waits(abort: Summary) -> list[str]:
+    lines: dict[int, str] = {}
+    for wait in abort["waits"]:
+        lines.setdefault(wait["rank"], f"{wait['text']}, since {format_time(wait['since_s'])}")
+    return _first_few(list(lines.values()))
+
+
+def _description(outcome: Outcome, summary: Summary) -> Iterator[Line]:
+    names = dict.fromkeys(rank.actor.gpu.name for rank in outcome.classes)
+    cluster = [f"{outcome.gpus:,} × {', '.join(names)}"]
+    if summary["simulated_ranks"] < outcome.gpus:
+        cluster.append(f"folded to {counted(summary['simulated_ranks'], 'distinct rank')}")
+    rows = {"GPUs": cluster}
+    if outcome.setup:
+        job = outcome.setup.job
+        rows["Model"] = [counted(job.model.layers, "layer")]
+        if summary["parameters"]:
+            rows["Model"].insert(0, f"{format_count(summary['parameters'])} parameters")
+        sequences = counted(job.micro * job.microbatches * job.mesh.dp, "sequence")
+        rows["Batch"] = [
+            sequences + (f" of {job.seq_len:,} tokens" if job.seq_len else ""),
+            f"{counted(job.microbatches, 'microbatch')} of {job.micro:,}",
+        ]
+        rows["Layout"] = layout_of(outcome.setup)
+    if summary["busiest_link"]:
+        rows["Links"] = link_words(summary["busiest_link"])
+    return (Line(label, printable(" · ".join(parts))) for label, parts in rows.items())
+
+
+def _time(summary: Summary) -> Iterator[Share]:
+    for category, time_s in summary["breakdown_s"].items():
+        sent_bytes = summary["sent_bytes"].get(category)
+        if time_s or sent_bytes:
+            exposed, note = category in AXIS_NAMES, ""
+            if sent_bytes:
+                overlap, note = summary["overlap"][category], f"{format_bytes(sent_bytes)} sent"
+                if overlap["traffic_s"]:
+                    note += f", {overlap['hidden_s'] / overlap['traffic_s']:.0%} hidden"
+            yield Share(
+                category,
+                f"exposed {category} traffic" if exposed else _IDLE.get(category, category),
+                format_time(time_s),
+                time_s / (summary["step_time_s"] or 1),
+                note,
+            )

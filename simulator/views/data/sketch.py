@@ -1,0 +1,69 @@
+"""A network as rows of boxes and the lines between them, few enough to read. It draws nothing."""
+
+from collections import Counter
+from dataclasses import dataclass
+from math import ceil
+
+import numpy as np
+
+from simulator.views.text.network import family, plural
+from topologies.network import Floats, Ints, Network
+
+MOST_BOXES = 32
+
+
+@dataclass(frozen=True)
+class Row:
+    level: int  # 0 for GPUs, up through the fabric; -1 for what joins only GPUs
+    title: str
+    boxes: list[list[int]]  # the nodes in each
+
+
+@dataclass(frozen=True, eq=False)
+class Sketch:
+    rows: list[Row]
+    lines: dict[str, Floats]  # by tier: a row of (x, level, x, level) for each; x is 0 to 1
+
+
+def sketch_of(network: Network) -> Sketch:
+    levels = _levels(network)
+    x, rows = np.zeros(len(levels)), []
+    for level in np.unique(levels).tolist():
+        nodes = np.flatnonzero(levels == level).tolist()
+        each = _box_size(len(nodes))
+        boxes = [nodes[first : first + each] for first in range(0, len(nodes), each)]
+        x[nodes] = (np.arange(len(nodes)) // each + 0.5) / len(boxes)
+        families = Counter(family(network.names[node], network.kinds[node]) for node in nodes)
+        title = "\n".join(plural(count, name) for name, count in families.items())
+        rows.append(Row(level, title + (f"\n{each:,} a box" if each > 1 else ""), boxes))
+    a, b, tiers = network.source, network.target, np.array(network.tiers)
+    ends = np.column_stack([x[a], levels[a], x[b], levels[b]])
+    apart = (a < b) & (ends[:, :2] != ends[:, 2:]).any(axis=1)
+    lines = {
+        tier: np.unique(ends[apart & (tiers == tier)], axis=0)
+        for tier in dict.fromkeys(network.tiers)
+    }
+    return Sketch(rows, lines)
+
+
+def _box_size(nodes: int) -> int:
+    """Even boxes if that leaves enough of them, and else a power of two, as nodes and racks are."""
+    least = ceil(nodes / MOST_BOXES)
+    power = 1 << (least - 1).bit_length()
+    even = (size for size in range(least, 2 * least + 1) if nodes % size == 0)
+    return power if nodes % power == 0 else next(even, power)
+
+
+def _levels(network: Network) -> Ints:
+    """Hops from the nearest GPU."""
+    levels = np.full(len(network.names), -1)
+    levels[network.gpu_nodes] = level = 0
+    while len(reached := network.target[(levels[network.source] == level)]):
+        level += 1
+        levels[reached[levels[reached] < 0]] = level
+    levels[levels < 0] = level  # what no GPU reaches
+    onward = np.bincount(network.source, levels[network.target] > 0, len(levels)) > 0
+    local = (levels == 1) & ~onward & (np.array(network.kinds) != "nic")
+    if "nic" in network.kinds or onward[levels == 1].any():
+        levels[local] = -1
+    return levels

@@ -1,0 +1,46 @@
+"""Fills the templates. Everything that goes into them is escaped."""
+
+from functools import cache
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from simulator.outcome.outcome import Outcome
+from simulator.units import format_bytes, format_count, format_time
+from simulator.views import palette
+from simulator.views.data.facts import facts_of
+from simulator.views.words import percent, printable
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("simulator.views.html"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        # A name read from a file may hold what UTF-8 cannot encode.
+        finalize=_printable_lines,
+    )
+    environment.filters |= {
+        "time": format_time,
+        "bytes": format_bytes,
+        "amount": format_count,
+        "percent": percent,
+    }
+    environment.globals["palette"] = palette
+    return environment
+
+
+def _printable_lines(value: Any) -> Any:
+    return "\n".join(map(printable, value.split("\n"))) if type(value) is str else value
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(values)
+
+
+def notebook_html(outcome: Outcome) -> str:
+    """The terminal's summary. It has no script or style sheet, which notebooks would strip."""
+    return render("notebook.html", jobs=[facts_of(job) for job in outcome.jobs])

@@ -1,0 +1,86 @@
+"""report.html: one file that needs no network, for a run or for a comparison."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from importlib import metadata
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from simulator.outcome.outcome import Outcome
+from simulator.outcome.summary import summary_of
+from simulator.views.data.facts import facts_of
+from simulator.views.html.render import render
+from simulator.views.html.timeline_data import timeline_data
+from simulator.views.plots.pictures import Pictures
+from simulator.views.text.what_if import remark_on
+from simulator.views.words import counted, printable, title_of, value_words
+
+Row = Mapping[str, Any]
+
+MOST_JOBS = 8  # shown in full
+_SCENARIO_LETTERS = 60_000  # of all the scenarios on a page; a user's own graph can be far more
+_TITLE_LETTERS = 200
+
+
+def run_report(pictures: Pictures, what_ifs: Sequence[Row] | None = None) -> str:
+    outcome = pictures.outcome
+    jobs = outcome.jobs[:MOST_JOBS]
+    facts = [facts_of(job) for job in jobs]
+    summary = summary_of(outcome)
+    timeline = timeline_data(jobs)
+    return render(
+        "run.html",
+        title=printable(title_of(outcome))[:_TITLE_LETTERS],
+        version=metadata.version("clustersim"),
+        summary=summary,
+        jobs=facts,
+        what_ifs=[{**row, "remark": remark_on(row)} for row in what_ifs or ()],
+        timeline=timeline,
+        overview=None if timeline.whole else _inline(pictures.timeline),
+        memories=[_inline(each.memory) for each in (pictures, *map(Pictures, jobs[1:]))],
+        utilization=_inline(pictures.utilization),
+        links=_inline(pictures.links) if summary["busiest_link"] else None,
+        scenario=_yaml(summary["scenario"], _SCENARIO_LETTERS),
+    )
+
+
+def comparison_report(rows: Sequence[Row], outcomes: Sequence[Outcome | None]) -> str:
+    """`rows` are those of the comparison's table. A run that was refused has no outcome."""
+    facts = [facts_of(outcome) if outcome else None for outcome in outcomes]
+    letters = _SCENARIO_LETTERS // min(len(rows), 6)
+    columns = list(rows[0])
+    title = f"{counted(len(rows), 'run')} compared"
+    names = {o.setup.scenario.name or o.setup.source.name for o in outcomes if o and o.setup}
+    return render(
+        "comparison.html",
+        title=f"{names.pop()[:_TITLE_LETTERS]}: {title}" if len(names) == 1 else title,
+        version=metadata.version("clustersim"),
+        runs=[
+            {"row": row, "job": job, "scenario": job and _yaml(job.summary["scenario"], letters)}
+            for row, job in zip(rows, facts)
+        ],
+        differences={
+            key: [value_words(row[key])[:_TITLE_LETTERS] for row in rows]
+            for key in columns[1 : columns.index("status")][:100]
+        },
+        timeline=timeline_data([outcome for outcome in outcomes if outcome]),
+    )
+
+
+def _inline(png: bytes) -> str:
+    """Plots go in as PNG, whose size does not grow with the run."""
+    return "data:image/png;base64," + base64.b64encode(png).decode()
+
+
+def _yaml(scenario: Row | None, most_letters: int) -> str | None:
+    if scenario is None:
+        return None
+    yaml, page = YAML(typ="safe"), io.StringIO()
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.width = 100
+    yaml.dump(scenario, page)
+    text = page.getvalue()
+    cut = "\n# Cut short here. summary.json has all of it.\n"
+    return text if len(text) <= most_letters else text[:most_letters] + cut

@@ -1,0 +1,41 @@
+"""A run's standard plots as PNG, each drawn once however many files hold it."""
+
+import io
+from dataclasses import dataclass
+from functools import cached_property
+
+from matplotlib.axes import Axes
+
+from simulator.outcome.outcome import Outcome
+from simulator.views.plots import style
+from simulator.views.plots.links import plot_links
+from simulator.views.plots.memory import plot_memory
+from simulator.views.plots.timeline import plot_timeline
+from simulator.views.plots.utilization import plot_utilization
+
+
+@dataclass(frozen=True, eq=False)
+class Pictures:
+    outcome: Outcome
+
+    @cached_property
+    def timeline(self) -> bytes:
+        return png(plot_timeline(self.outcome, None, (), None, critical_path=True))
+
+    @cached_property
+    def utilization(self) -> bytes:
+        return png(plot_utilization(self.outcome, None, None))
+
+    @cached_property
+    def memory(self) -> bytes:
+        return png(plot_memory(self.outcome, None, self.outcome.fullest.actor.rank, None))
+
+    @cached_property
+    def links(self) -> bytes:
+        return png(plot_links(self.outcome, None))
+
+
+def png(ax: Axes) -> bytes:
+    file = io.BytesIO()
+    style.save(ax, file)
+    return file.getvalue()

@@ -1,0 +1,83 @@
+"""Several runs' timelines, one above the other on one time axis."""
+
+from collections.abc import Sequence
+from statistics import median
+
+from matplotlib import pyplot as plt
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.text import Text
+
+from schedules.ops import MAIN
+from simulator.outcome.outcome import Outcome
+from simulator.units import format_bytes, format_time
+from simulator.views.data.chart import chart_of
+from simulator.views.data.spans import Window, whole_run
+from simulator.views.palette import INK
+from simulator.views.plots import style
+from simulator.views.plots.timeline import plot_timeline
+
+_WIDTH_IN, _HEADING_IN, _LEGEND_IN = 13.0, 0.85, 0.5
+_MAIN_ROW_IN, _SIDE_ROW_IN, _LEAST_IN, _MOST_IN = 0.26, 0.11, 0.6, 4.5
+_OUTLIER = 4  # a run this many times the median would squeeze the others into a corner
+
+
+def plot_stacked(outcomes: Sequence[Outcome], time_s: Window | None) -> list[Axes]:
+    ends_s = [whole_run(outcome)[1] for outcome in outcomes]
+    usual_s = max(end_s for end_s in ends_s if end_s <= _OUTLIER * median(ends_s))
+    window = time_s or (0.0, min(max(ends_s), 1.1 * usual_s))
+    heights_in = [_height_in(outcome, window) for outcome in outcomes]
+    figure, grid = plt.subplots(
+        len(outcomes),
+        squeeze=False,
+        sharex=True,
+        height_ratios=heights_in,
+        figsize=(_WIDTH_IN, sum(heights_in) + _HEADING_IN * len(outcomes) + _LEGEND_IN),
+        layout=ConstrainedLayoutEngine(w_pad=0.1, h_pad=0.08, hspace=0),
+        facecolor="white",
+    )
+    entries: dict[str, Artist] = {}
+    for ax, outcome, end_s in zip(grid[:, 0], outcomes, ends_s):
+        plot_timeline(outcome, ax, (), window)
+        ax.tick_params(labelbottom=True)
+        if legend := ax.get_legend():
+            pairs = zip(legend.get_texts(), legend.legend_handles)
+            entries |= {text.get_text(): handle for text, handle in pairs if handle}
+            legend.remove()
+        if end_s < window[1]:  # a run that has ended is not idle
+            ax.axvspan(end_s, window[1], color="white", linewidth=0, zorder=2.6)
+            ax.axvline(end_s, color=INK, linewidth=1, zorder=2.7)
+        title = ax.get_title("left")
+        for text in ax.get_children():  # set_title would undo the heading's padding
+            if isinstance(text, Text) and text.get_text() == title:
+                cut = "; only its start is shown" * (end_s > window[1] and not time_s)
+                text.set_text(f"{title}: {_verdict(outcome)}{cut}")
+        ax.set_xlim(*window)
+    names = sorted(entries, key=lambda name: name == "idle")
+    box = figure.legend(
+        [entries[name] for name in names],
+        names,
+        loc="outside upper left",
+        ncols=min(len(names), 8),
+        frameon=False,
+        fontsize=style.TEXT_PT,
+    )
+    for text in box.get_texts():
+        text.set_parse_math(False)
+    return list(grid[:, 0])
+
+
+def _height_in(outcome: Outcome, window: Window) -> float:
+    rows = chart_of(outcome, (), window).rows
+    height_in = sum(_MAIN_ROW_IN if row.stream == MAIN else _SIDE_ROW_IN for row in rows)
+    return min(max(height_in, _LEAST_IN), _MOST_IN)
+
+
+def _verdict(outcome: Outcome) -> str:
+    if outcome.abort:
+        return "aborted"
+    peak_bytes = sum(outcome.fullest.peak)
+    over = ", which does not fit" * (not outcome.fits)
+    memory = f", peak memory {format_bytes(peak_bytes)}{over}" if peak_bytes else ""
+    return f"{format_time(outcome.step_time_s)} a step{memory}"

@@ -1,0 +1,113 @@
+"""The look that the plots share. It is set on each Axes, and never in matplotlib's rcParams."""
+
+import textwrap
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from matplotlib import pyplot as plt
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from simulator.views.data.spans import Window
+from simulator.views.palette import INK, MUTED, RULE
+from simulator.views.words import printable
+
+DPI = 150  # of saved pictures
+TEXT_PT, SMALL_PT = 9.0, 8.0
+_LETTERS_AN_INCH = 16  # at SMALL_PT
+
+
+def new_axes(width_in: float, height_in: float) -> Axes:
+    """Made through pyplot, so that a notebook shows it."""
+    layout = ConstrainedLayoutEngine(w_pad=0.1, h_pad=0.1)
+    return plt.subplots(figsize=(width_in, height_in), layout=layout, facecolor="white")[1]
+
+
+def width_in(ax: Axes) -> float:
+    return ax.bbox.width / ax.figure.dpi
+
+
+def heading(ax: Axes, title: str, note: str) -> None:
+    """The title with a note beneath it, on a plain frame."""
+    lines = textwrap.wrap(printable(note), max(20, int(width_in(ax) * _LETTERS_AN_INCH)))
+    title = printable(title)
+    ax.set_title(
+        title if len(title) <= 100 else f"{title[:70]}…{title[-29:]}",
+        loc="left",
+        pad=8 + 1.3 * SMALL_PT * len(lines),
+        color=INK,
+        fontsize=11,
+        fontweight="bold",
+        parse_math=False,
+    )
+    ax.annotate(
+        "\n".join(lines),
+        (0, 1),
+        xytext=(0, 5),
+        xycoords="axes fraction",
+        textcoords="offset points",
+        va="bottom",
+        color=MUTED,
+        fontsize=SMALL_PT,
+        parse_math=False,
+    ).set_in_layout(False)
+    ax.set_facecolor("white")
+    ax.grid(False)
+    ax.set_axisbelow(True)
+    for side, spine in ax.spines.items():
+        spine.set(visible=side == "bottom", color=RULE)
+    ax.tick_params(color=RULE, labelcolor=INK, labelsize=TEXT_PT)
+    ax.tick_params(axis="y", length=0)
+
+
+def dress(ax: Axes, title: str, note: str, window: Window) -> None:
+    """A heading, and an axis of time whose data is in seconds."""
+    heading(ax, title, note)
+    # Plots that share their time axis keep the longest of their spans.
+    others = [other for other in ax.get_shared_x_axes().get_siblings(ax) if other is not ax]
+    if any(other.has_data() for other in others) and not ax.get_autoscalex_on():
+        window = min(window[0], ax.get_xlim()[0]), max(window[1], ax.get_xlim()[1])
+    ax.set_xlim(*window)
+    ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10]))
+    ax.xaxis.set_major_formatter(FuncFormatter(lambda time_s, _: _tick(time_s, ax.get_xlim()[1])))
+
+
+def _tick(time_s: float, latest_s: float) -> str:
+    units = (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6))
+    unit, size_s = next((each for each in units if latest_s >= each[1]), ("ns", 1e-9))
+    return f"{time_s / size_s:.10g} {unit}" if time_s else "0"
+
+
+def legend(ax: Axes, entries: Sequence[tuple[Artist, str]]) -> None:
+    """To the right of the plot, where it hides nothing."""
+    if not entries:
+        return
+    box = ax.legend(
+        [handle for handle, _ in entries],
+        [printable(label) for _, label in entries],
+        loc="upper left",
+        bbox_to_anchor=(1, 1),
+        frameon=False,
+        fontsize=SMALL_PT,
+        labelcolor=INK,
+        handlelength=1.5,
+    )
+    for text in box.get_texts():
+        text.set_parse_math(False)
+
+
+def save(ax: Axes, path: Path | BinaryIO) -> None:
+    """Write the figure as a PNG, and close it."""
+    figure = ax.figure
+    assert isinstance(figure, Figure)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in another script
+            figure.savefig(path, dpi=DPI, format="png")
+    finally:
+        plt.close(figure)

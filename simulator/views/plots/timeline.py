@@ -1,0 +1,210 @@
+"""Draws a chart of ranks and streams."""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.backend_bases import RendererBase
+from matplotlib.collections import LineCollection, PolyCollection
+from matplotlib.colors import to_rgba
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch, Rectangle
+from matplotlib.patheffects import withStroke
+from matplotlib.text import Text
+
+from schedules.ops import AXES, MAIN
+from simulator.outcome.outcome import Outcome
+from simulator.views.data.bars import Bar
+from simulator.views.data.chart import Chart, chart_of
+from simulator.views.data.jobs import chart_of_jobs
+from simulator.views.data.path import legs_of
+from simulator.views.data.spans import Window, stuck_since_s
+from simulator.views.palette import FAULT, IDLE, INK, KINDS, MUTED, RULE, colour_of, ink_on
+from simulator.views.plots import style
+from simulator.views.plots.marks import fault_note, mark_faults
+from simulator.views.words import printable, title_of
+from topologies.network import Floats
+
+_WIDTH_IN, _PLOT_WIDTH_IN, _MARGINS_IN = 13.0, 10.5, 0.95
+_ROW_IN, _LEAST_PLOT_IN, _MOST_PLOT_IN = 0.42, 1.5, 9.0  # of a computing row, and of all rows
+_SIDE_HEIGHT, _ROW_GAP, _RANK_GAP = 0.42, 0.04, 0.24  # in heights of a computing row
+_CAPTION_PT, _LEAST_PT = 8.0, 5.0
+_PATH_LEVEL, _PATH_PIXELS = 0.84, 4  # how far down a row it runs; its shortest detour
+_PARTED_PIXELS = 8  # narrower bars would be lost under a line between them
+
+
+def plot_timeline(
+    outcome: Outcome,
+    ax: Axes | None,
+    ranks: Sequence[int],
+    time_s: Window | None,
+    critical_path: bool = False,
+) -> Axes:
+    pixels = (style.width_in(ax) if ax else _PLOT_WIDTH_IN) * style.DPI
+    if outcome.neighbours and not ranks:
+        chart, title = chart_of_jobs(outcome, time_s, pixels), title_of(outcome)
+    else:
+        chart, title = chart_of(outcome, ranks, time_s, pixels), outcome.name
+    tops, heights = _places(chart)
+    depth = tops[-1] + heights[-1] + _RANK_GAP / 2
+    if ax is None:
+        most_in = max(_MOST_PLOT_IN, depth * _ROW_IN / 2)
+        ax = style.new_axes(
+            _WIDTH_IN, min(max(depth * _ROW_IN, _LEAST_PLOT_IN), most_in, 100) + _MARGINS_IN
+        )
+    style.dress(ax, title, " ".join(chart.notes) + fault_note(outcome), chart.window)
+    ax.set_ylim(depth, 0)
+    pixel_s = (chart.window[1] - chart.window[0]) / pixels
+    _draw_bars(ax, chart, tops, heights, pixel_s)
+    for row, top, height in zip(chart.rows, tops, heights):
+        for text, box in row.drawing.captions:
+            ax.add_artist(_Caption(text, box, top, height))
+    _name_rows(ax, chart, tops, heights, depth)
+    stuck = _draw_stuck(ax, outcome, chart, tops)
+    path = _draw_path(ax, outcome, chart, tops, heights, pixel_s) if critical_path else []
+    style.legend(ax, [*_legend(chart), *stuck, *path, *mark_faults(ax, outcome, chart.window)])
+    return ax
+
+
+def _draw_path(
+    ax: Axes, outcome: Outcome, chart: Chart, tops: Floats, heights: Floats, pixel_s: float
+) -> list[tuple[Artist, str]]:
+    """A line under the captions of the ops on it, which steps from row to row."""
+    levels = tops + np.where(heights == 1, _PATH_LEVEL, heights)
+    along: list[Any] = []
+    across: list[Any] = []
+    for number, job in enumerate(outcome.jobs):
+        legs = legs_of(job, chart, number, _PATH_PIXELS * pixel_s)
+        along += [[(leg.start_s, levels[leg.row]), (leg.end_s, levels[leg.row])] for leg in legs]
+        across += [
+            [(a.end_s, levels[a.row]), (b.start_s, levels[b.row])]
+            for a, b in pairwise(legs)
+            if a.end_s == b.start_s
+        ]
+    if not along:
+        return []
+    halo = [withStroke(linewidth=2.5, foreground="white")]
+    look: Any
+    for lines, look in (
+        (across, {"linewidths": 0.6}),
+        (along, {"linewidths": 1.4, "path_effects": halo, "gid": "critical path"}),
+    ):
+        ax.add_collection(LineCollection(lines, colors=INK, zorder=2.55, **look), autolim=False)
+    return [(Line2D([], [], color=INK, linewidth=1.4), "critical path")]
+
+
+def _draw_stuck(ax: Axes, outcome: Outcome, chart: Chart, tops: Floats) -> list[tuple[Artist, str]]:
+    """Hatch each rank from its last work to the abort, which shows the stall spreading."""
+    entries: dict[str, Artist] = {}
+    for row, top in zip(chart.rows, tops):
+        since_s = stuck_since_s(outcome.jobs[row.job], row.rank) if row.stream == MAIN else None
+        if since_s is not None and since_s < chart.window[1]:
+            dead = outcome.jobs[row.job].figures(row.rank).track.rank.died_ns is not None
+            box = Rectangle((since_s, top), chart.window[1] - since_s, 1, linewidth=0, zorder=2.2)
+            box.set(facecolor=FAULT if dead else "white", edgecolor=FAULT, hatch="///", gid="stuck")
+            entries["dead" if dead else "stalled"] = ax.add_artist(box)
+    return [(box, name) for name, box in entries.items()]
+
+
+def _places(chart: Chart) -> tuple[Floats, Floats]:
+    """The top and the height of each row. The y axis runs downwards."""
+    computes = np.array([row.stream == MAIN for row in chart.rows])
+    heights = np.where(computes, 1.0, _SIDE_HEIGHT)
+    return np.cumsum(heights + np.where(computes, _RANK_GAP, _ROW_GAP)) - heights, heights
+
+
+def _boxes(left: Any, right: Any, top: Any, bottom: Any) -> Any:
+    left, right, top, bottom = np.broadcast_arrays(left, right, top, bottom)
+    return np.array([[left, top], [right, top], [right, bottom], [left, bottom]]).transpose(2, 0, 1)
+
+
+def _draw_bars(ax: Axes, chart: Chart, tops: Floats, heights: Floats, pixel_s: float) -> None:
+    def add(boxes: Any, **look: Any) -> None:
+        ax.add_collection(PolyCollection(boxes, antialiased=False, **look), autolim=False)
+
+    computes = np.array([row.stream == MAIN for row in chart.rows])
+    add(_boxes(*chart.window, tops, tops + heights)[computes], facecolor=IDLE, linewidth=0)
+
+    placed = [(n, bar) for n, row in enumerate(chart.rows) for bar in row.drawing.bars]
+    if not placed:
+        return
+    rgba = cache(lambda kind, shade: to_rgba(colour_of(kind, shade)))
+    colours = np.array([rgba(bar.kind, bar.shade) for _, bar in placed])
+    rows = np.array([n for n, _ in placed])
+    start_s, end_s, low, high = np.array(
+        [(bar.start_s, bar.end_s, bar.low, bar.high) for _, bar in placed]
+    ).T
+    floor, height = (tops + heights)[rows], heights[rows]
+    # A brief transfer still gets a hairline. On a computing row that would hide its neighbours.
+    end_s = np.where(computes[rows], end_s, np.maximum(end_s, start_s + 1.5 * pixel_s))
+    boxes = _boxes(start_s, end_s, floor - high * height, floor - low * height)
+    add(boxes, facecolors=colours, linewidth=0, gid="bars")
+
+    singly = np.array([row.drawing.parted for row in chart.rows])[rows]
+    wide = end_s - start_s >= _PARTED_PIXELS * pixel_s
+    parted = singly & wide & np.roll(wide, -1)
+    lines: Any = boxes[parted][:, 1:3]
+    ax.add_collection(LineCollection(lines, colors="white", linewidths=0.5), autolim=False)
+    for row, top in zip(chart.rows, tops):
+        if row.drawing.pairs:
+            left, right = np.array(row.drawing.pairs).T
+            outline = _boxes(left, right, top, top + 1)
+            add(outline, facecolor="none", edgecolor=INK, linewidth=0.8, zorder=2.5)
+
+
+class _Caption(Text):
+    """Text that shrinks to its bar, or stays away. The room is known only when it is drawn."""
+
+    def __init__(self, text: str, box: Bar, top: float, height: float) -> None:
+        upper, lower = top + (1 - box.high) * height, top + (1 - box.low) * height
+        super().__init__(
+            (box.start_s + box.end_s) / 2,
+            (upper + lower) / 2,
+            printable(text),
+            color=ink_on(colour_of(box.kind, box.shade)),
+            horizontalalignment="center",
+            verticalalignment="center_baseline",
+            parse_math=False,
+            in_layout=False,
+        )
+        self._corners = np.array([(box.start_s, upper), (box.end_s, lower)])
+
+    def draw(self, renderer: RendererBase) -> None:
+        corners = self.get_transform().transform(self._corners)
+        width_pt, height_pt = abs(corners[1] - corners[0]) / renderer.points_to_pixels(1)
+        # A digit, and a letter on average, is about 0.64 of the font's size wide.
+        size_pt = min(_CAPTION_PT, (width_pt - 0.6) / (0.64 * len(self.get_text()) or 1), height_pt)
+        if size_pt >= _LEAST_PT:
+            self.set_fontsize(int(size_pt))
+            super().draw(renderer)
+
+
+def _name_rows(ax: Axes, chart: Chart, tops: Floats, heights: Floats, depth: float) -> None:
+    row_pt = 72 * ax.bbox.height / ax.figure.dpi / depth
+    named = [
+        (row, top + height / 2, min(style.TEXT_PT if height == 1 else 7.5, 1.15 * height * row_pt))
+        for row, top, height in zip(chart.rows, tops, heights)
+    ]
+    named = [(row, y, pt) for row, y, pt in named if row.stream == MAIN or pt >= _LEAST_PT]
+    titles = [printable(row.title)[:40] for row, _, _ in named]
+    ax.set_yticks([y for _, y, _ in named], titles, parse_math=False)
+    for label, (row, _, size_pt) in zip(ax.get_yticklabels(), named):
+        label.set(fontsize=size_pt, color=INK if row.stream == MAIN else MUTED)
+        if row.faulty:
+            label.set(color=FAULT, fontweight="bold")
+
+
+def _legend(chart: Chart) -> list[tuple[Artist, str]]:
+    present = {bar.kind for row in chart.rows for bar in row.drawing.bars}
+    entries: list[tuple[Artist, str]] = [
+        (Patch(facecolor=colour), f"{kind} transfer" if kind in (*AXES, "host") else kind)
+        for kind, colour in KINDS.items()
+        if kind in present
+    ]
+    if any(row.drawing.pairs for row in chart.rows):
+        entries.append((Patch(facecolor="none", edgecolor=INK), "paired passes"))
+    return [*entries, (Patch(facecolor=IDLE, edgecolor=RULE), "idle")]

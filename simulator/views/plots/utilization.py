@@ -1,0 +1,58 @@
+"""Draws how busy the GPUs and the links are over time."""
+
+from collections.abc import Sequence
+from itertools import cycle
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import PercentFormatter
+
+from simulator.outcome.outcome import Outcome
+from simulator.units import format_time
+from simulator.views.data.series import busiest_links, computing_share
+from simulator.views.data.spans import Window, whole_run
+from simulator.views.palette import OTHER_TIERS, RULE, TIERS
+from simulator.views.plots import style
+from simulator.views.plots.marks import fault_note, mark_faults
+from simulator.views.words import title_of
+
+_SLOTS = 200
+_COMPUTING = "#d3e8f5"
+
+
+def plot_utilization(
+    outcome: Outcome, ax: Axes | None, time_s: Window | None, ranks: Sequence[int] = ()
+) -> Axes:
+    ax = ax or style.new_axes(11, 4)
+    window = time_s or whole_run(outcome)
+    edges_s = np.linspace(*window, _SLOTS + 1)
+    computing, tiers = computing_share(outcome, edges_s, ranks), busiest_links(outcome, edges_s)
+
+    slot = format_time(edges_s[1] - edges_s[0])
+    who = "GPUs compute"
+    if chosen := set(ranks):
+        who = (
+            f"The {len(chosen):,} ranks compute" if len(chosen) > 1 else f"Rank {ranks[0]} computes"
+        )
+    note = f"{who} {computing.mean():.0%} of the time. Means over {slot}."
+    if tiers:
+        note += " A line is the load on whichever link of a tier is busiest just then."
+    style.dress(ax, f"{title_of(outcome)}: utilization", note + fault_note(outcome), window)
+    area = ax.stairs(computing, edges_s, fill=True, color=_COMPUTING, linewidth=0)
+    entries: list[tuple[Artist, str]] = [(area, "GPUs computing")]
+    spare = cycle(OTHER_TIERS)
+    for place, (tier, shares) in enumerate(tiers.items()):
+        colour = TIERS.get(tier) or next(spare)
+        # Tiers in series may carry the same load; a thinner line leaves the one beneath in sight.
+        width_pt = max(1.7 - 0.2 * place, 0.8)
+        ax.stairs(shares, edges_s, baseline=None, color=colour, linewidth=width_pt)
+        if len(tiers) == 1:
+            ax.stairs(shares, edges_s, fill=True, color=colour, alpha=0.18, linewidth=0)
+        entries.append((Line2D([], [], color=colour), f"{tier} links"))
+    ax.set_ylim(0, 1.03)
+    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    ax.grid(axis="y", color=RULE, linewidth=0.6)
+    style.legend(ax, entries + mark_faults(ax, outcome, window))
+    return ax

@@ -1,0 +1,115 @@
+"""A whole run's summary for a terminal: how much is kept, and where the rest goes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from math import inf
+from typing import TYPE_CHECKING
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from simulator.units import format_bytes, format_count, format_time
+from simulator.views.data.facts import Summary
+from simulator.views.text.run import Bar, bars, labelled, notes, spaced
+from simulator.views.words import counted, printable
+
+if TYPE_CHECKING:
+    from simulator.studies.goodput.campaign import Campaign
+
+_CAUSES_SHOWN = 6
+_LOSSES = {
+    "checkpoints": "saving checkpoints",
+    "rework": "work rolled back",
+    "corruption": "corrupted work",
+    "detect": "detecting failures",
+    "spares": "waiting for nodes",
+    "restart": "restarting",
+    "load": "loading",
+    "slowdown": "running slowly",
+    "fewer_replicas": "on fewer replicas",
+}
+
+
+def goodput_view(campaign: Campaign, summary: Summary) -> RenderableType:
+    return spaced(
+        Text(printable(summary["name"]), "bold"),
+        labelled(_answers(campaign, summary)),
+        labelled((label, Text(" · ".join(parts))) for label, parts in _given(campaign, summary)),
+        _losses(summary),
+        _causes(summary),
+        notes("Warnings", summary["warnings"], "bold yellow"),
+    )
+
+
+def _answers(campaign: Campaign, summary: Summary) -> Iterator[tuple[str, Text]]:
+    def figure(name: str, shown: Callable[[float], str], after: str = "") -> Text:
+        low, high = (shown(summary["spread"][name][each]) for each in ("p5", "p95"))
+        spread = f" (9 trials in 10: {low} to {high})" if low != high else ""
+        return Text.assemble((shown(summary[name]), "bold"), after, (spread, "dim"))
+
+    if summary["status"] == "no_progress":
+        yield "Goodput", Text("the run makes no progress: failures come too often", "bold red")
+        return
+    yield "Goodput", figure("goodput", "{:.1%}".format)
+    if summary["duration_s"] is None:
+        yield "Time", Text("unfinished when the simulation was cut short", "bold red")
+    elif campaign.work_s < inf:
+        yield "Time", figure("duration_s", format_time, " to finish")
+        tokens = format_count(summary["tokens"])
+        yield "Tokens", Text(f"{tokens}, or {format_time(campaign.work_s)} if nothing were lost")
+    else:
+        yield "Time", figure("duration_s", format_time)
+        if summary["tokens"] is not None:
+            yield "Tokens", figure("tokens", format_count)
+    yield "Stops", figure("interruptions", _count, " interruptions")
+
+
+def _count(count: float) -> str:
+    return f"{count:,.0f}" if count >= 100 else f"{count:.3g}"
+
+
+def _given(campaign: Campaign, summary: Summary) -> Iterator[tuple[str, list[str]]]:
+    costs, recovery = campaign.costs, campaign.section.recovery
+    job = [counted(summary["gpus"], "GPU"), f"a step of {format_time(campaign.step_s)}"]
+    if summary["slowed_step_time_s"]:
+        job[-1] += f", or {format_time(summary['slowed_step_time_s'])} when slowed"
+    mtbf_s = summary["job_mtbf_s"]
+    yield "Job", [*job, f"MTBF {format_time(mtbf_s)}" if mtbf_s else "nothing fails"]
+    auto = " (auto)" if campaign.asked_interval_s is None else ""
+    saves = [f"never{auto}"]
+    if campaign.interval_s < inf:
+        saves = [
+            f"every {format_time(campaign.interval_s)}{auto}",
+            format_bytes(costs.size_bytes),
+            f"pause {format_time(costs.pause_s)}",
+            *([f"upload {format_time(costs.upload_s)}"] if costs.upload_s else []),
+        ]
+    yield "Saves", saves
+    times_s = {"detect": campaign.detect_s, "restart": recovery.restart, "load": costs.load_s}
+    yield "Outage", [f"{name} {format_time(time_s)}" for name, time_s in times_s.items()]
+    spares = ["unlimited spares"]
+    if campaign.spares < inf:
+        spares = [counted(int(campaign.spares), "spare node")]
+        spares.append(f"repair {format_time(recovery.repair)}")
+    yield "Policy ", [recovery.policy, *spares]
+
+
+def _losses(summary: Summary) -> RenderableType | None:
+    lost_s = {cause: time_s for cause, time_s in summary["lost_s"].items() if time_s > 1e-6}
+    rows = [
+        (_LOSSES[cause], format_time(time_s), Bar(time_s / sum(lost_s.values()), "yellow"), "")
+        for cause, time_s in sorted(lost_s.items(), key=lambda item: -item[1])
+    ]
+    total = (
+        f"{format_time(sum(lost_s.values()))}, the mean of {counted(summary['trials'], 'trial')}"
+    )
+    return bars("Where the lost time goes", total, rows)
+
+
+def _causes(summary: Summary) -> RenderableType | None:
+    counts = [(cause, n) for cause, n in summary["interruptions_by_cause"].items() if n]
+    if rest := counts[_CAUSES_SHOWN + 1 :] and counts[_CAUSES_SHOWN:]:
+        counts[_CAUSES_SHOWN:] = [(counted(len(rest), "other cause"), sum(n for _, n in rest))]
+    rows = [(cause, _count(n), Bar(n / summary["interruptions"], "red"), "") for cause, n in counts]
+    return bars("What interrupts it", "in the mean trial", rows if len(rows) > 1 else [])

@@ -1,0 +1,147 @@
+"""The network in a terminal: timings of collectives, a cluster's parts, and jobs that share it."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from math import isfinite
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from simulator.units import format_time
+from simulator.views.words import counted, printable
+from topologies.network import Network
+
+if TYPE_CHECKING:
+    from simulator.simulation.collectives import Timing
+
+NOUNS = {"gpu": "GPU", "nic": "NIC", "nvswitch": "NVSwitch"}
+
+
+def timings_view(timings: Sequence["Timing"], cluster: str) -> RenderableType:
+    rows = [
+        (
+            _binary(each.size_bytes),
+            format_time(each.time_s),
+            each.algorithm,
+            *(
+                "-" if rate is None else f"{rate / 1e9:,.2f}"
+                for rate in (each.algorithm_bandwidth, each.bus_bandwidth)
+            ),
+            each.limiting_link or "-",
+            f"{each.limiting_utilization:.0%}" if each.limiting_link else "-",
+        )
+        for each in timings
+    ]
+    title = f"{timings[0].kind} among {counted(timings[0].ranks, 'GPU')} of {cluster}"
+    heads = (">size", ">time", "<algorithm", ">algbw", ">busbw", "<limiting link", ">load")
+    legend = "Bandwidths are in GB/s. Load is payload over line rate; if low, latency rules."
+    return Group(Text(printable(title), "bold"), Text(), _table(heads, rows), Text(), Text(legend))
+
+
+def census(network: Network) -> dict[str, Any]:
+    """The nodes of each family, and the cables of each tier."""
+    tiers, cables = np.array(network.tiers), network.source < network.target
+    return {
+        "nodes": dict(Counter(map(family, network.names, network.kinds))),
+        "gpu_types": dict(Counter(network.gpu_types[n].name for n in network.gpu_type.tolist())),
+        "tiers": [
+            {
+                "tier": tier,
+                "cables": int(np.count_nonzero(cables & (tiers == tier))),
+                "least_bandwidth": float(network.bandwidth[tiers == tier].min()),
+                "most_bandwidth": float(network.bandwidth[tiers == tier].max()),
+                "total_bandwidth": float(network.bandwidth[tiers == tier].sum() / 2),
+            }
+            for tier in dict.fromkeys(network.tiers)
+        ],
+    }
+
+
+def census_view(network: Network) -> RenderableType:
+    figures = census(network)
+    nodes = " · ".join(plural(count, name) for name, count in figures["nodes"].items())
+    rows = [
+        (tier["tier"], f"{tier['cables']:,}", rates_of(tier), rate(tier["total_bandwidth"]))
+        for tier in figures["tiers"]
+    ]
+    table = _table(("<tier", ">cables", ">each, one way", ">in all"), rows)
+    return Group(Text(printable(gpus_of(figures)), "bold"), Text(printable(nodes)), Text(), table)
+
+
+def jobs_view(summaries: Sequence[dict[str, Any]]) -> RenderableType:
+    rows = [
+        (
+            job["name"],
+            f"{job['gpus']:,}",
+            format_time(job["step_time_s"]) if job["status"] == "ok" else job["status"],
+            format_time(job["alone_step_time_s"]),
+            "-" if job["slowdown_vs_alone"] is None else f"{job['slowdown_vs_alone'] - 1:+.1%}",
+            "fits" if job["fits"] else "does not fit",
+        )
+        for job in summaries
+    ]
+    return _table(("<job", ">GPUs", ">step", ">alone", ">slower by", "<memory"), rows)
+
+
+def link_words(link: dict[str, Any]) -> list[str]:
+    """The summary's busiest link."""
+    name = f"{link['source']} → {link['target']} ({link['tier']})"
+    return [f"busiest is {name}", f"{link['utilization']:.1%} used", f"mostly {link['axis']}"]
+
+
+def family(name: str, kind: str) -> str:
+    """What a switch is, going by a name such as leaf12. Other nodes go by their kind."""
+    stem = name.rstrip("0123456789")
+    known = stem in ("nvswitch", "leaf", "spine", "core")
+    return stem if kind == "switch" and known else kind
+
+
+def plural(count: int, name: str) -> str:
+    return (
+        f"{count:,} leaves"
+        if name == "leaf" and count > 1
+        else counted(count, NOUNS.get(name, name))
+    )
+
+
+def gpus_of(figures: dict[str, Any]) -> str:
+    return " + ".join(f"{count:,} × {name}" for name, count in figures["gpu_types"].items())
+
+
+def rate(bytes_per_s: float) -> str:
+    """
+    >>> rate(12.5e9), rate(51.2e12)
+    ('12.5 GB/s', '51.2 TB/s')
+    """
+    if not isfinite(bytes_per_s):
+        return "unlimited"
+    units = (("TB/s", 1e12), ("GB/s", 1e9), ("MB/s", 1e6))
+    unit, size = next((each for each in units if bytes_per_s >= each[1]), ("B/s", 1.0))
+    return f"{bytes_per_s / size:,.4g} {unit}"
+
+
+def rates_of(tier: dict[str, Any]) -> str:
+    return " to ".join(dict.fromkeys(rate(tier[f"{end}_bandwidth"]) for end in ("least", "most")))
+
+
+def _binary(size_bytes: float) -> str:
+    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if size_bytes >= 2**power:
+            return f"{size_bytes / 2**power:.4g} {unit}"
+    return f"{size_bytes:.4g} B"
+
+
+def _table(heads: Iterable[str], rows: Iterable[Sequence[str]]) -> Table:
+    """A head starts with < or >, for the side to which its column is set."""
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for head in heads:
+        left = head[0] == "<"
+        table.add_column(
+            head[1:], justify="left" if left else "right", no_wrap=not left, overflow="fold"
+        )
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    return table

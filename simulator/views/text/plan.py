@@ -1,0 +1,123 @@
+"""A plan in a terminal: the best layouts, why, and what less memory would cost."""
+
+from collections.abc import Sequence
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from simulator.units import format_bytes, format_count, format_time
+from simulator.views.text.compare import Row, columns
+from simulator.views.text.run import labelled, notes, spaced
+from simulator.views.words import counted, printable, value_words
+
+
+def layout_words(row: Row) -> str:
+    degrees = [f"{a} {n}" for a in ("tp", "cp", "pp", "dp") if (n := row[f"parallel.{a}"]) > 1]
+    parts = [" × ".join(degrees) or "one GPU"]
+    if row["parallel.ep"] > 1:
+        parts.append(f"ep {row['parallel.ep']}")
+    if zero := row["parallel.zero"]:
+        group = row["parallel.shard_group"]
+        parts.append(f"ZeRO-{zero}" + f" in groups of {group}" * bool(group))
+    if row["batch.micro"] > 1:
+        parts.append(f"micro {row['batch.micro']}")
+    if row["parallel.pp"] > 1:
+        chunks, split = row["parallel.virtual_stages"] or 1, row["parallel.layer_split"]
+        schedule = row["parallel.schedule"]
+        name = schedule if isinstance(schedule, str) else "own schedule"
+        parts.append(name + f" with {chunks} chunks" * (chunks > 1))
+        parts += [f"{value_words(split)} split"] * (split != "even")
+    how, layers, modules = (row[f"training.recompute{x}"] for x in ("", "_layers", "_modules"))
+    if how == "full" and layers:
+        parts.append(f"recompute {counted(layers, 'layer')}")
+    elif how == "selective" and modules:
+        parts.append(f"recompute {' + '.join(modules)}")
+    elif how != "none":
+        parts.append(f"{how} recompute")
+    return ", ".join(parts)
+
+
+def plan_view(
+    name: str, rows: Sequence[Row], simulated: int, fixed: Sequence[str], warnings: list[str]
+) -> RenderableType:
+    best = rows[0]
+    kept = [("Fixed", ", ".join(fixed))] * bool(fixed)
+    title = Text(printable(name), "bold")
+    warned = notes("Warnings", [*warnings, *filter(None, [best["warnings"]])], "bold yellow")
+    if not best["fits"]:
+        facts = [("Leanest", layout_words(best)), *kept]
+        return spaced(title, Text(best["why"], "bold red"), _facts(facts), warned)
+    facts = [("Best", layout_words(best)), ("Step", _step(best)), *_run(best)]
+    facts += [("Search", _verdict(best, simulated)), *kept]
+    numbered = [(str(n), row) for n, row in enumerate(rows, 1)]
+    few = [(n, row) for n, row in numbered if row["among_best"]]
+    thumb = [(n, row) for n, row in numbered if row["rule_of_thumb"]]
+    front = [(n, row) for n, row in numbered if row["on_memory_front"]]
+    rule = "Rule of thumb: TP within the node, PP until it fits, DP for the rest"
+    reasons = dict(sorted([*few, *thumb], key=lambda each: int(each[0])))
+    return spaced(
+        title,
+        _facts(facts),
+        _table("The quickest, each with different degrees", few),
+        _table(rule, thumb) if thumb else Text(f"{rule}. It finds nothing that fits."),
+        _table("Time against memory", front) if len(front) > 1 else None,
+        notes("Why", [f"{n}: {row['why']}" for n, row in reasons.items() if row["why"]], "bold"),
+        warned,
+    )
+
+
+def _facts(facts: Sequence[tuple[str, str]]) -> RenderableType:
+    return labelled((label, Text(printable(text))) for label, text in facts)
+
+
+def _step(row: Row) -> str:
+    parts = [format_time(row["step_time_s"])]
+    if row["tokens_per_s"]:
+        parts.append(f"{format_count(row['tokens_per_s'])} tokens/s")
+    if row["mfu"]:
+        parts.append(f"MFU {row['mfu']:.1%}")
+    usable = row["usable_memory_bytes"]
+    limit = f" of {format_bytes(usable)} usable" if usable else ""
+    return " · ".join([*parts, format_bytes(row["peak_memory_bytes"]) + limit])
+
+
+def _run(row: Row) -> list[tuple[str, str]]:
+    parts = [format_time(row["days"] * 86_400)] if row["days"] else []
+    if row["cost"]:
+        parts.append(f"costs {_money(row['cost'])}")
+    if row["goodput"] is not None:
+        parts.append(f"goodput {row['goodput']:.1%}")
+    elif parts:
+        parts.append("without failures or checkpoints")
+    return [("Run", " · ".join(parts))] * bool(parts)
+
+
+def _money(cost: float) -> str:
+    return format_count(cost) if cost >= 100 else f"{cost:.3g}"
+
+
+def _verdict(best: Row, simulated: int) -> str:
+    count = f"{counted(simulated, 'layout')} simulated"
+    if best["proven"]:
+        return f"proven best: {count}, and bounds rule out the rest"
+    floor = best["lower_bound_s"]
+    doubt = f"None can be under {format_time(floor)}" if floor else "Some are not even bounded"
+    return f"not proven: {count} before the time ran out. {doubt}; a longer budget may find better"
+
+
+def _table(title: str, numbered: Sequence[tuple[str, Row]]) -> RenderableType:
+    heads = ["#", "layout", "step", "vs best", "MFU", "memory", "days", "cost"]
+    lines = [
+        [
+            number,
+            layout_words(row),
+            format_time(row["step_time_s"]),
+            f"{row['vs_best']:.2f}×",
+            f"{row['mfu']:.1%}" if row["mfu"] else "",
+            format_bytes(row["peak_memory_bytes"]),
+            f"{row['days']:,.{1 if row['days'] >= 1 else 3}f}" if row["days"] else "",
+            _money(row["cost"]) if row["cost"] else "",
+        ]
+        for number, row in numbered
+    ]
+    return Group(Text(title, "bold"), columns(heads, lines, 2))

@@ -1,0 +1,114 @@
+"""The summary for a terminal: does it fit, how fast is it, and where does the time go."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from io import StringIO
+
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from simulator.outcome.outcome import Outcome
+from simulator.outcome.summary import summary_of
+from simulator.views.data.facts import Line, Share, facts_of
+from simulator.views.text.network import jobs_view
+from simulator.views.words import AXIS_NAMES, percent, printable, title_of
+
+WIDTH = 80
+_BAR_CELLS = 24
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+_TONES = {"": "bold", "good": "bold green", "bad": "bold red"}
+_TIME_COLOURS = dict.fromkeys(AXIS_NAMES, "magenta") | {"bubble": "yellow", "waiting": "yellow"}
+
+
+def summary_view(outcome: Outcome) -> RenderableType:
+    """Every string goes in as `Text`, so that none of a user's is read as markup."""
+    if outcome.neighbours:
+        title, jobs = Text(printable(title_of(outcome)), "bold"), summary_of(outcome)["jobs"]
+        return spaced(title, jobs_view(jobs), *map(summary_view, outcome.jobs))
+    facts = facts_of(outcome)
+    time = [_row(each, _TIME_COLOURS.get(each.key, "blue")) for each in facts.time]
+    memory = [_row(each, "cyan") for each in facts.memory]
+    return spaced(
+        Text(facts.name, "bold"),
+        _lines(facts.answers),
+        _lines(facts.description),
+        notes("Who waits on whom", facts.waits, "bold"),
+        bars("Where the time goes", "the mean rank", time),
+        notes("Why", facts.summary["explanation"], "bold"),
+        bars("Memory at its peak", f"rank {facts.fullest_rank}, the fullest", memory),
+        notes("To make it fit", facts.summary["memory_advice"], "bold"),
+        notes("Warnings", facts.summary["warnings"], "bold yellow"),
+    )
+
+
+def spaced(*sections: RenderableType | None) -> RenderableType:
+    parts = [part for section in sections if section is not None for part in (Text(), section)]
+    return Group(*parts[1:])
+
+
+def as_text(renderable: RenderableType) -> str:
+    """Without colour, at 80 columns."""
+    page = StringIO()
+    Console(
+        file=page, width=WIDTH, color_system=None, force_jupyter=False, legacy_windows=False
+    ).print(renderable)
+    return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
+
+
+@dataclass(frozen=True)
+class Bar:
+    share: float
+    colour: str
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        whole, part = divmod(round(min(self.share, 1) * options.max_width * 8), 8)
+        cells = "#" * whole if options.ascii_only else ("█" * whole + _EIGHTHS[part]).rstrip()
+        yield Text(cells, self.colour)
+
+
+def _lines(lines: list[Line]) -> Table:
+    return labelled(
+        (line.label, Text.assemble((line.lead, _TONES[line.tone]), line.text)) for line in lines
+    )
+
+
+def _row(share: Share, colour: str) -> tuple[str, str, Bar, str]:
+    return share.name, share.amount, Bar(share.share, colour), share.note
+
+
+def labelled(rows: Iterable[tuple[str, Text]]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="dim", no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, text in rows:
+        table.add_row(Text(f"{label:6}"), text)
+    return table
+
+
+def bars(title: str, whose: str, rows: list[tuple[str, str, Bar, str]]) -> RenderableType | None:
+    if not rows:
+        return None
+    table = Table.grid(padding=(0, 1))
+    table.add_column(no_wrap=True)
+    table.add_column(no_wrap=True)
+    table.add_column(max_width=_BAR_CELLS)
+    table.add_column(style="dim", no_wrap=True)
+    for name, amount, bar, note in rows:
+        table.add_row(
+            Text(f"  {name:18}"), Text(f"{amount:>9} {percent(bar.share):>7} "), bar, Text(note)
+        )
+    return Group(Text.assemble((title, "bold"), (f" ({whose})", "dim")), table)
+
+
+def notes(title: str, items: list[str], style: str) -> RenderableType | None:
+    if not items:
+        return None
+    table = Table.grid(padding=(0, 1))
+    table.add_column()
+    table.add_column(overflow="fold")
+    for note in items:
+        lines = (printable(line.strip()) for line in note.splitlines())
+        table.add_row(Text("-"), Text("\n".join(lines)))
+    return Group(Text(title, style), Padding(table, (0, 0, 0, 2), expand=False))

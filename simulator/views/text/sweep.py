@@ -1,0 +1,40 @@
+"""A sweep in a terminal: all its points if they are few, and otherwise the quickest."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from simulator.views.text.compare import FIGURE_HEADS, LEGEND, Row, columns, figure_cells
+from simulator.views.text.run import notes, spaced
+from simulator.views.words import counted, printable, value_words
+
+_ALL_SHOWN, _BEST_SHOWN, _REASONS_SHOWN = 24, 10, 5
+
+
+def sweep_view(name: str, keys: Sequence[str], rows: Sequence[Row]) -> RenderableType:
+    counts = Counter("too large for memory" if r["fits"] is False else r["status"] for r in rows)
+    tally = f"{counted(len(rows), 'point')}: " + ", ".join(f"{n:,} {s}" for s, n in counts.items())
+    shown = rows
+    if len(rows) > _ALL_SHOWN:
+        good = [row for row in rows if not row["reason"]]
+        shown = sorted(good, key=lambda row: (-(row["tokens_per_s"] or 0), row["step_time_s"]))
+        shown = shown[:_BEST_SHOWN]
+        tally += f". The {len(shown)} with the highest throughput:" * bool(shown)
+    lines = [[*(value_words(row[key]) for key in keys), *figure_cells(row)] for row in shown]
+    short = [key.rpartition(".")[2] for key in keys]
+    heads = short if len(set(short)) == len(keys) else keys
+    reasons = Counter(row["reason"] for row in rows if row["status"] != "ok")
+    common = []
+    for why, count in reasons.most_common(_REASONS_SHOWN):
+        first = next(row for row in rows if row["reason"] == why)
+        point = ", ".join(f"{head} {value_words(first[key])}" for head, key in zip(heads, keys))
+        common.append(point + f" and {count - 1:,} more" * (count > 1) + f": {why}")
+    return spaced(
+        Text(printable(name), "bold"),
+        Text(tally),
+        columns([*heads, *FIGURE_HEADS], lines, len(keys)) if lines else None,
+        Text(LEGEND, "dim") if lines else None,
+        notes("Commonest reasons" if len(reasons) > len(common) else "Reasons", common, "bold"),
+    )

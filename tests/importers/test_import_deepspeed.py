@@ -1,0 +1,91 @@
+"""DeepSpeed configs, by the rules of DeepSpeed's own runtime/config.py."""
+
+import json
+
+import pytest
+from helpers import DATA, summary
+
+import simulator
+from simulator.cli import main
+from simulator.importers.deepspeed.config import import_deepspeed
+
+REST = {"model": "gpt2", "batch.seq_len": 1024, "cluster.gpus": 8}
+TOTAL, MICRO = "train_batch_size", "train_micro_batch_size_per_gpu"
+STEPS = "gradient_accumulation_steps"
+
+
+def imported(config, overrides=REST):
+    return import_deepspeed(json.dumps(config), "ds.json", overrides)
+
+
+def test_a_printed_config_runs_as_the_scenario_that_one_would_write(capsys, tmp_path):
+    settings = ["--set", "model=gpt2", "--set", "batch.seq_len=1024", "--set", "cluster=dgx-a100"]
+    with pytest.raises(SystemExit):
+        main(["import", "deepspeed", str(DATA / "deepspeed-zero2.json"), *settings])
+    (tmp_path / "job.yaml").write_text(capsys.readouterr().out, encoding="utf-8")
+    by_hand = {
+        "model": "gpt2",
+        "cluster": {"preset": "dgx-a100", "gpus": 16},
+        "batch": {"global": 64, "micro": 2, "seq_len": 1024},
+        "parallel": {"zero": 2, "bucket_size": "1GB"},
+        "training": {"framework": "deepspeed", "offload": "optimizer", "overlap.dp": False},
+    }
+    assert summary(tmp_path / "job.yaml", {"name": "scenario"}) == summary(by_hand)
+
+
+@pytest.mark.parametrize(
+    ("config", "total", "micro"),
+    [
+        ({TOTAL: 64, MICRO: 2}, 64, 2),
+        ({TOTAL: 64, STEPS: 2}, 64, 4),
+        ({MICRO: 2, STEPS: 3}, 48, 2),
+        ({TOTAL: 64}, 64, 8),
+        ({MICRO: 2}, 16, 2),
+        ({TOTAL: "auto", MICRO: 2, STEPS: 3}, 48, 2),
+        ({MICRO: 2, "tensor_parallel": {"autotp_size": 4}}, 4, 2),
+    ],
+)
+def test_any_two_batch_figures_give_the_third(config, total, micro):
+    assert imported(config).scenario["batch"] == {"global": total, "micro": micro, "seq_len": 1024}
+
+
+def test_auto_is_a_gap_unless_it_follows_from_the_model():
+    config = dict.fromkeys((TOTAL, MICRO, STEPS), "auto") | {"bf16": {"enabled": "auto"}}
+    config["zero_optimization"] = {"stage": 2, "reduce_bucket_size": "auto"}
+    open_keys = {"batch.global": 16, "batch.micro": 2, "training.precision": "bf16"}
+    assert imported(config).gaps.keys() == {*open_keys, "parallel.bucket_size"}
+    filled = imported(config, REST | open_keys)
+    assert not filled.gaps and not filled.problems
+    assert filled.scenario["parallel"]["bucket_size"] == 768 * 768 * 2
+
+
+@pytest.mark.parametrize(("stage", "overlaps"), [(1, False), (2, False), (3, True)])
+def test_only_stage_3_overlaps_by_default_and_precision_is_fp32(stage, overlaps):
+    training = imported({MICRO: 1, "zero_optimization": {"stage": stage}}).scenario["training"]
+    assert (training["overlap"]["dp"], training["precision"]) == (overlaps, "fp32")
+
+
+def test_what_we_do_not_model_is_listed():
+    zero = {"stage": 3, "offload_param": {"device": "cpu"}, "zero_quantized_weights": False}
+    config = {MICRO: 1, "zero_optimization": zero, "optimizer": {"type": "Lamb"}}
+    assert imported(config | {"steps_per_print": 9}).not_modelled == [
+        "zero_optimization.offload_param.device: cpu",
+        "optimizer.type: Lamb",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        (f'{{"{MICRO}": 1, "{MICRO}": 2}}', "is given twice"),
+        (f'{{"{MICRO}": 1,\n"bf16": [}}', "ds.json:2"),
+        (f'{{"{MICRO}": -1}}', f"{MICRO}: -1 is out of range"),
+        (f'{{"{TOTAL}": 10, "{MICRO}": 2, "{STEPS}": 2}}', "not a multiple"),
+        ('{"bf16": {"enabled": true}, "fp16": {"enabled": true}}', "keep one"),
+        ('{"zero_optimization": {"stage": 4}}', "use 0 to 3"),
+        ('{"model_type": "llama"}', "has no DeepSpeed keys"),
+    ],
+)
+def test_a_faulty_config_is_refused(text, said):
+    with pytest.raises(simulator.ScenarioError, match=said):
+        import_deepspeed(text, "ds.json")

@@ -1,0 +1,53 @@
+"""What must hold of any outcome, for the property tests to check."""
+
+from collections import defaultdict
+from itertools import accumulate
+
+import numpy as np
+import pytest
+
+from simulator.result import Result
+
+
+def assert_same_on_every_rank(outcome, reference):
+    for rank in range(reference.gpus):
+        ours, theirs = outcome.timeline(rank), reference.timeline(rank)
+        for times in ("posted_ns", "start_ns", "end_ns"):
+            np.testing.assert_array_equal(
+                getattr(ours, times), getattr(theirs, times), f"{times} of rank {rank}"
+            )
+    for table in ("ranks", "links"):
+        ours, theirs = (
+            getattr(Result(each), table).select_dtypes("number") for each in (outcome, reference)
+        )
+        for column in theirs.columns.difference(["simulated_as"]):
+            np.testing.assert_allclose(ours[column], theirs[column], rtol=1e-9, err_msg=column)
+
+
+def assert_links_keep_to_their_bandwidth(record):
+    """Sweeps the moves of an unfolded, unfused record, adding up their rates on each link."""
+    system = record.system
+    changes = defaultdict(list)
+    for move in record.moves:
+        lanes, links, flows = system.states[move.state].loads
+        # A transfer's last nanosecond is rounded, so it may have up to one more than it took.
+        rate = move.flow_bytes * 1e9 / (move.end_ns - move.start_ns + 1)
+        for link, load in zip(links[lanes == move.lane], flows[lanes == move.lane]):
+            changes[link] += [(move.start_ns, rate * load), (move.end_ns, -rate * load)]
+    for link, kept in enumerate(system.link_class):
+        peak = max(accumulate(change for _, change in sorted(changes[kept])), default=0)
+        assert peak <= system.network.capacity[link] * (1 + 1e-9), system.network.link_name(link)
+
+
+def assert_breakdown_sums_to_the_step(outcome):
+    for breakdown in [outcome.mean_breakdown_s, *map(outcome.breakdown_s, outcome.classes)]:
+        assert min(breakdown.values()) >= 0
+        assert sum(breakdown.values()) == pytest.approx(outcome.step_time_s, rel=1e-9)
+
+
+def assert_memory_returns_to_where_it_began(outcome):
+    for figures in outcome.classes:
+        curve = outcome.memory(figures.actor.rank)
+        assert figures.actor.program.resident.activations == 0
+        assert (curve.held_bytes[-1] == curve.held_bytes[0]).all()
+        assert (curve.held_bytes >= curve.held_bytes[0]).all()

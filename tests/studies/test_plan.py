@@ -1,0 +1,218 @@
+"""A plan finds what simulating every layout finds, and its bounds never overshoot."""
+
+import json
+from itertools import product
+
+import pytest
+from helpers import LLAMA, MOE, UNIT_COSTS, command, ideal, profiled, summary
+from hypothesis import given
+from hypothesis import strategies as st
+from matplotlib import pyplot as plt
+from strategies import SCHEDULES, examples, scenarios
+
+import simulator
+from simulator.scenario.read.source import load
+from simulator.scenario.resolve.setup import prepare
+from simulator.studies.plan.bounds.programs import program_bounds
+from simulator.studies.plan.space import KEYS, space_of
+from simulator.studies.plan.tree import Tree
+
+DAY_S = 86_400
+
+
+def plan(scenario, overrides=None, **options):
+    return simulator.plan(scenario, overrides, **{"workers": 1, "top": 1} | options)
+
+
+def on_two_nodes(model, memory, **keys):
+    cluster = {"preset": "dgx-a100", "gpus": 4, "gpus_per_node": 2, "nic_bandwidth": "20Gb/s"}
+    scenario = {"model": model, "cluster": cluster | {"gpu": {"memory": memory}}}
+    return scenario | {"batch": {"global": 4, "seq_len": 2048}} | keys
+
+
+def classroom(memory="1TB", gpus=4, **profile):
+    """Eight layers with 16 GB of model state each."""
+    model = profiled(8, parameters="1B", **profile)
+    cluster = {"gpu": {"memory": memory}, "nic_bandwidth": "1TB/s"}
+    return ideal(model, gpus, 8 // gpus, cluster=cluster)
+
+
+def everything(scenario, grid):
+    for values in product(*grid.values()):
+        try:
+            yield summary(scenario, dict(zip(grid, values)))
+        except simulator.ScenarioError:
+            continue
+
+
+WIDE = LLAMA | {"hidden": 4096, "ffn_hidden": 14_336}
+UNEVEN = [UNIT_COSTS | {"forward": f"{n}ms", "saved": "1GB"} for n in (1, 5, 1, 1, 2, 1, 1, 4)]
+DEGREES = (1, 2, 4)
+SMALL_SPACES = {
+    "degrees": (
+        on_two_nodes(
+            WIDE,
+            "3.85GB",
+            parallel={"schedule": "1f1b", "layer_split": "even", "zero": 1, "shard_group": 1},
+            training={"recompute": "none"},
+        ),
+        {f"parallel.{axis}": DEGREES for axis in ("tp", "pp")}
+        | {"parallel.cp": (1, 2), "batch.micro": DEGREES},
+    ),
+    "sharding": (
+        on_two_nodes(WIDE, "8GB", parallel={"tp": 1, "cp": 1, "pp": 1}),
+        {
+            "parallel.zero": range(4),
+            "parallel.shard_group": (None, 2),
+            "training.recompute": ("none", "selective", "full"),
+            "training.recompute_modules": [["norm", "activation"]],
+            "training.recompute_layers": (None, 1),
+        },
+    ),
+    "experts": (
+        on_two_nodes(
+            MOE | {"hidden": 2048, "expert_ffn_hidden": 2048},
+            "3.95GB",
+            parallel={"cp": 1, "pp": 1, "zero": 1, "shard_group": 1},
+            training={"recompute": "none"},
+        ),
+        {"parallel.tp": DEGREES, "parallel.ep": DEGREES, "batch.micro": DEGREES},
+    ),
+    "pipelines": (
+        {
+            "model": {"layers": 8, "profile": UNEVEN},
+            "cluster": {"preset": "ideal", "gpus": 2, "gpu": {"memory": "9GB"}},
+            "batch": {"global": 4},
+            "parallel": {"pp": 2},
+            "training": {"recompute": "none"},
+        },
+        {
+            "parallel.schedule": [name for name in SCHEDULES if name != "naive"],
+            "parallel.virtual_stages": (1, 2, 3, 4),
+            "parallel.layer_split": ("even", "balanced"),
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SMALL_SPACES)
+def test_the_best_is_that_of_simulating_everything(name):
+    scenario, grid = SMALL_SPACES[name]
+    runs = sorted(everything(scenario, grid), key=lambda run: run["step_time_s"])
+    assert not runs[0]["fits"], "memory should decide something"
+    table = plan(scenario)
+    assert table.loc[0, "step_time_s"] == next(run for run in runs if run["fits"])["step_time_s"]
+    assert table.loc[0, "proven"] and table["fits"].all()
+
+
+@examples(30)
+@given(scenarios(), st.sets(st.sampled_from(KEYS)), st.randoms(use_true_random=True))
+def test_no_bound_is_above_the_simulation(scenario, freed, random):
+    """Of every branch on a random way down to a layout, and of that layout's op streams."""
+    source = load(scenario, dict.fromkeys((*freed, "parallel.dp")))
+    branches, path = list(Tree(space_of(source)).roots()), []
+    while branches:
+        path.append(branch := random.choice(branches))
+        branches = list(branch.children()) if branch.children else []
+    if not path or path[-1].children:
+        return  # the keys that stayed fixed rule this branch out
+    layout = {key: value for key, value in path[-1].settings.items() if value is not None}
+    figures = summary(source.data, layout)
+    bounds = [(branch.time_s, branch.memory_bytes) for branch in path]
+    for time_s, memory_bytes in (*bounds, program_bounds(prepare(source.data, layout))):
+        assert time_s <= figures["step_time_s"]
+        assert memory_bytes <= figures["peak_memory_bytes"]
+
+
+@pytest.fixture(scope="module")
+def tight():
+    scenario = classroom("50GB", saved="2GB")
+    return scenario, plan(scenario, top=3)
+
+
+def test_every_row_runs_as_a_scenario_to_its_own_figures(tight):
+    scenario, table = tight
+    assert len(table) > 3 and table["step_time_s"].is_monotonic_increasing
+    for row in table.to_dict("records"):
+        figures = summary(scenario, {key: value for key, value in row.items() if "." in key})
+        assert figures["step_time_s"] == row["step_time_s"]
+        assert figures["peak_memory_bytes"] == row["peak_memory_bytes"]
+    assert summary(table.attrs["scenario"])["step_time_s"] == table.loc[0, "step_time_s"]
+
+
+def test_the_memory_front_pays_time_for_each_saving(tight):
+    front = tight[1].query("on_memory_front")
+    assert len(front) > 1 and front["peak_memory_bytes"].is_monotonic_decreasing
+    drawn = simulator.plot_plan(tight[1]).lines[0].get_xdata()
+    assert set(front["peak_memory_bytes"]) <= set(drawn)
+    plt.close("all")
+
+
+def test_the_rule_of_thumb_takes_the_shortest_pipeline_that_fits(tight):
+    scenario, table = tight
+    runs = everything(scenario, {"parallel.pp": DEGREES, "parallel.zero": [1]})
+    first = next(run for run in runs if run["fits"])["scenario"]["parallel"]["pp"]
+    assert table.query("rule_of_thumb")["parallel.pp"].tolist() == [first] != [1]
+
+
+def test_keys_that_the_scenario_sets_stay_fixed():
+    """Each is a poor choice, and two are also the defaults."""
+    fixed = {"parallel.schedule": "naive", "training.recompute": "full"}
+    fixed |= {"parallel.zero": 0, "parallel.layer_split": "even"}
+    table = plan(classroom(), fixed, top=5)
+    assert sorted(table["parallel.pp"]) == [1, 2, 4]
+    assert {key: set(table[key]) for key in fixed} == {key: {x} for key, x in fixed.items()}
+    assert set(plan(classroom(), {"parallel.dp": 2}, top=5)["parallel.pp"]) == {2}
+
+
+def test_when_nothing_fits_the_fewest_gpus_are_named():
+    """128 GB of state needs seven GPUs of 20 GB, but seven cannot share eight layers evenly."""
+    scenario = classroom("20GB", gpus=2)
+    (row,) = plan(scenario).to_dict("records")
+    assert (row["fits"], row["fewest_gpus"]) == (False, 8)
+    assert "fewest GPUs that would do are 8" in row["why"]
+    assert plan(scenario, {"cluster.gpus": 8}).loc[0, "fits"]
+
+
+def test_a_search_that_runs_out_of_time_does_not_claim_the_best():
+    best = plan(classroom(), budget="1us").loc[0]
+    assert not best["proven"] and best["lower_bound_s"] < best["step_time_s"]
+
+
+def test_days_and_cost_follow_from_the_step_and_the_goodput():
+    scenario = ideal(profiled(1), 4, 1)  # 4 × 128 tokens in 3 ms
+    days = 1e12 / 512 * 0.003 / DAY_S
+    best = plan(scenario, tokens="1T", price=2.5).loc[0]
+    assert (best["days"], best["cost"]) == pytest.approx((days, days * 24 * 4 * 2.5))
+
+    saves = {"failures": "none", "checkpoint": {"interval": "9min", "save": "1min"}}
+    best = plan(scenario, {"reliability": saves | {"tokens": "1T"}}, price=2.5).loc[0]
+    expected = 0.9, days / 0.9, days / 0.9 * 24 * 4 * 2.5
+    assert (best["goodput"], best["days"], best["cost"]) == pytest.approx(expected, rel=1e-3)
+
+
+def test_the_command_writes_a_winner_that_runs(tmp_path, capsys):
+    path = tmp_path / "job.json"
+    path.write_text(json.dumps(classroom("50GB", saved="2GB")))
+    rows = json.loads(command(capsys, "plan", path, "--json", "--out", tmp_path, "--workers", 2))
+    assert rows[0]["proven"] is True and all(row["why"] for row in rows)
+    assert summary(tmp_path / "best.yaml")["step_time_s"] == rows[0]["step_time_s"]
+    assert (tmp_path / "plan.png").stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("overrides", "options", "key"),
+    [
+        ({}, {"budget": "soon"}, "budget"),
+        ({}, {"top": 0}, "top"),
+        ({}, {"workers": 0}, "workers"),
+        ({}, {"price": 2}, "price"),
+        ({}, {"tokens": -1}, "tokens"),
+        ({"batch.global": None}, {}, "batch.global"),
+        ({"parallel.pp": 3}, {}, "parallel.pp"),
+    ],
+)
+def test_bad_input_is_refused_by_name(overrides, options, key):
+    with pytest.raises(simulator.ScenarioError) as caught:
+        plan(classroom(), overrides, **options)
+    assert [problem.key for problem in caught.value.problems] == [key]

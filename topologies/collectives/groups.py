@@ -1,0 +1,134 @@
+"""The shape of a group of GPUs: all that a collective library knows when it plans."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from topologies.hardware.gpus import CollectiveFit
+from topologies.network import Ints
+from topologies.routing.router import Router
+
+
+class Span(NamedTuple):
+    """How a group lies along one axis of a torus."""
+
+    axis: int
+    links: float  # a member can count on: 2 on a closed ring, less where other groups interleave
+    hops: float  # to the farthest member
+
+
+@dataclass(frozen=True, eq=False)
+class Shape:
+    """Members are named by their position in the group."""
+
+    domain: Ints  # each member's scale-up domain, numbered in order of appearance
+    nic: Ints  # the same for its NIC
+    scale_up_rate: float  # payload bytes/s of the first member, into the group
+    nic_rate: float
+    fit: CollectiveFit | None
+    algorithm: str | None
+    meshed: bool  # the members of a domain are linked pair by pair
+    switched: bool  # they hang from a switch that is theirs alone, as under an NVSwitch
+    coords: Ints  # each member's place in its torus; no columns if there is none
+    periods: tuple[int, ...]  # the length of each axis that wraps round, else 0
+
+    @property
+    def size(self) -> int:
+        return len(self.domain)
+
+    @cached_property
+    def domains(self) -> list[list[int]]:
+        """The members in each domain."""
+        members: list[list[int]] = [[] for _ in range(int(self.domain.max()) + 1)]
+        for member, domain in enumerate(self.domain.tolist()):
+            members[domain].append(member)
+        return members
+
+    @cached_property
+    def gates(self) -> list[list[int]]:
+        """For each domain, the member by which each ring crosses: one ring a NIC in use."""
+        owners = [list({int(self.nic[m]): m for m in members}.values()) for members in self.domains]
+        rings = max(map(len, owners))
+        return [[gates[ring % len(gates)] for ring in range(rings)] for gates in owners]
+
+    @property
+    def rings(self) -> int:
+        return len(self.gates[0])
+
+    @cached_property
+    def widest(self) -> int:
+        """The most members in one domain."""
+        return max(map(len, self.domains))
+
+    @cached_property
+    def spans(self) -> list[Span]:
+        """The axes along which the group lies, if it is the same regular block in every pod."""
+        if not self.periods:
+            return []
+        places = [np.unique(column) for column in self.coords.T]
+        if prod(map(len, places)) * len(self.domains) != self.size:
+            return []
+        spans = []
+        for axis, (along, period) in enumerate(zip(places, self.periods)):
+            if len(along) > 1:
+                stride = int(np.diff(along).max())
+                ways = 2 if stride * len(along) == period else 1
+                spans.append(Span(axis, ways / stride, (len(along) - 1) / ways))
+        return spans
+
+
+def shapes_of(router: Router, groups: Ints) -> tuple[list[Shape], Ints]:
+    """The distinct shapes among these groups of GPUs (a row each), and which each group has."""
+    network = router.network
+    domain, nic = _renumber(network.domain[groups]), _renumber(router.nic[groups])
+    coords = network.coords[groups] - network.coords[groups].min(axis=1, keepdims=True)
+    rows = np.hstack([domain, nic, network.build[groups[:, :1]], coords.reshape(len(groups), -1)])
+    keys = np.ascontiguousarray(rows).view(f"V{rows.itemsize * rows.shape[1]}").ravel()
+    _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    return [
+        _shape(router, groups[r].tolist(), domain[r], nic[r], coords[r]) for r in firsts
+    ], inverse
+
+
+def _shape(router: Router, gpus: list[int], domain: Ints, nic: Ints, coords: Ints) -> Shape:
+    network = router.network
+    node, *others = (network.gpu_nodes[gpu] for gpu in gpus)
+    attributes, switches = network.attributes[node], network.neighbours(node, "switch")
+    peers = [other for other in others if other in network.out[node]]
+    meshed = bool(peers) and len(peers) + 1 == np.count_nonzero(domain == 0)
+    meshed &= not switches and not attributes.get("forwards")
+    near = peers if meshed else network.neighbours(node, "gpu", "switch")
+    nics = [nic for owner in (node, *switches) for nic in network.neighbours(owner, "nic")]
+    cables = [
+        network.out[nic][far]
+        for nic in nics
+        for far in network.neighbours(nic, "switch", "nic")
+        if far not in switches
+    ]
+    scale_up_rate = float(network.capacity[[network.out[node][n] for n in near]].sum()) or np.inf
+    return Shape(
+        domain,
+        nic,
+        scale_up_rate,
+        float(network.capacity[cables].sum()) or scale_up_rate,
+        network.gpu_types[network.gpu_type[gpus[0]]].collectives,
+        router.routing.algorithm,
+        meshed,
+        len(switches) > 0 and not any(network.neighbours(s, "switch", "nic") for s in switches),
+        coords,
+        tuple(attributes.get("periods", ())) if coords.size else (),
+    )
+
+
+def _renumber(labels: Ints) -> Ints:
+    """Number each row's labels 0, 1, ... in order of first appearance."""
+    rows, width = labels.shape
+    keys = (labels + 1 + np.arange(rows)[:, None] * (labels.max() + 2)).ravel()
+    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    is_first = np.zeros(rows * width, np.int64)
+    is_first[first] = 1
+    number = is_first.reshape(rows, width).cumsum(axis=1).ravel() - 1
+    return np.asarray(number[first[inverse]].reshape(rows, width))

@@ -1,0 +1,1 @@
+"""The networks between nodes. Each is a function that adds switches and links to the graph."""

@@ -1,0 +1,1 @@
+"""GPUs, nodes and clusters, and the presets that name them."""

@@ -1,0 +1,70 @@
+"""The description of a cluster, and the few moves with which builders turn it into a graph."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
+
+import networkx as nx
+
+from topologies.hardware.gpus import Gpu
+
+if TYPE_CHECKING:
+    Graph: TypeAlias = nx.DiGraph[str]
+else:
+    Graph = nx.DiGraph
+
+
+@dataclass(frozen=True)
+class Cable:
+    """One kind of link. `bandwidth` is the line rate in bytes/s, per direction."""
+
+    bandwidth: float
+    latency_s: float = 0.0
+    efficiency: float = 1.0  # payload over line rate
+
+
+@dataclass(frozen=True)
+class Fabric:
+    """The network that joins the nodes."""
+
+    kind: str = "rail"
+    oversubscription: tuple[float, ...] = ()  # by tier, ending with the top one
+    nodes_per_leaf: int | None = None
+    nodes_per_pod: int | None = None
+    shape: tuple[int, ...] = ()  # of one pod of a torus
+    largest_pod: tuple[int, ...] = ()  # where the chip's own links set a limit
+    wraps_at: int = 1  # a torus closes its rings only at multiples of this length
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Identical nodes on a fabric."""
+
+    gpu: Gpu
+    scale_up: Cable  # all of one GPU's links to its neighbours together
+    nic: Cable
+    host_link: Cable
+    gpus: int = 8
+    gpus_per_node: int = 8
+    nics_per_node: int = 8
+    wiring: str = "switch"  # of a node's GPUs; see `servers.WIRINGS`
+    gpus_per_domain: int | None = None  # under one scale-up switch, where that is more than a node
+    fabric: Fabric = Fabric()
+
+    @property
+    def nodes(self) -> int:
+        return -(-self.gpus // self.gpus_per_node)
+
+    def gpus_of(self, node: int) -> range:
+        first = node * self.gpus_per_node
+        return range(first, min(first + self.gpus_per_node, self.gpus))
+
+
+def connect(graph: Graph, pairs: list[tuple[str, str]], cable: Cable, tier: str) -> None:
+    """Lay a cable, as an edge each way, between each pair of nodes."""
+    graph.add_edges_from(
+        (edge for a, b in pairs for edge in ((a, b), (b, a))),
+        bandwidth=cable.bandwidth,
+        latency=cable.latency_s,
+        efficiency=cable.efficiency,
+        tier=tier,
+    )

@@ -1,0 +1,103 @@
+"""The known clusters and fabrics, and the graph of each. docs/constants.md has the sources."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from math import inf
+
+from topologies.fabrics import clos, torus
+from topologies.hardware.cluster import Cable, Cluster, Fabric, Graph
+from topologies.hardware.gpus import GPUS
+from topologies.hardware.servers import add_hosts, add_servers
+
+FABRICS: Mapping[str, Callable[[Graph, Cluster], None]] = {
+    "rail": clos.rail,
+    "fat-tree": clos.fat_tree,
+    "multi-plane": clos.multi_plane,
+    "torus": torus.torus,
+}
+
+
+def _nvlink(bandwidth: float, efficiency: float = 0.815) -> Cable:
+    return Cable(bandwidth, 0.0, efficiency)  # its latency is inside NCCL's cost of a step
+
+
+def _infiniband(gigabits: float) -> Cable:
+    return Cable(gigabits * 1e9 / 8, 0.45e-6, 0.97)
+
+
+_PCIE4 = Cable(31.5e9, 1e-6, 0.82)
+_PCIE5 = Cable(63e9, 1e-6, 0.82)
+_UNLIMITED = Cable(inf)
+
+_DGX_A100 = Cluster(GPUS["a100"], _nvlink(300e9, 0.800), _infiniband(200), _PCIE4)
+_DGX_H100 = Cluster(GPUS["h100"], _nvlink(450e9), _infiniband(400), _PCIE5)
+
+
+def _tpu(
+    name: str, link: float, per_host: int, largest_pod: tuple[int, ...], wraps_at: int
+) -> Cluster:
+    links = Cable(2 * len(largest_pod) * link, 1e-6)  # the published rates are of payload
+    fabric = Fabric("torus", largest_pod=largest_pod, wraps_at=wraps_at)
+    data_centre = Cable(25e9, 5e-6)
+    return Cluster(
+        GPUS[name],
+        links,
+        data_centre,
+        Cable(15e9),
+        gpus_per_node=per_host,
+        nics_per_node=1,
+        fabric=fabric,
+    )
+
+
+CLUSTERS: Mapping[str, Cluster] = {
+    "dgx-a100": _DGX_A100,
+    "dgx-a100-40gb": replace(_DGX_A100, gpu=GPUS["a100-40gb"]),
+    "dgx-h100": _DGX_H100,
+    "dgx-h200": replace(_DGX_H100, gpu=GPUS["h200"]),
+    "h800": replace(_DGX_H100, gpu=GPUS["h800"], scale_up=_nvlink(200e9)),
+    "dgx-b200": replace(_DGX_H100, gpu=GPUS["b200"], scale_up=_nvlink(900e9, 0.780)),
+    "gb200-nvl72": Cluster(
+        GPUS["gb200"],
+        _nvlink(900e9, 0.780),
+        _infiniband(400),
+        Cable(450e9, 0.0, 0.81),
+        gpus_per_node=4,
+        nics_per_node=4,
+        gpus_per_domain=72,
+    ),
+    "mi300x": replace(
+        _DGX_H100, gpu=GPUS["mi300x"], scale_up=Cable(448e9, 0.0, 0.72), wiring="mesh"
+    ),
+    "pcie": Cluster(
+        GPUS["a100"],
+        _PCIE4,
+        Cable(12.5e9, 1e-6, 0.95),
+        _PCIE4,
+        nics_per_node=1,
+        wiring="pcie",
+        fabric=Fabric("fat-tree"),
+    ),
+    "tpu-v4": _tpu("tpu-v4", 45e9, 4, (16, 16, 16), 4),
+    "tpu-v5e": _tpu("tpu-v5e", 45e9, 8, (16, 16), 16),
+    "tpu-v5p": _tpu("tpu-v5p", 90e9, 4, (16, 20, 28), 4),
+    "ideal": Cluster(
+        GPUS["ideal"],
+        _UNLIMITED,
+        _UNLIMITED,
+        _UNLIMITED,
+        gpus_per_node=1,
+        nics_per_node=1,
+        fabric=Fabric("fat-tree"),
+    ),
+}
+
+
+def build_graph(cluster: Cluster, hosts: bool = False) -> Graph:
+    """The cluster as a graph, with host memory if `hosts`."""
+    graph = Graph()
+    add_servers(graph, cluster)
+    FABRICS[cluster.fabric.kind](graph, cluster)
+    if hosts:
+        add_hosts(graph, cluster)
+    return graph

@@ -1,0 +1,180 @@
+"""Shortest paths between two nodes, and how a flow divides among them.
+
+A path weighs the product of its links' capacities. A link of twice the capacity thus counts as two
+cables, and a link at a quarter of its rate draws a quarter of its usual traffic.
+
+Nodes with the same neighbours, such as a pod's leaves, share their search. All that lies between
+the first and the last hop, the *trunk*, is then found once for each pair of pods.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from random import Random
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from topologies.network import Floats, Network
+from topologies.routing.bulk import Demand, Hashing, spread
+
+Layer = dict[int, float]  # nodes at one distance from an end -> the weight of the paths to them
+Shares = dict[int, float]  # link -> its share of a flow
+
+
+@dataclass(eq=False)
+class _Cone:
+    """The layers beyond an end, from its neighbours on, as far as they have been needed."""
+
+    outward: bool  # of a source, or else of a target
+    layers: list[Layer]
+
+
+@dataclass(eq=False)
+class Trunk:
+    shares: Shares
+    entries: Layer  # the flow's share at each neighbour of the source
+    exits: Layer  # and of the target
+
+
+class Way(NamedTuple):
+    own: Shares
+    trunk: Trunk | None = None  # the rest, which other pairs of nodes may take too
+
+    def whole(self) -> Shares:
+        return self.own | self.trunk.shares if self.trunk else self.own
+
+
+class Paths:
+    """Searches from both ends at once, through the nodes for which `relays` is true."""
+
+    def __init__(self, network: Network, capacity: Floats, relays: Callable[[int], bool]) -> None:
+        widest = capacity[np.isfinite(capacity)].max(initial=1.0)
+        self._weight: list[float] = np.minimum(capacity / widest, 1.0).tolist()
+        self._network, self._out = network, network.out
+        self._relays = relays
+        self._steps: dict[tuple[int, bool], Layer] = {}
+        self._cones: dict[tuple[int, bool], _Cone] = {}
+        self._alike: dict[object, _Cone] = {}
+        self._meetings: dict[tuple[_Cone, _Cone], tuple[int, int, Layer] | None] = {}
+        self._trunks: dict[tuple[_Cone, _Cone], Trunk] = {}
+
+    def way(self, a: int, b: int, pick: Random | None = None) -> Way | None:
+        """Each link's share of a flow from `a` to `b`, or None if there is no way.
+
+        The flow spreads over all shortest paths, or takes the one that `pick` draws.
+        """
+        direct = self._out[a].get(b)
+        if direct is not None and self._weight[direct]:
+            return Way({direct: 1.0})
+        near, far = pair = self._cone(a, True), self._cone(b, False)
+        if pair not in self._meetings:
+            self._meetings[pair] = self._meet(near, far)
+        if not (meeting := self._meetings[pair]):
+            return None
+        if pick or not (trunk := self._trunks.get(pair)):
+            ahead, behind, middle = meeting
+            middle = _divide(middle, 1.0, pick)
+            shares: Shares = {}
+            entries = self._retrace(near, ahead, middle, pick, shares)
+            trunk = Trunk(shares, entries, self._retrace(far, behind, middle, pick, shares))
+        own = {self._out[a][node]: share for node, share in trunk.entries.items()}
+        own |= {self._out[node][b]: share for node, share in trunk.exits.items()}
+        if pick or not trunk.shares:
+            return Way(own | trunk.shares)
+        return Way(own, self._trunks.setdefault(pair, trunk))
+
+    def loads(self, demand: Demand, hashing: Hashing | None) -> Way | None:
+        """The flows on each link, for many pairs at once."""
+        loads = spread(self._network, *self._arrays, demand, hashing)
+        if loads is None:
+            return None
+        links = np.flatnonzero(loads)
+        return Way(dict(zip(links.tolist(), loads[links].tolist())))
+
+    @cached_property
+    def _arrays(self) -> tuple[Floats, NDArray[np.bool_]]:
+        return np.array(self._weight), np.array([self._relays(n) for n in range(len(self._out))])
+
+    def _link(self, node: int, other: int, outward: bool) -> int:
+        return self._out[node][other] if outward else self._out[other][node]
+
+    def _onward(self, node: int, outward: bool) -> Layer:
+        if (node, outward) not in self._steps:
+            self._steps[node, outward] = {
+                other: weight
+                for other in self._out[node]
+                if self._relays(other)
+                and (weight := self._weight[self._link(node, other, outward)])
+            }
+        return self._steps[node, outward]
+
+    def _cone(self, end: int, outward: bool) -> _Cone:
+        if (end, outward) not in self._cones:
+            first = self._onward(end, outward)
+            cone = self._alike.setdefault((outward, *first.items()), _Cone(outward, [first]))
+            self._cones[end, outward] = cone
+        return self._cones[end, outward]
+
+    def _layer(self, cone: _Cone, depth: int) -> Layer:
+        while len(cone.layers) <= depth:
+            seen = set().union(*cone.layers)
+            layer: Layer = {}
+            for node, weight in cone.layers[-1].items():
+                for other, step in self._onward(node, cone.outward).items():
+                    if other not in seen:
+                        layer[other] = layer.get(other, 0.0) + weight * step
+            cone.layers.append(layer)
+        return cone.layers[depth]
+
+    def _meet(self, near: _Cone, far: _Cone) -> tuple[int, int, Layer] | None:
+        """The depths at which two cones first touch, and the weight of the paths at each node."""
+        ahead = behind = 0
+        while (out := self._layer(near, ahead)) and (back := self._layer(far, behind)):
+            if middle := {
+                node: weight * back[node] for node, weight in out.items() if node in back
+            }:
+                return ahead, behind, middle
+            ahead, behind = (ahead + 1, behind) if ahead <= behind else (ahead, behind + 1)
+        return None
+
+    def _retrace(
+        self, cone: _Cone, depth: int, arriving: Layer, pick: Random | None, shares: Shares
+    ) -> Layer:
+        """Follow the shares that reach the middle back to the first layer, noting their links."""
+        for earlier in reversed(cone.layers[:depth]):
+            passing: Layer = {}
+            for node, ways in self._ways(earlier, arriving, cone.outward).items():
+                for other, part in _divide(ways, arriving[node], pick).items():
+                    shares[self._link(other, node, cone.outward)] = part
+                    passing[other] = passing.get(other, 0.0) + part
+            arriving = passing
+        return arriving
+
+    def _ways(self, earlier: Layer, later: Layer, outward: bool) -> dict[int, Layer]:
+        """The weights by which each later node is reached, looked up from the smaller layer."""
+        if len(later) <= len(earlier):
+            return {
+                node: {
+                    other: earlier[other] * step
+                    for other, step in self._onward(node, not outward).items()
+                    if other in earlier
+                }
+                for node in later
+            }
+        ways: dict[int, Layer] = {node: {} for node in later}
+        for other, weight in earlier.items():
+            for node, step in self._onward(other, outward).items():
+                if node in ways:
+                    ways[node][other] = weight * step
+        return ways
+
+
+def _divide(weights: Layer, share: float, pick: Random | None) -> Layer:
+    if len(weights) == 1:
+        return dict.fromkeys(weights, share)
+    if pick:
+        return {pick.choices(list(weights), list(weights.values()))[0]: share}
+    scale = share / sum(weights.values())
+    return {node: weight * scale for node, weight in weights.items()}

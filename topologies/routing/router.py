@@ -1,0 +1,199 @@
+"""Routes for many flows at once.
+
+A route is a few *legs*: from a GPU to its first switch, between two switches, and down to the other
+GPU. Each leg is searched once however many flows take it, so a job's traffic is two small sparse
+matrices: flows by legs, and legs by links.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from topologies.network import Floats, Ints, Network, TopologyError
+from topologies.routing.bulk import Demand, Hashing
+from topologies.routing.segments import SPREAD, Key, Legs
+from topologies.sparse import Sparse, stack
+
+INSIDE, ACROSS = 0, 1  # a flow stays in its scale-up domain, or leaves by a NIC
+_HASH_BUCKETS = 4093  # distinct draws between two switches under ECMP
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a cluster's network is used."""
+
+    kind: str = "adaptive"  # spreads a flow over equal paths; `ecmp` hashes it onto one
+    algorithm: str | None = None  # for collectives, in place of the quickest
+    queue_pairs: int = 1
+    seed: int = 0
+
+
+class Router:
+    """Gives flows their legs, and legs their links."""
+
+    def __init__(self, network: Network, routing: Routing) -> None:
+        self.network = network
+        self.routing = routing
+        self._gpus = gpus = len(network.gpu_nodes)
+        self._passed: set[int] = set()  # NICs that lie inside a first or last leg
+        # Legs 0 to 4 * gpus: up and down for each GPU, inside its domain and across.
+        self.port = np.zeros((2, gpus), np.int64)
+        self.nic = np.full(gpus, -1)
+        self._access = self._walk_to_ports()
+        self.rail, self._relay = self._rails()
+        hashing = Hashing(routing.seed, routing.queue_pairs)
+        self._searched = Legs(network, hashing, (self._relays_inside, self._relays), 4 * gpus)
+        self._flat = "nic" not in network.kinds and not network.coords.size
+
+    def route(self, source: Ints, target: Ints) -> Sparse:
+        """Flows by legs, for flows between these GPUs."""
+        flow = np.arange(len(source))
+        domain = self.network.domain
+        across = domain[source] != domain[target]
+        sender = self.sender(source, self.rail[target])
+        hops = across & (sender != source)
+        inside = ~across & (source != target)
+        return stack(
+            [
+                *self._legs(INSIDE, flow[inside], source[inside], target[inside]),
+                *self._legs(INSIDE, flow[hops], source[hops], sender[hops]),
+                *self._legs(ACROSS, flow[across], sender[across], target[across]),
+            ]
+        )
+
+    def sender(self, source: Ints, rail: Ints) -> Ints:
+        """PXN: traffic for another rail first hops to the GPU of its own node on that rail."""
+        relay = self._relay[source, rail]
+        return np.where((self.rail[source] != rail) & (relay >= 0), relay, source)
+
+    def up(self, side: int, gpus: Ints, flows: Floats) -> Sparse:
+        """So many flows on the leg from each GPU to its port, a row each."""
+        return Sparse(np.arange(len(gpus)), 2 * side * self._gpus + gpus, flows)
+
+    def down(self, side: int, gpus: Ints, flows: Floats) -> Sparse:
+        return Sparse(np.arange(len(gpus)), (2 * side + 1) * self._gpus + gpus, flows)
+
+    def between(self, side: int, demand: Demand) -> Sparse:
+        """One leg that stands for all these flows between ports."""
+        if len(demand.ends) == 1:
+            return stack([])
+        leg = self._searched.of_demand(side, demand, self._hashes(side))
+        return Sparse(np.zeros(1, np.int64), np.array([leg]), np.ones(1))
+
+    def route_host(self, gpus: Ints, to_host: bool) -> Sparse:
+        """Flows by legs, for a copy between each of these GPUs and its host."""
+        network, keys = self.network, []
+        for gpu in gpus.tolist():
+            node = network.gpu_nodes[gpu]
+            near = [node, *network.neighbours(node, "switch")]
+            hosts = [host for other in near for host in network.neighbours(other, "host")]
+            if not hosts:
+                raise TopologyError(f"{network.names[node]} has no link to a node of kind host")
+            a, b = (node, hosts[0]) if to_host else (hosts[0], node)
+            keys.append(Key(INSIDE, a, b))
+        flow = np.arange(len(keys))
+        return stack(self._taking(keys, flow, flow, 1.0))
+
+    @property
+    def leg_count(self) -> int:
+        return self._searched.count
+
+    def links(self, capacity: Floats | None = None) -> Sparse:
+        """Legs by links, for every leg given out so far.
+
+        With `capacity`, legs that cross a changed link are routed again. One that has no other way
+        stays on its dead link, and stalls there.
+        """
+        return stack([self._access, self._searched.links(capacity)])
+
+    def _hashes(self, side: int) -> bool:
+        """Scale-up links never hash. In a graph without NICs, the switches are the fabric."""
+        return self.routing.kind == "ecmp" and (side == ACROSS or self._flat)
+
+    def _legs(self, side: int, flow: Ints, source: Ints, target: Ints) -> list[Sparse]:
+        ones = np.ones(len(flow))
+        parts = [
+            Sparse(flow, 2 * side * self._gpus + source, ones),
+            Sparse(flow, (2 * side + 1) * self._gpus + target, ones),
+        ]
+        far = self.port[side, source] != self.port[side, target]
+        flow, source, target = flow[far], source[far], target[far]
+        nodes = len(self.network.names)
+        ends = self.port[side, source] * nodes + self.port[side, target]
+        hashed = self._hashes(side)
+        pairs = self.routing.queue_pairs if hashed else 1
+        for pair in range(pairs):
+            draw = np.full(len(flow), SPREAD)
+            if hashed:
+                draw = _bucket((source * self._gpus + target) * pairs + pair)
+            packed = ends * (_HASH_BUCKETS + 1) + draw + 1
+            distinct, inverse = np.unique(packed, return_inverse=True)
+            both, bucket = np.divmod(distinct, _HASH_BUCKETS + 1)
+            columns = (both // nodes).tolist(), (both % nodes).tolist(), (bucket - 1).tolist()
+            keys = [Key(side, *each) for each in zip(*columns)]
+            parts += self._taking(keys, inverse, flow, 1 / pairs)
+        return parts
+
+    def _taking(self, keys: list[Key], key_of: Ints, flow: Ints, share: float) -> list[Sparse]:
+        """Flows by legs, where each flow takes the searched legs of one key."""
+        legs = np.array([self._searched.of(key) for key in keys], np.int64).reshape(-1, 2)[key_of]
+        return [Sparse(flow, leg, np.full(len(flow), share)).where(leg >= 0) for leg in legs.T]
+
+    def _walk_to_ports(self) -> Sparse:
+        """Follow each GPU's links for as long as there is no choice: that node is its port."""
+        network, out = self.network, self.network.out
+        legs, links = [], []
+        needed = set()  # NICs that some GPU must search through
+        for gpu, node in enumerate(network.gpu_nodes):
+            near = network.neighbours(node, "gpu", "switch")
+            nics = network.neighbours(node, "nic")
+            inside = near if len(near) == 1 and network.kinds[near[0]] == "switch" else []
+            across = [] if nics else inside
+            if len(nics) == 1 and len(beyond := network.neighbours(nics[0], "switch", "nic")) == 1:
+                across = [nics[0], beyond[0]]
+                self._passed.add(nics[0])
+            else:
+                needed.update(nics)
+            if nics:
+                self.nic[gpu] = nics[0]
+            for side, chain in enumerate((inside, across)):
+                here = node
+                for there in chain:
+                    legs += [2 * side * self._gpus + gpu, (2 * side + 1) * self._gpus + gpu]
+                    links += [out[here][there], out[there][here]]
+                    here = there
+                self.port[side, gpu] = here
+        self._passed -= needed
+        return Sparse(np.array(legs, np.int64), np.array(links, np.int64), np.ones(len(legs)))
+
+    def _rails(self) -> tuple[Ints, Ints]:
+        """Each GPU's rail (0 for none), and for each GPU and rail the neighbour that is on it."""
+        network = self.network
+        rails = [network.attributes[nic].get("rail") if nic >= 0 else None for nic in self.nic]
+        numbers = {rail: i for i, rail in enumerate(dict.fromkeys([None, *rails]))}
+        rail = np.array([numbers[r] for r in rails], np.int64)
+        homes: dict[tuple[int, object], int] = {}
+        home = np.array(
+            [
+                homes.setdefault((domain, network.attributes[node].get("node")), len(homes))
+                for node, domain in zip(network.gpu_nodes, network.domain.tolist())
+            ]
+        )
+        on_rail = np.full((len(homes), len(numbers)), -1)
+        on_rail[home, rail] = np.arange(self._gpus)
+        on_rail[:, 0] = -1
+        return rail, on_rail[home]
+
+    def _relays_inside(self, node: int) -> bool:
+        network = self.network
+        return network.kinds[node] == "switch" or bool(network.attributes[node].get("forwards"))
+
+    def _relays(self, node: int) -> bool:
+        is_nic = self.network.kinds[node] == "nic"
+        return self._relays_inside(node) or (is_nic and node not in self._passed)
+
+
+def _bucket(flow: Ints) -> Ints:
+    """Scrambled first, or flows at a regular stride could all fall into one bucket."""
+    scrambled = flow.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)
+    return scrambled.astype(np.int64) % _HASH_BUCKETS
