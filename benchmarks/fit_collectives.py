@@ -16,7 +16,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 import simulator
-from topologies.collectives.groups import Shape, shapes_of
+from topologies.collectives.groups import GroupTopology, topologies_of
 from topologies.collectives.patterns import Pattern
 from topologies.collectives.plans import plan
 from topologies.hardware.gpus import CollectiveFit
@@ -91,10 +91,10 @@ def read_rows() -> list[Row]:
 
 
 @cache
-def _routed(group: Group) -> tuple[Router, Shape]:
+def _routed(group: Group) -> tuple[Router, GroupTopology]:
     cluster = replace(CLUSTERS[group.preset], gpus=group.gpus)
     router = Router(Network(build_graph(cluster)), Routing())
-    return router, shapes_of(router, np.array([group.ranks]))[0][0]
+    return router, topologies_of(router, np.array([group.ranks]))[0][0]
 
 
 @cache
@@ -106,7 +106,7 @@ def _wire_s(group: Group, pattern: Pattern) -> float:
     return float((flows[flow] * share * router.network.latency_s[link]).sum() / flows.sum())
 
 
-def _shape(group: Group, constants: Mapping[Key, float]) -> Shape:
+def _shape(group: Group, constants: Mapping[Key, float]) -> GroupTopology:
     shape, mine = _routed(group)[1], ("all", GENERATIONS[group.preset])
     own = {name: value for (where, name), value in constants.items() if where in mine}
     scale = own.pop("efficiency") / CLUSTERS[group.preset].scale_up.efficiency

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from schedules.build.blocks import Blocks
-from schedules.build.passes import visits
+from schedules.build.passes import layer_passes
 from schedules.frameworks.registry import FRAMEWORKS
 from schedules.layers.stack import Stack
 from schedules.ops import AXES, Block
@@ -77,7 +77,9 @@ def load_of(setup: Setup) -> Load:
         passes: Counter[Block] = Counter()
         for (stage, kind), count in actions.items():
             layers = stack.stage(spans[stage], stage == 0, stage == len(spans) - 1)
-            passes[blocks.alone(visits(job, layers, kind), pp > 1 and kind != "W")[0]] += count
+            passes[blocks.alone(layer_passes(job, layers, kind), pp > 1 and kind != "W")[0]] += (
+                count
+            )
         loads.append(Load(setup, passes))
     return max(loads, key=lambda load: busy_s(load, {}))
 
@@ -90,10 +92,10 @@ def busy_s(load: Load, values: Mapping[tuple[str, str], float]) -> float:
     software = {name: x for (owner, name), x in values.items() if owner == framework.name}
     assert gpu.kernels
     gpu = replace(gpu, kernels=replace(gpu.kernels, **fit))
-    pricing = kernel_times.Pricing(
+    cost_model = kernel_times.CostModel(
         gpu, replace(framework.software, **software), len(load.setup.gpus)
     )
-    return sum(count * sum(pricing.block_s(block)) for block, count in load.passes.items())
+    return sum(count * sum(cost_model.block_s(block)) for block, count in load.passes.items())
 
 
 def in_source(owner: str, name: str) -> float:

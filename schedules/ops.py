@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from schedules.frameworks.registry import Software
 from schedules.kernels import Kernel
-from schedules.pipelines.actions import Step
+from schedules.pipelines.actions import ScheduleItem
 
 MAIN = "compute"  # the stream that computes; a transfer put on it blocks
 AXES = ("tp", "cp", "ep", "pp", "dp")
@@ -89,12 +89,12 @@ class Transfer(Op):
         return self.axis == "pp" or self.role.startswith("pp")
 
 
-class Issue(NamedTuple):
+class Instruction(NamedTuple):
     """One use of an op. Inside a block, `layer` counts from the block's own."""
 
     op: Op
     after: tuple[int, ...] = ()
-    step: Step | None = None
+    step: ScheduleItem | None = None
     phase: str = ""  # F, B, I or W, or R for a recomputed forward
     layer: int | None = None
 
@@ -103,28 +103,28 @@ class Issue(NamedTuple):
 class Block(Op):
     """A self-contained run of ops, such as a pass through a stage. It ends when they all have."""
 
-    issues: tuple[Issue, ...]
+    instructions: tuple[Instruction, ...]
     follows_transfer: bool = False  # it opens a pass in a pipeline
 
 
-class Issues:
+class InstructionList:
     """A list of issues under construction."""
 
     def __init__(self) -> None:
-        self.issues: list[Issue] = []
+        self.instructions: list[Instruction] = []
         self._last_main: tuple[int, ...] = ()
 
     def add(
         self,
         op: Op,
         after: Iterable[int] = (),
-        step: Step | None = None,
+        step: ScheduleItem | None = None,
         phase: str = "",
         layer: int | None = None,
     ) -> int:
-        index = len(self.issues)
-        # This is Issue(...) at half the cost, and a long pipeline has 100,000s.
-        self.issues.append(tuple.__new__(Issue, (op, tuple(after), step, phase, layer)))
+        index = len(self.instructions)
+        # This is Instruction(...) at half the cost, and a long pipeline has 100,000s.
+        self.instructions.append(tuple.__new__(Instruction, (op, tuple(after), step, phase, layer)))
         if op.stream == MAIN:
             self._last_main = (index,)
         return index
@@ -136,7 +136,7 @@ class Issues:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    issues: tuple[Issue, ...]
+    instructions: tuple[Instruction, ...]
     resident: Memory = NOTHING  # held from start to end
     step_ends: tuple[int, ...] = ()  # the number of issues up to the end of each training step
 

@@ -6,15 +6,15 @@ from functools import cache, reduce
 from itertools import groupby, zip_longest
 from typing import NamedTuple
 
-from schedules.build.passes import Visit, beats_of
-from schedules.layers.parts import Beat
-from schedules.ops import MAIN, Block, Compute, Issues, Op, Transfer
+from schedules.build.passes import LayerPass, beats_of
+from schedules.layers.parts import ConcurrentOps
+from schedules.ops import MAIN, Block, Compute, InstructionList, Op, Transfer
 
 
 class _Item(NamedTuple):
     phase: str
     layer: int
-    beat: Beat
+    beat: ConcurrentOps
 
 
 class Blocks:
@@ -26,53 +26,69 @@ class Blocks:
         self._alone = cache(self._build_alone)
         self.paired = cache(self._build_paired)
 
-    def alone(self, visits: Sequence[Visit], follows_transfer: bool) -> tuple[Block, int]:
+    def alone(self, layer_passes: Sequence[LayerPass], follows_transfer: bool) -> tuple[Block, int]:
         """The block, and the layer that its own layer numbers count from."""
-        base = visits[0].number
-        relative = tuple(v._replace(number=v.number - base) for v in visits)
+        base = layer_passes[0].number
+        relative = tuple(v._replace(number=v.number - base) for v in layer_passes)
         return self._alone(relative, follows_transfer), base
 
     @staticmethod
-    def _joined_beats(visit: Visit, weights_apart: bool) -> list[_Item]:
-        return _joined([_Item(phase, 0, beat) for phase, beat in beats_of(visit, weights_apart)])
+    def _joined_beats(layer_pass: LayerPass, weights_apart: bool) -> list[_Item]:
+        return _joined(
+            [_Item(phase, 0, beat) for phase, beat in beats_of(layer_pass, weights_apart)]
+        )
 
-    def _items(self, visit: Visit, weights_apart: bool = False) -> list[_Item]:
-        items = self._beats(visit._replace(number=0), weights_apart)
-        return [_Item(phase, visit.number, beat) for phase, _, beat in items]
+    def _items(self, layer_pass: LayerPass, weights_apart: bool = False) -> list[_Item]:
+        items = self._beats(layer_pass._replace(number=0), weights_apart)
+        return [_Item(phase, layer_pass.number, beat) for phase, _, beat in items]
 
-    def _build_alone(self, visits: tuple[Visit, ...], follows_transfer: bool) -> Block:
-        issues = Issues()
-        _emit(issues, [item for visit in visits for item in self._items(visit)], ())
-        if not issues.issues:  # an embedding has no input gradient, but a block ends with an op
-            issues.add(Op(name="nothing"))
-        return Block(name="pass", issues=tuple(issues.issues), follows_transfer=follows_transfer)
+    def _build_alone(self, layer_passes: tuple[LayerPass, ...], follows_transfer: bool) -> Block:
+        instructions = InstructionList()
+        _emit(
+            instructions,
+            [item for layer_pass in layer_passes for item in self._items(layer_pass)],
+            (),
+        )
+        if (
+            not instructions.instructions
+        ):  # an embedding has no input gradient, but a block ends with an op
+            instructions.add(Op(name="nothing"))
+        return Block(
+            name="pass",
+            instructions=tuple(instructions.instructions),
+            follows_transfer=follows_transfer,
+        )
 
-    def _build_paired(self, visits: tuple[Visit, ...]) -> Block:
+    def _build_paired(self, layer_passes: tuple[LayerPass, ...]) -> Block:
         """Each pass computes up to its next all-to-all, starts it, and lets the other compute."""
         chains: dict[bool, list[_Item]] = {True: [], False: []}
-        for visit in visits:
-            exchanges = self._hides_exchanges and any(map(_is_exchange, self._items(visit)))
-            items = self._items(visit, weights_apart=exchanges)
-            chains[visit.phase == "F"] += [_scaled(i, visit.layer.paired_scale) for i in items]
+        for layer_pass in layer_passes:
+            exchanges = self._hides_exchanges and any(map(_is_exchange, self._items(layer_pass)))
+            items = self._items(layer_pass, weights_apart=exchanges)
+            chains[layer_pass.phase == "F"] += [
+                _scaled(i, layer_pass.layer.paired_scale) for i in items
+            ]
         forward, backward = (list(_turns(c, self._hides_exchanges)) for c in chains.values())
         # A backward opens with little but its combine, which the forward's attention can hide.
         sides = (backward, forward) if len(backward) > 1 else (forward, backward)
-        issues = Issues()
+        instructions = InstructionList()
         pending: list[tuple[int, ...]] = [(), ()]
         for turns in zip_longest(*sides):
             for side, turn in enumerate(turns):
                 if turn is None:
                     continue
                 before, exchange, weights = turn
-                waits = _emit(issues, before, pending[side])
+                waits = _emit(instructions, before, pending[side])
                 if exchange:
                     (op,) = exchange.beat
                     assert isinstance(op, Transfer)
                     op = replace(op, stream=op.axis, on_reserved_sms=True)
-                    after = waits + issues.here()
-                    waits = (issues.add(op, after, None, exchange.phase, exchange.layer),)
-                pending[side] = waits + _emit(issues, weights, ())
-        return Block(name="pair", issues=tuple(issues.issues), follows_transfer=True)
+                    after = waits + instructions.here()
+                    waits = (instructions.add(op, after, None, exchange.phase, exchange.layer),)
+                pending[side] = waits + _emit(instructions, weights, ())
+        return Block(
+            name="pair", instructions=tuple(instructions.instructions), follows_transfer=True
+        )
 
 
 def _is_exchange(item: _Item) -> bool:
@@ -95,14 +111,16 @@ def _turns(
     yield _joined(before), None, _joined(weights)
 
 
-def _emit(issues: Issues, items: list[_Item], waits: tuple[int, ...]) -> tuple[int, ...]:
+def _emit(
+    instructions: InstructionList, items: list[_Item], waits: tuple[int, ...]
+) -> tuple[int, ...]:
     """Issue the beats after `waits`. Returns what the next op must wait for."""
     for phase, layer, beat in items:
-        start = waits + issues.here()
-        side = [issues.add(op, start, None, phase, layer) for op in beat if op.stream != MAIN]
+        start = waits + instructions.here()
+        side = [instructions.add(op, start, None, phase, layer) for op in beat if op.stream != MAIN]
         for op in beat:
             if op.stream == MAIN:
-                issues.add(op, waits, None, phase, layer)
+                instructions.add(op, waits, None, phase, layer)
         waits = tuple(side)
     return waits
 

@@ -24,7 +24,7 @@ def key_of(action: Action) -> Key:
     return action.kind == "F", action.stage, action.microbatch
 
 
-class Mail:
+class P2PPlan:
     """Between two ranks, messages travel in the order in which the sender makes them."""
 
     def __init__(self, orders: Orders, output_bytes: Sequence[int]) -> None:

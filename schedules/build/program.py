@@ -6,36 +6,42 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 
 from schedules.build.blocks import Blocks
-from schedules.build.p2p import Key, Mail, key_of
-from schedules.ops import MAIN, Block, Issues, Op, Program
+from schedules.build.p2p import Key, P2PPlan, key_of
+from schedules.ops import MAIN, Block, InstructionList, Op, Program
 from schedules.pipelines.actions import Action
 from schedules.policies import optimizer
 from schedules.policies.buckets import bucketed
 from schedules.policies.fsdp import sharded
 from schedules.policies.offload import offloaded
-from schedules.policies.rank_schedule import START, Side, Walk
+from schedules.policies.rank_schedule import START, AsyncOp, RankSchedule
 
 
 def program(
-    walk: Walk, mail: Mail, blocks: Blocks, holders: Mapping[int, Sequence[int]], steps: int
+    schedule: RankSchedule,
+    p2p: P2PPlan,
+    blocks: Blocks,
+    holders: Mapping[int, Sequence[int]],
+    steps: int,
 ) -> Program:
-    job = walk.job
-    sides: list[Side] = []
+    job = schedule.job
+    sides: list[AsyncOp] = []
     if job.mesh.replicas(False) > 1 or job.mesh.replicas(True) > 1:
-        sides += sharded(walk) if job.gathers_weights else bucketed(walk)
+        sides += sharded(schedule) if job.gathers_weights else bucketed(schedule)
     if "activations" in job.offload:
-        sides += offloaded(walk)
-    writer = _Writer(walk, mail, blocks, sides)
-    ending = optimizer.finish(walk, holders)
+        sides += offloaded(schedule)
+    writer = _Writer(schedule, p2p, blocks, sides)
+    ending = optimizer.finish(schedule, holders)
     step_ends = [writer.write_step(ending) for _ in range(steps)]
-    return Program(tuple(writer.issues), optimizer.resident(walk), tuple(step_ends))
+    return Program(tuple(writer.instructions), optimizer.resident(schedule), tuple(step_ends))
 
 
-class _Writer(Issues):
-    def __init__(self, walk: Walk, mail: Mail, blocks: Blocks, sides: list[Side]) -> None:
+class _Writer(InstructionList):
+    def __init__(
+        self, schedule: RankSchedule, p2p: P2PPlan, blocks: Blocks, sides: list[AsyncOp]
+    ) -> None:
         super().__init__()
-        self._walk, self._mail, self._blocks = walk, mail, blocks
-        self._sides: dict[int, list[Side]] = defaultdict(list)
+        self._schedule, self._p2p, self._blocks = schedule, p2p, blocks
+        self._sides: dict[int, list[AsyncOp]] = defaultdict(list)
         for side in sides:
             self._sides[side.after].append(side)
         # A pass is cut into blocks only where a side op starts or is needed.
@@ -46,49 +52,53 @@ class _Writer(Issues):
         self._received: dict[Key, int] = {}
 
     def write_step(self, ending: list[list[Op]]) -> int:
-        walk, mail, cuts = self._walk, self._mail, self._cuts
-        self._inbox = {a: iter(queue) for (a, b), queue in mail.queues.items() if b == walk.rank}
-        blocking = "pp" not in walk.job.overlap
+        schedule, p2p, cuts = self._schedule, self._p2p, self._cuts
+        self._inbox = {a: iter(queue) for (a, b), queue in p2p.queues.items() if b == schedule.rank}
+        blocking = "pp" not in schedule.job.overlap
         self._write_sides(START)
-        for step, first, end in zip(walk.order, walk.starts, walk.starts[1:]):
+        for step, first, end in zip(schedule.order, schedule.starts, schedule.starts[1:]):
             actions, waits = step.actions, []
             for action in actions:
-                if (key := key_of(action)) in mail.sender and action.kind != "W":
+                if (key := key_of(action)) in p2p.sender and action.kind != "W":
                     waits.append(self._receive(key))
             start = first
             for stop in (*cuts[bisect_left(cuts, first + 1) : bisect_left(cuts, end)], end):
                 if isinstance(step, Action):
                     block, base = self._block(step.stage, step.kind, start - first, stop - first)
                 else:
-                    visits = [v for a in actions for v in walk.visits[a.stage, a.kind]]
-                    block, base = self._blocks.paired(tuple(visits)), 0
+                    layer_passes = [
+                        v for a in actions for v in schedule.layer_passes[a.stage, a.kind]
+                    ]
+                    block, base = self._blocks.paired(tuple(layer_passes)), 0
                 self.add(block, waits + self._waits.pop(start, []), step, "", base)
                 if stop == end:
                     self._send(actions, end if blocking else None)
                 if stop - 1 in self._sides:
                     self._write_sides(stop - 1)
                 start, waits = stop, []
-        waits = self._waits.pop(walk.end, [])
+        waits = self._waits.pop(schedule.end, [])
         for ops in ending:
             start_after = (*waits, *self.here())
             issued = [(op, self.add(op, start_after)) for op in ops]
             waits = [i for op, i in issued if op.stream not in (MAIN, "shared")] or waits
-        return len(self.issues)
+        return len(self.instructions)
 
     def _build_block(self, stage: int, kind: str, start: int, stop: int) -> tuple[Block, int]:
-        follows_transfer = self._walk.job.mesh.pp > 1 and kind != "W" and not start
-        return self._blocks.alone(self._walk.visits[stage, kind][start:stop], follows_transfer)
+        follows_transfer = self._schedule.job.mesh.pp > 1 and kind != "W" and not start
+        return self._blocks.alone(
+            self._schedule.layer_passes[stage, kind][start:stop], follows_transfer
+        )
 
     def _receive(self, key: Key) -> int:
         """Receives are posted early and in the sender's order, so a valid order cannot deadlock."""
         while key not in self._received:
-            message = next(self._inbox[self._mail.sender[key]])
+            message = next(self._inbox[self._p2p.sender[key]])
             self._received[message.key] = self.add(message.receive, (), message.source)
         return self._received.pop(key)
 
     def _send(self, actions: tuple[Action, ...], blocked_slot: int | None) -> None:
         for action in actions:
-            if message := self._mail.sent.get(action):
+            if message := self._p2p.sent.get(action):
                 index = self.add(message.send, self.here(), action)
                 if blocked_slot is not None:
                     self._waits[blocked_slot].append(index)
@@ -96,6 +106,8 @@ class _Writer(Issues):
     def _write_sides(self, slot: int) -> None:
         for side in self._sides.get(slot, ()):
             after = () if side.op.stream == MAIN else self.here()
-            index = self.add(side.op, (*after, len(self.issues) - 1) if side.chained else after)
+            index = self.add(
+                side.op, (*after, len(self.instructions) - 1) if side.chained else after
+            )
             if side.before is not None:
                 self._waits[side.before].append(index)

@@ -7,8 +7,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from schedules.build.blocks import Blocks
-from schedules.build.p2p import Mail
-from schedules.build.passes import visits
+from schedules.build.p2p import P2PPlan
+from schedules.build.passes import layer_passes
 from schedules.build.program import program
 from schedules.job import Job
 from schedules.layers.parts import Layer
@@ -16,7 +16,7 @@ from schedules.layers.stack import Stack
 from schedules.ops import Program, Workload
 from schedules.pipelines.actions import Action, Orders
 from schedules.policies.optimizer import shared_role, shared_weights
-from schedules.policies.rank_schedule import Walk
+from schedules.policies.rank_schedule import RankSchedule
 
 
 def build_workload(job: Job, orders: Orders, split: Sequence[int], steps: int = 1) -> Workload:
@@ -32,14 +32,14 @@ def build_workload(job: Job, orders: Orders, split: Sequence[int], steps: int = 
     def layers_of(stage: int, expert_rank: int = 0) -> list[tuple[int, Layer]]:
         return stack.stage(spans[stage], stage == 0, stage == len(spans) - 1, expert_rank)
 
-    def walk_of(rank: int, expert_rank: int) -> Walk:
+    def schedule_of(rank: int, expert_rank: int) -> RankSchedule:
         stages = {stage: layers_of(stage, expert_rank) for stage in stages_of[rank]}
-        passes = {(s, kind): visits(job, stages[s], kind) for s in stages for kind in "FBIW"}
+        passes = {(s, kind): layer_passes(job, stages[s], kind) for s in stages for kind in "FBIW"}
         order = orders[rank]
         slots = (len(passes[a.stage, a.kind]) if isinstance(a, Action) else 1 for a in order)
-        return Walk(job, rank, stages, order, passes, list(accumulate(slots, initial=0)))
+        return RankSchedule(job, rank, stages, order, passes, list(accumulate(slots, initial=0)))
 
-    mail = Mail(orders, [layers_of(stage)[-1][1].output_bytes for stage in range(len(spans) - 1)])
+    p2p = P2PPlan(orders, [layers_of(stage)[-1][1].output_bytes for stage in range(len(spans) - 1)])
     programs: list[Program] = []
     program_of = np.zeros(mesh.size, np.int64)
     for rank, stages in enumerate(stages_of):
@@ -49,10 +49,12 @@ def build_workload(job: Job, orders: Orders, split: Sequence[int], steps: int = 
         cool = [e for e in range(mesh.ep) if e not in hot]
         for expert_ranks in filter(None, [cool, *([e] for e in range(mesh.ep) if e in hot)]):
             program_of[mesh.expert_grid[rank][:, expert_ranks]] = len(programs)
-            programs.append(program(walk_of(rank, expert_ranks[0]), mail, blocks, holders, steps))
+            programs.append(
+                program(schedule_of(rank, expert_ranks[0]), p2p, blocks, holders, steps)
+            )
 
     groups = mesh.groups() | {"pp": mesh.across(range(mesh.pp))}
     groups |= {shared_role(ranks): mesh.across(ranks) for _, ranks in shared_weights(job, holders)}
-    for role, pairs in mail.pairs().items():
+    for role, pairs in p2p.pairs().items():
         groups[role] = np.vstack([mesh.across(pair) for pair in pairs])
     return Workload(tuple(programs), program_of, groups, mesh.pp > 1, job.framework.software)

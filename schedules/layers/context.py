@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from schedules.job import Job
 from schedules.kernels import Attention, Elementwise
-from schedules.layers.parts import Beats, Part, beside, collective, redone, run
+from schedules.layers.parts import OpSequence, Part, beside, collective, redone, run
 from schedules.ops import Transfer
 
 NAME = "attention"
@@ -75,7 +75,7 @@ def _ring(job: Job, heads: Heads, kernel: Attention, workspace: float) -> Part:
     _, keys, values, output = heads.bytes_of(job)
     step = _local(job, heads, kernel._replace(keys=kernel.keys / cp), workspace / cp)
 
-    def beat(computing: Beats, blocks: int) -> Beats:
+    def beat(computing: OpSequence, blocks: int) -> OpSequence:
         if not blocks:
             return computing
         shift = tuple(

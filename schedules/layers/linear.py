@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from schedules.job import Job
 from schedules.kernels import BYTES, Elementwise, Gemm
-from schedules.layers.parts import Beats, Part, Tensor, beside, collective, run
+from schedules.layers.parts import OpSequence, Part, Tensor, beside, collective, run
 from schedules.ops import Compute
 
 
@@ -46,7 +46,7 @@ def linear(
     )
 
 
-def tp_collective(job: Job, kind: str, width: int) -> Beats:
+def tp_collective(job: Job, kind: str, width: int) -> OpSequence:
     return collective(kind, job.tokens * width * job.element_bytes, "tp", "tp", job.mesh.tp)
 
 
@@ -121,14 +121,14 @@ def row(
     )
 
 
-def _hidden(job: Job, transfer: Beats, weight_grad: Beats) -> Beats:
+def _hidden(job: Job, transfer: OpSequence, weight_grad: OpSequence) -> OpSequence:
     """Megatron always sends an input gradient beside the weight gradient; DTensor only if asked."""
     if job.framework.fused_projections or "tp" in job.overlap:
         return beside(transfer, weight_grad)
     return transfer + weight_grad
 
 
-def _gather_into(job: Job, transfer: Beats, computing: Beats) -> Beats:
+def _gather_into(job: Job, transfer: OpSequence, computing: OpSequence) -> OpSequence:
     """A transfer, then the GEMM that needs it. Reversed, a GEMM and the scatter of its result.
 
     Overlapped, the two run as a ring of t pieces, so only one piece of the GEMM runs alone.
@@ -139,7 +139,7 @@ def _gather_into(job: Job, transfer: Beats, computing: Beats) -> Beats:
     return beside(transfer, _share(computing, (tp - 1) / tp)) + _share(computing, 1 / tp)
 
 
-def _share(computing: Beats, share: float) -> Beats:
+def _share(computing: OpSequence, share: float) -> OpSequence:
     ((op,),) = computing
     assert isinstance(op, Compute)
     kernels = [

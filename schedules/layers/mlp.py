@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from schedules.job import Job
 from schedules.layers.linear import column, linear, row
-from schedules.layers.parts import Beats, Part, Tensor, collective, elementwise
+from schedules.layers.parts import OpSequence, Part, Tensor, collective, elementwise
 from schedules.layers.pointwise import activation
 from schedules.models.shapes import Transformer
 from schedules.ops import Exchange, Transfer
@@ -51,10 +51,10 @@ def mixture(job: Job, model: Transformer, hot_rank: int, is_hot: bool) -> list[P
     exchange = Exchange(hot_rank, hot_load, limit)
     inward_size = copies * hidden * FP8_SCALED_BYTES if job.precision == "fp8" else size
 
-    def inward(name: str) -> Beats:
+    def inward(name: str) -> OpSequence:
         return _exchange(job, name, inward_size, exchange)
 
-    def outward(name: str) -> Beats:
+    def outward(name: str) -> OpSequence:
         return _exchange(job, name, size, exchange._replace(reverse=True))
 
     shared = model.shared_experts * model.expert_ffn_hidden
@@ -100,7 +100,7 @@ def _experts(job: Job, model: Transformer, copies: float, mean_bytes: float) -> 
     ]
 
 
-def _exchange(job: Job, name: str, size_bytes: float, exchange: Exchange) -> Beats:
+def _exchange(job: Job, name: str, size_bytes: float, exchange: Exchange) -> OpSequence:
     if job.mesh.ep == 1:
         return ()
     op = Transfer(
@@ -109,7 +109,7 @@ def _exchange(job: Job, name: str, size_bytes: float, exchange: Exchange) -> Bea
     return ((op,),)
 
 
-def _host_sync(job: Job) -> Beats:
+def _host_sync(job: Job) -> OpSequence:
     """The host reads the token counts before it can launch a dispatch, and the GPU idles."""
     if not job.dispatch_sync_s or job.mesh.ep == 1:
         return ()

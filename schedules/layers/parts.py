@@ -7,8 +7,8 @@ from schedules.kernels import Elementwise, Kernel
 from schedules.ops import MAIN, Compute, Op, Transfer
 
 # The ops of a beat start together, each on its stream, and the next beat waits for all of them.
-Beat = tuple[Op, ...]
-Beats = tuple[Beat, ...]
+ConcurrentOps = tuple[Op, ...]
+OpSequence = tuple[ConcurrentOps, ...]
 
 
 class Tensor(NamedTuple):
@@ -23,16 +23,16 @@ class Tensor(NamedTuple):
 class Part:
     """A norm, a projection, an exchange: anything with a forward and a backward."""
 
-    forward: Beats = ()
-    input_grad: Beats = ()
-    weight_grad: Beats = ()
-    whole_backward: Beats | None = None  # where running both together allows more overlap
+    forward: OpSequence = ()
+    input_grad: OpSequence = ()
+    weight_grad: OpSequence = ()
+    whole_backward: OpSequence | None = None  # where running both together allows more overlap
     saved_bytes: float = 0  # kept from the forward until the input gradient
     deferred_bytes: float = 0  # kept from the input gradient until a separate weight gradient
     tensors: tuple[Tensor, ...] = ()
 
     @property
-    def backward(self) -> Beats:
+    def backward(self) -> OpSequence:
         return self.whole_backward or self.input_grad + self.weight_grad
 
 
@@ -56,7 +56,7 @@ class Layer:
         return sum(tensor.elements for tensor in self.tensors if tensor.expert == expert)
 
 
-def run(name: str, *kernels: Kernel, workspace_bytes: float = 0) -> Beats:
+def run(name: str, *kernels: Kernel, workspace_bytes: float = 0) -> OpSequence:
     """Kernels on the main stream."""
     return ((Compute(name=name, kernels=kernels, workspace_bytes=round(workspace_bytes)),),)
 
@@ -66,7 +66,7 @@ def elementwise(name: str, forward_bytes: float, backward_bytes: float, saved: f
     return Part(run(name, Elementwise(forward_bytes)), backward, saved_bytes=saved)
 
 
-def collective(kind: str, size_bytes: float, role: str, axis: str, members: int) -> Beats:
+def collective(kind: str, size_bytes: float, role: str, axis: str, members: int) -> OpSequence:
     """A blocking collective, or nothing in a group of one."""
     if members == 1:
         return ()
@@ -74,7 +74,7 @@ def collective(kind: str, size_bytes: float, role: str, axis: str, members: int)
     return ((Transfer(name=name, kind=kind, size_bytes=size_bytes, role=role, axis=axis),),)
 
 
-def beside(transfers: Beats, computing: Beats) -> Beats:
+def beside(transfers: OpSequence, computing: OpSequence) -> OpSequence:
     """Run transfers on streams of their own while the main stream computes."""
     moved = tuple(
         replace(op, stream=op.axis) if isinstance(op, Transfer) and op.stream == MAIN else op
@@ -90,7 +90,7 @@ def redone(part: Part) -> Part:
     return replace(part, input_grad=again + part.input_grad, whole_backward=again + part.backward)
 
 
-def as_recompute(beats: Beats) -> Beats:
+def as_recompute(beats: OpSequence) -> OpSequence:
     return tuple(
         tuple(replace(op, purpose="recompute") if isinstance(op, Compute) else op for op in beat)
         for beat in beats

@@ -6,7 +6,7 @@ from random import Random
 from schedules.job import Job
 from schedules.layers import ends, mlp
 from schedules.layers.attention import attention
-from schedules.layers.parts import Beats, Layer, Part, Tensor
+from schedules.layers.parts import Layer, OpSequence, Part, Tensor
 from schedules.layers.pointwise import norm, residual
 from schedules.models.shapes import LayerProfile, Profiled, Transformer
 from schedules.ops import Compute
@@ -74,7 +74,7 @@ class Stack:
 
 
 def _profiled(profile: LayerProfile, input_bytes: int) -> Layer:
-    def timed(time_s: float) -> Beats:
+    def timed(time_s: float) -> OpSequence:
         return ((Compute(name="layer", time_s=time_s),),)
 
     alone_s = profile.forward_s + profile.backward_input_s + profile.backward_weight_s

@@ -36,8 +36,8 @@ class Pair(NamedTuple):
         return self.forward, self.backward
 
 
-Step = Action | Pair
-Orders = Sequence[Sequence[Step]]  # for each pipeline rank, what it runs, in order
+ScheduleItem = Action | Pair
+Orders = Sequence[Sequence[ScheduleItem]]  # for each pipeline rank, what it runs, in order
 Schedule = Callable[[int, int, int], Orders]  # (ranks, microbatches, chunks a rank)
 
 

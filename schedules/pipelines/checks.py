@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import pairwise
 
-from schedules.pipelines.actions import Action, Orders, Pair, Step
+from schedules.pipelines.actions import Action, Orders, Pair, ScheduleItem
 
 Places = dict[Action, tuple[int, int]]  # rank, position
 
@@ -62,7 +62,7 @@ def _deadlock(orders: Orders, stages: int) -> Iterator[str]:
     done: set[tuple[bool, int, int]] = set()
     queues = [deque(order) for order in orders]
 
-    def unmet(step: Step) -> Action | None:
+    def unmet(step: ScheduleItem) -> Action | None:
         for kind, stage, microbatch in step.actions:
             source = stage - 1 if kind == "F" else stage + 1
             if (

@@ -5,12 +5,12 @@ Notation: p ranks, m microbatches, v chunks a rank; rank r has k = p − 1 − r
 
 from collections import deque
 
-from schedules.pipelines.actions import Action, CountError, Orders, Pair, Step
+from schedules.pipelines.actions import Action, CountError, Orders, Pair, ScheduleItem
 
 
 def ladder(
     p: int, m: int, v: int, r: int, group: int, warmup: int, paired: bool = False
-) -> list[Step]:
+) -> list[ScheduleItem]:
     """Run `warmup` forwards, then a forward and a backward in turn, then the last backwards.
 
     Microbatches go through all chunks `group` at a time.
@@ -19,15 +19,15 @@ def ladder(
     stages = range(r, p * v, p)
     forwards = [Action("F", s, i) for g in groups for s in stages for i in g]
     backwards = [Action("B", s, i) for g in groups for s in reversed(stages) for i in g]
-    order: list[Step] = list(forwards[:warmup])
+    order: list[ScheduleItem] = list(forwards[:warmup])
     for forward, backward in zip(forwards[warmup:], backwards):
         order += [Pair(forward, backward)] if paired else [forward, backward]
     return [*order, *backwards[max(0, m * v - warmup) :]]
 
 
-def lagged(order: list[Step], lag: int) -> list[Step]:
+def lagged(order: list[ScheduleItem], lag: int) -> list[ScheduleItem]:
     """Split every backward, and run each weight gradient `lag` input gradients later."""
-    split: list[Step] = []
+    split: list[ScheduleItem] = []
     pending: deque[Action] = deque()
     for step in order:
         if isinstance(step, Action) and step.kind == "B":

@@ -2,7 +2,7 @@
 
 import re
 
-from schedules.pipelines.actions import Action, Orders, Pair, ScheduleError, Step
+from schedules.pipelines.actions import Action, Orders, Pair, ScheduleError, ScheduleItem
 
 _ACTION = r"(\d{1,6})([FBIW])(\d{1,9})"
 _PAIR = re.compile(rf"\(({_ACTION});({_ACTION})\)OVERLAP_F_B", re.ASCII)
@@ -14,7 +14,7 @@ def is_communication(cell: str) -> bool:
     return bool(_COMMUNICATION.fullmatch(cell.strip().upper()))
 
 
-def parse_step(cell: str) -> Step:
+def parse_step(cell: str) -> ScheduleItem:
     """
     >>> parse_step("(0F3;3B1)OVERLAP_F_B").backward
     Action(kind='B', stage=3, microbatch=1)

@@ -6,7 +6,14 @@ the oldest weight gradient that is pending. Notation as in `ladders`.
 
 from collections import Counter, deque
 
-from schedules.pipelines.actions import Action, CountError, Orders, Pair, ScheduleError, Step
+from schedules.pipelines.actions import (
+    Action,
+    CountError,
+    Orders,
+    Pair,
+    ScheduleError,
+    ScheduleItem,
+)
 
 
 def zb_v(p: int, m: int, v: int) -> Orders:
@@ -68,7 +75,7 @@ def _dual(half: int, q: int, n: int) -> str:
     )
 
 
-def _spelled(words: str, **chunks: tuple[int, int]) -> list[Step]:
+def _spelled(words: str, **chunks: tuple[int, int]) -> list[ScheduleItem]:
     """Number the microbatches. Each chunk is given as its stage and its first microbatch."""
     done: Counter[str] = Counter()
     pending: deque[Action] = deque()

@@ -11,7 +11,7 @@ from math import inf
 from schedules.kernels import BYTES
 from schedules.ops import NOTHING, Memory, Op
 from schedules.policies.gradients import gather, reduce
-from schedules.policies.rank_schedule import START, Side, Walk
+from schedules.policies.rank_schedule import START, AsyncOp, RankSchedule
 
 MEGATRON_ELEMENTS_PER_RANK = 1_000_000  # its buckets grow with the group, to stay bandwidth-bound
 
@@ -25,71 +25,75 @@ class _Bucket:
     ready_layer: int  # it is sent after this one
 
 
-def bucketed(walk: Walk) -> list[Side]:
-    job = walk.job
-    buckets = cache(lambda stage: _buckets(walk, stage))
+def bucketed(schedule: RankSchedule) -> list[AsyncOp]:
+    job = schedule.job
+    buckets = cache(lambda stage: _buckets(schedule, stage))
     overlaps = "dp" in job.overlap
     sides = []
     if job.zero:
-        sides = _gather_all(walk) if job.framework.reduces_in_full else _gather(walk, overlaps)
+        sides = (
+            _gather_all(schedule) if job.framework.reduces_in_full else _gather(schedule, overlaps)
+        )
     sharded = job.zero == 2  # then gradients leave with every microbatch, and are not kept whole
-    backwards = [position for position, _ in walk.actions("BW")]
-    for position, action in walk.actions("BW") if sharded else walk.last_of_each_stage("BW"):
-        slot_of = {visit.number: slot for slot, visit in walk.slots(position, action)}
+    backwards = [position for position, _ in schedule.actions("BW")]
+    for position, action in (
+        schedule.actions("BW") if sharded else schedule.last_of_each_stage("BW")
+    ):
+        slot_of = {layer_pass.number: slot for slot, layer_pass in schedule.slots(position, action)}
         earliest = START
         if not overlaps:
-            earliest = max(slot_of.values()) if sharded else walk.end - 1
-        elif job.framework.buckets_by_stage and len(walk.stages) > 1 and walk.rank:
+            earliest = max(slot_of.values()) if sharded else schedule.end - 1
+        elif job.framework.buckets_by_stage and len(schedule.stages) > 1 and schedule.rank:
             # Megatron holds rank r's reduction back by r backwards, so that all start together.
-            later = backwards[min(backwards.index(position) + walk.rank, len(backwards) - 1)]
-            earliest = walk.starts[later + 1] - 1
+            later = backwards[min(backwards.index(position) + schedule.rank, len(backwards) - 1)]
+            earliest = schedule.starts[later + 1] - 1
         for bucket in buckets(action.stage):
             after = max(slot_of[bucket.ready_layer], earliest)
-            before, held = walk.end, NOTHING
+            before, held = schedule.end, NOTHING
             if sharded:
-                before = min(after + (2 if overlaps else 1), walk.end)
+                before = min(after + (2 if overlaps else 1), schedule.end)
             if sharded and job.mesh.shards(bucket.expert) > 1:
                 held = Memory(buffers=bucket.elements * BYTES[job.grad_dtype])
-                sides.append(Side(Op(name="bucket", takes=held), slot_of[bucket.last_layer] - 1))
+                sides.append(AsyncOp(Op(name="bucket", takes=held), slot_of[bucket.last_layer] - 1))
             sides += reduce(job, bucket.elements, bucket.expert, after, before, held)
     return sides
 
 
-def _gather_all(walk: Walk) -> list[Side]:
+def _gather_all(schedule: RankSchedule) -> list[AsyncOp]:
     """The last step's updated shards in one piece, before anything else, as DeepSpeed does."""
-    layers = [layer for stage in walk.stages.values() for _, layer in stage]
+    layers = [layer for stage in schedule.stages.values() for _, layer in stage]
     return [
-        Side(gather(walk.job, elements, expert), START, 0)
+        AsyncOp(gather(schedule.job, elements, expert), START, 0)
         for expert in (False, True)
         if (elements := sum(layer.elements(expert) for layer in layers))
-        and walk.job.mesh.shards(expert) > 1
+        and schedule.job.mesh.shards(expert) > 1
     ]
 
 
-def _gather(walk: Walk, overlaps: bool) -> list[Side]:
+def _gather(schedule: RankSchedule, overlaps: bool) -> list[AsyncOp]:
     """The last step's updated shards, each bucket fetched one bucket ahead of its use."""
-    job, sides, seen = walk.job, [], set()
+    job, sides, seen = schedule.job, [], set()
     ahead = START
-    for position, action in walk.actions("F"):
+    for position, action in schedule.actions("F"):
         if action.stage in seen:
             continue
         seen.add(action.stage)
-        slot_of = {visit.number: slot for slot, visit in walk.slots(position, action)}
-        for bucket in sorted(_buckets(walk, action.stage), key=lambda b: b.first_layer):
+        slot_of = {layer_pass.number: slot for slot, layer_pass in schedule.slots(position, action)}
+        for bucket in sorted(_buckets(schedule, action.stage), key=lambda b: b.first_layer):
             if job.mesh.shards(bucket.expert) > 1:
                 needed = slot_of[bucket.first_layer] if overlaps else 0
-                sides.append(Side(gather(job, bucket.elements, bucket.expert), ahead, needed))
+                sides.append(AsyncOp(gather(job, bucket.elements, bucket.expert), ahead, needed))
                 ahead = needed - 1
     return sides
 
 
-def _buckets(walk: Walk, stage: int) -> list[_Bucket]:
+def _buckets(schedule: RankSchedule, stage: int) -> list[_Bucket]:
     buckets = []
     for expert in (False, True):
-        cap, first_cap = _caps(walk, stage)
+        cap, first_cap = _caps(schedule, stage)
         tensors = [
             (index, tensor.elements)
-            for index, layer in reversed(walk.stages[stage])
+            for index, layer in reversed(schedule.stages[stage])
             for tensor in reversed(layer.tensors)
             if tensor.expert == expert
         ]
@@ -98,7 +102,7 @@ def _buckets(walk: Walk, stage: int) -> list[_Bucket]:
             last_layer = last_layer if filled else index
             filled += elements
             next_index, coming = (*tensors[position + 1 : position + 2], (index, inf))[0]
-            overshoots = walk.job.framework.buckets_overshoot
+            overshoots = schedule.job.framework.buckets_overshoot
             if coming == inf or (filled >= limit if overshoots else filled + coming > limit):
                 ready = index if overshoots else next_index
                 buckets.append(_Bucket(filled, expert, index, last_layer, ready))
@@ -106,9 +110,9 @@ def _buckets(walk: Walk, stage: int) -> list[_Bucket]:
     return sorted(buckets, key=lambda bucket: -bucket.ready_layer)
 
 
-def _caps(walk: Walk, stage: int) -> tuple[float, float]:
+def _caps(schedule: RankSchedule, stage: int) -> tuple[float, float]:
     """In elements: of a bucket, and of the first one."""
-    job, habits = walk.job, walk.job.framework
+    job, habits = schedule.job, schedule.job.framework
     size = BYTES[job.grad_dtype]
     if job.bucket_bytes:
         return job.bucket_bytes / size, job.bucket_bytes / size

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from schedules.kernels import BYTES
 from schedules.ops import NOTHING, Memory, Op
 from schedules.policies.gradients import gather, reduce
-from schedules.policies.rank_schedule import START, Side, Walk
+from schedules.policies.rank_schedule import START, AsyncOp, RankSchedule
 
 
 class _Unit(NamedTuple):
@@ -28,13 +28,13 @@ class _Span(NamedTuple):
     kind: str
 
 
-def sharded(walk: Walk) -> list[Side]:
-    return _reductions(walk) + _gathers(walk)
+def sharded(schedule: RankSchedule) -> list[AsyncOp]:
+    return _reductions(schedule) + _gathers(schedule)
 
 
-def _spans(walk: Walk, kinds: str, skipped: str = "") -> dict[_Unit, list[_Span]]:
+def _spans(schedule: RankSchedule, kinds: str, skipped: str = "") -> dict[_Unit, list[_Span]]:
     units: dict[int, list[_Unit]] = {}
-    for stage, layers in walk.stages.items():
+    for stage, layers in schedule.stages.items():
         root = sum(layer.elements(False) for _, layer in layers if layer.name != "layer")
         for index, layer in layers:
             if layer.name == "layer":
@@ -43,28 +43,28 @@ def _spans(walk: Walk, kinds: str, skipped: str = "") -> dict[_Unit, list[_Span]
                 own = [_Unit(stage, None, False, root)]
             units[index] = [unit for unit in own if unit.elements]
     spans = defaultdict(list)
-    for position, action in walk.actions(kinds):
+    for position, action in schedule.actions(kinds):
         slots = defaultdict(list)
-        for slot, visit in walk.slots(position, action):
-            for unit in units[visit.number] if visit.phase != skipped else ():
+        for slot, layer_pass in schedule.slots(position, action):
+            for unit in units[layer_pass.number] if layer_pass.phase != skipped else ():
                 slots[unit].append(slot)
         for unit, used in slots.items():
             spans[unit].append(_Span(used[0], used[-1], action.kind))
     return spans
 
 
-def _stays_gathered(walk: Walk, unit: _Unit, kind: str) -> bool:
+def _stays_gathered(schedule: RankSchedule, unit: _Unit, kind: str) -> bool:
     """After an action of this kind, until the unit's next use."""
-    job = walk.job
+    job = schedule.job
     if kind == "F":
         return job.zero == 2 or (unit.layer is None and job.framework.fsdp2)
     return job.framework.fsdp2 and job.mesh.pp > 1
 
 
-def _gathers(walk: Walk) -> list[Side]:
-    job = walk.job
+def _gathers(schedule: RankSchedule) -> list[AsyncOp]:
+    job = schedule.job
     sides, wanted = [], []
-    for unit, spans in _spans(walk, "FBI").items():
+    for unit, spans in _spans(schedule, "FBI").items():
         if job.mesh.shards(unit.expert) == 1:
             continue
         memory = Memory(buffers=unit.elements * job.element_bytes)
@@ -77,11 +77,11 @@ def _gathers(walk: Walk) -> list[Side]:
             if released is not None:
                 wanted.append((span.first, released, fetch))
             stays = following and (
-                following.first <= span.last or _stays_gathered(walk, unit, span.kind)
+                following.first <= span.last or _stays_gathered(schedule, unit, span.kind)
             )
             released = None if stays else span.last
             if not stays:
-                sides.append(Side(release, span.last))
+                sides.append(AsyncOp(release, span.last))
     wanted.sort(key=lambda entry: entry[0])
     needs = sorted({needed for needed, _, _ in wanted})
     depth = job.prefetch if "dp" in job.overlap else 0
@@ -89,17 +89,17 @@ def _gathers(walk: Walk) -> list[Side]:
     after = START
     for needed, released, fetch in wanted:
         after = max(after, released, ahead[needed] - 1)
-        sides.append(Side(fetch, after, needed))
+        sides.append(AsyncOp(fetch, after, needed))
     return sides
 
 
-def _reductions(walk: Walk) -> list[Side]:
-    job = walk.job
+def _reductions(schedule: RankSchedule) -> list[AsyncOp]:
+    job = schedule.job
     overlaps = "dp" in job.overlap
     deferred = job.framework.fsdp2 and job.mesh.pp > 1
-    stage_ends = {a.stage: walk.starts[p + 1] - 1 for p, a in walk.last_of_each_stage("BW")}
+    stage_ends = {a.stage: schedule.starts[p + 1] - 1 for p, a in schedule.last_of_each_stage("BW")}
     sides = []
-    for unit, spans in _spans(walk, "BW", skipped="R").items():
+    for unit, spans in _spans(schedule, "BW", skipped="R").items():
         whole = Memory(buffers=unit.elements * BYTES[job.grad_dtype])
         if job.mesh.shards(unit.expert) == 1:
             whole = NOTHING
@@ -108,10 +108,10 @@ def _reductions(walk: Walk) -> list[Side]:
         take = Op(name="gradient", takes=whole)
         reductions = reduce(job, unit.elements, unit.expert, START, START, whole)
         for span in spans:
-            sides.append(Side(take, span.first - 1))
+            sides.append(AsyncOp(take, span.first - 1))
             # One reduction is in flight at a time, so it has one layer's backward to hide behind.
-            before = walk.end if deferred and overlaps else span.last + (2 if overlaps else 1)
+            before = schedule.end if deferred and overlaps else span.last + (2 if overlaps else 1)
             for side in reductions:
-                waits = walk.end if side.chained and overlaps else min(before, walk.end)
+                waits = schedule.end if side.chained and overlaps else min(before, schedule.end)
                 sides.append(side._replace(after=span.last, before=waits))
     return sides

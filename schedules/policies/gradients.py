@@ -6,7 +6,7 @@ from schedules.job import Job
 from schedules.kernels import BYTES
 from schedules.mesh import replica_role, shard_role
 from schedules.ops import NOTHING, Memory, Transfer
-from schedules.policies.rank_schedule import Side
+from schedules.policies.rank_schedule import AsyncOp
 
 
 def gather(job: Job, elements: int, expert: bool, takes: Memory = NOTHING) -> Transfer:
@@ -16,7 +16,7 @@ def gather(job: Job, elements: int, expert: bool, takes: Memory = NOTHING) -> Tr
 
 def reduce(
     job: Job, elements: int, expert: bool, after: int, before: int, frees: Memory = NOTHING
-) -> list[Side]:
+) -> list[AsyncOp]:
     """Sum gradients within the shard group, then each shard across the groups (HSDP)."""
     size = elements * BYTES[job.grad_dtype]
     shards, replicas = job.mesh.shards(expert), job.mesh.replicas(expert)
@@ -24,10 +24,10 @@ def reduce(
     sides = []
     if shards > 1:
         op = _collective("all_reduce" if whole else "reduce_scatter", size, shard_role(expert))
-        sides.append(Side(replace(op, frees=frees), after, before))
+        sides.append(AsyncOp(replace(op, frees=frees), after, before))
     if replicas > shards:
         op = _collective("all_reduce", size / shards, replica_role(expert), "dp replicas")
-        sides.append(Side(op, after, before, chained=bool(sides)))
+        sides.append(AsyncOp(op, after, before, chained=bool(sides)))
     return sides
 
 

@@ -3,7 +3,7 @@
 from functools import cache
 
 from schedules.ops import NOTHING, Memory, Transfer
-from schedules.policies.rank_schedule import Side, Walk
+from schedules.policies.rank_schedule import AsyncOp, RankSchedule
 
 _WORTHWHILE_GAP = 4  # slots; any nearer, and the copy back would start before the copy out ended
 
@@ -23,7 +23,7 @@ def copy(kind: str, size_bytes: int, takes: Memory = NOTHING, frees: Memory = NO
     )
 
 
-def offloaded(walk: Walk) -> list[Side]:
+def offloaded(schedule: RankSchedule) -> list[AsyncOp]:
     """Copy out behind the next layer's forward, and back in behind the layer before in backward."""
 
     @cache
@@ -33,15 +33,17 @@ def offloaded(walk: Walk) -> list[Side]:
 
     sides = []
     saved: dict[tuple[int, int], tuple[int, int]] = {}
-    for position, action in walk.actions("FBI"):
-        for slot, visit in walk.slots(position, action):
-            key, layer = (action.microbatch, visit.number), visit.layer
-            if visit.phase == "F":
-                size = layer.saved_bytes * visit.saves + layer.input_bytes * visit.checkpoint
+    for position, action in schedule.actions("FBI"):
+        for slot, layer_pass in schedule.slots(position, action):
+            key, layer = (action.microbatch, layer_pass.number), layer_pass.layer
+            if layer_pass.phase == "F":
+                size = (
+                    layer.saved_bytes * layer_pass.saves + layer.input_bytes * layer_pass.checkpoint
+                )
                 saved[key] = (slot, size if layer.name == "layer" else 0)
             elif key in saved:
                 forward, size = saved.pop(key)
                 if size and slot - forward >= _WORTHWHILE_GAP:
                     out, back = copies(size)
-                    sides += [Side(out, forward, forward + 2), Side(back, slot - 2, slot)]
+                    sides += [AsyncOp(out, forward, forward + 2), AsyncOp(back, slot - 2, slot)]
     return sides

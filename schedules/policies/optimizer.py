@@ -9,17 +9,17 @@ from schedules.layers.ends import table_elements
 from schedules.models.shapes import Transformer
 from schedules.ops import Compute, Memory, Op, Transfer
 from schedules.policies.offload import copy
-from schedules.policies.rank_schedule import Walk
+from schedules.policies.rank_schedule import RankSchedule
 
 _OFFLOAD_PIECES = 16  # offloaded state passes through the GPU in this many pieces
 
 
-def _elements(walk: Walk, stages: Sequence[int] | None = None) -> tuple[float, float]:
+def _elements(schedule: RankSchedule, stages: Sequence[int] | None = None) -> tuple[float, float]:
     """Weights in the rank's stages, and those of them that it updates."""
-    job = walk.job
+    job = schedule.job
     held = updated = 0.0
     for expert in (False, True):
-        layers = [layer for s in stages or walk.stages for _, layer in walk.stages[s]]
+        layers = [layer for s in stages or schedule.stages for _, layer in schedule.stages[s]]
         elements = sum(layer.elements(expert) for layer in layers)
         held += elements
         updated += elements / (job.mesh.shards(expert) if job.zero else 1)
@@ -32,9 +32,9 @@ def _state_bytes(job: Job) -> int:
     return 4 * has_master + 2 * BYTES[job.moment_dtype]
 
 
-def resident(walk: Walk) -> Memory:
-    job, habits = walk.job, walk.job.framework
-    held, updated = _elements(walk)
+def resident(schedule: RankSchedule) -> Memory:
+    job, habits = schedule.job, schedule.job.framework
+    held, updated = _elements(schedule)
     weight = 4 if habits.fp32_weights else job.element_bytes
     gradient = 4 if habits.fp32_weights else BYTES[job.grad_dtype]
     state = _state_bytes(job)
@@ -71,21 +71,21 @@ def shared_weights(
     return shared
 
 
-def finish(walk: Walk, holders: Mapping[int, Sequence[int]]) -> list[list[Op]]:
+def finish(schedule: RankSchedule, holders: Mapping[int, Sequence[int]]) -> list[list[Op]]:
     """What follows the data-parallel reduction, in rounds: sums of shared weights, the update."""
-    job = walk.job
+    job = schedule.job
     gradient = BYTES[job.grad_dtype]
-    held, updated = _elements(walk)
+    held, updated = _elements(schedule)
     ops: list[Op] = []
     if job.sequence_parallel and job.framework.real:
-        tensors = [t for layers in walk.stages.values() for _, x in layers for t in x.tensors]
+        tensors = [t for layers in schedule.stages.values() for _, x in layers for t in x.tensors]
         elements = sum(tensor.elements for tensor in tensors if tensor.on_every_tp_rank)
         ops.append(_all_reduce("norm gradients", elements * gradient, "tp", "tp"))
     for stage, ranks in shared_weights(job, holders):
-        if walk.rank not in ranks:
+        if schedule.rank not in ranks:
             continue
         if stage >= 0:
-            size = _elements(walk, [stage])[1] * gradient
+            size = _elements(schedule, [stage])[1] * gradient
         else:
             assert isinstance(job.model, Transformer)
             size = table_elements(job, job.model) * gradient
@@ -97,7 +97,7 @@ def finish(walk: Walk, holders: Mapping[int, Sequence[int]]) -> list[list[Op]]:
 
     # It reads the gradient for its norm and for the update, rewrites its state, writes the new
     # weights from the master copy, and clears the gradients.
-    traffic = updated * (3 * 4 + 2 * _state_bytes(job) + 8) + resident(walk).gradients
+    traffic = updated * (3 * 4 + 2 * _state_bytes(job) + 8) + resident(schedule).gradients
     rounds = [[op] for op in ops]
     if "optimizer" not in job.offload or not held:
         return [*rounds, [_update(traffic)]]

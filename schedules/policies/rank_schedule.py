@@ -4,16 +4,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from schedules.build.passes import Visit
+from schedules.build.passes import LayerPass
 from schedules.job import Job
 from schedules.layers.parts import Layer
 from schedules.ops import Op
-from schedules.pipelines.actions import Action, Step
+from schedules.pipelines.actions import Action, ScheduleItem
 
 START = -1  # the slot before the first
 
 
-class Side(NamedTuple):
+class AsyncOp(NamedTuple):
     """An op beside the passes, placed by the slots of the walk."""
 
     op: Op
@@ -23,7 +23,7 @@ class Side(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Walk:
+class RankSchedule:
     """A rank's step as numbered *slots*, between which other ops can be put.
 
     A slot is one layer's visit, or a whole pair.
@@ -32,19 +32,19 @@ class Walk:
     job: Job
     rank: int  # in the pipeline
     stages: Mapping[int, Sequence[tuple[int, Layer]]]
-    order: Sequence[Step]
-    visits: Mapping[tuple[int, str], tuple[Visit, ...]]  # by stage and kind of action
+    order: Sequence[ScheduleItem]
+    layer_passes: Mapping[tuple[int, str], tuple[LayerPass, ...]]  # by stage and kind of action
     starts: Sequence[int]  # the first slot of each step of the order, then the slot count
 
     @property
     def end(self) -> int:
         return self.starts[-1]
 
-    def slots(self, position: int, action: Action) -> Iterator[tuple[int, Visit]]:
+    def slots(self, position: int, action: Action) -> Iterator[tuple[int, LayerPass]]:
         """The visits of an action at this position of the order, each with its slot."""
         first, alone = self.starts[position], isinstance(self.order[position], Action)
-        for offset, visit in enumerate(self.visits[action.stage, action.kind]):
-            yield first + offset * alone, visit
+        for offset, layer_pass in enumerate(self.layer_passes[action.stage, action.kind]):
+            yield first + offset * alone, layer_pass
 
     def actions(self, kinds: str) -> list[tuple[int, Action]]:
         """The actions of these kinds, each with its position in the order."""

@@ -19,7 +19,7 @@ SPEED_SPREAD = 0.014  # the standard deviation of speed between GPUs
 
 
 @dataclass(frozen=True)
-class Pricing:
+class CostModel:
     """An ideal GPU has no fit: it reaches its peaks, whatever the software."""
 
     gpu: Gpu
@@ -33,7 +33,7 @@ class Pricing:
 
     def block_s(self, block: Block) -> list[float]:
         """Each op's time, with any that the GPU spends waiting for the host."""
-        ops = [issue.op for issue in block.issues]
+        ops = [instruction.op for instruction in block.instructions]
         times_s = self._running_s(ops)
         busy_s = sum(times_s)
         if not self._is_launched(ops):
@@ -50,7 +50,7 @@ class Pricing:
 
     def host_wait_s(self, block: Block) -> float:
         """The part of a block in which the GPU has nothing to run, as launches come too slowly."""
-        ops = [issue.op for issue in block.issues]
+        ops = [instruction.op for instruction in block.instructions]
         host_s = self.launching_s(ops) * self._is_launched(ops)
         return max(host_s - sum(self._running_s(ops)), self.software.launch_shows * host_s)
 

@@ -46,7 +46,7 @@ class _Replay:
     def __init__(self, system: System, fuse: bool) -> None:
         self._system, self._conditions = system, system.conditions
         scripts = cache(Scripts)
-        self._tracks = [Track(scripts(a.pricing).of(a.program), Rank(a)) for a in system.actors]
+        self._tracks = [Track(scripts(a.cost_model).of(a.program), Rank(a)) for a in system.actors]
         self._running = sum(track.left > 0 for track in self._tracks)
         self._period = self._conditions.periods[0]
         self._abort: Abort | None = None

@@ -2,8 +2,8 @@
 
 from functools import cache
 
-from schedules.ops import MAIN, Block, Issue, Op, Program, Transfer
-from simulator.cost.model import Pricing
+from schedules.ops import MAIN, Block, Instruction, Op, Program, Transfer
+from simulator.cost.model import CostModel
 from simulator.engine.inputs import to_ns
 from simulator.engine.system import Seat
 
@@ -11,17 +11,21 @@ from simulator.engine.system import Seat
 class Script:
     """Each issue's task is a time in ns, the seat in which it transfers, or a block's script."""
 
-    def __init__(self, issues: tuple[Issue, ...], tasks: "list[int | Seat | Script]") -> None:
-        self.issues, self.tasks = issues, tasks
+    def __init__(
+        self, instructions: tuple[Instruction, ...], tasks: "list[int | Seat | Script]"
+    ) -> None:
+        self.instructions, self.tasks = instructions, tasks
         self.needs: list[tuple[int, ...]] = []
-        self.frees: list[list[int]] = [[] for _ in issues]
+        self.frees: list[list[int]] = [[] for _ in instructions]
         self.seats = frozenset(task for task in tasks if isinstance(task, tuple))
         last: dict[object, int] = {}
         needs, frees = self.needs, self.frees
-        for index, (issue, task) in enumerate(zip(issues, tasks)):
-            need = issue.after
+        for index, (instruction, task) in enumerate(zip(instructions, tasks)):
+            need = instruction.after
             # Transfers of one communicator run in turn, whichever streams they are on.
-            for queue in (issue.op.stream, task) if type(task) is tuple else (issue.op.stream,):
+            for queue in (
+                (instruction.op.stream, task) if type(task) is tuple else (instruction.op.stream,)
+            ):
                 before = last.get(queue)
                 if before is not None and before not in need:
                     need += (before,)
@@ -36,11 +40,11 @@ class Script:
         """For each collective off the main stream, the last main issue that it follows. Sorted."""
         side = [
             i
-            for i, (issue, task) in enumerate(zip(self.issues, self.tasks))
-            if type(task) is tuple and issue.op.stream != MAIN
+            for i, (instruction, task) in enumerate(zip(self.instructions, self.tasks))
+            if type(task) is tuple and instruction.op.stream != MAIN
         ]
-        ops = {op for op in {self.issues[i].op for i in side} if is_collective(op)}
-        collectives = [i for i in side if self.issues[i].op in ops] if ops else []
+        ops = {op for op in {self.instructions[i].op for i in side} if is_collective(op)}
+        collectives = [i for i in side if self.instructions[i].op in ops] if ops else []
         gates: dict[int, int] = {}
         for index in side if collectives else ():
             gates[index] = max((gates.get(need, need) for need in self.needs[index]), default=-1)
@@ -54,20 +58,25 @@ def is_collective(op: Op) -> bool:
 class Scripts:
     """Prices each distinct op, block and program once."""
 
-    def __init__(self, pricing: Pricing) -> None:
-        self._pricing = pricing
+    def __init__(self, cost_model: CostModel) -> None:
+        self._cost_model = cost_model
         self._task = cache(self._price)
         self.of = cache(self._script)
 
     def _script(self, program: Program) -> Script:
         task = self._task
-        return Script(program.issues, [task(issue.op) for issue in program.issues])
+        return Script(
+            program.instructions, [task(instruction.op) for instruction in program.instructions]
+        )
 
     def _price(self, op: Op) -> int | Seat | Script:
         if not isinstance(op, Block):
-            return _task(op, self._pricing.op_s(op))
-        times_s = self._pricing.block_s(op)
-        return Script(op.issues, [_task(issue.op, t) for issue, t in zip(op.issues, times_s)])
+            return _task(op, self._cost_model.op_s(op))
+        times_s = self._cost_model.block_s(op)
+        return Script(
+            op.instructions,
+            [_task(instruction.op, t) for instruction, t in zip(op.instructions, times_s)],
+        )
 
 
 def _task(op: Op, time_s: float) -> int | Seat:

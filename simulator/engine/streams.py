@@ -89,12 +89,12 @@ class Streams:
     def _transfer(self, channel: Channel, members: list[Posting]) -> None:
         now = self.clock.now
         track, index = members[0]
-        op = track.script.issues[index].op
+        op = track.script.instructions[index].op
         assert isinstance(op, Transfer)
         course = channel.courses.get(op) or channel.course(op)
         for track, index in members:
             track.start[index] = now
-            if course.sms and track.script.issues[index].op.stream != MAIN:
+            if course.sms and track.script.instructions[index].op.stream != MAIN:
                 track.rank.borrowed.append(course.sms)
                 self.update_speed(track.rank)
         if course.delay_ns or not course.stretches:
@@ -108,7 +108,7 @@ class Streams:
             self.sharing.start(course.stretches[phase], op.axis, self._advance, transfer, phase + 1)
             return
         for track, index in members if op.is_collective else ():
-            if track.script.issues[index].op.stream != MAIN:
+            if track.script.instructions[index].op.stream != MAIN:
                 track.rank.collectives_done += track.parent is None
                 if course.sms:
                     track.rank.borrowed.remove(course.sms)

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from schedules.ops import Program, Transfer
-from simulator.cost.model import Pricing
+from simulator.cost.model import CostModel
 from simulator.engine.fold.traffic import plan_of
 from simulator.engine.inputs import NS, Conditions, to_ns
-from topologies.collectives.groups import Shape
+from topologies.collectives.groups import GroupTopology
 from topologies.collectives.patterns import Pattern
 from topologies.hardware.gpus import Gpu
 from topologies.network import Floats, Ints, Network
@@ -40,7 +40,7 @@ class Course(NamedTuple):
 @dataclass(eq=False)
 class Channel:
     role: str
-    shape: Shape
+    shape: GroupTopology
     paired: bool
     members: list[int] = field(default_factory=list)  # the actor in each kept seat
     lanes: dict[Pattern, tuple[int, float]] = field(default_factory=dict)  # number, wire latency
@@ -70,13 +70,13 @@ class Actor:
     gpu_index: int
     count: int
     program: Program
-    pricing: Pricing
+    cost_model: CostModel
     start_ns: int
     channels: dict[Seat, Channel] = field(default_factory=dict)
 
     @property
     def gpu(self) -> Gpu:
-        return self.pricing.gpu
+        return self.cost_model.gpu
 
 
 class LinkState(NamedTuple):

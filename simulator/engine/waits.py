@@ -36,7 +36,7 @@ def waits_of(system: System, tracks: Sequence[Track]) -> list[Wait]:
     for _, track, index in postings:
         if track.rank.died_ns is not None:
             continue
-        actor, op = track.rank.actor, track.script.issues[index].op
+        actor, op = track.rank.actor, track.script.instructions[index].op
         assert isinstance(op, Transfer)
         channel = actor.channels[op.role, op.receives]
         seat = op.role, channel.paired and not op.receives  # of its peers
@@ -47,7 +47,7 @@ def waits_of(system: System, tracks: Sequence[Track]) -> list[Wait]:
             and ((member, seat) not in present or tracks[member].rank.died_ns is not None)
         ]
         outer, place = (track.parent, track.index) if track.parent else (track, index)
-        step = outer.script.issues[place].step
+        step = outer.script.instructions[place].step
         name = f"{op.name} of {step}" if step else f"{op.name} (op {place})"
         since_ns = track.posted[index]
         if op.receives:  # it is posted long before it is needed
@@ -58,7 +58,11 @@ def waits_of(system: System, tracks: Sequence[Track]) -> list[Wait]:
 
 def _last_pass_ns(track: Track) -> int:
     return max(
-        (end for end, issue in zip(track.end, track.script.issues) if issue.op.stream == MAIN),
+        (
+            end
+            for end, instruction in zip(track.end, track.script.instructions)
+            if instruction.op.stream == MAIN
+        ),
         default=0,
     )
 
@@ -68,5 +72,5 @@ def _open(track: Track) -> Iterator[tuple[Track, int]]:
         if posted != NEVER and end == NEVER:
             if index in track.inner:
                 yield from _open(track.inner[index][0])
-            elif isinstance(track.script.issues[index].op, Transfer):
+            elif isinstance(track.script.instructions[index].op, Transfer):
                 yield track, index

@@ -29,12 +29,12 @@ class Breakdowns:
         With `drains`, up to the end of all streams, and otherwise of the main one.
         """
         totals: Totals = defaultdict(int)
-        issues, needs = track.script.issues, track.script.needs
+        instructions, needs = track.script.instructions, track.script.needs
         posted, ends = self._times(track, track.posted), self._times(track, track.end)
         fused: Counter[Track] = Counter()
         reached_ns = start_ns
-        for index in range(first, len(issues)):
-            op = issues[index].op
+        for index in range(first, len(instructions)):
+            op = instructions[index].op
             if op.stream != MAIN:
                 continue
             posted_ns = posted[index]
@@ -59,8 +59,8 @@ class Breakdowns:
                     totals["waiting"] += idle_ns
             else:
                 totals["waiting"] += reached_ns - posted_ns
-        if drains and issues and (track.left or max(track.end) > reached_ns):
-            self._charge_idle(totals, track, ends, range(len(issues)), reached_ns)
+        if drains and instructions and (track.left or max(track.end) > reached_ns):
+            self._charge_idle(totals, track, ends, range(len(instructions)), reached_ns)
         for inner, uses in fused.items():
             if inner not in self._blocks:
                 self._blocks[inner] = self.of(inner, 0)
@@ -88,7 +88,7 @@ class Breakdowns:
     def _charge_transfer(
         self, totals: Totals, track: Track, index: int, since_ns: int, end_ns: int
     ) -> None:
-        op = track.script.issues[index].op
+        op = track.script.instructions[index].op
         assert isinstance(op, Transfer)
         start_ns = max(self._time(track.start[index]), since_ns)
         totals[op.axis] += end_ns - start_ns

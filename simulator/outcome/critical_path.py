@@ -32,7 +32,7 @@ class _Place(NamedTuple):
     top: Track
     outer: int
     track: Track
-    issue: int
+    instruction: int
     shift_ns: int
 
 
@@ -44,9 +44,9 @@ def critical_path(record: Record, last: Track, since_ns: int) -> list[Segment]:
     segments = []
     place: _Place | None = _last_of(last, last.end.index(max(last.end)))
     while place:
-        top, _, track, issue, shift_ns = place
-        op = track.script.issues[issue].op
-        start_ns, end_ns = track.start[issue] + shift_ns, track.end[issue] + shift_ns
+        top, _, track, instruction, shift_ns = place
+        op = track.script.instructions[instruction].op
+        start_ns, end_ns = track.start[instruction] + shift_ns, track.end[instruction] + shift_ns
         if end_ns <= since_ns:
             break
         if end_ns > start_ns and isinstance(op, Compute | Transfer):
@@ -55,7 +55,7 @@ def critical_path(record: Record, last: Track, since_ns: int) -> list[Segment]:
             segments.append(
                 Segment(rank, op.stream, max(start_ns, since_ns), end_ns, cause, op.name)
             )
-        if isinstance(op, Transfer) and track.start[issue] > track.posted[issue]:
+        if isinstance(op, Transfer) and track.start[instruction] > track.posted[instruction]:
             place = peers.last_to_post(top, op, start_ns) or place
         place = _before(place)
     return segments[::-1]
@@ -70,8 +70,8 @@ def _last_of(top: Track, outer: int) -> _Place:
 
 
 def _before(place: _Place) -> _Place | None:
-    top, outer, track, issue, shift_ns = place
-    if track is not top and (needs := track.script.needs[issue]):
+    top, outer, track, instruction, shift_ns = place
+    if track is not top and (needs := track.script.needs[instruction]):
         return _Place(top, outer, track, _latest(track, needs), shift_ns)
     needs = top.script.needs[outer]
     return _last_of(top, _latest(top, needs)) if needs else None
@@ -79,7 +79,7 @@ def _before(place: _Place) -> _Place | None:
 
 def _latest(track: Track, needs: tuple[int, ...]) -> int:
     """In a tie the path stays with the rank's own computing, and so wanders least."""
-    return max(needs, key=lambda n: (track.end[n], track.script.issues[n].op.stream == MAIN))
+    return max(needs, key=lambda n: (track.end[n], track.script.instructions[n].op.stream == MAIN))
 
 
 class _Peers:
@@ -96,7 +96,7 @@ class _Peers:
         # Transfers that take no time share an instant. The posting of a later one leads back to
         # this wait, so none is followed twice.
         for place in (each for peer in seated for each in self._postings(peer, seat, start_ns)):
-            if (key := (id(place.top), place.outer, place.issue)) not in self._taken:
+            if (key := (id(place.top), place.outer, place.instruction)) not in self._taken:
                 self._taken.add(key)
                 return place
         return None
@@ -109,12 +109,12 @@ class _Peers:
                 if top.posted[outer] > time_ns:
                     break
                 track, shift_ns = top.inner.get(outer, (top, 0))
-                for issue in (outer,) if track is top else range(len(track.posted)):
+                for instruction in (outer,) if track is top else range(len(track.posted)):
                     if (
-                        track.posted[issue] + shift_ns == time_ns
-                        and track.script.tasks[issue] == seat
+                        track.posted[instruction] + shift_ns == time_ns
+                        and track.script.tasks[instruction] == seat
                     ):
-                        yield _Place(top, outer, track, issue, shift_ns)
+                        yield _Place(top, outer, track, instruction, shift_ns)
 
     @staticmethod
     def _find_queue(top: Track, key: Seat | str) -> list[int]:

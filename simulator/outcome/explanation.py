@@ -13,7 +13,7 @@ from typing import NamedTuple
 from schedules.job import Job
 from schedules.models.shapes import Profiled
 from schedules.ops import AXES, Block, Program
-from simulator.cost.model import Pricing
+from simulator.cost.model import CostModel
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.resolve.pipeline import Pipeline
 
@@ -115,14 +115,18 @@ def _work_losses(shares: _Shares) -> Iterator[Loss]:
 
 def _host_loss(outcome: Outcome) -> Loss:
     @cache
-    def waits_s(program: Program, pricing: Pricing) -> float:
+    def waits_s(program: Program, cost_model: CostModel) -> float:
         """In one step."""
-        blocks = Counter(issue.op for issue in program.issues if isinstance(issue.op, Block))
-        total_s = sum(count * pricing.host_wait_s(block) for block, count in blocks.items())
+        blocks = Counter(
+            instruction.op
+            for instruction in program.instructions
+            if isinstance(instruction.op, Block)
+        )
+        total_s = sum(count * cost_model.host_wait_s(block) for block, count in blocks.items())
         return total_s / max(len(program.step_ends), 1)
 
     actors = [rank.actor for rank in outcome.classes]
-    mean_s = sum(a.count * waits_s(a.program, a.pricing) for a in actors) / outcome.gpus
+    mean_s = sum(a.count * waits_s(a.program, a.cost_model) for a in actors) / outcome.gpus
     share = mean_s / outcome.step_time_s
     text = f"Waiting for the host to launch kernels takes {share:.0%} of the step, counted as busy"
     return share, text, "more tokens a GPU in each microbatch would hide it"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from schedules.ops import Issue, Op
+from schedules.ops import Instruction, Op
 from schedules.pipelines.actions import Action, Pair
 from simulator.engine.clock import NEVER
 from simulator.engine.scripts import Script
@@ -39,26 +39,30 @@ def timeline_of(track: Track, end_ns: int) -> Timeline:
 
     @cache
     def ops_in(script: Script) -> Ints:
-        ops = [issue.op for issue in script.issues]
+        ops = [instruction.op for instruction in script.instructions]
         for op in dict.fromkeys(ops):
             numbers.setdefault(op, len(numbers))
         return np.fromiter(map(numbers.__getitem__, ops), int)
 
     # One table holds the track and each distinct block in it. An issue is a run of its rows.
-    issues, blocks = len(track.posted), list(track.inner)
+    instructions, blocks = len(track.posted), list(track.inner)
     inners, block_shifts_ns = zip(*track.inner.values()) if blocks else ((), ())
     parts = list(dict.fromkeys([track, *inners]))
     number = {part: place for place, part in enumerate(parts)}
     part_sizes = np.array([len(part.posted) for part in parts])
     part_of = np.fromiter(map(number.__getitem__, inners), int)
-    rows, sizes, shifts_ns = np.arange(issues), np.ones(issues, int), np.zeros(issues, np.int64)
+    rows, sizes, shifts_ns = (
+        np.arange(instructions),
+        np.ones(instructions, int),
+        np.zeros(instructions, np.int64),
+    )
     rows[blocks] = (part_sizes.cumsum() - part_sizes)[part_of]
     sizes[blocks], shifts_ns[blocks] = part_sizes[part_of], block_shifts_ns
     outer = np.repeat(np.arange(len(sizes)), sizes)
     row = (rows - sizes.cumsum() + sizes)[outer] + np.arange(len(outer))
 
     op = np.concatenate([ops_in(part.script) for part in parts])[row]
-    place = np.where(row < issues, -1, row - rows[outer])
+    place = np.where(row < instructions, -1, row - rows[outer])
     table = [list(chain(*each)) for each in zip(*((t.posted, t.start, t.end) for t in parts))]
     times = np.array(table, np.int64).take(row, axis=1) + shifts_ns[outer]
     if track.left:
@@ -71,19 +75,25 @@ def timeline_of(track: Track, end_ns: int) -> Timeline:
 
 def labels_of(track: Track, timeline: Timeline) -> Iterator[Label]:
     for outer, inner in zip(timeline.outer.tolist(), timeline.inner.tolist()):
-        issue = track.script.issues[outer]
-        yield label_of(issue, track.inner[outer][0].script.issues[inner] if inner >= 0 else None)
+        instruction = track.script.instructions[outer]
+        yield label_of(
+            instruction, track.inner[outer][0].script.instructions[inner] if inner >= 0 else None
+        )
 
 
-def label_of(issue: Issue, inner: Issue | None) -> Label:
+def label_of(instruction: Instruction, inner: Instruction | None) -> Label:
     """Of an issue of a program, or of one inside the block that it issues."""
     action: Action | None
-    if isinstance(issue.step, Pair):
-        action = issue.step.forward if inner and inner.phase == "F" else issue.step.backward
+    if isinstance(instruction.step, Pair):
+        action = (
+            instruction.step.forward if inner and inner.phase == "F" else instruction.step.backward
+        )
     else:
-        action = issue.step
+        action = instruction.step
     if action is None:
         return Label(None, None, "", None)
     if inner is None or inner.layer is None:
         return Label(action.stage, action.microbatch, action.kind, None)
-    return Label(action.stage, action.microbatch, inner.phase, (issue.layer or 0) + inner.layer)
+    return Label(
+        action.stage, action.microbatch, inner.phase, (instruction.layer or 0) + inner.layer
+    )

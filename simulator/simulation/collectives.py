@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from schedules.ops import Issue, Program, Transfer, Workload
+from schedules.ops import Instruction, Program, Transfer, Workload
 from simulator import units
 from simulator.engine.fold.traffic import plan_of
 from simulator.engine.inputs import NS, Conditions, Placed
@@ -53,7 +53,7 @@ def time_collective(
     op = Transfer(name=kind, kind=kind, size_bytes=size_bytes, role="all", axis="dp")
     ops = [op, replace(op, receives=True)] if kind == "send_recv" else [op]
     everyone = np.arange(len(gpus))
-    programs = tuple(Program((Issue(each),)) for each in ops)
+    programs = tuple(Program((Instruction(each),)) for each in ops)
     workload = Workload(programs, everyone % len(ops), {"all": everyone[None]})
     record = run_jobs(hardware.router(), [Placed(workload, np.array(gpus))], Conditions())
     shape = record.system.actors[0].channels["all", False].shape

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from schedules.ops import Compute, Issue, Program, Transfer, Workload
+from schedules.ops import Compute, Instruction, Program, Transfer, Workload
 from simulator.errors import refuse
 from simulator.ops import Op
 from simulator.units import MAX_TIME_S, format_bytes, format_time, shown
@@ -36,7 +36,7 @@ def workload_of(programs: Programs, gpus: int) -> Workload:
 
     built = []
     for rank in range(max(written) + 1):
-        issues: list[Issue] = []
+        instructions: list[Instruction] = []
         place: dict[Op, int] = {}
         senders = {
             role: iter(posted[role][members[0]])
@@ -48,13 +48,13 @@ def workload_of(programs: Programs, gpus: int) -> Workload:
                 cause = f"{op.name} comes after an op that is not earlier in this program"
                 raise refuse(f"rank {rank}", cause, "name only the same rank's earlier ops")
             after = tuple(dict.fromkeys(place[need] for need in op.after))
-            place[op] = len(issues)
+            place[op] = len(instructions)
             if op.kind == "compute":
-                issues.append(Issue(Compute(name=op.name, time_s=op.amount), after))
+                instructions.append(Instruction(Compute(name=op.name, time_s=op.amount), after))
             else:
                 role = roles[rank, op]
-                issues.append(Issue(_transfer(op, role, next(senders[role])), after))
-        built.append(Program(tuple(issues)))
+                instructions.append(Instruction(_transfer(op, role, next(senders[role])), after))
+        built.append(Program(tuple(instructions)))
     arrays = {role: np.array([members]) for role, members in groups.items()}
     return Workload(tuple(built), np.arange(len(built)), arrays)
 

@@ -114,8 +114,10 @@ def _issues_of_each_rank(workload: Workload) -> np.ndarray:
 
 def _size(program: Program) -> int:
     """Its issues, and those of its blocks, each of which is replayed op by op at least once."""
-    blocks = {issue.op for issue in program.issues if isinstance(issue.op, Block)}
-    return len(program.issues) + sum(len(block.issues) for block in blocks)
+    blocks = {
+        instruction.op for instruction in program.instructions if isinstance(instruction.op, Block)
+    }
+    return len(program.instructions) + sum(len(block.instructions) for block in blocks)
 
 
 def _check_events(ranks: int, events: int) -> None:
@@ -138,7 +140,10 @@ def run_jobs(
         system = build_system(router, jobs, conditions, fold)
     except TopologyError as error:
         raise refuse("cluster", str(error), "add the missing link") from None
-    ranks, events = len(system.actors), sum(len(actor.program.issues) for actor in system.actors)
+    ranks, events = (
+        len(system.actors),
+        sum(len(actor.program.instructions) for actor in system.actors),
+    )
     _check_events(ranks, sum(map(cache(_size), (actor.program for actor in system.actors))))
     doing = f"replaying {ranks:,} ranks" + _SLOW * (events > _SLOW_EVENTS and ranks > 256)
     record = replay(system, fuse, lambda done: progress(doing, done))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from schedules.ops import AXES, Issue, Program, Transfer, Workload
+from schedules.ops import AXES, Instruction, Program, Transfer, Workload
 from simulator.errors import ScenarioError, refuse
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.resolve.pipeline import resolve_pipeline
@@ -83,14 +83,17 @@ def _doubled(described: Cluster | Network) -> Cluster | Network:
 def _without_pipeline_waits(workload: Workload) -> Workload:
     """Stages still send and receive, but no pass waits for its input. The slowest sets the pace."""
 
-    def freed(program: Program, issue: Issue) -> Issue:
+    def freed(program: Program, instruction: Instruction) -> Instruction:
         def is_input(need: int) -> bool:
-            op = program.issues[need].op
+            op = program.instructions[need].op
             return isinstance(op, Transfer) and op.receives
 
-        return issue._replace(after=tuple(need for need in issue.after if not is_input(need)))
+        return instruction._replace(
+            after=tuple(need for need in instruction.after if not is_input(need))
+        )
 
     programs = (
-        replace(p, issues=tuple(freed(p, issue) for issue in p.issues)) for p in workload.programs
+        replace(p, instructions=tuple(freed(p, instruction) for instruction in p.instructions))
+        for p in workload.programs
     )
     return replace(workload, programs=tuple(programs))

@@ -12,7 +12,7 @@ import simulator
 from simulator.engine.fold import traffic
 from simulator.ops import collective, recv, send
 from simulator.scenario.resolve.clusters import hardware_of
-from topologies.collectives.groups import shapes_of
+from topologies.collectives.groups import topologies_of
 from topologies.collectives.patterns import AllToAll
 from topologies.routing import all_to_all as exchanges
 
@@ -150,10 +150,10 @@ def exchange_loads(cluster, pattern, in_bulk, monkeypatch, weak_link=False):
     monkeypatch.setattr(exchanges, "_PAIRED_DOMAIN", 4)
     router = hardware_of(cluster).router()
     gpus = np.random.default_rng(0).permutation(cluster["gpus"])[None, 3:]
-    legs, _ = traffic.route_pattern(router, pattern, shapes_of(router, gpus)[0][0], gpus)
+    segments, _ = traffic.route_pattern(router, pattern, topologies_of(router, gpus)[0][0], gpus)
     capacity = router.network.capacity.copy()
     capacity[-1] /= 1 + 3 * weak_link
-    _, link, flows = legs.times(router.links(capacity))
+    _, link, flows = segments.times(router.links(capacity))
     return np.bincount(link, flows, len(capacity))
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import inf
 
 from topologies.collectives import patterns
-from topologies.collectives.groups import Shape
+from topologies.collectives.groups import GroupTopology
 from topologies.collectives.phases import (
     LL,
     SIMPLE,
@@ -25,7 +25,7 @@ ALL_TO_ALL_EFFICIENCY = 0.92
 Candidate = tuple[str, tuple[Phase, ...]]
 
 
-def ring(kind: str, size_bytes: float, shape: Shape) -> Iterator[Candidate]:
+def ring(kind: str, size_bytes: float, shape: GroupTopology) -> Iterator[Candidate]:
     """One ring for each NIC in use. A broadcast or a reduce is a chain along the same rings."""
     chain = kind in ("broadcast", "reduce")
     if shape.spans and not chain:
@@ -41,7 +41,7 @@ def ring(kind: str, size_bytes: float, shape: Shape) -> Iterator[Candidate]:
         yield f"ring{suffix}", (phase(pattern, flow_bytes, rate, shape, latency_s, steps, steps),)
 
 
-def tree(kind: str, size_bytes: float, shape: Shape) -> Iterator[Candidate]:
+def tree(kind: str, size_bytes: float, shape: GroupTopology) -> Iterator[Candidate]:
     """Up a chain in each domain and a tree between them, then down again."""
     if kind != "all_reduce":
         return
@@ -56,7 +56,7 @@ def tree(kind: str, size_bytes: float, shape: Shape) -> Iterator[Candidate]:
         yield f"tree{suffix}", (only,)
 
 
-def in_switch(kind: str, size_bytes: float, shape: Shape) -> Iterator[Candidate]:
+def in_switch(kind: str, size_bytes: float, shape: GroupTopology) -> Iterator[Candidate]:
     """The NVSwitch sums (NVLS), so a member sends its buffer once. Domains are joined by trees."""
     fit, domains = shape.fit, len(shape.domains)
     enough = shape.widest >= (2 if shape.algorithm == "in-switch" else IN_SWITCH_MEMBERS)
@@ -74,7 +74,7 @@ def in_switch(kind: str, size_bytes: float, shape: Shape) -> Iterator[Candidate]
     yield "in-switch", (only,)
 
 
-def hierarchical(kind: str, size_bytes: float, shape: Shape) -> Iterator[Candidate]:
+def hierarchical(kind: str, size_bytes: float, shape: GroupTopology) -> Iterator[Candidate]:
     """Scatter within each domain, join the pieces between domains, and gather within each."""
     width, domains = shape.widest, len(shape.domains)
     if kind in ("broadcast", "reduce") or width * domains != shape.size:
@@ -97,7 +97,7 @@ def hierarchical(kind: str, size_bytes: float, shape: Shape) -> Iterator[Candida
     yield name, (*scatter, *[across] * (domains > 1), *gather)
 
 
-ALGORITHMS: Mapping[str, Callable[[str, float, Shape], Iterator[Candidate]]] = {
+ALGORITHMS: Mapping[str, Callable[[str, float, GroupTopology], Iterator[Candidate]]] = {
     "ring": ring,
     "tree": tree,
     "in-switch": in_switch,
@@ -105,14 +105,14 @@ ALGORITHMS: Mapping[str, Callable[[str, float, Shape], Iterator[Candidate]]] = {
 }
 
 
-def send(size_bytes: float, shape: Shape) -> Phase:
+def send(size_bytes: float, shape: GroupTopology) -> Phase:
     latency_s, rate = _direct_s(shape), _member_rate(shape, 1)
     return Phase(
         patterns.PointToPoint(), size_bytes, latency_s, 1, inf, latency_s + size_bytes / rate
     )
 
 
-def all_to_all(size_bytes: float, shape: Shape, exchange: patterns.AllToAll) -> Phase:
+def all_to_all(size_bytes: float, shape: GroupTopology, exchange: patterns.AllToAll) -> Phase:
     """Every member sends straight to every other, all at once."""
     near, far = shape.widest - 1, (shape.size - shape.widest) * exchange.crossing(shape)
     rate = ALL_TO_ALL_EFFICIENCY * min(
@@ -128,14 +128,14 @@ def all_to_all(size_bytes: float, shape: Shape, exchange: patterns.AllToAll) -> 
     )
 
 
-def _direct_s(shape: Shape) -> float:
+def _direct_s(shape: GroupTopology) -> float:
     if shape.fit is None:
         return 0.0
     step_s = SIMPLE.across_step_s if len(shape.domains) > 1 else SIMPLE.inside_step_s
     return shape.fit.launch_s + step_s
 
 
-def _member_rate(shape: Shape, nics: int) -> float:
+def _member_rate(shape: GroupTopology, nics: int) -> float:
     """At which data can pass through every member, if each domain uses so many NICs."""
     return min(
         shape.scale_up_rate if shape.widest > 1 else inf,
@@ -143,5 +143,5 @@ def _member_rate(shape: Shape, nics: int) -> float:
     )
 
 
-def _levels(shape: Shape) -> int:
+def _levels(shape: GroupTopology) -> int:
     return len(shape.domains).bit_length() - 1

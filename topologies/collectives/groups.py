@@ -21,7 +21,7 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Shape:
+class GroupTopology:
     """Members are named by their position in the group."""
 
     domain: Ints  # each member's scale-up domain, numbered in order of appearance
@@ -80,7 +80,7 @@ class Shape:
         return spans
 
 
-def shapes_of(router: Router, groups: Ints) -> tuple[list[Shape], Ints]:
+def topologies_of(router: Router, groups: Ints) -> tuple[list[GroupTopology], Ints]:
     """The distinct shapes among these groups of GPUs (a row each), and which each group has."""
     network = router.network
     domain, nic = _renumber(network.domain[groups]), _renumber(router.nic[groups])
@@ -93,7 +93,7 @@ def shapes_of(router: Router, groups: Ints) -> tuple[list[Shape], Ints]:
     ], inverse
 
 
-def _shape(router: Router, gpus: list[int], domain: Ints, nic: Ints, coords: Ints) -> Shape:
+def _shape(router: Router, gpus: list[int], domain: Ints, nic: Ints, coords: Ints) -> GroupTopology:
     network = router.network
     node, *others = (network.gpu_nodes[gpu] for gpu in gpus)
     attributes, switches = network.attributes[node], network.neighbours(node, "switch")
@@ -109,7 +109,7 @@ def _shape(router: Router, gpus: list[int], domain: Ints, nic: Ints, coords: Int
         if far not in switches
     ]
     scale_up_rate = float(network.capacity[[network.out[node][n] for n in near]].sum()) or np.inf
-    return Shape(
+    return GroupTopology(
         domain,
         nic,
         scale_up_rate,

@@ -12,7 +12,7 @@ from typing import Protocol
 
 import numpy as np
 
-from topologies.collectives.groups import Shape
+from topologies.collectives.groups import GroupTopology
 from topologies.network import Floats
 from topologies.sparse import Sparse
 
@@ -20,7 +20,7 @@ Flow = tuple[int, int, float]
 
 
 class Pattern(Protocol):
-    def flows(self, shape: Shape) -> Sparse: ...
+    def flows(self, shape: GroupTopology) -> Sparse: ...
 
     def __hash__(self) -> int: ...
 
@@ -30,7 +30,7 @@ def _matrix(flows: Iterable[Flow]) -> Sparse:
     return Sparse(table[:, 0].astype(np.int64), table[:, 1].astype(np.int64), table[:, 2])
 
 
-def _round(shape: Shape, members: list[int], counts: Iterable[float]) -> Iterator[Flow]:
+def _round(shape: GroupTopology, members: list[int], counts: Iterable[float]) -> Iterator[Flow]:
     """Each member's flows to the next. On a full mesh, rings in different orders use every link."""
     for a, b, count in zip(members, members[1:] + members[:1], counts):
         if shape.meshed:
@@ -43,7 +43,7 @@ def _round(shape: Shape, members: list[int], counts: Iterable[float]) -> Iterato
 class PointToPoint:
     """One flow from the first member to the second."""
 
-    def flows(self, shape: Shape) -> Sparse:
+    def flows(self, shape: GroupTopology) -> Sparse:
         return _matrix([(0, 1, 1)])
 
 
@@ -53,7 +53,7 @@ class HostCopy:
 
     to_host: bool
 
-    def flows(self, shape: Shape) -> Sparse:
+    def flows(self, shape: GroupTopology) -> Sparse:
         return _matrix([])
 
 
@@ -67,7 +67,7 @@ class Ring:
     closed: bool = True
     reverse: bool = False
 
-    def flows(self, shape: Shape) -> Sparse:
+    def flows(self, shape: GroupTopology) -> Sparse:
         flows: list[Flow] = []
         domains = len(shape.domains)
         for d, (members, gates) in enumerate(zip(shape.domains, shape.gates)):
@@ -83,7 +83,7 @@ class Ring:
 class Inside:
     """A ring within each domain. In-switch reduction loads the links in the same way."""
 
-    def flows(self, shape: Shape) -> Sparse:
+    def flows(self, shape: GroupTopology) -> Sparse:
         return _matrix(f for m in shape.domains for f in _round(shape, m, [shape.rings] * len(m)))
 
 
@@ -91,7 +91,7 @@ class Inside:
 class Across:
     """A ring through the i-th member of every domain, for each i."""
 
-    def flows(self, shape: Shape) -> Sparse:
+    def flows(self, shape: GroupTopology) -> Sparse:
         following = shape.domains[1:] + shape.domains[:1]
         return _matrix((a, b, 1) for pair in zip(shape.domains, following) for a, b in zip(*pair))
 
@@ -107,7 +107,7 @@ class Trees:
     gates: int
     inside: float
 
-    def flows(self, shape: Shape) -> Sparse:
+    def flows(self, shape: GroupTopology) -> Sparse:
         n = len(shape.domains)
         flows = [
             flow
@@ -129,7 +129,7 @@ class Trees:
 class TorusRings:
     """Rings both ways along each axis of the torus that the group spans."""
 
-    def flows(self, shape: Shape) -> Sparse:
+    def flows(self, shape: GroupTopology) -> Sparse:
         flows: list[Flow] = []
         for span in shape.spans:
             lines = defaultdict(list)
@@ -159,7 +159,7 @@ class AllToAll:
     limit: tuple[int, int, int] | None = None  # experts a token, expert groups, groups a token
     reverse: bool = False
 
-    def flows(self, shape: Shape) -> Sparse:
+    def flows(self, shape: GroupTopology) -> Sparse:
         n = shape.size
         source, target = np.divmod(np.arange(n * n), n)
         flows = Sparse(source, target, self.loads(n)[target])
@@ -174,12 +174,12 @@ class AllToAll:
         load[self.hot] = self.hot_load
         return load
 
-    def sent_share(self, shape: Shape) -> float:
+    def sent_share(self, shape: GroupTopology) -> float:
         """The part of its buffer that the mean member sends, without what it passes on."""
         near = sum(len(members) ** 2 for members in shape.domains) / shape.size
         return (near - 1 + (shape.size - near) * self.crossing(shape)) / shape.size
 
-    def crossing(self, shape: Shape) -> float:
+    def crossing(self, shape: GroupTopology) -> float:
         """Copies that enter a domain, over the experts that they are for."""
         if not self.limit:
             return 1.0
@@ -189,7 +189,7 @@ class AllToAll:
         visits = 1 - comb(elsewhere, chosen) / comb(groups, chosen)
         return min(1.0, visits * domains / top_k)
 
-    def _merged(self, shape: Shape, flows: Sparse) -> Sparse:
+    def _merged(self, shape: GroupTopology, flows: Sparse) -> Sparse:
         place = np.zeros(shape.size, np.int64)
         for members in shape.domains:
             place[members] = np.arange(len(members))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import inf, sqrt
 
-from topologies.collectives.groups import Shape
+from topologies.collectives.groups import GroupTopology
 from topologies.collectives.patterns import Pattern
 
 
@@ -48,7 +48,7 @@ def sent_share(kind: str, size: int) -> float:
     return (2 if kind == "all_reduce" else 1) * (size - 1) / size
 
 
-def protocols(shape: Shape) -> Iterator[tuple[Protocol, str]]:
+def protocols(shape: GroupTopology) -> Iterator[tuple[Protocol, str]]:
     """Each with the suffix that it gives an algorithm's name."""
     if shape.fit:
         yield from ((protocol, f" {protocol.name}") for protocol in (LL, LL128, SIMPLE))
@@ -57,7 +57,7 @@ def protocols(shape: Shape) -> Iterator[tuple[Protocol, str]]:
 
 
 def steps_s(
-    shape: Shape, protocol: Protocol, inside: float, across: float, posted: bool = False
+    shape: GroupTopology, protocol: Protocol, inside: float, across: float, posted: bool = False
 ) -> float:
     """The latency of a launch and so many steps within domains and between them.
 
@@ -72,7 +72,7 @@ def steps_s(
     return launch_s + inside * inside_s + across * protocol.across_step_s
 
 
-def slowed(rate: float, shape: Shape, protocol: Protocol) -> float:
+def slowed(rate: float, shape: GroupTopology, protocol: Protocol) -> float:
     """What a protocol leaves of a member's rate."""
     if shape.fit and protocol is LL:
         limit = LL_RATE_ACROSS if len(shape.domains) > 1 else shape.fit.low_latency_rate
@@ -84,7 +84,7 @@ def phase(
     pattern: Pattern,
     flow_bytes: float,
     flow_rate: float,
-    shape: Shape,
+    shape: GroupTopology,
     latency_s: float,
     hops: float,
     steps: float = inf,

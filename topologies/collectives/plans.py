@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from topologies.collectives import algorithms
 from topologies.collectives.algorithms import ALGORITHMS
-from topologies.collectives.groups import Shape
+from topologies.collectives.groups import GroupTopology
 from topologies.collectives.patterns import AllToAll, HostCopy
 from topologies.collectives.phases import Phase, sent_share
 
-__all__ = ["ALGORITHMS", "KINDS", "Plan", "plan", "sent_share"]
+__all__ = ["ALGORITHMS", "KINDS", "CollectivePlan", "plan", "sent_share"]
 
 KINDS = (
     "all_reduce",
@@ -28,32 +28,36 @@ SMS_ON_ONE_NIC = 4
 
 
 @dataclass(frozen=True)
-class Plan:
+class CollectivePlan:
     algorithm: str
     phases: tuple[Phase, ...]
     sent_bytes: float = 0.0  # by the mean member; a ring's volume, whatever the algorithm
     sms: int = 0  # borrowed from each member while it runs
 
 
-def plan(kind: str, size_bytes: float, shape: Shape, exchange: AllToAll | None = None) -> Plan:
+def plan(
+    kind: str, size_bytes: float, shape: GroupTopology, exchange: AllToAll | None = None
+) -> CollectivePlan:
     """The quickest way to run a collective. `size_bytes` is the whole buffer, as in nccl-tests.
 
     The shape's own `algorithm`, if it has one, is used wherever it applies.
     """
     if kind in ("to_host", "from_host"):
-        return Plan("copy", (Phase(HostCopy(kind == "to_host"), size_bytes),))
+        return CollectivePlan("copy", (Phase(HostCopy(kind == "to_host"), size_bytes),))
     if shape.size == 1:
-        return Plan("none", ())
+        return CollectivePlan("none", ())
     if kind == "send_recv":
-        return Plan("direct", (algorithms.send(size_bytes, shape),), size_bytes)
+        return CollectivePlan("direct", (algorithms.send(size_bytes, shape),), size_bytes)
     if kind == "all_to_all":
         exchange = exchange or AllToAll()
         phases: tuple[Phase, ...] = (algorithms.all_to_all(size_bytes, shape, exchange),)
-        return Plan("direct", phases, size_bytes * exchange.sent_share(shape), SMS_ON_SCALE_UP)
+        return CollectivePlan(
+            "direct", phases, size_bytes * exchange.sent_share(shape), SMS_ON_SCALE_UP
+        )
     forced = list(ALGORITHMS[shape.algorithm](kind, size_bytes, shape)) if shape.algorithm else []
     # Without a library's latencies there is nothing to choose by, and the textbook's ring stands.
     usual = ("ring", "tree", "in-switch") if shape.fit and not shape.periods else ("ring",)
     candidates = forced or [c for way in usual for c in ALGORITHMS[way](kind, size_bytes, shape)]
     name, phases = min(candidates, key=lambda each: sum(phase.estimate_s for phase in each[1]))
     sms = SMS_ON_SCALE_UP if shape.widest > 1 else SMS_ON_ONE_NIC
-    return Plan(name, phases, size_bytes * sent_share(kind, shape.size), sms)
+    return CollectivePlan(name, phases, size_bytes * sent_share(kind, shape.size), sms)

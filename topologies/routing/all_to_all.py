@@ -25,8 +25,8 @@ def route_exchange(router: Router, gpus: Ints, sends: Floats, takes: Floats) -> 
         parts.append(_pairs(router, gpus[source], gpus[target], sends[source] * takes[target]))
     if len(domains) > 1:
         parts += _across(router, gpus, domain, sends, takes)
-    legs = stack(parts)
-    return legs._replace(row=np.zeros_like(legs.row)).where(legs.value > 0).summed()
+    segments = stack(parts)
+    return segments._replace(row=np.zeros_like(segments.row)).where(segments.value > 0).summed()
 
 
 def _is_large(members: Ints) -> bool:
@@ -34,8 +34,8 @@ def _is_large(members: Ints) -> bool:
 
 
 def _pairs(router: Router, source: Ints, target: Ints, flows: Floats) -> Sparse:
-    legs = router.route(source, target)
-    return legs._replace(value=legs.value * flows[legs.row])
+    segments = router.route(source, target)
+    return segments._replace(value=segments.value * flows[segments.row])
 
 
 def _inside(router: Router, gpus: Ints, sends: Floats, takes: Floats) -> Sparse:

@@ -11,7 +11,7 @@ import numpy as np
 
 from topologies.network import Floats, Ints, Network, TopologyError
 from topologies.routing.bulk import Demand, Hashing
-from topologies.routing.segments import SPREAD, Key, Legs
+from topologies.routing.segments import SPREAD, Key, Segments
 from topologies.sparse import Sparse, stack
 
 INSIDE, ACROSS = 0, 1  # a flow stays in its scale-up domain, or leaves by a NIC
@@ -42,7 +42,7 @@ class Router:
         self._access = self._walk_to_ports()
         self.rail, self._relay = self._rails()
         hashing = Hashing(routing.seed, routing.queue_pairs)
-        self._searched = Legs(network, hashing, (self._relays_inside, self._relays), 4 * gpus)
+        self._searched = Segments(network, hashing, (self._relays_inside, self._relays), 4 * gpus)
         self._flat = "nic" not in network.kinds and not network.coords.size
 
     def route(self, source: Ints, target: Ints) -> Sparse:
@@ -55,9 +55,9 @@ class Router:
         inside = ~across & (source != target)
         return stack(
             [
-                *self._legs(INSIDE, flow[inside], source[inside], target[inside]),
-                *self._legs(INSIDE, flow[hops], source[hops], sender[hops]),
-                *self._legs(ACROSS, flow[across], sender[across], target[across]),
+                *self._segments(INSIDE, flow[inside], source[inside], target[inside]),
+                *self._segments(INSIDE, flow[hops], source[hops], sender[hops]),
+                *self._segments(ACROSS, flow[across], sender[across], target[across]),
             ]
         )
 
@@ -77,8 +77,8 @@ class Router:
         """One leg that stands for all these flows between ports."""
         if len(demand.ends) == 1:
             return stack([])
-        leg = self._searched.of_demand(side, demand, self._hashes(side))
-        return Sparse(np.zeros(1, np.int64), np.array([leg]), np.ones(1))
+        segment = self._searched.of_demand(side, demand, self._hashes(side))
+        return Sparse(np.zeros(1, np.int64), np.array([segment]), np.ones(1))
 
     def route_host(self, gpus: Ints, to_host: bool) -> Sparse:
         """Flows by legs, for a copy between each of these GPUs and its host."""
@@ -95,7 +95,7 @@ class Router:
         return stack(self._taking(keys, flow, flow, 1.0))
 
     @property
-    def leg_count(self) -> int:
+    def segment_count(self) -> int:
         return self._searched.count
 
     def links(self, capacity: Floats | None = None) -> Sparse:
@@ -110,7 +110,7 @@ class Router:
         """Scale-up links never hash. In a graph without NICs, the switches are the fabric."""
         return self.routing.kind == "ecmp" and (side == ACROSS or self._flat)
 
-    def _legs(self, side: int, flow: Ints, source: Ints, target: Ints) -> list[Sparse]:
+    def _segments(self, side: int, flow: Ints, source: Ints, target: Ints) -> list[Sparse]:
         ones = np.ones(len(flow))
         parts = [
             Sparse(flow, 2 * side * self._gpus + source, ones),
@@ -136,13 +136,18 @@ class Router:
 
     def _taking(self, keys: list[Key], key_of: Ints, flow: Ints, share: float) -> list[Sparse]:
         """Flows by legs, where each flow takes the searched legs of one key."""
-        legs = np.array([self._searched.of(key) for key in keys], np.int64).reshape(-1, 2)[key_of]
-        return [Sparse(flow, leg, np.full(len(flow), share)).where(leg >= 0) for leg in legs.T]
+        segments = np.array([self._searched.of(key) for key in keys], np.int64).reshape(-1, 2)[
+            key_of
+        ]
+        return [
+            Sparse(flow, segment, np.full(len(flow), share)).where(segment >= 0)
+            for segment in segments.T
+        ]
 
     def _walk_to_ports(self) -> Sparse:
         """Follow each GPU's links for as long as there is no choice: that node is its port."""
         network, out = self.network, self.network.out
-        legs, links = [], []
+        segments, links = [], []
         needed = set()  # NICs that some GPU must search through
         for gpu, node in enumerate(network.gpu_nodes):
             near = network.neighbours(node, "gpu", "switch")
@@ -159,12 +164,14 @@ class Router:
             for side, chain in enumerate((inside, across)):
                 here = node
                 for there in chain:
-                    legs += [2 * side * self._gpus + gpu, (2 * side + 1) * self._gpus + gpu]
+                    segments += [2 * side * self._gpus + gpu, (2 * side + 1) * self._gpus + gpu]
                     links += [out[here][there], out[there][here]]
                     here = there
                 self.port[side, gpu] = here
         self._passed -= needed
-        return Sparse(np.array(legs, np.int64), np.array(links, np.int64), np.ones(len(legs)))
+        return Sparse(
+            np.array(segments, np.int64), np.array(links, np.int64), np.ones(len(segments))
+        )
 
     def _rails(self) -> tuple[Ints, Ints]:
         """Each GPU's rail (0 for none), and for each GPU and rail the neighbour that is on it."""

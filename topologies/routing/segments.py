@@ -23,7 +23,7 @@ class Key(NamedTuple):
     draw: int = SPREAD
 
 
-class Legs:
+class Segments:
     """Numbers from `first` on. `relays` says, for each side, which nodes pass traffic on."""
 
     def __init__(
@@ -65,8 +65,8 @@ class Legs:
             shares |= self._rerouted(shares, capacity)
         return Sparse(
             np.repeat([*self._numbers.values()], [*map(len, shares.values())]).astype(np.int64),
-            np.array([link for leg in shares.values() for link in leg], np.int64),
-            np.array([share for leg in shares.values() for share in leg.values()], float),
+            np.array([link for segment in shares.values() for link in segment], np.int64),
+            np.array([share for segment in shares.values() for share in segment.values()], float),
         )
 
     def _rerouted(

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from simulator.cost.model import Pricing
+from simulator.cost.model import CostModel
 from simulator.engine.fold.colours import Colours, Hashes, Structure, classes_of, hashed, refine
 from simulator.engine.fold.traffic import Role, route_traffic
 from simulator.engine.inputs import Conditions, Placed
@@ -24,9 +24,9 @@ def build_system(
     network = router.network
     traffic = route_traffic(router, jobs)
     capacities, state_of = _capacities(network, conditions)
-    used = np.zeros(router.leg_count, bool)
-    used[traffic.legs.column] = True
-    leg_links = [links.where(used[links.row]) for links in map(router.links, capacities)]
+    used = np.zeros(router.segment_count, bool)
+    used[traffic.segments.column] = True
+    segment_links = [links.where(used[links.row]) for links in map(router.links, capacities)]
 
     role_of = np.repeat(np.arange(len(traffic.roles)), [len(r.members) for r in traffic.roles])
     member_rank, member_channel, receives = _memberships(traffic.roles)
@@ -37,8 +37,8 @@ def build_system(
         hashed(role_of[member_channel], receives),
         traffic.lane_channel,
         lane_kind,
-        traffic.legs,
-        leg_links,
+        traffic.segments,
+        segment_links,
     )
     start = Colours(
         _rank_colours(network, jobs, conditions, fold), hashed(role_of), hashed(*capacities)
@@ -62,11 +62,11 @@ def build_system(
         pattern = traffic.patterns[traffic.lane_pattern[lane]]
         channel.lanes[pattern] = number, float(traffic.lane_latency_s[lane])
 
-    class_legs = traffic.legs._replace(row=lane_class[traffic.legs.row]).summed()
+    class_segments = traffic.segments._replace(row=lane_class[traffic.segments.row]).summed()
     states = []
-    for capacity, links in zip(capacities, leg_links):
+    for capacity, links in zip(capacities, segment_links):
         kept = links.where(kept_links[link_class[links.column]] == links.column)
-        loads = class_legs.times(kept._replace(column=link_class[kept.column]))
+        loads = class_segments.times(kept._replace(column=link_class[kept.column]))
         states.append(LinkState(capacity[kept_links], loads))
     by_job = np.split(actor_of, np.cumsum([len(job.gpus) for job in jobs])[:-1])
     return System(network, conditions, actors, by_job, lane_channels, link_class, states, state_of)
@@ -123,6 +123,6 @@ def _actors(network: Network, jobs: Sequence[Placed], kept: Ints, counts: Ints) 
         program = job.workload.programs[job.workload.program_of[rank]]
         gpu = int(job.gpus[rank])
         kind = network.gpu_types[network.gpu_type[gpu]]
-        pricing = Pricing(kind, job.workload.software, len(job.gpus))
-        actors.append(Actor(index, rank, gpu, count, program, pricing, job.start_ns))
+        cost_model = CostModel(kind, job.workload.software, len(job.gpus))
+        actors.append(Actor(index, rank, gpu, count, program, cost_model, job.start_ns))
     return actors

@@ -31,8 +31,8 @@ class Structure(NamedTuple):
     member_role: Hashes
     lane_channel: Ints
     lane_kind: Hashes
-    lane_legs: Sparse
-    leg_links: Sequence[Sparse]  # one for each state of the network
+    lane_segments: Sparse
+    segment_links: Sequence[Sparse]  # one for each state of the network
 
 
 def hashed(*columns: Ints | Floats) -> Hashes:
@@ -45,22 +45,26 @@ def hashed(*columns: Ints | Floats) -> Hashes:
 
 def refine(colours: Colours, structure: Structure) -> Colours:
     rank, channel, link = colours
-    member_rank, member_channel, role, lane_channel, lane_kind, lane_legs, leg_links = structure
-    lane, used_leg, flows = lane_legs.row, lane_legs.column, _whole(lane_legs.value)
-    states = [(m.row, m.column, _whole(m.value), np.uint64(i)) for i, m in enumerate(leg_links)]
-    legs = max(int(m.row.max(initial=0)) for m in leg_links) + 1
+    member_rank, member_channel, role, lane_channel, lane_kind, lane_segments, segment_links = (
+        structure
+    )
+    lane, used_segment, flows = lane_segments.row, lane_segments.column, _whole(lane_segments.value)
+    states = [(m.row, m.column, _whole(m.value), np.uint64(i)) for i, m in enumerate(segment_links)]
+    segments = max(int(m.row.max(initial=0)) for m in segment_links) + 1
     classes = None
     while classes != (classes := [len(np.unique(each)) for each in (rank, channel, link)]):
         channel = _mix(
             channel + _sums(member_channel, _mix(rank[member_rank] + role), len(channel))
         )
-        on_leg = _sums(used_leg, flows * _mix(channel[lane_channel] + lane_kind)[lane], legs)
-        for leg, crossed, share, _ in states:
-            link = _mix(link + _sums(crossed, share * on_leg[leg], len(link)))
-        along_leg = np.zeros(legs, np.uint64)
-        for leg, crossed, share, state in states:
-            along_leg += _sums(leg, share * _mix(link + state)[crossed], legs)
-        along_lane = _sums(lane, flows * along_leg[used_leg], len(lane_channel))
+        on_segment = _sums(
+            used_segment, flows * _mix(channel[lane_channel] + lane_kind)[lane], segments
+        )
+        for segment, crossed, share, _ in states:
+            link = _mix(link + _sums(crossed, share * on_segment[segment], len(link)))
+        along_segment = np.zeros(segments, np.uint64)
+        for segment, crossed, share, state in states:
+            along_segment += _sums(segment, share * _mix(link + state)[crossed], segments)
+        along_lane = _sums(lane, flows * along_segment[used_segment], len(lane_channel))
         channel = _mix(channel + _sums(lane_channel, _mix(along_lane + lane_kind), len(channel)))
         rank = _mix(rank + _sums(member_rank, _mix(channel[member_channel] + role), len(rank)))
     return Colours(rank, channel, link)

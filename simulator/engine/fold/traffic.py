@@ -14,7 +14,7 @@ from schedules.ops import Block, Program, Transfer
 from simulator.engine.inputs import Placed
 from simulator.errors import refuse
 from topologies.collectives import plans
-from topologies.collectives.groups import Shape, shapes_of
+from topologies.collectives.groups import GroupTopology, topologies_of
 from topologies.collectives.patterns import AllToAll, HostCopy, Pattern
 from topologies.network import Floats, Ints, TooLargeError
 from topologies.routing.all_to_all import route_exchange
@@ -28,7 +28,7 @@ class Role(NamedTuple):
     """Channels of one job that have the same name and shape."""
 
     name: str
-    shape: Shape
+    shape: GroupTopology
     paired: bool  # its members are a sender and a receiver
     members: Ints  # a row of ranks for each channel, counting on from job to job
 
@@ -39,10 +39,10 @@ class Traffic(NamedTuple):
     lane_channel: Ints
     lane_pattern: Ints
     lane_latency_s: Floats  # on the wires, for its mean flow
-    legs: Sparse  # flows, as lanes by legs
+    segments: Sparse  # flows, as lanes by legs
 
 
-def plan_of(op: Transfer, shape: Shape) -> plans.Plan:
+def plan_of(op: Transfer, shape: GroupTopology) -> plans.CollectivePlan:
     exchange = AllToAll(*op.exchange) if op.exchange else None
     return plans.plan(op.kind, op.size_bytes, shape, exchange)
 
@@ -51,20 +51,20 @@ def route_traffic(router: Router, jobs: Sequence[Placed]) -> Traffic:
     roles: list[Role] = []
     patterns: dict[Pattern, int] = {}
     lanes: list[Sparse] = []  # channel, pattern, number of flows
-    legs: list[Sparse] = []
+    segments: list[Sparse] = []
     ranks = channels = lane_count = 0
     for job in jobs:
         program_of = job.workload.program_of
         for name, users in _uses(job.workload.programs).items():
             groups = job.workload.groups[name]
             groups = groups[np.isin(program_of[groups[:, 0]], list(set().union(*users.values())))]
-            shapes, shape_of = shapes_of(router, job.gpus[groups])
+            shapes, shape_of = topologies_of(router, job.gpus[groups])
             for index, shape in enumerate(shapes):
                 members = groups[shape_of == index]
                 for pattern, programs in _patterns(users, shape).items():
                     rows = np.flatnonzero(np.isin(program_of[members[:, 0]], list(programs)))
                     used, flows = route_pattern(router, pattern, shape, job.gpus[members[rows]])
-                    legs.append(used._replace(row=used.row + lane_count))
+                    segments.append(used._replace(row=used.row + lane_count))
                     number = np.full(len(rows), patterns.setdefault(pattern, len(patterns)))
                     lanes.append(Sparse(rows + channels, number, np.full(len(rows), flows)))
                     lane_count += len(rows)
@@ -74,16 +74,18 @@ def route_traffic(router: Router, jobs: Sequence[Placed]) -> Traffic:
         ranks += len(job.gpus)
 
     channel, pattern_of, flow_counts = stack(lanes)
-    all_legs, links = stack(legs), router.links()
+    all_segments, links = stack(segments), router.links()
     link_s = links.value * router.network.latency_s[links.column]
-    leg_s = np.bincount(links.row, link_s, router.leg_count)
-    total_s = np.bincount(all_legs.row, all_legs.value * leg_s[all_legs.column], lane_count)
+    segment_s = np.bincount(links.row, link_s, router.segment_count)
+    total_s = np.bincount(
+        all_segments.row, all_segments.value * segment_s[all_segments.column], lane_count
+    )
     latency_s = np.round(total_s / np.maximum(flow_counts, 1e-9), 13)
-    return Traffic(roles, list(patterns), channel, pattern_of, latency_s, all_legs)
+    return Traffic(roles, list(patterns), channel, pattern_of, latency_s, all_segments)
 
 
 def route_pattern(
-    router: Router, pattern: Pattern, shape: Shape, gpus: Ints
+    router: Router, pattern: Pattern, shape: GroupTopology, gpus: Ints
 ) -> tuple[Sparse, float]:
     """Groups (rows of `gpus`) by legs, and the number of flows in one group."""
     if isinstance(pattern, HostCopy):
@@ -101,7 +103,7 @@ def route_pattern(
     return stack(parts), float(flows.value.sum())
 
 
-def _most_paired(router: Router, pattern: AllToAll, shape: Shape) -> int:
+def _most_paired(router: Router, pattern: AllToAll, shape: GroupTopology) -> int:
     """The largest all-to-all to route pair by pair. Groups can then share their searches."""
     if pattern.limit:
         return 2048  # merged flows are not a product of sums
@@ -121,8 +123,8 @@ def _route_exchanges(router: Router, pattern: AllToAll, gpus: Ints) -> tuple[Spa
     except TooLargeError as error:
         cause = f"an all-to-all among {size:,} GPUs is too large to route here: {error}"
         raise refuse("", cause, "use fewer GPUs in the group") from None
-    legs = stack([part._replace(row=part.row + row) for row, part in enumerate(parts)])
-    return legs, float(size * (size - 1))
+    segments = stack([part._replace(row=part.row + row) for row, part in enumerate(parts)])
+    return segments, float(size * (size - 1))
 
 
 def _uses(programs: Sequence[Program]) -> dict[str, dict[Transfer, set[int]]]:
@@ -130,7 +132,7 @@ def _uses(programs: Sequence[Program]) -> dict[str, dict[Transfer, set[int]]]:
 
     @cache
     def transfers(holder: Program | Block) -> list[Transfer]:
-        ops = dict.fromkeys(issue.op for issue in holder.issues)
+        ops = dict.fromkeys(instruction.op for instruction in holder.instructions)
         inner = [op for block in ops if isinstance(block, Block) for op in transfers(block)]
         return [op for op in ops if isinstance(op, Transfer) and not op.receives] + inner
 
@@ -143,7 +145,7 @@ def _uses(programs: Sequence[Program]) -> dict[str, dict[Transfer, set[int]]]:
     return uses
 
 
-def _patterns(users: dict[Transfer, set[int]], shape: Shape) -> dict[Pattern, set[int]]:
+def _patterns(users: dict[Transfer, set[int]], shape: GroupTopology) -> dict[Pattern, set[int]]:
     patterns: dict[Pattern, set[int]] = defaultdict(set)
     for op, programs in users.items():
         for phase in plan_of(op, shape).phases:

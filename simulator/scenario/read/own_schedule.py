@@ -6,7 +6,7 @@ from operator import index
 from pathlib import Path
 from typing import Any
 
-from schedules.pipelines.actions import Action, Orders, Pair, Schedule, ScheduleError, Step
+from schedules.pipelines.actions import Action, Orders, Pair, Schedule, ScheduleError, ScheduleItem
 from schedules.pipelines.checks import flaws
 from schedules.pipelines.pytorch_csv import is_communication, parse_step
 from simulator.errors import Problem, ScenarioError, refuse
@@ -34,14 +34,14 @@ def from_function(schedule: Schedule, ranks: int, microbatches: int, chunks: int
     return _checked(orders, ranks, microbatches, "")
 
 
-def _order(given: Any) -> list[Step]:
+def _order(given: Any) -> list[ScheduleItem]:
     if isinstance(given, Action | Pair):
         raise TypeError(f"{given} stands where a rank's list of actions should")
     items = _cells(given) if isinstance(given, str) else given
     return [_step(item) for item in items if item is not None]
 
 
-def _step(item: Any) -> Step:
+def _step(item: Any) -> ScheduleItem:
     if isinstance(item, Pair):
         return Pair(*_step(item.forward).actions, *_step(item.backward).actions)
     if isinstance(item, Action):
@@ -52,7 +52,7 @@ def _step(item: Any) -> Step:
 
 
 def from_csv(path: Path, ranks: int, microbatches: int, warnings: list[Problem]) -> Orders:
-    orders: list[list[Step]] = []
+    orders: list[list[ScheduleItem]] = []
     skipped = False
     for number, line in enumerate(read_text(path, _MAX_BYTES).split("\n"), start=1):
         cells = [] if line.lstrip().startswith("#") else _cells(line)

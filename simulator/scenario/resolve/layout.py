@@ -62,7 +62,9 @@ def resolve_mesh(parallel: schema.Parallel, gpus: int) -> Mesh:
     )
 
 
-def check_layout(section: schema.Job, model: Model, mesh: Mesh, sequence_parallel: bool) -> None:
+def check_layout(
+    section: schema.JobSection, model: Model, mesh: Mesh, sequence_parallel: bool
+) -> None:
     problems = [*_batch(section.batch, mesh)]
     if mesh.shard_group and mesh.replicas(False) % mesh.shard_group:
         problems.append(
@@ -133,7 +135,7 @@ def _weights(model: Transformer, mesh: Mesh) -> Iterator[Problem]:
 
 
 def _sequence(
-    section: schema.Job, model: Transformer, mesh: Mesh, sequence_parallel: bool
+    section: schema.JobSection, model: Transformer, mesh: Mesh, sequence_parallel: bool
 ) -> Iterator[Problem]:
     length, style = section.batch.seq_len, section.parallel.cp_style
     if length is None:

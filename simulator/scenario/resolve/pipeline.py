@@ -11,7 +11,7 @@ from schedules.pipelines import splits
 from schedules.pipelines.actions import CountError, Orders, Pair, ScheduleError
 from schedules.pipelines.pytorch_csv import to_csv
 from schedules.pipelines.registry import SCHEDULES, orders_of
-from simulator.cost.model import Pricing
+from simulator.cost.model import CostModel
 from simulator.errors import Problem, refuse
 from simulator.scenario.read import own_schedule
 from simulator.scenario.read.source import Source
@@ -30,7 +30,7 @@ class Pipeline(NamedTuple):
 
 
 def resolve_pipeline(
-    section: schema.Job, job: Job, gpu: Gpu, source: Source, warnings: list[Problem]
+    section: schema.JobSection, job: Job, gpu: Gpu, source: Source, warnings: list[Problem]
 ) -> Pipeline:
     parallel, pp = section.parallel, job.mesh.pp
     given: Any = parallel.schedule or (
@@ -138,13 +138,13 @@ def split_of(parallel: schema.Parallel, job: Job, gpu: Gpu, stages: int) -> list
 
 
 def _balanced(job: Job, gpu: Gpu, stages: int) -> list[int]:
-    pricing = Pricing(gpu, job.framework.software)
+    cost_model = CostModel(gpu, job.framework.software)
 
     @cache
     def time_s(layer: Layer) -> float:
         forwards = 2 if job.recompute == "full" and layer.name == "layer" else 1
         beats = [beat for part in layer.parts for beat in part.forward * forwards + part.backward]
-        return sum(pricing.op_s(op) for beat in beats for op in beat)
+        return sum(cost_model.op_s(op) for beat in beats for op in beat)
 
     costs = [time_s(layer) for _, layer in Stack(job).stage(range(job.model.layers), True, True)]
     if isinstance(job.model, Profiled):

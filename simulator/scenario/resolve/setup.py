@@ -33,7 +33,7 @@ class Setup:
     name: str
     source: Source
     scenario: schema.Scenario
-    section: schema.Job  # the scenario itself, or an item of its `jobs`
+    section: schema.JobSection  # the scenario itself, or an item of its `jobs`
     hardware: Hardware
     gpus: list[int]  # of each rank
     job: Job
@@ -126,14 +126,16 @@ def _further_problems(source: Source, known: list[Problem]) -> list[Problem]:
     return [problem for problem in problems if problem not in known]
 
 
-def _job_sections(scenario: schema.Scenario, source: Source) -> dict[str, schema.Job]:
+def _job_sections(scenario: schema.Scenario, source: Source) -> dict[str, schema.JobSection]:
     """By the prefix of their keys. Job keys at a scenario's top are defaults for its `jobs`."""
     if not scenario.jobs:
         return {"": scenario}
-    shared = {k: v for k, v in source.data.items() if k in schema.Job.model_fields and k != "name"}
+    shared = {
+        k: v for k, v in source.data.items() if k in schema.JobSection.model_fields and k != "name"
+    }
     jobs = source.data["jobs"]
     return {
-        f"jobs.{number}.": validated(schema.Job, load(shared, own).data, f"jobs.{number}")
+        f"jobs.{number}.": validated(schema.JobSection, load(shared, own).data, f"jobs.{number}")
         for number, own in enumerate(jobs)
     }
 

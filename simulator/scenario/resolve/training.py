@@ -15,7 +15,7 @@ from topologies.hardware.gpus import Gpu
 _MANY_MICROBATCHES = 4096  # eight times the most in the table of published runs
 
 
-def resolve_job(section: schema.Job, model: Model, gpu: Gpu, gpus: int, seed: int) -> Job:
+def resolve_job(section: schema.JobSection, model: Model, gpu: Gpu, gpus: int, seed: int) -> Job:
     batch, parallel, training = section.batch, section.parallel, section.training
     mesh = resolve_mesh(parallel, gpus)
     sequence_parallel = mesh.tp > 1 and parallel.sequence_parallel is not False
@@ -99,7 +99,7 @@ def unused_keys(job: Job) -> dict[str, str]:
     return {key: reason for is_idle, reason, keys in rules if is_idle for key in keys.split()}
 
 
-def idle_keys(section: schema.Job, job: Job) -> Iterator[Problem]:
+def idle_keys(section: schema.JobSection, job: Job) -> Iterator[Problem]:
     """Warnings for keys that are set but can do nothing in this job, or less than it seems."""
     model = job.model
     latent = isinstance(model, Transformer) and model.mla is not None
@@ -128,7 +128,7 @@ def idle_keys(section: schema.Job, job: Job) -> Iterator[Problem]:
         yield Problem("batch.global", cause, f"if it is in tokens, write {tokens // job.seq_len}")
 
 
-def _idle_expert_keys(section: schema.Job, model: Transformer) -> Iterator[Problem]:
+def _idle_expert_keys(section: schema.JobSection, model: Transformer) -> Iterator[Problem]:
     # A whole shape names ffn_hidden as a matter of course, so only a change to a preset counts.
     if section.model.preset and section.model.ffn_hidden and not model.dense_layers:
         cause = "has no effect where every layer has experts"

@@ -255,7 +255,7 @@ class Training(Section):
     overlap: Overlap = key(Overlap, "which traffic may run beside compute")
 
 
-class Job(Section):
+class JobSection(Section):
     name: Text | None = key(None, "a title for tables and plots")
     model: Annotated[Model, shorthand("preset")] = key(
         Model, "a preset, a config's path, or a table"
@@ -267,7 +267,7 @@ class Job(Section):
     start: Time = key(0, "when the job begins")
 
 
-class Scenario(Job):
+class Scenario(JobSection):
     version: Annotated[int, Reads(_version, type="integer")] = key(1, "of the format")
     cluster: Annotated[Cluster, shorthand("preset")] = key(Cluster, "the hardware")
     steps: Count = key(1, "training steps to simulate")
@@ -275,7 +275,9 @@ class Scenario(Job):
         Calibration, "factors on predicted times: a file's path, or a table"
     )
     seed: Index = key(0, "of everything random")
-    jobs: list[Job] = key([], "several jobs on the cluster; job keys at the top are their defaults")
+    jobs: list[JobSection] = key(
+        [], "several jobs on the cluster; job keys at the top are their defaults"
+    )
     faults: Annotated[list[Fault], Listed] = key([], "what goes wrong inside the steps")
     timeout: Duration = key(600, "after which a stalled transfer or a dead GPU aborts the job")
     reliability: Reliability = key(Reliability, "a whole run under failures, for `goodput`")

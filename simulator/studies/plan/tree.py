@@ -26,7 +26,7 @@ from simulator.studies.plan.bounds import communication, path, work
 from simulator.studies.plan.bounds.passes import HELD, Passes, Stages, least_ns
 from simulator.studies.plan.bounds.weights import WeightBytes, weight_bytes
 from simulator.studies.variants import Row
-from topologies.collectives.groups import Shape
+from topologies.collectives.groups import GroupTopology
 
 _SURELY = 1 - 1e-6  # leaves room for the rounding of sums
 _CHARTS_KEPT = 200
@@ -165,7 +165,7 @@ class Tree:
             self._known_passes[key] = Passes(job, self.space.gpu_types, transfer_ns)
         return self._known_passes[key]
 
-    def _find_shapes(self, mesh: Mesh) -> dict[str, list[Shape]]:
+    def _find_shapes(self, mesh: Mesh) -> dict[str, list[GroupTopology]]:
         """Of the groups within a layer, along the first pipeline."""
         mesh = replace(mesh)  # its grids are large, and go with this copy
         groups, ranks = mesh.groups(), mesh.grid[:, 0, 0, 0]

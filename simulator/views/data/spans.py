@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from schedules.ops import Block, Compute, Op, Transfer
-from schedules.pipelines.actions import Action, Pair, Step
+from schedules.pipelines.actions import Action, Pair, ScheduleItem
 from simulator.engine.inputs import NS
 from simulator.engine.scripts import Script
 from simulator.engine.tracks import Track
@@ -30,7 +30,7 @@ class Spans:
     """In program order. A transfer's span is its time in flight, without the wait for its peers."""
 
     ops: list[Op]
-    steps: list[Step]
+    steps: list[ScheduleItem]
     actions: list[Action]
     chunks: list[int]  # the stages that the rank runs, in order
     start_s: Floats
@@ -81,18 +81,18 @@ def stuck_since_s(outcome: Outcome, rank: int) -> float | None:
 def spans_of(outcome: Outcome, rank: int, window: Window, instant_sends: bool = False) -> Spans:
     """Those that take time within the window, cut to it; on request, instant sends too."""
     timeline = outcome.timeline(rank)
-    issues = outcome.figures(rank).track.script.issues
-    steps: dict[Step, int] = {}
+    instructions = outcome.figures(rank).track.script.instructions
+    steps: dict[ScheduleItem, int] = {}
     actions: dict[Action, int] = {}
     rows = [
         (
-            steps.setdefault(issue.step, len(steps)),
-            actions.setdefault(issue.step.actions[0], len(actions)),
-            actions.setdefault(issue.step.actions[-1], len(actions)),
+            steps.setdefault(instruction.step, len(steps)),
+            actions.setdefault(instruction.step.actions[0], len(actions)),
+            actions.setdefault(instruction.step.actions[-1], len(actions)),
         )
-        if issue.step
+        if instruction.step
         else (-1, -1, -1)
-        for issue in issues
+        for instruction in instructions
     ]
     step, first, last = np.array(rows, np.int64).reshape(-1, 3)[timeline.outer].T
     phase, layer = _phases_and_layers(outcome, rank, timeline)
@@ -101,7 +101,7 @@ def spans_of(outcome: Outcome, rank: int, window: Window, instant_sends: bool = 
     action = np.where(phase == KIND_NAMES.index("forward"), first, last)
     start_s, end_s = (np.clip(ns / NS, *window) for ns in (timeline.start_ns, timeline.end_ns))
     # A receive is labelled with its sender's pass, so only blocks tell the rank's own stages.
-    passes = (issue.step for issue in issues if isinstance(issue.op, Block))
+    passes = (instruction.step for instruction in instructions if isinstance(instruction.op, Block))
     chunks = sorted({each.stage for done in passes if done for each in done.actions})
     columns = start_s, end_s, timeline.op, kind, step, action, layer
     spans = Spans(timeline.ops, [*steps], [*actions], chunks, *columns)
@@ -147,14 +147,14 @@ def _own_kind(op: Op) -> int:
 def _phases_and_layers(outcome: Outcome, rank: int, timeline: Timeline) -> tuple[Ints, Ints]:
     """What `labels_of` says op by op, worked out once for each distinct block."""
     track = outcome.figures(rank).track
-    issues = track.script.issues
+    instructions = track.script.instructions
 
     @cache
     def table(script: Script, kinds: tuple[str, ...], base: int | None) -> Ints:
         passes = [Action(kind, 0, 0) for kind in kinds]
         step = Pair(*passes) if len(passes) == 2 else passes[0] if passes else None
-        outer = issues[0]._replace(step=step, layer=base)
-        labels = (label_of(outer, inner) for inner in script.issues)
+        outer = instructions[0]._replace(step=step, layer=base)
+        labels = (label_of(outer, inner) for inner in script.instructions)
         rows = [
             (KIND_NAMES.index(PHASES.get(phase, "compute")), -1 if layer is None else layer)
             for _, _, phase, layer in labels
@@ -162,9 +162,11 @@ def _phases_and_layers(outcome: Outcome, rank: int, timeline: Timeline) -> tuple
         return np.array(rows, np.int64).reshape(-1, 2)
 
     found = np.full((len(timeline.op), 2), (KIND_NAMES.index("compute"), -1))
-    bounds = np.searchsorted(timeline.outer, np.arange(len(issues) + 1)).tolist()
+    bounds = np.searchsorted(timeline.outer, np.arange(len(instructions) + 1)).tolist()
     for index, (inner, _) in track.inner.items():
-        issue, spots = issues[index], slice(bounds[index], bounds[index + 1])
-        kinds = tuple(action.kind for action in issue.step.actions) if issue.step else ()
-        found[spots] = table(inner.script, kinds, issue.layer)[timeline.inner[spots]]
+        instruction, spots = instructions[index], slice(bounds[index], bounds[index + 1])
+        kinds = (
+            tuple(action.kind for action in instruction.step.actions) if instruction.step else ()
+        )
+        found[spots] = table(inner.script, kinds, instruction.layer)[timeline.inner[spots]]
     return found[:, 0], found[:, 1]

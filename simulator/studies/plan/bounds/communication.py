@@ -8,27 +8,27 @@ import numpy as np
 from schedules.ops import Transfer
 from simulator.engine.fold.traffic import plan_of
 from simulator.engine.inputs import NS
-from topologies.collectives.groups import Shape, shapes_of
+from topologies.collectives.groups import GroupTopology, topologies_of
 from topologies.network import Ints
 from topologies.routing.router import Router
 
 
-def shapes_near(router: Router, gpus: Ints, groups: Ints, ranks: Ints) -> list[Shape]:
+def shapes_near(router: Router, gpus: Ints, groups: Ints, ranks: Ints) -> list[GroupTopology]:
     """Of the groups that hold one of these ranks."""
-    return shapes_of(router, gpus[groups[np.isin(groups, ranks).any(axis=1)]])[0]
+    return topologies_of(router, gpus[groups[np.isin(groups, ranks).any(axis=1)]])[0]
 
 
-def signature(shape: Shape) -> tuple[object, ...]:
+def signature(shape: GroupTopology) -> tuple[object, ...]:
     """Equal for shapes on which every transfer is planned alike."""
     arrays = (array.tobytes() for array in (shape.domain, shape.nic, shape.coords))
     return *arrays, shape.scale_up_rate, shape.nic_rate, id(shape.fit), shape.meshed, shape.switched
 
 
-def least_ns(shapes_in: Callable[[str], Iterable[Shape]]) -> Callable[[Transfer], int]:
+def least_ns(shapes_in: Callable[[str], Iterable[GroupTopology]]) -> Callable[[Transfer], int]:
     """`shapes_in` gives the shapes that a role's groups have."""
     known: dict[object, int] = {}
 
-    def on(shape: Shape, op: Transfer) -> float:
+    def on(shape: GroupTopology, op: Transfer) -> float:
         return sum(p.latency_s + p.flow_bytes / p.flow_rate for p in plan_of(op, shape).phases)
 
     @cache

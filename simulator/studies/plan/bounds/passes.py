@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from schedules.build.blocks import Blocks
-from schedules.build.passes import Visit, visits
+from schedules.build.passes import LayerPass, layer_passes
 from schedules.job import Job
 from schedules.layers.stack import Stack
 from schedules.ops import MAIN, Transfer
-from simulator.cost.model import Pricing
+from simulator.cost.model import CostModel
 from simulator.engine.inputs import NS
 from topologies.hardware.gpus import Gpu
 from topologies.network import Floats
@@ -44,7 +44,7 @@ class Passes:
     def __init__(self, job: Job, gpus: list[Gpu], transfer_ns: Callable[[Transfer], int]) -> None:
         self._job, self._transfer_ns = job, transfer_ns
         self._stack, self._blocks = Stack(job), Blocks(False)
-        self._pricings = [Pricing(gpu, job.framework.software, job.mesh.size) for gpu in gpus]
+        self._cost_models = [CostModel(gpu, job.framework.software, job.mesh.size) for gpu in gpus]
         self._cost = cache(self._price)
         self._elements = cache(lambda layer: (layer.elements(False), layer.elements(True)))
         self._stage = cache(self._sum_stage)
@@ -64,7 +64,11 @@ class Passes:
         if key not in self._alike:
             costs = [
                 np.sum(
-                    [self._cost(v._replace(number=0)) for v in visits(self._job, layers, kind)], 0
+                    [
+                        self._cost(v._replace(number=0))
+                        for v in layer_passes(self._job, layers, kind)
+                    ],
+                    0,
                 )
                 for kind in KINDS
             ]
@@ -73,19 +77,19 @@ class Passes:
             self._alike[key] = np.array(costs), elements, scale
         return self._alike[key]
 
-    def _price(self, visit: Visit) -> Floats:
+    def _price(self, layer_pass: LayerPass) -> Floats:
         """A cost, whose parts each add up over layers.
 
         Nanoseconds of computing, of launching, of blocking transfers, of experts' all-to-alls, and
         of the longest chain of ops; then the bytes of activations taken, less those freed.
         """
-        issues = self._blocks.alone([visit], False)[0].issues
+        instructions = self._blocks.alone([layer_pass], False)[0].instructions
         busy = blocking = exchange = held = 0
         ends: list[int] = []
         free: dict[str, int] = {}
-        for op, after, *_ in issues:
+        for op, after, *_ in instructions:
             if not isinstance(op, Transfer):
-                time_ns = int(NS * min(pricing.op_s(op) for pricing in self._pricings))
+                time_ns = int(NS * min(cost_model.op_s(op) for cost_model in self._cost_models))
                 busy += time_ns
             else:
                 time_ns = self._transfer_ns(op)
@@ -95,8 +99,10 @@ class Passes:
             free[op.stream] = ends[-1]
             held += op.takes.activations - op.frees.activations
         held *= "activations" not in self._job.offload
-        ops = [issue.op for issue in issues]
-        launching = _ROUNDING * NS * min(pricing.launching_s(ops) for pricing in self._pricings)
+        ops = [instruction.op for instruction in instructions]
+        launching = (
+            _ROUNDING * NS * min(cost_model.launching_s(ops) for cost_model in self._cost_models)
+        )
         return np.array(
             [busy, launching if busy else 0, blocking, exchange, max(ends), held], float
         )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from schedules.pipelines.actions import Orders, Step
+from schedules.pipelines.actions import Orders, ScheduleItem
 from simulator.studies.plan.bounds.passes import HELD, KINDS, Stages, least_ns
 from simulator.studies.plan.bounds.weights import WeightBytes
 from topologies.network import Ints
@@ -56,7 +56,7 @@ def chart_of(orders: Orders, stages: int) -> Chart:
     return Chart(np.array(list(works)), steps, list(map(np.array, used)), spans)
 
 
-def _backward_spans(order: Sequence[Step]) -> dict[int, slice]:
+def _backward_spans(order: Sequence[ScheduleItem]) -> dict[int, slice]:
     """The steps after which a stage has some weight gradients, and a backward still to run."""
     first: dict[int, int] = {}
     last: dict[int, int] = {}

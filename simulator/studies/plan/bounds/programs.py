@@ -11,8 +11,8 @@ from math import inf
 import numpy as np
 
 from schedules.build.workload import build_workload
-from schedules.ops import MAIN, Block, Compute, Issue, Transfer
-from simulator.cost.model import Pricing
+from schedules.ops import MAIN, Block, Compute, Instruction, Transfer
+from simulator.cost.model import CostModel
 from simulator.engine.inputs import NS
 from simulator.engine.scripts import Script, Scripts
 from simulator.scenario.resolve.setup import Setup
@@ -27,8 +27,8 @@ def program_bounds(setup: Setup, most_bytes: float = inf) -> tuple[float, int]:
     workload = build_workload(job, setup.pipeline.orders, setup.pipeline.split, steps)
     ranks = job.mesh.grid[:, 0, 0, 0]
     programs = [workload.programs[n] for n in workload.program_of[ranks]]
-    block_held = cache(lambda block: _held(block.issues, block_held))
-    memory_bytes = max(sum(p.resident) + _held(p.issues, block_held)[0] for p in programs)
+    block_held = cache(lambda block: _held(block.instructions, block_held))
+    memory_bytes = max(sum(p.resident) + _held(p.instructions, block_held)[0] for p in programs)
     # The period of steps that overlap is shorter than any one of them.
     if setup.warmup_steps or memory_bytes > most_bytes:
         return 0.0, memory_bytes
@@ -47,8 +47,8 @@ def program_bounds(setup: Setup, most_bytes: float = inf) -> tuple[float, int]:
 
     def walk(script: Script, rank: int, ends: list[int]) -> Iterator[None]:
         """Pauses at a receive whose send has not been reached."""
-        for issue, task, needs in zip(script.issues, script.tasks, script.needs):
-            start_ns, op = max([ends[need] for need in needs], default=0), issue.op
+        for instruction, task, needs in zip(script.instructions, script.tasks, script.needs):
+            start_ns, op = max([ends[need] for need in needs], default=0), instruction.op
             if isinstance(task, Script):
                 ends.append(start_ns + block_ns(task))
             elif isinstance(task, int):
@@ -74,7 +74,7 @@ def program_bounds(setup: Setup, most_bytes: float = inf) -> tuple[float, int]:
     walks = []
     for rank, program, ends in zip(ranks.tolist(), programs, all_ends):
         gpu = setup.hardware.gpu(setup.gpus[rank])
-        scripts = priced.setdefault(id(gpu), Scripts(Pricing(gpu, workload.software, len(gpus))))
+        scripts = priced.setdefault(id(gpu), Scripts(CostModel(gpu, workload.software, len(gpus))))
         walks.append(walk(scripts.of(program), rank, ends))
     reached = -1
     while reached < (reached := sum(map(len, all_ends))):
@@ -83,11 +83,13 @@ def program_bounds(setup: Setup, most_bytes: float = inf) -> tuple[float, int]:
     return max(max(ends, default=0) for ends in all_ends) / NS / steps, memory_bytes
 
 
-def _held(issues: tuple[Issue, ...], inside: Callable[[Block], tuple[int, int]]) -> tuple[int, int]:
+def _held(
+    instructions: tuple[Instruction, ...], inside: Callable[[Block], tuple[int, int]]
+) -> tuple[int, int]:
     """The peak and what is left, if other streams take memory late and free it early."""
     peak = held = 0
     pending: dict[int, int] = {}
-    for index, (op, after, *_) in enumerate(issues):
+    for index, (op, after, *_) in enumerate(instructions):
         if op.stream != MAIN:
             pending[index] = sum(op.takes)
         else:

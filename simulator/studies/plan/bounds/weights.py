@@ -8,7 +8,7 @@ from schedules.job import Job
 from schedules.kernels import BYTES
 from schedules.layers.parts import Layer, Part, Tensor
 from schedules.policies.optimizer import resident
-from schedules.policies.rank_schedule import Walk
+from schedules.policies.rank_schedule import RankSchedule
 from topologies.network import Floats
 
 _MANY = 2**30  # weights, so that rounding their bytes matters little
@@ -24,7 +24,9 @@ class WeightBytes(NamedTuple):
 
 def weight_bytes(job: Job) -> WeightBytes:
     layers = [Layer("layer", (Part(tensors=(Tensor(_MANY, e),)),), 0, 0) for e in (False, True)]
-    state = [sum(resident(Walk(job, 0, {0: [(0, x)]}, (), {}, [0]))) / _MANY for x in layers]
+    state = [
+        sum(resident(RankSchedule(job, 0, {0: [(0, x)]}, (), {}, [0]))) / _MANY for x in layers
+    ]
     gathers = np.array(
         [job.gathers_weights and job.mesh.shards(e) > 1 for e in (False, True)], float
     )
