@@ -13,47 +13,21 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from schedules.build.blocks import Blocks
 from schedules.build.passes import layer_passes
-from schedules.frameworks.registry import FRAMEWORKS
 from schedules.layers.stack import Stack
 from schedules.ops import AXES, Block
-from simulator.cost import model as kernel_times
+from simulator.cost.constants import CONSTANTS, ENTRIES
 from simulator.scenario.resolve.setup import Setup
 from simulator.studies.accuracy.run_tables import PUBLISHED, read_runs
-from topologies.hardware.gpus import GPUS
 from topologies.network import Floats
 
-# (owner, name): what was believed before any training run was looked at, and the spread of its
-# logarithm. GPUs' figures come from kernel benchmarks. No owner is a constant of `kernel_times`.
-PRIORS: Mapping[tuple[str, str], tuple[float, float]] = {
-    ("a100", "gemm"): (0.78, 0.02),
-    ("a100", "flash2"): (0.62, 0.08),
-    ("h100", "gemm"): (0.72, 0.1),
-    ("h100", "gemm_fp8"): (0.64, 0.1),
-    ("h100", "flash2"): (0.36, 0.08),
-    ("h100", "flash3"): (0.60, 0.08),
-    ("b200", "gemm"): (0.64, 0.1),
-    ("b200", "gemm_fp8"): (0.56, 0.1),
-    ("b200", "flash3"): (0.53, 0.08),
-    ("megatron", "launch_s"): (25e-6, 0.6),
-    ("megatron", "handover_s"): (2e-4, 0.8),
-    ("megatron", "elementwise"): (1.3, 0.3),
-    ("megatron", "softmax"): (1.2, 0.3),
-    ("deepspeed", "launch_s"): (30e-6, 0.6),
-    ("deepspeed", "handover_s"): (4e-4, 0.8),
-    ("deepspeed", "launch_shows"): (0.1, 1.0),
-    ("deepspeed", "elementwise"): (1.3, 0.12),
-    ("pytorch", "elementwise"): (1.6, 0.3),
-    ("pytorch", "flash2"): (1.0, 0.15),
-    ("", "SPEED_SPREAD"): (0.015, 0.12),
-    ("", "FLASH_HALF_WIDTH"): (20, 0.5),
-    ("", "LAUNCHES_PER_TRANSFER"): (3, 0.5),
-}
+# By name: what was believed before any training run was looked at, and its logarithm's spread.
+PRIORS = {name: (each.prior, each.spread) for name, each in ENTRIES.items() if each.prior}
 # Families count alike, but for the best documented one, a noisy one, an unusually slow stack, and
 # fast-changing MoE stacks.
 WEIGHTS = {"megatron-2022": 2.56, "ultrascale": 0.0, "simumax-b200": 0.0, "nemo-moe": 0.16}
@@ -84,29 +58,9 @@ def load_of(setup: Setup) -> Load:
     return max(loads, key=lambda load: busy_s(load, {}))
 
 
-def busy_s(load: Load, values: Mapping[tuple[str, str], float]) -> float:
-    gpu, framework = load.setup.hardware.gpu(0), load.setup.job.framework
-    fit: dict[str, Any] = {
-        n: x for (o, n), x in values.items() if o in GPUS and GPUS[o].kernels == gpu.kernels
-    }
-    software = {name: x for (owner, name), x in values.items() if owner == framework.name}
-    assert gpu.kernels
-    gpu = replace(gpu, kernels=replace(gpu.kernels, **fit))
-    cost_model = kernel_times.CostModel(
-        gpu, replace(framework.software, **software), len(load.setup.gpus)
-    )
+def busy_s(load: Load, values: Mapping[str, float]) -> float:
+    cost_model = replace(load.setup.cost_model, constants=CONSTANTS.replaced(values))
     return sum(count * sum(cost_model.block_s(block)) for block, count in load.passes.items())
-
-
-def in_source(owner: str, name: str) -> float:
-    holder = (
-        GPUS[owner].kernels
-        if owner in GPUS
-        else FRAMEWORKS[owner].software
-        if owner
-        else kernel_times
-    )
-    return float(getattr(holder, name))
 
 
 def main(report: Path) -> None:
@@ -118,12 +72,11 @@ def main(report: Path) -> None:
     ).T
     other_s = np.array([sum(r["breakdown_s"][each] for each in (*AXES, "optimizer")) for r in rows])
     scale = (replayed_s - other_s) / np.array([busy_s(load, {}) for load in loads])
-    current = np.log([in_source(*key) for key in PRIORS])
+    current = np.log([CONSTANTS.values[name] for name in PRIORS])
     believed, spread = np.array(list(PRIORS.values())).T
 
     def errors(point: Floats) -> Floats:
         values = dict(zip(PRIORS, np.exp(point).tolist()))
-        vars(kernel_times).update({name: x for (owner, name), x in values.items() if not owner})
         times_s = scale * np.array([busy_s(load, values) for load in loads]) + other_s
         return np.asarray(np.log(times_s / measured_s))
 
@@ -151,9 +104,9 @@ def main(report: Path) -> None:
             np.array([errors(near + 0.05 * step) - off for step in np.eye(len(PRIORS))]).T / 0.05
         )
         best = fitted(near, off, slopes)
-    print("| owner | constant | prior | in the source | refitted |\n|---|---|--:|--:|--:|")
-    for (owner, name), *values in zip(PRIORS, believed, np.exp(current), np.exp(best)):
-        print(f"| {owner} | {name} | {' | '.join(f'{value:.3g}' for value in values)} |")
+    print("| constant | prior | in the source | refitted |\n|---|--:|--:|--:|")
+    for name, *values in zip(PRIORS, believed, np.exp(current), np.exp(best)):
+        print(f"| {name} | {' | '.join(f'{value:.3g}' for value in values)} |")
     print("\n| family | median error | refitted | fitted without it |\n|---|--:|--:|--:|")
     refitted = errors(best)
     for name in dict.fromkeys(family):

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from schedules.frameworks.registry import Software
 from schedules.kernels import Kernel
 from schedules.pipelines.actions import ScheduleItem
 
@@ -152,4 +151,3 @@ class Workload:
     program_of: NDArray[np.int64]
     groups: Mapping[str, NDArray[np.int64]]
     pipelined: bool = False
-    software: Software = Software()  # noqa: RUF009 - it is frozen

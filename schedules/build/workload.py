@@ -57,4 +57,4 @@ def build_workload(job: Job, orders: Orders, split: Sequence[int], steps: int = 
     groups |= {shared_role(ranks): mesh.across(ranks) for _, ranks in shared_weights(job, holders)}
     for role, pairs in p2p.pairs().items():
         groups[role] = np.vstack([mesh.across(pair) for pair in pairs])
-    return Workload(tuple(programs), program_of, groups, mesh.pp > 1, job.framework.software)
+    return Workload(tuple(programs), program_of, groups, mesh.pp > 1)

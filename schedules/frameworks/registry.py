@@ -7,23 +7,8 @@ MIB = 2**20
 
 
 @dataclass(frozen=True)
-class Software:
-    """What a stack costs beyond the bare kernels. The factors multiply times."""
-
-    launch_s: float = 0.0  # the host's time for one kernel
-    launch_shows: float = 0.0  # the share of it that never hides, because the host synchronises
-    handover_s: float = 0.0  # the GPU idles while the host takes over a pipeline transfer
-    gemm: float = 1.0
-    attention: float = 1.0
-    flash2: float = 1.0  # its kernels of that generation, over FlashAttention-2's own
-    elementwise: float = 1.0  # over perfectly fused kernels
-    softmax: float = 1.0  # the same, for the passes over unfused attention's scores
-
-
-@dataclass(frozen=True)
 class Framework:
     name: str
-    software: Software = Software()
     # Data parallelism
     bucket_bytes: int = 0
     bucket_elements: int = 0  # used where the default is not in bytes
@@ -51,7 +36,6 @@ FRAMEWORKS: Mapping[str, Framework] = {
     for framework in (
         Framework(
             "megatron",
-            Software(launch_s=53e-6, handover_s=450e-6, elementwise=1.35, softmax=1.36),
             bucket_elements=40_000_000,
             buckets_by_stage=True,
             fsdp_from_stage=2,
@@ -62,7 +46,6 @@ FRAMEWORKS: Mapping[str, Framework] = {
         ),
         Framework(
             "deepspeed",
-            Software(launch_s=42e-6, launch_shows=0.28, handover_s=620e-6, elementwise=1.14),
             bucket_elements=500_000_000,
             buckets_overshoot=False,
             reduces_in_full=True,
@@ -71,7 +54,6 @@ FRAMEWORKS: Mapping[str, Framework] = {
         ),
         Framework(
             "pytorch",
-            Software(launch_s=25e-6, handover_s=450e-6, flash2=1.54, elementwise=1.53, softmax=2.2),
             logit_bytes=2,
             bucket_bytes=25 * MIB,
             first_bucket_bytes=MIB,

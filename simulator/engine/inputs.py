@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from schedules.ops import Workload
+from simulator.cost.model import CostModel
 from topologies.network import Floats, Ints
 
 NS = 10**9  # the clock counts whole nanoseconds
@@ -20,6 +21,7 @@ class Placed:
     workload: Workload
     gpus: Ints  # of each rank
     start_ns: int = 0
+    cost_model: CostModel = field(default_factory=CostModel)
 
 
 @dataclass(frozen=True, eq=False)

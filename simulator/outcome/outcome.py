@@ -154,6 +154,6 @@ def usable_bytes(rank: RankFigures) -> float:
 
 def usable_on(gpu: Gpu) -> float:
     """What it has left once the runtime has taken its share."""
-    if gpu.kernels is None:
+    if gpu.is_ideal:
         return gpu.memory_bytes
     return gpu.memory_bytes * (1 - ALLOCATOR_SLACK) - RUNTIME_BYTES

@@ -99,7 +99,7 @@ def simulate(
 def _placed(setup: Setup) -> Placed:
     steps = setup.scenario.steps + setup.warmup_steps
     workload = build_workload(setup.job, setup.pipeline.orders, setup.pipeline.split, steps)
-    return Placed(workload, np.array(setup.gpus), to_ns(setup.section.start))
+    return Placed(workload, np.array(setup.gpus), to_ns(setup.section.start), setup.cost_model)
 
 
 def _passes(setup: Setup) -> int:

@@ -59,8 +59,9 @@ def _changes(setup: Setup, outcome: Outcome) -> Iterator[tuple[str, Setup, Rewri
     for name, axes in (("overlap on", exposed - {"ep"}), ("expert overlap on", exposed & {"ep"})):
         if axes:
             overlapped = replace(job, overlap=job.overlap | axes)
-            gpu = setup.hardware.gpu(setup.gpus[0])
-            pipeline = resolve_pipeline(setup.section, overlapped, gpu, setup.source, [])
+            pipeline = resolve_pipeline(
+                setup.section, overlapped, setup.cost_model, setup.source, []
+            )
             yield name, replace(setup, job=overlapped, pipeline=pipeline), None
     if job.recompute != "none":
         plain = replace(job, recompute="none", recompute_modules=frozenset())

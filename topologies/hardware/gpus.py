@@ -1,4 +1,4 @@
-"""Accelerators: datasheet figures, and how close kernels and collectives come to them.
+"""Accelerators: datasheet figures, and how close collectives come to them.
 
 docs/constants.md gives the source of every figure.
 """
@@ -6,22 +6,6 @@ docs/constants.md gives the source of every figure.
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import inf
-
-
-@dataclass(frozen=True)
-class KernelFit:
-    """Constants of the kernel-time model in `simulator.cost.model`."""
-
-    gemm: float  # share of the peak that a large 16-bit GEMM sustains
-    gemm_fp8: float  # the same, of the fp8 peak
-    gemm_half_depth: float  # the k at which a GEMM runs at half speed
-    wave_exponent: float  # how much of a part-filled last wave of tiles is lost
-    flash2: float  # share of the peak, forward, on long sequences
-    flash3: float
-    attention_half_length: float  # the sequence length at which attention runs at half speed
-    streaming: float  # share of the memory bandwidth that element-wise kernels reach
-    overhead_s: float  # added to every kernel
-    compiled: bool = False  # the step is one fused program, whatever the framework
 
 
 @dataclass(frozen=True)
@@ -44,7 +28,7 @@ class CollectiveFit:
 
 @dataclass(frozen=True)
 class Gpu:
-    """One accelerator. Without fits it is ideal: it reaches its peaks and has no overheads."""
+    """One accelerator."""
 
     name: str
     flops: float  # dense 16-bit peak
@@ -53,21 +37,21 @@ class Gpu:
     sms: int = 0  # streaming multiprocessors, which collectives borrow; 0 if they borrow none
     has_fp8: bool = False
     attention: str = "flash3"  # its best attention kernel
-    kernels: KernelFit | None = None
+    architecture: str = ""  # names the cost model's constants for its kernels
     collectives: CollectiveFit | None = None
+    compiled: bool = False  # the step is one fused program, whatever the framework
+
+    @property
+    def is_ideal(self) -> bool:
+        """Whether it reaches its peaks and has no overheads."""
+        return not self.architecture
 
     def peak_flops(self, precision: str) -> float:
         """The dense peak. fp32 means TF32, at half the 16-bit rate."""
         if precision == "fp8" and self.has_fp8:
             return 2 * self.flops
-        return self.flops / 2 if precision == "fp32" and self.kernels else self.flops
+        return self.flops / 2 if precision == "fp32" and not self.is_ideal else self.flops
 
-
-_AMPERE = KernelFit(0.83, 0.83, 99, 0.38, 0.60, 0.60, 229, 0.82, 4.8e-6)
-_HOPPER = KernelFit(0.69, 0.69, 132, 0.32, 0.33, 0.62, 687, 0.87, 3.1e-6)
-_BLACKWELL = KernelFit(0.56, 0.56, 65, 0.55, 0.18, 0.53, 631, 0.85, 2.1e-6)
-_CDNA3 = KernelFit(0.48, 0.42, 132, 0.32, 0.27, 0.27, 687, 0.75, 4.8e-6)
-_TPU = KernelFit(0.80, 0.80, 128, 0, 0.55, 0.55, 687, 0.85, 1e-6, compiled=True)
 
 _RCCL = CollectiveFit(8e-6, 2.0, 141e9, 0)
 _XLA = CollectiveFit(1e-6, 0.0, inf, 0, posting_s=0, local_copy=0, pipeline_fill=0)
@@ -75,9 +59,9 @@ _NCCL_AMPERE = CollectiveFit(9.4e-6, 1.45, 151e9, 0)
 _NCCL_HOPPER = CollectiveFit(4.5e-6, 1.39, 183e9, 0.713)
 _NCCL_BLACKWELL = CollectiveFit(8.3e-6, 1.82, 369e9, 0.627)
 
-_A100 = Gpu("a100", 312e12, 85.1e9, 2039e9, 108, False, "flash2", _AMPERE, _NCCL_AMPERE)
-_H100 = Gpu("h100", 989e12, 85.05e9, 3350e9, 132, True, "flash3", _HOPPER, _NCCL_HOPPER)
-_B200 = Gpu("b200", 2250e12, 191.5e9, 8000e9, 148, True, "flash3", _BLACKWELL, _NCCL_BLACKWELL)
+_A100 = Gpu("a100", 312e12, 85.1e9, 2039e9, 108, False, "flash2", "ampere", _NCCL_AMPERE)
+_H100 = Gpu("h100", 989e12, 85.05e9, 3350e9, 132, True, "flash3", "hopper", _NCCL_HOPPER)
+_B200 = Gpu("b200", 2250e12, 191.5e9, 8000e9, 148, True, "flash3", "blackwell", _NCCL_BLACKWELL)
 
 GPUS: Mapping[str, Gpu] = {
     gpu.name: gpu
@@ -89,10 +73,34 @@ GPUS: Mapping[str, Gpu] = {
         replace(_H100, name="h800", memory_bytes=84.94e9),
         _B200,
         replace(_B200, name="gb200", flops=2500e12, memory_bytes=198.7e9),
-        Gpu("mi300x", 1307e12, 206.1e9, 5300e9, 304, True, "flash2", _CDNA3, _RCCL),
-        Gpu("tpu-v4", 275e12, 32 * 2**30, 1200e9, kernels=_TPU, collectives=_XLA),
-        Gpu("tpu-v5e", 197e12, 16 * 2**30, 820e9, kernels=_TPU, collectives=_XLA),
-        Gpu("tpu-v5p", 459e12, 95 * 2**30, 2760e9, kernels=_TPU, collectives=_XLA),
+        Gpu("mi300x", 1307e12, 206.1e9, 5300e9, 304, True, "flash2", "cdna3", _RCCL),
+        Gpu(
+            "tpu-v4",
+            275e12,
+            32 * 2**30,
+            1200e9,
+            architecture="tpu",
+            compiled=True,
+            collectives=_XLA,
+        ),
+        Gpu(
+            "tpu-v5e",
+            197e12,
+            16 * 2**30,
+            820e9,
+            architecture="tpu",
+            compiled=True,
+            collectives=_XLA,
+        ),
+        Gpu(
+            "tpu-v5p",
+            459e12,
+            95 * 2**30,
+            2760e9,
+            architecture="tpu",
+            compiled=True,
+            collectives=_XLA,
+        ),
         Gpu("ideal", 100e12, inf, inf),
     )
 }

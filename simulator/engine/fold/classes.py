@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from simulator.cost.model import CostModel
 from simulator.engine.fold.colours import Colours, Hashes, Structure, classes_of, hashed, refine
 from simulator.engine.fold.traffic import Role, route_traffic
 from simulator.engine.inputs import Conditions, Placed
@@ -123,6 +122,6 @@ def _actors(network: Network, jobs: Sequence[Placed], kept: Ints, counts: Ints) 
         program = job.workload.programs[job.workload.program_of[rank]]
         gpu = int(job.gpus[rank])
         kind = network.gpu_types[network.gpu_type[gpu]]
-        cost_model = CostModel(kind, job.workload.software, len(job.gpus))
+        cost_model = job.cost_model.on(kind)
         actors.append(Actor(index, rank, gpu, count, program, cost_model, job.start_ns))
     return actors

@@ -1,9 +1,8 @@
-"""Reads a user's calibration, and applies its factors to the software and the links."""
+"""Reads a user's calibration, and applies its factors to the links."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from schedules.frameworks.registry import Software
 from schedules.job import Job
 from schedules.models.shapes import Profiled
 from simulator.errors import Problem, refuse
@@ -39,21 +38,10 @@ def file_text(factors: dict[str, float]) -> str:
     return FILE_HEADER + "version: 1\n" + "".join(f"{name}: {x}\n" for name, x in factors.items())
 
 
-def calibrated_software(software: Software, factors: Calibration) -> Software:
-    return replace(
-        software,
-        gemm=software.gemm * factors.gemm,
-        attention=software.attention * factors.attention,
-        elementwise=software.elementwise * factors.elementwise,
-        launch_s=software.launch_s * factors.launch,
-        handover_s=software.handover_s * factors.launch,
-    )
-
-
 def idle_factors(factors: Calibration, job: Job, gpu: Gpu) -> Iterator[Problem]:
     """Kernel factors need kernels, and a GPU that falls short of its peaks."""
     changed = [name for name in FACTORS if name != "network" and getattr(factors, name) != 1]
-    if changed and (isinstance(job.model, Profiled) or gpu.kernels is None):
+    if changed and (isinstance(job.model, Profiled) or gpu.is_ideal):
         cause = "has no effect on a profiled model's layers, or on the ideal GPU"
         yield Problem(f"calibration.{changed[0]}", cause)
 

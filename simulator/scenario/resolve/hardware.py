@@ -205,7 +205,7 @@ def _reduces_in_switch(gpu: Gpu) -> bool:
 
 def _doubts(section: schema.Cluster, cluster: Cluster) -> Iterator[Problem]:
     fabric = cluster.fabric
-    if _FASTEST_NIC < cluster.nic.bandwidth < inf and cluster.gpu.kernels:
+    if _FASTEST_NIC < cluster.nic.bandwidth < inf and not cluster.gpu.is_ideal:
         gigabytes = f"{cluster.nic.bandwidth / 1e9:g}"
         cause = f"{gigabytes}GB/s is in bytes, and faster than any NIC"
         yield Problem("cluster.nic_bandwidth", cause, f"for bits, write {gigabytes}Gb/s")
@@ -227,7 +227,7 @@ def _doubts(section: schema.Cluster, cluster: Cluster) -> Iterator[Problem]:
         idle = ["fabric.routing"] * (section.fabric.routing == "ecmp")
         idle += [f"fabric.{k}" for k in section.fabric.given() if k.startswith("nodes_per")]
         idle += ["nics_per_node"] * bool(section.nics_per_node)
-        idle += ["nic_bandwidth"] * bool(section.nic_bandwidth and cluster.gpu.kernels)
+        idle += ["nic_bandwidth"] * bool(section.nic_bandwidth and not cluster.gpu.is_ideal)
         for name in idle:
             yield Problem(f"cluster.{name}", "has no effect on a torus of one pod")
     ratios, key = fabric.oversubscription, "cluster.fabric.oversubscription"

@@ -1,5 +1,6 @@
 """The pipeline's orders, and the layers of its stages."""
 
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -17,7 +18,6 @@ from simulator.scenario.read import own_schedule
 from simulator.scenario.read.source import Source
 from simulator.scenario.resolve.layout import either, nearest
 from simulator.scenario.schema import sections as schema
-from topologies.hardware.gpus import Gpu
 
 _MAX_BALANCED_LAYERS = 1000  # the search is quadratic in layers
 
@@ -30,7 +30,11 @@ class Pipeline(NamedTuple):
 
 
 def resolve_pipeline(
-    section: schema.JobSection, job: Job, gpu: Gpu, source: Source, warnings: list[Problem]
+    section: schema.JobSection,
+    job: Job,
+    cost_model: CostModel,
+    source: Source,
+    warnings: list[Problem],
 ) -> Pipeline:
     parallel, pp = section.parallel, job.mesh.pp
     given: Any = parallel.schedule or (
@@ -40,7 +44,7 @@ def resolve_pipeline(
     if entry:
         name, chunks = given, (entry.takes_chunks and parallel.virtual_stages) or entry.chunks
         stages = pp * chunks // entry.copies
-        split = split_of(parallel, job, gpu, max(stages, 1))  # first, as it bounds the work
+        split = split_of(parallel, job, cost_model, max(stages, 1))  # first, as it bounds the work
         orders = _named_orders(name, chunks, parallel.microbatch_group, job)
     else:
         if callable(given) or isinstance(given, list):
@@ -54,7 +58,7 @@ def resolve_pipeline(
             name, orders = path.name, own_schedule.from_csv(path, pp, job.microbatches, warnings)
         held = [{action.stage for step in order for action in step.actions} for order in orders]
         chunks = max(map(len, held))
-        split = split_of(parallel, job, gpu, 1 + max(map(max, held)))
+        split = split_of(parallel, job, cost_model, 1 + max(map(max, held)))
 
     if parallel.virtual_stages not in (None, chunks):
         cause = f"has no effect: {name} has {chunks} chunk{'s' * (chunks > 1)} a rank"
@@ -104,7 +108,7 @@ def _named_orders(name: str, chunks: int, group: int | None, job: Job) -> Orders
         raise refuse("parallel.pp", str(error), "change pp, or use dualpipe-v") from None
 
 
-def split_of(parallel: schema.Parallel, job: Job, gpu: Gpu, stages: int) -> list[int]:
+def split_of(parallel: schema.Parallel, job: Job, cost_model: CostModel, stages: int) -> list[int]:
     layers, how, key = job.model.layers, parallel.layer_split, "parallel.layer_split"
     has_ends = not isinstance(job.model, Profiled)
     if isinstance(how, list):
@@ -124,7 +128,7 @@ def split_of(parallel: schema.Parallel, job: Job, gpu: Gpu, stages: int) -> list
             raise refuse(
                 key, f"balanced takes up to {_MAX_BALANCED_LAYERS} layers", "list the split"
             )
-        return _balanced(job, gpu, stages)
+        return _balanced(job, cost_model, stages)
     split = (
         splits.ends_lighter(layers, stages)
         if how == "ends-lighter"
@@ -137,8 +141,8 @@ def split_of(parallel: schema.Parallel, job: Job, gpu: Gpu, stages: int) -> list
     return split
 
 
-def _balanced(job: Job, gpu: Gpu, stages: int) -> list[int]:
-    cost_model = CostModel(gpu, job.framework.software)
+def _balanced(job: Job, cost_model: CostModel, stages: int) -> list[int]:
+    cost_model = replace(cost_model, ranks=1)  # so that a split holds on any number of replicas
 
     @cache
     def time_s(layer: Layer) -> float:

@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from schedules.job import Job
+from simulator.cost.model import CostModel, Factors
 from simulator.errors import Problem, ScenarioError
 from simulator.scenario.read.source import Given, Overrides, Source, load
 from simulator.scenario.resolve import limits
 from simulator.scenario.resolve.calibration import (
     calibrated_links,
-    calibrated_software,
     idle_factors,
     resolve_calibration,
 )
@@ -38,6 +38,7 @@ class Setup:
     gpus: list[int]  # of each rank
     job: Job
     pipeline: Pipeline
+    cost_model: CostModel
     warnings: list[Problem]
     neighbours: tuple["Setup", ...] = ()
 
@@ -84,19 +85,22 @@ def prepare(given: Given | Source, overrides: Overrides = None) -> Setup:
         setups = []
         for number, ((prefix, section), model) in enumerate(zip(sections.items(), models)):
             gpus, own = placed[prefix], list[Problem]()
+            gpu = hardware.gpu(gpus[0])
             with _under(prefix):
-                job = resolve_job(section, model, hardware.gpu(gpus[0]), len(gpus), scenario.seed)
-                software = calibrated_software(job.framework.software, factors)
-                job = replace(job, framework=replace(job.framework, software=software))
+                job = resolve_job(section, model, gpu, len(gpus), scenario.seed)
+                kernel_factors = Factors(*(getattr(factors, name) for name in Factors._fields))
+                costs = CostModel(gpu, job.framework.name, len(gpus), kernel_factors)
                 limits.check_passes(job, limits.expected_chunks(section.parallel), scenario.steps)
-                pipeline = resolve_pipeline(section, job, hardware.gpu(gpus[0]), source, own)
+                pipeline = resolve_pipeline(section, job, costs, source, own)
                 limits.check_passes(job, pipeline.chunks, scenario.steps)
             own = [w._replace(key=prefix + w.key) for w in (*own, *idle_keys(section, job))]
-            own += idle_factors(factors, job, hardware.gpu(gpus[0]))
+            own += idle_factors(factors, job, gpu)
             located = list(map(source.locate, own if number else warnings + own))
             name = section.name or (f"job {number}" if prefix else source.name)
             setups.append(
-                Setup(name, source, scenario, section, hardware, gpus, job, pipeline, located)
+                Setup(
+                    name, source, scenario, section, hardware, gpus, job, pipeline, costs, located
+                )
             )
     return replace(setups[0], neighbours=tuple(setups[1:]))
 

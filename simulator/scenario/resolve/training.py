@@ -22,7 +22,7 @@ def resolve_job(section: schema.JobSection, model: Model, gpu: Gpu, gpus: int, s
     check_layout(section, model, mesh, sequence_parallel)
     microbatches = (batch.global_ or 0) // (mesh.dp * batch.micro)
     _check_length(model, microbatches)
-    if training.precision == "fp8" and gpu.kernels and not gpu.has_fp8:
+    if training.precision == "fp8" and not gpu.is_ideal and not gpu.has_fp8:
         raise refuse("training.precision", f"the {gpu.name} has no fp8", "use bf16")
     framework = FRAMEWORKS[training.framework]
     grad_dtype = "bf16" if training.precision == "fp8" else training.precision

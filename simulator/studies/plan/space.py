@@ -1,7 +1,7 @@
 """The values that a plan tries for each key. docs/planning.md lists them."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from schedules.job import Job
 from schedules.models.shapes import Transformer
 from schedules.pipelines.registry import SCHEDULES
+from simulator.cost.model import CostModel
 from simulator.errors import ScenarioError, refuse
 from simulator.outcome.outcome import usable_on
 from simulator.scenario.read.source import Source
@@ -59,6 +60,10 @@ class Space:
         every = map(self.plain.hardware.gpu, self.plain.gpus)
         return list({id(gpu): gpu for gpu in every}.values())
 
+    @cached_property
+    def cost_models(self) -> list[CostModel]:
+        return list(map(self.plain.cost_model.on, self.gpu_types))
+
     @property
     def usable_bytes(self) -> float:
         return max(map(usable_on, self.gpu_types))
@@ -90,10 +95,9 @@ class Space:
         """None if the layout does not divide the GPUs, the batch or the model."""
         plain, section = self.plain.job, self.section(settings)
         try:
-            job = resolve_job(section, plain.model, self.gpu_types[0], plain.mesh.size, plain.seed)
+            return resolve_job(section, plain.model, self.gpu_types[0], plain.mesh.size, plain.seed)
         except ScenarioError:
             return None
-        return replace(job, framework=plain.framework)  # which is calibrated
 
 
 def degrees_of(settings: Row) -> tuple[int, ...]:

@@ -162,7 +162,7 @@ class Tree:
         key = mesh.tp, mesh.cp, mesh.ep, job.micro, redone, lie
         if key not in self._known_passes:
             transfer_ns = communication.least_ns(shapes.__getitem__)
-            self._known_passes[key] = Passes(job, self.space.gpu_types, transfer_ns)
+            self._known_passes[key] = Passes(job, self.space.cost_models, transfer_ns)
         return self._known_passes[key]
 
     def _find_shapes(self, mesh: Mesh) -> dict[str, list[GroupTopology]]:
@@ -187,7 +187,7 @@ class Tree:
             habits = plain.framework.name, parallel.microbatch_group, "ep" in plain.overlap
             return orders_of(name, pp, microbatches, chunks, *habits)
         job = replace(plain, mesh=Mesh(pp=pp), microbatches=microbatches)
-        return resolve_pipeline(section, job, layouts.gpu_types[0], layouts.source, []).orders
+        return resolve_pipeline(section, job, layouts.plain.cost_model, layouts.source, []).orders
 
     def _draw_outline(self, *key: int) -> work.Outline | None:
         """None if the schedule cannot take these numbers of ranks and microbatches."""
@@ -205,7 +205,7 @@ class Tree:
             for name in space.splits(self.space, mesh.pp):
                 parallel = self.space.section({"parallel.layer_split": name}).parallel
                 with suppress(ScenarioError):
-                    split = split_of(parallel, job, self.space.gpu_types[0], stages)
+                    split = split_of(parallel, job, self.space.plain.cost_model, stages)
                     found.setdefault(tuple(split), name)
         return self._known_splits[key]
 

@@ -17,7 +17,6 @@ from schedules.layers.stack import Stack
 from schedules.ops import MAIN, Transfer
 from simulator.cost.model import CostModel
 from simulator.engine.inputs import NS
-from topologies.hardware.gpus import Gpu
 from topologies.network import Floats
 
 _ROUNDING = 0.999  # the engine rounds each op after it has stretched them to the host's pace
@@ -41,10 +40,12 @@ class Stages(NamedTuple):
 class Passes:
     """Of one job's layers, whatever its pipeline and its ZeRO stage."""
 
-    def __init__(self, job: Job, gpus: list[Gpu], transfer_ns: Callable[[Transfer], int]) -> None:
+    def __init__(
+        self, job: Job, cost_models: list[CostModel], transfer_ns: Callable[[Transfer], int]
+    ) -> None:
         self._job, self._transfer_ns = job, transfer_ns
         self._stack, self._blocks = Stack(job), Blocks(False)
-        self._cost_models = [CostModel(gpu, job.framework.software, job.mesh.size) for gpu in gpus]
+        self._cost_models = cost_models
         self._cost = cache(self._price)
         self._elements = cache(lambda layer: (layer.elements(False), layer.elements(True)))
         self._stage = cache(self._sum_stage)

@@ -12,7 +12,6 @@ import numpy as np
 
 from schedules.build.workload import build_workload
 from schedules.ops import MAIN, Block, Compute, Instruction, Transfer
-from simulator.cost.model import CostModel
 from simulator.engine.inputs import NS
 from simulator.engine.scripts import Script, Scripts
 from simulator.scenario.resolve.setup import Setup
@@ -74,7 +73,7 @@ def program_bounds(setup: Setup, most_bytes: float = inf) -> tuple[float, int]:
     walks = []
     for rank, program, ends in zip(ranks.tolist(), programs, all_ends):
         gpu = setup.hardware.gpu(setup.gpus[rank])
-        scripts = priced.setdefault(id(gpu), Scripts(CostModel(gpu, workload.software, len(gpus))))
+        scripts = priced.setdefault(id(gpu), Scripts(setup.cost_model.on(gpu)))
         walks.append(walk(scripts.of(program), rank, ends))
     reached = -1
     while reached < (reached := sum(map(len, all_ends))):

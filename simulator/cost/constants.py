@@ -1,0 +1,87 @@
+"""The constants of the cost model, as read from constants.toml."""
+
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T", "Common", "KernelFit", "Software")
+
+
+@dataclass(frozen=True)
+class Common:
+    """What holds for every GPU and framework."""
+
+    flash_backward: float  # flash attention's backward time over its forward time
+    flash_half_width: float  # the head width at which attention runs at half a wide head's speed
+    launches_per_transfer: float  # the host's work for a collective, in kernel launches
+    reserved_sms: float  # for the all-to-alls of a paired pass, whose other kernels use the rest
+    speed_spread: float  # the standard deviation of speed between GPUs
+
+
+@dataclass(frozen=True)
+class KernelFit:
+    """How close kernels come to the peaks of one GPU architecture."""
+
+    gemm: float  # share of the peak that a large 16-bit GEMM sustains
+    gemm_fp8: float  # the same, of the fp8 peak
+    gemm_half_depth: float  # the k at which a GEMM runs at half speed
+    wave_exponent: float  # how much of a part-filled last wave of tiles is lost
+    flash2: float  # share of the peak, forward, on long sequences
+    flash3: float
+    attention_half_length: float  # the sequence length at which attention runs at half speed
+    streaming: float  # share of the memory bandwidth that element-wise kernels reach
+    overhead_s: float  # added to every kernel
+
+
+@dataclass(frozen=True)
+class Software:
+    """What a framework costs beyond the bare kernels. The factors multiply times."""
+
+    launch_s: float = 0.0  # the host's time for one kernel
+    launch_shows: float = 0.0  # the share of it that never hides, because the host synchronises
+    handover_s: float = 0.0  # the GPU idles while the host takes over a pipeline transfer
+    gemm: float = 1.0
+    attention: float = 1.0
+    flash2: float = 1.0  # its kernels of that generation, over FlashAttention-2's own
+    elementwise: float = 1.0  # over perfectly fused kernels
+    softmax: float = 1.0  # the same, for the passes over unfused attention's scores
+
+
+class Entry(NamedTuple):
+    """One constant of the file. Those with a prior are fitted to the published runs."""
+
+    value: float
+    source: str
+    prior: float | None = None
+    spread: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Constants:
+    """Values by dotted name, such as `gpu.hopper.gemm`."""
+
+    values: Mapping[str, float]
+
+    def replaced(self, values: Mapping[str, float]) -> "Constants":
+        """A copy with other values for some of the names, for a fit to try."""
+        return Constants({**self.values, **values})
+
+    def table(self, kind: type[T], name: str) -> T:
+        """One table of the file. What it leaves out takes the class's default."""
+        names = {each.name: f"{name}.{each.name}" for each in fields(kind)}
+        return kind(**{key: self.values[n] for key, n in names.items() if n in self.values})
+
+
+def _entries(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Entry]]:
+    for name, value in table.items():
+        if "value" in value:
+            yield prefix + name, Entry(**value)
+        else:
+            yield from _entries(value, f"{prefix}{name}.")
+
+
+_FILE = Path(__file__).with_suffix(".toml")
+ENTRIES: Mapping[str, Entry] = dict(_entries(tomllib.loads(_FILE.read_text(encoding="utf-8"))))
+CONSTANTS = Constants({name: entry.value for name, entry in ENTRIES.items()})
