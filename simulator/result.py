@@ -67,7 +67,7 @@ class Result:
         """A row for every op of these ranks; by default, of one rank of each class."""
         from simulator.outcome.tables import ops_table
 
-        simulated = [rank.actor.rank for rank in self._outcome.classes]
+        simulated = [rank.rank for rank in self._outcome.classes]
         return ops_table(self._outcome, self._checked(ranks) or simulated)
 
     def link_utilization(
@@ -132,9 +132,7 @@ class Result:
         """Memory over time by category; by default on the rank with the least to spare."""
         from simulator.views.plots.memory import plot_memory
 
-        chosen = self._checked(None if rank is None else [rank]) or [
-            self._outcome.fullest.actor.rank
-        ]
+        chosen = self._checked(None if rank is None else [rank]) or [self._outcome.fullest.rank]
         return plot_memory(self._outcome, ax, chosen[0], _window(time_s))
 
     def plot_links(self, ax: Axes | None = None, *, time_s: Window = None) -> Axes:

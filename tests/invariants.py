@@ -25,15 +25,16 @@ def assert_same_on_every_rank(outcome, reference):
 
 
 def assert_links_keep_to_their_bandwidth(record):
-    """Sweeps the moves of an unfolded, unfused record, adding up their rates on each link."""
+    """Sweeps the flows of an unfolded, unfused record, adding up their rates on each link."""
     system = record.system
     changes = defaultdict(list)
-    for move in record.moves:
-        lanes, links, flows = system.states[move.state].loads
+    (moved,) = record.flows
+    for flow_set, state, _, start_ns, end_ns, flow_bytes in zip(*moved[:-1]):
+        sets, links, flows = system.states[state].loads
         # A transfer's last nanosecond is rounded, so it may have up to one more than it took.
-        rate = move.flow_bytes * 1e9 / (move.end_ns - move.start_ns + 1)
-        for link, load in zip(links[lanes == move.lane], flows[lanes == move.lane]):
-            changes[link] += [(move.start_ns, rate * load), (move.end_ns, -rate * load)]
+        rate = flow_bytes * 1e9 / (end_ns - start_ns + 1)
+        for link, load in zip(links[sets == flow_set], flows[sets == flow_set]):
+            changes[link] += [(start_ns, rate * load), (end_ns, -rate * load)]
     for link, kept in enumerate(system.link_class):
         peak = max(accumulate(change for _, change in sorted(changes[kept])), default=0)
         assert peak <= system.network.capacity[link] * (1 + 1e-9), system.network.link_name(link)
@@ -47,7 +48,7 @@ def assert_breakdown_sums_to_the_step(outcome):
 
 def assert_memory_returns_to_where_it_began(outcome):
     for figures in outcome.classes:
-        curve = outcome.memory(figures.actor.rank)
-        assert figures.actor.program.resident.activations == 0
+        curve = outcome.memory(figures.rank)
+        assert figures.program.resident.activations == 0
         assert (curve.held_bytes[-1] == curve.held_bytes[0]).all()
         assert (curve.held_bytes >= curve.held_bytes[0]).all()

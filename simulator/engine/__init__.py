@@ -1,1 +1,1 @@
-"""Replays op streams on a network: `traffic` routes, `folding` reduces, `replay` runs."""
+"""Replays programs on a network: `fold` and `lower` prepare them, and `replay` gives a `record`."""

@@ -5,13 +5,23 @@ from dataclasses import dataclass, field
 
 from schedules.ops import Workload
 from simulator.cost.model import CostModel
+from simulator.errors import refuse
 from topologies.network import Floats, Ints
 
 NS = 10**9  # the clock counts whole nanoseconds
 
 
 def to_ns(time_s: float) -> int:
+    """Seconds as the nearest whole number of nanoseconds."""
     return round(time_s * NS)
+
+
+def check_duration(time_ns: int) -> None:
+    """Refuses a run that is too long for a record, which holds times in 64 bits."""
+    if time_ns > 100 * 365.25 * 86400 * NS:
+        cause = "would run for over 100 years, which is the clock's limit"
+        fix = "check the model's sizes, and the units: a bare rate is in bytes a second"
+        raise refuse("", cause, fix)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +36,7 @@ class Placed:
 
 @dataclass(frozen=True, eq=False)
 class Period:
-    """A stretch of time in which no fault starts or ends."""
+    """A span of time in which no fault starts or ends."""
 
     start_ns: int = 0
     link_capacity: Mapping[int, float] = field(default_factory=dict)  # of the links that are hit
@@ -36,6 +46,8 @@ class Period:
 
 @dataclass(frozen=True, eq=False)
 class Conditions:
+    """The faults of a run, as consecutive periods, and how long a stall lasts before it aborts."""
+
     periods: tuple[Period, ...] = (Period(),)
     timeout_ns: int = 600 * NS
 

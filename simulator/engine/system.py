@@ -7,6 +7,7 @@ from schedules.ops import Program, Transfer
 from simulator.cost.model import CostModel
 from simulator.engine.fold.traffic import plan_of
 from simulator.engine.inputs import NS, Conditions, to_ns
+from simulator.engine.lower import Endpoint, Lowered
 from topologies.collectives.groups import GroupTopology
 from topologies.collectives.patterns import Pattern
 from topologies.hardware.gpus import Gpu
@@ -16,22 +17,20 @@ from topologies.sparse import Sparse
 RATE_UNIT = 1000  # rates are whole thousandths of a byte a second
 WORK_PER_BYTE = NS * RATE_UNIT
 
-Seat = tuple[str, bool]  # a role, and whether the rank is the receiver in it
 
-
-class Stretch(NamedTuple):
+class TimedPhase(NamedTuple):
     """A phase of a collective, in the engine's units."""
 
     latency_ns: int
-    lane: int
+    flow_set: int
     work: int  # bytes of one flow, times WORK_PER_BYTE
     flow_rate: float
 
 
-class Course(NamedTuple):
+class TransferPlan(NamedTuple):
     """How one transfer runs on one channel."""
 
-    stretches: tuple[Stretch, ...]
+    phases: tuple[TimedPhase, ...]
     delay_ns: int
     sms: int
     sent_bytes: float
@@ -39,40 +38,45 @@ class Course(NamedTuple):
 
 @dataclass(eq=False)
 class Channel:
-    role: str
-    shape: GroupTopology
-    paired: bool
-    members: list[int] = field(default_factory=list)  # the actor in each kept seat
-    lanes: dict[Pattern, tuple[int, float]] = field(default_factory=dict)  # number, wire latency
-    courses: dict[Transfer, Course] = field(default_factory=dict)
+    """One group of ranks in one role, like an NCCL communicator."""
 
-    def course(self, op: Transfer) -> Course:
-        if op not in self.courses:
-            plan = plan_of(op, self.shape)
-            stretches = []
+    role: str
+    topology: GroupTopology
+    paired: bool  # its members are a sender and a receiver
+    members: list[int] = field(default_factory=list)  # indices into the system's ranks
+    # For each traffic pattern: the number of its flow set, and its mean flow's latency in seconds.
+    flow_sets: dict[Pattern, tuple[int, float]] = field(default_factory=dict)
+    plans: dict[Transfer, TransferPlan] = field(default_factory=dict)
+
+    def plan(self, op: Transfer) -> TransferPlan:
+        """How this transfer runs here."""
+        if op not in self.plans:
+            plan = plan_of(op, self.topology)
+            phases = []
             for phase in plan.phases:
-                lane, wire_s = self.lanes[phase.pattern]
+                flow_set, wire_s = self.flow_sets[phase.pattern]
                 latency_ns = to_ns(phase.latency_s + phase.hops * wire_s)
                 work = round(phase.flow_bytes * WORK_PER_BYTE)
-                stretches.append(Stretch(latency_ns, lane, work, phase.flow_rate))
+                phases.append(TimedPhase(latency_ns, flow_set, work, phase.flow_rate))
             sent_bytes = 0.0 if op.receives else plan.sent_bytes
             sms = 0 if op.on_reserved_sms else plan.sms
-            self.courses[op] = Course(tuple(stretches), to_ns(op.delay_s), sms, sent_bytes)
-        return self.courses[op]
+            self.plans[op] = TransferPlan(tuple(phases), to_ns(op.delay_s), sms, sent_bytes)
+        return self.plans[op]
 
 
 @dataclass(eq=False)
-class Actor:
-    """A rank that stands for its class."""
+class RepresentativeRank:
+    """A rank that is replayed for all the ranks of its class."""
 
     job: int
     rank: int  # within its job
     gpu_index: int
-    count: int
+    count: int  # of the ranks in its class
     program: Program
+    lowered: Lowered
     cost_model: CostModel
     start_ns: int
-    channels: dict[Seat, Channel] = field(default_factory=dict)
+    channels: dict[Endpoint, Channel] = field(default_factory=dict)
 
     @property
     def gpu(self) -> Gpu:
@@ -83,16 +87,18 @@ class LinkState(NamedTuple):
     """The kept links while one set of faults holds."""
 
     capacity: Floats
-    loads: Sparse  # flows of all the real lanes of a class, as kept lanes by kept links
+    loads: Sparse  # kept flow sets by kept links, with the flows of all the sets of each class
 
 
 @dataclass(frozen=True, eq=False)
 class System:
+    """All that a replay needs: lowered programs, channels, links and faults."""
+
     network: Network
     conditions: Conditions
-    actors: list[Actor]
-    actor_of: list[Ints]  # by job and rank
-    lane_channels: list[Channel]
+    ranks: list[RepresentativeRank]
+    class_of: list[Ints]  # by job and rank: an index into `ranks`
+    flow_set_channels: list[Channel]
     link_class: Ints  # of every link in the network
     states: list[LinkState]
     state_of: list[int]  # by period

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from simulator.engine.inputs import Conditions, Period, to_ns
 from simulator.errors import Problem, ScenarioError, refuse, suggest
 from simulator.faults.kinds import KINDS, Effect
-from simulator.faults.targets import Scene
+from simulator.faults.targets import Targets
 from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.schema.faults import Fault
 from simulator.scenario.schema.fields import choose
@@ -17,14 +17,16 @@ _SLOWEST = 1e-6  # the least speed under many stragglers, which keeps the clock 
 _COMMON_KEYS = {"kind", "at", "until", "job"}
 
 
-class Strike(NamedTuple):
+class Injection(NamedTuple):
+    """A fault of the scenario, with its effect on this cluster."""
+
     fault: Fault
     effect: Effect
 
 
-def strikes_of(setup: Setup, network: Network | None) -> list[Strike]:
-    """Without a network it gives none, and only checks the faults' kinds and keys."""
-    setups, strikes, problems = (setup, *setup.neighbours), [], []
+def injections_of(setup: Setup, network: Network | None) -> list[Injection]:
+    """Checks the scenario's faults and finds their effects. Without a network it only checks."""
+    setups, injections, problems = (setup, *setup.neighbours), [], []
     steps = setup.scenario.steps + max(each.warmup_steps for each in setups)
     for number, fault in enumerate(setup.scenario.faults):
         try:
@@ -32,18 +34,18 @@ def strikes_of(setup: Setup, network: Network | None) -> list[Strike]:
                 raise refuse("job", f"there is no job {fault.job}", f"use 0 to {len(setups) - 1}")
             effect, gpus = _checked(fault), setups[fault.job].gpus
             if network is not None:
-                scene = Scene(network, gpus, steps, (setup.scenario.seed, number))
-                strikes.append(Strike(fault, effect(fault, scene)))
+                targets = Targets(network, gpus, steps, (setup.scenario.seed, number))
+                injections.append(Injection(fault, effect(fault, targets)))
         except ScenarioError as error:
             problems += [
                 p._replace(key=f"faults.{number}.{p.key or 'kind'}") for p in error.problems
             ]
     if problems:
         raise ScenarioError(*problems)
-    return strikes
+    return injections
 
 
-def _checked(fault: Fault) -> Callable[[Fault, Scene], Effect]:
+def _checked(fault: Fault) -> Callable[[Fault, Targets], Effect]:
     kind = choose(fault.kind, KINDS)
     effect, needed = KINDS[kind]
     given = {name for name, value in fault.given().items() if value != []} - _COMMON_KEYS
@@ -63,14 +65,15 @@ def _checked(fault: Fault) -> Callable[[Fault, Scene], Effect]:
     return effect
 
 
-def conditions_of(strikes: Sequence[Strike], timeout_s: float) -> Conditions:
-    spans = [(to_ns(f.at), inf if f.until is None else to_ns(f.until)) for f, _ in strikes]
+def conditions_of(injections: Sequence[Injection], timeout_s: float) -> Conditions:
+    """Cuts time into periods at each start and end of a fault, and combines their effects."""
+    spans = [(to_ns(f.at), inf if f.until is None else to_ns(f.until)) for f, _ in injections]
     periods = []
     for start_ns in sorted({0, *(int(time) for span in spans for time in span if time < inf)}):
         speeds: dict[int, float] = {}
         capacities: dict[int, float] = {}
         jitter = None
-        for (_, effect), (at_ns, until_ns) in zip(strikes, spans):
+        for (_, effect), (at_ns, until_ns) in zip(injections, spans):
             if at_ns <= start_ns < until_ns:
                 speeds |= {g: s * speeds.get(g, 1) for g, s in effect.gpu_speed.items()}
                 capacities |= {
@@ -83,9 +86,10 @@ def conditions_of(strikes: Sequence[Strike], timeout_s: float) -> Conditions:
     return Conditions(tuple(periods), to_ns(timeout_s))
 
 
-def late_faults(strikes: Sequence[Strike], end_ns: int) -> list[Problem]:
+def late_faults(injections: Sequence[Injection], end_ns: int) -> list[Problem]:
+    """A warning for each fault that begins after the run has ended."""
     return [
         Problem(f"faults.{number}.at", "has no effect: the run has ended by then", "raise `steps`")
-        for number, (fault, _) in enumerate(strikes)
+        for number, (fault, _) in enumerate(injections)
         if to_ns(fault.at) >= end_ns
     ]

@@ -7,7 +7,7 @@ from math import inf
 import numpy as np
 
 from simulator.errors import refuse
-from simulator.faults.targets import Scene, cable_of, cut_off, gpus_at, ranks_of
+from simulator.faults.targets import Targets, cable_of, cut_off, gpus_at, ranks_of
 from simulator.scenario.schema.faults import Fault
 from simulator.units import format_bytes
 from topologies.network import Floats
@@ -17,22 +17,24 @@ _CRAWL = 0.05  # jitter never slows a GPU below this
 
 @dataclass(frozen=True, eq=False)
 class Effect:
+    """What a fault does while it lasts: the speeds of GPUs and the capacities of links."""
+
     label: str
     gpu_speed: Mapping[int, float] = field(default_factory=dict)
     link_capacity: Mapping[int, float] = field(default_factory=dict)
     jitter: Floats | None = None
-    gpus: Sequence[int] = ()  # at which it strikes, for plots to show
+    gpus: Sequence[int] = ()  # that it affects directly, for plots to show
 
 
-def _straggler(fault: Fault, scene: Scene) -> Effect:
-    name, gpus = ranks_of(fault, scene)
+def _straggler(fault: Fault, targets: Targets) -> Effect:
+    name, gpus = ranks_of(fault, targets)
     speeds = dict.fromkeys(gpus, 1 / fault.slowdown)
     return Effect(f"{name} {fault.slowdown:g}× slower", speeds, gpus=gpus)
 
 
-def _slow_link(fault: Fault, scene: Scene) -> Effect:
-    name, links = cable_of(fault, scene)
-    network, (amount, is_share) = scene.network, fault.bandwidth
+def _slow_link(fault: Fault, targets: Targets) -> Effect:
+    name, links = cable_of(fault, targets)
+    network, (amount, is_share) = targets.network, fault.bandwidth
     if is_share and network.bandwidth[links[0]] == inf:
         raise refuse(
             "bandwidth", f"{name} is unlimited", "give a rate, or set cluster.nic_bandwidth"
@@ -50,34 +52,36 @@ def _slow_link(fault: Fault, scene: Scene) -> Effect:
     return Effect(f"{name} at {left}", {}, capacity, gpus=gpus_at(network, links))
 
 
-def _link_down(fault: Fault, scene: Scene) -> Effect:
-    name, links = cable_of(fault, scene)
-    return Effect(f"{name} down", {}, dict.fromkeys(links, 0.0), gpus=gpus_at(scene.network, links))
+def _link_down(fault: Fault, targets: Targets) -> Effect:
+    name, links = cable_of(fault, targets)
+    return Effect(
+        f"{name} down", {}, dict.fromkeys(links, 0.0), gpus=gpus_at(targets.network, links)
+    )
 
 
-def _switch_down(fault: Fault, scene: Scene) -> Effect:
-    node = scene.node("switch", fault.switch or "", "switch")
-    return Effect(f"{scene.network.names[node]} down", {}, cut_off(scene.network, [node]))
+def _switch_down(fault: Fault, targets: Targets) -> Effect:
+    node = targets.node("switch", fault.switch or "", "switch")
+    return Effect(f"{targets.network.names[node]} down", {}, cut_off(targets.network, [node]))
 
 
-def _gpu_down(fault: Fault, scene: Scene) -> Effect:
+def _gpu_down(fault: Fault, targets: Targets) -> Effect:
     if fault.until is not None:
         raise refuse("until", "a dead GPU does not come back", "remove it, or use a straggler")
-    name, gpus = ranks_of(fault, scene)
-    links = cut_off(scene.network, [scene.network.gpu_nodes[gpu] for gpu in gpus])
+    name, gpus = ranks_of(fault, targets)
+    links = cut_off(targets.network, [targets.network.gpu_nodes[gpu] for gpu in gpus])
     return Effect(f"{name} dead", dict.fromkeys(gpus, 0.0), links, gpus=gpus)
 
 
-def _jitter(fault: Fault, scene: Scene) -> Effect:
-    speeds = np.ones((len(scene.network.gpu_nodes), scene.steps))
-    for step in range(scene.steps):
-        draws = np.random.default_rng([*scene.seed, step]).standard_normal(len(scene.gpus))
-        speeds[scene.gpus, step] = np.maximum(np.exp(fault.sigma * draws), _CRAWL)
+def _jitter(fault: Fault, targets: Targets) -> Effect:
+    speeds = np.ones((len(targets.network.gpu_nodes), targets.steps))
+    for step in range(targets.steps):
+        draws = np.random.default_rng([*targets.seed, step]).standard_normal(len(targets.gpus))
+        speeds[targets.gpus, step] = np.maximum(np.exp(fault.sigma * draws), _CRAWL)
     return Effect(f"jitter of {100 * fault.sigma:g}%", jitter=speeds if fault.sigma else None)
 
 
 # Each kind's effect, and the keys that it needs; a|b is either one.
-KINDS: Mapping[str, tuple[Callable[[Fault, Scene], Effect], str]] = {
+KINDS: Mapping[str, tuple[Callable[[Fault, Targets], Effect], str]] = {
     "straggler": (_straggler, "rank slowdown"),
     "slow_link": (_slow_link, "nic|link bandwidth"),
     "link_down": (_link_down, "nic|link"),

@@ -1,4 +1,4 @@
-"""What a fault strikes: the ranks, cables and switches that it names, found in the graph."""
+"""A fault's targets: the ranks, cables and switches that it names, found in the graph."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +9,9 @@ from simulator.units import shown
 from topologies.network import Network
 
 
-class Scene(NamedTuple):
+class Targets(NamedTuple):
+    """The cluster and the job in which a fault's targets are looked up."""
+
     network: Network
     gpus: Sequence[int]  # of the ranks of the fault's job
     steps: int
@@ -45,11 +47,11 @@ def _ranges(names: list[str]) -> str:
     return ", ".join(parts[:16] + ["…"] * (len(parts) > 16))
 
 
-def cable_of(fault: Fault, scene: Scene) -> tuple[str, list[int]]:
+def cable_of(fault: Fault, targets: Targets) -> tuple[str, list[int]]:
     """A name for the cable that the fault names, and its links."""
-    network = scene.network
+    network = targets.network
     if fault.nic is not None:
-        gpu = network.gpu_nodes[scene.gpu("nic", fault.nic)]
+        gpu = network.gpu_nodes[targets.gpu("nic", fault.nic)]
         inside = network.neighbours(gpu, "switch")
         nics = [nic for owner in (gpu, *inside) for nic in network.neighbours(owner, "nic")]
         cables = [
@@ -67,7 +69,7 @@ def cable_of(fault: Fault, scene: Scene) -> tuple[str, list[int]]:
         if len(fault.link or ()) != 2:
             raise refuse("link", "should name two nodes", "write it like [leaf0, spine3]")
         a, b = (
-            scene.node("link", name, "gpu", "nic", "switch", "host") for name in fault.link or ()
+            targets.node("link", name, "gpu", "nic", "switch", "host") for name in fault.link or ()
         )
         if b not in network.out[a]:
             near = _ranges([network.names[other] for other in network.out[a]])
@@ -84,12 +86,14 @@ def gpus_at(network: Network, links: list[int]) -> list[int]:
     return [gpu for gpu, node in enumerate(network.gpu_nodes) if node in ends]
 
 
-def ranks_of(fault: Fault, scene: Scene) -> tuple[str, list[int]]:
+def ranks_of(fault: Fault, targets: Targets) -> tuple[str, list[int]]:
+    """A name for the ranks that the fault names, and their GPUs."""
     ranks = fault.rank or []
     name = f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
     name = name if len(ranks) <= 3 else f"{len(ranks):,} ranks"
-    return name, [scene.gpu("rank", rank) for rank in ranks]
+    return name, [targets.gpu("rank", rank) for rank in ranks]
 
 
 def cut_off(network: Network, nodes: Sequence[int]) -> dict[int, float]:
+    """A capacity of zero for every link of these nodes."""
     return dict.fromkeys(network.cables((a, b) for a in nodes for b in network.out[a]), 0.0)

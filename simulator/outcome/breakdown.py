@@ -2,100 +2,150 @@
 
 A rank that is not computing is charged to an axis while the transfer that it needs is in flight.
 Before that transfer starts, the time is `bubble` if a pipeline peer is late, and else `waiting`.
+All the runs of one program or block are worked out together.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from schedules.ops import AXES, MAIN, Compute, Transfer
-from simulator.engine.clock import NEVER
-from simulator.engine.tracks import Track
+import numpy as np
+
+from schedules.ops import AXES, Transfer
+from simulator.engine.lower import ACTIVITIES, BLOCK, COMPUTE, TRANSFER, Lowered
+from simulator.engine.record import NEVER, RankRecord, Record, Times
+from topologies.network import Ints
 
 CATEGORIES = ("compute", "recompute", "optimizer", "bubble", "waiting", *AXES)
+
+_COLUMNS = (*ACTIVITIES, "bubble", "waiting")
+_BUBBLE, _WAITING = range(len(ACTIVITIES), len(_COLUMNS))
+_ALIVE = 2**62  # the time of death of a GPU that does not die
+_TIMES_AT_ONCE = 2**20  # bounds the memory that the working arrays take
 
 Totals = dict[str, int]
 
 
-class Breakdowns:
-    """Remembers the totals of fused blocks, which many ranks and passes share."""
+class Span(NamedTuple):
+    """The part of a rank's program that is measured."""
 
-    def __init__(self, end_ns: int) -> None:
-        self._end_ns = end_ns
-        self._blocks: dict[Track, Totals] = {}
-
-    def of(self, track: Track, start_ns: int, first: int = 0, drains: bool = True) -> Totals:
-        """Nanoseconds by category from `start_ns` on, which is when issue `first` could begin.
-
-        With `drains`, up to the end of all streams, and otherwise of the main one.
-        """
-        totals: Totals = defaultdict(int)
-        instructions, needs = track.script.instructions, track.script.needs
-        posted, ends = self._times(track, track.posted), self._times(track, track.end)
-        fused: Counter[Track] = Counter()
-        reached_ns = start_ns
-        for index in range(first, len(instructions)):
-            op = instructions[index].op
-            if op.stream != MAIN:
-                continue
-            posted_ns = posted[index]
-            if posted_ns > reached_ns:
-                self._charge_idle(totals, track, ends, needs[index], reached_ns)
-            reached_ns = ends[index]
-            if track.posted[index] == NEVER:
-                break
-            if index in track.inner:
-                inner = track.inner[index][0]
-                if inner.parent:
-                    _add(totals, self.of(inner, posted_ns), 1)
-                else:
-                    fused[inner] += 1
-            elif isinstance(op, Transfer):
-                self._charge_transfer(totals, track, index, posted_ns, reached_ns)
-            elif isinstance(op, Compute):
-                died_ns = track.rank.died_ns
-                idle_ns = 0 if died_ns is None else max(0, reached_ns - max(died_ns, posted_ns))
-                totals[op.purpose] += reached_ns - posted_ns - idle_ns
-                if idle_ns:
-                    totals["waiting"] += idle_ns
-            else:
-                totals["waiting"] += reached_ns - posted_ns
-        if drains and instructions and (track.left or max(track.end) > reached_ns):
-            self._charge_idle(totals, track, ends, range(len(instructions)), reached_ns)
-        for inner, uses in fused.items():
-            if inner not in self._blocks:
-                self._blocks[inner] = self.of(inner, 0)
-            _add(totals, self._blocks[inner], uses)
-        return totals
-
-    def _time(self, time_ns: int) -> int:
-        return self._end_ns if time_ns == NEVER else time_ns
-
-    def _times(self, track: Track, times_ns: list[int]) -> list[int]:
-        return list(map(self._time, times_ns)) if track.left else times_ns
-
-    def _charge_idle(
-        self, totals: Totals, track: Track, ends: list[int], needs: Sequence[int], since_ns: int
-    ) -> None:
-        """Follow the last of the needs to end, then the last of its own, back to `since_ns`."""
-        while needs:
-            end_ns, index = max(zip(map(ends.__getitem__, needs), needs))
-            if end_ns <= since_ns:
-                return
-            if track.posted[index] != NEVER:
-                self._charge_transfer(totals, track, index, since_ns, end_ns)
-            needs = track.script.needs[index]
-
-    def _charge_transfer(
-        self, totals: Totals, track: Track, index: int, since_ns: int, end_ns: int
-    ) -> None:
-        op = track.script.instructions[index].op
-        assert isinstance(op, Transfer)
-        start_ns = max(self._time(track.start[index]), since_ns)
-        totals[op.axis] += end_ns - start_ns
-        early = "bubble" if op.across_stages else "waiting"
-        totals[early] += start_ns - max(track.posted[index], since_ns)
+    first: int  # instruction; after a warm-up step, the span ends with the main stream
+    start_ns: int
+    end_ns: int
 
 
-def _add(totals: Totals, more: Totals, times: int) -> None:
-    for category, time_ns in more.items():
-        totals[category] += time_ns * times
+class _Runs(NamedTuple):
+    """Some rows of the times of one program or block."""
+
+    rows: Ints
+    since_ns: Ints
+    cut_ns: Ints  # the end of the replay
+    died_ns: Ints
+
+
+def breakdowns(record: Record, ranks: Sequence[RankRecord], spans: Sequence[Span]) -> list[Totals]:
+    """For each rank, the nanoseconds of its span by category."""
+    of_blocks = _block_totals(record)
+    sharing: dict[tuple[Lowered, int], list[int]] = defaultdict(list)
+    for number, (rank, span) in enumerate(zip(ranks, spans)):
+        sharing[rank.representative.lowered, span.first].append(number)
+    totals = np.zeros((len(ranks), len(_COLUMNS)), np.int64)
+    for (program, first), numbers in sharing.items():
+        rows = [(ranks[n].row, spans[n].start_ns, record.end_ns, _death(ranks[n])) for n in numbers]
+        totals[numbers] = _totals(program, record.times[program], _Runs(*np.array(rows).T), first)
+        block_rows = np.array([ranks[n].block_rows for n in numbers])
+        for block, uses in zip(program.blocks, program.block_uses):
+            if block in of_blocks:
+                totals[numbers] += of_blocks[block][block_rows[:, uses[uses >= first]]].sum(axis=1)
+    return [dict(zip(_COLUMNS, row)) for row in totals.tolist()]
+
+
+def _death(rank: RankRecord) -> int:
+    return _ALIVE if rank.died_ns is None else rank.died_ns
+
+
+def _block_totals(record: Record) -> dict[Lowered, Ints]:
+    """A row for each run of each block, and last a row of zeros for one that never began."""
+    programs = {rank.representative.lowered for rank in record.ranks}
+    runs = {}
+    for block in record.times.keys() - programs:
+        rows = np.arange(len(record.times[block].end_ns))
+        runs[block] = _Runs(rows, 0 * rows, 0 * rows, np.full(len(rows), _ALIVE))
+    for rank in (rank for rank in record.ranks if not rank.finished):
+        program, times = rank.representative.lowered, record.program_times(rank)
+        for index in np.flatnonzero((rank.block_rows >= 0) & (times.end_ns == NEVER)):
+            cut, row = runs[program.blocks[program.block[index]]], rank.block_rows[index]
+            cut.cut_ns[row] = record.end_ns - times.start_ns[index]
+            cut.died_ns[row] = _death(rank) - times.start_ns[index]
+    zeros = np.zeros(len(_COLUMNS), np.int64)
+    return {b: np.vstack([_totals(b, record.times[b], r, 0), zeros]) for b, r in runs.items()}
+
+
+def _totals(lowered: Lowered, times: Times, runs: _Runs, first: int) -> Ints:
+    """A row for each run, from instruction `first` on. It leaves out what is inside blocks."""
+    size = max(1, _TIMES_AT_ONCE // max(len(lowered), 1))
+    batches = (_Runs(*(a[n : n + size] for a in runs)) for n in range(0, len(runs.rows), size))
+    return np.vstack([_Batch(lowered, times, batch).totals(first) for batch in batches])
+
+
+class _Batch:
+    def __init__(self, lowered: Lowered, times: Times, runs: _Runs) -> None:
+        self._lowered, self._runs = lowered, runs
+        chosen = (each[runs.rows] for each in times)
+        self._posted, self._start, self._end = (
+            np.where(each == NEVER, runs.cut_ns[:, None], each) for each in chosen
+        )
+        across = [isinstance(op, Transfer) and op.across_stages for op in lowered.ops]
+        self._before_start = np.where(across, _BUBBLE, _WAITING)[lowered.op]
+        self._totals = np.zeros((len(runs.rows), len(_COLUMNS)), np.int64)
+
+    def totals(self, first: int) -> Ints:
+        if not len(self._lowered):
+            return self._totals
+        main = first + np.flatnonzero(self._lowered.on_main[first:])
+        self._charge_main(main[self._lowered.kind[main] != BLOCK])
+        # The main stream is idle from each of these times until its next op is posted.
+        free_ns = np.column_stack([self._runs.since_ns, self._end[:, main]])
+        run, place = np.nonzero(self._posted[:, main] > free_ns[:, :-1])
+        last_need = self._last_needs()
+        index, since_ns = last_need[run, main[place]], free_ns[run, place]
+        if not first:  # after its last op, it waits for the other streams to drain
+            run = np.append(run, np.arange(len(free_ns)))
+            index = np.append(index, len(self._lowered) - 1 - self._end[:, ::-1].argmax(axis=1))
+            since_ns = np.append(since_ns, free_ns[:, -1])
+        # Follow the last of the needs to end, then the last of its own, back to `since_ns`.
+        while (counts := (index >= 0) & (self._end[run, index] > since_ns)).any():
+            run, index, since_ns = run[counts], index[counts], since_ns[counts]
+            self._charge_transfers(run, index, since_ns)
+            index = last_need[run, index]
+        return self._totals
+
+    def _charge_main(self, index: Ints) -> None:
+        kind, activity = self._lowered.kind[index], self._lowered.activity[index]
+        posted, start, end = (each[:, index] for each in (self._posted, self._start, self._end))
+        # A GPU that dies in a compute waits from then on.
+        stop = np.where(kind == COMPUTE, np.clip(self._runs.died_ns[:, None], start, end), end)
+        column = np.where(activity >= 0, activity, _WAITING)
+        one_hot = np.eye(len(_COLUMNS), dtype=np.int64)
+        self._totals += (stop - start) @ one_hot[column]
+        self._totals[:, _WAITING] += (end - stop).sum(axis=1)
+        is_transfer = kind == TRANSFER
+        early = one_hot[self._before_start[index[is_transfer]]]
+        self._totals += (start - posted)[:, is_transfer] @ early
+
+    def _charge_transfers(self, run: Ints, index: Ints, since_ns: Ints) -> None:
+        posted_ns = np.maximum(self._posted[run, index], since_ns)
+        start_ns = np.maximum(self._start[run, index], since_ns)
+        in_flight_ns = self._end[run, index] - start_ns
+        np.add.at(self._totals, (run, self._lowered.activity[index]), in_flight_ns)
+        np.add.at(self._totals, (run, self._before_start[index]), start_ns - posted_ns)
+
+    def _last_needs(self) -> Ints:
+        """By run and instruction: the need that ended last, and in a tie the later one; or -1."""
+        needs, counts = self._lowered.needs, np.diff(self._lowered.need_starts)
+        last, some = np.full(self._end.shape, -1), np.flatnonzero(counts)
+        if len(some):
+            ends, starts = self._end[:, needs], self._lowered.need_starts[some]
+            latest = np.maximum.reduceat(ends, starts, axis=1).repeat(counts[some], axis=1)
+            last[:, some] = np.maximum.reduceat(np.where(ends == latest, needs, -1), starts, axis=1)
+        return last

@@ -1,124 +1,209 @@
 """The chain of ops that sets the length of the step.
 
 From the last op to end, go back to whatever it waited for last: an op of its own rank, or the peer
-that was the last to reach a transfer.
+that was the last to reach a transfer. The way through a fused block is found once for all its uses.
 """
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import NamedTuple
 
-from schedules.ops import AXES, MAIN, Compute, Transfer
-from simulator.engine.replay import Record
-from simulator.engine.system import Seat
-from simulator.engine.tracks import Track
+import numpy as np
 
-CAUSES = ("compute", "recompute", "optimizer", *AXES)
+from schedules.ops import Op, Transfer
+from simulator.engine.lower import ACTIVITIES, BLOCK, Endpoint, Lowered
+from simulator.engine.record import RankRecord, Record
+from topologies.network import Ints
+
+CAUSES = ACTIVITIES
 
 
-class Segment(NamedTuple):
-    rank: int
-    stream: str
-    start_ns: int
-    end_ns: int
-    cause: str
-    name: str
+class Segments(NamedTuple):
+    """An entry for each op on the path that takes time, in order of time."""
+
+    ops: list[Op]
+    op: Ints  # an index into them
+    cause: Ints  # an index into CAUSES
+    start_ns: Ints
+    end_ns: Ints
+    rank: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class _Chain:
+    """Consecutive ops of the path in one run of a program or block, the latest first."""
+
+    segments: list[tuple[Op, int, int, int]]  # each with its cause, start and end in that run
+    index: int  # of the earliest instruction
+    start_ns: int  # how far back it goes
+    before: int | None  # the instruction that the path goes on to, unless a peer was later
+    waited_in: Transfer | None  # the earliest op, if it waited for a peer
 
 
 class _Place(NamedTuple):
-    """An op of a program, or of the block that is issue `outer` of it."""
+    """An op of a rank's program, or the op `inner` of the block that is instruction `outer`."""
 
-    top: Track
+    rank: RankRecord
     outer: int
-    track: Track
-    instruction: int
-    shift_ns: int
+    inner: int | None = None
+    at_posting: bool = False  # the path goes back from its posting, and not from its end
 
 
-def critical_path(record: Record, last: Track, since_ns: int) -> list[Segment]:
-    """In order of time, from `since_ns` to the end of the track `last`, which must have ended."""
-    if not last.end:
-        return []
-    peers = _Peers(record)
-    segments = []
-    place: _Place | None = _last_of(last, last.end.index(max(last.end)))
-    while place:
-        top, _, track, instruction, shift_ns = place
-        op = track.script.instructions[instruction].op
-        start_ns, end_ns = track.start[instruction] + shift_ns, track.end[instruction] + shift_ns
-        if end_ns <= since_ns:
-            break
-        if end_ns > start_ns and isinstance(op, Compute | Transfer):
-            cause = op.purpose if isinstance(op, Compute) else op.axis
-            rank = top.rank.actor.rank
-            segments.append(
-                Segment(rank, op.stream, max(start_ns, since_ns), end_ns, cause, op.name)
-            )
-        if isinstance(op, Transfer) and track.start[instruction] > track.posted[instruction]:
-            place = peers.last_to_post(top, op, start_ns) or place
-        place = _before(place)
-    return segments[::-1]
+class CriticalPath:
+    """From `since_ns` to the end of the rank `last`, which must have finished. Or empty."""
+
+    def __init__(self, record: Record, last: RankRecord | None, since_ns: int = 0) -> None:
+        self._since_ns = since_ns
+        self._chains = list(_Search(record).back_from(last, since_ns))[::-1] if last else []
+
+    @cached_property
+    def time_ns(self) -> dict[str, int]:
+        """By cause."""
+        totals = [0] * len(CAUSES)
+        for chain, uses in Counter(chain for chain, _, _ in self._chains[1:]).items():
+            for _, cause, start_ns, end_ns in chain.segments:
+                totals[cause] += uses * (end_ns - start_ns)
+        for chain, origin_ns, _ in self._chains[:1]:  # which may begin too early
+            for _, cause, start_ns, end_ns in chain.segments:
+                totals[cause] += max(end_ns - max(start_ns, self._since_ns - origin_ns), 0)
+        return dict(zip(CAUSES, totals))
+
+    @cached_property
+    def segments(self) -> Segments:
+        ops: dict[Op, int] = {}
+        firsts: dict[_Chain, int] = {}
+        rows: list[tuple[int, ...]] = []
+        for chain in dict.fromkeys(chain for chain, _, _ in self._chains):
+            firsts[chain] = len(rows)
+            rows += [(ops.setdefault(op, len(ops)), *rest) for op, *rest in chain.segments[::-1]]
+        uses = [(firsts[chain], len(chain.segments), *rest) for chain, *rest in self._chains]
+        first, size, origin_ns, rank = np.array(uses, np.int64).reshape(-1, 4).T
+        row = (first - size.cumsum() + size).repeat(size) + np.arange(size.sum())
+        op, cause, start_ns, end_ns = np.array(rows, np.int64).reshape(-1, 4).T[:, row]
+        start_ns = np.maximum(start_ns + origin_ns.repeat(size), self._since_ns)
+        end_ns = end_ns + origin_ns.repeat(size)
+        columns = op, cause, start_ns, end_ns, rank.repeat(size)
+        return Segments(list(ops), *(column[end_ns > start_ns] for column in columns))
 
 
-def _last_of(top: Track, outer: int) -> _Place:
-    if outer not in top.inner:
-        return _Place(top, outer, top, outer, 0)
-    inner, shift_ns = top.inner[outer]
-    ends = inner.end
-    return _Place(top, outer, inner, len(ends) - 1 - ends[::-1].index(max(ends)), shift_ns)
+class _Run:
+    """One row of times, read an item at a time. Memory views are quicker at that than arrays."""
+
+    def __init__(self, record: Record, lowered: Lowered, row: int) -> None:
+        self.posted, self.start, self.end = (each[row].data for each in record.times[lowered])
+        self._lowered, self._on_main = lowered, lowered.on_main.data
+        self._needs, self._starts = lowered.needs.data, lowered.need_starts.data
+        self._op, self._activity = lowered.op.data, lowered.activity.data
+        self.block = lowered.block.data
+        self.last = len(lowered) - 1 - int(np.argmax(self.end[::-1]))
+        self.chain = cache(self._chain)
+
+    def last_need(self, index: int) -> int | None:
+        """In a tie the path stays with the rank's own computing, and so wanders least."""
+        needs = self._needs[self._starts[index] : self._starts[index + 1]]
+        if len(needs) == 1:
+            return needs[0]
+        return max(needs, key=lambda need: (self.end[need], self._on_main[need]), default=None)
+
+    def _chain(self, index: int, at_posting: bool) -> _Chain:
+        """Back from an instruction to a wait for a peer, to a block, or to the start of the run."""
+        segments = []
+        while True:
+            op, before = self._lowered.ops[self._op[index]], self.last_need(index)
+            if not at_posting:
+                start_ns, end_ns, cause = self.start[index], self.end[index], self._activity[index]
+                if end_ns > start_ns and cause >= 0:
+                    segments.append((op, cause, start_ns, end_ns))
+                if start_ns > self.posted[index] and isinstance(op, Transfer):
+                    return _Chain(segments, index, start_ns, before, op)
+            if before is None or self.block[before] >= 0:
+                return _Chain(segments, index, self.posted[index], before, None)
+            index, at_posting = before, False
 
 
-def _before(place: _Place) -> _Place | None:
-    top, outer, track, instruction, shift_ns = place
-    if track is not top and (needs := track.script.needs[instruction]):
-        return _Place(top, outer, track, _latest(track, needs), shift_ns)
-    needs = top.script.needs[outer]
-    return _last_of(top, _latest(top, needs)) if needs else None
-
-
-def _latest(track: Track, needs: tuple[int, ...]) -> int:
-    """In a tie the path stays with the rank's own computing, and so wanders least."""
-    return max(needs, key=lambda n: (track.end[n], track.script.instructions[n].op.stream == MAIN))
-
-
-class _Peers:
+class _Search:
     def __init__(self, record: Record) -> None:
-        self._tracks = record.tracks
-        self._queue = cache(self._find_queue)
-        self._taken: set[tuple[int, int, int]] = set()
+        self._record = record
+        self._run = cache(lambda lowered, row: _Run(record, lowered, row))
+        self._queue = cache(_queue)
+        self._followed: set[_Place] = set()
 
-    def last_to_post(self, top: Track, op: Transfer, start_ns: int) -> _Place | None:
-        channel = top.rank.actor.channels[op.role, op.receives]
-        seat = op.role, channel.paired and not op.receives
-        peers = [self._tracks[member] for member in channel.members]
-        seated = (peer for peer in peers if peer.rank.actor.channels.get(seat) is channel)
+    def back_from(self, last: RankRecord, since_ns: int) -> Iterator[tuple[_Chain, int, int]]:
+        """Each chain, with the time that its run counts from and its rank. The latest first."""
+        ends_ns = self._record.program_times(last).end_ns
+        place = self._end_of(last, int(ends_ns.argmax()) if len(ends_ns) else None)
+        while place:
+            rank, outer, inner, at_posting = place
+            program = self._program(rank)
+            if inner is None:
+                chain, origin_ns = program.chain(outer, at_posting), 0
+            else:
+                chain = self._block(rank, outer).chain(inner, at_posting)
+                origin_ns = program.start[outer]
+            yield chain, origin_ns, rank.representative.rank
+            if (start_ns := origin_ns + chain.start_ns) <= since_ns:
+                return
+            if chain.waited_in:
+                outer, inner = (chain.index, None) if inner is None else (outer, chain.index)
+                place = self._last_to_post(rank, chain.waited_in, start_ns)
+                place = place or _Place(rank, outer, inner, at_posting=True)
+            else:
+                before = chain.before if inner is None else program.last_need(outer)
+                place = self._end_of(rank, before)
+
+    def _program(self, rank: RankRecord) -> _Run:
+        return self._run(rank.representative.lowered, rank.row)
+
+    def _block(self, rank: RankRecord, outer: int) -> _Run:
+        block = rank.representative.lowered.blocks[self._program(rank).block[outer]]
+        return self._run(block, rank.block_rows.item(outer))
+
+    def _end_of(self, rank: RankRecord, outer: int | None) -> _Place | None:
+        if outer is None:
+            return None
+        is_block = self._program(rank).block[outer] >= 0
+        return _Place(rank, outer, self._block(rank, outer).last if is_block else None)
+
+    def _last_to_post(self, rank: RankRecord, op: Transfer, start_ns: int) -> _Place | None:
+        channel = rank.representative.channels[op.role, op.receives]
+        end = op.role, channel.paired and not op.receives
+        members = (self._record.ranks[member] for member in channel.members)
+        peers = (peer for peer in members if peer.representative.channels.get(end) is channel)
         # Transfers that take no time share an instant. The posting of a later one leads back to
         # this wait, so none is followed twice.
-        for place in (each for peer in seated for each in self._postings(peer, seat, start_ns)):
-            if (key := (id(place.top), place.outer, place.instruction)) not in self._taken:
-                self._taken.add(key)
+        for place in (each for peer in peers for each in self._postings(peer, end, start_ns)):
+            if place not in self._followed:
+                self._followed.add(place)
                 return place
         return None
 
-    def _postings(self, top: Track, seat: Seat, time_ns: int) -> Iterator[_Place]:
-        for key in (seat, MAIN):
-            queue = self._queue(top, key)
-            for position in range(bisect_left(queue, time_ns, key=top.end.__getitem__), len(queue)):
-                outer = queue[position]
-                if top.posted[outer] > time_ns:
+    def _postings(self, rank: RankRecord, end: Endpoint, time_ns: int) -> Iterator[_Place]:
+        """The rank's transfers at this endpoint that were posted at this time."""
+        lowered, program = rank.representative.lowered, self._program(rank)
+        for queue in (self._queue(lowered, end), self._queue(lowered, None)):
+            first = bisect_left(queue, time_ns, key=program.end.__getitem__)
+            for outer in map(queue.__getitem__, range(first, len(queue))):
+                if program.posted[outer] > time_ns:
                     break
-                track, shift_ns = top.inner.get(outer, (top, 0))
-                for instruction in (outer,) if track is top else range(len(track.posted)):
-                    if (
-                        track.posted[instruction] + shift_ns == time_ns
-                        and track.script.tasks[instruction] == seat
-                    ):
-                        yield _Place(top, outer, track, instruction, shift_ns)
+                if program.block[outer] < 0:
+                    if program.posted[outer] == time_ns:
+                        yield _Place(rank, outer, None, True)
+                    continue
+                inside = self._queue(lowered.blocks[program.block[outer]], end)
+                posted, sought_ns = self._block(rank, outer).posted, time_ns - program.start[outer]
+                place = bisect_left(inside, sought_ns, key=posted.__getitem__)
+                while place < len(inside) and posted[inside[place]] == sought_ns:
+                    yield _Place(rank, outer, inside[place], True)
+                    place += 1
 
-    @staticmethod
-    def _find_queue(top: Track, key: Seat | str) -> list[int]:
-        """A program's transfers in one seat, or its blocks. Both run in order."""
-        if key == MAIN:
-            return sorted(top.inner)
-        return [index for index, task in enumerate(top.script.tasks) if task == key]
+
+def _queue(lowered: Lowered, end: Endpoint | None) -> list[int]:
+    """The transfers at one endpoint, or with None the blocks. Both run in order."""
+    if end is None:
+        return list(np.flatnonzero(lowered.kind == BLOCK).tolist())
+    if end not in lowered.endpoints:
+        return []
+    return list(np.flatnonzero(lowered.endpoint == lowered.endpoints.index(end)).tolist())

@@ -70,7 +70,7 @@ def _shares(outcome: Outcome) -> _Shares:
     busiest = max(outcome.classes, key=lambda rank: _work(outcome.breakdown_s(rank)))
     most_work = _work(of_step(outcome.breakdown_s(busiest)))
     mean, path = of_step(outcome.mean_breakdown_s), of_step(outcome.critical_path_s)
-    return _Shares(mean, path, busiest.actor.rank, most_work)
+    return _Shares(mean, path, busiest.rank, most_work)
 
 
 def _work(parts: dict[str, float]) -> float:
@@ -125,7 +125,7 @@ def _host_loss(outcome: Outcome) -> Loss:
         total_s = sum(count * cost_model.host_wait_s(block) for block, count in blocks.items())
         return total_s / max(len(program.step_ends), 1)
 
-    actors = [rank.actor for rank in outcome.classes]
+    actors = [rank.record.representative for rank in outcome.classes]
     mean_s = sum(a.count * waits_s(a.program, a.cost_model) for a in actors) / outcome.gpus
     share = mean_s / outcome.step_time_s
     text = f"Waiting for the host to launch kernels takes {share:.0%} of the step, counted as busy"

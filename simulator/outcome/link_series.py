@@ -18,6 +18,7 @@ _MOST_SLOTS = 10_000
 def utilization_table(
     outcome: Outcome, pairs: Iterable[tuple[str, str]] | None, slots: int
 ) -> pd.DataFrame:
+    """A row for each slot of time, and a column for each of these links or each tier's busiest."""
     if slots not in range(1, _MOST_SLOTS + 1):
         raise refuse("slots", f"{shown(slots)} is out of range", f"use 1 to {_MOST_SLOTS:,}")
     network, traffic = outcome.record.system.network, outcome.links

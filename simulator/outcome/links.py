@@ -1,58 +1,41 @@
 """What the links carried, by parallel axis and over time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
-from itertools import chain
 
 import numpy as np
 
 from schedules.ops import AXES
 from simulator.engine.inputs import NS
-from simulator.engine.replay import Record
-from simulator.engine.sharing import Move
+from simulator.engine.record import Record
 from topologies.network import Floats, Ints, Network
 
 
 class LinkTraffic:
-    """Works on the kept links. `link_class` maps every real link to one of them."""
+    """The traffic on the links that folding kept. `link_class` maps each real link to one."""
 
     def __init__(self, record: Record) -> None:
         self._record, self._system = record, record.system
         self.link_class = record.system.link_class
-        self._lanes = len(record.system.lane_channels)
+        self._flow_sets = len(record.system.flow_set_channels)
 
-    @cached_property
-    def _batches(self) -> list[tuple[Floats, Ints]]:
-        """Tables of moves, each with the times at which it was played."""
-        batches = [(self._table(self._record.moves), np.zeros(1, np.int64))]
-        prices = [price for price in self._record.prices if price.moves and price.starts_ns]
-        return batches + [(self._table(p.moves), np.array(p.starts_ns)) for p in prices]
-
-    def _table(self, moves: Sequence[Move]) -> Floats:
-        """Columns: lane and state as one number, axis, start, end, bytes of one flow."""
-        lanes, numbers = self._lanes, {name: number for number, name in enumerate(AXES)}
-        rows = (
-            (state * lanes + lane, numbers[axis], start_ns, end_ns, moved)
-            for lane, state, axis, start_ns, end_ns, moved in moves
-        )
-        return np.fromiter(chain.from_iterable(rows), float).reshape(-1, 5).T
-
-    def _onto_links(self, by_lane: Floats) -> Floats:
-        """From bytes of one flow, a row for each lane in each state, to bytes on each kept link."""
+    def _onto_links(self, by_flow_set: Floats) -> Floats:
+        """From one flow's bytes, a row for each flow set in each state, to each kept link's."""
         states = self._system.states
-        total = np.zeros((len(states[0].capacity), by_lane.shape[1]))
-        for number, (_, (lane, link, flows)) in enumerate(states):
-            for column, moved in enumerate(by_lane[number * self._lanes :].T):
-                total[:, column] += np.bincount(link, flows * moved[lane], len(total))
+        total = np.zeros((len(states[0].capacity), by_flow_set.shape[1]))
+        for number, (_, (flow_set, link, flows)) in enumerate(states):
+            for column, moved in enumerate(by_flow_set[number * self._flow_sets :].T):
+                total[:, column] += np.bincount(link, flows * moved[flow_set], len(total))
         return total
 
     @cached_property
     def bytes_by_axis(self) -> Floats:
         """A row for each kept link, a column for each axis."""
-        by_lane = np.zeros((self._lanes * len(self._system.states), len(AXES)))
-        for (key, axis, _, _, moved), starts_ns in self._batches:
-            np.add.at(by_lane, (key.astype(int), axis.astype(int)), moved * len(starts_ns))
-        return self._onto_links(by_lane)
+        by_flow_set = np.zeros((self._flow_sets * len(self._system.states), len(AXES)))
+        for flows in self._record.flows:
+            key = flows.link_state * self._flow_sets + flows.flow_set
+            np.add.at(by_flow_set, (key, flows.axis), flows.flow_bytes * len(flows.origins_ns))
+        return self._onto_links(by_flow_set)
 
     def line_rates(self, links: Ints, edges_ns: Floats) -> Floats:
         """Of these real links: the mean between each two times, less what faults take.
@@ -99,29 +82,30 @@ class LinkTraffic:
 
     def bytes_between(self, start_ns: float, end_ns: float) -> Floats:
         """As `bytes_by_axis`, for part of the replay."""
-        by_lane = np.zeros((self._lanes * len(self._system.states), len(AXES)))
+        by_flow_set = np.zeros((self._flow_sets * len(self._system.states), len(AXES)))
         for key, axis, begin_ns, stop_ns, moved in self._played():
             inside_ns = np.clip(stop_ns, start_ns, end_ns) - np.clip(begin_ns, start_ns, end_ns)
             share = inside_ns / np.maximum(stop_ns - begin_ns, 1)
-            np.add.at(by_lane, (key.astype(int), axis.astype(int)), moved * share)
-        return self._onto_links(by_lane)
+            np.add.at(by_flow_set, (key, axis), moved * share)
+        return self._onto_links(by_flow_set)
 
-    def _played(self) -> Iterator[Floats]:
-        """Each table of moves, repeated for every time at which it was played."""
-        for table, starts_ns in self._batches:
-            played = np.tile(table, len(starts_ns))
-            played[2:4] += np.repeat(starts_ns, table.shape[1])
-            yield played
+    def _played(self) -> Iterator[tuple[Ints, Ints, Floats, Floats, Floats]]:
+        """Every interval at every time that it happened: its row, axis, start, end and bytes."""
+        for flow_set, state, axis, start_ns, end_ns, moved, origins_ns in self._record.flows:
+            key, uses = state * self._flow_sets + flow_set, len(origins_ns)
+            start, end = (np.add.outer(origins_ns, t, dtype=float) for t in (start_ns, end_ns))
+            key, axis = np.tile(key, uses), np.tile(axis, uses)
+            yield key, axis, start.ravel(), end.ravel(), np.tile(moved, uses)
 
     def rates(self, edges_ns: Floats) -> Floats:
         """The mean bytes/s of each kept link between each two of these times."""
-        rows = self._lanes * len(self._system.states)
+        rows = self._flow_sets * len(self._system.states)
         # Bytes moved by a time are piecewise linear: sum the slopes and intercepts of the pieces.
         slope, intercept = np.zeros((2, rows, len(edges_ns) + 1))
         for key, _, start_ns, end_ns, moved in self._played():
             rate = moved / np.maximum(end_ns - start_ns, 1) * (end_ns > start_ns)
             for time_ns, sign in ((start_ns, 1), (end_ns, -1)):
-                spot = key.astype(int), np.searchsorted(edges_ns, time_ns)
+                spot = key, np.searchsorted(edges_ns, time_ns)
                 np.add.at(slope, spot, sign * rate)
                 np.add.at(intercept, spot, -sign * rate * time_ns)
         moved_by = slope.cumsum(axis=1)[:, :-1] * edges_ns + intercept.cumsum(axis=1)[:, :-1]
@@ -129,6 +113,7 @@ class LinkTraffic:
 
 
 def busiest_of_tiers(network: Network, utilization: Floats) -> dict[str, int]:
+    """For each tier that carries traffic, its most used link."""
     tiers = np.array(network.tiers)
     shares = np.round(utilization / (utilization.max(initial=0) or 1), 12)
     used = dict.fromkeys(tiers[utilization > 0].tolist())

@@ -4,17 +4,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from schedules.ops import Compute, Memory
-from simulator.errors import refuse
+from schedules.ops import Memory
+from simulator.engine.lower import check_bytes
 from simulator.outcome.timeline import Timeline
 from topologies.network import Ints
 
 RUNTIME_BYTES = 1.3e9  # the CUDA context and NCCL's buffers
 ALLOCATOR_SLACK = 0.06  # the share of a GPU's memory that is reserved but cannot be allocated
-_MAX_BYTES = 10**17  # sums of a few such sizes still fit 64 bits
 
 
 class MemoryCurve(NamedTuple):
+    """A rank's memory as steps over time."""
+
     time_ns: Ints
     held_bytes: Ints  # from each time on, a column for each category
 
@@ -28,25 +29,30 @@ class MemoryCurve(NamedTuple):
 
 
 def memory_curve(timeline: Timeline, resident: Memory) -> MemoryCurve:
-    workspace = [op.workspace_bytes if isinstance(op, Compute) else 0 for op in timeline.ops]
-    _check(max([*resident, *workspace, *(max(op.takes + op.frees) for op in timeline.ops)]))
-    changes = np.array([(op.takes, op.frees) for op in timeline.ops], np.int64)
-    changes = changes.reshape(-1, 2, len(Memory._fields))
-    changes[:, :, Memory._fields.index("buffers")] += np.array(workspace, np.int64)[:, None]
-    changes[:, 1] *= -1
-    changes = changes.reshape(-1, len(Memory._fields))
+    """What the rank holds after each op that takes or frees memory."""
+    changes, events, times_ns = _events(timeline, resident)
+    held = np.vstack([np.array(resident, np.int64), changes[events]]).cumsum(axis=0)
+    return MemoryCurve(np.concatenate([[0], times_ns]), held)
+
+
+def peak_memory(timeline: Timeline, resident: Memory) -> Memory:
+    """The peak of `memory_curve`, without the memory that the whole curve takes."""
+    changes, events, _ = _events(timeline, resident)
+    totals = np.append(0, changes.sum(axis=1)[events]).cumsum()
+    counts = np.bincount(events[: totals.argmax()], minlength=len(changes))
+    peak = Memory(*(resident + counts @ changes).tolist())
+    check_bytes(max(peak))
+    return peak
+
+
+def _events(timeline: Timeline, resident: Memory) -> tuple[Ints, Ints, Ints]:
+    """The distinct changes in bytes; then, in order of time, which one happens and when."""
+    check_bytes(max(resident))
+    takes, frees, _ = timeline.expansion.memory
+    changes = np.stack([takes, -frees], axis=1).reshape(-1, len(resident))
     # Each op is two events. Those of one instant keep their order in the program.
-    events = np.stack([2 * timeline.op, 2 * timeline.op + 1], axis=1).ravel()
-    times_ns = np.stack([timeline.posted_ns, timeline.end_ns], axis=1).ravel()
-    matters = np.count_nonzero(changes, axis=1)[events] > 0
-    events, times_ns = events[matters], times_ns[matters]
+    event = np.flatnonzero(changes.any(axis=1).reshape(-1, 2)[timeline.op])
+    entry, is_end = event >> 1, event & 1
+    times_ns = np.where(is_end, timeline.end_ns[entry], timeline.posted_ns[entry])
     order = np.argsort(times_ns, kind="stable")
-    held = np.vstack([np.array(resident, np.int64), changes[events[order]]]).cumsum(axis=0)
-    _check(held.max())
-    return MemoryCurve(np.concatenate([[0], times_ns[order]]), held)
-
-
-def _check(size_bytes: float) -> None:
-    if size_bytes > _MAX_BYTES:
-        cause = "a GPU would hold over 100 PB, which is the limit of what is counted"
-        raise refuse("", cause, "check the model's sizes and batch.micro")
+    return changes, (2 * timeline.op[entry] + is_end)[order], times_ns[order]

@@ -6,14 +6,15 @@ from functools import cached_property
 
 from schedules.ops import AXES, Workload
 from simulator.engine.inputs import NS
-from simulator.engine.replay import Abort, Record
-from simulator.faults.injection import Strike
+from simulator.engine.record import Abort, Record
+from simulator.errors import Problem
+from simulator.faults.injection import Injection, late_faults
 from simulator.outcome.breakdown import CATEGORIES
-from simulator.outcome.critical_path import CAUSES, Segment, critical_path
+from simulator.outcome.critical_path import CriticalPath
 from simulator.outcome.links import LinkTraffic
 from simulator.outcome.memory import ALLOCATOR_SLACK, RUNTIME_BYTES, MemoryCurve, memory_curve
 from simulator.outcome.ranks import RankFigures, rank_figures
-from simulator.outcome.timeline import Timeline, timeline_of
+from simulator.outcome.timeline import Timeline
 from simulator.scenario.resolve.setup import Setup
 from topologies.hardware.gpus import Gpu
 from topologies.network import Ints
@@ -21,15 +22,25 @@ from topologies.network import Ints
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
+    """One job's part of a record. Each figure is worked out when it is first asked for."""
+
     name: str
     record: Record
     workload: Workload
     setup: Setup | None = None  # absent for a user's own op streams
     job: int = 0
-    strikes: Sequence[Strike] = ()
+    injections: Sequence[Injection] = ()
     healthy_step_s: float | None = None  # of the same run without its faults
     alone_step_s: float | None = None  # of the same job without the others
     neighbours: tuple["Outcome", ...] = ()  # the other jobs, held by the first
+
+    @property
+    def warnings(self) -> list[Problem]:
+        """The scenario's own, and those about faults that came after the run had ended."""
+        if self.setup is None:
+            return []
+        late = [] if self.job else late_faults(self.injections, self.record.end_ns)
+        return [*self.setup.warnings, *map(self.setup.source.locate, late)]
 
     @cached_property
     def jobs(self) -> list["Outcome"]:
@@ -41,7 +52,7 @@ class Outcome:
     @property
     def abort(self) -> Abort | None:
         """An abort ends the whole replay, but not a job that had finished by then."""
-        return self.record.abort if any(rank.track.left for rank in self.classes) else None
+        return self.record.abort if not all(rank.finished for rank in self.classes) else None
 
     @property
     def steps(self) -> int:
@@ -51,13 +62,13 @@ class Outcome:
     def classes(self) -> list[RankFigures]:
         """A rank of each class, in order of rank."""
         warmup_steps = self.setup.warmup_steps if self.setup else 0
-        return list(rank_figures(self.record, self.job, warmup_steps))
+        return rank_figures(self.record, self.job, warmup_steps)
 
     @cached_property
     def class_of(self) -> Ints:
         """Every rank's place in `classes`."""
-        actors = self.record.system.actor_of[self.job]
-        return actors - int(actors.min())
+        numbers = self.record.system.class_of[self.job]
+        return numbers - int(numbers.min())
 
     @property
     def gpus(self) -> int:
@@ -74,13 +85,13 @@ class Outcome:
 
     def breakdown_s(self, rank: RankFigures) -> dict[str, float]:
         """Of one step. After its last op, a rank is in the bubble if there is a pipeline."""
-        time_ns = dict.fromkeys(CATEGORIES, 0) | rank.time_ns
+        time_ns = {category: rank.time_ns[category] for category in CATEGORIES}
         rest = "bubble" if self.workload.pipelined else "waiting"
         time_ns[rest] += self.span_ns - (rank.end_ns - rank.start_ns)
         return {category: each / NS / self.steps for category, each in time_ns.items()}
 
     def _mean(self, tables: list[dict[str, float]]) -> dict[str, float]:
-        counts = [rank.actor.count for rank in self.classes]
+        counts = [rank.count for rank in self.classes]
         return {
             key: sum(t[key] * n for t, n in zip(tables, counts)) / self.gpus for key in tables[0]
         }
@@ -91,7 +102,7 @@ class Outcome:
 
     @property
     def mean_sent_bytes(self) -> dict[str, float]:
-        mean = self._mean([rank.sent_bytes for rank in self.classes])
+        mean = self._mean([rank.usage.sent_bytes for rank in self.classes])
         return {axis: mean[axis] / self.steps for axis in AXES}
 
     @cached_property
@@ -102,27 +113,24 @@ class Outcome:
             axis: self._mean(
                 [
                     {"traffic_s": traffic_ns / step_ns, "hidden_s": hidden_ns / step_ns}
-                    for traffic_ns, hidden_ns in (rank.overlap[axis] for rank in self.classes)
+                    for traffic_ns, hidden_ns in (rank.usage.overlap[axis] for rank in self.classes)
                 ]
             )
             for axis in AXES
         }
 
     @cached_property
-    def critical_path(self) -> list[Segment]:
+    def critical_path(self) -> CriticalPath:
         """Through all the measured steps. An aborted job has none."""
         if self.abort:
-            return []
-        last = max(self.classes, key=lambda rank: max(rank.track.end, default=0))
-        end_ns = max(last.track.end, default=0)
-        return critical_path(self.record, last.track, end_ns - self.span_ns)
+            return CriticalPath(self.record, None)
+        last = max(self.classes, key=lambda rank: rank.last_end_ns)
+        return CriticalPath(self.record, last.record, last.last_end_ns - self.span_ns)
 
     @cached_property
     def critical_path_s(self) -> dict[str, float]:
         """By cause, for one step."""
-        time_ns = dict.fromkeys(CAUSES, 0)
-        for segment in self.critical_path:
-            time_ns[segment.cause] += segment.end_ns - segment.start_ns
+        time_ns = self.critical_path.time_ns
         return {cause: each / NS / self.steps for cause, each in time_ns.items()}
 
     @cached_property
@@ -142,18 +150,19 @@ class Outcome:
         return self.classes[int(self.class_of[rank])]
 
     def timeline(self, rank: int) -> Timeline:
-        return timeline_of(self.figures(rank).track, self.record.end_ns)
+        return self.figures(rank).timeline()
 
     def memory(self, rank: int) -> MemoryCurve:
-        return memory_curve(self.timeline(rank), self.figures(rank).actor.program.resident)
+        return memory_curve(self.timeline(rank), self.figures(rank).program.resident)
 
 
 def usable_bytes(rank: RankFigures) -> float:
-    return usable_on(rank.actor.gpu)
+    """The memory that a job can use on this rank's GPU."""
+    return usable_on(rank.gpu)
 
 
 def usable_on(gpu: Gpu) -> float:
-    """What it has left once the runtime has taken its share."""
+    """The memory that a GPU has left once the runtime has taken its share."""
     if gpu.is_ideal:
         return gpu.memory_bytes
     return gpu.memory_bytes * (1 - ALLOCATOR_SLACK) - RUNTIME_BYTES

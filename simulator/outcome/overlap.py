@@ -4,23 +4,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from schedules.ops import AXES, Compute, Transfer
+from schedules.ops import AXES
+from simulator.engine.lower import ACTIVITIES, COMPUTE
 from simulator.outcome.timeline import Timeline
 
 
 class Overlap(NamedTuple):
+    """The time with an axis's traffic in flight, and the part of it spent computing."""
+
     traffic_ns: int
     hidden_ns: int
 
 
 def overlap_of(timeline: Timeline, first: int) -> dict[str, Overlap]:
-    """From issue `first` of the program on."""
-    lanes = [
-        AXES.index(op.axis) if isinstance(op, Transfer) else -1 - isinstance(op, Compute)
-        for op in timeline.ops
-    ]
-    lane = np.array(lanes, int)[timeline.op]
-    computing = lane == -2
+    """By axis, for the transfers from entry `first` of the timeline on."""
+    computing = timeline.kind == COMPUTE
+    activities = timeline.expansion.activity
+    activity = activities[timeline.op[first:]]
     starts, ends = (
         np.append(0, times[computing]) for times in (timeline.start_ns, timeline.end_ns)
     )
@@ -32,12 +32,12 @@ def overlap_of(timeline: Timeline, first: int) -> dict[str, Overlap]:
         return int((busy_by_end[op] - np.maximum(ends[op] - times_ns, 0)).sum())
 
     overlaps = dict.fromkeys(AXES, Overlap(0, 0))
-    for number in set(lanes) - {-1, -2}:
-        own = (lane == number) & (timeline.outer >= first)
+    for axis in (axis for axis in AXES if ACTIVITIES.index(axis) in activities):
+        own = first + np.flatnonzero(activity == ACTIVITIES.index(axis))
         # Where transfers overlap each other, the time counts once.
         begin, end = (
             np.sort(times[own], kind="stable") for times in (timeline.start_ns, timeline.end_ns)
         )
         begin[1:] = np.maximum(begin[1:], end[:-1])
-        overlaps[AXES[number]] = Overlap(int((end - begin).sum()), busy_ns(end) - busy_ns(begin))
+        overlaps[axis] = Overlap(int((end - begin).sum()), busy_ns(end) - busy_ns(begin))
     return overlaps

@@ -1,60 +1,98 @@
-"""The figures of each simulated rank."""
+"""The figures of each simulated rank, read from the record when they are first asked for."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from schedules.ops import AXES, Compute, Memory, Transfer
-from simulator.engine.replay import Record
-from simulator.engine.system import Actor
-from simulator.engine.tracks import Track
-from simulator.outcome.breakdown import Breakdowns, Totals
-from simulator.outcome.memory import memory_curve
+from simulator.engine.record import RankRecord, Record
+from simulator.outcome.breakdown import Span, Totals, breakdowns
+from simulator.outcome.memory import peak_memory
 from simulator.outcome.overlap import Overlap, overlap_of
-from simulator.outcome.timeline import timeline_of
+from simulator.outcome.timeline import Expansion, Timeline, timeline_of
 
 
-@dataclass(frozen=True)
-class RankFigures:
-    """Over the measured steps, which leave out a warm-up step if there is one."""
+class Usage(NamedTuple):
+    """The figures that come from a rank's whole timeline."""
 
-    actor: Actor
-    track: Track
-    start_ns: int
-    end_ns: int
-    time_ns: Totals  # by category, from its start to its end
     sent_bytes: dict[str, float]
     overlap: dict[str, Overlap]
     recompute_flops: float
     peak: Memory
 
 
-def rank_figures(record: Record, job: int, warmup_steps: int) -> Iterator[RankFigures]:
-    breakdowns = Breakdowns(record.end_ns)
-    finished = not any(track.left for track in record.tracks if track.rank.actor.job == job)
-    for actor, track in zip(record.system.actors, record.tracks):
-        if actor.job != job:
-            continue
-        first, start_ns = 0, actor.start_ns
-        end_ns = max(record.end_ns, start_ns) if track.left else max(track.end, default=start_ns)
-        if warmup_steps and finished:
-            first = actor.program.step_ends[warmup_steps - 1]
-            start_ns, end_ns = track.end[first - 1], track.end[-1]
+class _Job:
+    """What the ranks of one job work out together."""
 
-        timeline = timeline_of(track, record.end_ns)
-        counts = np.bincount(timeline.op[timeline.outer >= first], minlength=len(timeline.ops))
+    def __init__(self, record: Record, job: int, warmup_steps: int) -> None:
+        self.record = record
+        self.ranks = [rank for rank in record.ranks if rank.representative.job == job]
+        skipped = warmup_steps * all(rank.finished for rank in self.ranks)
+        self.spans = [_span(record, rank, skipped) for rank in self.ranks]
+        # Expansions are large, and ranks that share a program mostly come one after the other.
+        self.expansion: Callable[..., Expansion] = lru_cache(2)(Expansion)
+
+    @cached_property
+    def breakdowns(self) -> list[Totals]:
+        return breakdowns(self.record, self.ranks, self.spans)
+
+
+class RankFigures:
+    """Of one class of ranks, over the measured steps, which leave out any warm-up step."""
+
+    def __init__(self, job: _Job, number: int) -> None:
+        self._job, self._number = job, number
+        self.record = record = job.ranks[number]
+        self.finished, self.died_ns = record.finished, record.died_ns
+        own = record.representative
+        self.rank, self.count, self.gpu, self.program = own.rank, own.count, own.gpu, own.program
+        self._first, self.start_ns, self.end_ns = job.spans[number]
+
+    @property
+    def time_ns(self) -> Totals:
+        """By category, from its start to its end."""
+        return self._job.breakdowns[self._number]
+
+    @property
+    def last_end_ns(self) -> int:
+        """When the last of its ops to end did so, on any stream."""
+        return int(self._job.record.program_times(self.record).end_ns.max(initial=0))
+
+    @property
+    def peak(self) -> Memory:
+        return self.usage.peak
+
+    def timeline(self) -> Timeline:
+        expansion = self._job.expansion(self.record.representative.lowered)
+        return timeline_of(self._job.record, self.record, expansion)
+
+    @cached_property
+    def usage(self) -> Usage:
+        timeline, channels = self.timeline(), self.record.representative.channels
+        first = int(timeline.outer.searchsorted(self._first))
+        counts = np.bincount(timeline.op[first:], minlength=len(timeline.ops))
         sent_bytes, recompute_flops = dict.fromkeys(AXES, 0.0), 0.0
         for op, count in zip(timeline.ops, counts.tolist()):
             if isinstance(op, Transfer):
-                sent_bytes[op.axis] += (
-                    count * actor.channels[op.role, op.receives].course(op).sent_bytes
-                )
+                sent_bytes[op.axis] += count * channels[op.role, op.receives].plan(op).sent_bytes
             elif isinstance(op, Compute) and op.purpose == "recompute":
                 recompute_flops += count * sum(kernel.flops for kernel in op.kernels)
-        time_ns = breakdowns.of(track, start_ns, first, drains=not first)
-        peak = memory_curve(timeline, actor.program.resident).peak
-        overlap = overlap_of(timeline, first)
-        yield RankFigures(
-            actor, track, start_ns, end_ns, time_ns, sent_bytes, overlap, recompute_flops, peak
-        )
+        peak = peak_memory(timeline, self.program.resident)
+        return Usage(sent_bytes, overlap_of(timeline, first), recompute_flops, peak)
+
+
+def rank_figures(record: Record, job: int, warmup_steps: int) -> list[RankFigures]:
+    """One for each of the job's representative ranks."""
+    shared = _Job(record, job, warmup_steps)
+    return [RankFigures(shared, number) for number in range(len(shared.ranks))]
+
+
+def _span(record: Record, rank: RankRecord, warmup_steps: int) -> Span:
+    start_ns, ends_ns = rank.representative.start_ns, record.program_times(rank).end_ns
+    if warmup_steps:
+        first = rank.representative.program.step_ends[warmup_steps - 1]
+        return Span(first, int(ends_ns[first - 1]), int(ends_ns[-1]))
+    end_ns = int(ends_ns.max(initial=0)) if rank.finished else record.end_ns
+    return Span(0, start_ns, max(end_ns, start_ns))

@@ -6,7 +6,7 @@ from typing import Any
 from schedules.models import counting
 from schedules.ops import AXES
 from simulator.engine.inputs import NS, to_ns
-from simulator.engine.waits import Wait
+from simulator.engine.waits import Wait, waits_of
 from simulator.outcome.advice import memory_advice
 from simulator.outcome.explanation import explain
 from simulator.outcome.outcome import Outcome, usable_bytes
@@ -18,7 +18,7 @@ _WAITS_LISTED = 200
 
 
 def summary_of(outcome: Outcome, explained: bool = True) -> dict[str, Any]:
-    """The critical path takes a quarter of a run's time, which a sweep saves by not explaining."""
+    """A job's figures as plain data. Without `explained`, the critical path is not searched for."""
     setup, step_s, fullest = outcome.setup, outcome.step_time_s, outcome.fullest
     usable, fits = usable_bytes(fullest), outcome.fits
     return {
@@ -44,7 +44,7 @@ def summary_of(outcome: Outcome, explained: bool = True) -> dict[str, Any]:
         **_comparisons(outcome),
         "abort": _abort(outcome),
         "memory_advice": memory_advice(setup.job, fullest.peak) if setup and not fits else [],
-        "warnings": [str(warning) for warning in setup.warnings] if setup else [],
+        "warnings": [str(warning) for warning in outcome.warnings],
         "scenario": resolved_scenario(setup) if setup and not outcome.job else None,
     }
 
@@ -72,10 +72,10 @@ def _comparisons(outcome: Outcome) -> dict[str, Any]:
             comparable = other_s and not outcome.abort
             figures[f"{name}_step_time_s"] = other_s
             figures[f"slowdown_vs_{name}"] = outcome.step_time_s / other_s if comparable else None
-    if outcome.strikes:
+    if outcome.injections:
         figures["faults"] = [
             {"what": effect.label, "at_s": fault.at, "until_s": fault.until}
-            for fault, effect in outcome.strikes
+            for fault, effect in outcome.injections
         ]
     if outcome.neighbours:
         figures["jobs"] = [summary_of(each) | {"scenario": None} for each in outcome.jobs]
@@ -88,7 +88,7 @@ def _abort(outcome: Outcome) -> dict[str, Any] | None:
         return None
     causes = [
         effect.label
-        for fault, effect in outcome.strikes
+        for fault, effect in outcome.injections
         if 0 in effect.link_capacity.values() or 0 in effect.gpu_speed.values()
         if to_ns(fault.at) <= abort.at_ns
         and (fault.until is None or to_ns(fault.until) > abort.at_ns)
@@ -108,7 +108,7 @@ def _abort(outcome: Outcome) -> dict[str, Any] | None:
                 "waits_for": list(wait.missing),
                 "text": str(wait),
             }
-            for wait in _nearest_first(outcome, abort.waits)[:_WAITS_LISTED]
+            for wait in _nearest_first(outcome, waits_of(outcome.record))[:_WAITS_LISTED]
         ],
     }
 
@@ -116,7 +116,7 @@ def _abort(outcome: Outcome) -> dict[str, Any] | None:
 def _nearest_first(outcome: Outcome, waits: list[Wait]) -> list[Wait]:
     """The job's waits, from those on the network or a dead rank to those that wait for them."""
     left = [wait for wait in waits if wait.job == outcome.job]
-    stuck = {rank.actor.rank for rank in outcome.classes if rank.track.rank.died_ns is not None}
+    stuck = {rank.rank for rank in outcome.classes if rank.died_ns is not None}
     ordered: list[Wait] = []
     while near := [w for w in left if not w.missing or stuck.intersection(w.missing)]:
         left = [w for w in left if w.missing and stuck.isdisjoint(w.missing)]
@@ -137,8 +137,8 @@ def _throughput(outcome: Outcome) -> dict[str, float | None]:
     sequences = job.micro * job.microbatches * job.mesh.dp
     figures["tokens_per_s"] = sequences * job.seq_len / step_s or None
     if flops := counting.training_flops(job.model, job.seq_len):
-        peak = sum(r.actor.count * r.actor.gpu.peak_flops(job.precision) for r in outcome.classes)
-        redone = sum(r.actor.count * r.recompute_flops for r in outcome.classes) / outcome.steps
+        peak = sum(r.count * r.gpu.peak_flops(job.precision) for r in outcome.classes)
+        redone = sum(r.count * r.usage.recompute_flops for r in outcome.classes) / outcome.steps
         figures["mfu"] = sequences * flops / (peak * step_s)
         figures["hfu"] = (sequences * flops + redone) / (peak * step_s)
     return figures

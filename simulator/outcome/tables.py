@@ -8,22 +8,25 @@ import pandas as pd
 
 from schedules.ops import AXES, Compute, Transfer
 from simulator.engine.inputs import NS
+from simulator.engine.lower import PHASES
+from simulator.outcome.critical_path import CAUSES
 from simulator.outcome.outcome import Outcome, usable_bytes
-from simulator.outcome.timeline import Label, labels_of
+from simulator.outcome.timeline import labels_of
 
 
 def ranks_table(outcome: Outcome) -> pd.DataFrame:
+    """A row for every rank: where its time goes, and its peak memory."""
     rows = []
     for rank in outcome.classes:
         breakdown = outcome.breakdown_s(rank)
         busy_s = breakdown["compute"] + breakdown["recompute"] + breakdown["optimizer"]
         rows.append(
             {
-                "simulated_as": rank.actor.rank,
+                "simulated_as": rank.rank,
                 "end_s": rank.end_ns / NS,
                 "busy_s": busy_s,
                 **{f"{category}_s": time_s for category, time_s in breakdown.items()},
-                "sent_bytes": sum(rank.sent_bytes.values()) / outcome.steps,
+                "sent_bytes": sum(rank.usage.sent_bytes.values()) / outcome.steps,
                 "peak_memory_bytes": sum(rank.peak),
                 **{f"{category}_bytes": size for category, size in rank.peak._asdict().items()},
                 "fits": sum(rank.peak) <= usable_bytes(rank),
@@ -40,6 +43,7 @@ def ranks_table(outcome: Outcome) -> pd.DataFrame:
 
 
 def links_table(outcome: Outcome) -> pd.DataFrame:
+    """A row for each direction of every link: its bytes by axis, and its utilization."""
     network, links = outcome.record.system.network, outcome.links
     names = np.array(network.names, dtype=object)
     by_axis = links.bytes_by_axis[links.link_class]
@@ -57,6 +61,8 @@ def links_table(outcome: Outcome) -> pd.DataFrame:
 
 
 def ops_table(outcome: Outcome, ranks: Iterable[int]) -> pd.DataFrame:
+    """A row for every compute and transfer of these ranks."""
+
     @cache
     def of_class(rank: int) -> pd.DataFrame:
         timeline = outcome.timeline(rank)
@@ -77,21 +83,29 @@ def ops_table(outcome: Outcome, ranks: Iterable[int]) -> pd.DataFrame:
                 "posted_s": timeline.posted_ns / NS,
             }
         )
-        labels = pd.DataFrame(
-            labels_of(outcome.figures(rank).track, timeline), columns=Label._fields
-        )
-        labels = labels.astype(dict.fromkeys(("stage", "microbatch", "layer"), "Int64"))
+        _, actions, _, action, phase, layer = labels_of(timeline)
+        places = np.array([*((a.stage, a.microbatch) for a in actions), (-1, -1)])[action]
+        numbers = pd.DataFrame({"stage": places[:, 0], "microbatch": places[:, 1], "layer": layer})
+        labels = numbers.astype("Int64").mask(numbers < 0)
+        labels.insert(2, "phase", [PHASES[each] for each in phase.tolist()])
         table = pd.concat([times, kinds.iloc[timeline.op].reset_index(drop=True), labels], axis=1)
         return table[table["kind"].notna()]  # the rest only mark memory
 
-    tables = [of_class(outcome.figures(rank).actor.rank).assign(rank=rank) for rank in ranks]
+    tables = [of_class(outcome.figures(rank).rank).assign(rank=rank) for rank in ranks]
     table = pd.concat(tables, ignore_index=True)
     return table[["rank", *table.columns[:-1]]]
 
 
 def path_table(outcome: Outcome) -> pd.DataFrame:
-    rows = [
-        (rank, stream, start_ns / NS, end_ns / NS, cause, name)
-        for rank, stream, start_ns, end_ns, cause, name in outcome.critical_path
-    ]
-    return pd.DataFrame(rows, columns=["rank", "stream", "start_s", "end_s", "cause", "name"])
+    """A row for each op on the critical path, in order of time."""
+    ops, op, cause, start_ns, end_ns, rank = outcome.critical_path.segments
+    return pd.DataFrame(
+        {
+            "rank": rank,
+            "stream": np.array([each.stream for each in ops], object)[op],
+            "start_s": start_ns / NS,
+            "end_s": end_ns / NS,
+            "cause": np.array(CAUSES, object)[cause],
+            "name": np.array([each.name for each in ops], object)[op],
+        }
+    )

@@ -41,6 +41,7 @@ def time_collective(
     ranks: Iterable[int] | None = None,
     algorithm: str | None = None,
 ) -> Timing:
+    """Replays one collective among these GPUs, or among all of them."""
     kind = argument("kind", lambda name: choose(name, KINDS), kind)
     size_bytes = argument("size", units.size_bytes, size)
     if not 0 < size_bytes <= 1e15:
@@ -56,7 +57,7 @@ def time_collective(
     programs = tuple(Program((Instruction(each),)) for each in ops)
     workload = Workload(programs, everyone % len(ops), {"all": everyone[None]})
     record = run_jobs(hardware.router(), [Placed(workload, np.array(gpus))], Conditions())
-    shape = record.system.actors[0].channels["all", False].shape
+    shape = record.system.ranks[0].channels["all", False].topology
     if (
         algorithm
         and len(gpus) > 1
@@ -88,6 +89,7 @@ def time_collective(
 
 
 def first_of_each_node(hardware: Hardware, per_node: int) -> list[int]:
+    """The first `per_node` GPUs of every node."""
     most = max(map(len, hardware.nodes))
     if not 1 <= per_node <= most:
         raise refuse("ranks per node", f"{per_node} is out of range", f"use 1 to {most}")

@@ -15,6 +15,7 @@ Programs = Iterable[Iterable[Op]] | Mapping[int, Iterable[Op]]
 
 
 def workload_of(programs: Programs, gpus: int) -> Workload:
+    """The workload that runs these programs. Refuses transfers that cannot meet their peers'."""
     written = _by_rank(programs, gpus)
     everyone = tuple(sorted(written))
     groups: dict[str, tuple[int, ...]] = {}

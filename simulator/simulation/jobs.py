@@ -13,9 +13,10 @@ from schedules.build.workload import build_workload
 from schedules.ops import Block, Program, Workload
 from simulator.engine.fold.classes import build_system
 from simulator.engine.inputs import Conditions, Placed, to_ns
-from simulator.engine.replay import Record, replay
+from simulator.engine.record import Record
+from simulator.engine.replay.run import replay
 from simulator.errors import refuse
-from simulator.faults.injection import conditions_of, late_faults, strikes_of
+from simulator.faults.injection import conditions_of, injections_of
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.resolve.setup import Setup
 from topologies.network import TopologyError
@@ -24,7 +25,6 @@ from topologies.routing.router import Router
 Progress = Callable[[str, float | None], None]  # what is being done, and how far it has got
 
 MAX_EVENTS = 50_000_000  # ops, summed over the ranks that folding leaves
-_LAST_NS = to_ns(100 * 365.25 * 86400)  # results hold times in 64 bits
 _SLOW_EVENTS = 1_000_000
 _SLOW = " that all differ, which is slow"
 
@@ -49,7 +49,7 @@ def simulate(
     """
     setups = (setup, *setup.neighbours)
     with _gc_paused(), setup.source.locating():
-        strikes_of(setup, None)
+        injections_of(setup, None)
         jitters = any(fault.sigma for fault in setup.scenario.faults)
         # If nothing will fold, the size is known before long programs or a large network are built.
         keeps_all = not fold or jitters or setup.scenario.cluster.fabric.routing == "ecmp"
@@ -60,12 +60,12 @@ def simulate(
         if rewrite:
             jobs[0] = replace(jobs[0], workload=rewrite(jobs[0].workload))
         if keeps_all:
-            sizes = [_issues_of_each_rank(job.workload) for job in jobs]
+            sizes = [_ops_of_each_rank(job.workload) for job in jobs]
             _check_events(sum(map(len, sizes)), sum(int(each.sum()) for each in sizes))
         progress("building the network", None)
         router = setup.hardware.router(hosts=any(each.job.offload for each in setups))
-        strikes = strikes_of(setup, router.network)
-        conditions = conditions_of(strikes, setup.scenario.timeout)
+        injections = injections_of(setup, router.network)
+        conditions = conditions_of(injections, setup.scenario.timeout)
 
         def run(jobs: Sequence[Placed], conditions: Conditions, why: str = "") -> Record:
             return run_jobs(router, jobs, conditions, fold, fuse, lambda s, x: progress(s + why, x))
@@ -74,8 +74,7 @@ def simulate(
             return Outcome("", record, jobs[number].workload, setups[number], place).step_time_s
 
         record = run(jobs, conditions)
-        healthy = run(jobs, Conditions(), ", without faults") if strikes else None
-        setup.warnings.extend(map(setup.source.locate, late_faults(strikes, record.end_ns)))
+        healthy = run(jobs, Conditions(), ", without faults") if injections else None
         outcomes: list[Outcome] = []
         for n, (each, job) in reversed(list(enumerate(zip(setups, jobs)))):
             alone = run([job], conditions, f", job {n} alone") if setup.neighbours else None
@@ -85,15 +84,21 @@ def simulate(
                 job.workload,
                 each,
                 n,
-                strikes,
+                injections,
                 healthy_step_s=step_s(healthy, n, n) if healthy else None,
                 alone_step_s=step_s(alone, n, 0) if alone else None,
                 neighbours=() if n else tuple(outcomes),
             )
-            progress("reading the record", None)
-            outcome.classes  # noqa: B018 - worked out here, while the collector is paused
+            _read(outcome, progress)
             outcomes.insert(0, outcome)
         return outcomes[0]
+
+
+def _read(outcome: Outcome, progress: Progress) -> None:
+    """Works out what every summary needs now, while progress is shown and the collector paused."""
+    for done, rank in enumerate(outcome.classes):
+        progress("reading the record", done / len(outcome.classes))
+        _ = rank.usage, rank.time_ns
 
 
 def _placed(setup: Setup) -> Placed:
@@ -108,12 +113,12 @@ def _passes(setup: Setup) -> int:
     return sum(map(len, setup.pipeline.orders)) * replicas * setup.scenario.steps
 
 
-def _issues_of_each_rank(workload: Workload) -> np.ndarray:
+def _ops_of_each_rank(workload: Workload) -> np.ndarray:
     return np.array(list(map(_size, workload.programs)))[workload.program_of]
 
 
 def _size(program: Program) -> int:
-    """Its issues, and those of its blocks, each of which is replayed op by op at least once."""
+    """Its instructions and its blocks', as each block is replayed op by op at least once."""
     blocks = {
         instruction.op for instruction in program.instructions if isinstance(instruction.op, Block)
     }
@@ -135,23 +140,19 @@ def run_jobs(
     fuse: bool = True,
     progress: Progress = _silent,
 ) -> Record:
+    """Folds and replays jobs that are already placed, unless they are too large."""
     progress("routing and folding", None)
     try:
         system = build_system(router, jobs, conditions, fold)
     except TopologyError as error:
         raise refuse("cluster", str(error), "add the missing link") from None
     ranks, events = (
-        len(system.actors),
-        sum(len(actor.program.instructions) for actor in system.actors),
+        len(system.ranks),
+        sum(len(rank.program.instructions) for rank in system.ranks),
     )
-    _check_events(ranks, sum(map(cache(_size), (actor.program for actor in system.actors))))
+    _check_events(ranks, sum(map(cache(_size), (rank.program for rank in system.ranks))))
     doing = f"replaying {ranks:,} ranks" + _SLOW * (events > _SLOW_EVENTS and ranks > 256)
-    record = replay(system, fuse, lambda done: progress(doing, done))
-    if record.end_ns > _LAST_NS:
-        cause = "would run for over 100 years, which is the clock's limit"
-        fix = "check the model's sizes, and the units: a bare rate is in bytes a second"
-        raise refuse("", cause, fix)
-    return record
+    return replay(system, fuse, lambda done: progress(doing, done))
 
 
 @contextmanager

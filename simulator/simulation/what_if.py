@@ -29,7 +29,7 @@ def what_ifs(
     for name, setup, rewrite in _changes(outcome.setup, outcome):
         progress(f"what if: {name}", None)
         try:
-            changed = simulate(replace(setup, warnings=[]), rewrite=rewrite)
+            changed = simulate(setup, rewrite=rewrite)
         except ScenarioError:  # a fault may name a rate or link that the change has done away with
             continue
         if name.endswith("overlap on") and changed.span_ns == outcome.span_ns:

@@ -1,10 +1,13 @@
 """Folding and fusing change nothing on any fabric, routing or placement, nor between jobs."""
 
+from unittest.mock import Mock
+
 from hypothesis import given
 from hypothesis import strategies as st
 from invariants import assert_links_keep_to_their_bandwidth, assert_same_on_every_rank
 from strategies import among, examples, scenarios, some_of
 
+from simulator.engine.replay import fusing
 from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.jobs import simulate
 from topologies.collectives.plans import ALGORITHMS
@@ -59,7 +62,7 @@ def test_folding_and_fusing_change_nothing(scenario):
         assert ours.alone_step_s == theirs.alone_step_s
 
 
-def test_a_team_that_arrives_apart_is_fused_once_it_has_met():
+def test_a_group_that_arrives_apart_is_fused_once_it_has_met(monkeypatch):
     """Hashed sends collide, so the ranks of a tensor group receive at different times."""
     fabric = {"kind": "fat-tree", "nodes_per_leaf": 1, "routing": "ecmp"}
     setup = prepare(
@@ -70,6 +73,6 @@ def test_a_team_that_arrives_apart_is_fused_once_it_has_met():
             "parallel": {"tp": 8, "pp": 3},
         }
     )
-    fused = simulate(setup)
-    assert any(price.joined for price in fused.record.prices)
-    assert_same_on_every_rank(fused, simulate(setup, fold=False, fuse=False))
+    monkeypatch.setattr(fusing, "_joined", joined := Mock(wraps=fusing._joined))
+    assert_same_on_every_rank(simulate(setup), simulate(setup, fold=False, fuse=False))
+    assert joined.called

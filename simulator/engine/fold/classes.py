@@ -5,13 +5,15 @@ every rank starts with a colour of its own, and the same code keeps them all.
 """
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
 from simulator.engine.fold.colours import Colours, Hashes, Structure, classes_of, hashed, refine
 from simulator.engine.fold.traffic import Role, route_traffic
 from simulator.engine.inputs import Conditions, Placed
-from simulator.engine.system import Actor, Channel, LinkState, System
+from simulator.engine.lower import Lowering
+from simulator.engine.system import Channel, LinkState, RepresentativeRank, System
 from topologies.network import Floats, Ints, Network
 from topologies.routing.router import Router
 from topologies.sparse import Sparse, stack
@@ -20,6 +22,7 @@ from topologies.sparse import Sparse, stack
 def build_system(
     router: Router, jobs: Sequence[Placed], conditions: Conditions, fold: bool = True
 ) -> System:
+    """Routes the jobs' transfers, folds what behaves alike, and lowers the programs that remain."""
     network = router.network
     traffic = route_traffic(router, jobs)
     capacities, state_of = _capacities(network, conditions)
@@ -29,13 +32,13 @@ def build_system(
 
     role_of = np.repeat(np.arange(len(traffic.roles)), [len(r.members) for r in traffic.roles])
     member_rank, member_channel, receives = _memberships(traffic.roles)
-    lane_kind = hashed(traffic.lane_pattern, traffic.lane_latency_s)
+    flow_set_kind = hashed(traffic.flow_set_pattern, traffic.flow_set_latency_s)
     structure = Structure(
         member_rank,
         member_channel,
         hashed(role_of[member_channel], receives),
-        traffic.lane_channel,
-        lane_kind,
+        traffic.flow_set_channel,
+        flow_set_kind,
         traffic.segments,
         segment_links,
     )
@@ -44,31 +47,44 @@ def build_system(
     )
     colours = refine(start, structure)
 
-    kept_ranks, actor_of = classes_of(colours.rank)
+    kept_ranks, class_of = classes_of(colours.rank)
     kept_channels, channel_class = classes_of(colours.channel)
-    kept_lanes, lane_class = classes_of(colours.channel[traffic.lane_channel] + lane_kind)
+    kept_flow_sets, flow_set_class = classes_of(
+        colours.channel[traffic.flow_set_channel] + flow_set_kind
+    )
     kept_links, link_class = classes_of(colours.link)
 
-    actors = _actors(network, jobs, kept_ranks, np.bincount(actor_of))
+    representatives = _representatives(network, jobs, kept_ranks, np.bincount(class_of))
     channels = [Channel(*traffic.roles[role][:3]) for role in role_of[kept_channels].tolist()]
-    for member in np.flatnonzero(kept_ranks[actor_of[member_rank]] == member_rank).tolist():
-        actor = int(actor_of[member_rank[member]])
+    for member in np.flatnonzero(kept_ranks[class_of[member_rank]] == member_rank).tolist():
+        number = int(class_of[member_rank[member]])
         channel = channels[channel_class[member_channel[member]]]
-        actors[actor].channels[channel.role, bool(receives[member])] = channel
-        channel.members.append(actor)
-    lane_channels = [channels[c] for c in channel_class[traffic.lane_channel[kept_lanes]].tolist()]
-    for number, (lane, channel) in enumerate(zip(kept_lanes.tolist(), lane_channels)):
-        pattern = traffic.patterns[traffic.lane_pattern[lane]]
-        channel.lanes[pattern] = number, float(traffic.lane_latency_s[lane])
+        representatives[number].channels[channel.role, bool(receives[member])] = channel
+        channel.members.append(number)
+    flow_set_channels = [
+        channels[c] for c in channel_class[traffic.flow_set_channel[kept_flow_sets]].tolist()
+    ]
+    for number, (flow_set, channel) in enumerate(zip(kept_flow_sets.tolist(), flow_set_channels)):
+        pattern = traffic.patterns[traffic.flow_set_pattern[flow_set]]
+        channel.flow_sets[pattern] = number, float(traffic.flow_set_latency_s[flow_set])
 
-    class_segments = traffic.segments._replace(row=lane_class[traffic.segments.row]).summed()
+    class_segments = traffic.segments._replace(row=flow_set_class[traffic.segments.row]).summed()
     states = []
     for capacity, links in zip(capacities, segment_links):
         kept = links.where(kept_links[link_class[links.column]] == links.column)
         loads = class_segments.times(kept._replace(column=link_class[kept.column]))
         states.append(LinkState(capacity[kept_links], loads))
-    by_job = np.split(actor_of, np.cumsum([len(job.gpus) for job in jobs])[:-1])
-    return System(network, conditions, actors, by_job, lane_channels, link_class, states, state_of)
+    by_job = np.split(class_of, np.cumsum([len(job.gpus) for job in jobs])[:-1])
+    return System(
+        network,
+        conditions,
+        representatives,
+        by_job,
+        flow_set_channels,
+        link_class,
+        states,
+        state_of,
+    )
 
 
 def _capacities(network: Network, conditions: Conditions) -> tuple[list[Floats], list[int]]:
@@ -113,9 +129,11 @@ def _rank_colours(
     )
 
 
-def _actors(network: Network, jobs: Sequence[Placed], kept: Ints, counts: Ints) -> list[Actor]:
+def _representatives(
+    network: Network, jobs: Sequence[Placed], kept: Ints, counts: Ints
+) -> list[RepresentativeRank]:
     firsts = np.cumsum([0, *(len(job.gpus) for job in jobs)])
-    actors = []
+    representatives, lowering = [], cache(Lowering)
     for overall, count in zip(kept.tolist(), counts.tolist()):
         index = int(np.searchsorted(firsts, overall, side="right")) - 1
         job, rank = jobs[index], overall - int(firsts[index])
@@ -123,5 +141,8 @@ def _actors(network: Network, jobs: Sequence[Placed], kept: Ints, counts: Ints) 
         gpu = int(job.gpus[rank])
         kind = network.gpu_types[network.gpu_type[gpu]]
         cost_model = job.cost_model.on(kind)
-        actors.append(Actor(index, rank, gpu, count, program, cost_model, job.start_ns))
-    return actors
+        lowered = lowering(cost_model).of(program)
+        representatives.append(
+            RepresentativeRank(index, rank, gpu, count, program, lowered, cost_model, job.start_ns)
+        )
+    return representatives

@@ -20,18 +20,22 @@ _LOAD_UNIT = 2**6 * 3**4 * 5**2 * 7 * 11 * 13 * 17 * 19
 
 
 class Colours(NamedTuple):
+    """A hash for each rank, channel and link. Those with equal hashes are in one class."""
+
     rank: Hashes
     channel: Hashes
     link: Hashes
 
 
 class Structure(NamedTuple):
+    """What touches what: ranks are members of channels, whose flow sets cross links."""
+
     member_rank: Ints
     member_channel: Ints
     member_role: Hashes
-    lane_channel: Ints
-    lane_kind: Hashes
-    lane_segments: Sparse
+    flow_set_channel: Ints
+    flow_set_kind: Hashes
+    flow_set_segments: Sparse
     segment_links: Sequence[Sparse]  # one for each state of the network
 
 
@@ -44,28 +48,45 @@ def hashed(*columns: Ints | Floats) -> Hashes:
 
 
 def refine(colours: Colours, structure: Structure) -> Colours:
+    """Splits the classes by the colours of their neighbours, until none splits."""
     rank, channel, link = colours
-    member_rank, member_channel, role, lane_channel, lane_kind, lane_segments, segment_links = (
-        structure
+    (
+        member_rank,
+        member_channel,
+        role,
+        flow_set_channel,
+        flow_set_kind,
+        flow_set_segments,
+        segment_links,
+    ) = structure
+    flow_set, used_segment, flows = (
+        flow_set_segments.row,
+        flow_set_segments.column,
+        _whole(flow_set_segments.value),
     )
-    lane, used_segment, flows = lane_segments.row, lane_segments.column, _whole(lane_segments.value)
     states = [(m.row, m.column, _whole(m.value), np.uint64(i)) for i, m in enumerate(segment_links)]
-    segments = max(int(m.row.max(initial=0)) for m in segment_links) + 1
+    # A segment may cross no link at all, as when a fault has emptied it.
+    numbers = used_segment, *(m.row for m in segment_links)
+    segments = max(int(each.max(initial=0)) for each in numbers) + 1
     classes = None
     while classes != (classes := [len(np.unique(each)) for each in (rank, channel, link)]):
         channel = _mix(
             channel + _sums(member_channel, _mix(rank[member_rank] + role), len(channel))
         )
         on_segment = _sums(
-            used_segment, flows * _mix(channel[lane_channel] + lane_kind)[lane], segments
+            used_segment,
+            flows * _mix(channel[flow_set_channel] + flow_set_kind)[flow_set],
+            segments,
         )
         for segment, crossed, share, _ in states:
             link = _mix(link + _sums(crossed, share * on_segment[segment], len(link)))
         along_segment = np.zeros(segments, np.uint64)
         for segment, crossed, share, state in states:
             along_segment += _sums(segment, share * _mix(link + state)[crossed], segments)
-        along_lane = _sums(lane, flows * along_segment[used_segment], len(lane_channel))
-        channel = _mix(channel + _sums(lane_channel, _mix(along_lane + lane_kind), len(channel)))
+        along_flow_set = _sums(flow_set, flows * along_segment[used_segment], len(flow_set_channel))
+        channel = _mix(
+            channel + _sums(flow_set_channel, _mix(along_flow_set + flow_set_kind), len(channel))
+        )
         rank = _mix(rank + _sums(member_rank, _mix(channel[member_channel] + role), len(rank)))
     return Colours(rank, channel, link)
 

@@ -1,6 +1,6 @@
 """Every transfer that the jobs will make, routed, before anything is folded.
 
-A *channel* is one group in one role. A *lane* is a channel with one traffic pattern.
+A *channel* is one group in one role. A *flow set* is a channel's flows under one traffic pattern.
 """
 
 from collections import defaultdict
@@ -25,74 +25,78 @@ _FLOWS_AT_ONCE = 2_000_000  # bounds the memory that routing a large all-to-all 
 
 
 class Role(NamedTuple):
-    """Channels of one job that have the same name and shape."""
+    """Channels of one job that have the same name and topology."""
 
     name: str
-    shape: GroupTopology
+    topology: GroupTopology
     paired: bool  # its members are a sender and a receiver
     members: Ints  # a row of ranks for each channel, counting on from job to job
 
 
 class Traffic(NamedTuple):
+    """Every channel and flow set of the jobs, with their routes."""
+
     roles: list[Role]  # channels are numbered through these in turn
     patterns: list[Pattern]
-    lane_channel: Ints
-    lane_pattern: Ints
-    lane_latency_s: Floats  # on the wires, for its mean flow
-    segments: Sparse  # flows, as lanes by legs
+    flow_set_channel: Ints
+    flow_set_pattern: Ints
+    flow_set_latency_s: Floats  # on the wires, for its mean flow
+    segments: Sparse  # flows, as flow sets by route segments
 
 
-def plan_of(op: Transfer, shape: GroupTopology) -> plans.CollectivePlan:
+def plan_of(op: Transfer, topology: GroupTopology) -> plans.CollectivePlan:
+    """The algorithm and phases of a transfer in a group with this topology."""
     exchange = AllToAll(*op.exchange) if op.exchange else None
-    return plans.plan(op.kind, op.size_bytes, shape, exchange)
+    return plans.plan(op.kind, op.size_bytes, topology, exchange)
 
 
 def route_traffic(router: Router, jobs: Sequence[Placed]) -> Traffic:
+    """Finds the channels that the jobs use, and routes each of their flow sets."""
     roles: list[Role] = []
     patterns: dict[Pattern, int] = {}
-    lanes: list[Sparse] = []  # channel, pattern, number of flows
+    flow_sets: list[Sparse] = []  # channel, pattern, number of flows
     segments: list[Sparse] = []
-    ranks = channels = lane_count = 0
+    ranks = channels = flow_set_count = 0
     for job in jobs:
         program_of = job.workload.program_of
         for name, users in _uses(job.workload.programs).items():
             groups = job.workload.groups[name]
             groups = groups[np.isin(program_of[groups[:, 0]], list(set().union(*users.values())))]
-            shapes, shape_of = topologies_of(router, job.gpus[groups])
-            for index, shape in enumerate(shapes):
-                members = groups[shape_of == index]
-                for pattern, programs in _patterns(users, shape).items():
+            topologies, topology_of = topologies_of(router, job.gpus[groups])
+            for index, topology in enumerate(topologies):
+                members = groups[topology_of == index]
+                for pattern, programs in _patterns(users, topology).items():
                     rows = np.flatnonzero(np.isin(program_of[members[:, 0]], list(programs)))
-                    used, flows = route_pattern(router, pattern, shape, job.gpus[members[rows]])
-                    segments.append(used._replace(row=used.row + lane_count))
+                    used, flows = route_pattern(router, pattern, topology, job.gpus[members[rows]])
+                    segments.append(used._replace(row=used.row + flow_set_count))
                     number = np.full(len(rows), patterns.setdefault(pattern, len(patterns)))
-                    lanes.append(Sparse(rows + channels, number, np.full(len(rows), flows)))
-                    lane_count += len(rows)
+                    flow_sets.append(Sparse(rows + channels, number, np.full(len(rows), flows)))
+                    flow_set_count += len(rows)
                 paired = next(iter(users)).kind == "send_recv"
-                roles.append(Role(name, shape, paired, members + ranks))
+                roles.append(Role(name, topology, paired, members + ranks))
                 channels += len(members)
         ranks += len(job.gpus)
 
-    channel, pattern_of, flow_counts = stack(lanes)
+    channel, pattern_of, flow_counts = stack(flow_sets)
     all_segments, links = stack(segments), router.links()
     link_s = links.value * router.network.latency_s[links.column]
     segment_s = np.bincount(links.row, link_s, router.segment_count)
     total_s = np.bincount(
-        all_segments.row, all_segments.value * segment_s[all_segments.column], lane_count
+        all_segments.row, all_segments.value * segment_s[all_segments.column], flow_set_count
     )
     latency_s = np.round(total_s / np.maximum(flow_counts, 1e-9), 13)
     return Traffic(roles, list(patterns), channel, pattern_of, latency_s, all_segments)
 
 
 def route_pattern(
-    router: Router, pattern: Pattern, shape: GroupTopology, gpus: Ints
+    router: Router, pattern: Pattern, topology: GroupTopology, gpus: Ints
 ) -> tuple[Sparse, float]:
-    """Groups (rows of `gpus`) by legs, and the number of flows in one group."""
+    """Groups (rows of `gpus`) by route segments, and the number of flows in one group."""
     if isinstance(pattern, HostCopy):
         return router.route_host(gpus[:, 0], pattern.to_host), 1.0
-    if isinstance(pattern, AllToAll) and shape.size > _most_paired(router, pattern, shape):
+    if isinstance(pattern, AllToAll) and topology.size > _most_paired(router, pattern, topology):
         return _route_exchanges(router, pattern, gpus)
-    flows = pattern.flows(shape)
+    flows = pattern.flows(topology)
     parts = []
     batch = max(1, _FLOWS_AT_ONCE // max(len(gpus), 1))
     for first in range(0, len(flows.row), batch):
@@ -103,11 +107,11 @@ def route_pattern(
     return stack(parts), float(flows.value.sum())
 
 
-def _most_paired(router: Router, pattern: AllToAll, shape: GroupTopology) -> int:
+def _most_paired(router: Router, pattern: AllToAll, topology: GroupTopology) -> int:
     """The largest all-to-all to route pair by pair. Groups can then share their searches."""
     if pattern.limit:
         return 2048  # merged flows are not a product of sums
-    if shape.periods:
+    if topology.periods:
         return 16  # every pair of chips would need a search of its own
     return 256 if router.routing.kind == "ecmp" else 128
 
@@ -145,9 +149,9 @@ def _uses(programs: Sequence[Program]) -> dict[str, dict[Transfer, set[int]]]:
     return uses
 
 
-def _patterns(users: dict[Transfer, set[int]], shape: GroupTopology) -> dict[Pattern, set[int]]:
+def _patterns(users: dict[Transfer, set[int]], topology: GroupTopology) -> dict[Pattern, set[int]]:
     patterns: dict[Pattern, set[int]] = defaultdict(set)
     for op, programs in users.items():
-        for phase in plan_of(op, shape).phases:
+        for phase in plan_of(op, topology).phases:
             patterns[phase.pattern] |= programs
     return patterns

@@ -12,7 +12,7 @@ _MOST_TRIES = 6
 
 
 def rule_of_thumb(search: Search) -> Found | None:
-    """The first of its layouts that fits. Keys that the scenario sets hold here too."""
+    """The first of the rule's layouts that fits. Keys that the scenario sets hold here too."""
     limits = Limits(inf, search.tree.space.usable_bytes)
     for _, leaf in zip(range(_MOST_TRIES), _layouts(search, limits)):
         before = len(search.found)

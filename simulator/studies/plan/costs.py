@@ -15,11 +15,14 @@ _HOUR_S, _DAY_S = 3600, 86_400
 
 
 class Terms(NamedTuple):
+    """The length of the whole run, and the price of its GPUs."""
+
     tokens: float | None
     price: float | None  # of one GPU for an hour
 
 
 def terms_of(space: Space, tokens: float | str | None, price: float | None) -> Terms:
+    """Checks the tokens and the price that a user gave."""
     given = space.scenario.reliability.tokens
     count = given if tokens is None else argument("tokens", units.amount, tokens)
     rate = None if price is None else argument("price", units.number, price)
@@ -37,7 +40,7 @@ def terms_of(space: Space, tokens: float | str | None, price: float | None) -> T
 
 
 def whole_run(scenario: Row, summary: Row, terms: Terms) -> Row:
-    """Goodput is known only if the scenario has a `reliability` section."""
+    """The goodput, days and cost of a run. Goodput needs the scenario's `reliability` section."""
     goodput = days = cost = None
     if summary["fits"] and "reliability" in scenario:
         length = {"reliability.tokens": terms.tokens, "reliability.duration": None}

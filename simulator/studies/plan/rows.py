@@ -33,8 +33,8 @@ def rows_of(plan: Plan) -> list[Row]:
         nearest = min(plan.search.found, key=lambda each: each.memory_bytes)
         return [_row(plan, nearest) | {"why": _nothing_fits(plan, nearest)}]
     shown = {str(each.settings): each for each in (*plan.best, *plan.leaner)}
-    if plan.thumb:
-        shown.setdefault(str(plan.thumb.settings), plan.thumb)
+    if plan.baseline:
+        shown.setdefault(str(plan.baseline.settings), plan.baseline)
     return [_row(plan, each) for each in sorted(shown.values(), key=ranking)]
 
 
@@ -51,7 +51,7 @@ def _row(plan: Plan, found: Found) -> Row:
             "vs_best": (found.time_s / best.time_s if best.time_s else 1.0) if best else None,
             "among_best": found in plan.best,
             "on_memory_front": found is best or found in plan.leaner,
-            "rule_of_thumb": bool(plan.thumb and plan.thumb.settings == found.settings),
+            "rule_of_thumb": bool(plan.baseline and plan.baseline.settings == found.settings),
             "why": _why(found, best) if best else None,
             "proven": found is best and search.proven,
             "lower_bound_s": search.bound_s if best else None,

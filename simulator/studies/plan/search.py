@@ -33,15 +33,18 @@ class Limits(NamedTuple):
 
 
 def likely_s(branch: Branch) -> float:
-    """Bounds rise on the way down. Allowing for that finds good layouts early, to prune by."""
+    """A guess at the time of a branch's best layout. Trying the likely first prunes the most."""
     return branch.time_s * (1 + _TIME_RISE * (Depth.LAYOUT - branch.depth))
 
 
 def likely_bytes(branch: Branch) -> float:
+    """A guess at the memory of a branch's best layout, from its bound and its depth."""
     return branch.memory_bytes * (1 + _MEMORY_RISE * (Depth.LAYOUT - branch.depth))
 
 
 class Goal(NamedTuple):
+    """What one phase of a search looks for, and until when."""
+
     doing: str
     limits: Callable[[Row], Limits]  # for a branch's settings, given all that is known so far
     until_s: float  # on the monotonic clock
@@ -49,12 +52,16 @@ class Goal(NamedTuple):
 
 
 class Trial(NamedTuple):
+    """A layout to bound, and to simulate if its bounds are within the limits."""
+
     scenario: Row
     limits: Limits
 
 
 @dataclass(frozen=True, eq=False)
 class Found:
+    """A layout that has been simulated."""
+
     settings: Row
     summary: Row
 
@@ -72,6 +79,7 @@ class Found:
 
 
 def try_layout(trial: Trial) -> Result:
+    """The layout's summary, or its bounds if they already rule it out."""
     setup = prepare(trial.scenario)
     bounds = program_bounds(setup, trial.limits.memory_bytes)
     return summary_of(simulate(setup)) if trial.limits.admit(*bounds) else bounds
@@ -79,6 +87,8 @@ def try_layout(trial: Trial) -> Result:
 
 @dataclass(eq=False)
 class Search:
+    """The state of a search: the branches still to open, and the layouts simulated so far."""
+
     tree: Tree
     # In a steady order, and with those that are ruled out for now: another goal may want them.
     unopened: dict[Branch, None]
@@ -176,4 +186,5 @@ class Search:
 
 
 def ranking(found: Found) -> tuple[float, int]:
+    """The key that sorts layouts: the quickest first, and then the one with less memory."""
     return found.time_s, found.memory_bytes

@@ -21,12 +21,14 @@ MOST_GPUS = 16_384  # or four times the cluster
 
 
 class Size(NamedTuple):
+    """A number of GPUs on which some layout fits."""
+
     gpus: int
     is_fewest: bool  # every smaller size was ruled out
 
 
 def fewest_gpus(space: Space, deadline_s: float, progress: Progress) -> Size | None:
-    """In whole nodes, beyond the first. Not every size divides the batch, so each is tried."""
+    """The smallest larger cluster on which a layout fits, or None if none is found in time."""
     if space.scenario.cluster.graph is not None:
         return None
     now = len(space.plain.gpus)

@@ -35,7 +35,7 @@ class Plan:
     terms: Terms
     best: list[Found]  # the quickest of different degrees; none if nothing fits
     leaner: list[Found]  # than the best, each slower than the one before
-    thumb: Found | None
+    baseline: Found | None
     size: Size | None  # that would do, if nothing fits
     warnings: list[Problem]
 
@@ -73,7 +73,7 @@ def planned(
     progress("listing the layouts", None)
     tree = Tree(space)
     search = Search(tree, dict.fromkeys(tree.roots()))
-    thumb = rule_of_thumb(search)
+    baseline = rule_of_thumb(search)
 
     def report(doing: str) -> None:
         spent = min(1.0, (time.monotonic() - start_s) / budget_s)
@@ -92,7 +92,7 @@ def planned(
         warnings.append(Problem("", cause))
     best = sorted(search.best_of.values(), key=ranking)[: int(top)]
     name = str(source.data.get("name", source.name))
-    return Plan(name, search, terms, best, _leaner(search), thumb, size, warnings)
+    return Plan(name, search, terms, best, _leaner(search), baseline, size, warnings)
 
 
 def _budget_s(given: float | str | None, space: Space) -> float:

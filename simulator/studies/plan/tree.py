@@ -1,7 +1,7 @@
 """The layouts as a tree, each branch with bounds that hold for every layout under it.
 
 A root settles the degrees and the microbatch. Below it come recomputation, then the pipeline, then
-sharding, so that what is dear to work out is shared by the most layouts.
+sharding, so that what is slow to work out is shared by the most layouts.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from simulator.studies.variants import Row
 from topologies.collectives.groups import GroupTopology
 
 _SURELY = 1 - 1e-6  # leaves room for the rounding of sums
-_CHARTS_KEPT = 200
+_GRAPHS_KEPT = 200
 
 _OrdersKey = tuple[int, int, int]  # ranks, microbatches, and the place among the schedules
 
@@ -46,6 +46,8 @@ class Depth(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Branch:
+    """Some layouts, with a time and a memory that none of them can be under."""
+
     settings: Row
     time_s: float
     memory_bytes: float
@@ -65,15 +67,17 @@ def _branch(
 
 
 class Tree:
+    """Makes the branches of a space of layouts, and shares the work of bounding them."""
+
     def __init__(self, layouts: space.Space) -> None:
         self.space = layouts
         plain = layouts.plain
         self._router = plain.hardware.router(hosts=bool(plain.job.offload))
         self._gpus = np.array(plain.gpus)
         self._shapes = cache(self._find_shapes)
-        self._outline = cache(self._draw_outline)
-        self._chart = lru_cache(_CHARTS_KEPT)(
-            lambda key, stages: path.chart_of(self._orders(*key), stages)
+        self._pass_counts = cache(self._count_passes)
+        self._graph = lru_cache(_GRAPHS_KEPT)(
+            lambda key, stages: path.pass_graph(self._orders(*key), stages)
         )
         self._known_passes: dict[object, Passes] = {}
         self._known_splits: dict[object, dict[tuple[int, ...], object]] = {}
@@ -116,12 +120,12 @@ class Tree:
         weights = [each for _, each in self._shardings(job)]
         for number, choice in enumerate(space.schedules(self.space, pp)):
             key = pp, job.microbatches, number
-            if (outline := self._outline(*key)) is None:
+            if (counts := self._pass_counts(*key)) is None:
                 continue
-            for split, name in self._splits(job, outline.forwards.shape[1]).items():
+            for split, name in self._splits(job, counts.forwards.shape[1]).items():
                 stages = passes.stages(split)
-                time_ns = work.outline_ns(outline, stages, self._hides(job), _is_steady(job))
-                memory_bytes = work.outline_bytes(outline, stages, weights)
+                time_ns = work.work_ns(counts, stages, self._hides(job), _is_steady(job))
+                memory_bytes = work.warmup_bytes(counts, stages, weights)
                 settings = above | choice | {"parallel.layer_split": name}
                 children = partial(self._leaves, settings, job, key, stages, time_ns)
                 yield _branch(settings, time_ns, memory_bytes, Depth.PIPELINE, children)
@@ -129,14 +133,14 @@ class Tree:
     def _leaves(
         self, above: Row, job: Job, key: _OrdersKey, stages: Stages, time_ns: float
     ) -> Iterator[Branch]:
-        outline, chart = self._outline(*key), self._chart(key, len(stages.costs))
-        assert outline
+        counts, graph = self._pass_counts(*key), self._graph(key, len(stages.costs))
+        assert counts
         if not _is_steady(job):
-            time_ns = max(time_ns, path.chart_ns(chart, stages, self._hides(job)))
+            time_ns = max(time_ns, path.path_ns(graph, stages, self._hides(job)))
         for choice, weights in self._shardings(job):
             memory_bytes = max(
-                work.outline_bytes(outline, stages, [weights]),
-                path.chart_bytes(chart, stages, weights),
+                work.warmup_bytes(counts, stages, [weights]),
+                path.path_bytes(graph, stages, weights),
             )
             yield _branch(above | choice, time_ns, memory_bytes, Depth.LAYOUT)
 
@@ -156,10 +160,9 @@ class Tree:
 
     def _passes(self, job: Job) -> Passes:
         """Shared by jobs whose layers are the same, on groups that lie alike."""
-        mesh, shapes = job.mesh, self._shapes(job.mesh)
+        shapes = self._shapes(job.mesh)
         lie = tuple(tuple(map(communication.signature, each)) for each in shapes.values())
-        redone = job.recompute, job.recompute_modules, job.recompute_layers
-        key = mesh.tp, mesh.cp, mesh.ep, job.micro, redone, lie
+        key = _layers_key(job), lie
         if key not in self._known_passes:
             transfer_ns = communication.least_ns(shapes.__getitem__)
             self._known_passes[key] = Passes(job, self.space.cost_models, transfer_ns)
@@ -189,17 +192,17 @@ class Tree:
         job = replace(plain, mesh=Mesh(pp=pp), microbatches=microbatches)
         return resolve_pipeline(section, job, layouts.plain.cost_model, layouts.source, []).orders
 
-    def _draw_outline(self, *key: int) -> work.Outline | None:
+    def _count_passes(self, *key: int) -> work.PassCounts | None:
         """None if the schedule cannot take these numbers of ranks and microbatches."""
         try:
-            return work.outline_of(self._orders(*key))
+            return work.pass_counts(self._orders(*key))
         except (ScenarioError, ScheduleError):
             return None
 
     def _splits(self, job: Job, stages: int) -> dict[tuple[int, ...], object]:
         """The distinct ones, each under its plainest name."""
-        mesh, redone = job.mesh, (job.recompute, job.recompute_modules)
-        key = stages, mesh.pp > 1, mesh.tp, mesh.cp, mesh.ep, job.micro, redone
+        mesh = job.mesh
+        key = stages, mesh.pp > 1, _layers_key(job)
         if key not in self._known_splits:
             found = self._known_splits[key] = {}
             for name in space.splits(self.space, mesh.pp):
@@ -208,6 +211,15 @@ class Tree:
                     split = split_of(parallel, job, self.space.plain.cost_model, stages)
                     found.setdefault(tuple(split), name)
         return self._known_splits[key]
+
+
+def _layers_key(job: Job) -> Job:
+    """The job without its pipeline and replicas, which do not change its layers.
+
+    Every other field stays, so jobs that differ in a new field never share an entry of a cache.
+    """
+    mesh = job.mesh
+    return replace(job, mesh=replace(mesh, pp=1, dp=mesh.dp * mesh.pp), microbatches=1)
 
 
 def _is_steady(job: Job) -> bool:

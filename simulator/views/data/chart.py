@@ -25,6 +25,8 @@ _GROUP_PIXELS = 10
 
 @dataclass(frozen=True)
 class Row:
+    """One stream of one rank in a chart."""
+
     rank: int
     stream: str
     title: str
@@ -36,6 +38,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Chart:
+    """The rows of a timeline, and the window of time that they show."""
+
     rows: list[Row]
     window: Window
     notes: list[str]  # what a reader must be told: ranks left out, and what bars and numbers mean
@@ -44,7 +48,7 @@ class Chart:
 def chart_of(
     outcome: Outcome, ranks: Sequence[int] = (), time_s: Window | None = None, pixels: float = 1500
 ) -> Chart:
-    """For a plot `pixels` wide. Without `ranks`, of those that best stand for the rest."""
+    """The chart for a plot `pixels` wide: of `ranks`, or of those that best stand for the rest."""
     chosen, which = (list(dict.fromkeys(ranks)), "") if ranks else representatives(outcome)
     window = time_s or whole_run(outcome, chosen)
     pixel_s = (window[1] - window[0]) / pixels
@@ -74,9 +78,9 @@ def chart_of(
 
 
 def faulty_ranks(outcome: Outcome) -> list[int]:
-    """Those whose GPU or own cable a fault strikes."""
+    """The ranks whose GPU or own cable has a fault."""
     gpus = outcome.setup.gpus if outcome.setup else []
-    hit = {gpu for _, effect in outcome.strikes for gpu in effect.gpus}
+    hit = {gpu for _, effect in outcome.injections for gpu in effect.gpus}
     return [rank for rank, gpu in enumerate(gpus) if gpu in hit]
 
 
@@ -109,7 +113,7 @@ def _typical(outcome: Outcome) -> tuple[list[int], str]:
     # Classes differ in their place in the network, which need not show in their timelines.
     looks: dict[tuple[object, ...], int] = {}
     for each in outcome.classes:
-        looks.setdefault((each.end_ns, *sorted(each.time_ns.items())), each.actor.rank)
+        looks.setdefault((each.end_ns, *sorted(each.time_ns.items())), each.rank)
     distinct = list(looks.values())
     if len(distinct) == 1:
         return distinct, f"Rank {distinct[0]} of {gpus:,}; the others spend their time alike."
@@ -130,6 +134,7 @@ def _busiest(outcome: Outcome, ranks: list[int]) -> int:
 
 
 def rank_title(outcome: Outcome, rank: int) -> str:
+    """The title of a rank's row, with its pipeline stage if that differs from its number."""
     mesh = outcome.setup.job.mesh if outcome.setup else None
     if mesh is None or mesh.pp in (1, outcome.gpus):
         return f"rank {rank}"

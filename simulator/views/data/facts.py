@@ -63,7 +63,7 @@ def facts_of(outcome: Outcome) -> Facts:
             for category, size in summary["memory_bytes"].items()
             if size
         ],
-        outcome.fullest.actor.rank,
+        outcome.fullest.rank,
         outcome.steps,
     )
 
@@ -131,7 +131,7 @@ def _waits(abort: Summary) -> list[str]:
 
 
 def _description(outcome: Outcome, summary: Summary) -> Iterator[Line]:
-    names = dict.fromkeys(rank.actor.gpu.name for rank in outcome.classes)
+    names = dict.fromkeys(rank.gpu.name for rank in outcome.classes)
     cluster = [f"{outcome.gpus:,} × {', '.join(names)}"]
     if summary["simulated_ranks"] < outcome.gpus:
         cluster.append(f"folded to {counted(summary['simulated_ranks'], 'distinct rank')}")

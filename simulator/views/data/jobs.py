@@ -12,6 +12,7 @@ _NAME_LETTERS = 18
 
 
 def chart_of_jobs(outcome: Outcome, time_s: Window | None, pixels: float) -> Chart:
+    """One chart with a few ranks of each job on the cluster."""
     rows, figures, notes = [], [], []
     most = max(1, MOST_RANKS // len(outcome.jobs))
     for number, job in enumerate(outcome.jobs):

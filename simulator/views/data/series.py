@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from schedules.ops import Compute
 from simulator.engine.inputs import NS
+from simulator.engine.lower import COMPUTE
 from simulator.outcome.memory import MemoryCurve
 from simulator.outcome.outcome import Outcome
 from simulator.views.data.spans import Window, busy_until
@@ -16,12 +16,12 @@ from topologies.network import Floats, Ints
 def computing_share(outcome: Outcome, edges_s: Floats, ranks: Sequence[int] = ()) -> Floats:
     """The share of these ranks, or of all jobs', that compute between each two of these times."""
     counts = Counter((outcome, outcome.class_of[rank]) for rank in set(ranks)) or {
-        (job, n): rank.actor.count for job in outcome.jobs for n, rank in enumerate(job.classes)
+        (job, n): rank.count for job in outcome.jobs for n, rank in enumerate(job.classes)
     }
     busy_s = np.zeros(len(edges_s))
     for (job, number), count in counts.items():
-        timeline = job.timeline(job.classes[number].actor.rank)
-        computes = np.array([isinstance(op, Compute) for op in timeline.ops], bool)[timeline.op]
+        timeline = job.timeline(job.classes[number].rank)
+        computes = timeline.kind == COMPUTE
         start_s, end_s = timeline.start_ns[computes] / NS, timeline.end_ns[computes] / NS
         busy_s += count * busy_until(start_s, end_s, edges_s)
     return np.diff(busy_s) / np.diff(edges_s) / sum(counts.values())

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from schedules.ops import Block, Compute, Op, Transfer
-from schedules.pipelines.actions import Action, Pair, ScheduleItem
+from schedules.ops import Compute, Op, Transfer
+from schedules.pipelines.actions import Action, ScheduleItem
 from simulator.engine.inputs import NS
-from simulator.engine.scripts import Script
-from simulator.engine.tracks import Track
+from simulator.engine.lower import BLOCK, COMPUTE
+from simulator.engine.lower import PHASES as PHASE_LETTERS
+from simulator.engine.record import NEVER, RankRecord, Record
 from simulator.outcome.outcome import Outcome
-from simulator.outcome.timeline import Timeline, label_of
+from simulator.outcome.timeline import Timeline, labels_of
 from simulator.views.palette import KINDS
 from topologies.network import Floats, Ints
 
@@ -51,60 +51,52 @@ class Spans:
 
 
 def whole_run(outcome: Outcome, ranks: Sequence[int] = ()) -> Window:
-    """Without most of the timeout before an abort, in which these ranks (or all) do nothing."""
+    """The window of the run, less most of a timeout in which these ranks (or all) do nothing."""
     end_ns: float = outcome.record.end_ns
     if abort := outcome.record.abort:
-        tops = [outcome.figures(rank).track for rank in ranks] or outcome.record.tracks
-        tracks = [t for top in tops for t in (top, *_unfinished_blocks(top))]
-        last_ns = max(abort.began_ns, *(max(t.posted + t.end, default=0) for t in tracks))
+        shown = [outcome.figures(rank).record for rank in ranks] or outcome.record.ranks
+        last_ns = max(abort.began_ns, *(_last_event_ns(outcome.record, rank) for rank in shown))
         end_ns = min(end_ns, _PAST_THE_STALL * (last_ns or (outcome.healthy_step_s or 1) * NS))
     return 0.0, end_ns / NS or 1.0
 
 
-def _unfinished_blocks(track: Track) -> list[Track]:
-    return [inner for inner, _ in track.inner.values() if inner.left]
+def _last_event_ns(record: Record, rank: RankRecord) -> int:
+    times = record.program_times(rank)
+    events_ns = [times.posted_ns, times.end_ns]
+    for index in np.flatnonzero((rank.block_rows >= 0) & (times.end_ns == NEVER)).tolist():
+        inside = record.block_times(rank, index)[1]
+        events_ns += [times.start_ns[index] + each for each in (inside.posted_ns, inside.end_ns)]
+    return int(np.concatenate(events_ns).max(initial=0))
 
 
 def stuck_since_s(outcome: Outcome, rank: int) -> float | None:
-    """When its GPU died, or last computed before an abort. None if it finished."""
-    track = outcome.figures(rank).track
-    if not track.left:
+    """When the rank's GPU died, or last computed before an abort. None if it finished."""
+    figures = outcome.figures(rank)
+    if figures.finished:
         return None
-    if track.rank.died_ns is not None:
-        return track.rank.died_ns / NS
+    if figures.died_ns is not None:
+        return figures.died_ns / NS
     timeline = outcome.timeline(rank)
-    computes = np.array([isinstance(op, Compute) for op in timeline.ops], bool)[timeline.op]
     began_ns = outcome.abort.began_ns if outcome.abort else 0
-    return float(timeline.end_ns[computes].max(initial=began_ns)) / NS
+    return float(timeline.end_ns[timeline.kind == COMPUTE].max(initial=began_ns)) / NS
 
 
 def spans_of(outcome: Outcome, rank: int, window: Window, instant_sends: bool = False) -> Spans:
-    """Those that take time within the window, cut to it; on request, instant sends too."""
+    """The rank's ops that take time in the window, cut to it; on request, instant sends too."""
     timeline = outcome.timeline(rank)
-    instructions = outcome.figures(rank).track.script.instructions
-    steps: dict[ScheduleItem, int] = {}
-    actions: dict[Action, int] = {}
-    rows = [
-        (
-            steps.setdefault(instruction.step, len(steps)),
-            actions.setdefault(instruction.step.actions[0], len(actions)),
-            actions.setdefault(instruction.step.actions[-1], len(actions)),
-        )
-        if instruction.step
-        else (-1, -1, -1)
-        for instruction in instructions
-    ]
-    step, first, last = np.array(rows, np.int64).reshape(-1, 3)[timeline.outer].T
-    phase, layer = _phases_and_layers(outcome, rank, timeline)
+    steps, actions, step, action, phase, layer = labels_of(timeline)
+    program = timeline.expansion.program
+    in_block = program.kind == BLOCK
+    of_phase = np.array([KIND_NAMES.index(PHASES.get(each, "compute")) for each in PHASE_LETTERS])
     own = np.array([_own_kind(op) for op in timeline.ops], np.int64)[timeline.op]
-    kind = np.where(own == KIND_NAMES.index("compute"), phase, own)
-    action = np.where(phase == KIND_NAMES.index("forward"), first, last)
+    in_pass = (own == KIND_NAMES.index("compute")) & in_block[timeline.outer]
+    kind = np.where(in_pass, of_phase[phase], own)
     start_s, end_s = (np.clip(ns / NS, *window) for ns in (timeline.start_ns, timeline.end_ns))
     # A receive is labelled with its sender's pass, so only blocks tell the rank's own stages.
-    passes = (instruction.step for instruction in instructions if isinstance(instruction.op, Block))
-    chunks = sorted({each.stage for done in passes if done for each in done.actions})
+    passes = [steps[n] for n in np.unique(program.labels.step[in_block]).tolist() if n >= 0]
+    chunks = sorted({each.stage for done in passes for each in done.actions})
     columns = start_s, end_s, timeline.op, kind, step, action, layer
-    spans = Spans(timeline.ops, [*steps], [*actions], chunks, *columns)
+    spans = Spans(timeline.ops, steps, actions, chunks, *columns)
     kept = end_s > start_s
     if instant_sends:  # and receives, as on an unlimited link
         sends = [isinstance(op, Transfer) and op.kind == "send_recv" for op in timeline.ops]
@@ -115,12 +107,13 @@ def spans_of(outcome: Outcome, rank: int, window: Window, instant_sends: bool = 
 
 def _began(outcome: Outcome, rank: int, timeline: Timeline) -> NDArray[np.bool_]:
     """A transfer that never began is recorded as an instant at the abort, or at its GPU's death."""
-    track = outcome.figures(rank).track
-    cut_ns = outcome.record.end_ns if track.rank.died_ns is None else track.rank.died_ns
-    return np.asarray((timeline.start_ns < cut_ns) | (not track.left))
+    figures = outcome.figures(rank)
+    cut_ns = outcome.record.end_ns if figures.died_ns is None else figures.died_ns
+    return np.asarray((timeline.start_ns < cut_ns) | figures.finished)
 
 
 def in_time_order(spans: Spans) -> Spans:
+    """The spans, sorted by their starts."""
     return spans.where(np.argsort(spans.start_s, kind="stable"))
 
 
@@ -142,31 +135,3 @@ def _own_kind(op: Op) -> int:
     if isinstance(op, Transfer):
         return KIND_NAMES.index("host" if op.kind in ("to_host", "from_host") else op.axis)
     return KIND_NAMES.index(op.purpose if isinstance(op, Compute) else "compute")
-
-
-def _phases_and_layers(outcome: Outcome, rank: int, timeline: Timeline) -> tuple[Ints, Ints]:
-    """What `labels_of` says op by op, worked out once for each distinct block."""
-    track = outcome.figures(rank).track
-    instructions = track.script.instructions
-
-    @cache
-    def table(script: Script, kinds: tuple[str, ...], base: int | None) -> Ints:
-        passes = [Action(kind, 0, 0) for kind in kinds]
-        step = Pair(*passes) if len(passes) == 2 else passes[0] if passes else None
-        outer = instructions[0]._replace(step=step, layer=base)
-        labels = (label_of(outer, inner) for inner in script.instructions)
-        rows = [
-            (KIND_NAMES.index(PHASES.get(phase, "compute")), -1 if layer is None else layer)
-            for _, _, phase, layer in labels
-        ]
-        return np.array(rows, np.int64).reshape(-1, 2)
-
-    found = np.full((len(timeline.op), 2), (KIND_NAMES.index("compute"), -1))
-    bounds = np.searchsorted(timeline.outer, np.arange(len(instructions) + 1)).tolist()
-    for index, (inner, _) in track.inner.items():
-        instruction, spots = instructions[index], slice(bounds[index], bounds[index + 1])
-        kinds = (
-            tuple(action.kind for action in instruction.step.actions) if instruction.step else ()
-        )
-        found[spots] = table(inner.script, kinds, instruction.layer)[timeline.inner[spots]]
-    return found[:, 0], found[:, 1]

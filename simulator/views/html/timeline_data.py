@@ -17,7 +17,7 @@ from simulator.outcome.outcome import Outcome
 from simulator.units import format_bytes, format_time
 from simulator.views import palette
 from simulator.views.data.chart import Chart, Row, chart_of, representatives, shades_of
-from simulator.views.data.path import legs_of
+from simulator.views.data.path import path_lines
 from simulator.views.data.spans import (
     KIND_NAMES,
     PHASES,
@@ -37,6 +37,8 @@ _SOME = "Some ranks of each are shown."
 
 @dataclass(frozen=True)
 class TimelineData:
+    """A packed timeline, and what the page says beside it."""
+
     packed: str  # JSON, deflated, in base 64
     legend: dict[str, str]  # colours by name
     notes: list[str]
@@ -45,7 +47,7 @@ class TimelineData:
 
 
 def timeline_data(outcomes: Sequence[Outcome]) -> TimelineData:
-    """Of runs or jobs, one above the other. Whatever they hold, it packs into MOST_BYTES."""
+    """The timelines of runs or jobs, one above the other, cut down to fit MOST_BYTES."""
     ranks, notes = [], []
     for outcome in outcomes:
         typical, which = representatives(outcome)
@@ -69,7 +71,7 @@ def timeline_data(outcomes: Sequence[Outcome]) -> TimelineData:
     if end_s < whole_s:
         notes.append(f"To keep this file small, it ends at {format_time(end_s)}.")
     has_path = any(group["path"] for group in groups)
-    faults = {"fault": palette.FAULT} if any(outcome.strikes for outcome in outcomes) else {}
+    faults = {"fault": palette.FAULT} if any(outcome.injections for outcome in outcomes) else {}
     legend = _legend(charts) | faults
     return TimelineData(packed, legend, [*filter(None, notes)], has_path, end_s == whole_s)
 
@@ -105,16 +107,16 @@ def _group(outcome: Outcome, chart: Chart, titled: bool) -> dict[str, Any]:
         "end": end_s * NS,
         "byLayer": bool(outcome.setup and outcome.setup.job.microbatches == 1),
         "rows": [_row(outcome, row) for row in chart.rows],
-        "path": [(round(a * NS), round(b * NS), row) for a, b, row in legs_of(outcome, chart)],
+        "path": [(round(a * NS), round(b * NS), row) for a, b, row in path_lines(outcome, chart)],
         "faults": [
             (fault.at * NS, (end_s if fault.until is None else fault.until) * NS, _short(how.label))
-            for fault, how in outcome.strikes[:_MOST_FAULTS]
+            for fault, how in outcome.injections[:_MOST_FAULTS]
         ],
     }
 
 
 def _last_end_s(outcome: Outcome) -> float:
-    return max(max(rank.track.end, default=0) for rank in outcome.classes) / NS
+    return max(rank.last_end_ns for rank in outcome.classes) / NS
 
 
 def _row(outcome: Outcome, row: Row) -> dict[str, Any]:
@@ -131,7 +133,7 @@ def _row(outcome: Outcome, row: Row) -> dict[str, Any]:
         "computes": row.stream == MAIN,
         "faulty": row.faulty,
         "stuck": None if stuck_s is None else stuck_s * NS,
-        "dead": outcome.figures(row.rank).track.rank.died_ns is not None,
+        "dead": outcome.figures(row.rank).died_ns is not None,
         "ops": [_op(spans.ops[number]) for number in ops.tolist()],
         "actions": [
             _action(spans.actions[n], shades[n]) if n >= 0 else None for n in used.tolist()

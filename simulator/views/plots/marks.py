@@ -26,7 +26,7 @@ def fault_note(outcome: Outcome) -> str:
 def mark_faults(ax: Axes, outcome: Outcome, window: Window) -> list[tuple[Artist, str]]:
     """A bracket along the top for as long as each lasts, with lines down from its ends."""
     labels: dict[str, None] = {}
-    for fault, effect in outcome.strikes:
+    for fault, effect in outcome.injections:
         until_s = window[1] if fault.until is None else fault.until
         if fault.at >= window[1] or until_s <= window[0]:
             continue

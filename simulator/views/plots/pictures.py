@@ -28,7 +28,7 @@ class Pictures:
 
     @cached_property
     def memory(self) -> bytes:
-        return png(plot_memory(self.outcome, None, self.outcome.fullest.actor.rank, None))
+        return png(plot_memory(self.outcome, None, self.outcome.fullest.rank, None))
 
     @cached_property
     def links(self) -> bytes:

@@ -21,7 +21,7 @@ from simulator.outcome.outcome import Outcome
 from simulator.views.data.bars import Bar
 from simulator.views.data.chart import Chart, chart_of
 from simulator.views.data.jobs import chart_of_jobs
-from simulator.views.data.path import legs_of
+from simulator.views.data.path import path_lines
 from simulator.views.data.spans import Window, stuck_since_s
 from simulator.views.palette import FAULT, IDLE, INK, KINDS, MUTED, RULE, colour_of, ink_on
 from simulator.views.plots import style
@@ -78,11 +78,13 @@ def _draw_path(
     along: list[Any] = []
     across: list[Any] = []
     for number, job in enumerate(outcome.jobs):
-        legs = legs_of(job, chart, number, _PATH_PIXELS * pixel_s)
-        along += [[(leg.start_s, levels[leg.row]), (leg.end_s, levels[leg.row])] for leg in legs]
+        path = path_lines(job, chart, number, _PATH_PIXELS * pixel_s)
+        along += [
+            [(line.start_s, levels[line.row]), (line.end_s, levels[line.row])] for line in path
+        ]
         across += [
             [(a.end_s, levels[a.row]), (b.start_s, levels[b.row])]
-            for a, b in pairwise(legs)
+            for a, b in pairwise(path)
             if a.end_s == b.start_s
         ]
     if not along:
@@ -103,7 +105,7 @@ def _draw_stuck(ax: Axes, outcome: Outcome, chart: Chart, tops: Floats) -> list[
     for row, top in zip(chart.rows, tops):
         since_s = stuck_since_s(outcome.jobs[row.job], row.rank) if row.stream == MAIN else None
         if since_s is not None and since_s < chart.window[1]:
-            dead = outcome.jobs[row.job].figures(row.rank).track.rank.died_ns is not None
+            dead = outcome.jobs[row.job].figures(row.rank).died_ns is not None
             box = Rectangle((since_s, top), chart.window[1] - since_s, 1, linewidth=0, zorder=2.2)
             box.set(facecolor=FAULT if dead else "white", edgecolor=FAULT, hatch="///", gid="stuck")
             entries["dead" if dead else "stalled"] = ax.add_artist(box)

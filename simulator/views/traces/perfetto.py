@@ -139,7 +139,7 @@ def _arrows(pairs: list[tuple[End, End]]) -> Iterator[str]:
 
 
 def _faults(outcome: Outcome, window: Window) -> Iterator[str]:
-    for fault, effect in outcome.strikes:
+    for fault, effect in outcome.injections:
         for time_s, name in ((fault.at, effect.label), (fault.until, f"end of: {effect.label}")):
             if time_s is not None and window[0] <= time_s <= window[1]:
                 mark = {"ph": "i", "s": "g", "cat": "fault", "name": printable(name)}

@@ -8,24 +8,25 @@ import numpy as np
 from schedules.ops import Transfer
 from simulator.engine.fold.traffic import plan_of
 from simulator.engine.inputs import NS
+from simulator.engine.lower import Lowered
 from topologies.collectives.groups import GroupTopology, topologies_of
-from topologies.network import Ints
+from topologies.network import Floats, Ints
 from topologies.routing.router import Router
 
 
 def shapes_near(router: Router, gpus: Ints, groups: Ints, ranks: Ints) -> list[GroupTopology]:
-    """Of the groups that hold one of these ranks."""
+    """The topologies of the groups that hold one of these ranks."""
     return topologies_of(router, gpus[groups[np.isin(groups, ranks).any(axis=1)]])[0]
 
 
 def signature(shape: GroupTopology) -> tuple[object, ...]:
-    """Equal for shapes on which every transfer is planned alike."""
+    """A key that is equal for topologies on which every transfer is planned alike."""
     arrays = (array.tobytes() for array in (shape.domain, shape.nic, shape.coords))
     return *arrays, shape.scale_up_rate, shape.nic_rate, id(shape.fit), shape.meshed, shape.switched
 
 
 def least_ns(shapes_in: Callable[[str], Iterable[GroupTopology]]) -> Callable[[Transfer], int]:
-    """`shapes_in` gives the shapes that a role's groups have."""
+    """A function for a transfer's least time, given the topologies of each role's groups."""
     known: dict[object, int] = {}
 
     def on(shape: GroupTopology, op: Transfer) -> float:
@@ -40,3 +41,9 @@ def least_ns(shapes_in: Callable[[str], Iterable[GroupTopology]]) -> Callable[[T
         return known[key]
 
     return time_ns
+
+
+def durations_ns(lowered: Lowered, transfer_ns: Callable[[Transfer], int]) -> Floats:
+    """The time of each instruction, with a transfer's least time for the transfers."""
+    of_ops = [transfer_ns(op) if isinstance(op, Transfer) else 0 for op in lowered.ops]
+    return np.asarray(lowered.duration_ns + np.array(of_ops, float)[lowered.op])

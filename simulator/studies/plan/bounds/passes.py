@@ -27,6 +27,8 @@ HELD = 5  # the place in a cost of the activations' bytes
 
 
 class Stages(NamedTuple):
+    """The least costs and the weights of each stage of a pipeline."""
+
     costs: Floats  # by stage, kind of action and part
     elements: Floats  # by stage: of dense weights, and of experts'
     paired_scale: Floats  # by stage: what pairing leaves of a profile's time

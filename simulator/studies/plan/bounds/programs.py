@@ -3,21 +3,20 @@
 It leaves out only what can lengthen a step: shared links, borrowed SMs, and waits for other ranks.
 """
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import accumulate, pairwise
 from math import inf
 
 import numpy as np
 
 from schedules.build.workload import build_workload
-from schedules.ops import MAIN, Block, Compute, Instruction, Transfer
+from schedules.ops import Workload
 from simulator.engine.inputs import NS
-from simulator.engine.scripts import Script, Scripts
+from simulator.engine.longest_path import earliest_ends
+from simulator.engine.lower import Endpoint, Lowered, Lowering, split
 from simulator.scenario.resolve.setup import Setup
 from simulator.studies.plan.bounds import communication
-
-Mail = dict[tuple[str, int], deque[int]]  # by role and receiving rank: when each send is posted
+from topologies.network import Ints
 
 
 def program_bounds(setup: Setup, most_bytes: float = inf) -> tuple[float, int]:
@@ -26,8 +25,12 @@ def program_bounds(setup: Setup, most_bytes: float = inf) -> tuple[float, int]:
     workload = build_workload(job, setup.pipeline.orders, setup.pipeline.split, steps)
     ranks = job.mesh.grid[:, 0, 0, 0]
     programs = [workload.programs[n] for n in workload.program_of[ranks]]
-    block_held = cache(lambda block: _held(block.instructions, block_held))
-    memory_bytes = max(sum(p.resident) + _held(p.instructions, block_held)[0] for p in programs)
+    lowering = cache(lambda gpu: Lowering(setup.cost_model.on(gpu)))
+    lowered = [lowering(setup.hardware.gpu(gpu)).of(p) for gpu, p in zip(gpus[ranks], programs)]
+    known: dict[Lowered, tuple[int, int]] = {}
+    memory_bytes = max(
+        sum(p.resident) + _held(each, known)[0] for p, each in zip(programs, lowered)
+    )
     # The period of steps that overlap is shorter than any one of them.
     if setup.warmup_steps or memory_bytes > most_bytes:
         return 0.0, memory_bytes
@@ -36,65 +39,54 @@ def program_bounds(setup: Setup, most_bytes: float = inf) -> tuple[float, int]:
     transfer_ns = communication.least_ns(
         cache(lambda role: communication.shapes_near(router, gpus, workload.groups[role], ranks))
     )
-    receivers = {
-        (role, int(a)): int(b)
-        for role, groups in workload.groups.items()
-        if role.startswith(("pp+", "pp-"))
-        for a, b in groups[np.isin(groups[:, 0], ranks)]
-    }
-    mail: Mail = defaultdict(deque)
-
-    def walk(script: Script, rank: int, ends: list[int]) -> Iterator[None]:
-        """Pauses at a receive whose send has not been reached."""
-        for instruction, task, needs in zip(script.instructions, script.tasks, script.needs):
-            start_ns, op = max([ends[need] for need in needs], default=0), instruction.op
-            if isinstance(task, Script):
-                ends.append(start_ns + block_ns(task))
-            elif isinstance(task, int):
-                ends.append(start_ns + task)
-            else:
-                assert isinstance(op, Transfer)
-                if op.axis == "pp" and op.receives:
-                    while not mail[op.role, rank]:
-                        yield
-                    start_ns = max(start_ns, mail[op.role, rank].popleft())
-                elif (op.role, rank) in receivers:
-                    mail[op.role, receivers[op.role, rank]].append(start_ns)
-                ends.append(start_ns + transfer_ns(op))
 
     @cache
-    def block_ns(script: Script) -> int:
-        ends: list[int] = []
-        deque(walk(script, -1, ends), 0)
-        return max(ends)
+    def block_ns(block: Lowered) -> float:
+        return max(earliest_ends(block.need_lists(), durations_ns(block)))
 
-    priced: dict[int, Scripts] = {}
-    all_ends: list[list[int]] = [[] for _ in programs]
-    walks = []
-    for rank, program, ends in zip(ranks.tolist(), programs, all_ends):
-        gpu = setup.hardware.gpu(setup.gpus[rank])
-        scripts = priced.setdefault(id(gpu), Scripts(setup.cost_model.on(gpu)))
-        walks.append(walk(scripts.of(program), rank, ends))
-    reached = -1
-    while reached < (reached := sum(map(len, all_ends))):
-        for each in walks:
-            next(each, None)
-    return max(max(ends, default=0) for ends in all_ends) / NS / steps, memory_bytes
+    def durations_ns(each: Lowered) -> list[float]:
+        of_blocks = np.array([*map(block_ns, each.blocks), 0], float)[each.block]
+        return list((communication.durations_ns(each, transfer_ns) + of_blocks).tolist())
+
+    firsts = list(accumulate(map(len, lowered), initial=0))
+    needs = _joined_needs(workload, ranks, lowered, firsts)
+    times_ns = [time_ns for each in lowered for time_ns in durations_ns(each)]
+    ends_ns = earliest_ends(needs, times_ns, [range(*part) for part in pairwise(firsts)])
+    return max((end for end in ends_ns if end < inf), default=0) / NS / steps, memory_bytes
 
 
-def _held(
-    instructions: tuple[Instruction, ...], inside: Callable[[Block], tuple[int, int]]
-) -> tuple[int, int]:
+def _joined_needs(
+    workload: Workload, ranks: Ints, programs: list[Lowered], firsts: list[int]
+) -> list[list[int]]:
+    """The programs' needs, numbered as one. A receive also waits for its send to be posted."""
+    needs: list[list[int]] = []
+    transfers: dict[tuple[int, Endpoint], list[int]] = {}
+    for rank, program, first in zip(ranks.tolist(), programs, firsts):
+        needs += split(program.needs + first, program.need_starts)
+        for number, end in enumerate(program.endpoints):
+            transfers[rank, end] = (first + np.flatnonzero(program.endpoint == number)).tolist()
+    for role in {role for _, (role, receives) in transfers if receives and role.startswith("pp")}:
+        pairs = workload.groups[role]
+        for sender, receiver in pairs[np.isin(pairs[:, 0], ranks)].tolist():
+            sends, receives = transfers[sender, (role, False)], transfers[receiver, (role, True)]
+            for send, receive in zip(sends, receives):
+                needs[receive] += needs[send]
+    return needs
+
+
+def _held(lowered: Lowered, known: dict[Lowered, tuple[int, int]]) -> tuple[int, int]:
     """The peak and what is left, if other streams take memory late and free it early."""
-    peak = held = 0
-    pending: dict[int, int] = {}
-    for index, (op, after, *_) in enumerate(instructions):
-        if op.stream != MAIN:
-            pending[index] = sum(op.takes)
-        else:
-            held += sum(op.takes) + sum([pending.pop(each, 0) for each in after])
-            most, left = inside(op) if isinstance(op, Block) else (0, 0)
-            peak = max(peak, held + (op.workspace_bytes if isinstance(op, Compute) else most))
-            held += left
-        held -= sum(op.frees)
-    return peak, held
+    if lowered not in known:
+        memory, main, size = lowered.memory, lowered.on_main, len(lowered)
+        takes, frees = ((each.sum(axis=1) - memory.workspace)[lowered.op] for each in memory[:2])
+        inside = np.array([*(_held(block, known) for block in lowered.blocks), (0, 0)])
+        most, left = inside[lowered.block].T
+        # What another stream takes counts from the first op of the main one that waits for it.
+        counted_at, by_main = np.where(main, np.arange(size), size), main[lowered.needed_by]
+        np.minimum.at(counted_at, lowered.needs[by_main], lowered.needed_by[by_main])
+        taken = np.zeros(size + 1, np.int64)
+        np.add.at(taken, counted_at, takes)
+        held = (taken[:size] + left - frees).cumsum()
+        during = held - left + frees + most + memory.workspace[lowered.op]
+        known[lowered] = int(during[main].max(initial=0)), int(held[-1])
+    return known[lowered]

@@ -13,7 +13,7 @@ from simulator.studies.plan.bounds.weights import WeightBytes
 from topologies.network import Floats, Ints
 
 
-class Outline(NamedTuple):
+class PassCounts(NamedTuple):
     """What the bound needs of a schedule's orders."""
 
     forwards: Floats  # by rank and stage
@@ -24,7 +24,8 @@ class Outline(NamedTuple):
     has_pairs: bool
 
 
-def outline_of(orders: Orders) -> Outline:
+def pass_counts(orders: Orders) -> PassCounts:
+    """Counts what each rank does in a schedule."""
     counts = [Counter([a[:2] for step in order for a in step.actions]) for order in orders]
     stages = 1 + max(stage for each in counts for _, stage in each)
     forwards, warmup = np.zeros((2, len(orders), stages))
@@ -35,7 +36,7 @@ def outline_of(orders: Orders) -> Outline:
             warmup[rank, step.actions[0].stage] += 1
     kinds = {kind for each in counts for kind, _ in each}
     lasts = [order[-1].actions[-1] for order in orders]
-    return Outline(
+    return PassCounts(
         forwards,
         warmup,
         np.array([order[0].actions[0].stage for order in orders]),
@@ -45,26 +46,26 @@ def outline_of(orders: Orders) -> Outline:
     )
 
 
-def outline_ns(outline: Outline, stages: Stages, hides: bool, steady: bool) -> float:
-    """In a `steady` step, which overlaps its neighbours, there is no fill or drain."""
-    hides &= outline.has_pairs
-    scale = float(stages.paired_scale.min()) if outline.has_pairs else 1.0
-    backward = np.min([stages.of(way) for way in outline.backwards], axis=0)
-    times_ns = least_ns(outline.forwards @ (stages.of("F") + backward), scale, hides)
+def work_ns(counts: PassCounts, stages: Stages, hides: bool, steady: bool) -> float:
+    """The least time of the busiest rank. A `steady` step overlaps others, so has no fill."""
+    hides &= counts.has_pairs
+    scale = float(stages.paired_scale.min()) if counts.has_pairs else 1.0
+    backward = np.min([stages.of(way) for way in counts.backwards], axis=0)
+    times_ns = least_ns(counts.forwards @ (stages.of("F") + backward), scale, hides)
     if not steady:
-        handed_back = np.min([stages.of(way[0]) for way in outline.backwards], axis=0)
+        handed_back = np.min([stages.of(way[0]) for way in counts.backwards], axis=0)
         for costs, stage in (
-            (stages.of("F"), outline.first_stage),
-            (handed_back, outline.last_stage),
+            (stages.of("F"), counts.first_stage),
+            (handed_back, counts.last_stage),
         ):
             each_ns = least_ns(costs, scale, hides)
             times_ns = times_ns + (each_ns.cumsum() - each_ns)[stage]
     return float(times_ns.max())
 
 
-def outline_bytes(outline: Outline, stages: Stages, shardings: Sequence[WeightBytes]) -> float:
+def warmup_bytes(counts: PassCounts, stages: Stages, shardings: Sequence[WeightBytes]) -> float:
     """What the fullest rank holds before its first backward, under the leanest sharding."""
-    activations = outline.warmup @ stages.of("F")[:, HELD]
-    owned, used = ((each > 0) @ stages.elements for each in (outline.forwards, outline.warmup))
+    activations = counts.warmup @ stages.of("F")[:, HELD]
+    owned, used = ((each > 0) @ stages.elements for each in (counts.forwards, counts.warmup))
     state, gathered, _ = np.transpose(shardings, (1, 2, 0))
     return float((activations[:, None] + owned @ state + used @ gathered).max(axis=0).min())

@@ -7,11 +7,11 @@ from typing import Any
 import simpy
 from simpy.core import EmptySchedule
 
-NEVER = -1
+from simulator.engine.record import NEVER
 
 
 class Work:
-    """Amounts and rates are integers, so retiming loses nothing and the order of events is moot."""
+    """An amount that drains, and then calls `done(a, b)`. In integers, retiming loses nothing."""
 
     __slots__ = ("a", "b", "done", "end", "left", "rate", "since")
 
@@ -23,11 +23,12 @@ class Work:
 
 
 def duration_ns(amount: int, rate: int) -> int:
+    """The time that an amount takes at a rate, to the nearest nanosecond."""
     return (2 * amount + rate) // (2 * rate) if amount > 0 else 0
 
 
 class Clock:
-    """One SimPy event for each instant. When all that is due has run, the settlers run in turn."""
+    """One SimPy event for each instant. Its `settlers` are called once all that is due has run."""
 
     def __init__(self) -> None:
         self.now = 0
@@ -44,7 +45,7 @@ class Clock:
         else:
             due.append((call, a, b))
 
-    def pace(self, work: Work, rate: int) -> None:
+    def set_rate(self, work: Work, rate: int) -> None:
         """Let the work drain at this rate a nanosecond, from now on."""
         now = self.now
         if work.end == now or work.rate == rate:

@@ -1,0 +1,199 @@
+"""Lowering: a program, priced for one GPU, as flat arrays with an entry for each instruction.
+
+A block is lowered once, in the same form, and the programs that use it refer to it. Ranks that
+share a program share its arrays.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import chain, pairwise
+from operator import itemgetter
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from schedules.ops import AXES, MAIN, Block, Compute, Instruction, Memory, Op, Program, Transfer
+from schedules.pipelines.actions import ScheduleItem
+from simulator.cost.model import CostModel
+from simulator.engine.inputs import to_ns
+from simulator.errors import refuse
+from topologies.network import Ints
+
+MARKER, COMPUTE, TRANSFER, BLOCK = range(4)  # the kinds of op; a marker only takes or frees memory
+ACTIVITIES = ("compute", "recompute", "optimizer", *AXES)
+PHASES = ("", "F", "B", "I", "W", "R")
+
+_MAX_BYTES = 10**17  # sums of a few such sizes still fit 64 bits
+_MAX_NS = 2**62  # fits 64 bits, and is past the limit at which a replay is refused
+
+Endpoint = tuple[str, bool]  # a rank's end of a channel: the role, and whether it is the receiver
+
+
+class MemoryChanges(NamedTuple):
+    """Bytes, with a row for each distinct op and a column for each category of `Memory`."""
+
+    takes: Ints  # when the op is posted; its workspace counts here, and in `frees`
+    frees: Ints  # when it ends
+    workspace: Ints  # one number for each op
+
+
+class Labels(NamedTuple):
+    """What each instruction belongs to."""
+
+    steps: list[ScheduleItem]  # the distinct passes and pairs of passes
+    step: Ints  # an index into them, or -1
+    phase: Ints  # an index into PHASES
+    layer: Ints  # or -1
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered:
+    """A program or a block. Where a column does not apply to an instruction, it holds -1."""
+
+    instructions: tuple[Instruction, ...]
+    ops: tuple[Op, ...]  # the distinct ones
+    endpoints: tuple[Endpoint, ...]
+    blocks: tuple["Lowered", ...]
+    op: Ints  # an index into `ops`
+    kind: Ints
+    on_main: NDArray[np.bool_]  # whether it is on the stream that computes
+    activity: Ints  # an index into ACTIVITIES: a compute's purpose, or a transfer's axis
+    duration_ns: Ints  # of a compute at full speed; 0 for other kinds
+    endpoint: Ints  # an index into `endpoints`
+    block: Ints  # an index into `blocks`
+    # Instruction i waits for the instructions needs[need_starts[i] : need_starts[i + 1]].
+    need_starts: Ints
+    needs: Ints
+
+    def __len__(self) -> int:
+        return len(self.op)
+
+    @property
+    def needed_by(self) -> Ints:
+        """For each entry of `needs`, the instruction that waits."""
+        return np.repeat(np.arange(len(self)), np.diff(self.need_starts))
+
+    def need_lists(self) -> list[list[int]]:
+        """`needs` as a list for each instruction, for loops in Python."""
+        return split(self.needs, self.need_starts)
+
+    @cached_property
+    def block_uses(self) -> list[Ints]:
+        """For each of `blocks`, the instructions that run it."""
+        uses = np.flatnonzero(self.kind == BLOCK)
+        uses = uses[np.argsort(self.block[uses], kind="stable")]
+        return np.split(uses, np.bincount(self.block[uses]).cumsum())[:-1]
+
+    @cached_property
+    def memory(self) -> MemoryChanges:
+        workspace = [op.workspace_bytes if isinstance(op, Compute) else 0 for op in self.ops]
+        check_bytes(max([0, *workspace, *(max(op.takes + op.frees) for op in self.ops)]))
+        changes = np.array([(op.takes, op.frees) for op in self.ops], np.int64)
+        changes = changes.reshape(-1, 2, len(Memory._fields))
+        workspace_bytes = np.array(workspace, np.int64)
+        changes[:, :, Memory._fields.index("buffers")] += workspace_bytes[:, None]
+        return MemoryChanges(changes[:, 0], changes[:, 1], workspace_bytes)
+
+    @cached_property
+    def labels(self) -> Labels:
+        steps: dict[ScheduleItem, int] = {}
+        rows = [
+            (
+                steps.setdefault(step, len(steps)) if step else -1,
+                PHASES.index(phase),
+                -1 if layer is None else layer,
+            )
+            for _, _, step, phase, layer, *_ in self.instructions
+        ]
+        return Labels(list(steps), *np.array(rows, np.int64).reshape(-1, 3).T)
+
+
+def check_bytes(size_bytes: float) -> None:
+    """Refuses an amount of memory that is too large to add up in 64 bits."""
+    if size_bytes > _MAX_BYTES:
+        cause = "a GPU would hold over 100 PB, which is the limit of what is counted"
+        raise refuse("", cause, "check the model's sizes and batch.micro")
+
+
+def split(values: Ints, starts: Ints) -> list[list[int]]:
+    """The lists `values[starts[i] : starts[i + 1]]`."""
+    flat = values.tolist()
+    return [flat[start:stop] for start, stop in pairwise(starts.tolist())]
+
+
+class Lowering:
+    """Lowers under one cost model. Each distinct op, block and program is priced once."""
+
+    def __init__(self, cost_model: CostModel) -> None:
+        self._cost_model = cost_model
+        self._op_ns = cache(lambda op: min(to_ns(cost_model.op_s(op)), _MAX_NS))
+        self.of = cache(self._lower)
+
+    def _lower(self, source: Program | Block) -> Lowered:
+        instructions = source.instructions
+        every = list(map(itemgetter(0), instructions))
+        numbers = {op: number for number, op in enumerate(dict.fromkeys(every))}
+        op = np.fromiter(map(numbers.__getitem__, every), np.int64, len(every))
+        streams = {MAIN: 0}
+        endpoints: dict[Endpoint, int] = {}
+        blocks: list[Lowered] = []
+        rows = []
+        for each in numbers:
+            stream = streams.setdefault(each.stream, len(streams))
+            if isinstance(each, Compute):
+                activity = ACTIVITIES.index(each.purpose)
+                rows.append((COMPUTE, stream, activity, self._op_ns(each), -1, -1))
+            elif isinstance(each, Transfer):
+                number = endpoints.setdefault((each.role, each.receives), len(endpoints))
+                rows.append((TRANSFER, stream, ACTIVITIES.index(each.axis), 0, number, -1))
+            elif isinstance(each, Block):
+                rows.append((BLOCK, stream, -1, 0, -1, len(blocks)))
+                blocks.append(self.of(each))
+            else:
+                rows.append((MARKER, stream, -1, 0, -1, -1))
+        table = np.array(rows, np.int64).reshape(-1, 6).T.take(op, axis=1)
+        kind, stream_of, activity_of, duration_ns, endpoint, block = table
+        if isinstance(source, Block):
+            times_ns = [min(to_ns(each), _MAX_NS) for each in self._cost_model.block_s(source)]
+            duration_ns = np.array(times_ns, np.int64) * (kind != TRANSFER)
+        # Transfers of one communicator run in turn, whichever streams they are on.
+        needs = _needs(instructions, [_previous(stream_of), _previous(endpoint)])
+        return Lowered(
+            instructions,
+            tuple(numbers),
+            tuple(endpoints),
+            tuple(blocks),
+            op,
+            kind,
+            stream_of == 0,
+            activity_of,
+            duration_ns,
+            endpoint,
+            block,
+            *needs,
+        )
+
+
+def _previous(queue: Ints) -> Ints:
+    """For each instruction, the one before it in the same queue, or -1. Queue -1 is none."""
+    order = queue.argsort(kind="stable")
+    ordered, previous = queue[order], np.full(len(queue), -1)
+    follows = (ordered[1:] == ordered[:-1]) & (ordered[1:] >= 0)
+    previous[order[1:][follows]] = order[:-1][follows]
+    return previous
+
+
+def _needs(instructions: Sequence[Instruction], implied: Sequence[Ints]) -> tuple[Ints, Ints]:
+    """Each instruction's own `after`, then its entry in each of `implied` unless it has it."""
+    named = list(map(itemgetter(1), instructions))
+    needs = np.fromiter(chain.from_iterable(named), np.int64)
+    owners = np.arange(len(named)).repeat(np.fromiter(map(len, named), np.int64, len(named)))
+    for need in implied:
+        is_new = need >= 0
+        is_new[owners[needs == need[owners]]] = False
+        needs = np.concatenate([needs, need[is_new]])
+        owners = np.concatenate([owners, is_new.nonzero()[0]])
+    order = owners.argsort(kind="stable")
+    return owners[order].searchsorted(np.arange(len(named) + 1)), needs[order]

@@ -1,0 +1,216 @@
+"""Fusing: replay a block as one event, when nothing outside it can change how it runs.
+
+A block is timed by replaying it alone with its *group*: the ranks that it exchanges data with. That
+timing may stand in for the block if the whole group reaches it at one instant, none of them has
+another collective issued and unfinished, no outside transfer competes for its links, and no fault
+starts or ends inside it.
+
+A group whose members arrive apart, as after receives that collided, runs op by op up to the block's
+first transfer. That brings them together, and the rest is fused on the same terms.
+"""
+
+from dataclasses import dataclass, field
+
+from simulator.engine.lower import Endpoint
+from simulator.engine.record import NEVER
+from simulator.engine.replay.sharing import Contention, FlowInterval
+from simulator.engine.replay.state import Code, ProgramState, RankState
+from simulator.engine.replay.streams import Posting, Streams
+from simulator.engine.system import Channel, System
+
+
+@dataclass(eq=False)
+class BlockTiming:
+    """A block's replay from time 0, and the times at which it was used."""
+
+    states: list[ProgramState]
+    durations_ns: list[int]
+    intervals: list[FlowInterval]
+    longest_ns: int
+    starts_ns: list[int] = field(default_factory=list)
+    joined: dict[object, ProgramState] = field(default_factory=dict)  # see `_joined`
+
+
+@dataclass(eq=False)
+class _Group:
+    members: list[RankState]
+    timings: dict[object, BlockTiming | None] = field(default_factory=dict)
+
+
+class Fuser:
+    """Decides for each block that a rank reaches whether to fuse it, or to run it op by op."""
+
+    def __init__(
+        self, system: System, contention: Contention, streams: Streams, states: list[ProgramState]
+    ) -> None:
+        self.timings: list[BlockTiming] = []
+        self.next_change_ns: float = 0  # the next change of conditions; the replay keeps it set
+        self._system, self._contention, self._streams = system, contention, streams
+        self._ranks = [state.rank for state in states]
+        gates = {s: [*s.collective_gates(), len(s.tasks)] for s in {t.code for t in states}}
+        self._gates = {state.rank: gates[state.code] for state in states}
+        self._groups: dict[tuple[RankState, frozenset[Endpoint]], _Group | None] = {}
+        self._arrived: dict[_Group, dict[RankState, Posting]] = {}
+        streams.on_block, streams.on_meeting = self._arrive, self._meet
+        streams.clock.settlers.insert(0, self._settle)
+
+    def _arrive(self, state: ProgramState, index: int) -> None:
+        rank, code = state.rank, state.code.tasks[index]
+        assert isinstance(code, Code)
+        try:
+            group = self._groups[rank, code.endpoints]
+        except KeyError:
+            group = self._form_group(rank, code.endpoints)
+        if group is None or self._is_busy(rank, index):
+            self._streams.expand(state, index)
+        elif len(group.members) == 1:
+            self._fuse(group, (code, rank.speed), [(state, index)])
+        else:
+            self._arrived.setdefault(group, {})[rank] = state, index
+
+    def _is_busy(self, rank: RankState, index: int) -> bool:
+        return self._gates[rank][rank.collectives_done] < index
+
+    def _settle(self) -> None:
+        while self._arrived:
+            group, arrived = self._arrived.popitem()
+            if len(arrived) == len(group.members):
+                postings = [arrived[rank] for rank in group.members]
+                work = tuple([(t.code.tasks[i], t.rank.speed) for t, i in postings])
+                self._fuse(group, work, postings)
+            else:
+                for posting in arrived.values():
+                    self._streams.expand(*posting)
+
+    def _fuse(self, group: _Group, work: object, postings: list[Posting]) -> None:
+        """`work` tells apart the blocks and speeds with which this group may arrive."""
+        streams = self._streams
+        now, key = streams.clock.now, (streams.sharing.link_state, work)
+        try:
+            timing = group.timings[key]
+        except KeyError:
+            timing = group.timings[key] = self._time_alone(
+                [(_fresh(t, i), None) for t, i in postings]
+            )
+        if timing is None or now + timing.longest_ns >= self.next_change_ns:
+            for posting in postings:
+                streams.expand(*posting)
+            return
+        timing.starts_ns.append(now)
+        for (state, index), inner, duration_ns in zip(postings, timing.states, timing.durations_ns):
+            state.inner[index] = inner
+            streams.clock.at(now + duration_ns, streams.finish, state, index)
+
+    def _meet(self, members: list[Posting]) -> bool:
+        """Fuse the rest of an expanded block, if its group has reached only this transfer."""
+        state, index = members[-1]  # the last to arrive, which is in a block
+        if index != state.code.first_transfer:
+            return False
+        group = self._groups[state.rank, state.code.endpoints]
+        met = {state.rank: (state, index) for state, index in members}
+        if group is None or len(members) == 1 or len(members) != len(group.members):
+            return False
+        if not all(rank in met and self._only_waits(*met[rank]) for rank in group.members):
+            return False
+        streams, members = self._streams, [met[rank] for rank in group.members]
+        now = streams.clock.now
+        key = "rest", streams.sharing.link_state, *[(t.code, t.rank.speed) for t, _ in members]
+        if key not in group.timings:
+            group.timings[key] = self._time_alone([(_rest(t, i), i) for t, i in members])
+        timing = group.timings[key]
+        if timing is None or now + timing.longest_ns >= self.next_change_ns:
+            return False
+        timing.starts_ns.append(now)
+        for (state, index), rest, duration_ns in zip(members, timing.states, timing.durations_ns):
+            assert state.parent
+            began_ns = state.parent.start[state.index]
+            times = (state.posted[: index + 1], state.start[:index], state.end[:index])
+            head = tuple(tuple(time_ns - began_ns for time_ns in each) for each in times)
+            if (which := (rest, head, now - began_ns)) not in timing.joined:
+                timing.joined[which] = _joined(*which)
+            state.parent.inner[state.index] = timing.joined[which]
+            streams.clock.at(now + duration_ns, streams.finish, state.parent, state.index)
+        return True
+
+    def _only_waits(self, state: ProgramState, index: int) -> bool:
+        """Whether this is a block's first transfer, and all before it has ended."""
+        return (
+            state.parent is not None
+            and index == state.code.first_transfer
+            and not self._is_busy(state.rank, state.index)
+            and NEVER not in state.end[:index]
+        )
+
+    def _time_alone(self, starts: list[tuple[ProgramState, int | None]]) -> BlockTiming | None:
+        """Replay each state from its beginning, or from one instruction."""
+        alone = Streams(self._contention, self._streams.sharing.link_state)
+        states = [state for state, _ in starts]
+        for state, index in starts:
+            alone.clock.at(0, alone.begin, state, index)
+        alone.clock.run()
+        if any(state.left for state in states):
+            return None
+        durations_ns = [max(state.end) for state in states]
+        # A member that left early could start new traffic across the others' last transfers.
+        if any(interval.end_ns > min(durations_ns) for interval in alone.sharing.intervals):
+            return None
+        self.timings.append(
+            BlockTiming(states, durations_ns, alone.sharing.intervals, max(durations_ns))
+        )
+        return self.timings[-1]
+
+    def _form_group(self, first: RankState, endpoints: frozenset[Endpoint]) -> _Group | None:
+        members, channels = [first], set[Channel]()
+        for rank in members:  # grows while we go through it
+            for channel in filter(None, map(rank.representative.channels.get, endpoints)):
+                if channel not in channels:
+                    channels.add(channel)
+                    joining = dict.fromkeys(self._ranks[member] for member in channel.members)
+                    members += [other for other in joining if other not in members]
+
+        def is_idle(rival: Channel) -> bool:
+            """A collective cannot run while one of its members has none issued."""
+            is_collective = not rival.paired and rival.topology.size > 1
+            return is_collective and any(self._ranks[member] in members for member in rival.members)
+
+        rivals = {
+            self._system.flow_set_channels[rival]
+            for channel in channels
+            for flow_set, _ in channel.flow_sets.values()
+            for rival in self._contention.rivals(flow_set)
+        }
+        group = _Group(members) if all(map(is_idle, rivals - channels)) else None
+        self._groups.update({(rank, endpoints): group for rank in members})
+        return group
+
+
+def _fresh(outer: ProgramState, index: int) -> ProgramState:
+    """The block at this instruction, on a copy of its rank."""
+    code = outer.code.tasks[index]
+    assert isinstance(code, Code)
+    rank = RankState(outer.rank.representative)
+    rank.health, rank.speed = outer.rank.health, outer.rank.speed
+    return ProgramState(code, rank)
+
+
+def _rest(inner: ProgramState, index: int) -> ProgramState:
+    """A copy of a block under way, in which all before this instruction ended at time 0."""
+    assert inner.parent
+    rest = _fresh(inner.parent, inner.index)
+    rest.waiting = [
+        sum(need >= index for need in needs) for needs in rest.code.lowered.need_lists()
+    ]
+    rest.left -= index
+    rest.posted[:index] = rest.start[:index] = rest.end[:index] = [0] * index
+    return rest
+
+
+def _joined(rest: ProgramState, head: tuple[tuple[int, ...], ...], met_ns: int) -> ProgramState:
+    """The whole block from time 0: the times of its real beginning, then those of the rest."""
+    whole = ProgramState(rest.code, rest.rank)
+    whole.left = 0
+    whole.posted, whole.start, whole.end = (
+        [*real, *(time_ns + met_ns for time_ns in timed[len(real) :])]
+        for real, timed in zip(head, (rest.posted, rest.start, rest.end))
+    )
+    return whole

@@ -1,0 +1,121 @@
+"""One replay of a system from start to end, through its changing conditions."""
+
+from collections.abc import Callable
+from math import inf
+
+from simulator.engine.inputs import check_duration
+from simulator.engine.record import Abort, Record
+from simulator.engine.replay.fusing import Fuser
+from simulator.engine.replay.recording import recorded_flows, recorded_times
+from simulator.engine.replay.sharing import Contention
+from simulator.engine.replay.state import ProgramState, RankState, initial_states
+from simulator.engine.replay.streams import Streams
+from simulator.engine.system import System
+from simulator.engine.waits import deadlock_error
+
+
+def replay(
+    system: System, fuse: bool = True, progress: Callable[[float], None] | None = None
+) -> Record:
+    """Runs a system to its end or abort. A deadlock raises an error that says who waits on whom."""
+    record = _Replay(system, fuse).run(progress)
+    if not record.abort and not all(rank.finished for rank in record.ranks):
+        raise deadlock_error(record)
+    return record
+
+
+class _Replay:
+    def __init__(self, system: System, fuse: bool) -> None:
+        self._system, self._conditions = system, system.conditions
+        self._states = initial_states(system.ranks)
+        self._running = sum(state.left > 0 for state in self._states)
+        self._period = self._conditions.periods[0]
+        self._abort: Abort | None = None
+        self._expired: list[tuple[int, int | None]] = []  # when each began, and its flow set
+        self._first_timeout_ns = inf  # no timeout can expire before this
+        contention = Contention(system)
+        self._streams = streams = Streams(contention, system.state_of[0])
+        self._clock = streams.clock
+        self._fuser = Fuser(system, contention, streams, self._states) if fuse else None
+        streams.on_end, streams.on_step = self._end, self._next_step
+        streams.on_stall = self._start_timeout
+        self._clock.settlers.append(self._give_up)
+        for number, period in enumerate(self._conditions.periods):
+            self._clock.at(period.start_ns, self._enter, number, None)
+        for state in self._states:
+            self._watch_step(state)
+            self._clock.at(state.rank.representative.start_ns, streams.begin, state, None)
+
+    def run(self, progress: Callable[[float], None] | None) -> Record:
+        states, sharing = self._states, self._streams.sharing
+        total = sum(state.left for state in states)
+        self._clock.run(progress and (lambda: progress(1 - sum(t.left for t in states) / total)))
+        sharing.log_all()
+        check_duration(self._clock.now)
+        timings = self._fuser.timings if self._fuser else []
+        flows = [recorded_flows(sharing.intervals, [0])] + [
+            recorded_flows(t.intervals, t.starts_ns) for t in timings if t.intervals and t.starts_ns
+        ]
+        return Record(self._system, *recorded_times(states), flows, self._clock.now, self._abort)
+
+    def _enter(self, number: int, _: None) -> None:
+        periods = self._conditions.periods
+        self._period = period = periods[number]
+        self._streams.sharing.change_state(self._system.state_of[number])
+        for state in self._states:
+            rank = state.rank
+            was_alive = rank.health > 0
+            self._update_health(rank)
+            if was_alive and not rank.health and state.left:
+                rank.died_ns = period.start_ns
+                self._start_timeout(None)
+        down = 0 in period.link_capacity.values() or 0 in period.gpu_speed.values()
+        timeout_ns = period.start_ns + self._conditions.timeout_ns
+        self._first_timeout_ns = min(self._first_timeout_ns, timeout_ns) if down else inf
+        if self._fuser:
+            change_ns = periods[number + 1].start_ns if number + 1 < len(periods) else inf
+            self._fuser.next_change_ns = min(change_ns, self._first_timeout_ns)
+
+    def _update_health(self, rank: RankState) -> None:
+        gpu, jitter = rank.representative.gpu_index, self._period.jitter
+        rank.health = self._period.gpu_speed.get(gpu, 1.0)
+        if jitter is not None:
+            rank.health *= float(jitter[gpu, rank.step])
+        self._streams.update_speed(rank)
+
+    def _watch_step(self, state: ProgramState) -> None:
+        ends = state.rank.representative.program.step_ends
+        if self._conditions.has_jitter and state.rank.step + 1 < len(ends):
+            self._streams.step_ends[state] = ends[state.rank.step] - 1
+
+    def _next_step(self, state: ProgramState) -> None:
+        state.rank.step += 1
+        self._update_health(state.rank)
+        self._watch_step(state)
+
+    def _end(self, state: ProgramState) -> None:
+        self._running -= 1
+        self._clock.stopped = not self._running
+
+    def _start_timeout(self, flow_set: int | None) -> None:
+        """Of a stalled flow set, or with None of a dead GPU."""
+        now = self._clock.now
+        self._clock.at(now + self._conditions.timeout_ns, self._expire, now, flow_set)
+
+    def _expire(self, began_ns: int, flow_set: int | None) -> None:
+        self._expired.append((began_ns, flow_set))
+
+    def _give_up(self) -> None:
+        """Once the instant has settled, so that the order of its events decides nothing."""
+        if not self._expired:
+            return
+        expired, self._expired = self._expired, []
+        stalled_since = self._streams.sharing.stalled_since
+        roles = [
+            "" if flow_set is None else self._system.flow_set_channels[flow_set].role
+            for began_ns, flow_set in expired
+            if flow_set is None or stalled_since(flow_set) == began_ns
+        ]
+        if roles and self._running:
+            self._abort = Abort(self._clock.now, expired[0][0], min(roles) or None)
+            self._clock.stopped = True

@@ -1,0 +1,238 @@
+"""Transfers in flight, and the share of the links that each gets."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from simulator.engine.record import NEVER
+from simulator.engine.replay.clock import Clock, Work, duration_ns
+from simulator.engine.replay.fairness import max_min
+from simulator.engine.system import RATE_UNIT, WORK_PER_BYTE, LinkState, System, TimedPhase
+from topologies.sparse import Sparse
+
+_UNLIMITED = 1e30  # bytes/s
+_REMEMBERED_SETS = 100_000
+
+
+class FlowInterval(NamedTuple):
+    """An interval in which a transfer moved at one rate."""
+
+    flow_set: int
+    state: int
+    axis: str
+    start_ns: int
+    end_ns: int
+    flow_bytes: float  # moved by each of its flows
+
+
+class Contention:
+    """Which flow sets are *rivals*, that can slow each other, and their rates when they meet."""
+
+    def __init__(self, system: System) -> None:
+        numbers: dict[int, int] = {}
+        channel_of = np.array(
+            [numbers.setdefault(id(channel), len(numbers)) for channel in system.flow_set_channels],
+            int,
+        )
+        self._channels = system.flow_set_channels
+        self._capacity = [state.capacity.tolist() for state in system.states]
+        self.alone: list[list[float]] = []  # by link state and flow set: the rate with no rivals
+        # By link state and flow set: its load on each link that rivals could fill.
+        self._shared: list[list[dict[int, float]]] = []
+        self._users: dict[int, set[int]] = {}
+        for state in system.states:
+            self._add_state(state, channel_of)
+        self.rivals = cache(self._find_rivals)
+        self.unhindered = cache(self._unhindered)
+        self._rates: dict[object, dict[int, int]] = {}
+
+    def _add_state(self, state: LinkState, channel_of: np.ndarray) -> None:
+        flow_set, link, flows = state.loads
+        alone = np.full(len(channel_of), _UNLIMITED)
+        np.minimum.at(alone, flow_set, state.capacity[link] / flows)
+        # A link counts only if several channels cross it, and at full speed they would overfill it.
+        links = len(state.capacity)
+        demand = np.bincount(link, flows * alone[flow_set], links)
+        channels = np.bincount(
+            Sparse(link, channel_of[flow_set], flows).summed().row, minlength=links
+        )
+        counts = (channels > 1) & (demand > state.capacity * (1 + 1e-13))
+        shared: list[dict[int, float]] = [{} for _ in channel_of]
+        for user, crossed, load in zip(*(a.tolist() for a in state.loads.where(counts[link]))):
+            shared[user][crossed] = load
+            self._users.setdefault(crossed, set()).add(user)
+        self.alone.append(alone.tolist())
+        self._shared.append(shared)
+
+    def _find_rivals(self, flow_set: int) -> frozenset[int]:
+        near = set().union(
+            *(self._users[link] for state in self._shared for link in state[flow_set])
+        )
+        return frozenset(n for n in near if self._channels[n] is not self._channels[flow_set])
+
+    def _unhindered(self, phase: TimedPhase) -> tuple[frozenset[int], int, int]:
+        """Its rivals, and its rate and duration without them: 0 if faults may change links."""
+        _, flow_set, work, limit = phase
+        rate = whole_rate(min(limit, self.alone[0][flow_set])) if len(self.alone) == 1 else 0
+        return self.rivals(flow_set), rate, duration_ns(work, rate) if rate else 0
+
+    def rates(self, state: int, limits: dict[int, float]) -> dict[int, int]:
+        """The max-min rates. They are remembered, as a step meets the same transfers many times."""
+        key = state, frozenset(limits.items())
+        if key not in self._rates:
+            if len(self._rates) > _REMEMBERED_SETS:
+                self._rates.clear()
+            flow_sets = sorted(limits)
+            rates = max_min(
+                [min(limits[flow_set], self.alone[state][flow_set]) for flow_set in flow_sets],
+                [self._shared[state][flow_set] for flow_set in flow_sets],
+                self._capacity[state],
+            )
+            self._rates[key] = {
+                flow_set: whole_rate(rate) for flow_set, rate in zip(flow_sets, rates)
+            }
+        return self._rates[key]
+
+
+def whole_rate(rate: float) -> int:
+    """A rate in the engine's units, nudged so that no duration ends on half a nanosecond."""
+    return max(1, int(rate * RATE_UNIT * (1 + 1e-12))) if rate > 0 else 0
+
+
+class _Flow(Work):
+    __slots__ = ("axis", "limit", "logged", "logged_ns", "stalled_ns")
+    axis: str
+    limit: float
+    logged: int  # what was left at the last FlowInterval, and when that was
+    logged_ns: int
+    stalled_ns: int | None
+
+
+class Sharing:
+    """Rates are worked out once an instant, for the flow sets that a start or an end can reach.
+
+    A transfer that starts with no rival under way is *lone*: its end is set at once, and it becomes
+    active like the others only if a rival starts before then.
+    """
+
+    def __init__(
+        self, clock: Clock, contention: Contention, state: int, on_stall: Callable[[int], None]
+    ) -> None:
+        self.intervals: list[FlowInterval] = []
+        self.link_state = state
+        self._clock, self._contention, self._on_stall = clock, contention, on_stall
+        self._active: dict[int, _Flow] = {}
+        self._lone: dict[int, _Flow] = {}
+        self._under_way: set[int] = set()  # flow sets: lone, active or paying their latency
+        self._changed: set[int] = set()
+        clock.settlers.append(self._settle)
+
+    def start(
+        self, phase: TimedPhase, axis: str, done: Callable[[Any, Any], None], a: Any, b: Any
+    ) -> None:
+        """Pay the latency, move the bytes, then call `done(a, b)`."""
+        latency_ns, flow_set, work, limit = phase
+        rivals, rate, alone_ns = self._contention.unhindered(phase)
+        clock = self._clock
+        begin_ns = clock.now + latency_ns
+        end_ns = begin_ns + alone_ns
+        if rate and not rivals:  # nothing can change it
+            self.intervals.append(
+                FlowInterval(flow_set, 0, axis, begin_ns, end_ns, work / WORK_PER_BYTE)
+            )
+            clock.at(end_ns, done, a, b)
+            return
+        flow = _Flow(work, self._end, flow_set, (done, a, b))
+        flow.axis, flow.limit, flow.stalled_ns = axis, limit, None
+        flow.logged, flow.logged_ns = work, begin_ns
+        if rate and latency_ns and self._under_way.isdisjoint(rivals):
+            self._lone[flow_set] = flow
+            flow.since, flow.rate, flow.end = begin_ns, rate, end_ns
+            clock.at(end_ns, self._end_lone, flow_set, flow)
+        else:
+            for rival in self._lone.keys() & rivals:
+                self._activate(rival)
+            clock.at(begin_ns, self._begin, flow_set, flow)
+        self._under_way.add(flow_set)
+
+    def change_state(self, state: int) -> None:
+        if state != self.link_state:
+            self.log_all()
+            self.link_state = state
+            self._changed.update(self._active)
+
+    def log_all(self) -> None:
+        for flow_set in list(self._lone):
+            self._activate(flow_set)
+        for flow_set, flow in self._active.items():
+            self._log(flow_set, flow, flow.left - flow.rate * (self._clock.now - flow.since))
+
+    def stalled_since(self, flow_set: int) -> int | None:
+        return self._active[flow_set].stalled_ns if flow_set in self._active else None
+
+    def _activate(self, flow_set: int) -> None:
+        flow = self._lone.pop(flow_set)
+        if flow.since < self._clock.now:
+            self._active[flow_set] = flow
+        else:  # it has moved nothing yet
+            flow.rate, flow.end = 0, NEVER
+            self._clock.at(flow.since, self._begin, flow_set, flow)
+
+    def _begin(self, flow_set: int, flow: _Flow) -> None:
+        self._active[flow_set] = flow
+        self._changed.add(flow_set)
+
+    def _end_lone(self, flow_set: int, flow: _Flow) -> None:
+        if self._lone.get(flow_set) is flow:
+            del self._lone[flow_set]
+            self._under_way.remove(flow_set)
+            self._log(flow_set, flow, 0)
+            done, a, b = flow.b
+            done(a, b)
+        else:  # a rival has come, which may have left its end as it was
+            self._clock.drain(flow, None)
+
+    def _end(self, flow_set: int, then: tuple[Callable[[Any, Any], None], Any, Any]) -> None:
+        self._under_way.remove(flow_set)
+        self._log(flow_set, self._active.pop(flow_set), 0)
+        self._changed |= self._active.keys() & self._contention.rivals(flow_set)
+        done, a, b = then
+        done(a, b)
+
+    def _log(self, flow_set: int, flow: _Flow, left: int) -> None:
+        now = self._clock.now
+        if left < flow.logged:
+            moved = (flow.logged - left) / WORK_PER_BYTE
+            self.intervals.append(
+                FlowInterval(flow_set, self.link_state, flow.axis, flow.logged_ns, now, moved)
+            )
+            flow.logged = left
+        flow.logged_ns = now
+
+    def _settle(self) -> None:
+        active, changed, rivals = self._active, self._changed, self._contention.rivals
+        while changed:
+            first = changed.pop()
+            if first not in active:
+                continue
+            limits, frontier = {first: active[first].limit}, [first]
+            while frontier:
+                for flow_set in active.keys() & rivals(frontier.pop()):
+                    if flow_set not in limits:
+                        limits[flow_set] = active[flow_set].limit
+                        frontier.append(flow_set)
+            changed.difference_update(limits)
+            for flow_set, rate in self._contention.rates(self.link_state, limits).items():
+                self._set_rate(flow_set, active[flow_set], rate)
+
+    def _set_rate(self, flow_set: int, flow: _Flow, rate: int) -> None:
+        if rate != flow.rate:
+            self._clock.set_rate(flow, rate)
+            self._log(flow_set, flow, flow.left)
+        if rate:
+            flow.stalled_ns = None
+        elif flow.stalled_ns is None:
+            flow.stalled_ns = self._clock.now
+            self._on_stall(flow_set)

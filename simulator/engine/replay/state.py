@@ -1,0 +1,129 @@
+"""What changes while a replay runs, and the lowered arrays as the lists that Python reads best."""
+
+from functools import cache, cached_property
+
+import numpy as np
+
+from schedules.ops import Op, Transfer
+from simulator.engine.lower import TRANSFER, Endpoint, Lowered, split
+from simulator.engine.record import NEVER
+from simulator.engine.replay.clock import Work
+from simulator.engine.system import RepresentativeRank
+
+FULL_SPEED = 10**9  # a GPU's speed is counted in billionths
+
+
+class Code:
+    """A lowered program or block, ready to step through.
+
+    An instruction's task is its time in ns, the endpoint of its transfer, or its block's code.
+    """
+
+    def __init__(self, lowered: Lowered, blocks: list["Code"]) -> None:
+        self.lowered = lowered
+        self.ops: list[Op] = list(map(lowered.ops.__getitem__, lowered.op.tolist()))
+        self.on_main: list[bool] = lowered.on_main.tolist()
+        self.endpoints = frozenset(lowered.endpoints)
+        columns = (each.tolist() for each in (lowered.duration_ns, lowered.endpoint, lowered.block))
+        self.tasks: list[int | Endpoint | Code] = [
+            lowered.endpoints[endpoint] if endpoint >= 0 else blocks[block] if block >= 0 else ns
+            for ns, endpoint, block in zip(*columns)
+        ]
+        order = lowered.needs.argsort(kind="stable")
+        starts = lowered.needs[order].searchsorted(np.arange(len(lowered) + 1))
+        self.dependents = split(lowered.needed_by[order], starts)
+        counts = np.diff(lowered.need_starts)
+        self.need_counts: list[int] = counts.tolist()
+        self.roots: list[int] = np.flatnonzero(counts == 0).tolist()
+
+    @cached_property
+    def first_transfer(self) -> int | None:
+        """Its index, provided that all the later instructions follow from it."""
+        first = next((i for i, task in enumerate(self.tasks) if isinstance(task, tuple)), None)
+        if first is None:
+            return None
+        later = self.lowered.need_lists()[first + 1 :]
+        return first if all(max(needs, default=-1) >= first for needs in later) else None
+
+    def collective_gates(self) -> list[int]:
+        """For each collective off the main stream, the last main op that it follows. Sorted."""
+        lowered = self.lowered
+        beside = (lowered.kind == TRANSFER) & ~lowered.on_main
+        is_collective = [isinstance(op, Transfer) and op.is_collective for op in lowered.ops]
+        collectives = np.flatnonzero(beside & np.array(is_collective, bool)[lowered.op]).tolist()
+        starts, needs = lowered.need_starts.data, lowered.needs.data
+        needs_of: dict[int, list[int]] = {}
+        unseen = collectives.copy()
+        while unseen:
+            if (index := unseen.pop()) not in needs_of:
+                needs_of[index] = list(needs[starts[index] : starts[index + 1]])
+                unseen += [need for need in needs_of[index] if beside[need]]
+        gates: dict[int, int] = {}
+        for index in sorted(needs_of):
+            gates[index] = max((gates.get(need, need) for need in needs_of[index]), default=-1)
+        return sorted(gates[index] for index in collectives)
+
+
+class RankState:
+    """How fast a rank's GPU is at present, and what it is doing."""
+
+    __slots__ = (
+        "borrowed",
+        "collectives_done",
+        "computing",
+        "died_ns",
+        "health",
+        "representative",
+        "speed",
+        "step",
+    )
+
+    def __init__(self, representative: RepresentativeRank) -> None:
+        self.representative = representative
+        self.health = 1.0  # its speed under faults and jitter
+        self.borrowed: list[int] = []  # SMs, by each of its running collectives
+        self.speed = FULL_SPEED
+        self.computing: Work | None = None
+        self.collectives_done = 0  # of those beside the main stream, outside blocks
+        self.step = 0
+        self.died_ns: int | None = None
+
+
+class ProgramState:
+    """How far one rank has got in its program, or in one run of a block."""
+
+    __slots__ = (
+        "code",
+        "end",
+        "index",
+        "inner",
+        "left",
+        "parent",
+        "posted",
+        "rank",
+        "start",
+        "waiting",
+    )
+
+    def __init__(
+        self, code: Code, rank: RankState, parent: "ProgramState | None" = None, index: int = 0
+    ) -> None:
+        self.code, self.rank = code, rank
+        # A block's place in its program. One that is timed alone has none, and starts at time 0.
+        self.parent, self.index = parent, index
+        self.waiting = code.need_counts.copy()
+        self.left = size = len(code.tasks)
+        self.posted = [NEVER] * size
+        self.start = [NEVER] * size
+        self.end = [NEVER] * size
+        self.inner: dict[int, ProgramState] = {}  # of each block that has begun
+
+
+def initial_states(ranks: list[RepresentativeRank]) -> list[ProgramState]:
+    """A state for each rank, before its first op."""
+
+    @cache
+    def code_of(lowered: Lowered) -> Code:
+        return Code(lowered, list(map(code_of, lowered.blocks)))
+
+    return [ProgramState(code_of(rank.lowered), RankState(rank)) for rank in ranks]

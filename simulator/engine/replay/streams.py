@@ -1,0 +1,118 @@
+"""The core of the replay: ops wait for their stream, transfers for their peers."""
+
+from collections.abc import Callable
+
+from schedules.ops import Transfer
+from simulator.engine.replay.clock import Clock, Work
+from simulator.engine.replay.sharing import Contention, Sharing
+from simulator.engine.replay.state import FULL_SPEED, Code, ProgramState, RankState
+from simulator.engine.system import Channel, TransferPlan
+
+Posting = tuple[ProgramState, int]
+
+
+class Streams:
+    """Runs programs. The hooks let a whole replay add fusing, faults and an end."""
+
+    def __init__(self, contention: Contention, link_state: int) -> None:
+        self.clock = Clock()
+        self.on_block: Callable[[ProgramState, int], None] = self.expand
+        self.on_meeting: Callable[[list[Posting]], bool] = lambda members: False  # True: handled
+        self.on_stall: Callable[[int], None] = lambda flow_set: None
+        self.on_step: Callable[[ProgramState], None] = lambda state: None
+        self.on_end: Callable[[ProgramState], None] = lambda state: None
+        self.step_ends: dict[ProgramState, int] = {}  # `on_step` is called when this op ends
+        self.sharing = Sharing(
+            self.clock, contention, link_state, lambda flow_set: self.on_stall(flow_set)
+        )
+        self.arrived: dict[Channel, list[Posting]] = {}
+
+    def begin(self, state: ProgramState, first: int | None = None) -> None:
+        for index in state.code.roots if first is None else (first,):
+            self._post(state, index)
+
+    def expand(self, state: ProgramState, index: int) -> None:
+        """Run a block op by op."""
+        code = state.code.tasks[index]
+        assert isinstance(code, Code)
+        inner = ProgramState(code, state.rank, state, index)
+        state.inner[index] = inner
+        self.begin(inner)
+
+    def finish(self, state: ProgramState, index: int) -> None:
+        state.end[index] = self.clock.now
+        if self.step_ends and self.step_ends.get(state) == index:
+            self.on_step(state)
+        waiting = state.waiting
+        for freed in state.code.dependents[index]:
+            waiting[freed] -= 1
+            if not waiting[freed]:
+                self._post(state, freed)
+        state.left -= 1
+        if not state.left:
+            if state.parent:
+                self.finish(state.parent, state.index)
+            else:
+                self.on_end(state)
+
+    def update_speed(self, rank: RankState) -> None:
+        """After a change to its health, or to the SMs that its collectives hold."""
+        sms = rank.representative.gpu.sms
+        free = 1 - max(rank.borrowed) / sms if sms and rank.borrowed else 1
+        rank.speed = max(round(FULL_SPEED * rank.health * free), int(rank.health > 0))
+        if rank.computing:
+            self.clock.set_rate(rank.computing, rank.speed)
+
+    def _post(self, state: ProgramState, index: int) -> None:
+        clock = self.clock
+        state.posted[index] = now = clock.now
+        task = state.code.tasks[index]
+        if isinstance(task, int):
+            state.start[index] = now
+            state.rank.computing = work = Work(task * FULL_SPEED, self._computed, state, index)
+            clock.set_rate(work, state.rank.speed)
+        elif isinstance(task, tuple):
+            channel = state.rank.representative.channels[task]
+            arrived = self.arrived.setdefault(channel, [])
+            arrived.append((state, index))
+            if len(arrived) == len(channel.members):
+                del self.arrived[channel]
+                if state.parent is None or not self.on_meeting(arrived):
+                    self._transfer(channel, arrived)
+        else:
+            state.start[index] = now
+            self.on_block(state, index)
+
+    def _computed(self, state: ProgramState, index: int) -> None:
+        state.rank.computing = None
+        self.finish(state, index)
+
+    def _transfer(self, channel: Channel, members: list[Posting]) -> None:
+        now = self.clock.now
+        state, index = members[0]
+        op = state.code.ops[index]
+        assert isinstance(op, Transfer)
+        plan = channel.plans.get(op) or channel.plan(op)
+        for state, index in members:
+            state.start[index] = now
+            if plan.sms and not state.code.on_main[index]:
+                state.rank.borrowed.append(plan.sms)
+                self.update_speed(state.rank)
+        if plan.delay_ns or not plan.phases:
+            self.clock.at(now + plan.delay_ns, self._advance, (op, plan, members), 0)
+        else:
+            self._advance((op, plan, members), 0)
+
+    def _advance(self, transfer: tuple[Transfer, TransferPlan, list[Posting]], phase: int) -> None:
+        op, plan, members = transfer
+        if phase < len(plan.phases):
+            self.sharing.start(plan.phases[phase], op.axis, self._advance, transfer, phase + 1)
+            return
+        for state, index in members if op.is_collective else ():
+            if not state.code.on_main[index]:
+                state.rank.collectives_done += state.parent is None
+                if plan.sms:
+                    state.rank.borrowed.remove(plan.sms)
+                    self.update_speed(state.rank)
+        for state, index in members:
+            self.finish(state, index)
