@@ -1,8 +1,21 @@
 """How bad input is refused."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import NamedTuple
+
+# Control characters, and the others that steer a terminal or that XML cannot hold.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def escaped(text: str) -> str:
+    r"""Spell out each control character in a user's text, as Python would.
+
+    >>> print(escaped("red\x1b[31m"))
+    red\x1b[31m
+    """
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class Problem(NamedTuple):
@@ -13,7 +26,8 @@ class Problem(NamedTuple):
 
     def __str__(self) -> str:
         text = ": ".join(filter(None, (self.where, self.key, self.cause)))
-        return f"{text}\n  fix: {self.fix}" if self.fix else text
+        text = f"{text}\n  fix: {self.fix}" if self.fix else text
+        return "\n".join(map(escaped, text.split("\n")))
 
 
 class ScenarioError(ValueError):

@@ -13,6 +13,7 @@ import typer
 
 from simulator.cli import accuracy, catalogue, export, goodput, grids, importing, network, plan, run
 from simulator.cli.common import exiting_cleanly
+from simulator.cli.streams import guard_standard_streams
 
 COMMANDS: Mapping[str, Callable[..., None]] = {
     "run": run.run,
@@ -63,6 +64,7 @@ def _root(
 def main(arguments: Sequence[str] | None = None) -> None:
     """Always ends in SystemExit: 0 for an answer, 2 for bad input, 130 for Ctrl-C."""
     if arguments is None:  # the process is ours
+        guard_standard_streams()
         # A replay's record lives to the end. Scanning it for garbage would add a third to the time.
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)

@@ -38,7 +38,8 @@ def validate(
         from simulator.studies.accuracy.run_tables import PUBLISHED, read_runs
         from simulator.views.text.accuracy import validation_view
 
-        runs = read_runs(table or PUBLISHED)
+        warnings: list[Problem] = []
+        runs = read_runs(table or PUBLISHED, warnings)
         known = dict.fromkeys(run.family for run in runs)
         for family in families or ():
             if family not in known:
@@ -57,6 +58,8 @@ def validate(
             with written_whole(out / "accuracy.png") as partial:
                 save(plot_accuracy(report), partial)
     print_json(report) if as_json else print_view(validation_view(report))
+    for warning in warnings:
+        note(f"warning: {warning}")
 
 
 def calibrate(
@@ -76,7 +79,8 @@ def calibrate(
         from simulator.studies.accuracy.run_tables import read_runs
         from simulator.views.text.accuracy import calibration_view
 
-        runs = read_runs(table)
+        warnings: list[Problem] = []
+        runs = read_runs(table, warnings)
         if os.path.exists(out) and (text := read_text(out)) and not text.startswith(FILE_HEADER):
             cause = "exists, and is not a calibration"
             raise ScenarioError(Problem("", cause, "choose another --out", str(out)))
@@ -88,3 +92,5 @@ def calibrate(
     else:
         print_view(calibration_view(report))
         note(f"Wrote {out}. To use it, add `calibration: {out}` to a scenario.")
+    for warning in warnings:
+        note(f"warning: {warning}")

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
-import io
 import json
-import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from simulator.cli.streams import print_lookalikes
 from simulator.errors import ScenarioError
 
 if TYPE_CHECKING:
@@ -32,7 +30,6 @@ Settings = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 
 BAD_INPUT, CLOSED_PIPE, INTERRUPTED = 2, 1, 130
-_LOOKALIKES = {"×": "x", "·": "|", "µ": "u", "−": "-", "→": ">", "…": "~"}
 
 
 def json_text(document: Any) -> str:
@@ -70,9 +67,7 @@ def note(text: str) -> None:
 @contextmanager
 def exiting_cleanly() -> Iterator[None]:
     """No traceback for bad input, Ctrl-C, a reader that has left, or a narrow encoding."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        codecs.register_error("lookalikes", _lookalikes)
-        sys.stdout.reconfigure(errors="lookalikes")
+    print_lookalikes()
     try:
         try:
             yield
@@ -84,12 +79,4 @@ def exiting_cleanly() -> Iterator[None]:
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     except BrokenPipeError:
-        # Python flushes once more on its way out, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(CLOSED_PIPE)
-
-
-def _lookalikes(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeEncodeError)
-    letters = error.object[error.start : error.end]
-    return "".join(_LOOKALIKES.get(letter, "?") for letter in letters), error.end

@@ -34,6 +34,7 @@ def import_file(
     from simulator.importers import printing
     from simulator.importers.deepspeed.config import import_deepspeed
     from simulator.importers.megatron.launch import import_megatron
+    from simulator.scenario.read.files import as_unicode
     from simulator.scenario.read.source import parse_settings
     from simulator.scenario.schema.fields import argument, choose
 
@@ -50,7 +51,7 @@ def import_file(
         print_json(printing.document(imported))
         return
     # It is usually redirected to a file, which should be UTF-8 whatever the locale is.
-    sys.stdout.buffer.write(printing.yaml_text(imported).encode("utf-8"))
+    sys.stdout.buffer.write(as_unicode(printing.yaml_text(imported)).encode("utf-8"))
     if imported.gaps:
         note(f"Still to fill in, with --set KEY=VALUE: {', '.join(imported.gaps)}")
     elif imported.problems or imported.unresolved:
@@ -62,7 +63,12 @@ def _text(file: str) -> tuple[str, str]:
     from simulator.scenario.read.files import MAX_SCENARIO_BYTES, decoded, read_text
 
     if file == "-":
-        return decoded(sys.stdin.buffer.read(MAX_SCENARIO_BYTES + 1), "stdin"), "stdin"
+        try:
+            raw = sys.stdin.buffer.read(MAX_SCENARIO_BYTES + 1)
+        except OSError as error:
+            cause = f"cannot be read ({(error.strerror or str(error)).lower()})"
+            raise refuse("stdin", cause, "pipe the text in, or give a file's path") from None
+        return decoded(raw, "stdin"), "stdin"
     if " --" in file and not os.path.exists(file):
         return decoded(os.fsencode(file), "command line"), "command line"
     return read_text(Path(file)), file

@@ -122,7 +122,7 @@ def topology(
         sized = overrides if gpus is None else {"cluster.gpus": gpus} | overrides
         hardware = hardware_in(scenario, sized, warnings)
         progress("building the network", None)
-        network = hardware.network()
+        network = hardware.network(hosts=True)
         if out:
             prepare_folder(out.parent)
             progress(f"writing {out.name}", None)

@@ -98,6 +98,6 @@ def _write(found: Plan, rows: list[dict[str, Any]], folder: Path) -> list[str]:
     writer = YAML(typ="safe", pure=True)
     writer.width = 200
     writer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-    with written_whole(folder / WINNER) as partial:
-        writer.dump(found.winner, partial)
+    with written_whole(folder / WINNER) as partial, partial.open("w", encoding="utf-8") as file:
+        writer.dump(found.winner, file)
     return [WINNER, "plan.json", "plan.png"]

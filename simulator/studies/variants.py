@@ -15,6 +15,7 @@ from schedules.pipelines.registry import SCHEDULES
 from simulator.errors import ScenarioError, refuse
 from simulator.outcome.breakdown import CATEGORIES
 from simulator.scenario.read import yaml_text
+from simulator.scenario.read.files import as_unicode
 from simulator.scenario.read.source import SHORTHANDS, Source, load
 from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.fields import validated
@@ -92,7 +93,7 @@ def parse_vary(arguments: Iterable[str]) -> Grid:
     """
     grid: Grid = {}
     for argument in arguments:
-        key, equals, text = argument.partition("=")
+        key, equals, text = as_unicode(argument).partition("=")
         if not equals or not key.strip():
             raise refuse("--vary", f"{shown(argument)} is not KEY=A,B", "write parallel.pp=2,4")
         if key in grid:

@@ -1,14 +1,15 @@
-"""Many simulations at once, on all local cores or on a Dask cluster."""
+"""Runs many simulations at once in local worker processes."""
 
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import count, islice
-from threading import Lock, Thread
+from itertools import count
+from threading import Event, Thread, current_thread, main_thread
 from typing import Any, TypeVar
 
 from simulator.errors import ScenarioError, refuse
@@ -18,9 +19,6 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 MAX_WORKERS = 1024
-_CONNECT_S = 10
-_DASK_WINDOW = 5000  # items that the scheduler holds at once
-_ONE_AT_A_TIME = Lock()
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Failure:
     refused: bool
 
 
-_DIED = Failure("its worker died, perhaps out of memory", refused=False)
+DIED = Failure("its worker died, perhaps out of memory", refused=False)
 
 
 def attempt(work: Callable[[T], R], item: T) -> R | Failure:
@@ -77,8 +75,9 @@ def finished(
     try:
         while True:
             while len(busy) < most and (item := next(waiting, None)) is not None:
-                pool = idle.pop() if idle else worker()
-                busy[pool.submit(attempt, work, item)] = next(indices), pool
+                with _interrupts_deferred():  # a pool starts its process on its first item
+                    pool = idle.pop() if idle else worker()
+                    busy[pool.submit(attempt, work, item)] = next(indices), pool
             left_s = None if deadline_s is None else max(0, deadline_s - time.monotonic())
             if not (done := wait(busy, left_s, FIRST_COMPLETED).done):
                 return
@@ -87,11 +86,42 @@ def finished(
                 error = future.exception()
                 died = isinstance(error, loky.BrokenProcessPool)
                 idle.append(worker() if died else pool)
-                failure = _DIED if died else Failure(f"failed with {error!r}", refused=False)
+                failure = DIED if died else Failure(f"failed with {error!r}", refused=False)
                 yield index, failure if error else future.result()
     finally:
-        for pool in (*idle, *(pool for _, pool in busy.values())):
-            pool.shutdown(kill_workers=True)
+        with _interrupts_deferred():
+            for pool in (*idle, *(pool for _, pool in busy.values())):
+                pool.shutdown(kill_workers=True)
+
+
+@contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """Hold back Ctrl-C until the block ends, here and in the processes that the block starts.
+
+    A new worker inherits the blocked signal, which protects it until `_serve` ignores it.
+    """
+    handler = signal.getsignal(signal.SIGINT)
+    if sys.platform == "win32" or current_thread() is not main_thread() or handler is None:
+        yield
+        return
+    from multiprocessing import resource_tracker
+
+    from loky.backend import resource_tracker as loky_tracker
+
+    interrupted = Event()
+    signal.signal(signal.SIGINT, lambda *_: interrupted.set())  # another thread may receive it
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    try:
+        # Starting either tracker unblocks the signal, so they must be running beforehand.
+        resource_tracker.ensure_running()
+        loky_tracker.ensure_running()
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        signal.signal(signal.SIGINT, handler)
+        if interrupted.is_set():
+            signal.raise_signal(signal.SIGINT)
 
 
 def _serve(parent: int) -> None:
@@ -105,87 +135,3 @@ def _serve(parent: int) -> None:
 
     if os.name == "posix":
         Thread(target=watch, daemon=True).start()
-
-
-@contextmanager
-def dask_client(given: Any) -> Iterator[Any]:
-    """The user's own client, which stays open, or one for a scheduler's address."""
-    try:
-        import distributed
-    except ImportError:
-        raise refuse("dask", "is not installed", "pip install 'clustersim[dask]'") from None
-    if isinstance(given, distributed.Client):
-        if given.status != "running":
-            raise refuse("dask", f"the client is {given.status}", "make a new one")
-        yield given
-        return
-    fix = "give a running scheduler's address, as in tcp://127.0.0.1:8786"
-    if not isinstance(given, str) or not given.strip():
-        raise refuse("dask", f"{shown(given)} is neither an address nor a Client", fix)
-    try:
-        client = distributed.Client(given, timeout=_CONNECT_S, set_as_default=False)
-    except (OSError, ValueError, RuntimeError):
-        raise refuse("dask", f"no scheduler answers at {shown(given)}", fix) from None
-    with client:
-        yield client
-
-
-def finished_on_dask(
-    work: Callable[[T], R], items: Iterable[T], client: Any
-) -> Generator[tuple[int, R | Failure], None, None]:
-    """As `finished`, on a Dask cluster."""
-    suspects = []
-    with closing(_on_dask(work, enumerate(items), client)) as results:
-        for index, item, result in results:
-            if result is _DIED:
-                suspects.append((index, item))
-            else:
-                yield index, result
-    # Dask blames every task that a dead worker held, so each gets another try on its own.
-    for suspect in suspects:
-        yield from ((index, result) for index, _, result in _on_dask(work, iter([suspect]), client))
-
-
-def _on_dask(
-    work: Callable[[T], R], waiting: Iterator[tuple[int, T]], client: Any
-) -> Generator[tuple[int, T, R | Failure], None, None]:
-    import distributed
-
-    busy: dict[Any, tuple[int, T]] = {}
-    arrivals = distributed.as_completed(loop=client.loop)
-
-    def submit(many: int) -> None:
-        for index, item in islice(waiting, many):
-            future = client.submit(_Task(work, item).run, pure=False)
-            busy[future] = index, item
-            arrivals.add(future)
-
-    try:
-        submit(_DASK_WINDOW)
-        for future in arrivals:
-            if future.cancelled():
-                fix = "run the same command again; saved rows are kept"
-                raise refuse("dask", "the scheduler was lost, or cancelled the work", fix)
-            try:
-                result = future.result()
-            except distributed.KilledWorker:
-                result = _DIED
-            except Exception as error:  # such as a worker on which clustersim is missing
-                result = Failure(f"failed with {error!r}", refused=False)
-            yield *busy.pop(future), result
-            submit(1)
-    finally:
-        with suppress(Exception):  # the scheduler may have gone
-            client.cancel(list(busy))
-
-
-@dataclass(frozen=True)
-class _Task:
-    """Keeps an item whole: Dask would look for tasks and keys inside a tuple or a mapping."""
-
-    work: Callable[[Any], Any]
-    item: Any
-
-    def run(self) -> Any:
-        with _ONE_AT_A_TIME:  # a worker's threads would share one router
-            return attempt(self.work, self.item)

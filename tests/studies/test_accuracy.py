@@ -146,3 +146,22 @@ def test_calibrate_leaves_other_files_alone(tmp_path):
     with pytest.raises(ScenarioError, match="not a calibration"):
         command("calibrate", path, "--out", path)
     assert path.read_text().startswith("id,")
+
+
+def with_column(path, name, cell):
+    header, row = path.read_text().splitlines()
+    path.write_text(f"{header},{name}\n{row},{cell}")
+    return path
+
+
+@pytest.mark.parametrize("name", ["date", "owner", "user", "job_id", "timestamp", "commit"])
+def test_an_unrelated_column_is_ignored_with_a_warning(tmp_path, name):
+    plain, warnings = read_runs(table(tmp_path, (4, "12ms"))), []
+    assert read_runs(with_column(plain[0].path, name, "[1.250"), warnings) == plain
+    assert [name in warning.cause for warning in warnings] == [True]
+
+
+@pytest.mark.parametrize("name", ["tp", "modle", "seqlen", "batch_size", "step_time", "nnodes"])
+def test_a_column_that_is_near_a_key_is_refused(tmp_path, name):
+    with pytest.raises(ScenarioError, match=name):
+        read_runs(with_column(table(tmp_path, (4, "12ms")), name, "2"))

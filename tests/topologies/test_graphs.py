@@ -123,5 +123,5 @@ def test_gpus_share_nics_where_there_are_fewer():
 
 def test_the_ideal_cluster_is_one_switch_without_latency():
     graph = simulator.topology({"preset": "ideal", "gpus": 200})
-    assert census(graph) == {"gpu": 200, "nic": 200, "leaf": 1}
+    assert census(graph) == {"gpu": 200, "nic": 200, "leaf": 1, "host": 200}
     assert {latency for _, _, latency in graph.edges(data="latency")} == {0}

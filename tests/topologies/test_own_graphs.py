@@ -141,3 +141,35 @@ def test_keys_and_attributes_that_would_do_nothing_are_pointed_out():
     assert "did you mean latency?" in misspelt and "400Gb/s" in bare
     assert refusal(on(graph), {"cluster.nics_per_node": 2}).key == "cluster.nics_per_node"
     assert "the graph has 4" in refusal(on(graph), {"cluster.gpus": 8}).cause
+
+
+@pytest.mark.parametrize("offload", [{}, {"training.offload": "optimizer"}])
+@pytest.mark.parametrize("preset", ["dgx-h100", "pcie", "tpu-v4"])
+def test_a_presets_graph_gives_the_presets_summary_with_and_without_offload(preset, offload):
+    cluster = {"preset": preset, "gpus": 16}
+    job = ideal(GPT, 16, tp=2)
+    ours = summary(job | {"cluster": {"graph": simulator.topology(cluster)}}, offload)
+    theirs = summary(job | {"cluster": cluster}, offload)
+    assert ours | {"scenario": None} == theirs | {"scenario": None}
+
+
+def test_control_characters_in_a_graph_are_spelled_out(tmp_path, cli):
+    graph = star(*["h100"] * 4, tier="t\x07", **{"odd\x1b": 1})
+    graph.nodes["c"]["node"] = "n\x00"
+    graph = nx.relabel_nodes(graph, {"hub": "hub\x1b[2J", "a": "a\n", "b": "a\\n"})
+    (given := tmp_path / "g.json").write_text(json.dumps(nx.node_link_data(graph, edges="edges")))
+    ended = cli("topology", given, "--out", tmp_path / "g.graphml")
+    assert ended.status == 0 and (ended.out + ended.err).replace("\n", "").isprintable()
+    assert list(nx.read_graphml(tmp_path / "g.graphml")) == [
+        "hub\\x1b[2J",
+        "a\\n'",
+        "a\\n",
+        "c",
+        "d",
+    ]
+
+    fault = {"kind": "slow_link", "link": ["c", "hub\\x1b[2J"], "bandwidth": "10%"}
+    slowed = summary(on(graph) | {"faults": [fault]})
+    assert slowed["step_time_s"] > summary(on(graph))["step_time_s"]
+    del graph.nodes["hub\x1b[2J"]["kind"]
+    assert "node hub\\x1b[2J: has no kind" in str(refusal(on(graph)))

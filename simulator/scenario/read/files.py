@@ -50,6 +50,29 @@ def decoded(raw: bytes, name: str, limit_bytes: int = MAX_SCENARIO_BYTES) -> str
     raise ScenarioError(Problem("", "is not a text file", "save it as UTF-8", name))
 
 
+def as_unicode(text: str) -> str:
+    r"""Decode, as UTF-8, the bytes of an argument or file name that the locale could not decode.
+
+    Python keeps such bytes as surrogates, which no file or plot can hold.
+
+    >>> as_unicode("caf\udcc3\udca9")
+    'café'
+    """
+    try:
+        return text.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
+    except UnicodeEncodeError:
+        return text.encode("utf-8", "replace").decode("utf-8")
+
+
+def as_path(text: str) -> Path:
+    """Return the path that a text names, in UTF-8 if the locale cannot encode it."""
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        text = os.fsdecode(text.encode("utf-8", "replace"))
+    return Path(text)
+
+
 def _check_size(size_bytes: int, name: str, limit_bytes: int) -> None:
     if size_bytes > limit_bytes:
         cause = f"is over the limit of {limit_bytes:,} bytes"
@@ -99,7 +122,7 @@ def written_whole(path: Path) -> Iterator[Path]:
 
 def write_text(path: Path, text: str) -> None:
     with written_whole(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_text(as_unicode(text), encoding="utf-8")
 
 
 def prepare_folder(folder: Path) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import networkx as nx
 
 from simulator import units
-from simulator.errors import Problem, ScenarioError, refuse, suggest
+from simulator.errors import Problem, ScenarioError, escaped, refuse, suggest
 from simulator.scenario.read.graph_files import read_graph
 from simulator.scenario.read.source import Source
 from simulator.scenario.schema.fields import choose, flag
@@ -38,10 +38,23 @@ def own_graph(given: Any, source: Source, warnings: list[Problem]) -> Graph:
     read = given
     if not isinstance(given, nx.Graph):
         read = read_graph(given if isinstance(given, dict) else source.file(_KEY, given))
+    read = _with_safe_names(read)
     graph = _checked(read)
     _check_coords(graph)
     warnings += _doubts(read, graph)
     return graph
+
+
+def _with_safe_names(given: Any) -> Any:
+    """Return the graph with the control characters in its nodes' names spelled out."""
+    taken, renamed = set(map(str, given)), {}
+    for node in given:
+        if (name := escaped(str(node))) != str(node):
+            while name in taken:
+                name += "'"
+            taken.add(name)
+            renamed[node] = name
+    return nx.relabel_nodes(given, renamed) if renamed else given
 
 
 def _doubts(given: Any, graph: Graph) -> Iterator[Problem]:
@@ -125,7 +138,7 @@ def _node(data: dict[str, Any]) -> dict[str, Any]:
     if "kind" not in data:
         edge = "" if data else ", or mend the edge that names it"
         raise refuse("", "has no kind", f"give it one of {', '.join(KINDS)}{edge}")
-    node: dict[str, Any] = {name: str(data[name]) for name in ("node", "rail") if name in data}
+    node: dict[str, Any] = {n: escaped(str(data[n])) for n in ("node", "rail") if n in data}
     node["kind"] = choose(data["kind"], KINDS)
     if node["kind"] == "gpu":
         if "gpu" not in data:
@@ -155,7 +168,7 @@ def _edge(data: dict[str, Any]) -> dict[str, Any]:
     if bandwidth <= 0 or not 0 <= latency_s < 1e6 or not 0 < efficiency <= 1:
         fix = "keep bandwidth above 0, latency at 0 or more, and efficiency above 0 and up to 1"
         raise refuse("", "has a value out of range", fix)
-    tier = str(data.get("tier", "link"))
+    tier = escaped(str(data.get("tier", "link")))
     return {"bandwidth": bandwidth, "latency": latency_s, "efficiency": efficiency, "tier": tier}
 
 

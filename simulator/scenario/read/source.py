@@ -12,7 +12,7 @@ import networkx as nx
 
 from simulator.errors import Problem, ScenarioError, refuse, suggest
 from simulator.scenario.read import yaml_text
-from simulator.scenario.read.files import read_json, read_text
+from simulator.scenario.read.files import as_path, as_unicode, read_json, read_text
 from simulator.units import shown
 
 Given = str | os.PathLike[str] | Mapping[str, Any]
@@ -44,7 +44,7 @@ class Source:
         """A path in a file is relative to that file; an override's, to the working folder."""
         in_file = self.path and not any(f"{key}.".startswith(f"{o}.") for o in self.overridden)
         folder = self.path.parent if self.path and in_file else Path()
-        return folder / os.path.expanduser(given)
+        return folder / as_path(os.path.expanduser(given))
 
     def locate(self, problem: Problem) -> Problem:
         key = problem.key
@@ -93,9 +93,9 @@ def load(
     data: Any = scenario
     if isinstance(scenario, str | os.PathLike):
         source.path = path = find(scenario)
-        label = str(path) if os.path.isfile(scenario) else path.name
+        label = as_unicode(str(path)) if os.path.isfile(scenario) else path.name
         data, lines = _large_summary(path) or yaml_text.parse(read_text(path), label, repeats)
-        source.name = path.stem
+        source.name = as_unicode(path.stem)
         source.places = {"": label} | {key: f"{label}:{line}" for key, line in lines.items()}
     with source.locating():
         if not isinstance(data, Mapping):
@@ -122,7 +122,7 @@ def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
     """`KEY=VALUE` arguments as overrides. Values are read as YAML."""
     overrides = {}
     for setting in settings:
-        key, equals, text = setting.partition("=")
+        key, equals, text = as_unicode(setting).partition("=")
         if not equals or not key.strip():
             raise refuse("", f"{shown(setting)} is not KEY=VALUE", "write it like parallel.tp=8")
         overrides[key] = yaml_text.parse(text, f"--set {key}")[0]

@@ -58,6 +58,7 @@ def calibrated_links(described: Cluster | Network, factors: Calibration) -> Clus
         )
         return replace(described, scale_up=scale_up, nic=nic)
     graph = described.graph.copy()
-    for _, _, cable in graph.edges(data=True):
-        cable["efficiency"] = slowed(cable["efficiency"])
+    for a, b, cable in graph.edges(data=True):
+        if "host" not in (graph.nodes[a]["kind"], graph.nodes[b]["kind"]):  # as on a preset
+            cable["efficiency"] = slowed(cable["efficiency"])
     return Network(graph)

@@ -51,15 +51,18 @@ class Hardware:
             else cluster.gpu_types[int(cluster.gpu_type[index])]
         )
 
-    def network(self) -> Network:
+    def network(self, hosts: bool = False) -> Network:
+        """Return the numbered graph. A preset's has host nodes only if `hosts` is true."""
         cluster = self.described
-        return Network(build_graph(cluster)) if isinstance(cluster, Cluster) else cluster
+        return Network(build_graph(cluster, hosts)) if isinstance(cluster, Cluster) else cluster
 
     def portable_graph(self) -> Graph:
         """A graph of its own, which GraphML and JSON can hold."""
         cluster = self.described
         return portable(
-            build_graph(cluster) if isinstance(cluster, Cluster) else cluster.graph.copy()
+            build_graph(cluster, hosts=True)
+            if isinstance(cluster, Cluster)
+            else cluster.graph.copy()
         )
 
     def router(self, hosts: bool = False) -> Router:

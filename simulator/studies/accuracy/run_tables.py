@@ -5,22 +5,33 @@ import io
 import re
 from collections import Counter
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from simulator.errors import Problem, ScenarioError
 from simulator.scenario.read import yaml_text
-from simulator.scenario.read.files import read_text
+from simulator.scenario.read.files import as_unicode, read_text
 from simulator.scenario.read.source import load
 from simulator.scenario.resolve.setup import Setup, prepare
 from simulator.scenario.schema import sections as schema
-from simulator.scenario.schema.fields import Capacity, Duration, Flag, Section, key, validated
+from simulator.scenario.schema.fields import (
+    Capacity,
+    Duration,
+    Flag,
+    Section,
+    all_keys,
+    key,
+    validated,
+)
+from simulator.units import shown
 
 PUBLISHED = Path(__file__).with_name("published_runs.csv")
 MAX_TABLE_BYTES = 2**24
 _LABELS = ("id", "family", "group", "inferred", "notes", "source")
 _SEPARATORS = ",;\t|"
 _PROBLEMS_SHOWN = 20
+_MISSPELT = 0.8  # the similarity from which a column is taken for a misspelt key
 _NUMBER = re.compile(r"(\d++(?:[,.' ]\d++)*+)([^,]*)")  # and its unit
 _GROUPED = re.compile(
     r"(?P<whole>[1-9]\d{0,2}(?P<mark>[,.' ])\d{3}(?:(?P=mark)\d{3})*)"
@@ -59,11 +70,18 @@ class Run:
         return prepare(source)
 
 
-def read_runs(path: Path) -> list[Run]:
+def read_runs(path: Path, warnings: list[Problem] | None = None) -> list[Run]:
     """Refuses a table with faulty columns or measurements. A faulty scenario fails when it runs."""
     text = read_text(path, MAX_TABLE_BYTES)
     runs, problems = [], []
     separator, rows = _rows(text, path)
+    for name in dict.fromkeys(name for _, cells in rows for name in cells):
+        if _is_unrelated(name):
+            for _, cells in rows:
+                cells.pop(name, None)
+            if warnings is not None:
+                cause = f"the column {shown(name)} is not a scenario key, and is ignored"
+                warnings.append(Problem("", cause, where=str(path)))
     decimal_commas = _has_decimal_commas(rows, separator)
     for line, cells in rows:
         try:
@@ -78,6 +96,20 @@ def read_runs(path: Path) -> list[Run]:
         empty = Problem("", "has no runs", "add a row under the header", str(path))
         raise ScenarioError(*list(distinct.values())[:_PROBLEMS_SHOWN] or [empty])
     return runs
+
+
+def _is_unrelated(column: str) -> bool:
+    """Tell whether a column, such as `date`, is neither a key nor a likely attempt at one."""
+    sections = [*schema.Scenario.model_fields, "measured"]
+    if "." in column or column in _LABELS or column.partition("_")[0] in sections:
+        return False
+    # The schema also knows other tools' names for a key, and then names the dotted key as the fix.
+    problems = _unknown_columns({column: "1"})
+    if not problems or any(re.search(r"\w\.\w", problem.fix) for problem in problems):
+        return False
+    names = [key.rpartition(".")[2] for key in all_keys(schema.Scenario)]
+    names += [*Measured.model_fields, "family", "group"]
+    return not get_close_matches(column, names, cutoff=_MISSPELT)
 
 
 def _has_decimal_commas(rows: list[Row], separator: str) -> bool:
@@ -143,7 +175,9 @@ def _run(cells: dict[str, str], decimal_commas: bool, path: Path, line: int) -> 
     if unknown:
         raise ScenarioError(*unknown)
     name = labels["id"] or f"line {line}"
-    return Run(name, labels["family"] or path.stem, labels["group"], keys, measured, path, line)
+    return Run(
+        name, labels["family"] or as_unicode(path.stem), labels["group"], keys, measured, path, line
+    )
 
 
 def _unknown_columns(keys: dict[str, Any]) -> list[Problem]:
@@ -152,7 +186,7 @@ def _unknown_columns(keys: dict[str, Any]) -> list[Problem]:
     except ScenarioError as error:
         fix = "remove the column, or move its text to `notes`"
         return [
-            problem if problem.fix.startswith("did you") else problem._replace(fix=fix)
+            problem if problem.fix.startswith(("did you", "give")) else problem._replace(fix=fix)
             for problem in error.problems
             if problem.cause == "unknown key"
         ]

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -35,8 +35,9 @@ class Store:
         """The figures of the points that are done. Nothing is changed unless the file is ours."""
         self.file.seek(0)
         first = self.file.readline(_MOST_HEADER_BYTES)
-        if not first:
-            self._append(_csv_line(self._columns))
+        header = _csv_line(self._columns)
+        if header.startswith(first) and first != header:  # empty, or cut short by a full disk
+            self._append(header[len(first) :])
             return {}
         self._check_header(first)
         whole, newline, last = self.file.read().rpartition(b"\n")
@@ -117,9 +118,13 @@ def opened(path: Path, points: Sequence[Row], fingerprint: str) -> Iterator[Stor
         file = path.open("a+b")
     except OSError as error:
         raise unwritable(path, error) from None
-    with file:
+    try:
         _lock(file, path)
         yield Store(path.resolve() if path.is_symlink() else path, file, points, fingerprint)
+    finally:
+        # Every row is flushed as it is added. Closing could only repeat a failure that was raised.
+        with suppress(OSError):
+            file.close()
 
 
 def _lock(file: BinaryIO, path: Path) -> None:

@@ -16,6 +16,7 @@ from simulator.scenario.read.source import Given, Overrides, load
 from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.jobs import Progress, simulate
 from simulator.studies import workers as pools
+from simulator.studies.dask_workers import dask_client, finished_on_dask
 from simulator.studies.sweep.fingerprint import fingerprint_of
 from simulator.studies.sweep.store import opened
 from simulator.studies.variants import (
@@ -68,7 +69,7 @@ def swept(
 
     with ExitStack() as stack:
         progress("starting", None)
-        client = None if dask is None else stack.enter_context(pools.dask_client(dask))
+        client = None if dask is None else stack.enter_context(dask_client(dask))
         store = None
         if out is not None:
             store = stack.enter_context(opened(Path(out), points, fingerprint_of(source, grid)))
@@ -83,7 +84,7 @@ def swept(
         if client is None:
             results = pools.finished(simulate_point, scenarios, workers)
         else:
-            results = pools.finished_on_dask(simulate_point, scenarios, client)
+            results = finished_on_dask(simulate_point, scenarios, client)
         report()
         for index, summary in stack.enter_context(closing(results)):
             done[left[index]] = figures = figures_of(summary)

@@ -1,4 +1,4 @@
-"""Draws a network: a fabric of switches as rows, and a torus as a lattice."""
+"""Draws a network: a fabric of switches as rows, and a torus as a lattice. Hosts are left out."""
 
 from itertools import cycle
 from typing import Any
@@ -25,6 +25,12 @@ _PODS_DRAWN = 4
 
 
 def plot_topology(network: Network, ax: Axes | None) -> Axes:
+    if "host" in network.kinds:  # they carry no traffic between GPUs, and would crowd the picture
+        graph = network.graph.copy()
+        graph.remove_nodes_from(
+            n for n, kind in zip(network.names, network.kinds) if kind == "host"
+        )
+        network = Network(graph)
     figures = census(network)
     spare = cycle(OTHER_TIERS)
     colours = {tier["tier"]: TIERS.get(tier["tier"]) or next(spare) for tier in figures["tiers"]}
