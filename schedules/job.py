@@ -1,41 +1,61 @@
-"""A training job with every choice settled: what the generators take."""
+"""A training job with every choice made: what the programs are built from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-from schedules.frameworks.registry import FRAMEWORKS, Framework
+from schedules.frameworks.framework import Framework
+from schedules.frameworks.textbook import TEXTBOOK
 from schedules.kernels import BYTES
+from schedules.keys import values_of
 from schedules.mesh import Mesh
-from schedules.models.shapes import Model
+from schedules.models.model import Model
+from schedules.training import Training
 
 
-@dataclass(frozen=True)
-class Job:
-    """Most fields are scenario keys, which docs/scenario.md explains."""
+class ExpertLoad(NamedTuple):
+    """How one layer's tokens spread over the expert ranks. Loads are multiples of the mean."""
+
+    own: float = 1.0  # on the rank whose ops are being built
+    hot_rank: int = 0
+    hot: float = 1.0  # on that rank
+
+
+Loads = tuple[tuple[int, ExpertLoad], ...]  # with their layers' numbers
+
+
+class Microbatch(NamedTuple):
+    """The shape that a pass is built for. Microbatches of equal shape share their ops."""
+
+    sequences: int
+    seq_len: int
+    documents: tuple[int, ...] = ()  # their lengths; if empty, each sequence is one document
+    expert_loads: Loads = ()  # of the layers in which they are uneven
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(Training):
+    """The `training` keys, with the model, the batch and the layout. See docs/scenario.md."""
 
     model: Model
     mesh: Mesh
     micro: int  # sequences a microbatch
     microbatches: int
     seq_len: int
-    framework: Framework = FRAMEWORKS["textbook"]
+    documents: tuple[int, ...] = ()  # of the microbatch that is being built
+    framework: Framework = TEXTBOOK
     zero: int = 0
     bucket_bytes: float | None = None
     prefetch: int = 1
     sequence_parallel: bool = False
     cp_style: str = "ring"
-    precision: str = "bf16"
-    grad_dtype: str = "bf16"
-    moment_dtype: str = "fp32"
-    attention: str = "flash3"
-    dropout: bool = False
-    recompute: str = "none"
-    recompute_modules: frozenset[str] = frozenset()
-    recompute_layers: int | None = None
-    recompute_every: int = 1
-    offload: frozenset[str] = frozenset()
     overlap: frozenset[str] = frozenset()  # axes, and "steps"
-    dispatch_sync_s: float = 0.0
     seed: int = 0
+
+    def for_microbatch(self, shape: Microbatch) -> "Job":
+        """The job as a sublayer sees it while it builds the ops of one microbatch."""
+        return replace(
+            self, micro=shape.sequences, seq_len=shape.seq_len, documents=shape.documents
+        )
 
     @property
     def activation_dtype(self) -> str:
@@ -60,3 +80,10 @@ class Job:
     def gathers_weights(self) -> bool:
         """Whether weights are stored in shards and gathered layer by layer."""
         return self.zero >= self.framework.fsdp_from_stage
+
+
+def textbook_job(model: Model, seq_len: int) -> Job:
+    """One sequence on one GPU with default settings, from which to count weights and FLOPs."""
+    context: dict[str, Any] = {"framework": TEXTBOOK, "zero": 0, "gpu_attention": "flash3"}
+    training = values_of(Training, {}, context)
+    return Job(model=model, mesh=Mesh(), micro=1, microbatches=1, seq_len=seq_len, **training)

@@ -1,4 +1,4 @@
-"""Visits become blocks: ops on streams, alone or as a forward and a backward interleaved."""
+"""Layer passes become blocks of ops on streams: one pass, or a forward and a backward paired."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -6,7 +6,7 @@ from functools import cache, reduce
 from itertools import groupby, zip_longest
 from typing import NamedTuple
 
-from schedules.build.passes import LayerPass, beats_of
+from schedules.build.passes import LayerPass, ops_of
 from schedules.layers.parts import ConcurrentOps
 from schedules.ops import MAIN, Block, Compute, InstructionList, Op, Transfer
 
@@ -14,7 +14,7 @@ from schedules.ops import MAIN, Block, Compute, InstructionList, Op, Transfer
 class _Item(NamedTuple):
     phase: str
     layer: int
-    beat: ConcurrentOps
+    ops: ConcurrentOps
 
 
 class Blocks:
@@ -22,7 +22,7 @@ class Blocks:
 
     def __init__(self, hides_exchanges: bool) -> None:
         self._hides_exchanges = hides_exchanges
-        self._beats = cache(self._joined_beats)
+        self._layer_items = cache(self._joined_items)
         self._alone = cache(self._build_alone)
         self.paired = cache(self._build_paired)
 
@@ -33,14 +33,12 @@ class Blocks:
         return self._alone(relative, follows_transfer), base
 
     @staticmethod
-    def _joined_beats(layer_pass: LayerPass, weights_apart: bool) -> list[_Item]:
-        return _joined(
-            [_Item(phase, 0, beat) for phase, beat in beats_of(layer_pass, weights_apart)]
-        )
+    def _joined_items(layer_pass: LayerPass, weights_apart: bool) -> list[_Item]:
+        return _joined([_Item(phase, 0, ops) for phase, ops in ops_of(layer_pass, weights_apart)])
 
     def _items(self, layer_pass: LayerPass, weights_apart: bool = False) -> list[_Item]:
-        items = self._beats(layer_pass._replace(number=0), weights_apart)
-        return [_Item(phase, layer_pass.number, beat) for phase, _, beat in items]
+        items = self._layer_items(layer_pass._replace(number=0), weights_apart)
+        return [_Item(phase, layer_pass.number, ops) for phase, _, ops in items]
 
     def _build_alone(self, layer_passes: tuple[LayerPass, ...], follows_transfer: bool) -> Block:
         instructions = InstructionList()
@@ -80,7 +78,7 @@ class Blocks:
                 before, exchange, weights = turn
                 waits = _emit(instructions, before, pending[side])
                 if exchange:
-                    (op,) = exchange.beat
+                    (op,) = exchange.ops
                     assert isinstance(op, Transfer)
                     op = replace(op, stream=op.axis, on_reserved_sms=True)
                     after = waits + instructions.here()
@@ -92,14 +90,14 @@ class Blocks:
 
 
 def _is_exchange(item: _Item) -> bool:
-    op = item.beat[0]
+    op = item.ops[0]
     return isinstance(op, Transfer) and op.role == "ep"
 
 
 def _turns(
     chain: list[_Item], cuts: bool
 ) -> Iterator[tuple[list[_Item], _Item | None, list[_Item]]]:
-    """Cut at each exchange. Weight gradients are off the chain, so they follow its start."""
+    """Cuts a pass at each all-to-all. Nothing waits for weight gradients, so they run beside it."""
     before: list[_Item] = []
     weights: list[_Item] = []
     for item in chain:
@@ -114,11 +112,11 @@ def _turns(
 def _emit(
     instructions: InstructionList, items: list[_Item], waits: tuple[int, ...]
 ) -> tuple[int, ...]:
-    """Issue the beats after `waits`. Returns what the next op must wait for."""
-    for phase, layer, beat in items:
+    """Adds the items' ops after `waits`. Returns what the next op must wait for."""
+    for phase, layer, ops in items:
         start = waits + instructions.here()
-        side = [instructions.add(op, start, None, phase, layer) for op in beat if op.stream != MAIN]
-        for op in beat:
+        side = [instructions.add(op, start, None, phase, layer) for op in ops if op.stream != MAIN]
+        for op in ops:
             if op.stream == MAIN:
                 instructions.add(op, waits, None, phase, layer)
         waits = tuple(side)
@@ -132,7 +130,7 @@ def _joined(items: list[_Item]) -> list[_Item]:
         if key is None:
             joined += run
             continue
-        ops = [op for item in run for op in item.beat if isinstance(op, Compute)]
+        ops = [op for item in run for op in item.ops if isinstance(op, Compute)]
         for purpose in ("recompute", "compute"):
             if alike := [op for op in ops if op.purpose == purpose]:
                 joined.append(_Item(key[0], key[1], (reduce(_join, alike),)))
@@ -140,8 +138,8 @@ def _joined(items: list[_Item]) -> list[_Item]:
 
 
 def _run_key(item: _Item) -> tuple[str, int, str] | None:
-    alone = len(item.beat) == 1 and isinstance(item.beat[0], Compute)
-    return (item.phase, item.layer, item.beat[0].name) if alone else None
+    alone = len(item.ops) == 1 and isinstance(item.ops[0], Compute)
+    return (item.phase, item.layer, item.ops[0].name) if alone else None
 
 
 def _join(a: Compute, b: Compute) -> Compute:
@@ -159,6 +157,6 @@ def _scaled(item: _Item, scale: float) -> _Item:
     if scale == 1:
         return item
     ops = (
-        replace(op, time_s=op.time_s * scale) if isinstance(op, Compute) else op for op in item.beat
+        replace(op, time_s=op.time_s * scale) if isinstance(op, Compute) else op for op in item.ops
     )
-    return item._replace(beat=tuple(ops))
+    return item._replace(ops=tuple(ops))

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from schedules.ops import Transfer
 from schedules.pipelines.actions import Action, Orders, placement
 
-Key = tuple[
-    bool, int, int
-]  # of the action that takes a message: is it a forward, stage, microbatch
+Key = tuple[bool, int, int]  # the action that needs a message: is a forward, stage, microbatch
 
 
 class Message(NamedTuple):
+    """An activation or a gradient on its way to another pipeline rank."""
+
     key: Key
     source: Action
     send: Transfer
@@ -21,13 +21,16 @@ class Message(NamedTuple):
 
 
 def key_of(action: Action) -> Key:
+    """The key of the message that this action needs."""
     return action.kind == "F", action.stage, action.microbatch
 
 
 class P2PPlan:
-    """Between two ranks, messages travel in the order in which the sender makes them."""
+    """A pipeline's sends and receives. Between two ranks, they go in the sender's order."""
 
-    def __init__(self, orders: Orders, output_bytes: Sequence[int]) -> None:
+    def __init__(self, orders: Orders, output_bytes: Sequence[Sequence[int]]) -> None:
+        """`output_bytes` has the size of each stage's output, for each microbatch."""
+
         @cache
         def ends(offset: int, size_bytes: int, forward: bool) -> tuple[Transfer, ...]:
             return tuple(
@@ -54,7 +57,8 @@ class P2PPlan:
                 target = stage + 1 if forward else stage - 1
                 peer = rank_of.get((target, microbatch), rank)
                 if peer != rank:
-                    send, receive = ends(peer - rank, output_bytes[min(stage, target)], forward)
+                    size_bytes = output_bytes[microbatch][min(stage, target)]
+                    send, receive = ends(peer - rank, size_bytes, forward)
                     message = Message((forward, target, microbatch), action, send, receive)
                     self.sent[action] = message
                     self.sender[message.key] = rank

@@ -7,13 +7,15 @@ from functools import cache
 
 from schedules.build.blocks import Blocks
 from schedules.build.p2p import Key, P2PPlan, key_of
-from schedules.ops import MAIN, Block, InstructionList, Op, Program
+from schedules.layers.parts import OpSequence
+from schedules.ops import MAIN, Block, InstructionList, Program
 from schedules.pipelines.actions import Action
-from schedules.policies import optimizer
 from schedules.policies.buckets import bucketed
 from schedules.policies.fsdp import sharded
+from schedules.policies.model_state import resident
 from schedules.policies.offload import offloaded
 from schedules.policies.rank_schedule import START, AsyncOp, RankSchedule
+from schedules.policies.step_end import step_end
 
 
 def program(
@@ -23,39 +25,42 @@ def program(
     holders: Mapping[int, Sequence[int]],
     steps: int,
 ) -> Program:
+    """One rank's ops for this many steps. `holders` has the pipeline ranks of each stage."""
     job = schedule.job
-    sides: list[AsyncOp] = []
+    async_ops: list[AsyncOp] = []
     if job.mesh.replicas(False) > 1 or job.mesh.replicas(True) > 1:
-        sides += sharded(schedule) if job.gathers_weights else bucketed(schedule)
+        async_ops += sharded(schedule) if job.gathers_weights else bucketed(schedule)
     if "activations" in job.offload:
-        sides += offloaded(schedule)
-    writer = _Writer(schedule, p2p, blocks, sides)
-    ending = optimizer.finish(schedule, holders)
+        async_ops += offloaded(schedule)
+    writer = _Writer(schedule, p2p, blocks, async_ops)
+    ending = step_end(schedule, holders)
     step_ends = [writer.write_step(ending) for _ in range(steps)]
-    return Program(tuple(writer.instructions), optimizer.resident(schedule), tuple(step_ends))
+    return Program(tuple(writer.instructions), resident(job, schedule.weights()), tuple(step_ends))
 
 
 class _Writer(InstructionList):
     def __init__(
-        self, schedule: RankSchedule, p2p: P2PPlan, blocks: Blocks, sides: list[AsyncOp]
+        self, schedule: RankSchedule, p2p: P2PPlan, blocks: Blocks, async_ops: list[AsyncOp]
     ) -> None:
         super().__init__()
         self._schedule, self._p2p, self._blocks = schedule, p2p, blocks
-        self._sides: dict[int, list[AsyncOp]] = defaultdict(list)
-        for side in sides:
-            self._sides[side.after].append(side)
-        # A pass is cut into blocks only where a side op starts or is needed.
-        needed = {side.before for side in sides if side.before is not None}
-        self._cuts = sorted({side.after + 1 for side in sides} | needed)
+        self._async_ops: dict[int, list[AsyncOp]] = defaultdict(list)
+        for async_op in async_ops:
+            self._async_ops[async_op.after].append(async_op)
+        # A pass is cut into blocks only where a policy's op starts or is needed.
+        needed = {async_op.before for async_op in async_ops if async_op.before is not None}
+        self._cuts = sorted({async_op.after + 1 for async_op in async_ops} | needed)
         self._block = cache(self._build_block)
+        first_alike: dict[int, int] = {}  # microbatches of one shape share their blocks
+        self._alike = [first_alike.setdefault(id(t), n) for n, t in enumerate(schedule.tables)]
         self._waits: dict[int, list[int]] = defaultdict(list)  # by the slot that waits
         self._received: dict[Key, int] = {}
 
-    def write_step(self, ending: list[list[Op]]) -> int:
+    def write_step(self, ending: OpSequence) -> int:
         schedule, p2p, cuts = self._schedule, self._p2p, self._cuts
         self._inbox = {a: iter(queue) for (a, b), queue in p2p.queues.items() if b == schedule.rank}
         blocking = "pp" not in schedule.job.overlap
-        self._write_sides(START)
+        self._write_async_ops(START)
         for step, first, end in zip(schedule.order, schedule.starts, schedule.starts[1:]):
             actions, waits = step.actions, []
             for action in actions:
@@ -64,17 +69,17 @@ class _Writer(InstructionList):
             start = first
             for stop in (*cuts[bisect_left(cuts, first + 1) : bisect_left(cuts, end)], end):
                 if isinstance(step, Action):
-                    block, base = self._block(step.stage, step.kind, start - first, stop - first)
+                    kind, stage, microbatch = step
+                    alike = self._alike[microbatch]
+                    block, base = self._block(kind, stage, alike, start - first, stop - first)
                 else:
-                    layer_passes = [
-                        v for a in actions for v in schedule.layer_passes[a.stage, a.kind]
-                    ]
+                    layer_passes = [v for a in actions for v in schedule.layer_passes(a)]
                     block, base = self._blocks.paired(tuple(layer_passes)), 0
                 self.add(block, waits + self._waits.pop(start, []), step, "", base)
                 if stop == end:
                     self._send(actions, end if blocking else None)
-                if stop - 1 in self._sides:
-                    self._write_sides(stop - 1)
+                if stop - 1 in self._async_ops:
+                    self._write_async_ops(stop - 1)
                 start, waits = stop, []
         waits = self._waits.pop(schedule.end, [])
         for ops in ending:
@@ -83,10 +88,13 @@ class _Writer(InstructionList):
             waits = [i for op, i in issued if op.stream not in (MAIN, "shared")] or waits
         return len(self.instructions)
 
-    def _build_block(self, stage: int, kind: str, start: int, stop: int) -> tuple[Block, int]:
+    def _build_block(
+        self, kind: str, stage: int, microbatch: int, start: int, stop: int
+    ) -> tuple[Block, int]:
         follows_transfer = self._schedule.job.mesh.pp > 1 and kind != "W" and not start
         return self._blocks.alone(
-            self._schedule.layer_passes[stage, kind][start:stop], follows_transfer
+            self._schedule.layer_passes(Action(kind, stage, microbatch))[start:stop],
+            follows_transfer,
         )
 
     def _receive(self, key: Key) -> int:
@@ -103,11 +111,11 @@ class _Writer(InstructionList):
                 if blocked_slot is not None:
                     self._waits[blocked_slot].append(index)
 
-    def _write_sides(self, slot: int) -> None:
-        for side in self._sides.get(slot, ()):
-            after = () if side.op.stream == MAIN else self.here()
+    def _write_async_ops(self, slot: int) -> None:
+        for async_op in self._async_ops.get(slot, ()):
+            after = () if async_op.op.stream == MAIN else self.here()
             index = self.add(
-                side.op, (*after, len(self.instructions) - 1) if side.chained else after
+                async_op.op, (*after, len(self.instructions) - 1) if async_op.chained else after
             )
-            if side.before is not None:
-                self._waits[side.before].append(index)
+            if async_op.before is not None:
+                self._waits[async_op.before].append(index)

@@ -1,1 +1,1 @@
-"""Layers as the ops of each pass. Tensor, sequence, context and expert parallelism live here."""
+"""Sublayers as the ops of each pass. Tensor, context and expert parallelism live here."""

@@ -1,65 +1,96 @@
-"""The attention half of a layer: grouped-query or latent."""
+"""Causal self-attention, with grouped queries and an optional sliding window."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
 
-from schedules.job import Job
+from schedules.job import ExpertLoad, Job
+from schedules.keys import REQUIRED, Flaw, key
 from schedules.layers.context import Heads, attend
-from schedules.layers.linear import column, linear, row
-from schedules.layers.parts import Part, Tensor, elementwise, redone
+from schedules.layers.linear import column, row
+from schedules.layers.parts import Part, Weight, elementwise
 from schedules.layers.pointwise import norm
-from schedules.models.shapes import Latent, Transformer
-
-NAME = "attention"
+from schedules.layers.sublayer import Division, Sublayer
 
 
-def attention(job: Job, model: Transformer, window: int) -> list[Part]:
-    tp = job.mesh.tp
-    if model.mla:
-        parts, heads = _latent(job, model, model.mla)
-    else:
-        parts, heads = _grouped(job, model)
-    if model.attention_sinks:
-        parts.append(Part(tensors=(Tensor(model.heads // tp),)))
-    core = attend(job, heads, window)
-    if "mla" in job.recompute_modules and model.mla:
-        core = replace(core, saved_bytes=core.saved_bytes - heads.qkv_bytes(job))
-    output = row(job, NAME, model.heads * heads.value_dim, model.hidden, bias=model.output_bias)
-    return [*parts, core, output]
+@dataclass(frozen=True, kw_only=True)
+class SelfAttention(Sublayer):
+    """Vaswani et al., 2017 (arXiv:1706.03762); Ainslie et al., 2023 (arXiv:2305.13245)."""
 
+    name = "attention"
+    has_table = False
 
-def _grouped(job: Job, model: Transformer) -> tuple[list[Part], Heads]:
-    tp, dim = job.mesh.tp, model.head_dim
-    kv_heads = max(model.kv_heads, tp)  # fewer than one a rank are repeated
-    heads = Heads(model.heads // tp, kv_heads // tp, dim, dim)
-    widths = [model.heads * dim, kv_heads * dim, kv_heads * dim]
-    keeps_input = "norm" not in job.recompute_modules
-    parts = [column(job, NAME, model.hidden, widths, bias=model.qkv_bias, keeps_input=keeps_input)]
-    if model.qk_norm:
-        parts += [norm(job, model, NAME, job.tokens * n, dim) for n in (heads.query, heads.kv)]
-    if model.rotary:
-        size = job.tokens * (heads.query + heads.kv) * dim * job.element_bytes
-        parts.append(elementwise(NAME, 2 * size, 2 * size))
-    return parts, heads
+    heads: int = key(REQUIRED, "attention heads")
+    kv_heads: int = key(lambda known: known.heads, "key-value heads (as many as heads)")
+    head_dim: int = key(
+        lambda known: max(1, known.hidden // known.heads), "a head's width (hidden / heads)"
+    )
+    qkv_bias: bool = key(
+        lambda known: not known.gated_mlp, "biases on Q, K and V (true unless the MLP is gated)"
+    )
+    output_bias: bool = key(
+        lambda known: not known.gated_mlp, "a bias on attention's output (likewise)"
+    )
+    qk_norm: bool = key(False, "norms on queries and keys")
+    attention_sinks: bool = key(False, "one learned logit a head")
+    rotary: bool = key(lambda known: known.gated_mlp, "rotary positions (true with a gated MLP)")
+    sliding_window: int = key(0, "tokens that attention looks back (0, all)", least=0)
+    full_attention_layers: tuple[int, ...] = key(
+        (), "layers, from 0, that have no window (none)", least=0
+    )
 
+    def window(self, index: int) -> int:
+        """How far back this layer attends, or 0 for all the way."""
+        return 0 if index in self.full_attention_layers else self.sliding_window
 
-def _latent(job: Job, model: Transformer, mla: Latent) -> tuple[list[Part], Heads]:
-    """DeepSeek-V2's attention (arXiv:2405.04434). Training expands the keys and values."""
-    key_dim, local = mla.nope_dim + mla.rope_dim, model.heads // job.mesh.tp
-    heads = Heads(local, local, key_dim, mla.v_dim)
-    keeps_input = "norm" not in job.recompute_modules
-    latent = mla.q_rank + mla.kv_rank + mla.rope_dim
-    down = linear(job, NAME, job.own_tokens, model.hidden, latent, keeps_input=keeps_input)
-    weights = (model.hidden + model.qkv_bias) * latent  # only this projection takes a bias
-    parts = [replace(down, tensors=(Tensor(weights, on_every_tp_rank=True),))]
-    parts += [norm(job, model, NAME, job.own_tokens, r) for r in (mla.q_rank, mla.kv_rank) if r]
-    # The rotary parts are turned, and joined to the plain ones in a copy of queries and keys.
-    size = 2 * job.tokens * local * key_dim * job.element_bytes
-    expand = [
-        column(job, NAME, rank, [model.heads * width], keeps_input=keeps_input)
-        for rank, width in (
-            (mla.q_rank or model.hidden, key_dim),
-            (mla.kv_rank, mla.nope_dim + mla.v_dim),
-        )
-    ]
-    expand.append(elementwise(NAME, 2 * size, 2 * size))
-    return parts + [redone(p) if "mla" in job.recompute_modules else p for p in expand], heads
+    def in_layer(self, job: Job, index: int, load: ExpertLoad) -> Self:
+        if not self.full_attention_layers:
+            return self
+        return replace(self, sliding_window=self.window(index), full_attention_layers=())
+
+    def body(self, job: Job) -> list[Part]:
+        tp, dim = job.mesh.tp, self.head_dim
+        kv_heads = max(self.kv_heads, tp)  # fewer than one a rank are repeated
+        heads = Heads(self.heads // tp, kv_heads // tp, dim, dim)
+        widths = {"q": self.heads * dim, "k": kv_heads * dim, "v": kv_heads * dim}
+        parts = [column(job, self.name, job.model.hidden, widths, bias=self.qkv_bias)]
+        if self.qk_norm:
+            parts += [norm(job, self.name, job.tokens * n, dim) for n in (heads.query, heads.kv)]
+        if self.rotary:
+            size = job.tokens * (heads.query + heads.kv) * dim * job.element_bytes
+            parts.append(elementwise(self.name, 2 * size, 2 * size))
+        return parts + self.core_and_output(job, heads, self.sliding_window)
+
+    def core_and_output(
+        self, job: Job, heads: Heads, window: int, qkv_from: str = ""
+    ) -> list[Part]:
+        """The parts that follow the making of queries, keys and values."""
+        sinks = [Part(weights=(Weight("sinks", (heads.query,)),))] * self.attention_sinks
+        width, outputs = self.heads * heads.value_dim, {"out": job.model.hidden}
+        output = row(job, self.name, width, outputs, bias=self.output_bias)
+        return [*sinks, attend(job, heads, window, qkv_from), output]
+
+    def head_divisions(self, job: Job) -> Iterator[Division]:
+        """How tensor parallelism and Ulysses split the query heads."""
+        yield Division("tp", self.heads, "heads")
+        if job.cp_style == "ulysses":
+            yield Division("cp", self.heads // job.mesh.tp, "heads of a rank, which Ulysses splits")
+
+    def divisions(self, job: Job) -> Iterator[Division]:
+        yield from self.head_divisions(job)
+        if job.mesh.tp % self.kv_heads:
+            yield Division("tp", self.kv_heads, "key-value heads")
+
+    def warnings(self, job: Job) -> Iterator[Flaw]:
+        local, cp = max(self.kv_heads // job.mesh.tp, 1), job.mesh.cp
+        if job.cp_style == "ulysses" and local % cp:
+            cause = (
+                f"{cp} does not divide a rank's key-value heads ({local}). Ulysses would"
+                " repeat them, and that traffic and memory are not counted"
+            )
+            yield Flaw("parallel.cp", cause, f"use a divisor of {local}, or cp_style: ring")
+
+    def flaws(self) -> Iterator[Flaw]:
+        if self.heads % self.kv_heads:
+            cause = f"{self.kv_heads} does not divide heads ({self.heads})"
+            yield Flaw("model.kv_heads", cause, f"use a divisor of {self.heads}")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from schedules.job import Job
 from schedules.kernels import Attention, Elementwise
-from schedules.layers.parts import OpSequence, Part, beside, collective, redone, run
+from schedules.layers.parts import OpSequence, Part, Saved, collective, overlapped, run
 from schedules.ops import Transfer
 
 NAME = "attention"
@@ -20,7 +20,7 @@ class Heads:
     value_dim: int
 
     def bytes_of(self, job: Job) -> tuple[int, int, int, int]:
-        """Of this rank's queries, keys, values and output."""
+        """The sizes of this rank's queries, keys, values and output."""
         size = job.tokens * job.element_bytes
         q, kv = size * self.query, size * self.kv
         return q * self.key_dim, kv * self.key_dim, kv * self.value_dim, q * self.value_dim
@@ -29,17 +29,19 @@ class Heads:
         return sum(self.bytes_of(job)[:3])
 
 
-def attend(job: Job, heads: Heads, window: int) -> Part:
-    """Causal attention over the last `window` tokens, or over all if it is 0."""
+def attend(job: Job, heads: Heads, window: int, qkv_from: str = "") -> Part:
+    """Causal attention over the last `window` tokens, or over all if it is 0.
+
+    `qkv_from` names the module that makes its inputs, if that can be recomputed.
+    """
     length, cp = job.seq_len, job.mesh.cp
-    reach = min(window or length, length) / length
     # One rank's work, whichever way it is split: zig-zag chunks give all ranks the same.
     kernel = Attention(
         job.attention,
         job.micro * heads.query,
         length / cp,
         length,
-        reach - reach**2 / 2,
+        _visible(job, window),
         heads.key_dim,
         heads.value_dim,
         job.activation_dtype,
@@ -49,17 +51,28 @@ def attend(job: Job, heads: Heads, window: int) -> Part:
     if job.attention == "unfused":  # the softmax's result; with dropout, its mask and result too
         kept = scores * (2 * job.element_bytes + 1 if job.dropout else job.element_bytes)
         workspace = 2 * scores * job.element_bytes if job.framework.real else 0
-    else:  # the softmax's statistics; under fp8 the output too, as the projection keeps a cast
+    else:  # the softmax's statistics
         kept, workspace = 4 * job.tokens * heads.query, 0
-    extra = heads.bytes_of(job)[3] if job.precision == "fp8" else 0
-    redo = "attention" in job.recompute_modules
-    if redo and job.framework.real:
+    if job.recomputes(NAME) and job.framework.real:
         workspace += kept
-
     split = _STYLES[job.cp_style] if cp > 1 else _local
     part = split(job, heads, kernel, workspace)
-    saved = part.saved_bytes + heads.qkv_bytes(job) + extra + (0 if redo else kept)
-    return replace(redone(part) if redo else part, saved_bytes=saved)
+    saved = [Saved("q, k and v", heads.qkv_bytes(job), qkv_from), Saved("softmax", kept, NAME)]
+    if job.precision == "fp8":  # the next projection keeps only a cast of it
+        saved.append(Saved("attention output", heads.bytes_of(job)[3]))
+    return replace(part, saved=(*part.saved, *saved), module=NAME)
+
+
+def _visible(job: Job, window: int) -> float:
+    """The share of a sequence's query-key pairs that the mask leaves."""
+
+    def within(length: int) -> float:
+        reach = min(window or length, length) / length
+        return reach - reach**2 / 2
+
+    if not job.documents:
+        return within(job.seq_len)
+    return sum(n**2 * within(n) for n in job.documents) / (job.micro * job.seq_len**2)
 
 
 def _local(job: Job, heads: Heads, kernel: Attention, workspace: float) -> Part:
@@ -75,7 +88,7 @@ def _ring(job: Job, heads: Heads, kernel: Attention, workspace: float) -> Part:
     _, keys, values, output = heads.bytes_of(job)
     step = _local(job, heads, kernel._replace(keys=kernel.keys / cp), workspace / cp)
 
-    def beat(computing: OpSequence, blocks: int) -> OpSequence:
+    def ring_step(computing: OpSequence, blocks: int) -> OpSequence:
         if not blocks:
             return computing
         shift = tuple(
@@ -90,11 +103,11 @@ def _ring(job: Job, heads: Heads, kernel: Attention, workspace: float) -> Part:
             )
             for name in ("send", "receive")
         )
-        return beside((shift,), computing) if "cp" in job.overlap else (*computing, shift)
+        return overlapped((shift,), computing) if "cp" in job.overlap else (*computing, shift)
 
     merge = run(NAME, Elementwise(3 * cp * output))  # partial results are summed step by step
-    forward = [beat(step.forward, blocks) for blocks in [1] * (cp - 1) + [0]]
-    backward = [beat(step.input_grad, blocks) for blocks in [1, *[2] * (cp - 2), 1]]
+    forward = [ring_step(step.forward, blocks) for blocks in [1] * (cp - 1) + [0]]
+    backward = [ring_step(step.input_grad, blocks) for blocks in [1, *[2] * (cp - 2), 1]]
     return Part(sum(forward, ()) + merge, sum(backward, ()) + merge)
 
 
@@ -117,7 +130,7 @@ def _ulysses(job: Job, heads: Heads, kernel: Attention, workspace: float) -> Par
     return Part(
         q + k + v + local.forward + out,
         out + local.input_grad + q + k + v,
-        saved_bytes=heads.bytes_of(job)[3],  # the output, in its split by heads
+        saved=(Saved("attention output by heads", heads.bytes_of(job)[3]),),
     )
 
 

@@ -1,42 +1,46 @@
-"""The two ends of a transformer: the embedding, and the head with its loss."""
+"""The two ends of a model: the embedding, and the head with its loss."""
 
 from dataclasses import replace
 
 from schedules.job import Job
 from schedules.kernels import BYTES, Elementwise
 from schedules.layers.linear import column, linear, tp_collective
-from schedules.layers.parts import Layer, Part, Tensor, collective, run
+from schedules.layers.parts import Layer, Part, Saved, Weight, collective, run
 from schedules.layers.pointwise import norm
-from schedules.models.shapes import Transformer
 
 
-def table_elements(job: Job, model: Transformer) -> int:
+def table(job: Job) -> Weight:
     """One rank's share of the embedding table. The vocabulary is padded until TP divides it."""
-    return -(-model.vocab // job.mesh.tp) * model.hidden
+    return Weight("embedding", (-(-job.model.vocab // job.mesh.tp), job.model.hidden))
 
 
-def embedding(job: Job, model: Transformer) -> Layer:
-    size = job.tokens * model.hidden * job.element_bytes
-    table = table_elements(job, model)
+def embedding(job: Job) -> Layer:
+    """Looks up each token's vector. Tensor parallelism splits the table by vocabulary."""
+    hidden, weights = job.model.hidden, [table(job)]
+    size = job.tokens * hidden * job.element_bytes
     split = job.sequence_parallel
-    positions = Tensor(model.learned_positions * model.hidden, on_every_tp_rank=True)
+    if rows := job.model.learned_positions:
+        weights.append(Weight("position embedding", (rows, hidden), on_every_tp_rank=True))
     # The gradient is dense: it is zeroed, filled, and added to the accumulated one.
-    gradient = table * 2 * (job.element_bytes + BYTES[job.grad_dtype])
+    gradient = weights[0].elements * 2 * (job.element_bytes + BYTES[job.grad_dtype])
     part = Part(
         run("embedding", Elementwise(2 * size))
-        + tp_collective(job, "reduce_scatter" if split else "all_reduce", model.hidden),
-        tp_collective(job, "all_gather", model.hidden) if split else (),
+        + tp_collective(job, "reduce_scatter" if split else "all_reduce", hidden),
+        tp_collective(job, "all_gather", hidden) if split else (),
         run("embedding", Elementwise(size + gradient)),
-        tensors=(Tensor(table), *([positions] if positions.elements else [])),
+        weights=tuple(weights),
     )
-    return Layer("embedding", (part,), 0, job.own_tokens * model.hidden * job.element_bytes)
+    return Layer((part,), 0, job.own_tokens * hidden * job.element_bytes, is_end=True)
 
 
-def head(job: Job, model: Transformer, owns_table: bool) -> Layer:
-    """A tied head on the embedding's stage does not own a table; on another it has a copy."""
-    job = replace(job, recompute_modules=frozenset())
-    tp, vocab = job.mesh.tp, table_elements(job, model) // model.hidden
-    project = column(job, "head", model.hidden, [vocab * tp], precision=job.activation_dtype)
+def head(job: Job, owns_table: bool) -> Layer:
+    """The last norm, the projection to logits, and the loss.
+
+    A tied head on the embedding's stage does not own a table; on another stage it has a copy.
+    """
+    job = replace(job, recompute="none")
+    tp, (vocab, hidden) = job.mesh.tp, table(job).shape
+    project = column(job, "head", hidden, {"head": vocab * tp}, precision=job.activation_dtype)
     logits = job.tokens * vocab
     kept = logits * max(job.framework.logit_bytes, job.element_bytes)
     workspace = kept if job.framework.real else 0
@@ -45,13 +49,10 @@ def head(job: Job, model: Transformer, owns_table: bool) -> Layer:
     loss = Part(
         run("head", Elementwise(22 * logits), workspace_bytes=workspace) + agree,
         run("head", Elementwise(10 * logits), workspace_bytes=workspace),
-        saved_bytes=kept,
+        saved=(Saved("softmax", kept),),
     )
-    normed, shared = (
-        norm(job, model, "head", job.own_tokens, model.hidden),
-        replace(project, tensors=()),
-    )
+    normed, shared = norm(job, "head", job.own_tokens, hidden), replace(project, weights=())
     # Each further token that is predicted joins the state to an embedding, and uses the head again.
-    join = linear(job, "head", job.own_tokens, 2 * model.hidden, model.hidden)
-    further = (normed, normed, join, normed, shared, loss) * model.mtp_layers
-    return Layer("head", (normed, project if owns_table else shared, loss, *further), 0, 0)
+    join = linear(job, "head", job.own_tokens, 2 * hidden, {"join": hidden})
+    further = (normed, normed, join, normed, shared, loss) * job.model.mtp_layers
+    return Layer((normed, project if owns_table else shared, loss, *further), 0, 0, is_end=True)

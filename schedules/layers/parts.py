@@ -1,69 +1,102 @@
-"""What a layer is made of."""
+"""What a sublayer is made of: parts, each with its ops, weights and saved tensors."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
 from typing import NamedTuple
 
 from schedules.kernels import Elementwise, Kernel
 from schedules.ops import MAIN, Compute, Op, Transfer
 
-# The ops of a beat start together, each on its stream, and the next beat waits for all of them.
-ConcurrentOps = tuple[Op, ...]
-OpSequence = tuple[ConcurrentOps, ...]
+ConcurrentOps = tuple[Op, ...]  # they start together, each on its own stream
+OpSequence = tuple[ConcurrentOps, ...]  # each item waits for all the ops of the one before it
 
 
-class Tensor(NamedTuple):
-    """A weight, as one rank holds it before ZeRO."""
+class Weight(NamedTuple):
+    """A parameter, as one rank holds it after tensor and expert parallelism, and before ZeRO."""
 
-    elements: int
-    expert: bool = False
+    name: str
+    shape: tuple[int, ...]
+    expert: bool = False  # it is replicated among the expert replicas, not the dense ones
     on_every_tp_rank: bool = False
+    trained: bool = True  # a frozen weight has no gradient and no optimizer state
+    dtype: str | None = None  # as it is stored, where that is not the job's
+
+    @property
+    def elements(self) -> int:
+        return prod(self.shape)
+
+
+class Saved(NamedTuple):
+    """A tensor that the forward keeps for the backward."""
+
+    name: str
+    size_bytes: float
+    made_by: str = ""  # a module: if that is recomputed, the tensor need not be kept
 
 
 @dataclass(frozen=True)
 class Part:
-    """A norm, a projection, an exchange: anything with a forward and a backward."""
+    """A norm, a projection, an all-to-all: anything with a forward and a backward."""
 
     forward: OpSequence = ()
     input_grad: OpSequence = ()
     weight_grad: OpSequence = ()
     whole_backward: OpSequence | None = None  # where running both together allows more overlap
-    saved_bytes: float = 0  # kept from the forward until the input gradient
+    saved: tuple[Saved, ...] = ()  # kept from the forward until the input gradient
     deferred_bytes: float = 0  # kept from the input gradient until a separate weight gradient
-    tensors: tuple[Tensor, ...] = ()
+    weights: tuple[Weight, ...] = ()
+    module: str = ""  # the name by which `training.recompute_modules` picks it
 
     @property
     def backward(self) -> OpSequence:
         return self.whole_backward or self.input_grad + self.weight_grad
 
+    @property
+    def saved_bytes(self) -> int:
+        return round(sum(tensor.size_bytes for tensor in self.saved))
+
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    name: str  # layer, embedding or head
+    """The parts of a layer's sublayers, for one shape of microbatch on one rank."""
+
     parts: tuple[Part, ...]
     input_bytes: int  # what recomputation keeps
     output_bytes: int  # what goes to the next stage
     paired_scale: float = 1.0  # a profile's time in a pair, over its time alone
+    is_end: bool = False  # the embedding or the head, which are neither recomputed nor offloaded
 
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [tensor for part in self.parts for tensor in part.tensors]
+    @cached_property
+    def weights(self) -> list[Weight]:
+        return [weight for part in self.parts for weight in part.weights]
 
-    @property
+    @cached_property
     def saved_bytes(self) -> int:
-        return sum(round(part.saved_bytes) for part in self.parts)
+        return sum(part.saved_bytes for part in self.parts)
+
+    @cached_property
+    def _elements(self) -> Counter[bool]:
+        counts = Counter[bool]()
+        for weight in self.weights:
+            counts[weight.expert] += weight.elements
+        return counts
 
     def elements(self, expert: bool) -> int:
-        return sum(tensor.elements for tensor in self.tensors if tensor.expert == expert)
+        """How many of the experts' weights it holds, or how many of the others."""
+        return self._elements[expert]
 
 
 def run(name: str, *kernels: Kernel, workspace_bytes: float = 0) -> OpSequence:
-    """Kernels on the main stream."""
+    """One op that runs these kernels on the main stream."""
     return ((Compute(name=name, kernels=kernels, workspace_bytes=round(workspace_bytes)),),)
 
 
-def elementwise(name: str, forward_bytes: float, backward_bytes: float, saved: float = 0) -> Part:
+def elementwise(name: str, forward_bytes: float, backward_bytes: float, *saved: Saved) -> Part:
+    """A part that is bound by memory, given the bytes that it reads and writes in each pass."""
     backward = run(name, Elementwise(backward_bytes)) if backward_bytes else ()
-    return Part(run(name, Elementwise(forward_bytes)), backward, saved_bytes=saved)
+    return Part(run(name, Elementwise(forward_bytes)), backward, saved=saved)
 
 
 def collective(kind: str, size_bytes: float, role: str, axis: str, members: int) -> OpSequence:
@@ -74,24 +107,11 @@ def collective(kind: str, size_bytes: float, role: str, axis: str, members: int)
     return ((Transfer(name=name, kind=kind, size_bytes=size_bytes, role=role, axis=axis),),)
 
 
-def beside(transfers: OpSequence, computing: OpSequence) -> OpSequence:
-    """Run transfers on streams of their own while the main stream computes."""
+def overlapped(transfers: OpSequence, computing: OpSequence) -> OpSequence:
+    """Runs transfers on streams of their own while the main stream computes."""
     moved = tuple(
         replace(op, stream=op.axis) if isinstance(op, Transfer) and op.stream == MAIN else op
-        for beat in transfers
-        for op in beat
+        for ops in transfers
+        for op in ops
     )
-    return (moved + tuple(op for beat in computing for op in beat),)
-
-
-def redone(part: Part) -> Part:
-    """The part with its forward run again before its backward."""
-    again = as_recompute(part.forward)
-    return replace(part, input_grad=again + part.input_grad, whole_backward=again + part.backward)
-
-
-def as_recompute(beats: OpSequence) -> OpSequence:
-    return tuple(
-        tuple(replace(op, purpose="recompute") if isinstance(op, Compute) else op for op in beat)
-        for beat in beats
-    )
+    return (moved + tuple(op for ops in computing for op in ops),)

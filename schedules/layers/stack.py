@@ -1,17 +1,18 @@
 """A model's layers, as one rank sees them."""
 
+from collections.abc import Sequence
 from functools import cache
-from random import Random
 
-from schedules.job import Job
-from schedules.layers import ends, mlp
-from schedules.layers.attention import attention
-from schedules.layers.parts import Layer, OpSequence, Part, Tensor
-from schedules.layers.pointwise import norm, residual
-from schedules.models.shapes import LayerProfile, Profiled, Transformer
-from schedules.ops import Compute
+from schedules.job import ExpertLoad, Job, Loads, Microbatch
+from schedules.layers import ends
+from schedules.layers.experts import Experts
+from schedules.layers.parts import Layer
+from schedules.layers.sublayer import Sublayer
+from schedules.policies.recompute import selective
 
 EMBEDDING = -1  # its layer number; the head's follows the last layer's
+Stage = Sequence[tuple[int, Layer]]  # layers, each with its number in the model
+_EVEN = ExpertLoad()
 
 
 class Stack:
@@ -19,72 +20,48 @@ class Stack:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._decoder = cache(self._build_decoder)
-        self._profiled = cache(_profiled)
-        self._embedding = cache(lambda model: ends.embedding(job, model))
-        self._head = cache(lambda model, owns_table: ends.head(job, model, owns_table))
+        self._for_microbatch = cache(job.for_microbatch)
+        self._layer = cache(self._build_layer)
+        self._embedding = cache(lambda shape: ends.embedding(self._for_microbatch(shape)))
+        self._head = cache(lambda shape, owns: ends.head(self._for_microbatch(shape), owns))
 
-    def hot_rank(self, index: int) -> int | None:
-        """The expert rank that holds this layer's hot expert, if the load is uneven."""
-        job, model = self._job, self._job.model
-        if isinstance(model, Profiled) or model.routing.skew == 1 or not model.has_experts(index):
-            return None
-        expert = Random(f"{job.seed} hot expert {index}").randrange(model.experts)
-        return expert * job.mesh.ep // model.experts
-
-    def layer(self, index: int, expert_rank: int = 0) -> Layer:
+    def numbers(self, indices: range, last: bool) -> range:
+        """A stage's layer numbers. Multi-token prediction stays with the head."""
         model = self._job.model
-        if isinstance(model, Profiled):
-            before = model.profiles[max(index - 1, 0)]
-            return self._profiled(model.profiles[index], before.output_bytes)
-        hot = self.hot_rank(index)
-        is_hot = hot in (None, expert_rank)
-        return self._decoder(model.has_experts(index), model.window(index), hot or 0, is_hot)
+        return range(indices.start, model.layers + model.mtp_layers) if last else indices
+
+    def expert_loads(self, numbers: Sequence[int], expert_rank: int) -> Loads:
+        """One expert rank's loads, in those of these layers in which they are uneven."""
+        return tuple(
+            (index, each.skewed_load(self._job, index, expert_rank))
+            for index in numbers
+            for each in self._job.model.sublayers[index]
+            if isinstance(each, Experts) and each.routing.skew > 1
+        )
 
     def stage(
-        self, indices: range, first: bool, last: bool, expert_rank: int = 0
+        self, indices: range, first: bool, last: bool, shape: Microbatch | None = None
     ) -> list[tuple[int, Layer]]:
-        """A stage's layers with their numbers, and the ends of the model where it has them."""
-        model = self._job.model
-        if isinstance(model, Transformer) and last:  # multi-token prediction stays with the head
-            indices = range(indices.start, model.layers + model.mtp_layers)
-        layers = [(index, self.layer(index, expert_rank)) for index in indices]
-        if isinstance(model, Transformer) and first:
-            layers.insert(0, (EMBEDDING, self._embedding(model)))
-        if isinstance(model, Transformer) and last:
-            layers.append((indices.stop, self._head(model, not (first and model.tied_embeddings))))
+        """A stage's layers for a microbatch, with the model's ends where the stage has them.
+
+        Without a shape, they are those of the job's usual microbatch on the first expert rank.
+        """
+        job, model = self._job, self._job.model
+        indices, layers = self.numbers(indices, last), []
+        shape = shape or Microbatch(job.micro, job.seq_len, (), self.expert_loads(indices, 0))
+        loads, shape = dict(shape.expert_loads), shape._replace(expert_loads=())
+        for index in indices:
+            load = loads.get(index, _EVEN)
+            sublayers = tuple([each.in_layer(job, index, load) for each in model.sublayers[index]])
+            layers.append((index, self._layer(sublayers, shape)))
+        if model.has_shape and first:
+            layers.insert(0, (EMBEDDING, self._embedding(shape)))
+        if model.has_shape and last:
+            layers.append((indices.stop, self._head(shape, not (first and model.tied_embeddings))))
         return layers
 
-    def _build_decoder(self, experts: bool, window: int, hot_rank: int, is_hot: bool) -> Layer:
-        job, model = self._job, self._job.model
-        assert isinstance(model, Transformer)
-
-        def half(name: str, body: list[Part]) -> list[Part]:
-            normed = norm(job, model, name, job.own_tokens, model.hidden)
-            after = [normed] if model.post_norms else []
-            return [normed, *body, *after, residual(job, model, name)]
-
-        parts = half("attention", attention(job, model, window))
-        if experts:  # the norm and the router run with attention, ahead of the dispatch
-            parts += half("attention", mlp.mixture(job, model, hot_rank, is_hot))
-        else:
-            parts += half("mlp", mlp.dense(job, model, model.ffn_hidden))
-        size = job.own_tokens * model.hidden * job.element_bytes
-        return Layer("layer", tuple(parts), size, size)
-
-
-def _profiled(profile: LayerProfile, input_bytes: int) -> Layer:
-    def timed(time_s: float) -> OpSequence:
-        return ((Compute(name="layer", time_s=time_s),),)
-
-    alone_s = profile.forward_s + profile.backward_input_s + profile.backward_weight_s
-    part = Part(
-        timed(profile.forward_s),
-        timed(profile.backward_input_s),
-        timed(profile.backward_weight_s),
-        saved_bytes=profile.saved_bytes,
-        deferred_bytes=profile.saved_bytes,
-        tensors=(Tensor(profile.parameters),) if profile.parameters else (),
-    )
-    scale = profile.paired_s / alone_s if profile.paired_s is not None and alone_s else 1.0
-    return Layer("layer", (part,), input_bytes, profile.output_bytes, scale)
+    def _build_layer(self, sublayers: tuple[Sublayer, ...], shape: Microbatch) -> Layer:
+        job = self._for_microbatch(shape)
+        parts = selective(job, [part for each in sublayers for part in each.parts(job)])
+        input_bytes, output_bytes = sublayers[0].stream_bytes(job)
+        return Layer(parts, input_bytes, output_bytes, sublayers[0].paired_scale)

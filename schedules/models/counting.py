@@ -1,38 +1,37 @@
 """A model's parameters and FLOPs, read off the same layers that are simulated."""
 
-from collections.abc import Iterator
+from collections import Counter
 from dataclasses import replace
 
-from schedules.job import Job
+from schedules.job import textbook_job
 from schedules.layers.parts import Layer
 from schedules.layers.stack import Stack
-from schedules.mesh import Mesh
-from schedules.models.shapes import Model, Profiled
+from schedules.models.model import Model
 from schedules.ops import Compute
 
 
-def _whole(model: Model, seq_len: int) -> Iterator[Layer]:
-    """The layers of one sequence on one GPU. By convention, multi-token prediction is left out."""
-    if not isinstance(model, Profiled):
-        model = replace(model, mtp_layers=0)
-    stack = Stack(Job(model, Mesh(), micro=1, microbatches=1, seq_len=seq_len))
-    return (layer for _, layer in stack.stage(range(model.layers), first=True, last=True))
+def _layers(model: Model, seq_len: int) -> Counter[Layer]:
+    """For one sequence on one GPU. By convention, multi-token prediction is left out."""
+    stack = Stack(textbook_job(replace(model, mtp_layers=0), seq_len))
+    return Counter(layer for _, layer in stack.stage(range(model.layers), first=True, last=True))
 
 
 def parameters(model: Model) -> int:
-    return sum(tensor.elements for layer in _whole(model, 1) for tensor in layer.tensors)
+    """The number of weights in the whole model."""
+    layers = _layers(model, 1).items()
+    return sum(count * weight.elements for layer, count in layers for weight in layer.weights)
 
 
 def training_flops(model: Model, seq_len: int) -> float | None:
-    """For one sequence, forward and backward. Causal attention counts as half."""
-    if isinstance(model, Profiled):
+    """The FLOPs of one sequence's forward and backward. Causal attention counts as half."""
+    if not model.has_shape:
         return None
     return 3 * sum(
         kernel.flops
-        for layer in _whole(model, seq_len)
+        for layer in _layers(model, seq_len).elements()
         for part in layer.parts
-        for beat in part.forward
-        for op in beat
+        for ops in part.forward
+        for op in ops
         if isinstance(op, Compute)
         for kernel in op.kernels
     )

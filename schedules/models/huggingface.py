@@ -1,4 +1,4 @@
-"""A Hugging Face config, already parsed, as a Transformer.
+"""A Hugging Face config, already parsed, as the keys of a scenario's `model`.
 
 An absent key takes its family's default in transformers 5.27, which is often not the neutral
 value. As there, a family reads only its own keys: those that have a default here.
@@ -8,11 +8,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from schedules.models.shapes import ExpertRouting, Latent, Transformer
+from schedules.models.assembly import model_of
+from schedules.models.model import MAX_LAYERS, Model
 
 Config = dict[str, Any]
-
-MAX_LAYERS = 10_000
 
 
 class ConfigError(ValueError):
@@ -42,13 +41,13 @@ _MAY_BE_NULL |= {"head_dim", "n_group", "topk_group"}
 _MAY_BE_ZERO = ("max_window_layers", "first_k_dense_replace", "qk_rope_head_dim", *_MAY_BE_NULL)
 
 
-def _layers(config: Config, test: Callable[[int], bool]) -> tuple[int, ...]:
-    return tuple(filter(test, range(config[_LAYERS])))
+def _layers(config: Config, test: Callable[[int], bool]) -> list[int]:
+    return list(filter(test, range(config[_LAYERS])))
 
 
 def _windows(config: Config, window: int | None, is_full: Callable[[int], bool]) -> Config:
     if types := config.get("layer_types"):
-        full = tuple(i for i, kind in enumerate(types) if kind == "full_attention")
+        full = [i for i, kind in enumerate(types) if kind == "full_attention"]
     else:
         full = _layers(config, is_full)
     return {"sliding_window": window, "full_attention_layers": full} if window else {}
@@ -84,14 +83,14 @@ def _deepseek(config: Config) -> Config:
     if config.get("mlp_bias"):
         raise ConfigError("mlp_bias puts biases in only some of its MLPs, which is not modelled")
     nope, rope = config["qk_nope_head_dim"], config["qk_rope_head_dim"]
-    ranks = config["q_lora_rank"] or 0, config["kv_lora_rank"]
+    ranks = {"q_rank": config["q_lora_rank"] or 0, "kv_rank": config["kv_lora_rank"]}
     groups = (config.get("topk_method") != "greedy" and config["n_group"]) or 1
     return _experts(config, "moe_intermediate_size") | {
         "head_dim": nope + rope,
-        "mla": Latent(*ranks, nope, rope, config["v_head_dim"]),
+        "mla": ranks | {"nope_dim": nope, "rope_dim": rope, "v_dim": config["v_head_dim"]},
         "shared_experts": config["n_shared_experts"] or 0,
         "dense_layers": _layers(config, lambda i: i < config["first_k_dense_replace"]),
-        "routing": ExpertRouting(1.0, groups, min(config["topk_group"] or groups, groups)),
+        "routing": {"groups": groups, "max_groups": min(config["topk_group"] or groups, groups)},
     }
 
 
@@ -222,8 +221,13 @@ FAMILIES: Mapping[str, _Family] = {
 }
 
 
-def from_config(given: Mapping[str, Any]) -> Transformer:
-    """Of a multimodal model, only the decoder."""
+def from_config(given: Mapping[str, Any]) -> Model:
+    """The model that transformers would build from a config."""
+    return model_of(keys_of_config(given))
+
+
+def keys_of_config(given: Mapping[str, Any]) -> Config:
+    """A config as the keys of a scenario's `model`. Of a multimodal model, only the decoder."""
     text = given.get("text_config") or given
     if not isinstance(text, Mapping):
         raise ConfigError("text_config should be a table of keys")
@@ -244,10 +248,14 @@ def from_config(given: Mapping[str, Any]) -> Transformer:
         "head_dim": config.get("head_dim") or hidden // heads,
         "vocab": config[_VOCAB],
         "tied_embeddings": config[_TIED],
+        "gated_mlp": True,
+        "norm": "rmsnorm",
+        "rotary": True,
+        "mlp_bias": False,
         "qkv_bias": bias,
         "output_bias": bias,
     }
-    return Transformer(**common | family.traits(config))
+    return common | family.traits(config)
 
 
 def _checked(written: str, key: str, value: Any, default: Any) -> Any:

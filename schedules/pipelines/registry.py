@@ -9,6 +9,8 @@ from schedules.pipelines.actions import CountError, Orders
 
 @dataclass(frozen=True)
 class Entry:
+    """A named schedule: its generator, and the options that it takes."""
+
     generate: Callable[..., Orders]
     chunks: int  # a rank, unless the scenario says otherwise
     takes_chunks: bool = False
@@ -53,19 +55,19 @@ def orders_of(
     p: int,
     m: int,
     v: int,
-    framework: str,
+    runtime: str,
     group: int | None = None,
     paired: bool = False,
 ) -> Orders:
-    """A named schedule, with the framework's choice of group and its refusals."""
+    """The orders of a named schedule, under the rules of a pipeline runtime."""
     entry = SCHEDULES[name]
     generate = (paired and entry.paired) or entry.generate
-    if name == "1f1b" and framework == "pytorch" and m < p:
+    if name == "1f1b" and runtime == "pytorch" and m < p:
         raise CountError(f"at least one microbatch a pipeline rank ({p}) under pytorch")
     if not entry.takes_group:
         return generate(p, m, v)
-    if v == 1 and name == "zb-h1" and framework != "pytorch":
+    if v == 1 and name == "zb-h1" and runtime != "pytorch":
         return generate(p, m, v, m)  # with one chunk the group changes nothing, so any m will do
-    if group or (framework == "megatron" and name == "interleaved"):
+    if group or (runtime == "megatron" and name == "interleaved"):
         return generate(p, m, v, looped.megatron_group(p, m, group))
     return generate(p, m, v, looped.pytorch_group(p, m))

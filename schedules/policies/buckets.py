@@ -13,8 +13,6 @@ from schedules.ops import NOTHING, Memory, Op
 from schedules.policies.gradients import gather, reduce
 from schedules.policies.rank_schedule import START, AsyncOp, RankSchedule
 
-MEGATRON_ELEMENTS_PER_RANK = 1_000_000  # its buckets grow with the group, to stay bandwidth-bound
-
 
 @dataclass(frozen=True)
 class _Bucket:
@@ -26,12 +24,13 @@ class _Bucket:
 
 
 def bucketed(schedule: RankSchedule) -> list[AsyncOp]:
+    """The reductions of gradient buckets in one step, and under ZeRO the gathers of weights."""
     job = schedule.job
     buckets = cache(lambda stage: _buckets(schedule, stage))
     overlaps = "dp" in job.overlap
-    sides = []
+    async_ops = []
     if job.zero:
-        sides = (
+        async_ops = (
             _gather_all(schedule) if job.framework.reduces_in_full else _gather(schedule, overlaps)
         )
     sharded = job.zero == 2  # then gradients leave with every microbatch, and are not kept whole
@@ -43,7 +42,7 @@ def bucketed(schedule: RankSchedule) -> list[AsyncOp]:
         earliest = START
         if not overlaps:
             earliest = max(slot_of.values()) if sharded else schedule.end - 1
-        elif job.framework.buckets_by_stage and len(schedule.stages) > 1 and schedule.rank:
+        elif job.framework.aligns_reductions and len(schedule.stages) > 1 and schedule.rank:
             # Megatron holds rank r's reduction back by r backwards, so that all start together.
             later = backwards[min(backwards.index(position) + schedule.rank, len(backwards) - 1)]
             earliest = schedule.starts[later + 1] - 1
@@ -54,9 +53,11 @@ def bucketed(schedule: RankSchedule) -> list[AsyncOp]:
                 before = min(after + (2 if overlaps else 1), schedule.end)
             if sharded and job.mesh.shards(bucket.expert) > 1:
                 held = Memory(buffers=bucket.elements * BYTES[job.grad_dtype])
-                sides.append(AsyncOp(Op(name="bucket", takes=held), slot_of[bucket.last_layer] - 1))
-            sides += reduce(job, bucket.elements, bucket.expert, after, before, held)
-    return sides
+                async_ops.append(
+                    AsyncOp(Op(name="bucket", takes=held), slot_of[bucket.last_layer] - 1)
+                )
+            async_ops += reduce(job, bucket.elements, bucket.expert, after, before, held)
+    return async_ops
 
 
 def _gather_all(schedule: RankSchedule) -> list[AsyncOp]:
@@ -72,7 +73,7 @@ def _gather_all(schedule: RankSchedule) -> list[AsyncOp]:
 
 def _gather(schedule: RankSchedule, overlaps: bool) -> list[AsyncOp]:
     """The last step's updated shards, each bucket fetched one bucket ahead of its use."""
-    job, sides, seen = schedule.job, [], set()
+    job, async_ops, seen = schedule.job, [], set()
     ahead = START
     for position, action in schedule.actions("F"):
         if action.stage in seen:
@@ -82,27 +83,29 @@ def _gather(schedule: RankSchedule, overlaps: bool) -> list[AsyncOp]:
         for bucket in sorted(_buckets(schedule, action.stage), key=lambda b: b.first_layer):
             if job.mesh.shards(bucket.expert) > 1:
                 needed = slot_of[bucket.first_layer] if overlaps else 0
-                sides.append(AsyncOp(gather(job, bucket.elements, bucket.expert), ahead, needed))
+                async_ops.append(
+                    AsyncOp(gather(job, bucket.elements, bucket.expert), ahead, needed)
+                )
                 ahead = needed - 1
-    return sides
+    return async_ops
 
 
 def _buckets(schedule: RankSchedule, stage: int) -> list[_Bucket]:
     buckets = []
     for expert in (False, True):
         cap, first_cap = _caps(schedule, stage)
-        tensors = [
-            (index, tensor.elements)
+        weights = [
+            (index, weight.elements)
             for index, layer in reversed(schedule.stages[stage])
-            for tensor in reversed(layer.tensors)
-            if tensor.expert == expert
+            for weight in reversed(layer.weights)
+            if weight.expert == expert and weight.trained
         ]
         filled, limit, last_layer = 0, first_cap, 0
-        for position, (index, elements) in enumerate(tensors):
+        for position, (index, elements) in enumerate(weights):
             last_layer = last_layer if filled else index
             filled += elements
-            next_index, coming = (*tensors[position + 1 : position + 2], (index, inf))[0]
-            overshoots = schedule.job.framework.buckets_overshoot
+            next_index, coming = (*weights[position + 1 : position + 2], (index, inf))[0]
+            overshoots = schedule.job.framework.buckets.overshoot
             if coming == inf or (filled >= limit if overshoots else filled + coming > limit):
                 ready = index if overshoots else next_index
                 buckets.append(_Bucket(filled, expert, index, last_layer, ready))
@@ -111,13 +114,13 @@ def _buckets(schedule: RankSchedule, stage: int) -> list[_Bucket]:
 
 
 def _caps(schedule: RankSchedule, stage: int) -> tuple[float, float]:
-    """In elements: of a bucket, and of the first one."""
-    job, habits = schedule.job, schedule.job.framework
+    """The most elements in a bucket, and in the first one."""
+    job, buckets = schedule.job, schedule.job.framework.buckets
     size = BYTES[job.grad_dtype]
     if job.bucket_bytes:
         return job.bucket_bytes / size, job.bucket_bytes / size
-    cap = habits.bucket_elements or habits.bucket_bytes / size
-    if habits.buckets_by_stage:
-        cap = max(cap, MEGATRON_ELEMENTS_PER_RANK * job.mesh.replicas(False))
-        cap = cap if stage == 0 and "dp" in job.overlap else inf
-    return cap, habits.first_bucket_bytes / size or cap
+    cap = buckets.elements or buckets.size_bytes / size
+    cap = max(cap, buckets.elements_per_replica * job.mesh.replicas(False))
+    if buckets.first_stage_only and (stage or "dp" not in job.overlap):
+        cap = inf
+    return cap, buckets.first_bytes / size or cap

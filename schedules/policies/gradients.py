@@ -10,6 +10,7 @@ from schedules.policies.rank_schedule import AsyncOp
 
 
 def gather(job: Job, elements: int, expert: bool, takes: Memory = NOTHING) -> Transfer:
+    """The all-gather of this many weights from the ranks that hold their shards."""
     size = elements * job.element_bytes
     return replace(_collective("all_gather", size, shard_role(expert)), takes=takes)
 
@@ -21,14 +22,14 @@ def reduce(
     size = elements * BYTES[job.grad_dtype]
     shards, replicas = job.mesh.shards(expert), job.mesh.replicas(expert)
     whole = job.zero == 0 or (job.framework.reduces_in_full and not job.gathers_weights)
-    sides = []
+    async_ops = []
     if shards > 1:
         op = _collective("all_reduce" if whole else "reduce_scatter", size, shard_role(expert))
-        sides.append(AsyncOp(replace(op, frees=frees), after, before))
+        async_ops.append(AsyncOp(replace(op, frees=frees), after, before))
     if replicas > shards:
         op = _collective("all_reduce", size / shards, replica_role(expert), "dp replicas")
-        sides.append(AsyncOp(op, after, before, chained=bool(sides)))
-    return sides
+        async_ops.append(AsyncOp(op, after, before, chained=bool(async_ops)))
+    return async_ops
 
 
 def _collective(kind: str, size_bytes: float, role: str, stream: str = "dp") -> Transfer:

@@ -31,7 +31,7 @@ def offloaded(schedule: RankSchedule) -> list[AsyncOp]:
         memory = Memory(activations=size)
         return copy("to_host", size, frees=memory), copy("from_host", size, takes=memory)
 
-    sides = []
+    async_ops = []
     saved: dict[tuple[int, int], tuple[int, int]] = {}
     for position, action in schedule.actions("FBI"):
         for slot, layer_pass in schedule.slots(position, action):
@@ -40,10 +40,10 @@ def offloaded(schedule: RankSchedule) -> list[AsyncOp]:
                 size = (
                     layer.saved_bytes * layer_pass.saves + layer.input_bytes * layer_pass.checkpoint
                 )
-                saved[key] = (slot, size if layer.name == "layer" else 0)
+                saved[key] = (slot, size if not layer.is_end else 0)
             elif key in saved:
                 forward, size = saved.pop(key)
                 if size and slot - forward >= _WORTHWHILE_GAP:
                     out, back = copies(size)
-                    sides += [AsyncOp(out, forward, forward + 2), AsyncOp(back, slot - 2, slot)]
-    return sides
+                    async_ops += [AsyncOp(out, forward, forward + 2), AsyncOp(back, slot - 2, slot)]
+    return async_ops

@@ -32,7 +32,7 @@ class CostModel:
     gpu: Gpu = GPUS["ideal"]
     framework: str = "textbook"
     ranks: int = 1  # that keep in step with this one
-    factors: Factors = Factors()  # noqa: RUF009 - it is frozen
+    factors: Factors = Factors()
     constants: Constants = CONSTANTS
 
     def on(self, gpu: Gpu) -> "CostModel":

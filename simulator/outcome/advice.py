@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from schedules.job import Job
-from schedules.models.shapes import Transformer
 from schedules.ops import Memory
 from simulator.units import format_bytes
 
@@ -23,7 +22,7 @@ def _on_activations(job: Job, peak: Memory) -> Iterator[Tip]:
     held, amount = peak.activations, format_bytes(peak.activations)
     if job.recompute != "full":
         yield held, f"training.recompute: full shrinks the {amount} of activations"
-    if not isinstance(job.model, Transformer):  # whose sizes are as given
+    if not job.model.has_shape:  # a profile's sizes are as given
         return
     if job.micro > 1:
         yield held / 2, "a smaller batch.micro shrinks the activations in proportion"

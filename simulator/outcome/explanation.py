@@ -11,7 +11,6 @@ from functools import cache
 from typing import NamedTuple
 
 from schedules.job import Job
-from schedules.models.shapes import Profiled
 from schedules.ops import AXES, Block, Program
 from simulator.cost.model import CostModel
 from simulator.outcome.outcome import Outcome
@@ -181,7 +180,7 @@ def _traffic_remedy(axis: str, job: Job) -> str:
         return "training.overlap.ep hides it but slows compute, so try it with --what-if"
     if axis not in job.overlap and can_overlap.get(axis, True):
         return f"turning on training.overlap.{axis} would hide more of it"
-    scales = not isinstance(job.model, Profiled)
+    scales = job.model.has_shape
     return {
         "dp": "more tokens in each microbatch would hide more of it" if scales else "",
         "pp": "fewer stages or chunks would mean fewer hops",

@@ -6,6 +6,7 @@ import json
 import pytest
 from helpers import DATA, ideal, refusal, summary
 
+from schedules.layers.attention import SelfAttention
 from schedules.models.counting import parameters
 from schedules.models.huggingface import FAMILIES, ConfigError, from_config
 
@@ -35,7 +36,9 @@ def test_parameters_and_windows_are_those_of_transformers(family):
             continue
         model = from_config(row["config"])
         assert parameters(model) == row["parameters"], row
-        assert list(map(model.window, range(model.layers))) == row["windows"], row
+        assert (
+            list(map(model.sizes_of(SelfAttention).window, range(model.layers))) == row["windows"]
+        ), row
 
 
 @pytest.mark.parametrize("model", ["qwen", "qwen/config.json", "{preset: qwen}"])

@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from schedules.models.shapes import Transformer
 from simulator.importers.deepspeed.json_text import Config, read_config
 from simulator.importers.draft import Draft, Imported, finish, missing, start
 from simulator.scenario.read.source import Source
@@ -178,7 +177,7 @@ def _hidden(draft: Draft) -> int:
     if not draft.setting("model"):
         missing('reduce_bucket_size is "auto", which follows from the model')
     model = resolve_model(draft.settings.model, Source())
-    return model.hidden if isinstance(model, Transformer) else missing("the model has no width")
+    return model.hidden if model.has_shape else missing("the model has no width")
 
 
 def _sort_rest(draft: Draft, config: Config) -> None:

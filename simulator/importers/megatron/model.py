@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from schedules.models.huggingface import MAX_LAYERS
+from schedules.models.model import MAX_LAYERS
 from simulator.importers.draft import Draft, missing
 from simulator.importers.flags import Flags
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from schedules.job import Job
-from schedules.models.shapes import Profiled
 from simulator.errors import Problem, refuse
 from simulator.scenario.read import yaml_text
 from simulator.scenario.read.files import read_text
@@ -41,7 +40,7 @@ def file_text(factors: dict[str, float]) -> str:
 def idle_factors(factors: Calibration, job: Job, gpu: Gpu) -> Iterator[Problem]:
     """Kernel factors need kernels, and a GPU that falls short of its peaks."""
     changed = [name for name in FACTORS if name != "network" and getattr(factors, name) != 1]
-    if changed and (isinstance(job.model, Profiled) or gpu.is_ideal):
+    if changed and (not job.model.has_shape or gpu.is_ideal):
         cause = "has no effect on a profiled model's layers, or on the ideal GPU"
         yield Problem(f"calibration.{changed[0]}", cause)
 

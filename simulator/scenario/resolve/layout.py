@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator
 from math import gcd, log
 
+from schedules.job import Job
 from schedules.mesh import Mesh
-from schedules.models.shapes import Model, Profiled, Transformer
 from simulator.errors import Problem, ScenarioError, refuse
 from simulator.scenario.schema import sections as schema
 
 
 def divisors(number: int) -> list[int]:
+    """All the divisors of a number, in order."""
     small = [d for d in range(1, int(number**0.5) + 1) if number % d == 0]
     return sorted({*small, *(number // d for d in small)})
 
@@ -22,10 +23,12 @@ def nearest(given: int, works: Callable[[int], bool], reach: int = 4096) -> list
 
 
 def either(values: list[int]) -> str:
+    """Numbers joined by "or", for a fix."""
     return " or ".join(map(str, values))
 
 
 def resolve_mesh(parallel: schema.Parallel, gpus: int) -> Mesh:
+    """The rank mesh of a layout. Data parallelism takes the GPUs that the other axes leave."""
     degrees = {"tp": parallel.tp, "cp": parallel.cp, "pp": parallel.pp}
     replica = parallel.tp * parallel.cp * parallel.pp
     product = f"tp × cp × pp = {' × '.join(map(str, degrees.values()))} = {replica}"
@@ -62,23 +65,18 @@ def resolve_mesh(parallel: schema.Parallel, gpus: int) -> Mesh:
     )
 
 
-def check_layout(
-    section: schema.JobSection, model: Model, mesh: Mesh, sequence_parallel: bool
-) -> None:
+def check_layout(section: schema.JobSection, job: Job) -> None:
+    """Refuses a job whose degrees do not divide its batch or its model, and offers some that do."""
+    mesh = job.mesh
     problems = [*_batch(section.batch, mesh)]
     if mesh.shard_group and mesh.replicas(False) % mesh.shard_group:
         problems.append(
             _indivisible("shard_group", mesh.shard_group, mesh.replicas(False), "replicas")
         )
-    if isinstance(model, Profiled):
-        fix = "time the layer with it, and leave the key out; or give the model's shape"
-        problems += [
-            Problem(f"parallel.{axis}", "a profiled layer cannot be split", fix)
-            for axis in ("tp", "cp", "ep", "expert_tp")
-            if getattr(mesh, axis) > 1
-        ]
-    else:
-        problems += [*_weights(model, mesh), *_sequence(section, model, mesh, sequence_parallel)]
+    problems += _axes(job)
+    if job.model.has_shape:
+        problems += [*_divisions(job), *_sequence(section, job)]
+        problems += [Problem(*flaw) for each in job.model.used for flaw in each.refusals(job)]
     if problems:
         raise ScenarioError(*{problem.key: problem for problem in reversed(problems)}.values())
 
@@ -105,43 +103,39 @@ def _batch(batch: schema.Batch, mesh: Mesh) -> Iterator[Problem]:
         )
 
 
-def _weights(model: Transformer, mesh: Mesh) -> Iterator[Problem]:
-    tp = mesh.tp
-    dense = not all(map(model.has_experts, range(model.layers)))
-    stage = tp * mesh.cp * mesh.dp
-    mlp, shared = model.ffn_hidden * dense, model.shared_experts * model.expert_ffn_hidden
-    for total, what in (
-        (model.heads, "heads"),
-        (model.kv_heads if tp % model.kv_heads and not model.mla else tp, "key-value heads"),
-        (mlp, "columns of the MLP"),
-        (shared, "columns of the shared experts"),
-    ):
-        if total % tp:
-            yield _indivisible("tp", tp, total, what, tp * mesh.dp, model.heads, mlp, shared)
-    if not model.experts:
-        for axis in ("ep", "expert_tp"):
-            if getattr(mesh, axis) > 1:
-                yield Problem(f"parallel.{axis}", "the model has no experts", "remove it")
-        return
-    ranks, width = stage // gcd(stage, mesh.expert_tp), model.expert_ffn_hidden
-    if model.experts % mesh.ep:
-        yield _indivisible("ep", mesh.ep, model.experts, "experts", ranks)
-    elif width % mesh.expert_tp:
-        yield _indivisible("expert_tp", mesh.expert_tp, width, "columns of an expert", stage)
-    elif stage % mesh.expert_tp:
-        yield _indivisible("expert_tp", mesh.expert_tp, stage, "ranks of a stage", width)
-    elif ranks % mesh.ep:
-        yield _indivisible("ep", mesh.ep, ranks, "expert ranks of a stage", model.experts)
+def _axes(job: Job) -> Iterator[Problem]:
+    """Every sublayer must allow tp and cp. Only experts use ep and expert_tp."""
+    model = job.model
+    for axis in ("tp", "cp", "ep", "expert_tp"):
+        if getattr(job.mesh, axis) == 1:
+            continue
+        key, unable = f"parallel.{axis}", [each for each in model.used if axis not in each.axes]
+        if not model.has_shape:
+            fix = "time the layer with it, and leave the key out; or give the model's shape"
+            yield Problem(key, "a profiled layer cannot be split", fix)
+        elif axis in ("tp", "cp") and unable:
+            yield Problem(key, f"{unable[0].name} sublayers cannot run under {axis}", "remove it")
+        elif len(unable) == len(model.used):
+            yield Problem(key, "the model has no experts", "remove it")
 
 
-def _sequence(
-    section: schema.JobSection, model: Transformer, mesh: Mesh, sequence_parallel: bool
-) -> Iterator[Problem]:
-    length, style = section.batch.seq_len, section.parallel.cp_style
+def _divisions(job: Job) -> Iterator[Problem]:
+    mesh = job.mesh
+    divisions = [division for each in job.model.used for division in each.divisions(job)]
+    for axis, total, what in divisions:
+        if total % (degree := getattr(mesh, axis)):
+            others = [each.total for each in divisions if each.axis == axis]
+            # These two axes take their ranks from data parallelism.
+            others += [degree * mesh.dp] if axis in ("tp", "cp") else []
+            yield _indivisible(axis, degree, total, what, *others)
+
+
+def _sequence(section: schema.JobSection, job: Job) -> Iterator[Problem]:
+    mesh, length, style = job.mesh, section.batch.seq_len, job.cp_style
     if length is None:
         yield Problem("batch.seq_len", "is missing", "give the tokens a sequence, such as 4096")
         return
-    pieces = mesh.cp * (mesh.tp if sequence_parallel else 1)
+    pieces = mesh.cp * (mesh.tp if job.sequence_parallel else 1)
     if mesh.cp > 1 and style != "ulysses" and pieces % (2 * mesh.cp):
         pieces *= 2  # zig-zag gives each rank two
     if length % pieces:
@@ -152,7 +146,3 @@ def _sequence(
         yield Problem(
             "batch.seq_len", cause, f"use {either([n for n in (below, below + pieces) if n])}"
         )
-    local = model.heads // mesh.tp
-    if style == "ulysses" and local and local % mesh.cp:
-        what = "heads of a rank, which Ulysses splits"
-        yield _indivisible("cp", mesh.cp, local, what, mesh.cp * mesh.dp)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from schedules.job import Job
 from schedules.layers.parts import Layer
 from schedules.layers.stack import Stack
-from schedules.models.shapes import Profiled
 from schedules.pipelines import splits
 from schedules.pipelines.actions import CountError, Orders, Pair, ScheduleError
 from schedules.pipelines.pytorch_csv import to_csv
@@ -85,7 +84,9 @@ def _named_orders(name: str, chunks: int, group: int | None, job: Job) -> Orders
     pp, paired = job.mesh.pp, "ep" in job.overlap
 
     def generate(microbatches: int) -> Orders:
-        return orders_of(name, pp, microbatches, chunks, job.framework.name, group, paired)
+        return orders_of(
+            name, pp, microbatches, chunks, job.framework.pipeline_runtime, group, paired
+        )
 
     def takes(microbatches: int) -> bool:
         try:
@@ -110,7 +111,7 @@ def _named_orders(name: str, chunks: int, group: int | None, job: Job) -> Orders
 
 def split_of(parallel: schema.Parallel, job: Job, cost_model: CostModel, stages: int) -> list[int]:
     layers, how, key = job.model.layers, parallel.layer_split, "parallel.layer_split"
-    has_ends = not isinstance(job.model, Profiled)
+    has_ends = job.model.has_shape
     if isinstance(how, list):
         if len(how) != stages or sum(how) != layers:
             cause = f"has {sum(how)} layers in {len(how)} stages"
@@ -146,12 +147,12 @@ def _balanced(job: Job, cost_model: CostModel, stages: int) -> list[int]:
 
     @cache
     def time_s(layer: Layer) -> float:
-        forwards = 2 if job.recompute == "full" and layer.name == "layer" else 1
-        beats = [beat for part in layer.parts for beat in part.forward * forwards + part.backward]
-        return sum(cost_model.op_s(op) for beat in beats for op in beat)
+        forwards = 2 if job.recompute == "full" and not layer.is_end else 1
+        sequence = [ops for part in layer.parts for ops in part.forward * forwards + part.backward]
+        return sum(cost_model.op_s(op) for ops in sequence for op in ops)
 
     costs = [time_s(layer) for _, layer in Stack(job).stage(range(job.model.layers), True, True)]
-    if isinstance(job.model, Profiled):
+    if not job.model.has_shape:
         return splits.balanced(costs, stages, 0, 0)
     end = 1 + job.model.layers
     return splits.balanced(costs[1:end], stages, max(costs[0], 1e-12), sum(costs[end:]))

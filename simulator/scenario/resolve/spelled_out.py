@@ -10,11 +10,9 @@ from math import isfinite
 from operator import getitem
 from typing import Any
 
-from schedules.models.shapes import Profiled
 from simulator.scenario.read.graph_files import node_link_data
 from simulator.scenario.read.graphs import own_graph, portable
 from simulator.scenario.resolve.calibration import resolve_calibration
-from simulator.scenario.resolve.model import keys_of
 from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.resolve.training import unused_keys
 from simulator.scenario.schema import sections as schema
@@ -48,7 +46,7 @@ def _job(setup: Setup) -> Keys:
         "layer_split": pipeline.split,
     }
     keys["training"] |= {"grad_dtype": job.grad_dtype, "attention": job.attention}
-    model = _dumped(section.model) if isinstance(job.model, Profiled) else keys_of(job.model)
+    model = job.model.keys if job.model.has_shape else _dumped(section.model)
     keys = {"name": setup.name, "model": model, **keys}
     for key in unused_keys(job):
         *tables, name = key.split(".")

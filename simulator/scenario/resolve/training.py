@@ -1,11 +1,15 @@
-"""A job's sections as the settled Job that the generators take."""
+"""A job's sections as the Job that programs are built from."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from schedules.frameworks.registry import FRAMEWORKS
 from schedules.job import Job
-from schedules.models.shapes import Model, Profiled, Transformer
+from schedules.keys import values_of
+from schedules.layers.experts import Experts
+from schedules.layers.timed import Timed
+from schedules.models.model import Model
+from schedules.training import Training
 from simulator.errors import Problem, refuse
 from simulator.scenario.resolve.layout import check_layout, resolve_mesh
 from simulator.scenario.schema import sections as schema
@@ -16,62 +20,46 @@ _MANY_MICROBATCHES = 4096  # eight times the most in the table of published runs
 
 
 def resolve_job(section: schema.JobSection, model: Model, gpu: Gpu, gpus: int, seed: int) -> Job:
+    """The job that a section describes on this many GPUs, with its defaults filled in."""
     batch, parallel, training = section.batch, section.parallel, section.training
-    mesh = resolve_mesh(parallel, gpus)
-    sequence_parallel = mesh.tp > 1 and parallel.sequence_parallel is not False
-    check_layout(section, model, mesh, sequence_parallel)
-    microbatches = (batch.global_ or 0) // (mesh.dp * batch.micro)
-    _check_length(model, microbatches)
-    if training.precision == "fp8" and not gpu.is_ideal and not gpu.has_fp8:
-        raise refuse("training.precision", f"the {gpu.name} has no fp8", "use bf16")
-    framework = FRAMEWORKS[training.framework]
-    grad_dtype = "bf16" if training.precision == "fp8" else training.precision
-    fp32_weights = framework.fp32_weights and parallel.zero < framework.fsdp_from_stage
-    if fp32_weights or (framework.fp32_gradients and grad_dtype == "bf16"):
-        grad_dtype = "fp32"
+    mesh, framework = resolve_mesh(parallel, gpus), FRAMEWORKS[training.framework]
     overlap = {axis for axis, on in training.overlap if on}
     if training.overlap.ep is None and parallel.schedule not in (None, "interleaved", "1f1b"):
         overlap.add("ep")  # wherever the schedule pairs passes of its own accord
     if framework.reduces_in_full and parallel.zero == 0:
         overlap.discard("dp")
-    return Job(
-        model,
-        mesh,
-        batch.micro,
-        microbatches,
-        batch.seq_len or 0,
-        framework,
+    context = {"framework": framework, "zero": parallel.zero, "gpu_attention": gpu.attention}
+    job = Job(
+        model=model,
+        mesh=mesh,
+        micro=batch.micro,
+        microbatches=(batch.global_ or 0) // (mesh.dp * batch.micro),
+        seq_len=batch.seq_len or 0,
+        framework=framework,
         zero=parallel.zero,
         bucket_bytes=parallel.bucket_size,
         prefetch=parallel.prefetch,
-        sequence_parallel=sequence_parallel,
+        sequence_parallel=mesh.tp > 1 and parallel.sequence_parallel is not False,
         cp_style=parallel.cp_style,
-        precision=training.precision,
-        grad_dtype=training.grad_dtype or grad_dtype,
-        moment_dtype=training.moment_dtype,
-        attention=training.attention or gpu.attention,
-        dropout=training.dropout,
-        recompute=training.recompute,
-        recompute_modules=frozenset(
-            training.recompute_modules if training.recompute == "selective" else ()
-        ),
-        recompute_layers=training.recompute_layers,
-        recompute_every=training.recompute_every,
-        offload=frozenset(training.offload),
         overlap=frozenset(overlap),
-        dispatch_sync_s=training.dispatch_sync,
         seed=seed,
+        **values_of(Training, vars(training), context),
     )
+    check_layout(section, job)
+    _check_length(job)
+    if job.precision == "fp8" and not gpu.is_ideal and not gpu.has_fp8:
+        raise refuse("training.precision", f"the {gpu.name} has no fp8", "use bf16")
+    return job
 
 
 def unused_keys(job: Job) -> dict[str, str]:
     """The keys that can do nothing in this job, each with the reason."""
     mesh, model = job.mesh, job.model
-    dense = isinstance(model, Transformer) and not model.experts
+    dense = model.has_shape and not model.keys["experts"]
     expert_keys = "model.top_k model.expert_ffn_hidden model.shared_experts model.routing"
-    windowless = isinstance(model, Transformer) and not model.sliding_window
+    windowless = model.has_shape and not model.keys["sliding_window"]
     rules = (
-        (isinstance(model, Profiled), "on a profiled model", "training.attention training.dropout"),
+        (not model.has_shape, "on a profiled model", "training.attention training.dropout"),
         (dense, "without model.experts", f"{expert_keys} model.dense_layers"),
         (windowless, "without model.sliding_window", "model.full_attention_layers"),
         (mesh.tp == 1, "without tp", "parallel.sequence_parallel"),
@@ -102,15 +90,15 @@ def unused_keys(job: Job) -> dict[str, str]:
 def idle_keys(section: schema.JobSection, job: Job) -> Iterator[Problem]:
     """Warnings for keys that are set but can do nothing in this job, or less than it seems."""
     model = job.model
-    latent = isinstance(model, Transformer) and model.mla is not None
+    latent = model.uses("mla")
     for key, reason in unused_keys(job).items():
         if _given(section, key):
             yield Problem(key, f"has no effect {reason}")
-    if isinstance(model, Profiled) and job.recompute == "selective":
+    if not model.has_shape and job.recompute == "selective":
         yield Problem(
             "training.recompute", "selective has no effect on a profiled model", "use full"
         )
-    if "mla" in job.recompute_modules and not latent:
+    if job.recomputes("mla") and not latent:
         yield Problem("training.recompute_modules", "mla has no effect without model.mla")
     for key in ("model.dense_layers", "model.full_attention_layers"):
         if (
@@ -119,46 +107,31 @@ def idle_keys(section: schema.JobSection, job: Job) -> Iterator[Problem]:
         ):
             cause = f"there is no layer {max(listed)}"
             yield Problem(key, cause, f"count from 0 to {model.layers - 1}")
-    yield from _repeated_kv_heads(job)
-    if isinstance(model, Transformer) and model.experts:
-        yield from _idle_expert_keys(section, model)
+    yield from (Problem(*flaw) for each in model.used for flaw in each.warnings(job))
+    if model.has_shape and model.keys["experts"]:
+        yield from _idle_expert_keys(section, model.sizes_of(Experts))
     tokens = section.batch.global_ or 0
     if job.microbatches >= _MANY_MICROBATCHES and job.seq_len > 1 and tokens % job.seq_len == 0:
         cause = f"counts sequences, and makes {job.microbatches:,} microbatches a step"
         yield Problem("batch.global", cause, f"if it is in tokens, write {tokens // job.seq_len}")
 
 
-def _idle_expert_keys(section: schema.JobSection, model: Transformer) -> Iterator[Problem]:
+def _idle_expert_keys(section: schema.JobSection, experts: Experts) -> Iterator[Problem]:
     # A whole shape names ffn_hidden as a matter of course, so only a change to a preset counts.
-    if section.model.preset and section.model.ffn_hidden and not model.dense_layers:
+    if section.model.preset and _given(section, "model.ffn_hidden") and not experts.dense_layers:
         cause = "has no effect where every layer has experts"
         yield Problem("model.ffn_hidden", cause, "use model.expert_ffn_hidden")
-    if (_given(section, "model.routing.groups") or 1) == model.routing.max_groups > 1:
+    if (_given(section, "model.routing.groups") or 1) == experts.routing.max_groups > 1:
         cause = "has no effect while a token may reach every group"
         yield Problem("model.routing.groups", cause, "lower model.routing.max_groups")
 
 
-def _repeated_kv_heads(job: Job) -> Iterator[Problem]:
-    model, mesh = job.model, job.mesh
-    if isinstance(model, Transformer) and not model.mla and job.cp_style == "ulysses":
-        local = max(model.kv_heads // mesh.tp, 1)
-        if local % mesh.cp:
-            cause = (
-                f"{mesh.cp} does not divide a rank's key-value heads ({local}). Ulysses would"
-                " repeat them, and that traffic and memory are not counted"
-            )
-            yield Problem("parallel.cp", cause, f"use a divisor of {local}, or cp_style: ring")
-
-
-def _check_length(model: Model, microbatches: int) -> None:
-    if isinstance(model, Profiled):
-        total_s = sum(
-            max(p.forward_s + p.backward_input_s + p.backward_weight_s, p.paired_s or 0)
-            for p in model.profiles
-        )
-        if total_s * microbatches > MAX_TIME_S:
-            cause = f"makes a step of {format_time(total_s * microbatches)} of computing"
-            raise refuse("model.profile", cause, "check the units: a bare number is in seconds")
+def _check_length(job: Job) -> None:
+    timed = [each for each in job.model.sizes if isinstance(each, Timed)]
+    total_s = job.microbatches * sum(max(each.alone_s, each.paired_s or 0) for each in timed)
+    if total_s > MAX_TIME_S:
+        cause = f"makes a step of {format_time(total_s)} of computing"
+        raise refuse("model.profile", cause, "check the units: a bare number is in seconds")
 
 
 def _given(section: Any, key: str) -> Any:

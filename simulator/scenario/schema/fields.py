@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, NamedTuple, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import core_schema
 
+from schedules.keys import Condition
 from simulator import units
 from simulator.errors import Problem, ScenarioError, refuse, suggest
 from simulator.units import shown
@@ -52,11 +53,18 @@ class Section(BaseModel):
         return {name: value for name, value in self if name in self.model_fields_set}
 
 
-def key(default: Any, description: str, **options: Any) -> Any:
+class Applies(NamedTuple):
+    """Annotates a field with the conditions under which its key has an effect."""
+
+    conditions: tuple[Condition, ...]
+
+
+def key(default: Any, description: str, applies: tuple[Condition, ...] = (), **options: Any) -> Any:
     """A key with its line in the manual. A section's class may stand as the default."""
-    if isinstance(default, type):
-        return Field(default_factory=default, description=description, **options)
-    return Field(default, description=description, **options)
+    options["default_factory" if isinstance(default, type) else "default"] = default
+    field = Field(description=description, **options)
+    field.metadata += [Applies(applies)] if applies else []
+    return field
 
 
 class Reads:

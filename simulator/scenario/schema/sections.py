@@ -1,17 +1,23 @@
-"""Every key of a scenario. docs/scenario.md is generated from this file."""
+"""The sections of a scenario, from which docs/scenario.md is generated.
+
+The keys of `model` and `training` are declared in `schedules`, beside the code that reads them.
+"""
 
 from typing import Annotated, Any
 
+from schedules import training
 from schedules.frameworks.registry import FRAMEWORKS
-from schedules.models.huggingface import MAX_LAYERS
+from schedules.layers.registry import SUBLAYERS
+from schedules.layers.timed import Timed
+from schedules.models.model import MAX_LAYERS, Backbone
 from schedules.pipelines.registry import SCHEDULES
 from simulator import units
 from simulator.errors import refuse
 from simulator.scenario.schema import forms
 from simulator.scenario.schema.calibration import Calibration
+from simulator.scenario.schema.declared import Fields, extended, fields_of, section_of
 from simulator.scenario.schema.faults import Fault
 from simulator.scenario.schema.fields import (
-    Amount,
     Bandwidth,
     Capacity,
     Count,
@@ -23,7 +29,6 @@ from simulator.scenario.schema.fields import (
     Listed,
     Reads,
     Section,
-    Size,
     Text,
     Time,
     key,
@@ -42,9 +47,6 @@ MAX_GPUS = 262_144
 Layers = Annotated[int, ranged(units.whole, 1, MAX_LAYERS, "integer")]
 Gpus = Annotated[int, ranged(units.whole, 1, MAX_GPUS, "integer")]
 PerNode = Annotated[int, ranged(units.whole, 1, 1024, "integer")]
-Dtype = Annotated[
-    str, one_of("bf16", "fp16", "fp8", "fp32", bfloat16="bf16", float16="fp16", float32="fp32")
-]
 
 
 def _version(value: Any) -> int:
@@ -54,71 +56,23 @@ def _version(value: Any) -> int:
     return FORMAT_VERSION
 
 
-class Mla(Section):
-    q_rank: Index | None = key(None, "width of the query latent; 0 for none")
-    kv_rank: Count | None = key(None, "width of the key-value latent")
-    nope_dim: Count | None = key(None, "a head's width without rotary positions")
-    rope_dim: Index | None = key(None, "a head's width with them")
-    v_dim: Count | None = key(None, "a value head's width")
+def _model_fields() -> Fields:
+    """The keys of the backbone and of every kind of sublayer. A preset supplies their defaults."""
+    fields = fields_of(Backbone, with_defaults=False)
+    for name, kind in SUBLAYERS.items():
+        if kind.has_table:
+            summary = (kind.__doc__ or "").splitlines()[0].rstrip(".")
+            fields[name] = section_of(kind, with_defaults=False) | None, key(None, summary)
+        else:
+            fields |= fields_of(kind, with_defaults=False)
+    tables: Any = list[section_of(Timed)]  # type: ignore[misc]
+    description = "measured layers instead of a shape: one table, or a list with one a layer"
+    return fields | {"profile": (Annotated[tables, Listed] | None, key(None, description))}
 
 
-class Routing(Section):
-    skew: Factor | None = key(None, "the hottest expert's load over the mean (1, balanced)")
-    groups: Count | None = key(None, "groups of experts (1)")
-    max_groups: Count | None = key(None, "how many groups one token may reach (all)")
-
-
-class Profile(Section):
-    forward: Time = key(0, "time of one layer's forward, for one microbatch")
-    backward_input: Time = key(0, "time of its input gradient")
-    backward_weight: Time = key(0, "time of its weight gradient")
-    paired: Time | None = key(None, "time of a forward and a backward run as a pair (their sum)")
-    parameters: Amount = key(0, "its parameter count")
-    output: Size = key(0, "bytes that it hands on")
-    saved: Size = key(0, "bytes that it keeps for the backward")
-
-
+@extended(_model_fields())
 class Model(Section):
     preset: Text | None = key(None, "a preset's name, or the path of a Hugging Face config")
-    layers: Layers | None = key(None, "decoder layers")
-    hidden: Count | None = key(None, "width of the residual stream")
-    ffn_hidden: Count | None = key(None, "width of a dense MLP (4 × hidden)")
-    heads: Count | None = key(None, "attention heads")
-    kv_heads: Count | None = key(None, "key-value heads (as many as heads)")
-    head_dim: Count | None = key(None, "a head's width (hidden / heads)")
-    vocab: Count | None = key(None, "vocabulary size; padded until TP divides it")
-    gated_mlp: Flag | None = key(None, "an MLP of three matrices, as in Llama (false)")
-    tied_embeddings: Flag | None = key(None, "the head shares the embedding's table (false)")
-    qkv_bias: Flag | None = key(None, "biases on Q, K and V (true unless the MLP is gated)")
-    output_bias: Flag | None = key(None, "a bias on attention's output (likewise)")
-    mlp_bias: Flag | None = key(None, "biases in MLPs and routers (likewise)")
-    norm: Annotated[str, one_of("layernorm", "rmsnorm", "plain")] | None = key(
-        None, "`plain` has no weights (rmsnorm with a gated MLP, else layernorm)"
-    )
-    post_norms: Flag | None = key(None, "a norm after attention and the MLP too (false)")
-    qk_norm: Flag | None = key(None, "norms on queries and keys (false)")
-    attention_sinks: Flag | None = key(None, "one learned logit a head (false)")
-    learned_positions: Index | None = key(None, "rows of a learned position table (0)")
-    rotary: Flag | None = key(None, "rotary positions (true with a gated MLP)")
-    sliding_window: Index | None = key(None, "tokens that attention looks back (0, all)")
-    full_attention_layers: Annotated[list[Index], Listed] | None = key(
-        None, "layers, from 0, that have no window (none)"
-    )
-    experts: Index | None = key(None, "routed experts a layer (0)")
-    top_k: Index | None = key(None, "experts a token")
-    expert_ffn_hidden: Index | None = key(None, "an expert's width (ffn_hidden)")
-    shared_experts: Index | None = key(None, "experts that every token uses (0)")
-    dense_layers: Annotated[Any, Reads(forms.counts, type=["integer", "array"])] = key(
-        None, "how many first layers have no experts, or a list of such layers (0)"
-    )
-    mtp_layers: Annotated[int, ranged(units.whole, 0, 100, "integer")] | None = key(
-        None, "multi-token prediction modules on the last stage; not in `parameters` or MFU (0)"
-    )
-    mla: Mla | None = key(None, "latent attention")
-    routing: Routing | None = key(None, "how tokens spread over experts")
-    profile: Annotated[list[Profile], Listed] | None = key(
-        None, "measured layers instead of a shape: one table, or a list with one a layer"
-    )
 
 
 class Gpu(Section):
@@ -229,29 +183,9 @@ class Overlap(Section):
     steps: Flag = key(False, "a stage steps its optimizer without waiting for the others")
 
 
+@extended(fields_of(training.Training))
 class Training(Section):
-    framework: Annotated[str, one_of(*FRAMEWORKS)] = key("megatron", "whose habits to follow")
-    precision: Dtype = key("bf16", "of weights and activations; fp8 applies to the layers' GEMMs")
-    grad_dtype: Dtype | None = key(None, "in which gradients are reduced (the framework's)")
-    moment_dtype: Dtype = key("fp32", "of Adam's moments")
-    attention: Annotated[str, one_of("unfused", "flash2", "flash3", cudnn="flash3")] | None = key(
-        None, "the attention kernel (the GPU's best)"
-    )
-    dropout: Flag = key(False, "on attention and residuals")
-    recompute: Annotated[str, one_of("none", "selective", "full", false="none")] = key(
-        "none", "what the backward computes again"
-    )
-    recompute_modules: Annotated[
-        list[Annotated[str, one_of("attention", "norm", "activation", "mla")]], Listed
-    ] = key(["attention"], "what `selective` recomputes")
-    recompute_layers: Index | None = key(
-        None, "how many of a stage's layers `full` applies to (all)"
-    )
-    recompute_every: Count = key(1, "`full` keeps the input of every k-th layer only")
-    offload: Annotated[list[Annotated[str, one_of("activations", "optimizer")]], Listed] = key(
-        [], "what is kept in host memory"
-    )
-    dispatch_sync: Time = key(0, "time that the GPU waits for the host before each expert dispatch")
+    framework: Annotated[str, one_of(*FRAMEWORKS)] = key("megatron", "whose behaviour to follow")
     overlap: Overlap = key(Overlap, "which traffic may run beside compute")
 
 

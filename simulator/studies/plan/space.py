@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any
 
 from schedules.job import Job
-from schedules.models.shapes import Transformer
+from schedules.layers.experts import Experts
 from schedules.pipelines.registry import SCHEDULES
 from simulator.cost.model import CostModel
 from simulator.errors import ScenarioError, refuse
@@ -73,10 +73,14 @@ class Space:
         return max(map(len, self.plain.hardware.nodes))
 
     @property
-    def shape(self) -> Transformer | None:
-        """None for a profiled model, whose layers hold only for the microbatch that was timed."""
+    def has_shape(self) -> bool:
+        """False for a profiled model, whose layers hold only for the microbatch that was timed."""
+        return self.plain.job.model.has_shape
+
+    @cached_property
+    def experts(self) -> int:
         model = self.plain.job.model
-        return model if isinstance(model, Transformer) else None
+        return model.sizes_of(Experts).experts if model.uses("experts") else 0
 
     def values(self, key: str, searched: Iterable[Any]) -> list[Any]:
         return [self.fixed[key]] if key in self.fixed else list(searched)
@@ -119,14 +123,14 @@ def space_of(source: Source) -> Space:
 
 def meshes(space: Space) -> Iterator[Row]:
     """Degrees and microbatch sizes. `Space.job` says which of them the model can take."""
-    gpus, shape, batch = len(space.plain.gpus), space.shape, space.scenario.batch
+    gpus, shape, batch = len(space.plain.gpus), space.has_shape, space.scenario.batch
     length, sequences = batch.seq_len or 1, batch.global_ or 1
     domain = getattr(space.plain.hardware.described, "gpus_per_domain", None) or space.node_gpus
     every = divisors(gpus)
     tps = [n for n in every if n <= max(_MOST_TP, domain)] if shape else [1]
     cps = [n for n in every if n <= max(2, length // _LEAST_CP_TOKENS)] if shape else [1]
     pps = [n for n in every if n <= space.plain.job.model.layers + 2]
-    eps = [n for n in every if shape.experts % n == 0] if shape and shape.experts else [1]
+    eps = [n for n in every if space.experts % n == 0] if space.experts else [1]
     for degrees in product(*map(space.values, MESH_KEYS, (tps, cps, pps, eps))):
         tp, cp, pp, _ = degrees
         if gpus % (tp * cp * pp) or sequences % (dp := gpus // (tp * cp * pp)):
@@ -143,12 +147,12 @@ def meshes(space: Space) -> Iterator[Row]:
 
 def recomputations(space: Space, pp: int) -> Iterator[Row]:
     """The lightest first."""
-    shape, layers = space.shape, space.plain.job.model.layers
+    shape, layers = space.has_shape, space.plain.job.model.layers
     if "training.recompute" in space.fixed:
         yield {"training.recompute": space.fixed["training.recompute"]}
         return
     yield {"training.recompute": "none"}
-    cheap = ["norm", "activation", *["mla"] * bool(shape and shape.mla)]
+    cheap = ["norm", "activation", *["mla"] * space.plain.job.model.uses("mla")]
     # A fused attention kernel keeps next to nothing, so there is nothing to gain by redoing it.
     unfused = space.plain.job.attention == "unfused"
     modules = [["attention"], ["attention", *cheap]] if unfused else [cheap]
@@ -181,7 +185,7 @@ def schedules(space: Space, pp: int) -> Iterator[Row]:
 
 
 def splits(space: Space, pp: int) -> list[Any]:
-    named = ["even", *["ends-lighter"] * bool(space.shape), "balanced"]
+    named = ["even", *["ends-lighter"] * space.has_shape, "balanced"]
     return space.values("parallel.layer_split", named if pp > 1 else ["even"])
 
 
@@ -190,7 +194,7 @@ def shardings(space: Space, job: Job) -> Iterator[Row]:
     replicas = mesh.replicas(False)
     sizes = [nodes * space.node_gpus // mesh.tp for nodes in _SHARD_NODES]
     groups = [None, *(n for n in sizes if 1 < n < replicas and replicas % n == 0)]
-    shared = max(replicas, mesh.replicas(bool(space.shape and space.shape.experts))) > 1
+    shared = max(replicas, mesh.replicas(bool(space.experts))) > 1
     for zero in space.values("parallel.zero", range(4) if shared else [0]):
         for group in space.values("parallel.shard_group", groups if zero else [None]):
             if not (zero and group and replicas % group):

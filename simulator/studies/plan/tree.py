@@ -187,7 +187,11 @@ class Tree:
         if isinstance(name := parallel.schedule, str) and (entry := SCHEDULES.get(name)):
             # Directly, as a refusal would spend most of the search on looking for its advice.
             chunks = (entry.takes_chunks and parallel.virtual_stages) or entry.chunks
-            habits = plain.framework.name, parallel.microbatch_group, "ep" in plain.overlap
+            habits = (
+                plain.framework.pipeline_runtime,
+                parallel.microbatch_group,
+                "ep" in plain.overlap,
+            )
             return orders_of(name, pp, microbatches, chunks, *habits)
         job = replace(plain, mesh=Mesh(pp=pp), microbatches=microbatches)
         return resolve_pipeline(section, job, layouts.plain.cost_model, layouts.source, []).orders

@@ -30,7 +30,7 @@ def catalogue() -> Catalogue:
                 "parameters": counting.parameters(model),
                 "layers": model.layers,
                 "hidden": model.hidden,
-                "experts": model.experts,
+                "experts": model.keys["experts"],
             }
             for name, model in presets().items()
         ],

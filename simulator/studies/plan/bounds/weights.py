@@ -5,17 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from schedules.job import Job
-from schedules.kernels import BYTES
-from schedules.layers.parts import Layer, Part, Tensor
-from schedules.policies.optimizer import resident
-from schedules.policies.rank_schedule import RankSchedule
+from schedules.layers.parts import Weight
+from schedules.policies.fsdp import least_unsharded_bytes
+from schedules.policies.model_state import state_bytes
 from topologies.network import Floats
-
-_MANY = 2**30  # weights, so that rounding their bytes matters little
 
 
 class WeightBytes(NamedTuple):
-    """For a dense weight, and for an expert's. The last two follow `schedules.policies.fsdp`."""
+    """The least bytes for each element of a dense weight, and of an expert's."""
 
     state: Floats
     after_forward: Floats  # gathered, and kept for the backward
@@ -23,13 +20,7 @@ class WeightBytes(NamedTuple):
 
 
 def weight_bytes(job: Job) -> WeightBytes:
-    layers = [Layer("layer", (Part(tensors=(Tensor(_MANY, e),)),), 0, 0) for e in (False, True)]
-    state = [
-        sum(resident(RankSchedule(job, 0, {0: [(0, x)]}, (), {}, [0]))) / _MANY for x in layers
-    ]
-    gathers = np.array(
-        [job.gathers_weights and job.mesh.shards(e) > 1 for e in (False, True)], float
-    )
-    kept = gathers * job.element_bytes * (job.zero == 2)
-    defers = job.framework.fsdp2 and job.mesh.pp > 1
-    return WeightBytes(np.array(state), kept, (kept + gathers * BYTES[job.grad_dtype]) * defers)
+    """What the job's policies say that a weight takes at the least."""
+    weights = [Weight("matrix", (1, 1), expert) for expert in (False, True)]
+    rows = [(sum(state_bytes(job, w)), *least_unsharded_bytes(job, w)) for w in weights]
+    return WeightBytes(*np.array(rows, float).T)

@@ -1,0 +1,16 @@
+"""Megatron-LM with Transformer Engine, as of commit d98e8a6."""
+
+from schedules.frameworks.framework import Buckets, Framework
+
+MEGATRON = Framework(
+    "megatron",
+    buckets=Buckets(elements=40_000_000, elements_per_replica=1_000_000, first_stage_only=True),
+    aligns_reductions=True,
+    fsdp_from_stage=2,
+    keeps_root_gathered=True,
+    defers_in_pipeline=True,
+    fp32_gradients=True,
+    fp32_gradient_copy=True,
+    saved_input="regather",
+    pipeline_runtime="megatron",
+)

@@ -1,0 +1,161 @@
+"""A mixture of experts: route the tokens, dispatch them, run the experts, and combine."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from random import Random
+from typing import Self
+
+from schedules.job import ExpertLoad, Job
+from schedules.keys import Flaw, key
+from schedules.layers.dispatch import all_to_alls
+from schedules.layers.linear import linear, on_every_tp_rank
+from schedules.layers.mlp import Mlp, feed_forward, first_projections
+from schedules.layers.parts import Part, collective, elementwise
+from schedules.layers.pointwise import activation
+from schedules.layers.sublayer import Division, Sublayer
+from schedules.ops import Exchange
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routing:
+    """How tokens spread over the experts."""
+
+    skew: float = key(1.0, "the hottest expert's load over the mean (1, balanced)")
+    groups: int = key(1, "groups of experts")
+    max_groups: int = key(lambda known: known.groups, "how many groups one token may reach (all)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts(Sublayer):
+    """Lepikhin et al., 2020 (arXiv:2006.16668). Shared experts are one more dense MLP."""
+
+    name = "experts"
+    has_table = False
+    axes = ("tp", "cp", "ep", "expert_tp")
+
+    experts: int = key(0, "routed experts a layer", least=0)
+    top_k: int = key(0, "experts a token", least=0)
+    expert_ffn_hidden: int = key(
+        lambda known: known.ffn_hidden if known.experts else 0,
+        "an expert's width (ffn_hidden)",
+        least=0,
+    )
+    shared_experts: int = key(0, "experts that every token uses", least=0)
+    dense_layers: tuple[int, ...] = key(
+        (), "how many first layers have no experts, or a list of such layers (0)", unit="layers"
+    )
+    routing: Routing = key(Routing(max_groups=1), "how tokens spread over experts")
+    load: ExpertLoad = ExpertLoad()
+
+    @property
+    def label(self) -> str:
+        return "attention"
+
+    @property
+    def _shared_width(self) -> int:
+        return self.shared_experts * self.expert_ffn_hidden
+
+    def skewed_load(self, job: Job, index: int, expert_rank: int) -> ExpertLoad:
+        """The load of a layer with one hot expert, which the seed chooses."""
+        skew, local = self.routing.skew, self.experts // job.mesh.ep
+        cool = (self.experts - skew) / max(self.experts - 1, 1)
+        hot = (skew + (local - 1) * cool) / local
+        expert = Random(f"{job.seed} hot expert {index}").randrange(self.experts)
+        hot_rank = expert * job.mesh.ep // self.experts
+        return ExpertLoad(hot if expert_rank == hot_rank else cool, hot_rank, hot)
+
+    def in_layer(self, job: Job, index: int, load: ExpertLoad) -> Self:
+        return self if load == self.load else replace(self, load=load)
+
+    def body(self, job: Job) -> list[Part]:
+        hidden, bias, routing = job.model.hidden, job.model.sizes_of(Mlp).mlp_bias, self.routing
+        copies = job.own_tokens * self.top_k
+        size = copies * hidden * job.element_bytes
+        router = linear(
+            job,
+            self.label,
+            job.own_tokens,
+            hidden,
+            {"router": self.experts},
+            bias=bias,
+            input_from="norm",
+            precision=job.activation_dtype,
+        )
+        if self.shared_experts:  # which save the same input
+            router = replace(router, saved=())
+        limited = routing.max_groups < routing.groups
+        limit = (self.top_k, routing.groups, routing.max_groups) if limited else None
+        dispatch, combine = all_to_alls(
+            job, copies, Exchange(self.load.hot_rank, self.load.hot, limit)
+        )
+        return [
+            on_every_tp_rank(router),
+            elementwise(self.label, 2 * size, 2 * size),  # sorts the copies by rank
+            dispatch,
+            *self._local_experts(job, copies * self.load.own, size, bias),
+            *(feed_forward(job, self.name, self._shared_width, bias) if self._shared_width else []),
+            combine,
+        ]
+
+    def _local_experts(self, job: Job, copies: float, mean_bytes: float, bias: bool) -> list[Part]:
+        """This rank's experts as grouped GEMMs, over the `copies` of tokens that reach it."""
+        split, local, hidden = job.mesh.expert_tp, self.experts // job.mesh.ep, job.model.hidden
+        width, tokens = self.expert_ffn_hidden // split, copies * split
+        gather = collective("all_gather", split * mean_bytes, "expert-tp", "tp", split)
+        scatter = collective("reduce_scatter", split * mean_bytes, "expert-tp", "tp", split)
+        size = tokens * hidden * job.element_bytes
+
+        def grouped(inputs: int, outputs: dict[str, int], input_from: str) -> Part:
+            fused = {"+".join(outputs): sum(outputs.values())}
+            part = linear(
+                job,
+                self.name,
+                tokens / local,
+                inputs,
+                fused,
+                bias=bias,
+                input_from=input_from,
+                count=local,
+            )
+            return replace(part, weights=tuple(w._replace(expert=True) for w in part.weights))
+
+        return [
+            Part(gather, scatter),
+            elementwise(self.name, 2 * size, 2 * size),  # sorts the tokens by expert
+            grouped(hidden, first_projections(job, width), ""),
+            activation(job, self.name, tokens, width),
+            grouped(width, {"down": hidden}, "activation"),
+            elementwise(self.name, 3 * size, 3 * size),  # sorts back, and sums a token's copies
+            Part(scatter, gather),
+        ]
+
+    def divisions(self, job: Job) -> Iterator[Division]:
+        mesh = job.mesh
+        stage = mesh.tp * mesh.cp * mesh.dp
+        yield Division("tp", self._shared_width, "columns of the shared experts")
+        yield Division("ep", self.experts, "experts")
+        yield Division("expert_tp", self.expert_ffn_hidden, "columns of an expert")
+        yield Division("expert_tp", stage, "ranks of a stage")
+        ranks = stage if stage % mesh.expert_tp else stage // mesh.expert_tp
+        yield Division("ep", ranks, "expert ranks of a stage")
+
+    def flaws(self) -> Iterator[Flaw]:
+        experts, top_k, routing = self.experts, self.top_k, self.routing
+        if not experts:
+            yield Flaw("model.experts", "is missing", "give the routed experts a layer")
+        elif not 1 <= top_k <= experts:
+            fix = f"give 1 to {experts} experts a token"
+            yield Flaw("model.top_k", f"is {top_k or 'missing'}", fix)
+        elif routing.skew > experts / top_k:
+            cause = f"{routing.skew:g} would send the hot expert more tokens than there are"
+            yield Flaw("model.routing.skew", cause, f"make it at most {experts / top_k:g}")
+        elif experts % routing.groups:
+            cause = f"{routing.groups} does not divide experts ({experts})"
+            yield Flaw("model.routing.groups", cause, f"use a divisor of {experts}")
+        elif (
+            not (least := -(-top_k * routing.groups // experts))
+            <= routing.max_groups
+            <= routing.groups
+        ):
+            cause = f"{routing.max_groups} of {routing.groups} groups cannot give {top_k} experts"
+            yield Flaw("model.routing.max_groups", cause, f"give {least} to {routing.groups}")

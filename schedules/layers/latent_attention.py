@@ -1,0 +1,67 @@
+"""Multi-head latent attention (MLA). Its heads, biases and window are self-attention's keys."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+from schedules.job import ExpertLoad, Job
+from schedules.keys import REQUIRED, key
+from schedules.layers.attention import SelfAttention
+from schedules.layers.context import Heads
+from schedules.layers.linear import column, linear
+from schedules.layers.parts import Part, Weight, elementwise
+from schedules.layers.pointwise import norm
+from schedules.layers.sublayer import Division, Sublayer
+
+_LABEL = SelfAttention.name
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttention(Sublayer):
+    """Latent attention, as in DeepSeek-V2 (arXiv:2405.04434).
+
+    Training expands the keys and values, and attends to them as usual.
+    """
+
+    name = "mla"
+
+    q_rank: int = key(0, "width of the query latent; 0 for none", least=0)
+    kv_rank: int = key(REQUIRED, "width of the key-value latent")
+    nope_dim: int = key(REQUIRED, "a head's width without rotary positions")
+    rope_dim: int = key(REQUIRED, "a head's width with them", least=0)
+    v_dim: int = key(REQUIRED, "a value head's width")
+    window: int = 0
+
+    @property
+    def label(self) -> str:
+        return _LABEL
+
+    def in_layer(self, job: Job, index: int, load: ExpertLoad) -> Self:
+        window = job.model.sizes_of(SelfAttention).window(index)
+        return replace(self, window=window) if window else self
+
+    def body(self, job: Job) -> list[Part]:
+        plain, hidden = job.model.sizes_of(SelfAttention), job.model.hidden
+        key_dim, local = self.nope_dim + self.rope_dim, plain.heads // job.mesh.tp
+        latent = self.q_rank + self.kv_rank + self.rope_dim
+        down = linear(job, _LABEL, job.own_tokens, hidden, {"latent": latent}, input_from="norm")
+        # Only this projection takes a bias.
+        weight = Weight("latent", (latent, hidden + plain.qkv_bias), on_every_tp_rank=True)
+        norms = [norm(job, _LABEL, job.own_tokens, r) for r in (self.q_rank, self.kv_rank) if r]
+        # The rotary parts are rotated, and joined to the plain ones in a copy of queries and keys.
+        size = 2 * job.tokens * local * key_dim * job.element_bytes
+        expand = [
+            column(job, _LABEL, self.q_rank or hidden, {"q": plain.heads * key_dim}),
+            column(job, _LABEL, self.kv_rank, {"k+v": plain.heads * (self.nope_dim + self.v_dim)}),
+            elementwise(_LABEL, 2 * size, 2 * size),
+        ]
+        heads = Heads(local, local, key_dim, self.v_dim)
+        return [
+            replace(down, weights=(weight,)),
+            *norms,
+            *(replace(part, module=self.name) for part in expand),
+            *plain.core_and_output(job, heads, self.window, qkv_from=self.name),
+        ]
+
+    def divisions(self, job: Job) -> Iterator[Division]:
+        return job.model.sizes_of(SelfAttention).head_divisions(job)

@@ -1,0 +1,76 @@
+"""What every kind of sublayer provides. docs/architecture.md shows how to add one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple, Self
+
+from schedules.job import ExpertLoad, Job
+from schedules.keys import Flaw
+from schedules.layers.parts import Part
+from schedules.layers.pointwise import norm, residual
+
+
+class Division(NamedTuple):
+    """Something that an axis splits, so that the axis's degree must divide its size."""
+
+    axis: str
+    total: int
+    what: str  # as in "the 32 heads"
+
+
+class Sublayer:
+    """Attention, an MLP, a Mamba mixer: a function of the residual stream that is added to it.
+
+    A kind of sublayer is a frozen dataclass whose fields are its keys. It must have a `name` and a
+    `body`; the other methods have defaults.
+    """
+
+    name = ""  # in `model.layer_types`
+    has_table = True  # its keys are `model.NAME.KEY`, and not `model.KEY`
+    axes: tuple[str, ...] = ("tp", "cp")  # those that it can run under, beside dp and pp
+
+    @property
+    def label(self) -> str:
+        """The name of its norm and its residual sum in a timeline."""
+        return self.name
+
+    def body(self, job: Job) -> list[Part]:
+        """The parts between its norm and its residual sum, for one microbatch on one rank."""
+        raise NotImplementedError
+
+    def parts(self, job: Job) -> list[Part]:
+        """All its parts, in the order of the forward pass."""
+        normed = norm(job, self.label, job.own_tokens, job.model.hidden)
+        after = [normed] if job.model.post_norms else []
+        return [normed, *self.body(job), *after, residual(job, self.label)]
+
+    def in_layer(self, job: Job, index: int, load: ExpertLoad) -> Self:
+        """The sublayer as it is in one layer, where that differs from layer to layer."""
+        return self
+
+    def divisions(self, job: Job) -> Iterator[Division]:
+        """The sizes that tensor, context and expert parallelism split."""
+        yield from ()
+
+    def refusals(self, job: Job) -> Iterator[Flaw]:
+        """Layouts and settings that it cannot run under, beyond `axes` and `divisions`."""
+        yield from ()
+
+    def warnings(self, job: Job) -> Iterator[Flaw]:
+        """What is not modelled in this job."""
+        yield from ()
+
+    def flaws(self) -> Iterator[Flaw]:
+        """Values of its own keys that do not go together."""
+        yield from ()
+
+    def stream_bytes(self, job: Job) -> tuple[int, int]:
+        """The sizes of its input and its output."""
+        size_bytes = job.own_tokens * job.model.hidden * job.element_bytes
+        return size_bytes, size_bytes
+
+    @property
+    def paired_scale(self) -> float:
+        """Its time when a forward and a backward run as a pair, over their time apart."""
+        return 1.0

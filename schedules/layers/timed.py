@@ -1,0 +1,64 @@
+"""A layer that someone has timed, in place of one with a shape: the keys of `model.profile`."""
+
+from dataclasses import dataclass
+
+from schedules.job import Job
+from schedules.keys import key
+from schedules.layers.parts import OpSequence, Part, Saved, Weight
+from schedules.layers.sublayer import Sublayer
+from schedules.ops import Compute
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timed(Sublayer):
+    """One layer's measurements, for one microbatch."""
+
+    name = "layer"
+    axes = ()
+
+    forward_s: float = key(
+        0, "time of one layer's forward, for one microbatch", name="forward", unit="time"
+    )
+    backward_input_s: float = key(
+        0, "time of its input gradient", name="backward_input", unit="time"
+    )
+    backward_weight_s: float = key(
+        0, "time of its weight gradient", name="backward_weight", unit="time"
+    )
+    paired_s: float | None = key(
+        None,
+        "time of a forward and a backward run as a pair (their sum)",
+        name="paired",
+        unit="time",
+    )
+    parameters: float = key(0, "its parameter count", unit="count")
+    output_bytes: float = key(0, "bytes that it hands on", name="output", unit="size")
+    saved_bytes: float = key(0, "bytes that it keeps for the backward", name="saved", unit="size")
+    input_bytes: int = 0
+
+    @property
+    def alone_s(self) -> float:
+        """Its forward and its backward, run apart."""
+        return self.forward_s + self.backward_input_s + self.backward_weight_s
+
+    @property
+    def paired_scale(self) -> float:
+        return self.paired_s / self.alone_s if self.paired_s is not None and self.alone_s else 1.0
+
+    def parts(self, job: Job) -> list[Part]:
+        def timed(time_s: float) -> OpSequence:
+            return ((Compute(name=self.name, time_s=time_s),),)
+
+        elements = round(self.parameters)
+        part = Part(
+            timed(self.forward_s),
+            timed(self.backward_input_s),
+            timed(self.backward_weight_s),
+            saved=(Saved("activations", self.saved_bytes),),
+            deferred_bytes=self.saved_bytes,
+            weights=(Weight("parameters", (elements,)),) if elements else (),
+        )
+        return [part]
+
+    def stream_bytes(self, job: Job) -> tuple[int, int]:
+        return self.input_bytes, round(self.output_bytes)

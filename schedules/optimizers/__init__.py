@@ -1,0 +1,1 @@
+"""Optimizers: the state that each keeps for a weight, and the ops of its update."""

@@ -1,0 +1,30 @@
+"""What every optimizer provides. docs/architecture.md shows how to add one."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from schedules.layers.parts import OpSequence, Weight
+
+if TYPE_CHECKING:
+    from schedules.job import Job
+
+
+def _no_ops(job: Job, weights: Counter[Weight]) -> OpSequence:
+    return ()
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """An optimizer reads the gradients and rewrites its state and the weights.
+
+    `schedules.policies.step_end` makes that op from `state_bytes`, and shards or offloads it.
+    """
+
+    name: str
+    state_bytes: Callable[[Job, Weight], float]  # for each element, apart from a master copy
+    # Any further ops, such as GEMMs and collectives, given how many of each weight a rank trains.
+    further_ops: Callable[[Job, Counter[Weight]], OpSequence] = _no_ops

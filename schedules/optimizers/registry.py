@@ -1,0 +1,8 @@
+"""The optimizers that `training.optimizer` can name."""
+
+from collections.abc import Mapping
+
+from schedules.optimizers.adam import ADAM
+from schedules.optimizers.optimizer import Optimizer
+
+OPTIMIZERS: Mapping[str, Optimizer] = {optimizer.name: optimizer for optimizer in (ADAM,)}
