@@ -7,7 +7,7 @@ that has not seen it.
 import csv
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -19,40 +19,19 @@ import simulator
 from topologies.collectives.groups import GroupTopology, topologies_of
 from topologies.collectives.patterns import Pattern
 from topologies.collectives.plans import plan
-from topologies.hardware.gpus import CollectiveFit
+from topologies.hardware.constants import ENTRIES, collective_fit
 from topologies.hardware.presets import CLUSTERS, build_graph
 from topologies.network import Floats, Network
 from topologies.routing.router import Router, Routing
 
 DATA = Path(__file__).parent.parent / "tests" / "data" / "collectives.csv"
 LARGE_BYTES = 2**24
-GENERATIONS = {
-    "dgx-a100": "dgx-a100",
-    "dgx-h100": "dgx-h100",
-    "dgx-b200": "dgx-b200",
-    "gb200-nvl72": "dgx-b200",
-}
-
-Key = tuple[str, str]  # a generation, or "all", and a field of CollectiveFit or "efficiency"
-
-# Where the fit starts and is weakly held: NCCL's own figures where it has them, else round ones.
-PRIORS: Mapping[Key, float] = {
-    **{(each, "launch_s"): 6.6e-6 for each in GENERATIONS.values()},
-    **{(each, "step_scale"): 1.5 for each in GENERATIONS.values()},
-    **{(each, "efficiency"): 0.8 for each in GENERATIONS.values()},
-    ("dgx-a100", "low_latency_rate"): 88e9,
-    ("dgx-h100", "low_latency_rate"): 141e9,
-    ("dgx-b200", "low_latency_rate"): 282e9,
-    ("dgx-h100", "in_switch"): 0.75,
-    ("dgx-b200", "in_switch"): 0.7,
-    ("all", "in_switch_s"): 15e-6,
-    ("all", "tree_step_scale"): 2.0,
-    ("all", "local_copy"): 0.3,
-    ("all", "pipeline_fill"): 0.4,
-}
+PRIORS = {name: entry.prior for name, entry in ENTRIES.items() if entry.prior is not None}
 
 
 class Group(NamedTuple):
+    """The GPUs among which a collective was timed."""
+
     preset: str
     nodes: int
     per_node: int
@@ -68,6 +47,8 @@ class Group(NamedTuple):
 
 
 class Row(NamedTuple):
+    """One published timing."""
+
     source: str
     kind: str
     group: Group
@@ -76,6 +57,7 @@ class Row(NamedTuple):
 
 
 def read_rows() -> list[Row]:
+    """Read the published timings, one row for each size of each series."""
     with DATA.open(newline="") as file:
         return [
             Row(
@@ -100,40 +82,42 @@ def _routed(group: Group) -> tuple[Router, GroupTopology]:
 @cache
 def _wire_s(group: Group, pattern: Pattern) -> float:
     """The mean flow's latency on the wires."""
-    (router, shape), ranks = _routed(group), np.array(group.ranks)
-    source, target, flows = pattern.flows(shape)
+    (router, topology), ranks = _routed(group), np.array(group.ranks)
+    source, target, flows = pattern.flows(topology)
     flow, link, share = router.route(ranks[source], ranks[target]).times(router.links())
     return float((flows[flow] * share * router.network.latency_s[link]).sum() / flows.sum())
 
 
-def _shape(group: Group, constants: Mapping[Key, float]) -> GroupTopology:
-    shape, mine = _routed(group)[1], ("all", GENERATIONS[group.preset])
-    own = {name: value for (where, name), value in constants.items() if where in mine}
-    scale = own.pop("efficiency") / CLUSTERS[group.preset].scale_up.efficiency
-    fit = CollectiveFit(**{"in_switch": 0.0} | own)
-    return replace(shape, scale_up_rate=shape.scale_up_rate * scale, fit=fit)
+def _topology_with(group: Group, constants: Mapping[str, float]) -> GroupTopology:
+    cluster, topology = CLUSTERS[group.preset], _routed(group)[1]
+    fit = collective_fit(cluster.gpu.architecture, constants)
+    scale = fit.scale_up_efficiency / cluster.scale_up.efficiency
+    return replace(topology, scale_up_rate=topology.scale_up_rate * scale, fit=fit)
 
 
-def estimates_s(rows: Sequence[Row], constants: Mapping[Key, float]) -> Floats:
-    """On these empty fabrics a plan's own estimate is what a replay gives, and far quicker."""
-    shapes = {group: _shape(group, constants) for group in {row.group for row in rows}}
+def estimates_s(rows: Sequence[Row], constants: Mapping[str, float]) -> Floats:
+    """Predict each timing from its plan. On an idle fabric that equals a replay, and is quicker."""
+    topologies = {group: _topology_with(group, constants) for group in {row.group for row in rows}}
     return np.array(
         [
             sum(
                 phase.estimate_s + phase.hops * _wire_s(row.group, phase.pattern)
-                for phase in plan(row.kind, row.size_bytes, shapes[row.group]).phases
+                for phase in plan(row.kind, row.size_bytes, topologies[row.group]).phases
             )
             for row in rows
         ]
     )
 
 
-def fit(rows: Sequence[Row]) -> dict[Key, float]:
-    """Robust least squares on log times. Large sizes and several nodes are what training meets."""
+def fit(rows: Sequence[Row]) -> dict[str, float]:
+    """Fit the constants by robust least squares on log times.
+
+    Large sizes and groups of several nodes weigh more, because training uses those.
+    """
     measured_s = np.array([row.time_s for row in rows])
     weights = np.array([1.5 ** ((r.group.nodes > 1) + (r.size_bytes >= LARGE_BYTES)) for r in rows])
 
-    def constants(logs: Floats) -> dict[Key, float]:
+    def constants(logs: Floats) -> dict[str, float]:
         return {key: prior * float(np.exp(x)) for (key, prior), x in zip(PRIORS.items(), logs)}
 
     def residuals(logs: Floats) -> Floats:
@@ -144,19 +128,14 @@ def fit(rows: Sequence[Row]) -> dict[Key, float]:
     return constants(least_squares(residuals, start, loss="soft_l1", f_scale=0.08, ftol=1e-6).x)
 
 
-def in_source(key: Key) -> float:
-    where, name = key
-    cluster = CLUSTERS["dgx-h100" if where == "all" else where]
-    is_fit = name in {field.name for field in fields(CollectiveFit)}
-    return float(getattr(cluster.gpu.collectives if is_fit else cluster.scale_up, name))
-
-
 def replayed_s(row: Row) -> float:
+    """Predict one timing by a full replay, with the constants of the file."""
     cluster = {"preset": row.group.preset, "gpus": row.group.gpus}
     return simulator.collective(row.kind, row.size_bytes, cluster, row.group.ranks).time_s
 
 
 def print_errors(title: str, rows: Sequence[Row], times_s: Floats) -> None:
+    """Print a Markdown table of the predictions' errors, by size and by number of nodes."""
     errors = abs(times_s / [row.time_s for row in rows] - 1)
     large = np.array([row.size_bytes >= LARGE_BYTES for row in rows])
     across = np.array([row.group.nodes > 1 for row in rows])
@@ -172,11 +151,12 @@ def print_errors(title: str, rows: Sequence[Row], times_s: Floats) -> None:
 
 
 def main(arguments: list[str]) -> None:
+    """Fit the constants, and print them beside the file's, with the errors."""
     rows = read_rows()
-    print("| of | constant | fitted | in the source |\n|---|---|--:|--:|")
+    print("| constant | fitted | in constants.toml |\n|---|--:|--:|")
     for key, value in sorted(fit(rows).items()):
-        print(f"| {' | '.join(key)} | {value:.3g} | {in_source(key):.3g} |")
-    print_errors("the source's constants, replayed", rows, np.array(list(map(replayed_s, rows))))
+        print(f"| {key} | {value:.3g} | {ENTRIES[key].value:.3g} |")
+    print_errors("the file's constants, replayed", rows, np.array(list(map(replayed_s, rows))))
     if "--hold-out" in arguments:
         times_s = np.zeros(len(rows))
         for source in {row.source for row in rows}:

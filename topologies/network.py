@@ -23,7 +23,10 @@ class TooLargeError(ValueError):
 
 
 class Network:
-    """Nodes and links are numbered in the graph's order. GPUs also have numbers of their own."""
+    """A cluster's graph as arrays.
+
+    Nodes and links are numbered in the graph's order. GPUs also have a numbering of their own.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -52,18 +55,19 @@ class Network:
         self.coords = np.array(places if regular else [()] * len(places), dtype=np.int64)
 
     @cached_property
-    def build(self) -> Ints:
-        """For each GPU, a number that it shares with those of its type and its links' rates."""
+    def gpu_class(self) -> Ints:
+        """For each GPU, a number that it shares with GPUs of the same type and link rates."""
         nodes, finite = len(self.names), np.minimum(self.capacity, 1e30)
         kind = np.array(self.kinds)[self.target]
         out = np.bincount(self.source, finite * (kind != "host"), nodes)
         via_nics = np.bincount(self.source, out[self.target] * (kind == "nic"), nodes)
         rows = np.column_stack([self.gpu_type, out[self.gpu_nodes], via_nics[self.gpu_nodes]])
-        # On a torus the links alone set the pace, so a chip on its edge is like any other.
+        # On a torus only the links limit a collective, so a chip on its edge is like any other.
         rows = rows[:, :1] if self.coords.size else rows
         return np.unique(rows, axis=0, return_inverse=True)[1].ravel()
 
     def neighbours(self, node: int, *kinds: str) -> list[int]:
+        """Return the nodes of these kinds to which a node is linked."""
         return [other for other in self.out[node] if self.kinds[other] in kinds]
 
     def link_name(self, link: int) -> str:

@@ -9,14 +9,14 @@ from topologies.network import Floats, Ints
 
 
 class Sparse(NamedTuple):
-    """Entries in any order; those at one position add up."""
+    """A matrix as a list of entries, in any order. Entries at one position add up."""
 
     row: Ints
     column: Ints
     value: Floats
 
     def summed(self) -> "Sparse":
-        """One entry a position, sorted by row."""
+        """Merge the entries at each position into one, and sort them by row."""
         width = int(self.column.max(initial=0)) + 1
         keys, inverse = np.unique(self.row * width + self.column, return_inverse=True)
         return Sparse(keys // width, keys % width, np.bincount(inverse, self.value).astype(float))
@@ -37,6 +37,6 @@ class Sparse(NamedTuple):
 
 
 def stack(parts: Sequence[Sparse]) -> Sparse:
-    """The sum of several matrices."""
+    """Add several matrices, by joining their lists of entries."""
     empty = Sparse(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0))
     return Sparse(*(np.concatenate(arrays) for arrays in zip(empty, *parts)))

@@ -1,5 +1,6 @@
 """Collectives against measurements, and each algorithm against its closed form."""
 
+from dataclasses import replace
 from statistics import median
 
 import pytest
@@ -7,6 +8,7 @@ from helpers import GB, exactly, recorded_rows
 
 import simulator
 from simulator.ops import collective
+from topologies.hardware.constants import ENTRIES, collective_fit
 from topologies.hardware.presets import CLUSTERS
 
 GIB = 2**30
@@ -157,3 +159,11 @@ def test_half_the_nics_halve_a_ring_and_a_thin_spine_limits_an_all_to_all():
 def test_bad_arguments_are_refused_by_name(kind, size, options, key):
     with pytest.raises(simulator.ScenarioError, match=f"^{key}: "):
         simulator.collective(kind, size, switch(4), **options)
+
+
+def test_a_fit_can_try_other_constants_without_changing_the_presets():
+    before = simulator.collective("all_reduce", "1MB", {"preset": "dgx-h100", "gpus": 8})
+    tried = collective_fit("hopper", {"common.local_copy": 9, "ampere.launch_s": 9})
+    assert tried == replace(collective_fit("hopper"), local_copy=9)
+    assert simulator.collective("all_reduce", "1MB", {"preset": "dgx-h100", "gpus": 8}) == before
+    assert all((e.source == "collective fit") == (e.prior is not None) for e in ENTRIES.values())

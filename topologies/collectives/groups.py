@@ -1,4 +1,4 @@
-"""The shape of a group of GPUs: all that a collective library knows when it plans."""
+"""How a group of GPUs is connected, which is all that a collective library knows when it plans."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,31 +7,35 @@ from typing import NamedTuple
 
 import numpy as np
 
-from topologies.hardware.gpus import CollectiveFit
+from topologies.hardware.constants import CollectiveFit
 from topologies.network import Ints
 from topologies.routing.router import Router
 
 
-class Span(NamedTuple):
+class TorusAxis(NamedTuple):
     """How a group lies along one axis of a torus."""
 
     axis: int
-    links: float  # a member can count on: 2 on a closed ring, less where other groups interleave
+    links: float  # that a member can use: 2 on a closed ring, fewer where other groups interleave
     hops: float  # to the farthest member
 
 
 @dataclass(frozen=True, eq=False)
 class GroupTopology:
-    """Members are named by their position in the group."""
+    """The domains, NICs and link rates of a group of GPUs.
+
+    A *domain* is a scale-up domain: the GPUs that reach each other without a NIC. Members are named
+    by their position in the group.
+    """
 
     domain: Ints  # each member's scale-up domain, numbered in order of appearance
-    nic: Ints  # the same for its NIC
+    nic: Ints  # each member's NIC, numbered in the same way
     scale_up_rate: float  # payload bytes/s of the first member, into the group
     nic_rate: float
     fit: CollectiveFit | None
     algorithm: str | None
     meshed: bool  # the members of a domain are linked pair by pair
-    switched: bool  # they hang from a switch that is theirs alone, as under an NVSwitch
+    switched: bool  # they are joined by a switch of their own, such as an NVSwitch
     coords: Ints  # each member's place in its torus; no columns if there is none
     periods: tuple[int, ...]  # the length of each axis that wraps round, else 0
 
@@ -48,52 +52,62 @@ class GroupTopology:
         return members
 
     @cached_property
-    def gates(self) -> list[list[int]]:
-        """For each domain, the member by which each ring crosses: one ring a NIC in use."""
+    def nic_members(self) -> list[list[int]]:
+        """For each domain, the member through whose NIC each ring leaves. Each NIC has one ring."""
         owners = [list({int(self.nic[m]): m for m in members}.values()) for members in self.domains]
         rings = max(map(len, owners))
-        return [[gates[ring % len(gates)] for ring in range(rings)] for gates in owners]
+        return [
+            [nic_members[ring % len(nic_members)] for ring in range(rings)]
+            for nic_members in owners
+        ]
 
     @property
     def rings(self) -> int:
-        return len(self.gates[0])
+        return len(self.nic_members[0])
 
     @cached_property
-    def widest(self) -> int:
-        """The most members in one domain."""
+    def largest_domain(self) -> int:
+        """The number of members in the domain that has the most."""
         return max(map(len, self.domains))
 
     @cached_property
-    def spans(self) -> list[Span]:
+    def torus_axes(self) -> list[TorusAxis]:
         """The axes along which the group lies, if it is the same regular block in every pod."""
         if not self.periods:
             return []
         places = [np.unique(column) for column in self.coords.T]
         if prod(map(len, places)) * len(self.domains) != self.size:
             return []
-        spans = []
+        torus_axes = []
         for axis, (along, period) in enumerate(zip(places, self.periods)):
             if len(along) > 1:
                 stride = int(np.diff(along).max())
                 ways = 2 if stride * len(along) == period else 1
-                spans.append(Span(axis, ways / stride, (len(along) - 1) / ways))
-        return spans
+                torus_axes.append(TorusAxis(axis, ways / stride, (len(along) - 1) / ways))
+        return torus_axes
 
 
 def topologies_of(router: Router, groups: Ints) -> tuple[list[GroupTopology], Ints]:
-    """The distinct shapes among these groups of GPUs (a row each), and which each group has."""
+    """Return the distinct topologies among groups of GPUs, and the index of each group's.
+
+    `groups` has a row for each group.
+    """
     network = router.network
     domain, nic = _renumber(network.domain[groups]), _renumber(router.nic[groups])
     coords = network.coords[groups] - network.coords[groups].min(axis=1, keepdims=True)
-    rows = np.hstack([domain, nic, network.build[groups[:, :1]], coords.reshape(len(groups), -1)])
+    rows = np.hstack(
+        [domain, nic, network.gpu_class[groups[:, :1]], coords.reshape(len(groups), -1)]
+    )
     keys = np.ascontiguousarray(rows).view(f"V{rows.itemsize * rows.shape[1]}").ravel()
     _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
     return [
-        _shape(router, groups[r].tolist(), domain[r], nic[r], coords[r]) for r in firsts
+        _topology_of(router, groups[r].tolist(), domain[r], nic[r], coords[r]) for r in firsts
     ], inverse
 
 
-def _shape(router: Router, gpus: list[int], domain: Ints, nic: Ints, coords: Ints) -> GroupTopology:
+def _topology_of(
+    router: Router, gpus: list[int], domain: Ints, nic: Ints, coords: Ints
+) -> GroupTopology:
     network = router.network
     node, *others = (network.gpu_nodes[gpu] for gpu in gpus)
     attributes, switches = network.attributes[node], network.neighbours(node, "switch")

@@ -20,7 +20,9 @@ Flow = tuple[int, int, float]
 
 
 class Pattern(Protocol):
-    def flows(self, shape: GroupTopology) -> Sparse: ...
+    """Anything that can say how many flows each member of a group sends to each other."""
+
+    def flows(self, group: GroupTopology) -> Sparse: ...
 
     def __hash__(self) -> int: ...
 
@@ -30,10 +32,12 @@ def _matrix(flows: Iterable[Flow]) -> Sparse:
     return Sparse(table[:, 0].astype(np.int64), table[:, 1].astype(np.int64), table[:, 2])
 
 
-def _round(shape: GroupTopology, members: list[int], counts: Iterable[float]) -> Iterator[Flow]:
+def _ring_flows(
+    group: GroupTopology, members: list[int], counts: Iterable[float]
+) -> Iterator[Flow]:
     """Each member's flows to the next. On a full mesh, rings in different orders use every link."""
     for a, b, count in zip(members, members[1:] + members[:1], counts):
-        if shape.meshed:
+        if group.meshed:
             yield from ((a, peer, count / (len(members) - 1)) for peer in members if peer != a)
         else:
             yield a, b, count
@@ -43,7 +47,7 @@ def _round(shape: GroupTopology, members: list[int], counts: Iterable[float]) ->
 class PointToPoint:
     """One flow from the first member to the second."""
 
-    def flows(self, shape: GroupTopology) -> Sparse:
+    def flows(self, group: GroupTopology) -> Sparse:
         return _matrix([(0, 1, 1)])
 
 
@@ -53,7 +57,7 @@ class HostCopy:
 
     to_host: bool
 
-    def flows(self, shape: GroupTopology) -> Sparse:
+    def flows(self, group: GroupTopology) -> Sparse:
         return _matrix([])
 
 
@@ -67,52 +71,54 @@ class Ring:
     closed: bool = True
     reverse: bool = False
 
-    def flows(self, shape: GroupTopology) -> Sparse:
+    def flows(self, group: GroupTopology) -> Sparse:
         flows: list[Flow] = []
-        domains = len(shape.domains)
-        for d, (members, gates) in enumerate(zip(shape.domains, shape.gates)):
-            leaving = gates if domains > 1 else []
+        domains = len(group.domains)
+        for d, (members, nic_members) in enumerate(zip(group.domains, group.nic_members)):
+            leaving = nic_members if domains > 1 else []
             if self.closed or d + 1 < domains:
-                flows += [(a, b, 1) for a, b in zip(leaving, shape.gates[(d + 1) % domains])]
-            counts = [shape.rings - leaving.count(member) for member in members]
-            flows += _round(shape, members, counts if self.closed or leaving else counts[:-1])
+                flows += [(a, b, 1) for a, b in zip(leaving, group.nic_members[(d + 1) % domains])]
+            counts = [group.rings - leaving.count(member) for member in members]
+            flows += _ring_flows(group, members, counts if self.closed or leaving else counts[:-1])
         return _matrix((b, a, n) if self.reverse else (a, b, n) for a, b, n in flows)
 
 
 @dataclass(frozen=True)
-class Inside:
+class IntraDomainRings:
     """A ring within each domain. In-switch reduction loads the links in the same way."""
 
-    def flows(self, shape: GroupTopology) -> Sparse:
-        return _matrix(f for m in shape.domains for f in _round(shape, m, [shape.rings] * len(m)))
+    def flows(self, group: GroupTopology) -> Sparse:
+        return _matrix(
+            f for m in group.domains for f in _ring_flows(group, m, [group.rings] * len(m))
+        )
 
 
 @dataclass(frozen=True)
-class Across:
+class InterDomainRings:
     """A ring through the i-th member of every domain, for each i."""
 
-    def flows(self, shape: GroupTopology) -> Sparse:
-        following = shape.domains[1:] + shape.domains[:1]
-        return _matrix((a, b, 1) for pair in zip(shape.domains, following) for a, b in zip(*pair))
+    def flows(self, group: GroupTopology) -> Sparse:
+        following = group.domains[1:] + group.domains[:1]
+        return _matrix((a, b, 1) for pair in zip(group.domains, following) for a, b in zip(*pair))
 
 
 @dataclass(frozen=True)
 class Trees:
     """Two complementary binary trees over the domains, each with half the data, up and down.
 
-    There is a pair for each of the first `gates` NICs. Within a domain, every member sends
+    There is a pair for each of the first `nics` NICs. Within a domain, every member sends
     `inside` flows for each.
     """
 
-    gates: int
+    nics: int
     inside: float
 
-    def flows(self, shape: GroupTopology) -> Sparse:
-        n = len(shape.domains)
+    def flows(self, group: GroupTopology) -> Sparse:
+        n = len(group.domains)
         flows = [
             flow
-            for members in shape.domains
-            for flow in _round(shape, members, [self.gates * self.inside] * len(members))
+            for members in group.domains
+            for flow in _ring_flows(group, members, [self.nics * self.inside] * len(members))
         ]
         for child in range(1, n):
             bit = child & -child
@@ -120,7 +126,7 @@ class Trees:
             edge = child, parent if parent < n else child ^ bit
             # The second tree's inner nodes are the first one's leaves.
             for a, b in (edge, [(d + 1) % n if n % 2 else n - 1 - d for d in edge]):
-                for x, y in zip(shape.gates[a][: self.gates], shape.gates[b]):
+                for x, y in zip(group.nic_members[a][: self.nics], group.nic_members[b]):
                     flows += [(x, y, 0.5), (y, x, 0.5)]
         return _matrix(flows)
 
@@ -129,19 +135,19 @@ class Trees:
 class TorusRings:
     """Rings both ways along each axis of the torus that the group spans."""
 
-    def flows(self, shape: GroupTopology) -> Sparse:
+    def flows(self, group: GroupTopology) -> Sparse:
         flows: list[Flow] = []
-        for span in shape.spans:
+        for spanned in group.torus_axes:
             lines = defaultdict(list)
             for member, (pod, place) in enumerate(
-                zip(shape.domain.tolist(), shape.coords.tolist())
+                zip(group.domain.tolist(), group.coords.tolist())
             ):
-                along = place.pop(span.axis)
+                along = place.pop(spanned.axis)
                 lines[pod, *place].append((along, member))
             for line in lines.values():
                 members = [member for _, member in sorted(line)]
                 for order in (members, members[::-1]):
-                    flows += _round(shape, order, [span.links / 2] * len(order))
+                    flows += _ring_flows(group, order, [spanned.links / 2] * len(order))
         return _matrix(flows)
 
 
@@ -159,12 +165,12 @@ class AllToAll:
     limit: tuple[int, int, int] | None = None  # experts a token, expert groups, groups a token
     reverse: bool = False
 
-    def flows(self, shape: GroupTopology) -> Sparse:
-        n = shape.size
+    def flows(self, group: GroupTopology) -> Sparse:
+        n = group.size
         source, target = np.divmod(np.arange(n * n), n)
         flows = Sparse(source, target, self.loads(n)[target])
         if self.limit:
-            flows = self._merged(shape, flows)
+            flows = self._merged(group, flows)
         flows = flows.where((flows.row != flows.column) & (flows.value > 0))
         return Sparse(flows.column, flows.row, flows.value) if self.reverse else flows
 
@@ -174,29 +180,29 @@ class AllToAll:
         load[self.hot] = self.hot_load
         return load
 
-    def sent_share(self, shape: GroupTopology) -> float:
+    def sent_share(self, group: GroupTopology) -> float:
         """The part of its buffer that the mean member sends, without what it passes on."""
-        near = sum(len(members) ** 2 for members in shape.domains) / shape.size
-        return (near - 1 + (shape.size - near) * self.crossing(shape)) / shape.size
+        near = sum(len(members) ** 2 for members in group.domains) / group.size
+        return (near - 1 + (group.size - near) * self.crossing(group)) / group.size
 
-    def crossing(self, shape: GroupTopology) -> float:
-        """Copies that enter a domain, over the experts that they are for."""
+    def crossing(self, group: GroupTopology) -> float:
+        """The share of a token's copies that still cross the network after merging by domain."""
         if not self.limit:
             return 1.0
         top_k, groups, chosen = self.limit
-        domains = len(shape.domains)
+        domains = len(group.domains)
         elsewhere = groups - max(1, groups // domains)
         visits = 1 - comb(elsewhere, chosen) / comb(groups, chosen)
         return min(1.0, visits * domains / top_k)
 
-    def _merged(self, shape: GroupTopology, flows: Sparse) -> Sparse:
-        place = np.zeros(shape.size, np.int64)
-        for members in shape.domains:
+    def _merged(self, group: GroupTopology, flows: Sparse) -> Sparse:
+        place = np.zeros(group.size, np.int64)
+        for members in group.domains:
             place[members] = np.arange(len(members))
-        by_place = np.array([np.resize(members, shape.widest) for members in shape.domains])
-        relay = by_place[shape.domain[flows.column], place[flows.row]]
+        by_place = np.array([np.resize(members, group.largest_domain) for members in group.domains])
+        relay = by_place[group.domain[flows.column], place[flows.row]]
         return Sparse(
             np.concatenate([flows.row, relay]),
             np.concatenate([relay, flows.column]),
-            np.concatenate([flows.value * self.crossing(shape), flows.value]),
+            np.concatenate([flows.value * self.crossing(group), flows.value]),
         ).summed()

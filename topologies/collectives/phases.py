@@ -14,18 +14,20 @@ from topologies.collectives.patterns import Pattern
 
 @dataclass(frozen=True)
 class Phase:
-    """A latency, and then one fluid transfer."""
+    """One stage of a collective: a latency, and then a transfer by all the flows of a pattern."""
 
     pattern: Pattern
     flow_bytes: float  # what each flow of the pattern moves
     latency_s: float = 0.0  # in software
-    hops: float = 1.0  # how many flows' wire latencies are paid in turn
+    hops: float = 1.0  # how many times in a row the latency of a flow's links is paid
     flow_rate: float = inf  # the most that the protocol lets a flow move, bytes/s
     estimate_s: float = 0.0  # on an empty fabric of full bandwidth
 
 
 @dataclass(frozen=True)
 class Protocol:
+    """The latencies and the efficiency of one of NCCL's protocols."""
+
     name: str
     extra_launch_s: float
     inside_step_s: float
@@ -42,28 +44,28 @@ LL_RATE_ACROSS = 30e9  # bytes/s; between domains the CPU limits that protocol
 
 
 def sent_share(kind: str, size: int) -> float:
-    """What a member sends on a ring, over the buffer's size: nccl-tests' bus-bandwidth factor."""
+    """Return the share of its buffer that a member of a ring sends: nccl-tests' busbw factor."""
     if kind in ("broadcast", "reduce", "send_recv"):
         return 1.0
     return (2 if kind == "all_reduce" else 1) * (size - 1) / size
 
 
-def protocols(shape: GroupTopology) -> Iterator[tuple[Protocol, str]]:
-    """Each with the suffix that it gives an algorithm's name."""
-    if shape.fit:
+def protocols(group: GroupTopology) -> Iterator[tuple[Protocol, str]]:
+    """Yield each protocol that a group can use, with the suffix for the algorithm's name."""
+    if group.fit:
         yield from ((protocol, f" {protocol.name}") for protocol in (LL, LL128, SIMPLE))
     else:
         yield SIMPLE, ""
 
 
-def steps_s(
-    shape: GroupTopology, protocol: Protocol, inside: float, across: float, posted: bool = False
+def steps_latency_s(
+    group: GroupTopology, protocol: Protocol, inside: float, across: float, posted: bool = False
 ) -> float:
-    """The latency of a launch and so many steps within domains and between them.
+    """Return the latency of a launch, `inside` steps within domains and `across` between them.
 
-    Where every step is `posted` to a NIC, none is quicker than the CPU that posts it.
+    If the steps are `posted` to a NIC, none is quicker than the CPU that posts it.
     """
-    if (fit := shape.fit) is None:
+    if (fit := group.fit) is None:
         return 0.0
     inside_s = max(
         protocol.inside_step_s * fit.step_scale, posted * protocol.postings * fit.posting_s
@@ -72,10 +74,10 @@ def steps_s(
     return launch_s + inside * inside_s + across * protocol.across_step_s
 
 
-def slowed(rate: float, shape: GroupTopology, protocol: Protocol) -> float:
-    """What a protocol leaves of a member's rate."""
-    if shape.fit and protocol is LL:
-        limit = LL_RATE_ACROSS if len(shape.domains) > 1 else shape.fit.low_latency_rate
+def protocol_rate(rate: float, group: GroupTopology, protocol: Protocol) -> float:
+    """Return the payload rate that a protocol reaches on links of this rate."""
+    if group.fit and protocol is LL:
+        limit = LL_RATE_ACROSS if len(group.domains) > 1 else group.fit.low_latency_rate
         return min(rate * protocol.efficiency, limit)
     return rate * protocol.efficiency
 
@@ -84,15 +86,18 @@ def phase(
     pattern: Pattern,
     flow_bytes: float,
     flow_rate: float,
-    shape: GroupTopology,
+    group: GroupTopology,
     latency_s: float,
     hops: float,
     steps: float = inf,
 ) -> Phase:
-    """With the costs that every algorithm has. `flow_rate` is what empty links would allow."""
-    if (fit := shape.fit) is None:
+    """Build a phase, adding the local copy and the pipeline fill that every algorithm pays.
+
+    `flow_rate` is what idle links would allow.
+    """
+    if (fit := group.fit) is None:
         return Phase(pattern, flow_bytes, 0.0, hops, inf, flow_bytes / flow_rate)
-    if len(shape.domains) == 1:
+    if len(group.domains) == 1:
         flow_rate /= 1 + fit.local_copy / steps
     transfer_s = flow_bytes / flow_rate
     latency_s += fit.pipeline_fill * sqrt(latency_s * transfer_s)

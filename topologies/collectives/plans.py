@@ -29,6 +29,8 @@ SMS_ON_ONE_NIC = 4
 
 @dataclass(frozen=True)
 class CollectivePlan:
+    """The algorithm that was chosen for a collective, and its phases in order."""
+
     algorithm: str
     phases: tuple[Phase, ...]
     sent_bytes: float = 0.0  # by the mean member; a ring's volume, whatever the algorithm
@@ -36,28 +38,28 @@ class CollectivePlan:
 
 
 def plan(
-    kind: str, size_bytes: float, shape: GroupTopology, exchange: AllToAll | None = None
+    kind: str, size_bytes: float, group: GroupTopology, exchange: AllToAll | None = None
 ) -> CollectivePlan:
-    """The quickest way to run a collective. `size_bytes` is the whole buffer, as in nccl-tests.
+    """Choose the quickest algorithm. `size_bytes` is the whole buffer, as in nccl-tests.
 
-    The shape's own `algorithm`, if it has one, is used wherever it applies.
+    The group's own `algorithm`, if it has one, is used wherever it applies.
     """
     if kind in ("to_host", "from_host"):
         return CollectivePlan("copy", (Phase(HostCopy(kind == "to_host"), size_bytes),))
-    if shape.size == 1:
+    if group.size == 1:
         return CollectivePlan("none", ())
     if kind == "send_recv":
-        return CollectivePlan("direct", (algorithms.send(size_bytes, shape),), size_bytes)
+        return CollectivePlan("direct", (algorithms.send(size_bytes, group),), size_bytes)
     if kind == "all_to_all":
         exchange = exchange or AllToAll()
-        phases: tuple[Phase, ...] = (algorithms.all_to_all(size_bytes, shape, exchange),)
+        phases: tuple[Phase, ...] = (algorithms.all_to_all(size_bytes, group, exchange),)
         return CollectivePlan(
-            "direct", phases, size_bytes * exchange.sent_share(shape), SMS_ON_SCALE_UP
+            "direct", phases, size_bytes * exchange.sent_share(group), SMS_ON_SCALE_UP
         )
-    forced = list(ALGORITHMS[shape.algorithm](kind, size_bytes, shape)) if shape.algorithm else []
+    forced = list(ALGORITHMS[group.algorithm](kind, size_bytes, group)) if group.algorithm else []
     # Without a library's latencies there is nothing to choose by, and the textbook's ring stands.
-    usual = ("ring", "tree", "in-switch") if shape.fit and not shape.periods else ("ring",)
-    candidates = forced or [c for way in usual for c in ALGORITHMS[way](kind, size_bytes, shape)]
+    usual = ("ring", "tree", "in-switch") if group.fit and not group.periods else ("ring",)
+    candidates = forced or [c for way in usual for c in ALGORITHMS[way](kind, size_bytes, group)]
     name, phases = min(candidates, key=lambda each: sum(phase.estimate_s for phase in each[1]))
-    sms = SMS_ON_SCALE_UP if shape.widest > 1 else SMS_ON_ONE_NIC
-    return CollectivePlan(name, phases, size_bytes * sent_share(kind, shape.size), sms)
+    sms = SMS_ON_SCALE_UP if group.largest_domain > 1 else SMS_ON_ONE_NIC
+    return CollectivePlan(name, phases, size_bytes * sent_share(kind, group.size), sms)

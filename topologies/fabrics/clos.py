@@ -9,22 +9,22 @@ RADIX = 64  # ports of a switch; a leaf turns half of them to the nodes
 
 
 def rail(graph: Graph, cluster: Cluster) -> None:
-    """NIC i of every node goes to a leaf of rail i, as in a DGX SuperPOD."""
+    """Add a rail-optimised fabric: NIC i of every node goes to a leaf of rail i."""
     _clos(graph, cluster, rails=cluster.nics_per_node)
 
 
 def fat_tree(graph: Graph, cluster: Cluster) -> None:
-    """All the NICs of a node go to one leaf."""
+    """Add a fat tree in which all the NICs of a node go to one leaf."""
     _clos(graph, cluster, rails=1)
 
 
 def multi_plane(graph: Graph, cluster: Cluster) -> None:
-    """Each rail is a two-tier fat tree of its own, as in DeepSeek's cluster."""
+    """Add a separate two-tier fat tree for each rail, as in DeepSeek's cluster."""
     _clos(graph, cluster, rails=cluster.nics_per_node, planes=cluster.nics_per_node)
 
 
 def sizes(cluster: Cluster) -> tuple[int, int]:
-    """Nodes a leaf and nodes a pod: as given, or what switches of `RADIX` ports allow."""
+    """Return the nodes under a leaf and in a pod: as given, or as `RADIX` ports allow."""
     fabric = cluster.fabric
     rails = cluster.nics_per_node if fabric.kind in ("rail", "multi-plane") else 1
     per_leaf = fabric.nodes_per_leaf or max(1, RADIX // 2 * rails // cluster.nics_per_node)
@@ -36,7 +36,10 @@ def sizes(cluster: Cluster) -> tuple[int, int]:
 
 
 def top_tier_is_leaves(fabric: Fabric) -> bool:
-    """Whether one pod's only ratio is its leaves'. A fabric that names pods means its core."""
+    """Tell whether, in a fabric of one pod, a lone oversubscription ratio applies to the leaves.
+
+    If the fabric sets a pod size, that ratio applies between pods instead.
+    """
     return len(fabric.oversubscription) == 1 and not fabric.nodes_per_pod
 
 

@@ -10,9 +10,10 @@ from topologies.hardware.cluster import Cluster, Graph, connect
 
 
 def torus(graph: Graph, cluster: Cluster) -> None:
-    """Chips are numbered along the first axis, then the second, then the third.
+    """Link each chip to its neighbours in a pod, and join the pods by a fat tree.
 
-    Inner mesh axes therefore lie along the first axes of the torus.
+    Chips are numbered along the first axis, then the second, then the third. The inner axes of a
+    device mesh therefore lie along the first axes of the torus.
     """
     shape, multiple = cluster.fabric.shape, cluster.fabric.wraps_at
     # A 3-D slice wraps only if it is built from whole cubes; a 2-D one, axis by axis.
@@ -34,7 +35,7 @@ def torus(graph: Graph, cluster: Cluster) -> None:
 
 
 def default_shape(chips: int, largest_pod: tuple[int, ...]) -> tuple[int, ...]:
-    """The largest pod that divides the chips, as near to a square or cube as it can be."""
+    """Choose the largest pod that divides the chips, as near to a square or cube as can be."""
     most = prod(largest_pod) if largest_pod else chips
     left = max(size for size in range(1, min(most, chips) + 1) if chips % size == 0)
     shape = []

@@ -1,4 +1,4 @@
-"""The description of a cluster, and the few moves with which builders turn it into a graph."""
+"""The description of a cluster, and the helper with which builders add cables to its graph."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias

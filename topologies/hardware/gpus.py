@@ -7,23 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import inf
 
-
-@dataclass(frozen=True)
-class CollectiveFit:
-    """Constants of the collective-time model in `topologies.collectives.phases`.
-
-    benchmarks/fit_collectives.py fits them. Those with defaults are common to all of NCCL's GPUs.
-    """
-
-    launch_s: float  # the fixed cost of the quickest protocol
-    step_scale: float  # multiplies NCCL's latency for a step inside a domain
-    low_latency_rate: float  # the most that the LL protocol moves, bytes/s
-    in_switch: float  # share of the scale-up rate that in-switch reduction reaches; 0 if absent
-    in_switch_s: float = 9.8e-6  # the fixed cost of in-switch reduction
-    tree_step_scale: float = 3.13  # a tree's network step over a ring's
-    posting_s: float = 2e-6  # for the CPU to hand a message to a NIC; NCCL's figure, not fitted
-    local_copy: float = 0.414  # of a step: moving a member's own piece, which shows in small groups
-    pipeline_fill: float = 0.425  # of the geometric mean of latency and transfer time
+from topologies.hardware.constants import CollectiveFit, collective_fit
 
 
 @dataclass(frozen=True)
@@ -53,11 +37,11 @@ class Gpu:
         return self.flops / 2 if precision == "fp32" and not self.is_ideal else self.flops
 
 
-_RCCL = CollectiveFit(8e-6, 2.0, 141e9, 0)
-_XLA = CollectiveFit(1e-6, 0.0, inf, 0, posting_s=0, local_copy=0, pipeline_fill=0)
-_NCCL_AMPERE = CollectiveFit(9.4e-6, 1.45, 151e9, 0)
-_NCCL_HOPPER = CollectiveFit(4.5e-6, 1.39, 183e9, 0.713)
-_NCCL_BLACKWELL = CollectiveFit(8.3e-6, 1.82, 369e9, 0.627)
+_RCCL = collective_fit("cdna3")
+_XLA = collective_fit("tpu")
+_NCCL_AMPERE = collective_fit("ampere")
+_NCCL_HOPPER = collective_fit("hopper")
+_NCCL_BLACKWELL = collective_fit("blackwell")
 
 _A100 = Gpu("a100", 312e12, 85.1e9, 2039e9, 108, False, "flash2", "ampere", _NCCL_AMPERE)
 _H100 = Gpu("h100", 989e12, 85.05e9, 3350e9, 132, True, "flash3", "hopper", _NCCL_HOPPER)

@@ -6,6 +6,7 @@ from math import inf
 
 from topologies.fabrics import clos, torus
 from topologies.hardware.cluster import Cable, Cluster, Fabric, Graph
+from topologies.hardware.constants import collective_fit
 from topologies.hardware.gpus import GPUS
 from topologies.hardware.servers import add_hosts, add_servers
 
@@ -17,8 +18,9 @@ FABRICS: Mapping[str, Callable[[Graph, Cluster], None]] = {
 }
 
 
-def _nvlink(bandwidth: float, efficiency: float = 0.815) -> Cable:
-    return Cable(bandwidth, 0.0, efficiency)  # its latency is inside NCCL's cost of a step
+def _scale_up(bandwidth: float, architecture: str) -> Cable:
+    """It has no latency of its own, because NCCL's cost of a step includes that."""
+    return Cable(bandwidth, 0.0, collective_fit(architecture).scale_up_efficiency)
 
 
 def _infiniband(gigabits: float) -> Cable:
@@ -29,14 +31,14 @@ _PCIE4 = Cable(31.5e9, 1e-6, 0.82)
 _PCIE5 = Cable(63e9, 1e-6, 0.82)
 _UNLIMITED = Cable(inf)
 
-_DGX_A100 = Cluster(GPUS["a100"], _nvlink(300e9, 0.800), _infiniband(200), _PCIE4)
-_DGX_H100 = Cluster(GPUS["h100"], _nvlink(450e9), _infiniband(400), _PCIE5)
+_DGX_A100 = Cluster(GPUS["a100"], _scale_up(300e9, "ampere"), _infiniband(200), _PCIE4)
+_DGX_H100 = Cluster(GPUS["h100"], _scale_up(450e9, "hopper"), _infiniband(400), _PCIE5)
 
 
 def _tpu(
     name: str, link: float, per_host: int, largest_pod: tuple[int, ...], wraps_at: int
 ) -> Cluster:
-    links = Cable(2 * len(largest_pod) * link, 1e-6)  # the published rates are of payload
+    links = Cable(2 * len(largest_pod) * link, 1e-6, collective_fit("tpu").scale_up_efficiency)
     fabric = Fabric("torus", largest_pod=largest_pod, wraps_at=wraps_at)
     data_centre = Cable(25e9, 5e-6)
     return Cluster(
@@ -55,11 +57,11 @@ CLUSTERS: Mapping[str, Cluster] = {
     "dgx-a100-40gb": replace(_DGX_A100, gpu=GPUS["a100-40gb"]),
     "dgx-h100": _DGX_H100,
     "dgx-h200": replace(_DGX_H100, gpu=GPUS["h200"]),
-    "h800": replace(_DGX_H100, gpu=GPUS["h800"], scale_up=_nvlink(200e9)),
-    "dgx-b200": replace(_DGX_H100, gpu=GPUS["b200"], scale_up=_nvlink(900e9, 0.780)),
+    "h800": replace(_DGX_H100, gpu=GPUS["h800"], scale_up=_scale_up(200e9, "hopper")),
+    "dgx-b200": replace(_DGX_H100, gpu=GPUS["b200"], scale_up=_scale_up(900e9, "blackwell")),
     "gb200-nvl72": Cluster(
         GPUS["gb200"],
-        _nvlink(900e9, 0.780),
+        _scale_up(900e9, "blackwell"),
         _infiniband(400),
         Cable(450e9, 0.0, 0.81),
         gpus_per_node=4,
@@ -67,7 +69,7 @@ CLUSTERS: Mapping[str, Cluster] = {
         gpus_per_domain=72,
     ),
     "mi300x": replace(
-        _DGX_H100, gpu=GPUS["mi300x"], scale_up=Cable(448e9, 0.0, 0.72), wiring="mesh"
+        _DGX_H100, gpu=GPUS["mi300x"], scale_up=_scale_up(448e9, "cdna3"), wiring="mesh"
     ),
     "pcie": Cluster(
         GPUS["a100"],
@@ -94,7 +96,7 @@ CLUSTERS: Mapping[str, Cluster] = {
 
 
 def build_graph(cluster: Cluster, hosts: bool = False) -> Graph:
-    """The cluster as a graph, with host memory if `hosts`."""
+    """Build the cluster's graph. It has a node for each host's memory only if `hosts` is true."""
     graph = Graph()
     add_servers(graph, cluster)
     FABRICS[cluster.fabric.kind](graph, cluster)

@@ -9,6 +9,7 @@ from topologies.hardware.cluster import Cable, Cluster, Graph, connect
 
 
 def add_servers(graph: Graph, cluster: Cluster) -> None:
+    """Add every node's GPUs and NICs to the graph, with the links inside the node."""
     for node in range(cluster.nodes):
         names = [f"gpu{gpu}" for gpu in cluster.gpus_of(node)]
         graph.add_nodes_from(names, kind="gpu", gpu=cluster.gpu, node=node)
@@ -38,7 +39,7 @@ def _meshed(graph: Graph, cluster: Cluster) -> None:
 
 
 def _pcie(graph: Graph, cluster: Cluster) -> None:
-    """GPUs, NICs and the host all hang from one PCIe switch."""
+    """GPUs, NICs and the host are all attached to one PCIe switch."""
     _star(graph, cluster, "pcie", cluster.gpus_per_node)
     nics = range(cluster.nodes * cluster.nics_per_node)
     _plug_nics(graph, cluster, [(f"pcie{n // cluster.nics_per_node}", f"nic{n}") for n in nics])

@@ -1,6 +1,6 @@
 """Routes a large all-to-all by summing its flows by node and by leaf, never pair by pair.
 
-Member s sends `sends[s] * takes[t]` flows to member t, so every sum of flows is a product of sums.
+Member s sends `sends[s] * receives[t]` flows to member t, so a sum of flows is a product of sums.
 """
 
 import numpy as np
@@ -13,18 +13,18 @@ from topologies.sparse import Sparse, stack
 _PAIRED_DOMAIN = 16  # members; a domain of no more is routed pair by pair
 
 
-def route_exchange(router: Router, gpus: Ints, sends: Floats, takes: Floats) -> Sparse:
-    """The flows on each leg, as a single row."""
+def route_exchange(router: Router, gpus: Ints, sends: Floats, receives: Floats) -> Sparse:
+    """Return the flows that an all-to-all puts on each route segment, as a matrix of one row."""
     domain = np.unique(router.network.domain[gpus], return_inverse=True)[1]
     order = np.argsort(domain, kind="stable")
     domains = np.split(order, np.cumsum(np.bincount(domain))[:-1])
-    parts = [_inside(router, gpus[m], sends[m], takes[m]) for m in domains if _is_large(m)]
+    parts = [_inside(router, gpus[m], sends[m], receives[m]) for m in domains if _is_large(m)]
     if small := [members for members in domains if not _is_large(members)]:
         source = np.concatenate([np.repeat(members, len(members)) for members in small])
         target = np.concatenate([np.tile(members, len(members)) for members in small])
-        parts.append(_pairs(router, gpus[source], gpus[target], sends[source] * takes[target]))
+        parts.append(_pairs(router, gpus[source], gpus[target], sends[source] * receives[target]))
     if len(domains) > 1:
-        parts += _across(router, gpus, domain, sends, takes)
+        parts += _across(router, gpus, domain, sends, receives)
     segments = stack(parts)
     return segments._replace(row=np.zeros_like(segments.row)).where(segments.value > 0).summed()
 
@@ -38,27 +38,31 @@ def _pairs(router: Router, source: Ints, target: Ints, flows: Floats) -> Sparse:
     return segments._replace(value=segments.value * flows[segments.row])
 
 
-def _inside(router: Router, gpus: Ints, sends: Floats, takes: Floats) -> Sparse:
+def _inside(router: Router, gpus: Ints, sends: Floats, receives: Floats) -> Sparse:
     ends, port = _ends(router.port[INSIDE, gpus])
-    flows = np.outer(np.bincount(port, takes), np.bincount(port, sends)).astype(float, copy=False)
+    flows = np.outer(np.bincount(port, receives), np.bincount(port, sends)).astype(
+        float, copy=False
+    )
     return stack(
         [
-            router.up(INSIDE, gpus, sends * (takes.sum() - takes)),
-            router.down(INSIDE, gpus, takes * (sends.sum() - sends)),
+            router.up(INSIDE, gpus, sends * (receives.sum() - receives)),
+            router.down(INSIDE, gpus, receives * (sends.sum() - sends)),
             router.between(INSIDE, Demand(ends, flows)),
         ]
     )
 
 
-def _across(router: Router, gpus: Ints, domain: Ints, sends: Floats, takes: Floats) -> list[Sparse]:
+def _across(
+    router: Router, gpus: Ints, domain: Ints, sends: Floats, receives: Floats
+) -> list[Sparse]:
     rails = np.unique(router.rail[gpus])
     senders = [router.sender(gpus, np.full(len(gpus), rail)) for rail in rails]
     ends, port = _ends(router.port[ACROSS, np.array([gpus, *senders])])
     flows = np.zeros((len(ends), len(ends)))
-    parts = [router.down(ACROSS, gpus, takes * _elsewhere(domain, sends))]
+    parts = [router.down(ACROSS, gpus, receives * _sum_outside_domain(domain, sends))]
     for rail, sender, sender_port in zip(rails, senders, port[1:]):
-        taken = takes * (router.rail[gpus] == rail)
-        leaving = sends * _elsewhere(domain, taken)
+        taken = receives * (router.rail[gpus] == rail)
+        leaving = sends * _sum_outside_domain(domain, taken)
         hops = leaving > 0
         parts.append(_pairs(router, gpus[hops], sender[hops], leaving[hops]))
         parts.append(router.up(ACROSS, sender, leaving))
@@ -74,7 +78,7 @@ def _across(router: Router, gpus: Ints, domain: Ints, sends: Floats, takes: Floa
     return [*parts, router.between(ACROSS, Demand(ends, flows))]
 
 
-def _elsewhere(domain: Ints, amounts: Floats) -> Floats:
+def _sum_outside_domain(domain: Ints, amounts: Floats) -> Floats:
     """For each member, the sum over the members of other domains."""
     by_domain = np.bincount(domain, amounts)
     return np.asarray(by_domain.sum() - by_domain[domain], float)

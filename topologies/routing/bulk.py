@@ -18,26 +18,28 @@ _STEPS_AT_ONCE = 1_000_000
 
 @dataclass(frozen=True, eq=False)
 class Demand:
+    """A traffic matrix between some nodes of the graph."""
+
     ends: Ints  # nodes
     flows: Floats  # to each end (a row) from each end
 
 
 @dataclass(frozen=True)
 class Hashing:
-    """ECMP in bulk: the flows at a node divide at random, with the variance that hashing has."""
+    """The settings of ECMP. In bulk, flows divide at random with the variance of hashing."""
 
     seed: int
     queue_pairs: int
 
 
-def spread(
+def route_demand(
     network: Network,
     weight: Floats,
     relays: NDArray[np.bool_],
     demand: Demand,
     hashing: Hashing | None = None,
 ) -> Floats | None:
-    """The flows on each link, or None if some have no way."""
+    """Return the flows that a traffic matrix puts on each link, or None if some have no route."""
     usable = relays.copy()
     usable[demand.ends] = True
     links = np.flatnonzero(usable[network.source] & usable[network.target] & (weight > 0))
@@ -65,7 +67,7 @@ def spread(
 
 @dataclass(frozen=True, eq=False)
 class _Links:
-    """In order of the node at which they end."""
+    """The usable links, sorted by the node at which they end."""
 
     tail: Ints
     first: Ints  # by node, and one more
@@ -79,7 +81,10 @@ def _follow(
     flows: Floats,
     draws: tuple[np.random.Generator, Hashing] | None,
 ) -> Floats | None:
-    """A *spot* is a node in the search from one target: an index into the flattened `flows`."""
+    """Search outwards from each target, then push the flows back along the shortest paths.
+
+    A *slot* is one node in the search from one target: an index into the flattened `flows`.
+    """
     nodes, held = flows.shape[1], flows.ravel()
     frontier = np.arange(len(targets)) * nodes + targets
     paths, seen = np.zeros(len(held)), np.zeros(len(held), bool)  # weight of those to the target
@@ -118,8 +123,8 @@ def _follow(
     return carried
 
 
-def _last_of_each(spots: Ints, size: int) -> NDArray[np.bool_]:
-    """Marks one item for each distinct spot, without sorting them."""
-    owner, items = np.empty(size, np.int64), np.arange(len(spots))
-    owner[spots] = items
-    return np.asarray(owner[spots] == items)
+def _last_of_each(slots: Ints, size: int) -> NDArray[np.bool_]:
+    """Mark one item for each distinct slot, without sorting them."""
+    owner, items = np.empty(size, np.int64), np.arange(len(slots))
+    owner[slots] = items
+    return np.asarray(owner[slots] == items)

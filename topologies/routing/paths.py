@@ -1,10 +1,10 @@
 """Shortest paths between two nodes, and how a flow divides among them.
 
-A path weighs the product of its links' capacities. A link of twice the capacity thus counts as two
-cables, and a link at a quarter of its rate draws a quarter of its usual traffic.
+A path's weight is the product of its links' capacities. A link of twice the capacity thus counts as
+two cables, and a link at a quarter of its rate draws a quarter of its usual traffic.
 
-Nodes with the same neighbours, such as a pod's leaves, share their search. All that lies between
-the first and the last hop, the *trunk*, is then found once for each pair of pods.
+Nodes with the same neighbours, such as a pod's leaves, share their search. Everything between the
+first and the last hop, the *shared path*, is then found once for each pair of pods.
 """
 
 from collections.abc import Callable
@@ -17,37 +17,41 @@ import numpy as np
 from numpy.typing import NDArray
 
 from topologies.network import Floats, Network
-from topologies.routing.bulk import Demand, Hashing, spread
+from topologies.routing.bulk import Demand, Hashing, route_demand
 
 Layer = dict[int, float]  # nodes at one distance from an end -> the weight of the paths to them
 Shares = dict[int, float]  # link -> its share of a flow
 
 
 @dataclass(eq=False)
-class _Cone:
-    """The layers beyond an end, from its neighbours on, as far as they have been needed."""
+class _Search:
+    """A breadth-first search from one end: its layers, as far as they have been needed."""
 
     outward: bool  # of a source, or else of a target
     layers: list[Layer]
 
 
 @dataclass(eq=False)
-class Trunk:
+class SharedPath:
+    """The middle of a route, without its first and last hop. Many pairs of nodes may use it."""
+
     shares: Shares
     entries: Layer  # the flow's share at each neighbour of the source
     exits: Layer  # and of the target
 
 
-class Way(NamedTuple):
+class Route(NamedTuple):
+    """Each link's share of a flow between two nodes."""
+
     own: Shares
-    trunk: Trunk | None = None  # the rest, which other pairs of nodes may take too
+    shared_path: SharedPath | None = None  # the rest, which other pairs of nodes may take too
 
     def whole(self) -> Shares:
-        return self.own | self.trunk.shares if self.trunk else self.own
+        return self.own | self.shared_path.shares if self.shared_path else self.own
 
 
 class Paths:
-    """Searches from both ends at once, through the nodes for which `relays` is true."""
+    """Finds routes by searching from both ends, through the nodes for which `relays` is true."""
 
     def __init__(self, network: Network, capacity: Floats, relays: Callable[[int], bool]) -> None:
         widest = capacity[np.isfinite(capacity)].max(initial=1.0)
@@ -55,43 +59,45 @@ class Paths:
         self._network, self._out = network, network.out
         self._relays = relays
         self._steps: dict[tuple[int, bool], Layer] = {}
-        self._cones: dict[tuple[int, bool], _Cone] = {}
-        self._alike: dict[object, _Cone] = {}
-        self._meetings: dict[tuple[_Cone, _Cone], tuple[int, int, Layer] | None] = {}
-        self._trunks: dict[tuple[_Cone, _Cone], Trunk] = {}
+        self._searches: dict[tuple[int, bool], _Search] = {}
+        self._alike: dict[object, _Search] = {}
+        self._meetings: dict[tuple[_Search, _Search], tuple[int, int, Layer] | None] = {}
+        self._shared_paths: dict[tuple[_Search, _Search], SharedPath] = {}
 
-    def way(self, a: int, b: int, pick: Random | None = None) -> Way | None:
+    def route(self, a: int, b: int, pick: Random | None = None) -> Route | None:
         """Each link's share of a flow from `a` to `b`, or None if there is no way.
 
         The flow spreads over all shortest paths, or takes the one that `pick` draws.
         """
         direct = self._out[a].get(b)
         if direct is not None and self._weight[direct]:
-            return Way({direct: 1.0})
-        near, far = pair = self._cone(a, True), self._cone(b, False)
+            return Route({direct: 1.0})
+        near, far = pair = self._search_from(a, True), self._search_from(b, False)
         if pair not in self._meetings:
             self._meetings[pair] = self._meet(near, far)
         if not (meeting := self._meetings[pair]):
             return None
-        if pick or not (trunk := self._trunks.get(pair)):
+        if pick or not (shared_path := self._shared_paths.get(pair)):
             ahead, behind, middle = meeting
             middle = _divide(middle, 1.0, pick)
             shares: Shares = {}
             entries = self._retrace(near, ahead, middle, pick, shares)
-            trunk = Trunk(shares, entries, self._retrace(far, behind, middle, pick, shares))
-        own = {self._out[a][node]: share for node, share in trunk.entries.items()}
-        own |= {self._out[node][b]: share for node, share in trunk.exits.items()}
-        if pick or not trunk.shares:
-            return Way(own | trunk.shares)
-        return Way(own, self._trunks.setdefault(pair, trunk))
+            shared_path = SharedPath(
+                shares, entries, self._retrace(far, behind, middle, pick, shares)
+            )
+        own = {self._out[a][node]: share for node, share in shared_path.entries.items()}
+        own |= {self._out[node][b]: share for node, share in shared_path.exits.items()}
+        if pick or not shared_path.shares:
+            return Route(own | shared_path.shares)
+        return Route(own, self._shared_paths.setdefault(pair, shared_path))
 
-    def loads(self, demand: Demand, hashing: Hashing | None) -> Way | None:
+    def loads(self, demand: Demand, hashing: Hashing | None) -> Route | None:
         """The flows on each link, for many pairs at once."""
-        loads = spread(self._network, *self._arrays, demand, hashing)
+        loads = route_demand(self._network, *self._arrays, demand, hashing)
         if loads is None:
             return None
         links = np.flatnonzero(loads)
-        return Way(dict(zip(links.tolist(), loads[links].tolist())))
+        return Route(dict(zip(links.tolist(), loads[links].tolist())))
 
     @cached_property
     def _arrays(self) -> tuple[Floats, NDArray[np.bool_]]:
@@ -100,7 +106,7 @@ class Paths:
     def _link(self, node: int, other: int, outward: bool) -> int:
         return self._out[node][other] if outward else self._out[other][node]
 
-    def _onward(self, node: int, outward: bool) -> Layer:
+    def _relay_neighbours(self, node: int, outward: bool) -> Layer:
         if (node, outward) not in self._steps:
             self._steps[node, outward] = {
                 other: weight
@@ -110,26 +116,26 @@ class Paths:
             }
         return self._steps[node, outward]
 
-    def _cone(self, end: int, outward: bool) -> _Cone:
-        if (end, outward) not in self._cones:
-            first = self._onward(end, outward)
-            cone = self._alike.setdefault((outward, *first.items()), _Cone(outward, [first]))
-            self._cones[end, outward] = cone
-        return self._cones[end, outward]
+    def _search_from(self, end: int, outward: bool) -> _Search:
+        if (end, outward) not in self._searches:
+            first = self._relay_neighbours(end, outward)
+            search = self._alike.setdefault((outward, *first.items()), _Search(outward, [first]))
+            self._searches[end, outward] = search
+        return self._searches[end, outward]
 
-    def _layer(self, cone: _Cone, depth: int) -> Layer:
-        while len(cone.layers) <= depth:
-            seen = set().union(*cone.layers)
+    def _layer(self, search: _Search, depth: int) -> Layer:
+        while len(search.layers) <= depth:
+            seen = set().union(*search.layers)
             layer: Layer = {}
-            for node, weight in cone.layers[-1].items():
-                for other, step in self._onward(node, cone.outward).items():
+            for node, weight in search.layers[-1].items():
+                for other, step in self._relay_neighbours(node, search.outward).items():
                     if other not in seen:
                         layer[other] = layer.get(other, 0.0) + weight * step
-            cone.layers.append(layer)
-        return cone.layers[depth]
+            search.layers.append(layer)
+        return search.layers[depth]
 
-    def _meet(self, near: _Cone, far: _Cone) -> tuple[int, int, Layer] | None:
-        """The depths at which two cones first touch, and the weight of the paths at each node."""
+    def _meet(self, near: _Search, far: _Search) -> tuple[int, int, Layer] | None:
+        """The depths at which two searches meet, and the weight of the paths at each node."""
         ahead = behind = 0
         while (out := self._layer(near, ahead)) and (back := self._layer(far, behind)):
             if middle := {
@@ -140,32 +146,32 @@ class Paths:
         return None
 
     def _retrace(
-        self, cone: _Cone, depth: int, arriving: Layer, pick: Random | None, shares: Shares
+        self, search: _Search, depth: int, arriving: Layer, pick: Random | None, shares: Shares
     ) -> Layer:
         """Follow the shares that reach the middle back to the first layer, noting their links."""
-        for earlier in reversed(cone.layers[:depth]):
+        for earlier in reversed(search.layers[:depth]):
             passing: Layer = {}
-            for node, ways in self._ways(earlier, arriving, cone.outward).items():
+            for node, ways in self._predecessors(earlier, arriving, search.outward).items():
                 for other, part in _divide(ways, arriving[node], pick).items():
-                    shares[self._link(other, node, cone.outward)] = part
+                    shares[self._link(other, node, search.outward)] = part
                     passing[other] = passing.get(other, 0.0) + part
             arriving = passing
         return arriving
 
-    def _ways(self, earlier: Layer, later: Layer, outward: bool) -> dict[int, Layer]:
+    def _predecessors(self, earlier: Layer, later: Layer, outward: bool) -> dict[int, Layer]:
         """The weights by which each later node is reached, looked up from the smaller layer."""
         if len(later) <= len(earlier):
             return {
                 node: {
                     other: earlier[other] * step
-                    for other, step in self._onward(node, not outward).items()
+                    for other, step in self._relay_neighbours(node, not outward).items()
                     if other in earlier
                 }
                 for node in later
             }
         ways: dict[int, Layer] = {node: {} for node in later}
         for other, weight in earlier.items():
-            for node, step in self._onward(other, outward).items():
+            for node, step in self._relay_neighbours(other, outward).items():
                 if node in ways:
                     ways[node][other] = weight * step
         return ways

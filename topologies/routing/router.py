@@ -1,8 +1,8 @@
-"""Routes for many flows at once.
+"""Routes many flows at once.
 
-A route is a few *legs*: from a GPU to its first switch, between two switches, and down to the other
-GPU. Each leg is searched once however many flows take it, so a job's traffic is two small sparse
-matrices: flows by legs, and legs by links.
+A route is a few *segments*: from a GPU to its first switch, which is its *port*, between two ports,
+and down to the other GPU. Each segment is searched for once however many flows take it, so a job's
+traffic is two small sparse matrices: flows by segments, and segments by links.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ import numpy as np
 
 from topologies.network import Floats, Ints, Network, TopologyError
 from topologies.routing.bulk import Demand, Hashing
-from topologies.routing.segments import SPREAD, Key, Segments
+from topologies.routing.segments import ALL_PATHS, Key, Segments
 from topologies.sparse import Sparse, stack
 
 INSIDE, ACROSS = 0, 1  # a flow stays in its scale-up domain, or leaves by a NIC
@@ -29,14 +29,14 @@ class Routing:
 
 
 class Router:
-    """Gives flows their legs, and legs their links."""
+    """Finds the route segments that flows take, and the links that those segments cross."""
 
     def __init__(self, network: Network, routing: Routing) -> None:
         self.network = network
         self.routing = routing
         self._gpus = gpus = len(network.gpu_nodes)
-        self._passed: set[int] = set()  # NICs that lie inside a first or last leg
-        # Legs 0 to 4 * gpus: up and down for each GPU, inside its domain and across.
+        self._passed: set[int] = set()  # NICs that lie inside a first or last segment
+        # Segments 0 to 4 * gpus: up and down for each GPU, inside its domain and across.
         self.port = np.zeros((2, gpus), np.int64)
         self.nic = np.full(gpus, -1)
         self._access = self._walk_to_ports()
@@ -46,7 +46,7 @@ class Router:
         self._flat = "nic" not in network.kinds and not network.coords.size
 
     def route(self, source: Ints, target: Ints) -> Sparse:
-        """Flows by legs, for flows between these GPUs."""
+        """Return the matrix of flows by segments, for a flow from each source to its target GPU."""
         flow = np.arange(len(source))
         domain = self.network.domain
         across = domain[source] != domain[target]
@@ -62,26 +62,31 @@ class Router:
         )
 
     def sender(self, source: Ints, rail: Ints) -> Ints:
-        """PXN: traffic for another rail first hops to the GPU of its own node on that rail."""
+        """Return the GPU whose NIC sends each flow.
+
+        As with NCCL's PXN, traffic for another rail first hops to the GPU of its own node on that
+        rail.
+        """
         relay = self._relay[source, rail]
         return np.where((self.rail[source] != rail) & (relay >= 0), relay, source)
 
-    def up(self, side: int, gpus: Ints, flows: Floats) -> Sparse:
-        """So many flows on the leg from each GPU to its port, a row each."""
-        return Sparse(np.arange(len(gpus)), 2 * side * self._gpus + gpus, flows)
+    def up(self, scope: int, gpus: Ints, flows: Floats) -> Sparse:
+        """Put `flows` on the segment from each GPU to its port, with a row for each GPU."""
+        return Sparse(np.arange(len(gpus)), 2 * scope * self._gpus + gpus, flows)
 
-    def down(self, side: int, gpus: Ints, flows: Floats) -> Sparse:
-        return Sparse(np.arange(len(gpus)), (2 * side + 1) * self._gpus + gpus, flows)
+    def down(self, scope: int, gpus: Ints, flows: Floats) -> Sparse:
+        """Put `flows` on the segment from each GPU's port to the GPU, with a row for each GPU."""
+        return Sparse(np.arange(len(gpus)), (2 * scope + 1) * self._gpus + gpus, flows)
 
-    def between(self, side: int, demand: Demand) -> Sparse:
-        """One leg that stands for all these flows between ports."""
+    def between(self, scope: int, demand: Demand) -> Sparse:
+        """One segment that stands for all these flows between ports."""
         if len(demand.ends) == 1:
             return stack([])
-        segment = self._searched.of_demand(side, demand, self._hashes(side))
+        segment = self._searched.of_demand(scope, demand, self._hashes(scope))
         return Sparse(np.zeros(1, np.int64), np.array([segment]), np.ones(1))
 
     def route_host(self, gpus: Ints, to_host: bool) -> Sparse:
-        """Flows by legs, for a copy between each of these GPUs and its host."""
+        """Return the matrix of flows by segments, for a copy between each GPU and its host."""
         network, keys = self.network, []
         for gpu in gpus.tolist():
             node = network.gpu_nodes[gpu]
@@ -92,50 +97,52 @@ class Router:
             a, b = (node, hosts[0]) if to_host else (hosts[0], node)
             keys.append(Key(INSIDE, a, b))
         flow = np.arange(len(keys))
-        return stack(self._taking(keys, flow, flow, 1.0))
+        return stack(self._searched_segments(keys, flow, flow, 1.0))
 
     @property
     def segment_count(self) -> int:
         return self._searched.count
 
     def links(self, capacity: Floats | None = None) -> Sparse:
-        """Legs by links, for every leg given out so far.
+        """Return the matrix of segments by links, for every segment given out so far.
 
-        With `capacity`, legs that cross a changed link are routed again. One that has no other way
-        stays on its dead link, and stalls there.
+        With `capacity`, segments that cross a changed link are routed again. One that has no other
+        route stays on its dead link, and stalls there.
         """
         return stack([self._access, self._searched.links(capacity)])
 
-    def _hashes(self, side: int) -> bool:
+    def _hashes(self, scope: int) -> bool:
         """Scale-up links never hash. In a graph without NICs, the switches are the fabric."""
-        return self.routing.kind == "ecmp" and (side == ACROSS or self._flat)
+        return self.routing.kind == "ecmp" and (scope == ACROSS or self._flat)
 
-    def _segments(self, side: int, flow: Ints, source: Ints, target: Ints) -> list[Sparse]:
+    def _segments(self, scope: int, flow: Ints, source: Ints, target: Ints) -> list[Sparse]:
         ones = np.ones(len(flow))
         parts = [
-            Sparse(flow, 2 * side * self._gpus + source, ones),
-            Sparse(flow, (2 * side + 1) * self._gpus + target, ones),
+            Sparse(flow, 2 * scope * self._gpus + source, ones),
+            Sparse(flow, (2 * scope + 1) * self._gpus + target, ones),
         ]
-        far = self.port[side, source] != self.port[side, target]
+        far = self.port[scope, source] != self.port[scope, target]
         flow, source, target = flow[far], source[far], target[far]
         nodes = len(self.network.names)
-        ends = self.port[side, source] * nodes + self.port[side, target]
-        hashed = self._hashes(side)
+        ends = self.port[scope, source] * nodes + self.port[scope, target]
+        hashed = self._hashes(scope)
         pairs = self.routing.queue_pairs if hashed else 1
         for pair in range(pairs):
-            draw = np.full(len(flow), SPREAD)
+            draw = np.full(len(flow), ALL_PATHS)
             if hashed:
                 draw = _bucket((source * self._gpus + target) * pairs + pair)
             packed = ends * (_HASH_BUCKETS + 1) + draw + 1
             distinct, inverse = np.unique(packed, return_inverse=True)
             both, bucket = np.divmod(distinct, _HASH_BUCKETS + 1)
             columns = (both // nodes).tolist(), (both % nodes).tolist(), (bucket - 1).tolist()
-            keys = [Key(side, *each) for each in zip(*columns)]
-            parts += self._taking(keys, inverse, flow, 1 / pairs)
+            keys = [Key(scope, *each) for each in zip(*columns)]
+            parts += self._searched_segments(keys, inverse, flow, 1 / pairs)
         return parts
 
-    def _taking(self, keys: list[Key], key_of: Ints, flow: Ints, share: float) -> list[Sparse]:
-        """Flows by legs, where each flow takes the searched legs of one key."""
+    def _searched_segments(
+        self, keys: list[Key], key_of: Ints, flow: Ints, share: float
+    ) -> list[Sparse]:
+        """Flows by segments, where each flow takes the searched segments of one key."""
         segments = np.array([self._searched.of(key) for key in keys], np.int64).reshape(-1, 2)[
             key_of
         ]
@@ -161,13 +168,13 @@ class Router:
                 needed.update(nics)
             if nics:
                 self.nic[gpu] = nics[0]
-            for side, chain in enumerate((inside, across)):
+            for scope, chain in enumerate((inside, across)):
                 here = node
                 for there in chain:
-                    segments += [2 * side * self._gpus + gpu, (2 * side + 1) * self._gpus + gpu]
+                    segments += [2 * scope * self._gpus + gpu, (2 * scope + 1) * self._gpus + gpu]
                     links += [out[here][there], out[there][here]]
                     here = there
-                self.port[side, gpu] = here
+                self.port[scope, gpu] = here
         self._passed -= needed
         return Sparse(
             np.array(segments, np.int64), np.array(links, np.int64), np.ones(len(segments))

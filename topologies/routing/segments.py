@@ -1,4 +1,4 @@
-"""The legs that need a search: each is found once, numbered, and found again when links change."""
+"""Route segments that need a search. Each is found once, and again when its links change."""
 
 from collections.abc import Callable, Sequence
 from hashlib import blake2b
@@ -9,22 +9,27 @@ import numpy as np
 
 from topologies.network import Floats, Network, TopologyError
 from topologies.routing.bulk import Demand, Hashing
-from topologies.routing.paths import Paths, Shares, Trunk, Way
+from topologies.routing.paths import Paths, Route, SharedPath, Shares
 from topologies.sparse import Sparse
 
-SPREAD = -1  # in place of a draw: the leg uses all shortest paths
-_BULK = -1  # in place of a leg's first node: the second numbers a demand
+ALL_PATHS = -1  # in place of an ECMP hash bucket: the segment uses all shortest paths
+_BULK = -1  # in place of a segment's first node: the second numbers a demand
 
 
 class Key(NamedTuple):
-    side: int
+    """What identifies a segment: its scope, the nodes at its ends, and its ECMP hash bucket."""
+
+    scope: int
     a: int
     b: int
-    draw: int = SPREAD
+    draw: int = ALL_PATHS
 
 
 class Segments:
-    """Numbers from `first` on. `relays` says, for each side, which nodes pass traffic on."""
+    """The segments that have been searched for, numbered from `first` on.
+
+    `relays` says, for each scope, which nodes pass traffic on.
+    """
 
     def __init__(
         self,
@@ -36,29 +41,31 @@ class Segments:
         self.count = first
         self._network, self._hashing, self._relays = network, hashing, relays
         self._paths = self._searchers(network.capacity)
-        self._ways: dict[Key, Way] = {}  # on the healthy network
-        self._numbers: dict[Key | Trunk, int] = {}
+        self._routes: dict[Key, Route] = {}  # on the healthy network
+        self._numbers: dict[Key | SharedPath, int] = {}
         self._demands: dict[int, Demand] = {}  # by a digest
 
     def of(self, key: Key) -> tuple[int, int]:
-        """The number of its own leg, and that of its trunk or else -1. A flow takes both."""
-        if key not in self._ways:
-            way = self._search(self._paths, key)
-            if way is None:
+        """Return the numbers of a key's own segment and of its shared path (-1 if it has none)."""
+        if key not in self._routes:
+            route = self._search(self._paths, key)
+            if route is None:
                 raise self._no_route(key)
-            self._ways[key] = way
-        trunk = self._ways[key].trunk
-        return self._number(key), self._number(trunk) if trunk else -1
+            self._routes[key] = route
+        shared_path = self._routes[key].shared_path
+        return self._number(key), self._number(shared_path) if shared_path else -1
 
-    def of_demand(self, side: int, demand: Demand, hashed: bool) -> int:
+    def of_demand(self, scope: int, demand: Demand, hashed: bool) -> int:
+        """Return the number of one segment that stands for a whole traffic matrix."""
         digest = blake2b(demand.ends.tobytes(), digest_size=16)
         digest.update(demand.flows.data)
         self._demands.setdefault(number := int.from_bytes(digest.digest()), demand)
-        return self.of(Key(side, _BULK, number, 0 if hashed else SPREAD))[0]
+        return self.of(Key(scope, _BULK, number, 0 if hashed else ALL_PATHS))[0]
 
     def links(self, capacity: Floats | None) -> Sparse:
+        """Return the matrix of segments by links, rerouted if `capacity` has changed."""
         shares = {
-            part: part.shares if isinstance(part, Trunk) else self._ways[part].own
+            part: part.shares if isinstance(part, SharedPath) else self._routes[part].own
             for part in self._numbers
         }
         if capacity is not None:
@@ -70,21 +77,31 @@ class Segments:
         )
 
     def _rerouted(
-        self, shares: dict[Key | Trunk, Shares], capacity: Floats
-    ) -> dict[Key | Trunk, Shares]:
-        """A trunk that no longer suits all its legs is emptied, and each of them goes whole."""
+        self, shares: dict[Key | SharedPath, Shares], capacity: Floats
+    ) -> dict[Key | SharedPath, Shares]:
+        """Route the segments that cross a changed link again.
+
+        A shared path that no longer suits all its segments is emptied, and each of them then lists
+        its whole route.
+        """
         changed = set(np.flatnonzero(capacity != self._network.capacity).tolist())
-        struck = {part for part, links in shares.items() if not changed.isdisjoint(links)}
-        struck |= {way.trunk for key, way in self._ways.items() if way.trunk and key in struck}
-        paths = self._searchers(capacity) if struck else []
-        new: dict[Key | Trunk, Shares] = {part: {} for part in struck}
-        for key, old in self._ways.items():
-            if key in struck or old.trunk in struck:
-                stays = key.draw != SPREAD and capacity[list(old.own)].all()  # hashes ignore speed
+        affected = {part for part, links in shares.items() if not changed.isdisjoint(links)}
+        affected |= {
+            route.shared_path
+            for key, route in self._routes.items()
+            if route.shared_path and key in affected
+        }
+        paths = self._searchers(capacity) if affected else []
+        new: dict[Key | SharedPath, Shares] = {part: {} for part in affected}
+        for key, old in self._routes.items():
+            if key in affected or old.shared_path in affected:
+                stays = (
+                    key.draw != ALL_PATHS and capacity[list(old.own)].all()
+                )  # hashes ignore speed
                 new[key] = (old if stays else self._search(paths, key) or old).whole()
         return new
 
-    def _number(self, part: Key | Trunk) -> int:
+    def _number(self, part: Key | SharedPath) -> int:
         if part not in self._numbers:
             self._numbers[part] = self.count
             self.count += 1
@@ -93,19 +110,21 @@ class Segments:
     def _searchers(self, capacity: Floats) -> list[Paths]:
         return [Paths(self._network, capacity, relays) for relays in self._relays]
 
-    def _search(self, paths: list[Paths], key: Key) -> Way | None:
-        side, a, b, draw = key
+    def _search(self, paths: list[Paths], key: Key) -> Route | None:
+        scope, a, b, draw = key
         if a == _BULK:
-            return paths[side].loads(self._demands[b], None if draw == SPREAD else self._hashing)
-        pick = None if draw == SPREAD else Random(hash((self._hashing.seed, a, b, draw)))
-        return paths[side].way(a, b, pick)
+            return paths[scope].loads(
+                self._demands[b], None if draw == ALL_PATHS else self._hashing
+            )
+        pick = None if draw == ALL_PATHS else Random(hash((self._hashing.seed, a, b, draw)))
+        return paths[scope].route(a, b, pick)
 
     def _no_route(self, key: Key) -> TopologyError:
-        side, a, b, _ = key
+        scope, a, b, _ = key
         if a == _BULK:
             ends, flows = self._demands[b].ends, self._demands[b].flows
             pairs = (ends[pair[::-1]].tolist() for pair in np.argwhere(flows))
-            a, b = next(p for p in pairs if p[0] != p[1] and not self._paths[side].way(*p))
+            a, b = next(p for p in pairs if p[0] != p[1] and not self._paths[scope].route(*p))
         names = self._network.names
         return TopologyError(
             f"there is no route from {names[a]} to {names[b]}"
