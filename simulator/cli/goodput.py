@@ -21,7 +21,7 @@ def goodput(
         from simulator.scenario.read.files import prepare_folder, write_text, written_whole
         from simulator.scenario.read.source import parse_settings
         from simulator.scenario.resolve.setup import prepare
-        from simulator.studies.goodput.result import Goodput
+        from simulator.studies.goodput.result import Goodput, settings_of
         from simulator.studies.goodput.study import study_of
 
         progress("reading the scenario", None)
@@ -49,6 +49,6 @@ def goodput(
     else:
         from simulator.views.text.goodput import goodput_view
 
-        print_view(goodput_view(study.campaign, result.summary()))
+        print_view(goodput_view(settings_of(study), result.summary()))
         if out is not None:
             note(f"\nWrote summary.json, {', '.join(plots)} to {out}")

@@ -16,7 +16,7 @@ from simulator.cli import main
 from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.jobs import simulate
 from simulator.studies.goodput import study, trial
-from simulator.studies.goodput.hazards import LLAMA3
+from simulator.studies.goodput.failure_modes import LLAMA3
 
 HOUR, DAY = 3600, 86400
 # Eight replicas, each on a node of its own, with a step of 3 s and 1,024 tokens.

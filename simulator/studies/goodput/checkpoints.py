@@ -11,15 +11,17 @@ from simulator.scenario.schema.reliability import Checkpoint
 _TO_HOST = 52e9  # bytes/s from one H100, in Azure's ND H100 v5 benchmarks
 
 
-class Costs(NamedTuple):
+class CheckpointCosts(NamedTuple):
+    """The size of a checkpoint, and the times to save and load it."""
+
     size_bytes: float
     pause_s: float  # training stops for this long
     upload_s: float  # and goes on for this long before the checkpoint protects anything
     load_s: float
 
 
-def costs_of(section: Checkpoint, job: Job) -> Costs:
-    """Every shard is written once, by a rank that holds it, and read once."""
+def costs_of(section: Checkpoint, job: Job) -> CheckpointCosts:
+    """Work out a job's checkpoint costs. Each shard is written once and read once."""
     has_working_copy = not job.framework.fp32_weights and job.precision != "fp32"
     per_parameter = 4 + 2 * BYTES[job.moment_dtype] + job.element_bytes * has_working_copy
     size_bytes = counting.parameters(job.model) * per_parameter
@@ -30,13 +32,13 @@ def costs_of(section: Checkpoint, job: Job) -> Costs:
     save_s = move_s if section.save is None else section.save
     load_s = move_s if section.load is None else section.load
     if not section.asynchronous:
-        return Costs(size_bytes, save_s, 0.0, load_s)
+        return CheckpointCosts(size_bytes, save_s, 0.0, load_s)
     stall_s = shard_bytes / _TO_HOST if section.stall is None else section.stall
-    return Costs(size_bytes, stall_s, save_s, load_s)
+    return CheckpointCosts(size_bytes, stall_s, save_s, load_s)
 
 
 def best_interval_s(pause_s: float, rollbacks_per_s: float) -> float:
-    """The exact optimum under exponential failures, which Young's and Daly's rules approximate.
+    """Return the best interval under exponential failures, which Young and Daly approximate.
 
     With x the interval over the MTBF, it solves −x − ln(1 − x) = pause / MTBF.
 

@@ -6,10 +6,30 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from simulator.studies.goodput.study import Study, by_interval, by_size, summary_of
+from simulator.views.data.goodput import RunSettings, TrialProgress
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from pandas import DataFrame
+
+
+def settings_of(study: Study) -> RunSettings:
+    """Collect the settings of a study that its text and plots show."""
+    run, recovery = study.run, study.run.section.recovery
+    return RunSettings(
+        name=study.name,
+        gpus=run.job.mesh.size,
+        step_s=run.step_s,
+        step_tokens=run.step_tokens,
+        work_s=run.work_s,
+        interval_s=run.interval_s,
+        interval_is_auto=run.asked_interval_s is None,
+        policy=recovery.policy,
+        detect_s=run.detect_s,
+        restart_s=recovery.restart,
+        repair_s=recovery.repair,
+        spares=run.spares,
+    )
 
 
 class Goodput:
@@ -41,22 +61,27 @@ class Goodput:
         """Training kept against wall time, in the first few trials."""
         from simulator.views.plots.goodput import plot_progress
 
-        return plot_progress(self._study, ax)
+        trials = [
+            TrialProgress([*t.curve, (t.duration_s, t.work_s)], t.interruptions.total(), t.goodput)
+            for t in self._study.trials
+            if t.curve
+        ]
+        return plot_progress(settings_of(self._study), trials, ax)
 
     def plot_interval(self, ax: Axes | None = None) -> Axes:
         """Goodput against the checkpoint interval. It runs further trials."""
         from simulator.views.plots.goodput import plot_interval
 
-        return plot_interval(self._study, by_interval(self._study.campaign), ax)
+        return plot_interval(settings_of(self._study), by_interval(self._study.run), ax)
 
     def plot_size(self, ax: Axes | None = None) -> Axes:
         """Goodput against the number of GPUs. It runs further trials."""
         from simulator.views.plots.goodput import plot_size
 
-        return plot_size(self._study, by_size(self._study.campaign), ax)
+        return plot_size(settings_of(self._study), by_size(self._study.run), ax)
 
     def __repr__(self) -> str:
         from simulator.views.text.goodput import goodput_view
         from simulator.views.text.run import as_text
 
-        return as_text(goodput_view(self._study.campaign, self.summary()))
+        return as_text(goodput_view(settings_of(self._study), self.summary()))

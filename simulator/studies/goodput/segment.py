@@ -5,10 +5,10 @@ from math import inf
 
 
 @dataclass
-class Stint:
+class Segment:
     """Cycles of training for `interval_s` and pausing for `pause_s`, counted from `origin_s`.
 
-    A stint that resumes from a peer's state begins `lead_s` into its first cycle.
+    A segment that resumes from a peer's state begins `lead_s` into its first cycle.
     """
 
     origin_s: float
@@ -34,7 +34,7 @@ class Stint:
         return self.first_work_s + self.speed * (fast_s - self.lead_s + slowed_s)
 
     def saved_s(self, now_s: float) -> float | None:
-        """The work in the last checkpoint whose upload has ended, if this stint has made one."""
+        """The work in the last checkpoint whose upload has ended, if this segment has made one."""
         cycles = (now_s - self.origin_s - self.upload_s) // (self.interval_s + self.pause_s)
         return self.work_s(cycles * self.interval_s) if cycles >= 1 else None
 

@@ -16,10 +16,12 @@ _STRAGGLER = {"kind": "straggler", "rank": 0, "slowdown": 1.5}
 
 
 def with_faults(setup: Setup, *faults: Fault) -> Setup:
+    """Return the setup with these faults in place of its own."""
     return replace(setup, scenario=setup.scenario.model_copy(update={"faults": list(faults)}))
 
 
 def slowed_step_s(setup: Setup, progress: Progress) -> float:
+    """Simulate a step under the scenario's recurring slowdown, and return its time."""
     fault = setup.scenario.reliability.slowdowns.fault or validated(Fault, _STRAGGLER)
     for name in {"at", "until"} & set(fault.given()):
         raise refuse(f"{_FAULT_KEY}.{name}", "a slowdown's times are drawn", "remove it")
@@ -38,8 +40,10 @@ def slowed_step_s(setup: Setup, progress: Progress) -> float:
     return outcome.step_time_s
 
 
-class Shrinker:
-    """The job on fewer replicas, each with its usual batch. Steps are simulated when first needed.
+class ElasticSpeeds:
+    """The job's speed on fewer replicas, each with its usual batch.
+
+    Steps are simulated on demand.
 
     A large job could meet a hundred sizes, so beyond the first few only some are simulated, and
     the step time is interpolated between them.

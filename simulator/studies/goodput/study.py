@@ -14,9 +14,16 @@ from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.schema.sections import MAX_GPUS
 from simulator.simulation.jobs import Progress, simulate
 from simulator.studies.goodput import step_times
-from simulator.studies.goodput.campaign import Campaign, campaign_of, tokens_to_finish
-from simulator.studies.goodput.trial import LOSSES, MAX_FRUITLESS, MAX_INCIDENTS, Trial, run_trial
+from simulator.studies.goodput.training_run import TrainingRun, tokens_to_finish, training_run_of
+from simulator.studies.goodput.trial import (
+    LOSSES,
+    MAX_INCIDENTS,
+    MAX_RESTARTS_WITHOUT_PROGRESS,
+    Trial,
+    run_trial,
+)
 from simulator.units import format_time
+from simulator.views.data.goodput import Curve
 
 SUMMARY_VERSION = 1
 PERCENTILES = (5, 50, 95)
@@ -24,13 +31,13 @@ _CURVES_KEPT = 20
 _ALL_INCIDENTS = 500_000  # no further trial begins after this many: about ten seconds' worth
 _QUICK_INCIDENTS = 5_000  # the same for an estimate, which is then good to about 0.3 points
 
-Curve = list[tuple[float, float]]
-
 
 @dataclass(frozen=True, eq=False)
 class Study:
+    """The trials of one training run."""
+
     name: str
-    campaign: Campaign
+    run: TrainingRun
     trials: list[Trial]
     fits: bool
     warnings: list[Problem]
@@ -41,48 +48,50 @@ def _silent(doing: str, done: float | None) -> None:
 
 
 def study_of(setup: Setup, progress: Progress = _silent) -> Study:
+    """Simulate a healthy step, and then run the scenario's trials."""
     with setup.source.locating():
         tokens_to_finish(setup)  # refuses before the step is simulated, rather than after
         healthy = simulate(step_times.with_faults(setup), progress=progress)
-        campaign, warnings = campaign_of(setup, healthy, progress)
-        trials = _trials(campaign, _ALL_INCIDENTS, progress)
-    located = map(setup.source.locate, [*_shortfalls(campaign, trials), *warnings])
-    return Study(setup.name, campaign, trials, healthy.fits, [*located, *setup.warnings])
+        run, warnings = training_run_of(setup, healthy, progress)
+        trials = _trials(run, _ALL_INCIDENTS, progress)
+    located = map(setup.source.locate, [*_incomplete_trial_warnings(run, trials), *warnings])
+    return Study(setup.name, run, trials, healthy.fits, [*located, *setup.warnings])
 
 
 def quick_goodput(healthy: Outcome) -> float:
-    """Of a step that has been simulated without faults. It takes about a tenth of a second."""
+    """Estimate goodput from a step simulated without faults, in about a tenth of a second."""
     assert healthy.setup is not None
     with healthy.setup.source.locating():
-        return _estimate(campaign_of(healthy.setup, healthy, _silent)[0])
+        return _estimate(training_run_of(healthy.setup, healthy, _silent)[0])
 
 
-def _estimate(campaign: Campaign) -> float:
-    return fmean(trial.goodput for trial in _trials(campaign, _QUICK_INCIDENTS))
+def _estimate(run: TrainingRun) -> float:
+    return fmean(trial.goodput for trial in _trials(run, _QUICK_INCIDENTS))
 
 
-def _trials(campaign: Campaign, incidents: int, progress: Progress = _silent) -> list[Trial]:
-    trials, count = [], campaign.section.trials
+def _trials(run: TrainingRun, incidents: int, progress: Progress = _silent) -> list[Trial]:
+    trials, count = [], run.section.trials
     for number in range(count):
         progress("running the trials", number / count)
-        trials.append(run_trial(campaign, number, keeps_curve=number < _CURVES_KEPT))
+        trials.append(run_trial(run, number, keeps_curve=number < _CURVES_KEPT))
         incidents -= trials[-1].incidents
         if incidents <= 0 or trials[-1].status != "ok":
             break
     return trials
 
 
-def _shortfalls(campaign: Campaign, trials: list[Trial]) -> list[Problem]:
-    last, asked = trials[-1], campaign.section.trials
+def _incomplete_trial_warnings(run: TrainingRun, trials: list[Trial]) -> list[Problem]:
+    last, asked = trials[-1], run.section.trials
     when = f"after {format_time(last.duration_s)}"
     if last.status == "no_progress":
-        cause = f"the run was given up {when}: {MAX_FRUITLESS:,} restarts in a row gained nothing"
+        restarts = MAX_RESTARTS_WITHOUT_PROGRESS
+        cause = f"the run was given up {when}: {restarts:,} restarts in a row gained nothing"
         fix = "a load, an interval and a save must fit between two failures; shorten them"
         return [Problem("reliability", cause, fix)]
     if last.status == "cut_short":
         cause = f"the run was cut short {when}, at the limit of {MAX_INCIDENTS:,} incidents"
-        if campaign.work_s < inf and last.goodput:
-            cause += f"; at that pace it takes {format_time(campaign.work_s / last.goodput)}"
+        if run.work_s < inf and last.goodput:
+            cause += f"; at that pace it takes {format_time(run.work_s / last.goodput)}"
         return [Problem("reliability", cause, "shorten the run, or check the MTBFs")]
     if len(trials) < asked:
         cause = f"only {len(trials):,} were run, which held {_ALL_INCIDENTS:,} incidents"
@@ -91,37 +100,37 @@ def _shortfalls(campaign: Campaign, trials: list[Trial]) -> list[Problem]:
 
 
 def summary_of(study: Study) -> dict[str, Any]:
-    """Means over the trials. docs/failures.md explains each key."""
-    campaign, trials, costs = study.campaign, study.trials, study.campaign.costs
-    status, tokens_per_s = trials[-1].status, campaign.step_tokens / campaign.step_s
-    unfinished = status != "ok" and campaign.work_s < inf
+    """Return the study's summary, as means over the trials. docs/failures.md explains each key."""
+    run, trials, costs = study.run, study.trials, study.run.costs
+    status, tokens_per_s = trials[-1].status, run.step_tokens / run.step_s
+    unfinished = status != "ok" and run.work_s < inf
     figures: dict[str, list[float] | None] = {
         "goodput": [trial.goodput for trial in trials],
         "interruptions": [trial.interruptions.total() for trial in trials],
         "duration_s": None if unfinished else [trial.duration_s for trial in trials],
         "tokens": [trial.work_s * tokens_per_s for trial in trials] if tokens_per_s else None,
     }
-    causes = {h.cause: fmean(t.interruptions[h.cause] for t in trials) for h in campaign.hazards}
-    stops_per_s = sum(hazard.rate_per_s for hazard in campaign.hazards)
-    slows = any(hazard.effect == "slow" for hazard in campaign.hazards)
+    causes = {h.cause: fmean(t.interruptions[h.cause] for t in trials) for h in run.failure_modes}
+    stops_per_s = sum(mode.rate_per_s for mode in run.failure_modes)
+    slows = any(mode.effect == "slow" for mode in run.failure_modes)
     return {
         "version": SUMMARY_VERSION,
         "name": study.name,
         "status": status,
-        "gpus": campaign.job.mesh.size,
+        "gpus": run.job.mesh.size,
         "trials": len(trials),
         **{name: fmean(values) if values else None for name, values in figures.items()},
         "spread": {name: _spread(values) if values else None for name, values in figures.items()},
         "lost_s": {cause: fmean(trial.lost_s[cause] for trial in trials) for cause in LOSSES},
         "interruptions_by_cause": dict(sorted(causes.items(), key=lambda item: -item[1])),
         "job_mtbf_s": 1 / stops_per_s if stops_per_s else None,
-        "checkpoint_interval_s": campaign.interval_s if campaign.interval_s < inf else None,
+        "checkpoint_interval_s": run.interval_s if run.interval_s < inf else None,
         "checkpoint_bytes": costs.size_bytes,
         "checkpoint_pause_s": costs.pause_s,
         "checkpoint_upload_s": costs.upload_s,
         "checkpoint_load_s": costs.load_s,
-        "step_time_s": campaign.step_s,
-        "slowed_step_time_s": campaign.step_s / campaign.slowed_speed if slows else None,
+        "step_time_s": run.step_s,
+        "slowed_step_time_s": run.step_s / run.slowed_speed if slows else None,
         "fits": study.fits,
         "warnings": [str(warning) for warning in study.warnings],
     }
@@ -132,23 +141,25 @@ def _spread(values: Sequence[float]) -> dict[str, float]:
     return {"std": float(np.std(values))} | {f"p{p}": x for p, x in zip(PERCENTILES, points)}
 
 
-def by_interval(campaign: Campaign) -> Curve:
-    """Goodput from a sixteenth of the best interval to 16 times it, and as far as the one used."""
-    best_s = replace(campaign, asked_interval_s=None).interval_s
-    marks_s = [each for each in (best_s, campaign.interval_s) if each < inf] or [3600.0]
-    least_s = max(campaign.shortest_interval_s, min(marks_s[0] / 16, *marks_s))
+def by_interval(run: TrainingRun) -> Curve:
+    """Estimate goodput at checkpoint intervals from 1/16 to 16 times the best, and at the run's
+    own.
+    """
+    best_s = replace(run, asked_interval_s=None).interval_s
+    marks_s = [each for each in (best_s, run.interval_s) if each < inf] or [3600.0]
+    least_s = max(run.shortest_interval_s, min(marks_s[0] / 16, *marks_s))
     most_s = max(16 * marks_s[0], 16 * least_s, *marks_s)
     intervals_s = sorted({*np.geomspace(least_s, most_s, 13).tolist(), max(marks_s[-1], least_s)})
-    return [(s, _estimate(replace(campaign, asked_interval_s=s))) for s in intervals_s]
+    return [(s, _estimate(replace(run, asked_interval_s=s))) for s in intervals_s]
 
 
-def by_size(campaign: Campaign) -> Curve:
-    """Goodput against GPUs, halving and doubling the replicas."""
-    mesh = campaign.job.mesh
+def by_size(run: TrainingRun) -> Curve:
+    """Estimate goodput at other numbers of GPUs, by halving and doubling the replicas."""
+    mesh = run.job.mesh
     sizes = {max(1, round(mesh.dp * 2.0**power)) for power in range(-4, 5)}
     gpus = {dp: mesh.size // mesh.dp * dp for dp in sorted(sizes)}
     return [
-        (count, _estimate(campaign.resized(dp)))
+        (count, _estimate(run.resized(dp)))
         for dp, count in gpus.items()
         if count <= max(MAX_GPUS, mesh.size)
     ]

@@ -1,9 +1,7 @@
 """Draws a whole run: its progress, and its goodput at other intervals and sizes."""
 
-from __future__ import annotations
-
+from collections.abc import Sequence
 from math import inf
-from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -11,13 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator, PercentFormatter
 
 from simulator.units import format_count, format_time
+from simulator.views.data.goodput import Curve, RunSettings, TrialProgress
 from simulator.views.palette import INK, KINDS, LIMIT, MUTED, RULE
 from simulator.views.plots import style
 from simulator.views.words import counted
 from topologies.network import Floats
-
-if TYPE_CHECKING:
-    from simulator.studies.goodput.study import Curve, Study
 
 _LINE, _PALE = KINDS["compute"], "#b5d5e8"
 _UNITS = (("days", 86400), ("h", 3600), ("min", 60), ("s", 1))
@@ -27,19 +23,18 @@ _ROUND_TIMES |= {"8 h": 28800, "1 day": 86400, "7 days": 604800, "30 days": 2592
 _CROWDED = 30  # interruptions
 
 
-def plot_progress(study: Study, ax: Axes | None) -> Axes:
-    campaign, first = study.campaign, study.trials[0]
-    curves = [np.array([*t.curve, (t.duration_s, t.work_s)]) for t in study.trials if t.curve]
+def plot_progress(run: RunSettings, trials: Sequence[TrialProgress], ax: Axes | None) -> Axes:
+    first, curves = trials[0], [np.array(trial.curve) for trial in trials]
     end_s = max(curve[-1, 0] for curve in curves) or 1.0
     unit, unit_s = next((each for each in _UNITS if end_s >= 3 * each[1]), _UNITS[-1])
-    scale = np.array([1 / unit_s, campaign.step_tokens / campaign.step_s or 1 / unit_s])
-    stops = counted(first.interruptions.total(), "interruption")
+    scale = np.array([1 / unit_s, run.step_tokens / run.step_s or 1 / unit_s])
+    stops = counted(first.interruptions, "interruption")
     note = (
         f"The first trial has {stops} and a goodput of {first.goodput:.1%}. A drop is a rollback."
     )
-    ax = _axes(ax, f"{study.name}: progress", note, (0, end_s / unit_s))
+    ax = _axes(ax, f"{run.name}: progress", note, (0, end_s / unit_s))
 
-    ideal = np.array([(0, 0), (min(end_s, campaign.work_s),) * 2]) * scale
+    ideal = np.array([(0, 0), (min(end_s, run.work_s),) * 2]) * scale
     others = [ax.plot(*(curve * scale).T, color=_PALE, linewidth=0.8)[0] for curve in curves[1:]]
     entries: list[tuple[Artist, str]] = [
         (ax.plot(*ideal.T, color=MUTED, linestyle="--", linewidth=1)[0], "nothing lost"),
@@ -48,12 +43,12 @@ def plot_progress(study: Study, ax: Axes | None) -> Axes:
     ]
     ax.set_ylim(0, 1.03 * ideal[1, 1])
     ax.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:,g} {unit}" if x else "0"))
-    if campaign.step_tokens:
+    if run.step_tokens:
         ax.yaxis.set_major_formatter(FuncFormatter(lambda tokens, _: format_count(tokens)))
-    _name_axes(ax, "wall time", "tokens" if campaign.step_tokens else f"training kept, {unit}")
+    _name_axes(ax, "wall time", "tokens" if run.step_tokens else f"training kept, {unit}")
     style.legend(ax, entries)
 
-    if first.interruptions.total() > _CROWDED:
+    if first.interruptions > _CROWDED:
         _close_up(ax, curves[0])
     return ax
 
@@ -77,12 +72,12 @@ def _close_up(ax: Axes, curve: Floats) -> None:
         inset.spines[:].set_color(RULE)
 
 
-def plot_interval(study: Study, curve: Curve, ax: Axes | None) -> Axes:
+def plot_interval(run: RunSettings, curve: Curve, ax: Axes | None) -> Axes:
     note = "Short intervals lose time to saving, and long ones to rollbacks."
-    used_s = study.campaign.interval_s
+    used_s = run.interval_s
     if used_s == inf:
         note += " This run takes no checkpoints."
-    ax = _goodput_axes(ax, f"{study.name}: goodput by checkpoint interval", note, curve)
+    ax = _goodput_axes(ax, f"{run.name}: goodput by checkpoint interval", note, curve)
     ticks = {name: s for name, s in _ROUND_TIMES.items() if curve[0][0] <= s <= curve[-1][0]}
     if len(ticks) < 3 or curve[-1][0] > 10 * max(ticks.values()):
         ticks = {format_time(s): s for s, _ in curve[::3]}
@@ -92,14 +87,14 @@ def plot_interval(study: Study, curve: Curve, ax: Axes | None) -> Axes:
     return ax
 
 
-def plot_size(study: Study, curve: Curve, ax: Axes | None) -> Axes:
+def plot_size(run: RunSettings, curve: Curve, ax: Axes | None) -> Axes:
     note = "With fewer or more replicas: failures and spares in proportion, and the same step time."
-    if study.campaign.asked_interval_s is None:
+    if run.interval_is_auto:
         note += " Each size has its own best interval."
-    ax = _goodput_axes(ax, f"{study.name}: goodput by cluster size", note, curve)
+    ax = _goodput_axes(ax, f"{run.name}: goodput by cluster size", note, curve)
     ax.set_xticks([gpus for gpus, _ in curve], [f"{gpus:,}" for gpus, _ in curve])
     _name_axes(ax, "GPUs", "goodput")
-    gpus = study.campaign.job.mesh.size
+    gpus = run.gpus
     _draw(ax, curve, gpus, counted(gpus, "GPU"))
     return ax
 

@@ -1,21 +1,16 @@
 """A whole run's summary for a terminal: how much is kept, and where the rest goes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from math import inf
-from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 from rich.text import Text
 
 from simulator.units import format_bytes, format_count, format_time
 from simulator.views.data.facts import Summary
+from simulator.views.data.goodput import RunSettings
 from simulator.views.text.run import Bar, bars, labelled, notes, spaced
 from simulator.views.words import counted, printable
-
-if TYPE_CHECKING:
-    from simulator.studies.goodput.campaign import Campaign
 
 _CAUSES_SHOWN = 6
 _LOSSES = {
@@ -31,18 +26,18 @@ _LOSSES = {
 }
 
 
-def goodput_view(campaign: Campaign, summary: Summary) -> RenderableType:
+def goodput_view(run: RunSettings, summary: Summary) -> RenderableType:
     return spaced(
         Text(printable(summary["name"]), "bold"),
-        labelled(_answers(campaign, summary)),
-        labelled((label, Text(" · ".join(parts))) for label, parts in _given(campaign, summary)),
+        labelled(_answers(run, summary)),
+        labelled((label, Text(" · ".join(parts))) for label, parts in _given(run, summary)),
         _losses(summary),
         _causes(summary),
         notes("Warnings", summary["warnings"], "bold yellow"),
     )
 
 
-def _answers(campaign: Campaign, summary: Summary) -> Iterator[tuple[str, Text]]:
+def _answers(run: RunSettings, summary: Summary) -> Iterator[tuple[str, Text]]:
     def figure(name: str, shown: Callable[[float], str], after: str = "") -> Text:
         low, high = (shown(summary["spread"][name][each]) for each in ("p5", "p95"))
         spread = f" (9 trials in 10: {low} to {high})" if low != high else ""
@@ -54,10 +49,10 @@ def _answers(campaign: Campaign, summary: Summary) -> Iterator[tuple[str, Text]]
     yield "Goodput", figure("goodput", "{:.1%}".format)
     if summary["duration_s"] is None:
         yield "Time", Text("unfinished when the simulation was cut short", "bold red")
-    elif campaign.work_s < inf:
+    elif run.work_s < inf:
         yield "Time", figure("duration_s", format_time, " to finish")
         tokens = format_count(summary["tokens"])
-        yield "Tokens", Text(f"{tokens}, or {format_time(campaign.work_s)} if nothing were lost")
+        yield "Tokens", Text(f"{tokens}, or {format_time(run.work_s)} if nothing were lost")
     else:
         yield "Time", figure("duration_s", format_time)
         if summary["tokens"] is not None:
@@ -69,30 +64,30 @@ def _count(count: float) -> str:
     return f"{count:,.0f}" if count >= 100 else f"{count:.3g}"
 
 
-def _given(campaign: Campaign, summary: Summary) -> Iterator[tuple[str, list[str]]]:
-    costs, recovery = campaign.costs, campaign.section.recovery
-    job = [counted(summary["gpus"], "GPU"), f"a step of {format_time(campaign.step_s)}"]
+def _given(run: RunSettings, summary: Summary) -> Iterator[tuple[str, list[str]]]:
+    upload_s, load_s = summary["checkpoint_upload_s"], summary["checkpoint_load_s"]
+    job = [counted(summary["gpus"], "GPU"), f"a step of {format_time(run.step_s)}"]
     if summary["slowed_step_time_s"]:
         job[-1] += f", or {format_time(summary['slowed_step_time_s'])} when slowed"
     mtbf_s = summary["job_mtbf_s"]
     yield "Job", [*job, f"MTBF {format_time(mtbf_s)}" if mtbf_s else "nothing fails"]
-    auto = " (auto)" if campaign.asked_interval_s is None else ""
+    auto = " (auto)" if run.interval_is_auto else ""
     saves = [f"never{auto}"]
-    if campaign.interval_s < inf:
+    if run.interval_s < inf:
         saves = [
-            f"every {format_time(campaign.interval_s)}{auto}",
-            format_bytes(costs.size_bytes),
-            f"pause {format_time(costs.pause_s)}",
-            *([f"upload {format_time(costs.upload_s)}"] if costs.upload_s else []),
+            f"every {format_time(run.interval_s)}{auto}",
+            format_bytes(summary["checkpoint_bytes"]),
+            f"pause {format_time(summary['checkpoint_pause_s'])}",
+            *([f"upload {format_time(upload_s)}"] if upload_s else []),
         ]
     yield "Saves", saves
-    times_s = {"detect": campaign.detect_s, "restart": recovery.restart, "load": costs.load_s}
+    times_s = {"detect": run.detect_s, "restart": run.restart_s, "load": load_s}
     yield "Outage", [f"{name} {format_time(time_s)}" for name, time_s in times_s.items()]
     spares = ["unlimited spares"]
-    if campaign.spares < inf:
-        spares = [counted(int(campaign.spares), "spare node")]
-        spares.append(f"repair {format_time(recovery.repair)}")
-    yield "Policy ", [recovery.policy, *spares]
+    if run.spares < inf:
+        spares = [counted(int(run.spares), "spare node")]
+        spares.append(f"repair {format_time(run.repair_s)}")
+    yield "Policy ", [run.policy, *spares]
 
 
 def _losses(summary: Summary) -> RenderableType | None:

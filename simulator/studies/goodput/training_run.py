@@ -1,4 +1,4 @@
-"""A scenario's `reliability` with every choice settled: all that a trial needs."""
+"""A whole training run: the scenario's `reliability` section with every default filled in."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -12,20 +12,20 @@ from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.schema.reliability import Reliability
 from simulator.simulation.jobs import Progress
 from simulator.studies.goodput import step_times
-from simulator.studies.goodput.checkpoints import Costs, best_interval_s, costs_of
-from simulator.studies.goodput.hazards import (
+from simulator.studies.goodput.checkpoints import CheckpointCosts, best_interval_s, costs_of
+from simulator.studies.goodput.failure_modes import (
     LLAMA3_DURATION_S,
     Components,
-    Hazard,
+    FailureMode,
     components_of,
-    hazards_of,
+    failure_modes_of,
 )
 from simulator.units import format_time
 
 
 @dataclass(frozen=True, eq=False)
-class Campaign:
-    """Work is counted in seconds of healthy training."""
+class TrainingRun:
+    """Everything that a trial needs. Work is counted in seconds of healthy training."""
 
     section: Reliability
     job: Job
@@ -34,13 +34,13 @@ class Campaign:
     duration_s: float  # infinite if there is work to finish
     work_s: float  # infinite if there is a duration
     nodes: int
-    hazards: tuple[Hazard, ...]
-    costs: Costs
+    failure_modes: tuple[FailureMode, ...]
+    costs: CheckpointCosts
     asked_interval_s: float | None
     detect_s: float
     spares: float
-    slowed_speed: float  # over the healthy speed, like the next
-    speed_with: Callable[[int], float]  # so many replicas, under `elastic`
+    slowed_speed: float  # during a slowdown, as a share of the healthy speed
+    speed_with: Callable[[int], float]  # the same with so many replicas, under `elastic`
 
     @property
     def step_tokens(self) -> int:
@@ -49,27 +49,29 @@ class Campaign:
 
     @property
     def shortest_interval_s(self) -> float:
-        """One step; and an upload must end before the next checkpoint begins."""
+        """Checkpoints are at least a step apart, and an upload ends before the next begins."""
         return max(self.step_s, self.costs.upload_s)
 
     @cached_property
     def interval_s(self) -> float:
         asked_s = self.asked_interval_s
         if asked_s is None:
-            asked_s = best_interval_s(self.costs.pause_s, sum(map(self._rollbacks, self.hazards)))
+            asked_s = best_interval_s(
+                self.costs.pause_s, sum(map(self._rollbacks_per_s, self.failure_modes))
+            )
         return max(asked_s, self.shortest_interval_s)
 
-    def _rollbacks(self, hazard: Hazard) -> float:
-        """A second."""
-        if hazard.effect == "slow":
+    def _rollbacks_per_s(self, mode: FailureMode) -> float:
+        """How often this failure mode sends the job back to a checkpoint."""
+        if mode.effect == "slow":
             return 0.0
-        if hazard.effect == "corrupt" or self.section.recovery.policy != "redundant":
-            return hazard.rate_per_s
-        fatal = sum(count for loss, count in hazard.losses.items() if loss.every_copy)
-        return hazard.rate_per_s * fatal / sum(hazard.losses.values())
+        if mode.effect == "corrupt" or self.section.recovery.policy != "redundant":
+            return mode.rate_per_s
+        fatal = sum(count for loss, count in mode.losses.items() if loss.every_copy)
+        return mode.rate_per_s * fatal / sum(mode.losses.values())
 
-    def resized(self, dp: int) -> "Campaign":
-        """With other replicas of the same step time, and failures and spares in proportion."""
+    def resized(self, dp: int) -> "TrainingRun":
+        """Return the run with `dp` replicas. The step time stays, and failures and spares scale."""
         factor = dp / self.job.mesh.dp
         job = replace(self.job, mesh=replace(self.job.mesh, dp=dp))
         return replace(
@@ -77,26 +79,28 @@ class Campaign:
             job=job,
             work_s=self.work_s / factor,
             nodes=ceil(self.nodes * factor),
-            hazards=tuple(replace(h, rate_per_s=h.rate_per_s * factor) for h in self.hazards),
+            failure_modes=tuple(
+                replace(h, rate_per_s=h.rate_per_s * factor) for h in self.failure_modes
+            ),
             costs=costs_of(self.section.checkpoint, job),
             spares=inf if self.spares == inf else round(self.spares * factor),
             speed_with=self.speed_with if factor == 1 else lambda replicas: replicas / dp,
         )
 
 
-def campaign_of(
+def training_run_of(
     setup: Setup, healthy: Outcome, progress: Progress
-) -> tuple[Campaign, list[Problem]]:
-    """With warnings."""
+) -> tuple[TrainingRun, list[Problem]]:
+    """Build the training run from a scenario and its healthy step, and return it with warnings."""
     section, job, step_s = setup.scenario.reliability, setup.job, healthy.step_time_s
     if not step_s:
         raise refuse("model.profile", "a step takes no time", "give the layers' times")
     components = components_of(setup, healthy.record.system.network)
-    hazards = hazards_of(section, components)
-    shrinker = step_times.Shrinker(setup, healthy, progress)
-    slows = any(hazard.effect == "slow" for hazard in hazards)
+    failure_modes = failure_modes_of(section, components)
+    elastic = step_times.ElasticSpeeds(setup, healthy, progress)
+    slows = any(mode.effect == "slow" for mode in failure_modes)
     recovery = section.recovery
-    campaign = Campaign(
+    run = TrainingRun(
         section,
         job,
         setup.scenario.seed,
@@ -104,23 +108,26 @@ def campaign_of(
         duration_s=section.duration or LLAMA3_DURATION_S,
         work_s=inf,
         nodes=components["node"].total(),
-        hazards=hazards,
+        failure_modes=failure_modes,
         costs=costs_of(section.checkpoint, job),
         asked_interval_s=section.checkpoint.interval,
         detect_s=setup.scenario.timeout if recovery.detect is None else recovery.detect,
         spares=inf if recovery.spares is None else recovery.spares,
         slowed_speed=min(1.0, step_s / step_times.slowed_step_s(setup, progress)) if slows else 1.0,
-        speed_with=shrinker.speed,
+        speed_with=elastic.speed,
     )
     if tokens := tokens_to_finish(setup):
-        campaign = replace(campaign, duration_s=inf, work_s=tokens / campaign.step_tokens * step_s)
-    doubts = [*_doubts(campaign, components, shrinker.can_shrink), *_idle_keys(campaign)]
-    warnings = [doubt._replace(key=f"reliability.{doubt.key}") for doubt in doubts]
-    return campaign, [*warnings, *_left_out(setup, healthy)]
+        run = replace(run, duration_s=inf, work_s=tokens / run.step_tokens * step_s)
+    found = [*_warnings(run, components, elastic.can_shrink), *_keys_without_effect(run)]
+    warnings = [problem._replace(key=f"reliability.{problem.key}") for problem in found]
+    return run, [*warnings, *_not_simulated(setup, healthy)]
 
 
 def tokens_to_finish(setup: Setup) -> float | None:
-    """None if there is a duration instead. An override of one replaces the file's other."""
+    """Return the tokens to train on, or None if the run has a fixed duration instead.
+
+    If the file sets one of the two and an override sets the other, the override wins.
+    """
     section = setup.scenario.reliability
     if section.tokens and section.duration:
         overridden = {"reliability.tokens", "reliability.duration"} & setup.source.overridden
@@ -133,42 +140,42 @@ def tokens_to_finish(setup: Setup) -> float | None:
     return section.tokens
 
 
-def _doubts(campaign: Campaign, components: Components, can_shrink: bool) -> Iterator[Problem]:
-    section, mesh = campaign.section, campaign.job.mesh
+def _warnings(run: TrainingRun, components: Components, can_shrink: bool) -> Iterator[Problem]:
+    section, mesh = run.section, run.job.mesh
     policy, key = section.recovery.policy, "recovery.policy"
-    if policy == "elastic" and (not can_shrink or campaign.nodes == 1):
+    if policy == "elastic" and (not can_shrink or run.nodes == 1):
         cause = "elastic has no effect: the job has no replica that it can do without"
         yield Problem(key, cause, "give it more data parallelism")
-    elif policy == "elastic" and campaign.spares == inf:
+    elif policy == "elastic" and run.spares == inf:
         cause = "elastic has no effect while spares are unlimited"
         yield Problem(key, cause, "set reliability.recovery.spares")
     if policy == "redundant" and all(loss.every_copy for loss in components["node"]):
         cause = "redundant cannot replace a lost node: no other holds the same part of the model"
         yield Problem(key, cause, "spread the replicas over several nodes")
-    elif policy == "redundant" and campaign.job.zero and mesh.shards(False) == mesh.replicas(False):
+    elif policy == "redundant" and run.job.zero and mesh.shards(False) == mesh.replicas(False):
         cause = "ZeRO leaves no replica of the state, so a peer is assumed to keep a copy for free"
         yield Problem(key, cause, "parallel.shard_group makes real replicas")
     for kind, name in (("nic", "NICs"), ("switch", "leaf switches")):
         if getattr(section.failures, f"{kind}_mtbf") and not components[kind]:
             yield Problem(f"failures.{kind}_mtbf", f"has no effect: the job has no {name}")
-    asked_s, least_s = campaign.asked_interval_s, campaign.shortest_interval_s
+    asked_s, least_s = run.asked_interval_s, run.shortest_interval_s
     if asked_s is not None and asked_s < least_s:
-        what = "a step" if least_s == campaign.step_s else "the upload"
+        what = "a step" if least_s == run.step_s else "the upload"
         cause = f"is shorter than {what}, and is raised to {format_time(least_s)}"
         yield Problem("checkpoint.interval", cause)
-    if not campaign.costs.size_bytes and section.checkpoint.save is None:
+    if not run.costs.size_bytes and section.checkpoint.save is None:
         cause = "is not given, and the model has no parameters, so a checkpoint takes no time"
         yield Problem("checkpoint.save", cause, "set it, or model.profile.parameters")
 
 
-def _idle_keys(campaign: Campaign) -> Iterator[Problem]:
-    section, effects = campaign.section, {hazard.effect for hazard in campaign.hazards}
+def _keys_without_effect(run: TrainingRun) -> Iterator[Problem]:
+    section, effects = run.section, {mode.effect for mode in run.failure_modes}
     timed = None not in (section.checkpoint.save, section.checkpoint.load)
     rules = (
         ("slow" not in effects, "without an MTBF", "slowdowns", "fault noticed_after"),
         ("corrupt" not in effects, "without an MTBF", "corruption", "noticed_after"),
         (not effects, "when nothing fails", "failures", "weibull_shape"),
-        (campaign.spares == inf, "while spares are unlimited", "recovery", "repair"),
+        (run.spares == inf, "while spares are unlimited", "recovery", "repair"),
         (not section.checkpoint.asynchronous, "unless it is asynchronous", "checkpoint", "stall"),
         (timed, "beside save and load", "checkpoint", "storage_bandwidth bandwidth_per_gpu"),
     )
@@ -178,7 +185,7 @@ def _idle_keys(campaign: Campaign) -> Iterator[Problem]:
                 yield Problem(f"{table}.{name}", f"has no effect {reason}")
 
 
-def _left_out(setup: Setup, healthy: Outcome) -> Iterator[Problem]:
+def _not_simulated(setup: Setup, healthy: Outcome) -> Iterator[Problem]:
     if not healthy.fits:
         yield Problem("", "the job does not fit in memory", "`clustersim run` says what would")
     if setup.scenario.faults:

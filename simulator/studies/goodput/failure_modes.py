@@ -41,12 +41,16 @@ _CAUSES = {"job": "failure", "gpu": "GPU", "node": "node", "nic": "NIC", "switch
 
 
 class Loss(NamedTuple):
+    """The nodes that one failure takes out of the job."""
+
     nodes: int
     every_copy: bool  # of some part of the model, so that no peer has it
 
 
 @dataclass(frozen=True)
-class Hazard:
+class FailureMode:
+    """One cause of failure, with its effect and its rate."""
+
     cause: str
     effect: Effect
     rate_per_s: float  # in the whole job
@@ -57,7 +61,7 @@ Components = dict[str, Counter[Loss]]
 
 
 def components_of(setup: Setup, network: Network) -> Components:
-    """The job's GPUs, nodes, NICs and leaf switches, counted by what their failure takes."""
+    """Count the job's GPUs, nodes, NICs and leaf switches, by the loss that each would cause."""
     node_of = {gpu: node for node, gpus in enumerate(setup.hardware.nodes) for gpu in gpus}
     served: dict[str, dict[int, set[int]]] = {kind: defaultdict(set) for kind in LLAMA3_COMPONENTS}
     for gpu in setup.gpus:
@@ -91,14 +95,15 @@ def _nics_of(network: Network, switches: list[int]) -> list[int]:
     return [nic for switch in switches for nic in network.neighbours(switch, "nic")]
 
 
-def hazards_of(section: Reliability, components: Components) -> tuple[Hazard, ...]:
-    hazards = []
+def failure_modes_of(section: Reliability, components: Components) -> tuple[FailureMode, ...]:
+    """List the failure modes of a scenario, with their rates for the job's components."""
+    failure_modes = []
     for cause, effect, kind, mtbf_s in _rows(section):
         losses = components["node" if kind == "job" else kind]
         if count := 1 if kind == "job" else losses.total():
             taken = {Loss(0, False): 1} if effect == "software" else losses
-            hazards.append(Hazard(cause, effect, count / mtbf_s, taken))
-    return tuple(hazards)
+            failure_modes.append(FailureMode(cause, effect, count / mtbf_s, taken))
+    return tuple(failure_modes)
 
 
 def _rows(section: Reliability) -> Iterator[tuple[str, Effect, str, float]]:
