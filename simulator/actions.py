@@ -19,7 +19,7 @@ __all__ = ["B", "F", "I", "W", "pair"]
 
 
 def F(stage: int, microbatch: int) -> Action:
-    """A forward.
+    """The forward pass of a pipeline stage on a microbatch.
 
     >>> print(F(0, 3))
     0F3
@@ -28,7 +28,7 @@ def F(stage: int, microbatch: int) -> Action:
 
 
 def B(stage: int, microbatch: int) -> Action:
-    """A whole backward.
+    """The whole backward pass of a pipeline stage on a microbatch.
 
     >>> print(B(0, 3))
     0B3
@@ -55,7 +55,7 @@ def W(stage: int, microbatch: int) -> Action:
 
 
 def pair(forward: Action, backward: Action) -> Pair:
-    """A forward and a backward run together, each hiding the other's all-to-alls.
+    """A forward and a backward that run together, each overlapping the other's all-to-alls.
 
     >>> print(pair(F(0, 3), B(3, 1)))
     (0F3;3B1)OVERLAP_F_B

@@ -19,6 +19,8 @@ def escaped(text: str) -> str:
 
 
 class Problem(NamedTuple):
+    """One thing that is wrong or doubtful in the input: where it is, why, and how to fix it."""
+
     key: str  # dotted; empty if it concerns the whole input
     cause: str
     fix: str = ""
@@ -42,11 +44,12 @@ class ScenarioError(ValueError):
 
 
 def refuse(key: str, cause: str, fix: str = "") -> ScenarioError:
+    """Make the error for one problem with a key. The caller raises it."""
     return ScenarioError(Problem(key, cause, fix))
 
 
 def suggest(given: str, known: Iterable[str]) -> str:
-    """The nearest known name as a fix, or else all of them."""
+    """Word a fix that offers the nearest known name, or lists them all if none is near."""
     names = list(known)
     near = get_close_matches(given.lower(), names, n=1)
     return f"did you mean {near[0]}?" if near else f"use one of {', '.join(names)}"

@@ -48,7 +48,8 @@ def _finite(quantity: float, value: object, example: str) -> float:
 
 
 def seconds(value: object) -> float:
-    """
+    """Read a duration. A bare number is in seconds.
+
     >>> seconds("10min")
     600.0
     """
@@ -56,24 +57,28 @@ def seconds(value: object) -> float:
 
 
 def share(value: object) -> float:
+    """Read a fraction, written as 25% or 0.25."""
     return _scaled(value, {"": 1.0, "%": 0.01}, "a share", "25% or 0.25")
 
 
 def number(value: object) -> float:
+    """Read a plain number or a ratio, such as 1.5, 2x or 3:1."""
     return _scaled(value, {"": 1.0, "x": 1.0, "×": 1.0, ":1": 1.0}, "a number", "1.5")
 
 
 def amount(value: object) -> float:
-    """A large count, such as 15T tokens or 7B parameters."""
+    """Read a large count, such as 15T tokens or 7B parameters."""
     return _scaled(value, _DECIMAL | {"b": 1e9}, "a count", "7B, 15T or 1e9")
 
 
 def flops(value: object) -> float:
+    """Read a rate in FLOP/s, such as 989 TFLOP/s."""
     units = {p + u: x for p, x in _DECIMAL.items() for u in ("", "flop/s", "flops", "flop")}
     return _scaled(value, units, "a rate of FLOPs", "989 TFLOP/s")
 
 
 def whole(value: object) -> int:
+    """Read a whole number, and refuse one that has a fraction."""
     count = _scaled(value, {"": 1.0}, "a whole number", "2 or 8192, in plain digits")
     if count != round(count):
         raise refuse("", f"{shown(value)} is not a whole number", "round it")
@@ -81,11 +86,13 @@ def whole(value: object) -> int:
 
 
 def size_bytes(value: object) -> float:
+    """Read a size in bytes, such as 25MB or 80GiB."""
     return _data(value, "", "a size", "25MB or 80GiB")
 
 
 def bytes_per_s(value: object) -> float:
-    """
+    """Read a bandwidth, given in bits or in bytes, as bytes a second.
+
     >>> bytes_per_s("400Gb/s") == bytes_per_s("50 GB/s")
     True
     """
@@ -109,13 +116,14 @@ def _data(value: object, per_second: str, what: str, example: str) -> float:
 
 
 def shown(value: object) -> str:
-    """A user's value, short enough for a message."""
+    """Quote a user's value, shortened to fit in a message."""
     nouns: dict[type, str] = {dict: "a table", list: "a list", type(None): "an empty value"}
     text = nouns.get(type(value)) or repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
 
 
 def format_time(time_s: float) -> str:
+    """Write a duration in the unit that suits it, from nanoseconds to days."""
     for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
         if time_s >= 2.5 * size:
             return f"{time_s / size:,.1f} {unit}"
@@ -126,6 +134,7 @@ def format_time(time_s: float) -> str:
 
 
 def format_bytes(size: float) -> str:
+    """Write a size in decimal units, such as 85.1 GB."""
     for unit, scale in (("PB", 1e15), ("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if size >= scale:
             return f"{size / scale:,.1f} {unit}"
@@ -133,6 +142,7 @@ def format_bytes(size: float) -> str:
 
 
 def format_count(count: float) -> str:
+    """Write a count with M, B or T for millions, billions or trillions."""
     for unit, scale in (("T", 1e12), ("B", 1e9), ("M", 1e6)):
         if count >= scale:
             return f"{count / scale:.4g}{unit}"

@@ -62,7 +62,7 @@ def _root(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Always ends in SystemExit: 0 for an answer, 2 for bad input, 130 for Ctrl-C."""
+    """Run the command line. It always exits: 0 for an answer, 2 for bad input, 130 for Ctrl-C."""
     if arguments is None:  # the process is ours
         guard_standard_streams()
         # A replay's record lives to the end. Scanning it for garbage would add a third to the time.

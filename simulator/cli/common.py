@@ -33,7 +33,7 @@ BAD_INPUT, CLOSED_PIPE, INTERRUPTED = 2, 1, 130
 
 
 def json_text(document: Any) -> str:
-    """Strict JSON, which has no NaN or Infinity: they become null."""
+    """Write a document as strict JSON, in which NaN and infinity become null."""
     return json.dumps(_finite(document), indent=2, allow_nan=False) + "\n"
 
 
@@ -46,10 +46,12 @@ def _finite(value: Any) -> Any:
 
 
 def print_json(document: Any) -> None:
+    """Print a document to standard output as strict JSON."""
     sys.stdout.write(json_text(document))
 
 
 def print_view(view: RenderableType) -> None:
+    """Print a rich renderable to standard output, without trailing spaces."""
     from rich.console import Console
 
     console = Console(markup=False, emoji=False, highlight=False)
@@ -59,14 +61,14 @@ def print_view(view: RenderableType) -> None:
 
 
 def note(text: str) -> None:
-    """Say something that is not the answer."""
+    """Print a remark or a warning to standard error."""
     sys.stdout.flush()  # so that it follows the answer when both go to one file
     print(text, file=sys.stderr, flush=True)
 
 
 @contextmanager
 def exiting_cleanly() -> Iterator[None]:
-    """No traceback for bad input, Ctrl-C, a reader that has left, or a narrow encoding."""
+    """Turn bad input, Ctrl-C and a closed pipe into exit statuses, without a traceback."""
     print_lookalikes()
     try:
         try:

@@ -112,7 +112,7 @@ def topology(
         from simulator.scenario.read.graph_files import write_graph
         from simulator.scenario.read.source import parse_settings
         from simulator.scenario.resolve.clusters import hardware_in
-        from simulator.views.text.network import census, census_view
+        from simulator.views.text.network import network_counts, network_view
 
         if out and out.suffix.lower() not in (".png", ".graphml", ".json"):
             fix = "end its name in .png, .graphml or .json"
@@ -136,9 +136,9 @@ def topology(
                     write_graph(hardware.portable_graph(), partial)
 
     if as_json:
-        print_json(census(network))
+        print_json(network_counts(network))
     else:
-        print_view(census_view(network))
+        print_view(network_view(network))
     for warning in warnings:
         note(f"warning: {warning}")
     if out and not as_json:

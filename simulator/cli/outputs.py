@@ -26,7 +26,7 @@ DETAIL, RANK_TRACES = "timeline-detail.png", "traces/"
 
 
 @dataclass(frozen=True, eq=False)
-class Answer:
+class RunOutput:
     """What `run` found, and the parts that several of its files share."""
 
     outcome: Outcome
@@ -51,19 +51,19 @@ class Answer:
         return select(self.outcome, *self.zoom)
 
 
-def _report(answer: Answer) -> bytes:
+def _report(answer: RunOutput) -> bytes:
     from simulator.views.html.report import run_report
 
     return run_report(answer.pictures, answer.what_ifs).encode()
 
 
-def _trace(answer: Answer) -> bytes:
+def _trace(answer: RunOutput) -> bytes:
     from simulator.views.traces.perfetto import perfetto_trace
 
     return perfetto_trace(answer.outcome, answer.traced).encode()
 
 
-Writer = Callable[[Answer], bytes]
+Writer = Callable[[RunOutput], bytes]
 
 WRITERS: Mapping[str, Writer] = {
     "summary.json": lambda answer: json_text(answer.summary).encode(),
@@ -91,8 +91,8 @@ def _detail(outcome: Outcome, zoom: Zoom) -> dict[str, Writer]:
     return {DETAIL: lambda _: png(plot_timeline(outcome, None, ranks, time_s, critical_path=True))}
 
 
-def write_outputs(answer: Answer, folder: Path, progress: Progress) -> list[str]:
-    """Each file appears whole or not at all. Returns their names."""
+def write_outputs(answer: RunOutput, folder: Path, progress: Progress) -> list[str]:
+    """Write a run's files to a folder, each whole or not at all, and return their names."""
     from simulator.views.traces.kineto import write_rank_traces
 
     writers = {**WRITERS, **_detail(answer.outcome, answer.zoom)}

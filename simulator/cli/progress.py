@@ -16,7 +16,10 @@ _BAR_CELLS = 20
 
 @contextmanager
 def shown_progress(quiet_s: float = QUIET_S) -> Iterator[Callable[[str, float | None], None]]:
-    """A `simulation.Progress` callback. A thread draws it, since some phases report only once."""
+    """Yield a `Progress` callback whose reports are shown once `quiet_s` has passed.
+
+    A thread draws them, because some phases report only once.
+    """
     began_s, ended = monotonic(), Event()
     latest: tuple[str, float | None] = ("starting", None)
     live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"

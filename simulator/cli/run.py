@@ -51,7 +51,7 @@ def run(
     if out is None and (ranks or time):
         raise refuse("--ranks" if ranks else "--time", "chooses what is drawn", "add --out DIR")
     with shown_progress() as progress:
-        from simulator.cli.outputs import Answer, write_outputs
+        from simulator.cli.outputs import RunOutput, write_outputs
         from simulator.cli.zoom import zoom_of
         from simulator.scenario.read.files import prepare_folder
         from simulator.scenario.read.source import parse_settings
@@ -68,7 +68,7 @@ def run(
         changes = None
         if what_if:
             changes = [] if outcome.abort else what_ifs(outcome, progress)
-        answer = Answer(outcome, zoom, changes)
+        answer = RunOutput(outcome, zoom, changes)
         if out is not None:
             written = write_outputs(answer, out, progress)
 

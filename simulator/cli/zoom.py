@@ -11,11 +11,14 @@ _MOST_RANKS = 64
 
 
 class Zoom(NamedTuple):
+    """The ranks and the span of time that the detailed timeline and the traces show."""
+
     ranks: tuple[int, ...] = ()
     time_s: tuple[float, float] | None = None
 
 
 def zoom_of(ranks: str | None, time: str | None, gpus: int) -> Zoom:
+    """Parse and check `--ranks` and `--time` for a job of so many GPUs."""
     return Zoom(() if ranks is None else _ranks(ranks, gpus), None if time is None else _span(time))
 
 

@@ -18,6 +18,8 @@ DEFAULT_CLUSTER = "dgx-h100"
 
 @dataclass(frozen=True)
 class Imported:
+    """A finished import: the scenario, and what was unknown, assumed or left out."""
+
     source: str
     scenario: dict[str, Any]
     comments: dict[str, str]  # by dotted key
@@ -31,6 +33,8 @@ class Imported:
 
 @dataclass
 class Draft:
+    """The scenario keys and the notes that an importer has collected so far."""
+
     source: str
     overrides: dict[str, Any]
     settings: schema.Scenario  # the overrides, read
@@ -71,6 +75,7 @@ class Draft:
 
 
 def start(source: str, overrides: Mapping[str, Any]) -> Draft:
+    """Begin a draft from the user's overrides, with a name and a default cluster."""
     # A bare `cluster` would replace the whole table, and lose the number of GPUs.
     given = {
         "cluster.preset" if key == "cluster" and isinstance(value, str) else key: value
@@ -87,10 +92,12 @@ def start(source: str, overrides: Mapping[str, Any]) -> Draft:
 
 
 def missing(why: str) -> Any:
+    """Raise Unresolved for a value that the file does not give. It fits in an expression."""
     raise Unresolved(why)
 
 
 def finish(draft: Draft) -> Imported:
+    """Apply the overrides to a draft and, if no gaps remain, check it as `run` would."""
     values = {key: value for key, value in draft.values.items() if draft.setting(key) is None}
     if draft.setting("model.preset"):  # which supplies what the file does not
         values = {k: v for k, v in values.items() if not (k.startswith("model.") and v == GAP)}

@@ -37,7 +37,10 @@ _OPPOSITES = {
 
 @dataclass
 class Flags:
-    """By name, without dashes in front. Asking for an unknown value raises Unresolved."""
+    """A command's flags by name, without leading dashes.
+
+    Reading an unknown value raises Unresolved.
+    """
 
     source: str
     given: dict[str, list[str]]
@@ -112,6 +115,8 @@ class Flags:
 
 @dataclass(frozen=True)
 class Launch:
+    """The flags of a training command, and those that its script gives to Slurm."""
+
     flags: Flags
     slurm: Flags  # from `#SBATCH` lines, `srun` and `mpirun`
     unresolved: list[str]
@@ -119,6 +124,7 @@ class Launch:
 
 
 def read_launch(text: str, source: str, variables: Mapping[str, str]) -> Launch:
+    """Find the training command's flags in a script, a command line or a YAML file."""
     text = _PROMPT.sub("", text)
     is_yaml = source.lower().endswith((".yaml", ".yml")) or _YAML.search(text)
     slurm = _slurm_words(split(" ".join(_SBATCH.findall(text))))
@@ -127,12 +133,12 @@ def read_launch(text: str, source: str, variables: Mapping[str, str]) -> Launch:
         words = list(_yaml_words(yaml_text.parse(text, source)[0], variables))
     else:
         code = _PLACEHOLDER.sub(lambda p: unknown(f"{p[0]} is a placeholder"), text)
-        script = read_script(code, source, _slurm_variables(slurm) | dict(variables))
-        calls, unread, defaults = script.calls, script.unread, script.scope.defaults
+        shell = read_script(code, source, _slurm_variables(slurm) | dict(variables))
+        calls, unread, defaults = shell.calls, shell.unread, shell.scope.defaults
         # With no launch in it, the file may be just the variables that hold the flags.
-        held = [v for v in script.scope.variables.values() if v and is_flag(v[0].lstrip())]
-        words = _launched(calls, source) or [word for items in held for word in items]
-    words = _loose(words)
+        held = [v for v in shell.scope.variables.values() if v and is_flag(v[0].lstrip())]
+        words = _training_command(calls, source) or [word for items in held for word in items]
+    words = _split_quoted_flags(words)
     if not _score(words):
         cause = "holds no Megatron flags, such as --num-layers or --micro-batch-size"
         if unread:
@@ -158,26 +164,29 @@ def _score(words: list[str]) -> int:
     return sum(bool(_TELLING.match(word)) for word in words)
 
 
-def _loose(words: list[str]) -> list[str]:
+def _split_quoted_flags(words: list[str]) -> list[str]:
     """Splits words such as "--num-layers 24", which were quoted whole."""
     return [part for w in words for part in (split(w) if is_flag(w.lstrip()) else [w]) if w.strip()]
 
 
-def _launched(calls: list[Call], source: str) -> list[str]:
+def _training_command(calls: list[Call], source: str) -> list[str]:
     """The words of the training command. Where there are several, what they agree on."""
-    scores = [_score(_loose(call.words)) for call in calls]
+    scores = [_score(_split_quoted_flags(call.words)) for call in calls]
     best = max(scores, default=0)
     launches = [call for call, score in zip(calls, scores) if 2 * score > best]
     if len(launches) > MAX_LAUNCHES:
         cause = f"launches over {MAX_LAUNCHES} runs"
         raise ScenarioError(Problem("", cause, "keep the one to simulate", source))
     why = f"differs between the launches on lines {', '.join(str(c.line) for c in launches)}"
-    each = [_loose(call.words) for call in launches]
+    each = [_split_quoted_flags(call.words) for call in launches]
     return reduce(lambda one, other: merged(one, other, why), each) if each else []
 
 
 def _flags(words: list[str], source: str) -> tuple[Flags, list[str]]:
-    """Also the reasons for unknown words that are no flag's value, and so may hold flags."""
+    """Group words into flags.
+
+    Also return why any stray words, which may hold flags, are unknown.
+    """
     flags, strays = Flags(source, {}), []
     values: list[str] = []
     name, takes_more = "", False
@@ -197,7 +206,7 @@ def _flags(words: list[str], source: str) -> tuple[Flags, list[str]]:
 
 
 def _slurm_words(words: list[str]) -> list[str]:
-    """With one name for each option, and the GPUs a node as a plain number."""
+    """Give each Slurm option one spelling, and write the GPUs of a node as a plain number."""
     text = re.sub(r"(?<!\S)--gres[= ]gpu:", "--gpus-per-node=", " ".join(words))
     text = re.sub(r"(?<!\S)(--gpus-per-node[= ])[\w-]++:", r"\1", text)
     for short, name in (("N", "nodes"), ("n", "ntasks")):

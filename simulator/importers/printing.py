@@ -15,10 +15,12 @@ _BARE = re.compile(r"(?!(?:true|false|null|yes|no|on|off|y|n)$)(?:[a-z][\w.-]*|1
 
 
 def document(imported: Imported) -> dict[str, Any]:
+    """Return an import as the mapping that `clustersim import --json` prints."""
     return {key: value for key, value in asdict(imported).items() if key != "comments"}
 
 
 def yaml_text(imported: Imported) -> str:
+    """Write an import as a scenario file, with its gaps and assumptions as comments."""
     gaps = [f"{key}: {why}" for key, why in imported.gaps.items()]
     lines = [f"# Imported from {_printable(imported.source)}"]
     lines += _notes(f"Gaps. Replace each {GAP}, or import again with --set KEY=VALUE:", gaps)

@@ -30,6 +30,8 @@ MAX_RUNS = 24
 
 @dataclass(frozen=True, eq=False)
 class Compared:
+    """One run of a comparison, with its outcome or the reason why it was refused."""
+
     name: str
     settings: Row  # of the keys in which the runs differ
     outcome: Outcome | None
@@ -85,7 +87,10 @@ def compared(
     overrides: Overrides = None,
     progress: Progress = lambda doing, done: None,
 ) -> list[Compared]:
-    """Every scenario at every point of the grid. If none can run, the first refusal is raised."""
+    """Simulate every scenario at every point of the grid.
+
+    If none can run, raise the first refusal.
+    """
     several = isinstance(scenarios, Sequence) and not isinstance(scenarios, str | PathLike)
     given: Any = scenarios if several else [scenarios]
     if not 0 < len(given) <= MAX_RUNS:
@@ -137,6 +142,7 @@ def _plain(value: Any) -> Any:
 
 
 def flat_rows(runs: Sequence[Compared]) -> list[Row]:
+    """Return a table row for each run, with its figures and its time relative to the best."""
     rows = [
         {"name": run.name, **run.settings}
         | figures_of(
@@ -154,7 +160,7 @@ def flat_rows(runs: Sequence[Compared]) -> list[Row]:
 
 
 def json_rows(runs: Sequence[Compared]) -> list[Row]:
-    """The same with each run's whole summary, as `run --json` prints it."""
+    """Return a row for each run that holds its whole summary, as `run --json` prints it."""
     return [
         {"name": run.name, **run.settings}
         | {key: row[key] for key in ("status", "reason", "vs_best")}

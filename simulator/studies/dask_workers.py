@@ -18,7 +18,7 @@ _ONE_AT_A_TIME = Lock()
 
 @contextmanager
 def dask_client(given: Any) -> Iterator[Any]:
-    """The user's own client, which stays open, or one for a scheduler's address."""
+    """Yield the user's own client, which stays open, or connect to a scheduler's address."""
     try:
         import distributed
     except ImportError:
@@ -42,7 +42,7 @@ def dask_client(given: Any) -> Iterator[Any]:
 def finished_on_dask(
     work: Callable[[T], R], items: Iterable[T], client: Any
 ) -> Generator[tuple[int, R | Failure], None, None]:
-    """As `finished`, on a Dask cluster."""
+    """Run `work` on each item on a Dask cluster, and yield its index and result as it finishes."""
     suspects = []
     with closing(_on_dask(work, enumerate(items), client)) as results:
         for index, item, result in results:

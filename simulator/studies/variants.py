@@ -47,7 +47,7 @@ FIGURES: Mapping[str, type] = {
 
 
 def figures_of(summary: Mapping[str, Any] | Failure) -> Row:
-    """A summary, or the lack of one, in the columns of FIGURES."""
+    """Flatten a summary, or the failure that took its place, into the columns of FIGURES."""
     if isinstance(summary, Failure):
         status = "invalid" if summary.refused else "failed"
         return dict.fromkeys(FIGURES) | {"status": status, "reason": _one_line(summary.reason)}
@@ -70,7 +70,7 @@ def figures_of(summary: Mapping[str, Any] | Failure) -> Row:
 
 
 def named_rows(table: Any, maker: str) -> tuple[str, list[Row]]:
-    """The title and the rows of a table that a user hands back, with None for its gaps."""
+    """Return the title and the rows of a table that a user passes in, with None for empty cells."""
     from pandas import DataFrame
 
     if not isinstance(table, DataFrame) or table.empty or not set(FIGURES) <= set(table.columns):
@@ -86,7 +86,7 @@ def _one_line(text: str) -> str:
 
 
 def parse_vary(arguments: Iterable[str]) -> Grid:
-    """`KEY=A,B` arguments. Values are read as YAML.
+    """Parse `KEY=A,B` arguments into a grid. Values are read as YAML.
 
     >>> parse_vary(["parallel.pp=2,4", "parallel.layer_split=even,[3,1]"])
     {'parallel.pp': [2, 4], 'parallel.layer_split': ['even', [3, 1]]}
@@ -103,7 +103,7 @@ def parse_vary(arguments: Iterable[str]) -> Grid:
 
 
 def grid_of(vary: Vary, most: int, advice: str) -> Grid:
-    """Each key's values, checked. The grid may have `most` points."""
+    """Check the values of each varied key, and refuse a grid of more than `most` points."""
     if not isinstance(vary, Mapping):
         raise refuse("vary", "should map keys to their values", 'write {"parallel.pp": [2, 4]}')
     grid: Grid = {}
@@ -140,14 +140,14 @@ def check_keys(source: Source, grid: Grid) -> None:
 
 
 def varied(source: Source, changes: Mapping[str, Any]) -> Source:
-    """The source with more overrides, without reading its file again."""
+    """Return the source with more overrides, without reading its file again."""
     new = load(source.data, changes)
     places, overridden = source.places | new.places, source.overridden | new.overridden
     return Source(new.data, source.name, source.path, places, overridden)
 
 
 def standalone(source: Source) -> Row:
-    """The scenario's data, with paths that hold in any folder."""
+    """Return the scenario's data, with paths that are valid from any folder."""
     data = load(source.data).data
     for key, path in named_files(source).items():
         *parents, name = key.split(".")
@@ -159,7 +159,7 @@ def standalone(source: Source) -> Row:
 
 
 def named_files(source: Source) -> dict[str, Path]:
-    """The files that the scenario names, by their key as it is written."""
+    """Return the files that the scenario names, by the key that names each."""
     found = {}
     for key, value in leaves(source.data):
         full = f"{key}.{SHORTHANDS[last]}" if (last := key.split(".")[-1]) in SHORTHANDS else key
@@ -173,7 +173,7 @@ def named_files(source: Source) -> dict[str, Path]:
 
 
 def leaves(data: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Every value with its dotted key. A list is one value, unless it holds tables."""
+    """List every value with its dotted key. A list is one value, unless it holds tables."""
     if isinstance(data, Mapping):
         items: Sequence[Any] = list(data.items())
     elif isinstance(data, list) and any(isinstance(item, Mapping) for item in data):

@@ -33,6 +33,7 @@ DIED = Failure("its worker died, perhaps out of memory", refused=False)
 
 
 def attempt(work: Callable[[T], R], item: T) -> R | Failure:
+    """Call `work` on an item, and return a Failure in place of any exception."""
     try:
         return work(item)
     except ScenarioError as error:
@@ -42,6 +43,7 @@ def attempt(work: Callable[[T], R], item: T) -> R | Failure:
 
 
 def check_workers(workers: object) -> None:
+    """Refuse a number of workers that is out of range."""
     if workers is not None and workers not in range(1, MAX_WORKERS + 1):
         raise refuse("workers", f"{shown(workers)} is out of range", f"use 1 to {MAX_WORKERS}")
 
@@ -52,11 +54,11 @@ def finished(
     workers: int | None = None,
     deadline_s: float | None = None,
 ) -> Generator[tuple[int, R | Failure], None, None]:
-    """Each item's index and result, as they finish. With one worker, all runs in this process.
+    """Run `work` on each item, and yield its index and result as it finishes.
 
-    An item is drawn only when a worker is free, so it may depend on the results so far. None is
-    no item, but a wait for the next result.
-    At `deadline_s`, on the monotonic clock, busy workers are killed and their items dropped.
+    With one worker, everything runs in this process. An item is taken only when a worker is free,
+    so it may depend on the results so far. An item of None means: wait for the next result. At
+    `deadline_s`, on the monotonic clock, busy workers are killed and their items dropped.
     """
     if workers == 1:
         yield from enumerate(attempt(work, item) for item in items if item is not None)

@@ -44,11 +44,12 @@ PALEST = 0.55  # the share of white in a rank's last chunk
 
 
 def colour_of(kind: str, shade: float = 0.0) -> str:
-    """A shade of 0 is the full colour, and 1 the palest."""
+    """Return the colour of a kind of op. A shade of 0 is the full colour, and 1 the palest."""
     paled = (round(c + (255 - c) * shade * PALEST) for c in bytes.fromhex(KINDS[kind][1:]))
     return "#" + bytes(paled).hex()
 
 
 def ink_on(colour: str) -> str:
+    """Choose dark or white text, whichever is readable on this background colour."""
     red, green, blue = bytes.fromhex(colour[1:])
     return INK if 0.299 * red + 0.587 * green + 0.114 * blue > 135 else "#ffffff"

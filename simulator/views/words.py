@@ -13,7 +13,7 @@ AXIS_NAMES = {
 
 
 def printable(text: str) -> str:
-    r"""A user's text without the control characters that would steer a terminal.
+    r"""Replace the control characters in a user's text, which would steer a terminal, with spaces.
 
     >>> printable("red\x1b[31m\nline")
     'red [31m line'
@@ -22,7 +22,8 @@ def printable(text: str) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """
+    """Write a count with its noun, in the singular or the plural.
+
     >>> counted(1, "rank"), counted(2048, "microbatch")
     ('1 rank', '2,048 microbatches')
     """
@@ -31,7 +32,8 @@ def counted(count: int, noun: str) -> str:
 
 
 def percent(share: float) -> str:
-    """
+    """Write a share as a percentage, without rounding a small one to zero.
+
     >>> percent(0.273), percent(0.0001), percent(0)
     ('27.3%', '<0.1%', '0.0%')
     """
@@ -39,7 +41,7 @@ def percent(share: float) -> str:
 
 
 def title_of(outcome: Outcome) -> str:
-    """The job's name, or the scenario's where several jobs are shown."""
+    """Return the job's name, or the scenario's where several jobs are shown."""
     setup = outcome.setup
     return (
         setup.scenario.name or setup.source.name if setup and outcome.neighbours else outcome.name
@@ -47,7 +49,7 @@ def title_of(outcome: Outcome) -> str:
 
 
 def layout_of(setup: Setup) -> list[str]:
-    """The degrees that are not 1, and the choices that go with them."""
+    """Describe a job's layout: the parallel degrees above 1, and the choices that go with them."""
     job, pipeline = setup.job, setup.pipeline
     degrees = [f"{axis} {n}" for axis in job.mesh.order if (n := getattr(job.mesh, axis)) > 1]
     parts = [" × ".join(degrees) or "no parallelism"]
@@ -63,7 +65,7 @@ def layout_of(setup: Setup) -> list[str]:
 
 
 def value_words(value: object) -> str:
-    """A scenario's value, much as a file would give it.
+    """Write a scenario's value much as a file would give it.
 
     >>> value_words([3, 1]), value_words(True), value_words(None)
     ('[3, 1]', 'true', 'default')

@@ -27,7 +27,7 @@ _USUAL = ("contiguous_gradients", "reduce_scatter", "allgather_partitions")
 def import_deepspeed(
     text: str, source: str, overrides: Mapping[str, Any] | None = None
 ) -> Imported:
-    """`source` names the text in messages."""
+    """Turn a DeepSpeed config's text into a scenario. `source` names the text in messages."""
     config = read_config(text, source)
     if not any(map(_KNOWN.match, config.values)):
         cause = "has no DeepSpeed keys, such as train_batch_size or zero_optimization"

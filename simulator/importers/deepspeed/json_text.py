@@ -15,7 +15,10 @@ from simulator.scenario.schema import fields
 
 @dataclass
 class Config:
-    """Asking for an "auto" raises Unresolved: it stands for an argument of the trainer."""
+    """A config's values by dotted key.
+
+    Reading an "auto" raises Unresolved, because it stands for an argument of the trainer.
+    """
 
     source: str
     values: dict[str, Any]
@@ -61,6 +64,8 @@ def _within(number: int, least: int, most: float) -> int:
 
 
 def read_config(text: str, source: str) -> Config:
+    """Parse a DeepSpeed config, and refuse a key that is given twice."""
+
     def refusal(cause: str, fix: str, where: str = source) -> ScenarioError:
         return ScenarioError(Problem("", cause, fix, where))
 

@@ -8,7 +8,7 @@ from simulator.importers.draft import GAP, Draft, Imported, finish, missing, sta
 from simulator.importers.flags import Flags, Launch, read_launch
 from simulator.importers.megatron import pipeline as megatron_pipeline
 from simulator.importers.megatron.model import Put, put_model
-from simulator.importers.megatron.other_flags import dropout_rates, sort_rest
+from simulator.importers.megatron.other_flags import classify_unused_flags, dropout_rates
 from simulator.importers.shell.unknowns import MARK
 
 _CP_STYLES = {"p2p": "ring", "all_gather": "all-gather", "allgather": "all-gather"}
@@ -27,7 +27,10 @@ def import_megatron(
     overrides: Mapping[str, Any] | None = None,
     variables: Mapping[str, str] | None = None,
 ) -> Imported:
-    """`source` names the text in messages. `variables` stand for the script's environment."""
+    """Turn a Megatron-LM launch script or its flags into a scenario.
+
+    `source` names the text in messages, and `variables` stand for the script's environment.
+    """
     launch = read_launch(text, source, variables or {})
     draft, flags = start(source, overrides or {}), launch.flags
 
@@ -56,7 +59,7 @@ def import_megatron(
         draft.unresolved.append("give the script's variables with --var NAME=VALUE")
     if taken := [f"{k}={v}" for k, v in launch.defaults.items() if MARK not in v and len(v) < 40]:
         draft.assumed.append(f"unset variables take their defaults: {', '.join(taken)}")
-    sort_rest(draft, flags)
+    classify_unused_flags(draft, flags)
     return finish(draft)
 
 

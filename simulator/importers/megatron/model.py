@@ -22,6 +22,8 @@ _MLA = {
 
 
 def put_model(put: Put, draft: Draft, flags: Flags) -> None:
+    """Set the draft's `model` keys from Megatron-LM's flags and defaults."""
+
     def biased() -> bool:
         return not flags.on("disable-bias-linear")
 
@@ -85,7 +87,7 @@ def _mlp_width(draft: Draft, flags: Flags) -> int:
 
 
 def _vocabulary(draft: Draft, flags: Flags) -> int:
-    """Padded, as Megatron allocates it."""
+    """The vocabulary's size, padded as Megatron allocates it."""
     if padded := flags.whole("padded-vocab-size", 0):
         return padded
     if not (size := flags.whole("vocab-size", 0)):

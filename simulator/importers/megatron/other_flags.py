@@ -1,4 +1,4 @@
-"""Sorts the flags that no scenario key came from. An unknown one is never called harmless."""
+"""Classifies the flags from which no scenario key came. An unknown one is never called harmless."""
 
 import re
 from contextlib import suppress
@@ -45,10 +45,12 @@ _HOLDS_FLAGS = re.compile(r"\$@|ARGS|OPTS|OPTIONS|FLAGS|EXTRA", re.I)
 
 
 def dropout_rates(flags: Flags) -> list[float]:
+    """Return the hidden and the attention dropout rate, with Megatron-LM's defaults."""
     return [flags.number(f"{where}-dropout", 0.1) for where in ("hidden", "attention")]
 
 
-def sort_rest(draft: Draft, flags: Flags) -> None:
+def classify_unused_flags(draft: Draft, flags: Flags) -> None:
+    """Note each flag that set no key as ignored, unresolved or not modelled."""
     _approximations(draft, flags)
     used = set(flags.asked)
     for name, words in flags.given.items():
@@ -69,7 +71,7 @@ def sort_rest(draft: Draft, flags: Flags) -> None:
 
 
 def _approximations(draft: Draft, flags: Flags) -> None:
-    """Where a key stands for the flags only roughly."""
+    """Note where a scenario key matches the flags only roughly."""
     notes, given = draft.not_modelled, flags.given
     with suppress(Unresolved):
         if draft.get("model.experts") and draft.get("parallel.ep", 1) > 1:

@@ -12,7 +12,7 @@ _ENDS = ("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers"
 
 
 def chunks(draft: Draft, flags: Flags) -> int:
-    """Of one rank."""
+    """Return the number of model chunks (virtual pipeline stages) on one rank."""
     if layout := _layout(flags):
         return _share(flags, _LAYOUT, len(layout), "stages", draft.get("parallel.pp"))
     if per_chunk := flags.whole(_PER_CHUNK, 0):
@@ -23,6 +23,7 @@ def chunks(draft: Draft, flags: Flags) -> int:
 
 
 def layer_split(draft: Draft, flags: Flags) -> str | list[int] | None:
+    """Return the `parallel.layer_split` that the flags imply, or None for the default."""
     if layout := _layout(flags):
         return layout
     embedding, loss = _accounted(flags)

@@ -35,7 +35,7 @@ _OPERATORS: Mapping[type, Callable[[Any, Any], Any]] = {
 
 
 def evaluate(text: str) -> int | list[int] | None:
-    """A whole number or a list of them. None for anything else, and for anything huge.
+    """Evaluate to a whole number or a list of them. Anything else, or anything huge, gives None.
 
     >>> evaluate("(2 + 6) * 2**4 / 3"), evaluate("[0]*1 + [1]*2"), evaluate("9**9**9")
     (42, [0, 1, 1], None)

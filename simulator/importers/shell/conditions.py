@@ -14,20 +14,23 @@ _COMPARISONS = {
 
 
 def negated(truth: Truth) -> Truth:
+    """Return the logical not of a truth value. Unknown stays unknown."""
     return None if truth is None else not truth
 
 
 def any_of(truths: Iterable[Truth]) -> Truth:
+    """Return the logical or: true if any is true, and otherwise unknown if any is unknown."""
     found = set(truths)
     return True if True in found else None if None in found else False
 
 
 def all_of(truths: Iterable[Truth]) -> Truth:
+    """Return the logical and: false if any is false, and otherwise unknown if any is unknown."""
     return negated(any_of(map(negated, truths)))
 
 
 def matches(text: str, pattern: str) -> Truth:
-    """For patterns of plain text and `*`."""
+    """Tell whether a word matches a shell pattern made of plain text and `*`."""
     if pattern == "*":
         return True
     if MARK in text + pattern or re.search(r"[?\[]", pattern):
@@ -44,7 +47,7 @@ def matches(text: str, pattern: str) -> Truth:
 
 
 def holds(words: list[str]) -> Truth:
-    """The inside of `[ ... ]` or `[[ ... ]]`, already expanded."""
+    """Evaluate the words inside `[ ... ]` or `[[ ... ]]`, which are already expanded."""
     if "(" in words:
         return None
     return any_of(

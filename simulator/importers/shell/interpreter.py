@@ -29,12 +29,16 @@ _SHELLS = ("bash", "sh", "zsh")
 
 
 class Call(NamedTuple):
+    """A command that the script would run, with its words expanded."""
+
     words: list[str]
     line: int
 
 
 @dataclass
-class Script:
+class ShellState:
+    """The variables, functions and commands that reading a script has found so far."""
+
     scope: Scope
     calls: list[Call] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)  # other files that it takes settings from
@@ -42,79 +46,80 @@ class Script:
     line: int = 0
 
 
-def read_script(text: str, name: str, variables: Mapping[str, str]) -> Script:
-    script = Script(Scope({key: [value] for key, value in variables.items()}))
+def read_script(text: str, name: str, variables: Mapping[str, str]) -> ShellState:
+    """Follow a bash script from the given variables, and collect the commands that it would run."""
+    shell = ShellState(Scope({key: [value] for key, value in variables.items()}))
     if arguments := [variables[key] for key in map(str, range(1, 100)) if key in variables]:
-        script.scope.variables["@"] = arguments
+        shell.scope.variables["@"] = arguments
     try:
-        _run(script, parse(text), 0)
+        _run(shell, parse(text), 0)
     except ShellError as error:
-        line = script.line or error.line
+        line = shell.line or error.line
         where = f"{name}:{line}" if line else name
         raise ScenarioError(Problem("", error.cause, error.fix, where)) from None
-    return script
+    return shell
 
 
-def _run(script: Script, nodes: list[Node], depth: int, line: int = 0) -> Truth:
+def _run(shell: ShellState, nodes: list[Node], depth: int, line: int = 0) -> Truth:
     """Whether the last command succeeds. `line` stands in for those of text that is evaluated."""
     if depth > MAX_DEPTH:
         raise too_deep()
     status: Truth = True
     for node in nodes:
-        script.line = line or node.line
-        script.scope.spend(0)
+        shell.line = line or node.line
+        shell.scope.spend(0)
         runs = {"&&": status, "||": negated(status)}.get(node.after, True)
         if runs is False:
             continue
-        before = _snapshot(script) if runs is None else None
-        why = f"depends on the test on line {script.line}"
+        before = _snapshot(shell) if runs is None else None
+        why = f"depends on the test on line {shell.line}"
         if isinstance(node, Command):
-            own = _command(script, node, depth + 1)
+            own = _command(shell, node, depth + 1)
         else:
-            own = _block(script, node, depth + 1)
+            own = _block(shell, node, depth + 1)
         if before is None:
             status = own
         else:
-            script.scope.variables = _either(script, before, script.scope.variables, why)
+            shell.scope.variables = _merged_variables(shell, before, shell.scope.variables, why)
             status = (all_of if node.after == "&&" else any_of)([status, own])
     return status
 
 
-def _snapshot(script: Script) -> dict[str, list[str]]:
-    script.scope.spend(len(script.scope.variables))
-    return dict(script.scope.variables)
+def _snapshot(shell: ShellState) -> dict[str, list[str]]:
+    shell.scope.spend(len(shell.scope.variables))
+    return dict(shell.scope.variables)
 
 
-def _either(
-    script: Script, one: dict[str, list[str]], other: dict[str, list[str]], why: str
+def _merged_variables(
+    shell: ShellState, one: dict[str, list[str]], other: dict[str, list[str]], why: str
 ) -> dict[str, list[str]]:
-    """The variables after one of two branches."""
-    script.scope.spend(len(one) + len(other))
+    """Merge the variables of two branches, either of which may have been taken."""
+    shell.scope.spend(len(one) + len(other))
     both = one | other
     for name in both:
         first, second = one.get(name, []), other.get(name, [])
         if first is not second and first != second:
             sides = [split(" ".join(items)) for items in (first, second)]
             words = merged(sides[0], sides[1], f"${name} {why}") or [""]
-            script.scope.spend(sum(len(word) + 20 for word in sides[0] + sides[1] + words))
+            shell.scope.spend(sum(len(word) + 20 for word in sides[0] + sides[1] + words))
             both[name] = words if max(len(first), len(second)) > 1 else [" ".join(words)]
     return both
 
 
-def _block(script: Script, block: Block, depth: int) -> Truth:
-    scope, body = script.scope, block.arms[0][1] if block.arms else []
+def _block(shell: ShellState, block: Block, depth: int) -> Truth:
+    scope, body = shell.scope, block.arms[0][1] if block.arms else []
     if block.kind == "function":
-        script.functions[block.head[0]] = body
+        shell.functions[block.head[0]] = body
     elif block.kind == "{":
-        return _run(script, body, depth)
+        return _run(shell, body, depth)
     elif block.kind == "(":
-        before, status = _snapshot(script), _run(script, body, depth)
+        before, status = _snapshot(shell), _run(shell, body, depth)
         scope.variables = before
         return status
     elif block.kind in ("if", "case"):
-        _branches(script, block, depth)
+        _branches(shell, block, depth)
     else:
-        why, before = f"depends on the loop on line {block.line}", _snapshot(script)
+        why, before = f"depends on the loop on line {block.line}", _snapshot(shell)
         items = [word for raw in block.head[2:] for word in scope.words(raw)]
         once = block.kind == "for" and len(items) == 1 and not re.search("[\0{*]", items[0])
         if block.kind == "for" and block.head:
@@ -123,27 +128,27 @@ def _block(script: Script, block: Block, depth: int) -> Truth:
             scope.variables[name] = items if once else given
         # A loop over the script's own arguments does nothing unless it was given some.
         if not re.search(r"\$\{?[#@1]|getopts", " ".join(block.head)) or "@" in before:
-            _run(script, body, depth)
+            _run(shell, body, depth)
         if block.kind != "for":
-            scope.variables = _either(script, before, scope.variables, why)
+            scope.variables = _merged_variables(shell, before, scope.variables, why)
     return True
 
 
-def _branches(script: Script, block: Block, depth: int) -> None:
+def _branches(shell: ShellState, block: Block, depth: int) -> None:
     """Follows every arm that may be taken, and keeps what they agree on."""
-    scope, outcomes = script.scope, []
+    scope, outcomes = shell.scope, []
     subject = scope.text("".join(block.head))
     for test, body in block.arms:
         if block.kind == "if":
-            taken = _run(script, test, depth)
+            taken = _run(shell, test, depth)
         else:
             patterns = [w for node in test if isinstance(node, Command) for w in node.words]
             scope.spend(len(subject) * len(patterns))
             taken = any_of(matches(subject, scope.text(pattern)) for pattern in patterns)
         if taken is False:
             continue
-        before = _snapshot(script)
-        _run(script, body, depth)
+        before = _snapshot(shell)
+        _run(shell, body, depth)
         if not any(isinstance(node, Command) and node.words[0] == "exit" for node in body):
             outcomes.append(scope.variables)
         scope.variables = before
@@ -153,13 +158,13 @@ def _branches(script: Script, block: Block, depth: int) -> None:
         outcomes.append(scope.variables)
     why = f"depends on the `{block.kind}` on line {block.line}"
     if outcomes:
-        scope.variables = reduce(lambda a, b: _either(script, a, b, why), outcomes)
+        scope.variables = reduce(lambda a, b: _merged_variables(shell, a, b, why), outcomes)
 
 
-def _command(script: Script, command: Command, depth: int) -> Truth:
-    scope, raw = script.scope, command.words
+def _command(shell: ShellState, command: Command, depth: int) -> Truth:
+    scope, raw = shell.scope, command.words
     if raw[0] == "!":
-        return negated(_run(script, [Command(raw[1:] or [":"], command.line, "")], depth))
+        return negated(_run(shell, [Command(raw[1:] or [":"], command.line, "")], depth))
     if raw[0] in ("[", "[[", "test"):
         return holds([scope.text(word) for word in raw[1:] if word not in ("]", "]]")])
     if raw[0].startswith("(("):
@@ -170,7 +175,7 @@ def _command(script: Script, command: Command, depth: int) -> Truth:
     for word in raw:
         if (words and words[0] not in _DECLARATIONS) or not _assign(scope, word):
             words += scope.words(word)
-    return _call(script, words, depth) if words else True
+    return _call(shell, words, depth) if words else True
 
 
 def _sum(scope: Scope, expression: str) -> Truth:
@@ -205,32 +210,32 @@ def _assign(scope: Scope, word: str) -> bool:
     return True
 
 
-def _call(script: Script, words: list[str], depth: int) -> Truth:
-    program, variables = words[0], script.scope.variables
+def _call(shell: ShellState, words: list[str], depth: int) -> Truth:
+    program, variables = words[0], shell.scope.variables
     if MARK in program and len(words) == 1:
         return None
     if program in ("true", "false"):
         return program == "true"
-    if program in script.functions:
-        outer = {key: variables.pop(key) for key in _snapshot(script) if _is_argument(key)}
+    if program in shell.functions:
+        outer = {key: variables.pop(key) for key in _snapshot(shell) if _is_argument(key)}
         variables |= {str(n): [word] for n, word in enumerate(words[1:], 1)} | {"@": words[1:]}
-        status = _run(script, script.functions[program], depth)
-        own = _snapshot(script).items()
-        script.scope.variables = {k: v for k, v in own if not _is_argument(k)} | outer
+        status = _run(shell, shell.functions[program], depth)
+        own = _snapshot(shell).items()
+        shell.scope.variables = {k: v for k, v in own if not _is_argument(k)} | outer
         return status
     if program == "unset":
         variables |= {name: [] for name in words[1:]}
     elif program in ("source", "."):
-        script.unread.append(f"line {script.line}: {readable(' '.join(words[:2]))} is not followed")
+        shell.unread.append(f"line {shell.line}: {readable(' '.join(words[:2]))} is not followed")
     elif program == "eval":
-        _evaluate(script, " ".join(words[1:]), depth)
-    elif is_flag(program) and script.calls:  # pasted without its backslashes
-        script.calls[-1].words.extend(words)
+        _evaluate(shell, " ".join(words[1:]), depth)
+    elif is_flag(program) and shell.calls:  # pasted without its backslashes
+        shell.calls[-1].words.extend(words)
     elif program not in ("echo", "printf", *_DECLARATIONS):
         inner = next((i for i in range(2, len(words)) if _is_inline(words, i)), len(words))
-        script.calls.append(Call(words[:inner], script.line))
+        shell.calls.append(Call(words[:inner], shell.line))
         if inner < len(words):
-            _evaluate(script, words[inner], depth)
+            _evaluate(shell, words[inner], depth)
     else:
         return True
     return None
@@ -246,6 +251,6 @@ def _is_inline(words: list[str], i: int) -> bool:
     return is_option and words[i - 2].rpartition("/")[2] in _SHELLS
 
 
-def _evaluate(script: Script, text: str, depth: int) -> None:
-    script.scope.spend(5 * len(text))
-    _run(script, parse(text), depth, script.line)
+def _evaluate(shell: ShellState, text: str, depth: int) -> None:
+    shell.scope.spend(5 * len(text))
+    _run(shell, parse(text), depth, shell.line)

@@ -18,11 +18,15 @@ ARRAY = re.compile(r"([A-Za-z_]\w*+)(\+?)=\(", re.ASCII)
 
 
 class ShellError(ValueError):
+    """A script that cannot be read, with the cause, a fix and the line."""
+
     def __init__(self, cause: str, fix: str, line: int = 0) -> None:
         self.cause, self.fix, self.line = cause, fix, line
 
 
 class Token(NamedTuple):
+    """A word or an operator of a script."""
+
     text: str
     line: int
     is_word: bool
@@ -30,6 +34,8 @@ class Token(NamedTuple):
 
 @dataclass(frozen=True)
 class Command:
+    """A simple command, whose words are not yet expanded."""
+
     words: list[str]
     line: int
     after: str  # `&&` or `||` if it depends on the command before
@@ -50,11 +56,12 @@ Node = Command | Block
 
 
 def too_deep() -> ShellError:
+    """Make the error for a script that nests beyond `MAX_DEPTH`."""
     return ShellError(f"nests over {MAX_DEPTH} deep", "paste the final command line instead")
 
 
 def closing(text: str, start: int, depth: int = 0) -> int:
-    """The index after the quote, bracket or substitution that opens at `start`."""
+    """Return the index just after the quote, bracket or substitution that opens at `start`."""
     if depth > MAX_DEPTH:
         raise too_deep()
     opener = text[start : start + 1 + (text[start] == "$")]
@@ -91,7 +98,7 @@ def _word_end(text: str, start: int) -> int:
 
 
 def tokens(text: str) -> Iterator[Token]:
-    """Without comments, redirections and here-documents."""
+    """Split a script into tokens, leaving out comments, redirections and here-documents."""
     i, line, counted, in_test = 0, 1, 0, False
     documents: list[str] = []
     while (blank := _BLANK.match(text, i)) and (i := blank.end()) < len(text):
@@ -126,6 +133,7 @@ def _after_line(text: str, i: int, name: str) -> int:
 
 
 def parse(text: str) -> list[Node]:
+    """Parse a script into its commands and blocks."""
     return _Parser(list(tokens(text))[::-1]).until((), 0, 0)[0]
 
 

@@ -1,4 +1,7 @@
-"""Values that a script alone does not settle. They travel inside words, between NUL marks."""
+"""Values that a script alone does not settle.
+
+They are embedded in words, between NUL characters.
+"""
 
 import re
 
@@ -11,15 +14,17 @@ class Unresolved(Exception):
 
 
 def unknown(why: str) -> str:
-    """One word, whatever splitting and quoting it goes through later."""
+    """Make a placeholder for an unknown value. It stays one word through splitting and quoting."""
     return MARK + why.replace(MARK, "")[:160].encode(errors="replace").hex() + MARK
 
 
 def reasons(text: str) -> list[str]:
+    """List why each unknown value in a text is unknown."""
     return list(dict.fromkeys(map(_decoded, _MARKED.findall(text))))
 
 
 def readable(text: str) -> str:
+    """Replace each unknown value in a text with its reason, in angle brackets."""
     return _MARKED.sub(lambda found: f"<{_decoded(found[1])}>", text).replace(MARK, "")
 
 
@@ -31,11 +36,12 @@ def _decoded(digits: str) -> str:
 
 
 def is_flag(word: str) -> bool:
+    """Tell whether a word is a long option, such as `--num-layers`."""
     return word.startswith("--") and word[2:3].isalpha()
 
 
 def merged(one: list[str], other: list[str], why: str) -> list[str]:
-    """The words of two alternatives: what both say, with the flags that differ left unknown."""
+    """Merge the words of two branches: keep what they agree on, and mark other flags as unknown."""
     first, second = _groups(one), _groups(other)
     shared = set(first) & set(second)
     words: list[str] = []

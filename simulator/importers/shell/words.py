@@ -21,12 +21,13 @@ _BREAK = None  # between two words
 
 
 def split(text: str) -> list[str]:
+    """Split text at spaces, tabs and newlines, as bash splits an unquoted expansion."""
     return re.findall(r"[^ \t\n]+", text)
 
 
 @dataclass
 class Scope:
-    """Every variable is a list: a plain one has one item."""
+    """A script's variables, and the expansion of words. Each variable is a list of items."""
 
     variables: dict[str, list[str]] = field(default_factory=dict)
     defaults: dict[str, str] = field(default_factory=dict)  # taken because a variable was unset

@@ -17,7 +17,7 @@ _FENCE = re.compile(r"^[ \t]*+```\w*+ *+$", re.M)  # of text copied from a chat 
 
 
 def read_text(path: Path, limit_bytes: int = MAX_SCENARIO_BYTES) -> str:
-    """A file's text, in UTF-8, UTF-16 or Windows' Latin encoding, with any line ends."""
+    """Read a file in UTF-8, UTF-16 or Windows' Latin encoding, with any line ends."""
     try:
         with path.open("rb") as file:
             _check_size(os.fstat(file.fileno()).st_size, str(path), limit_bytes)
@@ -32,6 +32,7 @@ def read_text(path: Path, limit_bytes: int = MAX_SCENARIO_BYTES) -> str:
 
 
 def decoded(raw: bytes, name: str, limit_bytes: int = MAX_SCENARIO_BYTES) -> str:
+    """Decode a user's bytes, and normalise line ends. `name` stands for them in messages."""
     _check_size(len(raw), name, limit_bytes)
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encodings = ["utf-16"]
@@ -80,11 +81,12 @@ def _check_size(size_bytes: int, name: str, limit_bytes: int) -> None:
 
 
 def read_json(path: Path, limit_bytes: int) -> Any:
+    """Read a JSON file of at most `limit_bytes`."""
     return parse_json(read_text(path, limit_bytes), str(path))
 
 
 def parse_json(text: str, name: str) -> Any:
-    """Strictly, as the libraries that write these files read them. A key may come only once."""
+    """Parse strict JSON, and refuse a key that is given twice."""
 
     def table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(found := dict(pairs)) < len(pairs):
@@ -108,7 +110,7 @@ def parse_json(text: str, name: str) -> Any:
 
 @contextmanager
 def written_whole(path: Path) -> Iterator[Path]:
-    """A path to write to, which replaces `path` only if the writing ends well."""
+    """Yield a temporary path, whose file replaces `path` only if the writing succeeds."""
     partial = path.with_name(f".{path.stem}.{os.getpid()}{path.suffix}")
     try:
         yield partial
@@ -121,6 +123,7 @@ def written_whole(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write text as UTF-8, so that the file appears whole or not at all."""
     with written_whole(path) as partial:
         partial.write_text(as_unicode(text), encoding="utf-8")
 
@@ -137,5 +140,6 @@ def prepare_folder(folder: Path) -> None:
 
 
 def unwritable(path: Path, error: OSError) -> ScenarioError:
+    """Make the error for a path that could not be written."""
     cause = f"cannot be written ({(error.strerror or str(error)).lower()})"
     return ScenarioError(Problem("", cause, "choose another path", str(path)))

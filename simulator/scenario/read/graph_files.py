@@ -19,7 +19,7 @@ MAX_GRAPH_BYTES = 2**28
 
 
 def read_graph(given: Path | dict[str, Any]) -> Any:
-    """From a file, or from node-link data that a scenario holds."""
+    """Read a networkx graph from a file, or from node-link data that a scenario holds."""
     where = str(given) if isinstance(given, Path) else ""
     text = read_text(given, MAX_GRAPH_BYTES).strip() if isinstance(given, Path) else ""
     fix = "save it with networkx's write_graphml or node_link_data"
@@ -46,7 +46,7 @@ def read_graph(given: Path | dict[str, Any]) -> Any:
 
 
 def is_graph_file(path: Path) -> bool:
-    """As against a scenario, which may be JSON too."""
+    """Tell whether a file holds a graph and not a scenario. Either may be JSON."""
     if path.suffix.lower() == ".json" and path.is_file():
         with suppress(ValueError, TypeError, RecursionError):
             return "nodes" in json.loads(read_text(path, MAX_GRAPH_BYTES))
@@ -54,7 +54,7 @@ def is_graph_file(path: Path) -> bool:
 
 
 def write_graph(graph: Graph, path: Path) -> None:
-    """As node-link JSON if the name ends in .json, and otherwise as GraphML."""
+    """Write a graph as node-link JSON if the name ends in .json, and otherwise as GraphML."""
     if path.suffix.lower() != ".json":
         nx.write_graphml(graph, path)
         return
@@ -62,6 +62,7 @@ def write_graph(graph: Graph, path: Path) -> None:
 
 
 def node_link_data(graph: Graph) -> Any:
+    """Return a graph as node-link data that strict JSON can hold."""
     data = nx.node_link_data(graph, edges="edges")
     for edge in data["edges"]:
         if not isfinite(edge["bandwidth"]):  # JSON has no infinity

@@ -34,14 +34,14 @@ _SLOWEST_LINK = 1e5  # bytes/s; anything slower has probably lost its unit
 
 
 def own_graph(given: Any, source: Source, warnings: list[Problem]) -> Graph:
-    """From a file's path, node-link data, or a networkx graph."""
+    """Read and check a user's graph, from a file's path, node-link data or a networkx graph."""
     read = given
     if not isinstance(given, nx.Graph):
         read = read_graph(given if isinstance(given, dict) else source.file(_KEY, given))
     read = _with_safe_names(read)
     graph = _checked(read)
     _check_coords(graph)
-    warnings += _doubts(read, graph)
+    warnings += _warnings(read, graph)
     return graph
 
 
@@ -57,7 +57,7 @@ def _with_safe_names(given: Any) -> Any:
     return nx.relabel_nodes(given, renamed) if renamed else given
 
 
-def _doubts(given: Any, graph: Graph) -> Iterator[Problem]:
+def _warnings(given: Any, graph: Graph) -> Iterator[Problem]:
     nodes = ((f"node {node}", data, _NODE_NAMES) for node, data in given.nodes(data=True))
     edges = ((f"edge {a} – {b}", data, _EDGE_NAMES) for a, b, data in given.edges(data=True))
     unknown: dict[str, Problem] = {}
@@ -129,7 +129,7 @@ def _checked(given: Any) -> Graph:
 
 
 def _lowered(data: dict[Any, Any]) -> dict[str, Any]:
-    """Without empty values, which is how editors and spreadsheets write absent ones."""
+    """Lower-case the attributes' names, and drop the empty values that editors write."""
     pairs = ((name, v.strip() if isinstance(v, str) else v) for name, v in data.items())
     return {str(name).strip().lower(): v for name, v in pairs if v is not None and str(v)}
 

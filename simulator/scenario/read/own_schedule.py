@@ -21,6 +21,7 @@ _NOTATION = "write stage, F, B, I or W, and microbatch, as in 0F3; or (0F3;3B1)O
 
 
 def from_function(schedule: Schedule, ranks: int, microbatches: int, chunks: int) -> Orders:
+    """Call a user's schedule function, and check the order that it gives each rank."""
     try:
         given: Any = schedule(ranks, microbatches, chunks)
         if isinstance(given, Mapping):
@@ -52,6 +53,7 @@ def _step(item: Any) -> ScheduleItem:
 
 
 def from_csv(path: Path, ranks: int, microbatches: int, warnings: list[Problem]) -> Orders:
+    """Read each rank's order from PyTorch's schedule CSV, and check it."""
     orders: list[list[ScheduleItem]] = []
     skipped = False
     for number, line in enumerate(read_text(path, _MAX_BYTES).split("\n"), start=1):

@@ -34,6 +34,8 @@ SHORTHANDS = {
 
 @dataclass
 class Source:
+    """A scenario's data before it is validated, with the place where each key was given."""
+
     data: dict[str, Any] = field(default_factory=dict)
     name: str = "scenario"
     path: Path | None = None
@@ -62,11 +64,12 @@ class Source:
 
 
 def shipped() -> dict[str, Path]:
+    """Return the path of each shipped scenario, by its name."""
     return {path.stem: path for path in sorted(Path(str(files("scenarios"))).glob("*.yaml"))}
 
 
 def find(name: str | os.PathLike[str]) -> Path:
-    """A file if there is one, and otherwise a shipped scenario."""
+    """Return the path of a scenario: the file of that name if it exists, or else a shipped one."""
     text = os.fspath(name)
     if os.path.exists(text) and not os.path.isdir(text):
         return Path(text)
@@ -88,7 +91,10 @@ def find(name: str | os.PathLike[str]) -> Path:
 def load(
     scenario: Given, overrides: Overrides = None, repeats: list[Problem] | None = None
 ) -> Source:
-    """Keys that a file gives twice or with no colon are refused, or else noted in `repeats`."""
+    """Read a scenario, and apply the overrides.
+
+    Keys that a file gives twice or with no colon are refused, or else noted in `repeats`.
+    """
     source = Source()
     data: Any = scenario
     if isinstance(scenario, str | os.PathLike):
@@ -119,7 +125,7 @@ def load(
 
 
 def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
-    """`KEY=VALUE` arguments as overrides. Values are read as YAML."""
+    """Parse `KEY=VALUE` arguments into overrides. Values are read as YAML."""
     overrides = {}
     for setting in settings:
         key, equals, text = as_unicode(setting).partition("=")

@@ -28,7 +28,7 @@ def parse(text: str, name: str, repeats: list[Problem] | None = None) -> tuple[A
         text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not
     try:
         with warnings.catch_warnings(action="ignore"):
-            _glance(text)
+            _prescan(text)
             root = YAML(typ="safe", pure=True).compose(text)
             reader = _Reader(name, text)
             data = None if root is None else reader.read(root, "", 0)
@@ -65,7 +65,7 @@ def _check_limits(values: int, depth: int, line: int) -> None:
         raise _PastLimit(f"expands to over {MAX_VALUES:,} values", fix, line)
 
 
-def _glance(text: str) -> None:
+def _prescan(text: str) -> None:
     """Finds what is plainly past a limit, which the parser would take seconds to reach."""
     values = depth = 0
     for number, line in enumerate(text.split("\n"), 1):

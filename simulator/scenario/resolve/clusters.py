@@ -17,7 +17,7 @@ from topologies.hardware.presets import CLUSTERS
 def hardware_of(
     cluster: Any, overrides: Overrides = None, warnings: list[Problem] | None = None
 ) -> Hardware:
-    """From a `cluster` section, a preset's name, a networkx graph, or the path of a graph."""
+    """Build hardware from a `cluster` section, a preset's name, a graph or a graph's path."""
     is_path = isinstance(cluster, os.PathLike) or (
         isinstance(cluster, str)
         and cluster not in CLUSTERS
@@ -28,14 +28,14 @@ def hardware_of(
 
 
 def hardware_in(name: str, overrides: Overrides, warnings: list[Problem]) -> Hardware:
-    """Of a scenario, which may lack its job, or else of a preset or a graph file."""
+    """Build the hardware of a named preset, graph file or scenario. The scenario needs no job."""
     if name in CLUSTERS or is_graph_file(Path(name)):
         return hardware_of(name, cluster_settings(overrides or {}), warnings)
     return _resolved(load(name, overrides), warnings)
 
 
 def cluster_settings(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Where there is only a cluster, its keys may be written without `cluster.`."""
+    """Put `cluster.` before overrides that lack it, and refuse those that need a job."""
     settings = {}
     for key, value in overrides.items():
         first = key.strip().lower().partition(".")[0]

@@ -23,7 +23,7 @@ _RACK_SEGMENT = 64  # the GPUs of an NVL72 rack that schedulers give a job which
 
 @dataclass(frozen=True, eq=False)
 class Hardware:
-    """A preset's graph is built only when it is needed, after everything has been checked."""
+    """A cluster and how it is routed. A preset's graph is built only when it is needed."""
 
     described: Cluster | Network
     routing: Routing
@@ -57,7 +57,7 @@ class Hardware:
         return Network(build_graph(cluster, hosts)) if isinstance(cluster, Cluster) else cluster
 
     def portable_graph(self) -> Graph:
-        """A graph of its own, which GraphML and JSON can hold."""
+        """Return a new graph, with hosts, whose attributes GraphML and JSON can hold."""
         cluster = self.described
         return portable(
             build_graph(cluster, hosts=True)
@@ -67,19 +67,20 @@ class Hardware:
 
     def router(self, hosts: bool = False) -> Router:
         if isinstance(self.described, Cluster):
-            return _kept_router(self.described, hosts, self.routing)
+            return _cached_router(self.described, hosts, self.routing)
         return Router(self.described, self.routing)
 
 
 @lru_cache(maxsize=2)
-def _kept_router(cluster: Cluster, hosts: bool, routing: Routing) -> Router:
-    """Kept, with its routes, for the next run on the same cluster."""
+def _cached_router(cluster: Cluster, hosts: bool, routing: Routing) -> Router:
+    """Build a router, which is cached with its routes for the next run on the same cluster."""
     return Router(Network(build_graph(cluster, hosts)), routing)
 
 
 def resolve_hardware(
     section: schema.Cluster, seed: int, source: Source, warnings: list[Problem]
 ) -> Hardware:
+    """Turn the `cluster` section into hardware, and warn of its keys that have no effect."""
     fabric = section.fabric
     hashed = fabric.routing == "ecmp"
     routing = Routing(
@@ -91,7 +92,7 @@ def resolve_hardware(
         )
     if section.graph is None:
         cluster = _cluster(section)
-        warnings += _doubts(section, cluster)
+        warnings += _warnings(section, cluster)
         return Hardware(cluster, routing)
     given = [*section.given(), *(f"fabric.{name}" for name in fabric.given())]
     usable = (
@@ -206,7 +207,7 @@ def _reduces_in_switch(gpu: Gpu) -> bool:
     return bool(gpu.collectives and gpu.collectives.in_switch)
 
 
-def _doubts(section: schema.Cluster, cluster: Cluster) -> Iterator[Problem]:
+def _warnings(section: schema.Cluster, cluster: Cluster) -> Iterator[Problem]:
     fabric = cluster.fabric
     if _FASTEST_NIC < cluster.nic.bandwidth < inf and not cluster.gpu.is_ideal:
         gigabytes = f"{cluster.nic.bandwidth / 1e9:g}"

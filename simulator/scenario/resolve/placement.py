@@ -9,7 +9,7 @@ from simulator.scenario.schema import sections as schema
 def place(
     section: schema.Placement, nodes: list[list[int]], taken: set[int], seed: int
 ) -> list[int]:
-    """The GPU of each rank, from those that are not `taken`. It adds them to that set."""
+    """Choose the GPU of each rank from those that are not `taken`, and add them to that set."""
     free = [[gpu for gpu in node if gpu not in taken] for node in nodes]
     if isinstance(section.nodes, list):
         if beyond := [node for node in section.nodes if node >= len(nodes)]:

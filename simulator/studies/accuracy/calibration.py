@@ -17,16 +17,16 @@ from simulator.studies.accuracy.validation import predict
 from simulator.studies.workers import Failure
 from topologies.network import Floats
 
-_NUDGE = 0.2  # of a factor's logarithm, to find each run's slope
-_NOISE = 0.02  # expected of a measurement
-_APART = 0.15  # expected of one factor against the others
-_TOGETHER = 1.0  # expected of all of them
+_PROBE_STEP = 0.2  # of a factor's logarithm, to find each run's slope
+_NOISE = 0.02  # the expected error of a measurement
+_SPREAD_BETWEEN_FACTORS = 0.15  # the prior's standard deviation of one factor against the others
+_SPREAD_OF_ALL = 1.0  # and of all the factors together
 _ROUNDS = 4
-_SETTLED = 0.003
+_CONVERGED = 0.003
 
 
 def calibrate(runs: Sequence[Run], overrides: dict[str, Any], progress: Progress) -> dict[str, Any]:
-    """The factors, and each run's error before and after."""
+    """Fit the factors to the timed runs, and return them with each run's error before and after."""
     timed = [run for run in runs if run.measured.step_time]
     if not timed:
         fix = "give at least one run a measured.step_time"
@@ -44,16 +44,18 @@ def calibrate(runs: Sequence[Run], overrides: dict[str, Any], progress: Progress
         return np.asarray(np.log(times_s).reshape(len(points), -1) - measured)
 
     count = len(FACTORS)
-    before, *nudged = errors(np.vstack([np.zeros(count), _NUDGE * np.eye(count)]), "finding slopes")
-    slopes = (np.array(nudged) - before).T / _NUDGE
-    prior = np.linalg.inv(_APART**2 * np.eye(count) + _TOGETHER**2)
+    before, *nudged = errors(
+        np.vstack([np.zeros(count), _PROBE_STEP * np.eye(count)]), "finding slopes"
+    )
+    slopes = (np.array(nudged) - before).T / _PROBE_STEP
+    prior = np.linalg.inv(_SPREAD_BETWEEN_FACTORS**2 * np.eye(count) + _SPREAD_OF_ALL**2)
     best, after = np.zeros(count), before
     for number in range(_ROUNDS):
-        weights = 1 / (_NOISE * np.maximum(_NOISE, np.abs(after)))  # so that no outlier rules
+        weights = 1 / (_NOISE * np.maximum(_NOISE, np.abs(after)))  # outliers weigh less
         normal = slopes.T * weights @ slopes + prior
         step = np.linalg.solve(normal, -(slopes.T * weights @ after + prior @ best))
         moved = np.log(np.clip(np.exp(best + step), *FACTOR_RANGE).round(3))
-        if np.abs(moved - best).max() < _SETTLED:
+        if np.abs(moved - best).max() < _CONVERGED:
             break
         best, after = moved, errors(moved[None], f"fitting, round {number + 1}")[0]
 

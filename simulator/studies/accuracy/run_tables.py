@@ -45,6 +45,8 @@ Row = tuple[int, dict[str, str]]  # its line, and its cells by column
 
 
 class Measured(Section):
+    """The `measured.*` columns of a row."""
+
     step_time: Duration | None = key(None, "of one training step")
     peak_memory: Capacity | None = key(None, "allocated on the fullest GPU")
     fits: Flag | None = key(None, "false if the run was out of memory")
@@ -52,6 +54,8 @@ class Measured(Section):
 
 @dataclass(frozen=True)
 class Run:
+    """One row of a table: a scenario's keys, and what was measured."""
+
     id: str
     family: str
     group: str
@@ -71,7 +75,10 @@ class Run:
 
 
 def read_runs(path: Path, warnings: list[Problem] | None = None) -> list[Run]:
-    """Refuses a table with faulty columns or measurements. A faulty scenario fails when it runs."""
+    """Read a table of runs, and add a warning for each column that is ignored.
+
+    Faulty columns or measurements are refused here. A faulty scenario fails only when it runs.
+    """
     text = read_text(path, MAX_TABLE_BYTES)
     runs, problems = [], []
     separator, rows = _rows(text, path)
@@ -113,7 +120,7 @@ def _is_unrelated(column: str) -> bool:
 
 
 def _has_decimal_commas(rows: list[Row], separator: str) -> bool:
-    """By the numbers that can be read only one way, or else by the separator."""
+    """Decide from the numbers that can be read only one way, or else from the separator."""
     marks = {
         found[1] or found[2]
         for _, cells in rows

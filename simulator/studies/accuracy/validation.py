@@ -19,6 +19,7 @@ _FEW_RUNS = 4  # too few to be worth starting workers for
 
 
 def predicted(job: tuple[Run, dict[str, Any]]) -> Row:
+    """Simulate one run with its overrides, and return the figures that are scored."""
     run, overrides = job
     outcome = simulate(run.setup(overrides))
     return {
@@ -32,7 +33,7 @@ def predicted(job: tuple[Run, dict[str, Any]]) -> Row:
 def predict(
     jobs: Sequence[tuple[Run, dict[str, Any]]], progress: Progress, doing: str
 ) -> list[Row | Failure]:
-    """Each run with its overrides, in order."""
+    """Simulate the runs, in parallel if there are many, and return their figures in order."""
     results: dict[int, Row | Failure] = {}
     progress(doing, 0)
     for index, result in finished(predicted, jobs, 1 if len(jobs) <= _FEW_RUNS else None):
@@ -42,7 +43,7 @@ def predict(
 
 
 def validate(runs: Sequence[Run], overrides: dict[str, Any], progress: Progress) -> Row:
-    """The report that `clustersim validate --json` prints."""
+    """Simulate the runs, and return the report that `clustersim validate --json` prints."""
     results = predict(
         [(run, overrides) for run in runs], progress, f"simulating {len(runs):,} runs"
     )
@@ -53,6 +54,7 @@ def validate(runs: Sequence[Run], overrides: dict[str, Any], progress: Progress)
 
 
 def report(rows: list[Row]) -> Row:
+    """Score the rows of predictions and measurements, by family and overall."""
     families = {name: _scores(own) for name, own in _grouped(rows, "family").items()}
     medians = [scores["median_error"] for scores in families.values()]
     overall = {"mean_of_family_medians": _of(mean, medians), **_scores(rows)}

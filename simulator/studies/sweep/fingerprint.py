@@ -14,7 +14,7 @@ from simulator.studies.variants import Grid, named_files
 
 
 def fingerprint_of(source: Source, grid: Grid) -> str:
-    """Of the scenario, the grid, the files that they name, and the release."""
+    """Hash the scenario, the grid, the files that they name, and the release."""
     files = list(named_files(source).values())
     for key, values in grid.items():
         files += [path for value in values for path in named_files(load({key: value})).values()]

@@ -26,6 +26,8 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "'")  # and the apostrophe that disarms t
 
 @dataclass(frozen=True)
 class Store:
+    """An open CSV file that holds the finished points of one sweep."""
+
     path: Path
     file: BinaryIO
     points: Sequence[Row]
@@ -111,6 +113,7 @@ class Store:
 
 @contextmanager
 def opened(path: Path, points: Sequence[Row], fingerprint: str) -> Iterator[Store]:
+    """Open a sweep's CSV file, and lock it against other sweeps."""
     prepare_folder(path.parent)
     try:
         if os.path.exists(path) and not os.path.isfile(path):

@@ -38,6 +38,8 @@ MAX_POINTS = 100_000
 
 @dataclass(frozen=True)
 class Swept:
+    """The result of a sweep: the varied keys, and a row for each point."""
+
     name: str
     keys: list[str]
     rows: list[Row]
@@ -45,6 +47,7 @@ class Swept:
 
 
 def simulate_point(scenario: Row) -> Row:
+    """Simulate one point, and return its summary without the explanation. Workers call this."""
     return summary_of(simulate(prepare(scenario)), explained=False)
 
 
@@ -57,6 +60,7 @@ def swept(
     dask: Any = None,
     progress: Progress = lambda doing, done: None,
 ) -> Swept:
+    """Simulate every point of a grid, resuming from the file `out` if it holds some."""
     grid = grid_of(vary, MAX_POINTS, "use fewer values, or split it into several sweeps")
     if not grid:
         raise refuse("vary", "names no key", "give one, as in --vary parallel.pp=2,4")
@@ -105,6 +109,7 @@ def _by_cluster(numbers: list[int], points: Sequence[Row]) -> list[int]:
 
 
 def table_of(swept: Swept) -> DataFrame:
+    """Return a sweep's rows as a pandas DataFrame."""
     from pandas import DataFrame
 
     floats = {name: float for name, kind in FIGURES.items() if kind is float}

@@ -1,4 +1,4 @@
-"""Spans become the bars and captions of one row, at no more detail than can be seen."""
+"""Turns the spans of a timeline row into bars and captions, at no more detail than can be seen."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -24,6 +24,8 @@ _SHADED = [KIND_NAMES.index(kind) for kind in PHASES.values()]
 
 
 class Bar(NamedTuple):
+    """One rectangle of a timeline row."""
+
     start_s: float
     end_s: float
     kind: str  # a key of `palette.KINDS`
@@ -40,6 +42,8 @@ class Caption(NamedTuple):
 
 
 class Drawing(NamedTuple):
+    """Everything that is drawn in one timeline row."""
+
     bars: list[Bar]
     captions: list[Caption]
     pairs: tuple[Window, ...] = ()  # where a forward and a backward run together
@@ -48,12 +52,12 @@ class Drawing(NamedTuple):
 
 
 def pass_starts(spans: Spans) -> Ints:
-    """The first span of each pass or pair. Outside passes, a run of one kind counts as one."""
+    """Find the first span of each pass or pair. Outside passes, a run of one kind counts as one."""
     return _changes(spans.step, np.where(spans.step < 0, spans.kind, -1))
 
 
 def op_by_op(spans: Spans, shades: Floats, pixel_s: float, by: Captions) -> Drawing:
-    """The computing stream, with touching ops of one kind and pass as one bar."""
+    """Draw the compute stream op by op. Touching ops of one kind and pass become one bar."""
     detail = {"microbatch": spans.action, "layer": spans.layer, "name": np.arange(len(spans))}[by]
     shade = _shade_of(spans, shades)
     firsts = np.union1d(_changes(spans.kind, spans.action, detail), _after_gaps(spans, 0))
@@ -72,7 +76,7 @@ def op_by_op(spans: Spans, shades: Floats, pixel_s: float, by: Captions) -> Draw
 
 
 def pass_by_pass(spans: Spans, shades: Floats, pixel_s: float, passes: int) -> Drawing:
-    """The computing stream in cells of so many passes, each stacked by where its time goes."""
+    """Draw the compute stream in cells of several passes, each stacked by where its time goes."""
     starts = pass_starts(spans)
     outside = spans.step[starts] < 0
     firsts = np.union1d(starts[::passes], starts[outside | np.roll(outside, 1)])
@@ -109,7 +113,7 @@ def pass_by_pass(spans: Spans, shades: Floats, pixel_s: float, passes: int) -> D
 
 
 def transfers(spans: Spans, window: Window, pixel_s: float, by: Captions) -> Drawing:
-    """A row of transfers: one by one, or else the share of each slot that they are in flight."""
+    """Draw transfers one by one or, if there are too many, as each time slot's busy share."""
     slots = max(1, round((window[1] - window[0]) / pixel_s / _SLOT_PIXELS))
     wide = spans.end_s - spans.start_s >= pixel_s
     crowded = np.count_nonzero(~wide) > slots / 3

@@ -16,14 +16,14 @@ _RANKS_SHOWN = 3
 
 
 def detail_ranks(outcome: Outcome) -> list[int]:
-    """A faulty rank or the pipeline's middle, and those after it in the whole timeline."""
+    """Choose ranks to zoom in on: a faulty rank or the pipeline's middle, and those after it."""
     shown, faulty = representatives(outcome)[0], set(faulty_ranks(outcome))
     first = next((i for i, rank in enumerate(shown) if rank in faulty), (len(shown) - 1) // 2)
     return shown[first : first + _RANKS_SHOWN]
 
 
 def detail_window(outcome: Outcome, ranks: Sequence[int]) -> Window | None:
-    """From the start of the first rank's middle pass. None if the whole run can be read."""
+    """Choose a time to zoom in on, from the first rank's middle pass. None if no zoom is needed."""
     spans = spans_of(outcome, ranks[0], whole_run(outcome))
     spans = spans.where(np.array([op.stream == MAIN for op in spans.ops], bool)[spans.op])
     if len(spans) <= _LEGIBLE_OPS:

@@ -1,4 +1,4 @@
-"""What a summary says, as plain text and shares. The terminal and the HTML pages both set it."""
+"""What a summary says, as plain text and shares. The terminal and the HTML pages both show it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,6 +26,8 @@ class Line(NamedTuple):
 
 
 class Share(NamedTuple):
+    """One category's part of the step's time or of the peak memory."""
+
     key: str  # its category in the summary
     name: str
     amount: str
@@ -35,7 +37,7 @@ class Share(NamedTuple):
 
 @dataclass(frozen=True)
 class Facts:
-    """Of one job."""
+    """What the terminal and the report say about one job."""
 
     name: str
     summary: Summary
@@ -49,6 +51,7 @@ class Facts:
 
 
 def facts_of(outcome: Outcome) -> Facts:
+    """Put a job's summary into words and shares."""
     summary = summary_of(outcome)
     abort = summary["abort"]
     return Facts(

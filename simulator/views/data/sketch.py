@@ -14,6 +14,8 @@ MOST_BOXES = 32
 
 @dataclass(frozen=True)
 class Row:
+    """The nodes at one level of the network, grouped into boxes."""
+
     level: int  # 0 for GPUs, up through the fabric; -1 for what joins only GPUs
     title: str
     boxes: list[list[int]]  # the nodes in each
@@ -21,11 +23,14 @@ class Row:
 
 @dataclass(frozen=True, eq=False)
 class Sketch:
+    """The rows of boxes that stand for a network, and the lines between them."""
+
     rows: list[Row]
     lines: dict[str, Floats]  # by tier: a row of (x, level, x, level) for each; x is 0 to 1
 
 
 def sketch_of(network: Network) -> Sketch:
+    """Lay a network out in rows by distance from the GPUs, with at most `MOST_BOXES` in each."""
     levels = _levels(network)
     x, rows = np.zeros(len(levels)), []
     for level in np.unique(levels).tolist():

@@ -38,9 +38,13 @@ def _printable_lines(value: Any) -> Any:
 
 
 def render(template: str, **values: Any) -> str:
+    """Fill an HTML template with these values."""
     return _environment().get_template(template).render(values)
 
 
 def notebook_html(outcome: Outcome) -> str:
-    """The terminal's summary. It has no script or style sheet, which notebooks would strip."""
+    """Render the summary for a notebook cell.
+
+    It has no scripts or styles, which would be stripped.
+    """
     return render("notebook.html", jobs=[facts_of(job) for job in outcome.jobs])

@@ -25,6 +25,7 @@ _TITLE_LETTERS = 200
 
 
 def run_report(pictures: Pictures, what_ifs: Sequence[Row] | None = None) -> str:
+    """Return the HTML report of one run, with its plots and its interactive timeline."""
     outcome = pictures.outcome
     jobs = outcome.jobs[:MOST_JOBS]
     facts = [facts_of(job) for job in jobs]
@@ -47,7 +48,7 @@ def run_report(pictures: Pictures, what_ifs: Sequence[Row] | None = None) -> str
 
 
 def comparison_report(rows: Sequence[Row], outcomes: Sequence[Outcome | None]) -> str:
-    """`rows` are those of the comparison's table. A run that was refused has no outcome."""
+    """Return the HTML report of a comparison's `rows`. A run that was refused has no outcome."""
     facts = [facts_of(outcome) if outcome else None for outcome in outcomes]
     letters = _SCENARIO_LETTERS // min(len(rows), 6)
     columns = list(rows[0])

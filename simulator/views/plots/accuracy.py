@@ -14,6 +14,7 @@ _BAND = 1.1
 
 
 def plot_accuracy(report: dict[str, Any]) -> Axes:
+    """Plot each run's predicted step time against its measured one, coloured by family."""
     ax = style.new_axes(8.6, 6)
     rows = [row for row in report["runs"] if row["error"] is not None and row["step_time_s"]]
     times_s = [row[key] for row in rows for key in ("step_time_s", "measured_step_time_s")]

@@ -24,6 +24,7 @@ _CROWDED = 30  # interruptions
 
 
 def plot_progress(run: RunSettings, trials: Sequence[TrialProgress], ax: Axes | None) -> Axes:
+    """Plot the training that is kept against wall time, with the first trial stressed."""
     first, curves = trials[0], [np.array(trial.curve) for trial in trials]
     end_s = max(curve[-1, 0] for curve in curves) or 1.0
     unit, unit_s = next((each for each in _UNITS if end_s >= 3 * each[1]), _UNITS[-1])
@@ -73,6 +74,7 @@ def _close_up(ax: Axes, curve: Floats) -> None:
 
 
 def plot_interval(run: RunSettings, curve: Curve, ax: Axes | None) -> Axes:
+    """Plot goodput against the checkpoint interval, and mark the run's own."""
     note = "Short intervals lose time to saving, and long ones to rollbacks."
     used_s = run.interval_s
     if used_s == inf:
@@ -88,6 +90,7 @@ def plot_interval(run: RunSettings, curve: Curve, ax: Axes | None) -> Axes:
 
 
 def plot_size(run: RunSettings, curve: Curve, ax: Axes | None) -> Axes:
+    """Plot goodput against the number of GPUs, and mark the run's own."""
     note = "With fewer or more replicas: failures and spares in proportion, and the same step time."
     if run.interval_is_auto:
         note += " Each size has its own best interval."
@@ -101,7 +104,7 @@ def plot_size(run: RunSettings, curve: Curve, ax: Axes | None) -> Axes:
 
 def _axes(ax: Axes | None, title: str, note: str, span: tuple[float, float]) -> Axes:
     ax = ax or style.new_axes(10, 4.5)
-    style.dress(ax, title, note, span)
+    style.time_frame(ax, title, note, span)
     ax.grid(axis="y", color=RULE, linewidth=0.6)
     return ax
 

@@ -20,6 +20,7 @@ _TIER_PITCH = 2.6  # in bars
 
 
 def plot_links(outcome: Outcome, ax: Axes | None, time_s: Window | None = None) -> Axes:
+    """Plot the utilization of each tier's links, split by parallel axis."""
     network, links = outcome.record.system.network, outcome.links
     start_s, end_s = time_s or (0.0, max(outcome.record.end_ns, 1) / NS)
     kept = links.bytes_between(start_s * NS, end_s * NS) if time_s else links.bytes_by_axis

@@ -14,7 +14,7 @@ _LABELS_SHOWN = 5
 
 
 def fault_note(outcome: Outcome) -> str:
-    """A sentence, with a space before it, on what the faults did."""
+    """Return a sentence, with a space before it, on what the faults did."""
     if abort := outcome.abort:
         return f" The job stalls, and aborts at {format_time(abort.at_ns / NS)}."
     if not outcome.healthy_step_s:
@@ -24,7 +24,7 @@ def fault_note(outcome: Outcome) -> str:
 
 
 def mark_faults(ax: Axes, outcome: Outcome, window: Window) -> list[tuple[Artist, str]]:
-    """A bracket along the top for as long as each lasts, with lines down from its ends."""
+    """Draw a bracket along the top for as long as each fault lasts, with lines from its ends."""
     labels: dict[str, None] = {}
     for fault, effect in outcome.injections:
         until_s = window[1] if fault.until is None else fault.until

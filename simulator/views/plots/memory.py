@@ -21,12 +21,15 @@ _FAR_LIMIT = 5  # a limit this many times the peak would flatten the curve, and 
 
 
 def plot_memory(outcome: Outcome, ax: Axes | None, rank: int, time_s: Window | None) -> Axes:
+    """Plot one rank's memory over time, stacked by category."""
     ax = ax or style.new_axes(11, 4)
     window = time_s or whole_run(outcome)
     curve, usable = outcome.memory(rank), usable_bytes(outcome.figures(rank))
     peak, peak_s = sum(curve.peak), curve.time_ns[curve.peak_index] / NS
     note = f"It peaks at {format_bytes(peak)}." if outcome.abort else _verdict(peak, usable)
-    style.dress(ax, f"{outcome.name}: memory of rank {rank}", note + fault_note(outcome), window)
+    style.time_frame(
+        ax, f"{outcome.name}: memory of rank {rank}", note + fault_note(outcome), window
+    )
 
     times_s, held = thinned(curve, window, _SLOTS)
     entries: list[tuple[Artist, str]] = []

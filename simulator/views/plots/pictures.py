@@ -16,6 +16,8 @@ from simulator.views.plots.utilization import plot_utilization
 
 @dataclass(frozen=True, eq=False)
 class Pictures:
+    """The standard plots of one run. Each is drawn when it is first asked for."""
+
     outcome: Outcome
 
     @cached_property
@@ -36,6 +38,7 @@ class Pictures:
 
 
 def png(ax: Axes) -> bytes:
+    """Return a plot as the bytes of a PNG, and close its figure."""
     file = io.BytesIO()
     style.save(ax, file)
     return file.getvalue()

@@ -20,7 +20,7 @@ _LEGEND_LETTERS = 68  # on a line
 
 
 def plot_plan(name: str, rows: Sequence[Row], ax: Axes | None = None) -> Axes:
-    """Each layout has its number in the table, and the legend spells it out."""
+    """Plot layouts by step time and peak memory, numbered as in the plan's table."""
     if "on_memory_front" not in rows[0]:
         raise refuse("table", "is not a plan's table", "pass what plan returns")
     ax = ax or style.new_axes(11, 5.6)

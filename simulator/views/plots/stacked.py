@@ -24,6 +24,7 @@ _OUTLIER = 4  # a run this many times the median would squeeze the others into a
 
 
 def plot_stacked(outcomes: Sequence[Outcome], time_s: Window | None) -> list[Axes]:
+    """Plot the timelines of several runs, one above the other, on a shared time axis."""
     ends_s = [whole_run(outcome)[1] for outcome in outcomes]
     usual_s = max(end_s for end_s in ends_s if end_s <= _OUTLIER * median(ends_s))
     window = time_s or (0.0, min(max(ends_s), 1.1 * usual_s))

@@ -23,17 +23,18 @@ _LETTERS_AN_INCH = 16  # at SMALL_PT
 
 
 def new_axes(width_in: float, height_in: float) -> Axes:
-    """Made through pyplot, so that a notebook shows it."""
+    """Make a figure through pyplot, so that a notebook shows it, and return its axes."""
     layout = ConstrainedLayoutEngine(w_pad=0.1, h_pad=0.1)
     return plt.subplots(figsize=(width_in, height_in), layout=layout, facecolor="white")[1]
 
 
 def width_in(ax: Axes) -> float:
+    """Return the width of the axes in inches."""
     return ax.bbox.width / ax.figure.dpi
 
 
 def heading(ax: Axes, title: str, note: str) -> None:
-    """The title with a note beneath it, on a plain frame."""
+    """Give the axes a plain frame, and a title with a note beneath it."""
     lines = textwrap.wrap(printable(note), max(20, int(width_in(ax) * _LETTERS_AN_INCH)))
     title = printable(title)
     ax.set_title(
@@ -65,8 +66,8 @@ def heading(ax: Axes, title: str, note: str) -> None:
     ax.tick_params(axis="y", length=0)
 
 
-def dress(ax: Axes, title: str, note: str, window: Window) -> None:
-    """A heading, and an axis of time whose data is in seconds."""
+def time_frame(ax: Axes, title: str, note: str, window: Window) -> None:
+    """Give the axes a heading, and an x axis of time whose data is in seconds."""
     heading(ax, title, note)
     # Plots that share their time axis keep the longest of their spans.
     others = [other for other in ax.get_shared_x_axes().get_siblings(ax) if other is not ax]
@@ -84,7 +85,7 @@ def _tick(time_s: float, latest_s: float) -> str:
 
 
 def legend(ax: Axes, entries: Sequence[tuple[Artist, str]]) -> None:
-    """To the right of the plot, where it hides nothing."""
+    """Put a legend to the right of the plot, where it hides nothing."""
     if not entries:
         return
     box = ax.legend(

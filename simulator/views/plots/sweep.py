@@ -34,7 +34,10 @@ Cells = dict[tuple[str, str], Row]
 def plot_sweep(
     name: str, rows: Sequence[Row], figure: str, kind: str, ax: Axes | None = None
 ) -> Axes:
-    """The first varied key runs along x. The second makes the lines, or the map's rows."""
+    """Plot one column of a sweep.
+
+    The first varied key runs along x, and the second makes the lines or the map's rows.
+    """
     names = list(rows[0])
     if names[0] == "status":
         raise refuse("table", "has no varied key before `status`", "pass what sweep returns")
@@ -68,6 +71,7 @@ def plot_sweep(
 
 
 def check_plot(keys: int, figure: str, kind: str, columns: Sequence[str]) -> None:
+    """Refuse a column or a kind of plot that a sweep over so many keys cannot show."""
     known = [name for name in columns if name not in _TEXT_COLUMNS]
     if figure not in known:
         raise refuse(

@@ -44,6 +44,7 @@ def plot_timeline(
     time_s: Window | None,
     critical_path: bool = False,
 ) -> Axes:
+    """Plot what each chosen rank's streams do over time."""
     pixels = (style.width_in(ax) if ax else _PLOT_WIDTH_IN) * style.DPI
     if outcome.neighbours and not ranks:
         chart, title = chart_of_jobs(outcome, time_s, pixels), title_of(outcome)
@@ -56,7 +57,7 @@ def plot_timeline(
         ax = style.new_axes(
             _WIDTH_IN, min(max(depth * _ROW_IN, _LEAST_PLOT_IN), most_in, 100) + _MARGINS_IN
         )
-    style.dress(ax, title, " ".join(chart.notes) + fault_note(outcome), chart.window)
+    style.time_frame(ax, title, " ".join(chart.notes) + fault_note(outcome), chart.window)
     ax.set_ylim(depth, 0)
     pixel_s = (chart.window[1] - chart.window[0]) / pixels
     _draw_bars(ax, chart, tops, heights, pixel_s)

@@ -13,7 +13,7 @@ from matplotlib.patches import Patch, Rectangle
 from simulator.views.data.sketch import Row, sketch_of
 from simulator.views.palette import INK, MUTED, OTHER_TIERS, TIERS
 from simulator.views.plots import style
-from simulator.views.text.network import census, gpus_of, plural, rates_of
+from simulator.views.text.network import gpus_of, network_counts, plural, rates_of
 from simulator.views.words import counted, printable
 from topologies.network import Floats, Network
 
@@ -25,13 +25,14 @@ _PODS_DRAWN = 4
 
 
 def plot_topology(network: Network, ax: Axes | None) -> Axes:
+    """Draw the network's GPUs, NICs and switches, with cables coloured by tier."""
     if "host" in network.kinds:  # they carry no traffic between GPUs, and would crowd the picture
         graph = network.graph.copy()
         graph.remove_nodes_from(
             n for n, kind in zip(network.names, network.kinds) if kind == "host"
         )
         network = Network(graph)
-    figures = census(network)
+    figures = network_counts(network)
     spare = cycle(OTHER_TIERS)
     colours = {tier["tier"]: TIERS.get(tier["tier"]) or next(spare) for tier in figures["tiers"]}
     entries: list[tuple[Artist, str]] = [
@@ -109,7 +110,7 @@ def _write(ax: Axes, x: float, y: float, text: str, size_pt: float = style.TEXT_
 
 
 def _draw_pods(ax: Axes, network: Network, colours: dict[str, str]) -> str:
-    """Only the faces of a solid that are towards the reader. Returns a note on what is drawn."""
+    """Draw the pods of a torus, in 3-D only their near faces. Return a note on what is drawn."""
     pod_of = np.unique(network.domain, return_inverse=True)[1]
     pods, coords = int(pod_of.max()) + 1, network.coords
     shape = coords.max(axis=0) + 1
@@ -152,7 +153,7 @@ def _draw_backbone(
     ax: Axes, network: Network, pods: int, pitch: float, width: float, height: float
 ) -> None:
     """The network between pods, as one bar."""
-    parts = census(network)["nodes"]
+    parts = network_counts(network)["nodes"]
     text = ", ".join(plural(count, name) for name, count in parts.items() if name != "gpu")
     span = (pods - 1) * pitch + width
     foot, thickness = height + 1 + span / 20, span / 20

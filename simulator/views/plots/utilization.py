@@ -25,6 +25,7 @@ _COMPUTING = "#d3e8f5"
 def plot_utilization(
     outcome: Outcome, ax: Axes | None, time_s: Window | None, ranks: Sequence[int] = ()
 ) -> Axes:
+    """Plot how busy the GPUs and the links are over time."""
     ax = ax or style.new_axes(11, 4)
     window = time_s or whole_run(outcome)
     edges_s = np.linspace(*window, _SLOTS + 1)
@@ -39,7 +40,7 @@ def plot_utilization(
     note = f"{who} {computing.mean():.0%} of the time. Means over {slot}."
     if tiers:
         note += " A line is the load on whichever link of a tier is busiest just then."
-    style.dress(ax, f"{title_of(outcome)}: utilization", note + fault_note(outcome), window)
+    style.time_frame(ax, f"{title_of(outcome)}: utilization", note + fault_note(outcome), window)
     area = ax.stairs(computing, edges_s, fill=True, color=_COMPUTING, linewidth=0)
     entries: list[tuple[Artist, str]] = [(area, "GPUs computing")]
     spare = cycle(OTHER_TIERS)

@@ -30,6 +30,7 @@ _LISTED = 10
 
 
 def cells(scores: dict[str, Any]) -> list[str]:
+    """Format one family's scores, in the order of COLUMNS."""
     return ["–" if scores[key] is None else format(scores[key], style) for _, key, style in COLUMNS]
 
 
@@ -42,6 +43,7 @@ def _table(first: str, *others: str) -> Table:
 
 
 def validation_view(report: dict[str, Any]) -> RenderableType:
+    """Lay out the errors by family, and the runs that could not be simulated."""
     table = _table("family", *(heading for heading, _, _ in COLUMNS))
     for family, scores in report["families"].items():
         table.add_row(Text(printable(family)), *cells(scores))
@@ -56,6 +58,7 @@ def validation_view(report: dict[str, Any]) -> RenderableType:
 
 
 def calibration_view(report: dict[str, Any]) -> RenderableType:
+    """Lay out the fitted factors, and the errors of the worst runs before and after."""
     before, after = report["median_error_before"], report["median_error_after"]
     fitted = counted(len(report["runs"]), "run")
     headline = f"Median error on {fitted}: {before:.1%} before, {after:.1%} after"

@@ -22,7 +22,7 @@ Catalogue = dict[str, list[Entry]]
 
 
 def catalogue() -> Catalogue:
-    """What `clustersim list --json` prints. Sizes are in bytes, and rates in bytes/s."""
+    """Return what `clustersim list --json` prints. Sizes are in bytes, and rates in bytes/s."""
     return {
         "models": [
             {
@@ -70,6 +70,7 @@ def catalogue() -> Catalogue:
 
 
 def catalogue_view(known: Catalogue) -> RenderableType:
+    """Lay out the catalogue for a terminal."""
     width = max(len(entry["name"]) for entries in known.values() for entry in entries)
     parts: list[RenderableType] = []
     for section, (title, usage, describe) in _SECTIONS.items():

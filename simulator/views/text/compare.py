@@ -19,6 +19,7 @@ LEGEND = "bubble and exposed traffic are shares of the step; memory is the fulle
 
 
 def comparison_view(rows: Sequence[Row]) -> RenderableType:
+    """Lay out a comparison's rows, with the settings in which the runs differ."""
     step, *others = FIGURE_HEADS
     lines = []
     for row in rows:
@@ -38,7 +39,7 @@ def comparison_view(rows: Sequence[Row]) -> RenderableType:
 
 
 def figure_cells(row: Row) -> list[str]:
-    """Under FIGURE_HEADS."""
+    """Format a run's figures, in the order of FIGURE_HEADS."""
     if row["status"] != "ok":
         return [row["status"], *[""] * (len(FIGURE_HEADS) - 1)]
     exposed_s = sum(row[f"breakdown_{axis}_s"] for axis in AXES)
@@ -53,7 +54,7 @@ def figure_cells(row: Row) -> list[str]:
 
 
 def columns(heads: Sequence[str], lines: Iterable[Sequence[str]], words: int = 1) -> Table:
-    """The first `words` columns are text, and the rest figures. Empty ones are left out."""
+    """Make a table whose first `words` columns are text and the rest figures. Empty ones go."""
     lines = list(lines)
     kept = [n for n in range(len(heads)) if any(line[n] for line in lines)]
     table = Table(box=None, pad_edge=False, header_style="bold")
@@ -68,7 +69,7 @@ def columns(heads: Sequence[str], lines: Iterable[Sequence[str]], words: int = 1
 
 
 def _differences(rows: Sequence[Row]) -> RenderableType | None:
-    """Unless the runs' names already say it all."""
+    """List the settings that differ, unless the runs' names already show them."""
     names = list(rows[0])
     keys = names[1 : names.index("status")]
     values = {key: [value_words(row[key]) for row in rows] for key in keys}

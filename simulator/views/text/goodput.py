@@ -27,6 +27,7 @@ _LOSSES = {
 
 
 def goodput_view(run: RunSettings, summary: Summary) -> RenderableType:
+    """Lay out a whole run's goodput, its settings, and where the lost time goes."""
     return spaced(
         Text(printable(summary["name"]), "bold"),
         labelled(_answers(run, summary)),

@@ -21,6 +21,7 @@ NOUNS = {"gpu": "GPU", "nic": "NIC", "nvswitch": "NVSwitch"}
 
 
 def timings_view(timings: Sequence["Timing"], cluster: str) -> RenderableType:
+    """Lay out a collective's time and bandwidth at each size, as nccl-tests does."""
     rows = [
         (
             _binary(each.size_bytes),
@@ -41,8 +42,8 @@ def timings_view(timings: Sequence["Timing"], cluster: str) -> RenderableType:
     return Group(Text(printable(title), "bold"), Text(), _table(heads, rows), Text(), Text(legend))
 
 
-def census(network: Network) -> dict[str, Any]:
-    """The nodes of each family, and the cables of each tier."""
+def network_counts(network: Network) -> dict[str, Any]:
+    """Count a network's nodes by family, its GPUs by type, and its cables by tier."""
     tiers, cables = np.array(network.tiers), network.source < network.target
     return {
         "nodes": dict(Counter(map(family, network.names, network.kinds))),
@@ -60,8 +61,9 @@ def census(network: Network) -> dict[str, Any]:
     }
 
 
-def census_view(network: Network) -> RenderableType:
-    figures = census(network)
+def network_view(network: Network) -> RenderableType:
+    """Lay out a network's counts of nodes and cables."""
+    figures = network_counts(network)
     nodes = " · ".join(plural(count, name) for name, count in figures["nodes"].items())
     rows = [
         (tier["tier"], f"{tier['cables']:,}", rates_of(tier), rate(tier["total_bandwidth"]))
@@ -72,6 +74,7 @@ def census_view(network: Network) -> RenderableType:
 
 
 def jobs_view(summaries: Sequence[dict[str, Any]]) -> RenderableType:
+    """Lay out the jobs that share a cluster, each with its slowdown against running alone."""
     rows = [
         (
             job["name"],
@@ -87,19 +90,20 @@ def jobs_view(summaries: Sequence[dict[str, Any]]) -> RenderableType:
 
 
 def link_words(link: dict[str, Any]) -> list[str]:
-    """The summary's busiest link."""
+    """Describe the summary's busiest link in a few phrases."""
     name = f"{link['source']} → {link['target']} ({link['tier']})"
     return [f"busiest is {name}", f"{link['utilization']:.1%} used", f"mostly {link['axis']}"]
 
 
 def family(name: str, kind: str) -> str:
-    """What a switch is, going by a name such as leaf12. Other nodes go by their kind."""
+    """Name a switch's role, going by a name such as leaf12. Other nodes go by their kind."""
     stem = name.rstrip("0123456789")
     known = stem in ("nvswitch", "leaf", "spine", "core")
     return stem if kind == "switch" and known else kind
 
 
 def plural(count: int, name: str) -> str:
+    """Write a count of one family of nodes, such as "8 leaves"."""
     return (
         f"{count:,} leaves"
         if name == "leaf" and count > 1
@@ -108,11 +112,13 @@ def plural(count: int, name: str) -> str:
 
 
 def gpus_of(figures: dict[str, Any]) -> str:
+    """Write a network's GPUs by type, such as "64 × h100"."""
     return " + ".join(f"{count:,} × {name}" for name, count in figures["gpu_types"].items())
 
 
 def rate(bytes_per_s: float) -> str:
-    """
+    """Write a bandwidth in the unit that suits it.
+
     >>> rate(12.5e9), rate(51.2e12)
     ('12.5 GB/s', '51.2 TB/s')
     """
@@ -124,6 +130,7 @@ def rate(bytes_per_s: float) -> str:
 
 
 def rates_of(tier: dict[str, Any]) -> str:
+    """Write the bandwidth of a tier's cables, as a range if they differ."""
     return " to ".join(dict.fromkeys(rate(tier[f"{end}_bandwidth"]) for end in ("least", "most")))
 
 

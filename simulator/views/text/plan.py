@@ -12,6 +12,7 @@ from simulator.views.words import counted, printable, value_words
 
 
 def layout_words(row: Row) -> str:
+    """Describe the layout of one row of a plan in a line."""
     degrees = [f"{a} {n}" for a in ("tp", "cp", "pp", "dp") if (n := row[f"parallel.{a}"]) > 1]
     parts = [" × ".join(degrees) or "one GPU"]
     if row["parallel.ep"] > 1:
@@ -40,6 +41,7 @@ def layout_words(row: Row) -> str:
 def plan_view(
     name: str, rows: Sequence[Row], simulated: int, fixed: Sequence[str], warnings: list[str]
 ) -> RenderableType:
+    """Lay out a plan: the best layout, how far the search got, and the alternatives."""
     best = rows[0]
     kept = [("Fixed", ", ".join(fixed))] * bool(fixed)
     title = Text(printable(name), "bold")

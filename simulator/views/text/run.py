@@ -23,7 +23,7 @@ _TIME_COLOURS = dict.fromkeys(AXIS_NAMES, "magenta") | {"bubble": "yellow", "wai
 
 
 def summary_view(outcome: Outcome) -> RenderableType:
-    """Every string goes in as `Text`, so that none of a user's is read as markup."""
+    """Lay out a run's summary. Strings go in as `Text`, so that a user's are never markup."""
     if outcome.neighbours:
         title, jobs = Text(printable(title_of(outcome)), "bold"), summary_of(outcome)["jobs"]
         return spaced(title, jobs_view(jobs), *map(summary_view, outcome.jobs))
@@ -44,12 +44,13 @@ def summary_view(outcome: Outcome) -> RenderableType:
 
 
 def spaced(*sections: RenderableType | None) -> RenderableType:
+    """Stack sections with a blank line between them, leaving out any that are None."""
     parts = [part for section in sections if section is not None for part in (Text(), section)]
     return Group(*parts[1:])
 
 
 def as_text(renderable: RenderableType) -> str:
-    """Without colour, at 80 columns."""
+    """Render a view as plain text, without colour, at 80 columns."""
     page = StringIO()
     Console(
         file=page, width=WIDTH, color_system=None, force_jupyter=False, legacy_windows=False
@@ -59,6 +60,8 @@ def as_text(renderable: RenderableType) -> str:
 
 @dataclass(frozen=True)
 class Bar:
+    """A horizontal bar that fills a share of its table cell."""
+
     share: float
     colour: str
 
@@ -79,6 +82,7 @@ def _row(share: Share, colour: str) -> tuple[str, str, Bar, str]:
 
 
 def labelled(rows: Iterable[tuple[str, Text]]) -> Table:
+    """Lay out lines of text, each after a dim label."""
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim", no_wrap=True)
     table.add_column(overflow="fold")
@@ -88,6 +92,7 @@ def labelled(rows: Iterable[tuple[str, Text]]) -> Table:
 
 
 def bars(title: str, whose: str, rows: list[tuple[str, str, Bar, str]]) -> RenderableType | None:
+    """Lay out a titled bar chart, or return None if it has no rows."""
     if not rows:
         return None
     table = Table.grid(padding=(0, 1))
@@ -103,6 +108,7 @@ def bars(title: str, whose: str, rows: list[tuple[str, str, Bar, str]]) -> Rende
 
 
 def notes(title: str, items: list[str], style: str) -> RenderableType | None:
+    """Lay out a titled list, or return None if it has no items."""
     if not items:
         return None
     table = Table.grid(padding=(0, 1))

@@ -14,6 +14,7 @@ _ALL_SHOWN, _BEST_SHOWN, _REASONS_SHOWN = 24, 10, 5
 
 
 def sweep_view(name: str, keys: Sequence[str], rows: Sequence[Row]) -> RenderableType:
+    """Lay out a sweep's points, or only the quickest if there are many."""
     counts = Counter("too large for memory" if r["fits"] is False else r["status"] for r in rows)
     tally = f"{counted(len(rows), 'point')}: " + ", ".join(f"{n:,} {s}" for s, n in counts.items())
     shown = rows

@@ -13,6 +13,7 @@ from simulator.units import format_time
 
 
 def remark_on(row: Mapping[str, Any]) -> str:
+    """Return the caveat that goes beside one what-if, or an empty string."""
     if not row["fits"]:
         return "does not fit"
     # Its gain is less than the mean rank's bubble wherever stages are uneven.
@@ -20,6 +21,7 @@ def remark_on(row: Mapping[str, Any]) -> str:
 
 
 def what_if_view(changes: list[dict[str, Any]]) -> RenderableType:
+    """Lay out each what-if with its step time and its gain."""
     table = Table.grid(padding=(0, 2))
     for justify in ("left", "right", "right", "left"):
         table.add_column(justify=justify)

@@ -20,7 +20,10 @@ _NOT_COMPUTING = re.compile("Sync|Memcpy|Memset|Kernel|^dma")
 
 
 def write_rank_traces(selection: Selection, folder: Path) -> None:
-    """Of the first job. Other files in the folder stay, but not an earlier run's traces."""
+    """Write a trace for each selected rank of the first job.
+
+    Other files in the folder stay, but an earlier run's traces are removed.
+    """
     prepare_folder(folder)
     written = set()
     for each in selection.ranks:

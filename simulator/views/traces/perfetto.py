@@ -28,6 +28,7 @@ End = tuple[int, int, int]  # of an arrow: a process, a thread and a time in nan
 
 
 def perfetto_trace(outcome: Outcome, selection: Selection) -> str:
+    """Return the selected ranks' ops as the text of a Chrome trace."""
     # The first job's processes are numbered as its ranks, and the others' follow on.
     first_pid = dict(zip(outcome.jobs, accumulate((j.gpus for j in outcome.jobs), initial=0)))
     events: list[str] = []

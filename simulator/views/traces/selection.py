@@ -18,6 +18,8 @@ MOST_OPS = 200_000  # about 25 MB
 
 @dataclass(frozen=True, eq=False)
 class Traced:
+    """The ops of one rank that go into a trace."""
+
     job: Outcome
     rank: int
     spans: Spans  # in order of time
@@ -33,13 +35,18 @@ class Traced:
 
 @dataclass(frozen=True)
 class Selection:
+    """The ranks and the time that a trace holds, with a warning if any were left out."""
+
     ranks: list[Traced]
     window: Window
     warning: str = ""
 
 
 def select(outcome: Outcome, ranks: Sequence[int] = (), time_s: Window | None = None) -> Selection:
-    """At most MOST_OPS. Without `ranks`, fewer ranks are taken before less time is."""
+    """Choose at most MOST_OPS ops to trace.
+
+    Without `ranks`, drop ranks before shortening the time.
+    """
     start_s, end_s = window = time_s or whole_run(outcome)
     if ranks:
         traced = [_traced(outcome.jobs[0], rank, window) for rank in dict.fromkeys(ranks)]
