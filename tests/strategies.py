@@ -7,6 +7,7 @@ Each section has a strategy of its own. A new fabric is a name in `FABRICS`, a n
 import os
 from math import gcd
 
+import networkx as nx
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
@@ -70,6 +71,38 @@ def clusters(draw, gpus):
             scale_up_bandwidth=among("3GB/s", "100GB/s"),
         )
     )
+
+
+@st.composite
+def tori(draw, gpus):
+    rows = draw(divisors_of(gpus))
+    fabric = {"kind": "torus", "shape": f"{rows}x{gpus // rows}"}
+    return {"preset": draw(among("tpu-v5e", "dgx-h100")), "gpus": gpus, "fabric": fabric}
+
+
+@st.composite
+def own_graphs(draw, gpus):
+    """A random tree of GPUs and switches, with some more cables that give it other routes."""
+    graph = nx.Graph()
+    graph.add_nodes_from((f"s{n}" for n in range(draw(among(2, 1, 3)))), kind="switch")
+    switches = list(graph)
+    graph.add_nodes_from((f"g{n}" for n in range(gpus)), kind="gpu", gpu="h100")
+    names, rate = list(graph), among("10GB/s", "1GB/s", "100GB/s")
+    for number, name in enumerate(names[1:], 1):
+        graph.add_edge(name, draw(among(*switches[:number])), bandwidth=draw(rate))
+    for a, b in draw(st.lists(st.tuples(among(*names), among(*names)), min_size=2, max_size=8)):
+        if a != b:
+            graph.add_edge(a, b, bandwidth=draw(rate))
+    return {"graph": graph}
+
+
+@st.composite
+def on_tori_and_own_graphs(draw):
+    """A random scenario, moved to a network in which a fault can leave a route with no links."""
+    scenario = draw(scenarios())
+    gpus = scenario["cluster"]["gpus"]
+    training = scenario["training"] | {"precision": "bf16", "offload": []}
+    return scenario | {"cluster": draw(tori(gpus) | own_graphs(gpus)), "training": training}
 
 
 @st.composite

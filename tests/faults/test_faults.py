@@ -6,6 +6,7 @@ from helpers import GB, MS, exactly, ideal, profiled, refusal, step_s, summary
 from matplotlib import pyplot as plt
 
 import simulator
+from simulator.scenario.resolve.setup import prepare
 from simulator.simulation import jobs as simulation
 
 PIPELINE = ideal(profiled(4), 4, 8, pp=4)  # 33 ms
@@ -184,3 +185,24 @@ def test_a_slowed_links_utilization_is_of_what_the_fault_leaves():
     share = figures["sent_bytes"]["dp"] / (0.1 * GB * figures["step_time_s"])
     assert figures["busiest_link"]["utilization"] == exactly(share)
     assert result.link_utilization().max().max() == exactly(1)
+
+
+@pytest.mark.parametrize("cable", [(15, 11), (15, 14), (0, 1), (10, 14)])
+def test_a_lasting_fault_on_a_torus_is_routed_around_like_one_that_comes_at_once(cable):
+    torus = {
+        "model": profiled(8, output="1MB", parameters="1M"),
+        "cluster": {"preset": "tpu-v5e", "gpus": 16},
+        "batch": {"global": 16},
+        "parallel": {"pp": 8},
+    }
+    link = [f"gpu{end}" for end in cable]
+    lasting, at_once = (summary(torus, fault("link_down", link=link, at=at)) for at in (0, 1e-9))
+    assert lasting["status"] == "ok"
+    assert lasting["step_time_s"] == at_once["step_time_s"]
+
+
+def test_a_fault_after_the_end_is_warned_of_once_and_leaves_the_setup_as_it_was():
+    setup = prepare(PIPELINE, fault("straggler", rank=0, slowdown=2, at="1s"))
+    for _ in range(2):
+        assert [each.key for each in simulation.simulate(setup).warnings] == ["faults.0.at"]
+    assert not setup.warnings

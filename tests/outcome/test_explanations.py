@@ -2,14 +2,16 @@
 
 import re
 from itertools import pairwise
+from unittest.mock import Mock
 
 import pytest
-from helpers import MS, ideal, profiled, summary
+from helpers import MS, exactly, ideal, profiled, summary
 from hypothesis import given
 from strategies import examples, scenarios
 
 import simulator
 from simulator.ops import collective, compute, recv, send
+from simulator.outcome import critical_path
 
 # Each layer's gradients take 3 ms to reduce, and its backward 4 ms.
 DDP = ideal(
@@ -178,3 +180,14 @@ def test_each_tip_for_a_long_sequence_frees_memory():
     for tip in before["memory_advice"]:
         (change,) = [change for words, change in changes.items() if words in tip]
         assert summary(scenario, change)["peak_memory_bytes"] < before["peak_memory_bytes"]
+
+
+def test_the_path_through_a_block_is_searched_once_however_often_the_block_runs(monkeypatch):
+    """Otherwise the search would take far longer than the replay, which fuses each block."""
+    layers, microbatches = 50, 200
+    steps = Mock(wraps=critical_path._Run.last_need)
+    monkeypatch.setattr(critical_path._Run, "last_need", lambda *args: steps(*args))
+    result = simulator.run(ideal(profiled(layers), 1, microbatches))
+    assert result.summary()["critical_path_s"]["compute"] == exactly(layers * microbatches * 3 * MS)
+    assert len(result.critical_path) == 2 * layers * microbatches
+    assert steps.call_count < 4 * (layers + microbatches)

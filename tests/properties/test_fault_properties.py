@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 from invariants import assert_breakdown_sums_to_the_step, assert_same_on_every_rank
-from strategies import among, examples, scenarios
+from strategies import among, examples, on_tori_and_own_graphs, scenarios
 
 from simulator.outcome.summary import summary_of
 from simulator.scenario.resolve.setup import prepare
@@ -11,8 +11,8 @@ from simulator.simulation.jobs import simulate
 
 
 @st.composite
-def faults(draw, healthy):
-    """One fault on the healthy run's graph, at a time within that run."""
+def faults(draw, healthy, lasting=False):
+    """One fault within the healthy run. A lasting one is of the network, from start to end."""
     network, end_s = healthy.record.system.network, healthy.record.end_ns / 1e9
     rank = st.integers(0, healthy.gpus - 1)
     cables = [
@@ -31,6 +31,9 @@ def faults(draw, healthy):
         kinds["link_down"] = {"link": among(*cables)}
     if switches:
         kinds["switch_down"] = {"switch": among(*switches)}
+    if lasting and cables:
+        kind = draw(among(*(k for k in ("link_down", "switch_down", "slow_link") if k in kinds)))
+        return {"kind": kind, **draw(st.fixed_dictionaries(kinds[kind]))}
     kind = draw(among(*kinds))
     at_s = end_s * draw(among(0, 0.1, 0.37, 0.5, 0.9))
     fault = {"kind": kind, "at": at_s, **draw(st.fixed_dictionaries(kinds[kind]))}
@@ -47,9 +50,19 @@ def story(outcome):
 @examples(15)
 @given(scenarios(), st.data())
 def test_folding_and_fusing_change_nothing_under_faults(scenario, data):
+    check_shortcuts(scenario, data, lasting=False)
+
+
+@examples(12)
+@given(on_tori_and_own_graphs(), st.data())
+def test_folding_and_fusing_change_nothing_under_lasting_network_faults(scenario, data):
+    check_shortcuts(scenario, data, lasting=True)
+
+
+def check_shortcuts(scenario, data, lasting):
     healthy = simulate(prepare(scenario))
     overrides = {
-        "faults": data.draw(st.lists(faults(healthy), min_size=1, max_size=3)),
+        "faults": data.draw(st.lists(faults(healthy, lasting), min_size=1, max_size=3)),
         "timeout": data.draw(among(600, healthy.step_time_s / 10)),
     }
     setup = prepare(scenario, overrides)

@@ -5,7 +5,7 @@ from itertools import product
 
 import pytest
 from helpers import LLAMA, MOE, UNIT_COSTS, command, ideal, profiled, summary
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from matplotlib import pyplot as plt
 from strategies import SCHEDULES, examples, scenarios
@@ -114,8 +114,7 @@ def test_no_bound_is_above_the_simulation(scenario, freed, random):
     while branches:
         path.append(branch := random.choice(branches))
         branches = list(branch.children()) if branch.children else []
-    if not path or path[-1].children:
-        return  # the keys that stayed fixed rule this branch out
+    assume(path and not path[-1].children)  # the keys that stayed fixed may rule a branch out
     layout = {key: value for key, value in path[-1].settings.items() if value is not None}
     figures = summary(source.data, layout)
     bounds = [(branch.time_s, branch.memory_bytes) for branch in path]
