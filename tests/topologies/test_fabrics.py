@@ -68,7 +68,7 @@ def test_planes_never_meet_and_lose_nothing_by_it():
         for kind in ("multi-plane", "rail")
     )
     graph = simulator.topology(planes)
-    graph.remove_nodes_from([node for node in graph if node.startswith(("gpu", "nvswitch"))])
+    graph.remove_nodes_from([node for node in graph if node.startswith(("gpu", "nvs", "host"))])
     assert nx.number_strongly_connected_components(graph) == 8
     for kind in ("all_to_all", "all_reduce"):
         assert bus_gb(kind, planes) == pytest.approx(bus_gb(kind, rails), rel=1e-3)
@@ -85,6 +85,7 @@ def test_planes_never_meet_and_lose_nothing_by_it():
 )
 def test_a_tpu_slice_is_a_grid_that_wraps_only_when_whole(preset, shape, wraps):
     graph = simulator.topology({"preset": preset, "gpus": prod(shape), "fabric": {"shape": shape}})
+    graph.remove_nodes_from([node for node, kind in graph.nodes("kind") if kind == "host"])
     names = {node: tuple(map(int, coords.split("x"))) for node, coords in graph.nodes("coords")}
     grid = nx.grid_graph(shape[::-1], periodic=wraps).to_directed()
     assert set(nx.relabel_nodes(graph, names).edges) == set(grid.edges)
