@@ -64,7 +64,7 @@ class Result:
         return [Result(outcome) for outcome in self._outcome.jobs]
 
     def ops(self, ranks: Iterable[int] | None = None) -> DataFrame:
-        """A row for every op of these ranks; by default, of one rank of each class."""
+        """A row for every op of these ranks; by default, of the ranks that were replayed."""
         from simulator.outcome.tables import ops_table
 
         simulated = [rank.rank for rank in self._outcome.classes]
@@ -159,7 +159,7 @@ class Result:
         ranks: Iterable[int] | None = None,
         time_s: Window = None,
     ) -> None:
-        """A trace for Perfetto; by default, of ranks that stand for the rest.
+        """A trace for Perfetto; by default, of representative ranks.
 
         >>> import simulator
         >>> simulator.run("classroom-gpipe").write_trace("trace.json")  # doctest: +SKIP

@@ -26,7 +26,8 @@ Vary = Annotated[
     ),
 ]
 Workers = Annotated[
-    int | None, typer.Option("--workers", metavar="N", help="Local processes (one a core).")
+    int | None,
+    typer.Option("--workers", metavar="N", help="How many local processes (one for each core)."),
 ]
 
 
@@ -39,7 +40,7 @@ def compare(
     out: Out = None,
     as_json: AsJson = False,
 ) -> None:
-    """Set a few runs side by side: what differs, and what it costs."""
+    """Compare a few runs side by side: what differs, and what it costs."""
     with shown_progress() as progress:
         from simulator.scenario.read.files import prepare_folder, write_text, written_whole
         from simulator.scenario.read.source import parse_settings
@@ -94,7 +95,7 @@ def sweep(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Simulate a grid over any keys, into a table."""
+    """Simulate every combination of some keys' values, into a table."""
     with shown_progress() as progress:
         from simulator.scenario.read.files import prepare_folder, written_whole
         from simulator.scenario.read.source import parse_settings

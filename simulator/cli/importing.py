@@ -21,7 +21,9 @@ Variables = Annotated[
 
 
 def import_file(
-    kind: Annotated[str, typer.Argument(metavar="megatron|deepspeed", help="Whose file it is.")],
+    kind: Annotated[
+        str, typer.Argument(metavar="megatron|deepspeed", help="The file's framework.")
+    ],
     file: Annotated[
         str,
         typer.Argument(metavar="FILE", help="A script, flags or config; - for standard input."),

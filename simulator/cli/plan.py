@@ -38,14 +38,14 @@ def plan(
             "--budget", metavar="TIME", help="How long to search (45s; 4min beyond 1,024 GPUs)."
         ),
     ] = None,
-    top: Annotated[int, typer.Option("--top", metavar="N", help="How many of the best.")] = 5,
+    top: Annotated[int, typer.Option("--top", metavar="N", help="How many layouts to list.")] = 5,
     tokens: Annotated[
         str | None,
-        typer.Option("--tokens", metavar="N", help="Tokens to train on, as in 15T: gives days."),
+        typer.Option("--tokens", metavar="N", help="Tokens to train on, as in 15T: adds the days."),
     ] = None,
     price: Annotated[
         float | None,
-        typer.Option("--price", metavar="X", help="Of one GPU for an hour: gives the cost."),
+        typer.Option("--price", metavar="X", help="The price of a GPU-hour: adds the cost."),
     ] = None,
     workers: Workers = None,
     as_json: AsJson = False,

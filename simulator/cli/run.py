@@ -23,12 +23,13 @@ Ranks = Annotated[
 ]
 Time = Annotated[
     str | None,
-    typer.Option("--time", metavar="START:END", help="Their span of time, as in 2s:2.1s."),
+    typer.Option("--time", metavar="START:END", help="The time that they show, as in 2s:2.1s."),
 ]
 NoFold = Annotated[
     bool,
     typer.Option(
-        "--no-fold", help="Replay every rank, not one of each class: same answer, slower."
+        "--no-fold",
+        help="Replay every rank, even those that behave alike. Same answer, but slower.",
     ),
 ]
 WhatIf = Annotated[

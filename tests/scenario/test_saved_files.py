@@ -152,7 +152,7 @@ def test_other_spellings(changes, tmp_path):
         (("job.yaml", "global: 4", "global: 4,096"), "'096' is read as a key .* no comma"),
         (("job.yaml", "dropout: true", "dropout:true"), "space after the colon"),
         (("runs.csv", "1.25", '"1,250"'), "thousands or decimals"),
-        (("runs.csv", "id,", "remarks,"), "remarks: .* move its text to `notes`"),
+        (("runs.csv", "id,", "run.remarks,"), "run: .* move its text to `notes`"),
         (("runs.csv", "global", "globl", "1.25", "n/a"), "did you mean global.*n/a"),
         (("graph.json", '"id": "b"', '"id": "é"'), "'é' is given twice"),
         (("graph.json", '"edges": [', '"edges": [{"source": "b", "target": "é"},'), "given twice"),

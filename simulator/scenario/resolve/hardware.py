@@ -1,6 +1,5 @@
 """The `cluster` section as hardware: a preset's description, or a user's own graph."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import inf, prod
@@ -9,15 +8,15 @@ from simulator.errors import Problem, refuse
 from simulator.scenario.read.graphs import own_graph, portable
 from simulator.scenario.read.source import Source
 from simulator.scenario.resolve import limits
+from simulator.scenario.resolve.hardware_warnings import cluster_warnings, reduces_in_switch
 from simulator.scenario.schema import sections as schema
-from topologies.fabrics import clos, torus
+from topologies.fabrics import torus
 from topologies.hardware.cluster import Cluster, Fabric, Graph
 from topologies.hardware.gpus import GPUS, Gpu
 from topologies.hardware.presets import CLUSTERS, build_graph
 from topologies.network import Network
 from topologies.routing.router import Router, Routing
 
-_FASTEST_NIC = 200e9  # bytes/s; anything faster was probably meant in bits
 _RACK_SEGMENT = 64  # the GPUs of an NVL72 rack that schedulers give a job which spans racks
 
 
@@ -92,7 +91,7 @@ def resolve_hardware(
         )
     if section.graph is None:
         cluster = _cluster(section)
-        warnings += _warnings(section, cluster)
+        warnings += cluster_warnings(section, cluster)
         return Hardware(cluster, routing)
     given = [*section.given(), *(f"fabric.{name}" for name in fabric.given())]
     usable = (
@@ -111,7 +110,7 @@ def resolve_hardware(
         )
     hardware = Hardware(Network(own_graph(section.graph, source, warnings)), routing)
     types = hardware.network().gpu_types
-    if section.collective_algorithm == "in-switch" and not any(map(_reduces_in_switch, types)):
+    if section.collective_algorithm == "in-switch" and not any(map(reduces_in_switch, types)):
         cause = "has no effect: these GPUs' switches cannot reduce"
         warnings.append(Problem("cluster.collective_algorithm", cause))
     if section.gpus not in (None, hardware.gpus):
@@ -201,47 +200,3 @@ def _pod_shape(shape: tuple[int, ...], cluster: Cluster) -> tuple[int, ...]:
     if cluster.gpus % prod(shape):
         raise refuse(key, f"pods of {prod(shape)} do not divide {cluster.gpus} GPUs", fix)
     return shape or usual
-
-
-def _reduces_in_switch(gpu: Gpu) -> bool:
-    return bool(gpu.collectives and gpu.collectives.in_switch)
-
-
-def _warnings(section: schema.Cluster, cluster: Cluster) -> Iterator[Problem]:
-    fabric = cluster.fabric
-    if _FASTEST_NIC < cluster.nic.bandwidth < inf and not cluster.gpu.is_ideal:
-        gigabytes = f"{cluster.nic.bandwidth / 1e9:g}"
-        cause = f"{gigabytes}GB/s is in bytes, and faster than any NIC"
-        yield Problem("cluster.nic_bandwidth", cause, f"for bits, write {gigabytes}Gb/s")
-    alone = (cluster.gpus_per_domain or cluster.gpus_per_node) == 1 and not fabric.shape
-    if section.scale_up_bandwidth and alone:
-        cause = "has no effect with one GPU a node"
-        yield Problem("cluster.scale_up_bandwidth", cause, "set cluster.gpus_per_node")
-    if section.gpus_per_domain and fabric.shape:
-        yield Problem(
-            "cluster.gpus_per_domain", "has no effect on a torus", "set cluster.fabric.shape"
-        )
-    if section.collective_algorithm == "in-switch" and not _reduces_in_switch(cluster.gpu):
-        yield Problem(
-            "cluster.collective_algorithm",
-            f"has no effect: {cluster.gpu.name} switches cannot reduce",
-        )
-    per_leaf, per_pod = clos.sizes(cluster)
-    if prod(fabric.shape) == cluster.gpus and fabric.shape:
-        idle = ["fabric.routing"] * (section.fabric.routing == "ecmp")
-        idle += [f"fabric.{k}" for k in section.fabric.given() if k.startswith("nodes_per")]
-        idle += ["nics_per_node"] * bool(section.nics_per_node)
-        idle += ["nic_bandwidth"] * bool(section.nic_bandwidth and not cluster.gpu.is_ideal)
-        for name in idle:
-            yield Problem(f"cluster.{name}", "has no effect on a torus of one pod")
-    ratios, key = fabric.oversubscription, "cluster.fabric.oversubscription"
-    if max(ratios, default=1) == 1:
-        return
-    if prod(fabric.shape) == cluster.gpus:
-        yield Problem(key, "has no effect on a torus of one pod")
-    elif cluster.nodes <= per_leaf:
-        cause = f"has no effect: all {cluster.nodes} nodes are under the same leaves"
-        yield Problem(key, cause, "lower cluster.fabric.nodes_per_leaf")
-    elif ratios[-1] > 1 and cluster.nodes <= per_pod and not clos.top_tier_is_leaves(fabric):
-        cause = f"{ratios[-1]:g} between pods has no effect: all nodes are in one pod"
-        yield Problem(key, cause, "lower cluster.fabric.nodes_per_pod")

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from simulator.errors import Problem, ScenarioError
-from simulator.scenario.read import yaml_text
 from simulator.scenario.read.files import as_unicode, read_text
 from simulator.scenario.read.source import load
 from simulator.scenario.resolve.setup import Setup, prepare
@@ -24,6 +23,7 @@ from simulator.scenario.schema.fields import (
     key,
     validated,
 )
+from simulator.studies.accuracy.cells import has_decimal_commas, value_of
 from simulator.units import shown
 
 PUBLISHED = Path(__file__).with_name("published_runs.csv")
@@ -32,14 +32,6 @@ _LABELS = ("id", "family", "group", "inferred", "notes", "source")
 _SEPARATORS = ",;\t|"
 _PROBLEMS_SHOWN = 20
 _MISSPELT = 0.8  # the similarity from which a column is taken for a misspelt key
-_NUMBER = re.compile(r"(\d++(?:[,.' ]\d++)*+)([^,]*)")  # and its unit
-_GROUPED = re.compile(
-    r"(?P<whole>[1-9]\d{0,2}(?P<mark>[,.' ])\d{3}(?:(?P=mark)\d{3})*)"
-    r"(?P<decimals>(?!(?P=mark))[,.]\d+)?"
-)
-_MARKS = {",": "comma", ".": "point"}
-_NOT_NUMBERS = ("name", "model", "split", "nodes", "shape", "attention_layers")  # or lists of them
-_COUNTS = ("model.", "batch.", "parallel.", "cluster.gpus")  # whose numbers are whole
 
 Row = tuple[int, dict[str, str]]  # its line, and its cells by column
 
@@ -89,7 +81,9 @@ def read_runs(path: Path, warnings: list[Problem] | None = None) -> list[Run]:
             if warnings is not None:
                 cause = f"the column {shown(name)} is not a scenario key, and is ignored"
                 warnings.append(Problem("", cause, where=str(path)))
-    decimal_commas = _has_decimal_commas(rows, separator)
+    decimal_commas = has_decimal_commas(
+        (cell for _, cells in rows for cell in cells.items() if cell[0] not in _LABELS), separator
+    )
     for line, cells in rows:
         try:
             runs.append(_run(cells, decimal_commas, path, line))
@@ -117,18 +111,6 @@ def _is_unrelated(column: str) -> bool:
     names = [key.rpartition(".")[2] for key in all_keys(schema.Scenario)]
     names += [*Measured.model_fields, "family", "group"]
     return not get_close_matches(column, names, cutoff=_MISSPELT)
-
-
-def _has_decimal_commas(rows: list[Row], separator: str) -> bool:
-    """Decide from the numbers that can be read only one way, or else from the separator."""
-    marks = {
-        found[1] or found[2]
-        for _, cells in rows
-        for name, cell in cells.items()
-        if name not in _LABELS and not name.endswith(_NOT_NUMBERS)
-        if (found := re.match(r"0([,.])\d|\d+([,.])(?!\d{3}(?!\d))\d", cell))
-    }
-    return marks == {","} if len(marks) == 1 else separator == ";"
 
 
 def _rows(text: str, path: Path) -> tuple[str, list[Row]]:
@@ -172,7 +154,7 @@ def _rows(text: str, path: Path) -> tuple[str, list[Row]]:
 
 def _run(cells: dict[str, str], decimal_commas: bool, path: Path, line: int) -> Run:
     labels = {name: cells.pop(name, "") for name in _LABELS}
-    keys = {name: _value(name, cell, decimal_commas) for name, cell in cells.items()}
+    keys = {name: value_of(name, cell, decimal_commas) for name, cell in cells.items()}
     given = {n.removeprefix("measured."): keys.pop(n) for n in cells if n.startswith("measured.")}
     unknown = _unknown_columns(keys)
     try:
@@ -198,26 +180,3 @@ def _unknown_columns(keys: dict[str, Any]) -> list[Problem]:
             if problem.cause == "unknown key"
         ]
     return []
-
-
-def _value(name: str, cell: str, decimal_commas: bool) -> Any:
-    if cell[0] in "[{":
-        return yaml_text.parse(cell, name)[0]
-    parts = None if name.endswith(_NOT_NUMBERS) else _NUMBER.fullmatch(cell)
-    if not parts:
-        return cell
-    number, unit = parts.groups()
-    if grouped := _GROUPED.fullmatch(number):
-        whole, mark, decimals = grouped["whole"], grouped["mark"], grouped["decimals"] or ""
-        if mark in ",." and not decimals and whole.count(mark) == 1:  # as in 1,250 and 1.250
-            is_decimal_mark = (mark == ",") == decimal_commas
-            is_count = name.startswith(_COUNTS) and not re.search(r"profile\.|skew", name)
-            if is_decimal_mark and (not is_count or whole.endswith("000")):
-                return cell.replace(",", ".")
-            if not is_count:
-                cause = f"the {_MARKS[mark]} in {cell!r} could mark thousands or decimals"
-                usual = "comma" if decimal_commas else "point"
-                fix = f"write it with a decimal {usual}, and no mark between thousands"
-                raise ScenarioError(Problem(name, cause, fix))
-        number = whole.replace(mark, "") + decimals
-    return number.replace(",", ".") + unit

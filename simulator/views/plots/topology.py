@@ -58,7 +58,7 @@ def plot_topology(network: Network, ax: Axes | None) -> Axes:
         ax.set(xlim=(0, 1), ylim=(levels[0] - 0.5, levels[-1] + 0.3))
         note = ""
         if any(len(row.boxes[0]) > 1 for row in sketch.rows):
-            note = "A box of several nodes bears its first one's number, and a line is all the"
+            note = "A box of several nodes shows the first one's number. A line stands for all the"
             note += " cables between two boxes."
         if len(network.gpu_types) > 1:
             entries += [

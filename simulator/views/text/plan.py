@@ -53,15 +53,15 @@ def plan_view(
     facts += [("Search", _verdict(best, simulated)), *kept]
     numbered = [(str(n), row) for n, row in enumerate(rows, 1)]
     few = [(n, row) for n, row in numbered if row["among_best"]]
-    thumb = [(n, row) for n, row in numbered if row["rule_of_thumb"]]
+    baseline = [(n, row) for n, row in numbered if row["rule_of_thumb"]]
     front = [(n, row) for n, row in numbered if row["on_memory_front"]]
     rule = "Rule of thumb: TP within the node, PP until it fits, DP for the rest"
-    reasons = dict(sorted([*few, *thumb], key=lambda each: int(each[0])))
+    reasons = dict(sorted([*few, *baseline], key=lambda each: int(each[0])))
     return spaced(
         title,
         _facts(facts),
         _table("The quickest, each with different degrees", few),
-        _table(rule, thumb) if thumb else Text(f"{rule}. It finds nothing that fits."),
+        _table(rule, baseline) if baseline else Text(f"{rule}. It finds nothing that fits."),
         _table("Time against memory", front) if len(front) > 1 else None,
         notes("Why", [f"{n}: {row['why']}" for n, row in reasons.items() if row["why"]], "bold"),
         warned,
@@ -103,8 +103,8 @@ def _verdict(best: Row, simulated: int) -> str:
     if best["proven"]:
         return f"proven best: {count}, and bounds rule out the rest"
     floor = best["lower_bound_s"]
-    doubt = f"None can be under {format_time(floor)}" if floor else "Some are not even bounded"
-    return f"not proven: {count} before the time ran out. {doubt}; a longer budget may find better"
+    bound = f"None can be under {format_time(floor)}" if floor else "Some have no lower bound yet"
+    return f"not proven: {count} before the time ran out. {bound}; a longer budget may find better"
 
 
 def _table(title: str, numbered: Sequence[tuple[str, Row]]) -> RenderableType:
