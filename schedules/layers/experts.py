@@ -11,7 +11,7 @@ from schedules.layers.dispatch import all_to_alls
 from schedules.layers.linear import linear, on_every_tp_rank
 from schedules.layers.mlp import Mlp, feed_forward, first_projections
 from schedules.layers.parts import Part, collective, elementwise
-from schedules.layers.pointwise import activation
+from schedules.layers.pointwise import activation, norm
 from schedules.layers.sublayer import Division, Sublayer
 from schedules.ops import Exchange
 
@@ -48,10 +48,6 @@ class Experts(Sublayer):
     load: ExpertLoad = ExpertLoad()
 
     @property
-    def label(self) -> str:
-        return "attention"
-
-    @property
     def _shared_width(self) -> int:
         return self.shared_experts * self.expert_ffn_hidden
 
@@ -67,13 +63,17 @@ class Experts(Sublayer):
     def in_layer(self, job: Job, index: int, load: ExpertLoad) -> Self:
         return self if load == self.load else replace(self, load=load)
 
+    def parts(self, job: Job) -> list[Part]:
+        # Its norm runs ahead of the dispatch, in one op with the router.
+        return [norm(job, "router", job.own_tokens, job.model.hidden), *super().parts(job)[1:]]
+
     def body(self, job: Job) -> list[Part]:
         hidden, bias, routing = job.model.hidden, job.model.sizes_of(Mlp).mlp_bias, self.routing
         copies = job.own_tokens * self.top_k
         size = copies * hidden * job.element_bytes
         router = linear(
             job,
-            self.label,
+            "router",
             job.own_tokens,
             hidden,
             {"router": self.experts},
@@ -90,7 +90,7 @@ class Experts(Sublayer):
         )
         return [
             on_every_tp_rank(router),
-            elementwise(self.label, 2 * size, 2 * size),  # sorts the copies by rank
+            elementwise("router", 2 * size, 2 * size),  # sorts the copies by rank
             dispatch,
             *self._local_experts(job, copies * self.load.own, size, bias),
             *(feed_forward(job, self.name, self._shared_width, bias) if self._shared_width else []),

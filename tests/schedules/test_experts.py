@@ -139,3 +139,9 @@ def test_paired_passes_hide_all_to_alls_until_the_link_is_too_slow(schedule):
     assert paired["breakdown_s"]["ep"] < 0.3 * alone["breakdown_s"]["ep"]
     starved = run(0.1e9, True)
     assert starved["step_time_s"] > starved["sent_bytes"]["ep"] / 0.1e9
+
+
+def test_each_op_of_a_layer_is_named_for_what_it_does():
+    ops = simulator.run(ideal(MOE | {"layers": 1}, 4, ep=4)).ops([0])
+    forward = ops.query("layer == 0 and phase == 'F'")["name"].tolist()
+    assert forward == ["attention", "router", "dispatch", "experts", "combine", "experts"]
