@@ -50,6 +50,7 @@ class Job(Training):
     cp_style: str = "ring"
     overlap: frozenset[str] = frozenset()  # axes, and "steps"
     seed: int = 0
+    on_ideal_gpu: bool = True
 
     def for_microbatch(self, shape: Microbatch) -> "Job":
         """The job as a sublayer sees it while it builds the ops of one microbatch."""

@@ -14,6 +14,7 @@ class Gemm(NamedTuple):
     precision: str = "bf16"
     batch: float = 1
     added_bytes: int = 0  # of each element of a buffer that the result is added to
+    one_launch: bool = False  # the batch is one kernel, and not one for each product
 
     @property
     def flops(self) -> float:
@@ -21,8 +22,7 @@ class Gemm(NamedTuple):
 
     @property
     def launches(self) -> float:
-        """Experts' products are launched one by one."""
-        return self.batch
+        return 1 if self.one_launch else self.batch
 
 
 class Attention(NamedTuple):

@@ -25,6 +25,7 @@ class Condition(NamedTuple):
     holds: Callable[[Job], object]
     otherwise: str  # completes the warning "has no effect ..."
     fix: str = ""
+    quiet: bool = False  # no warning if the key is only set to its default
 
 
 class Flaw(NamedTuple):

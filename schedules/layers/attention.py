@@ -4,13 +4,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
+from schedules import conditions as when
 from schedules.job import ExpertLoad, Job
-from schedules.keys import REQUIRED, Flaw, key
+from schedules.keys import REQUIRED, Condition, Flaw, key
 from schedules.layers.context import Heads, attend
 from schedules.layers.linear import column, row
 from schedules.layers.parts import Part, Weight, elementwise
 from schedules.layers.pointwise import norm
-from schedules.layers.sublayer import Division, Sublayer
+from schedules.layers.sublayer import Division, Sublayer, beyond_the_model
+
+_WINDOWED = Condition(
+    lambda job: job.model.sizes_of(SelfAttention).sliding_window, "without model.sliding_window"
+)
+_ANY = (when.sublayer("attention", "mla"),)  # latent attention builds on these keys
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,23 +26,31 @@ class SelfAttention(Sublayer):
     name = "attention"
     has_table = False
 
-    heads: int = key(REQUIRED, "attention heads")
-    kv_heads: int = key(lambda known: known.heads, "key-value heads (as many as heads)")
+    heads: int = key(REQUIRED, "attention heads", applies=_ANY)
+    kv_heads: int = key(
+        lambda known: known.heads, "key-value heads (as many as heads)", applies=_ANY
+    )
     head_dim: int = key(
-        lambda known: max(1, known.hidden // known.heads), "a head's width (hidden / heads)"
+        lambda known: max(1, known.hidden // known.heads),
+        "a head's width (hidden / heads)",
+        applies=_ANY,
     )
     qkv_bias: bool = key(
-        lambda known: not known.gated_mlp, "biases on Q, K and V (true unless the MLP is gated)"
+        lambda known: not known.gated_mlp,
+        "biases on Q, K and V (true unless the MLP is gated)",
+        applies=_ANY,
     )
     output_bias: bool = key(
-        lambda known: not known.gated_mlp, "a bias on attention's output (likewise)"
+        lambda known: not known.gated_mlp, "a bias on attention's output (likewise)", applies=_ANY
     )
-    qk_norm: bool = key(False, "norms on queries and keys")
-    attention_sinks: bool = key(False, "one learned logit a head")
-    rotary: bool = key(lambda known: known.gated_mlp, "rotary positions (true with a gated MLP)")
-    sliding_window: int = key(0, "tokens that attention looks back (0, all)", least=0)
+    qk_norm: bool = key(False, "norms on queries and keys", applies=_ANY)
+    attention_sinks: bool = key(False, "one learned logit a head", applies=_ANY)
+    rotary: bool = key(
+        lambda known: known.gated_mlp, "rotary positions (true with a gated MLP)", applies=_ANY
+    )
+    sliding_window: int = key(0, "tokens that attention looks back (0, all)", least=0, applies=_ANY)
     full_attention_layers: tuple[int, ...] = key(
-        (), "layers, from 0, that have no window (none)", least=0
+        (), "layers, from 0, that have no window (none)", least=0, applies=(*_ANY, _WINDOWED)
     )
 
     def window(self, index: int) -> int:
@@ -82,6 +96,7 @@ class SelfAttention(Sublayer):
             yield Division("tp", self.kv_heads, "key-value heads")
 
     def warnings(self, job: Job) -> Iterator[Flaw]:
+        yield from beyond_the_model(job, "full_attention_layers", self.full_attention_layers)
         local, cp = max(self.kv_heads // job.mesh.tp, 1), job.mesh.cp
         if job.cp_style == "ulysses" and local % cp:
             cause = (

@@ -5,23 +5,43 @@ from dataclasses import dataclass, replace
 from random import Random
 from typing import Self
 
+from schedules import conditions as when
 from schedules.job import ExpertLoad, Job
-from schedules.keys import Flaw, key
+from schedules.keys import Condition, Flaw, key
 from schedules.layers.dispatch import all_to_alls
 from schedules.layers.linear import linear, on_every_tp_rank
 from schedules.layers.mlp import Mlp, feed_forward, first_projections
 from schedules.layers.parts import Part, collective, elementwise
 from schedules.layers.pointwise import activation, norm
-from schedules.layers.sublayer import Division, Sublayer
+from schedules.layers.sublayer import Division, Sublayer, beyond_the_model
 from schedules.ops import Exchange
+
+_USED = (when.sublayer("experts", otherwise="without model.experts"),)
+_PLACED = Condition(lambda job: job.model.sizes_of(Experts).experts, "without model.experts")
+_SHARED = Condition(
+    lambda job: job.model.sizes_of(Experts).shared_experts, "without model.shared_experts"
+)
+_BY_DEFAULT = Condition(lambda job: not job.model.layer_types, "beside model.layer_types")
+_SOME_LAYER = Condition(
+    lambda job: job.model.uses("experts") or not job.model.sizes_of(Experts).experts,
+    "where no layer has experts",
+)
+_LIMITED = Condition(
+    lambda job: (r := job.model.sizes_of(Experts).routing).max_groups < r.groups or r.groups == 1,
+    "while a token may reach every group",
+    "lower model.routing.max_groups",
+)
+_SPREAD = when.quiet(when.EP)  # on one rank, it does not matter which experts get the tokens
 
 
 @dataclass(frozen=True, kw_only=True)
 class Routing:
     """How tokens spread over the experts."""
 
-    skew: float = key(1.0, "the hottest expert's load over the mean (1, balanced)")
-    groups: int = key(1, "groups of experts")
+    skew: float = key(
+        1.0, "the hottest expert's load over the mean (1, balanced)", applies=(_SPREAD,)
+    )
+    groups: int = key(1, "groups of experts", applies=(_LIMITED,))
     max_groups: int = key(lambda known: known.groups, "how many groups one token may reach (all)")
 
 
@@ -33,23 +53,30 @@ class Experts(Sublayer):
     has_table = False
     axes = ("tp", "cp", "ep", "expert_tp")
 
-    experts: int = key(0, "routed experts a layer", least=0)
-    top_k: int = key(0, "experts a token", least=0)
+    experts: int = key(0, "routed experts a layer", least=0, applies=(_SOME_LAYER,))
+    top_k: int = key(0, "experts a token", least=0, applies=_USED)
     expert_ffn_hidden: int = key(
         lambda known: known.ffn_hidden if known.experts else 0,
         "an expert's width (ffn_hidden)",
         least=0,
+        applies=_USED,
     )
-    shared_experts: int = key(0, "experts that every token uses", least=0)
+    shared_experts: int = key(0, "experts that every token uses", least=0, applies=_USED)
+    shared_expert_ffn_hidden: int | None = key(
+        None, "a shared expert's width (expert_ffn_hidden)", applies=(*_USED, _SHARED)
+    )
     dense_layers: tuple[int, ...] = key(
-        (), "how many first layers have no experts, or a list of such layers (0)", unit="layers"
+        (),
+        "how many first layers have no experts, or a list of such layers (0)",
+        unit="layers",
+        applies=(_PLACED, _BY_DEFAULT),
     )
-    routing: Routing = key(Routing(max_groups=1), "how tokens spread over experts")
+    routing: Routing = key(Routing(max_groups=1), "how tokens spread over experts", applies=_USED)
     load: ExpertLoad = ExpertLoad()
 
     @property
     def _shared_width(self) -> int:
-        return self.shared_experts * self.expert_ffn_hidden
+        return self.shared_experts * (self.shared_expert_ffn_hidden or self.expert_ffn_hidden)
 
     def skewed_load(self, job: Job, index: int, expert_rank: int) -> ExpertLoad:
         """The load of a layer with one hot expert, which the seed chooses."""
@@ -138,6 +165,9 @@ class Experts(Sublayer):
         yield Division("expert_tp", stage, "ranks of a stage")
         ranks = stage if stage % mesh.expert_tp else stage // mesh.expert_tp
         yield Division("ep", ranks, "expert ranks of a stage")
+
+    def warnings(self, job: Job) -> Iterator[Flaw]:
+        return beyond_the_model(job, "dense_layers", self.dense_layers)
 
     def flaws(self) -> Iterator[Flaw]:
         experts, top_k, routing = self.experts, self.top_k, self.routing

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from schedules.job import ExpertLoad, Job
-from schedules.keys import REQUIRED, key
+from schedules.keys import REQUIRED, Flaw, key
 from schedules.layers.attention import SelfAttention
 from schedules.layers.context import Heads
 from schedules.layers.linear import column, linear
@@ -24,6 +24,7 @@ class LatentAttention(Sublayer):
     """
 
     name = "mla"
+    builds_on = ("attention",)
 
     q_rank: int = key(0, "width of the query latent; 0 for none", least=0)
     kv_rank: int = key(REQUIRED, "width of the key-value latent")
@@ -62,6 +63,17 @@ class LatentAttention(Sublayer):
             *(replace(part, module=self.name) for part in expand),
             *plain.core_and_output(job, heads, self.window, qkv_from=self.name),
         ]
+
+    def warnings(self, job: Job) -> Iterator[Flaw]:
+        plain = job.model.sizes_of(SelfAttention)
+        usual_dims = self.nope_dim + self.rope_dim, max(1, job.model.hidden // plain.heads)
+        for name, is_changed in (
+            ("kv_heads", plain.kv_heads != plain.heads),
+            ("head_dim", plain.head_dim not in usual_dims),
+            ("qk_norm", plain.qk_norm),
+        ):
+            if is_changed and not job.model.uses(SelfAttention.name):
+                yield Flaw(f"model.{name}", "has no effect under latent attention")
 
     def divisions(self, job: Job) -> Iterator[Division]:
         return job.model.sizes_of(SelfAttention).head_divisions(job)

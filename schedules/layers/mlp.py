@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from schedules import conditions as when
 from schedules.job import Job
 from schedules.keys import key
 from schedules.layers.linear import column, row
 from schedules.layers.parts import Part
 from schedules.layers.pointwise import activation
 from schedules.layers.sublayer import Division, Sublayer
+
+_USED = (when.sublayer("mlp", "experts"),)  # experts take their defaults from these keys
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,9 +21,13 @@ class Mlp(Sublayer):
     name = "mlp"
     has_table = False
 
-    ffn_hidden: int = key(lambda known: 4 * known.hidden, "width of a dense MLP (4 × hidden)")
+    ffn_hidden: int = key(
+        lambda known: 4 * known.hidden, "width of a dense MLP (4 × hidden)", applies=_USED
+    )
     mlp_bias: bool = key(
-        lambda known: not known.gated_mlp, "biases in MLPs and routers (true unless gated)"
+        lambda known: not known.gated_mlp,
+        "biases in MLPs and routers (true unless gated)",
+        applies=_USED,
     )
 
     def body(self, job: Job) -> list[Part]:

@@ -28,6 +28,7 @@ class Sublayer:
 
     name = ""  # in `model.layer_types`
     has_table = True  # its keys are `model.NAME.KEY`, and not `model.KEY`
+    builds_on: tuple[str, ...] = ()  # other kinds whose keys it reads
     axes: tuple[str, ...] = ("tp", "cp")  # those that it can run under, beside dp and pp
 
     @property
@@ -71,6 +72,17 @@ class Sublayer:
         return size_bytes, size_bytes
 
     @property
+    def has_weights(self) -> bool:
+        return True
+
+    @property
     def paired_scale(self) -> float:
         """Its time when a forward and a backward run as a pair, over their time apart."""
         return 1.0
+
+
+def beyond_the_model(job: Job, key: str, layers: tuple[int, ...]) -> Iterator[Flaw]:
+    """A warning if a key of `model` lists a layer that the model does not have."""
+    if (last := max(layers, default=0)) >= job.model.layers:
+        fix = f"count from 0 to {job.model.layers - 1}"
+        yield Flaw(f"model.{key}", f"there is no layer {last}", fix)

@@ -3,10 +3,14 @@
 from dataclasses import dataclass
 
 from schedules.job import Job
-from schedules.keys import key
+from schedules.keys import Condition, key
 from schedules.layers.parts import OpSequence, Part, Saved, Weight
 from schedules.layers.sublayer import Sublayer
 from schedules.ops import Compute
+
+_HANDED_ON = Condition(
+    lambda job: job.mesh.pp > 1 or job.recompute == "full", "without pp or recompute: full"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +36,9 @@ class Timed(Sublayer):
         unit="time",
     )
     parameters: float = key(0, "its parameter count", unit="count")
-    output_bytes: float = key(0, "bytes that it hands on", name="output", unit="size")
+    output_bytes: float = key(
+        0, "bytes that it hands on", name="output", unit="size", applies=(_HANDED_ON,)
+    )
     saved_bytes: float = key(0, "bytes that it keeps for the backward", name="saved", unit="size")
     input_bytes: int = 0
 
@@ -44,6 +50,10 @@ class Timed(Sublayer):
     @property
     def paired_scale(self) -> float:
         return self.paired_s / self.alone_s if self.paired_s is not None and self.alone_s else 1.0
+
+    @property
+    def has_weights(self) -> bool:
+        return self.parameters > 0
 
     def parts(self, job: Job) -> list[Part]:
         def timed(time_s: float) -> OpSequence:

@@ -20,29 +20,49 @@ class ModelError(ValueError):
 
 def model_of(given: Keys) -> Model:
     """A model with a shape. Keys that are not given take their defaults."""
-    needed = {"attention", *(name for name in given if name in SUBLAYERS)}
-    missing = missing_keys(Backbone, given)
-    for kind in (SUBLAYERS[name] for name in SUBLAYERS if name in needed):
-        prefix = f"{kind.name}." * kind.has_table
-        missing += [prefix + name for name in missing_keys(kind, _own_keys(kind, given))]
-    if missing:
-        raise ModelError(*(Flaw(f"model.{name}", "is missing", "add it") for name in missing))
+    pattern = [tuple(each.split("+")) for each in given.get("layer_types") or ()]
+    _check_keys(given, {name for names in pattern for name in names} or {"attention"})
     backbone = values_of(Backbone, given, {})
+    layers = backbone["layers"]
+    if len(pattern) > layers:
+        cause = f"has {len(pattern):,} items for {layers:,} layers"
+        raise ModelError(Flaw("model.layer_types", cause, "give one a layer, or fewer to repeat"))
     known, sizes = dict(backbone), {}
     for name, kind in SUBLAYERS.items():
-        if not missing_keys(kind, own := _own_keys(kind, given)):
+        own = _own_keys(kind, given)
+        is_asked_for = name in given or any(name in names for names in pattern)
+        if (is_asked_for or not kind.has_table) and not missing_keys(kind, own):
             sizes[name] = from_keys(kind, own, known)
             known |= {} if kind.has_table else vars(sizes[name])
-    layers = range(backbone["layers"] + backbone["mtp_layers"])
-    sublayers = tuple(tuple(sizes[name] for name in _names(sizes, index)) for index in layers)
+    # A multi-token prediction module is like the last layer.
+    names = (
+        pattern[min(index, layers - 1) % len(pattern)] if pattern else _usual(sizes, index)
+        for index in range(layers + backbone["mtp_layers"])
+    )
+    sublayers = tuple(tuple(sizes[name] for name in each) for each in names)
     return Model(**backbone, sizes=tuple(sizes.values()), sublayers=sublayers)
+
+
+def _check_keys(given: Keys, used: set[str]) -> None:
+    """Every sublayer that is used, or that has a table, must have its required keys."""
+    if unknown := sorted(used - SUBLAYERS.keys()):
+        fix = f"use {', '.join(SUBLAYERS)}, alone or joined by +"
+        raise ModelError(Flaw("model.layer_types", f"{unknown[0][:40]!r} is not a sublayer", fix))
+    used |= {base for name in used for base in SUBLAYERS[name].builds_on}
+    missing = missing_keys(Backbone, given)
+    for name, kind in SUBLAYERS.items():
+        if name in used or (kind.has_table and name in given):
+            prefix = f"{name}." * kind.has_table
+            missing += [prefix + key for key in missing_keys(kind, _own_keys(kind, given))]
+    if missing:
+        raise ModelError(*(Flaw(f"model.{key}", "is missing", "add it") for key in missing))
 
 
 def _own_keys(kind: type[Sublayer], given: Keys) -> Keys:
     return given.get(kind.name, {}) if kind.has_table else given
 
 
-def _names(sizes: Mapping[str, Sublayer], index: int) -> tuple[str, ...]:
+def _usual(sizes: Mapping[str, Sublayer], index: int) -> tuple[str, ...]:
     """The sublayers of a transformer's layer: attention, then an MLP or experts."""
     experts = sizes["experts"]
     assert isinstance(experts, Experts)

@@ -31,6 +31,11 @@ class Backbone:
     )
     post_norms: bool = key(False, "a norm after each sublayer too")
     learned_positions: int = key(0, "rows of a learned position table", least=0)
+    layer_types: tuple[str, ...] | None = key(
+        None,
+        "each layer's sublayers joined by `+`, as in `[mamba+mlp, attention+mlp]`;"
+        " a shorter list repeats (attention, then an MLP or experts)",
+    )
     mtp_layers: int = key(
         0,
         "multi-token prediction modules on the last stage; not in `parameters` or MFU",
@@ -51,6 +56,11 @@ class Model(Backbone):
     def has_shape(self) -> bool:
         """False for a profiled model, which is only times and sizes."""
         return self.hidden > 0
+
+    @cached_property
+    def has_weights(self) -> bool:
+        """False for a profiled model that leaves out its parameters."""
+        return any(each.has_weights for each in self.used)
 
     @cached_property
     def used(self) -> tuple[Sublayer, ...]:

@@ -7,10 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from schedules.layers.parts import OpSequence, Weight
-
 if TYPE_CHECKING:
     from schedules.job import Job
+    from schedules.layers.parts import OpSequence, Weight
 
 
 def _no_ops(job: Job, weights: Counter[Weight]) -> OpSequence:

@@ -27,7 +27,7 @@ def optimizer_shards(job: Job, weight: Weight) -> int:
 def optimizer_bytes(job: Job, weight: Weight) -> float:
     """The optimizer's state for each element that it updates, with the master copy."""
     has_master = not job.framework.fp32_weights and job.precision != "fp32"
-    return 4 * has_master + OPTIMIZERS["adam"].state_bytes(job, weight)
+    return 4 * has_master + OPTIMIZERS[job.optimizer].state_bytes(job, weight)
 
 
 def state_bytes(job: Job, weight: Weight) -> StateBytes:

@@ -81,7 +81,7 @@ def _update(job: Job, weights: Counter[Weight]) -> OpSequence:
     # It reads the gradient for its norm and for the update, rewrites its state, writes the new
     # weights from the master copy, and clears the gradients.
     traffic = elements * (3 * 4 + 8) + 2 * state + resident(job, weights).gradients
-    further = OPTIMIZERS["adam"].further_ops(job, trained)
+    further = OPTIMIZERS[job.optimizer].further_ops(job, trained)
     if "optimizer" not in job.offload or not elements:
         return (*further, (_elementwise(traffic),))
     piece = round(state / _OFFLOAD_PIECES)

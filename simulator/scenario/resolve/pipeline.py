@@ -8,7 +8,7 @@ from schedules.job import Job
 from schedules.layers.parts import Layer
 from schedules.layers.stack import Stack
 from schedules.pipelines import splits
-from schedules.pipelines.actions import CountError, Orders, Pair, ScheduleError
+from schedules.pipelines.actions import CountError, Orders, ScheduleError
 from schedules.pipelines.pytorch_csv import to_csv
 from schedules.pipelines.registry import SCHEDULES, orders_of
 from simulator.cost.model import CostModel
@@ -64,11 +64,6 @@ def resolve_pipeline(
         warnings.append(Problem("parallel.virtual_stages", cause))
     if parallel.microbatch_group and not (entry and entry.takes_group):
         warnings.append(Problem("parallel.microbatch_group", f"has no effect under {name}"))
-    if section.training.overlap.ep and not any(isinstance(s, Pair) for o in orders for s in o):
-        fix = "use interleaved, dualpipe or dualpipe-v, with enough microbatches"
-        warnings.append(
-            Problem("training.overlap.ep", f"has no effect: {name} pairs no passes", fix)
-        )
     return Pipeline(name, chunks, orders, split)
 
 

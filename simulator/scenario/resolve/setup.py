@@ -15,10 +15,11 @@ from simulator.scenario.resolve.calibration import (
     resolve_calibration,
 )
 from simulator.scenario.resolve.hardware import Hardware, resolve_hardware
+from simulator.scenario.resolve.idle_keys import idle_keys
 from simulator.scenario.resolve.model import resolve_model
 from simulator.scenario.resolve.pipeline import Pipeline, resolve_pipeline
 from simulator.scenario.resolve.placement import place
-from simulator.scenario.resolve.training import idle_keys, resolve_job
+from simulator.scenario.resolve.training import resolve_job
 from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.fields import validated
 
@@ -93,7 +94,8 @@ def prepare(given: Given | Source, overrides: Overrides = None) -> Setup:
                 limits.check_passes(job, limits.expected_chunks(section.parallel), scenario.steps)
                 pipeline = resolve_pipeline(section, job, costs, source, own)
                 limits.check_passes(job, pipeline.chunks, scenario.steps)
-            own = [w._replace(key=prefix + w.key) for w in (*own, *idle_keys(section, job))]
+            own += idle_keys(section, job, pipeline, gpu)
+            own = [w._replace(key=prefix + w.key) for w in own]
             own += idle_factors(factors, job, gpu)
             located = list(map(source.locate, own if number else warnings + own))
             name = section.name or (f"job {number}" if prefix else source.name)

@@ -5,16 +5,14 @@ Running it gives the same result. Keys that can do nothing in this job are left 
 
 import json
 import os
-from functools import reduce
 from math import isfinite
-from operator import getitem
 from typing import Any
 
 from simulator.scenario.read.graph_files import node_link_data
 from simulator.scenario.read.graphs import own_graph, portable
 from simulator.scenario.resolve.calibration import resolve_calibration
+from simulator.scenario.resolve.idle_keys import unused_keys
 from simulator.scenario.resolve.setup import Setup
-from simulator.scenario.resolve.training import unused_keys
 from simulator.scenario.schema import sections as schema
 from topologies.hardware.cluster import Cluster
 
@@ -22,6 +20,7 @@ Keys = dict[str, Any]
 
 
 def resolved_scenario(setup: Setup) -> Keys:
+    """The scenario that a summary stores."""
     scenario, source = setup.scenario, setup.source
     jobs = [_job(each) for each in (setup, *setup.neighbours)]
     keys: Keys = {"version": schema.FORMAT_VERSION, "name": scenario.name or source.name}
@@ -48,12 +47,21 @@ def _job(setup: Setup) -> Keys:
     keys["training"] |= {"grad_dtype": job.grad_dtype, "attention": job.attention}
     model = job.model.keys if job.model.has_shape else _dumped(section.model)
     keys = {"name": setup.name, "model": model, **keys}
-    for key in unused_keys(job):
-        *tables, name = key.split(".")
-        reduce(getitem, tables, keys).pop(name, None)
+    for key, condition in unused_keys(job).items():
+        if not condition.quiet:
+            _remove(keys, key)
     if section.placement.given():
         keys["placement"] = _dumped(section.placement)
     return keys | ({"start": section.start} if section.start else {})
+
+
+def _remove(keys: Any, key: str) -> None:
+    name, _, rest = key.partition(".")
+    for table in keys if isinstance(keys, list) else [keys]:
+        if rest:
+            _remove(table.get(name, {}), rest)
+        else:
+            table.pop(name, None)
 
 
 def _dumped(section: Any) -> Any:

@@ -78,6 +78,8 @@ def _takes(declared: Declared) -> Any:
     one: Any
     if kind is bool:
         one = Flag
+    elif kind is str and not options.choices:
+        one = Annotated[str, Reads(lambda value: str(value).strip().lower(), type="string")]
     elif kind is str:
         one = Annotated[str, one_of(*options.choices, **options.aliases)]
     elif kind is float:

@@ -5,8 +5,10 @@ The keys of `model` and `training` are declared in `schedules`, beside the code 
 
 from typing import Annotated, Any
 
+from schedules import conditions as when
 from schedules import training
 from schedules.frameworks.registry import FRAMEWORKS
+from schedules.keys import Condition
 from schedules.layers.registry import SUBLAYERS
 from schedules.layers.timed import Timed
 from schedules.models.model import MAX_LAYERS, Backbone
@@ -62,7 +64,8 @@ def _model_fields() -> Fields:
     for name, kind in SUBLAYERS.items():
         if kind.has_table:
             summary = (kind.__doc__ or "").splitlines()[0].rstrip(".")
-            fields[name] = section_of(kind, with_defaults=False) | None, key(None, summary)
+            used = when.sublayer(name, otherwise=f"unless model.layer_types names {name}")
+            fields[name] = section_of(kind, with_defaults=False) | None, key(None, summary, (used,))
         else:
             fields |= fields_of(kind, with_defaults=False)
     tables: Any = list[section_of(Timed)]  # type: ignore[misc]
@@ -77,9 +80,9 @@ class Model(Section):
 
 class Gpu(Section):
     name: Annotated[str, one_of(*GPUS)] | None = key(None, "a known GPU (the preset's)")
-    flops: Flops | None = key(None, "dense 16-bit peak")
+    flops: Flops | None = key(None, "dense 16-bit peak", (when.quiet(when.SHAPE),))
     memory: Capacity | None = key(None, "capacity")
-    memory_bandwidth: Bandwidth | None = key(None, "peak")
+    memory_bandwidth: Bandwidth | None = key(None, "peak", (when.WEIGHTS,))
 
 
 class Fabric(Section):
@@ -135,6 +138,23 @@ class Batch(Section):
     seq_len: Count | None = key(None, "tokens a sequence")
 
 
+_SHARDS = Condition(
+    # Even one rank keeps its state another way when its weights are gathered layer by layer.
+    lambda job: when.REPLICAS.holds(job) or job.zero >= 2,
+    when.REPLICAS.otherwise,
+    quiet=True,
+)
+_OVERLAPS_DP = Condition(lambda job: "dp" in job.overlap, "without overlap.dp", quiet=True)
+_CAN_OVERLAP_DP = Condition(
+    lambda job: job.zero or not job.framework.reduces_in_full, "at stage 0 under deepspeed"
+)
+_SEVERAL_AXES = Condition(
+    lambda job: sum(getattr(job.mesh, axis) > 1 for axis in job.mesh.order) > 1,
+    "with only one axis",
+    quiet=True,
+)
+
+
 class Parallel(Section):
     tp: Gpus = key(1, "tensor parallelism")
     cp: Gpus = key(1, "context parallelism")
@@ -143,19 +163,31 @@ class Parallel(Section):
     expert_tp: Gpus = key(1, "tensor parallelism within an expert")
     dp: Gpus | None = key(None, "data parallelism; checked if given (gpus / (tp × cp × pp))")
     zero: Annotated[int, ranged(units.whole, 0, 3, "integer")] = key(
-        0, "ZeRO stage: 0 is DDP, 3 FSDP"
+        0, "ZeRO stage: 0 is DDP, 3 FSDP", (when.WEIGHTS, _SHARDS)
     )
-    shard_group: Gpus | None = key(None, "shard over this many ranks and replicate beyond (all)")
-    bucket_size: Capacity | None = key(None, "bytes of gradient in a bucket (the framework's)")
+    shard_group: Gpus | None = key(
+        None,
+        "shard over this many ranks and replicate beyond (all)",
+        (when.ZERO, when.WEIGHTS, when.REPLICAS),
+    )
+    bucket_size: Capacity | None = key(
+        None,
+        "bytes of gradient in a bucket (the framework's)",
+        (when.BUCKETS, when.WEIGHTS, when.REPLICAS),
+    )
     prefetch: Annotated[int, ranged(units.whole, 0, 10_000, "integer")] = key(
-        1, "layers that FSDP gathers ahead"
+        1,
+        "layers that FSDP gathers ahead",
+        (when.SHARDED_WEIGHTS, when.WEIGHTS, when.REPLICAS, _OVERLAPS_DP),
     )
-    sequence_parallel: Flag | None = key(None, "split norms and residuals too (true with TP)")
+    sequence_parallel: Flag | None = key(
+        None, "split norms and residuals too (true with TP)", (when.TP,)
+    )
     cp_style: Annotated[str, one_of("ring", "all-gather", "ulysses")] = key(
-        "ring", "how context-parallel ranks share attention"
+        "ring", "how context-parallel ranks share attention", (when.CP,)
     )
     order: Annotated[str, Reads(forms.axis_order, type="string")] = key(
-        "tp-cp-dp-pp", "axes, innermost first"
+        "tp-cp-dp-pp", "axes, innermost first", (_SEVERAL_AXES,)
     )
     schedule: Annotated[
         Any, Reads(forms.schedule, type=["string", "array"], examples=list(SCHEDULES))
@@ -167,7 +199,7 @@ class Parallel(Section):
         None, "chunks a rank (2 if the schedule interleaves, else 1)"
     )
     microbatch_group: Count | None = key(
-        None, "microbatches interleaved together (the framework's)"
+        None, "microbatches interleaved together (the framework's)", (when.PP,)
     )
     layer_split: Annotated[Any, Reads(forms.layer_split, type=["string", "array"])] = key(
         "even", "`even`, `ends-lighter`, `balanced`, or the layers of each stage"
@@ -175,12 +207,22 @@ class Parallel(Section):
 
 
 class Overlap(Section):
-    dp: Flag = key(True, "gathers and reductions run beside compute")
-    tp: Flag = key(False, "sequence-parallel gathers and scatters run beside their GEMMs")
-    cp: Flag = key(True, "ring attention's transfers run beside attention")
-    pp: Flag = key(True, "a stage goes on while it sends")
+    dp: Flag = key(
+        True,
+        "gathers and reductions run beside compute",
+        (_CAN_OVERLAP_DP, when.WEIGHTS, when.REPLICAS),
+    )
+    tp: Flag = key(
+        False,
+        "sequence-parallel gathers and scatters run beside their GEMMs",
+        (when.SEQUENCE_PARALLEL,),
+    )
+    cp: Flag = key(True, "ring attention's transfers run beside attention", (when.RING,))
+    pp: Flag = key(True, "a stage goes on while it sends", (when.quiet(when.PP),))
     ep: Flag | None = key(None, "paired passes hide all-to-alls (true for DualPipe, else false)")
-    steps: Flag = key(False, "a stage steps its optimizer without waiting for the others")
+    steps: Flag = key(
+        False, "a stage steps its optimizer without waiting for the others", (when.PP,)
+    )
 
 
 @extended(fields_of(training.Training))

@@ -1,0 +1,117 @@
+"""Warnings for keys that are set but do nothing in a job, or less than they seem to."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from schedules.job import Job
+from schedules.keys import Condition, keys_of, values_of
+from schedules.layers.stack import Stack
+from schedules.pipelines.actions import Pair
+from schedules.training import Training
+from simulator.errors import Problem
+from simulator.scenario.resolve.pipeline import Pipeline
+from simulator.scenario.schema import sections as schema
+from simulator.scenario.schema.fields import Applies, Section, all_keys
+from topologies.hardware.gpus import GPUS, Gpu
+
+_MANY_MICROBATCHES = 4096  # eight times the most in the table of published runs
+
+
+@cache
+def _fields() -> dict[str, Any]:
+    return {key: f for key, f in all_keys(schema.Scenario).items() if not key.startswith("jobs.")}
+
+
+@cache
+def _conditions() -> dict[str, list[Condition]]:
+    """For each key that has any, as its declaration gives them."""
+    found = {key: [m for m in f.metadata if isinstance(m, Applies)] for key, f in _fields().items()}
+    return {key: list(applies[0].conditions) for key, applies in found.items() if applies}
+
+
+def unused_keys(job: Job) -> dict[str, Condition]:
+    """The keys that can do nothing in this job, each with the first condition that fails."""
+    unused: dict[str, Condition] = {}
+    for key, conditions in _conditions().items():
+        # A model has either a shape or a profile.
+        if key.startswith("model.") and key.startswith("model.profile") == job.model.has_shape:
+            continue
+        failed = next((each for each in conditions if not each.holds(job)), None)
+        if failed and key.rpartition(".")[0] not in unused:
+            unused[key] = failed
+    return unused
+
+
+def idle_keys(section: schema.JobSection, job: Job, pipeline: Pipeline, gpu: Gpu) -> list[Problem]:
+    """All such warnings for one job."""
+    problems = []
+    for key, condition in unused_keys(job).items():
+        default = _default(key, job, gpu)
+        for value in _given(section, key):
+            if value != default if condition.quiet else value or value != (default or value):
+                problems.append(Problem(key, f"has no effect {condition.otherwise}", condition.fix))
+                break
+    problems += [Problem(*flaw) for each in job.model.used for flaw in each.warnings(job)]
+    problems += [*_idle_items(job), *_unpaired(section, pipeline), *_slips(section, job)]
+    return list(dict.fromkeys(problems))
+
+
+def _given(holder: Any, key: str) -> list[Any]:
+    """The values that a scenario sets for a key: one at most, or one in each table of a list."""
+    name, _, rest = key.partition(".")
+    value = holder.given().get(name) if isinstance(holder, Section) else None
+    if not rest:
+        return [] if value is None else [value]
+    return [
+        v for each in (value if isinstance(value, list) else [value]) for v in _given(each, rest)
+    ]
+
+
+def _default(key: str, job: Job, gpu: Gpu) -> Any:
+    table, _, name = key.rpartition(".")
+    if table == "cluster.gpu":
+        return getattr(GPUS[gpu.name], name)
+    if table == "training" and _fields()[key].default is None:
+        context = {"framework": job.framework, "zero": job.zero, "gpu_attention": gpu.attention}
+        others = keys_of(job, Training) | {name: None}
+        return values_of(Training, others, context).get(name)
+    return _fields()[key].default
+
+
+def _idle_items(job: Job) -> Iterator[Problem]:
+    """Items of a list that name something which this model does not have."""
+    if job.recompute != "selective" and not job.offload:
+        return
+    layers = {layer for _, layer in Stack(job).stage(range(job.model.layers), False, True)}
+    if job.recompute == "selective" and job.model.has_shape:
+        modules = {part.module for layer in layers if not layer.is_end for part in layer.parts}
+        for module in sorted(job.recompute_modules - modules):
+            yield Problem("training.recompute_modules", f"{module} has no effect: no layer has it")
+    if "optimizer" in job.offload and not job.model.has_weights:
+        yield Problem("training.offload", "optimizer has no effect without parameters")
+    if "activations" in job.offload and not any(x.saved_bytes + x.input_bytes for x in layers):
+        yield Problem("training.offload", "activations has no effect: the layers save nothing")
+
+
+def _unpaired(section: schema.JobSection, pipeline: Pipeline) -> Iterator[Problem]:
+    """Keys that only matter where a forward and a backward run as a pair."""
+    keys = ["model.profile.paired"] * bool(_given(section, "model.profile.paired"))
+    keys += ["training.overlap.ep"] * bool(section.training.overlap.ep)
+    if keys and not any(isinstance(item, Pair) for order in pipeline.orders for item in order):
+        fix = "use dualpipe, dualpipe-v, or interleaved with overlap.ep, and enough microbatches"
+        for key in keys:
+            yield Problem(key, f"has no effect: {pipeline.name} pairs no passes", fix)
+
+
+def _slips(section: schema.JobSection, job: Job) -> Iterator[Problem]:
+    """Keys that were probably meant for something else."""
+    # A whole shape names ffn_hidden as a matter of course, so only a change to a preset counts.
+    changes_width = section.model.preset and _given(section, "model.ffn_hidden")
+    if changes_width and job.model.uses("experts") and not job.model.uses("mlp"):
+        cause = "has no effect where every layer has experts"
+        yield Problem("model.ffn_hidden", cause, "use model.expert_ffn_hidden")
+    tokens = section.batch.global_ or 0
+    if job.microbatches >= _MANY_MICROBATCHES and job.seq_len > 1 and tokens % job.seq_len == 0:
+        cause = f"counts sequences, and makes {job.microbatches:,} microbatches a step"
+        yield Problem("batch.global", cause, f"if it is in tokens, write {tokens // job.seq_len}")
