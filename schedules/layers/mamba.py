@@ -1,0 +1,104 @@
+"""The Mamba-2 mixer, split as Megatron's `MambaMixer` splits it.
+
+Dao and Gu, 2024 (arXiv:2405.21060). The scan follows their section 6, and the axes their section 8.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from schedules.job import Job
+from schedules.kernels import Elementwise, Gemm, Kernel
+from schedules.keys import REQUIRED, Flaw, key
+from schedules.layers.linear import column, row
+from schedules.layers.parts import Part, Saved, Weight, collective, elementwise, run
+from schedules.layers.sublayer import Division, Sublayer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mamba(Sublayer):
+    """Mamba-2: a projection, a short convolution, a scan that is linear in length, a projection."""
+
+    name = "mamba"
+
+    heads: int = key(REQUIRED, "heads of the scan")
+    head_dim: int = key(64, "a head's width")
+    state: int = key(128, "size of the state that each channel keeps")
+    groups: int = key(8, "groups of heads that share their B and C")
+    conv_kernel: int = key(4, "tokens that the convolution spans")
+    chunk: int = key(128, "tokens that the scan takes at once")
+    conv_bias: bool = key(True, "a bias on the convolution")
+    bias: bool = key(False, "biases on the two projections")
+
+    def body(self, job: Job) -> list[Part]:
+        tp, cp, hidden = job.mesh.tp, job.mesh.cp, job.model.hidden
+        inner = self.heads * self.head_dim
+        convolved = inner + 2 * self.groups * self.state  # x, B and C
+        projected = inner + convolved + self.heads  # with the gate z and the step dt
+
+        def size(width: int) -> int:
+            return job.tokens * width // tp * job.element_bytes
+
+        def regroup(width: int) -> Part:
+            """Context parallelism trades the split by sequence for one by heads, and back."""
+            all_to_all = collective("all_to_all", size(width), "cp", "cp", cp)
+            return Part(all_to_all, all_to_all)
+
+        filters = [Weight("convolution", (convolved // tp, 1, self.conv_kernel))]
+        filters += [Weight("convolution bias", (convolved // tp,))] * self.conv_bias
+        # Only the projection's output is saved: the backward runs the convolution again.
+        saved = Saved("mamba projection", size(projected))
+        convolve = elementwise(self.name, 2 * size(convolved), 5 * size(convolved), saved)
+        gate = elementwise(
+            self.name, 3 * size(inner), 5 * size(inner), Saved("scan output", size(inner))
+        )
+        return [
+            column(job, self.name, hidden, {"in": projected}, bias=self.bias),
+            regroup(projected),
+            replace(convolve, weights=tuple(filters)),
+            self._scan(job),
+            regroup(inner),
+            replace(gate, weights=(Weight("norm scale", (inner // tp,)),)),
+            row(job, self.name, inner, {"mixer out": hidden}, bias=self.bias),
+        ]
+
+    def _scan(self, job: Job) -> Part:
+        """Attention within each chunk, and a state that is handed from chunk to chunk."""
+        chunk, state, dim = self.chunk, self.state, self.head_dim
+        chunks = job.tokens / chunk
+        heads, groups = self.heads // job.mesh.tp, self.groups // job.mesh.tp
+
+        def products(m: int, n: int, k: int, each: int) -> Gemm:
+            return Gemm(m, n, k, job.activation_dtype, chunks * each, one_launch=True)
+
+        states_bytes = 4 * chunks * heads * dim * state  # in fp32
+        to_states: list[Kernel] = [
+            products(chunk, chunk, state, groups),  # C Bᵀ
+            products(dim, state, chunk, heads),  # each chunk's own state
+            Elementwise(2 * states_bytes),  # passing states on
+        ]
+        to_output = [products(chunk, dim, state, heads), products(chunk, dim, chunk, heads)]
+        # The backward computes the states again, and then two gradients for each product.
+        backward = to_states + 2 * (to_states + to_output)
+        workspace = 2 * states_bytes * job.framework.real
+        return Part(
+            run(self.name, *to_states, *to_output, workspace_bytes=workspace),
+            run(self.name, *backward, workspace_bytes=2 * workspace),
+            weights=tuple(Weight(each, (heads,)) for each in ("A", "D", "dt bias")),
+        )
+
+    def divisions(self, job: Job) -> Iterator[Division]:
+        yield Division("tp", self.groups, "groups of a Mamba layer")
+        yield Division("cp", self.heads // job.mesh.tp, "Mamba heads of a rank")
+
+    def warnings(self, job: Job) -> Iterator[Flaw]:
+        if (local := max(self.groups // job.mesh.tp, 1)) % job.mesh.cp:
+            cause = (
+                f"{job.mesh.cp} does not divide a rank's Mamba groups ({local}). Megatron would"
+                " repeat their B and C, and that traffic and memory are not counted"
+            )
+            yield Flaw("parallel.cp", cause, f"use a divisor of {local}")
+
+    def flaws(self) -> Iterator[Flaw]:
+        if self.heads % self.groups:
+            cause = f"{self.groups} does not divide heads ({self.heads})"
+            yield Flaw("model.mamba.groups", cause, f"use a divisor of {self.heads}")
