@@ -35,7 +35,7 @@ _LAYERS, _HIDDEN, _WIDTH, _HEADS, _VOCAB = _SHAPE_KEYS = (
 )
 _KV, _TIED, _BIAS = "num_key_value_heads", "tie_word_embeddings", "attention_bias"
 _EXPERTS, _TOP_K, _WINDOW = "num_local_experts", "num_experts_per_tok", "sliding_window"
-_LISTS = ("layer_types", "mlp_only_layers", "moe_layers", "no_rope_layers")
+_LISTS = ("layer_types", "mlp_only_layers", "moe_layers", "no_rope_layers", "layers_block_type")
 _MAY_BE_NULL = {_WINDOW, "attention_chunk_size", "q_lora_rank", "n_shared_experts", _KV}
 _MAY_BE_NULL |= {"head_dim", "n_group", "topk_group"}
 _MAY_BE_ZERO = ("max_window_layers", "first_k_dense_replace", "qk_rope_head_dim", *_MAY_BE_NULL)
@@ -132,6 +132,59 @@ def _gpt_oss(config: Config) -> Config:
     return _experts(config, _WIDTH) | windows | {"mlp_bias": True, "attention_sinks": True}
 
 
+def _mamba(config: Config, heads: str, dim: str, state: str) -> Config:
+    return {
+        "heads": config[heads],
+        "head_dim": config[dim],
+        "state": config[state],
+        "groups": config["n_groups"],
+        "conv_kernel": config["conv_kernel"],
+        "chunk": config["chunk_size"],
+        "conv_bias": config["use_conv_bias"],
+        "bias": config["use_bias"],
+    }
+
+
+def _nemotron_h(config: Config) -> Config:
+    """Each of its layers is one sublayer, and their list gives their number."""
+    listed = config["layers_block_type"] or config["hybrid_override_pattern"]
+    if unknown := [each for each in listed if each not in _NEMOTRON_LAYERS]:
+        raise ConfigError(f"the layer type {repr(unknown[0])[:40]} is not modelled")
+    types = [_NEMOTRON_LAYERS[each] for each in listed]
+    keys = {"layers": len(types), "layer_types": types, "gated_mlp": False, "rotary": False}
+    keys |= {"mlp_bias": config["mlp_bias"], "tied_embeddings": False}  # it never ties them
+    if "mamba" in types:
+        keys["mamba"] = _mamba(config, "mamba_num_heads", "mamba_head_dim", "ssm_state_size")
+    if "experts" not in types:
+        return keys
+    if config["moe_latent_size"] or config["mlp_bias"]:
+        raise ConfigError("experts with moe_latent_size or mlp_bias are not modelled")
+    groups = config["n_group"] or 1
+    return (
+        keys
+        | _experts(config, "moe_intermediate_size")
+        | {
+            "shared_experts": 1,
+            "shared_expert_ffn_hidden": config["moe_shared_expert_intermediate_size"],
+            "routing": {
+                "groups": groups,
+                "max_groups": min(config["topk_group"] or groups, groups),
+            },
+        }
+    )
+
+
+_NEMOTRON_LAYERS = {
+    spelling: name
+    for name, spellings in {
+        "mamba": "M mamba linear_attention",
+        "attention": "* attention full_attention",
+        "experts": "E moe",
+        "mlp": "- mlp",
+    }.items()
+    for spelling in spellings.split()
+}
+_MAMBA = {"n_groups": 8, "conv_kernel": 4, "use_conv_bias": True, "use_bias": False}
 _GROUPED: Config = {_KV: None, "head_dim": None}
 _LLAMA = _GROUPED | {_BIAS: False}
 _QWEN = _GROUPED | {_KV: 32, "use_sliding_window": False, _WINDOW: 4096}
@@ -217,6 +270,21 @@ FAMILIES: Mapping[str, _Family] = {
         _gpt_oss,
         {_EXPERTS: ("num_experts", _EXPERTS), _TOP_K: (_TOP_K, "experts_per_token")},
     ),
+    "nemotron_h": _Family(
+        (4, 4096, 21504, 32, 131072),
+        _MAMBA
+        | {"mamba_num_heads": 128, "mamba_head_dim": 64, "ssm_state_size": 128, "chunk_size": 128}
+        | {_KV: 8, "head_dim": 128, "mlp_bias": False, "moe_latent_size": None}
+        | {_EXPERTS: 8, _TOP_K: 2, "moe_intermediate_size": 7688, "n_group": 1, "topk_group": 1}
+        | {"moe_shared_expert_intermediate_size": 7688}
+        | {"layers_block_type": None, "hybrid_override_pattern": "ME*-"},
+        _nemotron_h,
+        {_EXPERTS: (_EXPERTS, "n_routed_experts"), "n_groups": ("mamba_n_groups", "n_groups")}
+        | {"layers_block_type": ("layer_types", "layers_block_type")}
+        | {"conv_kernel": ("mamba_d_conv", "conv_kernel")}
+        | {"use_conv_bias": ("mamba_conv_bias", "use_conv_bias")}
+        | {"chunk_size": ("mamba_chunk_size", "chunk_size")},
+    ),
     "olmo": _Family((32, 4096, 11008, 32, 50304), _LLAMA, lambda c: {"norm": "plain"}),
 }
 
@@ -259,9 +327,12 @@ def keys_of_config(given: Mapping[str, Any]) -> Config:
 
 
 def _checked(written: str, key: str, value: Any, default: Any) -> Any:
-    if isinstance(default, str) or (value is None and (default is None or key in _MAY_BE_NULL)):
+    if value is None and (default is None or key in _MAY_BE_NULL):
         return value
-    if isinstance(default, bool):
+    if isinstance(default, str):
+        wanted, is_right = "text", isinstance(value, str | None)
+        value = value or default
+    elif isinstance(default, bool):
         wanted, is_right = "true or false", isinstance(value, bool | None)
         value = bool(value) if is_right else value
     elif key in _LISTS:

@@ -12,7 +12,7 @@ import torch
 import transformers as hf
 
 FAMILIES = "llama mistral mixtral qwen2 qwen3 qwen3_moe deepseek_v2 deepseek_v3 gpt2 gpt_neox"
-FAMILIES += " gemma2 gemma3_text llama4_text gpt_oss olmo"
+FAMILIES += " gemma2 gemma3_text llama4_text gpt_oss olmo nemotron_h"
 SHORT = {
     "layers": "num_hidden_layers",
     "h": "hidden_size",
@@ -98,10 +98,27 @@ CHOICES = {
     "n_positions": [256],
     "max_position_embeddings": [512],
 }
+# Hybrids have keys of their own, which are always drawn.
+HYBRID_CHOICES = {
+    "nemotron_h": {
+        "hybrid_override_pattern": ["MMMMMM", "M-M*-M", "MEM*EM", "E*E-ME"],
+        "mamba_num_heads": [16, 64],
+        "mamba_head_dim": [32, 64],
+        "ssm_state_size": [16, 128],
+        "n_groups": [1, 8],
+        "conv_kernel": [3, 4],
+        "use_conv_bias": [True, False],
+        "use_bias": [True, False],
+        "moe_shared_expert_intermediate_size": [96, 3712],
+    },
+}
 
 
 def drawn(family, random):
     keys = {key: random.choice(each) for key, each in CHOICES.items() if random.random() < 0.3}
+    if family in HYBRID_CHOICES:
+        keys = {k: v for k, v in keys.items() if k not in ("layer_types", "sliding_window")}
+        keys |= {key: random.choice(each) for key, each in HYBRID_CHOICES[family].items()}
     if family == "llama4_text" and "layer_types" in keys:
         return drawn(family, random)  # its layers are chunked, not sliding
     given = config(family, layers=6, heads=32, top=random.choice([1, 2]), **keys)
@@ -139,12 +156,16 @@ def rows(draws):
         yield {"name": name, "config": given} | figures
         yield {"name": f"{name}, saved again", "config": saved} | figures
     for family in FAMILIES.split():
-        default = config(family, top=6) if family == "deepseek_v2" else config(family)
-        yield {"name": f"{family}, defaults", "config": default} | built(default)[0]
-        for seed in range(draws):
-            given = drawn(family, Random(f"{family} {seed}"))
-            with suppress(Exception):  # transformers refuses it
-                yield {"name": f"{family}, draw {seed}", "config": given} | built(given)[0]
+        yield from family_rows(family, draws)
+
+
+def family_rows(family, draws):
+    default = config(family, top=6) if family == "deepseek_v2" else config(family)
+    yield {"name": f"{family}, defaults", "config": default} | built(default)[0]
+    for seed in range(draws):
+        given = drawn(family, Random(f"{family} {seed}"))
+        with suppress(Exception):  # transformers refuses it
+            yield {"name": f"{family}, draw {seed}", "config": given} | built(given)[0]
 
 
 if __name__ == "__main__":

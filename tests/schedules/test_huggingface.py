@@ -12,6 +12,7 @@ from schedules.models.huggingface import FAMILIES, ConfigError, from_config
 
 with gzip.open(DATA / "transformers-counts.jsonl.gz") as lines:
     RECORDED = {row["name"]: row for row in map(json.loads, lines)}
+PATTERN = "hybrid_override_pattern"
 SMALL = RECORDED["qwen2.5-0.5b"]
 
 
@@ -30,7 +31,8 @@ def test_parameters_and_windows_are_those_of_transformers(family):
     rows = [row for row in RECORDED.values() if family_of(row) == family]
     assert len(rows) > 40
     for row in rows:
-        if family == "deepseek_v2" and row["config"].get("mlp_bias"):
+        has_experts = family == "deepseek_v2" or "E" in row["config"].get(PATTERN, "")
+        if has_experts and row["config"].get("mlp_bias"):
             with pytest.raises(ConfigError, match="mlp_bias"):
                 from_config(row["config"])
             continue
