@@ -11,7 +11,7 @@ from simulator.engine.inputs import NS
 from simulator.engine.lower import PHASES
 from simulator.outcome.critical_path import CAUSES
 from simulator.outcome.outcome import Outcome, usable_bytes
-from simulator.outcome.timeline import labels_of
+from simulator.outcome.timeline import NO_LAYER, labels_of
 
 
 def ranks_table(outcome: Outcome) -> pd.DataFrame:
@@ -86,7 +86,7 @@ def ops_table(outcome: Outcome, ranks: Iterable[int]) -> pd.DataFrame:
         _, actions, _, action, phase, layer = labels_of(timeline)
         places = np.array([*((a.stage, a.microbatch) for a in actions), (-1, -1)])[action]
         numbers = pd.DataFrame({"stage": places[:, 0], "microbatch": places[:, 1], "layer": layer})
-        labels = numbers.astype("Int64").mask(numbers < 0)
+        labels = numbers.astype("Int64").mask(numbers == [-1, -1, NO_LAYER])
         labels.insert(2, "phase", [PHASES[each] for each in phase.tolist()])
         table = pd.concat([times, kinds.iloc[timeline.op].reset_index(drop=True), labels], axis=1)
         return table[table["kind"].notna()]  # the rest only mark memory

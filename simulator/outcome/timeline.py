@@ -55,6 +55,9 @@ class Expansion:
         return MemoryChanges(*(np.concatenate(column)[rows] for column in columns))
 
 
+NO_LAYER = -2
+
+
 class Timeline(NamedTuple):
     """An entry for each op that was reached. An abort, or the GPU's death, cuts the last short."""
 
@@ -84,7 +87,7 @@ class Labels(NamedTuple):
     step: Ints  # its pass, or pair of passes
     action: Ints  # its pass
     phase: Ints  # an index into PHASES
-    layer: Ints
+    layer: Ints  # −1 is the embedding
 
 
 def timeline_of(record: Record, rank: RankRecord, expansion: Expansion) -> Timeline:
@@ -118,12 +121,12 @@ def labels_of(timeline: Timeline) -> Labels:
     blocks, (steps, step, _, base) = expansion.program.blocks, expansion.program.labels
     phase = expansion.spread(0, [block.labels.phase for block in blocks])[reached]
     layer = expansion.spread(-1, [block.labels.layer for block in blocks])[reached]
-    step, base = step[timeline.outer], np.maximum(base, 0)[timeline.outer]
+    step, base = step[timeline.outer], base[timeline.outer]
     actions: dict[Action, int] = {}
     halves = [[actions.setdefault(s.actions[n], len(actions)) for n in (0, -1)] for s in steps]
     both = np.array([*halves, [-1, -1]])[step]
     action: Ints = np.where(phase == PHASES.index("F"), both[:, 0], both[:, 1])
     of_action = np.array([*(PHASES.index(each.kind) for each in actions), 0])[action]
-    in_layer = (layer >= 0) & (action >= 0)
-    phase, layer = np.where(in_layer, phase, of_action), np.where(in_layer, base + layer, -1)
+    in_layer = (phase > 0) & (action >= 0)  # a block's layers count from its first, up or down
+    phase, layer = np.where(in_layer, phase, of_action), np.where(in_layer, base + layer, NO_LAYER)
     return Labels(steps, list(actions), step, action, phase, layer)

@@ -1,7 +1,7 @@
 """A key that is accepted changes the simulation, or draws a warning."""
 
 import pytest
-from helpers import LLAMA, MLA, MOE, ideal, profiled, summary
+from helpers import LLAMA, MLA, ideal, profiled, summary
 
 import simulator
 
@@ -13,7 +13,7 @@ JOBS = {
     "classroom": "classroom-1f1b",
     "profiled": ideal(profiled(4, parameters=10**7, saved="1MB"), 2, 2, cluster=SLOW),
     "one GPU": ideal(LLAMA, 1, 2, cluster=H100, training=MEGATRON),
-    "latent": ideal(MOE | {"mla": MLA, "kv_heads": 8}, 1, 2),
+    "latent": ideal(LLAMA | {"mla": MLA, "kv_heads": 8}, 1, 2),
     "mamba": ideal(MAMBA, 1, 2, cluster=H100, training=MEGATRON),
 }
 CHANGES = {

@@ -39,7 +39,7 @@ class Spans:
     kind: Ints  # an index into KIND_NAMES
     step: Ints  # the pass or pair that it belongs to, or -1
     action: Ints  # the pass, or -1
-    layer: Ints  # or -1
+    layer: Ints  # negative for the embedding, and outside the layers
 
     def __len__(self) -> int:
         return len(self.op)
