@@ -77,6 +77,13 @@ def flops(value: object) -> float:
     return _scaled(value, units, "a rate of FLOPs", "989 TFLOP/s")
 
 
+def watts(value: object) -> float:
+    """Read a power, such as 500W. A bare number is in watts."""
+    return _scaled(
+        value, {"": 1.0, "w": 1.0, "watt": 1.0, "watts": 1.0, "kw": 1e3}, "a power", "500W"
+    )
+
+
 def whole(value: object) -> int:
     """Read a whole number, and refuse one that has a fraction."""
     count = _scaled(value, {"": 1.0}, "a whole number", "2 or 8192, in plain digits")

@@ -6,8 +6,26 @@ docs/constants.md gives the source of every figure.
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import inf
+from typing import NamedTuple
 
 from topologies.hardware.constants import CollectiveFit, collective_fit
+
+# The law of clock against power. All three are assumed.
+STATIC_POWER = 0.2  # the share of the rating that memory, links and leakage take at any clock
+LOWEST_VOLTAGE = 0.7  # as a share of the voltage at the rating
+LOWEST_POWER_LIMIT = 0.25  # as a share of the rating; drivers accept about this much
+
+
+class Peaks(NamedTuple):
+    """Each precision's dense peak, as a multiple of the 16-bit peak. It is 0 if unsupported."""
+
+    fp32: float  # without tensor cores
+    tf32: float = 0.5
+    fp8: float = 0.0
+    mxfp8: float = 0.0
+    nvfp4: float = 0.0
+    bf16: float = 1.0
+    fp16: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -18,73 +36,97 @@ class Gpu:
     flops: float  # dense 16-bit peak
     memory_bytes: float
     memory_bandwidth: float
+    peaks: Peaks = Peaks(1, 1, 1, 1, 1)
     sms: int = 0  # streaming multiprocessors, which collectives borrow; 0 if they borrow none
-    has_fp8: bool = False
-    attention: str = "flash3"  # its best attention kernel
+    rated_power_w: float | None = None  # None if it is not published
     architecture: str = ""  # names the cost model's constants for its kernels
     collectives: CollectiveFit | None = None
+    attention: str = "flash3"  # its best attention kernel
     compiled: bool = False  # the step is one fused program, whatever the framework
+    power_limit_w: float | None = None
 
     @property
     def is_ideal(self) -> bool:
         """Whether it reaches its peaks and has no overheads."""
         return not self.architecture
 
+    def supports(self, precision: str) -> bool:
+        """Whether it can multiply matrices in this precision."""
+        return bool(getattr(self.peaks, precision))
+
     def peak_flops(self, precision: str) -> float:
-        """The dense peak. fp32 means TF32, at half the 16-bit rate."""
-        if precision == "fp8" and self.has_fp8:
-            return 2 * self.flops
-        return self.flops / 2 if precision == "fp32" and not self.is_ideal else self.flops
+        """The dense peak. A precision that it does not support runs at the 16-bit peak."""
+        return self.flops * float(getattr(self.peaks, precision) or 1)
+
+    @property
+    def clock_share(self) -> float:
+        """The clock that it sustains under its power limit, over the clock at its rating.
+
+        Switching power is proportional to the clock times the square of the voltage. The voltage
+        falls with the clock until it reaches its floor.
+        """
+        if not self.power_limit_w or not self.rated_power_w:
+            return 1.0
+        switching = (self.power_limit_w / self.rated_power_w - STATIC_POWER) / (1 - STATIC_POWER)
+        return min(1.0, float(switching ** (1 / 3)), switching / LOWEST_VOLTAGE**2)
 
 
 _RCCL = collective_fit("cdna3")
 _XLA = collective_fit("tpu")
-_NCCL_AMPERE = collective_fit("ampere")
-_NCCL_HOPPER = collective_fit("hopper")
-_NCCL_BLACKWELL = collective_fit("blackwell")
+_AMPERE = collective_fit("ampere")  # also stands for the NVIDIA GPUs that have no fit of their own
+_HOPPER = collective_fit("hopper")
+_BLACKWELL = collective_fit("blackwell")
 
-_A100 = Gpu("a100", 312e12, 85.1e9, 2039e9, 108, False, "flash2", "ampere", _NCCL_AMPERE)
-_H100 = Gpu("h100", 989e12, 85.05e9, 3350e9, 132, True, "flash3", "hopper", _NCCL_HOPPER)
-_B200 = Gpu("b200", 2250e12, 191.5e9, 8000e9, 148, True, "flash3", "blackwell", _NCCL_BLACKWELL)
 
-GPUS: Mapping[str, Gpu] = {
-    gpu.name: gpu
-    for gpu in (
-        _A100,
-        replace(_A100, name="a100-40gb", memory_bytes=42.5e9, memory_bandwidth=1555e9),
-        _H100,
-        replace(_H100, name="h200", memory_bytes=150.1e9, memory_bandwidth=4800e9),
-        replace(_H100, name="h800", memory_bytes=84.94e9),
-        _B200,
-        replace(_B200, name="gb200", flops=2500e12, memory_bytes=198.7e9),
-        Gpu("mi300x", 1307e12, 206.1e9, 5300e9, 304, True, "flash2", "cdna3", _RCCL),
-        Gpu(
-            "tpu-v4",
-            275e12,
-            32 * 2**30,
-            1200e9,
-            architecture="tpu",
-            compiled=True,
-            collectives=_XLA,
-        ),
-        Gpu(
-            "tpu-v5e",
-            197e12,
-            16 * 2**30,
-            820e9,
-            architecture="tpu",
-            compiled=True,
-            collectives=_XLA,
-        ),
-        Gpu(
-            "tpu-v5p",
-            459e12,
-            95 * 2**30,
-            2760e9,
-            architecture="tpu",
-            compiled=True,
-            collectives=_XLA,
-        ),
-        Gpu("ideal", 100e12, inf, inf),
-    )
-}
+def _tpu(name: str, flops: float, gib: int, bandwidth: float, fp8: float, kernels: str) -> Gpu:
+    """A TPU multiplies in bf16. XLA takes three passes for tf32's accuracy, and six for fp32's."""
+    peaks = Peaks(1 / 6, 1 / 3, fp8)
+    return Gpu(name, flops, gib * 2**30, bandwidth, peaks, 0, None, kernels, _XLA, compiled=True)
+
+
+# fmt: off
+_A100 = Gpu("a100", 312e12, 85.1e9, 2039e9, Peaks(19.5 / 312),
+            108, 400, "ampere", _AMPERE, "flash2")
+_H100 = Gpu("h100", 989e12, 85.05e9, 3350e9, Peaks(67 / 989, fp8=2),
+            132, 700, "hopper", _HOPPER)
+_B200 = Gpu("b200", 2250e12, 191.5e9, 8000e9, Peaks(75 / 2250, fp8=2, mxfp8=2, nvfp4=4),
+            148, 1000, "blackwell", _BLACKWELL)
+_B300 = Gpu("b300", 2250e12, 288.4e9, 7700e9, _B200.peaks._replace(nvfp4=6),
+            148, 1100, "blackwell-ultra", _BLACKWELL)
+_MI300X = Gpu("mi300x", 1307e12, 206.1e9, 5300e9, Peaks(163.4 / 1307, fp8=2),
+              304, 750, "cdna3", _RCCL, "flash2")
+
+GPUS: Mapping[str, Gpu] = {gpu.name: gpu for gpu in (
+    Gpu("v100", 125e12, 34.09e9, 900e9, Peaks(15.7 / 125, tf32=0, bf16=0),
+        80, 300, "volta", _AMPERE, "unfused"),
+    _A100,
+    replace(_A100, name="a100-40gb", memory_bytes=42.5e9, memory_bandwidth=1555e9),
+    _H100,
+    replace(_H100, name="h200", memory_bytes=150.1e9, memory_bandwidth=4800e9),
+    replace(_H100, name="h800", memory_bytes=84.94e9),
+    Gpu("h20", 148e12, 102.0e9, 4000e9, Peaks(44 / 148, fp8=2),
+        78, 400, "h20", _HOPPER),
+    _B200,
+    replace(_B200, name="gb200", flops=2500e12, memory_bytes=198.7e9, rated_power_w=1200),
+    _B300,
+    replace(_B300, name="gb300", flops=2500e12, memory_bytes=298.0e9, memory_bandwidth=8000e9,
+            rated_power_w=1400),
+    Gpu("l40s", 362e12, 47.7e9, 864e9, Peaks(91.6 / 362, fp8=2),
+        142, 350, "l40s", _AMPERE, "flash2"),
+    Gpu("rtx4090", 165e12, 25.4e9, 1008e9, Peaks(0.5, fp8=2),
+        128, 450, "geforce", _AMPERE, "flash2"),
+    Gpu("rtx5090", 210e12, 33.7e9, 1792e9, Peaks(0.5, fp8=2, mxfp8=2, nvfp4=8),
+        170, 575, "geforce", _AMPERE, "flash2"),
+    _MI300X,
+    replace(_MI300X, name="mi325x", memory_bytes=274.9e9, memory_bandwidth=6000e9,
+            rated_power_w=1000, architecture="mi325x"),
+    Gpu("mi355x", 2500e12, 309.2e9, 8000e9, Peaks(157.3 / 2500, tf32=1 / 3, fp8=2, mxfp8=2),
+        256, 1400, "cdna4", _RCCL),
+    _tpu("tpu-v4", 275e12, 32, 1200e9, 0, "tpu"),
+    _tpu("tpu-v5e", 197e12, 16, 820e9, 0, "tpu"),
+    _tpu("tpu-v5p", 459e12, 95, 2760e9, 0, "tpu"),
+    _tpu("tpu-v6e", 918e12, 32, 1640e9, 1, "tpu-256"),
+    _tpu("tpu-v7", 2307e12, 192, 7380e9, 2, "tpu-256"),
+    Gpu("ideal", 100e12, inf, inf),
+)}
+# fmt: on

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from math import inf
+from typing import NamedTuple
 
 from topologies.fabrics import clos, torus
 from topologies.hardware.cluster import Cable, Cluster, Fabric, Graph
 from topologies.hardware.constants import collective_fit
-from topologies.hardware.gpus import GPUS
+from topologies.hardware.gpus import GPUS, Gpu
 from topologies.hardware.servers import add_hosts, add_servers
 
 FABRICS: Mapping[str, Callable[[Graph, Cluster], None]] = {
@@ -27,25 +28,42 @@ def _infiniband(gigabits: float) -> Cable:
     return Cable(gigabits * 1e9 / 8, 0.45e-6, 0.97)
 
 
+_PCIE3 = Cable(15.75e9, 1e-6, 0.82)
 _PCIE4 = Cable(31.5e9, 1e-6, 0.82)
 _PCIE5 = Cable(63e9, 1e-6, 0.82)
+_TPU_HOST = Cable(15e9)
 _UNLIMITED = Cable(inf)
 
 _DGX_A100 = Cluster(GPUS["a100"], _scale_up(300e9, "ampere"), _infiniband(200), _PCIE4)
 _DGX_H100 = Cluster(GPUS["h100"], _scale_up(450e9, "hopper"), _infiniband(400), _PCIE5)
+_DGX_B200 = replace(_DGX_H100, gpu=GPUS["b200"], scale_up=_scale_up(900e9, "blackwell"))
+_GB200_NVL72 = replace(
+    _DGX_B200,
+    gpu=GPUS["gb200"],
+    host_link=Cable(450e9, 0.0, 0.81),
+    gpus_per_node=4,
+    nics_per_node=4,
+    gpus_per_domain=72,
+)
+_MI300X = replace(_DGX_H100, gpu=GPUS["mi300x"], scale_up=_scale_up(448e9, "cdna3"), wiring="mesh")
 
 
 def _tpu(
-    name: str, link: float, per_host: int, largest_pod: tuple[int, ...], wraps_at: int
+    name: str,
+    link: float,
+    per_host: int,
+    largest_pod: tuple[int, ...],
+    wraps_at: int,
+    nic: float = 25e9,
+    host_link: Cable = _TPU_HOST,
 ) -> Cluster:
     links = Cable(2 * len(largest_pod) * link, 1e-6, collective_fit("tpu").scale_up_efficiency)
     fabric = Fabric("torus", largest_pod=largest_pod, wraps_at=wraps_at)
-    data_centre = Cable(25e9, 5e-6)
     return Cluster(
         GPUS[name],
         links,
-        data_centre,
-        Cable(15e9),
+        Cable(nic, 5e-6),
+        host_link,
         gpus_per_node=per_host,
         nics_per_node=1,
         fabric=fabric,
@@ -58,19 +76,13 @@ CLUSTERS: Mapping[str, Cluster] = {
     "dgx-h100": _DGX_H100,
     "dgx-h200": replace(_DGX_H100, gpu=GPUS["h200"]),
     "h800": replace(_DGX_H100, gpu=GPUS["h800"], scale_up=_scale_up(200e9, "hopper")),
-    "dgx-b200": replace(_DGX_H100, gpu=GPUS["b200"], scale_up=_scale_up(900e9, "blackwell")),
-    "gb200-nvl72": Cluster(
-        GPUS["gb200"],
-        _scale_up(900e9, "blackwell"),
-        _infiniband(400),
-        Cable(450e9, 0.0, 0.81),
-        gpus_per_node=4,
-        nics_per_node=4,
-        gpus_per_domain=72,
-    ),
-    "mi300x": replace(
-        _DGX_H100, gpu=GPUS["mi300x"], scale_up=_scale_up(448e9, "cdna3"), wiring="mesh"
-    ),
+    "dgx-b200": _DGX_B200,
+    "dgx-b300": replace(_DGX_B200, gpu=GPUS["b300"], nic=_infiniband(800)),
+    "gb200-nvl72": _GB200_NVL72,
+    "gb300-nvl72": replace(_GB200_NVL72, gpu=GPUS["gb300"], nic=_infiniband(800)),
+    "mi300x": _MI300X,
+    "mi325x": replace(_MI300X, gpu=GPUS["mi325x"]),
+    "mi355x": replace(_MI300X, gpu=GPUS["mi355x"], scale_up=_scale_up(7 * 76.5e9, "cdna3")),
     "pcie": Cluster(
         GPUS["a100"],
         _PCIE4,
@@ -83,6 +95,8 @@ CLUSTERS: Mapping[str, Cluster] = {
     "tpu-v4": _tpu("tpu-v4", 45e9, 4, (16, 16, 16), 4),
     "tpu-v5e": _tpu("tpu-v5e", 45e9, 8, (16, 16), 16),
     "tpu-v5p": _tpu("tpu-v5p", 90e9, 4, (16, 20, 28), 4),
+    "tpu-v6e": _tpu("tpu-v6e", 90e9, 8, (16, 16), 16, 100e9, _PCIE4),
+    "tpu-v7": _tpu("tpu-v7", 90e9, 4, (16, 24, 24), 4, 50e9, _PCIE5),
     "ideal": Cluster(
         GPUS["ideal"],
         _UNLIMITED,
@@ -93,6 +107,34 @@ CLUSTERS: Mapping[str, Cluster] = {
         fabric=Fabric("fat-tree"),
     ),
 }
+
+
+class OwnLinks(NamedTuple):
+    """The links of a GPU that has no preset, and is slower to connect than the presets' GPUs."""
+
+    wiring: str
+    scale_up: Cable
+    host_link: Cable
+
+
+_THROUGH_HOST = 0.6  # GeForce cards have no peer-to-peer copies, so NCCL stages data in the host
+OWN_LINKS: Mapping[str, OwnLinks] = {
+    "v100": OwnLinks("switch", _scale_up(150e9, "ampere"), _PCIE3),
+    "l40s": OwnLinks("pcie", _PCIE4, _PCIE4),
+    "rtx4090": OwnLinks("pcie", replace(_PCIE4, efficiency=_THROUGH_HOST), _PCIE4),
+    "rtx5090": OwnLinks("pcie", replace(_PCIE5, efficiency=_THROUGH_HOST), _PCIE5),
+}
+
+
+def with_gpu(preset: Cluster, gpu: Gpu) -> Cluster:
+    """Put a GPU into a preset's nodes. One of `OWN_LINKS` brings its links, and keeps the NICs."""
+    own = OWN_LINKS.get(gpu.name)
+    if own is None or preset.gpu.is_ideal:
+        return replace(preset, gpu=gpu)
+    if preset.wiring == "pcie" and own.wiring != "pcie":  # the PCIe version of an NVLink GPU
+        own = OwnLinks("pcie", own.host_link, own.host_link)
+    fabric = Fabric("fat-tree") if preset.fabric.kind == "torus" else preset.fabric
+    return replace(preset, gpu=gpu, gpus_per_domain=None, fabric=fabric, **own._asdict())
 
 
 def build_graph(cluster: Cluster, hosts: bool = False) -> Graph:

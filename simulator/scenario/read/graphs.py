@@ -13,6 +13,7 @@ from simulator import units
 from simulator.errors import Problem, ScenarioError, escaped, refuse, suggest
 from simulator.scenario.read.graph_files import read_graph
 from simulator.scenario.read.source import Source
+from simulator.scenario.schema.chips import check_power_limit, gpu_name, power_limit_warnings
 from simulator.scenario.schema.fields import choose, flag
 from simulator.scenario.schema.sections import MAX_GPUS
 from topologies.hardware.cluster import Graph
@@ -26,6 +27,7 @@ _GPU_FIGURES = {
     "flops": ("flops", units.flops),
     "memory": ("memory_bytes", units.size_bytes),
     "memory_bandwidth": ("memory_bandwidth", units.bytes_per_s),
+    "power_limit": ("power_limit_w", units.watts),
 }
 _NODE_NAMES = {"kind", "gpu", "node", "rail", "forwards", "coords", "periods", *_GPU_FIGURES}
 _EDGE_NAMES = {"bandwidth", "latency", "efficiency", "tier"}
@@ -66,6 +68,9 @@ def _warnings(given: Any, graph: Graph) -> Iterator[Problem]:
             cause = f"{owner}: the attribute {units.shown(name)} is ignored"
             unknown[name] = Problem(_KEY, cause, suggest(name, sorted(known)))
     yield from list(unknown.values())[:_PROBLEMS_SHOWN]
+    gpus = dict.fromkeys(data["gpu"] for _, data in graph.nodes(data=True) if "gpu" in data)
+    for gpu in list(gpus)[:_PROBLEMS_SHOWN]:
+        yield from power_limit_warnings(gpu, _KEY)
     for a, b, cable in graph.edges(data=True):
         if (bandwidth := cable["bandwidth"]) < _SLOWEST_LINK:
             cause = f"edge {a} – {b}: a bare {bandwidth:g} is in bytes a second"
@@ -148,8 +153,9 @@ def _node(data: dict[str, Any]) -> dict[str, Any]:
         }
         if min(changes.values(), default=1) < 1:
             raise refuse("", "has a GPU figure that is not above zero", "remove or mend it")
-        gpu = GPUS[choose(data["gpu"], GPUS)]
+        gpu = GPUS[gpu_name(data["gpu"], "the node's flops, memory and memory_bandwidth")]
         node["gpu"] = replace(gpu, **changes) if changes else gpu
+        check_power_limit(node["gpu"], "")
         node["forwards"] = flag(data.get("forwards", False))
         for name in data.keys() & {"coords", "periods"}:
             node[name] = tuple(map(int, re.findall(r"\d{1,6}", str(data[name]))))

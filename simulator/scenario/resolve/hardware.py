@@ -10,10 +10,11 @@ from simulator.scenario.read.source import Source
 from simulator.scenario.resolve import limits
 from simulator.scenario.resolve.hardware_warnings import cluster_warnings, reduces_in_switch
 from simulator.scenario.schema import sections as schema
+from simulator.scenario.schema.chips import check_power_limit
 from topologies.fabrics import torus
 from topologies.hardware.cluster import Cluster, Fabric, Graph
 from topologies.hardware.gpus import GPUS, Gpu
-from topologies.hardware.presets import CLUSTERS, build_graph
+from topologies.hardware.presets import CLUSTERS, build_graph, with_gpu
 from topologies.network import Network
 from topologies.routing.router import Router, Routing
 
@@ -125,6 +126,7 @@ def _cluster(section: schema.Cluster) -> Cluster:
     if section.gpus is None:
         raise refuse("cluster.gpus", "is missing", "add it, as in {preset: dgx-h100, gpus: 64}")
     preset = CLUSTERS[section.preset]
+    preset = with_gpu(preset, _gpu(section.gpu, preset.gpu))
     per_node = section.gpus_per_node or preset.gpus_per_node
     nics = max(1, per_node * preset.nics_per_node // preset.gpus_per_node)
     domain = preset.gpus_per_domain
@@ -143,7 +145,6 @@ def _cluster(section: schema.Cluster) -> Cluster:
         scale_up = section.nic_bandwidth or inf  # the same bandwidth a GPU as on the ideal switch
     cluster = replace(
         preset,
-        gpu=_gpu(section.gpu, preset.gpu),
         gpus=section.gpus,
         gpus_per_node=per_node,
         gpus_per_domain=domain,
@@ -158,12 +159,15 @@ def _cluster(section: schema.Cluster) -> Cluster:
 
 def _gpu(section: schema.Gpu, default: Gpu) -> Gpu:
     gpu = GPUS[section.name] if section.name else default
-    return replace(
+    gpu = replace(
         gpu,
         flops=section.flops or gpu.flops,
         memory_bytes=section.memory or gpu.memory_bytes,
         memory_bandwidth=section.memory_bandwidth or gpu.memory_bandwidth,
+        power_limit_w=section.power_limit,
     )
+    check_power_limit(gpu, "cluster.gpu.power_limit")
+    return gpu
 
 
 def _fabric(section: schema.Fabric, cluster: Cluster, ideal: bool) -> Fabric:

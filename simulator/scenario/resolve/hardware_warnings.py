@@ -5,9 +5,11 @@ from math import inf, prod
 
 from simulator.errors import Problem
 from simulator.scenario.schema import sections as schema
+from simulator.scenario.schema.chips import power_limit_warnings
 from topologies.fabrics import clos
 from topologies.hardware.cluster import Cluster
 from topologies.hardware.gpus import Gpu
+from topologies.hardware.presets import CLUSTERS
 
 _FASTEST_NIC = 200e9  # bytes/s; anything faster was probably meant in bits
 
@@ -20,6 +22,13 @@ def reduces_in_switch(gpu: Gpu) -> bool:
 def cluster_warnings(section: schema.Cluster, cluster: Cluster) -> Iterator[Problem]:
     """Yield a warning for each doubtful key of a preset's `cluster` section."""
     fabric = cluster.fabric
+    yield from power_limit_warnings(cluster.gpu, "cluster.gpu.power_limit")
+    if cluster.wiring == "pcie" and CLUSTERS[str(section.preset)].wiring != "pcie":
+        cause = (
+            f"the {cluster.gpu.name} has only PCIe, which joins a node's GPUs in place of the links"
+            f" of {section.preset}"
+        )
+        yield Problem("cluster.gpu", cause, "use preset: pcie, and give the node's NICs")
     if _FASTEST_NIC < cluster.nic.bandwidth < inf and not cluster.gpu.is_ideal:
         gigabytes = f"{cluster.nic.bandwidth / 1e9:g}"
         cause = f"{gigabytes}GB/s is in bytes, and faster than any NIC"

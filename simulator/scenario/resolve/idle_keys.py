@@ -71,7 +71,7 @@ def _given(holder: Any, key: str) -> list[Any]:
 def _default(key: str, job: Job, gpu: Gpu) -> Any:
     table, _, name = key.rpartition(".")
     if table == "cluster.gpu":
-        return getattr(GPUS[gpu.name], name)
+        return getattr(GPUS[gpu.name], name, None)
     if table == "training" and _fields()[key].default is None:
         context = {"framework": job.framework, "zero": job.zero, "gpu_attention": gpu.attention}
         others = keys_of(job, Training) | {name: None}

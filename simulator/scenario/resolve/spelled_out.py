@@ -88,6 +88,7 @@ def _cluster(setup: Setup) -> Keys:
             "flops": gpu.flops,
             "memory": gpu.memory_bytes,
             "memory_bandwidth": gpu.memory_bandwidth,
+            **({"power_limit": gpu.power_limit_w} if gpu.power_limit_w else {}),
         }
         rates = {
             "nic_bandwidth": cluster.nic.bandwidth,

@@ -42,8 +42,9 @@ def resolve_job(section: schema.JobSection, model: Model, gpu: Gpu, gpus: int, s
     )
     check_layout(section, job)
     _check_length(job)
-    if job.precision == "fp8" and not gpu.is_ideal and not gpu.has_fp8:
-        raise refuse("training.precision", f"the {gpu.name} has no fp8", "use bf16")
+    if not gpu.supports(job.precision):
+        fix = "use bf16" if gpu.supports("bf16") else "use fp16"
+        raise refuse("training.precision", f"the {gpu.name} has no {job.precision}", fix)
     return job
 
 

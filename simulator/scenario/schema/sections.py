@@ -15,7 +15,7 @@ from schedules.models.model import MAX_LAYERS, Backbone
 from schedules.pipelines.registry import SCHEDULES
 from simulator import units
 from simulator.errors import refuse
-from simulator.scenario.schema import forms
+from simulator.scenario.schema import chips, forms
 from simulator.scenario.schema.calibration import Calibration
 from simulator.scenario.schema.declared import Fields, extended, fields_of, section_of
 from simulator.scenario.schema.faults import Fault
@@ -79,10 +79,15 @@ class Model(Section):
 
 
 class Gpu(Section):
-    name: Annotated[str, one_of(*GPUS)] | None = key(None, "a known GPU (the preset's)")
+    name: Annotated[str, Reads(chips.gpu_name, enum=list(GPUS))] | None = key(
+        None, "a known GPU (the preset's)"
+    )
     flops: Flops | None = key(None, "dense 16-bit peak", (when.quiet(when.SHAPE),))
     memory: Capacity | None = key(None, "capacity")
     memory_bandwidth: Bandwidth | None = key(None, "peak", (when.WEIGHTS,))
+    power_limit: Annotated[float, ranged(units.watts, 1, 1e5)] | None = key(
+        None, "as in 500W; it slows GEMMs and attention (the GPU's rating)", (when.SHAPE,)
+    )
 
 
 class Fabric(Section):
@@ -104,7 +109,9 @@ class Fabric(Section):
 
 
 class Cluster(Section):
-    preset: Annotated[str, one_of(*CLUSTERS)] | None = key(None, "the kind of node and fabric")
+    preset: Annotated[str, Reads(chips.preset_name, enum=list(CLUSTERS))] | None = key(
+        None, "the kind of node and fabric"
+    )
     gpus: Gpus | None = key(None, "its size, which may be part of a node")
     gpus_per_node: PerNode | None = key(None, "(the preset's)")
     gpus_per_domain: Gpus | None = key(
