@@ -3,7 +3,8 @@
     clustersim validate --out out && python benchmarks/fit_kernels.py out/validation.json
 
 Replaying every run for every trial value would take days. So each run's time is taken as its
-busiest rank's priced passes, scaled to match the replay, plus the replay's exposed traffic.
+busiest rank's passes, scaled to match the replay, plus the replay's time outside passes. The passes
+are lowered as for a replay, and timed by their longest path, with the host's lead carried along.
 """
 
 import json
@@ -11,73 +12,110 @@ import sys
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from schedules.build.blocks import Blocks
-from schedules.build.passes import layer_passes
-from schedules.layers.stack import Stack
-from schedules.ops import AXES, Block
+from schedules.build.workload import build_workload
+from schedules.ops import Block, Program
 from simulator.cost.constants import CONSTANTS, ENTRIES
+from simulator.cost.model import CostModel
+from simulator.engine.host import NO_SYNC
+from simulator.engine.inputs import NS
+from simulator.engine.longest_path import block_ends
+from simulator.engine.lower import Lowering
 from simulator.scenario.resolve.setup import Setup
 from simulator.studies.accuracy.run_tables import PUBLISHED, read_runs
+from simulator.studies.plan.bounds import communication
 from topologies.network import Floats
 
 # By name: what was believed before any training run was looked at, and its logarithm's spread.
 PRIORS = {name: (each.prior, each.spread) for name, each in ENTRIES.items() if each.prior}
-# Families count alike, but for the best documented one, a noisy one, an unusually slow stack, and
+# Families count alike, but for the best documented one, an unusually slow stack, and
 # fast-changing MoE stacks.
-WEIGHTS = {"megatron-2022": 2.56, "ultrascale": 0.0, "simumax-b200": 0.0, "nemo-moe": 0.16}
+WEIGHTS = {"megatron-2022": 2.56, "simumax-b200": 0.0, "nemo-moe": 0.16}
 FAMILY_WEIGHT = 16 / 0.03**2  # of a family against the priors
 HOPELESS = 0.3  # a run that is further off lacks a mechanism, and must not bend a constant
+OUTSIDE_PASSES = ("pp", "dp", "optimizer")
 ROBUST_ABOVE = 0.03  # larger errors count by their size, not their square
 
 
-class Load(NamedTuple):
-    setup: Setup
-    passes: Counter[Block]  # of the busiest pipeline rank
+Bursts = Counter[tuple[Block, ...]]  # the blocks from one synchronisation of the host to the next
 
 
-def load_of(setup: Setup) -> Load:
-    job, pipeline, pp = setup.job, setup.pipeline, setup.job.mesh.pp
-    stack, blocks = Stack(job), Blocks(hides_exchanges=False)
-    spans = [range(a, b) for a, b in pairwise(accumulate(pipeline.split, initial=0))]
-    loads = []
-    for rank in {0, pp // 2, pp - 1}:
-        actions = Counter((a.stage, a.kind) for step in pipeline.orders[rank] for a in step.actions)
-        passes: Counter[Block] = Counter()
-        for (stage, kind), count in actions.items():
-            layers = stack.stage(spans[stage], stage == 0, stage == len(spans) - 1)
-            passes[blocks.alone(layer_passes(job, layers, kind), pp > 1 and kind != "W")[0]] += (
-                count
-            )
-        loads.append(Load(setup, passes))
-    return max(loads, key=lambda load: busy_s(load, {}))
+class Load:
+    """The passes of a run's busiest pipeline rank, to be timed under trial constants."""
+
+    def __init__(self, setup: Setup) -> None:
+        job, gpus, self._cost_model = setup.job, np.array(setup.gpus), setup.cost_model
+        workload = build_workload(job, setup.pipeline.orders, setup.pipeline.split)
+        ranks = job.mesh.grid[[0, job.mesh.pp // 2, -1], 0, 0, 0]
+        router, groups = setup.hardware.router(), workload.groups
+        self._transfer_ns = communication.least_ns(
+            cache(lambda role: communication.shapes_near(router, gpus, groups[role], ranks))
+        )
+        programs = (workload.programs[n] for n in np.unique(workload.program_of[ranks]))
+        bursts = [_bursts(program, self._cost_model) for program in programs]
+        self._bursts = max(bursts, key=lambda each: self._time_s(each, self._cost_model))
+        gpu, framework = self._cost_model.gpu.architecture, self._cost_model.framework
+        self._tables = "common.", f"gpu.{gpu}.", f"framework.{framework}."
+        self._known: dict[object, float] = {}
+
+    def time_s(self, values: Mapping[str, float]) -> float:
+        """It is worked out again only if a constant that this run uses has changed."""
+        key = tuple(each for each in values.items() if each[0].startswith(self._tables))
+        if key not in self._known:
+            trial = replace(self._cost_model, constants=CONSTANTS.replaced(values))
+            self._known[key] = self._time_s(self._bursts, trial)
+        return self._known[key]
+
+    def _time_s(self, bursts: Bursts, cost_model: CostModel) -> float:
+        lowering, total_ns = Lowering(cost_model), 0.0
+
+        @cache
+        def run(block: Block, lead_ns: float) -> tuple[float, float]:
+            """The block's time, and the host's lead after it."""
+            lowered = lowering.of(block)
+            times_ns = communication.durations_ns(lowered, self._transfer_ns).tolist()
+            ends_ns, host_ns = block_ends(lowered, times_ns, lead_ns)
+            return max(ends_ns), max(ends_ns) - host_ns
+
+        for blocks, count in bursts.items():
+            lead_ns = -NS * cost_model.software.handover_s * blocks[0].follows_transfer
+            for block in blocks:
+                time_ns, lead_ns = run(block, lead_ns)
+                total_ns += count * time_ns
+        return total_ns / NS
 
 
-def busy_s(load: Load, values: Mapping[str, float]) -> float:
-    cost_model = replace(load.setup.cost_model, constants=CONSTANTS.replaced(values))
-    return sum(count * sum(cost_model.block_s(block)) for block, count in load.passes.items())
+def _bursts(program: Program, cost_model: CostModel) -> Bursts:
+    sync_ns = Lowering(cost_model).of(program).sync_ns
+    assert sync_ns is not None, "the host plays no part in this run"
+    bursts: list[list[Block]] = []
+    for instruction, sync in zip(program.instructions, sync_ns.tolist()):
+        if isinstance(instruction.op, Block):
+            bursts += [[]] * (sync != NO_SYNC)
+            bursts[-1].append(instruction.op)
+    return Counter(map(tuple, bursts))
 
 
 def main(report: Path) -> None:
+    """Prints the refitted constants and each family's error, given `validate`'s report."""
     rows = json.loads(report.read_text())["runs"]
-    loads = [load_of(run.setup()) for run in read_runs(PUBLISHED)]
+    loads = [Load(run.setup()) for run in read_runs(PUBLISHED)]
     family = np.array([row["family"] for row in rows])
     replayed_s, measured_s = np.array(
         [(r["step_time_s"], r["measured_step_time_s"]) for r in rows]
     ).T
-    other_s = np.array([sum(r["breakdown_s"][each] for each in (*AXES, "optimizer")) for r in rows])
-    scale = (replayed_s - other_s) / np.array([busy_s(load, {}) for load in loads])
+    other_s = np.array([sum(r["breakdown_s"][each] for each in OUTSIDE_PASSES) for r in rows])
+    scale = (replayed_s - other_s) / np.array([load.time_s({}) for load in loads])
     current = np.log([CONSTANTS.values[name] for name in PRIORS])
     believed, spread = np.array(list(PRIORS.values())).T
 
     def errors(point: Floats) -> Floats:
         values = dict(zip(PRIORS, np.exp(point).tolist()))
-        times_s = scale * np.array([busy_s(load, values) for load in loads]) + other_s
+        times_s = scale * np.array([load.time_s(values) for load in loads]) + other_s
         return np.asarray(np.log(times_s / measured_s))
 
     start = errors(current)

@@ -43,6 +43,7 @@ class Op:
     stream: str = MAIN
     takes: Memory = NOTHING
     frees: Memory = NOTHING
+    syncs_host: bool = False  # in a block: the host launches nothing more until this op has ended
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -140,7 +140,7 @@ def transformers(draw, layers, experts):
             some_of(skew=among(1.5, 4))
         )
         model |= {"experts": 24, "top_k": draw(among(2, 4)), "routing": routing}
-        model |= draw(some_of(shared_experts=among(1), dense_layers=among(1)))
+        model |= draw(some_of(shared_experts=among(1), dense_layers=among(min(1, layers - 1))))
     return model
 
 

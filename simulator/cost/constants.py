@@ -15,7 +15,8 @@ class Common:
 
     flash_backward: float  # flash attention's backward time over its forward time
     flash_half_width: float  # the head width at which attention runs at half a wide head's speed
-    launches_per_transfer: float  # the host's work for a collective, in kernel launches
+    blocking_launches: float  # the host's work for a blocking collective, in kernel launches
+    overlapped_launches: float  # the same for one issued together with the kernel beside it
     reserved_sms: float  # for the all-to-alls of a paired pass, whose other kernels use the rest
     speed_spread: float  # the standard deviation of speed between GPUs
 
@@ -40,8 +41,7 @@ class Software:
     """What a framework costs beyond the bare kernels. The factors multiply times."""
 
     launch_s: float = 0.0  # the host's time for one kernel
-    launch_shows: float = 0.0  # the share of it that never hides, because the host synchronises
-    handover_s: float = 0.0  # the GPU idles while the host takes over a pipeline transfer
+    handover_s: float = 0.0  # the host's time to take over a pipeline transfer
     gemm: float = 1.0
     attention: float = 1.0
     flash2: float = 1.0  # its kernels of that generation, over FlashAttention-2's own

@@ -1,12 +1,11 @@
 """The cost model: how long a job's ops take on its GPUs, and the host to launch them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import log, sqrt
 from typing import NamedTuple
 
-from schedules.ops import Block, Compute, Op, Transfer
+from schedules.ops import MAIN, Block, Compute, Op, Transfer
 from simulator.cost.constants import CONSTANTS, Common, Constants, KernelFit, Software
 from simulator.cost.kernels import Device, ideal_s, kernel_s
 from topologies.hardware.gpus import GPUS, Gpu
@@ -65,45 +64,26 @@ class CostModel:
         """Whether the host launches kernel after kernel."""
         return not self.gpu.is_ideal and not self.gpu.compiled
 
-    def block_s(self, block: Block) -> list[float]:
-        """Each op's time, with any that the GPU spends waiting for the host."""
-        ops = [instruction.op for instruction in block.instructions]
-        times_s = self._running_s(ops)
-        busy_s = sum(times_s)
-        if not self._is_launched(ops):
-            return times_s
-        host_s = self.launching_s(ops)
-        shown_s = self.software.launch_shows * host_s
-        stretch = 1 + (shown_s + self.software.handover_s * block.follows_transfer) / (busy_s or 1)
-        times_s = [time_s * stretch for time_s in times_s]
-        if (behind_s := host_s - busy_s - shown_s) <= 0:
-            return times_s
-        launches = self._launches_by_compute(ops)
-        each_s = behind_s / sum(launches)
-        return [time_s + each_s * count for time_s, count in zip(times_s, launches)]
-
-    def host_wait_s(self, block: Block) -> float:
-        """The part of a block in which the GPU has nothing to run, as launches come too slowly."""
-        ops = [instruction.op for instruction in block.instructions]
-        host_s = self.launching_s(ops) * self._is_launched(ops)
-        return max(host_s - sum(self._running_s(ops)), self.software.launch_shows * host_s)
-
-    def _is_launched(self, ops: Sequence[Op]) -> bool:
+    def is_launched(self, block: Block) -> bool:
+        """Whether the host takes time over this block. A profile's times already include that."""
+        ops = (instruction.op for instruction in block.instructions)
         return self._is_eager and any(isinstance(op, Compute) and op.kernels for op in ops)
 
-    def _running_s(self, ops: Sequence[Op]) -> list[float]:
+    def free_sms(self, block: Block) -> float:
+        """The share of the GPU that a block's computes get, as its transfers may reserve SMs."""
+        ops = (instruction.op for instruction in block.instructions)
         reserves = any(isinstance(op, Transfer) and op.on_reserved_sms for op in ops)
-        free = (
-            1 - self.common.reserved_sms / self.gpu.sms
-            if reserves and self._is_launched(ops)
-            else 1
-        )
-        known = {op: self.op_s(op) / free for op in dict.fromkeys(ops)}
-        return [known[op] for op in ops]
+        if reserves and self.is_launched(block):
+            return 1 - self.common.reserved_sms / self.gpu.sms
+        return 1.0
 
-    def launching_s(self, ops: Sequence[Op]) -> float:
-        """What the host takes to launch these ops."""
-        return self.software.launch_s * self._launches(ops) * self._is_eager
+    def launch_s(self, op: Op) -> float:
+        """The time that the host takes to launch an op."""
+        if isinstance(op, Transfer):
+            blocking, overlapped = self.common.blocking_launches, self.common.overlapped_launches
+            return self.software.launch_s * (blocking if op.stream == MAIN else overlapped)
+        kernels = op.kernels if isinstance(op, Compute) else ()
+        return self.software.launch_s * sum(kernel.launches for kernel in kernels)
 
     def op_s(self, op: Op) -> float:
         """The time for which an op keeps the GPU busy. A transfer's is the network's business."""
@@ -116,24 +96,3 @@ class CostModel:
             # GPUs differ a little, and the slowest of n sets the pace.
             kernels_s *= 1 + self.common.speed_spread * sqrt(2 * log(self.ranks))
         return op.time_s + kernels_s
-
-    def _launches(self, ops: Sequence[Op]) -> float:
-        kernels = [kernel for op in ops if isinstance(op, Compute) for kernel in op.kernels]
-        transfers = sum(isinstance(op, Transfer) for op in ops)
-        return (
-            sum(kernel.launches for kernel in kernels)
-            + self.common.launches_per_transfer * transfers
-        )
-
-    def _launches_by_compute(self, ops: Sequence[Op]) -> list[float]:
-        """A transfer's launches hold up the compute after it, or else the last one."""
-        launches, first, last = [0.0] * len(ops), 0, 0
-        for index, op in enumerate(ops):
-            if isinstance(op, Compute):
-                launches[index], first, last = (
-                    self._launches(ops[first : index + 1]),
-                    index + 1,
-                    index,
-                )
-        launches[last] += self._launches(ops[first:])
-        return launches

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from math import inf
 
+from simulator.engine.host import ENTRY
+from simulator.engine.lower import Lowered
+
 
 def earliest_ends(
     needs: Sequence[Sequence[int]], durations: Sequence[float], parts: Sequence[range] = ()
@@ -35,3 +38,24 @@ def earliest_ends(
             break
         pending = blocked
     return ends
+
+
+def block_ends(
+    block: Lowered, durations_ns: Sequence[float], lead_ns: float = inf
+) -> tuple[list[float], float]:
+    """When each op of a block ends at the earliest, and the host's clock on leaving it.
+
+    Times count from the block's start, at which the host is `lead_ns` ahead of the GPU.
+    """
+    needs, size = block.need_lists(), len(block)
+    if block.launches is None:
+        return earliest_ends(needs, durations_ns), -lead_ns
+    # Each launch becomes an op of its own, which follows its anchor.
+    anchors, offsets_ns = (each.tolist() for each in block.launches)
+    for launch, own in enumerate(needs, size):
+        own.append(launch)
+    needs += [[] if anchor == ENTRY else [anchor] for anchor in anchors]
+    launches_ns = [ns - lead_ns if a == ENTRY else ns for a, ns in zip(anchors, offsets_ns)]
+    parts = range(size, len(needs)), range(size)
+    ends = earliest_ends(needs, [*durations_ns, *launches_ns], parts)
+    return ends[:size], ends[-1]

@@ -4,7 +4,7 @@ A block is lowered once, in the same form, and the programs that use it refer to
 share a program share its arrays.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import chain, pairwise
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from schedules.ops import AXES, MAIN, Block, Compute, Instruction, Memory, Op, Program, Transfer
 from schedules.pipelines.actions import ScheduleItem
 from simulator.cost.model import CostModel
+from simulator.engine.host import NO_SYNC, Launches, launches_of, syncs_of
 from simulator.engine.inputs import to_ns
 from simulator.errors import refuse
 from topologies.network import Ints
@@ -66,6 +67,8 @@ class Lowered:
     # Instruction i waits for the instructions needs[need_starts[i] : need_starts[i + 1]].
     need_starts: Ints
     needs: Ints
+    launches: Launches | None  # of a block on which the host spends time
+    sync_ns: Ints | None  # of a program with such blocks; see `syncs_of`
 
     def __len__(self) -> int:
         return len(self.op)
@@ -128,10 +131,17 @@ class Lowering:
 
     def __init__(self, cost_model: CostModel) -> None:
         self._cost_model = cost_model
-        self._op_ns = cache(lambda op: min(to_ns(cost_model.op_s(op)), _MAX_NS))
-        self.of = cache(self._lower)
+        self._op_s, self._launch_s = cache(cost_model.op_s), cache(cost_model.launch_s)
+        self._is_launched, self._lowered = cache(cost_model.is_launched), cache(self._lower)
+        self.of: Callable[[Program | Block], Lowered] = cache(self._lower_whole)
 
-    def _lower(self, source: Program | Block) -> Lowered:
+    def _lower_whole(self, source: Program | Block) -> Lowered:
+        """The host takes time over all of a program's blocks or none, however they are cut."""
+        ops = [source] if isinstance(source, Block) else map(itemgetter(0), source.instructions)
+        blocks = (op for op in dict.fromkeys(ops) if isinstance(op, Block))
+        return self._lowered(source, any(map(self._is_launched, blocks)))
+
+    def _lower(self, source: Program | Block, has_host: bool) -> Lowered:
         instructions = source.instructions
         every = list(map(itemgetter(0), instructions))
         numbers = {op: number for number, op in enumerate(dict.fromkeys(every))}
@@ -139,27 +149,33 @@ class Lowering:
         streams = {MAIN: 0}
         endpoints: dict[Endpoint, int] = {}
         blocks: list[Lowered] = []
+        free = self._cost_model.free_sms(source) if isinstance(source, Block) else 1.0
         rows = []
         for each in numbers:
             stream = streams.setdefault(each.stream, len(streams))
             if isinstance(each, Compute):
                 activity = ACTIVITIES.index(each.purpose)
-                rows.append((COMPUTE, stream, activity, self._op_ns(each), -1, -1))
+                time_ns = min(to_ns(self._op_s(each) / free), _MAX_NS)
+                rows.append((COMPUTE, stream, activity, time_ns, -1, -1))
             elif isinstance(each, Transfer):
                 number = endpoints.setdefault((each.role, each.receives), len(endpoints))
                 rows.append((TRANSFER, stream, ACTIVITIES.index(each.axis), 0, number, -1))
             elif isinstance(each, Block):
                 rows.append((BLOCK, stream, -1, 0, -1, len(blocks)))
-                blocks.append(self.of(each))
+                blocks.append(self._lowered(each, has_host))
             else:
                 rows.append((MARKER, stream, -1, 0, -1, -1))
         table = np.array(rows, np.int64).reshape(-1, 6).T.take(op, axis=1)
         kind, stream_of, activity_of, duration_ns, endpoint, block = table
-        if isinstance(source, Block):
-            times_ns = [min(to_ns(each), _MAX_NS) for each in self._cost_model.block_s(source)]
-            duration_ns = np.array(times_ns, np.int64) * (kind != TRANSFER)
         # Transfers of one communicator run in turn, whichever streams they are on.
-        needs = _needs(instructions, [_previous(stream_of), _previous(endpoint)])
+        implied = [_previous(stream_of), _previous(endpoint)]
+        launches = sync_ns = None
+        if has_host and isinstance(source, Block):
+            launches = self._launches(list(numbers), op, duration_ns)
+            implied.append(launches.anchor[:-1])
+        elif has_host:
+            handovers_ns = [self._handover_ns(each) for each in numbers if isinstance(each, Block)]
+            sync_ns = syncs_of(instructions, block, handovers_ns)
         return Lowered(
             instructions,
             tuple(numbers),
@@ -172,8 +188,19 @@ class Lowering:
             duration_ns,
             endpoint,
             block,
-            *needs,
+            *_needs(instructions, implied),
+            launches,
+            sync_ns,
         )
+
+    def _launches(self, ops: list[Op], op: Ints, duration_ns: Ints) -> Launches:
+        most_ns = _MAX_NS // len(op)
+        launch_ns = np.array([min(to_ns(self._launch_s(each)), most_ns) for each in ops], np.int64)
+        syncs = np.array([each.syncs_host for each in ops])
+        return launches_of(launch_ns[op], duration_ns, syncs[op])
+
+    def _handover_ns(self, block: Block) -> int:
+        return to_ns(self._cost_model.software.handover_s) if block.follows_transfer else NO_SYNC
 
 
 def _previous(queue: Ints) -> Ints:

@@ -17,9 +17,9 @@ NEVER = -1  # the time of what had not happened when the replay ended
 class Times(NamedTuple):
     """Of one program or block: a row for each run of it, and a column for each instruction.
 
-    An instruction is *posted* when all that it waits for has ended. A transfer starts when its last
-    member has posted it, and anything else starts at once. A block's times count from its own
-    start, so that all the fused uses of a block share one row.
+    An instruction is *posted* when all that it needs has ended and the host has launched it. A
+    transfer starts when its last member has posted it, and anything else starts at once. A block's
+    times count from its own start, so that all the fused uses of a block share one row.
     """
 
     posted_ns: Ints

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from schedules.ops import Program, Transfer
-from simulator.cost.model import CostModel
 from simulator.engine.fold.traffic import plan_of
 from simulator.engine.inputs import NS, Conditions, to_ns
 from simulator.engine.lower import Endpoint, Lowered
@@ -74,13 +73,9 @@ class RepresentativeRank:
     count: int  # of the ranks in its class
     program: Program
     lowered: Lowered
-    cost_model: CostModel
+    gpu: Gpu
     start_ns: int
     channels: dict[Endpoint, Channel] = field(default_factory=dict)
-
-    @property
-    def gpu(self) -> Gpu:
-        return self.cost_model.gpu
 
 
 class LinkState(NamedTuple):

@@ -2,11 +2,13 @@
 
 A rank that is not computing is charged to an axis while the transfer that it needs is in flight.
 Before that transfer starts, the time is `bubble` if a pipeline peer is late, and else `waiting`.
+Time in which an op has all that it needs but its launch is `host`, which users see in `waiting`.
 All the runs of one program or block are worked out together.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +20,8 @@ from topologies.network import Ints
 
 CATEGORIES = ("compute", "recompute", "optimizer", "bubble", "waiting", *AXES)
 
-_COLUMNS = (*ACTIVITIES, "bubble", "waiting")
-_BUBBLE, _WAITING = range(len(ACTIVITIES), len(_COLUMNS))
+_COLUMNS = (*ACTIVITIES, "bubble", "waiting", "host")
+_BUBBLE, _WAITING, _HOST = range(len(ACTIVITIES), len(_COLUMNS))
 _ALIVE = 2**62  # the time of death of a GPU that does not die
 _TIMES_AT_ONCE = 2**20  # bounds the memory that the working arrays take
 
@@ -107,8 +109,8 @@ class _Batch:
         # The main stream is idle from each of these times until its next op is posted.
         free_ns = np.column_stack([self._runs.since_ns, self._end[:, main]])
         run, place = np.nonzero(self._posted[:, main] > free_ns[:, :-1])
-        last_need = self._last_needs()
-        index, since_ns = last_need[run, main[place]], free_ns[run, place]
+        since_ns = free_ns[run, place]
+        index = self._charge_host(run, main[place], since_ns)
         if not first:  # after its last op, it waits for the other streams to drain
             run = np.append(run, np.arange(len(free_ns)))
             index = np.append(index, len(self._lowered) - 1 - self._end[:, ::-1].argmax(axis=1))
@@ -117,7 +119,7 @@ class _Batch:
         while (counts := (index >= 0) & (self._end[run, index] > since_ns)).any():
             run, index, since_ns = run[counts], index[counts], since_ns[counts]
             self._charge_transfers(run, index, since_ns)
-            index = last_need[run, index]
+            index = self._charge_host(run, index, since_ns)
         return self._totals
 
     def _charge_main(self, index: Ints) -> None:
@@ -140,6 +142,14 @@ class _Batch:
         np.add.at(self._totals, (run, self._lowered.activity[index]), in_flight_ns)
         np.add.at(self._totals, (run, self._before_start[index]), start_ns - posted_ns)
 
+    def _charge_host(self, run: Ints, index: Ints, since_ns: Ints) -> Ints:
+        """Charges the time between each op's last need and its posting. Returns those needs."""
+        need: Ints = self._last_needs[run, index]
+        ready_ns = np.maximum(np.where(need >= 0, self._end[run, need], 0), since_ns)
+        np.add.at(self._totals[:, _HOST], run, np.maximum(self._posted[run, index] - ready_ns, 0))
+        return need
+
+    @cached_property
     def _last_needs(self) -> Ints:
         """By run and instruction: the need that ended last, and in a tie the later one; or -1."""
         needs, counts = self._lowered.needs, np.diff(self._lowered.need_starts)

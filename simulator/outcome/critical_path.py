@@ -1,7 +1,8 @@
 """The chain of ops that sets the length of the step.
 
 From the last op to end, go back to whatever it waited for last: an op of its own rank, or the peer
-that was the last to reach a transfer. The way through a fused block is found once for all its uses.
+that was the last to reach a transfer. If the op was then still to be launched, the time between is
+a wait for the host. The way through a fused block is found once for all its uses.
 """
 
 from bisect import bisect_left
@@ -18,7 +19,9 @@ from simulator.engine.lower import ACTIVITIES, BLOCK, Endpoint, Lowered
 from simulator.engine.record import RankRecord, Record
 from topologies.network import Ints
 
-CAUSES = ACTIVITIES
+CAUSES = (*ACTIVITIES, "waiting")  # on the path, a GPU only ever waits for its host
+
+_HOST_WAIT = Op(name="wait for the host"), CAUSES.index("waiting")
 
 
 class Segments(NamedTuple):
@@ -119,8 +122,13 @@ class _Run:
                     segments.append((op, cause, start_ns, end_ns))
                 if start_ns > self.posted[index] and isinstance(op, Transfer):
                     return _Chain(segments, index, start_ns, before, op)
+            ready_ns = posted_ns = self.posted[index]
+            if self._lowered.launches:
+                ready_ns = 0 if before is None else self.end[before]
+            if posted_ns > ready_ns:
+                segments.append((*_HOST_WAIT, ready_ns, posted_ns))
             if before is None or self.block[before] >= 0:
-                return _Chain(segments, index, self.posted[index], before, None)
+                return _Chain(segments, index, ready_ns, before, None)
             index, at_posting = before, False
 
 

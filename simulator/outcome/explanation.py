@@ -5,27 +5,25 @@ path alone would mislead: it runs wholly through a transfer that only just outla
 beside it.
 """
 
-from collections import Counter
 from collections.abc import Iterator
-from functools import cache
 from typing import NamedTuple
 
 from schedules.job import Job
-from schedules.ops import AXES, Block, Program
-from simulator.cost.model import CostModel
+from schedules.ops import AXES
 from simulator.outcome.outcome import Outcome
+from simulator.outcome.ranks import RankFigures
 from simulator.scenario.resolve.pipeline import Pipeline
 
 _NOTABLE, _VISIBLE = 0.03, 0.005  # of the step
 _LOSSES = 3
-_WORK = ("compute", "recompute", "optimizer")
+_WORK = ("compute", "recompute", "optimizer", "host")  # what a rank does without other ranks
 _TRAFFIC = {"tp": "Tensor", "cp": "Context", "ep": "Expert", "pp": "Pipeline", "dp": "Data"}
 
 Loss = tuple[float, str, str]  # a share of the step, a sentence on it, and what would help
 
 
 class _Shares(NamedTuple):
-    """Of the step."""
+    """Shares of the step. Waiting for the host is `host` here, and no part of `waiting`."""
 
     mean: dict[str, float]
     path: dict[str, float]
@@ -50,7 +48,7 @@ def explain(outcome: Outcome) -> list[str]:
     own = [
         *_traffic_losses(shares, setup.job if setup else None),
         *_work_losses(shares),
-        _host_loss(outcome),
+        _host_loss(shares),
         *_idle_losses(shares, setup.pipeline if setup and outcome.workload.pipelined else None),
     ]
     outside = [loss for loss in _outside_losses(outcome) if loss[0] >= _NOTABLE]
@@ -66,9 +64,15 @@ def _shares(outcome: Outcome) -> _Shares:
     def of_step(times_s: dict[str, float]) -> dict[str, float]:
         return {name: time_s / outcome.step_time_s for name, time_s in times_s.items()}
 
-    busiest = max(outcome.classes, key=lambda rank: _work(outcome.breakdown_s(rank)))
-    most_work = _work(of_step(outcome.breakdown_s(busiest)))
-    mean, path = of_step(outcome.mean_breakdown_s), of_step(outcome.critical_path_s)
+    def work_s(rank: RankFigures) -> float:
+        return _work(outcome.breakdown_s(rank) | {"host": outcome.host_wait_s(rank)})
+
+    busiest = max(outcome.classes, key=work_s)
+    most_work = work_s(busiest) / outcome.step_time_s
+    mean = of_step(outcome.mean_breakdown_s | {"host": outcome.mean_host_wait_s})
+    mean["waiting"] -= mean["host"]
+    path = of_step(outcome.critical_path_s)
+    path["host"] = path.pop("waiting")
     return _Shares(mean, path, busiest.rank, most_work)
 
 
@@ -77,11 +81,14 @@ def _work(parts: dict[str, float]) -> float:
 
 
 def _opening(shares: _Shares) -> str:
-    text = f"The mean rank is busy for {_work(shares.mean):.0%} of the step"
+    text = f"The mean rank is busy for {_work(shares.mean) - shares.mean['host']:.0%} of the step"
     if shares.fill <= -_NOTABLE:
         return f"{text}. Some of its traffic outlasts the compute beside it, and sets the pace."
     traffic = round(100 * sum(shares.path[axis] for axis in AXES))
-    make_up = f"{100 - traffic}% computing and {traffic}% traffic" if traffic else "all computing"
+    host = round(100 * shares.path["host"])
+    parts = {"computing": 100 - traffic - host, "traffic": traffic, "waiting for the host": host}
+    *most, last = (f"{share}% {name}" for name, share in parts.items() if share > 0)
+    make_up = f"{', '.join(most)} and {last}" if most else last.replace("100%", "all")
     return f"{text}, and the critical path is {make_up}."
 
 
@@ -112,22 +119,9 @@ def _work_losses(shares: _Shares) -> Iterator[Loss]:
     yield optimizer, f"The optimizer takes {optimizer:.0%} of the step", "a larger batch dilutes it"
 
 
-def _host_loss(outcome: Outcome) -> Loss:
-    @cache
-    def waits_s(program: Program, cost_model: CostModel) -> float:
-        """In one step."""
-        blocks = Counter(
-            instruction.op
-            for instruction in program.instructions
-            if isinstance(instruction.op, Block)
-        )
-        total_s = sum(count * cost_model.host_wait_s(block) for block, count in blocks.items())
-        return total_s / max(len(program.step_ends), 1)
-
-    actors = [rank.record.representative for rank in outcome.classes]
-    mean_s = sum(a.count * waits_s(a.program, a.cost_model) for a in actors) / outcome.gpus
-    share = mean_s / outcome.step_time_s
-    text = f"Waiting for the host to launch kernels takes {share:.0%} of the step, counted as busy"
+def _host_loss(shares: _Shares) -> Loss:
+    share = shares.mean["host"]
+    text = f"Waiting for the host to launch kernels takes {share:.0%} of the step"
     return share, text, "more tokens a GPU in each microbatch would hide it"
 
 

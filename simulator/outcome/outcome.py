@@ -86,6 +86,7 @@ class Outcome:
     def breakdown_s(self, rank: RankFigures) -> dict[str, float]:
         """Of one step. After its last op, a rank is in the bubble if there is a pipeline."""
         time_ns = {category: rank.time_ns[category] for category in CATEGORIES}
+        time_ns["waiting"] += rank.time_ns["host"]
         rest = "bubble" if self.workload.pipelined else "waiting"
         time_ns[rest] += self.span_ns - (rank.end_ns - rank.start_ns)
         return {category: each / NS / self.steps for category, each in time_ns.items()}
@@ -99,6 +100,14 @@ class Outcome:
     @cached_property
     def mean_breakdown_s(self) -> dict[str, float]:
         return self._mean([self.breakdown_s(rank) for rank in self.classes])
+
+    def host_wait_s(self, rank: RankFigures) -> float:
+        """The part of a step's `waiting` in which the GPU waits for its own host."""
+        return rank.time_ns["host"] / NS / self.steps
+
+    @property
+    def mean_host_wait_s(self) -> float:
+        return self._mean([{"host": self.host_wait_s(rank)} for rank in self.classes])["host"]
 
     @property
     def mean_sent_bytes(self) -> dict[str, float]:

@@ -148,13 +148,16 @@ LAUNCH_BOUND = {
 
 
 def test_the_wait_for_the_host_is_what_a_fast_host_would_save():
-    slow, fast = (summary(LAUNCH_BOUND, {"calibration.launch": x}) for x in (1, 0.05))
-    saved_s = slow["breakdown_s"]["compute"] - fast["breakdown_s"]["compute"]
-    (line,) = [line for line in slow["explanation"] if "host" in line]
+    """On one GPU, where no transfer can take the place of the wait."""
+    cluster, batch = {"preset": "dgx-h100", "gpus": 1}, {"global": 4, "micro": 4, "seq_len": 1024}
+    job = {"model": "gpt2", "cluster": cluster, "batch": batch}
+    slow, fast = (summary(job, {"calibration.launch": x}) for x in (1, 0.05))
+    saved_s = slow["step_time_s"] - fast["step_time_s"]
+    (line,) = [line for line in slow["explanation"] if "host to launch" in line]
     assert int(re.search(r"(\d+)%", line)[1]) == pytest.approx(
         100 * saved_s / slow["step_time_s"], abs=3
     )
-    assert "host" not in " ".join(fast["explanation"])
+    assert "host to launch" not in " ".join(fast["explanation"])
 
 
 def test_a_faster_gpu_does_not_slow_a_job_that_waits_for_the_host():

@@ -2,10 +2,11 @@
 
 import json
 from itertools import product
+from random import Random
 
 import pytest
 from helpers import LLAMA, MOE, UNIT_COSTS, command, ideal, profiled, summary
-from hypothesis import assume, given
+from hypothesis import assume, given, note
 from hypothesis import strategies as st
 from matplotlib import pyplot as plt
 from strategies import SCHEDULES, examples, scenarios
@@ -106,9 +107,10 @@ def test_the_best_is_that_of_simulating_everything(name):
 
 
 @examples(30)
-@given(scenarios(), st.sets(st.sampled_from(KEYS)), st.randoms(use_true_random=True))
-def test_no_bound_is_above_the_simulation(scenario, freed, random):
+@given(scenarios(), st.sets(st.sampled_from(KEYS)), st.integers(0, 1000))
+def test_no_bound_is_above_the_simulation(scenario, freed, seed):
     """Of every branch on a random way down to a layout, and of that layout's op streams."""
+    random = Random(seed)
     source = load(scenario, dict.fromkeys((*freed, "parallel.dp")))
     branches, path = list(Tree(space_of(source)).roots()), []
     while branches:
@@ -116,8 +118,10 @@ def test_no_bound_is_above_the_simulation(scenario, freed, random):
         branches = list(branch.children()) if branch.children else []
     assume(path and not path[-1].children)  # the keys that stayed fixed may rule a branch out
     layout = {key: value for key, value in path[-1].settings.items() if value is not None}
+    note(f"{layout=}")
     figures = summary(source.data, layout)
     bounds = [(branch.time_s, branch.memory_bytes) for branch in path]
+    note(f"{bounds=}")
     for time_s, memory_bytes in (*bounds, program_bounds(prepare(source.data, layout))):
         assert time_s <= figures["step_time_s"]
         assert memory_bytes <= figures["peak_memory_bytes"]

@@ -140,9 +140,8 @@ def _representatives(
         program = job.workload.programs[job.workload.program_of[rank]]
         gpu = int(job.gpus[rank])
         kind = network.gpu_types[network.gpu_type[gpu]]
-        cost_model = job.cost_model.on(kind)
-        lowered = lowering(cost_model).of(program)
+        lowered = lowering(job.cost_model.on(kind)).of(program)
         representatives.append(
-            RepresentativeRank(index, rank, gpu, count, program, lowered, cost_model, job.start_ns)
+            RepresentativeRank(index, rank, gpu, count, program, lowered, kind, job.start_ns)
         )
     return representatives

@@ -3,20 +3,23 @@
 A block is timed by replaying it alone with its *group*: the ranks that it exchanges data with. That
 timing may stand in for the block if the whole group reaches it at one instant, none of them has
 another collective issued and unfinished, no outside transfer competes for its links, and no fault
-starts or ends inside it.
+starts or ends inside it. A timing holds for one speed of each GPU and one lead of each host.
 
 A group whose members arrive apart, as after receives that collided, runs op by op up to the block's
 first transfer. That brings them together, and the rest is fused on the same terms.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from simulator.engine.lower import Endpoint
 from simulator.engine.record import NEVER
 from simulator.engine.replay.sharing import Contention, FlowInterval
-from simulator.engine.replay.state import Code, ProgramState, RankState
+from simulator.engine.replay.state import FULL_SPEED, Code, ProgramState, RankState
 from simulator.engine.replay.streams import Posting, Streams
 from simulator.engine.system import Channel, System
+
+_Arrival = tuple[Code, int, int, int]  # a block, its first op to run, a speed and a host's lead
 
 
 @dataclass(eq=False)
@@ -64,7 +67,8 @@ class Fuser:
         if group is None or self._is_busy(rank, index):
             self._streams.expand(state, index)
         elif len(group.members) == 1:
-            self._fuse(group, (code, rank.speed), [(state, index)])
+            arrival = _arrival(code, rank, 0, self._streams.clock.now)
+            self._fuse(group, (arrival,), ((state, index),))
         else:
             self._arrived.setdefault(group, {})[rank] = state, index
 
@@ -75,23 +79,25 @@ class Fuser:
         while self._arrived:
             group, arrived = self._arrived.popitem()
             if len(arrived) == len(group.members):
-                postings = [arrived[rank] for rank in group.members]
-                work = tuple([(t.code.tasks[i], t.rank.speed) for t, i in postings])
-                self._fuse(group, work, postings)
+                now, postings = self._streams.clock.now, [arrived[rank] for rank in group.members]
+                arrivals = [
+                    _arrival(state.code.tasks[i], state.rank, 0, now) for state, i in postings
+                ]
+                self._fuse(group, tuple(arrivals), postings)
             else:
                 for posting in arrived.values():
                     self._streams.expand(*posting)
 
-    def _fuse(self, group: _Group, work: object, postings: list[Posting]) -> None:
-        """`work` tells apart the blocks and speeds with which this group may arrive."""
+    def _fuse(
+        self, group: _Group, arrivals: tuple[_Arrival, ...], postings: Sequence[Posting]
+    ) -> None:
         streams = self._streams
-        now, key = streams.clock.now, (streams.sharing.link_state, work)
+        now, key = streams.clock.now, (streams.sharing.link_state, arrivals)
         try:
             timing = group.timings[key]
         except KeyError:
-            timing = group.timings[key] = self._time_alone(
-                [(_fresh(t, i), None) for t, i in postings]
-            )
+            starts = [_alone(rank, *each) for rank, each in zip(group.members, arrivals)]
+            timing = group.timings[key] = self._time_alone([(each, None) for each in starts])
         if timing is None or now + timing.longest_ns >= self.next_change_ns:
             for posting in postings:
                 streams.expand(*posting)
@@ -114,9 +120,11 @@ class Fuser:
             return False
         streams, members = self._streams, [met[rank] for rank in group.members]
         now = streams.clock.now
-        key = "rest", streams.sharing.link_state, *[(t.code, t.rank.speed) for t, _ in members]
+        arrivals = [_arrival(state.code, state.rank, index, now) for state, index in members]
+        key = "rest", streams.sharing.link_state, *arrivals
         if key not in group.timings:
-            group.timings[key] = self._time_alone([(_rest(t, i), i) for t, i in members])
+            starts = [_alone(rank, *each) for rank, each in zip(group.members, arrivals)]
+            group.timings[key] = self._time_alone([(s, s.code.first_transfer) for s in starts])
         timing = group.timings[key]
         if timing is None or now + timing.longest_ns >= self.next_change_ns:
             return False
@@ -184,25 +192,25 @@ class Fuser:
         return group
 
 
-def _fresh(outer: ProgramState, index: int) -> ProgramState:
-    """The block at this instruction, on a copy of its rank."""
-    code = outer.code.tasks[index]
+def _arrival(code: object, rank: RankState, first: int, now_ns: int) -> _Arrival:
+    """All that the timing of a block depends on, on this rank and from op `first`."""
     assert isinstance(code, Code)
-    rank = RankState(outer.rank.representative)
-    rank.health, rank.speed = outer.rank.health, outer.rank.speed
-    return ProgramState(code, rank)
+    if not code.launches:
+        return code, first, rank.speed, 0
+    enough_ns = code.enough_lead_ns(first, rank.speed > FULL_SPEED)
+    return code, first, rank.speed, min(now_ns - rank.host_ns, enough_ns)
 
 
-def _rest(inner: ProgramState, index: int) -> ProgramState:
-    """A copy of a block under way, in which all before this instruction ended at time 0."""
-    assert inner.parent
-    rest = _fresh(inner.parent, inner.index)
-    rest.waiting = [
-        sum(need >= index for need in needs) for needs in rest.code.lowered.need_lists()
-    ]
-    rest.left -= index
-    rest.posted[:index] = rest.start[:index] = rest.end[:index] = [0] * index
-    return rest
+def _alone(real: RankState, code: Code, first: int, speed: int, lead_ns: int) -> ProgramState:
+    """The block on a copy of its rank, with all the ops before `first` ended at time 0."""
+    rank = RankState(real.representative)
+    rank.health, rank.speed, rank.host_ns = real.health, speed, -lead_ns
+    state = ProgramState(code, rank)
+    if first:
+        state.waiting = [sum(n >= first for n in needs) for needs in code.lowered.need_lists()]
+        state.left -= first
+        state.posted[:first] = state.start[:first] = state.end[:first] = [0] * first
+    return state
 
 
 def _joined(rest: ProgramState, head: tuple[tuple[int, ...], ...], met_ns: int) -> ProgramState:

@@ -5,6 +5,8 @@ from functools import cache, cached_property
 import numpy as np
 
 from schedules.ops import Op, Transfer
+from simulator.engine.host import ENTRY
+from simulator.engine.longest_path import earliest_ends
 from simulator.engine.lower import TRANSFER, Endpoint, Lowered, split
 from simulator.engine.record import NEVER
 from simulator.engine.replay.clock import Work
@@ -24,23 +26,42 @@ class Code:
         self.ops: list[Op] = list(map(lowered.ops.__getitem__, lowered.op.tolist()))
         self.on_main: list[bool] = lowered.on_main.tolist()
         self.endpoints = frozenset(lowered.endpoints)
-        columns = (each.tolist() for each in (lowered.duration_ns, lowered.endpoint, lowered.block))
-        self.tasks: list[int | Endpoint | Code] = [
-            lowered.endpoints[endpoint] if endpoint >= 0 else blocks[block] if block >= 0 else ns
-            for ns, endpoint, block in zip(*columns)
-        ]
+        # The last entry stands in for the computes and markers, whose task is their time.
+        tasks = np.fromiter([*lowered.endpoints, *blocks, 0], object)
+        which = np.where(
+            lowered.block >= 0, len(lowered.endpoints) + lowered.block, lowered.endpoint
+        )
+        self.tasks: list[int | Endpoint | Code] = np.where(
+            which >= 0, tasks[which], lowered.duration_ns
+        ).tolist()
         order = lowered.needs.argsort(kind="stable")
         starts = lowered.needs[order].searchsorted(np.arange(len(lowered) + 1))
         self.dependents = split(lowered.needed_by[order], starts)
         counts = np.diff(lowered.need_starts)
         self.need_counts: list[int] = counts.tolist()
         self.roots: list[int] = np.flatnonzero(counts == 0).tolist()
+        self.launches: list[tuple[int, int]] = list(
+            zip(*map(np.ndarray.tolist, lowered.launches or ()))
+        )
+        self.sync_ns: list[int] = [] if lowered.sync_ns is None else lowered.sync_ns.tolist()
+        self.enough_lead_ns = cache(self._enough_lead_ns)
+
+    def _enough_lead_ns(self, first: int, is_fast: bool) -> int:
+        """With this lead at op `first`, no later op waits for the host, so more changes nothing.
+
+        A GPU that `is_fast`, as under jitter, may reach its ops sooner than their times say.
+        """
+        durations_ns = self.lowered.duration_ns * (not is_fast)
+        durations_ns[:first] = 0
+        starts_ns = earliest_ends(self.lowered.need_lists(), durations_ns.tolist()) - durations_ns
+        later = zip(self.launches[first:], starts_ns[first:].tolist())
+        return max(int(ns - start_ns) for (anchor, ns), start_ns in later if anchor == ENTRY)
 
     @cached_property
     def first_transfer(self) -> int | None:
-        """Its index, provided that all the later instructions follow from it."""
+        """Its index, if all later ops follow from it, and no earlier one synchronises the host."""
         first = next((i for i, task in enumerate(self.tasks) if isinstance(task, tuple)), None)
-        if first is None:
+        if first is None or (self.launches and self.launches[first][0] != ENTRY):
             return None
         later = self.lowered.need_lists()[first + 1 :]
         return first if all(max(needs, default=-1) >= first for needs in later) else None
@@ -65,14 +86,16 @@ class Code:
 
 
 class RankState:
-    """How fast a rank's GPU is at present, and what it is doing."""
+    """How fast a rank's GPU is at present, what it is doing, and how far its host has got."""
 
     __slots__ = (
+        "block",
         "borrowed",
         "collectives_done",
         "computing",
         "died_ns",
         "health",
+        "host_ns",
         "representative",
         "speed",
         "step",
@@ -85,6 +108,8 @@ class RankState:
         self.speed = FULL_SPEED
         self.computing: Work | None = None
         self.collectives_done = 0  # of those beside the main stream, outside blocks
+        self.block = -1  # the instruction of the last block that it entered
+        self.host_ns = representative.start_ns  # the host's clock on entering that block
         self.step = 0
         self.died_ns: int | None = None
 

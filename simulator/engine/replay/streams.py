@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from schedules.ops import Transfer
+from simulator.engine.host import ENTRY, NO_SYNC
 from simulator.engine.replay.clock import Clock, Work
 from simulator.engine.replay.sharing import Contention, Sharing
 from simulator.engine.replay.state import FULL_SPEED, Code, ProgramState, RankState
@@ -64,14 +65,21 @@ class Streams:
             self.clock.set_rate(rank.computing, rank.speed)
 
     def _post(self, state: ProgramState, index: int) -> None:
-        clock = self.clock
-        state.posted[index] = now = clock.now
-        task = state.code.tasks[index]
-        if isinstance(task, int):
+        clock, code = self.clock, state.code
+        now = clock.now
+        if code.launches:
+            anchor, offset_ns = code.launches[index]
+            launched_ns = offset_ns + (state.rank.host_ns if anchor == ENTRY else state.end[anchor])
+            if launched_ns > now:
+                clock.at(launched_ns, self._post, state, index)
+                return
+        state.posted[index] = now
+        task = code.tasks[index]
+        if type(task) is int:
             state.start[index] = now
             state.rank.computing = work = Work(task * FULL_SPEED, self._computed, state, index)
             clock.set_rate(work, state.rank.speed)
-        elif isinstance(task, tuple):
+        elif type(task) is tuple:
             channel = state.rank.representative.channels[task]
             arrived = self.arrived.setdefault(channel, [])
             arrived.append((state, index))
@@ -81,7 +89,21 @@ class Streams:
                     self._transfer(channel, arrived)
         else:
             state.start[index] = now
+            if code.sync_ns:
+                self._advance_host(state, index)
             self.on_block(state, index)
+
+    def _advance_host(self, program: ProgramState, index: int) -> None:
+        """Move the host's clock through the rank's last block, to the entry of this one."""
+        rank, sync_ns = program.rank, program.code.sync_ns[index]
+        if sync_ns != NO_SYNC:
+            rank.host_ns = self.clock.now + sync_ns
+        elif last := program.inner.get(rank.block):
+            anchor, offset_ns = last.code.launches[-1]
+            if anchor != ENTRY:
+                rank.host_ns = last.end[anchor] + (0 if last.parent else program.start[rank.block])
+            rank.host_ns += offset_ns
+        rank.block = index
 
     def _computed(self, state: ProgramState, index: int) -> None:
         state.rank.computing = None

@@ -21,7 +21,7 @@ _CAUSES = {
     "recompute": "recomputation",
     "optimizer": "the optimizer",
     "bubble": "the bubble",
-    "waiting": "waits for peers",
+    "waiting": "waits for the host or peers",
     **{axis: f"{name} traffic" for axis, name in AXIS_NAMES.items()},
 }
 _NOTABLE = 0.005  # of the best's step

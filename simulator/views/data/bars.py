@@ -14,6 +14,7 @@ from topologies.network import Floats, Ints
 Captions = Literal["microbatch", "layer", "name"]
 
 _GAP_PIXELS = 2  # a shorter wait does not break a pass in two
+_GAP_SHARE = 0.1  # nor does one under this share of the pass, like each wait for a slow host
 _CAPTION_PIXELS, _LETTER_PIXELS = 7, 9
 SHORT_NAMES = {"all-gather": "AG", "reduce-scatter": "RS", "all-reduce": "AR", "all-to-all": "A2A"}
 _EXCHANGES = {"dispatch": "D", "combine": "C", "dispatch gradient": "∇D", "combine gradient": "∇C"}
@@ -80,7 +81,11 @@ def pass_by_pass(spans: Spans, shades: Floats, pixel_s: float, passes: int) -> D
     starts = pass_starts(spans)
     outside = spans.step[starts] < 0
     firsts = np.union1d(starts[::passes], starts[outside | np.roll(outside, 1)])
-    firsts = np.union1d(firsts, _after_gaps(spans, _GAP_PIXELS * pixel_s))
+    gaps = _after_gaps(spans, _GAP_PIXELS * pixel_s)
+    lengths_s = np.maximum.reduceat(spans.end_s, starts) - spans.start_s[starts]
+    length_s = lengths_s[np.searchsorted(starts, gaps, side="right") - 1]
+    is_long = spans.start_s[gaps] - spans.end_s[gaps - 1] > _GAP_SHARE * length_s
+    firsts = np.union1d(firsts, gaps[is_long | np.isin(gaps, starts)])
     start_s, end_s = spans.start_s[firsts], np.maximum.reduceat(spans.end_s, firsts)
     if passes > 1:  # a sliver between two cells would be a seam that no pass has
         touches = start_s[1:] - end_s[:-1] <= _GAP_PIXELS * pixel_s

@@ -13,7 +13,7 @@ from simulator.views.words import AXIS_NAMES, counted, layout_of, printable
 Summary = dict[str, Any]
 
 _LINES_SHOWN = 8
-_IDLE = {"bubble": "pipeline bubble", "waiting": "waiting for peers"}
+_IDLE = {"bubble": "pipeline bubble", "waiting": "waiting for host/peers"}
 
 
 class Line(NamedTuple):

@@ -4,7 +4,7 @@ Computes are priced as the engine prices them, and transfers as if each had the 
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, reduce
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -14,16 +14,18 @@ from schedules.build.blocks import Blocks
 from schedules.build.passes import LayerPass, layer_passes
 from schedules.job import Job
 from schedules.layers.stack import Stack
-from schedules.ops import MAIN, Transfer
+from schedules.ops import MAIN, Op, Transfer
 from simulator.cost.model import CostModel
-from simulator.engine.inputs import NS
+from simulator.engine.longest_path import earliest_ends
+from simulator.engine.lower import Lowered, Lowering
+from simulator.studies.plan.bounds.communication import durations_ns
 from topologies.network import Floats
 
-_ROUNDING = 0.999  # the engine rounds each op after it has stretched them to the host's pace
+_ROUNDING = 0.999  # a pair of passes has other ops than the passes alone, and each is rounded
 
 
 KINDS = "FBIW"
-HELD = 5  # the place in a cost of the activations' bytes
+LAUNCHING, HELD = 1, 5  # the places in a cost of the host's time, and of the activations' bytes
 
 
 class Stages(NamedTuple):
@@ -47,7 +49,7 @@ class Passes:
     ) -> None:
         self._job, self._transfer_ns = job, transfer_ns
         self._stack, self._blocks = Stack(job), Blocks(False)
-        self._cost_models = cost_models
+        self._lowerings = list(map(Lowering, cost_models))
         self._cost = cache(self._price)
         self._elements = cache(lambda layer: (layer.elements(False), layer.elements(True)))
         self._stage = cache(self._sum_stage)
@@ -86,35 +88,39 @@ class Passes:
         Nanoseconds of computing, of launching, of blocking transfers, of experts' all-to-alls, and
         of the longest chain of ops; then the bytes of activations taken, less those freed.
         """
-        instructions = self._blocks.alone([layer_pass], False)[0].instructions
-        busy = blocking = exchange = held = 0
-        ends: list[int] = []
-        free: dict[str, int] = {}
-        for op, after, *_ in instructions:
-            if not isinstance(op, Transfer):
-                time_ns = int(NS * min(cost_model.op_s(op) for cost_model in self._cost_models))
-                busy += time_ns
-            else:
-                time_ns = self._transfer_ns(op)
-                exchange += time_ns * (op.stream == MAIN and op.role == "ep")
-                blocking += time_ns * (op.stream == MAIN and op.role != "ep")
-            ends.append(max([free.get(op.stream, 0), *(ends[i] for i in after)]) + time_ns)
-            free[op.stream] = ends[-1]
-            held += op.takes.activations - op.frees.activations
+        source = self._blocks.alone([layer_pass], False)[0]
+        on_each_gpu = [lowering.of(source) for lowering in self._lowerings]
+        block = on_each_gpu[0]
+        times_ns = reduce(np.minimum, (durations_ns(b, self._transfer_ns) for b in on_each_gpu))
+        launching = min(_launching_ns(each) for each in on_each_gpu)
+        part = np.array([_part(op) for op in block.ops])[block.op]
+        busy, blocking, exchange, _ = np.bincount(part, times_ns, 4)
+        chain = max(earliest_ends(block.need_lists(), times_ns.tolist()))
+        changes = [op.takes.activations - op.frees.activations for op in block.ops]
+        held = sum(map(changes.__getitem__, block.op.tolist()))
         held *= "activations" not in self._job.offload
-        ops = [instruction.op for instruction in instructions]
-        launching = (
-            _ROUNDING * NS * min(cost_model.launching_s(ops) for cost_model in self._cost_models)
-        )
-        return np.array(
-            [busy, launching if busy else 0, blocking, exchange, max(ends), held], float
-        )
+        return np.array([busy, _ROUNDING * launching, blocking, exchange, chain, held], float)
+
+
+def _part(op: Op) -> int:
+    """0 for computing, 1 for a blocking transfer, 2 for an experts' all-to-all, 3 for the rest."""
+    if not isinstance(op, Transfer):
+        return 0
+    return 3 if op.stream != MAIN else 2 if op.role == "ep" else 1
+
+
+def _launching_ns(block: Lowered) -> int:
+    """The host's time for the block, or for what follows its last synchronisation."""
+    return int(block.launches.offset_ns[-1]) if block.launches else 0
 
 
 def least_ns(costs: Floats, scale: float | Floats, hides: bool | Floats) -> Floats:
-    """For each row of costs. Outside a pair `scale` is 1, and nothing `hides` the all-to-alls."""
+    """The least time for each row of costs, if the host starts with no lead.
+
+    Outside a pair `scale` is 1, and nothing `hides` the all-to-alls.
+    """
     busy, launching, blocking, exchange, chain = costs.T[:HELD]
     scaled = np.where(scale == 1, 1, scale * _ROUNDING)  # scaled times are rounded anew
-    main = np.maximum(busy * scaled, launching) + blocking
+    main = busy * scaled + blocking
     alone = np.maximum(main + exchange, chain * (scale == 1))
-    return np.asarray(np.where(hides, np.maximum(main, exchange), alone))
+    return np.asarray(np.maximum(np.where(hides, np.maximum(main, exchange), alone), launching))

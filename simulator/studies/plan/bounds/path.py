@@ -8,7 +8,7 @@ import numpy as np
 
 from schedules.pipelines.actions import Orders, ScheduleItem
 from simulator.engine.longest_path import earliest_ends
-from simulator.studies.plan.bounds.passes import HELD, KINDS, Stages, least_ns
+from simulator.studies.plan.bounds.passes import HELD, KINDS, LAUNCHING, Stages, least_ns
 from simulator.studies.plan.bounds.weights import WeightBytes
 from topologies.network import Ints
 
@@ -83,6 +83,9 @@ def path_ns(graph: PassGraph, stages: Stages, hides: bool) -> float:
     paired = second >= 0
     scales = np.minimum(*(stages.paired_scale[each // len(KINDS)] for each in (first, second)))
     together = costs[first] + costs[second] * paired[:, None]
+    # The host can launch a pass ahead of time, unless it synchronises at its start.
+    syncing = [KINDS.index(kind) for kind in ("FBI" if len(graph.works_of) > 1 else "F")]
+    together[:, LAUNCHING] *= np.isin(first % len(KINDS), syncing)
     times_ns = least_ns(together, np.where(paired, scales, 1), paired * hides)
     return max(earliest_ends(graph.needs, times_ns[graph.work].tolist()))
 

@@ -11,8 +11,9 @@ import numpy as np
 
 from schedules.build.workload import build_workload
 from schedules.ops import Workload
+from simulator.engine.host import NO_SYNC
 from simulator.engine.inputs import NS
-from simulator.engine.longest_path import earliest_ends
+from simulator.engine.longest_path import block_ends, earliest_ends
 from simulator.engine.lower import Endpoint, Lowered, Lowering, split
 from simulator.scenario.resolve.setup import Setup
 from simulator.studies.plan.bounds import communication
@@ -41,12 +42,17 @@ def program_bounds(setup: Setup, most_bytes: float = inf) -> tuple[float, int]:
     )
 
     @cache
-    def block_ns(block: Lowered) -> float:
-        return max(earliest_ends(block.need_lists(), durations_ns(block)))
+    def block_ns(block: Lowered, sync_ns: int) -> float:
+        """Where the host does not synchronise, it is taken to be far ahead."""
+        own_ns = communication.durations_ns(block, transfer_ns).tolist()
+        return max(block_ends(block, own_ns, inf if sync_ns == NO_SYNC else -sync_ns)[0])
 
-    def durations_ns(each: Lowered) -> list[float]:
-        of_blocks = np.array([*map(block_ns, each.blocks), 0], float)[each.block]
-        return list((communication.durations_ns(each, transfer_ns) + of_blocks).tolist())
+    def durations_ns(program: Lowered) -> list[float]:
+        times_ns = communication.durations_ns(program, transfer_ns)
+        sync_ns = np.full(len(program), NO_SYNC) if program.sync_ns is None else program.sync_ns
+        for block, uses in zip(program.blocks, program.block_uses):
+            times_ns[uses] = [block_ns(block, each) for each in sync_ns[uses].tolist()]
+        return list(times_ns.tolist())
 
     firsts = list(accumulate(map(len, lowered), initial=0))
     needs = _joined_needs(workload, ranks, lowered, firsts)

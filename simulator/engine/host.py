@@ -1,0 +1,54 @@
+"""The host, which launches a block's ops in order and runs ahead of its GPU.
+
+Each rank has a host clock, which carries from block to block, so cutting a pass changes nothing.
+An op is not posted before the host has launched it. The host *synchronises*, and so loses its lead,
+at each forward, at each pass that follows a pipeline transfer, and after an op with `syncs_host`.
+Ops outside blocks cost the host nothing.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from schedules.ops import Instruction
+from topologies.network import Ints
+
+ENTRY = -1  # the anchor that is the host's clock on entering the block
+NO_SYNC = -1
+
+
+class Launches(NamedTuple):
+    """Op i of a block is not posted before the time of `anchor[i]` plus `offset_ns[i]`.
+
+    An anchor is ENTRY, or an earlier op that synchronises the host, whose end is then its time.
+    One more entry, the last, gives the host's clock on leaving the block.
+    """
+
+    anchor: Ints
+    offset_ns: Ints
+
+
+def launches_of(launch_ns: Ints, duration_ns: Ints, syncs: NDArray[np.bool_]) -> Launches:
+    """From each op's time on the host and on the GPU, and whether the host then waits for it."""
+    anchor = np.maximum.accumulate(np.append(ENTRY, np.where(syncs, np.arange(len(syncs)), ENTRY)))
+    before_ns = np.append(0, launch_ns.cumsum())
+    # A compute runs while its later kernels are launched, but cannot end before the last is.
+    own_ns = np.append(np.maximum(launch_ns - duration_ns, 0), 0)
+    return Launches(anchor, before_ns - before_ns[anchor + 1] + own_ns)
+
+
+def syncs_of(instructions: Sequence[Instruction], block: Ints, handovers_ns: list[int]) -> Ints:
+    """For each instruction, the host's work once it has synchronised there; or NO_SYNC.
+
+    `block` says which block each instruction runs, and `handovers_ns` has each block's own value.
+    """
+    sync_ns: Ints = np.array([*handovers_ns, NO_SYNC])[block]
+    uses = np.flatnonzero(block >= 0)
+    for place in np.flatnonzero(sync_ns[uses] == NO_SYNC).tolist():
+        step = instructions[uses[place]].step
+        is_first = not place or instructions[uses[place - 1]].step != step
+        if is_first and step and step.actions[0].kind == "F":
+            sync_ns[uses[place]] = 0
+    return sync_ns
