@@ -65,7 +65,7 @@ def send(
     >>> forward = compute("5ms")
     >>> program = [forward, send("1GB", to=1, stream="pp", after=forward)]
     """
-    return _op("send", name, argument("size", units.size_bytes, size), [to], stream, axis, after)
+    return _op("send", name, argument("size", units.message_bytes, size), [to], stream, axis, after)
 
 
 def recv(source: int, *, stream: str = MAIN, after: After = (), name: str = "receive") -> Op:
@@ -93,7 +93,7 @@ def collective(
     >>> program = [collective("all_gather", "1GB", ranks=range(8), axis="tp")]
     """
     kind = argument("kind", lambda value: choose(value, KINDS), kind)
-    size_bytes = argument("size", units.size_bytes, size)
+    size_bytes = argument("size", units.message_bytes, size)
     return _op(kind, name or kind.replace("_", "-"), size_bytes, ranks, stream, axis, after)
 
 

@@ -94,7 +94,29 @@ def whole(value: object) -> int:
 
 def size_bytes(value: object) -> float:
     """Read a size in bytes, such as 25MB or 80GiB."""
-    return _data(value, "", "a size", "25MB or 80GiB")
+    return _data(value, "", "a size", _size_example(value))
+
+
+def message_bytes(value: object) -> float:
+    """Read the size of a transfer. As in nccl-tests, a bare K, M or G is a power of 1,024.
+
+    >>> message_bytes("8G") == message_bytes("8GiB")
+    True
+    """
+    count, unit = _split(value, "25MB or 8G")
+    return size_bytes(f"{count}{unit[0]}iB" if _is_prefix(unit) else value)
+
+
+def _is_prefix(unit: str) -> bool:
+    return bool(re.fullmatch("[kmgt]i?", unit, re.I | re.ASCII))
+
+
+def _size_example(value: object) -> str:
+    count, unit = _split(value, "25MB or 80GiB")
+    if not _is_prefix(unit):
+        return "25MB or 80GiB"
+    number = f"{count:.15g}{unit[0].upper()}"
+    return f"{number}iB (binary) or {number}B (decimal)"
 
 
 def bytes_per_s(value: object) -> float:

@@ -28,7 +28,9 @@ Gpus = Annotated[
 Sizes = Annotated[
     list[str] | None,
     typer.Option(
-        "--size", metavar="S", help="The whole buffer; may be repeated. By default 1KiB to 16GiB."
+        "--size",
+        metavar="S",
+        help="The whole buffer, as in 25MB or 8G; may be repeated. By default 1KiB to 16GiB.",
     ),
 ]
 PerNode = Annotated[

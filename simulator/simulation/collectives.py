@@ -43,7 +43,7 @@ def time_collective(
 ) -> Timing:
     """Replays one collective among these GPUs, or among all of them."""
     kind = argument("kind", lambda name: choose(name, KINDS), kind)
-    size_bytes = argument("size", units.size_bytes, size)
+    size_bytes = argument("size", units.message_bytes, size)
     if not 0 < size_bytes <= 1e15:
         raise refuse("size", f"{units.shown(size)} is out of range", "write it like 1GiB")
     gpus = _members(kind, hardware.gpus, ranks)

@@ -167,3 +167,23 @@ def test_a_fit_can_try_other_constants_without_changing_the_presets():
     assert tried == replace(collective_fit("hopper"), local_copy=9)
     assert simulator.collective("all_reduce", "1MB", {"preset": "dgx-h100", "gpus": 8}) == before
     assert all((e.source == "collective fit") == (e.prior is not None) for e in ENTRIES.values())
+
+
+@pytest.mark.parametrize(
+    ("size", "size_bytes"),
+    [
+        ("8G", 8 * GIB),
+        ("128M", 2**27),
+        ("1k", 1024),
+        ("0.5 g", 2**29),
+        ("2Gi", 2**31),
+        ("8GB", 8e9),
+    ],
+)
+def test_a_size_may_be_written_as_in_nccl_tests(size, size_bytes):
+    assert simulator.collective("all_reduce", size, switch(2)).size_bytes == size_bytes
+
+
+def test_elsewhere_a_bare_prefix_is_refused_with_both_of_its_meanings():
+    with pytest.raises(simulator.ScenarioError, match=r"80GiB \(binary\) or 80GB"):
+        simulator.topology(switch(2, gpu={"memory": "80G"}))
