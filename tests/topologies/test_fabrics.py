@@ -99,6 +99,15 @@ def test_rings_run_both_ways_on_every_axis_that_a_group_spans():
     assert bus_gb("all_gather", pod, range(8)) == pytest.approx(45, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    ("preset", "chips", "links"),
+    [("tpu-v5p", 192, 6), ("tpu-v7", 256, 6), ("tpu-v7", 384, 6), ("tpu-v6e", 256, 4)],
+)
+def test_a_slice_of_the_default_shape_gathers_over_all_its_links(preset, chips, links):
+    timing = simulator.collective("all_gather", "8GB", {"preset": preset, "gpus": chips})
+    assert timing.bus_bandwidth == pytest.approx(links * 90 * GB, rel=0.01)
+
+
 def test_pods_are_joined_by_their_hosts_nics():
     pods = {"preset": "tpu-v5e", "gpus": 512}
     # Two phases on the torus, and one in which a host's NIC carries the pieces of its 8 chips.

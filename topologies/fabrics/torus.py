@@ -34,8 +34,14 @@ def torus(graph: Graph, cluster: Cluster) -> None:
         clos.fat_tree(graph, cluster)
 
 
-def default_shape(chips: int, largest_pod: tuple[int, ...]) -> tuple[int, ...]:
-    """Choose the largest pod that divides the chips, as near to a square or cube as can be."""
+def default_shape(chips: int, largest_pod: tuple[int, ...], wraps_at: int = 1) -> tuple[int, ...]:
+    """Choose the largest pod that divides the chips, as near to a square or cube as can be.
+
+    It is built from whole cubes if it can be, so that it wraps round.
+    """
+    if len(largest_pod) == 3 and wraps_at > 1 and chips % wraps_at**3 == 0:
+        cubes = default_shape(chips // wraps_at**3, tuple(n // wraps_at for n in largest_pod))
+        return tuple(wraps_at * n for n in cubes)
     most = prod(largest_pod) if largest_pod else chips
     left = max(size for size in range(1, min(most, chips) + 1) if chips % size == 0)
     shape = []

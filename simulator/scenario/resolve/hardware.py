@@ -195,7 +195,7 @@ def _fabric(section: schema.Fabric, cluster: Cluster, ideal: bool) -> Fabric:
 
 def _pod_shape(shape: tuple[int, ...], cluster: Cluster) -> tuple[int, ...]:
     largest, key = cluster.fabric.largest_pod, "cluster.fabric.shape"
-    usual = torus.default_shape(cluster.gpus, largest)
+    usual = torus.default_shape(cluster.gpus, largest, cluster.fabric.wraps_at)
     if largest and len(shape) == len(largest) + 1 and prod(shape) == cluster.gpus:
         shape = shape[1:]  # the first number counts the pods
     fix = f"use {'x'.join(map(str, usual))}"
