@@ -187,3 +187,10 @@ def test_a_size_may_be_written_as_in_nccl_tests(size, size_bytes):
 def test_elsewhere_a_bare_prefix_is_refused_with_both_of_its_meanings():
     with pytest.raises(simulator.ScenarioError, match=r"80GiB \(binary\) or 80GB"):
         simulator.topology(switch(2, gpu={"memory": "80G"}))
+
+
+@pytest.mark.parametrize("kind", ["all_gather", "all_reduce", "all_to_all"])
+def test_on_a_mesh_a_group_has_one_link_for_each_other_member(kind):
+    pair, four, eight = (timed(kind, 8 * GIB, "mi355x", 8, n).bus_bandwidth for n in (2, 4, 8))
+    assert (four / pair, eight / pair) == pytest.approx((3, 7), rel=0.05)
+    assert 0.6 < pair / (76.5 * GB) < 0.8
