@@ -134,3 +134,13 @@ def test_an_unknown_chip_is_not_taken_for_another(name):
 def test_a_preset_is_offered_for_the_chip_that_was_named(name, fix):
     with pytest.raises(simulator.ScenarioError, match=fix):
         hardware_of({"preset": name, "gpus": 8})
+
+
+@pytest.mark.parametrize(
+    ("preset", "measured_gb"),
+    [("dgx-a100", 26), ("dgx-h100", 51), ("gb200-nvl72", 200), ("gb300-nvl72", 200)],
+)
+def test_host_links_carry_what_azure_measures(preset, measured_gb):
+    """The GB300 has the GB200's CPU and link."""
+    link = simulator.topology({"preset": preset, "gpus": 4}).edges["gpu0", "host0"]
+    assert link["bandwidth"] * link["efficiency"] == pytest.approx(measured_gb * 1e9, rel=0.03)

@@ -40,7 +40,7 @@ _DGX_B200 = replace(_DGX_H100, gpu=GPUS["b200"], scale_up=_scale_up(900e9, "blac
 _GB200_NVL72 = replace(
     _DGX_B200,
     gpu=GPUS["gb200"],
-    host_link=Cable(450e9, 0.0, 0.81),
+    host_link=Cable(225e9, 0.0, 0.89),  # two GPUs share their CPU's 450 GB/s
     gpus_per_node=4,
     nics_per_node=4,
     gpus_per_domain=72,
