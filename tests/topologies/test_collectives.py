@@ -194,3 +194,17 @@ def test_on_a_mesh_a_group_has_one_link_for_each_other_member(kind):
     pair, four, eight = (timed(kind, 8 * GIB, "mi355x", 8, n).bus_bandwidth for n in (2, 4, 8))
     assert (four / pair, eight / pair) == pytest.approx((3, 7), rel=0.05)
     assert 0.6 < pair / (76.5 * GB) < 0.8
+
+
+def test_between_two_nodes_a_tree_sends_the_buffer_once():
+    """NVIDIA/nccl-tests, issue 232: one H100 and one 400 Gb/s NIC a node."""
+    for size, bus_gb in (("32M", 41.3), ("8G", 50)):
+        timing = timed("all_reduce", size, "dgx-h100", 16, 1, "tree")
+        assert timing.bus_bandwidth == pytest.approx(bus_gb * GB, rel=0.1)
+
+
+def test_on_two_nodes_with_a_slow_nic_the_tree_wins_and_exceeds_the_nic():
+    """NVIDIA/nccl-tests, issues 22 and 196."""
+    timing = timed("all_reduce", GIB, "pcie", 16)
+    assert timing.algorithm.startswith("tree")
+    assert 12.5 * GB < timing.bus_bandwidth < 12.5 * GB * 2 * 15 / 16

@@ -57,9 +57,7 @@ def tree(kind: str, size_bytes: float, group: GroupTopology) -> Iterator[Candida
     for protocol, suffix in protocols(group):
         scale = group.fit.tree_step_scale if group.fit else 0
         latency_s = steps_latency_s(group, protocol, inside, across * scale)
-        rate = (
-            protocol_rate(_member_rate(group, nics) * TREE_EFFICIENCY, group, protocol) / 2 / nics
-        )
+        rate = protocol_rate(_tree_rate(group, nics), group, protocol) / 2 / nics
         transfer = phase(pattern, size_bytes / nics, rate, group, latency_s, inside + across)
         yield f"tree{suffix}", (transfer,)
 
@@ -163,6 +161,18 @@ def _member_rate(group: GroupTopology, nics: int) -> float:
     return min(
         group.scale_up_rate if group.largest_domain > 1 else inf,
         nics * group.nic_rate if len(group.domains) > 1 else inf,
+    )
+
+
+def _tree_rate(group: GroupTopology, nics: int) -> float:
+    """The rate at which a tree passes its data, which goes up and then comes down.
+
+    An inner member or domain sends both. Of two domains neither is inner, so each sends only one.
+    """
+    chain = group.scale_up_rate * (group.fit.chain_efficiency if group.fit else 1)
+    across = nics * group.nic_rate * (2 if len(group.domains) == 2 else TREE_EFFICIENCY)
+    return min(
+        chain if group.largest_domain > 1 else inf, across if len(group.domains) > 1 else inf
     )
 
 

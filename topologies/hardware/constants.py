@@ -17,6 +17,7 @@ class CollectiveFit:
     in_switch: float  # share of the scale-up rate that in-switch reduction reaches; 0 if absent
     in_switch_s: float  # the fixed cost of in-switch reduction
     tree_step_scale: float  # the latency of a tree's network step, divided by a ring's
+    chain_efficiency: float  # share of the scale-up rate that a tree reaches within a domain
     posting_s: float  # the time for the CPU to hand a message to a NIC
     local_copy: float  # the time to copy a member's own piece, as a share of one step
     pipeline_fill: float  # multiplies the geometric mean of latency and transfer time
