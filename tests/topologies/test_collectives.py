@@ -208,3 +208,20 @@ def test_on_two_nodes_with_a_slow_nic_the_tree_wins_and_exceeds_the_nic():
     timing = timed("all_reduce", GIB, "pcie", 16)
     assert timing.algorithm.startswith("tree")
     assert 12.5 * GB < timing.bus_bandwidth < 12.5 * GB * 2 * 15 / 16
+
+
+@pytest.mark.parametrize("kind", ["all_gather", "reduce_scatter"])
+def test_with_one_gpu_a_node_pat_takes_the_time_of_nccls_formula(kind):
+    """tuning.cc: 8 + log2(n) × 14 / 3.5 + 2.8 n µs, and three quarters of a NIC's 48 GB/s."""
+    timing = timed(kind, "32M", "dgx-h100", 128 * 8, 1)
+    assert timing.algorithm == "pat"
+    formula_s = (8 + 7 * 14 / 3.5 + 2.8 * 128) * 1e-6 + 2**25 / (0.75 * 48 * GB)
+    assert timing.time_s == pytest.approx(formula_s, rel=0.02)
+    assert timed(kind, "8G", "dgx-h100", 128 * 8, 1).algorithm == "ring simple"
+    assert timed(kind, "1M", "dgx-h100", 32 * 8, 2).algorithm.startswith("ring")
+
+
+@pytest.mark.parametrize("n", [2, 5, 8, 13])
+def test_pat_sends_as_much_as_a_ring(n):
+    timing = simulator.collective("all_gather", GB, switch(n), algorithm="pat")
+    assert timing.time_s == exactly((n - 1) / n)

@@ -25,6 +25,8 @@ IN_SWITCH_MEMBERS = 5  # with fewer, NCCL stays on a ring
 TREE_NICS = 8  # the most NICs of a domain that trees use
 TREE_EFFICIENCY = 0.92
 ALL_TO_ALL_EFFICIENCY = 0.92
+PAT_EFFICIENCY = 0.75  # of the NIC's rate, as algorithm bandwidth
+PAT_LAUNCH_S, PAT_LEVEL_S, PAT_MEMBER_S = 8e-6, 4e-6, 2.8e-6
 
 Candidate = tuple[str, tuple[Phase, ...]]
 
@@ -83,6 +85,25 @@ def in_switch(kind: str, size_bytes: float, group: GroupTopology) -> Iterator[Ca
     yield "in-switch", (transfer,)
 
 
+def pat(kind: str, size_bytes: float, group: GroupTopology) -> Iterator[Candidate]:
+    """All-gather or reduce-scatter by parallel aggregated trees, among one member a domain.
+
+    Its time is NCCL's own estimate, which already allows for filling the pipeline.
+    """
+    if kind not in ("all_gather", "reduce_scatter") or group.largest_domain > 1:
+        return
+    share, depth = sent_share(kind, group.size), _tree_depth(group)
+    pattern = patterns.BinomialTrees(reverse=kind == "reduce_scatter")
+    latency_s, rate = 0.0, group.nic_rate
+    if group.fit:
+        latency_s = PAT_LAUNCH_S + depth * PAT_LEVEL_S + group.size * PAT_MEMBER_S
+        rate *= PAT_EFFICIENCY * share
+    flow_bytes = size_bytes * share
+    estimate_s = latency_s + flow_bytes / rate
+    limit = rate if group.fit else inf
+    yield "pat", (Phase(pattern, flow_bytes, latency_s, depth, limit, estimate_s),)
+
+
 def hierarchical(kind: str, size_bytes: float, group: GroupTopology) -> Iterator[Candidate]:
     """Reduce-scatter within each domain, run rings between domains, then all-gather within each."""
     width, domains = group.largest_domain, len(group.domains)
@@ -114,6 +135,7 @@ ALGORITHMS: Mapping[str, Callable[[str, float, GroupTopology], Iterator[Candidat
     "ring": ring,
     "tree": tree,
     "in-switch": in_switch,
+    "pat": pat,
     "hierarchical": hierarchical,
 }
 

@@ -132,6 +132,24 @@ class Trees:
 
 
 @dataclass(frozen=True)
+class BinomialTrees:
+    """A binomial tree from every member, as in PAT. A member's flows add up to one.
+
+    It sends to those 1, 2, 4, ... places on: half its data to the next, a quarter to the second.
+    """
+
+    reverse: bool = False
+
+    def flows(self, group: GroupTopology) -> Sparse:
+        n, members = group.size, np.arange(1, group.size)
+        # In a tree, the member j places from the root hears from the one `j & -j` places before it.
+        distances, pieces = np.unique(members & -members, return_counts=True)
+        source = np.repeat(np.arange(n), len(distances))
+        target = (source + np.tile(-distances if self.reverse else distances, n)) % n
+        return Sparse(source, target, np.tile(pieces / (n - 1), n))
+
+
+@dataclass(frozen=True)
 class TorusRings:
     """Rings both ways along each axis of the torus that the group spans."""
 

@@ -58,7 +58,7 @@ def plan(
         )
     forced = list(ALGORITHMS[group.algorithm](kind, size_bytes, group)) if group.algorithm else []
     # Without a library's latencies there is nothing to choose by, and the textbook's ring stands.
-    usual = ("ring", "tree", "in-switch") if group.fit and not group.periods else ("ring",)
+    usual = ("ring", "tree", "in-switch", "pat") if group.fit and not group.periods else ("ring",)
     candidates = forced or [c for way in usual for c in ALGORITHMS[way](kind, size_bytes, group)]
     name, phases = min(candidates, key=lambda each: sum(phase.estimate_s for phase in each[1]))
     sms = SMS_ON_SCALE_UP if group.largest_domain > 1 else SMS_ON_ONE_NIC
