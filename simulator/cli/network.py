@@ -42,7 +42,7 @@ Algorithm = Annotated[
     typer.Option(
         "--algorithm",
         metavar="A",
-        help="ring, tree, in-switch, pat or hierarchical. By default the quickest, as NCCL chooses.",
+        help="ring, tree, in-switch, pat or hierarchical. By default the quickest, as in NCCL.",
     ),
 ]
 ClusterSettings = Annotated[

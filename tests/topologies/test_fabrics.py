@@ -51,7 +51,7 @@ def test_on_the_mi300x_mesh_a_pair_has_a_seventh_of_the_links():
 def test_pcie_servers_share_one_ethernet_nic():
     cluster = {"preset": "pcie", "gpus": 16}
     assert path(cluster, 3, 12) == ["gpu3", "pcie0", "nic0", "leaf0", "nic1", "pcie1", "gpu12"]
-    assert 11 < bus_gb("all_reduce", cluster) < 12.5 < bus_gb("all_reduce", cluster, range(8)) < 31
+    assert 11 < bus_gb("all_gather", cluster) < 12.5 < bus_gb("all_reduce", cluster, range(8)) < 31
 
 
 @pytest.mark.parametrize("kind", ["rail", "multi-plane"])
