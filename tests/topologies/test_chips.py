@@ -144,3 +144,9 @@ def test_host_links_carry_what_azure_measures(preset, measured_gb):
     """The GB300 has the GB200's CPU and link."""
     link = simulator.topology({"preset": preset, "gpus": 4}).edges["gpu0", "host0"]
     assert link["bandwidth"] * link["efficiency"] == pytest.approx(measured_gb * 1e9, rel=0.03)
+
+
+def test_a_ring_through_pcie_nodes_with_fast_nics_runs_at_pcies_rate():
+    cluster = {"preset": "pcie", "gpus": 32, "gpu": "l40s", "nic_bandwidth": "400Gb/s"}
+    timing = simulator.collective("all_gather", "8G", cluster)
+    assert timing.bus_bandwidth == pytest.approx(26e9, rel=0.03)
