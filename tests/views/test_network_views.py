@@ -53,7 +53,7 @@ def test_a_saved_topology_is_a_cluster(command, name, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [
-        (("collective", "all_reduce", "--cluster", "dgx-h101", "--gpus", 8), "did you mean"),
+        (("collective", "all_reduce", "--cluster", "dgx-h101", "--gpus", 8), "use one of"),
         (("collective", "all_reduce", "--cluster", "dgx-h100"), "gpus: is missing"),
         (("collective", "all_reduce", "--cluster", "absent.graphml"), "cannot be read"),
         (("collective", "all_reduce", *H100S, "--ranks-per-node", 9), "use 1 to 8"),
