@@ -100,6 +100,7 @@ def _nothing_fits(plan: Plan, nearest: Found) -> str:
 
 
 def plan_table(plan: Plan) -> DataFrame:
+    """The plan's rows as a DataFrame."""
     from pandas import DataFrame, Series
 
     rows = rows_of(plan)

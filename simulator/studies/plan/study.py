@@ -30,6 +30,8 @@ _LEANER = 4
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """What a search found: the best layouts, leaner ones, and the rule of thumb's."""
+
     name: str
     search: Search
     terms: Terms
@@ -57,6 +59,7 @@ def planned(
     workers: int | None = None,
     progress: Progress = lambda doing, done: None,
 ) -> Plan:
+    """Searches for the quickest layout of a scenario's model that fits its cluster."""
     start_s = time.monotonic()
     if top not in range(1, MAX_TOP + 1):
         raise refuse("top", f"{units.shown(top)} is out of range", f"use 1 to {MAX_TOP}")

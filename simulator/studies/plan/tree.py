@@ -117,12 +117,13 @@ class Tree:
 
     def _pipelines(self, above: Row, job: Job) -> Iterator[Branch]:
         passes, pp = self._passes(job), job.mesh.pp
-        weights = [each for _, each in self._shardings(job)]
+        weights = np.array([each for _, each in self._shardings(job)])
+        splits = cache(partial(self._splits, job))
         for number, choice in enumerate(space.schedules(self.space, pp)):
             key = pp, job.microbatches, number
             if (counts := self._pass_counts(*key)) is None:
                 continue
-            for split, name in self._splits(job, counts.forwards.shape[1]).items():
+            for split, name in splits(counts.forwards.shape[1]).items():
                 stages = passes.stages(split)
                 time_ns = work.work_ns(counts, stages, self._hides(job), _is_steady(job))
                 memory_bytes = work.warmup_bytes(counts, stages, weights)
@@ -139,7 +140,7 @@ class Tree:
             time_ns = max(time_ns, path.path_ns(graph, stages, self._hides(job)))
         for choice, weights in self._shardings(job):
             memory_bytes = max(
-                work.warmup_bytes(counts, stages, [weights]),
+                work.warmup_bytes(counts, stages, np.array([weights])),
                 path.path_bytes(graph, stages, weights),
             )
             yield _branch(above | choice, time_ns, memory_bytes, Depth.LAYOUT)

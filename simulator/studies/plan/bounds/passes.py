@@ -120,6 +120,8 @@ def least_ns(costs: Floats, scale: float | Floats, hides: bool | Floats) -> Floa
     Outside a pair `scale` is 1, and nothing `hides` the all-to-alls.
     """
     busy, launching, blocking, exchange, chain = costs.T[:HELD]
+    if isinstance(scale, float) and scale == 1 and hides is False:  # the usual case, made quick
+        return np.asarray(np.maximum(np.maximum(busy + blocking + exchange, chain), launching))
     scaled = np.where(scale == 1, 1, scale * _ROUNDING)  # scaled times are rounded anew
     main = busy * scaled + blocking
     alone = np.maximum(main + exchange, chain * (scale == 1))

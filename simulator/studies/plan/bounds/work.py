@@ -1,7 +1,7 @@
 """A quick bound on a pipeline: each rank's own work, the fill before it and the drain after it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from functools import reduce
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -9,7 +9,6 @@ import numpy as np
 
 from schedules.pipelines.actions import Action, Orders
 from simulator.studies.plan.bounds.passes import HELD, Stages, least_ns
-from simulator.studies.plan.bounds.weights import WeightBytes
 from topologies.network import Floats, Ints
 
 
@@ -50,10 +49,10 @@ def work_ns(counts: PassCounts, stages: Stages, hides: bool, steady: bool) -> fl
     """The least time of the busiest rank. A `steady` step overlaps others, so has no fill."""
     hides &= counts.has_pairs
     scale = float(stages.paired_scale.min()) if counts.has_pairs else 1.0
-    backward = np.min([stages.of(way) for way in counts.backwards], axis=0)
+    backward = reduce(np.minimum, [stages.of(way) for way in counts.backwards])
     times_ns = least_ns(counts.forwards @ (stages.of("F") + backward), scale, hides)
     if not steady:
-        handed_back = np.min([stages.of(way[0]) for way in counts.backwards], axis=0)
+        handed_back = reduce(np.minimum, [stages.of(way[0]) for way in counts.backwards])
         for costs, stage in (
             (stages.of("F"), counts.first_stage),
             (handed_back, counts.last_stage),
@@ -63,9 +62,12 @@ def work_ns(counts: PassCounts, stages: Stages, hides: bool, steady: bool) -> fl
     return float(times_ns.max())
 
 
-def warmup_bytes(counts: PassCounts, stages: Stages, shardings: Sequence[WeightBytes]) -> float:
-    """What the fullest rank holds before its first backward, under the leanest sharding."""
+def warmup_bytes(counts: PassCounts, stages: Stages, shardings: Floats) -> float:
+    """What the fullest rank holds before its first backward, under the leanest sharding.
+
+    `shardings` stacks the `WeightBytes` of each.
+    """
     activations = counts.warmup @ stages.of("F")[:, HELD]
     owned, used = ((each > 0) @ stages.elements for each in (counts.forwards, counts.warmup))
-    state, gathered, _ = np.transpose(shardings, (1, 2, 0))
+    state, gathered, _ = shardings.transpose(1, 2, 0)
     return float((activations[:, None] + owned @ state + used @ gathered).max(axis=0).min())
