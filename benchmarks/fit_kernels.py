@@ -26,7 +26,7 @@ from simulator.engine.inputs import NS
 from simulator.engine.longest_path import block_ends
 from simulator.engine.lower import Lowering
 from simulator.scenario.resolve.setup import Setup
-from simulator.studies.accuracy.run_tables import PUBLISHED, read_runs
+from simulator.studies.accuracy.run_tables import published_runs
 from simulator.studies.plan.bounds import communication
 from topologies.network import Floats
 
@@ -103,7 +103,7 @@ def _bursts(program: Program, cost_model: CostModel) -> Bursts:
 def main(report: Path) -> None:
     """Prints the refitted constants and each family's error, given `validate`'s report."""
     rows = json.loads(report.read_text())["runs"]
-    loads = [Load(run.setup()) for run in read_runs(PUBLISHED)]
+    loads = [Load(run.setup()) for run in published_runs()]
     family = np.array([row["family"] for row in rows])
     replayed_s, measured_s = np.array(
         [(r["step_time_s"], r["measured_step_time_s"]) for r in rows]

@@ -10,7 +10,9 @@ parallel:
   schedule: dualpipe
   layer_split: [4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 1]  # assumed: the last has two heads
 training:
+  framework: hai-llm
   precision: fp8
+  fp8_scaling: block
   grad_dtype: fp32
   moment_dtype: bf16
   recompute: selective

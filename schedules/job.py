@@ -1,5 +1,6 @@
 """A training job with every choice made: what the programs are built from."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -49,6 +50,7 @@ class Job(Training):
     sequence_parallel: bool = False
     cp_style: str = "ring"
     overlap: frozenset[str] = frozenset()  # axes, and "steps"
+    mtp_stage: int | None = None  # that holds multi-token prediction, if it is not the last
     seed: int = 0
     on_ideal_gpu: bool = True
 
@@ -59,13 +61,8 @@ class Job(Training):
         )
 
     @property
-    def activation_dtype(self) -> str:
-        """fp8 applies to the operands of the layers' GEMMs; all else stays in 16 bits."""
-        return "bf16" if self.precision == "fp8" else self.precision
-
-    @property
     def element_bytes(self) -> int:
-        return BYTES[self.activation_dtype]
+        return int(BYTES[self.activation_dtype])
 
     @property
     def tokens(self) -> int:
@@ -82,9 +79,42 @@ class Job(Training):
         """Whether weights are stored in shards and gathered layer by layer."""
         return self.zero >= self.framework.fsdp_from_stage
 
+    @property
+    def fp32_weights(self) -> bool:
+        """Whether the trained weights are stored in fp32, as their own master copy."""
+        return self.framework.fp32_weights and self.master_dtype == "fp32"
+
+    @property
+    def autocasts(self) -> bool:
+        """Whether the residual stream is in fp32, and each GEMM casts its operands to 16 bits."""
+        is_mixed = self.fp32_weights and self.activation_dtype != "fp32"
+        return is_mixed and self.framework.autocast and not self.gathers_weights and not self.lora
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether a compiler fuses the layers' element-wise kernels, and drops unused work."""
+        return self.framework.compiled or (self.compile and not self.framework.fuses_all)
+
+    def fuses(self, kernel: str) -> bool:
+        """Whether this kind of element-wise work, such as `norm`, runs as one kernel."""
+        by_compiler = self.is_compiled and kernel not in ("experts", "optimizer")
+        return by_compiler or kernel in self.fusions or kernel in self.framework.fusions
+
+
+def default_context(
+    given: Mapping[str, Any], framework: Framework, mesh: Mesh, zero: int, gpu_attention: str
+) -> dict[str, Any]:
+    """What the defaults of the `training` keys may depend on, beside each other."""
+    return {
+        "given": given,
+        "framework": framework,
+        "mesh": mesh,
+        "zero": zero,
+        "gpu_attention": gpu_attention,
+    }
+
 
 def textbook_job(model: Model, seq_len: int) -> Job:
     """One sequence on one GPU with default settings, from which to count weights and FLOPs."""
-    context: dict[str, Any] = {"framework": TEXTBOOK, "zero": 0, "gpu_attention": "flash3"}
-    training = values_of(Training, {}, context)
+    training = values_of(Training, {}, default_context({}, TEXTBOOK, Mesh(), 0, "flash3"))
     return Job(model=model, mesh=Mesh(), micro=1, microbatches=1, seq_len=seq_len, **training)

@@ -2,7 +2,11 @@
 
 from typing import NamedTuple
 
-BYTES = {"fp8": 1, "bf16": 2, "fp16": 2, "fp32": 4}
+# For each element. The block formats include their scales: a byte for 32 or 16 elements. nf4 has a
+# byte for 64, and four more for 256 of those (Dettmers et al., arXiv:2305.14314).
+BYTES: dict[str, float] = {"fp8": 1, "bf16": 2, "fp16": 2, "fp32": 4, "tf32": 4}
+BYTES |= {"mxfp8": 1 + 1 / 32, "nvfp4": 0.5 + 1 / 16, "nf4": 0.5 + (1 + 4 / 256) / 64}
+QUANTIZED = ("fp8", "mxfp8", "nvfp4")  # precisions that apply only to the operands of GEMMs
 
 
 class Gemm(NamedTuple):
@@ -13,8 +17,10 @@ class Gemm(NamedTuple):
     k: float
     precision: str = "bf16"
     batch: float = 1
-    added_bytes: int = 0  # of each element of a buffer that the result is added to
+    added_bytes: float = 0  # of each element of a buffer that the result is added to
     one_launch: bool = False  # the batch is one kernel, and not one for each product
+    row_scaled: bool = False  # an fp8 product with a scale for each row and column
+    of_experts: bool = False  # the batch is a rank's experts, whose sizes only the GPU knows
 
     @property
     def flops(self) -> float:
@@ -53,6 +59,7 @@ class Elementwise(NamedTuple):
     """Work that is bound by memory: `size_bytes` read and written in all."""
 
     size_bytes: float
+    kernels: float = 1  # that it is made of, where it is not fused
 
     @property
     def flops(self) -> float:
@@ -60,7 +67,21 @@ class Elementwise(NamedTuple):
 
     @property
     def launches(self) -> float:
-        return 1
+        return self.kernels
 
 
-Kernel = Gemm | Attention | Elementwise
+class HostUpdate(NamedTuple):
+    """An optimizer's update on the CPU, which reads and writes `size_bytes` of host memory."""
+
+    size_bytes: float
+
+    @property
+    def flops(self) -> float:
+        return 0.0
+
+    @property
+    def launches(self) -> float:
+        return 0
+
+
+Kernel = Gemm | Attention | Elementwise | HostUpdate

@@ -25,7 +25,7 @@ class Condition(NamedTuple):
     holds: Callable[[Job], object]
     otherwise: str  # completes the warning "has no effect ..."
     fix: str = ""
-    quiet: bool = False  # no warning if the key is only set to its default
+    quiet: bool = False  # the key may stand at its default without a warning, and is still stored
 
 
 class Flaw(NamedTuple):

@@ -44,6 +44,7 @@ class Op:
     takes: Memory = NOTHING
     frees: Memory = NOTHING
     syncs_host: bool = False  # in a block: the host launches nothing more until this op has ended
+    captured: bool = False  # it is replayed from a CUDA graph, so the host launches it as a whole
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -59,7 +60,7 @@ class Exchange(NamedTuple):
 
     hot: int = 0
     hot_load: float = 1.0
-    limit: tuple[int, int, int] | None = None
+    limit: tuple[float, int, int] | None = None
     reverse: bool = False
 
 

@@ -1,62 +1,168 @@
-"""The keys of a scenario's `training` section."""
+"""The keys of a scenario's `training` section. docs/models.md says what each one does."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from schedules import conditions as when
+from schedules.kernels import QUANTIZED
 from schedules.keys import Condition, key
 from schedules.optimizers.registry import OPTIMIZERS
 
-_DTYPES = {
-    "choices": ("bf16", "fp16", "fp8", "fp32"),
-    "aliases": {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"},
-}
+_ALIASES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+_DTYPES = {"choices": ("bf16", "fp16", "fp8", "fp32"), "aliases": _ALIASES}
 
-
-_CHANGES_BYTES = Condition(
-    lambda job: job.model.has_shape or job.precision != "fp8",
-    "as fp8 on a profiled model, whose GEMMs were timed as they are",
+_TIMED_AS_THEY_ARE = Condition(
+    lambda job: job.model.has_shape or job.precision not in QUANTIZED,
+    "on a profiled model, whose GEMMs were timed as they are",
+    quiet=True,
 )
 _REAL_KERNELS = Condition(
     lambda job: job.attention == "unfused" or not job.on_ideal_gpu,
     "on the ideal GPU, where all fused kernels reach the peak",
     quiet=True,
 )
-_SHAPE_IF_SELECTIVE = Condition(
-    lambda job: job.model.has_shape or job.recompute != "selective",
-    "as selective on a profiled model",
+_SHAPE_TO_SELECT = Condition(
+    lambda job: job.model.has_shape or job.recompute in ("none", "full"),
+    "on a profiled model, whose layers have no parts to choose from",
     "use full",
+    quiet=True,
 )
 _ATTENTION = when.sublayer("attention", "mla")
+_EXPERTS = when.sublayer("experts", otherwise="without model.experts")
+_FP8 = Condition(lambda job: job.precision == "fp8", "unless precision is fp8")
+_QUANTIZED = Condition(lambda job: job.precision in QUANTIZED, "without fp8, mxfp8 or nvfp4")
+_UNFUSED = Condition(
+    lambda job: not job.framework.fuses_all,
+    "under a framework whose kernels are fused already",
+)
+_LAUNCHED = Condition(
+    lambda job: job.framework.real and not job.framework.compiled and not job.on_ideal_gpu,
+    "where the host launches no kernels one by one",
+)
+_HAS_MASTER = Condition(lambda job: job.activation_dtype != "fp32", "on fp32 weights", quiet=True)
+_SIZED_MOMENTS = Condition(lambda job: job.optimizer != "adam8bit", "under adam8bit", quiet=True)
+_CHUNKED = Condition(lambda job: job.loss == "chunked", "without loss: chunked")
+_KEEPS = Condition(lambda job: job.keep, "without training.keep")
+_OFFLOADS = Condition(
+    lambda job: "activations" in job.offload or job.keep_on_host, "unless activations are offloaded"
+)
+
+
+def activation_dtype_of(precision: str) -> str:
+    """The dtype of activations. A quantized precision applies only to the operands of GEMMs."""
+    return "bf16" if precision in QUANTIZED else "fp32" if precision == "tf32" else precision
+
+
+def _master_dtype(known: Any) -> str:
+    # Megatron takes 16-bit moments only in its precision-aware optimizer, which stores the master
+    # copy as the 16 bits that the weight lacks.
+    is_precision_aware = known.given.get("moment_dtype") not in (None, "fp32")
+    return "bf16" if known.framework.master_remainders and is_precision_aware else "fp32"
 
 
 def _grad_dtype(known: Any) -> str:
-    framework = known.framework
-    dtype: str = "bf16" if known.precision == "fp8" else known.precision
+    framework, dtype = known.framework, activation_dtype_of(known.precision)
+    if known.master_dtype == "none" or (framework.fp32_weights and known.master_dtype == "bf16"):
+        return dtype
     fp32_weights = framework.fp32_weights and known.zero < framework.fsdp_from_stage
     return "fp32" if fp32_weights or (framework.fp32_gradients and dtype == "bf16") else dtype
 
 
+def _reduce_dtype(known: Any) -> str:
+    in_fp32 = known.framework.fp32_reduction_under_cp and known.mesh.cp > 1
+    return "fp32" if in_fp32 else str(known.grad_dtype)
+
+
+def _moment_dtype(known: Any) -> str:
+    return activation_dtype_of(known.precision) if known.master_dtype == "none" else "fp32"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lora:
+    """Low-rank adapters on frozen weights (Hu et al., arXiv:2106.09685). Defaults are peft's."""
+
+    rank: int = key(8, "of each adapter")
+    targets: frozenset[str] = key(
+        frozenset({"q", "v"}),
+        "the projections that get adapters (q, v)",
+        choices=("q", "k", "v", "out", "mlp"),
+        aliases={"qproj": "q", "kproj": "k", "vproj": "v", "o": "out", "oproj": "out"},
+    )
+    base: str = key(
+        "bf16", "how the frozen weights are stored; nf4 is QLoRA", choices=("bf16", "nf4")
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Training:
-    """A default that is a function also sees `framework`, `zero` and `gpu_attention`."""
+    """A default that is a function also sees what `schedules.job.default_context` gives."""
 
+    # Precision
     precision: str = key(
         "bf16",
-        "of weights and activations; fp8 applies to the layers' GEMMs",
-        applies=(when.WEIGHTS, _CHANGES_BYTES),
-        **_DTYPES,
+        "of weights and activations; fp8, mxfp8 and nvfp4 apply to the layers' GEMMs",
+        choices=("bf16", "fp16", "fp32", "tf32", *QUANTIZED),
+        aliases=_ALIASES,
+        applies=(when.WEIGHTS, _TIMED_AS_THEY_ARE),
+    )
+    fp8_scaling: str = key(
+        "tensor",
+        "what each fp8 scale covers",
+        choices=("tensor", "row", "block"),
+        aliases={"tensorwise": "tensor", "rowwise": "row", "blockwise": "block"},
+        applies=(when.SHAPE, _FP8),
+    )
+    fp8_gather: bool = key(
+        False,
+        "ZeRO gathers the layers' weights quantized",
+        applies=(when.SHAPE, _QUANTIZED, when.ZERO),
+    )
+    fp8_attention: bool = key(
+        False, "attention's GEMMs run in fp8 too", applies=(when.SHAPE, _QUANTIZED, _ATTENTION)
+    )
+    bf16_layers: int = key(
+        0, "how many last layers stay in bf16", least=0, applies=(when.SHAPE, _QUANTIZED)
+    )
+
+    # Model state
+    master_dtype: str = key(
+        _master_dtype,
+        "of the optimizer's copy of the weights (fp32; under megatron, bf16 with 16-bit moments)",
+        choices=("fp32", "bf16", "none"),
+        aliases={**_ALIASES, "false": "none"},
+        applies=(when.WEIGHTS, _HAS_MASTER),
     )
     grad_dtype: str = key(
         _grad_dtype,
-        "in which gradients are reduced (the framework's)",
+        "in which gradients are kept and reduced (the framework's)",
         applies=(when.WEIGHTS,),
         **_DTYPES,
     )
-    optimizer: str = key(
-        "adam", "what updates the weights", choices=OPTIMIZERS, applies=(when.WEIGHTS,)
+    reduce_dtype: str = key(
+        _reduce_dtype,
+        "in which gradients are reduced, where that differs (grad_dtype)",
+        applies=(when.WEIGHTS, when.REPLICAS),
+        **_DTYPES,
     )
-    moment_dtype: str = key("fp32", "of Adam's moments", applies=(when.WEIGHTS,), **_DTYPES)
+    optimizer: str = key(
+        "adam",
+        "what updates the weights",
+        choices=OPTIMIZERS,
+        aliases={"adamw": "adam", "adamw8bit": "adam8bit"},
+        applies=(when.WEIGHTS,),
+    )
+    moment_dtype: str = key(
+        _moment_dtype,
+        "of the optimizer's moments (fp32, or the weights' without a master copy)",
+        applies=(when.WEIGHTS, _SIZED_MOMENTS),
+        **_DTYPES,
+    )
+    optimizer_in_backward: bool = key(
+        False, "each layer's gradient is applied and freed at once", applies=(when.WEIGHTS,)
+    )
+    lora: Lora | None = key(None, "train low-rank adapters, and freeze all other weights")
+
+    # Kernels
     attention: str = key(
         lambda known: known.gpu_attention,
         "the attention kernel (the GPU's best)",
@@ -65,17 +171,38 @@ class Training:
         applies=(when.SHAPE, _ATTENTION, _REAL_KERNELS),
     )
     dropout: bool = key(False, "on attention and residuals", applies=(when.SHAPE,))
+    compile: bool = key(False, "torch.compile on each layer", applies=(when.SHAPE, _UNFUSED))
+    fusions: frozenset[str] = key(
+        frozenset(),
+        "fused kernels beyond the framework's own",
+        choices=("norm", "rotary", "experts", "optimizer"),
+    )
+    cuda_graphs: frozenset[str] = key(
+        frozenset(),
+        "what is replayed from CUDA graphs",
+        choices=("attention", "mlp", "router", "mamba", "step"),
+        applies=(when.SHAPE, _LAUNCHED),
+    )
+    loss: str = key(
+        lambda known: known.framework.loss,
+        "how the head's logits become the loss (the framework's)",
+        choices=("plain", "fused", "chunked", "fused-linear"),
+        applies=(when.SHAPE,),
+    )
+    loss_chunks: int = key(8, "pieces of a chunked loss", applies=(when.SHAPE, _CHUNKED))
+
+    # Recomputation and offload
     recompute: str = key(
         "none",
         "what the backward computes again",
-        choices=("none", "selective", "full"),
+        choices=("none", "selective", "per-op", "full"),
         aliases={"false": "none"},
-        applies=(_SHAPE_IF_SELECTIVE,),
+        applies=(_SHAPE_TO_SELECT,),
     )
     recompute_modules: frozenset[str] = key(
         frozenset({"attention"}),
         "what `selective` recomputes",
-        choices=("attention", "norm", "activation", "mla"),
+        choices=("attention", "norm", "activation", "mla", "mlp", "moe", "shared_experts"),
         applies=(when.SELECTIVE, when.quiet(when.SHAPE)),
     )
     recompute_layers: int | None = key(
@@ -87,16 +214,58 @@ class Training:
     recompute_every: int = key(
         1, "`full` keeps the input of every k-th layer only", applies=(when.FULL_RECOMPUTE,)
     )
+    keep: frozenset[str] = key(
+        frozenset(),
+        "outputs that `full` keeps, and does not compute again",
+        choices=("q", "k", "v", "attention", "out", "mlp_out"),
+        applies=(when.SHAPE, when.FULL_RECOMPUTE),
+    )
+    keep_on_host: bool = key(
+        False,
+        "those outputs wait in host memory",
+        applies=(when.SHAPE, when.FULL_RECOMPUTE, _KEEPS),
+    )
     offload: frozenset[str] = key(
-        frozenset(), "what is kept in host memory", choices=("activations", "optimizer")
+        frozenset(),
+        "what is kept in host memory",
+        choices=("activations", "optimizer", "parameters"),
+    )
+    offload_layers: int | None = key(
+        None,
+        "how many of a stage's layers offload activations (all)",
+        least=0,
+        applies=(_OFFLOADS,),
+    )
+
+    # Experts
+    dispatcher: str | None = key(
+        None,
+        "how tokens reach their experts (deepep with group-limited routing, else all-to-all)",
+        choices=("all-to-all", "all-gather", "deepep", "hybridep"),
+        applies=(_EXPERTS, when.EP),
+    )
+    capacity_factor: float | None = key(
+        None,
+        "each expert is padded or cut to this multiple of the mean load (no limit)",
+        least=0.01,
+        most=1000,
+        applies=(_EXPERTS,),
     )
     dispatch_sync_s: float = key(
         0,
-        "time that the GPU waits for the host before each expert dispatch",
+        "further time that the GPU waits for the host before each expert dispatch",
         name="dispatch_sync",
         unit="time",
         applies=(when.EP,),
     )
+
+    @property
+    def activation_dtype(self) -> str:
+        return activation_dtype_of(self.precision)
+
+    @property
+    def uses_host_memory(self) -> bool:
+        return bool(self.offload or self.keep_on_host)
 
     def recomputes(self, module: str) -> bool:
         """Whether selective recomputation runs this module's forward again."""

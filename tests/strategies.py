@@ -14,7 +14,15 @@ from hypothesis import strategies as st
 MAX_GPUS = 24
 PRESETS = ["ideal", "dgx-a100", "dgx-h100", "h800"]
 FABRICS = ["rail", "fat-tree"]
-FRAMEWORKS = ["textbook", "megatron", "pytorch", "deepspeed"]
+FRAMEWORKS = [
+    "textbook",
+    "megatron",
+    "pytorch",
+    "deepspeed",
+    "torchtitan",
+    "transformers",
+    "maxtext",
+]
 
 # For p pipeline ranks: the chunks a rank, and the microbatch counts, that each schedule takes.
 SCHEDULES = {
@@ -146,17 +154,32 @@ def transformers(draw, layers, experts):
 
 def trainings(has_fp8):
     flags = dict.fromkeys(("dp", "tp", "cp", "pp", "ep", "steps"), st.booleans())
-    modules = st.lists(among("attention", "norm", "activation", "mla"), min_size=1, unique=True)
+    modules = st.lists(
+        among("attention", "norm", "activation", "mla", "mlp", "moe", "shared_experts"),
+        min_size=1,
+        unique=True,
+    )
     return some_of(
         framework=among(*FRAMEWORKS),
         precision=among("fp16", "fp32", *["fp8"] * has_fp8),
         attention=among("unfused", "flash2"),
         dropout=st.booleans(),
-        recompute=among("full", "selective"),
+        recompute=among("full", "selective", "per-op"),
         recompute_modules=modules,
         recompute_layers=among(0, 1, 2),
         recompute_every=among(2, 3),
         offload=among([], ["activations"], ["optimizer"], ["activations", "optimizer"]),
+        keep=among(["q", "attention"], ["out", "mlp_out"]),
+        keep_on_host=st.booleans(),
+        offload_layers=among(1),
+        compile=st.booleans(),
+        cuda_graphs=among(["attention", "router"], ["step"]),
+        loss=among("fused", "chunked", "fused-linear"),
+        master_dtype=among("none", "bf16"),
+        reduce_dtype=among("fp32"),
+        optimizer=among("adam8bit"),
+        dispatcher=among("all-gather", "deepep", "hybridep"),
+        capacity_factor=among(1.25),
         dispatch_sync=among("50us"),
         overlap=some_of(**flags),
     )
@@ -201,12 +224,24 @@ def scenarios(draw):
         parallel["expert_tp"] = draw(divisors_of(gcd(2, tp * cp * dp // ep)))
     model = profiles(layers) if kind == "profile" else transformers(layers, kind == "experts")
     cluster, micro = draw(clusters(tp * cp * dp * pp)), draw(among(1, 2))
+    training = draw(trainings(has_fp8=cluster["preset"] != "dgx-a100"))
+    offload = training.get("offload", [])
+    if kind != "profile":
+        training |= draw(
+            some_of(lora=among({"rank": 4}, {"targets": ["out", "mlp"], "base": "nf4"}))
+        )
+    if "optimizer" not in offload:
+        training |= draw(some_of(optimizer=among("muon")))
+        if microbatches == pp == 1:
+            training["optimizer_in_backward"] = draw(st.booleans())
+    if parallel["zero"] == 3 and draw(st.booleans()):
+        training["offload"] = [*offload, "parameters"]
     return {
         "model": draw(model),
         "cluster": cluster,
         "batch": {"global": dp * micro * microbatches, "micro": micro, "seq_len": 768},
         "parallel": parallel,
-        "training": draw(trainings(has_fp8=cluster["preset"] != "dgx-a100")),
+        "training": training,
         "steps": draw(among(1, 1, 2)),
         "seed": draw(among(0, 1)),
     }

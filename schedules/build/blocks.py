@@ -137,9 +137,9 @@ def _joined(items: list[_Item]) -> list[_Item]:
     return joined
 
 
-def _run_key(item: _Item) -> tuple[str, int, str] | None:
+def _run_key(item: _Item) -> tuple[str, int, str, bool] | None:
     alone = len(item.ops) == 1 and isinstance(item.ops[0], Compute)
-    return (item.phase, item.layer, item.ops[0].name) if alone else None
+    return (item.phase, item.layer, item.ops[0].name, item.ops[0].captured) if alone else None
 
 
 def _join(a: Compute, b: Compute) -> Compute:
@@ -147,6 +147,7 @@ def _join(a: Compute, b: Compute) -> Compute:
         a,
         kernels=a.kernels + b.kernels,
         time_s=a.time_s + b.time_s,
+        syncs_host=a.syncs_host or b.syncs_host,
         takes=a.takes.plus(b.takes),
         frees=a.frees.plus(b.frees),
         workspace_bytes=max(a.workspace_bytes, b.workspace_bytes),

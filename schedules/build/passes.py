@@ -43,8 +43,11 @@ def ops_of(layer_pass: LayerPass, weights_apart: bool = False) -> list[tuple[str
     for part in layer.parts if phase in "FR" else reversed(layer.parts):
         saved, deferred = part.saved_bytes, round(part.deferred_bytes)
         if phase in "FR":
-            forward = as_recompute(part.forward) if phase == "R" else part.forward
-            pieces.append((phase, _holding(forward, saved if layer_pass.saves else 0)))
+            if phase == "R":
+                forward, held = as_recompute(part.recomputed), saved - part.kept_bytes
+            else:
+                forward, held = part.forward, saved if layer_pass.saves else part.kept_bytes
+            pieces.append((phase, _holding(forward, held, phase == "R")))
         elif phase == "I":
             pieces.append((phase, _holding(part.input_grad, deferred - saved)))
         elif phase == "W":
@@ -59,7 +62,7 @@ def ops_of(layer_pass: LayerPass, weights_apart: bool = False) -> list[tuple[str
     return [(label, ops) for label, sequence in pieces for ops in sequence]
 
 
-def _holding(sequence: OpSequence, change_bytes: int) -> OpSequence:
+def _holding(sequence: OpSequence, change_bytes: int, recomputing: bool = False) -> OpSequence:
     """The ops, with the first compute taking activations or the last one freeing them."""
     if not change_bytes:
         return sequence
@@ -70,7 +73,8 @@ def _holding(sequence: OpSequence, change_bytes: int) -> OpSequence:
         if isinstance(op, Compute) and op.stream == MAIN
     ]
     if not spots:
-        return _holding((*sequence, (Compute(name="memory"),)), change_bytes)
+        marker = Compute(name="memory", purpose="recompute" if recomputing else "compute")
+        return _holding((*sequence, (marker,)), change_bytes)
     b, i = spots[0] if change_bytes > 0 else spots[-1]
     op, amount = sequence[b][i], Memory(activations=abs(change_bytes))
     takes, frees = (amount, NOTHING) if change_bytes > 0 else (NOTHING, amount)

@@ -12,8 +12,9 @@ from schedules.ops import MAIN, Block, InstructionList, Program
 from schedules.pipelines.actions import Action
 from schedules.policies.buckets import bucketed
 from schedules.policies.fsdp import sharded
-from schedules.policies.model_state import resident
+from schedules.policies.model_state import offloads_gradients, resident
 from schedules.policies.offload import offloaded
+from schedules.policies.passing_gradients import passing_gradients
 from schedules.policies.rank_schedule import START, AsyncOp, RankSchedule
 from schedules.policies.step_end import step_end
 
@@ -28,12 +29,14 @@ def program(
     """One rank's ops for this many steps. `holders` has the pipeline ranks of each stage."""
     job = schedule.job
     async_ops: list[AsyncOp] = []
-    if job.mesh.replicas(False) > 1 or job.mesh.replicas(True) > 1:
+    is_replicated = job.mesh.replicas(False) > 1 or job.mesh.replicas(True) > 1
+    if is_replicated or offloads_gradients(job) or "parameters" in job.offload:
         async_ops += sharded(schedule) if job.gathers_weights else bucketed(schedule)
-    if "activations" in job.offload:
-        async_ops += offloaded(schedule)
+    async_ops += offloaded(schedule)
+    passing = passing_gradients(schedule)
+    async_ops += passing.async_ops
     writer = _Writer(schedule, p2p, blocks, async_ops)
-    ending = step_end(schedule, holders)
+    ending = step_end(schedule, holders, passing)
     step_ends = [writer.write_step(ending) for _ in range(steps)]
     return Program(tuple(writer.instructions), resident(job, schedule.weights()), tuple(step_ends))
 

@@ -37,6 +37,7 @@ def build_workload(
     mesh, stack, blocks = job.mesh, Stack(job), Blocks("ep" in job.overlap)
     spans = [range(a, b) for a, b in pairwise(accumulate(split, initial=0))]
     last = len(spans) - 1
+    predicting = last if job.mtp_stage is None else job.mtp_stage
     stages_of = [sorted({a.stage for step in order for a in step.actions}) for order in orders]
     holders = defaultdict(list)
     for rank, stages in enumerate(stages_of):
@@ -45,7 +46,7 @@ def build_workload(
 
     @cache
     def layers_of(stage: int, shape: Microbatch) -> Stage:
-        return stack.stage(spans[stage], stage == 0, stage == last, shape)
+        return stack.stage(spans[stage], stage == 0, stage == last, shape, stage == predicting)
 
     @cache
     def passes_of(stage: int, kind: str, shape: Microbatch) -> tuple[LayerPass, ...]:
@@ -73,7 +74,7 @@ def build_workload(
     programs: list[Program] = []
     program_of = np.zeros(mesh.size, np.int64)
     for rank, stages in enumerate(stages_of):
-        numbers = [n for stage in stages for n in stack.numbers(spans[stage], stage == last)]
+        numbers = [n for stage in stages for n in stack.numbers(spans[stage], stage == predicting)]
         by_expert_rank = (stack.expert_loads(numbers, each) for each in range(mesh.ep))
         for loads, expert_ranks in _alike(by_expert_rank).items():
             for shapes, dp_ranks in replicas.items():

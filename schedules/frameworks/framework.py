@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 MIB = 2**20
+FUSED = frozenset({"norm", "rotary", "activation", "routing", "optimizer"})
 
 
 @dataclass(frozen=True)
@@ -23,25 +24,62 @@ class Framework:
     """The defaults are the textbook's. Software costs are in simulator/cost/constants.toml."""
 
     name: str
-    # Data parallelism
+    costs: str = ""  # the table of its software costs, if that is another framework's
+    # Data parallelism with whole weights
     buckets: Buckets = Buckets(25 * MIB)
     aligns_reductions: bool = False  # pipeline rank r delays its reduction by r backwards
-    reduces_in_full: bool = False  # ZeRO-1 and 2 all-reduce, and gather after the update
+    overlaps_at_stage_0: bool = True
+    # How ZeRO-1 and 2 hand out the updated weights. Unless it is in buckets, they all-reduce the
+    # gradients, and do not reduce-scatter them.
+    updated_weights: Literal["buckets", "all_gather", "broadcast"] = "buckets"
+    fp32_reduction_under_cp: bool = False
+    # Data parallelism with sharded weights
     fsdp_from_stage: int = 3  # from this ZeRO stage on, weights are gathered layer by layer
-    keeps_root_gathered: bool = False  # FSDP holds the embedding and head until their backward
-    defers_in_pipeline: bool = False  # FSDP in a pipeline reduces and reshards once a step
+    keeps_root_gathered: bool = False  # the head, from its forward until its backward
+    separate_ends: bool = False  # the embedding is a unit of its own, and not part of the root
+    defers_in_pipeline: bool = False  # in a pipeline it reduces and reshards once a step
+    accumulates_unsharded: bool = False  # only the last microbatch reduces its gradients
+    whole_weights_at_stage_2: bool = False  # so they are gathered once a step
+    prefetches_experts: bool = True  # if not, compute waits for their gathers and reductions
     # Model state
     fp32_weights: bool = False  # the stored weights are the master copy
-    fp32_gradients: bool = False  # the default for bf16 and fp8 models
-    fp32_gradient_copy: bool = False  # the optimizer keeps one of 16-bit gradients
+    autocast: bool = False  # without FSDP, such weights are cast to 16 bits at each GEMM
+    fp32_gradients: bool = False  # the default for bf16 and quantized models
+    fp32_gradient_copy: bool = False  # with an fp32 master, the optimizer copies 16-bit gradients
+    fp32_gradient_piece: int = 0  # with sharded weights it copies this many at a time, and not all
+    master_remainders: bool = False  # with 16-bit moments, the master copy takes two bytes
+    frees_gradients: bool = False  # after the update, until the next backward makes them again
+    cpu_optimizer: bool = False  # an offloaded optimizer runs on the CPU, not on the GPU in pieces
+    offloads_gradients: bool = False  # their shards then go to the host as they are reduced
     # Tensor parallelism
     fused_projections: bool = True  # Q, K and V are one matrix, and so are gate and up
     hides_input_gradient: bool = True  # its collective runs beside the weight gradient's GEMM
     # How a sequence-parallel input is kept for the weight gradient: the rank's shard at no cost,
     # the shard and a second all-gather, or all of it.
     saved_input: Literal["shard", "regather", "whole"] = "shard"
+    stages_overlapped: bool = False  # overlapped transfers are copied through a buffer of their own
+    shards_kv_heads: bool = False  # where tp exceeds them, and not repeat them
     # Pipelines
     pipeline_runtime: str = ""  # whose rules its schedules follow: megatron or pytorch
+    schedules: tuple[str, ...] | None = None  # the named ones that it can run; None for all
+    most_zero_in_pipeline: int = 3
     # Kernels
-    logit_bytes: int = 4  # the loss keeps this for each logit, and works in as much again
+    compiled: bool = False  # the whole step is one compiled program
+    fusions: frozenset[str] = FUSED  # the element-wise work that it runs as single kernels
+    grouped_gemm: bool = False  # all of a rank's experts run in one launch
+    one_hot_dispatch: bool = False  # with a capacity, matrix products route the tokens
+    recasts: bool = False  # quantized GEMMs save their 16-bit operands, and cast them at each use
+    repeats_kv_when_unfused: bool = False  # unfused attention does, and has an fp32 softmax
+    spells_out_gelu: bool = False  # GELU's tanh form runs as separate kernels
+    fp32_adapters: bool = False  # each LoRA adapter casts, and saves, its own copy of its input
+    loss: str = "plain"
+    # How `plain` upcasts the logits: in place, or to a copy that the fused loss makes too, or
+    # to one that it avoids.
+    logits: Literal["in place", "always copied", "copied"] = "in place"
+    chunks_head: bool = False  # its chunked loss runs the head's GEMM by chunks too
     real: bool = True  # it has workspace, and small bookkeeping collectives
+
+    @property
+    def fuses_all(self) -> bool:
+        """Whether a compiler would find nothing left to fuse."""
+        return self.fusions >= FUSED - {"optimizer"}

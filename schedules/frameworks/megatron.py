@@ -9,8 +9,14 @@ MEGATRON = Framework(
     fsdp_from_stage=2,
     keeps_root_gathered=True,
     defers_in_pipeline=True,
+    whole_weights_at_stage_2=True,
     fp32_gradients=True,
     fp32_gradient_copy=True,
+    master_remainders=True,
+    cpu_optimizer=True,
     saved_input="regather",
+    shards_kv_heads=True,
     pipeline_runtime="megatron",
+    # The zero-bubble schedules are those of its fork, sail-sg/zero-bubble-pipeline-parallelism.
+    schedules=("1f1b", "interleaved", "zb-h1", "zb-h2", "zb-v"),
 )

@@ -4,10 +4,24 @@ from collections.abc import Mapping
 
 from schedules.frameworks.deepspeed import DEEPSPEED
 from schedules.frameworks.framework import Framework
+from schedules.frameworks.hai_llm import HAI_LLM
+from schedules.frameworks.maxtext import MAXTEXT
 from schedules.frameworks.megatron import MEGATRON
 from schedules.frameworks.pytorch import PYTORCH
 from schedules.frameworks.textbook import TEXTBOOK
+from schedules.frameworks.torchtitan import TORCHTITAN
+from schedules.frameworks.transformers import TRANSFORMERS
 
 FRAMEWORKS: Mapping[str, Framework] = {
-    framework.name: framework for framework in (MEGATRON, DEEPSPEED, PYTORCH, TEXTBOOK)
+    framework.name: framework
+    for framework in (
+        MEGATRON,
+        DEEPSPEED,
+        PYTORCH,
+        TORCHTITAN,
+        TRANSFORMERS,
+        MAXTEXT,
+        HAI_LLM,
+        TEXTBOOK,
+    )
 }

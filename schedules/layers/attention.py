@@ -8,10 +8,10 @@ from schedules import conditions as when
 from schedules.job import ExpertLoad, Job
 from schedules.keys import REQUIRED, Condition, Flaw, key
 from schedules.layers.context import Heads, attend
-from schedules.layers.linear import column, row
-from schedules.layers.parts import Part, Weight, elementwise
-from schedules.layers.pointwise import norm
+from schedules.layers.parts import Part, Saved, Weight, elementwise
+from schedules.layers.pointwise import norm, rotary
 from schedules.layers.sublayer import Division, Sublayer, beyond_the_model
+from schedules.layers.tensor_parallel import column, row, tp_collective
 
 _WINDOWED = Condition(
     lambda job: job.model.sizes_of(SelfAttention).sliding_window, "without model.sliding_window"
@@ -45,6 +45,11 @@ class SelfAttention(Sublayer):
     )
     qk_norm: bool = key(False, "norms on queries and keys", applies=_ANY)
     attention_sinks: bool = key(False, "one learned logit a head", applies=_ANY)
+    attention_gate: bool | None = key(
+        None,
+        "a sigmoid gate on attention's output, as in Qwen3-Next (false)",
+        applies=(when.sublayer("attention"),),
+    )
     rotary: bool = key(
         lambda known: known.gated_mlp, "rotary positions (true with a gated MLP)", applies=_ANY
     )
@@ -64,16 +69,33 @@ class SelfAttention(Sublayer):
 
     def body(self, job: Job) -> list[Part]:
         tp, dim = job.mesh.tp, self.head_dim
-        kv_heads = max(self.kv_heads, tp)  # fewer than one a rank are repeated
-        heads = Heads(self.heads // tp, kv_heads // tp, dim, dim)
-        widths = {"q": self.heads * dim, "k": kv_heads * dim, "v": kv_heads * dim}
+        heads = Heads(self.heads // tp, max(self.kv_heads // tp, 1), dim, dim)
+        # Fewer key-value heads than ranks are repeated, or else sharded and then gathered.
+        gathers = (
+            tp > self.kv_heads and job.framework.shards_kv_heads and not self.kv_heads * dim % tp
+        )
+        kv_width = dim * (self.kv_heads if gathers else heads.kv * tp)
+        widths = {
+            "q": self.heads * dim * (2 if self.attention_gate else 1),
+            "k": kv_width,
+            "v": kv_width,
+        }
         parts = [column(job, self.name, job.model.hidden, widths, bias=self.qkv_bias)]
+        if gathers:
+            gather = tp_collective(job, "all_gather", sum(widths.values()))
+            parts.append(Part(gather, tp_collective(job, "reduce_scatter", sum(widths.values()))))
         if self.qk_norm:
             parts += [norm(job, self.name, job.tokens * n, dim) for n in (heads.query, heads.kv)]
         if self.rotary:
             size = job.tokens * (heads.query + heads.kv) * dim * job.element_bytes
-            parts.append(elementwise(self.name, 2 * size, 2 * size))
-        return parts + self.core_and_output(job, heads, self.sliding_window)
+            parts.append(rotary(job, self.name, size))
+        *core, output = self.core_and_output(job, heads, self.sliding_window)
+        if self.attention_gate:
+            size = heads.bytes_of(job)[3]
+            core.append(
+                elementwise(self.name, 3 * size, 5 * size, Saved("gate and output", 2 * size))
+            )
+        return [*parts, *core, output]
 
     def core_and_output(
         self, job: Job, heads: Heads, window: int, qkv_from: str = ""
@@ -81,7 +103,9 @@ class SelfAttention(Sublayer):
         """The parts that follow the making of queries, keys and values."""
         sinks = [Part(weights=(Weight("sinks", (heads.query,)),))] * self.attention_sinks
         width, outputs = self.heads * heads.value_dim, {"out": job.model.hidden}
-        output = row(job, self.name, width, outputs, bias=self.output_bias)
+        # Megatron saves attention's output even if it recomputes attention; a compiler does not.
+        source = self.name if job.is_compiled else ""
+        output = row(job, self.name, width, outputs, bias=self.output_bias, input_from=source)
         return [*sinks, attend(job, heads, window, qkv_from), output]
 
     def head_divisions(self, job: Job) -> Iterator[Division]:

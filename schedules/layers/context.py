@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 
 from schedules.job import Job
-from schedules.kernels import Attention, Elementwise
+from schedules.kernels import QUANTIZED, Attention, Elementwise
 from schedules.layers.parts import OpSequence, Part, Saved, collective, overlapped, run
 from schedules.ops import Transfer
+from schedules.policies.recompute import keeps
 
 NAME = "attention"
 
@@ -35,6 +36,7 @@ def attend(job: Job, heads: Heads, window: int, qkv_from: str = "") -> Part:
     `qkv_from` names the module that makes its inputs, if that can be recomputed.
     """
     length, cp = job.seq_len, job.mesh.cp
+    in_fp8 = job.fp8_attention and job.precision in QUANTIZED
     # One rank's work, whichever way it is split: zig-zag chunks give all ranks the same.
     kernel = Attention(
         job.attention,
@@ -44,23 +46,35 @@ def attend(job: Job, heads: Heads, window: int, qkv_from: str = "") -> Part:
         _visible(job, window),
         heads.key_dim,
         heads.value_dim,
-        job.activation_dtype,
+        "fp8" if in_fp8 else "tf32" if job.precision == "tf32" else job.activation_dtype,
         job.dropout,
     )
     scores = kernel.heads * kernel.queries * kernel.keys
+    qkv_bytes, output_bytes = heads.qkv_bytes(job), heads.bytes_of(job)[3]
     if job.attention == "unfused":  # the softmax's result; with dropout, its mask and result too
         kept = scores * (2 * job.element_bytes + 1 if job.dropout else job.element_bytes)
         workspace = 2 * scores * job.element_bytes if job.framework.real else 0
+        if job.framework.repeats_kv_when_unfused:
+            kept, workspace = kept + 4 * scores, 8 * scores
+            qkv_bytes = replace(heads, kv=heads.query).qkv_bytes(job)
     else:  # the softmax's statistics
         kept, workspace = 4 * job.tokens * heads.query, 0
     if job.recomputes(NAME) and job.framework.real:
         workspace += kept
     split = _STYLES[job.cp_style] if cp > 1 else _local
     part = split(job, heads, kernel, workspace)
-    saved = [Saved("q, k and v", heads.qkv_bytes(job), qkv_from), Saved("softmax", kept, NAME)]
-    if job.precision == "fp8":  # the next projection keeps only a cast of it
-        saved.append(Saved("attention output", heads.bytes_of(job)[3]))
-    return replace(part, saved=(*part.saved, *saved), module=NAME)
+    if in_fp8:
+        cast = run(NAME, Elementwise(1.5 * (qkv_bytes + output_bytes), 2))
+        part = replace(part, forward=cast + part.forward, input_grad=cast + part.input_grad)
+        qkv_bytes //= 2
+    saved = [Saved("q, k and v", qkv_bytes, qkv_from), Saved("softmax", kept, NAME)]
+    # The next projection saves this too, unless it saves a cast of it or is frozen.
+    if job.lora or (job.precision in QUANTIZED and not job.framework.recasts):
+        saved.append(Saved("attention output", output_bytes))
+    part = replace(part, saved=(*part.saved, *saved), module=NAME)
+    if not keeps(job, NAME):
+        return part
+    return replace(part, kept=(Saved(NAME, output_bytes), Saved("softmax", kept)), rerun=())
 
 
 def _visible(job: Job, window: int) -> float:

@@ -1,42 +1,175 @@
-"""The all-to-alls that send tokens to their experts and bring the results back."""
+"""The dispatchers, which send tokens to their experts and bring the results back."""
 
-from schedules.job import Job
-from schedules.layers.parts import OpSequence, Part
-from schedules.ops import Exchange, Transfer
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from math import comb
+from typing import NamedTuple
+
+from schedules.job import ExpertLoad, Job
+from schedules.kernels import Elementwise, Gemm
+from schedules.layers.parts import OpSequence, Part, Saved, elementwise, run
+from schedules.ops import Compute, Exchange, Transfer
 
 FP8_SCALED_BYTES = 1 + 4 / 128  # an fp32 scale for every 128 elements
+# Scores, top-k, counts and sorts: small kernels, counted in transformers 5.27's Mixtral.
+_ROUTING_KERNELS = 8
 
 
-def all_to_alls(job: Job, copies: int, exchange: Exchange) -> tuple[Part, Part]:
-    """The dispatch and the combine of a rank that sends this many copies of tokens."""
-    if job.mesh.ep == 1:
-        return Part(), Part()
-    elements = copies * job.model.hidden
-    size = elements * job.element_bytes
-    inward_size = elements * FP8_SCALED_BYTES if job.precision == "fp8" else size
+class Tokens(NamedTuple):
+    """How a layer routes its tokens."""
+
+    experts: int
+    top_k: int
+    groups: int
+    max_groups: int
+    load: ExpertLoad
+
+
+class Dispatcher(NamedTuple):
+    """The parts that move one microbatch's tokens."""
+
+    before: Part  # picks the experts, and sorts the copies of tokens by rank
+    dispatch: Part
+    combine: Part
+    sorts_on_arrival: bool = True
+
+    def local_sorts(self, job: Job, copies: float) -> tuple[Part, Part]:
+        """Sorting the copies by expert; and sorting them back, summed by the router's weights."""
+        size = copies * job.model.hidden * job.element_bytes
+        sort = elementwise("experts", 2 * size, 2 * size) if self.sorts_on_arrival else Part()
+        if job.fuses("routing"):
+            return sort, elementwise("experts", 3 * size, 3 * size)
+        # Eager code scales each output in fp32, and saves it for the router's gradient.
+        return sort, elementwise("experts", 8 * size, 15 * size, Saved("expert outputs", 2 * size))
+
+
+def dispatcher_of(job: Job, tokens: Tokens) -> Dispatcher:
+    """The job's dispatcher for a layer. By default it is DeepEP if routing is limited to groups."""
+    name = job.dispatcher or ("deepep" if tokens.max_groups < tokens.groups else "all-to-all")
+    moves = DISPATCHERS[name](job, tokens) if job.mesh.ep > 1 else _local(job)
+    if job.capacity_factor and job.framework.one_hot_dispatch:
+        moves = _by_one_hot_products(job, tokens, moves)
+    forward = _host_sync(job) + moves.dispatch.forward
+    return moves._replace(dispatch=replace(moves.dispatch, forward=forward))
+
+
+def reads_counts(job: Job) -> bool:
+    """Whether the host must read how many tokens each expert gets, to size its buffers."""
+    return not job.capacity_factor and not (job.dispatcher == "hybridep" and job.mesh.ep > 1)
+
+
+def _local(job: Job) -> Dispatcher:
+    return Dispatcher(_route(job, 0), Part(), Part())
+
+
+def _all_to_all(job: Job, tokens: Tokens) -> Dispatcher:
+    """Megatron's and torchtitan's: every copy of a token is sent, in 16 bits."""
+    size = _token_bytes(job) * tokens.top_k * (job.capacity_factor or 1)
+    exchange = Exchange(tokens.load.hot_rank, tokens.load.hot)
+    return Dispatcher(_route(job, size), *_exchanges(size, size, exchange))
+
+
+def _all_gather(job: Job, tokens: Tokens) -> Dispatcher:
+    """Every rank gathers all the group's tokens, and picks out those of its own experts."""
+    size = _token_bytes(job) * job.mesh.ep
+
+    def both(name: str, kind: str, adjoint: str) -> Part:
+        return Part(_transfer(name, kind, size), _transfer(f"{name} gradient", adjoint, size))
+
+    dispatch = both("dispatch", "all_gather", "reduce_scatter")
+    return Dispatcher(_route(job, 0), dispatch, both("combine", "reduce_scatter", "all_gather"))
+
+
+def _deepep(job: Job, tokens: Tokens) -> Dispatcher:
+    """A token crosses the network once for each node that it reaches, in fp8 under fp8."""
+    size, exchange = _merged(job, tokens)
+    in_fp8 = job.precision in ("fp8", "mxfp8")
+    inward_size = size / job.element_bytes * FP8_SCALED_BYTES if in_fp8 else size
+    return Dispatcher(_route(job, 0), *_exchanges(inward_size, size, exchange))
+
+
+def _hybridep(job: Job, tokens: Tokens) -> Dispatcher:
+    """As DeepEP, but in 16 bits, and it writes each token straight to its expert's buffer."""
+    size, exchange = _merged(job, tokens)
+    return Dispatcher(_route(job, 0), *_exchanges(size, size, exchange), sorts_on_arrival=False)
+
+
+DISPATCHERS: Mapping[str, Callable[[Job, Tokens], Dispatcher]] = {
+    "all-to-all": _all_to_all,
+    "all-gather": _all_gather,
+    "deepep": _deepep,
+    "hybridep": _hybridep,
+}
+
+
+def _token_bytes(job: Job) -> int:
+    return job.own_tokens * job.model.hidden * job.element_bytes
+
+
+def _merged(job: Job, tokens: Tokens) -> tuple[float, Exchange]:
+    """The bytes and the traffic pattern when copies are merged by rank, and again by node."""
+    experts, top_k, groups, max_groups, load = tokens
+    if max_groups >= min(groups, top_k):  # then the groups do not limit where a token goes
+        groups, max_groups = experts, top_k
+    copies: float = top_k
+    if job.framework.real:  # one copy serves all of a rank's experts
+        reachable = experts * max_groups // groups if max_groups < top_k else experts
+        local = min(experts // job.mesh.ep, reachable)
+        copies = reachable / local * (1 - comb(reachable - local, top_k) / comb(reachable, top_k))
+    exchange = Exchange(load.hot_rank, load.hot, (copies, groups, max_groups))
+    return _token_bytes(job) * copies * (job.capacity_factor or 1), exchange
+
+
+def _route(job: Job, sorted_bytes: float) -> Part:
+    """Picks each token's experts, and sorts this many bytes by rank."""
+    kernels = _ROUTING_KERNELS if job.framework.real and not job.is_compiled else 1
+    work = Elementwise(
+        max(2 * sorted_bytes, 1) if job.framework.real else 2 * sorted_bytes, kernels
+    )
+    forward = Compute(name="router", kernels=(work,), syncs_host=reads_counts(job))
+    return Part(((forward,),), run("router", work))
+
+
+def _exchanges(inward_size: float, outward_size: float, exchange: Exchange) -> tuple[Part, Part]:
+    """The dispatch and the combine. Tokens and the outputs' gradients travel inward, to experts."""
 
     def inward(name: str) -> OpSequence:
-        return _all_to_all(name, inward_size, exchange)
+        return _transfer(name, "all_to_all", inward_size, exchange)
 
     def outward(name: str) -> OpSequence:
-        return _all_to_all(name, size, exchange._replace(reverse=True))
+        return _transfer(name, "all_to_all", outward_size, exchange._replace(reverse=True))
 
-    return (
-        Part(_host_sync(job) + inward("dispatch"), outward("dispatch gradient")),
-        Part(outward("combine"), inward("combine gradient")),
-    )
+    dispatch = Part(inward("dispatch"), outward("dispatch gradient"))
+    return dispatch, Part(outward("combine"), inward("combine gradient"))
 
 
-def _all_to_all(name: str, size_bytes: float, exchange: Exchange) -> OpSequence:
+def _transfer(
+    name: str, kind: str, size_bytes: float, exchange: Exchange | None = None
+) -> OpSequence:
     op = Transfer(
-        name=name, kind="all_to_all", size_bytes=size_bytes, role="ep", axis="ep", exchange=exchange
+        name=name, kind=kind, size_bytes=size_bytes, role="ep", axis="ep", exchange=exchange
     )
     return ((op,),)
 
 
+def _by_one_hot_products(job: Job, tokens: Tokens, moves: Dispatcher) -> Dispatcher:
+    """GShard's form: each sequence is multiplied by a matrix of tokens by experts' slots."""
+    length, hidden = job.own_tokens / job.micro, job.model.hidden
+    slots = length * tokens.top_k * (job.capacity_factor or 1)
+    fill = Gemm(slots, hidden, length, job.activation_dtype, job.micro, one_launch=True)
+    empty = fill._replace(m=length, k=slots)
+    weigh = fill._replace(m=length, n=slots, k=hidden)  # the gradient of the router's weights
+    combine = Part(
+        moves.combine.forward + run("experts", empty),
+        run("experts", fill, weigh) + moves.combine.input_grad,
+    )
+    before = Part(run("router", fill), run("router", empty))
+    return Dispatcher(before, moves.dispatch, combine, sorts_on_arrival=False)
+
+
 def _host_sync(job: Job) -> OpSequence:
-    """The host reads the token counts before it can launch a dispatch, and the GPU idles."""
-    if not job.dispatch_sync_s:
+    """The further wait for the host that `training.dispatch_sync` asks for."""
+    if not job.dispatch_sync_s or job.mesh.ep == 1:
         return ()
     op = Transfer(
         name="host sync",

@@ -8,14 +8,16 @@ from typing import Self
 from schedules import conditions as when
 from schedules.job import ExpertLoad, Job
 from schedules.keys import Condition, Flaw, key
-from schedules.layers.dispatch import all_to_alls
-from schedules.layers.linear import linear, on_every_tp_rank
+from schedules.layers.cuda_graphs import captured
+from schedules.layers.dispatch import Dispatcher, Tokens, dispatcher_of, reads_counts
 from schedules.layers.mlp import Mlp, feed_forward, first_projections
-from schedules.layers.parts import Part, collective, elementwise
-from schedules.layers.pointwise import activation, norm
+from schedules.layers.parts import Part, collective
+from schedules.layers.pointwise import activation
+from schedules.layers.projection import linear, on_every_tp_rank
 from schedules.layers.sublayer import Division, Sublayer, beyond_the_model
-from schedules.ops import Exchange
+from schedules.policies.recompute import as_module
 
+_ROUTER = "router"
 _USED = (when.sublayer("experts", otherwise="without model.experts"),)
 _PLACED = Condition(lambda job: job.model.sizes_of(Experts).experts, "without model.experts")
 _SHARED = Condition(
@@ -25,11 +27,13 @@ _BY_DEFAULT = Condition(lambda job: not job.model.layer_types, "beside model.lay
 _SOME_LAYER = Condition(
     lambda job: job.model.uses("experts") or not job.model.sizes_of(Experts).experts,
     "where no layer has experts",
+    quiet=True,
 )
 _LIMITED = Condition(
     lambda job: (r := job.model.sizes_of(Experts).routing).max_groups < r.groups or r.groups == 1,
     "while a token may reach every group",
     "lower model.routing.max_groups",
+    quiet=True,
 )
 _SPREAD = when.quiet(when.EP)  # on one rank, it does not matter which experts get the tokens
 
@@ -92,67 +96,72 @@ class Experts(Sublayer):
 
     def parts(self, job: Job) -> list[Part]:
         # Its norm runs ahead of the dispatch, in one op with the router.
-        return [norm(job, "router", job.own_tokens, job.model.hidden), *super().parts(job)[1:]]
+        before, *rest = self.on_stream(job, self.body(job), _ROUTER)
+        return [*captured(job, _ROUTER, [before]), *rest]
 
     def body(self, job: Job) -> list[Part]:
         hidden, bias, routing = job.model.hidden, job.model.sizes_of(Mlp).mlp_bias, self.routing
-        copies = job.own_tokens * self.top_k
-        size = copies * hidden * job.element_bytes
+        outputs = {_ROUTER: self.experts}
         router = linear(
             job,
-            "router",
+            _ROUTER,
             job.own_tokens,
             hidden,
-            {"router": self.experts},
+            outputs,
             bias=bias,
             input_from="norm",
-            precision=job.activation_dtype,
+            quantized=False,
         )
-        if self.shared_experts:  # which save the same input
-            router = replace(router, saved=())
-        limited = routing.max_groups < routing.groups
-        limit = (self.top_k, routing.groups, routing.max_groups) if limited else None
-        dispatch, combine = all_to_alls(
-            job, copies, Exchange(self.load.hot_rank, self.load.hot, limit)
-        )
-        return [
-            on_every_tp_rank(router),
-            elementwise("router", 2 * size, 2 * size),  # sorts the copies by rank
-            dispatch,
-            *self._local_experts(job, copies * self.load.own, size, bias),
-            *(feed_forward(job, self.name, self._shared_width, bias) if self._shared_width else []),
-            combine,
+        shared = []
+        if self._shared_width:
+            router = replace(router, saved=())  # the shared experts save the same input
+            shared = feed_forward(job, self.name, self._shared_width, bias)
+        load = ExpertLoad(job.capacity_factor) if job.capacity_factor else self.load
+        tokens = Tokens(self.experts, self.top_k, routing.groups, routing.max_groups, load)
+        moves = dispatcher_of(job, tokens)
+        parts = [
+            *captured(job, _ROUTER, [on_every_tp_rank(router), moves.before]),
+            moves.dispatch,
+            *self._local_experts(job, job.own_tokens * self.top_k * load.own, moves, bias),
+            *captured(job, _ROUTER, as_module(job, "shared_experts", shared)),
+            moves.combine,
         ]
+        return as_module(job, "moe", parts)
 
-    def _local_experts(self, job: Job, copies: float, mean_bytes: float, bias: bool) -> list[Part]:
+    def _local_experts(self, job: Job, copies: float, moves: Dispatcher, bias: bool) -> list[Part]:
         """This rank's experts as grouped GEMMs, over the `copies` of tokens that reach it."""
         split, local, hidden = job.mesh.expert_tp, self.experts // job.mesh.ep, job.model.hidden
         width, tokens = self.expert_ffn_hidden // split, copies * split
-        gather = collective("all_gather", split * mean_bytes, "expert-tp", "tp", split)
-        scatter = collective("reduce_scatter", split * mean_bytes, "expert-tp", "tp", split)
-        size = tokens * hidden * job.element_bytes
+        mean_copies = job.own_tokens * self.top_k * (job.capacity_factor or 1)
+        mean_bytes = split * mean_copies * hidden * job.element_bytes
+        gather = collective("all_gather", mean_bytes, "expert-tp", "tp", split)
+        scatter = collective("reduce_scatter", mean_bytes, "expert-tp", "tp", split)
+        sort, unsort = moves.local_sorts(job, tokens)
 
         def grouped(inputs: int, outputs: dict[str, int], input_from: str) -> Part:
-            fused = {"+".join(outputs): sum(outputs.values())}
+            rows = tokens / local
             part = linear(
                 job,
                 self.name,
-                tokens / local,
+                rows,
                 inputs,
-                fused,
+                outputs,
                 bias=bias,
                 input_from=input_from,
-                count=local,
+                experts=local,
             )
             return replace(part, weights=tuple(w._replace(expert=True) for w in part.weights))
 
+        activate = activation(job, self.name, tokens, width)
+        if job.fuses("experts"):  # it runs inside the GEMMs
+            activate = Part(saved=activate.saved)
         return [
             Part(gather, scatter),
-            elementwise(self.name, 2 * size, 2 * size),  # sorts the tokens by expert
+            sort,
             grouped(hidden, first_projections(job, width), ""),
-            activation(job, self.name, tokens, width),
+            activate,
             grouped(width, {"down": hidden}, "activation"),
-            elementwise(self.name, 3 * size, 3 * size),  # sorts back, and sums a token's copies
+            unsort,
             Part(scatter, gather),
         ]
 
@@ -167,7 +176,14 @@ class Experts(Sublayer):
         yield Division("ep", ranks, "expert ranks of a stage")
 
     def warnings(self, job: Job) -> Iterator[Flaw]:
-        return beyond_the_model(job, "dense_layers", self.dense_layers)
+        yield from beyond_the_model(job, "dense_layers", self.dense_layers)
+        if job.capacity_factor and self.routing.skew > 1:
+            cause = "has no effect with training.capacity_factor, which pads or cuts every expert"
+            yield Flaw("model.routing.skew", cause)
+        if "step" in job.cuda_graphs and reads_counts(job):
+            cause = "step cannot be captured while the host reads each expert's token count"
+            fix = "use dispatcher: hybridep, or set training.capacity_factor"
+            yield Flaw("training.cuda_graphs", cause, fix)
 
     def flaws(self) -> Iterator[Flaw]:
         experts, top_k, routing = self.experts, self.top_k, self.routing

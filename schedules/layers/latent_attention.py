@@ -8,10 +8,11 @@ from schedules.job import ExpertLoad, Job
 from schedules.keys import REQUIRED, Flaw, key
 from schedules.layers.attention import SelfAttention
 from schedules.layers.context import Heads
-from schedules.layers.linear import column, linear
-from schedules.layers.parts import Part, Weight, elementwise
+from schedules.layers.parts import Part, Saved, elementwise
 from schedules.layers.pointwise import norm
+from schedules.layers.projection import linear, on_every_tp_rank
 from schedules.layers.sublayer import Division, Sublayer
+from schedules.layers.tensor_parallel import column
 
 _LABEL = SelfAttention.name
 
@@ -45,20 +46,33 @@ class LatentAttention(Sublayer):
         plain, hidden = job.model.sizes_of(SelfAttention), job.model.hidden
         key_dim, local = self.nope_dim + self.rope_dim, plain.heads // job.mesh.tp
         latent = self.q_rank + self.kv_rank + self.rope_dim
-        down = linear(job, _LABEL, job.own_tokens, hidden, {"latent": latent}, input_from="norm")
-        # Only this projection takes a bias.
-        weight = Weight("latent", (latent, hidden + plain.qkv_bias), on_every_tp_rank=True)
+        down = linear(
+            job,
+            _LABEL,
+            job.own_tokens,
+            hidden,
+            {"latent": latent},
+            bias=plain.qkv_bias,  # only this projection takes one
+            input_from="norm",
+        )
         norms = [norm(job, _LABEL, job.own_tokens, r) for r in (self.q_rank, self.kv_rank) if r]
         # The rotary parts are rotated, and joined to the plain ones in a copy of queries and keys.
         size = 2 * job.tokens * local * key_dim * job.element_bytes
+        # In eager code the values are a view, which keeps their projection's whole output alive.
+        plain_keys = Saved(
+            "keys", job.tokens * local * self.nope_dim * job.element_bytes, self.name
+        )
+        unused = [] if job.fuses("activation") else [plain_keys]
         expand = [
-            column(job, _LABEL, self.q_rank or hidden, {"q": plain.heads * key_dim}),
-            column(job, _LABEL, self.kv_rank, {"k+v": plain.heads * (self.nope_dim + self.v_dim)}),
-            elementwise(_LABEL, 2 * size, 2 * size),
+            column(job, _LABEL, self.q_rank or hidden, {"q up": plain.heads * key_dim}),
+            column(
+                job, _LABEL, self.kv_rank, {"k+v up": plain.heads * (self.nope_dim + self.v_dim)}
+            ),
+            elementwise(_LABEL, 2 * size, 2 * size, *unused),
         ]
         heads = Heads(local, local, key_dim, self.v_dim)
         return [
-            replace(down, weights=(weight,)),
+            on_every_tp_rank(down),
             *norms,
             *(replace(part, module=self.name) for part in expand),
             *plain.core_and_output(job, heads, self.window, qkv_from=self.name),

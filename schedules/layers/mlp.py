@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from schedules import conditions as when
 from schedules.job import Job
 from schedules.keys import key
-from schedules.layers.linear import column, row
 from schedules.layers.parts import Part
 from schedules.layers.pointwise import activation
 from schedules.layers.sublayer import Division, Sublayer
+from schedules.layers.tensor_parallel import column, row
+from schedules.policies.recompute import as_module
 
 _USED = (when.sublayer("mlp", "experts"),)  # experts take their defaults from these keys
 
@@ -31,7 +32,9 @@ class Mlp(Sublayer):
     )
 
     def body(self, job: Job) -> list[Part]:
-        return feed_forward(job, self.name, self.ffn_hidden, self.mlp_bias)
+        return as_module(
+            job, self.name, feed_forward(job, self.name, self.ffn_hidden, self.mlp_bias)
+        )
 
     def divisions(self, job: Job) -> Iterator[Division]:
         yield Division("tp", self.ffn_hidden, "columns of the MLP")

@@ -1,6 +1,7 @@
 """What a sublayer is made of: parts, each with its ops, weights and saved tensors."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -22,6 +23,7 @@ class Weight(NamedTuple):
     on_every_tp_rank: bool = False
     trained: bool = True  # a frozen weight has no gradient and no optimizer state
     dtype: str | None = None  # as it is stored, where that is not the job's
+    gemm_dtype: str = ""  # for a matrix of a layer: the precision that its GEMMs run in
 
     @property
     def elements(self) -> int:
@@ -48,10 +50,20 @@ class Part:
     deferred_bytes: float = 0  # kept from the input gradient until a separate weight gradient
     weights: tuple[Weight, ...] = ()
     module: str = ""  # the name by which `training.recompute_modules` picks it
+    kept: tuple[Saved, ...] = ()  # outputs that even a checkpointed layer keeps
+    rerun: OpSequence | None = None  # what such a layer runs again, if that is not all the forward
 
     @property
     def backward(self) -> OpSequence:
         return self.whole_backward or self.input_grad + self.weight_grad
+
+    @property
+    def recomputed(self) -> OpSequence:
+        return self.forward if self.rerun is None else self.rerun
+
+    @property
+    def kept_bytes(self) -> int:
+        return round(sum(tensor.size_bytes for tensor in self.kept))
 
     @property
     def saved_bytes(self) -> int:
@@ -77,6 +89,10 @@ class Layer:
         return sum(part.saved_bytes for part in self.parts)
 
     @cached_property
+    def kept_bytes(self) -> int:
+        return sum(part.kept_bytes for part in self.parts)
+
+    @cached_property
     def _elements(self) -> Counter[bool]:
         counts = Counter[bool]()
         for weight in self.weights:
@@ -88,8 +104,26 @@ class Layer:
         return self._elements[expert]
 
 
+def with_ops(part: Part, change: Callable[[Op], Op]) -> Part:
+    """The part with a change made to each of its ops."""
+
+    def changed(sequence: OpSequence) -> OpSequence:
+        return tuple(tuple(map(change, ops)) for ops in sequence)
+
+    return replace(
+        part,
+        forward=changed(part.forward),
+        input_grad=changed(part.input_grad),
+        weight_grad=changed(part.weight_grad),
+        whole_backward=part.whole_backward and changed(part.whole_backward),
+        rerun=part.rerun and changed(part.rerun),
+    )
+
+
 def run(name: str, *kernels: Kernel, workspace_bytes: float = 0) -> OpSequence:
-    """One op that runs these kernels on the main stream."""
+    """One op that runs these kernels on the main stream, or nothing if there are none."""
+    if not kernels:
+        return ()
     return ((Compute(name=name, kernels=kernels, workspace_bytes=round(workspace_bytes)),),)
 
 

@@ -1,44 +1,95 @@
-"""Norms, activations and residual sums. Each costs the bytes that it reads and writes."""
+"""Norms, rotary positions, activations and residual sums. Each costs the bytes that it moves."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from schedules.job import Job
-from schedules.kernels import BYTES
-from schedules.layers.parts import Part, Saved, Weight, elementwise
+from schedules.kernels import BYTES, QUANTIZED, Elementwise
+from schedules.layers.parts import Part, Saved, Weight, elementwise, run
+
+
+class Traffic(NamedTuple):
+    """The bytes that a pass reads and writes, in tensors of 16 bits, and its number of kernels."""
+
+    forward: float
+    backward: float
+    forward_kernels: int = 1
+    backward_kernels: int = 1
+
+
+# The eager figures count the kernels that transformers 5.27's Llama dispatches.
+# A fused norm's backward reads the input and the gradient twice: for the input, and the weights.
+FUSED_NORM, EAGER_RMSNORM = Traffic(2, 5), Traffic(18, 46, 8, 16)
+FUSED_ROTARY, EAGER_ROTARY = Traffic(2, 2), Traffic(10, 17, 10, 16)
+FUSED_GATE, EAGER_GATE = Traffic(3, 5), Traffic(5, 9, 2, 3)
+FUSED_GELU, EAGER_TANH_GELU = Traffic(2, 3), Traffic(18, 30, 8, 12)
 
 _NORM_WEIGHTS = {"layernorm": ("scale", "shift"), "rmsnorm": ("scale",), "plain": ()}
 
 
-def norm(job: Job, name: str, tokens: float, width: int) -> Part:
+def _pointwise(
+    name: str, size_bytes: float, traffic: Traffic, *saved: Saved, gradients_bytes: float = 0
+) -> Part:
+    backward = Elementwise(traffic.backward * size_bytes, traffic.backward_kernels)
+    return Part(
+        run(name, Elementwise(traffic.forward * size_bytes, traffic.forward_kernels)),
+        run(name, backward, workspace_bytes=gradients_bytes),
+        saved=saved,
+    )
+
+
+def norm(job: Job, name: str, tokens: float, width: int, of_stream: bool = False) -> Part:
     """The model's kind of norm, over `tokens` vectors of this width."""
-    size = tokens * width * job.element_bytes
-    statistics = 4 * tokens if job.model.norm == "rmsnorm" else 0
-    saved = Saved("norm input", size), Saved("norm statistics", statistics)
+    elements, model = tokens * width, job.model
+    size = elements * job.element_bytes
+    in_fp32 = of_stream and job.autocasts
+    saved = [Saved("norm statistics", 4 * tokens)] if model.norm == "rmsnorm" else []
+    if model.norm != "rmsnorm" or job.fuses("norm"):
+        traffic = FUSED_NORM
+        saved.append(Saved("norm input", 4 * elements if in_fp32 else size))
+    else:
+        traffic = EAGER_RMSNORM
+        saved.append(Saved("norm input", 4 * elements))
+        if not job.lora:  # only the scale's gradient needs it. Gemma's kind scales in fp32
+            saved.append(Saved("normalised", 4 * elements if in_fp32 or model.post_norms else size))
     weights = tuple(
         Weight(f"norm {each}", (width,), on_every_tp_rank=True)
-        for each in _NORM_WEIGHTS[job.model.norm]
+        for each in _NORM_WEIGHTS[model.norm]
     )
-    # The backward reads the input and the gradient twice: for the input, and for the weights.
-    return replace(elementwise(name, 2 * size, 5 * size, *saved), weights=weights, module="norm")
+    return replace(_pointwise(name, size, traffic, *saved), weights=weights, module="norm")
+
+
+def rotary(job: Job, name: str, size_bytes: float) -> Part:
+    """Rotates queries and keys of this size by their positions."""
+    return _pointwise(name, size_bytes, FUSED_ROTARY if job.fuses("rotary") else EAGER_ROTARY)
 
 
 def activation(job: Job, name: str, tokens: float, width: int) -> Part:
     """An MLP's activation function, with its gate if it has one."""
     size = tokens * width * job.element_bytes
-    inputs = 2 if job.model.gated_mlp else 1
+    is_eager = not job.fuses("activation")
+    if job.model.gated_mlp:
+        traffic, tensors = (EAGER_GATE, 3) if is_eager else (FUSED_GATE, 2)
+    elif is_eager and job.model.tanh_gelu and job.framework.spells_out_gelu:
+        traffic, tensors = EAGER_TANH_GELU, 7 if job.autocasts else 4
+    else:
+        traffic, tensors = FUSED_GELU, 1
     # Under fp8, inputs that are kept only to be recomputed from are kept in fp8.
-    kept_as = job.precision if job.recomputes("activation") else job.activation_dtype
-    saved = Saved("activation input", inputs * tokens * width * BYTES[kept_as])
-    part = elementwise(name, (inputs + 1) * size, (2 * inputs + 1) * size, saved)
+    is_cast = job.recomputes("activation") and job.precision in QUANTIZED
+    saved_bytes = tensors * tokens * width * BYTES["fp8" if is_cast else job.activation_dtype]
+    # Autograd holds the gradients of its output and inputs beside what was saved.
+    gradients = 0 if job.framework.fuses_all else size * (3 if job.model.gated_mlp else 2)
+    part = _pointwise(
+        name, size, traffic, Saved("activation input", saved_bytes), gradients_bytes=gradients
+    )
     return replace(part, module="activation")
 
 
 def residual(job: Job, name: str) -> Part:
     """Adds a sublayer's output to the residual stream, after dropout if there is any."""
     elements = job.own_tokens * job.model.hidden
-    size = elements * job.element_bytes
+    size = elements * (4 if job.autocasts else job.element_bytes)
     mask = elements if job.dropout else 0
     dropout_backward = 2 * size + mask if job.dropout else 0
-    return elementwise(
-        name, 3 * size + mask, 3 * size + dropout_backward, Saved("dropout mask", mask)
-    )
+    saved = [Saved("dropout mask", mask)] if mask else []
+    return elementwise(name, 3 * size + mask, 3 * size + dropout_backward, *saved)

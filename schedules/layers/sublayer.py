@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 from schedules.job import ExpertLoad, Job
 from schedules.keys import Flaw
+from schedules.layers.cuda_graphs import captured
 from schedules.layers.parts import Part
 from schedules.layers.pointwise import norm, residual
 
@@ -33,7 +34,7 @@ class Sublayer:
 
     @property
     def label(self) -> str:
-        """The name of its norm and its residual sum in a timeline."""
+        """The name of its ops in a timeline, and of its scope in `training.cuda_graphs`."""
         return self.name
 
     def body(self, job: Job) -> list[Part]:
@@ -42,9 +43,14 @@ class Sublayer:
 
     def parts(self, job: Job) -> list[Part]:
         """All its parts, in the order of the forward pass."""
-        normed = norm(job, self.label, job.own_tokens, job.model.hidden)
-        after = [normed] if job.model.post_norms else []
-        return [normed, *self.body(job), *after, residual(job, self.label)]
+        return captured(job, self.label, self.on_stream(job, self.body(job), self.label))
+
+    def on_stream(self, job: Job, body: list[Part], norm_label: str) -> list[Part]:
+        """A body between its norm and its residual sum."""
+        tokens, hidden = job.own_tokens, job.model.hidden
+        after = [norm(job, self.label, tokens, hidden)] if job.model.post_norms else []
+        before = norm(job, norm_label, tokens, hidden, of_stream=True)
+        return [before, *body, *after, residual(job, self.label)]
 
     def in_layer(self, job: Job, index: int, load: ExpertLoad) -> Self:
         """The sublayer as it is in one layer, where that differs from layer to layer."""
@@ -69,7 +75,7 @@ class Sublayer:
     def stream_bytes(self, job: Job) -> tuple[int, int]:
         """The sizes of its input and its output."""
         size_bytes = job.own_tokens * job.model.hidden * job.element_bytes
-        return size_bytes, size_bytes
+        return size_bytes * (2 if job.autocasts else 1), size_bytes
 
     @property
     def has_weights(self) -> bool:

@@ -102,7 +102,11 @@ def _gpt2(config: Config) -> Config:
     if config["add_cross_attention"]:
         raise ConfigError("add_cross_attention needs an encoder, which is not modelled")
     biases = {"qkv_bias": True, "output_bias": True}
-    return _gpt(config) | biases | {"learned_positions": config["n_positions"], "rotary": False}
+    return (
+        _gpt(config)
+        | biases
+        | {"learned_positions": config["n_positions"], "rotary": False, "tanh_gelu": True}
+    )
 
 
 def _gemma(config: Config) -> Config:
@@ -172,6 +176,38 @@ def _nemotron_h(config: Config) -> Config:
             },
         }
     )
+
+
+def _qwen3_next(config: Config) -> Config:
+    """The gate on its shared expert, one vector a layer, is left out."""
+    period, step = config["full_attention_interval"], config["decoder_sparse_step"]
+    usual = (
+        "linear_attention" if (i + 1) % period else "full_attention" for i in range(config[_LAYERS])
+    )
+    kinds = config["layer_types"] or list(usual)
+    mixers = {"linear_attention": "deltanet", "full_attention": "attention"}
+    if unknown := [kind for kind in kinds if kind not in mixers]:
+        raise ConfigError(f"the layer type {repr(unknown[0])[:40]} is not modelled")
+    dense = set(config["mlp_only_layers"] or ())
+    types = [
+        f"{mixers[kind]}+{'mlp' if i in dense or (i + 1) % step else 'experts'}"
+        for i, kind in enumerate(kinds)
+    ]
+    deltanet = {
+        "key_heads": config["linear_num_key_heads"],
+        "value_heads": config["linear_num_value_heads"],
+        "key_dim": config["linear_key_head_dim"],
+        "value_dim": config["linear_value_head_dim"],
+        "conv_kernel": config["linear_conv_kernel_dim"],
+    }
+    return _experts(config, "moe_intermediate_size") | {
+        "layer_types": types,
+        "deltanet": deltanet,
+        "qk_norm": True,
+        "attention_gate": True,
+        "shared_experts": 1,
+        "shared_expert_ffn_hidden": config["shared_expert_intermediate_size"],
+    }
 
 
 _NEMOTRON_LAYERS = {
@@ -249,7 +285,9 @@ FAMILIES: Mapping[str, _Family] = {
         | {_WIDTH: ("n_inner",), "n_positions": ("max_position_embeddings", "n_positions")},
     ),
     "gpt_neox": _Family((44, 6144, 24576, 64, 50432), {_BIAS: True}, _gpt),
-    "gemma2": _Family((26, 2304, 9216, 8, 256000), _GEMMA, _gemma),
+    "gemma2": _Family(
+        (26, 2304, 9216, 8, 256000), _GEMMA, lambda c: _gemma(c) | {"logit_cap": True}
+    ),
     "gemma3": _Family(
         (26, 2304, 9216, 8, 262208),
         _GEMMA | {"sliding_window_pattern": 6},
@@ -284,6 +322,17 @@ FAMILIES: Mapping[str, _Family] = {
         | {"conv_kernel": ("mamba_d_conv", "conv_kernel")}
         | {"use_conv_bias": ("mamba_conv_bias", "use_conv_bias")}
         | {"chunk_size": ("mamba_chunk_size", "chunk_size")},
+    ),
+    "qwen3_next": _Family(
+        (48, 2048, 5632, 16, 151936),
+        {_KV: 2, "head_dim": 256, _BIAS: False, _EXPERTS: 512, _TOP_K: 10}
+        | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+        | {"decoder_sparse_step": 1, "mlp_only_layers": None}
+        | {"layer_types": None, "full_attention_interval": 4, "linear_conv_kernel_dim": 4}
+        | {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
+        | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+        _qwen3_next,
+        {_EXPERTS: ("num_experts",)},
     ),
     "olmo": _Family((32, 4096, 11008, 32, 50304), _LLAMA, lambda c: {"norm": "plain"}),
 }

@@ -6,13 +6,18 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from schedules.keys import REQUIRED, key, keys_of
+from schedules.keys import REQUIRED, Condition, key, keys_of
 
 if TYPE_CHECKING:
     from schedules.layers.sublayer import Sublayer
 
 MAX_LAYERS = 10_000
 S = TypeVar("S", bound="Sublayer")
+_UNCOMPILED = Condition(lambda job: not job.is_compiled, "where a compiler fuses it")
+_SPELLED_OUT = Condition(
+    lambda job: job.framework.spells_out_gelu and not job.is_compiled and not job.model.gated_mlp,
+    "where the activation is one kernel",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +36,12 @@ class Backbone:
     )
     post_norms: bool = key(False, "a norm after each sublayer too")
     learned_positions: int = key(0, "rows of a learned position table", least=0)
+    logit_cap: bool | None = key(
+        None, "a tanh caps the logits, as in Gemma 2 (false)", applies=(_UNCOMPILED,)
+    )
+    tanh_gelu: bool | None = key(
+        None, "the activation is GELU's tanh form, as in GPT-2 (false)", applies=(_SPELLED_OUT,)
+    )
     layer_types: tuple[str, ...] | None = key(
         None,
         "each layer's sublayers joined by `+`, as in `[mamba+mlp, attention+mlp]`;"

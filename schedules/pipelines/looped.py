@@ -55,6 +55,11 @@ def one_f_one_b(p: int, m: int, v: int) -> Orders:
     return [ladder(p, m, 1, r, m, warmup=p - 1 - r) for r in range(p)]
 
 
+def one_f_one_b_pairs(p: int, m: int, v: int) -> Orders:
+    """Megatron's overlap of expert traffic without a pipeline: each forward joins a backward."""
+    return [ladder(1, m, 1, 0, m, warmup=1, paired=True)] if p == 1 else one_f_one_b(p, m, v)
+
+
 def interleaved(p: int, m: int, v: int, group: int) -> Orders:
     """1F1B over several chunks a rank, for a smaller bubble (Narayanan et al., 2021)."""
     return [ladder(p, m, v, r, group, (v - 1) * group + 2 * (p - 1 - r)) for r in range(p)]

@@ -26,7 +26,7 @@ class Entry:
 SCHEDULES: Mapping[str, Entry] = {
     "naive": Entry(looped.naive, 1),
     "gpipe": Entry(looped.gpipe, 1),
-    "1f1b": Entry(looped.one_f_one_b, 1),
+    "1f1b": Entry(looped.one_f_one_b, 1, paired=looped.one_f_one_b_pairs),
     "interleaved": Entry(
         looped.interleaved,
         2,

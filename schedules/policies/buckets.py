@@ -10,13 +10,15 @@ from math import inf
 
 from schedules.kernels import BYTES
 from schedules.ops import NOTHING, Memory, Op
-from schedules.policies.gradients import gather, reduce
+from schedules.policies.gradients import gather, leaves_gpu, reduce
+from schedules.policies.model_state import gathered_bytes
 from schedules.policies.rank_schedule import START, AsyncOp, RankSchedule
 
 
 @dataclass(frozen=True)
 class _Bucket:
     elements: int
+    gathered_bytes: float
     expert: bool
     first_layer: int  # the earliest in the model: the first to need it, the last to fill it
     last_layer: int
@@ -30,9 +32,8 @@ def bucketed(schedule: RankSchedule) -> list[AsyncOp]:
     overlaps = "dp" in job.overlap
     async_ops = []
     if job.zero:
-        async_ops = (
-            _gather_all(schedule) if job.framework.reduces_in_full else _gather(schedule, overlaps)
-        )
+        in_buckets = job.framework.updated_weights == "buckets"
+        async_ops = _gather(schedule, overlaps) if in_buckets else _gather_all(schedule)
     sharded = job.zero == 2  # then gradients leave with every microbatch, and are not kept whole
     backwards = [position for position, _ in schedule.actions("BW")]
     for position, action in (
@@ -40,8 +41,8 @@ def bucketed(schedule: RankSchedule) -> list[AsyncOp]:
     ):
         slot_of = {layer_pass.number: slot for slot, layer_pass in schedule.slots(position, action)}
         earliest = START
-        if not overlaps:
-            earliest = max(slot_of.values()) if sharded else schedule.end - 1
+        if not overlaps:  # ZeRO-2 still reduces each bucket as it fills, and waits for that
+            earliest = START if sharded else schedule.end - 1
         elif job.framework.aligns_reductions and len(schedule.stages) > 1 and schedule.rank:
             # Megatron holds rank r's reduction back by r backwards, so that all start together.
             later = backwards[min(backwards.index(position) + schedule.rank, len(backwards) - 1)]
@@ -49,10 +50,10 @@ def bucketed(schedule: RankSchedule) -> list[AsyncOp]:
         for bucket in buckets(action.stage):
             after = max(slot_of[bucket.ready_layer], earliest)
             before, held = schedule.end, NOTHING
-            if sharded:
+            if sharded or job.optimizer_in_backward:
                 before = min(after + (2 if overlaps else 1), schedule.end)
-            if sharded and job.mesh.shards(bucket.expert) > 1:
-                held = Memory(buffers=bucket.elements * BYTES[job.grad_dtype])
+            if sharded and leaves_gpu(job, bucket.expert):
+                held = Memory(buffers=round(bucket.elements * BYTES[job.grad_dtype]))
                 async_ops.append(
                     AsyncOp(Op(name="bucket", takes=held), slot_of[bucket.last_layer] - 1)
                 )
@@ -61,14 +62,14 @@ def bucketed(schedule: RankSchedule) -> list[AsyncOp]:
 
 
 def _gather_all(schedule: RankSchedule) -> list[AsyncOp]:
-    """The last step's updated shards in one piece, before anything else, as DeepSpeed does."""
-    layers = [layer for stage in schedule.stages.values() for _, layer in stage]
-    return [
-        AsyncOp(gather(schedule.job, elements, expert), START, 0)
-        for expert in (False, True)
-        if (elements := sum(layer.elements(expert) for layer in layers))
-        and schedule.job.mesh.shards(expert) > 1
-    ]
+    """The last step's updated shards in one piece, before anything else."""
+    job, sizes = schedule.job, {False: 0.0, True: 0.0}
+    for weight, count in schedule.weights().items():
+        sizes[weight.expert] += (
+            count * weight.trained * weight.elements * gathered_bytes(job, weight)
+        )
+    ops = (op for expert, size in sizes.items() if size for op in gather(job, size, expert))
+    return [AsyncOp(op, START, 0) for op in ops]
 
 
 def _gather(schedule: RankSchedule, overlaps: bool) -> list[AsyncOp]:
@@ -81,11 +82,9 @@ def _gather(schedule: RankSchedule, overlaps: bool) -> list[AsyncOp]:
         seen.add(action.stage)
         slot_of = {layer_pass.number: slot for slot, layer_pass in schedule.slots(position, action)}
         for bucket in sorted(_buckets(schedule, action.stage), key=lambda b: b.first_layer):
-            if job.mesh.shards(bucket.expert) > 1:
+            for op in gather(job, bucket.gathered_bytes, bucket.expert):
                 needed = slot_of[bucket.first_layer] if overlaps else 0
-                async_ops.append(
-                    AsyncOp(gather(job, bucket.elements, bucket.expert), ahead, needed)
-                )
+                async_ops.append(AsyncOp(op, ahead, needed))
                 ahead = needed - 1
     return async_ops
 
@@ -95,21 +94,21 @@ def _buckets(schedule: RankSchedule, stage: int) -> list[_Bucket]:
     for expert in (False, True):
         cap, first_cap = _caps(schedule, stage)
         weights = [
-            (index, weight.elements)
+            (index, weight.elements, weight.elements * gathered_bytes(schedule.job, weight))
             for index, layer in reversed(schedule.stages[stage])
             for weight in reversed(layer.weights)
             if weight.expert == expert and weight.trained
         ]
-        filled, limit, last_layer = 0, first_cap, 0
-        for position, (index, elements) in enumerate(weights):
+        filled, size_bytes, limit, last_layer = 0, 0.0, first_cap, 0
+        for position, (index, elements, own_bytes) in enumerate(weights):
             last_layer = last_layer if filled else index
-            filled += elements
-            next_index, coming = (*weights[position + 1 : position + 2], (index, inf))[0]
+            filled, size_bytes = filled + elements, size_bytes + own_bytes
+            next_index, coming, _ = (*weights[position + 1 : position + 2], (index, inf, 0))[0]
             overshoots = schedule.job.framework.buckets.overshoot
             if coming == inf or (filled >= limit if overshoots else filled + coming > limit):
                 ready = index if overshoots else next_index
-                buckets.append(_Bucket(filled, expert, index, last_layer, ready))
-                filled, limit = 0, cap
+                buckets.append(_Bucket(filled, size_bytes, expert, index, last_layer, ready))
+                filled, size_bytes, limit = 0, 0.0, cap
     return sorted(buckets, key=lambda bucket: -bucket.ready_layer)
 
 

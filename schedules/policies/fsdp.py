@@ -5,13 +5,17 @@ Rajbhandari et al., 2020 (arXiv:1910.02054); Zhao et al., 2023 (arXiv:2304.11277
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 from schedules.job import Job
 from schedules.kernels import BYTES
-from schedules.layers.parts import Weight
-from schedules.ops import NOTHING, Memory, Op
-from schedules.policies.gradients import gather, reduce
+from schedules.layers.parts import Layer, Weight
+from schedules.layers.stack import EMBEDDING
+from schedules.ops import NOTHING, Memory, Op, Transfer
+from schedules.policies.gradients import gather, leaves_gpu, reduce
+from schedules.policies.model_state import gathered_bytes
 from schedules.policies.rank_schedule import START, AsyncOp, RankSchedule
 
 
@@ -19,7 +23,8 @@ class _Unit(NamedTuple):
     stage: int
     layer: int | None  # None for the root
     expert: bool
-    elements: int
+    gathered_bytes: int
+    trained: int  # elements
 
 
 class _Span(NamedTuple):
@@ -32,28 +37,19 @@ class _Span(NamedTuple):
 
 def sharded(schedule: RankSchedule) -> list[AsyncOp]:
     """The all-gathers of weights and the reduce-scatters of gradients in one step."""
-    return _reductions(schedule) + _gathers(schedule)
+    units = _units(schedule)
+    return _reductions(schedule, units) + _gathers(schedule, units)
 
 
-def _spans(schedule: RankSchedule, kinds: str, skipped: str = "") -> dict[_Unit, list[_Span]]:
-    units: dict[int, list[_Unit]] = {}
-    for stage, layers in schedule.stages.items():
-        root = sum(layer.elements(False) for _, layer in layers if layer.is_end)
-        for index, layer in layers:
-            if not layer.is_end:
-                own = [_Unit(stage, index, e, layer.elements(e)) for e in (False, True)]
-            else:
-                own = [_Unit(stage, None, False, root)]
-            units[index] = [unit for unit in own if unit.elements]
-    spans = defaultdict(list)
-    for position, action in schedule.actions(kinds):
-        slots = defaultdict(list)
-        for slot, layer_pass in schedule.slots(position, action):
-            for unit in units[layer_pass.number] if layer_pass.phase != skipped else ():
-                slots[unit].append(slot)
-        for unit, used in slots.items():
-            spans[unit].append(_Span(used[0], used[-1], action.kind))
-    return spans
+def least_unsharded_bytes(job: Job, weight: Weight) -> tuple[float, float]:
+    """The unsharded bytes that each element of a weight takes, at the least, between passes.
+
+    The first figure holds from a forward to its backward, and the second between two backwards.
+    """
+    if not job.gathers_weights or job.mesh.shards(weight.expert) == 1:
+        return 0.0, 0.0
+    gathered = gathered_bytes(job, weight) * _stays_gathered(job, "F", is_root=False)
+    return gathered, (gathered + BYTES[job.grad_dtype] * weight.trained) * _defers(job)
 
 
 def _defers(job: Job) -> bool:
@@ -65,35 +61,63 @@ def _stays_gathered(job: Job, kind: str, is_root: bool) -> bool:
     """Whether a unit stays gathered from an action of this kind until its next use."""
     if kind == "F":
         return job.zero == 2 or (is_root and job.framework.keeps_root_gathered)
-    return _defers(job)
+    return _defers(job) or (job.zero == 2 and job.framework.whole_weights_at_stage_2)
 
 
-def least_unsharded_bytes(job: Job, weight: Weight) -> tuple[float, float]:
-    """The unsharded bytes that each element of a weight takes, at the least, between passes.
-
-    The first figure holds from a forward to its backward, and the second between two backwards.
-    """
-    if not job.gathers_weights or job.mesh.shards(weight.expert) == 1:
-        return 0.0, 0.0
-    gathered = job.element_bytes * _stays_gathered(job, "F", is_root=False)
-    return gathered, (gathered + BYTES[job.grad_dtype] * weight.trained) * _defers(job)
+def _overlaps(job: Job, unit: _Unit) -> bool:
+    return "dp" in job.overlap and (job.framework.prefetches_experts or not unit.expert)
 
 
-def _gathers(schedule: RankSchedule) -> list[AsyncOp]:
+def _units(schedule: RankSchedule) -> dict[int, list[_Unit]]:
+    """The units that each layer uses, by its number."""
     job = schedule.job
-    async_ops, wanted = [], []
-    for unit, spans in _spans(schedule, "FBI").items():
-        if job.mesh.shards(unit.expert) == 1:
+
+    @cache
+    def sizes(layers: Sequence[Layer], expert: bool) -> tuple[int, int]:
+        weights = [w for layer in layers for w in layer.weights if w.expert == expert]
+        size_bytes = sum(weight.elements * gathered_bytes(job, weight) for weight in weights)
+        return round(size_bytes), sum(weight.elements for weight in weights if weight.trained)
+
+    apart = job.framework.separate_ends and not job.model.tied_embeddings
+    units = {}
+    for stage, layers in schedule.stages.items():
+        root = {n: layer for n, layer in layers if layer.is_end and not (apart and n == EMBEDDING)}
+        for index, layer in layers:
+            if index in root:
+                own = [_Unit(stage, None, False, *sizes(tuple(root.values()), False))]
+            else:
+                own = [_Unit(stage, index, e, *sizes((layer,), e)) for e in (False, True)]
+            units[index] = [unit for unit in own if unit.gathered_bytes]
+    return units
+
+
+def _spans(
+    schedule: RankSchedule, units: dict[int, list[_Unit]], kinds: str, skipped: str = ""
+) -> dict[_Unit, list[_Span]]:
+    spans = defaultdict(list)
+    for position, action in schedule.actions(kinds):
+        slots = defaultdict(list)
+        for slot, layer_pass in schedule.slots(position, action):
+            for unit in units[layer_pass.number] if layer_pass.phase != skipped else ():
+                slots[unit].append(slot)
+        for unit, used in slots.items():
+            spans[unit].append(_Span(used[0], used[-1], action.kind))
+    return spans
+
+
+def _gathers(schedule: RankSchedule, units: dict[int, list[_Unit]]) -> list[AsyncOp]:
+    job = schedule.job
+    async_ops = []
+    wanted: list[tuple[int, int, _Unit, list[Transfer]]] = []  # the slot that needs it first
+    for unit, spans in _spans(schedule, units, "FBI").items():
+        memory = Memory(buffers=unit.gathered_bytes)
+        if not (fetch := gather(job, unit.gathered_bytes, unit.expert, memory)):
             continue
-        memory = Memory(buffers=unit.elements * job.element_bytes)
-        fetch, release = (
-            gather(job, unit.elements, unit.expert, memory),
-            Op(name="reshard", frees=memory),
-        )
+        release = Op(name="reshard", frees=memory)
         released: int | None = START
         for span, following in zip(spans, [*spans[1:], None]):
             if released is not None:
-                wanted.append((span.first, released, fetch))
+                wanted.append((span.first, released, unit, fetch))
             stays = following and (
                 following.first <= span.last or _stays_gathered(job, span.kind, unit.layer is None)
             )
@@ -101,35 +125,37 @@ def _gathers(schedule: RankSchedule) -> list[AsyncOp]:
             if not stays:
                 async_ops.append(AsyncOp(release, span.last))
     wanted.sort(key=lambda entry: entry[0])
-    needs = sorted({needed for needed, _, _ in wanted})
-    depth = job.prefetch if "dp" in job.overlap else 0
-    ahead = dict(zip(needs, [0] * depth + needs))  # where the unit `depth` before this one begins
+    needs = sorted({entry[0] for entry in wanted})
+    ahead = dict(zip(needs, [0] * job.prefetch + needs))  # where the prefetching unit begins
     after = START
-    for needed, released, fetch in wanted:
-        after = max(after, released, ahead[needed] - 1)
-        async_ops.append(AsyncOp(fetch, after, needed))
+    for needed, released, unit, fetch in wanted:
+        after = max(after, released, (ahead[needed] if _overlaps(job, unit) else needed) - 1)
+        async_ops += [AsyncOp(op, after, needed, chained=n > 0) for n, op in enumerate(fetch)]
     return async_ops
 
 
-def _reductions(schedule: RankSchedule) -> list[AsyncOp]:
-    job = schedule.job
-    overlaps = "dp" in job.overlap
-    deferred = _defers(job)
+def _reductions(schedule: RankSchedule, units: dict[int, list[_Unit]]) -> list[AsyncOp]:
+    job, deferred, end = schedule.job, _defers(schedule.job), schedule.end
     stage_ends = {a.stage: schedule.starts[p + 1] - 1 for p, a in schedule.last_of_each_stage("BW")}
     async_ops = []
-    for unit, spans in _spans(schedule, "BW", skipped="R").items():
-        whole = Memory(buffers=unit.elements * BYTES[job.grad_dtype])
-        if job.mesh.shards(unit.expert) == 1:
-            whole = NOTHING
+    for unit, spans in _spans(schedule, units, "BW", skipped="R").items():
+        if not unit.trained:
+            continue
+        whole = Memory(buffers=round(unit.trained * BYTES[job.grad_dtype]))
+        whole, overlaps = whole if leaves_gpu(job, unit.expert) else NOTHING, _overlaps(job, unit)
         if deferred:
             spans = [_Span(spans[0].first, stage_ends[unit.stage], "B")]
+        elif job.framework.accumulates_unsharded:
+            spans = [_Span(spans[0].first, spans[-1].last, "B")]
         take = Op(name="gradient", takes=whole)
-        reductions = reduce(job, unit.elements, unit.expert, START, START, whole)
+        # Autograd makes the head's gradient after the loss's backward, which is often the peak.
+        comes_late = unit.layer is None and job.framework.frees_gradients
+        reductions = reduce(job, unit.trained, unit.expert, START, START, whole)
         for span in spans:
-            async_ops.append(AsyncOp(take, span.first - 1))
+            async_ops.append(AsyncOp(take, span.first - (not comes_late)))
             # One reduction is in flight at a time, so it has one layer's backward to hide behind.
-            before = schedule.end if deferred and overlaps else span.last + (2 if overlaps else 1)
+            before = end if deferred and overlaps else min(span.last + 1 + overlaps, end)
             for async_op in reductions:
-                waits = schedule.end if async_op.chained and overlaps else min(before, schedule.end)
+                waits = end if async_op.chained and overlaps else before
                 async_ops.append(async_op._replace(after=span.last, before=waits))
     return async_ops

@@ -1,4 +1,4 @@
-"""The collectives that sum gradients over replicas, and gather the weights back."""
+"""The transfers that sum gradients over replicas, and gather the weights back."""
 
 from dataclasses import replace
 
@@ -6,30 +6,51 @@ from schedules.job import Job
 from schedules.kernels import BYTES
 from schedules.mesh import replica_role, shard_role
 from schedules.ops import NOTHING, Memory, Transfer
+from schedules.policies.model_state import offloads_gradients
+from schedules.policies.offload import copy
 from schedules.policies.rank_schedule import AsyncOp
 
 
-def gather(job: Job, elements: int, expert: bool, takes: Memory = NOTHING) -> Transfer:
-    """The all-gather of this many weights from the ranks that hold their shards."""
-    size = elements * job.element_bytes
-    return replace(_collective("all_gather", size, shard_role(expert)), takes=takes)
+def gather(job: Job, size_bytes: float, expert: bool, takes: Memory = NOTHING) -> list[Transfer]:
+    """The transfers, one after the other, that bring this many bytes of weights together."""
+    shards, ops = job.mesh.shards(expert), []
+    if "parameters" in job.offload:
+        ops.append(copy("from_host", size_bytes / shards))
+    if shards > 1:
+        broadcasts = job.framework.updated_weights == "broadcast" and not job.gathers_weights
+        kind = "broadcast" if broadcasts else "all_gather"
+        ops.append(_collective(kind, size_bytes, shard_role(expert)))
+    return [replace(op, takes=takes) for op in ops[:1]] + ops[1:]
+
+
+def leaves_gpu(job: Job, expert: bool) -> bool:
+    """Whether a whole gradient is dropped once it has been reduced or copied to the host."""
+    return job.mesh.shards(expert) > 1 or offloads_gradients(job)
 
 
 def reduce(
     job: Job, elements: int, expert: bool, after: int, before: int, frees: Memory = NOTHING
 ) -> list[AsyncOp]:
-    """Sum gradients within the shard group, then each shard across the groups (HSDP)."""
-    size = elements * BYTES[job.grad_dtype]
+    """Sums gradients within the shard group, then each shard across the groups (HSDP).
+
+    Under ZeRO-Offload the shard then goes to the host.
+    """
+    size = elements * BYTES[job.reduce_dtype]
     shards, replicas = job.mesh.shards(expert), job.mesh.replicas(expert)
-    whole = job.zero == 0 or (job.framework.reduces_in_full and not job.gathers_weights)
-    async_ops = []
+    whole = job.zero == 0 or (
+        job.framework.updated_weights != "buckets" and not job.gathers_weights
+    )
+    ops = []
     if shards > 1:
-        op = _collective("all_reduce" if whole else "reduce_scatter", size, shard_role(expert))
-        async_ops.append(AsyncOp(replace(op, frees=frees), after, before))
+        ops.append(
+            _collective("all_reduce" if whole else "reduce_scatter", size, shard_role(expert))
+        )
     if replicas > shards:
-        op = _collective("all_reduce", size / shards, replica_role(expert), "dp replicas")
-        async_ops.append(AsyncOp(op, after, before, chained=bool(async_ops)))
-    return async_ops
+        ops.append(_collective("all_reduce", size / shards, replica_role(expert), "dp replicas"))
+    if offloads_gradients(job):
+        ops.append(copy("to_host", 4 * elements / shards))  # the CPU's optimizer takes fp32
+    ops[:1] = [replace(op, frees=frees) for op in ops[:1]]
+    return [AsyncOp(op, after, before, chained=n > 0) for n, op in enumerate(ops)]
 
 
 def _collective(kind: str, size_bytes: float, role: str, stream: str = "dp") -> Transfer:

@@ -1,10 +1,10 @@
-"""The weights, gradients and optimizer state that a rank holds throughout a step."""
+"""The weights, gradients and optimizer state that a rank holds."""
 
 from collections import Counter
 from typing import NamedTuple
 
 from schedules.job import Job
-from schedules.kernels import BYTES
+from schedules.kernels import BYTES, QUANTIZED
 from schedules.layers.parts import Weight
 from schedules.ops import Memory
 from schedules.optimizers.registry import OPTIMIZERS
@@ -24,40 +24,83 @@ def optimizer_shards(job: Job, weight: Weight) -> int:
     return job.mesh.shards(weight.expert) if job.zero else 1
 
 
+def stored_bytes(job: Job, weight: Weight) -> float:
+    """The bytes of each element of a weight, as it is stored."""
+    if weight.dtype:
+        return BYTES[weight.dtype]
+    return 4 if job.fp32_weights and weight.trained else job.element_bytes
+
+
+def gathered_bytes(job: Job, weight: Weight) -> float:
+    """The bytes of each element of a weight, as ZeRO gathers it."""
+    if weight.dtype:
+        return BYTES[weight.dtype]
+    if job.fp8_gather and weight.gemm_dtype in QUANTIZED:
+        return BYTES[weight.gemm_dtype]
+    return job.element_bytes if job.gathers_weights else stored_bytes(job, weight)
+
+
 def optimizer_bytes(job: Job, weight: Weight) -> float:
     """The optimizer's state for each element that it updates, with the master copy."""
-    has_master = not job.framework.fp32_weights and job.precision != "fp32"
-    return 4 * has_master + OPTIMIZERS[job.optimizer].state_bytes(job, weight)
+    has_master = not job.framework.fp32_weights and job.activation_dtype != "fp32"
+    master = BYTES.get(job.master_dtype, 0) * has_master
+    return master + OPTIMIZERS[job.optimizer].state_bytes(job, weight)
+
+
+def updates_on_cpu(job: Job) -> bool:
+    """Whether the optimizer runs on the CPU, as in ZeRO-Offload (arXiv:2101.06840)."""
+    return "optimizer" in job.offload and job.framework.cpu_optimizer
+
+
+def offloads_gradients(job: Job) -> bool:
+    """Whether each shard of a gradient goes to the host as soon as it has been reduced."""
+    return updates_on_cpu(job) and job.framework.offloads_gradients and job.zero >= 2
+
+
+def has_passing_gradients(job: Job) -> bool:
+    """Whether gradients exist for only part of the step, which then decides the peak."""
+    frees_them = job.framework.frees_gradients and job.microbatches == 1 and job.mesh.pp == 1
+    return frees_them or job.optimizer_in_backward
 
 
 def state_bytes(job: Job, weight: Weight) -> StateBytes:
-    """What one rank keeps on its GPU for each element of a weight."""
+    """What one rank keeps on its GPU for each element of a weight, when it holds the most."""
     framework, shard = job.framework, 1 / job.mesh.shards(weight.expert)
-    stored = 4 if framework.fp32_weights and weight.trained else job.element_bytes
-    parameters = BYTES.get(weight.dtype or "", stored) * (shard if job.gathers_weights else 1)
+    parameters = stored_bytes(job, weight) * (shard if job.gathers_weights else 1)
+    parameters *= "parameters" not in job.offload
     if not weight.trained:
         return StateBytes(parameters)
-    gradient = 4 if framework.fp32_weights else BYTES[job.grad_dtype]
+    gradient = 4 if job.fp32_weights else BYTES[job.grad_dtype]
     state = optimizer_bytes(job, weight)
-    if framework.fp32_gradient_copy and gradient < 4:
-        # With sharded weights the fp32 shard is the only gradient that is kept.
-        gradient, state = (4, state) if job.gathers_weights else (gradient, state + 4)
-    buffers = 0
-    if framework.fp32_weights and not job.gathers_weights:  # autocast's copy, and DDP's buckets
-        buffers += job.element_bytes * (job.precision != "fp32")
-        buffers += BYTES[job.grad_dtype] * (job.mesh.replicas(False) > 1)
+    if framework.fp32_gradient_copy and gradient < 4 and job.master_dtype == "fp32":
+        if not job.gathers_weights:
+            state += 4
+        elif not framework.fp32_gradient_piece:  # the fp32 shard is the only one that is kept
+            gradient = 4
+    buffers = job.element_bytes * job.autocasts * 1.0  # autocast's copy
+    if framework.autocast and not job.gathers_weights and job.mesh.replicas(False) > 1:
+        buffers += BYTES[job.grad_dtype]  # DDP's buckets
     return StateBytes(
         parameters,
-        gradient * (shard if job.zero >= 2 else 1),
+        0 if offloads_gradients(job) else gradient * (shard if job.zero >= 2 else 1),
         0 if "optimizer" in job.offload else state / optimizer_shards(job, weight),
         buffers,
     )
 
 
+def resident_bytes(job: Job, weight: Weight) -> StateBytes:
+    """The part of `state_bytes` that is held from the start of a step to its end."""
+    state = state_bytes(job, weight)
+    if not has_passing_gradients(job):
+        return state
+    copy_bytes = job.element_bytes * (job.autocasts and weight.trained)
+    return state._replace(gradients=0, buffers=state.buffers - copy_bytes)
+
+
 def resident(job: Job, weights: Counter[Weight]) -> Memory:
-    """The model state of a rank that holds these weights."""
+    """The memory that a rank with these weights holds throughout a step."""
     totals = dict.fromkeys(StateBytes._fields, 0.0)
     for weight, count in weights.items():
-        for category, size in zip(StateBytes._fields, state_bytes(job, weight)):
+        for category, size in zip(StateBytes._fields, resident_bytes(job, weight)):
             totals[category] += count * weight.elements * size
     return Memory(**{category: round(size) for category, size in totals.items()})

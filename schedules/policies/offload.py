@@ -8,7 +8,9 @@ from schedules.policies.rank_schedule import AsyncOp, RankSchedule
 _WORTHWHILE_GAP = 4  # slots; any nearer, and the copy back would start before the copy out ended
 
 
-def copy(kind: str, size_bytes: int, takes: Memory = NOTHING, frees: Memory = NOTHING) -> Transfer:
+def copy(
+    kind: str, size_bytes: float, takes: Memory = NOTHING, frees: Memory = NOTHING
+) -> Transfer:
     """A copy over the host link. Time spent waiting for it counts as data-parallel traffic."""
     name = kind.replace("_", " ")
     return Transfer(
@@ -31,6 +33,12 @@ def offloaded(schedule: RankSchedule) -> list[AsyncOp]:
         memory = Memory(activations=size)
         return copy("to_host", size, frees=memory), copy("from_host", size, takes=memory)
 
+    job = schedule.job
+    saves_go, kept_go = "activations" in job.offload, job.keep_on_host
+    if not saves_go and not kept_go:
+        return []
+    stages = ([n for n, x in stage if not x.is_end] for stage in schedule.stages.values())
+    chosen = {number for numbers in stages for number in numbers[: job.offload_layers]}
     async_ops = []
     saved: dict[tuple[int, int], tuple[int, int]] = {}
     for position, action in schedule.actions("FBI"):
@@ -40,7 +48,10 @@ def offloaded(schedule: RankSchedule) -> list[AsyncOp]:
                 size = (
                     layer.saved_bytes * layer_pass.saves + layer.input_bytes * layer_pass.checkpoint
                 )
-                saved[key] = (slot, size if not layer.is_end else 0)
+                # What `per-op` keeps goes with the rest; what `keep` names has a key of its own.
+                kept = layer.kept_bytes * (kept_go or job.recompute == "per-op")
+                size = size * saves_go + kept * (not layer_pass.saves)
+                saved[key] = (slot, size if layer_pass.number in chosen else 0)
             elif key in saved:
                 forward, size = saved.pop(key)
                 if size and slot - forward >= _WORTHWHILE_GAP:

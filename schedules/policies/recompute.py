@@ -4,32 +4,74 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from schedules.job import Job
-from schedules.layers.parts import OpSequence, Part
-from schedules.ops import Compute
+from schedules.layers.parts import OpSequence, Part, Saved
+from schedules.ops import Compute, Memory
 
 
-def selective(job: Job, parts: Sequence[Part]) -> tuple[Part, ...]:
-    """The parts of a layer under `recompute: selective`.
+def recomputable(job: Job, parts: Sequence[Part]) -> tuple[Part, ...]:
+    """A layer's parts, as the job's kind of recomputation leaves them."""
+    if job.recompute == "selective":
+        return tuple(_selective(job, part) for part in parts)
+    return _without_unused_ends(job, parts) if job.is_compiled else tuple(parts)
 
-    A part in one of the `recompute_modules` runs its forward again before its backward, and the
-    tensors that such a module makes are not saved.
+
+def _selective(job: Job, part: Part) -> Part:
+    """A part of a recomputed module runs its forward again before its backward.
+
+    The tensors that such a module makes are not saved.
     """
-    if job.recompute != "selective":
-        return tuple(parts)
-    chosen = []
-    for part in parts:
-        part = replace(part, saved=tuple(t for t in part.saved if not job.recomputes(t.made_by)))
-        if job.recomputes(part.module):
-            again = as_recompute(part.forward)
-            part = replace(
-                part, input_grad=again + part.input_grad, whole_backward=again + part.backward
-            )
-        chosen.append(part)
-    return tuple(chosen)
+    part = replace(part, saved=tuple(t for t in part.saved if not job.recomputes(t.made_by)))
+    if not job.recomputes(part.module):
+        return part
+    again = as_recompute(part.forward)
+    return replace(part, input_grad=again + part.input_grad, whole_backward=again + part.backward)
+
+
+def _without_unused_ends(job: Job, parts: Sequence[Part]) -> tuple[Part, ...]:
+    """A compiler recomputes a layer only as far as the input of the last part that saves any."""
+    last = max((n for n, part in enumerate(parts) if part.saved_bytes), default=0)
+    # It also drops what `per-op` would have kept of the rest. What `keep` names stays.
+    rest = (replace(p, rerun=(), kept=p.kept if job.keep else ()) for p in parts[last:])
+    return (*parts[:last], *rest)
+
+
+def as_module(job: Job, module: str, parts: list[Part]) -> list[Part]:
+    """Parts that `selective` may recompute together, from their input, as the named module."""
+    if not job.recomputes(module) or not parts:
+        return parts
+    parts = [_selective(job, part) for part in parts]
+    name = next(op.name for part in parts for ops in part.forward for op in ops)
+    remade = Memory(activations=sum(part.saved_bytes for part in parts))
+    again = as_recompute(tuple(ops for part in parts for ops in part.forward))
+    take, free = (
+        Compute(name=name, purpose="recompute", takes=remade),
+        Compute(name=name, frees=remade),
+    )
+    input_bytes = job.own_tokens * job.model.hidden * job.element_bytes
+    return [
+        Part(input_grad=((free,),), saved=(Saved(f"{module} input", input_bytes, "norm"),)),
+        *(replace(part, saved=(), module="") for part in parts),
+        Part(input_grad=((take,), *again)),
+    ]
+
+
+def keeps(job: Job, output: str, of_experts: bool = False) -> bool:
+    """Whether a checkpointed layer keeps this output, and so need not compute it again."""
+    if job.recompute == "per-op":
+        # torchtitan keeps attention's output, and that of every second GEMM that is not grouped.
+        if job.model.uses("mla"):
+            kept: tuple[str, ...] = ("latent", "attention", "out", "up")
+        else:
+            kept = ("q", "v", "attention", *(("gate", "down") if job.model.gated_mlp else ("up",)))
+        return output in kept and not of_experts
+    names = {"down": "mlp_out", "q up": "q", "k+v up": "k+v"}.get(output, output).split("+")
+    return job.recompute == "full" and job.keep.issuperset(names)
 
 
 def checkpointed(job: Job, layers: Sequence[int]) -> list[Sequence[int]]:
-    """The runs of a stage's layers that `recompute: full` computes again, each from one input."""
+    """The runs of a stage's layers that are computed again, each from one saved input."""
+    if job.recompute == "per-op":
+        return [[layer] for layer in layers]
     redone = layers[: job.recompute_layers] if job.recompute == "full" else []
     every = job.recompute_every
     return [redone[first : first + every] for first in range(0, len(redone), every)]

@@ -5,16 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from schedules.job import Job
-from schedules.kernels import BYTES, Elementwise
+from schedules.kernels import BYTES
 from schedules.layers.ends import table
 from schedules.layers.parts import OpSequence, Weight
-from schedules.ops import Compute, Memory, Op, Transfer
-from schedules.optimizers.registry import OPTIMIZERS
-from schedules.policies.model_state import optimizer_bytes, optimizer_shards, resident
-from schedules.policies.offload import copy
+from schedules.ops import Op, Transfer
+from schedules.policies.model_state import optimizer_shards
+from schedules.policies.passing_gradients import Passing
 from schedules.policies.rank_schedule import RankSchedule
+from schedules.policies.update import update
 
-_OFFLOAD_PIECES = 16  # offloaded state passes through the GPU in this many pieces
 _TIED_TABLE = -1  # stands in for a stage's number
 
 
@@ -28,28 +27,36 @@ def shared_weights(
 ) -> list[tuple[int, Sequence[int]]]:
     """(stage, pipeline ranks) for weights that several pipeline ranks hold.
 
-    A stage may be stored twice, as in DualPipe. So is a tied embedding table.
+    A stage may be stored twice, as in DualPipe. So is the embedding table, by a tied head and by
+    multi-token prediction.
     """
     shared = [(stage, ranks) for stage, ranks in sorted(holders.items()) if len(ranks) > 1]
-    ends = sorted({*holders[0], *holders[max(holders)]})
-    if job.model.tied_embeddings and len(ends) > 1:
-        shared.append((_TIED_TABLE, ends))
+    last = max(holders)
+    stages = {0, *[last] * job.model.tied_embeddings}
+    stages |= {last if job.mtp_stage is None else job.mtp_stage} if job.model.mtp_layers else set()
+    ranks = sorted({rank for stage in stages for rank in holders[stage]})
+    if len(stages) > 1 and len(ranks) > 1 and not job.lora:
+        shared.append((_TIED_TABLE, ranks))
     return shared
 
 
-def step_end(schedule: RankSchedule, holders: Mapping[int, Sequence[int]]) -> OpSequence:
+def step_end(
+    schedule: RankSchedule, holders: Mapping[int, Sequence[int]], passing: Passing
+) -> OpSequence:
     """What follows the data-parallel reduction. `holders` has each stage's pipeline ranks."""
     sums = tuple((op,) for op in _gradient_sums(schedule, holders))
-    return sums + _update(schedule.job, schedule.weights())
+    *updating, (last,) = update(schedule.job, passing.left)
+    return (*sums, *updating, (replace(last, frees=last.frees.plus(passing.held)),))
 
 
 def _gradient_sums(schedule: RankSchedule, holders: Mapping[int, Sequence[int]]) -> Iterator[Op]:
     job = schedule.job
-    gradient = BYTES[job.grad_dtype]
+    gradient = BYTES[job.reduce_dtype]
     if job.sequence_parallel and job.framework.real:
         weights = schedule.weights().items()
         elements = sum(n * w.elements for w, n in weights if w.on_every_tp_rank and w.trained)
-        yield _all_reduce("norm gradients", elements * gradient, "tp", "tp")
+        if elements:
+            yield _all_reduce("norm gradients", elements * gradient, "tp", "tp")
     for stage, ranks in shared_weights(job, holders):
         if schedule.rank not in ranks:
             continue
@@ -69,31 +76,6 @@ def _updated_elements(job: Job, weights: Counter[Weight]) -> float:
     for weight, count in weights.items():
         by_shards[optimizer_shards(job, weight)] += count * weight.elements * weight.trained
     return sum(elements / shards for shards, elements in by_shards.items())
-
-
-def _update(job: Job, weights: Counter[Weight]) -> OpSequence:
-    elements = _updated_elements(job, weights)
-    trained = Counter({weight: count for weight, count in weights.items() if weight.trained})
-    state = sum(
-        count * weight.elements * optimizer_bytes(job, weight) / optimizer_shards(job, weight)
-        for weight, count in trained.items()
-    )
-    # It reads the gradient for its norm and for the update, rewrites its state, writes the new
-    # weights from the master copy, and clears the gradients.
-    traffic = elements * (3 * 4 + 8) + 2 * state + resident(job, weights).gradients
-    further = OPTIMIZERS[job.optimizer].further_ops(job, trained)
-    if "optimizer" not in job.offload or not elements:
-        return (*further, (_elementwise(traffic),))
-    piece = round(state / _OFFLOAD_PIECES)
-    memory = Memory(optimizer=piece)
-    fetch, store = copy("from_host", piece, takes=memory), copy("to_host", piece, frees=memory)
-    update = _elementwise(traffic / _OFFLOAD_PIECES)
-    middle = ((store, fetch), (update,)) * (_OFFLOAD_PIECES - 1)
-    return (*further, (fetch,), (update,), *middle, (store,), (_elementwise(0),))
-
-
-def _elementwise(size_bytes: float) -> Compute:
-    return Compute(name="optimizer", kernels=(Elementwise(size_bytes),), purpose="optimizer")
 
 
 def _all_reduce(name: str, size_bytes: float, role: str, axis: str) -> Transfer:

@@ -35,11 +35,11 @@ def validate(
         from simulator.scenario.read.files import prepare_folder, write_text, written_whole
         from simulator.scenario.read.source import parse_settings
         from simulator.studies.accuracy import validation
-        from simulator.studies.accuracy.run_tables import PUBLISHED, read_runs
+        from simulator.studies.accuracy.run_tables import published_runs, read_runs
         from simulator.views.text.accuracy import validation_view
 
         warnings: list[Problem] = []
-        runs = read_runs(table or PUBLISHED, warnings)
+        runs = read_runs(table, warnings) if table else published_runs()
         known = dict.fromkeys(run.family for run in runs)
         for family in families or ():
             if family not in known:

@@ -14,10 +14,13 @@ class Common:
     """What holds for every GPU and framework."""
 
     flash_backward: float  # flash attention's backward time over its forward time
-    flash_half_width: float  # the head width at which attention runs at half a wide head's speed
     blocking_launches: float  # the host's work for a blocking collective, in kernel launches
     overlapped_launches: float  # the same for one issued together with the kernel beside it
     reserved_sms: float  # for the all-to-alls of a paired pass, whose other kernels use the rest
+    expert_launches: float  # the host's work for each further expert of a loop, in kernel launches
+    row_scaled_gemm: float  # the speed of an fp8 GEMM with a scale for each row, over one with one
+    softmax_share: float  # of flash attention's time in 16 bits, which fp8 does not shorten
+    host_bandwidth: float  # bytes/s that a node's CPUs stream through while they run Adam
     speed_spread: float  # the standard deviation of speed between GPUs
 
 
@@ -31,9 +34,12 @@ class KernelFit:
     wave_exponent: float  # how much of a part-filled last wave of tiles is lost
     flash2: float  # share of the peak, forward, on long sequences
     flash3: float
+    flash_half_width: float  # the head width at which attention runs at half a wide head's speed
     attention_half_length: float  # the sequence length at which attention runs at half speed
     streaming: float  # share of the memory bandwidth that element-wise kernels reach
     overhead_s: float  # added to every kernel
+    widest_head: float = 0  # up to which wider heads run faster, if that is beyond 128
+    gemm_fp4: float = 0.0  # as `gemm`, of the fp4 peak, where it has one
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,7 @@ class Software:
     attention: float = 1.0
     flash2: float = 1.0  # its kernels of that generation, over FlashAttention-2's own
     elementwise: float = 1.0  # over perfectly fused kernels
+    experts: float = 1.0  # its grouped GEMMs, over the same products one by one
     softmax: float = 1.0  # the same, for the passes over unfused attention's scores
 
 

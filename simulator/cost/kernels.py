@@ -7,7 +7,7 @@ from functools import singledispatch
 from math import ceil
 from typing import NamedTuple
 
-from schedules.kernels import BYTES, Attention, Elementwise, Gemm, Kernel
+from schedules.kernels import BYTES, QUANTIZED, Attention, Elementwise, Gemm, HostUpdate, Kernel
 from simulator.cost.constants import Common, KernelFit, Software
 from topologies.hardware.gpus import Gpu
 
@@ -22,6 +22,11 @@ class Device(NamedTuple):
     fit: KernelFit
     software: Software
     common: Common
+    ranks_per_host: int
+
+    def flops(self, precision: str) -> float:
+        """The peak at the clock that the GPU's power limit allows."""
+        return self.gpu.peak_flops(precision) * self.gpu.clock_share
 
     def stream_s(self, size_bytes: float) -> float:
         """The time to read or write this many bytes of the GPU's memory."""
@@ -45,18 +50,27 @@ def kernel_s(kernel: Kernel, device: Device) -> float:
 def _elementwise_s(kernel: Elementwise, device: Device) -> float:
     if not kernel.size_bytes:
         return 0.0
-    return device.fit.overhead_s + device.software.elementwise * device.stream_s(kernel.size_bytes)
+    streaming_s = device.software.elementwise * device.stream_s(kernel.size_bytes)
+    return kernel.kernels * device.fit.overhead_s + streaming_s
+
+
+@kernel_s.register
+def _host_update_s(kernel: HostUpdate, device: Device) -> float:
+    return kernel.size_bytes * device.ranks_per_host / device.common.host_bandwidth
 
 
 @kernel_s.register
 def _gemm_s(gemm: Gemm, device: Device) -> float:
-    gpu, fit, software, _ = device
+    gpu, fit, software, common, _ = device
     m, n, k, precision, batch, added_bytes = gemm[:6]
     if not gemm.flops:
         return 0.0
-    efficiency = fit.gemm_fp8 if precision == "fp8" else fit.gemm
+    efficiency = fit.gemm_fp8 if precision in QUANTIZED else fit.gemm
+    efficiency = (precision == "nvfp4" and fit.gemm_fp4) or efficiency
+    efficiency *= common.row_scaled_gemm if gemm.row_scaled else 1
+    efficiency /= software.experts if gemm.of_experts else 1
     waves = ceil(m / TILE) * ceil(n / TILE) * max(batch, 1) / max(gpu.sms, 1)
-    math_s = gemm.flops / (efficiency * gpu.peak_flops(precision))
+    math_s = gemm.flops / (efficiency * device.flops(precision))
     math_s *= (1 + fit.gemm_half_depth / k) * (ceil(waves) / waves) ** fit.wave_exponent
     size_bytes = batch * (BYTES[precision] * (m + n) * k + max(2, BYTES[precision]) * m * n)
     adding_s = device.stream_s(batch * m * n * 2 * added_bytes)
@@ -70,12 +84,18 @@ def _attention_s(kernel: Attention, device: Device) -> float:
 
 
 def _flash_s(kernel: Attention, device: Device) -> float:
-    gpu, fit, software, common = device
+    _, fit, software, common, _ = device
     efficiency = fit.flash2 / software.flash2 if kernel.style == "flash2" else fit.flash3
-    peak = gpu.peak_flops(kernel.precision)
+    peak = device.flops(kernel.precision)
+    if kernel.precision == "fp8":
+        shortened = (1 - common.softmax_share) * device.flops("bf16") / peak
+        peak = device.flops("bf16") / (common.softmax_share + shortened)
     forward_s = kernel._replace(backward=False).flops / (efficiency * peak)
     forward_s *= 1 + fit.attention_half_length / (2 * kernel.keys * kernel.visible)
-    width, half_width = min(kernel.value_dim, FLASH_WIDTH), common.flash_half_width
+    width, half_width = (
+        min(kernel.value_dim, max(FLASH_WIDTH, fit.widest_head)),
+        fit.flash_half_width,
+    )
     forward_s *= (1 + half_width / width) / (1 + half_width / FLASH_WIDTH)
     passes = common.flash_backward if kernel.backward else 1
     return fit.overhead_s + software.attention * forward_s * passes

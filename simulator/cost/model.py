@@ -5,6 +5,7 @@ from functools import cached_property
 from math import log, sqrt
 from typing import NamedTuple
 
+from schedules.kernels import Gemm, Kernel
 from schedules.ops import MAIN, Block, Compute, Op, Transfer
 from simulator.cost.constants import CONSTANTS, Common, Constants, KernelFit, Software
 from simulator.cost.kernels import Device, ideal_s, kernel_s
@@ -33,6 +34,8 @@ class CostModel:
     ranks: int = 1  # that keep in step with this one
     factors: Factors = Factors()
     constants: Constants = CONSTANTS
+    ranks_per_host: int = 1  # that share a node's CPUs
+    captured: bool = False  # the whole step is one CUDA graph
 
     def on(self, gpu: Gpu) -> "CostModel":
         """The same model for another of the job's GPUs."""
@@ -45,19 +48,20 @@ class CostModel:
     @cached_property
     def software(self) -> Software:
         plain = self.constants.table(Software, f"framework.{self.framework}")
+        host = 0 if self.captured else self.factors.launch
         return replace(
             plain,
             gemm=plain.gemm * self.factors.gemm,
             attention=plain.attention * self.factors.attention,
             elementwise=plain.elementwise * self.factors.elementwise,
-            launch_s=plain.launch_s * self.factors.launch,
-            handover_s=plain.handover_s * self.factors.launch,
+            launch_s=plain.launch_s * host,
+            handover_s=plain.handover_s * host,
         )
 
     @cached_property
     def _device(self) -> Device:
         fit = self.constants.table(KernelFit, f"gpu.{self.gpu.architecture}")
-        return Device(self.gpu, fit, self.software, self.common)
+        return Device(self.gpu, fit, self.software, self.common, self.ranks_per_host)
 
     @property
     def _is_eager(self) -> bool:
@@ -67,7 +71,8 @@ class CostModel:
     def is_launched(self, block: Block) -> bool:
         """Whether the host takes time over this block. A profile's times already include that."""
         ops = (instruction.op for instruction in block.instructions)
-        return self._is_eager and any(isinstance(op, Compute) and op.kernels for op in ops)
+        has_kernels = any(isinstance(op, Compute) and op.kernels for op in ops)
+        return self._is_eager and has_kernels
 
     def free_sms(self, block: Block) -> float:
         """The share of the GPU that a block's computes get, as its transfers may reserve SMs."""
@@ -79,11 +84,19 @@ class CostModel:
 
     def launch_s(self, op: Op) -> float:
         """The time that the host takes to launch an op."""
+        if op.captured:
+            return self.software.launch_s * isinstance(op, Compute)
         if isinstance(op, Transfer):
             blocking, overlapped = self.common.blocking_launches, self.common.overlapped_launches
             return self.software.launch_s * (blocking if op.stream == MAIN else overlapped)
         kernels = op.kernels if isinstance(op, Compute) else ()
-        return self.software.launch_s * sum(kernel.launches for kernel in kernels)
+        return self.software.launch_s * sum(map(self._launches, kernels))
+
+    def _launches(self, kernel: Kernel) -> float:
+        """A loop over experts runs in C++, so it costs less than as many calls from Python."""
+        if isinstance(kernel, Gemm) and kernel.of_experts and kernel.launches > 1:
+            return 1 + (kernel.launches - 1) * self.common.expert_launches
+        return kernel.launches
 
     def op_s(self, op: Op) -> float:
         """The time for which an op keeps the GPU busy. A transfer's is the network's business."""

@@ -106,7 +106,7 @@ def _traffic_losses(shares: _Shares, job: Job | None) -> Iterator[Loss]:
     for axis in AXES:
         name = f"{_TRAFFIC[axis].lower()}-parallel traffic" if job else f"traffic on {axis}"
         remedy = _traffic_remedy(axis, job) if job else ""
-        if axis == "dp" and job and job.offload:
+        if axis == "dp" and job and job.uses_host_memory:
             alone = job.mesh.replicas(False) == 1
             name, remedy = "offload traffic" if alone else "data-parallel and offload traffic", ""
         exposed = shares.mean[axis]
@@ -168,7 +168,7 @@ def _traffic_remedy(axis: str, job: Job) -> str:
     can_overlap = {
         "tp": job.sequence_parallel,
         "cp": job.cp_style == "ring",
-        "dp": job.mesh.replicas(False) > 1 and (job.zero > 0 or not job.framework.reduces_in_full),
+        "dp": job.mesh.replicas(False) > 1 and (job.zero > 0 or job.framework.overlaps_at_stage_0),
     }
     if axis == "ep" and axis not in job.overlap:
         return "training.overlap.ep hides it but slows compute, so try it with --what-if"

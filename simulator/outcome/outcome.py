@@ -12,7 +12,13 @@ from simulator.faults.injection import Injection, late_faults
 from simulator.outcome.breakdown import CATEGORIES
 from simulator.outcome.critical_path import CriticalPath
 from simulator.outcome.links import LinkTraffic
-from simulator.outcome.memory import ALLOCATOR_SLACK, RUNTIME_BYTES, MemoryCurve, memory_curve
+from simulator.outcome.memory import (
+    ALLOCATOR_SLACK,
+    RUNTIME_BYTES,
+    XLA_RUNTIME_BYTES,
+    MemoryCurve,
+    memory_curve,
+)
 from simulator.outcome.ranks import RankFigures, rank_figures
 from simulator.outcome.timeline import Timeline
 from simulator.scenario.resolve.setup import Setup
@@ -174,4 +180,6 @@ def usable_on(gpu: Gpu) -> float:
     """The memory that a GPU has left once the runtime has taken its share."""
     if gpu.is_ideal:
         return gpu.memory_bytes
+    if gpu.compiled:  # XLA lays out every buffer beforehand, and has no allocator to fragment
+        return gpu.memory_bytes - XLA_RUNTIME_BYTES
     return gpu.memory_bytes * (1 - ALLOCATOR_SLACK) - RUNTIME_BYTES

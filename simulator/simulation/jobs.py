@@ -63,7 +63,7 @@ def simulate(
             sizes = [_ops_of_each_rank(job.workload) for job in jobs]
             _check_events(sum(map(len, sizes)), sum(int(each.sum()) for each in sizes))
         progress("building the network", None)
-        router = setup.hardware.router(hosts=any(each.job.offload for each in setups))
+        router = setup.hardware.router(hosts=any(each.job.uses_host_memory for each in setups))
         injections = injections_of(setup, router.network)
         conditions = conditions_of(injections, setup.scenario.timeout)
 

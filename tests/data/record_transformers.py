@@ -12,7 +12,7 @@ import torch
 import transformers as hf
 
 FAMILIES = "llama mistral mixtral qwen2 qwen3 qwen3_moe deepseek_v2 deepseek_v3 gpt2 gpt_neox"
-FAMILIES += " gemma2 gemma3_text llama4_text gpt_oss olmo nemotron_h"
+FAMILIES += " gemma2 gemma3_text llama4_text gpt_oss olmo nemotron_h qwen3_next"
 SHORT = {
     "layers": "num_hidden_layers",
     "h": "hidden_size",
@@ -100,6 +100,15 @@ CHOICES = {
 }
 # Hybrids have keys of their own, which are always drawn.
 HYBRID_CHOICES = {
+    "qwen3_next": {
+        "full_attention_interval": [2, 3, 4],
+        "linear_num_key_heads": [4, 16],
+        "linear_num_value_heads": [16, 32],
+        "linear_key_head_dim": [64, 128],
+        "linear_value_head_dim": [96, 128],
+        "linear_conv_kernel_dim": [3, 4],
+        "shared_expert_intermediate_size": [96, 512],
+    },
     "nemotron_h": {
         "hybrid_override_pattern": ["MMMMMM", "M-M*-M", "MEM*EM", "E*E-ME"],
         "mamba_num_heads": [16, 64],

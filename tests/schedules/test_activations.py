@@ -53,7 +53,9 @@ def test_llama_on_one_gpu():
     [("megatron", False, LLAMA_NORMS), ("megatron", True, 0), ("pytorch", True, 4 * h)],
 )
 def test_what_tensor_parallelism_leaves_whole_in_llama(framework, sequence_parallel, whole):
-    kept = kept_per_token(LLAMA, 4, {"framework": framework}, sequence_parallel=sequence_parallel)
+    # Compiled and in pure bf16, PyTorch saves what Megatron's fused kernels do.
+    training = {"framework": framework, "compile": True, "master_dtype": "none"}
+    kept = kept_per_token(LLAMA, 4, training, sequence_parallel=sequence_parallel)
     assert kept == whole + (LLAMA_NORMS + LLAMA_ATTENTION + 6 * f - whole) / 4
 
 

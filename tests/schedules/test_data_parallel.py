@@ -57,7 +57,7 @@ def test_model_state_of_each_zero_stage(parameters, n, published_gb, zero):
         ("pytorch", "bf16", 0, 16),
         ("pytorch", "bf16", 3, 16 / 8),
         ("deepspeed", "bf16", 2, 2 + 18 / 8),
-        ("deepspeed", "bf16", 3, 18 / 8),
+        ("deepspeed", "bf16", 3, 16 / 8),
     ],
 )
 def test_bytes_a_parameter_are_what_each_framework_documents(

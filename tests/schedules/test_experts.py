@@ -34,7 +34,17 @@ def test_a_layer_makes_four_all_to_alls_of_one_copy_an_expert(ep):
         ({"training.recompute": "full"}, 6 / 4),
         ({"model.dense_layers": 1}, 1 / 2),
         ({"model.shared_experts": 2}, 1),
-        ({"training.precision": "fp8"}, (1 + 4 / 128 + 2) / 4),
+        ({"training.precision": "fp8"}, 1),
+        (
+            {
+                "training.precision": "fp8",
+                "training.dispatcher": "deepep",
+                "cluster.gpus_per_node": 4,
+            },
+            (1 + 4 / 128 + 2) / 4,
+        ),
+        ({"training.capacity_factor": 1.25}, 1.25),
+        ({"training.recompute": "selective", "training.recompute_modules": "moe"}, 6 / 4),
         ({"parallel.tp": 2, "batch.global": 2}, 1 / 2),
     ],
 )

@@ -70,7 +70,7 @@ def test_the_export_is_what_pytorch_writes(file, schedule):
     ["naive", "gpipe", "1f1b", "interleaved", "looped-bfs", "zb-h1", "zb-h2", "zb-v", "dualpipe-v"],
 )
 def test_an_exported_schedule_runs_the_same_with_every_other_feature(schedule, tmp_path):
-    training = {"framework": "megatron", "recompute": "full", "offload": ["activations"]}
+    training = {"framework": "hai-llm", "recompute": "full", "offload": ["activations"]}
     keys = {"tp": 2, "cp": 2, "pp": 2, "ep": 4, "zero": 1, "schedule": schedule}
     scenario = ideal(
         MOE | {"layers": 4}, 16, 4, cluster={"preset": "dgx-h100"}, training=training, **keys

@@ -56,7 +56,7 @@ def test_a_sample_of_the_published_runs_stays_close():
         replicas = int(run.keys["cluster.gpus"]) // (degrees[0] * degrees[1] * degrees[2])
         return layers * batch / replicas / int(run.keys["batch.micro"]) < 3100
 
-    runs = [run for run in read_runs(PUBLISHED) if quick(run)]
+    runs = [run for run in read_runs(PUBLISHED[0]) if quick(run)]
     report = validate(runs[::3], {}, quiet)
     limits = {"dgxc": 0.06, "llm-foundry": 0.06, "zero-bubble": 0.05, "vtrain-single": 0.15}
     for family, limit in limits.items():

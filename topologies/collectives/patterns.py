@@ -184,7 +184,7 @@ class AllToAll:
 
     hot: int = 0
     hot_load: float = 1.0
-    limit: tuple[int, int, int] | None = None  # experts a token, expert groups, groups a token
+    limit: tuple[float, int, int] | None = None  # copies a token, expert groups, groups a token
     reverse: bool = False
 
     def flows(self, group: GroupTopology) -> Sparse:

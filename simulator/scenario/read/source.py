@@ -48,6 +48,11 @@ class Source:
         folder = self.path.parent if self.path and in_file else Path()
         return folder / as_path(os.path.expanduser(given))
 
+    def ships(self, key: str) -> bool:
+        """Whether a shipped scenario set this key, perhaps for other sizes of the job."""
+        is_overridden = any(f"{key}.".startswith(f"{each}.") for each in self.overridden)
+        return key in self.places and not is_overridden and self.path in shipped().values()
+
     def locate(self, problem: Problem) -> Problem:
         key = problem.key
         while key and key not in self.places:

@@ -1,15 +1,20 @@
 """Warnings for keys that are set but do nothing in a job, or less than they seem to."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from schedules.job import Job
+from schedules.conflicts import beyond_the_framework
+from schedules.job import Job, default_context
 from schedules.keys import Condition, keys_of, values_of
+from schedules.layers.parts import Layer
 from schedules.layers.stack import Stack
 from schedules.pipelines.actions import Pair
+from schedules.pipelines.registry import SCHEDULES
 from schedules.training import Training
 from simulator.errors import Problem
+from simulator.scenario.read.source import Source
 from simulator.scenario.resolve.pipeline import Pipeline
 from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.fields import Applies, Section, all_keys
@@ -43,16 +48,20 @@ def unused_keys(job: Job) -> dict[str, Condition]:
     return unused
 
 
-def idle_keys(section: schema.JobSection, job: Job, pipeline: Pipeline, gpu: Gpu) -> list[Problem]:
+def idle_keys(
+    section: schema.JobSection, job: Job, pipeline: Pipeline, gpu: Gpu, source: Source
+) -> list[Problem]:
     """All such warnings for one job."""
     problems = []
     for key, condition in unused_keys(job).items():
         default = _default(key, job, gpu)
-        for value in _given(section, key):
+        for value in () if source.ships(key) else _given(section, key):
             if value != default if condition.quiet else value or value != (default or value):
                 problems.append(Problem(key, f"has no effect {condition.otherwise}", condition.fix))
                 break
     problems += [Problem(*flaw) for each in job.model.used for flaw in each.warnings(job)]
+    named = pipeline.name if pipeline.name in SCHEDULES else None
+    problems += [Problem(*flaw) for flaw in beyond_the_framework(job, named)]
     problems += [*_idle_items(job), *_unpaired(section, pipeline), *_slips(section, job)]
     return list(dict.fromkeys(problems))
 
@@ -73,25 +82,54 @@ def _default(key: str, job: Job, gpu: Gpu) -> Any:
     if table == "cluster.gpu":
         return getattr(GPUS[gpu.name], name, None)
     if table == "training" and _fields()[key].default is None:
-        context = {"framework": job.framework, "zero": job.zero, "gpu_attention": gpu.attention}
         others = keys_of(job, Training) | {name: None}
+        context = default_context(others, job.framework, job.mesh, job.zero, gpu.attention)
         return values_of(Training, others, context).get(name)
     return _fields()[key].default
 
 
 def _idle_items(job: Job) -> Iterator[Problem]:
-    """Items of a list that name something which this model does not have."""
-    if job.recompute != "selective" and not job.offload:
-        return
-    layers = {layer for _, layer in Stack(job).stage(range(job.model.layers), False, True)}
-    if job.recompute == "selective" and job.model.has_shape:
-        modules = {part.module for layer in layers if not layer.is_end for part in layer.parts}
-        for module in sorted(job.recompute_modules - modules):
-            yield Problem("training.recompute_modules", f"{module} has no effect: no layer has it")
-    if "optimizer" in job.offload and not job.model.has_weights:
-        yield Problem("training.offload", "optimizer has no effect without parameters")
-    if "activations" in job.offload and not any(x.saved_bytes + x.input_bytes for x in layers):
+    """Items of a list that name something which this job does not have."""
+    unused = unused_keys(job)
+    for name, items in (
+        ("recompute_modules", job.recompute_modules),
+        ("keep", job.keep),
+        ("cuda_graphs", job.cuda_graphs - {"step"}),
+        ("fusions", job.fusions - {"optimizer"}),
+    ):
+        for item in sorted(items) if f"training.{name}" not in unused else ():
+            fewer: dict[str, Any] = {name: getattr(job, name) - {item}}
+            without = replace(job, **fewer)
+            if _work_of(without) == _work_of(job):
+                yield Problem(f"training.{name}", f"{item} has no effect in this job")
+    if job.lora:
+        for item in sorted(job.lora.targets):
+            alone = replace(job, lora=replace(job.lora, targets=frozenset([item])))
+            if not any(w.trained for layer in _layers(alone) for w in layer.weights):
+                yield Problem("training.lora.targets", f"{item} has no effect: no layer has it")
+    if "optimizer" in job.fusions & job.framework.fusions:
+        yield Problem("training.fusions", "optimizer has no effect: the framework's is fused")
+    if not job.model.has_weights:
+        for item in sorted(job.offload - {"activations"}):
+            yield Problem("training.offload", f"{item} has no effect without parameters")
+    if "activations" in job.offload and not any(
+        x.saved_bytes + x.input_bytes for x in _layers(job)
+    ):
         yield Problem("training.offload", "activations has no effect: the layers save nothing")
+
+
+def _layers(job: Job) -> list[Layer]:
+    """The job's distinct layers, with its head."""
+    return list(dict.fromkeys(x for _, x in Stack(job).stage(range(job.model.layers), False, True)))
+
+
+def _work_of(job: Job) -> list[object]:
+    """What the job's layers run and save, in a form that can be compared."""
+    return [
+        (part.saved, part.kept, [vars(op) for ops in (*part.forward, *part.backward) for op in ops])
+        for layer in _layers(job)
+        for part in layer.parts
+    ]
 
 
 def _unpaired(section: schema.JobSection, pipeline: Pipeline) -> Iterator[Problem]:
@@ -99,7 +137,7 @@ def _unpaired(section: schema.JobSection, pipeline: Pipeline) -> Iterator[Proble
     keys = ["model.profile.paired"] * bool(_given(section, "model.profile.paired"))
     keys += ["training.overlap.ep"] * bool(section.training.overlap.ep)
     if keys and not any(isinstance(item, Pair) for order in pipeline.orders for item in order):
-        fix = "use dualpipe, dualpipe-v, or interleaved with overlap.ep, and enough microbatches"
+        fix = "use dualpipe, dualpipe-v, or overlap.ep with interleaved or pp 1 and 2 microbatches"
         for key in keys:
             yield Problem(key, f"has no effect: {pipeline.name} pairs no passes", fix)
 

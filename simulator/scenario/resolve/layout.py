@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from math import gcd, log
 
 from schedules.job import Job
+from schedules.layers.experts import Experts
 from schedules.mesh import Mesh
 from simulator.errors import Problem, ScenarioError, refuse
 from simulator.scenario.schema import sections as schema
@@ -115,13 +116,16 @@ def _axes(job: Job) -> Iterator[Problem]:
             yield Problem(key, "a profiled layer cannot be split", fix)
         elif axis in ("tp", "cp") and unable:
             yield Problem(key, f"{unable[0].name} sublayers cannot run under {axis}", "remove it")
-        elif len(unable) == len(model.used):
+        elif axis not in ("tp", "cp") and not model.keys["experts"]:
             yield Problem(key, "the model has no experts", "remove it")
 
 
 def _divisions(job: Job) -> Iterator[Problem]:
     mesh = job.mesh
-    divisions = [division for each in job.model.used for division in each.divisions(job)]
+    sublayers = list(job.model.used)
+    if max(mesh.ep, mesh.expert_tp) > 1 and not job.model.uses("experts"):  # all layers are dense
+        sublayers.append(job.model.sizes_of(Experts))
+    divisions = [division for each in sublayers for division in each.divisions(job)]
     for axis, total, what in divisions:
         if total % (degree := getattr(mesh, axis)):
             others = [each.total for each in divisions if each.axis == axis]

@@ -59,6 +59,13 @@ def resolve_pipeline(
         chunks = max(map(len, held))
         split = split_of(parallel, job, cost_model, 1 + max(map(max, held)))
 
+    if job.mtp_stage is not None and job.mtp_stage >= len(split):
+        raise refuse(
+            "parallel.mtp_stage", f"there is no stage {job.mtp_stage}", f"use 0 to {len(split) - 1}"
+        )
+    if job.mtp_stage is not None and any(split[job.mtp_stage + 1 :]):
+        cause = "comes before some of the layers, whose output it needs"
+        raise refuse("parallel.mtp_stage", cause, "give the later stages 0 layers in layer_split")
     if parallel.virtual_stages not in (None, chunks):
         cause = f"has no effect: {name} has {chunks} chunk{'s' * (chunks > 1)} a rank"
         warnings.append(Problem("parallel.virtual_stages", cause))
@@ -111,7 +118,8 @@ def split_of(parallel: schema.Parallel, job: Job, cost_model: CostModel, stages:
         if len(how) != stages or sum(how) != layers:
             cause = f"has {sum(how)} layers in {len(how)} stages"
             raise refuse(key, cause, f"list {stages} numbers that add up to {layers}")
-        if 0 in (how[1:-1] if has_ends else how):
+        empty = {stage for stage, size in enumerate(how) if not size}
+        if empty - ({0, stages - 1, job.mtp_stage} if has_ends else set()):
             raise refuse(key, "leaves a stage with nothing to do", "give each stage a layer")
         return how
     if stages > layers + (2 if has_ends and how != "even" else 0):

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from schedules.conflicts import refusals
 from schedules.job import Job
 from simulator.cost.model import CostModel, Factors
-from simulator.errors import Problem, ScenarioError
+from simulator.errors import Problem, ScenarioError, refuse
 from simulator.scenario.read.source import Given, Overrides, Source, load
 from simulator.scenario.resolve import limits
 from simulator.scenario.resolve.calibration import (
@@ -89,12 +90,21 @@ def prepare(given: Given | Source, overrides: Overrides = None) -> Setup:
             gpu = hardware.gpu(gpus[0])
             with _under(prefix):
                 job = resolve_job(section, model, gpu, len(gpus), scenario.seed)
+                for flaw in refusals(job):
+                    raise refuse(*flaw)
                 kernel_factors = Factors(*(getattr(factors, name) for name in Factors._fields))
-                costs = CostModel(gpu, job.framework.name, len(gpus), kernel_factors)
+                costs = CostModel(
+                    gpu,
+                    job.framework.costs or job.framework.name,
+                    len(gpus),
+                    kernel_factors,
+                    ranks_per_host=min(len(gpus), len(hardware.nodes[0])),
+                    captured="step" in job.cuda_graphs,
+                )
                 limits.check_passes(job, limits.expected_chunks(section.parallel), scenario.steps)
                 pipeline = resolve_pipeline(section, job, costs, source, own)
                 limits.check_passes(job, pipeline.chunks, scenario.steps)
-            own += idle_keys(section, job, pipeline, gpu)
+            own += idle_keys(section, job, pipeline, gpu, source)
             own = [w._replace(key=prefix + w.key) for w in own]
             own += idle_factors(factors, job, gpu)
             located = list(map(source.locate, own if number else warnings + own))

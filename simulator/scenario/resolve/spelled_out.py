@@ -8,6 +8,8 @@ import os
 from math import isfinite
 from typing import Any
 
+from schedules.keys import keys_of
+from schedules.training import Training
 from simulator.scenario.read.graph_files import node_link_data
 from simulator.scenario.read.graphs import own_graph, portable
 from simulator.scenario.resolve.calibration import resolve_calibration
@@ -44,11 +46,13 @@ def _job(setup: Setup) -> Keys:
         "virtual_stages": pipeline.chunks,
         "layer_split": pipeline.split,
     }
-    keys["training"] |= {"grad_dtype": job.grad_dtype, "attention": job.attention}
+    keys["training"] |= keys_of(job, Training)
+    if job.reduce_dtype == job.grad_dtype and "reduce_dtype" not in section.training.given():
+        del keys["training"]["reduce_dtype"]  # so that it still follows a change to grad_dtype
     model = job.model.keys if job.model.has_shape else _dumped(section.model)
     keys = {"name": setup.name, "model": model, **keys}
     for key, condition in unused_keys(job).items():
-        if not condition.quiet:
+        if not condition.quiet or setup.source.ships(key):
             _remove(keys, key)
     if section.placement.given():
         keys["placement"] = _dumped(section.placement)

@@ -1,7 +1,7 @@
 """A job's sections as the Job that programs are built from."""
 
 from schedules.frameworks.registry import FRAMEWORKS
-from schedules.job import Job
+from schedules.job import Job, default_context
 from schedules.keys import values_of
 from schedules.layers.timed import Timed
 from schedules.models.model import Model
@@ -20,9 +20,10 @@ def resolve_job(section: schema.JobSection, model: Model, gpu: Gpu, gpus: int, s
     overlap = {axis for axis, on in training.overlap if on}
     if training.overlap.ep is None and parallel.schedule not in (None, "interleaved", "1f1b"):
         overlap.add("ep")  # wherever the schedule pairs passes of its own accord
-    if framework.reduces_in_full and parallel.zero == 0:
+    if not framework.overlaps_at_stage_0 and parallel.zero == 0:
         overlap.discard("dp")
-    context = {"framework": framework, "zero": parallel.zero, "gpu_attention": gpu.attention}
+    given = training.model_dump(exclude={"overlap"}, exclude_unset=True, exclude_none=True)
+    context = default_context(given, framework, mesh, parallel.zero, gpu.attention)
     job = Job(
         model=model,
         mesh=mesh,
@@ -36,9 +37,10 @@ def resolve_job(section: schema.JobSection, model: Model, gpu: Gpu, gpus: int, s
         sequence_parallel=mesh.tp > 1 and parallel.sequence_parallel is not False,
         cp_style=parallel.cp_style,
         overlap=frozenset(overlap),
+        mtp_stage=parallel.mtp_stage if model.mtp_layers and mesh.pp > 1 else None,
         seed=seed,
         on_ideal_gpu=gpu.is_ideal,
-        **values_of(Training, vars(training), context),
+        **values_of(Training, given, context),
     )
     check_layout(section, job)
     _check_length(job)

@@ -151,9 +151,10 @@ _SHARDS = Condition(
     when.REPLICAS.otherwise,
     quiet=True,
 )
+_PREDICTS = Condition(lambda job: job.model.mtp_layers, "without model.mtp_layers")
 _OVERLAPS_DP = Condition(lambda job: "dp" in job.overlap, "without overlap.dp", quiet=True)
 _CAN_OVERLAP_DP = Condition(
-    lambda job: job.zero or not job.framework.reduces_in_full, "at stage 0 under deepspeed"
+    lambda job: job.zero or job.framework.overlaps_at_stage_0, "at stage 0 under deepspeed"
 )
 _SEVERAL_AXES = Condition(
     lambda job: sum(getattr(job.mesh, axis) > 1 for axis in job.mesh.order) > 1,
@@ -210,6 +211,11 @@ class Parallel(Section):
     )
     layer_split: Annotated[Any, Reads(forms.layer_split, type=["string", "array"])] = key(
         "even", "`even`, `ends-lighter`, `balanced`, or the layers of each stage"
+    )
+    mtp_stage: Index | None = key(
+        None,
+        "the stage, from 0, that holds multi-token prediction (the last)",
+        (_PREDICTS, when.PP),
     )
 
 

@@ -26,7 +26,9 @@ from simulator.scenario.schema.fields import (
 from simulator.studies.accuracy.cells import has_decimal_commas, value_of
 from simulator.units import shown
 
-PUBLISHED = Path(__file__).with_name("published_runs.csv")
+PUBLISHED = tuple(
+    Path(__file__).with_name(name) for name in ("published_runs.csv", "published_runs_2026.csv")
+)
 MAX_TABLE_BYTES = 2**24
 _LABELS = ("id", "family", "group", "inferred", "notes", "source")
 _SEPARATORS = ",;\t|"
@@ -41,6 +43,7 @@ class Measured(Section):
 
     step_time: Duration | None = key(None, "of one training step")
     peak_memory: Capacity | None = key(None, "allocated on the fullest GPU")
+    reserved_memory: Capacity | None = key(None, "reserved by the allocator there")
     fits: Flag | None = key(None, "false if the run was out of memory")
 
 
@@ -97,6 +100,11 @@ def read_runs(path: Path, warnings: list[Problem] | None = None) -> list[Run]:
         empty = Problem("", "has no runs", "add a row under the header", str(path))
         raise ScenarioError(*list(distinct.values())[:_PROBLEMS_SHOWN] or [empty])
     return runs
+
+
+def published_runs() -> list[Run]:
+    """The runs that the package holds: those of 2021-25, then those of 2025-26."""
+    return [run for path in PUBLISHED for run in read_runs(path)]
 
 
 def _is_unrelated(column: str) -> bool:

@@ -115,9 +115,14 @@ def space_of(source: Source) -> Space:
             raise refuse("jobs", "a plan is for one job", "plan each in a scenario of its own")
         hardware = resolve_hardware(scenario.cluster, scenario.seed, source, [])
         gpus = len(place(scenario.placement, hardware.nodes, set(), scenario.seed))
+        if scenario.parallel.mtp_stage is not None:
+            raise refuse("parallel.mtp_stage", "a plan chooses its own stages", "remove it")
         if scenario.batch.global_ is None:
             raise refuse("batch.global", "is missing", "give the sequences a step, such as 512")
-    plain = prepare(varied(source, {"parallel": None, "batch.global": gpus, "batch.micro": 1}))
+    changes = {"parallel": None, "batch.global": gpus, "batch.micro": 1}
+    if "parameters" in scenario.training.given().get("offload", ()):
+        changes["parallel.zero"] = 3
+    plain = prepare(varied(source, changes))
     return Space(source, scenario, plain)
 
 
@@ -141,6 +146,8 @@ def meshes(space: Space) -> Iterator[Row]:
             if (n <= 4 or n.bit_count() == 1 or n == sequences // dp)
             and (n == 1 or (shape and n * length <= _MOST_MICRO_TOKENS * cp))
         ]
+        if space.plain.job.optimizer_in_backward:  # which cannot accumulate
+            micros = [sequences // dp] * (pp == 1)
         for micro in space.values("batch.micro", micros):
             yield dict(zip(MESH_KEYS, degrees)) | {"batch.micro": micro}
 
@@ -195,7 +202,8 @@ def shardings(space: Space, job: Job) -> Iterator[Row]:
     sizes = [nodes * space.node_gpus // mesh.tp for nodes in _SHARD_NODES]
     groups = [None, *(n for n in sizes if 1 < n < replicas and replicas % n == 0)]
     shared = max(replicas, mesh.replicas(bool(space.experts))) > 1
-    for zero in space.values("parallel.zero", range(4) if shared else [0]):
+    stages = [3] if "parameters" in job.offload else range(4) if shared else [0]
+    for zero in space.values("parallel.zero", stages):
         for group in space.values("parallel.shard_group", groups if zero else [None]):
             if not (zero and group and replicas % group):
                 yield {"parallel.zero": zero, "parallel.shard_group": group}

@@ -72,7 +72,7 @@ class Tree:
     def __init__(self, layouts: space.Space) -> None:
         self.space = layouts
         plain = layouts.plain
-        self._router = plain.hardware.router(hosts=bool(plain.job.offload))
+        self._router = plain.hardware.router(hosts=plain.job.uses_host_memory)
         self._gpus = np.array(plain.gpus)
         self._shapes = cache(self._find_shapes)
         self._pass_counts = cache(self._count_passes)

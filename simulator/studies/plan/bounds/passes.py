@@ -98,7 +98,7 @@ class Passes:
         chain = max(earliest_ends(block.need_lists(), times_ns.tolist()))
         changes = [op.takes.activations - op.frees.activations for op in block.ops]
         held = sum(map(changes.__getitem__, block.op.tolist()))
-        held *= "activations" not in self._job.offload
+        held *= "activations" not in self._job.offload and not self._job.keep_on_host
         return np.array([busy, _ROUNDING * launching, blocking, exchange, chain, held], float)
 
 

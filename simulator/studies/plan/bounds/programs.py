@@ -36,7 +36,7 @@ def program_bounds(setup: Setup, most_bytes: float = inf) -> tuple[float, int]:
     if setup.warmup_steps or memory_bytes > most_bytes:
         return 0.0, memory_bytes
 
-    router = setup.hardware.router(hosts=bool(job.offload))
+    router = setup.hardware.router(hosts=job.uses_host_memory)
     transfer_ns = communication.least_ns(
         cache(lambda role: communication.shapes_near(router, gpus, workload.groups[role], ranks))
     )

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from schedules.job import Job
-from schedules.layers.parts import Weight
+from schedules.layers.lora import frozen
+from schedules.layers.parts import Part, Weight
 from schedules.policies.fsdp import least_unsharded_bytes
-from schedules.policies.model_state import state_bytes
+from schedules.policies.model_state import resident_bytes
 from topologies.network import Floats
 
 
@@ -21,6 +22,11 @@ class WeightBytes(NamedTuple):
 
 def weight_bytes(job: Job) -> WeightBytes:
     """What the job's policies say that a weight takes at the least."""
-    weights = [Weight("matrix", (1, 1), expert) for expert in (False, True)]
-    rows = [(sum(state_bytes(job, w)), *least_unsharded_bytes(job, w)) for w in weights]
+    rows = []
+    for expert in (False, True):
+        # A layer's matrix, and any other weight: either may be the one that takes less.
+        kinds = tuple(Weight("", (1, 1), expert, gemm_dtype=each) for each in (job.precision, ""))
+        weights = frozen(job, Part(weights=kinds)).weights
+        sizes = [(sum(resident_bytes(job, w)), *least_unsharded_bytes(job, w)) for w in weights]
+        rows.append(np.min(sizes, axis=0))
     return WeightBytes(*np.array(rows, float).T)

@@ -1,4 +1,4 @@
-"""Linear projections, and how tensor and sequence parallelism split them.
+"""How tensor and sequence parallelism split projections.
 
 Shoeybi et al., 2019 (arXiv:1909.08053); Korthikanti et al., 2022 (arXiv:2205.05198).
 """
@@ -9,59 +9,14 @@ from dataclasses import replace
 from schedules.job import Job
 from schedules.kernels import BYTES, Elementwise, Gemm
 from schedules.layers.parts import OpSequence, Part, Saved, Weight, collective, overlapped, run
-from schedules.ops import Compute
+from schedules.layers.projection import linear
+from schedules.ops import Compute, Transfer
 
 
-def linear(
-    job: Job,
-    name: str,
-    rows: float,
-    inputs: int,
-    outputs: Mapping[str, int],
-    *,
-    bias: bool = False,
-    input_from: str = "",
-    precision: str | None = None,
-    count: int = 1,
-) -> Part:
-    """Projections of one input of `rows` tokens, on one rank, for each of `count` experts.
-
-    `outputs` names the projections and gives their widths. `input_from` names the module that
-    makes the input, which is then not saved if that module is recomputed.
-    """
-    precision, width = precision or job.precision, sum(outputs.values())
-    input_bytes = count * rows * inputs * BYTES[precision]
-    gradient_bytes = count * rows * width * BYTES[precision]
-    forward = [Gemm(rows, width, inputs, precision, count)]
-    input_grad = [Gemm(rows, inputs, width, precision, count)]
-    weight_grad = [Gemm(width, inputs, rows, precision, count, BYTES[job.grad_dtype])]
-    # An fp8 operand is read in 16 bits and written twice, as it is and transposed.
-    casts = precision == "fp8"
-    cast_input = [Elementwise(4 * input_bytes)] if casts else []
-    cast_gradient = [Elementwise(4 * gradient_bytes)] if casts else []
-    sum_bias = [Elementwise(gradient_bytes)] if bias else []
-    label = "+".join(outputs)
-    matrices = {label: width} if job.framework.fused_projections else outputs
-    stacked = (count,) if count > 1 else ()
-    weights = [Weight(each, (*stacked, size, inputs)) for each, size in matrices.items()]
-    return Part(
-        run(name, *cast_input, *forward),
-        run(name, *cast_gradient, *input_grad),
-        run(name, *weight_grad, *sum_bias),
-        saved=(Saved(f"{label} input", input_bytes, input_from),),
-        deferred_bytes=input_bytes + gradient_bytes,
-        weights=(*weights, *[Weight(f"{label} bias", (count * width,))] * bias),
-    )
-
-
-def on_every_tp_rank(part: Part) -> Part:
-    """The part with weights that tensor parallelism does not split."""
-    return replace(part, weights=tuple(w._replace(on_every_tp_rank=True) for w in part.weights))
-
-
-def tp_collective(job: Job, kind: str, width: int) -> OpSequence:
+def tp_collective(job: Job, kind: str, width: int, dtype: str = "") -> OpSequence:
     """A blocking collective of the tensor group, on a microbatch's activations of this width."""
-    return collective(kind, job.tokens * width * job.element_bytes, "tp", "tp", job.mesh.tp)
+    size_bytes = job.tokens * width * BYTES[dtype or job.activation_dtype]
+    return collective(kind, size_bytes, "tp", "tp", job.mesh.tp)
 
 
 def column(
@@ -72,7 +27,7 @@ def column(
     *,
     bias: bool = False,
     input_from: str = "norm",
-    precision: str | None = None,
+    quantized: bool = True,
 ) -> Part:
     """Column-parallel projections of one input: each rank computes 1/tp of every output."""
     tp, framework = job.mesh.tp, job.framework
@@ -84,13 +39,14 @@ def column(
         {each: width // tp for each, width in outputs.items()},
         bias=bias,
         input_from=input_from,
-        precision=precision,
+        quantized=quantized,
     )
     if tp == 1:
         return local
+    hides = framework.hides_input_gradient or ("tp" in job.overlap and job.sequence_parallel)
     if not job.sequence_parallel:
         reduce = tp_collective(job, "all_reduce", inputs)
-        if not framework.hides_input_gradient:
+        if not hides:
             matrices = 1 if framework.fused_projections else len(outputs)
             return replace(local, input_grad=local.input_grad + reduce * matrices)
         return replace(
@@ -98,11 +54,14 @@ def column(
             input_grad=local.input_grad + reduce,
             whole_backward=local.input_grad + overlapped(reduce, local.weight_grad),
         )
-    gather = tp_collective(job, "all_gather", inputs)
+    gather = tp_collective(job, "all_gather", inputs, _gathered_as(job) if quantized else "")
     scatter = tp_collective(job, "reduce_scatter", inputs)
-    again = gather if framework.saved_input == "regather" or job.recomputes(input_from) else ()
-    hides = framework.hides_input_gradient or "tp" in job.overlap
-    last = overlapped(scatter, local.weight_grad) if hides else scatter + local.weight_grad
+    needs_input = bool(local.weight_grad)
+    regathers = framework.saved_input == "regather" or job.recomputes(input_from)
+    again = gather if regathers and needs_input else ()
+    last = scatter + local.weight_grad
+    if hides:
+        last = overlapped(scatter, _with_staging(job, scatter, local.weight_grad))
     shards = 1 if framework.saved_input == "whole" else tp
     return replace(
         local,
@@ -111,6 +70,7 @@ def column(
         weight_grad=again + local.weight_grad,
         whole_backward=overlapped(again, local.input_grad) + last,
         saved=tuple(each._replace(size_bytes=each.size_bytes / shards) for each in local.saved),
+        rerun=local.rerun and _transfer_then_gemm(job, gather, local.rerun),
     )
 
 
@@ -131,13 +91,24 @@ def row(
         local = replace(local, weights=(*local.weights, added))
     if not job.sequence_parallel:
         return replace(local, forward=local.forward + tp_collective(job, "all_reduce", width))
+    summed = (Saved(f"{label}, summed", job.own_tokens * width * job.element_bytes),)
+    if job.recompute == "per-op":  # it keeps what each reduce-scatter gives, beside a GEMM's output
+        local = replace(local, kept=local.kept + summed, rerun=local.recomputed)
+    elif local.kept:
+        local = replace(local, kept=summed)
     scatter = tp_collective(job, "reduce_scatter", width)
-    gather = tp_collective(job, "all_gather", width)
+    gather = tp_collective(job, "all_gather", width, _gathered_as(job))
     return replace(
         local,
         forward=_transfer_then_gemm(job, scatter, local.forward)[::-1],
         input_grad=_transfer_then_gemm(job, gather, local.input_grad),
     )
+
+
+def _gathered_as(job: Job) -> str:
+    """With one scale a tensor, real frameworks cast a GEMM's input before they gather it."""
+    is_cast = job.precision == "fp8" and job.fp8_scaling == "tensor" and job.framework.real
+    return "fp8" if is_cast else ""
 
 
 def _transfer_then_gemm(job: Job, transfer: OpSequence, computing: OpSequence) -> OpSequence:
@@ -148,15 +119,27 @@ def _transfer_then_gemm(job: Job, transfer: OpSequence, computing: OpSequence) -
     if "tp" not in job.overlap:
         return transfer + computing
     tp = job.mesh.tp
-    return overlapped(transfer, _share(computing, (tp - 1) / tp)) + _share(computing, 1 / tp)
+    beside = _with_staging(job, transfer, _share(computing, (tp - 1) / tp))
+    return overlapped(transfer, beside) + _share(computing, 1 / tp)
+
+
+def _with_staging(job: Job, transfer: OpSequence, computing: OpSequence) -> OpSequence:
+    """The op beside a transfer, with the copy to or from the buffer that peers can reach."""
+    if not job.framework.stages_overlapped or not computing:
+        return computing
+    ((moved,),), ((op,),) = transfer, computing
+    assert isinstance(moved, Transfer) and isinstance(op, Compute)
+    return ((replace(op, kernels=(*op.kernels, Elementwise(2 * moved.size_bytes))),),)
 
 
 def _share(computing: OpSequence, share: float) -> OpSequence:
     ((op,),) = computing
     assert isinstance(op, Compute)
     kernels = [
-        k._replace(batch=k.batch * share) if isinstance(k, Gemm) else Elementwise(k[0] * share)
+        k._replace(batch=k.batch * share)
+        if isinstance(k, Gemm)
+        else Elementwise(k.size_bytes * share, k.kernels * share)
         for k in op.kernels
         if isinstance(k, Gemm | Elementwise)
     ]
-    return run(op.name, *kernels)
+    return run(op.name, *kernels, workspace_bytes=op.workspace_bytes)

@@ -1,0 +1,43 @@
+"""Settings that cannot go together, and layouts that a job's framework cannot run."""
+
+from collections.abc import Iterator
+
+from schedules.job import Job
+from schedules.keys import Flaw
+
+
+def refusals(job: Job) -> Iterator[Flaw]:
+    """What no framework can do."""
+    if job.optimizer_in_backward and (job.microbatches > 1 or job.mesh.pp > 1):
+        cause = "frees each gradient at once, so it cannot accumulate microbatches or use pp"
+        fix = f"use pp 1 and batch.micro: {job.micro * job.microbatches}, or remove it"
+        yield Flaw("training.optimizer_in_backward", cause, fix)
+    if job.optimizer_in_backward and "optimizer" in job.offload:
+        cause = "is not modelled together with an offloaded optimizer"
+        yield Flaw("training.optimizer_in_backward", cause, "remove one of them")
+    if "parameters" in job.offload and job.zero < 3:
+        cause = "parameters needs weights that are gathered layer by layer"
+        yield Flaw("training.offload", cause, "set parallel.zero: 3")
+    if job.optimizer == "muon" and "optimizer" in job.offload and job.framework.cpu_optimizer:
+        yield Flaw("training.offload", "Muon on the CPU is not modelled", "remove optimizer")
+    if job.fp8_gather and job.zero and job.precision == "fp8" and job.fp8_scaling == "row":
+        cause = "needs one scale for all shards of a weight, which row scaling lacks"
+        yield Flaw("training.fp8_gather", cause, "use fp8_scaling: tensor, or remove it")
+    if job.lora and not job.model.has_shape:
+        fix = "give the model's shape, or time the layer with its adapters"
+        yield Flaw("training.lora", "a profiled model has no matrices to adapt", fix)
+    elif job.lora and not job.lora.targets:
+        yield Flaw("training.lora.targets", "is empty, so nothing would train", "list q, v or more")
+
+
+def beyond_the_framework(job: Job, schedule: str | None) -> Iterator[Flaw]:
+    """Warnings for what is simulated, but the framework cannot run. None is one's own schedule."""
+    framework, name = job.framework, job.framework.name
+    if job.mesh.pp > 1 and framework.schedules == ():
+        yield Flaw("parallel.pp", f"{name} has no pipeline parallelism", "use another framework")
+    elif job.mesh.pp > 1 and schedule and schedule not in (framework.schedules or [schedule]):
+        fix = f"it has {', '.join(framework.schedules or ())}"
+        yield Flaw("parallel.schedule", f"{name} cannot run {schedule}", fix)
+    if job.mesh.pp > 1 and job.zero > (most := framework.most_zero_in_pipeline):
+        cause = f"{name} cannot run ZeRO-{job.zero} under a pipeline"
+        yield Flaw("parallel.zero", cause, f"use {most}, or pp 1")

@@ -1,0 +1,10 @@
+"""HAI-LLM, which trained DeepSeek-V3 with DualPipe (arXiv:2412.19437, section 3.2).
+
+It is not public. Apart from its schedules, it is assumed to behave as Megatron does.
+"""
+
+from dataclasses import replace
+
+from schedules.frameworks.megatron import MEGATRON
+
+HAI_LLM = replace(MEGATRON, name="hai-llm", costs="megatron", schedules=None, grouped_gemm=True)

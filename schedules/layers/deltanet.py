@@ -1,0 +1,87 @@
+"""Gated DeltaNet, the linear attention of Qwen3-Next (Yang et al., 2024, arXiv:2412.06464)."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from schedules.job import Job
+from schedules.kernels import Elementwise, Gemm, Kernel
+from schedules.keys import REQUIRED, Flaw, key
+from schedules.layers.parts import Part, Saved, Weight, elementwise, run
+from schedules.layers.sublayer import Division, Sublayer
+from schedules.layers.tensor_parallel import column, row
+
+_CHUNK = 64  # tokens that flash-linear-attention's kernels take at once
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNet(Sublayer):
+    """Gated DeltaNet: linear attention, with a key × value state for each head."""
+
+    name = "deltanet"
+    axes = ("tp",)
+
+    key_heads: int = key(REQUIRED, "heads of queries and keys")
+    value_heads: int = key(lambda known: known.key_heads, "heads of values (as many)")
+    key_dim: int = key(128, "a key head's width")
+    value_dim: int = key(128, "a value head's width")
+    conv_kernel: int = key(4, "tokens that the convolution spans")
+
+    @property
+    def label(self) -> str:
+        return "attention"
+
+    def body(self, job: Job) -> list[Part]:
+        tp, hidden, name = job.mesh.tp, job.model.hidden, self.label
+        keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
+        convolved = 2 * keys + values
+        projected = convolved + values + 2 * self.value_heads  # with the output gate, β and decay
+
+        def size(width: int) -> int:
+            return job.tokens * width // tp * job.element_bytes
+
+        saved = Saved("projection", size(projected))
+        convolve = elementwise(name, 2 * size(convolved), 5 * size(convolved), saved)
+        filters = Weight("convolution", (convolved // tp, 1, self.conv_kernel))
+        gate = elementwise(name, 3 * size(values), 5 * size(values), Saved("output", size(values)))
+        return [
+            column(job, name, hidden, {"in": projected}),
+            replace(convolve, weights=(filters,)),
+            self._delta_rule(job),
+            replace(
+                gate, weights=(Weight("norm scale", (self.value_dim,), on_every_tp_rank=True),)
+            ),
+            row(job, name, values, {"out": hidden}),
+        ]
+
+    def _delta_rule(self, job: Job) -> Part:
+        """The chunked form of the paper's section 3.3. Keys are repeated to the value heads."""
+        heads, k, v, chunk = self.value_heads // job.mesh.tp, self.key_dim, self.value_dim, _CHUNK
+        batch, element = heads * job.tokens / chunk, job.element_bytes
+
+        def products(*shapes: tuple[int, int, int]) -> list[Kernel]:
+            return [Gemm(*shape, job.activation_dtype, batch, one_launch=True) for shape in shapes]
+
+        # K Kᵀ; W and U from its triangular inverse; then W S, and the update of the state.
+        to_states = products(
+            (chunk, chunk, k), (chunk, k, chunk), (chunk, v, chunk), (chunk, v, k), (k, v, chunk)
+        )
+        to_output = products((chunk, v, k), (chunk, chunk, k), (chunk, v, chunk))
+        qkv_bytes = heads * job.tokens * (2 * k + v) * element
+        prepare = Elementwise(2 * qkv_bytes + 12 * batch * chunk**2, 6)  # norms, and the inverse
+        workspace = batch * k * v * element * job.framework.real
+        # The backward computes the states again, and then two gradients for each product.
+        backward = [prepare, *to_states[1:], *2 * (to_states + to_output)]
+        return Part(
+            run(self.label, prepare, *to_states, *to_output, workspace_bytes=workspace),
+            run(self.label, *backward, workspace_bytes=2 * workspace),
+            saved=(Saved("q, k and v", qkv_bytes), Saved("inverse", batch * chunk**2 * element)),
+            weights=tuple(Weight(each, (heads,)) for each in ("decay", "dt bias")),
+        )
+
+    def divisions(self, job: Job) -> Iterator[Division]:
+        yield Division("tp", self.key_heads, "key heads of a DeltaNet layer")
+
+    def flaws(self) -> Iterator[Flaw]:
+        if self.value_heads % self.key_heads:
+            cause = f"{self.key_heads} does not divide value_heads ({self.value_heads})"
+            yield Flaw("model.deltanet.key_heads", cause, f"use a divisor of {self.value_heads}")

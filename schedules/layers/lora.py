@@ -1,0 +1,75 @@
+"""LoRA and QLoRA: frozen weights, with trained low-rank adapters beside some of them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from schedules.job import Job
+from schedules.kernels import BYTES, Elementwise, Gemm, Kernel
+from schedules.layers.parts import Part, Saved, Weight
+
+_ADAPTER = "adapter"
+_TARGETS = {"gate": "mlp", "up": "mlp", "down": "mlp", "q up": "q"}  # the rest go by their names
+
+
+class Adapters(NamedTuple):
+    """What the adapters of some projections add to their part."""
+
+    forward: list[Kernel]
+    input_grad: list[Kernel]
+    weight_grad: list[Kernel]
+    saved: list[Saved]
+    weights: list[Weight]
+
+
+def adapters(
+    job: Job, rows: float, inputs: int, outputs: Mapping[str, int], count: int
+) -> Adapters:
+    """The adapters of those of these projections that `lora.targets` names."""
+    assert job.lora
+    rank, dtype, added = job.lora.rank, job.activation_dtype, Adapters([], [], [], [], [])
+    stacked = (count,) if count > 1 else ()
+    is_eager = job.framework.fp32_adapters and not job.is_compiled
+    # Without autocast, peft's adapters compute in fp32.
+    element = 4 if is_eager and job.master_dtype != "fp32" else BYTES[dtype]
+
+    def product(m: float, n: float, k: float) -> Gemm:
+        return Gemm(m, n, k, dtype, count, one_launch=True)
+
+    for name, width in outputs.items():
+        if job.lora.targets.isdisjoint(_TARGETS.get(name, name).removesuffix(" up").split("+")):
+            continue
+        input_bytes, output_bytes = (count * rows * n * BYTES[dtype] for n in (inputs, width))
+        # The result is scaled and added. peft also casts the input to fp32, and autocast back.
+        passes = Elementwise(3 * output_bytes)
+        if is_eager:
+            passes = Elementwise(6 * input_bytes + 5 * output_bytes, 6)
+        added.forward.extend([product(rows, rank, inputs), product(rows, width, rank), passes])
+        added.input_grad.extend([product(rows, rank, width), product(rows, inputs, rank), passes])
+        added.weight_grad.extend([product(rank, inputs, rows), product(width, rank, rows)])
+        if is_eager or not added.saved:  # else they share one saved input
+            added.saved.append(Saved(f"{name} adapter input", count * rows * inputs * element))
+        added.saved.append(Saved(f"{name} adapter middle", count * rows * rank * element))
+        for shape in ((rank, inputs), (width, rank)):
+            added.weights.append(Weight(_ADAPTER, (*stacked, *shape), gemm_dtype=dtype))
+    return added
+
+
+def expansion(job: Job, elements: int) -> list[Kernel]:
+    """The kernel that expands 4-bit weights to 16 bits, which runs at each of their uses."""
+    is_packed = job.lora and job.lora.base == "nf4"
+    return [Elementwise(elements * (BYTES["nf4"] + job.element_bytes), 2)] if is_packed else []
+
+
+def frozen(job: Job, part: Part) -> Part:
+    """The part with all its weights frozen but its adapters, if the job trains adapters."""
+    if not job.lora:
+        return part
+    packed = "nf4" if job.lora.base == "nf4" else None
+    weights = (
+        weight
+        if weight.name == _ADAPTER
+        else weight._replace(trained=False, dtype=packed if weight.gemm_dtype else None)
+        for weight in part.weights
+    )
+    return replace(part, weights=tuple(weights))

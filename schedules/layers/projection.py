@@ -1,0 +1,100 @@
+"""Linear projections on one rank: their GEMMs, casts, adapters and saved inputs."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from schedules.job import Job
+from schedules.kernels import BYTES, QUANTIZED, Elementwise, Gemm, Kernel
+from schedules.layers import lora
+from schedules.layers.parts import Part, Saved, Weight, run
+from schedules.layers.quantize import casts, weight_casts
+from schedules.policies.recompute import keeps
+
+
+def linear(
+    job: Job,
+    name: str,
+    rows: float,
+    inputs: int,
+    outputs: Mapping[str, int],
+    *,
+    bias: bool = False,
+    input_from: str = "",
+    quantized: bool = True,
+    experts: int = 0,
+) -> Part:
+    """Projections of one input of `rows` tokens, or such projections for each of some `experts`.
+
+    `outputs` names the projections and gives their widths. `input_from` names the module that
+    makes the input, which is then not saved if that module is recomputed. A projection that is not
+    `quantized`, such as a router, stays in 16 bits under fp8 and QLoRA.
+    """
+    framework, count, width = job.framework, experts or 1, sum(outputs.values())
+    precision = job.precision if quantized or job.precision not in QUANTIZED else "bf16"
+    label, elements = "+".join(outputs), count * inputs * width
+    matrices = {label: width} if framework.fused_projections or experts else outputs
+    in_one_kernel = bool(experts) and job.fuses("experts")  # with its casts
+
+    is_ragged = bool(experts) and not (job.capacity_factor and framework.grouped_gemm)
+
+    def product(m: float, n: float, k: float, added_bytes: float = 0) -> Gemm:
+        one_launch = framework.grouped_gemm or in_one_kernel
+        row_scaled = precision == "fp8" and job.fp8_scaling == "row"
+        return Gemm(m, n, k, precision, count, added_bytes, one_launch, row_scaled, is_ragged)
+
+    cast_input = [] if in_one_kernel else casts(job, precision, count * rows * inputs)
+    cast_gradient = [] if in_one_kernel else casts(job, precision, count * rows * width)
+    prepare: list[Kernel] = [*weight_casts(job, precision, elements)]
+    prepare += lora.expansion(job, elements) if quantized else []
+
+    def forward_of(widths: Mapping[str, int]) -> list[Kernel]:
+        return [*cast_input, *prepare, *(product(rows, n, inputs) for n in widths.values())]
+
+    forward = forward_of(matrices)
+    if bias and experts and framework.real and not in_one_kernel:  # a grouped GEMM cannot add it
+        forward.append(Elementwise(2 * count * rows * width * job.element_bytes))
+    input_grad = [*cast_gradient, *prepare, *(product(rows, inputs, n) for n in matrices.values())]
+    if len(matrices) > 1 and not job.is_compiled:  # autograd sums their input gradients
+        sums = len(matrices) - 1
+        input_grad.append(Elementwise(3 * sums * rows * inputs * job.element_bytes, sums))
+    # A gradient that the backward makes anew is written, and not added to an earlier one.
+    added = 0 if framework.frees_gradients else BYTES[job.grad_dtype]
+    weight_grad: list[Kernel] = [product(n, inputs, rows, added) for n in matrices.values()]
+    gradient_bytes = count * rows * width * BYTES[precision]
+    weight_grad += [Elementwise(gradient_bytes)] if bias else []
+    # Under autocast, each projection of a norm's fp32 output saves a cast of its own.
+    copies = len(matrices) if job.autocasts and input_from == "norm" else 1
+    saved_as = job.activation_dtype if framework.recasts else precision
+    saved = [Saved(f"{label} input", copies * count * rows * inputs * BYTES[saved_as], input_from)]
+    stacked = (count,) if count > 1 else ()
+    weights = [
+        Weight(each, (*stacked, n, inputs), gemm_dtype=precision if quantized else "")
+        for each, n in matrices.items()
+    ]
+    weights += [Weight(f"{label} bias", (count * width,))] * bias
+    if job.lora:
+        added_by = lora.adapters(job, rows, inputs, outputs, count)
+        forward, input_grad = forward + added_by.forward, input_grad + added_by.input_grad
+        weight_grad, saved, weights = (
+            added_by.weight_grad,
+            added_by.saved,
+            weights + added_by.weights,
+        )
+    kept = {each: n for each, n in outputs.items() if keeps(job, each, bool(experts))}
+    rest = {each: n for each, n in outputs.items() if each not in kept}
+    expanded_bytes = elements // len(matrices) * job.element_bytes if job.lora and prepare else 0
+    return Part(
+        run(name, *forward, workspace_bytes=expanded_bytes),
+        run(name, *input_grad, workspace_bytes=expanded_bytes),
+        run(name, *weight_grad),
+        saved=tuple(saved),
+        deferred_bytes=sum(each.size_bytes for each in saved) + gradient_bytes * bool(weight_grad),
+        weights=tuple(weights),
+        kept=tuple(Saved(each, count * rows * n * job.element_bytes) for each, n in kept.items()),
+        rerun=(run(name, *forward_of(rest)) if rest else ()) if kept else None,
+    )
+
+
+def on_every_tp_rank(part: Part) -> Part:
+    """The part with weights that tensor parallelism does not split."""
+    return replace(part, weights=tuple(w._replace(on_every_tp_rank=True) for w in part.weights))

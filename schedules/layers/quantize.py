@@ -1,0 +1,33 @@
+"""The casts that make the operands of quantized GEMMs: fp8's recipes, mxfp8 and nvfp4."""
+
+from collections.abc import Mapping
+
+from schedules.job import Job
+from schedules.kernels import BYTES, QUANTIZED, Elementwise
+
+# The bytes that a cast moves for each element, and its kernels. An operand is read in 16 bits, and
+# written as it is and transposed.
+_CASTS: Mapping[str, tuple[float, int]] = {
+    "tensor": (4, 1),
+    "row": (8, 2),  # each of the two layouts first finds its own maxima
+    "block": (8, 2),  # aiconfigurator's timings show twice the cost of a cast with one scale
+    "mxfp8": (4 + 2 * BYTES["mxfp8"], 2),  # each layout has its own blocks, so it is read twice
+    "nvfp4": (6 + 2 * BYTES["nvfp4"], 3),  # and once more, for the maximum and Hadamard transform
+}
+_EAGER_CAST = (32, 7)  # torchao: abs, max, upcast, scale, clamp, downcast and transpose
+
+
+def casts(job: Job, precision: str, elements: float) -> list[Elementwise]:
+    """The kernels that quantize a tensor for its GEMMs. None, unless the precision is quantized."""
+    if precision not in QUANTIZED:
+        return []
+    size_bytes, kernels = _CASTS[job.fp8_scaling if precision == "fp8" else precision]
+    if job.framework.recasts and not job.is_compiled:
+        size_bytes, kernels = _EAGER_CAST
+    return [Elementwise(size_bytes * elements, kernels)]
+
+
+def weight_casts(job: Job, precision: str, elements: int) -> list[Elementwise]:
+    """The same for a weight, where it is neither cached for the step nor gathered quantized."""
+    is_cast_at_each_use = job.framework.recasts and not (job.fp8_gather and job.zero)
+    return casts(job, precision, elements) if is_cast_at_each_use else []

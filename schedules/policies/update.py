@@ -1,0 +1,73 @@
+"""The optimizer's update: on the GPU, on the GPU in offloaded pieces, or on the CPU."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from schedules.job import Job
+from schedules.kernels import BYTES, Elementwise, HostUpdate, Kernel
+from schedules.layers.parts import OpSequence, Weight
+from schedules.ops import Compute, Memory
+from schedules.optimizers.registry import OPTIMIZERS
+from schedules.policies import model_state
+from schedules.policies.offload import copy
+
+_OFFLOAD_PIECES = 16  # offloaded state passes through the GPU in this many pieces
+_FOREACH_PASSES = 2  # PyTorch's foreach Adam moves twice the bytes of a fused one
+
+
+def update(job: Job, weights: Counter[Weight]) -> OpSequence:
+    """The ops that update these weights, once their gradients have been reduced."""
+    trained = Counter({weight: count for weight, count in weights.items() if weight.trained})
+
+    def total(each: Callable[[Job, Weight], float]) -> float:
+        """The sum of a size for each element, over the elements that this rank updates."""
+        return sum(
+            count * weight.elements * each(job, weight) / model_state.optimizer_shards(job, weight)
+            for weight, count in trained.items()
+        )
+
+    elements, state = total(lambda *_: 1), total(model_state.optimizer_bytes)
+    further = OPTIMIZERS[job.optimizer].further_ops(job, trained)
+    # It reads the gradient for its norm and for the update, rewrites its state, and writes the new
+    # weights from the master copy.
+    traffic = elements * (3 * 4 + 8) + 2 * state
+    if elements and model_state.updates_on_cpu(job):
+        gradients = elements * BYTES[job.grad_dtype]
+        return further + _on_cpu(
+            job, gradients, elements * 10 + 2 * state, total(model_state.stored_bytes)
+        )
+    traffic += model_state.resident(job, weights).gradients  # which are cleared
+    if elements and "optimizer" in job.offload:
+        return further + _in_pieces(state, traffic)
+    workspace = 0.0
+    if not job.fuses("optimizer") and job.optimizer == "adam":
+        # It holds the square roots of all second moments at once.
+        traffic, workspace = _FOREACH_PASSES * traffic, elements * BYTES[job.moment_dtype]
+    if job.gathers_weights and job.master_dtype == "fp32" and BYTES[job.grad_dtype] < 4:
+        workspace += 4 * min(elements, job.framework.fp32_gradient_piece)
+    return (*further, (_running(Elementwise(traffic), workspace),))
+
+
+def _on_cpu(job: Job, gradient_bytes: float, traffic: float, weight_bytes: float) -> OpSequence:
+    """Gradients go down unless they are there already, and the new weights come up if they must."""
+    down = () if model_state.offloads_gradients(job) else ((copy("to_host", gradient_bytes),),)
+    up = () if "parameters" in job.offload else ((copy("from_host", weight_bytes),),)
+    return (*down, (_running(HostUpdate(traffic)),), *up, (_running(Elementwise(0)),))
+
+
+def _in_pieces(state_bytes: float, traffic: float) -> OpSequence:
+    piece = round(state_bytes / _OFFLOAD_PIECES)
+    memory = Memory(optimizer=piece)
+    fetch, store = copy("from_host", piece, takes=memory), copy("to_host", piece, frees=memory)
+    step = _running(Elementwise(traffic / _OFFLOAD_PIECES))
+    middle = ((store, fetch), (step,)) * (_OFFLOAD_PIECES - 1)
+    return (fetch,), (step,), *middle, (store,), (_running(Elementwise(0)),)
+
+
+def _running(kernel: Kernel, workspace_bytes: float = 0) -> Compute:
+    return Compute(
+        name="optimizer",
+        kernels=(kernel,),
+        purpose="optimizer",
+        workspace_bytes=round(workspace_bytes),
+    )

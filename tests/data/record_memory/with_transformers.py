@@ -1,0 +1,85 @@
+"""Builds a job's model with transformers and peft, and runs it as the Trainer does."""
+
+import json
+from contextlib import nullcontext
+from pathlib import Path
+from unittest.mock import patch
+
+import peft
+import torch
+import transformers as hf
+from cuda_kernels import power
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers.initialization import no_init_weights
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+LIBRARIES = "torch", "transformers", "peft"
+PRESETS = json.loads((Path(__file__).parents[3] / "schedules/models/presets.json").read_text())
+TARGETS = {"q": ["q_proj"], "k": ["k_proj"], "v": ["v_proj"], "out": ["o_proj"]}
+TARGETS["mlp"] = ["gate_proj", "up_proj", "down_proj"]
+
+
+def flash(module, q, k, v, mask, softcap=None, **options):
+    """FlashAttention applies windows and soft caps in the kernel, so it has no mask."""
+    return sdpa_attention_forward(module, q, k, v, None, **options)
+
+
+hf.AttentionInterface.register("unmasked", flash)
+
+
+def mesh_of(job):
+    return init_device_mesh("cpu", (job["cluster"]["gpus"],))
+
+
+def build(job, mesh):
+    """The model, its layers, its last norm and head, and a function from tokens to the loss."""
+    training = job["training"]
+    mixed = training["master_dtype"] == "fp32"
+    config = hf.AutoConfig.for_model(**PRESETS[job["model"]["preset"]])
+    config.num_hidden_layers, config.use_cache = job["model"]["layers"], False
+    config.attn_pdrop = config.resid_pdrop = config.embd_pdrop = 0.0  # GPT-2's
+    with no_init_weights():
+        model = hf.AutoModelForCausalLM.from_config(
+            config,
+            dtype=torch.float32 if mixed and "lora" not in training else torch.bfloat16,
+            attn_implementation="eager" if training.get("attention") == "unfused" else "unmasked",
+        )
+    model.tie_weights()
+    body, output = model.base_model, model.lm_head
+    layers, norm = (body.h, body.ln_f) if hasattr(body, "h") else (body.layers, body.norm)
+    if training["recompute"] == "full":
+        model.gradient_checkpointing_enable()
+    if lora := training.get("lora"):
+        names = [name for target in lora["targets"] for name in TARGETS[target]]
+        # Module.to cannot swap fake parameters, so it is told to replace them.
+        with patch.object(torch.nn.Module, "_apply", convert_parameters):
+            model = peft.get_peft_model(
+                model, peft.LoraConfig(r=lora["rank"], target_modules=names)
+            )
+    if job["parallel"].get("zero") == 3:
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16, torch.bfloat16)
+        for module in [*layers, body.embed_tokens]:  # as accelerate wraps them
+            fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+        fully_shard([norm, output], mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+        fully_shard(model, mesh=mesh, mp_policy=policy)
+    model.train()
+
+    def forward(tokens):
+        autocast = torch.autocast("cpu", torch.bfloat16) if mixed else nullcontext()
+        with autocast, patch.object(torch, "pow", power):
+            return model(input_ids=tokens, labels=tokens).loss
+
+    return model, list(layers), [norm, output], forward
+
+
+def convert_parameters(module, convert, recurse=True):
+    for part in module.modules():
+        for name, weight in part.named_parameters(recurse=False):
+            new = torch.nn.Parameter(convert(weight.detach()), weight.requires_grad)
+            part._parameters[name] = new
+    return module
+
+
+def step_context(job):
+    return nullcontext()
