@@ -44,7 +44,8 @@ _SIZED_MOMENTS = Condition(lambda job: job.optimizer != "adam8bit", "under adam8
 _CHUNKED = Condition(lambda job: job.loss == "chunked", "without loss: chunked")
 _KEEPS = Condition(lambda job: job.keep, "without training.keep")
 _OFFLOADS = Condition(
-    lambda job: "activations" in job.offload or job.keep_on_host, "unless activations are offloaded"
+    lambda job: "activations" in job.offload or job.offloads_kept,
+    "unless activations are offloaded",
 )
 
 
@@ -264,8 +265,13 @@ class Training:
         return activation_dtype_of(self.precision)
 
     @property
+    def offloads_kept(self) -> bool:
+        """Whether some outputs that `full` keeps wait in host memory."""
+        return self.keep_on_host and bool(self.keep) and self.recompute == "full"
+
+    @property
     def uses_host_memory(self) -> bool:
-        return bool(self.offload or self.keep_on_host)
+        return bool(self.offload or self.offloads_kept)
 
     def recomputes(self, module: str) -> bool:
         """Whether selective recomputation runs this module's forward again."""

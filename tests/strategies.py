@@ -8,7 +8,7 @@ import os
 from math import gcd
 
 import networkx as nx
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 
 MAX_GPUS = 24
@@ -40,12 +40,17 @@ SCHEDULES = {
 
 
 def examples(count):
-    """Settings for a quick, repeatable test. For a longer hunt, set CLUSTERSIM_EXAMPLES=2000."""
+    """Settings for a quick, repeatable test.
+
+    For a longer hunt, set CLUSTERSIM_EXAMPLES=2000. Shrinking a failure takes minutes, so it is
+    done only if CLUSTERSIM_SHRINK is set.
+    """
     return settings(
         max_examples=int(os.environ.get("CLUSTERSIM_EXAMPLES", count)),
         derandomize=True,
         database=None,
         deadline=None,
+        phases=[Phase.generate, *[Phase.shrink] * ("CLUSTERSIM_SHRINK" in os.environ)],
         suppress_health_check=list(HealthCheck),
     )
 

@@ -34,7 +34,7 @@ def offloaded(schedule: RankSchedule) -> list[AsyncOp]:
         return copy("to_host", size, frees=memory), copy("from_host", size, takes=memory)
 
     job = schedule.job
-    saves_go, kept_go = "activations" in job.offload, job.keep_on_host
+    saves_go, kept_go = "activations" in job.offload, job.offloads_kept
     if not saves_go and not kept_go:
         return []
     stages = ([n for n, x in stage if not x.is_end] for stage in schedule.stages.values())
