@@ -9,6 +9,7 @@ from simulator.errors import refuse
 from topologies.network import Floats, Ints
 
 NS = 10**9  # the clock counts whole nanoseconds
+MAX_TIME_NS = 36525 * 86400 * NS  # 100 years
 
 
 def to_ns(time_s: float) -> int:
@@ -18,7 +19,7 @@ def to_ns(time_s: float) -> int:
 
 def check_duration(time_ns: int) -> None:
     """Refuses a run that is too long for a record, which holds times in 64 bits."""
-    if time_ns > 100 * 365.25 * 86400 * NS:
+    if time_ns > MAX_TIME_NS:
         cause = "would run for over 100 years, which is the clock's limit"
         fix = "check the model's sizes, and the units: a bare rate is in bytes a second"
         raise refuse("", cause, fix)

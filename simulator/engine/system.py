@@ -1,6 +1,7 @@
 """What is left to replay after folding: one rank, channel and link of each class."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 from schedules.ops import Program, Transfer
@@ -33,6 +34,15 @@ class TransferPlan(NamedTuple):
     delay_ns: int
     sms: int
     sent_bytes: float
+
+
+Terms = tuple[float, float, bool, str, str, str]
+
+
+@lru_cache(4096)
+def terms_of(op: Transfer) -> Terms:
+    """All that decides how a transfer runs. If its members' terms differ, the greatest hold."""
+    return op.size_bytes, op.delay_s, op.on_reserved_sms, op.kind, op.axis, str(op.exchange)
 
 
 @dataclass(eq=False)

@@ -60,19 +60,19 @@ def route_traffic(router: Router, jobs: Sequence[Placed]) -> Traffic:
     for job in jobs:
         program_of = job.workload.program_of
         for name, users in _uses(job.workload.programs).items():
-            groups = job.workload.groups[name]
+            groups, paired = job.workload.groups[name], next(iter(users)).kind == "send_recv"
             groups = groups[np.isin(program_of[groups[:, 0]], list(set().union(*users.values())))]
             topologies, topology_of = topologies_of(router, job.gpus[groups])
             for index, topology in enumerate(topologies):
                 members = groups[topology_of == index]
                 for pattern, programs in _patterns(users, topology).items():
-                    rows = np.flatnonzero(np.isin(program_of[members[:, 0]], list(programs)))
+                    senders = program_of[members[:, :1] if paired else members]
+                    rows = np.flatnonzero(np.isin(senders, list(programs)).any(axis=1))
                     used, flows = route_pattern(router, pattern, topology, job.gpus[members[rows]])
                     segments.append(used._replace(row=used.row + flow_set_count))
                     number = np.full(len(rows), patterns.setdefault(pattern, len(patterns)))
                     flow_sets.append(Sparse(rows + channels, number, np.full(len(rows), flows)))
                     flow_set_count += len(rows)
-                paired = next(iter(users)).kind == "send_recv"
                 roles.append(Role(name, topology, paired, members + ranks))
                 channels += len(members)
         ranks += len(job.gpus)

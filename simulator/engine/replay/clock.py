@@ -7,6 +7,7 @@ from typing import Any
 import simpy
 from simpy.core import EmptySchedule
 
+from simulator.engine.rates import UNLIMITED
 from simulator.engine.record import NEVER
 
 
@@ -24,7 +25,7 @@ class Work:
 
 def duration_ns(amount: int, rate: int) -> int:
     """The time that an amount takes at a rate, to the nearest nanosecond."""
-    return (2 * amount + rate) // (2 * rate) if amount > 0 else 0
+    return (2 * amount + rate) // (2 * rate) if amount > 0 and rate < UNLIMITED else 0
 
 
 class Clock:

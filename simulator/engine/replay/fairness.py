@@ -34,7 +34,10 @@ def max_min(
         level, link = heappop(heap)
         stopping = [t for t in (users[link] if link >= 0 else [~link]) if t not in rates]
         if link >= 0 and stopping:
-            current = left[link] / sum(loads[t][link] for t in stopping)
+            rising = 0.0
+            for transfer in stopping:  # `sum` rounds differently from Python 3.12 on
+                rising += loads[transfer][link]
+            current = left[link] / rising
             if current > level:
                 heappush(heap, (current, link))
                 continue

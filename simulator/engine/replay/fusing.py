@@ -13,9 +13,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from simulator.engine.lower import Endpoint
+from simulator.engine.rates import FULL_SPEED
 from simulator.engine.record import NEVER
 from simulator.engine.replay.sharing import Contention, FlowInterval
-from simulator.engine.replay.state import FULL_SPEED, Code, ProgramState, RankState
+from simulator.engine.replay.state import Code, ProgramState, RankState
 from simulator.engine.replay.streams import Posting, Streams
 from simulator.engine.system import Channel, System
 

@@ -4,15 +4,14 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from simulator.engine.rates import bottlenecks_of, whole_rate
 from simulator.engine.record import NEVER
 from simulator.engine.replay.clock import Clock, Work, duration_ns
 from simulator.engine.replay.fairness import max_min
-from simulator.engine.system import RATE_UNIT, WORK_PER_BYTE, LinkState, System, TimedPhase
+from simulator.engine.system import WORK_PER_BYTE, System, TimedPhase
+from topologies.network import Floats
 from topologies.sparse import Sparse
 
-_UNLIMITED = 1e30  # bytes/s
 _REMEMBERED_SETS = 100_000
 
 
@@ -31,36 +30,21 @@ class Contention:
     """Which flow sets are *rivals*, that can slow each other, and their rates when they meet."""
 
     def __init__(self, system: System) -> None:
-        numbers: dict[int, int] = {}
-        channel_of = np.array(
-            [numbers.setdefault(id(channel), len(numbers)) for channel in system.flow_set_channels],
-            int,
-        )
         self._channels = system.flow_set_channels
         self._capacity = [state.capacity.tolist() for state in system.states]
         self.alone: list[list[float]] = []  # by link state and flow set: the rate with no rivals
         # By link state and flow set: its load on each link that rivals could fill.
         self._shared: list[list[dict[int, float]]] = []
         self._users: dict[int, set[int]] = {}
-        for state in system.states:
-            self._add_state(state, channel_of)
+        for bottlenecks in bottlenecks_of(system):
+            self._add_state(*bottlenecks)
         self.rivals = cache(self._find_rivals)
         self.unhindered = cache(self._unhindered)
         self._rates: dict[object, dict[int, int]] = {}
 
-    def _add_state(self, state: LinkState, channel_of: np.ndarray) -> None:
-        flow_set, link, flows = state.loads
-        alone = np.full(len(channel_of), _UNLIMITED)
-        np.minimum.at(alone, flow_set, state.capacity[link] / flows)
-        # A link counts only if several channels cross it, and at full speed they would overfill it.
-        links = len(state.capacity)
-        demand = np.bincount(link, flows * alone[flow_set], links)
-        channels = np.bincount(
-            Sparse(link, channel_of[flow_set], flows).summed().row, minlength=links
-        )
-        counts = (channels > 1) & (demand > state.capacity * (1 + 1e-13))
-        shared: list[dict[int, float]] = [{} for _ in channel_of]
-        for user, crossed, load in zip(*(a.tolist() for a in state.loads.where(counts[link]))):
+    def _add_state(self, alone: Floats, loads: Sparse) -> None:
+        shared: list[dict[int, float]] = [{} for _ in alone]
+        for user, crossed, load in zip(*(a.tolist() for a in loads)):
             shared[user][crossed] = load
             self._users.setdefault(crossed, set()).add(user)
         self.alone.append(alone.tolist())
@@ -94,11 +78,6 @@ class Contention:
                 flow_set: whole_rate(rate) for flow_set, rate in zip(flow_sets, rates)
             }
         return self._rates[key]
-
-
-def whole_rate(rate: float) -> int:
-    """A rate in the engine's units, nudged so that no duration ends on half a nanosecond."""
-    return max(1, int(rate * RATE_UNIT * (1 + 1e-12))) if rate > 0 else 0
 
 
 class _Flow(Work):

@@ -8,11 +8,10 @@ from schedules.ops import Op, Transfer
 from simulator.engine.host import ENTRY
 from simulator.engine.longest_path import earliest_ends
 from simulator.engine.lower import TRANSFER, Endpoint, Lowered, split
+from simulator.engine.rates import FULL_SPEED
 from simulator.engine.record import NEVER
 from simulator.engine.replay.clock import Work
 from simulator.engine.system import RepresentativeRank
-
-FULL_SPEED = 10**9  # a GPU's speed is counted in billionths
 
 
 class Code:

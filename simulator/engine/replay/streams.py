@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 from schedules.ops import Transfer
 from simulator.engine.host import ENTRY, NO_SYNC
+from simulator.engine.rates import FULL_SPEED, gpu_speed
 from simulator.engine.replay.clock import Clock, Work
 from simulator.engine.replay.sharing import Contention, Sharing
-from simulator.engine.replay.state import FULL_SPEED, Code, ProgramState, RankState
-from simulator.engine.system import Channel, TransferPlan
+from simulator.engine.replay.state import Code, ProgramState, RankState
+from simulator.engine.system import Channel, TransferPlan, terms_of
 
 Posting = tuple[ProgramState, int]
 
@@ -58,9 +59,8 @@ class Streams:
 
     def update_speed(self, rank: RankState) -> None:
         """After a change to its health, or to the SMs that its collectives hold."""
-        sms = rank.representative.gpu.sms
-        free = 1 - max(rank.borrowed) / sms if sms and rank.borrowed else 1
-        rank.speed = max(round(FULL_SPEED * rank.health * free), int(rank.health > 0))
+        borrowed_sms = max(rank.borrowed, default=0)
+        rank.speed = gpu_speed(rank.health, borrowed_sms, rank.representative.gpu.sms)
         if rank.computing:
             self.clock.set_rate(rank.computing, rank.speed)
 
@@ -114,6 +114,10 @@ class Streams:
         state, index = members[0]
         op = state.code.ops[index]
         assert isinstance(op, Transfer)
+        for state, index in members:
+            other = state.code.ops[index]
+            if other is not op and isinstance(other, Transfer) and terms_of(other) > terms_of(op):
+                op = other
         plan = channel.plans.get(op) or channel.plan(op)
         for state, index in members:
             state.start[index] = now

@@ -1,0 +1,51 @@
+"""The arithmetic that both replays share: whole rates, and the links that can be contended."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from simulator.engine.system import RATE_UNIT, System
+from topologies.network import Floats
+from topologies.sparse import Sparse
+
+FULL_SPEED = 10**9  # a GPU's speed is counted in billionths
+# Work at this rate takes no time. For a flow it is 2.3 PB/s, and it keeps rates within 64 bits.
+UNLIMITED = 2**61
+
+
+class Bottlenecks(NamedTuple):
+    """What can slow each flow set in one state of the links."""
+
+    alone: Floats  # its rate with no rivals
+    shared: Sparse  # its load on each link that rivals could fill, in order of flow set
+
+
+def whole_rate(rate: float) -> int:
+    """A rate in the engine's units, nudged so that no duration ends on half a nanosecond."""
+    return max(1, int(min(rate * RATE_UNIT * (1 + 1e-12), UNLIMITED))) if rate > 0 else 0
+
+
+def gpu_speed(health: float, borrowed_sms: int, sms: int) -> int:
+    """The speed of a GPU whose collectives hold some of its SMs. Only a dead GPU's is 0."""
+    free = 1 - borrowed_sms / sms if sms else 1.0
+    return max(round(min(FULL_SPEED * health * free, UNLIMITED)), int(health > 0))
+
+
+def bottlenecks_of(system: System) -> list[Bottlenecks]:
+    """One for each state of the links."""
+    numbers: dict[int, int] = {}
+    channel_of = np.array(
+        [numbers.setdefault(id(channel), len(numbers)) for channel in system.flow_set_channels], int
+    )
+    found = []
+    for capacity, loads in system.states:
+        flow_set, link, flows = loads
+        alone = np.full(len(channel_of), float(UNLIMITED))
+        np.minimum.at(alone, flow_set, capacity[link] / flows)
+        # A link counts only if several channels cross it, and at full speed they would overfill it.
+        demand = np.bincount(link, flows * alone[flow_set], len(capacity))
+        crossings = Sparse(link, channel_of[flow_set], flows).summed()
+        channels = np.bincount(crossings.row, minlength=len(capacity))
+        counts = (channels > 1) & (demand > capacity * (1 + 1e-13))
+        found.append(Bottlenecks(alone, loads.where(counts[link])))
+    return found
