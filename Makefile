@@ -35,6 +35,8 @@ notebooks: .venv/installed-notebooks
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("clustersim needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[fast]' \
+		|| echo 'numba is not to be had here, so large runs will be slow'
 	@$(BIN)/python -m compileall -q simulator schedules topologies
 	@touch $@
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from simulator.engine.choice import check_engine
 from simulator.engine.inputs import Conditions, Placed
 from simulator.outcome.outcome import Outcome
 from simulator.result import Result
@@ -31,15 +32,18 @@ if TYPE_CHECKING:
 ClusterLike = Mapping[str, Any] | Graph | str | PathLike[str]  # text is a graph file's path
 
 
-def run(scenario: Given, overrides: Overrides = None, *, fold: bool = True) -> Result:
+def run(
+    scenario: Given, overrides: Overrides = None, *, fold: bool = True, engine: str = "auto"
+) -> Result:
     """Simulate a scenario: a shipped one's name, a path, or a mapping.
 
     `overrides` sets dotted keys. With `fold=False` every rank is replayed, for the same answer.
+    Each `engine` gives the same answer too: `simpy`, `compiled`, or `auto` for the quicker.
 
     >>> run("classroom-gpipe", {"batch.global": 4}).summary()["step_time_s"]
     0.021
     """
-    return Result(simulate(prepare(scenario, overrides), fold))
+    return Result(simulate(prepare(scenario, overrides), fold, engine=engine))
 
 
 def compare(
@@ -168,7 +172,7 @@ def collective(
     return time_collective(kind, size, hardware_of(cluster), ranks, algorithm)
 
 
-def replay(programs: Programs, topology: ClusterLike) -> Result:
+def replay(programs: Programs, topology: ClusterLike, *, engine: str = "auto") -> Result:
     """Replay your own op streams on a networkx graph, or on a `cluster` section.
 
     `programs` has a list of ops for each rank; rank i runs on the graph's i-th GPU.
@@ -178,7 +182,8 @@ def replay(programs: Programs, topology: ClusterLike) -> Result:
     >>> replay([[send("2GB", to=1)], [recv(0)]], cluster).summary()["step_time_s"]
     2.0
     """
+    check_engine(engine)
     router = hardware_of(topology).router()
     workload = workload_of(programs, len(router.network.gpu_nodes))
     jobs = [Placed(workload, np.arange(len(workload.programs)))]
-    return Result(Outcome("replay", run_jobs(router, jobs, Conditions()), workload))
+    return Result(Outcome("replay", run_jobs(router, jobs, Conditions(), engine=engine), workload))

@@ -7,6 +7,7 @@ import pytest
 
 import simulator
 from simulator.cli import main
+from simulator.simulation.jobs import simulate
 
 DATA = Path(__file__).parent / "data"
 MS = 1e-3
@@ -39,6 +40,11 @@ def profiled(layers, **profile):
 
 def summary(scenario, overrides=None):
     return simulator.run(scenario, overrides).summary()
+
+
+def on_simpy(setup, fold=True, fuse=True):
+    """The outcome from the reference replay, which `auto` might pass over."""
+    return simulate(setup, fold, fuse, engine="simpy")
 
 
 def step_s(scenario, overrides=None):

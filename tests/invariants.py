@@ -28,8 +28,8 @@ def assert_links_keep_to_their_bandwidth(record):
     """Sweeps the flows of an unfolded, unfused record, adding up their rates on each link."""
     system = record.system
     changes = defaultdict(list)
-    (moved,) = record.flows
-    for flow_set, state, _, start_ns, end_ns, flow_bytes in zip(*moved[:-1]):
+    intervals = (each for moved in record.flows for each in zip(*moved[:-1]))
+    for flow_set, state, _, start_ns, end_ns, flow_bytes in intervals:
         sets, links, flows = system.states[state].loads
         # A transfer's last nanosecond is rounded, so it may have up to one more than it took.
         rate = flow_bytes * 1e9 / (end_ns - start_ns + 1)

@@ -11,6 +11,9 @@ import networkx as nx
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 
+from topologies.collectives import plans
+from topologies.hardware import presets
+
 MAX_GPUS = 24
 PRESETS = ["ideal", "dgx-a100", "dgx-h100", "h800"]
 FABRICS = ["rail", "fat-tree"]
@@ -250,3 +253,75 @@ def scenarios(draw):
         "steps": draw(among(1, 1, 2)),
         "seed": draw(among(0, 1)),
     }
+
+
+JOB_KEYS = ("model", "batch", "parallel", "training")
+
+
+@st.composite
+def shared_clusters(draw):
+    """One or two random jobs, placed on any preset with any fabric."""
+    scenario = draw(scenarios())
+    sources = [scenario, *draw(st.lists(scenarios() | st.just(scenario), max_size=1))]
+    jobs = [
+        {key: each[key] for key in JOB_KEYS}
+        | {
+            "placement": {
+                "gpus": each["cluster"]["gpus"],
+                "nodes": draw(among("packed", "scattered")),
+            },
+            "start": draw(among(0, "1ms")),
+            "training": each["training"] | {"precision": "bf16"},
+        }
+        for each in sources
+    ]
+    preset, kind = draw(among(*presets.CLUSTERS)), draw(among(*presets.FABRICS))
+    gpus = 4 * (sum(job["placement"]["gpus"] for job in jobs) // 4 + draw(among(1, 2)))
+    fabric = {
+        "kind": kind,
+        "nodes_per_leaf": draw(among(1, 2)),
+        "oversubscription": draw(among(3, 1)),
+    }
+    fabric |= draw(among({"routing": "ecmp"}, {"routing": "ecmp", "queue_pairs": 3}, {}))
+    if kind == "torus":
+        fabric |= draw(some_of(shape=among("2x2", f"4x{gpus // 4}")))
+    cluster = {"preset": preset, "gpus": gpus, "gpus_per_node": draw(among(2, 4)), "fabric": fabric}
+    cluster |= draw(
+        some_of(collective_algorithm=among(*plans.ALGORITHMS), nics_per_node=among(1, 2))
+    )
+    cluster |= {"nic_bandwidth": draw(among("1GB/s", "100Gb/s"))}
+    if preset == "gb200-nvl72":
+        cluster["gpus_per_domain"] = 8
+    return {"cluster": cluster, "jobs": jobs, "seed": scenario["seed"]}
+
+
+@st.composite
+def faults(draw, healthy, lasting=False):
+    """One fault within the healthy run. A lasting one is of the network, from start to end."""
+    network, end_s = healthy.record.system.network, healthy.record.end_ns / 1e9
+    rank = st.integers(0, healthy.gpus - 1)
+    cables = [
+        [network.names[a], network.names[b]]
+        for a, b, rate in zip(network.source, network.target, network.bandwidth)
+        if rate < float("inf")
+    ]
+    switches = [name for name, kind in zip(network.names, network.kinds) if kind == "switch"]
+    kinds = {
+        "straggler": {"rank": rank | st.lists(rank, min_size=2), "slowdown": among(1.5, 1.01, 7)},
+        "gpu_down": {"rank": rank},
+        "jitter": {"sigma": among("2%", "30%")},
+    }
+    if cables:
+        kinds["slow_link"] = {"link": among(*cables), "bandwidth": among("25%", "3%", "90%")}
+        kinds["link_down"] = {"link": among(*cables)}
+    if switches:
+        kinds["switch_down"] = {"switch": among(*switches)}
+    if lasting and cables:
+        kind = draw(among(*(k for k in ("link_down", "switch_down", "slow_link") if k in kinds)))
+        return {"kind": kind, **draw(st.fixed_dictionaries(kinds[kind]))}
+    kind = draw(among(*kinds))
+    at_s = end_s * draw(among(0, 0.1, 0.37, 0.5, 0.9))
+    fault = {"kind": kind, "at": at_s, **draw(st.fixed_dictionaries(kinds[kind]))}
+    if kind != "gpu_down" and (lasts := draw(among(0.2, None, 0.01, 2))):
+        fault["until"] = at_s + lasts * end_s
+    return fault

@@ -32,6 +32,14 @@ NoFold = Annotated[
         help="Replay every rank, even those that behave alike. Same answer, but slower.",
     ),
 ]
+Engine = Annotated[
+    str,
+    typer.Option(
+        "--engine",
+        metavar="NAME",
+        help="The replay: simpy, compiled, or auto for the quicker. Same answer.",
+    ),
+]
 WhatIf = Annotated[
     bool,
     typer.Option("--what-if", help="Also replay with faster links, no bubble, overlap on."),
@@ -45,6 +53,7 @@ def run(
     ranks: Ranks = None,
     time: Time = None,
     no_fold: NoFold = False,
+    engine: Engine = "auto",
     what_if: WhatIf = False,
     as_json: AsJson = False,
 ) -> None:
@@ -65,10 +74,10 @@ def run(
         zoom = zoom_of(ranks, time, len(setup.gpus))
         if out is not None:
             prepare_folder(out)
-        outcome = simulate(setup, fold=not no_fold, progress=progress)
+        outcome = simulate(setup, fold=not no_fold, progress=progress, engine=engine)
         changes = None
         if what_if:
-            changes = [] if outcome.abort else what_ifs(outcome, progress)
+            changes = [] if outcome.abort else what_ifs(outcome, progress, engine)
         answer = RunOutput(outcome, zoom, changes)
         if out is not None:
             written = write_outputs(answer, out, progress)

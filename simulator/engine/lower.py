@@ -73,6 +73,11 @@ class Lowered:
     def __len__(self) -> int:
         return len(self.op)
 
+    @cached_property
+    def op_count(self) -> int:
+        """Its instructions, and those of a block for each use of it."""
+        return len(self) + int(np.array([*map(len, self.blocks), 0])[self.block].sum())
+
     @property
     def needed_by(self) -> Ints:
         """For each entry of `needs`, the instruction that waits."""

@@ -1,7 +1,7 @@
 """What is left to replay after folding: one rank, channel and link of each class."""
 
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from schedules.ops import Program, Transfer
@@ -107,3 +107,8 @@ class System:
     link_class: Ints  # of every link in the network
     states: list[LinkState]
     state_of: list[int]  # by period
+
+    @cached_property
+    def op_count(self) -> int:
+        """The instructions of all its ranks, and those of every block that they run."""
+        return sum(rank.lowered.op_count for rank in self.ranks)

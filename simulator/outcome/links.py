@@ -35,7 +35,9 @@ class LinkTraffic:
         for flows in self._record.flows:
             key = flows.link_state * self._flow_sets + flows.flow_set
             np.add.at(by_flow_set, (key, flows.axis), flows.flow_bytes * len(flows.origins_ns))
-        return self._onto_links(by_flow_set)
+        # The replays add up in different orders. Their sums agree once the last bits are dropped.
+        fraction, exponent = np.frexp(by_flow_set)
+        return self._onto_links(np.ldexp(np.rint(fraction * 2**36), exponent - 36))
 
     def line_rates(self, links: Ints, edges_ns: Floats) -> Floats:
         """Of these real links: the mean between each two times, less what faults take.

@@ -2,19 +2,21 @@
 
 import gc
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from operator import itemgetter
 
 import numpy as np
 
 from schedules.build.workload import build_workload
 from schedules.ops import Block, Program, Workload
+from simulator.engine.choice import INSTALL_FAST, LONG_WAIT, check_engine, may_compile, replay
+from simulator.engine.choice import Progress as Progress
 from simulator.engine.fold.classes import build_system
 from simulator.engine.inputs import Conditions, Placed, to_ns
 from simulator.engine.record import Record
-from simulator.engine.replay.run import replay
 from simulator.errors import refuse
 from simulator.faults.injection import conditions_of, injections_of
 from simulator.outcome.outcome import Outcome
@@ -22,16 +24,14 @@ from simulator.scenario.resolve.setup import Setup
 from topologies.network import TopologyError
 from topologies.routing.router import Router
 
-Progress = Callable[[str, float | None], None]  # what is being done, and how far it has got
-
-MAX_EVENTS = 50_000_000  # ops, summed over the ranks that folding leaves
-_SLOW_EVENTS = 1_000_000
-_SLOW = " that all differ, which is slow"
+# Ops, summed over the ranks that folding leaves. SimPy fuses, so there a block counts once a rank.
+MAX_COMPILED_OPS = 500_000_000
+MAX_SIMPY_OPS = 50_000_000
 
 
 def _silent(doing: str, done: float | None) -> None:
     """Says nothing, unless the wait will be long. Python shows each warning once."""
-    if _SLOW in doing:
+    if LONG_WAIT in doing:
         warnings.warn(doing, RuntimeWarning, stacklevel=1)
 
 
@@ -41,12 +41,14 @@ def simulate(
     fuse: bool = True,
     progress: Progress = _silent,
     rewrite: Callable[[Workload], Workload] | None = None,
+    engine: str = "auto",
 ) -> Outcome:
     """The first job's outcome, which holds those of any others.
 
     Jobs that share a cluster are also run alone, and a run with faults is also run without.
     `rewrite` may change the first job's op streams before they are replayed.
     """
+    check_engine(engine)
     setups = (setup, *setup.neighbours)
     with _gc_paused(), setup.source.locating():
         injections_of(setup, None)
@@ -54,30 +56,33 @@ def simulate(
         # If nothing will fold, the size is known before long programs or a large network are built.
         keeps_all = not fold or jitters or setup.scenario.cluster.fabric.routing == "ecmp"
         if keeps_all:
-            _check_events(sum(len(each.gpus) for each in setups), sum(map(_passes, setups)))
+            passes = sum(map(_passes, setups))
+            _check_ops(sum(len(each.gpus) for each in setups), passes, passes, engine)
         progress("writing the op streams", None)
         jobs = [_placed(each) for each in setups]
         if rewrite:
             jobs[0] = replace(jobs[0], workload=rewrite(jobs[0].workload))
         if keeps_all:
-            sizes = [_ops_of_each_rank(job.workload) for job in jobs]
-            _check_events(sum(map(len, sizes)), sum(int(each.sum()) for each in sizes))
+            programs = [job.workload.programs[n] for job in jobs for n in job.workload.program_of]
+            _check_programs(programs, engine)
         progress("building the network", None)
         router = setup.hardware.router(hosts=any(each.job.uses_host_memory for each in setups))
         injections = injections_of(setup, router.network)
         conditions = conditions_of(injections, setup.scenario.timeout)
 
         def run(jobs: Sequence[Placed], conditions: Conditions, why: str = "") -> Record:
-            return run_jobs(router, jobs, conditions, fold, fuse, lambda s, x: progress(s + why, x))
+            return run_jobs(
+                router, jobs, conditions, fold, fuse, lambda s, x: progress(why + s, x), engine
+            )
 
         def step_s(record: Record, number: int, place: int) -> float:
             return Outcome("", record, jobs[number].workload, setups[number], place).step_time_s
 
         record = run(jobs, conditions)
-        healthy = run(jobs, Conditions(), ", without faults") if injections else None
+        healthy = run(jobs, Conditions(), "without faults, ") if injections else None
         outcomes: list[Outcome] = []
         for n, (each, job) in reversed(list(enumerate(zip(setups, jobs)))):
-            alone = run([job], conditions, f", job {n} alone") if setup.neighbours else None
+            alone = run([job], conditions, f"for job {n} alone, ") if setup.neighbours else None
             outcome = Outcome(
                 each.name,
                 record,
@@ -113,23 +118,29 @@ def _passes(setup: Setup) -> int:
     return sum(map(len, setup.pipeline.orders)) * replicas * setup.scenario.steps
 
 
-def _ops_of_each_rank(workload: Workload) -> np.ndarray:
-    return np.array(list(map(_size, workload.programs)))[workload.program_of]
+def _check_programs(programs: Sequence[Program], engine: str) -> str:
+    """Takes the program of each rank to replay, and does as `_check_ops`."""
+    fused = whole = 0
+    for program, ranks in Counter(programs).items():
+        uses = Counter(map(itemgetter(0), program.instructions))
+        blocks = [(len(op.instructions), n) for op, n in uses.items() if isinstance(op, Block)]
+        fused += ranks * (uses.total() + sum(size for size, _ in blocks))
+        whole += ranks * (uses.total() + sum(size * count for size, count in blocks))
+    return _check_ops(len(programs), fused, whole, engine)
 
 
-def _size(program: Program) -> int:
-    """Its instructions and its blocks', as each block is replayed op by op at least once."""
-    blocks = {
-        instruction.op for instruction in program.instructions if isinstance(instruction.op, Block)
-    }
-    return len(program.instructions) + sum(len(block.instructions) for block in blocks)
-
-
-def _check_events(ranks: int, events: int) -> None:
-    if events > MAX_EVENTS:
-        cause = f"{ranks:,} ranks differ, and their ops are over the limit of {MAX_EVENTS:,}"
-        fix = "use fewer GPUs, microbatches, steps or cp; jitter, ecmp and --no-fold keep all ranks"
-        raise refuse("", cause, fix)
+def _check_ops(ranks: int, fused: int, whole: int, engine: str) -> str:
+    """Refuses too many ops. Returns `engine`, or the only one that can take them."""
+    on_simpy = engine != "compiled" and fused <= MAX_SIMPY_OPS
+    compiled = may_compile(engine) and whole <= MAX_COMPILED_OPS
+    if on_simpy or compiled:
+        return engine if on_simpy and compiled else "compiled" if compiled else "simpy"
+    limit = MAX_COMPILED_OPS if may_compile(engine) else MAX_SIMPY_OPS
+    cause = f"{ranks:,} ranks differ, and their ops are over the limit of {limit:,}"
+    fix = "use fewer GPUs, microbatches, steps or cp; jitter, ecmp and --no-fold keep all ranks"
+    if whole <= MAX_COMPILED_OPS:
+        fix = f"use the compiled replay ({INSTALL_FAST}), or {fix.removeprefix('use ')}"
+    raise refuse("", cause, fix)
 
 
 def run_jobs(
@@ -139,6 +150,7 @@ def run_jobs(
     fold: bool = True,
     fuse: bool = True,
     progress: Progress = _silent,
+    engine: str = "auto",
 ) -> Record:
     """Folds and replays jobs that are already placed, unless they are too large."""
     progress("routing and folding", None)
@@ -146,13 +158,8 @@ def run_jobs(
         system = build_system(router, jobs, conditions, fold)
     except TopologyError as error:
         raise refuse("cluster", str(error), "add the missing link") from None
-    ranks, events = (
-        len(system.ranks),
-        sum(len(rank.program.instructions) for rank in system.ranks),
-    )
-    _check_events(ranks, sum(map(cache(_size), (rank.program for rank in system.ranks))))
-    doing = f"replaying {ranks:,} ranks" + _SLOW * (events > _SLOW_EVENTS and ranks > 256)
-    return replay(system, fuse, lambda done: progress(doing, done))
+    engine = _check_programs([rank.program for rank in system.ranks], engine)
+    return replay(system, engine, fuse, progress)
 
 
 @contextmanager

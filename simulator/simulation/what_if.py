@@ -19,7 +19,7 @@ Rewrite = Callable[[Workload], Workload] | None
 
 
 def what_ifs(
-    outcome: Outcome, progress: Progress = lambda doing, done: None
+    outcome: Outcome, progress: Progress = lambda doing, done: None, engine: str = "auto"
 ) -> list[dict[str, Any]]:
     """A row for each change that applies to this job, the quickest first."""
     if outcome.setup is None or outcome.job or outcome.abort:
@@ -29,7 +29,7 @@ def what_ifs(
     for name, setup, rewrite in _changes(outcome.setup, outcome):
         progress(f"what if: {name}", None)
         try:
-            changed = simulate(setup, rewrite=rewrite)
+            changed = simulate(setup, rewrite=rewrite, engine=engine)
         except ScenarioError:  # a fault may name a rate or link that the change has done away with
             continue
         if name.endswith("overlap on") and changed.span_ns == outcome.span_ns:

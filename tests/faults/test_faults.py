@@ -116,12 +116,6 @@ def test_jitter_is_seeded_and_costs_more_among_more_ranks():
     assert slowdown(32) == pytest.approx(1 + 2.07 * 0.05, abs=0.02)  # the expected maximum of 32
 
 
-def test_a_run_that_cannot_fold_says_that_it_will_be_slow(monkeypatch):
-    monkeypatch.setattr(simulation, "_SLOW_EVENTS", 100)
-    with pytest.warns(RuntimeWarning, match="300 ranks .* slow"):
-        simulator.run(ideal(profiled(4, parameters="20M"), 300), fault("jitter", sigma="1%"))
-
-
 def test_a_fault_after_the_end_is_warned_of():
     (warning,) = summary(PIPELINE, fault("gpu_down", rank=0, at="1s"))["warnings"]
     assert "faults.0.at" in warning

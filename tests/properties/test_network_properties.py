@@ -2,60 +2,20 @@
 
 from unittest.mock import Mock
 
+from helpers import on_simpy
 from hypothesis import given
-from hypothesis import strategies as st
 from invariants import assert_links_keep_to_their_bandwidth, assert_same_on_every_rank
-from strategies import among, examples, scenarios, some_of
+from strategies import examples, shared_clusters
 
 from simulator.engine.replay import fusing
 from simulator.scenario.resolve.setup import prepare
-from simulator.simulation.jobs import simulate
-from topologies.collectives.plans import ALGORITHMS
-from topologies.hardware.presets import CLUSTERS, FABRICS
-
-JOB_KEYS = ("model", "batch", "parallel", "training")
-
-
-@st.composite
-def shared_clusters(draw):
-    """One or two random jobs, placed on any preset with any fabric."""
-    scenario = draw(scenarios())
-    sources = [scenario, *draw(st.lists(scenarios() | st.just(scenario), max_size=1))]
-    jobs = [
-        {key: each[key] for key in JOB_KEYS}
-        | {
-            "placement": {
-                "gpus": each["cluster"]["gpus"],
-                "nodes": draw(among("packed", "scattered")),
-            },
-            "start": draw(among(0, "1ms")),
-            "training": each["training"] | {"precision": "bf16"},
-        }
-        for each in sources
-    ]
-    preset, kind = draw(among(*CLUSTERS)), draw(among(*FABRICS))
-    gpus = 4 * (sum(job["placement"]["gpus"] for job in jobs) // 4 + draw(among(1, 2)))
-    fabric = {
-        "kind": kind,
-        "nodes_per_leaf": draw(among(1, 2)),
-        "oversubscription": draw(among(3, 1)),
-    }
-    fabric |= draw(among({"routing": "ecmp"}, {"routing": "ecmp", "queue_pairs": 3}, {}))
-    if kind == "torus":
-        fabric |= draw(some_of(shape=among("2x2", f"4x{gpus // 4}")))
-    cluster = {"preset": preset, "gpus": gpus, "gpus_per_node": draw(among(2, 4)), "fabric": fabric}
-    cluster |= draw(some_of(collective_algorithm=among(*ALGORITHMS), nics_per_node=among(1, 2)))
-    cluster |= {"nic_bandwidth": draw(among("1GB/s", "100Gb/s"))}
-    if preset == "gb200-nvl72":
-        cluster["gpus_per_domain"] = 8
-    return {"cluster": cluster, "jobs": jobs, "seed": scenario["seed"]}
 
 
 @examples(16)
 @given(shared_clusters())
 def test_folding_and_fusing_change_nothing(scenario):
     setup = prepare(scenario)
-    reference, quick = simulate(setup, fold=False, fuse=False), simulate(setup)
+    reference, quick = on_simpy(setup, fold=False, fuse=False), on_simpy(setup)
     assert_links_keep_to_their_bandwidth(reference.record)
     for ours, theirs in zip(quick.jobs, reference.jobs, strict=True):
         assert_same_on_every_rank(ours, theirs)
@@ -74,5 +34,5 @@ def test_a_group_that_arrives_apart_is_fused_once_it_has_met(monkeypatch):
         }
     )
     monkeypatch.setattr(fusing, "_joined", joined := Mock(wraps=fusing._joined))
-    assert_same_on_every_rank(simulate(setup), simulate(setup, fold=False, fuse=False))
+    assert_same_on_every_rank(on_simpy(setup), on_simpy(setup, fold=False, fuse=False))
     assert joined.called

@@ -1,5 +1,6 @@
 """What holds for every scenario."""
 
+from helpers import on_simpy
 from hypothesis import given
 from invariants import (
     assert_breakdown_sums_to_the_step,
@@ -11,29 +12,28 @@ from strategies import examples, scenarios
 
 import simulator
 from simulator.scenario.resolve.setup import prepare
-from simulator.simulation.jobs import simulate
 
 
 @examples(25)
 @given(scenarios())
 def test_folding_and_fusing_change_nothing(scenario):
     setup = prepare(scenario)
-    reference = simulate(setup, fold=False, fuse=False)
+    reference = on_simpy(setup, fold=False, fuse=False)
     assert len(reference.classes) == reference.gpus
     for fold, fuse in ((True, False), (False, True), (True, True)):
-        assert_same_on_every_rank(simulate(setup, fold, fuse), reference)
+        assert_same_on_every_rank(on_simpy(setup, fold, fuse), reference)
 
 
 @examples(30)
 @given(scenarios())
 def test_no_link_ever_exceeds_its_bandwidth(scenario):
-    assert_links_keep_to_their_bandwidth(simulate(prepare(scenario), False, False).record)
+    assert_links_keep_to_their_bandwidth(on_simpy(prepare(scenario), False, False).record)
 
 
 @examples(50)
 @given(scenarios())
 def test_time_and_memory_are_all_accounted_for(scenario):
-    outcome = simulate(prepare(scenario))
+    outcome = on_simpy(prepare(scenario))
     assert_breakdown_sums_to_the_step(outcome)
     assert_memory_returns_to_where_it_began(outcome)
 

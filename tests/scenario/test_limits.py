@@ -76,7 +76,8 @@ def test_an_oversized_job_is_refused_before_the_work(scenario, key, said, no_wor
 
 
 def test_the_ops_inside_passes_count_too(monkeypatch):
-    monkeypatch.setattr(simulation, "MAX_EVENTS", 100)
+    monkeypatch.setattr(simulation, "MAX_SIMPY_OPS", 100)
+    monkeypatch.setattr(simulation, "MAX_COMPILED_OPS", 100)
     assert summary(ideal(GPT, 2, cp=2))["status"] == "ok"
     assert "over the limit of 100" in refusal(ideal(GPT, 16, cp=16)).cause
 

@@ -132,6 +132,7 @@ class Fuser:
         timing.starts_ns.append(now)
         for (state, index), rest, duration_ns in zip(members, timing.states, timing.durations_ns):
             assert state.parent
+            streams.unfused_ops -= state.left
             began_ns = state.parent.start[state.index]
             times = (state.posted[: index + 1], state.start[:index], state.end[:index])
             head = tuple(tuple(time_ns - began_ns for time_ns in each) for each in times)

@@ -11,17 +11,14 @@ from simulator.engine.replay.sharing import Contention
 from simulator.engine.replay.state import ProgramState, RankState, initial_states
 from simulator.engine.replay.streams import Streams
 from simulator.engine.system import System
-from simulator.engine.waits import deadlock_error
 
 
-def replay(
-    system: System, fuse: bool = True, progress: Callable[[float], None] | None = None
-) -> Record:
-    """Runs a system to its end or abort. A deadlock raises an error that says who waits on whom."""
-    record = _Replay(system, fuse).run(progress)
-    if not record.abort and not all(rank.finished for rank in record.ranks):
-        raise deadlock_error(record)
-    return record
+def replay(system: System, fuse: bool, progress: Callable[[float, int], None]) -> Record:
+    """Runs a system until it ends, aborts or deadlocks.
+
+    `progress` is told the share that is done, and the ops so far of blocks that were not fused.
+    """
+    return _Replay(system, fuse).run(progress)
 
 
 class _Replay:
@@ -46,10 +43,12 @@ class _Replay:
             self._watch_step(state)
             self._clock.at(state.rank.representative.start_ns, streams.begin, state, None)
 
-    def run(self, progress: Callable[[float], None] | None) -> Record:
-        states, sharing = self._states, self._streams.sharing
-        total = sum(state.left for state in states)
-        self._clock.run(progress and (lambda: progress(1 - sum(t.left for t in states) / total)))
+    def run(self, progress: Callable[[float, int], None]) -> Record:
+        states, streams, sharing = self._states, self._streams, self._streams.sharing
+        total = max(sum(state.left for state in states), 1)
+        self._clock.run(
+            lambda: progress(1 - sum(t.left for t in states) / total, streams.unfused_ops)
+        )
         sharing.log_all()
         check_duration(self._clock.now)
         timings = self._fuser.timings if self._fuser else []

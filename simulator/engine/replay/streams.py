@@ -28,6 +28,7 @@ class Streams:
             self.clock, contention, link_state, lambda flow_set: self.on_stall(flow_set)
         )
         self.arrived: dict[Channel, list[Posting]] = {}
+        self.unfused_ops = 0
 
     def begin(self, state: ProgramState, first: int | None = None) -> None:
         for index in state.code.roots if first is None else (first,):
@@ -39,6 +40,7 @@ class Streams:
         assert isinstance(code, Code)
         inner = ProgramState(code, state.rank, state, index)
         state.inner[index] = inner
+        self.unfused_ops += inner.left
         self.begin(inner)
 
     def finish(self, state: ProgramState, index: int) -> None:

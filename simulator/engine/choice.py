@@ -1,0 +1,98 @@
+"""Chooses between the two replays, which give the same times, by the work that each would have."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from simulator.engine.compiled import loading
+from simulator.engine.compiled import run as compiled
+from simulator.engine.record import Record
+from simulator.engine.replay import run as on_simpy
+from simulator.engine.system import System
+from simulator.engine.waits import deadlock_error
+from simulator.errors import refuse
+
+ENGINES = ("auto", "simpy", "compiled")
+INSTALL_FAST = "pip install 'clustersim[fast]'"
+LONG_WAIT = "; this will take a while"  # in a report of progress
+
+Progress = Callable[[str, float | None], None]  # what is being done, and how far it has got
+
+# Seconds, measured on the machine of docs/speed.md. Only their ratios matter.
+_SIMPY_INSTRUCTION_S = 7e-6  # of a program: a transfer between stages, or a fused block
+_SIMPY_OP_S = 3e-6  # of a block that is not fused
+_COMPILED_INSTRUCTION_S, _COMPILED_OP_S = 4e-7, 5e-8
+_LEAST_SAVING_S = 0.03
+_LOADING_S = 0.7
+_WORTH_COMPILING_S = 5.0  # compiling takes longer than this, but is done once for all later runs
+_SLOW_S = 10.0
+_SAMPLE_OPS = 20_000  # SimPy's first ops outside fused blocks show how many there will be
+
+_lost_s = 0.0  # what the compiled replay would have saved this process so far
+
+
+class _TooSlowError(Exception):
+    """Ends a replay on SimPy that the compiled one would overtake."""
+
+
+def check_engine(engine: str) -> None:
+    """Refuses an engine that is unknown or not installed."""
+    if engine not in ENGINES:
+        raise refuse("engine", f"there is no engine {engine!r}", f"use {', '.join(ENGINES)}")
+    if engine == "compiled" and not loading.is_installed():
+        raise refuse("engine", "the compiled replay needs numba", INSTALL_FAST)
+
+
+def may_compile(engine: str) -> bool:
+    """Whether a large run would go to the compiled replay."""
+    return engine != "simpy" and loading.is_installed()
+
+
+def replay(system: System, engine: str, fuse: bool, progress: Progress) -> Record:
+    """Runs a system to its end or abort. A deadlock raises an error that says who waits on whom."""
+    doing, record = f"replaying {len(system.ranks):,} ranks", None
+    if engine != "compiled":
+        with suppress(_TooSlowError):
+            record = _on_simpy(system, engine, fuse, doing, progress)
+    if record is None:
+        if not loading.is_loaded() and not loading.is_compiled():
+            progress(f"compiling the replay, once for all later runs{LONG_WAIT}", None)
+        record = compiled.replay(system, loading.load(), lambda done: progress(doing, done))
+    if not record.abort and not all(rank.finished for rank in record.ranks):
+        raise deadlock_error(record)
+    return record
+
+
+def _on_simpy(system: System, engine: str, fuse: bool, doing: str, progress: Progress) -> Record:
+    global _lost_s
+    instructions = sum(len(rank.lowered) for rank in system.ranks)
+    compiled_s = instructions * _COMPILED_INSTRUCTION_S + system.op_count * _COMPILED_OP_S
+    saving_s = 0.0
+
+    def watch(done: float, unfused_ops: int) -> None:
+        nonlocal saving_s
+        if unfused_ops > _SAMPLE_OPS:
+            unfused_ops = min(round(unfused_ops / max(done, 1e-9)), system.op_count)
+        simpy_s = instructions * _SIMPY_INSTRUCTION_S + unfused_ops * _SIMPY_OP_S
+        saving_s = simpy_s - compiled_s - _LEAST_SAVING_S
+        if engine == "auto" and _is_worth_starting(saving_s - done * simpy_s):
+            raise _TooSlowError
+        note = ""
+        if simpy_s > _SLOW_S:
+            missing = "" if loading.is_installed() else f", and {INSTALL_FAST} would speed it up"
+            note = f" on SimPy{LONG_WAIT}{missing}"
+        progress(doing + note, done)
+
+    watch(0.0, 0)
+    record = on_simpy.replay(system, fuse, watch)
+    _lost_s += max(saving_s, 0)
+    return record
+
+
+def _is_worth_starting(saving_s: float) -> bool:
+    """Many short runs, as in a plan, go to the compiled replay once they have lost its cost."""
+    if saving_s <= 0 or loading.is_loaded():
+        return saving_s > 0
+    saving_s += _lost_s
+    if saving_s < _LOADING_S or not loading.is_installed():
+        return False
+    return saving_s > _WORTH_COMPILING_S or loading.is_compiled()

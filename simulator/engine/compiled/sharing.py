@@ -1,0 +1,231 @@
+"""Transfers in flight, and the share of the links that each gets.
+
+A link is *tight* while several flow sets are on it, and would fill it if each moved as fast as it
+can alone. No other link can set a rate, so rates are worked out again only for the flow sets that
+a start or an end reaches through tight links.
+"""
+
+from simulator.engine import rates
+from simulator.engine.compiled.clock import at, catch_up, drop_first, duration_ns, push, set_rate
+from simulator.engine.compiled.jit import inlined
+from simulator.engine.compiled.state import (
+    ADVANCE,
+    BEGIN_FLOW,
+    END_FLOW,
+    FAR_NS,
+    NONE,
+    TIMEOUT,
+    Records,
+    State,
+)
+from simulator.engine.record import NEVER
+from simulator.engine.system import WORK_PER_BYTE
+
+_FULL = 2**30  # a link's capacity, in the units of demand; whole numbers add up without drift
+
+_whole_rate = inlined(rates.whole_rate)
+
+
+@inlined
+def start_phase(s: State, phase: Records, axis: int) -> None:
+    """Pays the latency and moves the bytes. Then the channel advances."""
+    clock, flow_set = s.clock[0], phase.flow_set
+    flow, route = s.flows[flow_set], _route(s, flow_set)
+    flow.axis = axis
+    begin_ns = clock.now_ns + phase.latency_ns
+    rate = _whole_rate(min(phase.limit, route.alone))
+    if rate and clock.link_states == 1 and route.first_load == route.stop_load:
+        # Nothing can change it. The sum is capped so that it cannot overflow.
+        end_ns = min(begin_ns, FAR_NS - 1) + duration_ns(phase.work, phase.work_low, rate)
+        _log(s, flow_set, begin_ns, end_ns, phase.work)
+        at(s, end_ns, ADVANCE, flow.channel, NONE)
+    else:
+        flow.left, flow.left_low, flow.limit = phase.work, phase.work_low, phase.limit
+        flow.rate, flow.since_ns, flow.end_ns, flow.stalled_ns = 0, begin_ns, NEVER, NEVER
+        at(s, begin_ns, BEGIN_FLOW, flow_set, NONE)
+
+
+@inlined
+def begin_flow(s: State, flow_set: int) -> None:
+    """Puts a flow set on its links."""
+    flow, route = s.flows[flow_set], _route(s, flow_set)
+    flow.active, flow.ceiling = True, min(flow.limit, route.alone)
+    for number in range(route.first_load, route.stop_load):
+        load = s.loads[number]
+        link = s.links[load.link]
+        load.demand = int(load.flows * flow.ceiling / link.capacity * _FULL) + 1
+        link.demand += load.demand
+        place = link.first_user + link.users
+        while place > link.first_user and s.users[place - 1] > number:
+            s.users[place] = s.users[place - 1]
+            place -= 1
+        s.users[place] = number
+        link.users += 1
+    _mark_changed(s, flow_set)
+
+
+@inlined
+def end_flow(s: State, flow_set: int) -> None:
+    """Takes a flow set off its links, unless it has been retimed since this was due."""
+    flow, route, now_ns = s.flows[flow_set], _route(s, flow_set), s.clock[0].now_ns
+    if flow.end_ns != now_ns:
+        return
+    flow.active, flow.end_ns = False, NEVER
+    _log(s, flow_set, flow.since_ns, now_ns, flow.left)
+    for number in range(route.first_load, route.stop_load):
+        link = s.links[s.loads[number].link]
+        was_tight, kept = _is_tight(link), int(link.first_user)
+        for place in range(link.first_user, link.first_user + link.users):
+            user = s.users[place]
+            if user != number:
+                s.users[kept] = user
+                kept += 1
+                if was_tight:
+                    _mark_changed(s, s.loads[user].flow_set)
+        link.users -= 1
+        link.demand -= s.loads[number].demand
+    at(s, now_ns, ADVANCE, flow.channel, NONE)
+
+
+@inlined
+def change_link_state(s: State, link_state: int) -> None:
+    """Moves the flow sets in flight to their routes in another state of the links."""
+    for flow_set in range(len(s.flows)):
+        if s.flows[flow_set].active:
+            _log_so_far(s, flow_set)
+            route = _route(s, flow_set)
+            for number in range(route.first_load, route.stop_load):
+                link = s.links[s.loads[number].link]
+                link.users = link.demand = 0
+    s.clock[0].link_state = link_state
+    for flow_set in range(len(s.flows)):
+        if s.flows[flow_set].active:
+            begin_flow(s, flow_set)
+
+
+@inlined
+def settle(s: State) -> int:
+    """Gives new rates to the flow sets that have changed and to their rivals. Returns how many."""
+    clock, settled = s.clock[0], 0
+    clock.visit += 1
+    for place in range(clock.changed):
+        flow = s.flows[s.changed[place]]
+        flow.changed = False
+        if flow.active and flow.visit != clock.visit:
+            rivals, levels = _gather(s, s.changed[place])
+            _fill(s, rivals, levels)
+            settled += rivals
+    clock.changed = 0
+    return settled
+
+
+@inlined
+def _gather(s: State, first: int) -> tuple[int, int]:
+    """Finds the flow sets that tight links join to this one, and heaps their levels.
+
+    Returns the numbers of both. A level is a link's, or under ~flow_set that flow set's ceiling.
+    """
+    visit = s.clock[0].visit
+    s.rivals[0], s.flows[first].visit = first, visit
+    done, found, levels = 0, 1, 0
+    while done < found:
+        flow_set = s.rivals[done]
+        done += 1
+        flow, route = s.flows[flow_set], _route(s, flow_set)
+        flow.rising = True
+        push(s.levels, levels, flow.ceiling, -1 - flow_set)
+        levels += 1
+        for number in range(route.first_load, route.stop_load):
+            link = s.links[s.loads[number].link]
+            if not _is_tight(link) or link.visit == visit:
+                continue
+            link.visit, link.left, flows = visit, link.capacity, 0.0
+            for place in range(link.first_user, link.first_user + link.users):
+                load = s.loads[s.users[place]]
+                flows += load.flows
+                if s.flows[load.flow_set].visit != visit:
+                    s.rivals[found], s.flows[load.flow_set].visit = load.flow_set, visit
+                    found += 1
+            push(s.levels, levels, link.left / flows, int(s.loads[number].link))
+            levels += 1
+    return found, levels
+
+
+@inlined
+def _fill(s: State, rising: int, levels: int) -> None:
+    """Progressive filling, with the arithmetic of `replay.fairness.max_min` in the same order."""
+    while rising:
+        level, item = s.levels[0].key, s.levels[0].item
+        drop_first(s.levels, levels)
+        levels -= 1
+        if item < 0:
+            rising -= _stop_at(s, -1 - item, level)
+            continue
+        link, flows = s.links[item], 0.0
+        for place in range(link.first_user, link.first_user + link.users):
+            load = s.loads[s.users[place]]
+            if s.flows[load.flow_set].rising:
+                flows += load.flows
+        if flows and link.left / flows > level:
+            push(s.levels, levels, link.left / flows, item)
+            levels += 1
+        elif flows:
+            for place in range(link.first_user, link.first_user + link.users):
+                rising -= _stop_at(s, int(s.loads[s.users[place]].flow_set), level)
+
+
+@inlined
+def _stop_at(s: State, flow_set: int, level: float) -> bool:
+    """Gives a flow set this rate if it has none yet, and says whether it did."""
+    clock, flow, route = s.clock[0], s.flows[flow_set], _route(s, flow_set)
+    if not flow.rising:
+        return False
+    flow.rising = False
+    for number in range(route.first_load, route.stop_load):
+        s.links[s.loads[number].link].left -= level * s.loads[number].flows
+    rate = _whole_rate(level)
+    if rate != flow.rate:
+        _log_so_far(s, flow_set)
+        set_rate(s, flow, rate, END_FLOW, flow_set)
+    if rate:
+        flow.stalled_ns = NEVER
+    elif flow.stalled_ns == NEVER:
+        flow.stalled_ns = clock.now_ns
+        at(s, clock.now_ns + clock.timeout_ns, TIMEOUT, NONE, NONE)
+    return True
+
+
+@inlined
+def _route(s: State, flow_set: int) -> Records:
+    return s.routes[s.clock[0].link_state * len(s.flows) + flow_set]
+
+
+@inlined
+def _is_tight(link: Records) -> bool:
+    return bool(link.users > 1 and link.demand >= _FULL)
+
+
+@inlined
+def _mark_changed(s: State, flow_set: int) -> None:
+    if not s.flows[flow_set].changed:
+        s.flows[flow_set].changed = True
+        s.changed[s.clock[0].changed] = flow_set
+        s.clock[0].changed += 1
+
+
+@inlined
+def _log_so_far(s: State, flow_set: int) -> None:
+    flow, now_ns = s.flows[flow_set], s.clock[0].now_ns
+    _log(s, flow_set, flow.since_ns, now_ns, float(flow.rate) * (now_ns - flow.since_ns))
+    catch_up(flow, now_ns)
+
+
+@inlined
+def _log(s: State, flow_set: int, start_ns: int, end_ns: int, work: float) -> None:
+    if work > 0:
+        clock = s.clock[0]
+        entry = s.intervals[clock.logged]
+        clock.logged += 1
+        entry.flow_set, entry.axis = flow_set, s.flows[flow_set].axis
+        entry.link_state, entry.start_ns, entry.end_ns = clock.link_state, start_ns, end_ns
+        entry.flow_bytes = work / WORK_PER_BYTE
