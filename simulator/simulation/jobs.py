@@ -2,17 +2,15 @@
 
 import gc
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from operator import itemgetter
 
 import numpy as np
 
 from schedules.build.workload import build_workload
-from schedules.ops import Block, Program, Workload
-from simulator.engine.choice import INSTALL_FAST, LONG_WAIT, check_engine, may_compile, replay
+from schedules.ops import Workload
+from simulator.engine.choice import LONG_WAIT, check_engine, replay
 from simulator.engine.choice import Progress as Progress
 from simulator.engine.fold.classes import build_system
 from simulator.engine.inputs import Conditions, Placed, to_ns
@@ -21,12 +19,9 @@ from simulator.errors import refuse
 from simulator.faults.injection import conditions_of, injections_of
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.resolve.setup import Setup
+from simulator.simulation.size import Size, engine_for, size_of
 from topologies.network import TopologyError
 from topologies.routing.router import Router
-
-# Ops, summed over the ranks that folding leaves. SimPy fuses, so there a block counts once a rank.
-MAX_COMPILED_OPS = 500_000_000
-MAX_SIMPY_OPS = 50_000_000
 
 
 def _silent(doing: str, done: float | None) -> None:
@@ -57,14 +52,14 @@ def simulate(
         keeps_all = not fold or jitters or setup.scenario.cluster.fabric.routing == "ecmp"
         if keeps_all:
             passes = sum(map(_passes, setups))
-            _check_ops(sum(len(each.gpus) for each in setups), passes, passes, engine)
+            engine_for(Size(sum(len(each.gpus) for each in setups), *[passes] * 3), engine)
         progress("writing the op streams", None)
         jobs = [_placed(each) for each in setups]
         if rewrite:
             jobs[0] = replace(jobs[0], workload=rewrite(jobs[0].workload))
         if keeps_all:
             programs = [job.workload.programs[n] for job in jobs for n in job.workload.program_of]
-            _check_programs(programs, engine)
+            engine_for(size_of(programs), engine)
         progress("building the network", None)
         router = setup.hardware.router(hosts=any(each.job.uses_host_memory for each in setups))
         injections = injections_of(setup, router.network)
@@ -118,31 +113,6 @@ def _passes(setup: Setup) -> int:
     return sum(map(len, setup.pipeline.orders)) * replicas * setup.scenario.steps
 
 
-def _check_programs(programs: Sequence[Program], engine: str) -> str:
-    """Takes the program of each rank to replay, and does as `_check_ops`."""
-    fused = whole = 0
-    for program, ranks in Counter(programs).items():
-        uses = Counter(map(itemgetter(0), program.instructions))
-        blocks = [(len(op.instructions), n) for op, n in uses.items() if isinstance(op, Block)]
-        fused += ranks * (uses.total() + sum(size for size, _ in blocks))
-        whole += ranks * (uses.total() + sum(size * count for size, count in blocks))
-    return _check_ops(len(programs), fused, whole, engine)
-
-
-def _check_ops(ranks: int, fused: int, whole: int, engine: str) -> str:
-    """Refuses too many ops. Returns `engine`, or the only one that can take them."""
-    on_simpy = engine != "compiled" and fused <= MAX_SIMPY_OPS
-    compiled = may_compile(engine) and whole <= MAX_COMPILED_OPS
-    if on_simpy or compiled:
-        return engine if on_simpy and compiled else "compiled" if compiled else "simpy"
-    limit = MAX_COMPILED_OPS if may_compile(engine) else MAX_SIMPY_OPS
-    cause = f"{ranks:,} ranks differ, and their ops are over the limit of {limit:,}"
-    fix = "use fewer GPUs, microbatches, steps or cp; jitter, ecmp and --no-fold keep all ranks"
-    if whole <= MAX_COMPILED_OPS:
-        fix = f"use the compiled replay ({INSTALL_FAST}), or {fix.removeprefix('use ')}"
-    raise refuse("", cause, fix)
-
-
 def run_jobs(
     router: Router,
     jobs: Sequence[Placed],
@@ -158,7 +128,7 @@ def run_jobs(
         system = build_system(router, jobs, conditions, fold)
     except TopologyError as error:
         raise refuse("cluster", str(error), "add the missing link") from None
-    engine = _check_programs([rank.program for rank in system.ranks], engine)
+    engine = engine_for(size_of(rank.program for rank in system.ranks), engine)
     return replay(system, engine, fuse, progress)
 
 

@@ -23,6 +23,7 @@ from simulator.scenario.resolve.hardware import Hardware
 from simulator.scenario.resolve.setup import prepare
 from simulator.scenario.schema import sections as schema
 from simulator.simulation import jobs as simulation
+from simulator.simulation import size
 from simulator.studies.sweep.study import MAX_POINTS
 
 H100 = {"preset": "dgx-h100"}
@@ -60,7 +61,7 @@ def no_work(monkeypatch):
         (ideal(GPT) | {"faults": JITTER["faults"] * 1025}, "faults", "1,024"),
         (ideal(GPT, 16_384) | {"faults": FLAPS}, "faults", "1,199 times"),
         (ideal(GPT) | {"faults": [{"kind": "stragler"}]}, "faults.0.kind", "straggler"),
-        (LONG | JITTER, "", "50,000,000"),
+        (LONG | JITTER, "", "60,000,000"),
         (ideal(GPT) | {"placement": {"nodes": range(10**12)}}, "", "10,000,000 values"),
         (
             ideal(profiled(1), 1, 10**5, schedule=[[f"{n}F0" for n in range(11)]]),
@@ -76,8 +77,8 @@ def test_an_oversized_job_is_refused_before_the_work(scenario, key, said, no_wor
 
 
 def test_the_ops_inside_passes_count_too(monkeypatch):
-    monkeypatch.setattr(simulation, "MAX_SIMPY_OPS", 100)
-    monkeypatch.setattr(simulation, "MAX_COMPILED_OPS", 100)
+    monkeypatch.setattr(size, "MAX_SIMPY_OPS", 100)
+    monkeypatch.setattr(size, "MAX_OPS", 100)
     assert summary(ideal(GPT, 2, cp=2))["status"] == "ok"
     assert "over the limit of 100" in refusal(ideal(GPT, 16, cp=16)).cause
 
