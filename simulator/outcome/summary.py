@@ -9,6 +9,7 @@ from simulator.engine.inputs import NS, to_ns
 from simulator.engine.waits import Wait, waits_of
 from simulator.outcome.advice import memory_advice
 from simulator.outcome.explanation import explain
+from simulator.outcome.memory_verdict import memory_verdict, reserved_bytes
 from simulator.outcome.outcome import Outcome, usable_bytes
 from simulator.scenario.resolve.spelled_out import resolved_scenario
 from simulator.units import format_time
@@ -20,7 +21,8 @@ _WAITS_LISTED = 200
 def summary_of(outcome: Outcome, explained: bool = True) -> dict[str, Any]:
     """A job's figures as plain data. Without `explained`, the critical path is not searched for."""
     setup, step_s, fullest = outcome.setup, outcome.step_time_s, outcome.fullest
-    usable, fits = usable_bytes(fullest), outcome.fits
+    usable, verdict = usable_bytes(fullest), memory_verdict(fullest)
+    advice = memory_advice(setup.job, fullest.peak) if setup and verdict != "fits" else []
     return {
         "version": SUMMARY_VERSION,
         "name": outcome.name,
@@ -37,13 +39,15 @@ def summary_of(outcome: Outcome, explained: bool = True) -> dict[str, Any]:
         "critical_path_s": dict(outcome.critical_path_s) if explained else {},
         "explanation": explain(outcome) if explained else [],
         "peak_memory_bytes": sum(fullest.peak),
+        "reserved_memory_bytes": reserved_bytes(fullest),
         "usable_memory_bytes": round(usable) if isfinite(usable) else None,
-        "fits": fits,
+        "fits": outcome.fits,
+        "memory_verdict": verdict,
         "memory_bytes": fullest.peak._asdict(),
         "busiest_link": _busiest_link(outcome),
         **_comparisons(outcome),
         "abort": _abort(outcome),
-        "memory_advice": memory_advice(setup.job, fullest.peak) if setup and not fits else [],
+        "memory_advice": advice,
         "warnings": [str(warning) for warning in outcome.warnings],
         "scenario": resolved_scenario(setup) if setup and not outcome.job else None,
     }

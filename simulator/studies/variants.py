@@ -35,7 +35,7 @@ _SCALARS: Mapping[str, type] = {
     **dict.fromkeys(("gpus", "simulated_ranks", "parameters"), int),
 }
 # No name has a dot, so a row's dotted columns are exactly its scenario keys.
-FIGURES: Mapping[str, type] = {
+FIRST_FIGURES: Mapping[str, type] = {
     "status": str,
     "reason": str,
     **_SCALARS,
@@ -44,6 +44,8 @@ FIGURES: Mapping[str, type] = {
     **{f"memory_{category}_bytes": int for category in Memory._fields},
     "warnings": str,
 }
+_LATER: Mapping[str, type] = {"reserved_memory_bytes": int, "memory_verdict": str}
+FIGURES = {**FIRST_FIGURES, **_LATER}  # a table that the first release stored lacks the later ones
 
 
 def figures_of(summary: Mapping[str, Any] | Failure) -> Row:
@@ -56,11 +58,13 @@ def figures_of(summary: Mapping[str, Any] | Failure) -> Row:
         reason = _one_line(summary["abort"]["reason"])
     elif not summary["fits"]:
         peak, usable = summary["peak_memory_bytes"], max(0, summary["usable_memory_bytes"])
-        reason = f"does not fit: peak {format_bytes(peak)} of {format_bytes(usable)} usable"
+        is_marginal = summary["memory_verdict"] == "marginal"
+        verdict = "marginal, and probably does not fit" if is_marginal else "does not fit"
+        reason = f"{verdict}: peak {format_bytes(peak)} of {format_bytes(usable)} usable"
     row = {
         "status": summary["status"],
         "reason": reason,
-        **{name: summary[name] for name in _SCALARS},
+        **{name: summary[name] for name in (*_SCALARS, *_LATER)},
         **{f"breakdown_{name}_s": x for name, x in summary["breakdown_s"].items()},
         **{f"sent_{name}_bytes": x for name, x in summary["sent_bytes"].items()},
         **{f"memory_{name}_bytes": x for name, x in summary["memory_bytes"].items()},
@@ -73,7 +77,7 @@ def named_rows(table: Any, maker: str) -> tuple[str, list[Row]]:
     """Return the title and the rows of a table that a user passes in, with None for empty cells."""
     from pandas import DataFrame
 
-    if not isinstance(table, DataFrame) or table.empty or not set(FIGURES) <= set(table.columns):
+    if not isinstance(table, DataFrame) or table.empty or set(FIRST_FIGURES) - set(table.columns):
         cause = f"is not a {maker}'s table, or has no rows"
         raise refuse("table", cause, f"pass what {maker} returns, with all its columns")
     rows: Any = table.astype(object).where(table.notna(), None).to_dict("records")

@@ -1,5 +1,8 @@
 """Names and phrases that the text and the plots share."""
 
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.resolve.setup import Setup
 
@@ -10,6 +13,29 @@ AXIS_NAMES = {
     "pp": "pipeline",
     "dp": "data-parallel",
 }
+
+Tone = Literal["", "good", "doubtful", "bad"]
+
+
+class VerdictWords(NamedTuple):
+    """How a verdict on memory is shown."""
+
+    name: str
+    tone: Tone
+    mark: str  # after a size in a table
+    advice_title: str
+
+
+VERDICTS = {
+    "fits": VerdictWords("fits", "good", "", ""),
+    "marginal": VerdictWords("marginal", "doubtful", " (marginal)", "To leave more room"),
+    "over": VerdictWords("does not fit", "bad", " (over)", "To make it fit"),
+}
+
+
+def verdict_words(row: Mapping[str, Any]) -> VerdictWords:
+    """Return the words for the verdict of a summary or a row. An older table has only `fits`."""
+    return VERDICTS[row.get("memory_verdict") or ("fits" if row["fits"] else "over")]
 
 
 def printable(text: str) -> str:

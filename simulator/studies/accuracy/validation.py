@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from simulator.errors import Problem, ScenarioError
+from simulator.outcome.memory_verdict import memory_verdict, reserved_bytes
+from simulator.scenario.read.files import as_unicode
 from simulator.simulation.jobs import Progress, simulate
 from simulator.studies.accuracy.run_tables import Run
 from simulator.studies.workers import Failure, finished
@@ -25,7 +27,9 @@ def predicted(job: tuple[Run, dict[str, Any]]) -> Row:
     return {
         "step_time_s": outcome.step_time_s,
         "peak_memory_bytes": sum(outcome.fullest.peak),
+        "reserved_memory_bytes": reserved_bytes(outcome.fullest),
         "fits": outcome.fits,
+        "memory_verdict": memory_verdict(outcome.fullest),
         "breakdown_s": outcome.mean_breakdown_s,
     }
 
@@ -54,19 +58,32 @@ def validate(runs: Sequence[Run], overrides: dict[str, Any], progress: Progress)
 
 
 def report(rows: list[Row]) -> Row:
-    """Score the rows of predictions and measurements, by family and overall."""
-    families = {name: _scores(own) for name, own in _grouped(rows, "family").items()}
-    medians = [scores["median_error"] for scores in families.values()]
-    overall = {"mean_of_family_medians": _of(mean, medians), **_scores(rows)}
-    return {"version": 1, "families": families, "overall": overall, "runs": rows}
+    """Score the rows of predictions and measurements, by family, by table and overall."""
+    return {
+        "version": 1,
+        "families": {name: _scores(own) for name, own in _grouped(rows, "family").items()},
+        "tables": {name: _overall(own) for name, own in _grouped(rows, "table").items()},
+        "overall": _overall(rows),
+        "runs": rows,
+    }
+
+
+def _overall(rows: list[Row]) -> Row:
+    medians = [_scores(own)["median_error"] for own in _grouped(rows, "family").values()]
+    return {"mean_of_family_medians": _of(mean, medians), **_scores(rows)}
 
 
 def _row(run: Run, result: Row | Failure) -> Row:
     measured = run.measured
     figures = {} if isinstance(result, Failure) else result
     step_s, peak_bytes = figures.get("step_time_s"), figures.get("peak_memory_bytes")
+    reserved = figures.get("reserved_memory_bytes")
+    memory_error = _error(peak_bytes, measured.peak_memory)
+    if memory_error is None:
+        memory_error = _error(reserved, measured.reserved_memory)
     return {
         "id": run.id,
+        "table": as_unicode(run.path.name),
         "family": run.family,
         "group": run.group,
         "step_time_s": step_s,
@@ -74,8 +91,11 @@ def _row(run: Run, result: Row | Failure) -> Row:
         "error": _error(step_s, measured.step_time),
         "peak_memory_bytes": peak_bytes,
         "measured_peak_memory_bytes": measured.peak_memory,
-        "memory_error": _error(peak_bytes, measured.peak_memory),
+        "reserved_memory_bytes": reserved,
+        "measured_reserved_memory_bytes": measured.reserved_memory,
+        "memory_error": memory_error,
         "fits": figures.get("fits"),
+        "memory_verdict": figures.get("memory_verdict"),
         "measured_fits": measured.fits,
         "breakdown_s": figures.get("breakdown_s"),
         "failure": result.reason if isinstance(result, Failure) else None,

@@ -5,16 +5,17 @@ import io
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 from zlib import crc32
 
 from simulator.errors import Problem, ScenarioError
 from simulator.scenario.read.files import prepare_folder, unwritable, written_whole
-from simulator.studies.variants import FIGURES, Row
+from simulator.studies.variants import FIGURES, FIRST_FIGURES, Row
 from simulator.views.words import printable, value_words
 
 FORMAT_VERSION = 1
@@ -35,9 +36,8 @@ class Store:
 
     def saved(self) -> dict[int, Row]:
         """The figures of the points that are done. Nothing is changed unless the file is ours."""
-        self.file.seek(0)
-        first = self.file.readline(_MOST_HEADER_BYTES)
         header = _csv_line(self._columns)
+        first = self._first_line()
         if header.startswith(first) and first != header:  # empty, or cut short by a full disk
             self._append(header[len(first) :])
             return {}
@@ -67,9 +67,19 @@ class Store:
             partial.write_bytes(_csv_line(self._columns) + b"".join(lines))
             self.file.close()  # Windows cannot replace an open file
 
+    def _first_line(self) -> bytes:
+        self.file.seek(0)
+        return self.file.readline(_MOST_HEADER_BYTES)
+
+    @cached_property
+    def _figures(self) -> Mapping[str, type]:
+        """A table keeps the columns that it was started with."""
+        older = [*FIRST_FIGURES, *_STAMPS]
+        return FIRST_FIGURES if _cells(self._first_line())[-len(older) :] == older else FIGURES
+
     @property
     def _columns(self) -> list[str]:
-        return [*self.points[0], *FIGURES, *_STAMPS]
+        return [*self.points[0], *self._figures, *_STAMPS]
 
     def _check_header(self, line: bytes) -> None:
         if _cells(line) == list(map(_cell, self._columns)):
@@ -79,6 +89,7 @@ class Store:
         raise self._refusal("exists, and is not a table as a sweep writes it")
 
     def _line(self, point: int, figures: Row) -> bytes:
+        figures = {name: figures[name] for name in self._figures}
         stamps = point, FORMAT_VERSION, self.fingerprint, _checksum(point, figures)
         return _csv_line([*self.points[point].values(), *figures.values(), *stamps])
 
@@ -92,9 +103,9 @@ class Store:
         if fingerprint != self.fingerprint:
             raise self._refusal("holds a sweep of a different scenario, grid or release")
         try:
-            figures = {name: _value(kind, x) for (name, kind), x in zip(FIGURES.items(), texts)}
+            figures = {name: _value(FIGURES[name], x) for name, x in zip(self._figures, texts)}
             if checksum == _checksum(int(point), figures):
-                return int(point), figures
+                return int(point), dict.fromkeys(FIGURES) | figures
         except (ValueError, KeyError):
             pass
         raise edited

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.summary import summary_of
 from simulator.units import format_bytes, format_count, format_time
 from simulator.views.text.network import link_words
-from simulator.views.words import AXIS_NAMES, counted, layout_of, printable
+from simulator.views.words import AXIS_NAMES, Tone, counted, layout_of, printable, verdict_words
 
 Summary = dict[str, Any]
 
@@ -22,7 +22,7 @@ class Line(NamedTuple):
     label: str
     text: str
     lead: str = ""
-    tone: Literal["", "good", "bad"] = ""
+    tone: Tone = ""
 
 
 class Share(NamedTuple):
@@ -46,6 +46,7 @@ class Facts:
     time: list[Share]  # empty after an abort
     waits: list[str]  # only after an abort
     memory: list[Share]
+    advice_title: str
     fullest_rank: int
     steps: int
 
@@ -66,6 +67,7 @@ def facts_of(outcome: Outcome) -> Facts:
             for category, size in summary["memory_bytes"].items()
             if size
         ],
+        verdict_words(summary).advice_title,
         outcome.fullest.rank,
         outcome.steps,
     )
@@ -80,9 +82,13 @@ def _fit(summary: Summary) -> Line:
         return Line("Memory", f": {held}the GPU has no limit", "fits", "good")
     margin = format_bytes(abs(usable - peak))
     sizes = f"peak {format_bytes(peak)} of {format_bytes(max(usable, 0))} usable"
-    if summary["fits"]:
-        return Line("Memory", f": {margin} to spare ({sizes})", "fits", "good")
-    return Line("Memory", f": {margin} over ({sizes})", "does not fit", "bad")
+    if (reserved := summary["reserved_memory_bytes"]) > peak:
+        sizes += f"; {format_bytes(reserved)} reserved"
+    text = f"{margin} {'to spare' if summary['fits'] else 'over'} ({sizes})"
+    if summary["memory_verdict"] == "marginal":
+        text = f"it could go either way, with an estimated {text}"
+    words = verdict_words(summary)
+    return Line("Memory", f": {text}", words.name, words.tone)
 
 
 def _speed(outcome: Outcome, summary: Summary) -> Iterator[Line]:

@@ -9,7 +9,7 @@ from simulator.outcome.outcome import Outcome
 from simulator.units import format_bytes, format_count, format_time
 from simulator.views import palette
 from simulator.views.data.facts import facts_of
-from simulator.views.words import percent, printable
+from simulator.views.words import percent, printable, verdict_words
 
 
 @cache
@@ -29,7 +29,7 @@ def _environment() -> Environment:
         "amount": format_count,
         "percent": percent,
     }
-    environment.globals["palette"] = palette
+    environment.globals |= {"palette": palette, "verdict_words": verdict_words}
     return environment
 
 

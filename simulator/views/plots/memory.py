@@ -8,7 +8,9 @@ from matplotlib.ticker import EngFormatter
 
 from schedules.ops import Memory
 from simulator.engine.inputs import NS
+from simulator.outcome.memory_verdict import memory_verdict
 from simulator.outcome.outcome import Outcome, usable_bytes
+from simulator.outcome.ranks import RankFigures
 from simulator.units import format_bytes
 from simulator.views.data.series import thinned
 from simulator.views.data.spans import Window, whole_run
@@ -16,6 +18,7 @@ from simulator.views.palette import INK, LIMIT, MEMORY, RULE
 from simulator.views.plots import style
 from simulator.views.plots.marks import fault_note, mark_faults
 
+_VERDICTS = {"fits": "It fits", "marginal": "It is marginal", "over": "It does not fit"}
 _SLOTS = 1200
 _FAR_LIMIT = 5  # a limit this many times the peak would flatten the curve, and is only named
 
@@ -26,7 +29,9 @@ def plot_memory(outcome: Outcome, ax: Axes | None, rank: int, time_s: Window | N
     window = time_s or whole_run(outcome)
     curve, usable = outcome.memory(rank), usable_bytes(outcome.figures(rank))
     peak, peak_s = sum(curve.peak), curve.time_ns[curve.peak_index] / NS
-    note = f"It peaks at {format_bytes(peak)}." if outcome.abort else _verdict(peak, usable)
+    note = (
+        f"It peaks at {format_bytes(peak)}." if outcome.abort else _verdict(outcome.figures(rank))
+    )
     style.time_frame(
         ax, f"{outcome.name}: memory of rank {rank}", note + fault_note(outcome), window
     )
@@ -60,11 +65,12 @@ def plot_memory(outcome: Outcome, ax: Axes | None, rank: int, time_s: Window | N
     return ax
 
 
-def _verdict(peak: float, usable: float) -> str:
+def _verdict(rank: RankFigures) -> str:
+    peak, usable = sum(rank.peak), usable_bytes(rank)
     if not peak:
         return "It holds nothing: no parameters or saved activations were given."
     if not isfinite(usable):
         return f"It peaks at {format_bytes(peak)}. The GPU has no limit."
     margin = f"{format_bytes(abs(usable - peak))} {'under' if peak <= usable else 'over'}"
-    verdict = "It fits" if peak <= usable else "It does not fit"
+    verdict = _VERDICTS[memory_verdict(rank)]
     return f"{verdict}: the peak is {margin} the {format_bytes(max(usable, 0))} that is usable."

@@ -10,6 +10,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.text import Text
 
 from schedules.ops import MAIN
+from simulator.outcome.memory_verdict import memory_verdict
 from simulator.outcome.outcome import Outcome
 from simulator.units import format_bytes, format_time
 from simulator.views.data.chart import chart_of
@@ -17,6 +18,7 @@ from simulator.views.data.spans import Window, whole_run
 from simulator.views.palette import INK
 from simulator.views.plots import style
 from simulator.views.plots.timeline import plot_timeline
+from simulator.views.words import VERDICTS
 
 _WIDTH_IN, _HEADING_IN, _LEGEND_IN = 13.0, 0.85, 0.5
 _MAIN_ROW_IN, _SIDE_ROW_IN, _LEAST_IN, _MOST_IN = 0.26, 0.11, 0.6, 4.5
@@ -79,6 +81,6 @@ def _verdict(outcome: Outcome) -> str:
     if outcome.abort:
         return "aborted"
     peak_bytes = sum(outcome.fullest.peak)
-    over = ", which does not fit" * (not outcome.fits)
+    over = VERDICTS[memory_verdict(outcome.fullest)].mark
     memory = f", peak memory {format_bytes(peak_bytes)}{over}" if peak_bytes else ""
     return f"{format_time(outcome.step_time_s)} a step{memory}"

@@ -23,7 +23,8 @@ COLUMNS = (
 )
 LEGEND = (
     "median, mean, p90: the size of the error in step time. bias: its median, negative if we are"
-    " too fast. memory: the median error in peak memory. fits: out-of-memory called right."
+    " too fast. memory: the median error in peak memory, allocated or reserved as it was measured."
+    " fits: out-of-memory called right."
     " Within groups, rank: the rank correlation; pick: how much slower our choice is than the best."
 )
 _LISTED = 10
@@ -47,10 +48,17 @@ def validation_view(report: dict[str, Any]) -> RenderableType:
     table = _table("family", *(heading for heading, _, _ in COLUMNS))
     for family, scores in report["families"].items():
         table.add_row(Text(printable(family)), *cells(scores))
+    tables = report["tables"] if len(report["tables"]) > 1 else {}
+    for name, scores in tables.items():
+        table.add_row(Text(printable(name.removesuffix(".csv"))), *cells(scores), style="bold")
     table.add_row("all", *cells(report["overall"]), style="bold")
     parts: list[RenderableType] = [table, Text(LEGEND, "dim")]
     if (overall := report["overall"]["mean_of_family_medians"]) is not None:
-        parts.insert(0, Text(f"Mean of the families' median errors: {overall:.1%}", "bold"))
+        lines = [f"Mean of the families' median errors: {overall:.1%}"]
+        for name, scores in tables.items():
+            if (own := scores["mean_of_family_medians"]) is not None:
+                lines.append(f"  in {printable(name)}: {own:.1%}")
+        parts.insert(0, Text("\n".join(lines), "bold"))
     if failed := [row for row in report["runs"] if row["failure"]]:
         parts.append(Text(f"\n{counted(len(failed), 'run')} could not be simulated:", "bold red"))
         parts += [Text(f"{printable(row['id'])}: {row['failure']}") for row in failed[:_LISTED]]

@@ -10,7 +10,7 @@ from rich.text import Text
 from schedules.ops import AXES
 from simulator.units import format_bytes, format_count, format_time
 from simulator.views.text.run import notes, spaced
-from simulator.views.words import printable, value_words
+from simulator.views.words import printable, value_words, verdict_words
 
 Row = Mapping[str, Any]
 
@@ -49,7 +49,7 @@ def figure_cells(row: Row) -> list[str]:
         f"{row['mfu']:.1%}" if row["mfu"] else "",
         f"{row['bubble_fraction']:.1%}",
         f"{exposed_s / (row['step_time_s'] or 1):.1%}",
-        format_bytes(row["peak_memory_bytes"]) + " (over)" * (not row["fits"]),
+        format_bytes(row["peak_memory_bytes"]) + verdict_words(row).mark,
     ]
 
 

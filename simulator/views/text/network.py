@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from simulator.units import format_time
-from simulator.views.words import counted, printable
+from simulator.views.words import counted, printable, verdict_words
 from topologies.network import Network
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ def jobs_view(summaries: Sequence[dict[str, Any]]) -> RenderableType:
             format_time(job["step_time_s"]) if job["status"] == "ok" else job["status"],
             format_time(job["alone_step_time_s"]),
             "-" if job["slowdown_vs_alone"] is None else f"{job['slowdown_vs_alone'] - 1:+.1%}",
-            "fits" if job["fits"] else "does not fit",
+            verdict_words(job).name,
         )
         for job in summaries
     ]

@@ -8,7 +8,7 @@ from rich.text import Text
 from simulator.units import format_bytes, format_count, format_time
 from simulator.views.text.compare import Row, columns
 from simulator.views.text.run import labelled, notes, spaced
-from simulator.views.words import counted, printable, value_words
+from simulator.views.words import counted, printable, value_words, verdict_words
 
 
 def layout_words(row: Row) -> str:
@@ -80,7 +80,10 @@ def _step(row: Row) -> str:
         parts.append(f"MFU {row['mfu']:.1%}")
     usable = row["usable_memory_bytes"]
     limit = f" of {format_bytes(usable)} usable" if usable else ""
-    return " · ".join([*parts, format_bytes(row["peak_memory_bytes"]) + limit])
+    parts.append(format_bytes(row["peak_memory_bytes"]) + limit + verdict_words(row).mark)
+    if row["reserved_memory_bytes"] > row["peak_memory_bytes"]:
+        parts.append(f"{format_bytes(row['reserved_memory_bytes'])} reserved")
+    return " · ".join(parts)
 
 
 def _run(row: Row) -> list[tuple[str, str]]:
@@ -116,7 +119,7 @@ def _table(title: str, numbered: Sequence[tuple[str, Row]]) -> RenderableType:
             format_time(row["step_time_s"]),
             f"{row['vs_best']:.2f}×",
             f"{row['mfu']:.1%}" if row["mfu"] else "",
-            format_bytes(row["peak_memory_bytes"]),
+            format_bytes(row["peak_memory_bytes"]) + verdict_words(row).mark,
             f"{row['days']:,.{1 if row['days'] >= 1 else 3}f}" if row["days"] else "",
             _money(row["cost"]) if row["cost"] else "",
         ]

@@ -18,7 +18,7 @@ from simulator.views.words import AXIS_NAMES, percent, printable, title_of
 WIDTH = 80
 _BAR_CELLS = 24
 _EIGHTHS = " ▏▎▍▌▋▊▉"
-_TONES = {"": "bold", "good": "bold green", "bad": "bold red"}
+_TONES = {"": "bold", "good": "bold green", "doubtful": "bold yellow", "bad": "bold red"}
 _TIME_COLOURS = dict.fromkeys(AXIS_NAMES, "magenta") | {"bubble": "yellow", "waiting": "yellow"}
 
 
@@ -38,7 +38,7 @@ def summary_view(outcome: Outcome) -> RenderableType:
         bars("Where the time goes", "the mean rank", time),
         notes("Why", facts.summary["explanation"], "bold"),
         bars("Memory at its peak", f"rank {facts.fullest_rank}, the fullest", memory),
-        notes("To make it fit", facts.summary["memory_advice"], "bold"),
+        notes(facts.advice_title, facts.summary["memory_advice"], "bold"),
         notes("Warnings", facts.summary["warnings"], "bold yellow"),
     )
 

@@ -13,9 +13,15 @@ from simulator.views.words import counted, printable, value_words
 _ALL_SHOWN, _BEST_SHOWN, _REASONS_SHOWN = 24, 10, 5
 
 
+def _kind(row: Row) -> str:
+    if row["memory_verdict"] == "marginal":
+        return "marginal in memory"
+    return "too large for memory" if row["fits"] is False else row["status"]
+
+
 def sweep_view(name: str, keys: Sequence[str], rows: Sequence[Row]) -> RenderableType:
     """Lay out a sweep's points, or only the quickest if there are many."""
-    counts = Counter("too large for memory" if r["fits"] is False else r["status"] for r in rows)
+    counts = Counter(map(_kind, rows))
     tally = f"{counted(len(rows), 'point')}: " + ", ".join(f"{n:,} {s}" for s, n in counts.items())
     shown = rows
     if len(rows) > _ALL_SHOWN:

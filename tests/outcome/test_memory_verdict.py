@@ -1,0 +1,123 @@
+"""The reserved peak and the verdict on memory, against published runs and in every view."""
+
+import re
+from statistics import median
+
+import pandas as pd
+import pytest
+from helpers import DATA, command, ideal, profiled, summary
+
+import simulator
+from simulator.studies.accuracy.run_tables import PUBLISHED, read_runs
+from simulator.studies.accuracy.validation import validate
+from simulator.studies.sweep import store
+
+USABLE = 100e9 * 0.94 - 1.3e9
+
+
+def holding(size_bytes, preset="dgx-h100"):
+    """One layer that saves this much, on a GPU of 100 GB."""
+    cluster = {"preset": preset, "gpu": {"memory": "100GB"}}
+    return ideal(profiled(1, saved=round(size_bytes)), cluster=cluster)
+
+
+@pytest.mark.parametrize(
+    ("share", "verdict"), [(0.91, "fits"), (0.93, "marginal"), (1.07, "marginal"), (1.09, "over")]
+)
+def test_a_peak_near_the_limit_is_marginal_on_either_side(share, verdict):
+    figures = summary(holding(share * USABLE))
+    assert (figures["memory_verdict"], figures["fits"]) == (verdict, share < 1)
+    assert bool(figures["memory_advice"]) == (verdict != "fits")
+
+
+@pytest.mark.parametrize(("size_bytes", "verdict"), [(100e9, "fits"), (100e9 + 1, "over")])
+def test_the_ideal_gpu_is_never_marginal(size_bytes, verdict):
+    assert summary(holding(size_bytes, "ideal"))["memory_verdict"] == verdict
+
+
+@pytest.mark.parametrize(
+    ("preset", "peak", "reserved"),
+    [
+        ("dgx-h100", 40e9, 50e9),
+        ("dgx-h100", 90e9, 98.7e9),
+        ("dgx-h100", 120e9, 120e9),
+        ("ideal", 40e9, 40e9),
+        ("tpu-v5p", 40e9, 40e9),
+    ],
+)
+def test_the_allocator_reserves_more_until_the_gpu_is_full(preset, peak, reserved):
+    assert summary(holding(peak, preset))["reserved_memory_bytes"] == reserved
+
+
+def test_a_job_that_ran_out_of_memory_near_the_limit_is_not_said_to_fit():
+    # github.com/hiyouga/LlamaFactory/issues/4133
+    job = {
+        "model": {"preset": "llama2-7b", "vocab": 151936, "qkv_bias": True},
+        "cluster": {"preset": "dgx-a100-40gb", "gpus": 8},
+        "batch": {"global": 8, "seq_len": 512},
+        "parallel": {"zero": 2},
+        "training": {"framework": "deepspeed", "precision": "fp16", "recompute": "full"},
+    }
+    assert summary(job)["memory_verdict"] in ("marginal", "over")
+
+
+def test_reserved_peaks_match_torchtitans_logs_and_nvidia_smi():
+    smi = dict(
+        re.findall(r"(?m)^(hf-\S+?),.*nvidia-smi showed (\S+) GiB", PUBLISHED[1].read_text())
+    )
+    runs = {run.id: run for run in read_runs(PUBLISHED[1])}
+    logged = [runs[f"torchtitan-000{n}"] for n in (1, 2, 7)]
+    for row in validate(logged, {}, lambda *_: None)["runs"]:
+        assert row["memory_error"] == pytest.approx(0, abs=0.06)
+        assert row["peak_memory_bytes"] < 0.9 * row["measured_reserved_memory_bytes"]
+    watched = [runs[f"hf-finetune-00{n:02}"] for n in (1, 5, 11, 15)]
+    errors = [
+        (row["reserved_memory_bytes"] + 1.3e9) / (float(smi[row["id"]]) * 2**30) - 1
+        for row in validate(watched, {}, lambda *_: None)["runs"]
+    ]
+    assert median(map(abs, errors)) < 0.06
+
+
+def test_every_view_says_marginal_and_not_yes_or_no(tmp_path):
+    job = holding(0.97 * USABLE)
+    result, runs = simulator.run(job), simulator.compare([job])
+    assert "marginal: it could go either way" in repr(result) and "98.7 GB" in repr(result)
+    assert "To leave more room" in repr(result) and "(marginal)" in repr(runs)
+    for shown in (result, runs):
+        shown.write_report(page := tmp_path / "report.html")
+        assert '"doubtful">marginal<' in page.read_text() and ">fits<" not in page.read_text()
+    assert runs.table.loc[0, "reserved_memory_bytes"] == 98.7e9
+
+
+def test_a_sweep_counts_marginal_points(capsys, tmp_path):
+    (path := tmp_path / "job.json").write_text(str(holding(1)).replace("'", '"'))
+    vary = "model.profile.saved=1GB,95GB,200GB"
+    out = command(
+        capsys, "sweep", path, "--vary", vary, "--workers", 1, "--out", tmp_path / "s.csv"
+    )
+    assert "1 ok, 1 marginal in memory, 1 too large for memory" in out
+
+
+def test_a_sweep_table_without_the_verdict_is_still_plotted_and_continued(tmp_path):
+    (path := tmp_path / "grid.csv").write_bytes(before := (DATA / "sweep-1.csv").read_bytes())
+    written = pd.read_csv(path)
+    assert simulator.plot_sweep(written).lines[0].get_ydata()[0] == 0.021
+    points = [{"batch.global": n} for n in (4, 0)]
+    with store.opened(path, points, written["fingerprint"][0]) as old:
+        rows = old.saved()
+        assert rows[0]["memory_verdict"] is None
+        old.finish([rows[0] | {"memory_verdict": "fits"}, rows[1]])
+    assert path.read_bytes() == before
+
+
+def test_tables_are_scored_apart_and_together(tmp_path):
+    header = "family,model.layers,model.profile.forward,cluster.preset,cluster.gpus,batch.global"
+    runs = []
+    for name, measured in (("old", "3ms"), ("new", "6ms")):
+        path = tmp_path / f"{name}.csv"
+        path.write_text(f"{header},measured.step_time\n{name},1,3ms,ideal,1,1,{measured}")
+        runs += read_runs(path)
+    report = validate(runs, {}, lambda *_: None)
+    apart = {name: each["mean_of_family_medians"] for name, each in report["tables"].items()}
+    assert apart == pytest.approx({"old.csv": 0, "new.csv": 0.5})
+    assert report["overall"]["mean_of_family_medians"] == pytest.approx(0.25)
