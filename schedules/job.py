@@ -93,7 +93,8 @@ class Job(Training):
     @property
     def is_compiled(self) -> bool:
         """Whether a compiler fuses the layers' element-wise kernels, and drops unused work."""
-        return self.framework.compiled or (self.compile and not self.framework.fuses_all)
+        compiles = self.framework.compiled or (self.compile and not self.framework.fuses_all)
+        return compiles and self.model.has_shape
 
     def fuses(self, kernel: str) -> bool:
         """Whether this kind of element-wise work, such as `norm`, runs as one kernel."""

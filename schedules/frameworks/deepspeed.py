@@ -8,6 +8,7 @@ DEEPSPEED = Framework(
     overlaps_at_stage_0=False,
     updated_weights="all_gather",
     fp32_reduction_under_cp=True,
+    separate_ends=True,
     fp32_gradient_copy=True,
     fp32_gradient_piece=1_000_000_000,  # its sub_group_size
     cpu_optimizer=True,

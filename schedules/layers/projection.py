@@ -60,6 +60,7 @@ def linear(
     # A gradient that the backward makes anew is written, and not added to an earlier one.
     added = 0 if framework.frees_gradients else BYTES[job.grad_dtype]
     weight_grad: list[Kernel] = [product(n, inputs, rows, added) for n in matrices.values()]
+    weight_grad += cast_input if framework.recasts else []
     gradient_bytes = count * rows * width * BYTES[precision]
     weight_grad += [Elementwise(gradient_bytes)] if bias else []
     # Under autocast, each projection of a norm's fp32 output saves a cast of its own.

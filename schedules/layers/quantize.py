@@ -22,8 +22,10 @@ def casts(job: Job, precision: str, elements: float) -> list[Elementwise]:
     if precision not in QUANTIZED:
         return []
     size_bytes, kernels = _CASTS[job.fp8_scaling if precision == "fp8" else precision]
-    if job.framework.recasts and not job.is_compiled:
-        size_bytes, kernels = _EAGER_CAST
+    if job.framework.compiled:  # XLA casts in the kernel that makes the tensor
+        size_bytes, kernels = BYTES[precision], 1
+    elif job.framework.recasts:  # torchao first reads the tensor for its maximum
+        size_bytes, kernels = (size_bytes + 2, kernels + 1) if job.is_compiled else _EAGER_CAST
     return [Elementwise(size_bytes * elements, kernels)]
 
 

@@ -70,7 +70,7 @@ def keeps(job: Job, output: str, of_experts: bool = False) -> bool:
 
 def checkpointed(job: Job, layers: Sequence[int]) -> list[Sequence[int]]:
     """The runs of a stage's layers that are computed again, each from one saved input."""
-    if job.recompute == "per-op":
+    if job.recompute == "per-op" and job.model.has_shape:
         return [[layer] for layer in layers]
     redone = layers[: job.recompute_layers] if job.recompute == "full" else []
     every = job.recompute_every
