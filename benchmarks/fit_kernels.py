@@ -1,6 +1,6 @@
 """Refit the kernel and framework constants to the published runs, and leave each family out.
 
-    clustersim validate --out out && python benchmarks/fit_kernels.py out/validation.json
+    clustersim validate --out out && python benchmarks/fit_kernels.py out/validation.json [--write]
 
 Replaying every run for every trial value would take days. So each run's time is taken as its
 busiest rank's passes, scaled to match the replay, plus the replay's time outside passes. The passes
@@ -8,6 +8,7 @@ are lowered as for a replay, and timed by their longest path, with the host's le
 """
 
 import json
+import re
 import sys
 from collections import Counter
 from collections.abc import Mapping
@@ -19,7 +20,7 @@ import numpy as np
 
 from schedules.build.workload import build_workload
 from schedules.ops import Block, Program
-from simulator.cost.constants import CONSTANTS, ENTRIES
+from simulator.cost.constants import CONSTANTS, ENTRIES, FILE
 from simulator.cost.model import CostModel
 from simulator.engine.host import NO_SYNC
 from simulator.engine.inputs import NS
@@ -33,8 +34,14 @@ from topologies.network import Floats
 # By name: what was believed before any training run was looked at, and its logarithm's spread.
 PRIORS = {name: (each.prior, each.spread) for name, each in ENTRIES.items() if each.prior}
 # Families count alike, but for the best documented one, an unusually slow stack, and
-# fast-changing MoE stacks.
-WEIGHTS = {"megatron-2022": 2.56, "simumax-b200": 0.0, "nemo-moe": 0.16}
+# small families of fast-changing MoE stacks.
+WEIGHTS = {
+    "megatron-2022": 2.56,
+    "simumax-b200": 0.0,
+    "nemo-moe": 0.16,
+    "hybrid": 0.16,
+    "amd-moe": 0.5,
+}
 FAMILY_WEIGHT = 16 / 0.03**2  # of a family against the priors
 HOPELESS = 0.3  # a run that is further off lacks a mechanism, and must not bend a constant
 OUTSIDE_PASSES = ("pp", "dp", "optimizer")
@@ -51,7 +58,7 @@ class Load:
         job, gpus, self._cost_model = setup.job, np.array(setup.gpus), setup.cost_model
         workload = build_workload(job, setup.pipeline.orders, setup.pipeline.split)
         ranks = job.mesh.grid[[0, job.mesh.pp // 2, -1], 0, 0, 0]
-        router, groups = setup.hardware.router(), workload.groups
+        router, groups = setup.hardware.router(job.uses_host_memory), workload.groups
         self._transfer_ns = communication.least_ns(
             cache(lambda role: communication.shapes_near(router, gpus, groups[role], ranks))
         )
@@ -91,7 +98,8 @@ class Load:
 
 def _bursts(program: Program, cost_model: CostModel) -> Bursts:
     sync_ns = Lowering(cost_model).of(program).sync_ns
-    assert sync_ns is not None, "the host plays no part in this run"
+    if sync_ns is None:  # the host plays no part
+        return Counter((each.op,) for each in program.instructions if isinstance(each.op, Block))
     bursts: list[list[Block]] = []
     for instruction, sync in zip(program.instructions, sync_ns.tolist()):
         if isinstance(instruction.op, Block):
@@ -100,7 +108,7 @@ def _bursts(program: Program, cost_model: CostModel) -> Bursts:
     return Counter(map(tuple, bursts))
 
 
-def main(report: Path) -> None:
+def main(report: Path, writes: bool) -> None:
     """Prints the refitted constants and each family's error, given `validate`'s report."""
     rows = json.loads(report.read_text())["runs"]
     loads = [Load(run.setup()) for run in published_runs()]
@@ -151,7 +159,19 @@ def main(report: Path) -> None:
         cases = (start, refitted, errors(fitted(near, off, slopes, name)))
         medians = [f"{np.median(np.abs(np.expm1(each[family == name]))):.1%}" for each in cases]
         print(f"| {name} | {' | '.join(medians)} |")
+    if writes:
+        _write(dict(zip(PRIORS, np.exp(best).tolist())))
+
+
+def _write(values: Mapping[str, float]) -> None:
+    """Puts the values into constants.toml, and leaves all else in it as it is."""
+    lines, table = FILE.read_text(encoding="utf-8").splitlines(keepends=True), ""
+    for number, line in enumerate(lines):
+        table = line.strip("[]\n") if line.startswith("[") else table
+        if value := values.get(f"{table}.{line.partition(' ')[0]}"):
+            lines[number] = re.sub(r"value = [^,]+", f"value = {value:.3g}", line)
+    FILE.write_text("".join(lines), encoding="utf-8")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), "--write" in sys.argv)

@@ -22,5 +22,6 @@ PYTORCH = Framework(
     pipeline_runtime="pytorch",
     schedules=("gpipe", "1f1b", "interleaved", "looped-bfs", "zb-h1", "zb-v", "dualpipe-v"),
     fusions=frozenset({"norm", "optimizer"}),
+    loss="fused",  # the model's code is the user's; the published runs had a fused loss
     logits="copied",
 )

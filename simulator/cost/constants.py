@@ -89,6 +89,6 @@ def _entries(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield from _entries(value, f"{prefix}{name}.")
 
 
-_FILE = Path(__file__).with_suffix(".toml")
-ENTRIES: Mapping[str, Entry] = dict(_entries(tomllib.loads(_FILE.read_text(encoding="utf-8"))))
+FILE = Path(__file__).with_suffix(".toml")
+ENTRIES: Mapping[str, Entry] = dict(_entries(tomllib.loads(FILE.read_text(encoding="utf-8"))))
 CONSTANTS = Constants({name: entry.value for name, entry in ENTRIES.items()})
