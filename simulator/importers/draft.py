@@ -85,10 +85,16 @@ def start(source: str, overrides: Mapping[str, Any]) -> Draft:
     with loaded.locating():
         draft = Draft(source, given, validated(schema.Scenario, loaded.data))
     draft.put("name", lambda: source.replace("\\", "/").rpartition("/")[2])
-    if not (draft.setting("cluster.preset") or draft.setting("cluster.graph")):
-        draft.put("cluster.preset", lambda: DEFAULT_CLUSTER, "assumed")
-        draft.assumed.append(f"cluster.preset is {DEFAULT_CLUSTER}: the file names no hardware")
+    assume_cluster(draft, DEFAULT_CLUSTER)
     return draft
+
+
+def assume_cluster(draft: Draft, preset: str) -> None:
+    """Take this cluster, in place of any that was assumed before, unless the user has set one."""
+    if not (draft.setting("cluster.preset") or draft.setting("cluster.graph")):
+        draft.put("cluster.preset", lambda: preset, "assumed")
+        others = [note for note in draft.assumed if not note.startswith("cluster.preset")]
+        draft.assumed = [f"cluster.preset is {preset}: the file names no hardware", *others]
 
 
 def missing(why: str) -> Any:

@@ -66,10 +66,10 @@ def test_only_stage_3_overlaps_by_default_and_precision_is_fp32(stage, overlaps)
 
 
 def test_what_we_do_not_model_is_listed():
-    zero = {"stage": 3, "offload_param": {"device": "cpu"}, "zero_quantized_weights": False}
+    zero = {"stage": 3, "offload_param": {"device": "nvme"}, "zero_quantized_weights": False}
     config = {MICRO: 1, "zero_optimization": zero, "optimizer": {"type": "Lamb"}}
     assert imported(config | {"steps_per_print": 9}).not_modelled == [
-        "zero_optimization.offload_param.device: cpu",
+        "zero_optimization.offload_param.device nvme: simulated as cpu",
         "optimizer.type: Lamb",
     ]
 

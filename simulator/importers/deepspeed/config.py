@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from schedules.training import activation_dtype_of
 from simulator.importers.deepspeed.json_text import Config, read_config
 from simulator.importers.draft import Draft, Imported, finish, missing, start
 from simulator.scenario.read.source import Source
@@ -13,6 +14,7 @@ _TOTAL, _MICRO = "train_batch_size", "train_micro_batch_size_per_gpu"
 _STEPS = "gradient_accumulation_steps"
 _ZERO = "zero_optimization."
 _DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "bfp16": "bf16"}
+_BF16 = ("bf16", "bfloat16")  # the two names of its section
 _KNOWN = re.compile(r"train_|gradient_acc|zero_optimization|b?fp?16|bfloat16|optimizer\.")
 _HARMLESS = re.compile(
     r"(optimizer\.params|scheduler|tensorboard|wandb|comet|csv_monitor|flops_profiler"
@@ -38,7 +40,10 @@ def import_deepspeed(
     _put_layout(draft, config)
     _put_batch(draft, config)
     _put_training(draft, config)
+    _put_stage(draft, config)
+    _put_model_state(draft, config)
     _put_zero(draft, config)
+    _put_offload(draft, config)
     _sort_rest(draft, config)
     return finish(draft)
 
@@ -113,14 +118,8 @@ def _put_training(draft: Draft, config: Config) -> None:
             any(map(config.on, keys))  # an "auto" leaves it open
         return found.pop() if found else "fp32"
 
-    def gradients() -> str | None:
-        keys = "communication_data_type", "data_types.grad_accum_dtype"
-        found = [config.choice(key, "", "fp32", "fp16", "bf16", **_DTYPES) for key in keys]
-        return found[0] or found[1] or None
-
     draft.put("training.framework", lambda: "deepspeed")
     draft.put("training.precision", precision, "from fp16.enabled and bf16.enabled")
-    draft.put("training.grad_dtype", gradients, "communication_data_type or grad_accum_dtype")
     if not draft.setting("training.recompute"):
         draft.assumed.append(
             "no recomputation: the model's code turns it on, not this file."
@@ -128,11 +127,92 @@ def _put_training(draft: Draft, config: Config) -> None:
         )
 
 
-def _put_zero(draft: Draft, config: Config) -> None:
-    def stage() -> int:
-        old_style = int(config.on("zero_optimization"))
-        return config.whole(f"{_ZERO}stage", old_style, least=0, most=3)
+def sharded_stage(draft: Draft, stage: int) -> int:
+    """Return the ZeRO stage that shards as DeepSpeed does at this one (its PRs 1801 and 7803)."""
+    if stage or draft.setting("parallel.zero") is not None:
+        return stage
+    if draft.values["training.precision"] != "bf16":
+        return stage
+    draft.assumed.append(
+        "parallel.zero is 1: at stage 0, DeepSpeed's bf16 optimizer shards its state in the"
+        " releases of 2022-25. For a later one without a pipeline, set parallel.zero=0"
+    )
+    return 1
 
+
+def _stage(config: Config) -> int:
+    old_style = int(config.on("zero_optimization"))
+    return config.whole(f"{_ZERO}stage", old_style, least=0, most=3)
+
+
+def _put_stage(draft: Draft, config: Config) -> None:
+    draft.put("parallel.zero", lambda: sharded_stage(draft, _stage(config)), f"{_ZERO}stage")
+    if draft.get("parallel.pp", 1) > 1 and draft.values["parallel.zero"] in (2, 3):
+        draft.assumed.append("a pipeline with ZeRO 2 or 3, which DeepSpeed itself refuses")
+
+
+def _put_model_state(draft: Draft, config: Config) -> None:
+    def dtype(key: str) -> str:
+        return config.choice(key, "", "fp32", "fp16", "bf16", **_DTYPES)
+
+    def reduced() -> str | None:
+        """Unless the file says otherwise, gradients travel in the weights' dtype."""
+        given = dtype("communication_data_type")
+        under_cp = dtype("seq_parallel_communication_data_type") or "fp32"
+        if draft.get("parallel.cp", 1) > 1:
+            return under_cp
+        if given or "training.grad_dtype" not in draft.values:
+            return given or None
+        return activation_dtype_of(draft.get("training.precision"))
+
+    def in_16_bits(*keys: str) -> str | None:
+        """Each of these keys counts only while its section's precision is the job's."""
+        sections = [key.partition(".")[0] for key in keys if config.on(key)]
+        precisions = [_DTYPES.get(name, name) for name in sections]
+        return "bf16" if precisions and draft.get("training.precision") in precisions else None
+
+    def optimizer() -> str | None:
+        if str(config.values.get("optimizer.type")).lower() != "muon":
+            return None
+        config.asked.add("optimizer.type")
+        return "muon"
+
+    masters = [f"{x}.{_DTYPES.get(x, x)}_master_weights_and_grads" for x in (*_BF16, "fp16")]
+    moments = [f"{section}.bf16_optimizer_states" for section in _BF16]
+    kept = "data_types.grad_accum_dtype"
+    draft.put("training.grad_dtype", lambda: dtype(kept) or None, kept)
+    draft.put("training.reduce_dtype", reduced, "communication_data_type, or its default")
+    draft.put("training.master_dtype", lambda: in_16_bits(*masters), "16-bit master weights")
+    draft.put("training.moment_dtype", lambda: in_16_bits(*moments), "bf16_optimizer_states")
+    draft.put("training.optimizer", optimizer, "optimizer.type")
+
+
+def _put_offload(draft: Draft, config: Config) -> None:
+    def leaves_gpu(what: str, older_key: str, least_stage: int) -> bool:
+        key = f"{_ZERO}offload_{what}.device"
+        device = config.choice(key, "none", "none", "cpu", "nvme")
+        if not config.on(_ZERO + older_key) and device == "none":
+            return False
+        stage = draft.setting("parallel.zero")
+        if (_stage(config) if stage is None else stage) < least_stage:
+            draft.assumed.append(f"offload_{what} does nothing below stage {least_stage}")
+            return False
+        if device == "nvme":
+            draft.not_modelled.append(f"{key} nvme: simulated as cpu")
+        return True
+
+    def offload() -> list[str] | None:
+        kept = {
+            "activations": config.on("activation_checkpointing.cpu_checkpointing"),
+            "optimizer": leaves_gpu("optimizer", "cpu_offload", 1),
+            "parameters": leaves_gpu("param", "cpu_offload_param", 3),
+        }
+        return [name for name, is_kept in kept.items() if is_kept] or None
+
+    draft.put("training.offload", offload, "offload_optimizer, offload_param, cpu_checkpointing")
+
+
+def _put_zero(draft: Draft, config: Config) -> None:
     def bucket_size() -> int | None:
         key = f"{_ZERO}reduce_bucket_size"
         is_auto = config.is_auto(key)
@@ -150,27 +230,15 @@ def _put_zero(draft: Draft, config: Config) -> None:
 
     def overlap() -> bool | None:
         key, zero = f"{_ZERO}overlap_comm", draft.get("parallel.zero")
-        return (zero == 3 if config.is_auto(key) else config.on(key, zero == 3)) if zero else None
+        if not zero:
+            return None
+        if not (draft.setting("parallel.zero") or _stage(config)):
+            return False  # the bf16 optimizer of stage 0 reduces after the backward
+        return bool(zero == 3) if config.is_auto(key) else config.on(key, zero == 3)
 
-    def offload() -> list[str] | None:
-        device = config.choice(f"{_ZERO}offload_optimizer.device", "none", "none", "cpu", "nvme")
-        if device == "nvme":
-            draft.not_modelled.append(f"{_ZERO}offload_optimizer.device nvme: simulated as cpu")
-        kept = {
-            "activations": config.on("activation_checkpointing.cpu_checkpointing"),
-            "optimizer": config.on(f"{_ZERO}cpu_offload") or device != "none",
-        }
-        if kept["optimizer"]:
-            draft.not_modelled.append("Adam on the CPU: the state streams through the GPU instead")
-        return [name for name, is_kept in kept.items() if is_kept] or None
-
-    draft.put("parallel.zero", stage, f"{_ZERO}stage")
     draft.put("parallel.bucket_size", bucket_size, "reduce_bucket_size, from elements to bytes")
     draft.put("parallel.shard_group", shard_group, "mics_shard_size")
     draft.put("training.overlap.dp", overlap, "overlap_comm, by default only at stage 3")
-    draft.put("training.offload", offload, "offload_optimizer and cpu_checkpointing")
-    if draft.get("parallel.pp", 1) > 1 and draft.values["parallel.zero"] in (2, 3):
-        draft.assumed.append("a pipeline with ZeRO 2 or 3, which DeepSpeed itself refuses")
 
 
 def _hidden(draft: Draft) -> int:

@@ -4,20 +4,18 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from simulator.importers.draft import GAP, Draft, Imported, finish, missing, start
+from simulator.importers.deepspeed.config import sharded_stage
+from simulator.importers.draft import GAP, Draft, Imported, assume_cluster, finish, missing, start
 from simulator.importers.flags import Flags, Launch, read_launch
 from simulator.importers.megatron import pipeline as megatron_pipeline
+from simulator.importers.megatron import training
 from simulator.importers.megatron.model import Put, put_model
-from simulator.importers.megatron.other_flags import classify_unused_flags, dropout_rates
+from simulator.importers.megatron.other_flags import classify_unused_flags
 from simulator.importers.shell.unknowns import MARK
 
 _CP_STYLES = {"p2p": "ring", "all_gather": "all-gather", "allgather": "all-gather"}
 _CP_STYLES |= {"a2a": "ulysses", "a2a+p2p": "ring"}
 _SHARDING = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
-_MODULES = {"core_attn": "attention", "layernorm": "norm", "moe_act": "activation"}
-_MODULES |= {"mla_up_proj": "mla"}
-_GRANULARITIES = {"": "none", "selective": "selective", "full": "full"}
-_BACKENDS = dict.fromkeys(("auto", "flash", "fused")) | dict.fromkeys(("unfused", "local"), True)
 _FSDP = ("use-megatron-fsdp", "use-custom-fsdp")
 
 
@@ -50,9 +48,17 @@ def import_megatron(
     put("batch.micro", lambda: flags.whole("micro-batch-size"))
     put("batch.global", lambda: _global_batch(draft, flags))
     put("batch.seq_len", lambda: flags.whole("encoder-seq-length", 0) or flags.whole("seq-length"))
-    _put_precision(put, draft, flags)
+    training.put_precision(put, draft, flags)
+    if draft.values["training.precision"] in ("mxfp8", "nvfp4"):
+        assume_cluster(draft, "dgx-b200")  # the first with those precisions
+    training.put_model_state(put, draft, flags)
+    training.put_kernels(put, draft, flags)
     _put_layout(put, draft, flags)
-    _put_recomputation(put, draft, flags)
+    training.put_recomputation(put, draft, flags)
+    if _may_exceed_one(draft, "parallel.ep"):
+        training.put_dispatcher(put, flags)
+    if "parallel.ep" in draft.values:
+        training.put_capacity(put, draft, flags)
     _put_overlap(put, draft, flags)
     draft.unresolved += launch.unresolved
     if any("is not set" in why for why in draft.gaps.values()):
@@ -114,44 +120,15 @@ def _gpus(draft: Draft, launch: Launch) -> int:
     return nodes * per_node
 
 
-def _put_precision(put: Put, draft: Draft, flags: Flags) -> None:
-    def precision() -> str:
-        half = "bf16" if flags.on("bf16") else "fp16" if flags.on("fp16") else "fp32"
-        return "fp8" if flags.text("fp8-format") else half
-
-    def gradients() -> str:
-        if flags.on("accumulate-allreduce-grads-in-fp32"):
-            return "fp32"
-        if flags.on("grad-reduce-in-bf16") or flags.text("main-grads-dtype") == "bf16":
-            return "bf16"
-        return "fp16" if draft.get("training.precision") == "fp16" else "fp32"
-
-    def moments() -> str | None:
-        first, second = (flags.text(f"exp-avg{part}-dtype", "fp32") for part in ("", "-sq"))
-        if first != second:
-            draft.not_modelled.append(f"--exp-avg-sq-dtype {second}: both moments are {first}")
-        return first if flags.on("use-precision-aware-optimizer") else None
-
-    def attention() -> str | None:
-        local = flags.text("transformer-impl") == "local" and not flags.on("use-flash-attn")
-        unfused = flags.choice("attention-backend", "auto", _BACKENDS) or local
-        return "unfused" if unfused or draft.get("training.precision") == "fp32" else None
-
-    put("training.framework", lambda: "deepspeed" if flags.on("deepspeed") else "megatron")
-    put("training.precision", precision)
-    put("training.grad_dtype", gradients)
-    put("training.moment_dtype", moments)
-    put("training.attention", attention)
-    put("training.dropout", lambda: any(dropout_rates(flags)))
-
-
 def _put_layout(put: Put, draft: Draft, flags: Flags) -> None:
     def zero() -> Any:
         if flags.on("use-torch-fsdp2"):
             return 3
         if flags.on(*_FSDP):
             return flags.choice("data-parallel-sharding-strategy", "optim_grads_params", _SHARDING)
-        return flags.whole("zero-stage", int(flags.on("use-distributed-optimizer")), least=0)
+        is_sharded = flags.on("use-distributed-optimizer") or flags.text("optimizer") == "dist_muon"
+        stage = flags.whole("zero-stage", int(is_sharded), least=0)
+        return sharded_stage(draft, stage) if flags.on("deepspeed") else stage
 
     def shard_group() -> int | None:
         copies = flags.whole("num-distributed-optimizer-instances", 1)
@@ -194,48 +171,13 @@ def _put_layout(put: Put, draft: Draft, flags: Flags) -> None:
         put("parallel.schedule", lambda: "interleaved" if _interleaves(draft) else "1f1b")
         draft.comments["parallel.schedule"] = ""
         put("parallel.layer_split", lambda: megatron_pipeline.layer_split(draft, flags))
+        put("parallel.mtp_stage", lambda: megatron_pipeline.mtp_stage(flags))
         group = "microbatch-group-size-per-virtual-pipeline-stage"
         put("parallel.microbatch_group", lambda: flags.whole(group, 0) or None)
 
 
 def _interleaves(draft: Draft) -> bool:
     return bool(draft.get("parallel.virtual_stages", 1) > 1)
-
-
-def _put_recomputation(put: Put, draft: Draft, flags: Flags) -> None:
-    def granularity() -> Any:
-        if flags.on("recompute-activations"):
-            return "selective"
-        if flags.on("checkpoint-activations"):
-            return "full"
-        return flags.choice("recompute-granularity", "", _GRANULARITIES)
-
-    def modules() -> list[str] | None:
-        names = " ".join(flags.words("recompute-modules", 20) or ()).replace(",", " ").split()
-        if not names or draft.get("training.recompute") != "selective":
-            return None
-        names = [name.strip("[]") for name in names]
-        draft.not_modelled += [f"--recompute-modules {n}" for n in names if n not in _MODULES]
-        return [_MODULES[name] for name in names if name in _MODULES]
-
-    def layers(method: str) -> int | None:
-        applies = flags.text("recompute-method") == method
-        if not applies or draft.get("training.recompute") != "full":
-            return None
-        return flags.whole("recompute-num-layers", 1, least=int(method == "uniform"))
-
-    def offload() -> list[str] | None:
-        activations = flags.whole("cpu-offloading-num-layers", 0, least=0)
-        if activations or "optimizer-offload-fraction" in flags.given:
-            draft.assumed.append("offloading covers every layer")
-        kept = {"activations": activations, "optimizer": flags.on("optimizer-cpu-offload")}
-        return [name for name, is_kept in kept.items() if is_kept] or None
-
-    put("training.recompute", granularity)
-    put("training.recompute_modules", modules)
-    put("training.recompute_layers", lambda: layers("block"))
-    put("training.recompute_every", lambda: layers("uniform"))
-    put("training.offload", offload)
 
 
 def _put_overlap(put: Put, draft: Draft, flags: Flags) -> None:

@@ -24,7 +24,8 @@ _HARMLESS = re.compile(
     | distributed-(backend|timeout-.*) | master-(addr|port) | node-rank | rdzv-.* | max-restarts
     | standalone | tee | redirects | role | use-env | hostfile | local-rank | use-mcore-models
     | container-.* | mpi | output | error | job-name | label | wait | kill-on-bad-exit
-    | fp8-(amax-.*|margin|interval)
+    | fp8-(amax-.*|margin|interval) | cuda-graph-warmup-steps | moe-token-drop-policy
+    | muon-(momentum|(use-|no-)?nesterov|scale-mode|extra-scale-factor)
     )""",
     re.VERBOSE,
 )
@@ -39,6 +40,8 @@ _IDLE = re.compile(
     r"|moe-(token-dispatcher-type|router-topk)|make-vocab-size-divisible-by|vocab-size"
     r"|use-distributed-optimizer|data-parallel-sharding-strategy|disable-bias-linear"
     r"|position-embedding-type|no-position-embedding|num-layers-per-virtual-pipeline-stage"
+    r"|fp[48]-recipe|cuda-graph-scope|moe-(enable-deepep|flex-dispatcher-backend)"
+    r"|num-layers-at-(start|end)-in-bf16|overlap-moe-expert-parallel-comm"
 )
 # We do not know which harmless flags take a value, so a variable after one is judged by its name.
 _HOLDS_FLAGS = re.compile(r"\$@|ARGS|OPTS|OPTIONS|FLAGS|EXTRA", re.I)
@@ -74,19 +77,11 @@ def _approximations(draft: Draft, flags: Flags) -> None:
     """Note where a scenario key matches the flags only roughly."""
     notes, given = draft.not_modelled, flags.given
     with suppress(Unresolved):
-        if draft.get("model.experts") and draft.get("parallel.ep", 1) > 1:
-            dispatcher = flags.text("moe-token-dispatcher-type", "allgather, in some releases")
-            if dispatcher != "alltoall":
-                notes.append(f"--moe-token-dispatcher-type {dispatcher}: simulated as alltoall")
-    with suppress(Unresolved):
         if any(rates := dropout_rates(flags)) and not all(rates):
             notes.append("only one of --hidden-dropout and --attention-dropout: simulated as both")
     with suppress(Unresolved):
         gathers = flags.on("overlap-param-gather")
         if draft.get("parallel.zero") == 1 and draft.get("training.overlap.dp") and not gathers:
             notes.append("no --overlap-param-gather: the gathers are simulated as overlapped too")
-    with suppress(Unresolved):
-        if (optimizer := flags.text("optimizer", "adam")) != "adam":
-            notes.append(f"--optimizer {optimizer}: simulated as Adam")
     if "num-query-groups" in given and "group-query-attention" not in given:
         draft.assumed.append("--num-query-groups does nothing without --group-query-attention")

@@ -25,7 +25,7 @@ def chunks(draft: Draft, flags: Flags) -> int:
 def layer_split(draft: Draft, flags: Flags) -> str | list[int] | None:
     """Return the `parallel.layer_split` that the flags imply, or None for the default."""
     if layout := _layout(flags):
-        return layout
+        return [stage.count("t") for stage in layout]
     embedding, loss = _accounted(flags)
     if embedding and loss:
         return "ends-lighter"
@@ -48,6 +48,11 @@ def layer_split(draft: Draft, flags: Flags) -> str | list[int] | None:
     return split
 
 
+def mtp_stage(flags: Flags) -> int | None:
+    """Return the stage on which a layout puts multi-token prediction, unless that is the last."""
+    return next((number for number, stage in enumerate(_layout(flags)[:-1]) if "m" in stage), None)
+
+
 def _accounted(flags: Flags) -> list[bool]:
     return [flags.on(f"account-for-{end}-in-pipeline-split") for end in ("embedding", "loss")]
 
@@ -59,8 +64,8 @@ def _share(flags: Flags, name: str, total: int, what: str, parts: int) -> int:
     return total // parts
 
 
-def _layout(flags: Flags) -> list[int]:
-    """The decoder layers of each stage of a layout such as `Et*3|(tt|)*29,m|L`."""
+def _layout(flags: Flags) -> list[str]:
+    """The letters of each stage of a layout such as `Et*3|(tt|)*29,m|L`."""
     text = re.sub(r"[,\\'\" ]", "", flags.text(_LAYOUT))
     room = 10 * MAX_LAYERS
 
@@ -74,4 +79,4 @@ def _layout(flags: Flags) -> list[int]:
     if not re.fullmatch(r"[EtmL|]*", text) or text.count("|") > MAX_LAYERS:
         fix = f"write it like Et*3|(tt|)*29,m|L, with up to {MAX_LAYERS:,} layers"
         raise flags.refusal(_LAYOUT, "is not a layout", fix)
-    return [stage.count("t") for stage in text.split("|")] if text else []
+    return text.split("|") if text else []
