@@ -116,3 +116,20 @@ def test_every_command_function_and_summary_key_is_described():
     ):
         text = text_of(f"docs/{page}.md")
         assert [name for name in names if not re.search(rf"`(simulator\.)?{name}\b", text)] == []
+
+
+def test_the_fine_tuning_page_gives_the_verdicts_that_come_out(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for block in blocks_of("docs/fine-tuning.md"):
+        if block.mark == "file":
+            Path(block.argument).write_text(block.text, encoding="utf-8")
+    text = text_of("docs/fine-tuning.md")
+    said = re.findall(r"^(clustersim run .*?) +# (.*)", text, re.M)
+    assert len(said) == 4
+    for line, verdict in said:
+        with pytest.raises(SystemExit):
+            main(line.split()[1:])
+        assert f"Memory  {verdict}:" in capsys.readouterr().out, line
+    peak_gb = int(re.search(r"a peak of about (\d+) GB", text)[1])
+    figures = simulator.run("lora.yaml").summary()
+    assert figures["peak_memory_bytes"] == pytest.approx(peak_gb * 1e9, rel=0.05)
