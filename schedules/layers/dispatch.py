@@ -43,9 +43,14 @@ class Dispatcher(NamedTuple):
         return sort, elementwise("experts", 8 * size, 15 * size, Saved("expert outputs", 2 * size))
 
 
+def dispatcher_name(job: Job, groups: int, max_groups: int) -> str:
+    """Which dispatcher the job uses. By default it is DeepEP if routing is limited to groups."""
+    return job.dispatcher or ("deepep" if max_groups < groups else "all-to-all")
+
+
 def dispatcher_of(job: Job, tokens: Tokens) -> Dispatcher:
-    """The job's dispatcher for a layer. By default it is DeepEP if routing is limited to groups."""
-    name = job.dispatcher or ("deepep" if tokens.max_groups < tokens.groups else "all-to-all")
+    """The job's dispatcher for a layer."""
+    name = dispatcher_name(job, tokens.groups, tokens.max_groups)
     moves = DISPATCHERS[name](job, tokens) if job.mesh.ep > 1 else _local(job)
     if job.capacity_factor and job.framework.one_hot_dispatch:
         moves = _by_one_hot_products(job, tokens, moves)

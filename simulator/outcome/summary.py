@@ -140,7 +140,7 @@ def _throughput(outcome: Outcome) -> dict[str, float | None]:
     job = outcome.setup.job
     sequences = job.micro * job.microbatches * job.mesh.dp
     figures["tokens_per_s"] = sequences * job.seq_len / step_s or None
-    if flops := counting.training_flops(job.model, job.seq_len):
+    if flops := counting.training_flops(job.model, job.seq_len, job.lora):
         peak = sum(r.count * r.gpu.peak_flops(job.precision) for r in outcome.classes)
         redone = sum(r.count * r.usage.recompute_flops for r in outcome.classes) / outcome.steps
         figures["mfu"] = sequences * flops / (peak * step_s)

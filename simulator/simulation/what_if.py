@@ -6,6 +6,7 @@ from typing import Any
 
 from schedules.ops import AXES, Instruction, Program, Transfer, Workload
 from simulator.errors import ScenarioError, refuse
+from simulator.outcome.memory_verdict import memory_verdict
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.resolve.pipeline import resolve_pipeline
 from simulator.scenario.resolve.setup import Setup
@@ -42,6 +43,7 @@ def what_ifs(
                 if outcome.step_time_s
                 else 0.0,
                 "fits": changed.fits,
+                "memory_verdict": memory_verdict(changed.fullest),
             }
         )
     return sorted(rows, key=lambda row: row["step_time_s"])

@@ -3,8 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
+from schedules.job import Job
+from schedules.layers.dispatch import dispatcher_name
+from schedules.layers.experts import Experts
+from schedules.models import counting
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.resolve.setup import Setup
+from simulator.units import format_count
 
 AXIS_NAMES = {
     "tp": "tensor-parallel",
@@ -14,6 +19,7 @@ AXIS_NAMES = {
     "dp": "data-parallel",
 }
 
+_OPTIMIZERS = {"adam": "Adam", "adam8bit": "8-bit Adam", "muon": "Muon"}
 Tone = Literal["", "good", "doubtful", "bad"]
 
 
@@ -87,6 +93,30 @@ def layout_of(setup: Setup) -> list[str]:
         parts.append(pipeline.name + (f", {pipeline.chunks} chunks" if pipeline.chunks > 1 else ""))
     if job.recompute != "none":
         parts.append(f"{job.recompute} recompute")
+    return parts
+
+
+def training_of(job: Job) -> list[str]:
+    """Describe how a job trains: its framework, precision, adapters, optimizer and kernels."""
+    precision = job.precision + f" with {job.fp8_scaling} scaling" * (job.precision == "fp8")
+    parts = [job.framework.name, precision]
+    if job.lora:
+        weights = counting.weights(job.model, job.lora).items()
+        trained = sum(count * weight.elements for weight, count in weights if weight.trained)
+        kind = "QLoRA" if job.lora.base == "nf4" else "LoRA"
+        targets = ", ".join(sorted(job.lora.targets))
+        parts.append(
+            f"{kind} of rank {job.lora.rank} on {targets} ({format_count(trained)} trained)"
+        )
+    parts.append(_OPTIMIZERS.get(job.optimizer, job.optimizer))
+    parts += ["compiled"] * job.is_compiled
+    parts += [f"{job.loss} loss"] * (job.loss != "plain")
+    if job.mesh.ep > 1:
+        experts = (each for each in job.model.used if isinstance(each, Experts))
+        names = {dispatcher_name(job, x.routing.groups, x.routing.max_groups) for x in experts}
+        parts += [f"{name} dispatcher" for name in sorted(names)]
+    if job.offload:
+        parts.append(f"offloads {', '.join(sorted(job.offload))}")
     return parts
 
 

@@ -175,11 +175,12 @@ def test_each_tip_for_a_long_sequence_frees_memory():
     }
     before = summary(scenario)
     changes = {
+        "fused-linear": {"training.loss": "fused-linear"},
         "tp or cp": {"parallel.cp": 2},
         "[activations]": {"training.offload": "activations"},
         "more GPUs split": {"cluster.gpus": 16, "batch.global": 16},
     }
-    assert "tp or cp" in before["memory_advice"][0]
+    assert "tp or cp" in " ".join(before["memory_advice"][:2])
     for tip in before["memory_advice"]:
         (change,) = [change for words, change in changes.items() if words in tip]
         assert summary(scenario, change)["peak_memory_bytes"] < before["peak_memory_bytes"]

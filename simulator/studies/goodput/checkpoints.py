@@ -4,8 +4,8 @@ from math import inf, log1p
 from typing import NamedTuple
 
 from schedules.job import Job
-from schedules.kernels import BYTES
 from schedules.models import counting
+from schedules.policies.model_state import optimizer_bytes, stored_bytes
 from simulator.scenario.schema.reliability import Checkpoint
 
 _TO_HOST = 52e9  # bytes/s from one H100, in Azure's ND H100 v5 benchmarks
@@ -22,9 +22,11 @@ class CheckpointCosts(NamedTuple):
 
 def costs_of(section: Checkpoint, job: Job) -> CheckpointCosts:
     """Work out a job's checkpoint costs. Each shard is written once and read once."""
-    has_working_copy = not job.framework.fp32_weights and job.precision != "fp32"
-    per_parameter = 4 + 2 * BYTES[job.moment_dtype] + job.element_bytes * has_working_copy
-    size_bytes = counting.parameters(job.model) * per_parameter
+    size_bytes = sum(
+        count * weight.elements * (stored_bytes(job, weight) + optimizer_bytes(job, weight))
+        for weight, count in counting.weights(job.model, job.lora).items()
+        if weight.trained  # frozen weights are on disk already
+    )
     mesh = job.mesh
     split = max(mesh.tp * (mesh.shards(False) if job.zero else 1), mesh.ep * mesh.expert_tp)
     shard_bytes = size_bytes / (mesh.pp * split)

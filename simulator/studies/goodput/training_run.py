@@ -7,6 +7,7 @@ from math import ceil, inf
 
 from schedules.job import Job
 from simulator.errors import Problem, refuse
+from simulator.outcome.memory_verdict import memory_verdict
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.schema.reliability import Reliability
@@ -186,7 +187,9 @@ def _keys_without_effect(run: TrainingRun) -> Iterator[Problem]:
 
 
 def _not_simulated(setup: Setup, healthy: Outcome) -> Iterator[Problem]:
-    if not healthy.fits:
+    if (verdict := memory_verdict(healthy.fullest)) == "marginal":
+        yield Problem("", "the job is marginal in memory", "`clustersim run` says what would help")
+    elif verdict == "over":
         yield Problem("", "the job does not fit in memory", "`clustersim run` says what would")
     if setup.scenario.faults:
         fix = "to make one recur, put it under reliability.slowdowns.fault"

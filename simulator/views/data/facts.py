@@ -8,7 +8,15 @@ from simulator.outcome.outcome import Outcome
 from simulator.outcome.summary import summary_of
 from simulator.units import format_bytes, format_count, format_time
 from simulator.views.text.network import link_words
-from simulator.views.words import AXIS_NAMES, Tone, counted, layout_of, printable, verdict_words
+from simulator.views.words import (
+    AXIS_NAMES,
+    Tone,
+    counted,
+    layout_of,
+    printable,
+    training_of,
+    verdict_words,
+)
 
 Summary = dict[str, Any]
 
@@ -47,6 +55,7 @@ class Facts:
     waits: list[str]  # only after an abort
     memory: list[Share]
     advice_title: str
+    mfu_basis: str  # which peak the MFU is a share of
     fullest_rank: int
     steps: int
 
@@ -68,6 +77,7 @@ def facts_of(outcome: Outcome) -> Facts:
             if size
         ],
         verdict_words(summary).advice_title,
+        _mfu_basis(outcome),
         outcome.fullest.rank,
         outcome.steps,
     )
@@ -102,14 +112,20 @@ def _speed(outcome: Outcome, summary: Summary) -> Iterator[Line]:
     if summary["tokens_per_s"]:
         rates.append(f"{format_count(summary['tokens_per_s'])} tokens/s")
     if summary["mfu"]:
-        in_fp8 = outcome.setup and outcome.setup.job.precision == "fp8"
-        rates.append(f"MFU {summary['mfu']:.1%}" + (" of the fp8 peak" if in_fp8 else ""))
+        rates.append(f"MFU {summary['mfu']:.1%} {_mfu_basis(outcome)}")
         if summary["hfu"] - summary["mfu"] >= 0.001:
             rates.append(f"HFU {summary['hfu']:.1%}")
     if outcome.steps > 1:
         rates.append(f"mean of {outcome.steps:,} steps")
     yield Line("Step", "".join(f" · {rate}" for rate in rates), format_time(summary["step_time_s"]))
     yield from _faults(summary)
+
+
+def _mfu_basis(outcome: Outcome) -> str:
+    if not outcome.setup:
+        return ""
+    job = outcome.setup.job
+    return f"of the {job.precision} peak" + ", with frozen weights at 4N" * bool(job.lora)
 
 
 def _faults(summary: Summary) -> Iterator[Line]:
@@ -156,6 +172,8 @@ def _description(outcome: Outcome, summary: Summary) -> Iterator[Line]:
             f"{counted(job.microbatches, 'microbatch')} of {job.micro:,}",
         ]
         rows["Layout"] = layout_of(outcome.setup)
+        if job.model.has_shape:
+            rows["Train"] = training_of(job)
     if summary["busiest_link"]:
         rows["Links"] = link_words(summary["busiest_link"])
     return (Line(label, printable(" · ".join(parts))) for label, parts in rows.items())

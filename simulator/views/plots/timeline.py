@@ -35,6 +35,7 @@ _SIDE_HEIGHT, _ROW_GAP, _RANK_GAP = 0.42, 0.04, 0.24  # in heights of a computin
 _CAPTION_PT, _LEAST_PT = 8.0, 5.0
 _PATH_LEVEL, _PATH_PIXELS = 0.84, 4  # how far down a row it runs; its shortest detour
 _PARTED_PIXELS = 8  # narrower bars would be lost under a line between them
+_LEGEND_LINE_IN = 0.21
 
 
 def plot_timeline(
@@ -54,9 +55,9 @@ def plot_timeline(
     depth = tops[-1] + heights[-1] + _RANK_GAP / 2
     if ax is None:
         most_in = max(_MOST_PLOT_IN, depth * _ROW_IN / 2)
-        ax = style.new_axes(
-            _WIDTH_IN, min(max(depth * _ROW_IN, _LEAST_PLOT_IN), most_in, 100) + _MARGINS_IN
-        )
+        least_in = max(_LEAST_PLOT_IN, _LEGEND_LINE_IN * len(_legend(chart)))
+        plot_in = min(max(depth * _ROW_IN, least_in), most_in, 100)
+        ax = style.new_axes(_WIDTH_IN, plot_in + _MARGINS_IN)
     style.time_frame(ax, title, " ".join(chart.notes) + fault_note(outcome), chart.window)
     ax.set_ylim(depth, 0)
     pixel_s = (chart.window[1] - chart.window[0]) / pixels

@@ -15,7 +15,10 @@ from simulator.views.words import printable, value_words, verdict_words
 Row = Mapping[str, Any]
 
 FIGURE_HEADS = ("step", "tokens/s", "MFU", "bubble", "traffic", "memory")
-LEGEND = "bubble and exposed traffic are shares of the step; memory is the fullest GPU's peak."
+LEGEND = (
+    "MFU is of the peak in each run's precision; bubble and exposed traffic are shares of the step;"
+    " memory is the fullest GPU's allocated peak."
+)
 
 
 def comparison_view(rows: Sequence[Row]) -> RenderableType:

@@ -14,6 +14,8 @@ from simulator.units import format_time
 
 def remark_on(row: Mapping[str, Any]) -> str:
     """Return the caveat that goes beside one what-if, or an empty string."""
+    if row["memory_verdict"] == "marginal":
+        return "marginal in memory"
     if not row["fits"]:
         return "does not fit"
     # Its gain is less than the mean rank's bubble wherever stages are uneven.
