@@ -6,6 +6,7 @@ from itertools import accumulate
 import numpy as np
 import pytest
 
+from simulator.engine.lower import ACTIVITIES, COMPUTE, TRANSFER
 from simulator.result import Result
 
 
@@ -52,3 +53,24 @@ def assert_memory_returns_to_where_it_began(outcome):
         assert figures.program.resident.activations == 0
         assert (curve.held_bytes[-1] == curve.held_bytes[0]).all()
         assert (curve.held_bytes >= curve.held_bytes[0]).all()
+
+
+def assert_usage_agrees_with_the_timeline(outcome):
+    """Usage is read block by block. Here the rank's ops are taken one by one."""
+    for figures in outcome.classes:
+        assert figures.peak == outcome.memory(figures.rank).peak
+        if outcome.setup.warmup_steps:
+            continue
+        ops = outcome.timeline(figures.rank)
+        edges_ns = np.unique([ops.start_ns, ops.end_ns])
+        activity = np.array(ACTIVITIES)[ops.expansion.activity[ops.op]]
+
+        def running(chosen, ops=ops, edges_ns=edges_ns):
+            starts, ends = (np.sort(times[chosen]) for times in (ops.start_ns, ops.end_ns))
+            return (starts.searchsorted(edges_ns, "right") > ends.searchsorted(edges_ns, "right"))[
+                :-1
+            ]
+
+        for axis, found in figures.usage.overlap.items():
+            in_flight_ns = np.diff(edges_ns) * running((activity == axis) & (ops.kind == TRANSFER))
+            assert found == [in_flight_ns.sum(), in_flight_ns[running(ops.kind == COMPUTE)].sum()]

@@ -44,6 +44,11 @@ class Period:
     gpu_speed: Mapping[int, float] = field(default_factory=dict)  # 0 if it is dead
     jitter: Floats | None = None  # further speed factors, indexed [GPU, step]
 
+    @property
+    def has_outage(self) -> bool:
+        """Whether a link is down or a GPU dead, so that a timeout may expire."""
+        return 0 in self.link_capacity.values() or 0 in self.gpu_speed.values()
+
 
 @dataclass(frozen=True, eq=False)
 class Conditions:

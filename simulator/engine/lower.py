@@ -88,6 +88,27 @@ class Lowered:
         return split(self.needs, self.need_starts)
 
     @cached_property
+    def borrows_sms(self) -> NDArray[np.bool_]:
+        """Whether each instruction is a collective that may take SMs from the compute beside it."""
+        reserved = [isinstance(op, Transfer) and op.on_reserved_sms for op in self.ops]
+        return np.asarray(self.beside & ~np.array(reserved, bool)[self.op])
+
+    @cached_property
+    def beside(self) -> NDArray[np.bool_]:
+        """Whether each instruction is a collective that runs beside the main stream."""
+        collective = [isinstance(op, Transfer) and op.is_collective for op in self.ops]
+        return np.asarray(np.array(collective, bool)[self.op] & ~self.on_main)
+
+    @cached_property
+    def collectives_before(self) -> Ints:
+        """For each instruction on the main stream, how many of those may start before it ends."""
+        needed_by = self.needed_by
+        counts = self.beside[needed_by] & self.on_main[self.needs]
+        follows = np.full(len(self), -1)
+        np.maximum.at(follows, needed_by[counts], self.needs[counts])
+        return np.sort(follows[self.beside]).searchsorted(np.arange(len(self)))
+
+    @cached_property
     def block_uses(self) -> list[Ints]:
         """For each of `blocks`, the instructions that run it."""
         uses = np.flatnonzero(self.kind == BLOCK)

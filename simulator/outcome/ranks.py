@@ -1,26 +1,13 @@
 """The figures of each simulated rank, read from the record when they are first asked for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
-from typing import NamedTuple
 
-import numpy as np
-
-from schedules.ops import AXES, Compute, Memory, Transfer
+from schedules.ops import Memory
 from simulator.engine.record import RankRecord, Record
 from simulator.outcome.breakdown import Span, Totals, breakdowns
-from simulator.outcome.memory import peak_memory
-from simulator.outcome.overlap import Overlap, overlap_of
 from simulator.outcome.timeline import Expansion, Timeline, timeline_of
-
-
-class Usage(NamedTuple):
-    """The figures that come from a rank's whole timeline."""
-
-    sent_bytes: dict[str, float]
-    overlap: dict[str, Overlap]
-    recompute_flops: float
-    peak: Memory
+from simulator.outcome.usage import Usage, usages
 
 
 class _Job:
@@ -33,6 +20,18 @@ class _Job:
         self.spans = [_span(record, rank, skipped) for rank in self.ranks]
         # Expansions are large, and ranks that share a program mostly come one after the other.
         self.expansion: Callable[..., Expansion] = lru_cache(2)(Expansion)
+        self._usages: dict[int, Usage] = {}
+        self._unread: Iterator[tuple[int, Usage]] | None = None
+
+    def usage(self, number: int) -> Usage:
+        """Reads on until it has this rank's, so that a caller can show progress."""
+        # An error or Ctrl-C ends the reading for good, so then the next call starts anew.
+        unread, self._unread = self._unread, None
+        unread = unread or usages(self.record, self.ranks, [span.first for span in self.spans])
+        while number not in self._usages:
+            self._usages.update([next(unread)])
+        self._unread = unread if len(self._usages) < len(self.ranks) else None
+        return self._usages[number]
 
     @cached_property
     def breakdowns(self) -> list[Totals]:
@@ -48,7 +47,7 @@ class RankFigures:
         self.finished, self.died_ns = record.finished, record.died_ns
         own = record.representative
         self.rank, self.count, self.gpu, self.program = own.rank, own.count, own.gpu, own.program
-        self._first, self.start_ns, self.end_ns = job.spans[number]
+        _, self.start_ns, self.end_ns = job.spans[number]
 
     @property
     def time_ns(self) -> Totals:
@@ -68,19 +67,9 @@ class RankFigures:
         expansion = self._job.expansion(self.record.representative.lowered)
         return timeline_of(self._job.record, self.record, expansion)
 
-    @cached_property
+    @property
     def usage(self) -> Usage:
-        timeline, channels = self.timeline(), self.record.representative.channels
-        first = int(timeline.outer.searchsorted(self._first))
-        counts = np.bincount(timeline.op[first:], minlength=len(timeline.ops))
-        sent_bytes, recompute_flops = dict.fromkeys(AXES, 0.0), 0.0
-        for op, count in zip(timeline.ops, counts.tolist()):
-            if isinstance(op, Transfer):
-                sent_bytes[op.axis] += count * channels[op.role, op.receives].plan(op).sent_bytes
-            elif isinstance(op, Compute) and op.purpose == "recompute":
-                recompute_flops += count * sum(kernel.flops for kernel in op.kernels)
-        peak = peak_memory(timeline, self.program.resident)
-        return Usage(sent_bytes, overlap_of(timeline, first), recompute_flops, peak)
+        return self._job.usage(self._number)
 
 
 def rank_figures(record: Record, job: int, warmup_steps: int) -> list[RankFigures]:

@@ -7,6 +7,7 @@ from invariants import (
     assert_links_keep_to_their_bandwidth,
     assert_memory_returns_to_where_it_began,
     assert_same_on_every_rank,
+    assert_usage_agrees_with_the_timeline,
 )
 from strategies import examples, scenarios
 
@@ -36,6 +37,7 @@ def test_time_and_memory_are_all_accounted_for(scenario):
     outcome = on_simpy(prepare(scenario))
     assert_breakdown_sums_to_the_step(outcome)
     assert_memory_returns_to_where_it_began(outcome)
+    assert_usage_agrees_with_the_timeline(outcome)
 
 
 @examples(15)

@@ -35,15 +35,24 @@ def drop_first(heap: Records, size: int) -> None:
 
 
 @inlined
-def at(s: State, time_ns: int, kind: int, a: int, b: int) -> None:
-    """Schedules an event. Those of one instant run in no particular order."""
+def later(time_ns: int, duration_ns: int) -> int:
+    """The sum, capped so that it cannot overflow."""
+    return min(time_ns + duration_ns, FAR_NS)
+
+
+@inlined
+def at(s: State, time_ns: int, kind: int, a: int, b: int, ahead: bool) -> None:
+    """Schedules an event. Those of one instant run in no particular order.
+
+    An event that is `ahead` runs before the clock moves on, though it is told its own time.
+    """
     clock = s.clock[0]
     number = clock.free
     event = s.events[number]
     clock.free = event.next
     clock.spare -= 1
-    event.kind, event.a, event.b = kind, a, b
-    if time_ns == clock.now_ns:
+    event.time_ns, event.kind, event.a, event.b = time_ns, kind, a, b
+    if ahead or time_ns == clock.now_ns:
         event.next, clock.due = clock.due, number
         return
     recent = s.recent[(time_ns ^ (time_ns >> 10)) & (len(s.recent) - 1)]
@@ -57,14 +66,14 @@ def at(s: State, time_ns: int, kind: int, a: int, b: int) -> None:
 
 
 @inlined
-def take_due(s: State) -> tuple[int, int, int]:
-    """Removes an event that is due, and returns its kind and arguments."""
+def take_due(s: State) -> tuple[int, int, int, int]:
+    """Removes an event that is due, and returns its time, kind and arguments."""
     clock = s.clock[0]
     number = clock.due
     event = s.events[number]
     clock.due, event.next, clock.free = event.next, clock.free, number
     clock.spare += 1
-    return event.kind, event.a, event.b
+    return event.time_ns, event.kind, event.a, event.b
 
 
 @inlined
@@ -104,4 +113,4 @@ def set_rate(s: State, work: Records, rate: int, kind: int, owner: int) -> None:
     work.rate, work.end_ns = rate, NEVER
     if rate:
         work.end_ns = now_ns + duration_ns(work.left, work.left_low, rate)
-        at(s, work.end_ns, kind, owner, NONE)
+        at(s, work.end_ns, kind, owner, NONE, False)

@@ -32,7 +32,7 @@ def replay(system: System, run_events: RunEvents, progress: Callable[[float], No
     """Runs a system until it ends, aborts or deadlocks."""
     state, layout = initial_state(system)
     state, clock = _with_first_events(state), state.clock[0]
-    periods, total = system.conditions.periods, system.op_count
+    periods, total = system.conditions.periods, int(state.frames["left"].sum())
     ends_ns = [*(period.start_ns for period in periods[1:]), FAR_NS]
     flows: list[Flows] = []
     abort, status = None, REACHED
@@ -41,6 +41,8 @@ def replay(system: System, run_events: RunEvents, progress: Callable[[float], No
         _set_health(state.health, system, period)
         clock["now_ns"], clock["until_ns"] = period.start_ns, min(end_ns, MAX_TIME_NS + 1)
         clock["next_link_state"], status = link_state, PAUSED
+        # From a steady period on, nothing changes and nothing can abort.
+        clock["steady"] = period is periods[-1] and not period.has_outage
         while status in (PAUSED, EXPIRED) and not abort:
             state = _with_room(state, flows)
             status = run_events(state, _EVENTS_AT_ONCE)
@@ -62,7 +64,7 @@ def _with_first_events(state: State) -> State:
     order = starts_ns.argsort(kind="stable")
     state.clock["instants"] = len(ranks)
     return state._replace(
-        events=filled("events", a=2 * ranks, kind=BEGIN, next=-1),
+        events=filled("events", a=2 * ranks, time_ns=starts_ns, kind=BEGIN, next=-1),
         instants=filled("instants", key=starts_ns[order], item=order),
     )
 
@@ -136,7 +138,7 @@ def _times(
         ops = state.ops[run["first_op"] :][: block["size"]]
         cut = np.concatenate([ops[name] for name in _TIMES])
         state.block_times[block["first_time"] + block["rows"] * len(cut) :][: len(cut)] = cut
-        state.ops["row"][program["first_op"] + outer] = block["rows"]
+        state.ops["row_or_sms"][program["first_op"] + outer] = block["rows"]
         block["rows"] += 1
     times, ranks = {}, {}
     for lowered, first, rows in zip(layout.blocks, blocks["first_time"], blocks["rows"]):
@@ -148,7 +150,7 @@ def _times(
         shape = len(numbers), len(lowered)
         ops = state.ops[frames["first_op"][2 * numbers[0]] :][: shape[0] * shape[1]].reshape(shape)
         times[lowered] = Times(*(ops[name] for name in _TIMES))
-        for row, (n, block_rows) in enumerate(zip(numbers, ops["row"])):
+        for row, (n, block_rows) in enumerate(zip(numbers, ops["row_or_sms"])):
             death = None if died_ns[n] == NEVER else died_ns[n]
             ranks[n] = RankRecord(system.ranks[n], row, block_rows, not left[n], death)
     return [ranks[number] for number in range(len(ranks))], times

@@ -6,13 +6,20 @@ a start or an end reaches through tight links.
 """
 
 from simulator.engine import rates
-from simulator.engine.compiled.clock import at, catch_up, drop_first, duration_ns, push, set_rate
+from simulator.engine.compiled.clock import (
+    at,
+    catch_up,
+    drop_first,
+    duration_ns,
+    later,
+    push,
+    set_rate,
+)
 from simulator.engine.compiled.jit import inlined
 from simulator.engine.compiled.state import (
     ADVANCE,
     BEGIN_FLOW,
     END_FLOW,
-    FAR_NS,
     NONE,
     TIMEOUT,
     Records,
@@ -27,22 +34,31 @@ _whole_rate = inlined(rates.whole_rate)
 
 
 @inlined
-def start_phase(s: State, phase: Records, axis: int) -> None:
+def is_certain(s: State, phase: Records) -> bool:
+    """Whether no rival and no fault can change how long a phase takes."""
+    clock, route = s.clock[0], _route(s, phase.flow_set)
+    links_stay = clock.link_states == 1 or clock.steady
+    return bool(links_stay and route.first_load == route.stop_load and route.alone > 0)
+
+
+@inlined
+def run_alone(s: State, phase: Records, axis: int, start_ns: int) -> int:
+    """Logs a phase that is certain, and returns its end."""
+    rate = _whole_rate(min(phase.limit, _route(s, phase.flow_set).alone))
+    begin_ns = later(start_ns, phase.latency_ns)
+    end_ns = later(begin_ns, duration_ns(phase.work, phase.work_low, rate))
+    s.flows[phase.flow_set].axis = axis
+    _log(s, phase.flow_set, begin_ns, end_ns, phase.work)
+    return end_ns
+
+
+@inlined
+def start_phase(s: State, phase: Records, axis: int, start_ns: int) -> None:
     """Pays the latency and moves the bytes. Then the channel advances."""
-    clock, flow_set = s.clock[0], phase.flow_set
-    flow, route = s.flows[flow_set], _route(s, flow_set)
-    flow.axis = axis
-    begin_ns = clock.now_ns + phase.latency_ns
-    rate = _whole_rate(min(phase.limit, route.alone))
-    if rate and clock.link_states == 1 and route.first_load == route.stop_load:
-        # Nothing can change it. The sum is capped so that it cannot overflow.
-        end_ns = min(begin_ns, FAR_NS - 1) + duration_ns(phase.work, phase.work_low, rate)
-        _log(s, flow_set, begin_ns, end_ns, phase.work)
-        at(s, end_ns, ADVANCE, flow.channel, NONE)
-    else:
-        flow.left, flow.left_low, flow.limit = phase.work, phase.work_low, phase.limit
-        flow.rate, flow.since_ns, flow.end_ns, flow.stalled_ns = 0, begin_ns, NEVER, NEVER
-        at(s, begin_ns, BEGIN_FLOW, flow_set, NONE)
+    flow, begin_ns = s.flows[phase.flow_set], later(start_ns, phase.latency_ns)
+    flow.left, flow.left_low, flow.limit, flow.axis = phase.work, phase.work_low, phase.limit, axis
+    flow.rate, flow.since_ns, flow.end_ns, flow.stalled_ns = 0, begin_ns, NEVER, NEVER
+    at(s, begin_ns, BEGIN_FLOW, phase.flow_set, NONE, False)
 
 
 @inlined
@@ -84,7 +100,7 @@ def end_flow(s: State, flow_set: int) -> None:
                     _mark_changed(s, s.loads[user].flow_set)
         link.users -= 1
         link.demand -= s.loads[number].demand
-    at(s, now_ns, ADVANCE, flow.channel, NONE)
+    at(s, now_ns, ADVANCE, flow.channel, NONE, False)
 
 
 @inlined
@@ -191,7 +207,7 @@ def _stop_at(s: State, flow_set: int, level: float) -> bool:
         flow.stalled_ns = NEVER
     elif flow.stalled_ns == NEVER:
         flow.stalled_ns = clock.now_ns
-        at(s, clock.now_ns + clock.timeout_ns, TIMEOUT, NONE, NONE)
+        at(s, clock.now_ns + clock.timeout_ns, TIMEOUT, NONE, NONE, False)
     return True
 
 

@@ -10,12 +10,12 @@ import numpy as np
 
 Records = Any  # a structured array; compiled code reads a record's fields as attributes
 NONE = -1
-FAR_NS = 2**62  # past the clock's limit. A time that is within the limit plus this fits 64 bits
+FAR_NS = 2**62 - 1  # past the clock's limit; times stop here, so that a sum of two fits 64 bits
 
 # Why the compiled code returns.
 PAUSED, REACHED, IDLE, EXPIRED, OVERLAPPED = range(5)
 # The kinds of event.
-BEGIN, POST, COMPUTED, FINISH, ADVANCE, BEGIN_FLOW, END_FLOW, TIMEOUT = range(8)
+BEGIN, POST, COMPUTED, FINISH, START, ADVANCE, BEGIN_FLOW, END_FLOW, TIMEOUT = range(9)
 
 
 def _record(longs: str = "", floats: str = "", ints: str = "", wrapping: str = "") -> np.dtype[Any]:
@@ -29,28 +29,32 @@ _WORK = "rate since_ns end_ns"
 DTYPES = {
     "clock": _record(
         "now_ns until_ns timeout_ns due free spare margin instants running ended logged changed"
-        " link_state next_link_state link_states expired visit"
+        " link_state next_link_state link_states steady expired visit"
     ),
-    "events": _record(ints="next kind a b"),
+    "events": _record("time_ns", ints="next kind a b"),
     "instants": _record("key item"),
     "recent": _record("time_ns event"),
     "code": _record(
         "duration_ns host_ns",
-        ints="kind on_main anchor target terms next_step needs first_dependent stop_dependent",
+        ints="kind borrows beside collectives anchor target terms next_step"
+        " first_need needs first_dependent stop_dependent",
     ),
+    "needs": np.dtype("i4"),
     "dependents": np.dtype("i4"),
-    "blocks": _record("code size first_time rows anchor host_ns"),
-    "frames": _record("code first_op origin_ns left"),
-    "ops": _record("posted_ns start_ns end_ns", ints="waiting row"),
+    "blocks": _record("code size first_time rows anchor host_ns in_order"),
+    "frames": _record("code first_op origin_ns end_ns", ints="size left ahead borrower"),
+    "ops": _record("posted_ns start_ns end_ns", ints="waiting row_or_sms"),
     "ranks": _record(
         f"{_WORK} speed host_ns died_ns",
         "left",
-        "frame index outer step sms first_endpoint stop_endpoint",
+        "frame index outer step sms collectives_done first_endpoint stop_endpoint",
         "left_low",
     ),
     "health": np.dtype("f8"),
     "endpoints": _record(ints="key channel sms"),
-    "channels": _record(ints="first_member size arrived terms first_plan stop_plan plan phase"),
+    "channels": _record(
+        "start_ns", ints="first_member size arrived borrows terms first_plan stop_plan plan phase"
+    ),
     "members": _record(ints="frame index endpoint"),
     "plans": _record("delay_ns", ints="key sms axis first_phase stop_phase"),
     "phases": _record("latency_ns flow_set", "work limit", wrapping="work_low"),
@@ -83,6 +87,7 @@ class State(NamedTuple):
     recent: Records  # a hash table of some of those, so that equal times share an entry
     # The programs.
     code: Records  # the instructions of every program and block
+    needs: Records
     dependents: Records
     blocks: Records
     frames: Records  # 2r is rank r's run of its program, and 2r + 1 its run of its latest block

@@ -79,6 +79,7 @@ def _code(
     is_op[firsts - 1] = False
     columns: dict[str, list[np.ndarray]] = defaultdict(list)
     for part in parts:
+        assert part.on_main[part.kind != TRANSFER].all(), "only transfers run on other streams"
         targets = [*map(keys.get, part.endpoints), *map(block_numbers.get, part.blocks), NONE]
         which = np.where(part.block >= 0, len(part.endpoints) + part.block, part.endpoint)
         terms = [numbers[terms_of(op)] if isinstance(op, Transfer) else 0 for op in part.ops]
@@ -87,7 +88,9 @@ def _code(
             anchor, host_ns = (each[:-1] for each in part.launches)
         for name, values in (
             ("kind", part.kind),
-            ("on_main", part.on_main),
+            ("borrows", part.borrows_sms),
+            ("beside", part.beside),
+            ("collectives", part.collectives_before if part in layout.programs else 0 * part.kind),
             ("duration_ns", part.duration_ns),
             ("target", np.array(targets)[which]),
             ("terms", np.array(terms, np.int64)[part.op]),
@@ -98,17 +101,18 @@ def _code(
             columns[name].append(values)
     for name, pieces in columns.items():
         code[name][is_op] = np.concatenate(pieces)
-    assert code["on_main"][is_op & (code["kind"] != TRANSFER)].all(), "a rank has one GPU"
 
     first_of, needs = firsts.repeat(sizes), code["needs"]
     roots = np.flatnonzero(is_op & (needs == 0))
     waiting = np.arange(len(code)).repeat(needs)
-    needed = np.concatenate([part.needs for part in parts]) + first_of[waiting]
+    every_need, code["first_need"] = np.concatenate([part.needs for part in parts]), _firsts(needs)
+    needed = every_need + first_of[waiting]
     waiting, needed = np.append(waiting, roots), np.append(needed, first_of[roots] - 1)
     counts = np.bincount(needed, minlength=len(code))
     code["first_dependent"], code["stop_dependent"] = _firsts(counts), counts.cumsum()
     dependents = (waiting - first_of[waiting])[needed.argsort(kind="stable")].astype(np.int32)
-    return {"code": code, "dependents": dependents}, dict(zip(parts, firsts.tolist()))
+    arrays = {"code": code, "needs": every_need.astype(np.int32), "dependents": dependents}
+    return arrays, dict(zip(parts, firsts.tolist()))
 
 
 def _blocks(runs: Counter[Lowered], first_code: dict[Lowered, int]) -> dict[str, Records]:
@@ -119,6 +123,7 @@ def _blocks(runs: Counter[Lowered], first_code: dict[Lowered, int]) -> dict[str,
         code=[first_code[block] for block in runs],
         size=list(map(len, runs)),
         first_time=_firsts(room),
+        in_order=list(map(_runs_in_order, runs)),
         anchor=[block.launches.anchor[-1] if block.launches else ENTRY for block in runs],
         host_ns=[block.launches.offset_ns[-1] if block.launches else 0 for block in runs],
     )
@@ -127,6 +132,19 @@ def _blocks(runs: Counter[Lowered], first_code: dict[Lowered, int]) -> dict[str,
         "block_times": np.empty(sum(room), np.int64),
         "known_rows": zeros("known_rows", 1 << min(runs.total().bit_length(), 22)),
     }
+
+
+def _runs_in_order(block: Lowered) -> bool:
+    """Whether each op can be timed from those before it in the list, once their ends are known.
+
+    Waiting for a transfer must hold up no other, and no transfer may slow an earlier compute.
+    """
+    if block.on_main.all():
+        return True
+    earlier = block.beside.cumsum()
+    return len(block.endpoints) == 1 and bool(
+        (block.collectives_before == earlier)[block.on_main].all()
+    )
 
 
 def _ranks(
@@ -143,7 +161,7 @@ def _ranks(
         outer["code"][ranks], outer["left"][ranks] = first_code[program], size
         outer["first_op"][ranks] = first + size * np.arange(len(ranks))
         never = dict.fromkeys(("posted_ns", "start_ns", "end_ns"), NEVER)
-        unrun = filled("ops", waiting=own["needs"][:size], row=NONE, **never).view(np.int64)
+        unrun = filled("ops", waiting=own["needs"][:size], row_or_sms=NONE, **never).view(np.int64)
         ops[first : first + size * len(ranks)].view(np.int64).reshape(len(ranks), -1)[:] = unrun
         first += size * len(ranks)
         if system.conditions.has_jitter:

@@ -5,7 +5,7 @@ A *channel* is one group in one role. A *flow set* is a channel's flows under on
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,8 @@ from topologies.routing.router import Router
 from topologies.sparse import Sparse, stack
 
 _FLOWS_AT_ONCE = 2_000_000  # bounds the memory that routing a large all-to-all takes
+
+_plan = lru_cache(4096)(plans.plan)  # thousands of channels may have one topology
 
 
 class Role(NamedTuple):
@@ -47,7 +49,7 @@ class Traffic(NamedTuple):
 def plan_of(op: Transfer, topology: GroupTopology) -> plans.CollectivePlan:
     """The algorithm and phases of a transfer in a group with this topology."""
     exchange = AllToAll(*op.exchange) if op.exchange else None
-    return plans.plan(op.kind, op.size_bytes, topology, exchange)
+    return _plan(op.kind, op.size_bytes, topology, exchange)
 
 
 def route_traffic(router: Router, jobs: Sequence[Placed]) -> Traffic:

@@ -51,8 +51,6 @@ class Fuser:
         self.next_change_ns: float = 0  # the next change of conditions; the replay keeps it set
         self._system, self._contention, self._streams = system, contention, streams
         self._ranks = [state.rank for state in states]
-        gates = {s: [*s.collective_gates(), len(s.tasks)] for s in {t.code for t in states}}
-        self._gates = {state.rank: gates[state.code] for state in states}
         self._groups: dict[tuple[RankState, frozenset[Endpoint]], _Group | None] = {}
         self._arrived: dict[_Group, dict[RankState, Posting]] = {}
         streams.on_block, streams.on_meeting = self._arrive, self._meet
@@ -65,16 +63,13 @@ class Fuser:
             group = self._groups[rank, code.endpoints]
         except KeyError:
             group = self._form_group(rank, code.endpoints)
-        if group is None or self._is_busy(rank, index):
+        if group is None or _is_busy(state, index):
             self._streams.expand(state, index)
         elif len(group.members) == 1:
             arrival = _arrival(code, rank, 0, self._streams.clock.now)
             self._fuse(group, (arrival,), ((state, index),))
         else:
             self._arrived.setdefault(group, {})[rank] = state, index
-
-    def _is_busy(self, rank: RankState, index: int) -> bool:
-        return self._gates[rank][rank.collectives_done] < index
 
     def _settle(self) -> None:
         while self._arrived:
@@ -147,7 +142,7 @@ class Fuser:
         return (
             state.parent is not None
             and index == state.code.first_transfer
-            and not self._is_busy(state.rank, state.index)
+            and not _is_busy(state.parent, state.index)
             and NEVER not in state.end[:index]
         )
 
@@ -192,6 +187,11 @@ class Fuser:
         group = _Group(members) if all(map(is_idle, rivals - channels)) else None
         self._groups.update({(rank, endpoints): group for rank in members})
         return group
+
+
+def _is_busy(program: ProgramState, index: int) -> bool:
+    """Whether a collective outside this block is issued and unfinished."""
+    return program.rank.collectives_done < program.code.collectives_before[index]
 
 
 def _arrival(code: object, rank: RankState, first: int, now_ns: int) -> _Arrival:

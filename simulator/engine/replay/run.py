@@ -68,9 +68,10 @@ class _Replay:
             if was_alive and not rank.health and state.left:
                 rank.died_ns = period.start_ns
                 self._start_timeout(None)
-        down = 0 in period.link_capacity.values() or 0 in period.gpu_speed.values()
         timeout_ns = period.start_ns + self._conditions.timeout_ns
-        self._first_timeout_ns = min(self._first_timeout_ns, timeout_ns) if down else inf
+        self._first_timeout_ns = (
+            min(self._first_timeout_ns, timeout_ns) if period.has_outage else inf
+        )
         if self._fuser:
             change_ns = periods[number + 1].start_ns if number + 1 < len(periods) else inf
             self._fuser.next_change_ns = min(change_ns, self._first_timeout_ns)

@@ -4,10 +4,10 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from schedules.ops import Op, Transfer
+from schedules.ops import Op
 from simulator.engine.host import ENTRY
 from simulator.engine.longest_path import earliest_ends
-from simulator.engine.lower import TRANSFER, Endpoint, Lowered, split
+from simulator.engine.lower import Endpoint, Lowered, split
 from simulator.engine.rates import FULL_SPEED
 from simulator.engine.record import NEVER
 from simulator.engine.replay.clock import Work
@@ -24,6 +24,7 @@ class Code:
         self.lowered = lowered
         self.ops: list[Op] = list(map(lowered.ops.__getitem__, lowered.op.tolist()))
         self.on_main: list[bool] = lowered.on_main.tolist()
+        self.borrows_sms: list[bool] = lowered.borrows_sms.tolist()
         self.endpoints = frozenset(lowered.endpoints)
         # The last entry stands in for the computes and markers, whose task is their time.
         tasks = np.fromiter([*lowered.endpoints, *blocks, 0], object)
@@ -65,23 +66,9 @@ class Code:
         later = self.lowered.need_lists()[first + 1 :]
         return first if all(max(needs, default=-1) >= first for needs in later) else None
 
-    def collective_gates(self) -> list[int]:
-        """For each collective off the main stream, the last main op that it follows. Sorted."""
-        lowered = self.lowered
-        beside = (lowered.kind == TRANSFER) & ~lowered.on_main
-        is_collective = [isinstance(op, Transfer) and op.is_collective for op in lowered.ops]
-        collectives = np.flatnonzero(beside & np.array(is_collective, bool)[lowered.op]).tolist()
-        starts, needs = lowered.need_starts.data, lowered.needs.data
-        needs_of: dict[int, list[int]] = {}
-        unseen = collectives.copy()
-        while unseen:
-            if (index := unseen.pop()) not in needs_of:
-                needs_of[index] = list(needs[starts[index] : starts[index + 1]])
-                unseen += [need for need in needs_of[index] if beside[need]]
-        gates: dict[int, int] = {}
-        for index in sorted(needs_of):
-            gates[index] = max((gates.get(need, need) for need in needs_of[index]), default=-1)
-        return sorted(gates[index] for index in collectives)
+    @cached_property
+    def collectives_before(self) -> list[int]:
+        return list(self.lowered.collectives_before.tolist())
 
 
 class RankState:

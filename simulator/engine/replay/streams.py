@@ -123,7 +123,7 @@ class Streams:
         plan = channel.plans.get(op) or channel.plan(op)
         for state, index in members:
             state.start[index] = now
-            if plan.sms and not state.code.on_main[index]:
+            if plan.sms and state.code.borrows_sms[index]:
                 state.rank.borrowed.append(plan.sms)
                 self.update_speed(state.rank)
         if plan.delay_ns or not plan.phases:
@@ -139,7 +139,7 @@ class Streams:
         for state, index in members if op.is_collective else ():
             if not state.code.on_main[index]:
                 state.rank.collectives_done += state.parent is None
-                if plan.sms:
+                if plan.sms and state.code.borrows_sms[index]:
                     state.rank.borrowed.remove(plan.sms)
                     self.update_speed(state.rank)
         for state, index in members:

@@ -1,0 +1,70 @@
+"""The times of many runs of one program or block, and searches in lists of uneven length."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from simulator.engine.lower import Lowered
+from simulator.engine.record import Times
+from simulator.outcome.timeline import Timeline
+from topologies.network import Ints
+
+
+class Runs(NamedTuple):
+    """A column for each instruction, and in the times and `inner` a row for each run."""
+
+    kind: Ints
+    activity: Ints
+    op: Ints  # an index into `takes` and `frees`
+    takes: Ints  # bytes, with a column for each category
+    frees: Ints
+    times: Times
+    inner: Ints  # the number of a block's run among those of all blocks; 0 for any other op
+
+
+def runs_of(lowered: Lowered, times: Times, inner: Ints | None = None) -> Runs:
+    """From rows of a record."""
+    takes, frees, _ = lowered.memory
+    inner = np.zeros_like(times.end_ns) if inner is None else inner
+    return Runs(lowered.kind, lowered.activity, lowered.op, takes, frees, times, inner)
+
+
+def whole_run(timeline: Timeline) -> Runs:
+    """One run with no blocks, from a rank's timeline."""
+    takes, frees, _ = timeline.expansion.memory
+    times = Times(timeline.posted_ns[None], timeline.start_ns[None], timeline.end_ns[None])
+    activity, inner = timeline.expansion.activity[timeline.op], np.zeros_like(times.end_ns)
+    return Runs(timeline.kind, activity, timeline.op, takes, frees, times, inner)
+
+
+class SortedLists:
+    """The rows of several tables of times, numbered through. Each is sorted, and starts with 0."""
+
+    def __init__(self, tables: list[Ints]) -> None:
+        self.time_ns = joined(tables)
+        sizes = np.repeat([t.shape[1] for t in tables], [len(t) for t in tables])
+        self.last: Ints = sizes.cumsum() - 1
+        self.first: Ints = self.last + 1 - sizes
+
+    def last_by(self, row: Ints, time_ns: Ints) -> Ints:
+        """The place of each row's last entry up to each time, or else of its first."""
+        place, last = self.first[row], self.last[row]
+        for bit in reversed(range(int((last - place).max(initial=0)).bit_length())):
+            further = np.minimum(place + (1 << bit), last)
+            place += (further - place) * (self.time_ns[further] <= time_ns)
+        return place
+
+
+def joined(tables: list[Ints]) -> Ints:
+    """All the entries of these tables, in the places that `SortedLists` gives them."""
+    return np.concatenate([table.ravel() for table in tables])
+
+
+def after_zero(table: Ints) -> Ints:
+    """The table with a column of zeros in front."""
+    return np.concatenate([np.zeros((len(table), 1), table.dtype), table], axis=1)
+
+
+def picked(table: Ints, columns: Ints) -> Ints:
+    """These columns of each row: `np.take_along_axis`, but quicker."""
+    return table.take(columns + table.shape[1] * np.arange(len(table))[:, None])

@@ -1,0 +1,115 @@
+"""What each rank sends, hides, recomputes and holds. Ranks are read a program at a time."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from schedules.ops import AXES, Compute, Memory, Op, Transfer
+from simulator.engine.fold.traffic import plan_of
+from simulator.engine.lower import TRANSFER, Lowered, check_bytes
+from simulator.engine.record import RankRecord, Record, Times
+from simulator.outcome.memory import Peaks
+from simulator.outcome.overlap import Overlaps
+from simulator.outcome.runs import Runs, runs_of, whole_run
+from simulator.outcome.timeline import Expansion, timeline_of
+
+_TIMES_AT_ONCE = 2**16  # the working arrays then stay in the processor's cache
+
+
+class Usage(NamedTuple):
+    """The figures that come from all of a rank's ops."""
+
+    sent_bytes: dict[str, float]
+    overlap: dict[str, list[int]]  # the time with traffic in flight, and the part that is hidden
+    recompute_flops: float
+    peak: Memory
+
+
+class _Batch(NamedTuple):
+    numbers: list[int]  # of its ranks
+    runs: Runs
+    first: int  # the first instruction of `runs` that is measured
+    counts: dict[Op, int]  # of the ops that are measured
+
+
+def usages(
+    record: Record, ranks: Sequence[RankRecord], firsts: Sequence[int]
+) -> Iterator[tuple[int, Usage]]:
+    """Each rank's number and usage, which counts from its instruction in `firsts`."""
+    programs = dict.fromkeys(rank.representative.lowered for rank in ranks if rank.finished)
+    blocks = list(dict.fromkeys(block for program in programs for block in program.blocks))
+    inside = [runs_of(block, record.times[block]) for block in blocks]
+    first_run = dict(zip(blocks, accumulate((len(runs.inner) for runs in inside), initial=1)))
+    overlaps, peaks = Overlaps(inside), Peaks(inside)
+    for numbers, runs, first, counts in _batches(record, ranks, firsts, first_run):
+        resident = ranks[numbers[0]].representative.program.resident
+        check_bytes(max(resident))
+        recompute_flops = sum(
+            count * sum(kernel.flops for kernel in op.kernels)
+            for op, count in counts.items()
+            if isinstance(op, Compute) and op.purpose == "recompute"
+        )
+        sends = [
+            (op, n) for op, n in counts.items() if isinstance(op, Transfer) and not op.receives
+        ]
+        known: dict[object, dict[str, float]] = {}
+        for number, overlap, peak in zip(
+            numbers, overlaps.of(runs, first).tolist(), peaks.of(runs, resident)
+        ):
+            channels = ranks[number].representative.channels
+            if (key := tuple(channel.topology for channel in channels.values())) not in known:
+                known[key] = dict.fromkeys(AXES, 0.0)
+                for op, count in sends:
+                    known[key][op.axis] += (
+                        count * plan_of(op, channels[op.role, False].topology).sent_bytes
+                    )
+            yield number, Usage(known[key], dict(zip(AXES, overlap)), float(recompute_flops), peak)
+
+
+def _batches(
+    record: Record,
+    ranks: Sequence[RankRecord],
+    firsts: Sequence[int],
+    first_run: dict[Lowered, int],
+) -> Iterator[_Batch]:
+    sharing: dict[tuple[Lowered, int, bool], list[int]] = defaultdict(list)
+    for number, (rank, first) in enumerate(zip(ranks, firsts)):
+        sharing[rank.representative.lowered, first, rank.finished].append(number)
+    of_block = cache(lambda block: _op_counts(block.ops, block.op))
+    axes_of = cache(lambda block: {op.axis for op in block.ops if isinstance(op, Transfer)})
+    for (program, first, finished), numbers in sharing.items():
+        beside = program.op[(program.kind == TRANSFER) & ~program.on_main]
+        axes = {op.axis for op in _op_counts(program.ops, beside) if isinstance(op, Transfer)}
+        if not finished or any(axes & axes_of(block) for block in program.blocks):
+            # Its blocks were cut short, or their traffic may overlap more on the same axis.
+            expansion = Expansion(program)
+            for number in numbers:
+                timeline = timeline_of(record, ranks[number], expansion)
+                entry = int(timeline.outer.searchsorted(first))
+                yield _Batch(
+                    [number],
+                    whole_run(timeline),
+                    entry,
+                    _op_counts(timeline.ops, timeline.op[entry:]),
+                )
+            continue
+        counts = Counter(_op_counts(program.ops, program.op[first:]))
+        for block, uses in zip(program.blocks, np.bincount(program.block[first:] + 1)[1:].tolist()):
+            for op, count in of_block(block).items():
+                counts[op] += uses * count
+        # An op that is no block has -1 for its block and its row, and so gets run 0.
+        first_runs = np.array([*map(first_run.get, program.blocks), 1])[program.block]
+        size = max(1, _TIMES_AT_ONCE // max(len(program), 1))
+        for batch in (numbers[n : n + size] for n in range(0, len(numbers), size)):
+            rows = [ranks[number].row for number in batch]
+            times = Times(*(table[rows] for table in record.times[program]))
+            inner = first_runs + np.array([ranks[number].block_rows for number in batch])
+            yield _Batch(batch, runs_of(program, times, inner), first, counts)
+
+
+def _op_counts(ops: Sequence[Op], used: np.ndarray) -> dict[Op, int]:
+    return {op: count for op, count in zip(ops, np.bincount(used).tolist()) if count}
