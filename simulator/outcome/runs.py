@@ -67,4 +67,5 @@ def after_zero(table: Ints) -> Ints:
 
 def picked(table: Ints, columns: Ints) -> Ints:
     """These columns of each row: `np.take_along_axis`, but quicker."""
-    return table.take(columns + table.shape[1] * np.arange(len(table))[:, None])
+    places: Ints = columns + table.shape[1] * np.arange(len(table))[:, None]
+    return table.take(places)
