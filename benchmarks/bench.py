@@ -47,6 +47,12 @@ CASES = (
         6,
     ),
     Case("llama3-405b, 200 trials of 54 days", "goodput llama3-405b", 10),
+    Case(
+        "long-tailed documents, 1,024 GPUs",
+        "run long-documents --set model=llama3.1-70b --set cluster.gpus=1024 --set parallel.pp=4"
+        " --set batch.global=256",
+        10,
+    ),
     Case("deepseek-v3", "run deepseek-v3", 5),
     Case("deepseek-v3, skew 1.5", "run deepseek-v3 --set model.routing.skew=1.5", 180),
     Case(

@@ -37,7 +37,9 @@ def group_of(op: Any) -> tuple[object, ...]:
 def replayed_s(table: pd.DataFrame) -> float:
     """The time of one step. As in Megatron, a compute waits for all transfers posted before it."""
     stages = int(table["stage"].max()) + 1
-    rows: list[Any] = list(table.assign(rank=table["dp_rank"] * stages + table["stage"]).itertuples())
+    rows: list[Any] = list(
+        table.assign(rank=table["dp_rank"] * stages + table["stage"]).itertuples()
+    )
     groups = defaultdict(list)
     for op in rows:
         groups[group_of(op)].append(op)
@@ -80,7 +82,7 @@ def main(path: str) -> None:
     steps = pd.DataFrame(rows, columns=["measured", "replayed", "with mean passes"])
     errors = steps["replayed"] / steps["measured"] - 1
     print(f"{len(steps)} steps, mean seconds:\n{steps.mean().round(3).to_string()}")
-    print(f"error: mean {errors.mean():+.1%}, worst {errors[errors.abs().idxmax()]:+.1%}")
+    print(f"error: mean {errors.mean():+.1%}, worst {max(errors, key=abs):+.1%}")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from schedules.documents import Documents
 from schedules.frameworks.framework import Framework
 from schedules.frameworks.textbook import TEXTBOOK
 from schedules.kernels import BYTES
@@ -29,8 +30,10 @@ class Microbatch(NamedTuple):
 
     sequences: int
     seq_len: int
-    documents: tuple[int, ...] = ()  # their lengths; if empty, each sequence is one document
+    # Their lengths, in the order in which they fill the sequences; if empty, each sequence is one.
+    documents: tuple[int, ...] = ()
     expert_loads: Loads = ()  # of the layers in which they are uneven
+    cp_rank: int | None = None  # whose part of the documents it is; None for the mean rank's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +45,10 @@ class Job(Training):
     micro: int  # sequences a microbatch
     microbatches: int
     seq_len: int
+    data: Documents | None = None  # without it, each sequence is one document
+    packing: str = "packed"
     documents: tuple[int, ...] = ()  # of the microbatch that is being built
+    cp_rank: int | None = None  # likewise
     framework: Framework = TEXTBOOK
     zero: int = 0
     bucket_bytes: float | None = None
@@ -57,7 +63,11 @@ class Job(Training):
     def for_microbatch(self, shape: Microbatch) -> "Job":
         """The job as a sublayer sees it while it builds the ops of one microbatch."""
         return replace(
-            self, micro=shape.sequences, seq_len=shape.seq_len, documents=shape.documents
+            self,
+            micro=shape.sequences,
+            seq_len=shape.seq_len,
+            documents=shape.documents,
+            cp_rank=shape.cp_rank,
         )
 
     @property

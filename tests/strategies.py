@@ -153,7 +153,7 @@ def transformers(draw, layers, experts):
     )
     if experts:
         routing = draw(among({}, {"groups": 4, "max_groups": 2})) | draw(
-            some_of(skew=among(1.5, 4))
+            some_of(skew=among(1.5, 4), spread=among(0.5))
         )
         model |= {"experts": 24, "top_k": draw(among(2, 4)), "routing": routing}
         model |= draw(some_of(shared_experts=among(1), dense_layers=among(min(1, layers - 1))))
@@ -233,6 +233,11 @@ def scenarios(draw):
     model = profiles(layers) if kind == "profile" else transformers(layers, kind == "experts")
     cluster, micro = draw(clusters(tp * cp * dp * pp)), draw(among(1, 2))
     training = draw(trainings(has_fp8=cluster["preset"] != "dgx-a100"))
+    documents = among({"median": 100, "sigma": 1.5}, {"lengths": [50, 768]})
+    uneven = st.fixed_dictionaries(
+        {"documents": documents, "packing": among("packed", "balanced", "padded")}
+    )
+    data = draw(st.just({}) | uneven) if kind != "profile" else {}
     offload = training.get("offload", [])
     if kind != "profile":
         training |= draw(
@@ -247,7 +252,7 @@ def scenarios(draw):
     return {
         "model": draw(model),
         "cluster": cluster,
-        "batch": {"global": dp * micro * microbatches, "micro": micro, "seq_len": 768},
+        "batch": {"global": dp * micro * microbatches, "micro": micro, "seq_len": 768} | data,
         "parallel": parallel,
         "training": training,
         "steps": draw(among(1, 1, 2)),

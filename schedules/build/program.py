@@ -25,8 +25,12 @@ def program(
     blocks: Blocks,
     holders: Mapping[int, Sequence[int]],
     steps: int,
+    by_layer: bool = False,
 ) -> Program:
-    """One rank's ops for this many steps. `holders` has the pipeline ranks of each stage."""
+    """One rank's ops for this many steps. `holders` has the pipeline ranks of each stage.
+
+    With `by_layer`, each layer's pass is a block. Those repeat even if microbatches differ.
+    """
     job = schedule.job
     async_ops: list[AsyncOp] = []
     is_replicated = job.mesh.replicas(False) > 1 or job.mesh.replicas(True) > 1
@@ -35,7 +39,7 @@ def program(
     async_ops += offloaded(schedule)
     passing = passing_gradients(schedule)
     async_ops += passing.async_ops
-    writer = _Writer(schedule, p2p, blocks, async_ops)
+    writer = _Writer(schedule, p2p, blocks, async_ops, by_layer)
     ending = step_end(schedule, holders, passing)
     step_ends = [writer.write_step(ending) for _ in range(steps)]
     return Program(tuple(writer.instructions), resident(job, schedule.weights()), tuple(step_ends))
@@ -43,7 +47,12 @@ def program(
 
 class _Writer(InstructionList):
     def __init__(
-        self, schedule: RankSchedule, p2p: P2PPlan, blocks: Blocks, async_ops: list[AsyncOp]
+        self,
+        schedule: RankSchedule,
+        p2p: P2PPlan,
+        blocks: Blocks,
+        async_ops: list[AsyncOp],
+        by_layer: bool,
     ) -> None:
         super().__init__()
         self._schedule, self._p2p, self._blocks = schedule, p2p, blocks
@@ -53,6 +62,7 @@ class _Writer(InstructionList):
         # A pass is cut into blocks only where a policy's op starts or is needed.
         needed = {async_op.before for async_op in async_ops if async_op.before is not None}
         self._cuts = sorted({async_op.after + 1 for async_op in async_ops} | needed)
+        self._cuts = list(range(schedule.end + 1)) if by_layer else self._cuts
         self._block = cache(self._build_block)
         first_alike: dict[int, int] = {}  # microbatches of one shape share their blocks
         self._alike = [first_alike.setdefault(id(t), n) for n, t in enumerate(schedule.tables)]

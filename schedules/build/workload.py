@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, cycle, pairwise
 from typing import TypeVar
 
 import numpy as np
 
+from schedules.build.batches import Shapes, draws_loads, replica_shapes
 from schedules.build.blocks import Blocks
 from schedules.build.p2p import P2PPlan
 from schedules.build.passes import LayerPass, layer_passes
@@ -31,8 +32,8 @@ def build_workload(
 ) -> Workload:
     """Every rank's program, given the pipeline's orders and the number of layers in each stage.
 
-    `data` has the shape of each microbatch of each data-parallel replica. Without it all have the
-    job's shape. Ranks with the same layers and the same shapes share one program.
+    `data` has the shape of each microbatch of each data-parallel replica. By default they
+    follow from the job's documents. Ranks with the same layers and shapes share one program.
     """
     mesh, stack, blocks = job.mesh, Stack(job), Blocks("ep" in job.overlap)
     spans = [range(a, b) for a, b in pairwise(accumulate(split, initial=0))]
@@ -57,39 +58,66 @@ def build_workload(
         sizes = {s: [layers_of(n, s)[-1][1].output_bytes for n in range(last)] for s in set(shapes)}
         return P2PPlan(orders, [sizes[shape] for shape in shapes])
 
-    def program_for(rank: int, shapes: tuple[Microbatch, ...], loads: Loads) -> Program:
-        loaded = {shape: shape._replace(expert_loads=loads) for shape in set(shapes)}
-        stages = {stage: layers_of(stage, loaded[shapes[0]]) for stage in stages_of[rank]}
+    def program_for(rank: int, shapes: Shapes, loads: tuple[Loads, ...]) -> Program:
+        loaded = [shape._replace(expert_loads=own) for shape, own in zip(shapes, cycle(loads))]
+        stages = {stage: layers_of(stage, loaded[0]) for stage in stages_of[rank]}
         tables = {
             shape: {
-                (stage, kind): passes_of(stage, kind, own) for stage in stages for kind in "FBIW"
+                (stage, kind): passes_of(stage, kind, shape) for stage in stages for kind in kinds
             }
-            for shape, own in loaded.items()
+            for shape in set(loaded)
         }
-        schedule = RankSchedule(job, rank, stages, orders[rank], [tables[s] for s in shapes])
-        return program(schedule, p2p_of(shapes), blocks, holders, steps)
+        schedule = RankSchedule(job, rank, stages, orders[rank], [tables[s] for s in loaded])
+        return program(schedule, p2p_for(shapes), blocks, holders, steps, by_layer)
 
-    usual = (Microbatch(job.micro, job.seq_len),) * job.microbatches
-    replicas = _alike(map(tuple, data)) if data else {usual: list(range(mesh.dp))}
+    def p2p_for(shapes: Shapes) -> P2PPlan:
+        return p2p_of(tuple(Microbatch(each.sequences, each.seq_len) for each in shapes))
+
+    kinds = {action.kind for order in orders for item in order for action in item.actions}
+    replicas = _by_context_rank(job, _alike(map(tuple, data or replica_shapes(job))))
+    by_layer = len({shape for shapes, _, _ in replicas for shape in shapes}) > 1
+    draws = range(job.microbatches) if draws_loads(job) else [None]
     programs: list[Program] = []
     program_of = np.zeros(mesh.size, np.int64)
+    expert_rank = np.zeros(mesh.size, np.int64)
+    expert_rank[mesh.expert_grid] = np.arange(mesh.ep)[:, None]
     for rank, stages in enumerate(stages_of):
         numbers = [n for stage in stages for n in stack.numbers(spans[stage], stage == predicting)]
-        by_expert_rank = (stack.expert_loads(numbers, each) for each in range(mesh.ep))
-        for loads, expert_ranks in _alike(by_expert_rank).items():
-            for shapes, dp_ranks in replicas.items():
-                ranks = np.intersect1d(
-                    mesh.expert_grid[rank][:, expert_ranks], mesh.grid[rank][dp_ranks]
-                )
-                if len(ranks):
-                    program_of[ranks] = len(programs)
-                    programs.append(program_for(rank, shapes, loads))
+        by_loads = _alike(
+            tuple(stack.expert_loads(numbers, each, draw) for draw in draws)
+            for each in range(mesh.ep)
+        )
+        load_class = np.zeros(mesh.ep, np.int64)
+        for number, expert_ranks in enumerate(by_loads.values()):
+            load_class[expert_ranks] = number
+        distinct_loads = list(by_loads)
+        for shapes, dp_ranks, cp_ranks in replicas:
+            ranks = mesh.grid[rank][dp_ranks][:, cp_ranks].ravel()
+            classes = load_class[expert_rank[ranks]]
+            for number in np.unique(classes).tolist():
+                program_of[ranks[classes == number]] = len(programs)
+                programs.append(program_for(rank, shapes, distinct_loads[number]))
 
     groups = mesh.groups() | {"pp": mesh.across(range(mesh.pp))}
     groups |= {shared_role(ranks): mesh.across(ranks) for _, ranks in shared_weights(job, holders)}
-    for role, pairs in p2p_of(next(iter(replicas))).pairs().items():
+    for role, pairs in p2p_for(replicas[0][0]).pairs().items():
         groups[role] = np.vstack([mesh.across(pair) for pair in pairs])
     return Workload(tuple(programs), program_of, groups, mesh.pp > 1)
+
+
+def _by_context_rank(
+    job: Job, replicas: dict[Shapes, list[int]]
+) -> list[tuple[Shapes, list[int], list[int]]]:
+    """Shapes with their dp and cp ranks. Each rank of a ring has its own part of the documents."""
+    found, every = [], list(range(job.mesh.cp))
+    for shapes, dp_ranks in replicas.items():
+        # A mean shape has more documents than it has room for, and no rank has a part of its own.
+        differs = any(sum(each.documents) == each.sequences * each.seq_len for each in shapes)
+        if differs and job.mesh.cp > 1 and job.cp_style != "ulysses":
+            found += [(tuple(s._replace(cp_rank=r) for s in shapes), dp_ranks, [r]) for r in every]
+        else:
+            found.append((shapes, dp_ranks, every))
+    return found
 
 
 def _alike(items: Iterable[T]) -> dict[T, list[int]]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from schedules.job import Job
 from schedules.kernels import QUANTIZED, Attention, Elementwise
+from schedules.layers.masks import visible, visible_by_step
 from schedules.layers.parts import OpSequence, Part, Saved, collective, overlapped, run
 from schedules.ops import Transfer
 from schedules.policies.recompute import keeps
@@ -37,13 +38,13 @@ def attend(job: Job, heads: Heads, window: int, qkv_from: str = "") -> Part:
     """
     length, cp = job.seq_len, job.mesh.cp
     in_fp8 = job.fp8_attention and job.precision in QUANTIZED
-    # One rank's work, whichever way it is split: zig-zag chunks give all ranks the same.
+    shares = visible_by_step(job, window) if job.cp_style != "ulysses" else [visible(job, window)]
     kernel = Attention(
         job.attention,
         job.micro * heads.query,
         length / cp,
         length,
-        _visible(job, window),
+        sum(shares) / len(shares),
         heads.key_dim,
         heads.value_dim,
         "fp8" if in_fp8 else "tf32" if job.precision == "tf32" else job.activation_dtype,
@@ -61,8 +62,10 @@ def attend(job: Job, heads: Heads, window: int, qkv_from: str = "") -> Part:
         kept, workspace = 4 * job.tokens * heads.query, 0
     if job.recomputes(NAME) and job.framework.real:
         workspace += kept
-    split = _STYLES[job.cp_style] if cp > 1 else _local
-    part = split(job, heads, kernel, workspace)
+    if cp > 1 and job.cp_style == "ring":
+        part = _ring(job, heads, kernel, workspace, shares)
+    else:
+        part = (_STYLES[job.cp_style] if cp > 1 else _local)(job, heads, kernel, workspace)
     if in_fp8:
         cast = run(NAME, Elementwise(1.5 * (qkv_bytes + output_bytes), 2))
         part = replace(part, forward=cast + part.forward, input_grad=cast + part.input_grad)
@@ -77,18 +80,6 @@ def attend(job: Job, heads: Heads, window: int, qkv_from: str = "") -> Part:
     return replace(part, kept=(Saved(NAME, output_bytes), Saved("softmax", kept)), rerun=())
 
 
-def _visible(job: Job, window: int) -> float:
-    """The share of a sequence's query-key pairs that the mask leaves."""
-
-    def within(length: int) -> float:
-        reach = min(window or length, length) / length
-        return reach - reach**2 / 2
-
-    if not job.documents:
-        return within(job.seq_len)
-    return sum(n**2 * within(n) for n in job.documents) / (job.micro * job.seq_len**2)
-
-
 def _local(job: Job, heads: Heads, kernel: Attention, workspace: float) -> Part:
     return Part(
         run(NAME, kernel, workspace_bytes=workspace),
@@ -96,11 +87,13 @@ def _local(job: Job, heads: Heads, kernel: Attention, workspace: float) -> Part:
     )
 
 
-def _ring(job: Job, heads: Heads, kernel: Attention, workspace: float) -> Part:
+def _ring(job: Job, heads: Heads, kernel: Attention, workspace: float, shares: list[float]) -> Part:
     """Keys and values go round a ring, and their gradients follow (arXiv:2310.01889)."""
     cp = job.mesh.cp
     _, keys, values, output = heads.bytes_of(job)
-    step = _local(job, heads, kernel._replace(keys=kernel.keys / cp), workspace / cp)
+    block = kernel._replace(keys=kernel.keys / cp)
+    alike = {x: _local(job, heads, block._replace(visible=x), workspace / cp) for x in set(shares)}
+    steps = [alike[share] for share in shares]
 
     def ring_step(computing: OpSequence, blocks: int) -> OpSequence:
         if not blocks:
@@ -120,8 +113,10 @@ def _ring(job: Job, heads: Heads, kernel: Attention, workspace: float) -> Part:
         return overlapped((shift,), computing) if "cp" in job.overlap else (*computing, shift)
 
     merge = run(NAME, Elementwise(3 * cp * output))  # partial results are summed step by step
-    forward = [ring_step(step.forward, blocks) for blocks in [1] * (cp - 1) + [0]]
-    backward = [ring_step(step.input_grad, blocks) for blocks in [1, *[2] * (cp - 2), 1]]
+    forward = [ring_step(step.forward, blocks) for step, blocks in zip(steps, [1] * (cp - 1) + [0])]
+    backward = [
+        ring_step(step.input_grad, blocks) for step, blocks in zip(steps, [1, *[2] * (cp - 2), 1])
+    ]
     return Part(sum(forward, ()) + merge, sum(backward, ()) + merge)
 
 
@@ -148,4 +143,4 @@ def _ulysses(job: Job, heads: Heads, kernel: Attention, workspace: float) -> Par
     )
 
 
-_STYLES = {"ring": _ring, "all-gather": _all_gather, "ulysses": _ulysses}
+_STYLES = {"all-gather": _all_gather, "ulysses": _ulysses}

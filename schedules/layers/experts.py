@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from random import Random
 from typing import Self
 
+import numpy as np
+
 from schedules import conditions as when
 from schedules.job import ExpertLoad, Job
 from schedules.keys import Condition, Flaw, key
@@ -18,6 +20,7 @@ from schedules.layers.sublayer import Division, Sublayer, beyond_the_model
 from schedules.policies.recompute import as_module
 
 _ROUTER = "router"
+_HOT_LOAD_STEP = 0.05  # each distinct pattern of an all-to-all is routed, so there must be few
 _USED = (when.sublayer("experts", otherwise="without model.experts"),)
 _PLACED = Condition(lambda job: job.model.sizes_of(Experts).experts, "without model.experts")
 _SHARED = Condition(
@@ -45,6 +48,13 @@ class Routing:
     skew: float = key(
         1.0, "the hottest expert's load over the mean (1, balanced)", applies=(_SPREAD,)
     )
+    spread: float | None = key(
+        None,
+        "the coefficient of variation of the experts' loads, for each layer and microbatch (0)",
+        least=0,
+        most=3,
+        applies=(_SPREAD,),
+    )
     groups: int = key(1, "groups of experts", applies=(_LIMITED,))
     max_groups: int = key(lambda known: known.groups, "how many groups one token may reach (all)")
 
@@ -55,6 +65,7 @@ class Experts(Sublayer):
 
     name = "experts"
     has_table = False
+    sees_documents = False
     axes = ("tp", "cp", "ep", "expert_tp")
 
     experts: int = key(0, "routed experts a layer", least=0, applies=(_SOME_LAYER,))
@@ -90,6 +101,24 @@ class Experts(Sublayer):
         expert = Random(f"{job.seed} hot expert {index}").randrange(self.experts)
         hot_rank = expert * job.mesh.ep // self.experts
         return ExpertLoad(hot if expert_rank == hot_rank else cool, hot_rank, hot)
+
+    def drawn_loads(self, job: Job, index: int, microbatch: int) -> list[ExpertLoad]:
+        """Each expert rank's load in one layer and microbatch, under `routing.spread`.
+
+        Experts' loads follow a gamma distribution, times any skew, and add up to all the tokens.
+        """
+        ep, shape = job.mesh.ep, max(self.routing.spread or 0, 1e-6) ** -2
+        loads = np.random.default_rng([job.seed, index, microbatch]).gamma(shape, size=self.experts)
+        by_rank = loads.reshape(ep, -1).mean(axis=1) + 1e-9
+        by_rank *= (
+            [self.skewed_load(job, index, rank).own for rank in range(ep)]
+            if self.routing.skew > 1
+            else 1
+        )
+        by_rank /= by_rank.mean()
+        hot_rank = int(by_rank.argmax())
+        hot = max(1.0, min(round(by_rank[hot_rank] / _HOT_LOAD_STEP) * _HOT_LOAD_STEP, ep))
+        return [ExpertLoad(own, hot_rank * (hot > 1), hot) for own in by_rank.tolist()]
 
     def in_layer(self, job: Job, index: int, load: ExpertLoad) -> Self:
         return self if load == self.load else replace(self, load=load)
@@ -177,9 +206,12 @@ class Experts(Sublayer):
 
     def warnings(self, job: Job) -> Iterator[Flaw]:
         yield from beyond_the_model(job, "dense_layers", self.dense_layers)
-        if job.capacity_factor and self.routing.skew > 1:
-            cause = "has no effect with training.capacity_factor, which pads or cuts every expert"
-            yield Flaw("model.routing.skew", cause)
+        for name, is_uneven in (("skew", self.routing.skew > 1), ("spread", self.routing.spread)):
+            if job.capacity_factor and is_uneven:
+                cause = (
+                    "has no effect with training.capacity_factor, which pads or cuts every expert"
+                )
+                yield Flaw(f"model.routing.{name}", cause)
         if "step" in job.cuda_graphs and reads_counts(job):
             cause = "step cannot be captured while the host reads each expert's token count"
             fix = "use dispatcher: hybridep, or set training.capacity_factor"

@@ -21,6 +21,7 @@ class Mlp(Sublayer):
 
     name = "mlp"
     has_table = False
+    sees_documents = False
 
     ffn_hidden: int = key(
         lambda known: 4 * known.hidden, "width of a dense MLP (4 × hidden)", applies=_USED

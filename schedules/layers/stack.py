@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
+from schedules.build.batches import lightest_shape
 from schedules.job import ExpertLoad, Job, Loads, Microbatch
 from schedules.kernels import QUANTIZED
 from schedules.layers import ends
 from schedules.layers.experts import Experts
 from schedules.layers.lora import frozen
-from schedules.layers.parts import Layer
+from schedules.layers.parts import Layer, Part
 from schedules.layers.sublayer import Sublayer
 from schedules.policies.recompute import recomputable
 
@@ -24,7 +25,10 @@ class Stack:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._for_microbatch = cache(job.for_microbatch)
+        self._usual = lightest_shape(job)
+        self._drawn_loads = cache(lambda experts, *where: experts.drawn_loads(job, *where))
         self._layer = cache(self._build_layer)
+        self._parts = cache(self._build_parts)
         self._embedding = cache(lambda shape: ends.embedding(self._for_microbatch(shape)))
         self._head = cache(lambda shape, owns: ends.head(self._for_microbatch(shape), owns))
 
@@ -33,14 +37,23 @@ class Stack:
         model = self._job.model
         return [*indices, *range(model.layers, model.layers + model.mtp_layers * predicts)]
 
-    def expert_loads(self, numbers: Sequence[int], expert_rank: int) -> Loads:
-        """One expert rank's loads, in those of these layers in which they are uneven."""
-        return tuple(
-            (index, each.skewed_load(self._job, index, expert_rank))
-            for index in numbers
-            for each in self._job.model.sublayers[index]
-            if isinstance(each, Experts) and each.routing.skew > 1
-        )
+    def expert_loads(
+        self, numbers: Sequence[int], expert_rank: int, microbatch: int | None = None
+    ) -> Loads:
+        """One expert rank's loads, in those of these layers in which they are uneven.
+
+        Without a microbatch, only the skew counts, which is the same in all.
+        """
+        job, loads = self._job, []
+        for index in numbers if job.model.uses("experts") and not job.capacity_factor else ():
+            for each in job.model.sublayers[index]:
+                if not isinstance(each, Experts):
+                    continue
+                if each.routing.spread and microbatch is not None and job.mesh.ep > 1:
+                    loads.append((index, self._drawn_loads(each, index, microbatch)[expert_rank]))
+                elif each.routing.skew > 1:
+                    loads.append((index, each.skewed_load(job, index, expert_rank)))
+        return tuple(loads)
 
     def stage(
         self,
@@ -52,12 +65,12 @@ class Stack:
     ) -> list[tuple[int, Layer]]:
         """A stage's layers for a microbatch, with the model's ends where the stage has them.
 
-        Without a shape, they are those of the job's usual microbatch on the first expert rank.
+        Without a shape, they are those of the job's lightest microbatch on the first expert rank.
         By default, the last stage is the one that `predicts` further tokens.
         """
         job, model = self._job, self._job.model
         numbers, layers = self.numbers(indices, last if predicts is None else predicts), []
-        shape = shape or Microbatch(job.micro, job.seq_len, (), self.expert_loads(numbers, 0))
+        shape = shape or self._usual._replace(expert_loads=self.expert_loads(numbers, 0))
         loads, shape = dict(shape.expert_loads), shape._replace(expert_loads=())
         has_table = first or (last and model.tied_embeddings)
         for index in numbers:
@@ -68,9 +81,9 @@ class Stack:
             own_table = None if index < model.layers else index == model.layers and not has_table
             layers.append((index, self._layer(sublayers, shape, in_bf16, own_table)))
         if model.has_shape and first:
-            layers.insert(0, (EMBEDDING, self._embedding(shape)))
+            layers.insert(0, (EMBEDDING, self._embedding(Microbatch(*shape[:2]))))
         if model.has_shape and last:
-            head = self._head(shape, not (first and model.tied_embeddings))
+            head = self._head(Microbatch(*shape[:2]), not (first and model.tied_embeddings))
             layers.append((model.layers + model.mtp_layers, head))
         return layers
 
@@ -81,11 +94,20 @@ class Stack:
         in_bf16: bool,
         own_table: bool | None,
     ) -> Layer:
-        job = self._for_microbatch(shape)
-        if in_bf16 and job.precision in QUANTIZED:
-            job = replace(job, precision="bf16")
-        parts = [] if own_table is None else ends.next_token(job, own_table)
-        parts += [part for each in sublayers for part in each.parts(job)]
-        chosen = recomputable(job, [frozen(job, part) for part in parts])
+        job, plain = self._for_microbatch(shape), Microbatch(shape.sequences, shape.seq_len)
+        parts = (
+            [] if own_table is None else ends.next_token(self._job_for(plain, in_bf16), own_table)
+        )
+        parts = [frozen(job, part) for part in parts]
+        for each in sublayers:
+            parts += self._parts(each, shape if each.sees_documents else plain, in_bf16)
         input_bytes, output_bytes = sublayers[0].stream_bytes(job)
-        return Layer(chosen, input_bytes, output_bytes, sublayers[0].paired_scale)
+        return Layer(recomputable(job, parts), input_bytes, output_bytes, sublayers[0].paired_scale)
+
+    def _build_parts(self, sublayer: Sublayer, shape: Microbatch, in_bf16: bool) -> list[Part]:
+        job = self._job_for(shape, in_bf16)
+        return [frozen(job, part) for part in sublayer.parts(job)]
+
+    def _job_for(self, shape: Microbatch, in_bf16: bool) -> Job:
+        job = self._for_microbatch(shape)
+        return replace(job, precision="bf16") if in_bf16 and job.precision in QUANTIZED else job

@@ -29,6 +29,7 @@ class Sublayer:
 
     name = ""  # in `model.layer_types`
     has_table = True  # its keys are `model.NAME.KEY`, and not `model.KEY`
+    sees_documents = True  # if not, microbatches with equal tokens share its parts
     builds_on: tuple[str, ...] = ()  # other kinds whose keys it reads
     axes: tuple[str, ...] = ("tp", "cp")  # those that it can run under, beside dp and pp
 

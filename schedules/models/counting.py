@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain
 
-from schedules.job import textbook_job
+from schedules.build.batches import step_sequences
+from schedules.job import Job, Microbatch, textbook_job
 from schedules.layers.parts import Layer, OpSequence, Weight
 from schedules.layers.stack import Stack
 from schedules.models.model import Model
@@ -12,10 +14,13 @@ from schedules.ops import Compute
 from schedules.training import Lora
 
 
-def _layers(model: Model, seq_len: int, lora: Lora | None = None) -> Counter[Layer]:
+def _layers(
+    model: Model, seq_len: int, lora: Lora | None = None, documents: tuple[int, ...] = ()
+) -> Counter[Layer]:
     """For one sequence on one GPU. By convention, multi-token prediction is left out."""
     stack = Stack(replace(textbook_job(replace(model, mtp_layers=0), seq_len), lora=lora))
-    return Counter(layer for _, layer in stack.stage(range(model.layers), first=True, last=True))
+    layers = stack.stage(range(model.layers), True, True, Microbatch(1, seq_len, documents))
+    return Counter(layer for _, layer in layers)
 
 
 def weights(model: Model, lora: Lora | None = None) -> Counter[Weight]:
@@ -32,19 +37,35 @@ def parameters(model: Model) -> int:
     return sum(count * weight.elements for weight, count in weights(model).items())
 
 
-def training_flops(model: Model, seq_len: int, lora: Lora | None = None) -> float | None:
+def training_flops(
+    model: Model, seq_len: int, lora: Lora | None = None, documents: tuple[int, ...] = ()
+) -> float | None:
     """The FLOPs of one sequence's forward and backward. Causal attention counts as half.
 
+    It stays within each of the `documents`, if any fill the sequence.
     A frozen matrix has no gradient of its own, so it costs two of its forwards and not three.
     """
     if not model.has_shape:
         return None
-    parts = [part for layer in _layers(model, seq_len, lora).elements() for part in layer.parts]
+    parts = [
+        part
+        for layer in _layers(model, seq_len, lora, documents).elements()
+        for part in layer.parts
+    ]
     flops = 3 * _flops(part.forward for part in parts)
     if lora:
         unfrozen = _layers(model, seq_len).elements()
         flops -= _flops(part.weight_grad for layer in unfrozen for part in layer.parts)
     return flops
+
+
+def step_flops(job: Job) -> float | None:
+    """The FLOPs that a step's tokens need, which leaves out any padding."""
+    if job.data is None:
+        each = training_flops(job.model, job.seq_len, job.lora)
+        return each and each * job.micro * job.microbatches * job.mesh.dp
+    documents = tuple(chain(*step_sequences(job)))
+    return training_flops(job.model, sum(documents), job.lora, documents)
 
 
 def _flops(sequences: Iterable[OpSequence]) -> float:

@@ -85,6 +85,8 @@ def _attention_s(kernel: Attention, device: Device) -> float:
 
 def _flash_s(kernel: Attention, device: Device) -> float:
     _, fit, software, common, _ = device
+    if not kernel.visible:  # a ring's step in which no document spans the two ranks
+        return fit.overhead_s
     efficiency = fit.flash2 / software.flash2 if kernel.style == "flash2" else fit.flash3
     peak = device.flops(kernel.precision)
     if kernel.precision == "fp8":

@@ -8,11 +8,13 @@ beside it.
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from schedules.build.batches import uneven_parts
 from schedules.job import Job
 from schedules.ops import AXES
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.ranks import RankFigures
 from simulator.scenario.resolve.pipeline import Pipeline
+from simulator.units import format_time
 
 _NOTABLE, _VISIBLE = 0.03, 0.005  # of the step
 _LOSSES = 3
@@ -52,7 +54,11 @@ def explain(outcome: Outcome) -> list[str]:
         *_idle_losses(shares, setup.pipeline if setup and outcome.workload.pipelined else None),
     ]
     outside = [loss for loss in _outside_losses(outcome) if loss[0] >= _NOTABLE]
-    losses = outside + sorted((loss for loss in own if loss[0] >= _NOTABLE), reverse=True)
+    losses = (
+        outside
+        + _imbalance(outcome)
+        + sorted((loss for loss in own if loss[0] >= _NOTABLE), reverse=True)
+    )
     return [_opening(shares)] + [
         # Beside a fault or a neighbour, advice on the layout would blame the wrong thing.
         f"{text}; {remedy}." if remedy and not outside else f"{text}."
@@ -100,6 +106,27 @@ def _outside_losses(outcome: Outcome) -> Iterator[Loss]:
         if without_s:
             added = outcome.step_time_s / without_s - 1
             yield added, f"{cause} {added:.0%} to the step", ""
+
+
+def _imbalance(outcome: Outcome) -> list[Loss]:
+    """What uneven documents and expert loads cost, against the same work spread evenly."""
+    if not outcome.setup or not outcome.even_step_s:
+        return []
+    job = outcome.setup.job
+    step_s = outcome.healthy_step_s or outcome.alone_step_s or outcome.step_time_s
+    added, what = step_s / outcome.even_step_s - 1, " and ".join(uneven_parts(job))
+    if added < _VISIBLE:
+        return [(added, f"Uneven {what} add under 1% to the step", "")]
+    even = format_time(outcome.even_step_s)
+    text = f"Uneven {what} add {added:.0%} to the step, which would take {even} with even work"
+    remedy = ""
+    if "documents" in what and job.packing == "padded":
+        remedy = "batch.packing: packed would also save the padding"
+    elif "documents" in what and job.packing == "packed" and job.mesh.dp > 1:
+        remedy = "batch.packing: balanced evens out the replicas" * (
+            job.micro * job.microbatches > 1
+        )
+    return [(added, text, remedy)]
 
 
 def _traffic_losses(shares: _Shares, job: Job | None) -> Iterator[Loss]:

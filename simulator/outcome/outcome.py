@@ -38,6 +38,7 @@ class Outcome:
     injections: Sequence[Injection] = ()
     healthy_step_s: float | None = None  # of the same run without its faults
     alone_step_s: float | None = None  # of the same job without the others
+    even_step_s: float | None = None  # of the same job with even microbatches, alone and healthy
     neighbours: tuple["Outcome", ...] = ()  # the other jobs, held by the first
 
     @property

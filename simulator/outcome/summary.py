@@ -3,6 +3,7 @@
 from math import isfinite
 from typing import Any
 
+from schedules.build.batches import step_tokens
 from schedules.models import counting
 from schedules.ops import AXES
 from simulator.engine.inputs import NS, to_ns
@@ -138,11 +139,10 @@ def _throughput(outcome: Outcome) -> dict[str, float | None]:
     if not outcome.setup or not step_s or outcome.abort:
         return figures
     job = outcome.setup.job
-    sequences = job.micro * job.microbatches * job.mesh.dp
-    figures["tokens_per_s"] = sequences * job.seq_len / step_s or None
-    if flops := counting.training_flops(job.model, job.seq_len, job.lora):
+    figures["tokens_per_s"] = step_tokens(job) / step_s or None
+    if flops := counting.step_flops(job):
         peak = sum(r.count * r.gpu.peak_flops(job.precision) for r in outcome.classes)
         redone = sum(r.count * r.usage.recompute_flops for r in outcome.classes) / outcome.steps
-        figures["mfu"] = sequences * flops / (peak * step_s)
-        figures["hfu"] = (sequences * flops + redone) / (peak * step_s)
+        figures["mfu"] = flops / (peak * step_s)
+        figures["hfu"] = (flops + redone) / (peak * step_s)
     return figures

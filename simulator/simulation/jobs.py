@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from schedules.build.batches import uneven_parts
 from schedules.build.workload import build_workload
 from schedules.ops import Workload
 from simulator.engine.choice import LONG_WAIT, check_engine, replay
@@ -19,6 +20,7 @@ from simulator.errors import refuse
 from simulator.faults.injection import conditions_of, injections_of
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.resolve.setup import Setup
+from simulator.simulation.evened import evened_workload
 from simulator.simulation.size import Size, engine_for, size_of
 from topologies.network import TopologyError
 from topologies.routing.router import Router
@@ -78,6 +80,11 @@ def simulate(
         outcomes: list[Outcome] = []
         for n, (each, job) in reversed(list(enumerate(zip(setups, jobs)))):
             alone = run([job], conditions, f"for job {n} alone, ") if setup.neighbours else None
+            even = None
+            if uneven_parts(each.job) and not rewrite:
+                steps = each.scenario.steps + each.warmup_steps
+                evened = replace(job, workload=evened_workload(each, steps))
+                even = run([evened], Conditions(), "with even microbatches, ")
             outcome = Outcome(
                 each.name,
                 record,
@@ -87,6 +94,7 @@ def simulate(
                 injections,
                 healthy_step_s=step_s(healthy, n, n) if healthy else None,
                 alone_step_s=step_s(alone, n, 0) if alone else None,
+                even_step_s=step_s(even, n, 0) if even else None,
                 neighbours=() if n else tuple(outcomes),
             )
             _read(outcome, progress)

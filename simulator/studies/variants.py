@@ -27,7 +27,14 @@ Vary = Mapping[str, Iterable[Any]]
 Grid = dict[str, list[Any]]
 Row = dict[str, Any]
 
-_FILE_KEYS = ("model.preset", "cluster.graph", "calibration.file", "parallel.schedule")
+_FILE_KEYS = (
+    "model.preset",
+    "cluster.graph",
+    "calibration.file",
+    "parallel.schedule",
+    "batch.documents",
+    "documents.lengths",
+)
 _SCALARS: Mapping[str, type] = {
     "fits": bool,
     **dict.fromkeys(("step_time_s", "tokens_per_s", "mfu", "hfu", "bubble_fraction"), float),

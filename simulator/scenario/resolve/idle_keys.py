@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from schedules.conflicts import beyond_the_framework
+from schedules.documents import PACKINGS
 from schedules.job import Job, default_context
 from schedules.keys import Condition, keys_of, values_of
 from schedules.layers.parts import Layer
@@ -85,7 +86,7 @@ def _default(key: str, job: Job, gpu: Gpu) -> Any:
         others = keys_of(job, Training) | {name: None}
         context = default_context(others, job.framework, job.mesh, job.zero, gpu.attention)
         return values_of(Training, others, context).get(name)
-    return _fields()[key].default
+    return PACKINGS[0] if key == "batch.packing" else _fields()[key].default
 
 
 def _idle_items(job: Job) -> Iterator[Problem]:

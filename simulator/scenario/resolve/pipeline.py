@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
+from schedules.build.batches import mean_shape
 from schedules.job import Job
 from schedules.layers.parts import Layer
 from schedules.layers.stack import Stack
@@ -154,7 +155,9 @@ def _balanced(job: Job, cost_model: CostModel, stages: int) -> list[int]:
         sequence = [ops for part in layer.parts for ops in part.forward * forwards + part.backward]
         return sum(cost_model.op_s(op) for ops in sequence for op in ops)
 
-    costs = [time_s(layer) for _, layer in Stack(job).stage(range(job.model.layers), True, True)]
+    shape = mean_shape(job) if job.data else None
+    layers = Stack(job).stage(range(job.model.layers), True, True, shape)
+    costs = [time_s(layer) for _, layer in layers]
     if not job.model.has_shape:
         return splits.balanced(costs, stages, 0, 0)
     end = 1 + job.model.layers

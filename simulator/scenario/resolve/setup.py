@@ -15,6 +15,7 @@ from simulator.scenario.resolve.calibration import (
     idle_factors,
     resolve_calibration,
 )
+from simulator.scenario.resolve.documents import resolve_documents
 from simulator.scenario.resolve.hardware import Hardware, resolve_hardware
 from simulator.scenario.resolve.idle_keys import idle_keys
 from simulator.scenario.resolve.model import resolve_model
@@ -89,7 +90,8 @@ def prepare(given: Given | Source, overrides: Overrides = None) -> Setup:
             gpus, own = placed[prefix], list[Problem]()
             gpu = hardware.gpu(gpus[0])
             with _under(prefix):
-                job = resolve_job(section, model, gpu, len(gpus), scenario.seed)
+                data = resolve_documents(section.batch, source)
+                job = resolve_job(section, model, gpu, len(gpus), scenario.seed, data)
                 for flaw in refusals(job):
                     raise refuse(*flaw)
                 kernel_factors = Factors(*(getattr(factors, name) for name in Factors._fields))

@@ -49,6 +49,9 @@ def _job(setup: Setup) -> Keys:
     keys["training"] |= keys_of(job, Training)
     if job.reduce_dtype == job.grad_dtype and "reduce_dtype" not in section.training.given():
         del keys["training"]["reduce_dtype"]  # so that it still follows a change to grad_dtype
+    if (documents := section.batch.documents) and isinstance(documents.lengths, str | os.PathLike):
+        path = setup.source.file("batch.documents.lengths", documents.lengths)
+        keys["batch"]["documents"] = {"lengths": os.path.abspath(path)}
     model = job.model.keys if job.model.has_shape else _dumped(section.model)
     keys = {"name": setup.name, "model": model, **keys}
     for key, condition in unused_keys(job).items():

@@ -1,5 +1,6 @@
 """A job's sections as the Job that programs are built from."""
 
+from schedules.documents import Documents
 from schedules.frameworks.registry import FRAMEWORKS
 from schedules.job import Job, default_context
 from schedules.keys import values_of
@@ -13,7 +14,9 @@ from simulator.units import MAX_TIME_S, format_time
 from topologies.hardware.gpus import Gpu
 
 
-def resolve_job(section: schema.JobSection, model: Model, gpu: Gpu, gpus: int, seed: int) -> Job:
+def resolve_job(
+    section: schema.JobSection, model: Model, gpu: Gpu, gpus: int, seed: int, data: Documents | None
+) -> Job:
     """The job that a section describes on this many GPUs, with its defaults filled in."""
     batch, parallel, training = section.batch, section.parallel, section.training
     mesh, framework = resolve_mesh(parallel, gpus), FRAMEWORKS[training.framework]
@@ -30,6 +33,8 @@ def resolve_job(section: schema.JobSection, model: Model, gpu: Gpu, gpus: int, s
         micro=batch.micro,
         microbatches=(batch.global_ or 0) // (mesh.dp * batch.micro),
         seq_len=batch.seq_len or 0,
+        data=data if model.has_shape else None,
+        packing=batch.packing or "packed",
         framework=framework,
         zero=parallel.zero,
         bucket_bytes=parallel.bucket_size,

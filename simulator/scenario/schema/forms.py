@@ -69,3 +69,22 @@ def graph(value: Any) -> Any:
             "", f"{units.shown(value)} is not a graph", "give a file's path, or a networkx graph"
         )
     return value
+
+
+def documents(value: Any) -> Any:
+    """A list of lengths, or a file's name, stands for a table with only that."""
+    return value if isinstance(value, dict) else {"lengths": value}
+
+
+def lengths(value: Any) -> Any:
+    """Document lengths as a list, or else the path of a file that has them."""
+    if isinstance(value, os.PathLike) or (
+        isinstance(value, str) and re.search(r"[^\d\s,;\[\]]", value)
+    ):
+        return value
+    if isinstance(value, str):
+        value = re.findall(r"\d+", value)
+    found = [units.whole(each) for each in (value if isinstance(value, list) else [value])]
+    if min(found, default=0) < 1:
+        raise refuse("", "should be lengths of 1 or more", "write it like [512, 600, 8192]")
+    return found

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from schedules import conditions as when
 from schedules import training
+from schedules.documents import PACKINGS
 from schedules.frameworks.registry import FRAMEWORKS
 from schedules.keys import Condition
 from schedules.layers.registry import SUBLAYERS
@@ -29,6 +30,7 @@ from simulator.scenario.schema.fields import (
     Flops,
     Index,
     Listed,
+    Loosely,
     Reads,
     Section,
     Text,
@@ -139,10 +141,34 @@ class Placement(Section):
     )
 
 
+class Documents(Section):
+    lengths: Annotated[Any, Reads(forms.lengths, type=["array", "string"])] = key(
+        None, "in tokens, to draw from: a list, or a file with one on each line"
+    )
+    median: Count | None = key(None, "of log-normal lengths, in place of a list")
+    sigma: Annotated[float, ranged(units.number, 0, 10)] | None = key(
+        None, "the standard deviation of their logarithm"
+    )
+
+
+_UNEVEN = Condition(lambda job: job.data, "without batch.documents", quiet=True)
+_DEALT = Condition(
+    lambda job: job.packing != "balanced" or job.mesh.dp > 1 or job.microbatches > 1,
+    "as balanced with one replica and one microbatch",
+    quiet=True,
+)
+
+
 class Batch(Section):
     global_: Count | None = key(None, "sequences a step", alias="global")
     micro: Count = key(1, "sequences a microbatch")
     seq_len: Count | None = key(None, "tokens a sequence")
+    documents: Annotated[Documents, Loosely(forms.documents)] | None = key(
+        None, "their lengths, drawn by the seed and cut at seq_len (one a sequence)", (when.SHAPE,)
+    )
+    packing: Annotated[str, one_of(*PACKINGS)] | None = key(
+        None, "how documents become sequences (packed)", (when.SHAPE, _UNEVEN, _DEALT)
+    )
 
 
 _SHARDS = Condition(

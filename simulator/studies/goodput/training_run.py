@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil, inf
 
+from schedules.build.batches import step_tokens
 from schedules.job import Job
 from simulator.errors import Problem, refuse
 from simulator.outcome.memory_verdict import memory_verdict
@@ -46,7 +47,7 @@ class TrainingRun:
     @property
     def step_tokens(self) -> int:
         job = self.job
-        return job.micro * job.microbatches * job.mesh.dp * job.seq_len
+        return step_tokens(job)
 
     @property
     def shortest_interval_s(self) -> float:

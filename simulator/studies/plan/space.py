@@ -99,7 +99,9 @@ class Space:
         """None if the layout does not divide the GPUs, the batch or the model."""
         plain, section = self.plain.job, self.section(settings)
         try:
-            return resolve_job(section, plain.model, self.gpu_types[0], plain.mesh.size, plain.seed)
+            return resolve_job(
+                section, plain.model, self.gpu_types[0], plain.mesh.size, plain.seed, plain.data
+            )
         except ScenarioError:
             return None
 

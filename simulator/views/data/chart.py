@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import ceil
 
 import numpy as np
@@ -104,6 +105,11 @@ def _typical(outcome: Outcome) -> tuple[list[int], str]:
         return list(range(gpus)), ""
     if mesh and mesh.pp > 1:
         stages = mesh.grid.reshape(mesh.pp, -1)
+        if outcome.even_step_s and mesh.dp > 1 and 2 * mesh.pp <= MOST_RANKS:
+            work = [sum(map(partial(_compute_ns, outcome), each)) for each in stages.T.tolist()]
+            ranks = stages.T[[np.argmax(work), np.argmin(work)]].ravel().tolist()
+            which = "the pipeline with the most work, then the one with the least"
+            return list(dict.fromkeys(ranks)), f"{len(set(ranks))} of {gpus:,} ranks: {which}."
         # The whole pipeline of a faulty rank shows how the fault spreads.
         own = np.argwhere(np.isin(stages, faulty_ranks(outcome)[:1]))[:, 1]
         stages = stages[:, own] if len(own) else stages
@@ -130,7 +136,11 @@ def _spread(items: np.ndarray) -> np.ndarray:
 
 def _busiest(outcome: Outcome, ranks: list[int]) -> int:
     """So that a straggler is the one shown."""
-    return max(ranks, key=lambda rank: outcome.figures(rank).time_ns.get("compute", 0))
+    return max(ranks, key=partial(_compute_ns, outcome))
+
+
+def _compute_ns(outcome: Outcome, rank: int) -> int:
+    return outcome.figures(rank).time_ns.get("compute", 0)
 
 
 def rank_title(outcome: Outcome, rank: int) -> str:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from schedules.build.batches import step_sequences
+from schedules.job import Job
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.summary import summary_of
 from simulator.units import format_bytes, format_count, format_time
@@ -166,9 +168,11 @@ def _description(outcome: Outcome, summary: Summary) -> Iterator[Line]:
         rows["Model"] = [counted(job.model.layers, "layer")]
         if summary["parameters"]:
             rows["Model"].insert(0, f"{format_count(summary['parameters'])} parameters")
+        at_most = "up to " * (job.packing == "padded" and job.data is not None)
         sequences = counted(job.micro * job.microbatches * job.mesh.dp, "sequence")
         rows["Batch"] = [
-            sequences + (f" of {job.seq_len:,} tokens" if job.seq_len else ""),
+            sequences + (f" of {at_most}{job.seq_len:,} tokens" if job.seq_len else ""),
+            *([_documents(job)] if job.data else []),
             f"{counted(job.microbatches, 'microbatch')} of {job.micro:,}",
         ]
         rows["Layout"] = layout_of(outcome.setup)
@@ -195,3 +199,8 @@ def _time(summary: Summary) -> Iterator[Share]:
                 time_s / (summary["step_time_s"] or 1),
                 note,
             )
+
+
+def _documents(job: Job) -> str:
+    lengths = [length for sequence in step_sequences(job) for length in sequence]
+    return f"{counted(len(lengths), 'document')}, {job.packing}; the longest has {max(lengths):,}"
