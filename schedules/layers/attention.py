@@ -8,15 +8,31 @@ from schedules import conditions as when
 from schedules.job import ExpertLoad, Job
 from schedules.keys import REQUIRED, Condition, Flaw, key
 from schedules.layers.context import Heads, attend
-from schedules.layers.parts import Part, Saved, Weight, elementwise
+from schedules.layers.parts import Part, Saved, Weight, collective, elementwise
 from schedules.layers.pointwise import norm, rotary
+from schedules.layers.projection import linear
 from schedules.layers.sublayer import Division, Sublayer, beyond_the_model
 from schedules.layers.tensor_parallel import column, row, tp_collective
 
 _WINDOWED = Condition(
     lambda job: job.model.sizes_of(SelfAttention).sliding_window, "without model.sliding_window"
 )
-_ANY = (when.sublayer("attention", "mla"),)  # latent attention builds on these keys
+_ANY = (when.sublayer("attention", "mla", "dsa", "lightning"),)  # they build on these keys
+_PLAIN = (when.sublayer("attention"),)
+_NORMED = Condition(lambda job: job.model.sizes_of(SelfAttention).qk_norm, "without model.qk_norm")
+_SOME_FULL = Condition(
+    lambda job: job.model.sizes_of(SelfAttention).full_attention_layers,
+    "without model.full_attention_layers",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FullAttention:
+    """The heads of the layers without a window, where they differ from the others'."""
+
+    kv_heads: int = key(lambda known: known.kv_heads, "key-value heads (the model's)")
+    head_dim: int = key(lambda known: known.head_dim, "a head's width (the model's)")
+    keys_as_values: bool = key(False, "one projection gives both keys and values")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,11 +60,16 @@ class SelfAttention(Sublayer):
         lambda known: not known.gated_mlp, "a bias on attention's output (likewise)", applies=_ANY
     )
     qk_norm: bool = key(False, "norms on queries and keys", applies=_ANY)
+    qk_norm_across_heads: bool | None = key(
+        None,
+        "each of those norms spans all heads, as in OLMo 2 (false)",
+        applies=(*_PLAIN, _NORMED),
+    )
     attention_sinks: bool = key(False, "one learned logit a head", applies=_ANY)
     attention_gate: bool | None = key(
         None,
         "a sigmoid gate on attention's output, as in Qwen3-Next (false)",
-        applies=(when.sublayer("attention"),),
+        applies=_PLAIN,
     )
     rotary: bool = key(
         lambda known: known.gated_mlp, "rotary positions (true with a gated MLP)", applies=_ANY
@@ -57,15 +78,35 @@ class SelfAttention(Sublayer):
     full_attention_layers: tuple[int, ...] = key(
         (), "layers, from 0, that have no window (none)", least=0, applies=(*_ANY, _WINDOWED)
     )
+    full_attention: FullAttention | None = key(
+        None,
+        "the heads of those layers, if they differ, as in Gemma 4",
+        applies=(*_PLAIN, _SOME_FULL),
+    )
+    shared_kv_layers: int | None = key(
+        None, "last layers that reuse earlier keys and values (0)", least=0, applies=_PLAIN
+    )
+    projects: tuple[str, ...] = ("q", "k", "v")  # in one layer
+    # Beside an MLP, whose tensor-parallel collectives then serve both.
+    shares_input: bool = False
+    shares_output: bool = False
 
     def window(self, index: int) -> int:
         """How far back this layer attends, or 0 for all the way."""
         return 0 if index in self.full_attention_layers else self.sliding_window
 
     def in_layer(self, job: Job, index: int, load: ExpertLoad) -> Self:
-        if not self.full_attention_layers:
-            return self
-        return replace(self, sliding_window=self.window(index), full_attention_layers=())
+        layer, full = self, self.full_attention
+        if self.full_attention_layers:
+            layer = replace(self, sliding_window=self.window(index), full_attention_layers=())
+        if full and index in self.full_attention_layers:
+            projects = ("q", "k") if full.keys_as_values else self.projects
+            layer = replace(
+                layer, kv_heads=full.kv_heads, head_dim=full.head_dim, projects=projects
+            )
+        if self.shared_kv_layers and index >= job.model.layers - self.shared_kv_layers:
+            layer = replace(layer, projects=("q",))
+        return layer
 
     def body(self, job: Job) -> list[Part]:
         tp, dim = job.mesh.tp, self.head_dim
@@ -75,19 +116,17 @@ class SelfAttention(Sublayer):
             tp > self.kv_heads and job.framework.shards_kv_heads and not self.kv_heads * dim % tp
         )
         kv_width = dim * (self.kv_heads if gathers else heads.kv * tp)
-        widths = {
-            "q": self.heads * dim * (2 if self.attention_gate else 1),
-            "k": kv_width,
-            "v": kv_width,
-        }
-        parts = [column(job, self.name, job.model.hidden, widths, bias=self.qkv_bias)]
+        q_width = self.heads * dim * (2 if self.attention_gate else 1)
+        widths = {each: q_width if each == "q" else kv_width for each in self.projects}
+        made = (heads.query, heads.kv) if "k" in self.projects else (heads.query,)
+        parts = [self._project_input(job, widths)]
         if gathers:
             gather = tp_collective(job, "all_gather", sum(widths.values()))
             parts.append(Part(gather, tp_collective(job, "reduce_scatter", sum(widths.values()))))
         if self.qk_norm:
-            parts += [norm(job, self.name, job.tokens * n, dim) for n in (heads.query, heads.kv)]
+            parts += self._qk_norms(job, made)
         if self.rotary:
-            size = job.tokens * (heads.query + heads.kv) * dim * job.element_bytes
+            size = job.tokens * sum(made) * dim * job.element_bytes
             parts.append(rotary(job, self.name, size))
         *core, output = self.core_and_output(job, heads, self.sliding_window)
         if self.attention_gate:
@@ -95,7 +134,40 @@ class SelfAttention(Sublayer):
             core.append(
                 elementwise(self.name, 3 * size, 5 * size, Saved("gate and output", 2 * size))
             )
+        if "k" not in self.projects:  # the layer that made the keys and values saves them
+            q = Saved("q", heads.bytes_of(job)[0])
+            core = [
+                replace(part, saved=tuple(q if t.name == "q, k and v" else t for t in part.saved))
+                for part in core
+            ]
         return [*parts, *core, output]
+
+    def _project_input(self, job: Job, widths: dict[str, int]) -> Part:
+        hidden = job.model.hidden
+        if not self.shares_input:
+            return column(job, self.name, hidden, widths, bias=self.qkv_bias)
+        local = {each: width // job.mesh.tp for each, width in widths.items()}
+        part = linear(
+            job, self.name, job.tokens, hidden, local, bias=self.qkv_bias, input_from="norm"
+        )
+        # The MLP saves the same input, unless each saves a cast of it or feeds its own adapters.
+        return part if job.autocasts or job.lora else replace(part, saved=())
+
+    def _qk_norms(self, job: Job, heads: tuple[int, ...]) -> list[Part]:
+        if not self.qk_norm_across_heads:
+            return [norm(job, self.name, job.tokens * n, self.head_dim) for n in heads]
+        # Each rank has some of the heads, so they add up each token's sums of squares.
+        sums = collective("all_reduce", 4 * job.tokens * len(heads), "tp", "tp", job.mesh.tp)
+        norms = [norm(job, self.name, job.tokens, n * self.head_dim) for n in heads]
+        return [
+            Part(sums, sums),
+            *(
+                replace(
+                    each, weights=tuple(w._replace(on_every_tp_rank=False) for w in each.weights)
+                )
+                for each in norms
+            ),
+        ]
 
     def core_and_output(
         self, job: Job, heads: Heads, window: int, qkv_from: str = ""
@@ -106,6 +178,10 @@ class SelfAttention(Sublayer):
         # Megatron saves attention's output even if it recomputes attention; a compiler does not.
         source = self.name if job.is_compiled else ""
         output = row(job, self.name, width, outputs, bias=self.output_bias, input_from=source)
+        if self.shares_output:
+            local = width // job.mesh.tp
+            alone = linear(job, self.name, job.tokens, local, outputs, input_from=source)
+            output = replace(alone, weights=output.weights)
         return [*sinks, attend(job, heads, window, qkv_from), output]
 
     def head_divisions(self, job: Job) -> Iterator[Division]:
@@ -116,8 +192,17 @@ class SelfAttention(Sublayer):
 
     def divisions(self, job: Job) -> Iterator[Division]:
         yield from self.head_divisions(job)
-        if job.mesh.tp % self.kv_heads:
-            yield Division("tp", self.kv_heads, "key-value heads")
+        for kv_heads in (self.kv_heads, (self.full_attention or self).kv_heads):
+            if job.mesh.tp % kv_heads:
+                yield Division("tp", kv_heads, "key-value heads")
+
+    def refusals(self, job: Job) -> Iterator[Flaw]:
+        if self.shared_kv_layers and self.shared_kv_layers >= job.model.layers:
+            fix = f"give fewer than the {job.model.layers} layers"
+            yield Flaw("model.shared_kv_layers", "leaves no layer to make keys and values", fix)
+        if self.shared_kv_layers and job.mesh.pp > 1:
+            cause = "layers that share keys and values cannot run under pp"
+            yield Flaw("parallel.pp", cause, "remove it")
 
     def warnings(self, job: Job) -> Iterator[Flaw]:
         yield from beyond_the_model(job, "full_attention_layers", self.full_attention_layers)
@@ -130,6 +215,7 @@ class SelfAttention(Sublayer):
             yield Flaw("parallel.cp", cause, f"use a divisor of {local}, or cp_style: ring")
 
     def flaws(self) -> Iterator[Flaw]:
-        if self.heads % self.kv_heads:
-            cause = f"{self.kv_heads} does not divide heads ({self.heads})"
-            yield Flaw("model.kv_heads", cause, f"use a divisor of {self.heads}")
+        for table, each in (("model", self), ("model.full_attention", self.full_attention)):
+            if each and self.heads % each.kv_heads:
+                cause = f"{each.kv_heads} does not divide heads ({self.heads})"
+                yield Flaw(f"{table}.kv_heads", cause, f"use a divisor of {self.heads}")

@@ -1,4 +1,8 @@
-"""Gated DeltaNet, the linear attention of Qwen3-Next (Yang et al., 2024, arXiv:2412.06464)."""
+"""Gated DeltaNet, the linear attention of Qwen3-Next (Yang et al., 2024, arXiv:2412.06464).
+
+Kimi delta attention (arXiv:2510.26692) is the same but for its gates. The axes are those of
+Megatron's `GatedDeltaNet` in megatron-core 0.21.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -6,7 +10,9 @@ from dataclasses import dataclass, replace
 from schedules.job import Job
 from schedules.kernels import Elementwise, Gemm, Kernel
 from schedules.keys import REQUIRED, Flaw, key
+from schedules.layers.mamba import regroup
 from schedules.layers.parts import Part, Saved, Weight, elementwise, run
+from schedules.layers.projection import linear, on_every_tp_rank
 from schedules.layers.sublayer import Division, Sublayer
 from schedules.layers.tensor_parallel import column, row
 
@@ -18,13 +24,16 @@ class DeltaNet(Sublayer):
     """Gated DeltaNet: linear attention, with a key × value state for each head."""
 
     name = "deltanet"
-    axes = ("tp",)
+    sees_documents = False
 
     key_heads: int = key(REQUIRED, "heads of queries and keys")
     value_heads: int = key(lambda known: known.key_heads, "heads of values (as many)")
     key_dim: int = key(128, "a key head's width")
     value_dim: int = key(128, "a value head's width")
     conv_kernel: int = key(4, "tokens that the convolution spans")
+    gate_rank: int | None = key(
+        None, "rank of the output gate and of a decay for each channel, as in Kimi Linear (none)"
+    )
 
     @property
     def label(self) -> str:
@@ -34,7 +43,8 @@ class DeltaNet(Sublayer):
         tp, hidden, name = job.mesh.tp, job.model.hidden, self.label
         keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
         convolved = 2 * keys + values
-        projected = convolved + values + 2 * self.value_heads  # with the output gate, β and decay
+        gates = values + self._decays  # the output's, and the state's
+        projected = convolved + self.value_heads + gates  # with β
 
         def size(width: int) -> int:
             return job.tokens * width // tp * job.element_bytes
@@ -44,13 +54,34 @@ class DeltaNet(Sublayer):
         filters = Weight("convolution", (convolved // tp, 1, self.conv_kernel))
         gate = elementwise(name, 3 * size(values), 5 * size(values), Saved("output", size(values)))
         return [
-            column(job, name, hidden, {"in": projected}),
+            column(job, name, hidden, {"in": projected - gates if self.gate_rank else projected}),
+            *self._low_rank_gates(job),
+            regroup(job, size(projected)),
             replace(convolve, weights=(filters,)),
             self._delta_rule(job),
             replace(
                 gate, weights=(Weight("norm scale", (self.value_dim,), on_every_tp_rank=True),)
             ),
+            regroup(job, size(values)),
             row(job, name, values, {"out": hidden}),
+        ]
+
+    @property
+    def _decays(self) -> int:
+        """How many rates of decay a token has: one a head, or one a channel of its keys."""
+        return self.value_heads * (self.key_dim if self.gate_rank else 1)
+
+    def _low_rank_gates(self, job: Job) -> list[Part]:
+        if not (rank := self.gate_rank):
+            return []
+        down = linear(job, self.label, job.own_tokens, job.model.hidden, {"gates": 2 * rank})
+        widths = {"decay": self._decays, "output gate": self.value_heads * self.value_dim}
+        return [
+            replace(on_every_tp_rank(down), saved=()),  # the main projection saves that input
+            *(
+                column(job, self.label, rank, {each: n}, input_from="")
+                for each, n in widths.items()
+            ),
         ]
 
     def _delta_rule(self, job: Job) -> Part:
@@ -75,11 +106,12 @@ class DeltaNet(Sublayer):
             run(self.label, prepare, *to_states, *to_output, workspace_bytes=workspace),
             run(self.label, *backward, workspace_bytes=2 * workspace),
             saved=(Saved("q, k and v", qkv_bytes), Saved("inverse", batch * chunk**2 * element)),
-            weights=tuple(Weight(each, (heads,)) for each in ("decay", "dt bias")),
+            weights=(Weight("decay", (heads,)), Weight("dt bias", (self._decays // job.mesh.tp,))),
         )
 
     def divisions(self, job: Job) -> Iterator[Division]:
         yield Division("tp", self.key_heads, "key heads of a DeltaNet layer")
+        yield Division("cp", self.key_heads // job.mesh.tp, "DeltaNet key heads of a rank")
 
     def flaws(self) -> Iterator[Flaw]:
         if self.value_heads % self.key_heads:

@@ -13,7 +13,7 @@ from schedules.keys import Condition, Flaw, key
 from schedules.layers.cuda_graphs import captured
 from schedules.layers.dispatch import Dispatcher, Tokens, dispatcher_of, reads_counts
 from schedules.layers.mlp import Mlp, feed_forward, first_projections
-from schedules.layers.parts import Part, collective
+from schedules.layers.parts import Part, Saved, collective, elementwise
 from schedules.layers.pointwise import activation
 from schedules.layers.projection import linear, on_every_tp_rank
 from schedules.layers.sublayer import Division, Sublayer, beyond_the_model
@@ -80,6 +80,12 @@ class Experts(Sublayer):
     shared_expert_ffn_hidden: int | None = key(
         None, "a shared expert's width (expert_ffn_hidden)", applies=(*_USED, _SHARED)
     )
+    shared_expert_gate: bool | None = key(
+        None, "a sigmoid gate on their output, as in Qwen3-Next (false)", applies=(*_USED, _SHARED)
+    )
+    expert_latent: int | None = key(
+        None, "width at which tokens reach routed experts, as in Nemotron 3 (hidden)", applies=_USED
+    )
     dense_layers: tuple[int, ...] = key(
         (),
         "how many first layers have no experts, or a list of such layers (0)",
@@ -145,17 +151,40 @@ class Experts(Sublayer):
         if self._shared_width:
             router = replace(router, saved=())  # the shared experts save the same input
             shared = feed_forward(job, self.name, self._shared_width, bias)
+            shared += self._shared_gate(job)
         load = ExpertLoad(job.capacity_factor) if job.capacity_factor else self.load
         tokens = Tokens(self.experts, self.top_k, routing.groups, routing.max_groups, load)
-        moves = dispatcher_of(job, tokens)
+        # Between these two projections, all is as in a model of the latent's width.
+        narrow, down, up = self._latent(job)
+        moves = dispatcher_of(narrow, tokens)
         parts = [
-            *captured(job, _ROUTER, [on_every_tp_rank(router), moves.before]),
+            *captured(job, _ROUTER, [on_every_tp_rank(router), *down, moves.before]),
             moves.dispatch,
-            *self._local_experts(job, job.own_tokens * self.top_k * load.own, moves, bias),
+            *self._local_experts(narrow, job.own_tokens * self.top_k * load.own, moves, bias),
             *captured(job, _ROUTER, as_module(job, "shared_experts", shared)),
             moves.combine,
+            *up,
         ]
         return as_module(job, "moe", parts)
+
+    def _shared_gate(self, job: Job) -> list[Part]:
+        if not self.shared_expert_gate:
+            return []
+        tokens, hidden = job.own_tokens, job.model.hidden
+        gate = linear(job, self.name, tokens, hidden, {"shared gate": 1}, quantized=False)
+        size = tokens * hidden * job.element_bytes
+        scale = elementwise(self.name, 2 * size, 3 * size, Saved("shared output", size))
+        return [replace(on_every_tp_rank(gate), saved=()), scale]
+
+    def _latent(self, job: Job) -> tuple[Job, list[Part], list[Part]]:
+        """The job as routed experts see it, and the projections to and from their width."""
+        if not (latent := self.expert_latent):
+            return job, [], []
+        tokens, hidden = job.own_tokens, job.model.hidden
+        down = replace(linear(job, self.name, tokens, hidden, {"to latent": latent}), saved=())
+        up = linear(job, self.name, tokens, latent, {"from latent": hidden})
+        narrow = replace(job, model=replace(job.model, hidden=latent))
+        return narrow, [on_every_tp_rank(down)], [on_every_tp_rank(up)]
 
     def _local_experts(self, job: Job, copies: float, moves: Dispatcher, bias: bool) -> list[Part]:
         """This rank's experts as grouped GEMMs, over the `copies` of tokens that reach it."""

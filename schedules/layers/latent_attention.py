@@ -43,6 +43,14 @@ class LatentAttention(Sublayer):
         return replace(self, window=window) if window else self
 
     def body(self, job: Job) -> list[Part]:
+        plain = job.model.sizes_of(SelfAttention)
+        local = plain.heads // job.mesh.tp
+        heads = Heads(local, local, self.nope_dim + self.rope_dim, self.v_dim)
+        rest = plain.core_and_output(job, heads, self.window, qkv_from=self.name)
+        return [*self.projections(job), *rest]
+
+    def projections(self, job: Job) -> list[Part]:
+        """The parts that make queries, keys and values, by way of their latents."""
         plain, hidden = job.model.sizes_of(SelfAttention), job.model.hidden
         key_dim, local = self.nope_dim + self.rope_dim, plain.heads // job.mesh.tp
         latent = self.q_rank + self.kv_rank + self.rope_dim
@@ -70,12 +78,10 @@ class LatentAttention(Sublayer):
             ),
             elementwise(_LABEL, 2 * size, 2 * size, *unused),
         ]
-        heads = Heads(local, local, key_dim, self.v_dim)
         return [
             on_every_tp_rank(down),
             *norms,
             *(replace(part, module=self.name) for part in expand),
-            *plain.core_and_output(job, heads, self.window, qkv_from=self.name),
         ]
 
     def warnings(self, job: Job) -> Iterator[Flaw]:

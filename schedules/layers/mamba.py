@@ -19,6 +19,7 @@ class Mamba(Sublayer):
     """Mamba-2: a projection, a short convolution, a scan that is linear in length, a projection."""
 
     name = "mamba"
+    sees_documents = False
 
     heads: int = key(REQUIRED, "heads of the scan")
     head_dim: int = key(64, "a head's width")
@@ -30,18 +31,13 @@ class Mamba(Sublayer):
     bias: bool = key(False, "biases on the two projections")
 
     def body(self, job: Job) -> list[Part]:
-        tp, cp, hidden = job.mesh.tp, job.mesh.cp, job.model.hidden
+        tp, hidden = job.mesh.tp, job.model.hidden
         inner = self.heads * self.head_dim
         convolved = inner + 2 * self.groups * self.state  # x, B and C
         projected = inner + convolved + self.heads  # with the gate z and the step dt
 
         def size(width: int) -> int:
             return job.tokens * width // tp * job.element_bytes
-
-        def regroup(width: int) -> Part:
-            """Context parallelism trades the split by sequence for one by heads, and back."""
-            all_to_all = collective("all_to_all", size(width), "cp", "cp", cp)
-            return Part(all_to_all, all_to_all)
 
         filters = [Weight("convolution", (convolved // tp, 1, self.conv_kernel))]
         filters += [Weight("convolution bias", (convolved // tp,))] * self.conv_bias
@@ -53,10 +49,10 @@ class Mamba(Sublayer):
         )
         return [
             column(job, self.name, hidden, {"in": projected}, bias=self.bias),
-            regroup(projected),
+            regroup(job, size(projected)),
             replace(convolve, weights=tuple(filters)),
             self._scan(job),
-            regroup(inner),
+            regroup(job, size(inner)),
             replace(gate, weights=(Weight("norm scale", (inner // tp,)),)),
             row(job, self.name, inner, {"mixer out": hidden}, bias=self.bias),
         ]
@@ -89,6 +85,8 @@ class Mamba(Sublayer):
     def divisions(self, job: Job) -> Iterator[Division]:
         yield Division("tp", self.groups, "groups of a Mamba layer")
         yield Division("cp", self.heads // job.mesh.tp, "Mamba heads of a rank")
+        if job.mesh.cp % (local := max(self.groups // job.mesh.tp, 1)):
+            yield Division("cp", local, "Mamba groups of a rank")
 
     def warnings(self, job: Job) -> Iterator[Flaw]:
         if (local := max(self.groups // job.mesh.tp, 1)) % job.mesh.cp:
@@ -102,3 +100,9 @@ class Mamba(Sublayer):
         if self.heads % self.groups:
             cause = f"{self.groups} does not divide heads ({self.heads})"
             yield Flaw("model.mamba.groups", cause, f"use a divisor of {self.heads}")
+
+
+def regroup(job: Job, size_bytes: float) -> Part:
+    """The all-to-all by which context parallelism trades its split by sequence for one by heads."""
+    all_to_all = collective("all_to_all", size_bytes, "cp", "cp", job.mesh.cp)
+    return Part(all_to_all, all_to_all)

@@ -1,7 +1,7 @@
 """The dense feed-forward sublayer."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from schedules import conditions as when
 from schedules.job import Job
@@ -12,7 +12,7 @@ from schedules.layers.sublayer import Division, Sublayer
 from schedules.layers.tensor_parallel import column, row
 from schedules.policies.recompute import as_module
 
-_USED = (when.sublayer("mlp", "experts"),)  # experts take their defaults from these keys
+_USED = (when.sublayer("mlp", "wide_mlp", "experts"),)  # the others build on these keys
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +39,26 @@ class Mlp(Sublayer):
 
     def divisions(self, job: Job) -> Iterator[Division]:
         yield Division("tp", self.ffn_hidden, "columns of the MLP")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WideMlp(Sublayer):
+    """An MLP of twice `model.ffn_hidden`, as in the later layers of Gemma 4's E2B."""
+
+    name = "wide_mlp"
+    sees_documents = False
+    has_table = False
+
+    @property
+    def label(self) -> str:
+        return Mlp.name
+
+    def body(self, job: Job) -> list[Part]:
+        usual = job.model.sizes_of(Mlp)
+        return replace(usual, ffn_hidden=2 * usual.ffn_hidden).body(job)
+
+    def divisions(self, job: Job) -> Iterator[Division]:
+        yield Division("tp", 2 * job.model.sizes_of(Mlp).ffn_hidden, "columns of the MLP")
 
 
 def feed_forward(job: Job, name: str, width: int, bias: bool) -> list[Part]:

@@ -10,6 +10,7 @@ from schedules.kernels import QUANTIZED
 from schedules.layers import ends
 from schedules.layers.experts import Experts
 from schedules.layers.lora import frozen
+from schedules.layers.parallel_residual import as_joined
 from schedules.layers.parts import Layer, Part
 from schedules.layers.sublayer import Sublayer
 from schedules.policies.recompute import recomputable
@@ -99,7 +100,7 @@ class Stack:
             [] if own_table is None else ends.next_token(self._job_for(plain, in_bf16), own_table)
         )
         parts = [frozen(job, part) for part in parts]
-        for each in sublayers:
+        for each in as_joined(job, sublayers):
             parts += self._parts(each, shape if each.sees_documents else plain, in_bf16)
         input_bytes, output_bytes = sublayers[0].stream_bytes(job)
         return Layer(recomputable(job, parts), input_bytes, output_bytes, sublayers[0].paired_scale)

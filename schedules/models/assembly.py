@@ -12,6 +12,7 @@ from schedules.layers.timed import Timed
 from schedules.models.model import Backbone, Model
 
 Keys = Mapping[str, Any]
+_SIDE_BY_SIDE = {("attention", "mlp"), ("attention", "experts")}
 
 
 class ModelError(ValueError):
@@ -21,7 +22,7 @@ class ModelError(ValueError):
 def model_of(given: Keys) -> Model:
     """A model with a shape. Keys that are not given take their defaults."""
     pattern = [tuple(each.split("+")) for each in given.get("layer_types") or ()]
-    _check_keys(given, {name for names in pattern for name in names} or {"attention"})
+    _check_keys(given, {name for names in pattern for name in names} or {_usual_attention(given)})
     backbone = values_of(Backbone, given, {})
     layers = backbone["layers"]
     if len(pattern) > layers:
@@ -35,10 +36,16 @@ def model_of(given: Keys) -> Model:
             sizes[name] = from_keys(kind, own, known)
             known |= {} if kind.has_table else vars(sizes[name])
     # A multi-token prediction module is like the last layer.
-    names = (
+    names = [
         pattern[min(index, layers - 1) % len(pattern)] if pattern else _usual(sizes, index)
         for index in range(layers + backbone["mtp_layers"])
-    )
+    ]
+    if backbone["parallel_residual"] and (odd := set(names) - _SIDE_BY_SIDE):
+        cause = f"needs layers of attention and an MLP or experts, not {'+'.join(min(odd))}"
+        raise ModelError(Flaw("model.parallel_residual", cause, "remove it"))
+    if backbone["parallel_residual"] and backbone["post_norms"]:
+        cause = "is not modelled together with post_norms"
+        raise ModelError(Flaw("model.parallel_residual", cause, "remove one of them"))
     sublayers = tuple(tuple(sizes[name] for name in each) for each in names)
     return Model(**backbone, sizes=tuple(sizes.values()), sublayers=sublayers)
 
@@ -67,7 +74,11 @@ def _usual(sizes: Mapping[str, Sublayer], index: int) -> tuple[str, ...]:
     experts = sizes["experts"]
     assert isinstance(experts, Experts)
     is_sparse = experts.experts and index not in experts.dense_layers
-    return "mla" if "mla" in sizes else "attention", "experts" if is_sparse else "mlp"
+    return _usual_attention(sizes), "experts" if is_sparse else "mlp"
+
+
+def _usual_attention(tables: Keys) -> str:
+    return next((name for name in ("dsa", "mla") if name in tables), "attention")
 
 
 def timed_model(layers: Sequence[Timed]) -> Model:

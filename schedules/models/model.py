@@ -35,6 +35,11 @@ class Backbone:
         choices=("layernorm", "rmsnorm", "plain"),
     )
     post_norms: bool = key(False, "a norm after each sublayer too")
+    parallel_residual: str | None = key(
+        None,
+        "attention and the MLP read the same input, through one norm or two (none)",
+        choices=("shared-norm", "own-norms"),
+    )
     learned_positions: int = key(0, "rows of a learned position table", least=0)
     logit_cap: bool | None = key(
         None, "a tanh caps the logits, as in Gemma 2 (false)", applies=(_UNCOMPILED,)

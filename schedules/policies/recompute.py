@@ -59,7 +59,7 @@ def keeps(job: Job, output: str, of_experts: bool = False) -> bool:
     """Whether a checkpointed layer keeps this output, and so need not compute it again."""
     if job.recompute == "per-op":
         # torchtitan keeps attention's output, and that of every second GEMM that is not grouped.
-        if job.model.uses("mla"):
+        if job.model.uses("mla") or job.model.uses("dsa"):
             kept: tuple[str, ...] = ("latent", "attention", "out", "up")
         else:
             kept = ("q", "v", "attention", *(("gate", "down") if job.model.gated_mlp else ("up",)))

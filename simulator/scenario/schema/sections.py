@@ -66,7 +66,8 @@ def _model_fields() -> Fields:
     for name, kind in SUBLAYERS.items():
         if kind.has_table:
             summary = (kind.__doc__ or "").splitlines()[0].rstrip(".")
-            used = when.sublayer(name, otherwise=f"unless model.layer_types names {name}")
+            users = [other for other, each in SUBLAYERS.items() if name in each.builds_on]
+            used = when.sublayer(name, *users, otherwise=f"unless model.layer_types names {name}")
             fields[name] = section_of(kind, with_defaults=False) | None, key(None, summary, (used,))
         else:
             fields |= fields_of(kind, with_defaults=False)

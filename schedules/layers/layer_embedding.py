@@ -1,0 +1,62 @@
+"""Per-layer embeddings, as transformers builds them for Gemma 4's E2B and E4B."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from schedules.job import Job
+from schedules.kernels import BYTES, Elementwise
+from schedules.keys import REQUIRED, Flaw, key
+from schedules.layers.parts import Part, Saved, Weight, elementwise, run
+from schedules.layers.pointwise import norm, residual
+from schedules.layers.projection import linear
+from schedules.layers.sublayer import Sublayer
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerEmbedding(Sublayer):
+    """A small embedding table in a layer, gated by the residual stream, as in Gemma 4.
+
+    transformers looks up all layers' vectors at once. Here each layer looks up its own.
+    """
+
+    name = "layer_embedding"
+    sees_documents = False
+    axes = ("cp",)
+
+    width: int = key(REQUIRED, "width of a layer's table")
+    vocab: int = key(lambda known: known.vocab, "its rows (the model's vocab)")
+
+    @property
+    def label(self) -> str:
+        return "embedding"
+
+    def parts(self, job: Job) -> list[Part]:
+        normed = norm(job, self.label, job.tokens, job.model.hidden)  # its only norm comes last
+        return [*self.body(job), normed, residual(job, self.label)]
+
+    def body(self, job: Job) -> list[Part]:
+        name, hidden, tokens = self.label, job.model.hidden, job.tokens
+        size, table = tokens * self.width * job.element_bytes, (self.vocab, self.width)
+        # The gradient is dense, as the main table's is.
+        gradient = self.vocab * self.width * 2 * (job.element_bytes + BYTES[job.grad_dtype])
+        lookup = Part(
+            run(name, Elementwise(2 * size)),
+            weight_grad=() if job.lora else run(name, Elementwise(size + gradient)),
+            weights=(Weight("layer embedding", table),),
+        )
+        # All layers project the same tensor, the main embedding's output.
+        context = replace(linear(job, name, tokens, hidden, {"context": self.width}), saved=())
+        return [
+            lookup,
+            context,
+            linear(job, name, tokens, hidden, {"embedding gate": self.width}),
+            elementwise(name, 6 * size, 10 * size, Saved("gate and embedding", 3 * size)),
+            linear(job, name, tokens, self.width, {"embedding out": hidden}),
+        ]
+
+    def refusals(self, job: Job) -> Iterator[Flaw]:
+        if job.mesh.pp > 1:
+            cause = (
+                "layer_embedding sublayers cannot run under pp: each needs the first stage's input"
+            )
+            yield Flaw("parallel.pp", cause, "remove it")

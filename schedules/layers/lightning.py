@@ -1,0 +1,49 @@
+"""Lightning attention, the linear attention of MiniMax-01 (arXiv:2501.08313, section 2.2)."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from schedules.job import Job
+from schedules.kernels import Gemm
+from schedules.layers.attention import SelfAttention
+from schedules.layers.parts import Part, Saved, Weight, elementwise, run
+from schedules.layers.sublayer import Division, Sublayer
+from schedules.layers.tensor_parallel import column, row
+
+BLOCK = 256  # tokens that it takes at once
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lightning(Sublayer):
+    """Attention within a block, and a decaying state between blocks, on self-attention's heads."""
+
+    name = "lightning"
+    sees_documents = False
+    has_table = False
+    builds_on = ("attention",)
+    axes = ("tp",)
+
+    @property
+    def label(self) -> str:
+        return SelfAttention.name
+
+    def body(self, job: Job) -> list[Part]:
+        plain, hidden, name = job.model.sizes_of(SelfAttention), job.model.hidden, self.label
+        heads, dim, width = plain.heads // job.mesh.tp, plain.head_dim, plain.heads * plain.head_dim
+        size = job.tokens * heads * dim * job.element_bytes
+        # Q Kᵀ and its product with V; then Q times the state, and Kᵀ V into the state.
+        shapes = (BLOCK, BLOCK, dim), (BLOCK, dim, BLOCK), (BLOCK, dim, dim), (dim, dim, BLOCK)
+        blocks = heads * job.tokens / BLOCK
+        products = [Gemm(*each, job.activation_dtype, blocks, one_launch=True) for each in shapes]
+        saved = (Saved("q, k and v", 3 * size),)
+        gate = elementwise(name, 3 * size, 5 * size, Saved("gate and output", 2 * size))
+        return [
+            column(job, name, hidden, dict.fromkeys(("q", "k", "v", "output gate"), width)),
+            elementwise(name, 6 * size, 9 * size, Saved("activation input", 3 * size)),
+            Part(run(name, *products), run(name, *2 * products), saved=saved),
+            replace(gate, weights=(Weight("norm scale", (heads * dim,)),)),
+            row(job, name, width, {"out": hidden}),
+        ]
+
+    def divisions(self, job: Job) -> Iterator[Division]:
+        yield Division("tp", job.model.sizes_of(SelfAttention).heads, "heads")
