@@ -4,12 +4,18 @@ import json
 from functools import cache
 from pathlib import Path
 
-from schedules.models.huggingface import from_config
+from schedules.models.huggingface.reader import from_config
+from schedules.models.huggingface.settings import Config
 from schedules.models.model import Model
 
 
 @cache
-def presets() -> dict[str, Model]:
-    """The models that a scenario can name."""
-    configs = json.loads(Path(__file__).with_suffix(".json").read_text(encoding="utf-8"))
-    return {name: from_config(config) for name, config in configs.items()}
+def presets() -> dict[str, Config]:
+    """The configs of the models that a scenario can name."""
+    return dict(json.loads(Path(__file__).with_suffix(".json").read_text(encoding="utf-8")))
+
+
+@cache
+def preset(name: str) -> Model:
+    """One of those models."""
+    return from_config(presets()[name])

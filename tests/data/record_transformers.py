@@ -139,6 +139,9 @@ def drawn(family, random):
 def built(given):
     """What transformers makes of a config, and the config as it saves it again."""
     keys = copy.deepcopy(given)
+    if keys["model_type"] == "mistral" and "layer_types" in keys:  # as from_pretrained does
+        head_dim = keys.get("head_dim") or keys.get("hidden_size", 4096) // 32
+        keys |= {"model_type": "ministral", "head_dim": head_dim}
     parsed = hf.AutoConfig.for_model(keys.pop("model_type"), **keys)
     nested = "text_config" in given
     auto = hf.AutoModelForImageTextToText if nested else hf.AutoModelForCausalLM

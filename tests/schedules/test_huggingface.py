@@ -5,15 +5,18 @@ import json
 
 import pytest
 from helpers import DATA, ideal, refusal, summary
+from ruamel.yaml import YAML
 
 from schedules.layers.attention import SelfAttention
 from schedules.models.counting import parameters
-from schedules.models.huggingface import FAMILIES, ConfigError, from_config
+from schedules.models.huggingface.reader import from_config
+from schedules.models.huggingface.settings import ConfigError
 
 with gzip.open(DATA / "transformers-counts.jsonl.gz") as lines:
     RECORDED = {row["name"]: row for row in map(json.loads, lines)}
 PATTERN = "hybrid_override_pattern"
 SMALL = RECORDED["qwen2.5-0.5b"]
+TINY = {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4}
 
 
 def family_of(row):
@@ -26,8 +29,9 @@ def saved(folder, config):
     return str(folder / "config.json")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sorted(set(map(family_of, RECORDED.values()))))
 def test_parameters_and_windows_are_those_of_transformers(family):
+    """These configs are offered other families' keys too, which must not be read."""
     rows = [row for row in RECORDED.values() if family_of(row) == family]
     assert len(rows) > 40
     for row in rows:
@@ -37,12 +41,9 @@ def test_parameters_and_windows_are_those_of_transformers(family):
                 from_config(row["config"])
             continue
         model = from_config(row["config"])
-        gates = sum(kinds.endswith("experts") for kinds in model.layer_types or ()) * model.hidden
-        left_out = gates if family == "qwen3_next" else 0  # those of its shared experts
-        assert parameters(model) + left_out == row["parameters"], row
-        assert (
-            list(map(model.sizes_of(SelfAttention).window, range(model.layers))) == row["windows"]
-        ), row
+        assert parameters(model) == row["parameters"], row
+        windows = list(map(model.sizes_of(SelfAttention).window, range(model.layers)))
+        assert windows == row["windows"], row
 
 
 @pytest.mark.parametrize("model", ["qwen", "qwen/config.json", "{preset: qwen}"])
@@ -62,14 +63,59 @@ def test_an_unknown_type_falls_back_on_its_architecture(nested):
     assert parameters(from_config(config)) == row["parameters"]
 
 
+@pytest.mark.parametrize("name", ["kimi-k2", "deepseek-v2-lite", "mistral-nemo", "olmo-1b"])
+def test_an_unknown_familys_refusal_has_a_shape_to_paste(name, tmp_path):
+    row = RECORDED[f"{name}, saved again"]
+    config = row["config"] | {"model_type": "brand_new", "num_memory_slots": 4}
+    problem = refusal(ideal(saved(tmp_path, config)))
+    assert "'brand_new'" in problem.cause and "not understood: num_memory_slots" in problem.fix
+    pasted = YAML(typ="safe").load(problem.fix.partition("\n")[2])["model"]
+    assert summary(ideal(pasted))["parameters"] == pytest.approx(row["parameters"], rel=1e-4)
+
+
+def test_a_suggestion_owns_up_to_the_sizes_that_it_could_not_place(tmp_path):
+    config = TINY | {"model_type": "jamba", "mamba_d_state": 16, "layer_types": ["rnn"] * 2}
+    fix = refusal(ideal(saved(tmp_path, config | {"num_experts": 8}))).fix
+    assert "not understood: mamba_d_state, layer_types" in fix
+    assert "experts: 8" in fix and "top_k:  # not found" in fix
+
+
 @pytest.mark.parametrize(
-    ("kind", "architecture"), [("mamba", "MambaForCausalLM"), ("olmo2", "Olmo2ForCausalLM")]
+    ("changes", "said"),
+    [
+        ({"n_kv_heads": 2}, "does not read n_kv_heads, and takes its default"),
+        ({"sliding_window": 64}, "does not read sliding_window"),
+        ({"num_experts": 8}, "does not read num_experts"),
+        ({"mlp_ratio": 2.5}, "does not read mlp_ratio"),
+        ({"weight_tying": True}, "does not read weight_tying"),
+        ({"layer_types": ["sliding_attention"] * 2}, "does not read layer_types"),
+        ({"model_type": "deepseek_v3", "moe_layer_freq": 2}, "does not read moe_layer_freq"),
+        ({"quantization_config": {"bits": 4}}, "describes the checkpoint"),
+        ({"vision_config": {"depth": 2}}, "only the text decoder"),
+        ({"num_nextn_predict_layers": 1}, "set model.mtp_layers"),
+    ],
 )
-def test_an_unknown_family_is_named_with_the_keys_to_give(kind, architecture, tmp_path):
-    path = saved(tmp_path, {"model_type": kind, "architectures": [architecture]})
-    problem = refusal(ideal(path))
-    assert problem.where == path and repr(kind) in problem.cause
-    assert "model.layers, hidden, heads and vocab" in problem.fix
+def test_a_key_that_is_left_out_draws_a_warning(changes, said, tmp_path):
+    (warning,) = summary(ideal(saved(tmp_path, TINY | changes)))["warnings"]
+    assert said in warning
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"n_layer": 2, "layer_types": ["full_attention"] * 2, "sliding_window": None},
+        {"rope_scaling": {"factor": 8}, "torch_dtype": "bfloat16", "eos_token_id": [1, 2]},
+        {"model_type": "exaone4", "sliding_window": 64, "sliding_window_pattern": "LLLG"}
+        | {"num_key_value_heads": 4},
+    ],
+)
+def test_keys_that_agree_or_do_not_matter_draw_none(changes, tmp_path):
+    assert summary(ideal(saved(tmp_path, TINY | changes)))["warnings"] == []
+
+
+def test_choosing_on_multi_token_prediction_ends_its_warning(tmp_path):
+    path = saved(tmp_path, TINY | {"num_nextn_predict_layers": 1})
+    assert summary(ideal({"preset": path, "mtp_layers": 0}))["warnings"] == []
 
 
 @pytest.mark.parametrize(
@@ -81,6 +127,14 @@ def test_an_unknown_family_is_named_with_the_keys_to_give(kind, architecture, tm
         (SMALL["config"] | {"vocab_size": float("nan")}, "vocab_size should be"),
         (SMALL["config"] | {"tie_word_embeddings": "false"}, "true or false"),
         (SMALL["config"] | {"num_key_value_heads": 3}, "does not divide heads"),
+        ({"model_type": "olmo", "d_model": 2048}, "does not read d_model"),
+        (TINY | {"auto_map": {}, "num_experts": 8}, "llama has no experts"),
+        (TINY | {"layer_types": ["full_attention", "conv"]}, "'conv' is not modelled"),
+        (TINY | {"model_type": "qwen2", "layer_types": ["mamba"] * 2}, "'mamba' is not modelled"),
+        (TINY | {"model_type": "qwen2", "layer_types": ["full_attention"]}, "1 layer types for 2"),
+        (TINY | {"per_layer_config": {"1": {"head_dim": 8}}}, "per_layer_config"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
+        ({"model_type": "glm_moe_dsa", "indexer_types": ["full", "shared"]}, "'shared'"),
         ({"model_type": "llama4", "moe_layers": [[1]]}, "moe_layers should be a list"),
         ({"model_type": "gemma3", "text_config": "small"}, "text_config"),
         ('{"model_type": "llama", "vocab_size": 1, "vocab_size": 2}', "vocab_size: is given twice"),

@@ -244,7 +244,7 @@ def _put_zero(draft: Draft, config: Config) -> None:
 def _hidden(draft: Draft) -> int:
     if not draft.setting("model"):
         missing('reduce_bucket_size is "auto", which follows from the model')
-    model = resolve_model(draft.settings.model, Source())
+    model = resolve_model(draft.settings.model, Source(), [])
     return model.hidden if model.has_shape else missing("the model has no width")
 
 

@@ -4,12 +4,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from schedules.keys import from_keys
+from schedules.keys import Flaw, from_keys
 from schedules.layers.timed import Timed
 from schedules.models.assembly import ModelError, model_of, timed_model
-from schedules.models.huggingface import ConfigError, keys_of_config
+from schedules.models.huggingface.reader import read_config
+from schedules.models.huggingface.settings import ConfigError
 from schedules.models.model import Model
-from schedules.models.presets import presets
+from schedules.models.presets import preset, presets
 from simulator.errors import Problem, ScenarioError, refuse
 from simulator.scenario.read.files import read_json
 from simulator.scenario.read.source import Source
@@ -20,23 +21,27 @@ MAX_CONFIG_BYTES = 2**24
 _SHAPE_FIX = "give model.layers, hidden, heads and vocab"
 
 
-def resolve_model(section: schema.Model, source: Source) -> Model:
+def resolve_model(section: schema.Model, source: Source, warnings: list[Problem]) -> Model:
     """The model that a section describes: a preset or a config with changes, a shape, or times."""
     given = section.model_dump(exclude_none=True)
     if "profile" in given:
         return _profiled(section, given["profile"])
     if not given:
         raise refuse("model", "is missing", f"name a preset, such as llama3.1-8b, or {_SHAPE_FIX}")
-    shape = _named(given.pop("preset"), source).keys if section.preset else {}
+    shape = {}
+    if section.preset:
+        named, doubts = _named(given.pop("preset"), source)
+        shape = named.keys
+        warnings += [Problem("model", d.cause, d.fix) for d in doubts if d.key not in given]
     for name, value in given.items():
         shape[name] = shape.get(name, {}) | value if isinstance(value, dict) else value
     return _checked(shape)
 
 
-def _named(name: str, source: Source) -> Model:
-    known = {squashed(preset): model for preset, model in presets().items()}
+def _named(name: str, source: Source) -> tuple[Model, list[Flaw]]:
+    known = {squashed(each): each for each in presets()}
     if squashed(name) in known:
-        return known[squashed(name)]
+        return preset(known[squashed(name)]), []
     path = source.file("model.preset", name)
     if not os.path.exists(path):
         fix = nearest_name(name, presets())
@@ -46,22 +51,21 @@ def _named(name: str, source: Source) -> Model:
     return _from_file(path / "config.json" if path.is_dir() else path)
 
 
-def _from_file(path: Path) -> Model:
+def _from_file(path: Path) -> tuple[Model, list[Flaw]]:
     config = read_json(path, MAX_CONFIG_BYTES)
     try:
         if not isinstance(config, dict):
-            raise ConfigError("is not a Hugging Face config")
-        checked = validated(schema.Model, keys_of_config(config))
-        return _checked(checked.model_dump(exclude_none=True))
+            raise ConfigError(
+                "is not a Hugging Face config", f"name a config.json, or {_SHAPE_FIX}"
+            )
+        keys, warnings = read_config(config)
+        return _checked(validated(schema.Model, keys).model_dump(exclude_none=True)), warnings
     except ScenarioError as error:
         raise ScenarioError(
             *(p._replace(where=p.where or str(path)) for p in error.problems)
         ) from None
     except ConfigError as error:
-        fix = f"in place of this file, {_SHAPE_FIX}, with ffn_hidden, kv_heads and gated_mlp"
-        if " should be " in str(error):  # one value is wrong, in a family that we know
-            fix = "mend that value, or remove it to take the family's default"
-        raise ScenarioError(Problem("", str(error), fix, str(path))) from None
+        raise ScenarioError(Problem("", str(error), error.fix, str(path))) from None
 
 
 def _checked(given: dict[str, Any]) -> Model:

@@ -70,7 +70,7 @@ def prepare(given: Given | Source, overrides: Overrides = None) -> Setup:
             factors = resolve_calibration(scenario.calibration, source)
         for prefix, section in sections.items():
             with _collecting(problems), _under(prefix):
-                models.append(resolve_model(section.model, source))
+                models.append(resolve_model(section.model, source, warnings))
         if problems:
             raise ScenarioError(*problems)
 
@@ -140,7 +140,7 @@ def _further_problems(source: Source, known: list[Problem]) -> list[Problem]:
             elif name == "calibration":
                 resolve_calibration(part.calibration, source)
             elif "jobs" not in source.data:  # where it would only hold their defaults
-                resolve_model(part.model, source)
+                resolve_model(part.model, source, [])
     return [problem for problem in problems if problem not in known]
 
 

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from schedules.models import counting
-from schedules.models.presets import presets
+from schedules.models.presets import preset, presets
 from schedules.pipelines.registry import SCHEDULES
 from simulator.scenario.read.source import load, shipped
 from simulator.units import format_bytes, format_count
@@ -32,7 +32,7 @@ def catalogue() -> Catalogue:
                 "hidden": model.hidden,
                 "experts": model.keys["experts"],
             }
-            for name, model in presets().items()
+            for name, model in zip(presets(), map(preset, presets()))
         ],
         "clusters": [
             {

@@ -1,0 +1,94 @@
+"""Reads a Hugging Face config, already parsed, by its family's row in the table.
+
+An absent key takes its family's default in transformers 5.27, which is often not the neutral
+value. As there, a family reads only its own keys.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from schedules.keys import Flaw
+from schedules.models.assembly import model_of
+from schedules.models.huggingface import table, unread
+from schedules.models.huggingface.rules import RULES
+from schedules.models.huggingface.settings import Config, ConfigError, Keys
+from schedules.models.huggingface.shape import model_keys
+from schedules.models.huggingface.suggestion import suggestion
+from schedules.models.huggingface.table import Family
+from schedules.models.model import Model
+
+_DECODERS = ("text_config", "llm_config", "language_config")  # where a wrapper keeps its decoder
+_NESTED = ("attn_config", "ffn_config", "linear_attn_config")
+_TIED = "tie_word_embeddings"
+# Keys of a scenario that mean something only beside another.
+_NEEDS = {"shared_expert_gate": "shared_experts"}
+
+
+class Reading(NamedTuple):
+    """A config as the keys of a scenario's `model`. A warning's key is one that silences it."""
+
+    keys: Keys
+    warnings: list[Flaw]
+
+
+def from_config(given: Config) -> Model:
+    """The model that transformers would build from a config."""
+    return model_of(read_config(given).keys)
+
+
+def read_config(given: Config) -> Reading:
+    """Read a config. Of a multimodal model, only the decoder is read."""
+    config = _decoder(given)
+    try:
+        family, is_its_own = _family(config, given)
+        settings, read = family.read(config)
+        unread.check_modelled(family, config, read)
+        rule = RULES.get(family.name)
+        keys = (rule(settings, config) if rule else model_keys(settings)) | dict(family.keys)
+        keys = {key: value for key, value in keys.items() if _NEEDS.get(key, key) in keys}
+        is_remote = "auto_map" in given or not is_its_own
+        warnings = list(unread.unread_keys(family, settings, keys, config, read, is_remote))
+    except ConfigError as error:
+        error.fix = error.fix or suggestion(config)
+        raise
+    return Reading(keys, [*warnings, *unread.left_out(given, config)])
+
+
+def _decoder(given: Config) -> Config:
+    """The decoder's keys, with those of its nested tables as `table.key`."""
+    name = next((each for each in _DECODERS if given.get(each)), "")
+    text = given[name] if name else given
+    if str(given.get("model_type")).endswith("_assistant"):
+        cause = "a drafter, which reads another model's keys and values, is not modelled"
+        raise ConfigError(cause, "give the config of the model that it assists")
+    if not isinstance(text, Mapping):
+        raise ConfigError(f"{name} should be a table of keys", "mend that value")
+    config: dict[str, Any] = {}
+    for key, value in text.items():
+        is_table = key in _NESTED and isinstance(value, Mapping)
+        config |= {f"{key}.{k}": v for k, v in value.items()} if is_table else {key: value}
+    # The wrapper owns the head, except in Llama 4.
+    if name and given.get("model_type") != "llama4":
+        config |= {_TIED: True} if given.get("model_type") == "gemma3" else {}
+        config |= {_TIED: given[_TIED]} if _TIED in given else {}
+    return config
+
+
+def _family(*configs: Config) -> tuple[Family, bool]:
+    """By `model_type`, or else by a class in `architectures`. Also whether it was the first."""
+    names = [str(config["model_type"]) for config in configs if config.get("model_type")]
+    listed = [config.get("architectures") for config in configs]
+    # A wrapper's name says nothing of a decoder that names another family.
+    names = names[:1] + [str(name) for each in listed if isinstance(each, list) for name in each]
+    known = {_plain(name): name for name in table.rows()}
+    for name in names:
+        if _plain(name) in known:
+            return table.family(known[_plain(name)]), name == names[0]
+    if not names:
+        raise ConfigError("has no model_type, so its family is not known")
+    raise ConfigError(f"the family {names[0][:60]!r} is not known")
+
+
+def _plain(name: str) -> str:
+    name = name.split("For")[0].removesuffix("Model").removesuffix("LMHead")
+    return name.lower().replace("_", "").replace("-", "").removesuffix("model").removesuffix("text")
