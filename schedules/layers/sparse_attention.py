@@ -6,8 +6,9 @@ DeepSeek-AI, 2025 (arXiv:2512.02556, section 2.1). The axes are those of Megatro
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Self
 
-from schedules.job import Job
+from schedules.job import ExpertLoad, Job
 from schedules.kernels import Attention, Elementwise
 from schedules.keys import Flaw, key
 from schedules.layers.attention import SelfAttention
@@ -16,7 +17,7 @@ from schedules.layers.latent_attention import LatentAttention
 from schedules.layers.masks import visible_by_step
 from schedules.layers.parts import Part, Saved, Weight, collective, elementwise, run
 from schedules.layers.projection import linear, on_every_tp_rank
-from schedules.layers.sublayer import Division, Sublayer
+from schedules.layers.sublayer import Division, Sublayer, beyond_the_model
 from schedules.layers.tensor_parallel import row
 
 _LABEL = SelfAttention.name
@@ -32,10 +33,17 @@ class SparseAttention(Sublayer):
     heads: int = key(64, "heads of the indexer")
     head_dim: int = key(128, "their width")
     top_k: int = key(2048, "keys that a query attends to")
+    reused_in: tuple[int, ...] = key(
+        (), "layers, from 0, that have no indexer and reuse the last choice (none)", least=0
+    )
+    has_indexer: bool = True  # in one layer
 
     @property
     def label(self) -> str:
         return _LABEL
+
+    def in_layer(self, job: Job, index: int, load: ExpertLoad) -> Self:
+        return replace(self, has_indexer=False) if index in self.reused_in else self
 
     def body(self, job: Job) -> list[Part]:
         plain, mla = job.model.sizes_of(SelfAttention), job.model.sizes_of(LatentAttention)
@@ -46,10 +54,10 @@ class SparseAttention(Sublayer):
         core = attend(job, heads, self.top_k, qkv_from=mla.name)
         core = replace(core, saved=(*core.saved, Saved("latent output", heads.bytes_of(job)[3])))
         outputs = {"out": job.model.hidden}
+        indexer = [*self._index_projections(job, mla.q_rank), self._choose_keys(job)]
         return [
             *mla.projections(job),
-            *self._index_projections(job, mla.q_rank),
-            self._choose_keys(job),
+            *indexer * self.has_indexer,
             core,
             row(job, _LABEL, plain.heads * mla.v_dim, outputs, bias=plain.output_bias),
         ]
@@ -108,6 +116,7 @@ class SparseAttention(Sublayer):
             yield Flaw("parallel.cp_style", cause, "use all-gather")
 
     def warnings(self, job: Job) -> Iterator[Flaw]:
+        yield from beyond_the_model(job, "dsa.reused_in", self.reused_in)
         yield from job.model.sizes_of(LatentAttention).warnings(job)
         plain = job.model.sizes_of(SelfAttention)
         for name in ("sliding_window", "attention_sinks"):
@@ -115,5 +124,7 @@ class SparseAttention(Sublayer):
                 yield Flaw(f"model.{name}", "has no effect under sparse attention")
 
     def flaws(self) -> Iterator[Flaw]:
+        if 0 in self.reused_in:
+            yield Flaw("model.dsa.reused_in", "layer 0 has no earlier choice to reuse", "remove it")
         if self.head_dim < 2:
             yield Flaw("model.dsa.head_dim", "is too narrow", "give 2 or more")

@@ -85,6 +85,7 @@ def nested(kind, random):
         },
         "dots1": {"n_shared_experts": 2},
         "ernie4_5_moe": {"use_bias": False},
+        "glm_moe_dsa": {"mlp_bias": False, "index_topk_freq": random.choice([1, 2, 4])},
         "minimax": {"sliding_window": None},
         "qwen2_vl_text": sections,
         "qwen2_5_vl_text": sections,

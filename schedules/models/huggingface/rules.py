@@ -75,6 +75,20 @@ def _deepseek_v2(s: Settings, config: Config) -> Keys:
     return model_keys(s)
 
 
+def _glm_dsa(s: Settings, config: Config) -> Keys:
+    def usual(layer: int) -> str:
+        since = max(layer - s.index_skip_topk_offset + 1, 0)
+        return "shared" if since % s.index_topk_freq else "full"
+
+    types = s.indexer_types or list(map(usual, range(s.layers)))
+    if len(types) != s.layers or not {"full", "shared"}.issuperset(types):
+        raise ConfigError("indexer_types should say full or shared for each layer", "mend it")
+    keys = model_keys(s)
+    if shared := [layer for layer, kind in enumerate(types) if kind == "shared"]:
+        keys["dsa"]["reused_in"] = shared
+    return keys
+
+
 def _ernie_moe(s: Settings, config: Config) -> Keys:
     last = config.get("moe_layer_end_index", -1)
     if last != -1:
@@ -177,6 +191,7 @@ RULES: Mapping[str, Callable[[Settings, Config], Keys]] = {
     "falcon": _falcon,
     "gemma4": _gemma4,
     "gemma4_unified": _gemma4,
+    "glm_moe_dsa": _glm_dsa,
     "gpt_neo": _gpt_neo,
     "granitemoehybrid": _granite_hybrid,
     "kimi_linear": _kimi_linear,

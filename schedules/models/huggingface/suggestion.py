@@ -27,6 +27,8 @@ def suggestion(config: Config) -> str:
     keys["gated_mlp"] = any(name in activation.lower() for name in ("silu", "swi", "glu"))
     keys["norm"] = "layernorm" if any("layer_norm_ep" in key for key in config) else "rmsnorm"
     guessed = {"gated_mlp", "norm", "rotary", *["ffn_hidden"] * (not has_width)}
+    if not keys.get("full_attention_layers"):  # the family may well have some
+        guessed.add("sliding_window")
     needed = ["layers", "hidden", "heads", "vocab", *["top_k"] * ("experts" in keys)]
     lines = [
         f"{key}: " + json.dumps(value).replace('"', "") + "  # a guess" * (key in guessed)

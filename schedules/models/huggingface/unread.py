@@ -15,14 +15,15 @@ _HARMLESS = re.compile(
     | _version$ | token_id | token_index | tokenizer | label | ^task_specific | ^summary_
     | (^|\.)(output_(att|hid|rou|past) | return_dict) | ^problem_type | ^torchscript
     | dtype | bfloat16 | fp32 | upcast | cache | ^is_decoder$ | ^init | _init | _plan$
-    | ^(max|min)_length | ^do_sample | ^top_[kp]$ | ^num_beams | ^num_return | logits_to_keep
+    | ^(max|min)_length | ^do_sample | ^top_[kp]$ | ^num_beam | ^num_return | logits_to_keep
+    | _penalty$ | temperature | ^typical_p | ^use_mtp | routing_bias | ^use_grouped_topk
     | eps(ilon)?$ | dropout | drop$ | _act$ | activation | ^afn$ | _fn$ | softcap | clip_qkv
     | rope_(?!head) | rotary | alibi | ^(max_)?seq(uence)?_len | position_embeddings$ | ^n_ctx$
     | ^n_positions$ | max_length$ | scal(e|ing|ar) | multiplier | (alpha|beta)_factor$ | ^mup_
     | loss | ^seq_aux | jitter | ^norm_topk | normalize | ^scor(e|ing)_func | ^topk_method
     | ^route_norm | expert_bias | swiglu_limit | time_step | ^linear_(a_log|dt_|allow_neg)
     | ^pretraining_tp | ^ep_size | ^use_flash | _kernels$ | checkpointing | _overlap$ | ^mtp_
-    | ^qk_head_dim | ^dim_model_base | _strategy$ | attn_temperature
+    | ^qk_head_dim | ^dim_model_base | _strategy$
     """,
     re.VERBOSE,
 )
@@ -31,6 +32,7 @@ _USUAL = {"moe_layer_freq": 1, "use_bidirectional_attention": "vision", "is_caus
 _MTP = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 _TOWERS = ("vision_config", "audio_config")
 _ASIDE = (*_MTP, *_TOWERS, "quantization_config")
+_A_SIZE = re.compile(r"(size|dim|width|rank|heads|layers|experts)$")
 _SETTING_OF = {name: setting for setting, each in SETTINGS.items() for name in each.names}
 
 
@@ -76,7 +78,9 @@ def unread_keys(
             if is_remote or setting in ("layers", "hidden", "heads", "vocab"):
                 raise ConfigError(cause)
             yield Flaw("", cause, f"rename it {names[-1]}, or remove it")
-        elif setting == "experts" and is_remote and not names:
+        elif is_remote and not setting and _A_SIZE.search(key) and type(config[key]) is int:
+            raise ConfigError(f"{key[:60]} is a size that {family.name} does not have")
+        elif is_remote and setting == "experts" and not names:
             raise ConfigError(f"has {key}, but {family.name} has no experts")
         else:
             ignored.append(key)

@@ -161,7 +161,7 @@ def recomputations(space: Space, pp: int) -> Iterator[Row]:
         yield {"training.recompute": space.fixed["training.recompute"]}
         return
     yield {"training.recompute": "none"}
-    cheap = ["norm", "activation", *["mla"] * space.plain.job.model.uses("mla")]
+    cheap = ["norm", "activation", *["mla"] * any(map(space.plain.job.model.uses, ("mla", "dsa")))]
     # A fused attention kernel keeps next to nothing, so there is nothing to gain by redoing it.
     unfused = space.plain.job.attention == "unfused"
     modules = [["attention"], ["attention", *cheap]] if unfused else [cheap]
