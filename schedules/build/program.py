@@ -125,10 +125,8 @@ class _Writer(InstructionList):
                     self._waits[blocked_slot].append(index)
 
     def _write_async_ops(self, slot: int) -> None:
-        for async_op in self._async_ops.get(slot, ()):
-            after = () if async_op.op.stream == MAIN else self.here()
-            index = self.add(
-                async_op.op, (*after, len(self.instructions) - 1) if async_op.chained else after
-            )
-            if async_op.before is not None:
-                self._waits[async_op.before].append(index)
+        for op, _, before, chained in self._async_ops.get(slot, ()):
+            after = () if op.stream == MAIN else self._last_main
+            index = self.add(op, (*after, len(self.instructions) - 1) if chained else after)
+            if before is not None:
+                self._waits[before].append(index)

@@ -7,6 +7,7 @@ Rajbhandari et al., 2020 (arXiv:1910.02054); Zhao et al., 2023 (arXiv:2304.11277
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
+from operator import itemgetter
 from typing import NamedTuple
 
 from schedules.job import Job
@@ -27,12 +28,7 @@ class _Unit(NamedTuple):
     trained: int  # elements
 
 
-class _Span(NamedTuple):
-    """The slots over which one action uses a unit."""
-
-    first: int
-    last: int
-    kind: str
+_Span = tuple[int, int, str]  # the first and last slot in which an action uses a unit, and its kind
 
 
 def sharded(schedule: RankSchedule) -> list[AsyncOp]:
@@ -41,15 +37,18 @@ def sharded(schedule: RankSchedule) -> list[AsyncOp]:
     return _reductions(schedule, units) + _gathers(schedule, units)
 
 
-def least_unsharded_bytes(job: Job, weight: Weight) -> tuple[float, float]:
+def least_unsharded_bytes(job: Job, weight: Weight) -> tuple[float, float, float]:
     """The unsharded bytes that each element of a weight takes, at the least, between passes.
 
     The first figure holds from a forward to its backward, and the second between two backwards.
+    The third comes on top of the second, from a backward until the next forward.
     """
     if not job.gathers_weights or job.mesh.shards(weight.expert) == 1:
-        return 0.0, 0.0
-    gathered = gathered_bytes(job, weight) * _stays_gathered(job, "F", is_root=False)
-    return gathered, (gathered + BYTES[job.grad_dtype] * weight.trained) * _defers(job)
+        return 0.0, 0.0, 0.0
+    whole = gathered_bytes(job, weight)
+    gathered = whole * _stays_gathered(job, "F", is_root=False)
+    reducing = gathered + BYTES[job.grad_dtype] * weight.trained
+    return gathered, reducing * _defers(job), (whole - gathered) * _defers(job)
 
 
 def _defers(job: Job) -> bool:
@@ -94,43 +93,49 @@ def _units(schedule: RankSchedule) -> dict[int, list[_Unit]]:
 def _spans(
     schedule: RankSchedule, units: dict[int, list[_Unit]], kinds: str, skipped: str = ""
 ) -> dict[_Unit, list[_Span]]:
-    spans = defaultdict(list)
+    spans: dict[_Unit, list[_Span]] = defaultdict(list)
+    known: dict[
+        object, list[tuple[list[_Span], int, int]]
+    ] = {}  # passes repeat, but for their start
     for position, action in schedule.actions(kinds):
-        slots = defaultdict(list)
-        for slot, layer_pass in schedule.slots(position, action):
-            for unit in units[layer_pass.number] if layer_pass.phase != skipped else ():
-                slots[unit].append(slot)
-        for unit, used in slots.items():
-            spans[unit].append(_Span(used[0], used[-1], action.kind))
+        start, kind = schedule.starts[position], action.kind
+        key = id(schedule.layer_passes(action)), type(schedule.order[position])
+        if key not in known:
+            slots = defaultdict(list)
+            for slot, layer_pass in schedule.slots(position, action):
+                for unit in units[layer_pass.number] if layer_pass.phase != skipped else ():
+                    slots[unit].append(slot - start)
+            known[key] = [(spans[unit], used[0], used[-1]) for unit, used in slots.items()]
+        for own, first, last in known[key]:
+            own.append((start + first, start + last, kind))
     return spans
 
 
 def _gathers(schedule: RankSchedule, units: dict[int, list[_Unit]]) -> list[AsyncOp]:
     job = schedule.job
     async_ops = []
-    wanted: list[tuple[int, int, _Unit, list[Transfer]]] = []  # the slot that needs it first
+    wanted: list[tuple[int, int, bool, list[Transfer]]] = []  # the slot that needs it first
     for unit, spans in _spans(schedule, units, "FBI").items():
         memory = Memory(buffers=unit.gathered_bytes)
         if not (fetch := gather(job, unit.gathered_bytes, unit.expert, memory)):
             continue
-        release = Op(name="reshard", frees=memory)
+        release, overlaps = Op(name="reshard", frees=memory), _overlaps(job, unit)
         released: int | None = START
-        for span, following in zip(spans, [*spans[1:], None]):
+        kept = {kind for kind in "FBI" if _stays_gathered(job, kind, unit.layer is None)}
+        for (first, last, kind), following in zip(spans, [*spans[1:], None]):
             if released is not None:
-                wanted.append((span.first, released, unit, fetch))
-            stays = following and (
-                following.first <= span.last or _stays_gathered(job, span.kind, unit.layer is None)
-            )
-            released = None if stays else span.last
-            if not stays:
-                async_ops.append(AsyncOp(release, span.last))
-    wanted.sort(key=lambda entry: entry[0])
+                wanted.append((first, released, overlaps, fetch))
+            released = None if following and (following[0] <= last or kind in kept) else last
+            if released is not None:
+                async_ops.append(AsyncOp(release, last))
+    wanted.sort(key=itemgetter(0))
     needs = sorted({entry[0] for entry in wanted})
     ahead = dict(zip(needs, [0] * job.prefetch + needs))  # where the prefetching unit begins
     after = START
-    for needed, released, unit, fetch in wanted:
-        after = max(after, released, (ahead[needed] if _overlaps(job, unit) else needed) - 1)
-        async_ops += [AsyncOp(op, after, needed, chained=n > 0) for n, op in enumerate(fetch)]
+    for needed, released, overlaps, fetch in wanted:
+        after = max(after, released, (ahead[needed] if overlaps else needed) - 1)
+        for op in fetch:
+            async_ops.append(AsyncOp(op, after, needed, op is not fetch[0]))
     return async_ops
 
 
@@ -144,18 +149,18 @@ def _reductions(schedule: RankSchedule, units: dict[int, list[_Unit]]) -> list[A
         whole = Memory(buffers=round(unit.trained * BYTES[job.grad_dtype]))
         whole, overlaps = whole if leaves_gpu(job, unit.expert) else NOTHING, _overlaps(job, unit)
         if deferred:
-            spans = [_Span(spans[0].first, stage_ends[unit.stage], "B")]
+            spans = [(spans[0][0], stage_ends[unit.stage], "B")]
         elif job.framework.accumulates_unsharded:
-            spans = [_Span(spans[0].first, spans[-1].last, "B")]
+            spans = [(spans[0][0], spans[-1][1], "B")]
         take = Op(name="gradient", takes=whole)
         # Autograd makes the head's gradient after the loss's backward, which is often the peak.
         comes_late = unit.layer is None and job.framework.frees_gradients
         reductions = reduce(job, unit.trained, unit.expert, START, START, whole)
-        for span in spans:
-            async_ops.append(AsyncOp(take, span.first - (not comes_late)))
+        for first, last, _ in spans:
+            async_ops.append(AsyncOp(take, first - (not comes_late)))
             # One reduction is in flight at a time, so it has one layer's backward to hide behind.
-            before = end if deferred and overlaps else min(span.last + 1 + overlaps, end)
+            before = end if deferred and overlaps else min(last + 1 + overlaps, end)
             for async_op in reductions:
                 waits = end if async_op.chained and overlaps else before
-                async_ops.append(async_op._replace(after=span.last, before=waits))
+                async_ops.append(AsyncOp(async_op.op, last, waits, async_op.chained))
     return async_ops

@@ -18,14 +18,14 @@ LONG_WAIT = "; this will take a while"  # in a report of progress
 Progress = Callable[[str, float | None], None]  # what is being done, and how far it has got
 
 # Seconds, measured on the machine of docs/speed.md. Only their ratios matter.
-_SIMPY_INSTRUCTION_S = 7e-6  # of a program: a transfer between stages, or a fused block
-_SIMPY_OP_S = 3e-6  # of a block that is not fused
-_COMPILED_INSTRUCTION_S, _COMPILED_OP_S = 4e-7, 5e-8
-_LEAST_SAVING_S = 0.03
+_SIMPY_INSTRUCTION_S = 9e-6  # of a program: a transfer between stages, or a fused block
+_SIMPY_OP_S = 8e-6  # of a block that is not fused
+_COMPILED_INSTRUCTION_S, _COMPILED_OP_S = 8e-7, 8e-8
+_LEAST_SAVING_S = 0.02
 _LOADING_S = 0.7
 _WORTH_COMPILING_S = 5.0  # compiling takes longer than this, but is done once for all later runs
 _SLOW_S = 10.0
-_SAMPLE_OPS = 20_000  # SimPy's first ops outside fused blocks show how many there will be
+_SAMPLE_OPS = 5000  # SimPy's first ops outside fused blocks show how many there will be
 
 _lost_s = 0.0  # what the compiled replay would have saved this process so far
 

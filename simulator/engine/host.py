@@ -46,9 +46,8 @@ def syncs_of(instructions: Sequence[Instruction], block: Ints, handovers_ns: lis
     """
     sync_ns: Ints = np.array([*handovers_ns, NO_SYNC])[block]
     uses = np.flatnonzero(block >= 0)
-    for place in np.flatnonzero(sync_ns[uses] == NO_SYNC).tolist():
-        step = instructions[uses[place]].step
-        is_first = not place or instructions[uses[place - 1]].step != step
-        if is_first and step and step.actions[0].kind == "F":
-            sync_ns[uses[place]] = 0
+    passes = [instructions[use].step for use in uses.tolist()]
+    for use, step, before in zip(uses.tolist(), passes, [None, *passes]):
+        if step != before and step and step.actions[0].kind == "F" and sync_ns[use] == NO_SYNC:
+            sync_ns[use] = 0
     return sync_ns

@@ -35,19 +35,22 @@ class Segments(NamedTuple):
     rank: Ints
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)  # a frozen one is slow to make
 class _Chain:
     """Consecutive ops of the path in one run of a program or block, the latest first."""
 
     segments: list[tuple[Op, int, int, int]]  # each with its cause, start and end in that run
     index: int  # of the earliest instruction
     start_ns: int  # how far back it goes
-    before: int | None  # the instruction that the path goes on to, unless a peer was later
+    before: int  # the instruction that the path goes on to, or -1, unless a peer was later
     waited_in: Transfer | None  # the earliest op, if it waited for a peer
 
 
 class _Place(NamedTuple):
-    """An op of a rank's program, or the op `inner` of the block that is instruction `outer`."""
+    """An op of a rank's program, or the op `inner` of the block that is instruction `outer`.
+
+    Without `inner`, a block stands for its last op to end.
+    """
 
     rank: RankRecord
     outer: int
@@ -97,25 +100,29 @@ class _Run:
 
     def __init__(self, record: Record, lowered: Lowered, row: int) -> None:
         self.posted, self.start, self.end = (each[row].data for each in record.times[lowered])
-        self._lowered, self._on_main = lowered, lowered.on_main.data
-        self._needs, self._starts = lowered.needs.data, lowered.need_starts.data
-        self._op, self._activity = lowered.op.data, lowered.activity.data
-        self.block = lowered.block.data
-        self.last = len(lowered) - 1 - int(np.argmax(self.end[::-1]))
+        self._lowered, self._op, self._activity = lowered, lowered.op.data, lowered.activity.data
+        self.block, ends_ns = lowered.block.data, record.times[lowered].end_ns[row]
+        self.last = len(lowered) - 1 - int(ends_ns[::-1].argmax())
+        # In a tie the path stays with the rank's own computing, and so wanders least.
+        needs, counts = lowered.needs, np.diff(lowered.need_starts)
+        last_need, some = np.full(len(lowered), -1), np.flatnonzero(counts)
+        if len(some):
+            lateness, starts = (
+                2 * ends_ns[needs] + lowered.on_main[needs],
+                lowered.need_starts[some],
+            )
+            latest = np.flatnonzero(
+                lateness == np.maximum.reduceat(lateness, starts).repeat(counts[some])
+            )
+            last_need[some] = needs[latest[latest.searchsorted(starts)]]
+        self.last_need = last_need.data
         self.chain = cache(self._chain)
-
-    def last_need(self, index: int) -> int | None:
-        """In a tie the path stays with the rank's own computing, and so wanders least."""
-        needs = self._needs[self._starts[index] : self._starts[index + 1]]
-        if len(needs) == 1:
-            return needs[0]
-        return max(needs, key=lambda need: (self.end[need], self._on_main[need]), default=None)
 
     def _chain(self, index: int, at_posting: bool) -> _Chain:
         """Back from an instruction to a wait for a peer, to a block, or to the start of the run."""
         segments = []
         while True:
-            op, before = self._lowered.ops[self._op[index]], self.last_need(index)
+            op, before = self._lowered.ops[self._op[index]], self.last_need[index]
             if not at_posting:
                 start_ns, end_ns, cause = self.start[index], self.end[index], self._activity[index]
                 if end_ns > start_ns and cause >= 0:
@@ -124,10 +131,10 @@ class _Run:
                     return _Chain(segments, index, start_ns, before, op)
             ready_ns = posted_ns = self.posted[index]
             if self._lowered.launches:
-                ready_ns = 0 if before is None else self.end[before]
+                ready_ns = 0 if before < 0 else self.end[before]
             if posted_ns > ready_ns:
                 segments.append((*_HOST_WAIT, ready_ns, posted_ns))
-            if before is None or self.block[before] >= 0:
+            if before < 0 or self.block[before] >= 0:
                 return _Chain(segments, index, ready_ns, before, None)
             index, at_posting = before, False
 
@@ -142,25 +149,28 @@ class _Search:
     def back_from(self, last: RankRecord, since_ns: int) -> Iterator[tuple[_Chain, int, int]]:
         """Each chain, with the time that its run counts from and its rank. The latest first."""
         ends_ns = self._record.program_times(last).end_ns
-        place = self._end_of(last, int(ends_ns.argmax()) if len(ends_ns) else None)
+        place = _Place(last, int(ends_ns.argmax())) if len(ends_ns) else None
         while place:
             rank, outer, inner, at_posting = place
-            program = self._program(rank)
-            if inner is None:
-                chain, origin_ns = program.chain(outer, at_posting), 0
-            else:
-                chain = self._block(rank, outer).chain(inner, at_posting)
-                origin_ns = program.start[outer]
-            yield chain, origin_ns, rank.representative.rank
-            if (start_ns := origin_ns + chain.start_ns) <= since_ns:
-                return
-            if chain.waited_in:
-                outer, inner = (chain.index, None) if inner is None else (outer, chain.index)
-                place = self._last_to_post(rank, chain.waited_in, start_ns)
-                place = place or _Place(rank, outer, inner, at_posting=True)
-            else:
-                before = chain.before if inner is None else program.last_need(outer)
-                place = self._end_of(rank, before)
+            program, blocks = self._program(rank), rank.representative.lowered.blocks
+            number, rows, place = rank.representative.rank, rank.block_rows.data, None
+            while outer >= 0:  # along this rank, until it waits for a peer
+                if (block := program.block[outer]) >= 0:
+                    run, origin_ns = self._run(blocks[block], rows[outer]), program.start[outer]
+                    chain = run.chain(run.last if inner is None else inner, at_posting)
+                    before, inner = program.last_need[outer], chain.index
+                else:
+                    chain, origin_ns = program.chain(outer, at_posting), 0
+                    before, outer = chain.before, chain.index
+                if chain.segments:
+                    yield chain, origin_ns, number
+                if (start_ns := origin_ns + chain.start_ns) <= since_ns:
+                    return
+                if chain.waited_in:
+                    place = self._last_to_post(rank, chain.waited_in, start_ns)
+                    place = place or _Place(rank, outer, inner, at_posting=True)
+                    break
+                outer, inner, at_posting = before, None, False
 
     def _program(self, rank: RankRecord) -> _Run:
         return self._run(rank.representative.lowered, rank.row)
@@ -168,12 +178,6 @@ class _Search:
     def _block(self, rank: RankRecord, outer: int) -> _Run:
         block = rank.representative.lowered.blocks[self._program(rank).block[outer]]
         return self._run(block, rank.block_rows.item(outer))
-
-    def _end_of(self, rank: RankRecord, outer: int | None) -> _Place | None:
-        if outer is None:
-            return None
-        is_block = self._program(rank).block[outer] >= 0
-        return _Place(rank, outer, self._block(rank, outer).last if is_block else None)
 
     def _last_to_post(self, rank: RankRecord, op: Transfer, start_ns: int) -> _Place | None:
         channel = rank.representative.channels[op.role, op.receives]

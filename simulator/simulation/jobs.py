@@ -47,7 +47,7 @@ def simulate(
     """
     check_engine(engine)
     setups = (setup, *setup.neighbours)
-    with _gc_paused(), setup.source.locating():
+    with gc_paused(), setup.source.locating():
         injections_of(setup, None)
         jitters = any(fault.sigma for fault in setup.scenario.faults)
         # If nothing will fold, the size is known before long programs or a large network are built.
@@ -141,7 +141,7 @@ def run_jobs(
 
 
 @contextmanager
-def _gc_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """A replay makes millions of objects and drops few; scanning them would double its time."""
     was_enabled = gc.isenabled()
     gc.disable()

@@ -1,5 +1,6 @@
 """Runs many simulations at once in local worker processes."""
 
+import gc
 import os
 import signal
 import sys
@@ -19,6 +20,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 MAX_WORKERS = 1024
+_OBJECTS_BETWEEN_COLLECTIONS = 500_000  # most of a simulation's objects live until it ends
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,7 @@ def _interrupts_deferred() -> Iterator[None]:
 def _serve(parent: int) -> None:
     """Leave interrupts to the parent, and do not outlive it if it is killed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
     def watch() -> None:
         while os.getppid() == parent:

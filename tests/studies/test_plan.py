@@ -4,6 +4,7 @@ import json
 from itertools import product
 from random import Random
 
+import numpy as np
 import pytest
 from helpers import LLAMA, MOE, UNIT_COSTS, command, ideal, profiled, summary
 from hypothesis import assume, given, note
@@ -12,8 +13,10 @@ from matplotlib import pyplot as plt
 from strategies import SCHEDULES, examples, scenarios
 
 import simulator
+from schedules.pipelines import registry
 from simulator.scenario.read.source import load
 from simulator.scenario.resolve.setup import prepare
+from simulator.studies.plan.bounds import work
 from simulator.studies.plan.bounds.programs import program_bounds
 from simulator.studies.plan.space import KEYS, space_of
 from simulator.studies.plan.tree import Tree
@@ -125,6 +128,24 @@ def test_no_bound_is_above_the_simulation(scenario, freed, seed):
     for time_s, memory_bytes in (*bounds, program_bounds(prepare(source.data, layout))):
         assert time_s <= figures["step_time_s"]
         assert memory_bytes <= figures["peak_memory_bytes"]
+
+
+@pytest.mark.parametrize("name", registry.SCHEDULES)
+@pytest.mark.parametrize("runtime", ["megatron", "pytorch"])
+def test_a_long_schedule_is_counted_from_a_short_one(name, runtime):
+    entry = registry.SCHEDULES[name]
+    for p, v, paired in product((1, 2, 3, 4), (1, 2, 3), (False, True)):
+        if (name == "dualpipe" and p % 2) or (v != entry.chunks and not entry.takes_chunks):
+            continue
+        few, real = (
+            work.pass_counts(registry.orders_of(name, p, m, v, runtime, None, paired))
+            for m in (2 * p, 5 * p)
+        )
+        counts = work.repeated(few, 2.5)
+        assert (counts.in_flight <= real.in_flight).all()
+        assert (counts.has_stage <= real.has_stage).all()
+        for field in ("forwards", "first_stage", "last_stage", "backwards", "has_pairs"):
+            assert np.array_equal(getattr(counts, field), getattr(real, field)), (field, p, v)
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,7 @@
 """The pipeline's orders, and the layers of its stages."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from schedules.build.batches import mean_shape
@@ -146,7 +146,8 @@ def split_of(parallel: schema.Parallel, job: Job, cost_model: CostModel, stages:
     return split
 
 
-def _balanced(job: Job, cost_model: CostModel, stages: int) -> list[int]:
+@lru_cache(16)  # a plan balances the same layers over many numbers of stages
+def _layer_times_s(job: Job, cost_model: CostModel) -> list[float]:
     cost_model = replace(cost_model, ranks=1)  # so that a split holds on any number of replicas
 
     @cache
@@ -157,7 +158,11 @@ def _balanced(job: Job, cost_model: CostModel, stages: int) -> list[int]:
 
     shape = mean_shape(job) if job.data else None
     layers = Stack(job).stage(range(job.model.layers), True, True, shape)
-    costs = [time_s(layer) for _, layer in layers]
+    return [time_s(layer) for _, layer in layers]
+
+
+def _balanced(job: Job, cost_model: CostModel, stages: int) -> list[int]:
+    costs = _layer_times_s(job, cost_model)
     if not job.model.has_shape:
         return splits.balanced(costs, stages, 0, 0)
     end = 1 + job.model.layers

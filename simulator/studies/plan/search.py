@@ -3,7 +3,7 @@
 import heapq
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from itertools import count
 from math import inf
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from simulator.outcome.summary import summary_of
 from simulator.scenario.resolve.setup import prepare
-from simulator.simulation.jobs import simulate
+from simulator.simulation.jobs import gc_paused, simulate
 from simulator.studies.plan.bounds.programs import program_bounds
 from simulator.studies.plan.space import degrees_of
 from simulator.studies.plan.tree import Branch, Depth, Tree
@@ -46,7 +46,7 @@ class Goal(NamedTuple):
     """What one phase of a search looks for, and until when."""
 
     doing: str
-    limits: Callable[[Row], Limits]  # for a branch's settings, given all that is known so far
+    limits: Callable[[Row], Limits]  # for a branch's degrees, given the layouts simulated so far
     until_s: float  # on the monotonic clock
     promise: Callable[[Branch], float] = likely_s  # lowest first; it never changes the answer
 
@@ -136,7 +136,9 @@ class Search:
                 while busy and not self.best_of:  # the next goal depends on whether anything fits
                     yield None
 
-        with closing(finished(try_layout, trials(), workers, deadline_s)) as results:
+        # The tree only grows, so only simulations in this process make garbage to collect.
+        collection = nullcontext() if workers == 1 else gc_paused()
+        with collection, closing(finished(try_layout, trials(), workers, deadline_s)) as results:
             for index, result in results:
                 busy.remove(sent[index])
                 self.learn(sent[index], result)
@@ -163,8 +165,12 @@ class Search:
         heap: list[tuple[float, int, Branch]] = []
         numbers = count()
 
+        known: dict[object, Limits] = {}
+
         def wanted(branch: Branch) -> bool:
-            return goal.limits(branch.settings).admit(branch.time_s, branch.memory_bytes)
+            if (key := (len(self.found), degrees_of(branch.settings))) not in known:
+                known[key] = goal.limits(branch.settings)
+            return known[key].admit(branch.time_s, branch.memory_bytes)
 
         def push(branches: Iterable[Branch]) -> None:
             for branch in branches:

@@ -107,7 +107,7 @@ class Space:
 
 
 def degrees_of(settings: Row) -> tuple[int, ...]:
-    return tuple(settings[key] for key in MESH_KEYS)
+    return tuple(map(settings.__getitem__, MESH_KEYS))
 
 
 def space_of(source: Source) -> Space:

@@ -75,6 +75,7 @@ class Tree:
         self._router = plain.hardware.router(hosts=plain.job.uses_host_memory)
         self._gpus = np.array(plain.gpus)
         self._shapes = cache(self._find_shapes)
+        self._schedules = cache(lambda pp: list(space.schedules(layouts, pp)))
         self._pass_counts = cache(self._count_passes)
         self._graph = lru_cache(_GRAPHS_KEPT)(
             lambda key, stages: path.pass_graph(self._orders(*key), stages)
@@ -107,9 +108,9 @@ class Tree:
 
     def _mean_rank(self, job: Job, holds: bool) -> tuple[float, float]:
         """Its share of the work and the weights; and, if it `holds` them, of one microbatch."""
-        whole, pp = self._passes(job).stages((job.model.layers,)), job.mesh.pp
+        whole, pp = self._passes(job).stages((job.model.layers,), job.recompute_layers), job.mesh.pp
         may_pair = pp > 1 or "parallel.schedule" in self.space.fixed or "ep" in job.overlap
-        scale = whole.paired_scale[0] if may_pair else 1.0
+        scale = whole.paired_scale if may_pair else 1.0
         costs = whole.of("F") + np.minimum(whole.of("B"), whole.of("IW"))
         time_ns = least_ns(costs, scale, may_pair and self._hides(job))[0] * job.microbatches
         states = [each.state @ whole.elements[0] for _, each in self._shardings(job)]
@@ -118,15 +119,16 @@ class Tree:
     def _pipelines(self, above: Row, job: Job) -> Iterator[Branch]:
         passes, pp = self._passes(job), job.mesh.pp
         weights = np.array([each for _, each in self._shardings(job)])
-        splits = cache(partial(self._splits, job))
-        for number, choice in enumerate(space.schedules(self.space, pp)):
+        # Documents are balanced by their mean, which depends on the whole batch.
+        splits = cache(partial(self._splits, job if job.data else _layers_key(job), pp))
+        for number, choice in enumerate(self._schedules(pp)):
             key = pp, job.microbatches, number
             if (counts := self._pass_counts(*key)) is None:
                 continue
             for split, name in splits(counts.forwards.shape[1]).items():
-                stages = passes.stages(split)
+                stages = passes.stages(split, job.recompute_layers)
                 time_ns = work.work_ns(counts, stages, self._hides(job), _is_steady(job))
-                memory_bytes = work.warmup_bytes(counts, stages, weights)
+                memory_bytes = work.least_bytes(counts, stages, weights).min()
                 settings = above | choice | {"parallel.layer_split": name}
                 children = partial(self._leaves, settings, job, key, stages, time_ns)
                 yield _branch(settings, time_ns, memory_bytes, Depth.PIPELINE, children)
@@ -138,11 +140,12 @@ class Tree:
         assert counts
         if not _is_steady(job):
             time_ns = max(time_ns, path.path_ns(graph, stages, self._hides(job)))
-        for choice, weights in self._shardings(job):
-            memory_bytes = max(
-                work.warmup_bytes(counts, stages, np.array([weights])),
-                path.path_bytes(graph, stages, weights),
-            )
+        choices, each = zip(*self._shardings(job))
+        weights = np.array(each)
+        least_bytes = np.maximum(
+            work.least_bytes(counts, stages, weights), path.path_bytes(graph, stages, weights)
+        )
+        for choice, memory_bytes in zip(choices, least_bytes):
             yield _branch(above | choice, time_ns, memory_bytes, Depth.LAYOUT)
 
     def _hides(self, job: Job) -> bool:
@@ -163,6 +166,7 @@ class Tree:
         """Shared by jobs whose layers are the same, on groups that lie alike."""
         shapes = self._shapes(job.mesh)
         lie = tuple(tuple(map(communication.signature, each)) for each in shapes.values())
+        job = replace(job, recompute_layers=None)
         key = _layers_key(job), lie
         if key not in self._known_passes:
             transfer_ns = communication.least_ns(shapes.__getitem__)
@@ -183,7 +187,7 @@ class Tree:
 
     def _orders(self, pp: int, microbatches: int, number: int) -> Orders:
         layouts, plain = self.space, self.space.plain.job
-        section = layouts.section(list(space.schedules(layouts, pp))[number])
+        section = layouts.section(self._schedules(pp)[number])
         parallel = section.parallel
         if isinstance(name := parallel.schedule, str) and (entry := SCHEDULES.get(name)):
             # Directly, as a refusal would spend most of the search on looking for its advice.
@@ -197,23 +201,28 @@ class Tree:
         job = replace(plain, mesh=Mesh(pp=pp), microbatches=microbatches)
         return resolve_pipeline(section, job, layouts.plain.cost_model, layouts.source, []).orders
 
-    def _count_passes(self, *key: int) -> work.PassCounts | None:
+    def _count_passes(self, pp: int, microbatches: int, number: int) -> work.PassCounts | None:
         """None if the schedule cannot take these numbers of ranks and microbatches."""
+        name = self._schedules(pp)[number]["parallel.schedule"]
+        is_plain = isinstance(name, str) and name in SCHEDULES
+        is_plain &= not self.space.scenario.parallel.microbatch_group
+        if is_plain and microbatches > 2 * pp and microbatches % pp == 0:
+            few = self._pass_counts(pp, 2 * pp, number)
+            return few and work.repeated(few, microbatches / (2 * pp))
         try:
-            return work.pass_counts(self._orders(*key))
+            return work.pass_counts(self._orders(pp, microbatches, number))
         except (ScenarioError, ScheduleError):
             return None
 
-    def _splits(self, job: Job, stages: int) -> dict[tuple[int, ...], object]:
+    def _splits(self, layers: Job, pp: int, stages: int) -> dict[tuple[int, ...], object]:
         """The distinct ones, each under its plainest name."""
-        mesh = job.mesh
-        key = stages, mesh.pp > 1, _layers_key(job)
+        key = stages, pp > 1, layers
         if key not in self._known_splits:
             found = self._known_splits[key] = {}
-            for name in space.splits(self.space, mesh.pp):
-                parallel = self.space.section({"parallel.layer_split": name}).parallel
+            for name in space.splits(self.space, pp):
+                parallel = self.space.scenario.parallel.model_copy(update={"layer_split": name})
                 with suppress(ScenarioError):
-                    split = split_of(parallel, job, self.space.plain.cost_model, stages)
+                    split = split_of(parallel, layers, self.space.plain.cost_model, stages)
                     found.setdefault(tuple(split), name)
         return self._known_splits[key]
 

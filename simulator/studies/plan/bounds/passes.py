@@ -4,36 +4,42 @@ Computes are priced as the engine prices them, and transfers as if each had the 
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cache, reduce
-from itertools import accumulate, pairwise
-from typing import NamedTuple
+from itertools import pairwise
 
 import numpy as np
 
 from schedules.build.blocks import Blocks
 from schedules.build.passes import LayerPass, layer_passes
 from schedules.job import Job
+from schedules.layers.parts import Layer
 from schedules.layers.stack import Stack
 from schedules.ops import MAIN, Op, Transfer
 from simulator.cost.model import CostModel
 from simulator.engine.longest_path import earliest_ends
 from simulator.engine.lower import Lowered, Lowering
 from simulator.studies.plan.bounds.communication import durations_ns
+from simulator.studies.plan.bounds.memory import held_bytes
 from topologies.network import Floats
 
 _ROUNDING = 0.999  # a pair of passes has other ops than the passes alone, and each is rounded
 
 
 KINDS = "FBIW"
-LAUNCHING, HELD = 1, 5  # the places in a cost of the host's time, and of the activations' bytes
+LAUNCHING, HELD, _PEAK = 1, 5, 6  # places in a cost; see `Passes._price`
 
 
-class Stages(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Stages:
     """The least costs and the weights of each stage of a pipeline."""
 
     costs: Floats  # by stage, kind of action and part
+    # By stage and kind: bytes that are held for a moment, beyond those that a forward leaves or
+    # that a backward finds. The loss's logits are the largest.
+    spikes: Floats
     elements: Floats  # by stage: of dense weights, and of experts'
-    paired_scale: Floats  # by stage: what pairing leaves of a profile's time
+    paired_scale: float  # the least that pairing leaves of a profile's time
 
     def of(self, kinds: str) -> Floats:
         """Each stage's cost for these actions together."""
@@ -42,7 +48,7 @@ class Stages(NamedTuple):
 
 
 class Passes:
-    """Of one job's layers, whatever its pipeline and its ZeRO stage."""
+    """Of one job's layers, whatever its pipeline, its ZeRO stage and the layers it recomputes."""
 
     def __init__(
         self, job: Job, cost_models: list[CostModel], transfer_ns: Callable[[Transfer], int]
@@ -50,43 +56,65 @@ class Passes:
         self._job, self._transfer_ns = job, transfer_ns
         self._stack, self._blocks = Stack(job), Blocks(False)
         self._lowerings = list(map(Lowering, cost_models))
-        self._cost = cache(self._price)
+        self._cost, self._stage = cache(self._price), cache(self._sum_stage)
         self._elements = cache(lambda layer: (layer.elements(False), layer.elements(True)))
-        self._stage = cache(self._sum_stage)
-        self._alike: dict[object, tuple[Floats, Floats, float]] = {}
+        self._layers, self._by_layer = cache(self._list_layers), cache(self._stack_layers)
         self.stages = cache(self._stack_stages)
 
-    def _stack_stages(self, split: tuple[int, ...]) -> Stages:
-        spans = enumerate(pairwise(accumulate(split, initial=0)))
-        each = [self._stage(a, b, n == 0, n == len(split) - 1) for n, (a, b) in spans]
-        return Stages(*map(np.array, zip(*each)))
+    def _list_layers(self, is_one_stage: bool) -> tuple[Layer, ...]:
+        """With the embedding, if any, and all that the last stage has after the model's layers."""
+        count = self._job.model.layers
+        if is_one_stage:
+            layers = self._stack.stage(range(count), True, True)
+        else:
+            layers = self._stack.stage(range(count), True, False)
+            layers += self._stack.stage(range(count, count), False, True)
+        return tuple(layer for _, layer in layers)
+
+    def _stack_layers(self, is_one_stage: bool) -> tuple[Floats, Floats, Floats]:
+        """The costs and the elements of all the layers before each, and each one's spikes."""
+        costs, spikes, elements = zip(
+            *(self._stage((n,), None) for n in self._layers(is_one_stage))
+        )
+        before = (np.cumsum([0 * each[0], *each], axis=0) for each in (costs, elements))
+        return next(before), np.array(spikes), next(before)
+
+    def _stack_stages(self, split: tuple[int, ...], recompute_layers: int | None) -> Stages:
+        layers = self._layers(len(split) == 1)
+        ends = np.cumsum([0, *split]) + self._job.model.has_shape
+        ends[0], ends[-1] = 0, len(layers)
+        scale = min(1.0, *(layer.paired_scale for layer in set(layers)))
+        if recompute_layers is None and self._job.recompute_every == 1:  # costs simply add up
+            costs, spikes, elements = self._by_layer(len(split) == 1)
+            spikes = spikes[ends[1:] - 1] * (ends[1:] > ends[:-1])[:, None]
+            return Stages(
+                np.diff(costs[ends], axis=0), spikes, np.diff(elements[ends], axis=0), scale
+            )
+        each = [self._stage(layers[a:b], recompute_layers) for a, b in pairwise(ends)]
+        costs, spikes, elements = map(np.array, zip(*each))
+        return Stages(costs, spikes, elements, scale)
 
     def _sum_stage(
-        self, start: int, stop: int, first: bool, last: bool
-    ) -> tuple[Floats, Floats, float]:
-        layers = self._stack.stage(range(start, stop), first, last)
-        key = tuple(layer for _, layer in layers)
-        if key not in self._alike:
-            costs = [
-                np.sum(
-                    [
-                        self._cost(v._replace(number=0))
-                        for v in layer_passes(self._job, layers, kind)
-                    ],
-                    0,
-                )
-                for kind in KINDS
-            ]
-            elements = np.sum(list(map(self._elements, key)), axis=0, dtype=float)
-            scale = min(1.0, *(layer.paired_scale for layer in key))
-            self._alike[key] = np.array(costs), elements, scale
-        return self._alike[key]
+        self, layers: tuple[Layer, ...], recompute_layers: int | None
+    ) -> tuple[Floats, Floats, Floats]:
+        job = self._job
+        if recompute_layers is not None:
+            job = replace(job, recompute_layers=recompute_layers)
+        costs, spikes = np.zeros((len(KINDS), _PEAK)), np.zeros(len(KINDS))
+        for place, kind in enumerate(KINDS if layers else ""):
+            passes = layer_passes(job, list(enumerate(layers)), kind)
+            each = np.array([self._cost(LayerPass(one[0], 0, *one[2:])) for one in passes])
+            costs[place] = each[:, :_PEAK].sum(axis=0)
+            peak = (each[:, HELD].cumsum() - each[:, HELD] + each[:, _PEAK]).max()
+            spikes[place] = peak - costs[place, HELD] * (kind == "F")
+        return costs, spikes, np.sum([(0, 0), *map(self._elements, layers)], axis=0, dtype=float)
 
     def _price(self, layer_pass: LayerPass) -> Floats:
         """A cost, whose parts each add up over layers.
 
         Nanoseconds of computing, of launching, of blocking transfers, of experts' all-to-alls, and
-        of the longest chain of ops; then the bytes of activations taken, less those freed.
+        of the longest chain of ops; then the bytes of activations taken, less those freed;
+        and the most bytes that are held meanwhile.
         """
         source = self._blocks.alone([layer_pass], False)[0]
         on_each_gpu = [lowering.of(source) for lowering in self._lowerings]
@@ -98,8 +126,9 @@ class Passes:
         chain = max(earliest_ends(block.need_lists(), times_ns.tolist()))
         changes = [op.takes.activations - op.frees.activations for op in block.ops]
         held = sum(map(changes.__getitem__, block.op.tolist()))
-        held *= "activations" not in self._job.offload and not self._job.keep_on_host
-        return np.array([busy, _ROUNDING * launching, blocking, exchange, chain, held], float)
+        on_host = "activations" in self._job.offload or self._job.offloads_kept
+        memory = (0, 0) if on_host else (held, held_bytes(block, {})[0])
+        return np.array([busy, _ROUNDING * launching, blocking, exchange, chain, *memory], float)
 
 
 def _part(op: Op) -> int:

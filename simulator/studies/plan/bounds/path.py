@@ -1,6 +1,6 @@
 """A closer bound on a pipeline: its longest chain of passes, and the activations that it holds."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,8 +9,17 @@ import numpy as np
 from schedules.pipelines.actions import Orders, ScheduleItem
 from simulator.engine.longest_path import earliest_ends
 from simulator.studies.plan.bounds.passes import HELD, KINDS, LAUNCHING, Stages, least_ns
-from simulator.studies.plan.bounds.weights import WeightBytes
-from topologies.network import Ints
+from topologies.network import Floats, Ints
+
+
+class _Unsharded(NamedTuple):
+    """Which of a rank's stages FSDP may have left unsharded after each of its steps."""
+
+    stages: list[int]
+    # The distinct cases: for each stage whether it has some weight gradients and a backward still
+    # to run, and then for each whether, besides, its last pass was a backward.
+    cases: Floats
+    case: Ints  # by step
 
 
 class PassGraph(NamedTuple):
@@ -20,7 +29,7 @@ class PassGraph(NamedTuple):
     work: Ints  # of each step of each rank, in an order in which they can run
     needs: list[list[int]]  # the earlier steps that each waits for
     works_of: list[Ints]  # each rank's, in order
-    backward_spans: list[dict[int, slice]]  # by rank and stage
+    unsharded: list[_Unsharded]  # by rank
 
 
 def pass_graph(orders: Orders, stages: int) -> PassGraph:
@@ -57,23 +66,30 @@ def pass_graph(orders: Orders, stages: int) -> PassGraph:
                 if kind != "W":
                     made[kind == "F", stage, microbatch] = len(steps) - 1
                     ready += waiting.pop((kind == "F", stage, microbatch), ())
-    spans = list(map(_backward_spans, orders))
+    spans = list(map(_unsharded, orders))
     return PassGraph(
         np.array(list(works)), np.array(work_of), steps, list(map(np.array, used)), spans
     )
 
 
-def _backward_spans(order: Sequence[ScheduleItem]) -> dict[int, slice]:
-    """The steps after which a stage has some weight gradients, and a backward still to run."""
-    first: dict[int, int] = {}
-    last: dict[int, int] = {}
-    for position, step in enumerate(order):
+def _unsharded(order: Sequence[ScheduleItem]) -> _Unsharded:
+    left = Counter([stage for step in order for kind, stage, _ in step.actions if kind == "F"])
+    bit = {stage: 1 << place for place, stage in enumerate(left)}
+    cases: dict[tuple[int, int], int] = {}
+    case, has_gradients, running, went_back = [], 0, -1, 0
+    for step in order:
         for kind, stage, _ in step.actions:
-            if kind in "BW":
-                first.setdefault(stage, position)
-            if kind in "BI":
-                last[stage] = position
-    return {stage: slice(first[stage], last[stage]) for stage in first}
+            if kind == "F":
+                went_back &= ~bit[stage]
+            elif kind != "W":
+                went_back |= bit[stage]
+                left[stage] -= 1
+                running &= ~bit[stage] if not left[stage] else -1
+            has_gradients |= bit[stage] if kind in "BW" else 0
+        reducing = has_gradients & running
+        case.append(cases.setdefault((reducing, reducing & went_back), len(cases)))
+    rows = [[bool(mask & each) for mask in masks for each in bit.values()] for masks in cases]
+    return _Unsharded(list(bit), np.array(rows, float), np.array(case))
 
 
 def path_ns(graph: PassGraph, stages: Stages, hides: bool) -> float:
@@ -81,23 +97,30 @@ def path_ns(graph: PassGraph, stages: Stages, hides: bool) -> float:
     costs = stages.costs.reshape(-1, stages.costs.shape[-1])
     first, second = graph.works.T
     paired = second >= 0
-    scales = np.minimum(*(stages.paired_scale[each // len(KINDS)] for each in (first, second)))
     together = costs[first] + costs[second] * paired[:, None]
     # The host can launch a pass ahead of time, unless it synchronises at its start.
-    syncing = [KINDS.index(kind) for kind in ("FBI" if len(graph.works_of) > 1 else "F")]
-    together[:, LAUNCHING] *= np.isin(first % len(KINDS), syncing)
-    times_ns = least_ns(together, np.where(paired, scales, 1), paired * hides)
+    syncs = [kind in ("FBI" if len(graph.works_of) > 1 else "F") for kind in KINDS]
+    together[:, LAUNCHING] *= np.array(syncs)[first % len(KINDS)]
+    times_ns = least_ns(together, np.where(paired, stages.paired_scale, 1), paired * hides)
     return max(earliest_ends(graph.needs, times_ns[graph.work].tolist()))
 
 
-def path_bytes(graph: PassGraph, stages: Stages, weights: WeightBytes) -> float:
-    """The most that any rank holds between two of its passes."""
-    state, unsharded = stages.elements @ weights.state, stages.elements @ weights.between_backwards
+def path_bytes(graph: PassGraph, stages: Stages, shardings: Floats) -> Floats:
+    """The most that any rank holds. `shardings` stacks `WeightBytes`, and each has an answer."""
+    state, _, reducing, gathered = shardings.transpose(1, 0, 2) @ stages.elements.T
     changes = np.append(stages.costs[:, :, HELD], 0)[graph.works].sum(axis=1)
+    # A forward's spike comes on top of what it leaves, and a backward's of what the last pass left.
+    first, second = graph.works.T
+    spikes, is_forward = stages.spikes.ravel()[first] * (second < 0), first % len(KINDS) == 0
+    late, early = (
+        spikes * is_forward,
+        spikes * (first % len(KINDS) != KINDS.index("W")) * ~is_forward,
+    )
     peaks = []
-    for works, spans in zip(graph.works_of, graph.backward_spans):
-        held = changes[works].cumsum()
-        for stage, span in spans.items():
-            held[span] += unsharded[stage]
-        peaks.append(held.max() + state[list(spans)].sum())
-    return float(max(peaks))
+    for works, (own, cases, case) in zip(graph.works_of, graph.unsharded):
+        spike, highest = late[works], np.zeros(len(cases))
+        spike[:-1] = np.maximum(spike[:-1], early[works[1:]])
+        np.maximum.at(highest, case, changes[works].cumsum() + spike)
+        unsharded = np.hstack([reducing[:, own], gathered[:, own]]) @ cases.T
+        peaks.append((highest + unsharded).max(axis=1) + state[:, own].sum(axis=1))
+    return np.asarray(np.max(peaks, axis=0))

@@ -17,6 +17,7 @@ from simulator.engine.longest_path import block_ends, earliest_ends
 from simulator.engine.lower import Endpoint, Lowered, Lowering, split
 from simulator.scenario.resolve.setup import Setup
 from simulator.studies.plan.bounds import communication
+from simulator.studies.plan.bounds.memory import held_bytes
 from topologies.network import Ints
 
 
@@ -30,7 +31,7 @@ def program_bounds(setup: Setup, most_bytes: float = inf) -> tuple[float, int]:
     lowered = [lowering(setup.hardware.gpu(gpu)).of(p) for gpu, p in zip(gpus[ranks], programs)]
     known: dict[Lowered, tuple[int, int]] = {}
     memory_bytes = max(
-        sum(p.resident) + _held(each, known)[0] for p, each in zip(programs, lowered)
+        sum(p.resident) + held_bytes(each, known)[0] for p, each in zip(programs, lowered)
     )
     # The period of steps that overlap is shorter than any one of them.
     if setup.warmup_steps or memory_bytes > most_bytes:
@@ -78,21 +79,3 @@ def _joined_needs(
             for send, receive in zip(sends, receives):
                 needs[receive] += needs[send]
     return needs
-
-
-def _held(lowered: Lowered, known: dict[Lowered, tuple[int, int]]) -> tuple[int, int]:
-    """The peak and what is left, if other streams take memory late and free it early."""
-    if lowered not in known:
-        memory, main, size = lowered.memory, lowered.on_main, len(lowered)
-        takes, frees = ((each.sum(axis=1) - memory.workspace)[lowered.op] for each in memory[:2])
-        inside = np.array([*(_held(block, known) for block in lowered.blocks), (0, 0)])
-        most, left = inside[lowered.block].T
-        # What another stream takes counts from the first op of the main one that waits for it.
-        counted_at, by_main = np.where(main, np.arange(size), size), main[lowered.needed_by]
-        np.minimum.at(counted_at, lowered.needs[by_main], lowered.needed_by[by_main])
-        taken = np.zeros(size + 1, np.int64)
-        np.add.at(taken, counted_at, takes)
-        held = (taken[:size] + left - frees).cumsum()
-        during = held - left + frees + most + memory.workspace[lowered.op]
-        known[lowered] = int(during[main].max(initial=0)), int(held[-1])
-    return known[lowered]

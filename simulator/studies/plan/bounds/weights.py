@@ -18,6 +18,7 @@ class WeightBytes(NamedTuple):
     state: Floats
     after_forward: Floats  # gathered, and kept for the backward
     between_backwards: Floats  # that, and gradients whose reduction waits for the last microbatch
+    after_backward: Floats  # gathered besides, until the next forward
 
 
 def weight_bytes(job: Job) -> WeightBytes:

@@ -1,14 +1,14 @@
 """A quick bound on a pipeline: each rank's own work, the fill before it and the drain after it."""
 
 from collections import Counter
-from functools import reduce
+from functools import lru_cache, reduce
 from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
 
 from schedules.pipelines.actions import Action, Orders
-from simulator.studies.plan.bounds.passes import HELD, Stages, least_ns
+from simulator.studies.plan.bounds.passes import HELD, KINDS, Stages, least_ns
 from topologies.network import Floats, Ints
 
 
@@ -16,10 +16,15 @@ class PassCounts(NamedTuple):
     """What the bound needs of a schedule's orders."""
 
     forwards: Floats  # by rank and stage
-    warmup: Floats  # those of them that come before the rank's first backward
+    # At two moments, by rank and stage. The first is before the rank's first backward, and the
+    # second is once each of its stages has made some weight gradients.
+    in_flight: Floats  # microbatches between their forward and their backward
+    # By rank and stage, 1 if: it holds the stage; the stage has run a forward by the first moment;
+    # it has a backward still to run at the second.
+    has_stage: Floats
     first_stage: Ints  # of each rank's first action
     last_stage: Ints  # of its last, or 0 if no stage waits for that one
-    backwards: list[str]  # the ways in which they are run: B, IW or both
+    backwards: tuple[str, ...]  # the ways in which they are run: B, IW or both
     has_pairs: bool
 
 
@@ -27,47 +32,75 @@ def pass_counts(orders: Orders) -> PassCounts:
     """Counts what each rank does in a schedule."""
     counts = [Counter([a[:2] for step in order for a in step.actions]) for order in orders]
     stages = 1 + max(stage for each in counts for _, stage in each)
-    forwards, warmup = np.zeros((2, len(orders), stages))
+    forwards, warmup, steady, reducing = np.zeros((4, len(orders), stages))
     for rank, (order, each) in enumerate(zip(orders, counts)):
-        for stage in {stage for _, stage in each}:
-            forwards[rank, stage] = each["F", stage]
+        own = {stage for _, stage in each}
         for step in takewhile(lambda step: isinstance(step, Action) and step.kind == "F", order):
             warmup[rank, step.actions[0].stage] += 1
+        done, without = Counter[tuple[str, int]](), set(own)
+        for step in order:
+            if not without:
+                break
+            for kind, stage, _ in step.actions:
+                done[kind, stage] += 1
+                if kind in "BW":
+                    without.discard(stage)
+        for stage in own:
+            backwards = done["B", stage] + done["I", stage]
+            forwards[rank, stage] = each["F", stage]
+            steady[rank, stage] = done["F", stage] - backwards
+            reducing[rank, stage] = backwards < each["F", stage]
     kinds = {kind for each in counts for kind, _ in each}
     lasts = [order[-1].actions[-1] for order in orders]
     return PassCounts(
         forwards,
-        warmup,
+        np.array([warmup, steady]),
+        np.sign([forwards, warmup, reducing]),
         np.array([order[0].actions[0].stage for order in orders]),
         np.array([last.stage * (last.kind in "BI") for last in lasts]),
-        [way for way in ("B", "IW") if way[0] in kinds],
+        tuple(way for way in ("B", "IW") if way[0] in kinds),
         sum(each.total() for each in counts) > sum(map(len, orders)),
     )
+
+
+def repeated(counts: PassCounts, times: float) -> PassCounts:
+    """The counts for so many times the microbatches, from those for two a pipeline rank.
+
+    By then a named schedule has reached its steady state, unless it runs all its forwards first.
+    """
+    in_flight = counts.in_flight.copy()
+    if np.array_equal(in_flight[0], counts.forwards):
+        in_flight[0] *= times
+    return counts._replace(forwards=counts.forwards * times, in_flight=in_flight)
 
 
 def work_ns(counts: PassCounts, stages: Stages, hides: bool, steady: bool) -> float:
     """The least time of the busiest rank. A `steady` step overlaps others, so has no fill."""
     hides &= counts.has_pairs
-    scale = float(stages.paired_scale.min()) if counts.has_pairs else 1.0
-    backward = reduce(np.minimum, [stages.of(way) for way in counts.backwards])
-    times_ns = least_ns(counts.forwards @ (stages.of("F") + backward), scale, hides)
+    scale = stages.paired_scale if counts.has_pairs else 1.0
+    whole_pass, fill_ns, drain_ns = _stage_times(stages, counts.backwards, scale, hides)
+    times_ns = least_ns(counts.forwards @ whole_pass, scale, hides)
     if not steady:
-        handed_back = reduce(np.minimum, [stages.of(way[0]) for way in counts.backwards])
-        for costs, stage in (
-            (stages.of("F"), counts.first_stage),
-            (handed_back, counts.last_stage),
-        ):
-            each_ns = least_ns(costs, scale, hides)
-            times_ns = times_ns + (each_ns.cumsum() - each_ns)[stage]
+        times_ns += fill_ns[counts.first_stage] + drain_ns[counts.last_stage]
     return float(times_ns.max())
 
 
-def warmup_bytes(counts: PassCounts, stages: Stages, shardings: Floats) -> float:
-    """What the fullest rank holds before its first backward, under the leanest sharding.
+@lru_cache(128)  # the schedules of one layout share these
+def _stage_times(
+    stages: Stages, backwards: tuple[str, ...], scale: float, hides: bool
+) -> tuple[Floats, Floats, Floats]:
+    """By stage: a microbatch's costs, its time to get here, and its gradient's time to get back."""
+    backward = reduce(np.minimum, [stages.of(way) for way in backwards])
+    handed_back = reduce(np.minimum, [stages.of(way[0]) for way in backwards])
+    there_ns, back_ns = (least_ns(costs, scale, hides) for costs in (stages.of("F"), handed_back))
+    return stages.of("F") + backward, there_ns.cumsum() - there_ns, back_ns.cumsum() - back_ns
 
-    `shardings` stacks the `WeightBytes` of each.
+
+def least_bytes(counts: PassCounts, stages: Stages, shardings: Floats) -> Floats:
+    """What the fullest rank holds at either of the two moments that are counted.
+
+    `shardings` stacks `WeightBytes`, and each has an answer.
     """
-    activations = counts.warmup @ stages.of("F")[:, HELD]
-    owned, used = ((each > 0) @ stages.elements for each in (counts.forwards, counts.warmup))
-    state, gathered, _ = shardings.transpose(1, 2, 0)
-    return float((activations[:, None] + owned @ state + used @ gathered).max(axis=0).min())
+    activations = counts.in_flight @ stages.costs[:, KINDS.index("F"), HELD]
+    weights = counts.has_stage @ stages.elements @ shardings[:, :3].transpose(1, 2, 0)
+    return np.asarray((weights[0] + weights[1:] + activations[:, :, None]).max(axis=(0, 1)))
