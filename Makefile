@@ -36,7 +36,7 @@ notebooks: .venv/installed-notebooks
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[fast]' \
-		|| echo 'numba is not to be had here, so large runs will be slow'
+		|| echo 'numba could not be installed, so large runs will be slow'
 	@$(BIN)/python -m compileall -q simulator schedules topologies
 	@touch $@
 

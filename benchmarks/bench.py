@@ -21,26 +21,34 @@ class Growth(NamedTuple):
     name: str
     arguments: str  # with {} for the size
     size: int
+    most: int = 12  # times the time and the memory
 
 
 _OPEN = "--set parallel=null --set training=null --set batch.micro=null --set reliability=null"
+_JITTER = "--set 'faults={kind: jitter, sigma: 2%}'"
 CASES = (
     Case("help", "--help", 0.4),
     Case("classroom", "run classroom-1f1b", 1),
     Case("gpt3-175b", "run gpt3-175b", 1.5),
-    Case("gpt-1t", "run gpt-1t", 3),
+    Case("gpt-1t", "run gpt-1t", 2.5),
     Case("llama3-405b", "run llama3-405b", 4, 500),
     Case(
         "llama3-405b, 131,072 GPUs",
         "run llama3-405b --set cluster.gpus=131072 --set batch.global=16384",
-        20,
-        3000,
+        6,
+        1500,
     ),
     Case(
         "llama3-405b, 1,024 GPUs unfolded",
         "run llama3-405b --set cluster.gpus=1024 --set batch.global=128 --no-fold",
-        15,
+        4,
     ),
+    Case(
+        "llama3-405b, 1,024 GPUs with jitter",
+        f"run llama3-405b --set cluster.gpus=1024 --set batch.global=128 {_JITTER}",
+        5,
+    ),
+    Case("llama3-405b, 16,384 GPUs with jitter", f"run llama3-405b {_JITTER}", 60, 4000),
     Case(
         "llama3-405b, a straggler",
         "run llama3-405b --set 'faults={kind: straggler, rank: 77, slowdown: 1.5}'",
@@ -54,7 +62,8 @@ CASES = (
         10,
     ),
     Case("deepseek-v3", "run deepseek-v3", 5),
-    Case("deepseek-v3, skew 1.5", "run deepseek-v3 --set model.routing.skew=1.5", 180),
+    Case("deepseek-v3, skew 1.5", "run deepseek-v3 --set model.routing.skew=1.5", 8),
+    Case("olmo-7b, FSDP with 4,096 microbatches", "run olmo-7b --set batch.global=2097152", 8),
     Case(
         "all-to-all, 1,024 GPUs",
         "collective all_to_all --cluster dgx-h100 --gpus 1024 --size 1GiB",
@@ -69,15 +78,15 @@ CASES = (
         "gpt3-175b, 1,024 GPUs under ECMP",
         "run gpt3-175b --set cluster.gpus=1024 --set batch.global=1024"
         " --set cluster.fabric.kind=fat-tree --set cluster.fabric.routing=ecmp",
-        20,
+        4,
     ),
     Case(
         "plan, Llama 3 70B on 512 H100s",
         f"plan llama3-405b {_OPEN} --set model=llama3.1-70b --set cluster.fabric=null"
         " --set cluster.gpus=512 --set batch.global=512",
-        60,
+        15,
     ),
-    Case("plan, Llama 3 405B on 16,384 H100s", f"plan llama3-405b {_OPEN}", 300),
+    Case("plan, Llama 3 405B on 16,384 H100s", f"plan llama3-405b {_OPEN}", 240),
     Case(
         "sweep, 100 points of gpt3-175b",
         "sweep gpt3-175b --vary cluster.nic_bandwidth=25Gb/s,50Gb/s,100Gb/s,200Gb/s,400Gb/s"
@@ -87,15 +96,21 @@ CASES = (
     ),
 )
 
-# Each runs at its size and at ten times that, with the same number of ranks left by folding.
+# Each runs at its size and at ten times that. Without jitter, folding leaves as many ranks in both.
 GROWTHS = (
     Growth("GPUs", "run gpt3-175b --set cluster.gpus={0} --set batch.global={0}", 8192),
+    Growth(
+        "ranks, with jitter",
+        "run gpt3-175b --set cluster.gpus={0} --set batch.global={0}"
+        " --set 'faults={{kind: jitter, sigma: 2%}}'",
+        512,
+        15,
+    ),
     Growth("microbatches", "run gpt3-175b --set batch.global={}", 512),
     Growth("layers", "run gpt3-175b --set model.layers={}", 960),
     Growth("layers under FSDP", "run olmo-7b --set model.layers={}", 320),
     Growth("steps", "run gpt3-175b --set steps={}", 10),
 )
-MAX_GROWTH = 12
 TRIES, RETRY_WITHIN_S = 3, 20
 
 
@@ -131,6 +146,7 @@ def best_of_few(arguments: str) -> tuple[float, float, float]:
 
 
 def main(words: list[str]) -> None:
+    measure("run classroom-1f1b --engine compiled")  # fills the cache
     print("| case | time, s | memory, MB | ratio to SimPy | target |\n|---|--:|--:|--:|--:|")
     for case in CASES:
         if all(word in case.name for word in words):
@@ -140,11 +156,11 @@ def main(words: list[str]) -> None:
             print(f"| {case.name} | {figures} | {target} |", flush=True)
 
     print("\n| ten times the | from | time | memory | target |\n|---|--:|--:|--:|--:|")
-    for name, arguments, size in GROWTHS:
+    for name, arguments, size, most in GROWTHS:
         if all(word in f"ten times the {name}" for word in words):
             small, large = (measure(arguments.format(each)) for each in (size, 10 * size))
             factors = " | ".join(f"{after / before:.1f}×" for before, after in zip(small, large))
-            print(f"| {name} | {size:,} | {factors} | {MAX_GROWTH}× |", flush=True)
+            print(f"| {name} | {size:,} | {factors} | {most}× |", flush=True)
 
 
 if __name__ == "__main__":

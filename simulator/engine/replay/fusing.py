@@ -4,9 +4,6 @@ A block is timed by replaying it alone with its *group*: the ranks that it excha
 timing may stand in for the block if the whole group reaches it at one instant, none of them has
 another collective issued and unfinished, no outside transfer competes for its links, and no fault
 starts or ends inside it. A timing holds for one speed of each GPU and one lead of each host.
-
-A group whose members arrive apart, as after receives that collided, runs op by op up to the block's
-first transfer. That brings them together, and the rest is fused on the same terms.
 """
 
 from collections.abc import Sequence
@@ -14,13 +11,12 @@ from dataclasses import dataclass, field
 
 from simulator.engine.lower import Endpoint
 from simulator.engine.rates import FULL_SPEED
-from simulator.engine.record import NEVER
 from simulator.engine.replay.sharing import Contention, FlowInterval
 from simulator.engine.replay.state import Code, ProgramState, RankState
 from simulator.engine.replay.streams import Posting, Streams
 from simulator.engine.system import Channel, System
 
-_Arrival = tuple[Code, int, int, int]  # a block, its first op to run, a speed and a host's lead
+_Arrival = tuple[Code, int, int]  # a block, a speed and a host's lead
 
 
 @dataclass(eq=False)
@@ -32,7 +28,6 @@ class BlockTiming:
     intervals: list[FlowInterval]
     longest_ns: int
     starts_ns: list[int] = field(default_factory=list)
-    joined: dict[object, ProgramState] = field(default_factory=dict)  # see `_joined`
 
 
 @dataclass(eq=False)
@@ -53,7 +48,7 @@ class Fuser:
         self._ranks = [state.rank for state in states]
         self._groups: dict[tuple[RankState, frozenset[Endpoint]], _Group | None] = {}
         self._arrived: dict[_Group, dict[RankState, Posting]] = {}
-        streams.on_block, streams.on_meeting = self._arrive, self._meet
+        streams.on_block = self._arrive
         streams.clock.settlers.insert(0, self._settle)
 
     def _arrive(self, state: ProgramState, index: int) -> None:
@@ -66,7 +61,7 @@ class Fuser:
         if group is None or _is_busy(state, index):
             self._streams.expand(state, index)
         elif len(group.members) == 1:
-            arrival = _arrival(code, rank, 0, self._streams.clock.now)
+            arrival = _arrival(code, rank, self._streams.clock.now)
             self._fuse(group, (arrival,), ((state, index),))
         else:
             self._arrived.setdefault(group, {})[rank] = state, index
@@ -76,9 +71,7 @@ class Fuser:
             group, arrived = self._arrived.popitem()
             if len(arrived) == len(group.members):
                 now, postings = self._streams.clock.now, [arrived[rank] for rank in group.members]
-                arrivals = [
-                    _arrival(state.code.tasks[i], state.rank, 0, now) for state, i in postings
-                ]
+                arrivals = [_arrival(state.code.tasks[i], state.rank, now) for state, i in postings]
                 self._fuse(group, tuple(arrivals), postings)
             else:
                 for posting in arrived.values():
@@ -93,7 +86,7 @@ class Fuser:
             timing = group.timings[key]
         except KeyError:
             starts = [_alone(rank, *each) for rank, each in zip(group.members, arrivals)]
-            timing = group.timings[key] = self._time_alone([(each, None) for each in starts])
+            timing = group.timings[key] = self._time_alone(starts)
         if timing is None or now + timing.longest_ns >= self.next_change_ns:
             for posting in postings:
                 streams.expand(*posting)
@@ -103,55 +96,10 @@ class Fuser:
             state.inner[index] = inner
             streams.clock.at(now + duration_ns, streams.finish, state, index)
 
-    def _meet(self, members: list[Posting]) -> bool:
-        """Fuse the rest of an expanded block, if its group has reached only this transfer."""
-        state, index = members[-1]  # the last to arrive, which is in a block
-        if index != state.code.first_transfer:
-            return False
-        group = self._groups[state.rank, state.code.endpoints]
-        met = {state.rank: (state, index) for state, index in members}
-        if group is None or len(members) == 1 or len(members) != len(group.members):
-            return False
-        if not all(rank in met and self._only_waits(*met[rank]) for rank in group.members):
-            return False
-        streams, members = self._streams, [met[rank] for rank in group.members]
-        now = streams.clock.now
-        arrivals = [_arrival(state.code, state.rank, index, now) for state, index in members]
-        key = "rest", streams.sharing.link_state, *arrivals
-        if key not in group.timings:
-            starts = [_alone(rank, *each) for rank, each in zip(group.members, arrivals)]
-            group.timings[key] = self._time_alone([(s, s.code.first_transfer) for s in starts])
-        timing = group.timings[key]
-        if timing is None or now + timing.longest_ns >= self.next_change_ns:
-            return False
-        timing.starts_ns.append(now)
-        for (state, index), rest, duration_ns in zip(members, timing.states, timing.durations_ns):
-            assert state.parent
-            streams.unfused_ops -= state.left
-            began_ns = state.parent.start[state.index]
-            times = (state.posted[: index + 1], state.start[:index], state.end[:index])
-            head = tuple(tuple(time_ns - began_ns for time_ns in each) for each in times)
-            if (which := (rest, head, now - began_ns)) not in timing.joined:
-                timing.joined[which] = _joined(*which)
-            state.parent.inner[state.index] = timing.joined[which]
-            streams.clock.at(now + duration_ns, streams.finish, state.parent, state.index)
-        return True
-
-    def _only_waits(self, state: ProgramState, index: int) -> bool:
-        """Whether this is a block's first transfer, and all before it has ended."""
-        return (
-            state.parent is not None
-            and index == state.code.first_transfer
-            and not _is_busy(state.parent, state.index)
-            and NEVER not in state.end[:index]
-        )
-
-    def _time_alone(self, starts: list[tuple[ProgramState, int | None]]) -> BlockTiming | None:
-        """Replay each state from its beginning, or from one instruction."""
+    def _time_alone(self, states: list[ProgramState]) -> BlockTiming | None:
         alone = Streams(self._contention, self._streams.sharing.link_state)
-        states = [state for state, _ in starts]
-        for state, index in starts:
-            alone.clock.at(0, alone.begin, state, index)
+        for state in states:
+            alone.clock.at(0, alone.begin, state, None)
         alone.clock.run()
         if any(state.left for state in states):
             return None
@@ -194,33 +142,17 @@ def _is_busy(program: ProgramState, index: int) -> bool:
     return program.rank.collectives_done < program.code.collectives_before[index]
 
 
-def _arrival(code: object, rank: RankState, first: int, now_ns: int) -> _Arrival:
-    """All that the timing of a block depends on, on this rank and from op `first`."""
+def _arrival(code: object, rank: RankState, now_ns: int) -> _Arrival:
+    """All that the timing of a block depends on, on this rank."""
     assert isinstance(code, Code)
     if not code.launches:
-        return code, first, rank.speed, 0
-    enough_ns = code.enough_lead_ns(first, rank.speed > FULL_SPEED)
-    return code, first, rank.speed, min(now_ns - rank.host_ns, enough_ns)
+        return code, rank.speed, 0
+    enough_ns = code.enough_lead_ns(rank.speed > FULL_SPEED)
+    return code, rank.speed, min(now_ns - rank.host_ns, enough_ns)
 
 
-def _alone(real: RankState, code: Code, first: int, speed: int, lead_ns: int) -> ProgramState:
-    """The block on a copy of its rank, with all the ops before `first` ended at time 0."""
+def _alone(real: RankState, code: Code, speed: int, lead_ns: int) -> ProgramState:
+    """The block on a copy of its rank."""
     rank = RankState(real.representative)
     rank.health, rank.speed, rank.host_ns = real.health, speed, -lead_ns
-    state = ProgramState(code, rank)
-    if first:
-        state.waiting = [sum(n >= first for n in needs) for needs in code.lowered.need_lists()]
-        state.left -= first
-        state.posted[:first] = state.start[:first] = state.end[:first] = [0] * first
-    return state
-
-
-def _joined(rest: ProgramState, head: tuple[tuple[int, ...], ...], met_ns: int) -> ProgramState:
-    """The whole block from time 0: the times of its real beginning, then those of the rest."""
-    whole = ProgramState(rest.code, rest.rank)
-    whole.left = 0
-    whole.posted, whole.start, whole.end = (
-        [*real, *(time_ns + met_ns for time_ns in timed[len(real) :])]
-        for real, timed in zip(head, (rest.posted, rest.start, rest.end))
-    )
-    return whole
+    return ProgramState(code, rank)

@@ -5,7 +5,6 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from simulator.engine.rates import bottlenecks_of, whole_rate
-from simulator.engine.record import NEVER
 from simulator.engine.replay.clock import Clock, Work, duration_ns
 from simulator.engine.replay.fairness import max_min
 from simulator.engine.system import WORK_PER_BYTE, System, TimedPhase
@@ -39,7 +38,7 @@ class Contention:
         for bottlenecks in bottlenecks_of(system):
             self._add_state(*bottlenecks)
         self.rivals = cache(self._find_rivals)
-        self.unhindered = cache(self._unhindered)
+        self.certain_ns = cache(self._certain_ns)
         self._rates: dict[object, dict[int, int]] = {}
 
     def _add_state(self, alone: Floats, loads: Sparse) -> None:
@@ -56,11 +55,12 @@ class Contention:
         )
         return frozenset(n for n in near if self._channels[n] is not self._channels[flow_set])
 
-    def _unhindered(self, phase: TimedPhase) -> tuple[frozenset[int], int, int]:
-        """Its rivals, and its rate and duration without them: 0 if faults may change links."""
+    def _certain_ns(self, phase: TimedPhase) -> int | None:
+        """How long its bytes take, if no rival and no fault can change that."""
         _, flow_set, work, limit = phase
-        rate = whole_rate(min(limit, self.alone[0][flow_set])) if len(self.alone) == 1 else 0
-        return self.rivals(flow_set), rate, duration_ns(work, rate) if rate else 0
+        rate = whole_rate(min(limit, self.alone[0][flow_set]))
+        is_certain = rate and len(self.alone) == 1 and not self.rivals(flow_set)
+        return duration_ns(work, rate) if is_certain else None
 
     def rates(self, state: int, limits: dict[int, float]) -> dict[int, int]:
         """The max-min rates. They are remembered, as a step meets the same transfers many times."""
@@ -90,11 +90,7 @@ class _Flow(Work):
 
 
 class Sharing:
-    """Rates are worked out once an instant, for the flow sets that a start or an end can reach.
-
-    A transfer that starts with no rival under way is *lone*: its end is set at once, and it becomes
-    active like the others only if a rival starts before then.
-    """
+    """Rates are worked out once an instant, for the flow sets that a start or an end can reach."""
 
     def __init__(
         self, clock: Clock, contention: Contention, state: int, on_stall: Callable[[int], None]
@@ -103,8 +99,6 @@ class Sharing:
         self.link_state = state
         self._clock, self._contention, self._on_stall = clock, contention, on_stall
         self._active: dict[int, _Flow] = {}
-        self._lone: dict[int, _Flow] = {}
-        self._under_way: set[int] = set()  # flow sets: lone, active or paying their latency
         self._changed: set[int] = set()
         clock.settlers.append(self._settle)
 
@@ -113,11 +107,10 @@ class Sharing:
     ) -> None:
         """Pay the latency, move the bytes, then call `done(a, b)`."""
         latency_ns, flow_set, work, limit = phase
-        rivals, rate, alone_ns = self._contention.unhindered(phase)
         clock = self._clock
         begin_ns = clock.now + latency_ns
-        end_ns = begin_ns + alone_ns
-        if rate and not rivals:  # nothing can change it
+        if (certain_ns := self._contention.certain_ns(phase)) is not None:
+            end_ns = begin_ns + certain_ns
             self.intervals.append(
                 FlowInterval(flow_set, 0, axis, begin_ns, end_ns, work / WORK_PER_BYTE)
             )
@@ -126,15 +119,7 @@ class Sharing:
         flow = _Flow(work, self._end, flow_set, (done, a, b))
         flow.axis, flow.limit, flow.stalled_ns = axis, limit, None
         flow.logged, flow.logged_ns = work, begin_ns
-        if rate and latency_ns and self._under_way.isdisjoint(rivals):
-            self._lone[flow_set] = flow
-            flow.since, flow.rate, flow.end = begin_ns, rate, end_ns
-            clock.at(end_ns, self._end_lone, flow_set, flow)
-        else:
-            for rival in self._lone.keys() & rivals:
-                self._activate(rival)
-            clock.at(begin_ns, self._begin, flow_set, flow)
-        self._under_way.add(flow_set)
+        clock.at(begin_ns, self._begin, flow_set, flow)
 
     def change_state(self, state: int) -> None:
         if state != self.link_state:
@@ -143,38 +128,17 @@ class Sharing:
             self._changed.update(self._active)
 
     def log_all(self) -> None:
-        for flow_set in list(self._lone):
-            self._activate(flow_set)
         for flow_set, flow in self._active.items():
             self._log(flow_set, flow, flow.left - flow.rate * (self._clock.now - flow.since))
 
     def stalled_since(self, flow_set: int) -> int | None:
         return self._active[flow_set].stalled_ns if flow_set in self._active else None
 
-    def _activate(self, flow_set: int) -> None:
-        flow = self._lone.pop(flow_set)
-        if flow.since < self._clock.now:
-            self._active[flow_set] = flow
-        else:  # it has moved nothing yet
-            flow.rate, flow.end = 0, NEVER
-            self._clock.at(flow.since, self._begin, flow_set, flow)
-
     def _begin(self, flow_set: int, flow: _Flow) -> None:
         self._active[flow_set] = flow
         self._changed.add(flow_set)
 
-    def _end_lone(self, flow_set: int, flow: _Flow) -> None:
-        if self._lone.get(flow_set) is flow:
-            del self._lone[flow_set]
-            self._under_way.remove(flow_set)
-            self._log(flow_set, flow, 0)
-            done, a, b = flow.b
-            done(a, b)
-        else:  # a rival has come, which may have left its end as it was
-            self._clock.drain(flow, None)
-
     def _end(self, flow_set: int, then: tuple[Callable[[Any, Any], None], Any, Any]) -> None:
-        self._under_way.remove(flow_set)
         self._log(flow_set, self._active.pop(flow_set), 0)
         self._changed |= self._active.keys() & self._contention.rivals(flow_set)
         done, a, b = then

@@ -46,25 +46,15 @@ class Code:
         self.sync_ns: list[int] = [] if lowered.sync_ns is None else lowered.sync_ns.tolist()
         self.enough_lead_ns = cache(self._enough_lead_ns)
 
-    def _enough_lead_ns(self, first: int, is_fast: bool) -> int:
-        """With this lead at op `first`, no later op waits for the host, so more changes nothing.
+    def _enough_lead_ns(self, is_fast: bool) -> int:
+        """With this lead, no op waits for the host, so more changes nothing.
 
         A GPU that `is_fast`, as under jitter, may reach its ops sooner than their times say.
         """
         durations_ns = self.lowered.duration_ns * (not is_fast)
-        durations_ns[:first] = 0
         starts_ns = earliest_ends(self.lowered.need_lists(), durations_ns.tolist()) - durations_ns
-        later = zip(self.launches[first:], starts_ns[first:].tolist())
-        return max(int(ns - start_ns) for (anchor, ns), start_ns in later if anchor == ENTRY)
-
-    @cached_property
-    def first_transfer(self) -> int | None:
-        """Its index, if all later ops follow from it, and no earlier one synchronises the host."""
-        first = next((i for i, task in enumerate(self.tasks) if isinstance(task, tuple)), None)
-        if first is None or (self.launches and self.launches[first][0] != ENTRY):
-            return None
-        later = self.lowered.need_lists()[first + 1 :]
-        return first if all(max(needs, default=-1) >= first for needs in later) else None
+        ops = zip(self.launches, starts_ns.tolist())
+        return max(int(ns - start_ns) for (anchor, ns), start_ns in ops if anchor == ENTRY)
 
     @cached_property
     def collectives_before(self) -> list[int]:

@@ -19,7 +19,6 @@ class Streams:
     def __init__(self, contention: Contention, link_state: int) -> None:
         self.clock = Clock()
         self.on_block: Callable[[ProgramState, int], None] = self.expand
-        self.on_meeting: Callable[[list[Posting]], bool] = lambda members: False  # True: handled
         self.on_stall: Callable[[int], None] = lambda flow_set: None
         self.on_step: Callable[[ProgramState], None] = lambda state: None
         self.on_end: Callable[[ProgramState], None] = lambda state: None
@@ -30,8 +29,8 @@ class Streams:
         self.arrived: dict[Channel, list[Posting]] = {}
         self.unfused_ops = 0
 
-    def begin(self, state: ProgramState, first: int | None = None) -> None:
-        for index in state.code.roots if first is None else (first,):
+    def begin(self, state: ProgramState, _: None = None) -> None:
+        for index in state.code.roots:
             self._post(state, index)
 
     def expand(self, state: ProgramState, index: int) -> None:
@@ -87,8 +86,7 @@ class Streams:
             arrived.append((state, index))
             if len(arrived) == len(channel.members):
                 del self.arrived[channel]
-                if state.parent is None or not self.on_meeting(arrived):
-                    self._transfer(channel, arrived)
+                self._transfer(channel, arrived)
         else:
             state.start[index] = now
             if code.sync_ns:
