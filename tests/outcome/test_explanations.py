@@ -189,9 +189,9 @@ def test_each_tip_for_a_long_sequence_frees_memory():
 def test_the_path_through_a_block_is_searched_once_however_often_the_block_runs(monkeypatch):
     """Otherwise the search would take far longer than the replay, which fuses each block."""
     layers, microbatches = 50, 200
-    steps = Mock(wraps=critical_path._Run.last_need)
-    monkeypatch.setattr(critical_path._Run, "last_need", lambda *args: steps(*args))
+    chains = Mock(wraps=critical_path._Chain)
+    monkeypatch.setattr(critical_path, "_Chain", chains)
     result = simulator.run(ideal(profiled(layers), 1, microbatches))
     assert result.summary()["critical_path_s"]["compute"] == exactly(layers * microbatches * 3 * MS)
     assert len(result.critical_path) == 2 * layers * microbatches
-    assert steps.call_count < 4 * (layers + microbatches)
+    assert sum(len(call.args[0]) for call in chains.call_args_list) < 4 * (layers + microbatches)
