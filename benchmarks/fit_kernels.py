@@ -39,12 +39,13 @@ WEIGHTS = {
     "megatron-2022": 2.56,
     "simumax-b200": 0.0,
     "nemo-moe": 0.16,
-    "hybrid": 0.16,
+    "hybrid": 0.5,
     "amd-moe": 0.5,
 }
 FAMILY_WEIGHT = 16 / 0.03**2  # of a family against the priors
 HOPELESS = 0.3  # a run that is further off lacks a mechanism, and must not bend a constant
 OUTSIDE_PASSES = ("pp", "dp", "optimizer")
+ROUNDS = 1  # of taking slopes; if constants move far, validate and fit again
 ROBUST_ABOVE = 0.03  # larger errors count by their size, not their square
 
 
@@ -144,7 +145,7 @@ def main(report: Path, writes: bool) -> None:
         return np.asarray(near + move)
 
     best = current
-    for _ in range(2):
+    for _ in range(ROUNDS):
         near, off = best, errors(best)
         slopes = (
             np.array([errors(near + 0.05 * step) - off for step in np.eye(len(PRIORS))]).T / 0.05

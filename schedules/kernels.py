@@ -21,6 +21,7 @@ class Gemm(NamedTuple):
     one_launch: bool = False  # the batch is one kernel, and not one for each product
     row_scaled: bool = False  # an fp8 product with a scale for each row and column
     of_experts: bool = False  # the batch is a rank's experts, whose sizes only the GPU knows
+    of_scan: bool = False  # a small product inside a chunked scan, as Mamba's Triton kernels run
 
     @property
     def flops(self) -> float:
@@ -60,6 +61,7 @@ class Elementwise(NamedTuple):
 
     size_bytes: float
     kernels: float = 1  # that it is made of, where it is not fused
+    counted: bool = False  # these kernels really run, and are no perfectly fused stand-in
 
     @property
     def flops(self) -> float:

@@ -90,7 +90,10 @@ class DeltaNet(Sublayer):
         batch, element = heads * job.tokens / chunk, job.element_bytes
 
         def products(*shapes: tuple[int, int, int]) -> list[Kernel]:
-            return [Gemm(*shape, job.activation_dtype, batch, one_launch=True) for shape in shapes]
+            return [
+                Gemm(*shape, job.activation_dtype, batch, one_launch=True, of_scan=True)
+                for shape in shapes
+            ]
 
         # K Kᵀ; W and U from its triangular inverse; then W S, and the update of the state.
         to_states = products(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from schedules.job import ExpertLoad, Job
 from schedules.kernels import Elementwise, Gemm
-from schedules.layers.parts import OpSequence, Part, Saved, elementwise, run
+from schedules.layers.parts import OpSequence, Part, Saved, run
 from schedules.ops import Compute, Exchange, Transfer
 
 FP8_SCALED_BYTES = 1 + 4 / 128  # an fp32 scale for every 128 elements
@@ -36,11 +36,20 @@ class Dispatcher(NamedTuple):
     def local_sorts(self, job: Job, copies: float) -> tuple[Part, Part]:
         """Sorting the copies by expert; and sorting them back, summed by the router's weights."""
         size = copies * job.model.hidden * job.element_bytes
-        sort = elementwise("experts", 2 * size, 2 * size) if self.sorts_on_arrival else Part()
+        sort = _moving(2 * size, 2 * size) if self.sorts_on_arrival else Part()
         if job.fuses("routing"):
-            return sort, elementwise("experts", 3 * size, 3 * size)
+            return sort, _moving(3 * size, 3 * size)
         # Eager code scales each output in fp32, and saves it for the router's gradient.
-        return sort, elementwise("experts", 8 * size, 15 * size, Saved("expert outputs", 2 * size))
+        return sort, replace(
+            _moving(8 * size, 15 * size), saved=(Saved("expert outputs", 2 * size),)
+        )
+
+
+def _moving(forward_bytes: float, backward_bytes: float) -> Part:
+    forward, backward = (
+        Elementwise(each, counted=True) for each in (forward_bytes, backward_bytes)
+    )
+    return Part(run("experts", forward), run("experts", backward))
 
 
 def dispatcher_name(job: Job, groups: int, max_groups: int) -> str:
@@ -128,9 +137,7 @@ def _merged(job: Job, tokens: Tokens) -> tuple[float, Exchange]:
 def _route(job: Job, sorted_bytes: float) -> Part:
     """Picks each token's experts, and sorts this many bytes by rank."""
     kernels = _ROUTING_KERNELS if job.framework.real and not job.is_compiled else 1
-    work = Elementwise(
-        max(2 * sorted_bytes, 1) if job.framework.real else 2 * sorted_bytes, kernels
-    )
+    work = Elementwise(max(2 * sorted_bytes, job.framework.real), kernels, counted=True)
     forward = Compute(name="router", kernels=(work,), syncs_host=reads_counts(job))
     return Part(((forward,),), run("router", work))
 

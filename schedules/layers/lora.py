@@ -43,7 +43,7 @@ def adapters(
         # The result is scaled and added. peft also casts the input to fp32, and autocast back.
         passes = Elementwise(3 * output_bytes)
         if is_eager:
-            passes = Elementwise(6 * input_bytes + 5 * output_bytes, 6)
+            passes = Elementwise(6 * input_bytes + 5 * output_bytes, 6, counted=True)
         added.forward.extend([product(rows, rank, inputs), product(rows, width, rank), passes])
         added.input_grad.extend([product(rows, rank, width), product(rows, inputs, rank), passes])
         added.weight_grad.extend([product(rank, inputs, rows), product(width, rank, rows)])

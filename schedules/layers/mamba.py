@@ -64,7 +64,7 @@ class Mamba(Sublayer):
         heads, groups = self.heads // job.mesh.tp, self.groups // job.mesh.tp
 
         def products(m: int, n: int, k: int, each: int) -> Gemm:
-            return Gemm(m, n, k, job.activation_dtype, chunks * each, one_launch=True)
+            return Gemm(m, n, k, job.activation_dtype, chunks * each, one_launch=True, of_scan=True)
 
         states_bytes = 4 * chunks * heads * dim * state  # in fp32
         to_states: list[Kernel] = [

@@ -28,11 +28,17 @@ _NORM_WEIGHTS = {"layernorm": ("scale", "shift"), "rmsnorm": ("scale",), "plain"
 
 
 def _pointwise(
-    name: str, size_bytes: float, traffic: Traffic, *saved: Saved, gradients_bytes: float = 0
+    job: Job,
+    name: str,
+    size_bytes: float,
+    traffic: Traffic,
+    *saved: Saved,
+    gradients_bytes: float = 0,
 ) -> Part:
-    backward = Elementwise(traffic.backward * size_bytes, traffic.backward_kernels)
+    counted = job.is_compiled or traffic.forward_kernels > 1
+    backward = Elementwise(traffic.backward * size_bytes, traffic.backward_kernels, counted)
     return Part(
-        run(name, Elementwise(traffic.forward * size_bytes, traffic.forward_kernels)),
+        run(name, Elementwise(traffic.forward * size_bytes, traffic.forward_kernels, counted)),
         run(name, backward, workspace_bytes=gradients_bytes),
         saved=saved,
     )
@@ -56,12 +62,12 @@ def norm(job: Job, name: str, tokens: float, width: int, of_stream: bool = False
         Weight(f"norm {each}", (width,), on_every_tp_rank=True)
         for each in _NORM_WEIGHTS[model.norm]
     )
-    return replace(_pointwise(name, size, traffic, *saved), weights=weights, module="norm")
+    return replace(_pointwise(job, name, size, traffic, *saved), weights=weights, module="norm")
 
 
 def rotary(job: Job, name: str, size_bytes: float) -> Part:
     """Rotates queries and keys of this size by their positions."""
-    return _pointwise(name, size_bytes, FUSED_ROTARY if job.fuses("rotary") else EAGER_ROTARY)
+    return _pointwise(job, name, size_bytes, FUSED_ROTARY if job.fuses("rotary") else EAGER_ROTARY)
 
 
 def activation(job: Job, name: str, tokens: float, width: int) -> Part:
@@ -80,7 +86,7 @@ def activation(job: Job, name: str, tokens: float, width: int) -> Part:
     # Autograd holds the gradients of its output and inputs beside what was saved.
     gradients = 0 if job.framework.fuses_all else size * (3 if job.model.gated_mlp else 2)
     part = _pointwise(
-        name, size, traffic, Saved("activation input", saved_bytes), gradients_bytes=gradients
+        job, name, size, traffic, Saved("activation input", saved_bytes), gradients_bytes=gradients
     )
     return replace(part, module="activation")
 

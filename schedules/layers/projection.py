@@ -56,7 +56,9 @@ def linear(
     input_grad = [*cast_gradient, *prepare, *(product(rows, inputs, n) for n in matrices.values())]
     if len(matrices) > 1 and not job.is_compiled:  # autograd sums their input gradients
         sums = len(matrices) - 1
-        input_grad.append(Elementwise(3 * sums * rows * inputs * job.element_bytes, sums))
+        input_grad.append(
+            Elementwise(3 * sums * rows * inputs * job.element_bytes, sums, counted=True)
+        )
     # A gradient that the backward makes anew is written, and not added to an earlier one.
     added = 0 if framework.frees_gradients else BYTES[job.grad_dtype]
     weight_grad: list[Kernel] = [product(n, inputs, rows, added) for n in matrices.values()]

@@ -26,7 +26,7 @@ def casts(job: Job, precision: str, elements: float) -> list[Elementwise]:
         size_bytes, kernels = BYTES[precision], 1
     elif job.framework.recasts:  # torchao first reads the tensor for its maximum
         size_bytes, kernels = (size_bytes + 2, kernels + 1) if job.is_compiled else _EAGER_CAST
-    return [Elementwise(size_bytes * elements, kernels)]
+    return [Elementwise(size_bytes * elements, kernels, counted=True)]
 
 
 def weight_casts(job: Job, precision: str, elements: int) -> list[Elementwise]:

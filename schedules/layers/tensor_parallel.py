@@ -129,7 +129,7 @@ def _with_staging(job: Job, transfer: OpSequence, computing: OpSequence) -> OpSe
         return computing
     ((moved,),), ((op,),) = transfer, computing
     assert isinstance(moved, Transfer) and isinstance(op, Compute)
-    return ((replace(op, kernels=(*op.kernels, Elementwise(2 * moved.size_bytes))),),)
+    return ((replace(op, kernels=(*op.kernels, Elementwise(2 * moved.size_bytes, counted=True))),),)
 
 
 def _share(computing: OpSequence, share: float) -> OpSequence:
@@ -138,7 +138,7 @@ def _share(computing: OpSequence, share: float) -> OpSequence:
     kernels = [
         k._replace(batch=k.batch * share)
         if isinstance(k, Gemm)
-        else Elementwise(k.size_bytes * share, k.kernels * share)
+        else k._replace(size_bytes=k.size_bytes * share, kernels=k.kernels * share)
         for k in op.kernels
         if isinstance(k, Gemm | Elementwise)
     ]

@@ -17,6 +17,8 @@ class Common:
     blocking_launches: float  # the host's work for a blocking collective, in kernel launches
     overlapped_launches: float  # the same for one issued together with the kernel beside it
     reserved_sms: float  # for the all-to-alls of a paired pass, whose other kernels use the rest
+    elementwise: float  # the time of element-wise kernels, over that of streaming their bytes
+    scan: float  # the time of a chunked scan's products, over that of plain batched GEMMs
     expert_launches: float  # the host's work for each further expert of a loop, in kernel launches
     row_scaled_gemm: float  # the speed of an fp8 GEMM with a scale for each row, over one with one
     softmax_share: float  # of flash attention's time in 16 bits, which fp8 does not shorten
@@ -51,7 +53,8 @@ class Software:
     gemm: float = 1.0
     attention: float = 1.0
     flash2: float = 1.0  # its kernels of that generation, over FlashAttention-2's own
-    elementwise: float = 1.0  # over perfectly fused kernels
+    counted: float = 1.0  # element-wise kernels whose bytes were counted
+    elementwise: float = 0.0  # the others, over perfectly fused kernels; 0 for the same
     experts: float = 1.0  # its grouped GEMMs, over the same products one by one
     softmax: float = 1.0  # the same, for the passes over unfused attention's scores
 

@@ -50,7 +50,8 @@ def kernel_s(kernel: Kernel, device: Device) -> float:
 def _elementwise_s(kernel: Elementwise, device: Device) -> float:
     if not kernel.size_bytes:
         return 0.0
-    streaming_s = device.software.elementwise * device.stream_s(kernel.size_bytes)
+    factor = device.software.counted if kernel.counted else device.software.elementwise
+    streaming_s = factor * device.stream_s(kernel.size_bytes)
     return kernel.kernels * device.fit.overhead_s + streaming_s
 
 
@@ -75,7 +76,9 @@ def _gemm_s(gemm: Gemm, device: Device) -> float:
     size_bytes = batch * (BYTES[precision] * (m + n) * k + max(2, BYTES[precision]) * m * n)
     adding_s = device.stream_s(batch * m * n * 2 * added_bytes)
     bound_s = max(software.gemm * math_s, device.stream_s(size_bytes))
-    return fit.overhead_s * min(batch, 1) + bound_s + adding_s
+    return (
+        fit.overhead_s * min(batch, 1) + bound_s * (common.scan if gemm.of_scan else 1) + adding_s
+    )
 
 
 @kernel_s.register

@@ -53,7 +53,8 @@ class CostModel:
             plain,
             gemm=plain.gemm * self.factors.gemm,
             attention=plain.attention * self.factors.attention,
-            elementwise=plain.elementwise * self.factors.elementwise,
+            counted=self.common.elementwise * self.factors.elementwise,
+            elementwise=(plain.elementwise or self.common.elementwise) * self.factors.elementwise,
             launch_s=plain.launch_s * host,
             handover_s=plain.handover_s * host,
         )
