@@ -47,7 +47,8 @@ def build_workload(
 
     @cache
     def layers_of(stage: int, shape: Microbatch) -> Stage:
-        return stack.stage(spans[stage], stage == 0, stage == last, shape, stage == predicting)
+        ends, far = (stage == 0, stage == last), holders[stage] != holders[0]
+        return stack.stage(spans[stage], *ends, shape, stage == predicting, far)
 
     @cache
     def passes_of(stage: int, kind: str, shape: Microbatch) -> tuple[LayerPass, ...]:

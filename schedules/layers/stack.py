@@ -63,17 +63,19 @@ class Stack:
         last: bool,
         shape: Microbatch | None = None,
         predicts: bool | None = None,
+        far_from_embedding: bool = False,
     ) -> list[tuple[int, Layer]]:
         """A stage's layers for a microbatch, with the model's ends where the stage has them.
 
         Without a shape, they are those of the job's lightest microbatch on the first expert rank.
-        By default, the last stage is the one that `predicts` further tokens.
+        By default, the last stage is the one that `predicts` further tokens. That takes a copy of
+        the table if the stage is `far_from_embedding`, which is on another rank.
         """
         job, model = self._job, self._job.model
         numbers, layers = self.numbers(indices, last if predicts is None else predicts), []
         shape = shape or self._usual._replace(expert_loads=self.expert_loads(numbers, 0))
         loads, shape = dict(shape.expert_loads), shape._replace(expert_loads=())
-        has_table = first or (last and model.tied_embeddings)
+        has_table = not far_from_embedding or (last and model.tied_embeddings)
         for index in numbers:
             load = loads.get(index, _EVEN)
             sublayers = tuple([each.in_layer(job, index, load) for each in model.sublayers[index]])

@@ -61,7 +61,9 @@ def idle_keys(
                 problems.append(Problem(key, f"has no effect {condition.otherwise}", condition.fix))
                 break
     problems += [Problem(*flaw) for each in job.model.used for flaw in each.warnings(job)]
-    named = pipeline.name if pipeline.name in SCHEDULES else None
+    # Timed layers under the default framework are a lesson in schedules, and not a real job.
+    is_real = job.model.has_shape or _given(section, "training.framework")
+    named = pipeline.name if is_real and pipeline.name in SCHEDULES else None
     problems += [Problem(*flaw) for flaw in beyond_the_framework(job, named)]
     problems += [*_idle_items(job), *_unpaired(section, pipeline), *_slips(section, job)]
     return list(dict.fromkeys(problems))
