@@ -4,6 +4,9 @@ from collections.abc import Iterator
 
 from schedules.job import Job
 from schedules.keys import Flaw
+from schedules.layers.stack import Stack
+from schedules.optimizers.registry import OPTIMIZERS
+from schedules.policies.model_state import updates_on_cpu
 
 
 def refusals(job: Job) -> Iterator[Flaw]:
@@ -18,16 +21,24 @@ def refusals(job: Job) -> Iterator[Flaw]:
     if "parameters" in job.offload and job.zero < 3:
         cause = "parameters needs weights that are gathered layer by layer"
         yield Flaw("training.offload", cause, "set parallel.zero: 3")
-    if job.optimizer == "muon" and "optimizer" in job.offload and job.framework.cpu_optimizer:
-        yield Flaw("training.offload", "Muon on the CPU is not modelled", "remove optimizer")
+    if updates_on_cpu(job) and not OPTIMIZERS[job.optimizer].runs_on_cpu:
+        cause = f"{job.optimizer} on the CPU is not modelled"
+        yield Flaw("training.offload", cause, "remove optimizer")
     if job.fp8_gather and job.zero and job.precision == "fp8" and job.fp8_scaling == "row":
         cause = "needs one scale for all shards of a weight, which row scaling lacks"
         yield Flaw("training.fp8_gather", cause, "use fp8_scaling: tensor, or remove it")
     if job.lora and not job.model.has_shape:
         fix = "give the model's shape, or time the layer with its adapters"
         yield Flaw("training.lora", "a profiled model has no matrices to adapt", fix)
-    elif job.lora and not job.lora.targets:
-        yield Flaw("training.lora.targets", "is empty, so nothing would train", "list q, v or more")
+    elif job.lora and not trains_weights(job):
+        cause = "names no projection that a layer has, so nothing would train"
+        yield Flaw("training.lora.targets", cause, "list some of q, k, v, out and mlp")
+
+
+def trains_weights(job: Job) -> bool:
+    """Whether any weight of any layer is trained."""
+    layers = Stack(job).stage(range(job.model.layers), False, True)
+    return any(weight.trained for _, layer in layers for weight in layer.weights)
 
 
 def beyond_the_framework(job: Job, schedule: str | None) -> Iterator[Flaw]:

@@ -76,10 +76,12 @@ class Mesh:
 
 
 def shard_role(expert: bool) -> str:
+    """The role of the group among which ZeRO shards dense, or expert, weights."""
     return "expert-dp" if expert else "dp"
 
 
 def replica_role(expert: bool) -> str:
+    """The role of the group of ranks that hold the same shard."""
     return f"{shard_role(expert)}-replicas"
 
 

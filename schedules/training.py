@@ -41,6 +41,7 @@ _LAUNCHED = Condition(
 )
 _HAS_MASTER = Condition(lambda job: job.activation_dtype != "fp32", "on fp32 weights", quiet=True)
 _SIZED_MOMENTS = Condition(lambda job: job.optimizer != "adam8bit", "under adam8bit", quiet=True)
+_UNPACKED = Condition(lambda job: not job.lora or job.lora.base != "nf4", "on nf4 weights")
 _CHUNKED = Condition(lambda job: job.loss == "chunked", "without loss: chunked")
 _KEEPS = Condition(lambda job: job.keep, "without training.keep")
 _OFFLOADS = Condition(
@@ -116,7 +117,7 @@ class Training:
     fp8_gather: bool = key(
         False,
         "ZeRO gathers the layers' weights quantized",
-        applies=(when.SHAPE, _QUANTIZED, when.ZERO),
+        applies=(when.SHAPE, _QUANTIZED, when.ZERO, _UNPACKED),
     )
     fp8_attention: bool = key(
         False, "attention's GEMMs run in fp8 too", applies=(when.SHAPE, _QUANTIZED, _ATTENTION)
@@ -135,7 +136,7 @@ class Training:
     )
     grad_dtype: str = key(
         _grad_dtype,
-        "in which gradients are kept and reduced (the framework's)",
+        "in which gradients are reduced, and kept unless the weights are fp32 (the framework's)",
         applies=(when.WEIGHTS,),
         **_DTYPES,
     )

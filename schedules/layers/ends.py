@@ -47,7 +47,7 @@ def head(job: Job, owns_table: bool) -> Layer:
     kind = LOSSES[job.loss](job)
     project = column(job, "head", hidden, {"head": vocab * tp}, quantized=False)
     if kind.chunks_head:
-        project = with_ops(project, lambda op: _by_chunks(op, job.tokens, kind.chunks))
+        project = _by_chunks(project, kind.chunks)
     loss = _loss(job, kind, job.tokens * vocab)
     normed = norm(job, "head", job.own_tokens, hidden, of_stream=True)
     shared = replace(project, weights=())
@@ -88,16 +88,20 @@ def _loss(job: Job, kind: Loss, logits: int) -> Part:
     )
 
 
-def _by_chunks(op: Op, tokens: int, chunks: int) -> Op:
-    """An op of the head, run on one piece of the tokens at a time."""
-    if not isinstance(op, Compute):
-        return op
+def _by_chunks(project: Part, chunks: int) -> Part:
+    """The head's projection, run on one piece of the tokens at a time."""
+    sums = [k for ops in project.weight_grad for op in ops for k in getattr(op, "kernels", ())]
 
     def cut(gemm: Gemm) -> Gemm:
-        if gemm.m == tokens:
-            return gemm._replace(m=tokens / chunks, batch=gemm.batch * chunks, one_launch=False)
+        if not any(gemm is each for each in sums):
+            return gemm._replace(m=gemm.m / chunks, batch=gemm.batch * chunks, one_launch=False)
         # Each piece adds to the weight's gradient.
         added = gemm.added_bytes or BYTES[gemm.precision]
         return gemm._replace(k=gemm.k / chunks, batch=gemm.batch * chunks, added_bytes=added)
 
-    return replace(op, kernels=tuple(cut(k) if isinstance(k, Gemm) else k for k in op.kernels))
+    def in_pieces(op: Op) -> Op:
+        if not isinstance(op, Compute):
+            return op
+        return replace(op, kernels=tuple(cut(k) if isinstance(k, Gemm) else k for k in op.kernels))
+
+    return with_ops(project, in_pieces)

@@ -6,6 +6,7 @@ from random import Random
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from schedules import conditions as when
 from schedules.job import ExpertLoad, Job
@@ -39,6 +40,16 @@ _LIMITED = Condition(
     quiet=True,
 )
 _SPREAD = when.quiet(when.EP)  # on one rank, it does not matter which experts get the tokens
+
+
+def _capped(loads: NDArray[np.float64], most: float) -> NDArray[np.float64]:
+    """The loads scaled to a mean of 1. What exceeds `most` is shared among the others."""
+    loads = loads / loads.mean()
+    while loads.max() > most * (1 + 1e-9):
+        full = loads >= most
+        left = loads.size - most * full.sum()
+        loads = np.where(full, most, loads * left / (loads[~full].sum() or 1))
+    return loads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,16 +123,14 @@ class Experts(Sublayer):
         """Each expert rank's load in one layer and microbatch, under `routing.spread`.
 
         Experts' loads follow a gamma distribution, times any skew, and add up to all the tokens.
+        No expert gets a token twice, which caps its load.
         """
         ep, shape = job.mesh.ep, max(self.routing.spread or 0, 1e-6) ** -2
         loads = np.random.default_rng([job.seed, index, microbatch]).gamma(shape, size=self.experts)
-        by_rank = loads.reshape(ep, -1).mean(axis=1) + 1e-9
-        by_rank *= (
-            [self.skewed_load(job, index, rank).own for rank in range(ep)]
-            if self.routing.skew > 1
-            else 1
-        )
-        by_rank /= by_rank.mean()
+        loads = loads.reshape(ep, -1) + 1e-9
+        if self.routing.skew > 1:
+            loads *= [[self.skewed_load(job, index, rank).own] for rank in range(ep)]
+        by_rank = _capped(loads, self.experts / self.top_k).mean(axis=1)
         hot_rank = int(by_rank.argmax())
         hot = max(1.0, min(round(by_rank[hot_rank] / _HOT_LOAD_STEP) * _HOT_LOAD_STEP, ep))
         return [ExpertLoad(own, hot_rank * (hot > 1), hot) for own in by_rank.tolist()]

@@ -20,6 +20,10 @@ class Loss(NamedTuple):
     chunks: int = 1  # it runs on this many pieces of the microbatch, one after another
     chunks_head: bool = False  # and so does the head's GEMM
 
+    @property
+    def peak(self) -> float:
+        return self.saved + max(self.forward_workspace, self.backward_workspace)
+
 
 def _plain(job: Job) -> Loss:
     """The logits are upcast to fp32 whole."""
@@ -44,9 +48,8 @@ def _fused(job: Job) -> Loss:
 
 def _chunked(job: Job) -> Loss:
     """The plain loss, on one piece of the microbatch at a time."""
-    plain, chunks, size = _plain(job), job.loss_chunks, job.element_bytes
-    peak = plain.saved + max(plain.forward_workspace, plain.backward_workspace)
-    saved, piece = (0, peak) if job.framework.chunks_head else (size, peak - size)
+    plain, chunks, size = _plain(job), min(job.loss_chunks, job.tokens), job.element_bytes
+    saved, piece = (0, plain.peak) if job.framework.chunks_head else (size, plain.peak - size)
     traffic = plain.forward_traffic, plain.backward_traffic
     return Loss(saved, piece / chunks, piece / chunks, *traffic, chunks, job.framework.chunks_head)
 

@@ -25,7 +25,8 @@ def casts(job: Job, precision: str, elements: float) -> list[Elementwise]:
     if job.framework.compiled:  # XLA casts in the kernel that makes the tensor
         size_bytes, kernels = BYTES[precision], 1
     elif job.framework.recasts:  # torchao first reads the tensor for its maximum
-        size_bytes, kernels = (size_bytes + 2, kernels + 1) if job.is_compiled else _EAGER_CAST
+        eager = _EAGER_CAST[0] * kernels, _EAGER_CAST[1] * kernels
+        size_bytes, kernels = (size_bytes + 2, kernels + 1) if job.is_compiled else eager
     return [Elementwise(size_bytes * elements, kernels, counted=True)]
 
 

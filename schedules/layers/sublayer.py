@@ -35,7 +35,7 @@ class Sublayer:
 
     @property
     def label(self) -> str:
-        """The name of its ops in a timeline, and of its scope in `training.cuda_graphs`."""
+        """The name of its ops in a timeline. `training.cuda_graphs` can capture some labels."""
         return self.name
 
     def body(self, job: Job) -> list[Part]:

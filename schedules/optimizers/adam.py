@@ -3,4 +3,4 @@
 from schedules.kernels import BYTES
 from schedules.optimizers.optimizer import Optimizer
 
-ADAM = Optimizer("adam", lambda job, weight: 2 * BYTES[job.moment_dtype])
+ADAM = Optimizer("adam", lambda job, weight: 2 * BYTES[job.moment_dtype], always_fused=False)

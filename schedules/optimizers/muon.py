@@ -56,4 +56,4 @@ def _newton_schulz(m: int, n: int, matrices: float) -> list[Kernel]:
     return [*products, Elementwise(10 * m * n * matrices)]  # it is cast and normalised first
 
 
-MUON = Optimizer("muon", _state_bytes, _further_ops)
+MUON = Optimizer("muon", _state_bytes, _further_ops, runs_on_cpu=False)

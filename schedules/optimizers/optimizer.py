@@ -20,10 +20,12 @@ def _no_ops(job: Job, weights: Counter[Weight]) -> OpSequence:
 class Optimizer:
     """An optimizer reads the gradients and rewrites its state and the weights.
 
-    `schedules.policies.step_end` makes that op from `state_bytes`, and shards or offloads it.
+    `schedules.policies.update` makes that op from `state_bytes`, and shards or offloads it.
     """
 
     name: str
     state_bytes: Callable[[Job, Weight], float]  # for each element, apart from a master copy
     # Any further ops, such as GEMMs and collectives, given how many of each weight a rank trains.
     further_ops: Callable[[Job, Counter[Weight]], OpSequence] = _no_ops
+    runs_on_cpu: bool = True  # if the framework offloads it there
+    always_fused: bool = True  # if not, it runs as foreach kernels unless the framework fuses it

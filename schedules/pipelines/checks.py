@@ -10,6 +10,7 @@ Places = dict[Action, tuple[int, int]]  # rank, position
 
 
 def flaws(orders: Orders, ranks: int, microbatches: int) -> list[str]:
+    """Why these orders cannot run, as sentences. Empty if they can."""
     if len(orders) != ranks:
         return [f"it has {len(orders)} rows for {ranks} pipeline ranks"]
     places: Places = {}

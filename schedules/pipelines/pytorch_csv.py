@@ -11,6 +11,7 @@ _COMMUNICATION = re.compile(r"\d+((SEND|RECV)_[FB]\d+|UNSHARD|RESHARD|REDUCE_GRA
 
 
 def is_communication(cell: str) -> bool:
+    """Whether a cell is a send, a receive or an FSDP action, and not a pass."""
     return bool(_COMMUNICATION.fullmatch(cell.strip().upper()))
 
 

@@ -12,7 +12,7 @@ def recomputable(job: Job, parts: Sequence[Part]) -> tuple[Part, ...]:
     """A layer's parts, as the job's kind of recomputation leaves them."""
     if job.recompute == "selective":
         return tuple(_selective(job, part) for part in parts)
-    return _without_unused_ends(job, parts) if job.is_compiled else tuple(parts)
+    return _without_unused_tail(job, parts) if job.is_compiled else tuple(parts)
 
 
 def _selective(job: Job, part: Part) -> Part:
@@ -27,11 +27,13 @@ def _selective(job: Job, part: Part) -> Part:
     return replace(part, input_grad=again + part.input_grad, whole_backward=again + part.backward)
 
 
-def _without_unused_ends(job: Job, parts: Sequence[Part]) -> tuple[Part, ...]:
+def _without_unused_tail(job: Job, parts: Sequence[Part]) -> tuple[Part, ...]:
     """A compiler recomputes a layer only as far as the input of the last part that saves any."""
     last = max((n for n, part in enumerate(parts) if part.saved_bytes), default=0)
     # It also drops what `per-op` would have kept of the rest. What `keep` names stays.
-    rest = (replace(p, rerun=(), kept=p.kept if job.keep else ()) for p in parts[last:])
+    rest = (
+        replace(p, rerun=(), kept=p.kept if job.recompute == "full" else ()) for p in parts[last:]
+    )
     return (*parts[:last], *rest)
 
 

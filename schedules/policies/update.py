@@ -12,6 +12,9 @@ from schedules.policies import model_state
 from schedules.policies.offload import copy
 
 _OFFLOAD_PIECES = 16  # offloaded state passes through the GPU in this many pieces
+# For each weight: three passes over its fp32 gradient (the norm, the clip, the update), and 8 bytes
+# to write it from the master copy.
+_BYTES_BESIDE_STATE = 3 * 4 + 8
 _FOREACH_PASSES = 2  # PyTorch's foreach Adam moves twice the bytes of a fused one
 
 
@@ -27,10 +30,9 @@ def update(job: Job, weights: Counter[Weight]) -> OpSequence:
         )
 
     elements, state = total(lambda *_: 1), total(model_state.optimizer_bytes)
-    further = OPTIMIZERS[job.optimizer].further_ops(job, trained)
-    # It reads the gradient for its norm and for the update, rewrites its state, and writes the new
-    # weights from the master copy.
-    traffic = elements * (3 * 4 + 8) + 2 * state
+    optimizer = OPTIMIZERS[job.optimizer]
+    further = optimizer.further_ops(job, trained)
+    traffic = elements * _BYTES_BESIDE_STATE + 2 * state
     if elements and model_state.updates_on_cpu(job):
         gradients = elements * BYTES[job.grad_dtype]
         return further + _on_cpu(
@@ -40,7 +42,7 @@ def update(job: Job, weights: Counter[Weight]) -> OpSequence:
     if elements and "optimizer" in job.offload:
         return further + _in_pieces(state, traffic)
     workspace = 0.0
-    if not job.fuses("optimizer") and job.optimizer == "adam":
+    if not job.fuses("optimizer") and not optimizer.always_fused:
         # It holds the square roots of all second moments at once.
         traffic, workspace = _FOREACH_PASSES * traffic, elements * BYTES[job.moment_dtype]
     if job.gathers_weights and job.master_dtype == "fp32" and BYTES[job.grad_dtype] < 4:

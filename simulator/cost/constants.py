@@ -2,7 +2,7 @@
 
 import tomllib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -80,8 +80,11 @@ class Constants:
 
     def table(self, kind: type[T], name: str) -> T:
         """One table of the file. What it leaves out takes the class's default."""
-        names = {each.name: f"{name}.{each.name}" for each in fields(kind)}
-        return kind(**{key: self.values[n] for key, n in names.items() if n in self.values})
+        section, _, table = name.partition(".")
+        if table and table not in _TABLES[section]:
+            raise KeyError(f"{FILE.name} needs a table [{name}], even an empty one")
+        own = {n.rpartition(".")[2]: v for n, v in self.values.items() if n.startswith(f"{name}.")}
+        return kind(**own)
 
 
 def _entries(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Entry]]:
@@ -93,5 +96,6 @@ def _entries(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 FILE = Path(__file__).with_suffix(".toml")
-ENTRIES: Mapping[str, Entry] = dict(_entries(tomllib.loads(FILE.read_text(encoding="utf-8"))))
+_TABLES = tomllib.loads(FILE.read_text(encoding="utf-8"))
+ENTRIES: Mapping[str, Entry] = dict(_entries(_TABLES))
 CONSTANTS = Constants({name: entry.value for name, entry in ENTRIES.items()})

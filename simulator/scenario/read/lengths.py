@@ -20,6 +20,8 @@ _FIX = "give one whole number of tokens on each line"
 def read_lengths(path: Path) -> tuple[int, ...]:
     """The lengths in a file. Empty documents are left out, as they fill nothing."""
     text = read_text(path, MAX_LENGTHS_BYTES).strip()
+    if text.startswith("{"):
+        raise _refusal(path, 1, "holds JSON objects, which are not read")
     cells = _from_json(text, path) if text.startswith("[") else _from_table(text, path)
     lengths = []
     for line, cell in cells:

@@ -18,6 +18,7 @@ FILE_HEADER = "# Factors on predicted times, from `clustersim calibrate`.\n"
 
 
 def resolve_calibration(section: Calibration, source: Source) -> Calibration:
+    """The factors of a `calibration` section, with those of the file that it names."""
     if section.file is None:
         return section
     path = source.file("calibration.file", section.file)
@@ -34,6 +35,7 @@ def resolve_calibration(section: Calibration, source: Source) -> Calibration:
 
 
 def file_text(factors: dict[str, float]) -> str:
+    """These factors as a calibration file."""
     return FILE_HEADER + "version: 1\n" + "".join(f"{name}: {x}\n" for name, x in factors.items())
 
 
@@ -46,6 +48,7 @@ def idle_factors(factors: Calibration, job: Job, gpu: Gpu) -> Iterator[Problem]:
 
 
 def calibrated_links(described: Cluster | Network, factors: Calibration) -> Cluster | Network:
+    """The cluster with its links slowed by the `network` factor."""
     def slowed(efficiency: float) -> float:
         return min(1.0, efficiency / factors.network)
 

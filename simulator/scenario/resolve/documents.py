@@ -26,9 +26,8 @@ def resolve_documents(batch: schema.Batch, source: Source) -> Documents | None:
     elif section.median and section.sigma is not None:
         documents = Documents(median=section.median, sigma=section.sigma)
     else:
-        raise refuse(
-            KEY, "needs lengths, or median and sigma", "write it like {median: 600, sigma: 1.2}"
-        )
+        cause = "has a median but no sigma" if section.median else "needs lengths, or a median"
+        raise refuse(KEY, cause, "write it like {median: 600, sigma: 1.2}")
     length = batch.seq_len or 1
     each = 1 if batch.packing == "padded" else length / documents.mean(length)
     if (count := (batch.global_ or 1) * each) > MAX_DOCUMENTS:

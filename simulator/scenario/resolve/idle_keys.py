@@ -5,12 +5,15 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from schedules.conflicts import beyond_the_framework
+from schedules.conflicts import beyond_the_framework, trains_weights
 from schedules.documents import PACKINGS
 from schedules.job import Job, default_context
+from schedules.kernels import QUANTIZED
 from schedules.keys import Condition, keys_of, values_of
+from schedules.layers.loss import LOSSES
 from schedules.layers.parts import Layer
 from schedules.layers.stack import Stack
+from schedules.optimizers.registry import OPTIMIZERS
 from schedules.pipelines.actions import Pair
 from schedules.pipelines.registry import SCHEDULES
 from schedules.training import Training
@@ -19,8 +22,10 @@ from simulator.scenario.read.source import Source
 from simulator.scenario.resolve.pipeline import Pipeline
 from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.fields import Applies, Section, all_keys
+from simulator.units import format_bytes
 from topologies.hardware.gpus import GPUS, Gpu
 
+_NOTABLE_MEMORY = 0.1  # of the GPU's
 _MANY_MICROBATCHES = 4096  # eight times the most in the table of published runs
 
 
@@ -66,6 +71,7 @@ def idle_keys(
     named = pipeline.name if is_real and pipeline.name in SCHEDULES else None
     problems += [Problem(*flaw) for flaw in beyond_the_framework(job, named)]
     problems += [*_idle_items(job), *_unpaired(section, pipeline), *_slips(section, job)]
+    problems += _doubts(section, job, gpu)
     return list(dict.fromkeys(problems))
 
 
@@ -100,18 +106,21 @@ def _idle_items(job: Job) -> Iterator[Problem]:
         ("cuda_graphs", job.cuda_graphs - {"step"}),
         ("fusions", job.fusions - {"optimizer"}),
     ):
+        fix = "no layer has it" + ", or it is fused already" * (name == "fusions")
         for item in sorted(items) if f"training.{name}" not in unused else ():
             fewer: dict[str, Any] = {name: getattr(job, name) - {item}}
             without = replace(job, **fewer)
             if _work_of(without) == _work_of(job):
-                yield Problem(f"training.{name}", f"{item} has no effect in this job")
+                yield Problem(f"training.{name}", f"{item} has no effect in this job", fix)
     if job.lora:
         for item in sorted(job.lora.targets):
             alone = replace(job, lora=replace(job.lora, targets=frozenset([item])))
-            if not any(w.trained for layer in _layers(alone) for w in layer.weights):
+            if not trains_weights(alone):
                 yield Problem("training.lora.targets", f"{item} has no effect: no layer has it")
     if "optimizer" in job.fusions & job.framework.fusions:
         yield Problem("training.fusions", "optimizer has no effect: the framework's is fused")
+    elif "optimizer" in job.fusions and OPTIMIZERS[job.optimizer].always_fused:
+        yield Problem("training.fusions", f"optimizer has no effect: {job.optimizer} is fused")
     if not job.model.has_weights:
         for item in sorted(job.offload - {"activations"}):
             yield Problem("training.offload", f"{item} has no effect without parameters")
@@ -156,3 +165,20 @@ def _slips(section: schema.JobSection, job: Job) -> Iterator[Problem]:
     if job.microbatches >= _MANY_MICROBATCHES and job.seq_len > 1 and tokens % job.seq_len == 0:
         cause = f"counts sequences, and makes {job.microbatches:,} microbatches a step"
         yield Problem("batch.global", cause, f"if it is in tokens, write {tokens // job.seq_len}")
+
+
+def _doubts(section: schema.JobSection, job: Job, gpu: Gpu) -> Iterator[Problem]:
+    """What is simulated as it is written, though a real job would differ."""
+    if job.precision in QUANTIZED and job.bf16_layers >= job.model.layers:
+        yield Problem("training.bf16_layers", "leaves no layer quantized", "use precision: bf16")
+    if job.dispatcher in ("deepep", "hybridep") and gpu.compiled:
+        yield Problem("training.dispatcher", f"{job.dispatcher} does not run on a {gpu.name}")
+    if "step" in job.cuda_graphs and job.data and job.packing == "padded":
+        cause = "step cannot be captured while microbatches differ in length"
+        yield Problem("training.cuda_graphs", cause, "pack the documents")
+    if job.loss == "fused" and job.model.has_shape and not _given(section, "training.loss"):
+        each = LOSSES["plain"](job).peak - LOSSES["fused"](job).peak
+        more = each * job.tokens * job.model.vocab / job.mesh.tp
+        if more > _NOTABLE_MEMORY * gpu.memory_bytes:
+            cause = f"is assumed to be fused; a plain one takes up to {format_bytes(more)} more"
+            yield Problem("training.loss", cause, "say which: plain, fused or chunked")

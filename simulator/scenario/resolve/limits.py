@@ -20,6 +20,7 @@ MAX_FAULTY_STATES = 2**24  # times at which links change × GPUs; each takes som
 
 
 def check_lists(data: dict[str, Any]) -> None:
+    """Refuse too many jobs or faults, before any of them is validated."""
     for key, limit, fix in (
         ("jobs", MAX_JOBS, "keep those that share links with the one you study"),
         ("faults", MAX_FAULTS, "give one fault a list of ranks, or use `reliability`"),
@@ -41,6 +42,7 @@ def check_faults(scenario: schema.Scenario, gpus: int) -> None:
 
 
 def check_cables(cluster: Cluster) -> None:
+    """Refuse a cluster whose graph would be too large to build."""
     meshed = cluster.wiring == "mesh" and cluster.fabric.kind != "torus"
     peers = min(cluster.gpus, cluster.gpus_per_node) - 1 if meshed else 0
     for key, count, what in (
@@ -61,6 +63,7 @@ def expected_chunks(parallel: schema.Parallel) -> int:
 
 
 def check_passes(job: Job, chunks: int, steps: int) -> None:
+    """Refuse a job with too many passes to replay."""
     layers, cp = job.model.layers, job.mesh.cp
     if job.cp_style == "ring" and layers * cp > MAX_RING_STEPS:
         cause = f"{layers:,} layers × {cp:,} is over the limit of {MAX_RING_STEPS:,} ring steps"

@@ -36,6 +36,7 @@ def resolve_pipeline(
     source: Source,
     warnings: list[Problem],
 ) -> Pipeline:
+    """The job's schedule, its orders and its split of layers into stages."""
     parallel, pp = section.parallel, job.mesh.pp
     given: Any = parallel.schedule or (
         "interleaved" if (parallel.virtual_stages or 1) > 1 else "1f1b"
@@ -76,6 +77,7 @@ def resolve_pipeline(
 
 
 def exported(pipeline: Pipeline) -> str:
+    """The schedule as PyTorch's CSV."""
     try:
         return to_csv(pipeline.orders)
     except ScheduleError as error:
@@ -113,6 +115,7 @@ def _named_orders(name: str, chunks: int, group: int | None, job: Job) -> Orders
 
 
 def split_of(parallel: schema.Parallel, job: Job, cost_model: CostModel, stages: int) -> list[int]:
+    """The number of layers in each stage."""
     layers, how, key = job.model.layers, parallel.layer_split, "parallel.layer_split"
     has_ends = job.model.has_shape
     if isinstance(how, list):

@@ -52,6 +52,7 @@ class Setup:
 
 
 def prepare(given: Given | Source, overrides: Overrides = None) -> Setup:
+    """Read and check a scenario, and settle its defaults. Bad input raises `ScenarioError`."""
     problems: list[Problem] = []
     source = given if isinstance(given, Source) else load(given, overrides, problems)
     warnings: list[Problem] = []

@@ -3,6 +3,7 @@
 from schedules.documents import Documents
 from schedules.frameworks.registry import FRAMEWORKS
 from schedules.job import Job, default_context
+from schedules.kernels import QUANTIZED
 from schedules.keys import values_of
 from schedules.layers.timed import Timed
 from schedules.models.model import Model
@@ -50,7 +51,8 @@ def resolve_job(
     check_layout(section, job)
     _check_length(job)
     if not gpu.supports(job.precision):
-        fix = "use bf16" if gpu.supports("bf16") else "use fp16"
+        nearest = ["fp8"] * (job.precision in QUANTIZED) + ["bf16"]
+        fix = f"use {next(filter(gpu.supports, nearest), 'fp16')}"
         raise refuse("training.precision", f"the {gpu.name} has no {job.precision}", fix)
     return job
 

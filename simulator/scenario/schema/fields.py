@@ -81,6 +81,7 @@ class Reads:
 
 
 def ranged(parse: Callable[[Any], float], least: float, most: float, kind: str = "number") -> Reads:
+    """A reader of quantities from `least` to `most`."""
     def read(value: Any) -> float:
         quantity = parse(value)
         if 0 < quantity < least and parse in _UNITS and isinstance(value, int | float):
@@ -103,6 +104,7 @@ def squashed(name: object) -> str:
 
 
 def choose(value: Any, names: Iterable[str], aliases: Mapping[str, str] | None = None) -> str:
+    """The name that a value means, whatever its case and punctuation."""
     known = {squashed(name): name for name in names}
     if match := (known | dict(aliases or {})).get(squashed(value)):
         return match
@@ -129,10 +131,12 @@ def argument(name: str, parse: Callable[[Any], T], value: Any) -> T:
 
 
 def one_of(*names: str, **aliases: str) -> Reads:
+    """A reader of one of these names."""
     return Reads(lambda value: choose(value, names, aliases), enum=list(names))
 
 
 def flag(value: Any) -> bool:
+    """A value as true or false; yes, on and 1 are true too."""
     words = dict.fromkeys(("true", "yes", "on", "1", "y"), True)
     words |= dict.fromkeys(("false", "no", "off", "0", "n"), False)
     if (word := str(value).strip().lower()) not in words:

@@ -13,6 +13,7 @@ from simulator.scenario.schema.fields import choose
 
 
 def schedule(value: Any) -> Any:
+    """A schedule's name; or a function, rows of actions or a CSV file, as it is."""
     if (
         callable(value)
         or isinstance(value, os.PathLike | list)
@@ -23,6 +24,7 @@ def schedule(value: Any) -> Any:
 
 
 def counts(value: Any) -> int | list[int]:
+    """A whole number of 0 or more, or a list of them."""
     found = [units.whole(item) for item in (value if isinstance(value, list) else [value])]
     if min(found, default=0) < 0:
         raise refuse("", f"{min(found)} is negative", "count from 0")
@@ -30,6 +32,7 @@ def counts(value: Any) -> int | list[int]:
 
 
 def layer_split(value: Any) -> Any:
+    """The name of a way to split layers, or the layers of each stage."""
     if isinstance(value, str) and value.strip("[ ")[:1].isdecimal():
         value = value.strip("[] ").replace(",", " ").split()
     if isinstance(value, list):
@@ -38,6 +41,7 @@ def layer_split(value: Any) -> Any:
 
 
 def axis_order(value: Any) -> str:
+    """The four axes, innermost first, joined by hyphens."""
     axes = value if isinstance(value, list) else str(value).replace(",", "-").split("-")
     names = [name for axis in axes if (name := str(axis).strip().lower()) != "ep"]
     if sorted(names) != ["cp", "dp", "pp", "tp"]:
@@ -46,6 +50,7 @@ def axis_order(value: Any) -> str:
 
 
 def torus_shape(value: Any) -> list[int]:
+    """The lengths of a torus, from a list or from text such as 8x16x32."""
     lengths = (
         value
         if isinstance(value, list)
@@ -58,12 +63,14 @@ def torus_shape(value: Any) -> list[int]:
 
 
 def nodes(value: Any) -> Any:
+    """`packed`, `scattered`, or a list of node numbers."""
     if isinstance(value, str) and not value.strip()[:1].isdecimal():
         return choose(value, ("packed", "scattered"))
     return counts(value if isinstance(value, list) else str(value).replace(",", " ").split())
 
 
 def graph(value: Any) -> Any:
+    """A graph's file, its node-link data, or a networkx graph."""
     if not isinstance(value, str | os.PathLike | dict | nx.Graph):
         raise refuse(
             "", f"{units.shown(value)} is not a graph", "give a file's path, or a networkx graph"

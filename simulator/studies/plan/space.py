@@ -107,10 +107,12 @@ class Space:
 
 
 def degrees_of(settings: Row) -> tuple[int, ...]:
+    """The degrees of parallelism in these settings."""
     return tuple(map(settings.__getitem__, MESH_KEYS))
 
 
 def space_of(source: Source) -> Space:
+    """The layouts that a scenario leaves open."""
     with source.locating():
         scenario = validated(schema.Scenario, source.data)
         if scenario.jobs:
@@ -173,6 +175,7 @@ def recomputations(space: Space, pp: int) -> Iterator[Row]:
 
 
 def schedules(space: Space, pp: int) -> Iterator[Row]:
+    """Each schedule to try at this pp, with its number of chunks."""
     layers, asked = space.plain.job.model.layers, space.fixed.get("parallel.virtual_stages")
     names = [name for name in SCHEDULES if name != "naive"]
     if pp == 1:
@@ -194,11 +197,13 @@ def schedules(space: Space, pp: int) -> Iterator[Row]:
 
 
 def splits(space: Space, pp: int) -> list[Any]:
+    """The splits of layers to try at this pp."""
     named = ["even", *["ends-lighter"] * space.has_shape, "balanced"]
     return space.values("parallel.layer_split", named if pp > 1 else ["even"])
 
 
 def shardings(space: Space, job: Job) -> Iterator[Row]:
+    """The ZeRO stages and shard groups to try for this job."""
     mesh = job.mesh
     replicas = mesh.replicas(False)
     sizes = [nodes * space.node_gpus // mesh.tp for nodes in _SHARD_NODES]

@@ -127,7 +127,7 @@ def _mfu_basis(outcome: Outcome) -> str:
     if not outcome.setup:
         return ""
     job = outcome.setup.job
-    return f"of the {job.precision} peak" + ", with frozen weights at 4N" * bool(job.lora)
+    return f"of the {job.precision} peak" + ", without frozen weights' gradients" * bool(job.lora)
 
 
 def _faults(summary: Summary) -> Iterator[Line]:
