@@ -97,6 +97,15 @@ def test_drawn_loads_have_the_spread_asked_for_and_keep_every_token():
     assert loads.mean(axis=1) == pytest.approx(1)
 
 
+@pytest.mark.parametrize("top_k", [4, 8, 16])
+def test_no_expert_gets_a_token_twice(top_k):
+    job = prepare(ideal(MOE | {"top_k": top_k, "routing": {"spread": 3}}, 16, ep=16)).job
+    experts = job.model.sizes_of(Experts)
+    loads = np.array([[x.own for x in experts.drawn_loads(job, 0, n)] for n in range(20)])
+    assert loads.max() == pytest.approx(16 / top_k)
+    assert loads.mean(axis=1) == pytest.approx(1)
+
+
 def test_uneven_expert_loads_make_ranks_wait_and_add_no_work():
     scenario = ideal(MOE, 4, 4, ep=4)
     even, uneven = (summary(scenario, {"model.routing.spread": cv}) for cv in (0, 1))

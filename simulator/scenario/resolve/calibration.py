@@ -49,6 +49,7 @@ def idle_factors(factors: Calibration, job: Job, gpu: Gpu) -> Iterator[Problem]:
 
 def calibrated_links(described: Cluster | Network, factors: Calibration) -> Cluster | Network:
     """The cluster with its links slowed by the `network` factor."""
+
     def slowed(efficiency: float) -> float:
         return min(1.0, efficiency / factors.network)
 

@@ -82,6 +82,7 @@ class Reads:
 
 def ranged(parse: Callable[[Any], float], least: float, most: float, kind: str = "number") -> Reads:
     """A reader of quantities from `least` to `most`."""
+
     def read(value: Any) -> float:
         quantity = parse(value)
         if 0 < quantity < least and parse in _UNITS and isinstance(value, int | float):
