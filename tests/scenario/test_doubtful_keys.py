@@ -46,7 +46,7 @@ def test_a_warning_says_so(keys, words):
 
 def test_adapters_that_no_layer_takes_are_refused():
     keys = {"model.layer_types": ["mamba"], "model.mamba.heads": 8, "training.lora.rank": 8}
-    assert "nothing would train" in refusal(JOB, keys)
+    assert "nothing would train" in refusal(JOB, keys).cause
 
 
 def test_keep_changes_nothing_under_per_op():
