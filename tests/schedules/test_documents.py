@@ -120,6 +120,7 @@ def test_uneven_expert_loads_make_ranks_wait_and_add_no_work():
     [
         "16\n40\n1200\n",
         "\ufeffMy corpus\r\nlength\r\n16\r\n\r\n40\r\n0\r\n1,200\r\n",
+        'id,length,text\n7,16,"two\nlines"\n8,40,b\n9,1200,c\nTotal,1256,\n',
         "id;Length;source\n7;16;web\n8;40.0;books\n9;1200;web\n",
         "[16, 40, 1200]",
     ],

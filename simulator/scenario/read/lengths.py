@@ -14,6 +14,7 @@ MAX_LENGTHS_BYTES = 2**26
 _NAMES_LENGTH = re.compile(r"len(gth)?s?\b|tokens", re.I)
 _WHOLE = re.compile(r"\+?\d{1,15}(\.0{1,2})?|\d(\.\d+)?e\+?\d{1,2}", re.I)
 _GROUPED = re.compile(r"\d{1,3}([, '\u00a0\u202f_]\d{3})+")
+_TOTAL = re.compile(r"(grand )?(total|sum):?", re.I)
 _FIX = "give one whole number of tokens on each line"
 
 
@@ -64,12 +65,20 @@ def _from_table(text: str, path: Path) -> Iterator[tuple[int, str]]:
     if len(columns) != 1:
         fix = "name the one with the lengths `length`, or keep only that column"
         raise _refusal(path, lines[first - 1][0], f"has {len(names)} columns to choose from", fix)
-    for number, line in lines[first:]:
-        row = next(csv.reader([line[:100_000]], delimiter=separator))
-        if len(row) > len(names):
-            raise _refusal(path, number, "has more cells than the header", "put quotes round text")
-        if line != header:
-            yield number, "".join(row[columns[0] : columns[0] + 1]).strip()
+    rows = csv.reader((line + "\n" for _, line in lines[first:]), delimiter=separator)
+    try:
+        for row in rows:
+            number, cells = lines[first + rows.line_num - 1][0], [cell.strip() for cell in row]
+            if len(cells) > len(names):
+                fix = "put quotes round text"
+                raise _refusal(path, number, "has more cells than the header", fix)
+            if cells != names and not _TOTAL.fullmatch(cells[0]):
+                yield number, "".join(cells[columns[0] : columns[0] + 1])
+    except csv.Error:
+        number = lines[first + rows.line_num - 1][0]
+        raise _refusal(
+            path, number, "has a cell too long to read", "keep only the lengths"
+        ) from None
 
 
 def _refusal(path: Path, line: int, cause: str, fix: str = _FIX) -> ScenarioError:
