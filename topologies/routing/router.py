@@ -8,6 +8,7 @@ traffic is two small sparse matrices: flows by segments, and segments by links.
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from topologies.network import Floats, Ints, Network, TopologyError
 from topologies.routing.bulk import Demand, Hashing
@@ -153,37 +154,45 @@ class Router:
 
     def _walk_to_ports(self) -> Sparse:
         """Follow each GPU's links for as long as there is no choice: that node is its port."""
-        network, out = self.network, self.network.out
-        segments, links = [], []
-        needed = set()  # NICs that some GPU must search through
-        for gpu, node in enumerate(network.gpu_nodes):
-            near = network.neighbours(node, "gpu", "switch")
-            nics = network.neighbours(node, "nic")
-            inside = near if len(near) == 1 and network.kinds[near[0]] == "switch" else []
-            across = [] if nics else inside
-            if len(nics) == 1 and len(beyond := network.neighbours(nics[0], "switch", "nic")) == 1:
-                across = [nics[0], beyond[0]]
-                self._passed.add(nics[0])
-            else:
-                needed.update(nics)
-            if nics:
-                self.nic[gpu] = nics[0]
-            for scope, chain in enumerate((inside, across)):
-                here = node
-                for there in chain:
-                    segments += [2 * scope * self._gpus + gpu, (2 * scope + 1) * self._gpus + gpu]
-                    links += [out[here][there], out[there][here]]
-                    here = there
-                self.port[scope, gpu] = here
-        self._passed -= needed
-        return Sparse(
-            np.array(segments, np.int64), np.array(links, np.int64), np.ones(len(segments))
-        )
+        network, nodes = self.network, np.array(self.network.gpu_nodes, np.int64)
+        source, target, kinds = network.source, network.target, np.array(network.kinds)
+        is_gpu, is_switch, is_nic = ((kinds == kind)[target] for kind in ("gpu", "switch", "nic"))
+
+        def only(chosen: NDArray[np.bool_]) -> tuple[Ints, Ints]:
+            """By node: its first chosen link, and that link again if it has no other; or -1."""
+            first, links = np.full(len(kinds), -1), np.flatnonzero(chosen)[::-1]
+            first[source[links]] = links
+            return first, np.where(np.bincount(source[links], minlength=len(kinds)) == 1, first, -1)
+
+        near = only(is_gpu | is_switch)[1][nodes]
+        inside = np.where((near >= 0) & is_switch[near], near, -1) if len(target) else near
+        first_nic, to_nic = (links[nodes] for links in only(is_nic))
+        ends = np.append(target, -1)  # so that no link leads to no node
+        self.nic[:] = ends[first_nic]
+        beyond = np.where(to_nic >= 0, only(is_switch | is_nic)[1][self.nic], -1)
+        passes = beyond >= 0
+        needed = target[is_nic & np.isin(source, nodes[~passes])]  # some GPU must search through
+        self._passed = set(self.nic[passes].tolist()) - set(needed.tolist())
+        leaves = np.where(passes, to_nic, np.where(first_nic < 0, inside, -1))
+        self.port[:] = nodes
+        parts = []
+        for scope, links in ((INSIDE, inside), (ACROSS, leaves), (ACROSS, beyond)):
+            gpus = np.flatnonzero(links >= 0)
+            up = links[gpus]
+            down = [network.out[b][a] for a, b in zip(source[up].tolist(), target[up].tolist())]
+            self.port[scope, gpus], ones = target[up], np.ones(len(gpus))
+            parts.append(Sparse(2 * scope * self._gpus + gpus, up, ones))
+            parts.append(
+                Sparse((2 * scope + 1) * self._gpus + gpus, np.array(down, np.int64), ones)
+            )
+        return stack(parts)
 
     def _rails(self) -> tuple[Ints, Ints]:
         """Each GPU's rail (0 for none), and for each GPU and rail the neighbour that is on it."""
         network = self.network
-        rails = [network.attributes[nic].get("rail") if nic >= 0 else None for nic in self.nic]
+        rails = [
+            network.attributes[nic].get("rail") if nic >= 0 else None for nic in self.nic.tolist()
+        ]
         numbers = {rail: i for i, rail in enumerate(dict.fromkeys([None, *rails]))}
         rail = np.array([numbers[r] for r in rails], np.int64)
         homes: dict[tuple[int, object], int] = {}

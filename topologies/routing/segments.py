@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from hashlib import blake2b
+from itertools import chain, islice
 from random import Random
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 from topologies.network import Floats, Network, TopologyError
 from topologies.routing.bulk import Demand, Hashing
 from topologies.routing.paths import Paths, Route, SharedPath, Shares
-from topologies.sparse import Sparse
+from topologies.sparse import Sparse, stack
 
 ALL_PATHS = -1  # in place of an ECMP hash bucket: the segment uses all shortest paths
 _BULK = -1  # in place of a segment's first node: the second numbers a demand
@@ -44,6 +45,7 @@ class Segments:
         self._routes: dict[Key, Route] = {}  # on the healthy network
         self._numbers: dict[Key | SharedPath, int] = {}
         self._demands: dict[int, Demand] = {}  # by a digest
+        self._healthy, self._listed = stack([]), 0  # the links of the first so many segments
 
     def of(self, key: Key) -> tuple[int, int]:
         """Return the numbers of a key's own segment and of its shared path (-1 if it has none)."""
@@ -64,16 +66,23 @@ class Segments:
 
     def links(self, capacity: Floats | None) -> Sparse:
         """Return the matrix of segments by links, rerouted if `capacity` has changed."""
-        shares = {
-            part: part.shares if isinstance(part, SharedPath) else self._routes[part].own
-            for part in self._numbers
-        }
-        if capacity is not None:
-            shares |= self._rerouted(shares, capacity)
+        if capacity is not None and not np.array_equal(capacity, self._network.capacity):
+            shares = {part: self._shares(part) for part in self._numbers}
+            return self._matrix(shares | self._rerouted(shares, capacity))
+        if unlisted := list(islice(self._numbers, self._listed, None)):
+            new = self._matrix({part: self._shares(part) for part in unlisted})
+            self._healthy, self._listed = stack([self._healthy, new]), len(self._numbers)
+        return self._healthy
+
+    def _shares(self, part: Key | SharedPath) -> Shares:
+        return part.shares if isinstance(part, SharedPath) else self._routes[part].own
+
+    def _matrix(self, shares: dict[Key | SharedPath, Shares]) -> Sparse:
+        numbers = np.fromiter(map(self._numbers.__getitem__, shares), np.int64)
         return Sparse(
-            np.repeat([*self._numbers.values()], [*map(len, shares.values())]).astype(np.int64),
-            np.array([link for segment in shares.values() for link in segment], np.int64),
-            np.array([share for segment in shares.values() for share in segment.values()], float),
+            numbers.repeat(np.fromiter(map(len, shares.values()), np.int64)),
+            np.fromiter(chain.from_iterable(shares.values()), np.int64),
+            np.fromiter(chain.from_iterable(map(dict.values, shares.values())), float),
         )
 
     def _rerouted(

@@ -69,7 +69,7 @@ def refine(colours: Colours, structure: Structure) -> Colours:
     numbers = used_segment, *(m.row for m in segment_links)
     segments = max(int(each.max(initial=0)) for each in numbers) + 1
     classes = None
-    while classes != (classes := [len(np.unique(each)) for each in (rank, channel, link)]):
+    while classes != (classes := [_distinct(each) for each in (rank, channel, link)]):
         channel = _mix(
             channel + _sums(member_channel, _mix(rank[member_rank] + role), len(channel))
         )
@@ -96,6 +96,11 @@ def classes_of(colours: Hashes) -> tuple[Ints, Ints]:
     _, firsts, inverse = np.unique(colours, return_index=True, return_inverse=True)
     order = np.argsort(firsts)
     return firsts[order], np.argsort(order)[inverse]
+
+
+def _distinct(colours: Hashes) -> int:
+    """How many there are. Sorting is several times quicker than `np.unique`."""
+    return 1 + int(np.count_nonzero(np.diff(np.sort(colours))))
 
 
 def _whole(loads: Floats) -> Hashes:
