@@ -51,6 +51,19 @@ def least_unsharded_bytes(job: Job, weight: Weight) -> tuple[float, float, float
     return gathered, reducing * _defers(job), (whole - gathered) * _defers(job)
 
 
+def gather_of_each_forward(job: Job, layer: Layer) -> Transfer | None:
+    """The all-gather of dense weights that every forward of this layer waits for, if any."""
+    if not job.gathers_weights or job.mesh.shards(False) == 1 or _stays_gathered(job, "F", False):
+        return None
+    size_bytes = _gathered_bytes(job, (layer,), False)
+    return gather(job, size_bytes, False)[-1] if size_bytes and not layer.is_end else None
+
+
+def _gathered_bytes(job: Job, layers: Sequence[Layer], expert: bool) -> int:
+    weights = (w for layer in layers for w in layer.weights if w.expert == expert)
+    return round(sum(weight.elements * gathered_bytes(job, weight) for weight in weights))
+
+
 def _defers(job: Job) -> bool:
     """Whether gradients are reduced once a step, and weights stay gathered after a backward."""
     return job.framework.defers_in_pipeline and job.mesh.pp > 1
@@ -74,8 +87,8 @@ def _units(schedule: RankSchedule) -> dict[int, list[_Unit]]:
     @cache
     def sizes(layers: Sequence[Layer], expert: bool) -> tuple[int, int]:
         weights = [w for layer in layers for w in layer.weights if w.expert == expert]
-        size_bytes = sum(weight.elements * gathered_bytes(job, weight) for weight in weights)
-        return round(size_bytes), sum(weight.elements for weight in weights if weight.trained)
+        trained = sum(weight.elements for weight in weights if weight.trained)
+        return _gathered_bytes(job, layers, expert), trained
 
     apart = job.framework.separate_ends and not job.model.tied_embeddings
     units = {}

@@ -18,12 +18,13 @@ from schedules.job import Job
 from schedules.mesh import Mesh
 from schedules.pipelines.actions import Orders, ScheduleError
 from schedules.pipelines.registry import SCHEDULES, orders_of
+from schedules.policies.fsdp import gather_of_each_forward
 from simulator.engine.inputs import NS
 from simulator.errors import ScenarioError
 from simulator.scenario.resolve.pipeline import resolve_pipeline, split_of
 from simulator.studies.plan import space
 from simulator.studies.plan.bounds import communication, path, work
-from simulator.studies.plan.bounds.passes import HELD, Passes, Stages, least_ns
+from simulator.studies.plan.bounds.passes import HELD, Passes, least_ns
 from simulator.studies.plan.bounds.weights import WeightBytes, weight_bytes
 from simulator.studies.variants import Row
 from topologies.collectives.groups import GroupTopology
@@ -81,6 +82,7 @@ class Tree:
             lambda key, stages: path.pass_graph(self._orders(*key), stages)
         )
         self._known_passes: dict[object, Passes] = {}
+        self._known_gathers: dict[object, int] = {}
         self._known_splits: dict[object, dict[tuple[int, ...], object]] = {}
         self._known_shardings: dict[Mesh, list[tuple[Row, WeightBytes]]] = {}
 
@@ -130,12 +132,13 @@ class Tree:
                 time_ns = work.work_ns(counts, stages, self._hides(job), _is_steady(job))
                 memory_bytes = work.least_bytes(counts, stages, weights).min()
                 settings = above | choice | {"parallel.layer_split": name}
-                children = partial(self._leaves, settings, job, key, stages, time_ns)
+                children = partial(self._leaves, settings, job, key, split, time_ns)
                 yield _branch(settings, time_ns, memory_bytes, Depth.PIPELINE, children)
 
     def _leaves(
-        self, above: Row, job: Job, key: _OrdersKey, stages: Stages, time_ns: float
+        self, above: Row, job: Job, key: _OrdersKey, split: tuple[int, ...], time_ns: float
     ) -> Iterator[Branch]:
+        stages = self._passes(job).stages(split, job.recompute_layers)
         counts, graph = self._pass_counts(*key), self._graph(key, len(stages.costs))
         assert counts
         if not _is_steady(job):
@@ -146,7 +149,34 @@ class Tree:
             work.least_bytes(counts, stages, weights), path.path_bytes(graph, stages, weights)
         )
         for choice, memory_bytes in zip(choices, least_bytes):
-            yield _branch(above | choice, time_ns, memory_bytes, Depth.LAYOUT)
+            own_ns = time_ns
+            if not _is_steady(job) and (gather_ns := self._gather_ns(job, choice)):
+                gathers_ns = gather_ns * np.array(split, float)
+                own_ns = max(
+                    time_ns, work.gathering_ns(counts, stages, self._hides(job), gathers_ns)
+                )
+            yield _branch(above | choice, own_ns, memory_bytes, Depth.LAYOUT)
+
+    def _gather_ns(self, job: Job, sharding: Row) -> int:
+        """The least time of the all-gather that a layer's forward waits for under FSDP, or 0."""
+        key = job.mesh, *sharding.values()
+        if key not in self._known_gathers:
+            sharded = self._sharded(job, sharding)
+            assert sharded
+            mesh, layers = sharded.mesh, self._passes(job).inner_layers()
+            transfer_ns = communication.least_ns(
+                lambda role: communication.shapes_near(
+                    self._router, self._gpus, mesh.groups()[role], mesh.grid[:, 0, 0, 0]
+                )
+            )
+            gathers = (gather_of_each_forward(sharded, layer) for layer in layers)
+            self._known_gathers[key] = min(transfer_ns(op) if op else 0 for op in gathers)
+        return self._known_gathers[key]
+
+    def _sharded(self, job: Job, sharding: Row) -> Job | None:
+        mesh = job.mesh
+        degrees = dict(zip(space.MESH_KEYS, (mesh.tp, mesh.cp, mesh.pp, mesh.ep)))
+        return self.space.job(degrees | {"batch.micro": job.micro} | sharding)
 
     def _hides(self, job: Job) -> bool:
         """Whether a pair of passes may hide its experts' all-to-alls."""
@@ -154,11 +184,10 @@ class Tree:
 
     def _shardings(self, job: Job) -> list[tuple[Row, WeightBytes]]:
         if (mesh := job.mesh) not in self._known_shardings:
-            degrees = dict(zip(space.MESH_KEYS, (mesh.tp, mesh.cp, mesh.pp, mesh.ep)))
             self._known_shardings[mesh] = [
                 (choice, weight_bytes(sharded))
                 for choice in space.shardings(self.space, job)
-                if (sharded := self.space.job(degrees | {"batch.micro": job.micro} | choice))
+                if (sharded := self._sharded(job, choice))
             ]
         return self._known_shardings[mesh]
 

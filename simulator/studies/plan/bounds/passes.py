@@ -61,6 +61,10 @@ class Passes:
         self._layers, self._by_layer = cache(self._list_layers), cache(self._stack_layers)
         self.stages = cache(self._stack_stages)
 
+    def inner_layers(self) -> set[Layer]:
+        """The distinct layers, without the embedding and the head."""
+        return {layer for layer in self._layers(False) if not layer.is_end}
+
     def _list_layers(self, is_one_stage: bool) -> tuple[Layer, ...]:
         """With the embedding, if any, and all that the last stage has after the model's layers."""
         count = self._job.model.layers

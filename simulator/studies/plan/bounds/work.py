@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from schedules.pipelines.actions import Action, Orders
-from simulator.studies.plan.bounds.passes import HELD, KINDS, Stages, least_ns
+from simulator.studies.plan.bounds.passes import HELD, KINDS, LAUNCHING, Stages, least_ns
 from topologies.network import Floats, Ints
 
 
@@ -82,6 +82,20 @@ def work_ns(counts: PassCounts, stages: Stages, hides: bool, steady: bool) -> fl
     times_ns = least_ns(counts.forwards @ whole_pass, scale, hides)
     if not steady:
         times_ns += fill_ns[counts.first_stage] + drain_ns[counts.last_stage]
+    return float(times_ns.max())
+
+
+def gathering_ns(counts: PassCounts, stages: Stages, hides: bool, gathers_ns: Floats) -> float:
+    """The least time if a rank's warm-up lasts as long as the all-gathers that it waits for.
+
+    `gathers_ns` has their time for one forward of each stage. They run one after the other.
+    """
+    hides &= counts.has_pairs
+    scale, warmup = stages.paired_scale if counts.has_pairs else 1.0, counts.in_flight[0]
+    whole_pass, _, drain_ns = _stage_times(stages, counts.backwards, scale, hides)
+    rest = counts.forwards @ whole_pass - warmup @ stages.of("F")
+    rest[:, LAUNCHING] = 0  # the host may have got ahead meanwhile
+    times_ns = warmup @ gathers_ns + least_ns(rest, scale, hides) + drain_ns[counts.last_stage]
     return float(times_ns.max())
 
 
