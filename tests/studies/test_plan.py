@@ -130,6 +130,33 @@ def test_no_bound_is_above_the_simulation(scenario, freed, seed):
         assert memory_bytes <= figures["peak_memory_bytes"]
 
 
+@pytest.mark.parametrize(
+    ("parallel", "training"),
+    [
+        ({"pp": 2, "schedule": "gpipe"}, {"framework": "pytorch"}),  # FSDP does not autocast
+        ({"schedule": "interleaved", "virtual_stages": 3}, {"recompute_layers": 2}),
+        ({"pp": 2, "schedule": "gpipe"}, {"keep": ["q", "attention"], "keep_on_host": True}),
+    ],
+)
+def test_no_bound_is_above_any_layout_whose_layers_depend_on_it(parallel, training):
+    recompute = "none" if "framework" in training else "full"
+    scenario = {
+        "model": {"layers": 6, "hidden": 384, "heads": 24, "vocab": 1001},
+        "cluster": {"preset": "dgx-h100", "gpus": 4},
+        "batch": {"global": 12, "micro": 1, "seq_len": 768},
+        "parallel": {"tp": 1, "cp": 1, "pp": 1, "layer_split": "even"} | parallel,
+        "training": training | {"recompute": recompute},
+    }
+    paths = [[root] for root in Tree(space_of(load(scenario))).roots()]
+    while paths[0][-1].children:
+        paths = [[*path, child] for path in paths for child in path[-1].children()]
+    assert len(paths) == 4
+    for path in paths:
+        figures = summary(scenario, {"parallel.zero": path[-1].settings["parallel.zero"]})
+        assert max(branch.time_s for branch in path) <= figures["step_time_s"]
+        assert max(branch.memory_bytes for branch in path) <= figures["peak_memory_bytes"]
+
+
 @pytest.mark.parametrize("name", registry.SCHEDULES)
 @pytest.mark.parametrize("runtime", ["megatron", "pytorch"])
 def test_a_long_schedule_is_counted_from_a_short_one(name, runtime):

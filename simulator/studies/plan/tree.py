@@ -1,7 +1,8 @@
 """The layouts as a tree, each branch with bounds that hold for every layout under it.
 
 A root settles the degrees and the microbatch. Below it come recomputation, then the pipeline, then
-sharding, so that what is slow to work out is shared by the most layouts.
+sharding, so that what is slow to work out is shared by the most layouts. Where the ZeRO stage
+changes the layers themselves, the tree forks on that first.
 """
 
 from __future__ import annotations
@@ -18,14 +19,13 @@ from schedules.job import Job
 from schedules.mesh import Mesh
 from schedules.pipelines.actions import Orders, ScheduleError
 from schedules.pipelines.registry import SCHEDULES, orders_of
-from schedules.policies.fsdp import gather_of_each_forward
 from simulator.engine.inputs import NS
 from simulator.errors import ScenarioError
 from simulator.scenario.resolve.pipeline import resolve_pipeline, split_of
 from simulator.studies.plan import space
 from simulator.studies.plan.bounds import communication, path, work
 from simulator.studies.plan.bounds.passes import HELD, Passes, least_ns
-from simulator.studies.plan.bounds.weights import WeightBytes, weight_bytes
+from simulator.studies.plan.shardings import Shardings
 from simulator.studies.variants import Row
 from topologies.collectives.groups import GroupTopology
 
@@ -82,9 +82,8 @@ class Tree:
             lambda key, stages: path.pass_graph(self._orders(*key), stages)
         )
         self._known_passes: dict[object, Passes] = {}
-        self._known_gathers: dict[object, int] = {}
         self._known_splits: dict[object, dict[tuple[int, ...], object]] = {}
-        self._known_shardings: dict[Mesh, list[tuple[Row, WeightBytes]]] = {}
+        self._shardings = Shardings(layouts, self._router)
 
     def roots(self) -> Iterator[Branch]:
         """Unpriced, so that making them is quick."""
@@ -94,17 +93,21 @@ class Tree:
 
     def _priced(self, settings: Row, job: Job) -> Iterator[Branch]:
         """As the job is, without recomputation unless that is set: more of it only adds work."""
-        children = partial(self._recomputations, settings, job)
-        if self._shardings(job):
-            yield _branch(settings, *self._mean_rank(job, holds=False), Depth.MESH, children)
+        for choice in self._shardings.unlike(job):
+            own = self.space.job(below := settings | {"parallel.zero": choice["parallel.zero"]})
+            assert own
+            children = partial(self._recomputations, below, own)
+            yield _branch(below, *self._mean_rank(own, holds=False), Depth.MESH, children)
 
     def _recomputations(self, above: Row, base: Job) -> Iterator[Branch]:
+        asked = self.space.fixed.keys() & {"parallel.schedule", "parallel.virtual_stages"}
+        is_one_stage = base.mesh.pp == 1 and not asked
         for choice in space.recomputations(self.space, base.mesh.pp):
             settings = above | choice
-            job = self.space.job(settings | {"parallel.zero": 0})
+            job = self.space.job(settings)
             assert job
             # A count of layers to recompute is for each stage, and the stages are not known yet.
-            holds = job.mesh.pp == 1 or (job.recompute_layers, job.recompute_every) == (None, 1)
+            holds = is_one_stage or (job.recompute_layers, job.recompute_every) == (None, 1)
             children = partial(self._pipelines, settings, job)
             yield _branch(settings, *self._mean_rank(job, holds), Depth.RECOMPUTATION, children)
 
@@ -115,12 +118,12 @@ class Tree:
         scale = whole.paired_scale if may_pair else 1.0
         costs = whole.of("F") + np.minimum(whole.of("B"), whole.of("IW"))
         time_ns = least_ns(costs, scale, may_pair and self._hides(job))[0] * job.microbatches
-        states = [each.state @ whole.elements[0] for _, each in self._shardings(job)]
+        states = [each.state @ whole.elements[0] for _, each in self._shardings.like(job)]
         return time_ns / pp, (min(states) + whole.of("F")[0, HELD] * holds) / pp
 
     def _pipelines(self, above: Row, job: Job) -> Iterator[Branch]:
         passes, pp = self._passes(job), job.mesh.pp
-        weights = np.array([each for _, each in self._shardings(job)])
+        weights = np.array([each for _, each in self._shardings.like(job)])
         # Documents are balanced by their mean, which depends on the whole batch.
         splits = cache(partial(self._splits, job if job.data else _layers_key(job), pp))
         for number, choice in enumerate(self._schedules(pp)):
@@ -138,58 +141,31 @@ class Tree:
     def _leaves(
         self, above: Row, job: Job, key: _OrdersKey, split: tuple[int, ...], time_ns: float
     ) -> Iterator[Branch]:
-        stages = self._passes(job).stages(split, job.recompute_layers)
+        passes = self._passes(job)
+        stages = passes.stages(split, job.recompute_layers)
         counts, graph = self._pass_counts(*key), self._graph(key, len(stages.costs))
         assert counts
         if not _is_steady(job):
             time_ns = max(time_ns, path.path_ns(graph, stages, self._hides(job)))
-        choices, each = zip(*self._shardings(job))
+        choices, each = zip(*self._shardings.like(job))
         weights = np.array(each)
         least_bytes = np.maximum(
             work.least_bytes(counts, stages, weights), path.path_bytes(graph, stages, weights)
         )
         for choice, memory_bytes in zip(choices, least_bytes):
             own_ns = time_ns
-            if not _is_steady(job) and (gather_ns := self._gather_ns(job, choice)):
+            if not _is_steady(job) and (
+                gather_ns := self._shardings.gather_ns(job, choice, passes)
+            ):
                 gathers_ns = gather_ns * np.array(split, float)
                 own_ns = max(
                     time_ns, work.gathering_ns(counts, stages, self._hides(job), gathers_ns)
                 )
             yield _branch(above | choice, own_ns, memory_bytes, Depth.LAYOUT)
 
-    def _gather_ns(self, job: Job, sharding: Row) -> int:
-        """The least time of the all-gather that a layer's forward waits for under FSDP, or 0."""
-        key = job.mesh, *sharding.values()
-        if key not in self._known_gathers:
-            sharded = self._sharded(job, sharding)
-            assert sharded
-            mesh, layers = sharded.mesh, self._passes(job).inner_layers()
-            transfer_ns = communication.least_ns(
-                lambda role: communication.shapes_near(
-                    self._router, self._gpus, mesh.groups()[role], mesh.grid[:, 0, 0, 0]
-                )
-            )
-            gathers = (gather_of_each_forward(sharded, layer) for layer in layers)
-            self._known_gathers[key] = min(transfer_ns(op) if op else 0 for op in gathers)
-        return self._known_gathers[key]
-
-    def _sharded(self, job: Job, sharding: Row) -> Job | None:
-        mesh = job.mesh
-        degrees = dict(zip(space.MESH_KEYS, (mesh.tp, mesh.cp, mesh.pp, mesh.ep)))
-        return self.space.job(degrees | {"batch.micro": job.micro} | sharding)
-
     def _hides(self, job: Job) -> bool:
         """Whether a pair of passes may hide its experts' all-to-alls."""
         return job.mesh.ep > 1 and self.space.scenario.training.overlap.ep is not False
-
-    def _shardings(self, job: Job) -> list[tuple[Row, WeightBytes]]:
-        if (mesh := job.mesh) not in self._known_shardings:
-            self._known_shardings[mesh] = [
-                (choice, weight_bytes(sharded))
-                for choice in space.shardings(self.space, job)
-                if (sharded := self._sharded(job, choice))
-            ]
-        return self._known_shardings[mesh]
 
     def _passes(self, job: Job) -> Passes:
         """Shared by jobs whose layers are the same, on groups that lie alike."""
