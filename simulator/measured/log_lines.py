@@ -1,0 +1,32 @@
+"""Streams the lines of a log, which may be large and may hold colours or stray bytes."""
+
+import codecs
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from simulator.errors import Problem, ScenarioError
+
+MAX_LINE = 2**16  # a longer one comes in pieces
+NUMBER = r"\d{1,15}(?:\.\d{1,20})?(?:[eE][-+]?\d{1,2})?"  # a pattern, for finite numbers only
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+
+
+def lines_of(path: Path) -> Iterator[str]:
+    """Yield each line without its colours. Each redrawing of a progress bar is a line."""
+    try:
+        with path.open("rb") as file:
+            is_wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            text = io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8-sig", "replace")
+            with text:
+                while line := text.readline(MAX_LINE):
+                    yield _COLOUR.sub("", line).replace("\xa0", " ")
+    except OSError as error:
+        cause = f"cannot be read ({(error.strerror or str(error)).lower()})"
+        raise refuse_file(path, cause, "check the path") from None
+
+
+def refuse_file(path: Path, cause: str, fix: str) -> ScenarioError:
+    """Make the error for a whole file. The caller raises it."""
+    return ScenarioError(Problem("", cause, fix, str(path)))
