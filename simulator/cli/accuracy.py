@@ -11,6 +11,7 @@ from simulator.cli.progress import shown_progress
 from simulator.errors import Problem, ScenarioError, refuse, suggest
 
 _TABLE = "A table with a run in each row: dotted scenario keys, and measured.step_time."
+_MEASUREMENTS = "Tables of runs, training logs, nccl-tests output or profiler traces, in any mix."
 Families = Annotated[
     list[str] | None,
     typer.Option("--family", metavar="NAME", help="Only this family's runs. May be repeated."),
@@ -63,7 +64,15 @@ def validate(
 
 
 def calibrate(
-    table: Annotated[Path, typer.Argument(metavar="RUNS.csv", help=_TABLE)],
+    table: Annotated[list[Path], typer.Argument(metavar="FILE...", help=_MEASUREMENTS)],
+    scenario: Annotated[
+        str | None,
+        typer.Option(
+            "--scenario",
+            metavar="S",
+            help="What a log or a trace ran. For nccl-tests, a preset or a graph file will do.",
+        ),
+    ] = None,
     out: Annotated[
         Path, typer.Option("--out", metavar="FILE", help="Where to write the factors.")
     ] = Path("calibration.yaml"),
@@ -75,17 +84,16 @@ def calibrate(
         from simulator.scenario.read.files import prepare_folder, read_text, write_text
         from simulator.scenario.read.source import parse_settings
         from simulator.scenario.resolve.calibration import FILE_HEADER, file_text
-        from simulator.studies.accuracy import calibration
-        from simulator.studies.accuracy.run_tables import read_runs
+        from simulator.studies.accuracy.mixed_calibration import calibrate_files
         from simulator.views.text.accuracy import calibration_view
 
         warnings: list[Problem] = []
-        runs = read_runs(table, warnings)
         if os.path.exists(out) and (text := read_text(out)) and not text.startswith(FILE_HEADER):
             cause = "exists, and is not a calibration"
             raise ScenarioError(Problem("", cause, "choose another --out", str(out)))
         prepare_folder(out.parent)
-        report = calibration.calibrate(runs, parse_settings(settings or ()), progress)
+        overrides = parse_settings(settings or ())
+        report = calibrate_files(table, scenario, overrides, progress, warnings)
         write_text(out, file_text(report["factors"]))
     if as_json:
         print_json(report | {"file": str(out)})

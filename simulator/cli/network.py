@@ -8,7 +8,7 @@ import typer
 
 from simulator.cli.common import AsJson, Settings, note, print_json, print_view
 from simulator.cli.progress import shown_progress
-from simulator.errors import Problem, ScenarioError
+from simulator.errors import Problem, ScenarioError, refuse
 
 SWEEP_BYTES = [2**power for power in range(10, 35, 2)]
 
@@ -53,6 +53,14 @@ ClusterSettings = Annotated[
         help="Change the seed or a cluster key, as in cluster.fabric.routing=ecmp.",
     ),
 ]
+MeasuredFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--measured",
+        metavar="FILE",
+        help="Output of nccl-tests to set beside the prediction. It gives the sizes and the GPUs.",
+    ),
+]
 Subject = Annotated[
     str,
     typer.Argument(metavar="SCENARIO", help="A scenario's file or name, a preset or a graph file."),
@@ -72,10 +80,17 @@ def collective(
     sizes: Sizes = None,
     per_node: PerNode = None,
     algorithm: Algorithm = None,
+    measured: MeasuredFile = None,
     settings: ClusterSettings = None,
     as_json: AsJson = False,
 ) -> None:
     """Time a collective on an empty cluster, as nccl-tests would."""
+    if measured:
+        if sizes or per_node is not None:
+            option = "--size" if sizes else "--ranks-per-node"
+            raise refuse(option, "is given by the file of --measured", "leave it out")
+        _beside_measured(kind, cluster, gpus, algorithm, measured, settings, as_json)
+        return
     with shown_progress() as progress:
         from simulator.scenario.read.source import parse_settings
         from simulator.scenario.resolve.clusters import cluster_settings, hardware_of
@@ -98,6 +113,46 @@ def collective(
 
         print_view(timings_view(timings, cluster))
     for warning in warnings:
+        note(f"warning: {warning}")
+
+
+def _beside_measured(
+    kind: str,
+    cluster: str,
+    gpus: int | None,
+    algorithm: str | None,
+    path: Path,
+    settings: list[str] | None,
+    as_json: bool,
+) -> None:
+    with shown_progress() as progress:
+        from simulator.scenario.read.source import parse_settings
+        from simulator.scenario.resolve.clusters import cluster_settings, hardware_of
+        from simulator.scenario.resolve.hardware import Hardware
+        from simulator.studies.accuracy import measured_collectives as measured
+        from simulator.views.text.network import measured_view
+
+        overrides = cluster_settings(parse_settings(settings or ()))
+        overrides = overrides if gpus is None else {"cluster.gpus": gpus} | overrides
+        warnings: list[Problem] = []
+        is_graph = Path(cluster).is_file() or "." in cluster
+        is_sized = is_graph or "cluster.gpus" in overrides
+
+        def sized(count: int) -> Hardware:
+            return hardware_of(cluster, overrides | {"cluster.gpus": count}, warnings)
+
+        hardware = hardware_of(cluster, overrides, warnings) if is_sized else sized(1)
+        tables = []
+        for name, test in measured.tests_of(kind, path, warnings):
+            placed = measured.place(name, test, hardware, None if is_sized else sized, path)
+            tables.append(measured.compared(placed, algorithm, progress))
+
+    if as_json:
+        print_json([row for rows in tables for row in rows])
+    else:
+        for rows in tables:
+            print_view(measured_view(rows, cluster, measured.SHORT_BEYOND))
+    for warning in dict.fromkeys(warnings):
         note(f"warning: {warning}")
 
 

@@ -4,7 +4,7 @@ The factors move freely together, and apart only as far as the runs call for. On
 scales all alike, and many runs of different shapes tell the factors apart.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,8 +25,17 @@ _ROUNDS = 4
 _CONVERGED = 0.003
 
 
-def calibrate(runs: Sequence[Run], overrides: dict[str, Any], progress: Progress) -> dict[str, Any]:
-    """Fit the factors to the timed runs, and return them with each run's error before and after."""
+def calibrate(
+    runs: Sequence[Run],
+    overrides: dict[str, Any],
+    progress: Progress,
+    held: Mapping[str, float] | None = None,
+) -> dict[str, Any]:
+    """Fit the factors to the timed runs, and return them with each run's error before and after.
+
+    The factors in `held` were measured apart, and keep their values.
+    """
+    held = held or {}
     timed = [run for run in runs if run.measured.step_time]
     if not timed:
         fix = "give at least one run a measured.step_time"
@@ -43,18 +52,19 @@ def calibrate(runs: Sequence[Run], overrides: dict[str, Any], progress: Progress
             times_s.append(max(result["step_time_s"], 1e-9))
         return np.asarray(np.log(times_s).reshape(len(points), -1) - measured)
 
-    count = len(FACTORS)
-    before, *nudged = errors(
-        np.vstack([np.zeros(count), _PROBE_STEP * np.eye(count)]), "finding slopes"
-    )
-    slopes = (np.array(nudged) - before).T / _PROBE_STEP
+    best = np.log([held.get(name, 1.0) for name in FACTORS])
+    free = np.eye(len(FACTORS))[[name not in held for name in FACTORS]]  # a row for each
+    count = len(free)
+    probed = errors(np.vstack([best, best + _PROBE_STEP * free]), "finding slopes")
+    after = probed[0]
+    before = errors(np.zeros((1, len(FACTORS))), "simulating")[0] if held else after
+    slopes = (probed[1:] - after).T / _PROBE_STEP
     prior = np.linalg.inv(_SPREAD_BETWEEN_FACTORS**2 * np.eye(count) + _SPREAD_OF_ALL**2)
-    best, after = np.zeros(count), before
     for number in range(_ROUNDS):
         weights = 1 / (_NOISE * np.maximum(_NOISE, np.abs(after)))  # outliers weigh less
         normal = slopes.T * weights @ slopes + prior
-        step = np.linalg.solve(normal, -(slopes.T * weights @ after + prior @ best))
-        moved = np.log(np.clip(np.exp(best + step), *FACTOR_RANGE).round(3))
+        step = np.linalg.solve(normal, -(slopes.T * weights @ after + prior @ free @ best))
+        moved = np.log(np.clip(np.exp(best + step @ free), *FACTOR_RANGE).round(3))
         if np.abs(moved - best).max() < _CONVERGED:
             break
         best, after = moved, errors(moved[None], f"fitting, round {number + 1}")[0]

@@ -66,16 +66,29 @@ def validation_view(report: dict[str, Any]) -> RenderableType:
 
 
 def calibration_view(report: dict[str, Any]) -> RenderableType:
-    """Lay out the fitted factors, and the errors of the worst runs before and after."""
-    before, after = report["median_error_before"], report["median_error_after"]
-    fitted = counted(len(report["runs"]), "run")
-    headline = f"Median error on {fitted}: {before:.1%} before, {after:.1%} after"
-    factors = _table("time of", "factor")
+    """Lay out the factors, where each came from, and the errors before and after."""
+    sources = report.get("sources", {})
+    is_mixed = bool(set(sources.values()) - {"step times"})
+    factors = _table("time of", "factor", *["from"] * is_mixed)
     for name, factor in report["factors"].items():
-        factors.add_row(name, f"{factor:.3f}")
-    runs = _table("worst runs", "before", "after")
-    for row in sorted(report["runs"], key=lambda row: -abs(row["error_after"]))[:_LISTED]:
-        runs.add_row(
-            Text(printable(row["id"])), f"{row['error_before']:+.1%}", f"{row['error_after']:+.1%}"
+        factors.add_row(name, f"{factor:.3f}", *[sources.get(name) or "not measured"] * is_mixed)
+    headline, parts = "Factors that were measured apart", [factors]
+    if tests := report.get("collectives"):
+        labels = [f"{test['kind']} among {counted(test['ranks'], 'GPU')}" for test in tests]
+        parts.append(_errors("nccl-tests", labels, tests))
+    if report["runs"]:
+        before, after = report["median_error_before"], report["median_error_after"]
+        fitted = counted(len(report["runs"]), "run")
+        headline = f"Median error on {fitted}: {before:.1%} before, {after:.1%} after"
+        worst = sorted(report["runs"], key=lambda row: -abs(row["error_after"]))[:_LISTED]
+        parts.append(_errors("worst runs", [row["id"] for row in worst], worst))
+    return Group(Text(headline, "bold"), *parts)
+
+
+def _errors(heading: str, labels: list[str], rows: list[dict[str, Any]]) -> Table:
+    table = _table(heading, "before", "after")
+    for label, row in zip(labels, rows):
+        table.add_row(
+            Text(printable(label)), f"{row['error_before']:+.1%}", f"{row['error_after']:+.1%}"
         )
-    return Group(Text(headline, "bold"), factors, runs)
+    return table

@@ -42,6 +42,30 @@ def timings_view(timings: Sequence["Timing"], cluster: str) -> RenderableType:
     return Group(Text(printable(title), "bold"), Text(), _table(heads, rows), Text(), Text(legend))
 
 
+def measured_view(rows: Sequence[dict[str, Any]], cluster: str, limit: float) -> RenderableType:
+    """Lay out one test of nccl-tests beside the prediction, and flag the sizes that fall short."""
+    cells = [
+        (
+            _binary(row["size_bytes"]),
+            format_time(row["time_s"]),
+            format_time(row["measured_time_s"]),
+            "-" if row["bus_bandwidth"] is None else f"{row['bus_bandwidth'] / 1e9:,.2f}",
+            f"{row['measured_bus_bandwidth'] / 1e9:,.2f}",
+            f"{row['measured_time_s'] / row['time_s'] - 1:+.0%}" if row["time_s"] else "-",
+            "falls short" if row["falls_short"] else "",
+        )
+        for row in rows
+    ]
+    title = f"{rows[0]['kind']} among {counted(rows[0]['ranks'], 'GPU')} of {cluster}"
+    heads = (">size", ">time", ">measured", ">busbw", ">measured", ">slower by", "<")
+    short = sum(row["falls_short"] for row in rows)
+    legend = (
+        f"Bandwidths are in GB/s. Over {limit - 1:.0%} slower than predicted: "
+        f"{short} of {counted(len(rows), 'size')}."
+    )
+    return Group(Text(printable(title), "bold"), Text(), _table(heads, cells), Text(), Text(legend))
+
+
 def network_counts(network: Network) -> dict[str, Any]:
     """Count a network's nodes by family, its GPUs by type, and its cables by tier."""
     tiers, cables = np.array(network.tiers), network.source < network.target
