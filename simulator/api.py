@@ -2,14 +2,17 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from simulator.engine.choice import check_engine
 from simulator.engine.inputs import Conditions, Placed
+from simulator.importers.cluster import importer
 from simulator.outcome.outcome import Outcome
 from simulator.result import Result
+from simulator.scenario.read.files import read_text
 from simulator.scenario.read.source import Given, Overrides
 from simulator.scenario.resolve.clusters import hardware_of
 from simulator.scenario.resolve.setup import prepare
@@ -143,6 +146,22 @@ def topology(cluster: ClusterLike) -> Graph:
     50000000000.0
     """
     return hardware_of(cluster).portable_graph()
+
+
+def import_cluster(
+    files: str | PathLike[str] | Iterable[str | PathLike[str]],
+    overrides: Overrides = None,
+    *,
+    hosts: str | None = None,
+) -> importer.ImportedCluster:
+    """Read a real cluster's `graph` and `summary()` from the files that describe it.
+
+    They are any of Slurm's topology and the output of ibnetdiscover and `nvidia-smi topo -m`.
+    `overrides` sets the node's keys, such as `cluster.preset`. `hosts` is like `node[01-16]`.
+    """
+    paths = [files] if isinstance(files, str | PathLike) else files
+    texts = [(read_text(Path(path), importer.MAX_FILE_BYTES), str(path)) for path in paths]
+    return importer.import_cluster(texts, overrides, hosts)
 
 
 def plot_topology(cluster: ClusterLike, ax: "Axes | None" = None) -> "Axes":

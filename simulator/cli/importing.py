@@ -2,13 +2,14 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from simulator.cli.common import AsJson, Settings, note, print_json
-from simulator.errors import refuse
+from simulator.cli.common import AsJson, Settings, note, print_json, print_view
+from simulator.errors import Problem, ScenarioError, refuse
 
 Variables = Annotated[
     list[str] | None,
@@ -18,21 +19,35 @@ Variables = Annotated[
         help="A variable that the script expects, or an argument as in 1=8. May be repeated.",
     ),
 ]
+Out = Annotated[
+    Path | None,
+    typer.Option("--out", metavar="GRAPH", help="Save a cluster's graph (.graphml or .json)."),
+]
+Hosts = Annotated[
+    str | None,
+    typer.Option("--hosts", metavar="LIST", help="The cluster's hosts to keep, as in node[01-16]."),
+]
 
 
 def import_file(
     kind: Annotated[
-        str, typer.Argument(metavar="megatron|deepspeed", help="The file's framework.")
+        str, typer.Argument(metavar="megatron|deepspeed|cluster", help="What the file describes.")
     ],
     file: Annotated[
-        str,
-        typer.Argument(metavar="FILE", help="A script, flags or config; - for standard input."),
+        list[str],
+        typer.Argument(
+            metavar="FILE...",
+            help="A script, flags or config; - for standard input. For a cluster, any of Slurm's"
+            " topology and the output of ibnetdiscover and nvidia-smi topo -m.",
+        ),
     ],
     settings: Settings = None,
     variables: Variables = None,
+    out: Out = None,
+    hosts: Hosts = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print the scenario of a Megatron launch script or a DeepSpeed config."""
+    """Print the scenario of a Megatron script or a DeepSpeed config, or save a cluster's graph."""
     from simulator.importers import printing
     from simulator.importers.deepspeed.config import import_deepspeed
     from simulator.importers.megatron.launch import import_megatron
@@ -40,14 +55,24 @@ def import_file(
     from simulator.scenario.read.source import parse_settings
     from simulator.scenario.schema.fields import argument, choose
 
-    kind = argument("import", lambda name: choose(name, ("megatron", "deepspeed")), kind)
+    kind = argument("import", lambda name: choose(name, ("megatron", "deepspeed", "cluster")), kind)
     overrides = parse_settings(settings or ())
+    if kind == "cluster":
+        if variables:
+            raise refuse("--var", "a cluster's files have no variables", "use --set KEY=VALUE")
+        _import_cluster(file, overrides, hosts, out, as_json)
+        return
+    if out or hosts:
+        fix = "redirect the scenario with > FILE" if out else "remove it"
+        raise refuse("--out" if out else "--hosts", "is only for import cluster", fix)
+    if len(file) > 1:
+        raise refuse("import", f"{kind} takes one file", "put a command line in quotes")
     if kind == "deepspeed":
         if variables:
             raise refuse("--var", "a DeepSpeed config has no variables", "use --set KEY=VALUE")
-        imported = import_deepspeed(*_text(file), overrides)
+        imported = import_deepspeed(*_text(file[0]), overrides)
     else:
-        imported = import_megatron(*_text(file), overrides, _variables(variables or []))
+        imported = import_megatron(*_text(file[0]), overrides, _variables(variables or []))
 
     if as_json:
         print_json(printing.document(imported))
@@ -60,20 +85,52 @@ def import_file(
         note("Read the notes at the top of the scenario before running it.")
 
 
-def _text(file: str) -> tuple[str, str]:
+def _import_cluster(
+    files: list[str],
+    overrides: Mapping[str, Any],
+    hosts: str | None,
+    out: Path | None,
+    as_json: bool,
+) -> None:
+    from simulator.importers.cluster.importer import MAX_FILE_BYTES, import_cluster
+    from simulator.scenario.read.files import prepare_folder, written_whole
+    from simulator.scenario.read.graph_files import write_graph
+    from simulator.scenario.resolve.clusters import hardware_of
+    from simulator.views.text.imported_cluster import imported_cluster_view
+
+    if out and out.suffix.lower() not in (".graphml", ".json"):
+        fix = "end its name in .graphml or .json"
+        raise ScenarioError(Problem("", "is not a kind of file that is written", fix, str(out)))
+    if out and os.path.realpath(out) in map(os.path.realpath, files):
+        raise refuse("--out", "is one of the files to read", "choose another path")
+    imported = import_cluster([_text(file, MAX_FILE_BYTES) for file in files], overrides, hosts)
+    network = hardware_of(imported.graph).network()  # checked as `run` will check it
+    if out:
+        prepare_folder(out.parent)
+        with written_whole(out) as partial:
+            write_graph(imported.graph, partial)
+    if as_json:
+        print_json(imported.summary())
+        return
+    print_view(imported_cluster_view(imported.summary(), network))
+    note(f"\nWrote {out}" if out else "\nTo save the graph, add --out cluster.graphml")
+
+
+def _text(file: str, limit_bytes: int | None = None) -> tuple[str, str]:
     """The text, and its name in messages."""
     from simulator.scenario.read.files import MAX_SCENARIO_BYTES, decoded, read_text
 
+    limit_bytes = limit_bytes or MAX_SCENARIO_BYTES
     if file == "-":
         try:
-            raw = sys.stdin.buffer.read(MAX_SCENARIO_BYTES + 1)
+            raw = sys.stdin.buffer.read(limit_bytes + 1)
         except OSError as error:
             cause = f"cannot be read ({(error.strerror or str(error)).lower()})"
             raise refuse("stdin", cause, "pipe the text in, or give a file's path") from None
-        return decoded(raw, "stdin"), "stdin"
+        return decoded(raw, "stdin", limit_bytes), "stdin"
     if " --" in file and not os.path.exists(file):
         return decoded(os.fsencode(file), "command line"), "command line"
-    return read_text(Path(file)), file
+    return read_text(Path(file), limit_bytes), file
 
 
 def _variables(pairs: list[str]) -> dict[str, str]:
