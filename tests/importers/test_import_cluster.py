@@ -313,6 +313,7 @@ def test_three_files_in_any_order(imported):
         (["SwitchName=a Nodes=n1\nSwitchName=a Nodes=n2"], {}, "file0:2: a is defined twice"),
         (["SwitchName=a Nodes=n1 Switches=b"], {}, "no switch is defined as b"),
         (["SwitchName=a Nodes=n1 Switches=b\nSwitchName=b Switches=a"], {}, "from each other"),
+        (["SwitchName=a Nodes=n1\nSwitchName=b"], {}, "neither nodes nor switches"),
         (["RingName=r Nodes=n[1-4]"], {}, "ring topology is not modelled"),
         (["- topology: t\n  flat: true"], {}, "neither a tree nor blocks"),
         ([ibnetdiscover([("localhost HCA-1", 1, "leaf0", 1, "4xEDR")])], {}, "names its host"),
@@ -349,11 +350,11 @@ def test_the_saved_graph_runs_a_job_as_the_preset_does(cli, saved, tmp_path, nam
 
 
 def test_the_report_is_printed_and_names_stay_text(cli, saved):
-    cables = [*rail_cables(), ("[red]\x1b[31m HCA-1", 1, "leaf0", 30, "1xNDR")]
+    cables = [*rail_cables(), ("[red]\x1b[31m\x1b[2J HCA-1", 1, "leaf0", 30, "1xNDR")]
     ended = cli("import", "cluster", *saved(ibnetdiscover(cables)))
     assert ended.status == 0
     assert "The worst are leaf0 (2.12:1)" in ended.out
-    assert r"[red]\x1b[31m HCA-1 port 1" in ended.out
+    assert r"[red]\x1b[2J HCA-1 port 1" in ended.out
 
 
 def test_options_of_one_kind_of_import_are_refused_by_another(cli, saved):

@@ -11,8 +11,6 @@ from simulator.importers.cluster.fabric import bad_file
 # How far apart two devices are on PCIe. Older drivers write SOC for SYS.
 DISTANCES = {"PIX": 0, "PXB": 1, "PHB": 2, "NODE": 3, "SYS": 4, "SOC": 4}
 MOST_NVLINKS = 18  # that any GPU has
-# Pasting often drops the escape character of an underlined heading, and leaves the rest.
-_STYLE = re.compile(r"(?:\x1b|\^\[)?\[[0-9;]*m")
 _HEADING = re.compile(r"GPU0\s+(?!X\s)(?!X$)\S")
 _NVLINKS = re.compile(r"NV([1-9][0-9]?)")
 _NIC_LEGEND = re.compile(r"(NIC\d+): *(\S+)")
@@ -102,7 +100,7 @@ def read_matrix(text: str, name: str) -> GpuMatrix:
 
 
 def _lines(text: str) -> list[str]:
-    return [line.strip() for line in _STYLE.sub("", text).split("\n")]
+    return [line.strip() for line in text.split("\n")]
 
 
 def _links(cell: str) -> int:

@@ -1,5 +1,6 @@
 """From the files that describe a cluster to its graph."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -27,6 +28,8 @@ _FORMATS: Mapping[str, Callable[[str], bool]] = {
     SLURM: slurm.is_slurm,
     MATRIX: gpu_matrix.is_gpu_matrix,
 }
+# A terminal's colours and underlining. Pasting often drops the escape character alone.
+_STYLE = re.compile(r"(?:\x1b|\^\[)?\[[0-9;]++m")
 _NODE_KEYS = ("preset", "gpu", "gpus_per_node", "gpus_per_domain", "scale_up_bandwidth")
 _FABRIC_KEYS = ("nics_per_node", "nic_bandwidth", "fabric.oversubscription")
 # The keys that each kind of file settles.
@@ -86,7 +89,8 @@ def import_cluster(
 
 def _by_format(files: Iterable[tuple[str, str]]) -> dict[str, tuple[str, str]]:
     texts: dict[str, tuple[str, str]] = {}
-    for text, name in files:
+    for styled, name in files:
+        text = _STYLE.sub("", styled.replace("\x1b[m", ""))
         kinds = [kind for kind, matches in _FORMATS.items() if matches(text)]
         if not kinds:
             cause = "is not a description of a cluster" if text.strip() else "is empty"

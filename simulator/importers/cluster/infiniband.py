@@ -53,8 +53,11 @@ def infiniband_fabric(
     _check_speeds(cables, names, levels, findings)
     _check_uplinks(fabric, downlinks, names, findings)
     _check_cabling(fabric.hosts, findings)
-    if len(trunks) < len(cables) - len(downlinks):
-        findings.assumed.append("Parallel cables between two switches act as one wider link.")
+    if len(trunks) < (between := len(cables) - len(downlinks)):
+        findings.assumed.append(
+            f"Parallel cables act as one wider link, so the {between:,} between switches count as"
+            f" {len(trunks):,}."
+        )
     return fabric
 
 

@@ -52,6 +52,9 @@ def read_groups(text: str, name: str, findings: Findings) -> list[Group]:
         if (names := names + len(group.nodes) + len(group.children)) > 4 * MAX_NAMES:
             raise bad_file(name, f"lists over {4 * MAX_NAMES:,} names", "check its ranges")
     for group in groups.values():
+        if not (group.nodes or group.children or group.is_block):
+            cause = f"the switch {shown(group.name)} has neither nodes nor switches under it"
+            raise bad_file(group.where, cause, "list them, or remove the switch")
         if missing := [child for child in group.children if child not in groups]:
             cause = f"no switch is defined as {some(missing)}"
             raise bad_file(group.where, cause, "check the name, and that the file is whole")

@@ -92,6 +92,7 @@ def _draw_row(ax: Axes, network: Network, row: Row) -> None:
     room_pt = width * style.width_in(ax) * 72 * 0.85  # the legend has yet to take its share
     labels = [network.names[box[0]] for box in row.boxes]
     if max(map(len, labels)) * 0.62 * 6 > room_pt:
+        labels = [name.partition("/")[0] for name in labels]  # node07/gpu0 goes by its host
         labels = [name[len(name.rstrip("0123456789")) :] or name[:12] for name in labels]
     size_pt = min(style.SMALL_PT, room_pt / (0.62 * max(map(len, labels)) or 1))
     types = dict(zip(network.gpu_nodes, network.gpu_type.tolist())) if row.level == 0 else {}
