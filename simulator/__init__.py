@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from simulator.api import (
         collective,
         compare,
+        diff,
         goodput,
         import_cluster,
         plan,
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
         run,
         sweep,
         topology,
+        trace,
     )
     from simulator.result import Result
 
@@ -34,6 +36,7 @@ __all__ = [
     "actions",
     "collective",
     "compare",
+    "diff",
     "goodput",
     "import_cluster",
     "ops",
@@ -45,6 +48,7 @@ __all__ = [
     "run",
     "sweep",
     "topology",
+    "trace",
 ]
 
 

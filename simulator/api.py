@@ -10,6 +10,7 @@ import numpy as np
 from simulator.engine.choice import check_engine
 from simulator.engine.inputs import Conditions, Placed
 from simulator.importers.cluster import importer
+from simulator.measured.traces.run import read_run
 from simulator.outcome.outcome import Outcome
 from simulator.result import Result
 from simulator.scenario.read.files import read_text
@@ -20,11 +21,13 @@ from simulator.simulation.collectives import Timing, time_collective
 from simulator.simulation.handwritten import Programs, workload_of
 from simulator.simulation.jobs import run_jobs, simulate
 from simulator.studies.compare import Comparison, compared
+from simulator.studies.diff.causes import diff_of
 from simulator.studies.goodput.result import Goodput
 from simulator.studies.goodput.study import study_of
 from simulator.studies.plan.rows import plan_table
 from simulator.studies.plan.study import planned
 from simulator.studies.sweep.study import swept, table_of
+from simulator.studies.trace import Trace
 from simulator.studies.variants import Vary, named_rows
 from topologies.hardware.cluster import Graph
 
@@ -137,6 +140,23 @@ def goodput(scenario: Given, overrides: Overrides = None) -> Goodput:
     0.9
     """
     return Goodput(study_of(prepare(scenario, overrides)))
+
+
+def trace(path: str | PathLike[str]) -> Trace:
+    """Read a PyTorch profiler trace, or a folder with one for each rank.
+
+    >>> run("classroom-ddp").write_rank_traces("traces")  # doctest: +SKIP
+    >>> trace("traces").summary()["late_rank"]  # doctest: +SKIP
+    """
+    return Trace(read_run(Path(path), lambda doing, done: None))
+
+
+def diff(scenario: Given, path: str | PathLike[str], overrides: Overrides = None) -> dict[str, Any]:
+    """Set traces or a training log against a scenario: what `clustersim diff --json` prints.
+
+    >>> diff("classroom-ddp", "traces")["causes"][0]["cause"]  # doctest: +SKIP
+    """
+    return diff_of(prepare(scenario, overrides), Path(path), lambda doing, done: None).summary
 
 
 def topology(cluster: ClusterLike) -> Graph:

@@ -11,7 +11,18 @@ from typing import Annotated
 
 import typer
 
-from simulator.cli import accuracy, catalogue, export, goodput, grids, importing, network, plan, run
+from simulator.cli import (
+    accuracy,
+    catalogue,
+    export,
+    goodput,
+    grids,
+    importing,
+    measured,
+    network,
+    plan,
+    run,
+)
 from simulator.cli.common import exiting_cleanly
 from simulator.cli.streams import guard_standard_streams
 
@@ -23,6 +34,8 @@ COMMANDS: Mapping[str, Callable[..., None]] = {
     "goodput": goodput.goodput,
     "collective": network.collective,
     "topology": network.topology,
+    "trace": measured.trace,
+    "diff": measured.diff,
     "validate": accuracy.validate,
     "calibrate": accuracy.calibrate,
     "export": export.export,

@@ -99,13 +99,15 @@ class CostModel:
             return 1 + (kernel.launches - 1) * self.common.expert_launches
         return kernel.launches
 
+    def kernel_s(self, kernel: Kernel) -> float:
+        """The time of one kernel on a typical GPU."""
+        return ideal_s(kernel, self.gpu) if self.gpu.is_ideal else kernel_s(kernel, self._device)
+
     def op_s(self, op: Op) -> float:
         """The time for which an op keeps the GPU busy. A transfer's is the network's business."""
         if not isinstance(op, Compute):
             return 0.0
-        if self.gpu.is_ideal:
-            return op.time_s + sum(ideal_s(kernel, self.gpu) for kernel in op.kernels)
-        kernels_s = sum(kernel_s(kernel, self._device) for kernel in op.kernels)
+        kernels_s = sum(map(self.kernel_s, op.kernels))
         if self._is_eager:
             # GPUs differ a little, and the slowest of n sets the pace.
             kernels_s *= 1 + self.common.speed_spread * sqrt(2 * log(self.ranks))

@@ -40,6 +40,7 @@ class Outcome:
     alone_step_s: float | None = None  # of the same job without the others
     even_step_s: float | None = None  # of the same job with even microbatches, alone and healthy
     neighbours: tuple["Outcome", ...] = ()  # the other jobs, held by the first
+    traced: Sequence[int] = ()  # of a measured run: the real number of each rank
 
     @property
     def warnings(self) -> list[Problem]:

@@ -133,3 +133,12 @@ def value_words(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     return "default" if value is None else printable(str(getattr(value, "__name__", value)))
+
+
+def part_name(part: str) -> str:
+    """A part of a traced step, as users read it."""
+    axis, _, what = part.partition(" ")
+    if what:
+        return f"network: {axis} transfers" if what == "transfer" else f"waiting for {axis} peers"
+    names = {"gemm": "GEMMs", "elementwise": "element-wise kernels", "host": "host delays"}
+    return names.get(part, part)

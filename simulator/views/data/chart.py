@@ -147,7 +147,7 @@ def rank_title(outcome: Outcome, rank: int) -> str:
     """The title of a rank's row, with its pipeline stage if that differs from its number."""
     mesh = outcome.setup.job.mesh if outcome.setup else None
     if mesh is None or mesh.pp in (1, outcome.gpus):
-        return f"rank {rank}"
+        return f"rank {outcome.traced[rank] if outcome.traced else rank}"
     return f"stage {np.argwhere(mesh.grid == rank)[0, 0]} · rank {rank}"
 
 

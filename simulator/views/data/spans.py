@@ -40,6 +40,7 @@ class Spans:
     step: Ints  # the pass or pair that it belongs to, or -1
     action: Ints  # the pass, or -1
     layer: Ints  # negative for the embedding, and outside the layers
+    waited_s: Floats  # by a transfer, for its peers, before its start
 
     def __len__(self) -> int:
         return len(self.op)
@@ -96,7 +97,8 @@ def spans_of(outcome: Outcome, rank: int, window: Window, instant_sends: bool = 
     passes = [steps[n] for n in np.unique(program.labels.step[in_block]).tolist() if n >= 0]
     chunks = sorted({each.stage for done in passes for each in done.actions})
     columns = start_s, end_s, timeline.op, kind, step, action, layer
-    spans = Spans(timeline.ops, steps, actions, chunks, *columns)
+    waited_s = start_s - np.clip(timeline.posted_ns / NS, *window)
+    spans = Spans(timeline.ops, steps, actions, chunks, *columns, waited_s)
     kept = end_s > start_s
     if instant_sends:  # and receives, as on an unlimited link
         sends = [isinstance(op, Transfer) and op.kind == "send_recv" for op in timeline.ops]

@@ -14,6 +14,7 @@ from simulator.views.data.facts import facts_of
 from simulator.views.html.render import render
 from simulator.views.html.timeline_data import timeline_data
 from simulator.views.plots.pictures import Pictures
+from simulator.views.text.measured import Page
 from simulator.views.text.what_if import remark_on
 from simulator.views.words import counted, printable, title_of, value_words
 
@@ -67,6 +68,17 @@ def comparison_report(rows: Sequence[Row], outcomes: Sequence[Outcome | None]) -
             for key in columns[1 : columns.index("status")][:100]
         },
         timeline=timeline_data([outcome for outcome in outcomes if outcome]),
+    )
+
+
+def measured_report(page: Page, outcomes: Sequence[Outcome]) -> str:
+    """Return the HTML report of `trace` or `diff`, with the timelines of these runs."""
+    return render(
+        "measured.html",
+        title=printable(page.title)[:_TITLE_LETTERS],
+        version=metadata.version("clustersim"),
+        page=page,
+        timeline=timeline_data(outcomes),
     )
 
 

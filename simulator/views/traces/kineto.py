@@ -1,14 +1,25 @@
-"""A trace for each rank, in the form of PyTorch's profiler, for Holistic Trace Analysis (HTA)."""
+"""A trace for each rank, in the form of PyTorch's profiler, for Holistic Trace Analysis (HTA).
+
+Further arguments let `clustersim trace` read it back: an op's `shares` of each kind of kernel, and
+how long a transfer `waited_us` for its peers.
+"""
 
 import gzip
 import json
 import re
 from pathlib import Path
+from typing import Any
 
-from schedules.ops import MAIN, Op, Transfer
+import numpy as np
+
+from schedules.kernels import Attention, Gemm
+from schedules.ops import MAIN, Compute, Op, Transfer
+from simulator.engine.inputs import NS
+from simulator.measured.traces.events import SIMULATED_STEPS
+from simulator.outcome.outcome import Outcome
 from simulator.scenario.read.files import prepare_folder, written_whole
-from simulator.views.data.spans import KIND_NAMES
-from simulator.views.traces.selection import Selection, Traced
+from simulator.views.data.spans import KIND_NAMES, Window, whole_run
+from simulator.views.traces.selection import Selection, Traced, traced
 from simulator.views.words import printable
 
 _FILE = re.compile(r"simulated-rank-\d+\.json\.gz")
@@ -30,14 +41,22 @@ def write_rank_traces(selection: Selection, folder: Path) -> None:
         if each.job is selection.ranks[0].job:
             path = folder / f"simulated-rank-{each.rank}.json.gz"
             with written_whole(path) as partial:
-                partial.write_bytes(gzip.compress(_trace(each).encode(), 3, mtime=0))
+                partial.write_bytes(
+                    gzip.compress(_trace(each, selection.window).encode(), 3, mtime=0)
+                )
             written.add(path)
     for path in set(folder.iterdir()) - written:
         if _FILE.fullmatch(path.name) and path.is_file():
             path.unlink()
 
 
-def _trace(each: Traced) -> str:
+def whole_trace(outcome: Outcome, rank: int) -> str:
+    """The trace of one rank's whole run, however long it is."""
+    window = whole_run(outcome)
+    return _trace(traced(outcome, rank, window), window)
+
+
+def _trace(each: Traced, window: Window) -> str:
     spans = each.spans
     names = dict.fromkeys([MAIN, *sorted(op.stream for op in spans.ops)])
     streams = {name: 7 + number for number, name in enumerate(names)}  # 7 is CUDA's default
@@ -45,34 +64,71 @@ def _trace(each: Traced) -> str:
         json.dumps({"ph": "M", "name": "thread_name", "pid": 0, "tid": tid, "args": {"name": name}})
         for name, tid in streams.items()
     ]
+    events.append(json.dumps(_steps_event(each, window)))
     heads: dict[tuple[int, int], str] = {}
-    # HTA rounds fractions of a microsecond inwards, which would shorten every kernel.
-    starts_us, ends_us = ((ns + 500) // 1000 + _OFFSET_US for ns in (each.start_ns, each.end_ns))
-    for op, kind, start_us, end_us in zip(
-        *(column.tolist() for column in (spans.op, spans.kind, starts_us, ends_us))
+    posted_ns = each.start_ns - np.rint(spans.waited_s * NS).astype(np.int64)
+    times_us = map(_us, (posted_ns, each.start_ns, each.end_ns))
+    for number, kind, posted_us, start_us, end_us in zip(
+        *(column.tolist() for column in (spans.op, spans.kind, *times_us))
     ):
-        if (op, kind) not in heads:
-            heads[op, kind] = _head(spans.ops[op], KIND_NAMES[kind], streams[spans.ops[op].stream])
+        op = spans.ops[number]
+        if (number, kind) not in heads:
+            heads[number, kind] = _head(each, op, KIND_NAMES[kind], streams[op.stream])
+        waited = f', "waited_us": {start_us - posted_us}' * isinstance(op, Transfer)
+        head = f'{heads[number, kind]}{waited}}}, "ts": {start_us}'
         if end_us > start_us:
-            events.append(f'{heads[op, kind]}, "ts": {start_us}, "dur": {end_us - start_us}}}')
+            events.append(f'{head}, "ph": "X", "dur": {end_us - start_us}}}')
+        elif waited:
+            events.append(f'{head}, "ph": "i"}}')
     # HTA finds the rank with a pattern that needs the space after the colon.
     about = json.dumps({"backend": "nccl", "rank": each.rank, "world_size": each.job.gpus})
     head = f'{{"schemaVersion": 1, "distributedInfo": {about},\n"traceEvents": [\n'
     return head + ",\n".join(events) + "\n]}\n"
 
 
-def _head(op: Op, kind: str, stream: int) -> str:
-    """An event without its times or its closing brace."""
-    category, args = "kernel", {"device": 0, "stream": stream}
+def _us(time_ns: Any) -> Any:
+    """HTA rounds fractions of a microsecond inwards, which would shorten every kernel."""
+    return (time_ns + 500) // 1000 + _OFFSET_US
+
+
+def _steps_event(each: Traced, window: Window) -> dict[str, Any]:
+    """The span of the measured steps, and their number: 0 unless the trace holds them all."""
+    job, start_ns = each.job, each.job.figures(each.rank).start_ns
+    end_ns, steps = start_ns + job.span_ns, job.steps
+    if job.abort or window[0] > start_ns / NS or window[1] < min(end_ns, job.record.end_ns) / NS:
+        start_ns, end_ns, steps = round(window[0] * NS), round(window[1] * NS), 0
+    args = {"dur": _us(end_ns) - _us(start_ns), "steps": steps}
+    return {"ph": "i", "name": SIMULATED_STEPS, "pid": 0, "ts": _us(start_ns), "args": args}
+
+
+def _head(each: Traced, op: Op, kind: str, stream: int) -> str:
+    """An event without its times, and with its arguments left open."""
+    category = "kernel"
+    args: dict[str, Any] = {"device": 0, "stream": stream}
     if not isinstance(op, Transfer):
         name = printable(op.name if kind in (op.name, "compute") else f"{op.name} {kind}")
         if _NOT_COMPUTING.search(name):
             name = f"compute {name.lower()}"
+        args["shares"] = _shares(each, op)
     elif op.kind in _COPIES:
         category, name = "gpu_memcpy", _COPIES[op.kind]
     else:
         name = f"ncclDevKernel_{op.kind.title().replace('_', '')}_{op.axis}"
+        groups = each.job.workload.groups[op.role]
+        among = groups[:, int(op.receives), None] if op.kind == "send_recv" else groups
+        group = int((among == each.rank).any(axis=1).argmax())
+        args |= {"Process Group Name": f"{op.role} {group}", "Group size": groups.shape[1]}
     if isinstance(op, Transfer):
         args["bytes"] = round(op.size_bytes)
-    event = {"ph": "X", "cat": category, "name": name, "pid": 0, "tid": stream, "args": args}
-    return json.dumps(event).removesuffix("}")
+    event = {"cat": category, "name": name, "pid": 0, "tid": stream, "args": args}
+    return json.dumps(event).removesuffix("}}")
+
+
+def _shares(each: Traced, op: Op) -> list[float]:
+    """Of the op's time: GEMMs, attention and element-wise work. A given time counts as GEMMs."""
+    times_s = [op.time_s if isinstance(op, Compute) else 0, 0.0, 0.0]
+    if each.job.setup and isinstance(op, Compute):
+        costs = each.job.setup.cost_model.on(each.job.figures(each.rank).gpu)
+        for kernel in op.kernels:
+            times_s[{Gemm: 0, Attention: 1}.get(type(kernel), 2)] += costs.kernel_s(kernel)
+    return [round(time_s / (sum(times_s) or 1), 4) for time_s in times_s]

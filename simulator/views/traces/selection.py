@@ -49,19 +49,19 @@ def select(outcome: Outcome, ranks: Sequence[int] = (), time_s: Window | None = 
     """
     start_s, end_s = window = time_s or whole_run(outcome)
     if ranks:
-        traced = [_traced(outcome.jobs[0], rank, window) for rank in dict.fromkeys(ranks)]
+        chosen = [traced(outcome.jobs[0], rank, window) for rank in dict.fromkeys(ranks)]
     else:
         most = MOST_OPS // len(outcome.jobs)
-        traced = [each for job in outcome.jobs for each in _within(job, window, most)]
-    starts_s = np.concatenate([each.spans.start_s for each in traced])
+        chosen = [each for job in outcome.jobs for each in _within(job, window, most)]
+    starts_s = np.concatenate([each.spans.start_s for each in chosen])
     if len(starts_s) <= MOST_OPS:
-        return Selection(traced, window)
+        return Selection(chosen, window)
     end_s = float(np.partition(starts_s, MOST_OPS)[MOST_OPS])
-    for number, each in enumerate(traced):
+    for number, each in enumerate(chosen):
         kept = each.spans.where(each.spans.start_s < end_s)
-        traced[number] = replace(each, spans=replace(kept, end_s=np.minimum(kept.end_s, end_s)))
+        chosen[number] = replace(each, spans=replace(kept, end_s=np.minimum(kept.end_s, end_s)))
     warning = f"The trace ends at {format_time(end_s)}, after {MOST_OPS:,} ops."
-    return Selection(traced, (start_s, end_s), f"{warning} Choose fewer ranks, or a later time.")
+    return Selection(chosen, (start_s, end_s), f"{warning} Choose fewer ranks, or a later time.")
 
 
 def _within(job: Outcome, window: Window, most_ops: int) -> list[Traced]:
@@ -74,7 +74,7 @@ def _within(job: Outcome, window: Window, most_ops: int) -> list[Traced]:
         ranks = stages[:, np.argwhere(stages == anchor)[0, 1]].tolist()
     taken: dict[int, Traced] = {}
     for place in np.argsort(abs(np.arange(len(ranks)) - ranks.index(anchor)), kind="stable"):
-        each = _traced(job, ranks[place], window)
+        each = traced(job, ranks[place], window)
         most_ops -= len(each.spans)
         if most_ops < 0 and len(taken) >= 2:
             break
@@ -82,5 +82,6 @@ def _within(job: Outcome, window: Window, most_ops: int) -> list[Traced]:
     return [taken[place] for place in sorted(taken)]
 
 
-def _traced(job: Outcome, rank: int, window: Window) -> Traced:
+def traced(job: Outcome, rank: int, window: Window) -> Traced:
+    """The ops of one rank in a window."""
     return Traced(job, rank, in_time_order(spans_of(job, rank, window, instant_sends=True)))
