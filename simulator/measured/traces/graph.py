@@ -14,6 +14,7 @@ import numpy as np
 from simulator.measured.traces.rank_trace import TOLERANCE_NS, RankTrace
 
 _QUEUED_NS = 5000  # a launch takes longer, so a shorter gap is the GPU's own
+_EARLY_NS = 100_000  # a launch call this long before its turn is not what the work waited for
 
 
 class Node(NamedTuple):
@@ -67,7 +68,7 @@ def graph_of(trace: RankTrace, step_names: Sequence[str]) -> Graph:
                 followed[stream, other] = need
                 needs.append(need)
         delay_ns = max(start_ns - ready_ns, 0)
-        is_queued = has_launches and delay_ns < _QUEUED_NS
+        is_queued = has_launches and (delay_ns < _QUEUED_NS or launch_ns < ready_ns - _EARLY_NS)
         gap_ns, host_ns = (delay_ns, 0) if is_queued else (0, delay_ns)
         nodes.append(Node(entry, tuple(needs), ready_ns, gap_ns, host_ns, ()))
         releases_ns.append(min(launch_ns, start_ns) if is_queued else start_ns)

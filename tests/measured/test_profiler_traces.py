@@ -1,0 +1,194 @@
+"""Profiler traces written by hand, whose figures can be worked out on paper."""
+
+import gzip
+import json
+import random
+
+import pytest
+
+import simulator
+from simulator.cli import main
+from simulator.measured.traces import stream
+
+US = 1e-6
+GEMM, FLASH, ADD = "nvjet_tst_128x256", "flash_fwd_kernel<cutlass::half>", "triton_poi_fused_mm_0"
+NCCL = "ncclDevKernel_AllReduce_Sum_f32_RING_LL"
+DESCRIBED = {"Collective name": "allreduce", "In msg nelems": 1000, "Out msg nelems": 1000}
+DESCRIBED |= {"dtype": "Float", "Group size": 2, "Process Group Name": "0"}
+DESCRIBED |= {"Process Group Description": "mesh_tp", "Process Group Ranks": "[0, 1]"}
+
+
+def span(category, name, start, end, lane=1, **args):
+    times = {"ts": start, "dur": end - start}
+    return {"ph": "X", "cat": category, "name": name, "pid": 0, "tid": lane, **times, "args": args}
+
+
+def launched(name, launch, start, end, lane=7, category="kernel", **args):
+    call = span("cuda_driver", "cuLaunchKernel", launch, launch + 4, correlation=launch)
+    return [call, span(category, name, start, end, lane, correlation=launch, **args)]
+
+
+def rank_events(rank, described=DESCRIBED):
+    """Rank 1's host is 300 µs late for its second kernel. The all-reduce then moves for 100 µs."""
+    late = 300 * rank
+    return [
+        span("user_annotation", "ProfilerStep#3", 0, 500),
+        span("gpu_user_annotation", "ProfilerStep#3", 0, 5000, 7),
+        *launched(GEMM, 1, 10, 210),
+        *launched(FLASH, 20 + rank * 480 - rank, 210 + late, 310 + late),
+        *launched(NCCL, 30 + rank * 469.5, 310 + late, 710, 20, **described),
+        *launched(ADD, 40 + rank * 459.7, 710, 760),
+        *launched("Memcpy DtoH", 50 + rank * 449.9, 760, 800, category="gpu_memcpy"),
+    ]
+
+
+def write(folder, rank, events, shift=0, world_size=2, name=None, **header):
+    events = [event | {"ts": event["ts"] + 1_700_000_000_000_000 + shift} for event in events]
+    random.Random(rank).shuffle(events)
+    about = {"rank": rank, "world_size": world_size}
+    path = folder / (name or f"worker{rank}.pt.trace.json.gz")
+    text = json.dumps({**header, "traceEvents": events, "distributedInfo": about})
+    path.write_bytes(gzip.compress(text.encode()))
+    return path
+
+
+@pytest.fixture(params=[0, 7000], ids=["one clock", "clocks 7 ms apart"])
+def pair(request, tmp_path):
+    for rank in (0, 1):
+        write(tmp_path, rank, rank_events(rank), rank * request.param)
+    return simulator.trace(tmp_path)
+
+
+def refusal(path):
+    with pytest.raises(simulator.ScenarioError) as caught:
+        simulator.trace(path)
+    return str(caught.value)
+
+
+def test_each_ranks_step_is_divided_up(pair):
+    summary = pair.summary()
+    assert summary["step_time_s"] == pytest.approx(800 * US)
+    keys = ("compute_s", "exposed_traffic_s", "exposed_copy_s", "idle_s")
+    found = [[row[key] / US for key in keys] for row in summary["ranks"]]
+    assert found == [pytest.approx([350, 400, 40, 10]), pytest.approx([350, 100, 40, 310])]
+    assert {part: round(s / US) for part, s in summary["breakdown_s"].items() if s} == {
+        **{"gemm": 200, "attention": 100, "elementwise": 50, "copies": 40},
+        **{"host": 160, "tp transfer": 100, "tp waiting": 150},
+    }
+
+
+def test_the_wait_is_told_from_the_transfer_and_the_late_rank_is_named(pair):
+    summary = pair.summary()
+    (row,) = summary["collectives"]
+    assert (row["axis"], row["kind"], row["size_bytes"]) == ("tp", "all_reduce", 4000)
+    assert (row["transfer_s"], row["waiting_s"]) == pytest.approx((100 * US, 150 * US))
+    assert summary["late_rank"] == 1
+
+
+def test_what_ifs_follow_the_dependencies_between_streams_and_ranks(pair):
+    times_us = {row.change: row.step_time_s / US for row in pair.what_if().itertuples()}
+    assert times_us["nothing"] == pytest.approx(800, abs=1)
+    assert times_us["no host delays"] == pytest.approx(350 + 100 + 40, abs=1)
+    assert times_us["links twice as fast"] == pytest.approx(750, abs=1)
+    assert times_us["kernels twice as fast"] == pytest.approx(800 - 50 - 25, abs=1)
+
+
+def test_the_hosts_wait_in_a_synchronisation_is_worked_out_again(tmp_path):
+    events = [
+        span("user_annotation", "ProfilerStep#1", 0, 1200),
+        *launched(GEMM, 0, 0, 1000),
+        span("cuda_runtime", "cudaStreamSynchronize", 10, 1002, correlation=-7),
+        *launched(GEMM, 1095, 1100, 1200),
+    ]
+    table = simulator.trace(write(tmp_path, 0, events, world_size=1)).what_if()
+    times_us = dict(zip(table.change, table.step_time_s / US))
+    assert times_us["kernels twice as fast"] == pytest.approx(500 + 100 + 100, abs=1)
+    assert times_us["no host delays"] == pytest.approx(1100, abs=1)
+
+
+def test_a_step_starts_once_the_gpu_has_finished_earlier_work(tmp_path):
+    events = [
+        span("user_annotation", "ProfilerStep#1", 0, 100),
+        span("user_annotation", "ProfilerStep#2", 100, 200),
+        span("kernel", GEMM, 0, 500, 7, correlation=999),  # launched before the recording
+        *launched(GEMM, 10, 500, 900),
+        *launched(GEMM, 110, 900, 1500),
+    ]
+    summary = simulator.trace(write(tmp_path, 0, events, world_size=1)).summary()
+    assert (summary["steps"], summary["step_time_s"]) == (2, pytest.approx(500 * US))
+
+
+def test_an_old_trace_describes_its_collective_round_the_launch(tmp_path):
+    shapes = {"Input Dims": [[10, 50]], "Input type": ["c10::BFloat16"]}
+    events = [*rank_events(0, {}), span("user_annotation", "nccl:all_to_all", 25, 38, **shapes)]
+    summary = simulator.trace(write(tmp_path, 0, events)).summary()
+    (row,) = summary["collectives"]
+    assert (row["kind"], row["size_bytes"], row["waiting_s"]) == ("all_to_all", 1000, 0)
+    assert summary["late_rank"] is None
+    assert "1 of 2 ranks are missing" in summary["warnings"][0]
+
+
+def test_collectives_that_differ_between_ranks_are_not_matched(tmp_path):
+    write(tmp_path, 0, rank_events(0))
+    write(tmp_path, 1, rank_events(1, DESCRIBED | {"In msg nelems": 2000}))
+    summary = simulator.trace(tmp_path).summary()
+    assert summary["late_rank"] is None and "not matched" in summary["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("rank", "choices", "reason"),
+    [
+        (0, {"name": "again.json.gz"}, "both are rank 0"),
+        (1, {"world_size": 4}, "world sizes are 4 and 2"),
+        (1, {"shift": 3600e6}, "3,600 s apart"),
+    ],
+)
+def test_ranks_of_different_runs_are_refused(rank, choices, reason, tmp_path):
+    write(tmp_path, 0, rank_events(0))
+    write(tmp_path, rank, rank_events(rank), **choices)
+    assert reason in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("unzipped", [False, True])
+def test_a_file_that_is_cut_short_is_refused(unzipped, tmp_path):
+    path = write(tmp_path, 0, rank_events(0))
+    raw = gzip.decompress(path.read_bytes()) if unzipped else path.read_bytes()
+    path.write_bytes(raw[:-30])
+    assert "is cut short" in refusal(path)
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("", "is empty"),
+        ("step 1: secret", "is not valid JSON"),
+        ('{"traceEvents": []}', "has no GPU kernels"),
+        ('{"traceEvents": [3]}', "malformed"),
+        (json.dumps({"traceEvents": [span("kernel", GEMM, 5, 9) | {"ts": "x"}]}), "malformed"),
+        (json.dumps({"traceEvents": [span("kernel", GEMM, 9, 5)]}), "negative durations"),
+    ],
+)
+def test_what_is_no_trace_is_refused_without_being_quoted(text, reason, tmp_path):
+    (tmp_path / "x.json").write_text(text)
+    message = refusal(tmp_path / "x.json")
+    assert reason in message and "secret" not in message
+
+
+def test_the_limit_holds_after_decompression(tmp_path, monkeypatch):
+    monkeypatch.setattr(stream, "MAX_TRACE_BYTES", 10**6)
+    path = write(tmp_path, 0, rank_events(0), padding=" " * 10**7)
+    assert path.stat().st_size < 10**5 and "over the limit" in refusal(path)
+
+
+def test_no_output_holds_the_header_and_kernel_names_stay_text(tmp_path, capsys):
+    odd = "</script><img src=x onerror=alert(1)>$\\frac$\x1b[31m"
+    events = [*rank_events(0), *launched(odd, 60, 800, 2000)]
+    path = write(tmp_path, 0, events, environment={"TOKEN": "hunter2"})
+    with pytest.raises(SystemExit) as caught:
+        main(["trace", str(path), "--what-if", "--out", str(tmp_path / "out")])
+    printed = capsys.readouterr().out
+    assert not caught.value.code and "\x1b" not in printed
+    page, summary = ((tmp_path / "out" / n).read_text() for n in ("report.html", "summary.json"))
+    assert "hunter2" not in printed + page + summary
+    assert "<img src=x" not in page and "&lt;img src=x" in page
+    assert json.loads(summary)["kernels"][0]["name"] == odd
