@@ -32,7 +32,7 @@ def rank_events(rank, described=DESCRIBED):
     """Rank 1's host is 300 µs late for its second kernel. The all-reduce then moves for 100 µs."""
     late = 300 * rank
     return [
-        span("user_annotation", "ProfilerStep#3", 0, 500),
+        span("user_annotation", "ProfilerStep#3", 0, 510),
         span("gpu_user_annotation", "ProfilerStep#3", 0, 5000, 7),
         *launched(GEMM, 1, 10, 210),
         *launched(FLASH, 20 + rank * 480 - rank, 210 + late, 310 + late),

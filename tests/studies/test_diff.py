@@ -1,10 +1,12 @@
 """A cause is planted in a simulated run. `diff` must name it, and `calibrate` must measure it."""
 
+import json
+
 import pytest
+from typer.testing import CliRunner
 
 import simulator
-from simulator.scenario.resolve.setup import prepare
-from simulator.studies.diff.factors import factors_from_trace
+from simulator.cli import app
 
 MODEL = {"layers": 4, "hidden": 2048, "heads": 16, "vocab": 32000}
 FSDP = {
@@ -13,10 +15,7 @@ FSDP = {
     "batch": {"global": 64, "micro": 4, "seq_len": 2048},
     "parallel": {"zero": 3},
 }
-PIPELINE = FSDP | {
-    "batch": {"global": 64, "micro": 4, "seq_len": 2048},
-    "parallel": {"tp": 2, "pp": 2, "zero": 1, "order": "tp-cp-pp-dp"},
-}
+PIPELINE = FSDP | {"parallel": {"tp": 2, "pp": 2, "zero": 1, "order": "tp-cp-pp-dp"}}
 JOBS = pytest.mark.parametrize("job", [FSDP, PIPELINE], ids=["fsdp", "pipeline"])
 
 
@@ -61,9 +60,13 @@ def test_a_healthy_run_has_no_cause(job, tmp_path):
     [{"gemm": 1.4}, {"network": 2}, {"launch": 3}, {"attention": 0.8, "elementwise": 1.5}],
 )
 def test_planted_factors_are_recovered_and_the_others_stay(job, planted, tmp_path):
-    traces_of(job, {"calibration": planted}, tmp_path)
-    found = factors_from_trace(prepare(job), tmp_path)
-    assert planted.keys() <= found.keys()
+    traces_of(job, {"calibration": planted}, tmp_path / "traces")
+    (tmp_path / "job.json").write_text(json.dumps(job))
+    files = [str(tmp_path / "traces"), "--scenario", str(tmp_path / "job.json")]
+    arguments = ["calibrate", *files, "--out", str(tmp_path / "factors.yaml"), "--json"]
+    report = json.loads(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout)
+    found = report["factors"]
+    assert {report["sources"][name] for name in planted} == {"traces"}
     assert found == pytest.approx({name: planted.get(name, 1) for name in found}, rel=0.05)
 
 

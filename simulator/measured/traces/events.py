@@ -78,9 +78,7 @@ class Events:
     def trace(self, distributed: Mapping[str, Any]) -> RankTrace:
         """The rank's trace, given its file's `distributedInfo`."""
         if not self._work:
-            fix = (
-                "give a trace from torch.profiler, with ProfilerActivity.CUDA among its activities"
-            )
+            fix = "profile with ProfilerActivity.CUDA; for a simulated run, give its traces/ folder"
             raise refusal(self._file, "has no GPU kernels", fix)
         work = np.frombuffer(self._work).reshape(-1, 6)
         calls = np.frombuffer(self._calls).reshape(-1, 5)

@@ -27,6 +27,7 @@ from simulator.studies.accuracy.measured_collectives import (
     tests_to_fit,
 )
 from simulator.studies.accuracy.run_tables import Measured, Run, read_runs
+from simulator.studies.diff.factors import factors_from_trace
 from topologies.hardware.presets import CLUSTERS
 
 _NOUNS = {"log": "a training log", "nccl-tests": "nccl-tests output", "trace": "a trace"}
@@ -69,7 +70,8 @@ def calibrate_files(
         elif kind == "nccl-tests":
             tests += _placed_tests(path, scenario, overrides, warnings)
         else:
-            traced.append(_trace_factors(prepare(scenario, overrides | _UNCALIBRATED), path))
+            setup = prepare(scenario, overrides | _UNCALIBRATED)
+            traced.append(factors_from_trace(setup, path, progress, warnings))
 
     held = {
         name: round(min(max(geometric_mean(values), FACTOR_RANGE[0]), FACTOR_RANGE[1]), 3)
@@ -90,11 +92,6 @@ def calibrate_files(
     }
     report = calibrate(runs, overrides, progress, held) if runs else unfitted
     return report | {"sources": sources, "collectives": collectives}
-
-
-def _trace_factors(setup: Setup, path: Path) -> dict[str, float]:
-    fix = "give a table of runs, a training log or nccl-tests output"
-    raise refuse_file(path, "is a trace, from which factors cannot be measured", fix)
 
 
 def _logged_run(

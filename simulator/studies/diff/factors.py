@@ -1,11 +1,11 @@
 """Calibration factors from a trace, each measured by the part of the step that it scales."""
 
-from dataclasses import replace
 from math import log
 from pathlib import Path
 
 import numpy as np
 
+from simulator.errors import Problem
 from simulator.measured.traces.run import TracedRun, read_run
 from simulator.scenario.resolve.setup import Setup, prepare
 from simulator.scenario.schema.calibration import FACTOR_RANGE
@@ -20,26 +20,22 @@ _LEAST_SLOPE, _MOST_SLOPE = 0.2, 20  # of the logarithm of a time against that o
 
 
 def factors_from_trace(
-    setup: Setup, path: Path, progress: Progress = lambda doing, done: None
+    setup: Setup, path: Path, progress: Progress, warnings: list[Problem]
 ) -> dict[str, float]:
-    """The factors with which the scenario's kernels, transfers and host take the traced times.
+    """The factors with which an uncalibrated scenario's parts take the traced times.
 
     A factor scales only some of its part's time, so each is found by the secant method.
     """
     run = checked_against(read_run(path, progress), setup)
+    warnings += [Problem("", note, where=str(path)) for note in run.notes]
     factors: dict[str, float] = {}
     last: dict[str, tuple[float, float]] = {}
     for number in range(_ROUNDS):
         progress(f"fitting to the trace, round {number + 1}", None)
         keys = {f"calibration.{name}": factor for name, factor in factors.items()}
-        trial = prepare(varied(setup.source, keys))
-        times_s = _times_s(paired(run, simulate(replace(trial, neighbours=()))))
-        if not factors:
-            least_s = _LEAST_SHARE * run.step_time_s
-            own = trial.cost_model.factors._asdict() | {"network": 1.0}
-            factors = {name: own[name] for name, pair in times_s.items() if pair[0] > least_s}
-            if "network" in factors:  # the scenario's own is replaced, so start again without it
-                continue
+        times_s = _times_s(paired(run, simulate(prepare(varied(setup.source, keys)))))
+        least_s = _LEAST_SHARE * run.step_time_s
+        factors = factors or {name: 1.0 for name, pair in times_s.items() if pair[0] > least_s}
         misses = {n: log(max(times_s[n][1], 1e-3 * times_s[n][0]) / times_s[n][0]) for n in factors}
         for name, miss in misses.items():
             now = log(factors[name])
@@ -50,8 +46,11 @@ def factors_from_trace(
             factors[name] = float(np.clip(np.exp(now + move), *FACTOR_RANGE))
         if all(abs(log(factors[name]) - last[name][0]) < _CLOSE for name in factors):
             break
-    # A factor that ran to the end of its range does not move its part in this job.
-    return {n: round(x, 3) for n, x in factors.items() if FACTOR_RANGE[0] < x < FACTOR_RANGE[1]}
+    for name in [name for name, factor in factors.items() if factor in FACTOR_RANGE]:
+        cause = f"no {name} factor gives the traced time, so it is not fitted"
+        warnings.append(Problem("", cause, "look at `clustersim diff`", str(path)))
+        del factors[name]
+    return {name: round(factor, 3) for name, factor in factors.items()}
 
 
 def _times_s(pairing: Pairing) -> dict[str, tuple[float, float]]:
