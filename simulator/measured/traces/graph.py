@@ -81,8 +81,11 @@ def graph_of(trace: RankTrace, step_names: Sequence[str]) -> Graph:
     usual_ns = int(np.median([node.gap_ns for node in nodes if not node.host_ns] or [0]))
     host_end_ns = trace.steps[numbers[-1]].host_end_ns
     nodes = [node._replace(gap_ns=usual_ns) if node.host_ns else node for node in nodes]
-    times_ns = np.append(np.subtract(releases_ns, [node.gap_ns for node in nodes]), host_end_ns)
-    times_ns = np.maximum(np.minimum.accumulate(times_ns[::-1])[::-1], first_ns)
+    # The host's clock runs forwards, and reaches each launch in time for its work.
+    gaps_ns = [node.gap_ns for node in nodes]
+    latest_ns = np.minimum.accumulate((trace.start_ns[entries] - gaps_ns)[::-1])[::-1]
+    times_ns = np.minimum(np.maximum.accumulate(np.subtract(releases_ns, gaps_ns)), latest_ns)
+    times_ns = np.maximum.accumulate(np.append(times_ns, host_end_ns).clip(first_ns))
     own_ns = np.diff(times_ns, prepend=first_ns).tolist()
     host_needs = _synchronised(trace, rows, own_ns, times_ns.tolist())
     nodes = [

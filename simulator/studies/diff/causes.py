@@ -81,15 +81,20 @@ def _causes(pairing: Pairing) -> list[dict[str, Any]]:
     times_s = pairing.typical_s(lambda figures: figures.parts_s)
     rows = []
     if slow := pairing.stragglers:
-        explained_s = left_s = pairing.excess_s[slow[0]]
+        excess = pairing.excess_s[slow[0]]
+        explained_s = left_s = sum(excess)
         for part in sorted(WAITS, key=lambda part: times_s[part][1] - times_s[part][0]):
             real_s, ours_s = times_s[part]
             taken_s = min(max(real_s - ours_s, 0), left_s)
             times_s[part], left_s = (real_s - taken_s, ours_s), left_s - taken_s
         ranks = [str(pairing.measured.ranks[place]) for place in slow]
         named = ", ".join(ranks[:_RANKS_NAMED]) + ", …" * (len(ranks) > _RANKS_NAMED)
-        name = f"straggler: late rank{'s' * (len(ranks) > 1)} {named}"
-        rows.append((name, explained_s - left_s, 0.0))
+        named = f"rank{'s' * (len(ranks) > 1)} {named}"
+        if excess.host_s > excess.compute_s:  # the others' hosts may be nearly as slow
+            real_s, ours_s = times_s.pop("host")
+            rows.append((f"host delays, most on {named}", real_s + explained_s - left_s, ours_s))
+        else:
+            rows.append((f"straggler: late {named}", explained_s - left_s, 0.0))
     rows += [(part_name(part), *pair) for part, pair in times_s.items()]
     return [
         {"cause": name, "extra_s": real_s - ours_s, "measured_s": real_s, "simulated_s": ours_s}

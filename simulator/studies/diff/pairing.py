@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,13 @@ from simulator.views.traces.kineto import whole_trace
 _SLOW = 0.03  # a rank that needs this much more of a step than the others is a straggler
 
 
+class Excess(NamedTuple):
+    """How much longer a rank takes over its own work than a typical rank."""
+
+    compute_s: float
+    host_s: float
+
+
 @dataclass(frozen=True, eq=False)
 class Pairing:
     """The two runs have the same ranks, in the same order."""
@@ -30,8 +38,8 @@ class Pairing:
     simulated: TracedRun
 
     @cached_property
-    def excess_s(self) -> list[float]:
-        """For each rank: its computing and host delays beyond those of a typical rank.
+    def excess_s(self) -> list[Excess]:
+        """For each rank: its computing and its host delays, beyond those of a typical rank.
 
         Ranks differ by design too, as stages do, so each is first set against its simulation.
         """
@@ -42,14 +50,15 @@ class Pairing:
         ratio = np.quantile(real[0] / np.maximum(ours[0], 1e-12), 0.5, method="lower")
         host_s = real[1] - ours[1]
         host_s -= np.quantile(host_s, 0.5, method="lower")
-        return list((real[0] - ratio * ours[0] + host_s).tolist())
+        return list(map(Excess, (real[0] - ratio * ours[0]).tolist(), host_s.tolist()))
 
     @cached_property
     def stragglers(self) -> list[int]:
         """The places of the ranks that hold the others up, the slowest first."""
         least_s = _SLOW * self.measured.step_time_s
-        slow = [place for place, excess_s in enumerate(self.excess_s) if excess_s > least_s]
-        return sorted(slow, key=lambda place: -self.excess_s[place])[: len(self.excess_s) - 1]
+        totals_s = list(map(sum, self.excess_s))
+        slow = [place for place, total_s in enumerate(totals_s) if total_s > least_s]
+        return sorted(slow, key=lambda place: -totals_s[place])[: len(totals_s) - 1]
 
     def typical_s(
         self, read: Callable[[Figures], dict[str, float]]

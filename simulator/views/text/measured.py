@@ -105,15 +105,16 @@ def trace_page(summary: Summary) -> Page:
 def diff_page(summary: Summary) -> Page:
     """The page of a measured run against its simulation."""
     real_s, ours_s, causes = (summary[k] for k in ("measured_step_time_s", "step_time_s", "causes"))
-    gap = _gain(1 - real_s / ours_s) if ours_s else ""
-    times = f"{format_time(real_s)}, and the simulated one {format_time(ours_s)}"
-    answers = [f"The measured step takes {times}{f': it is {gap}' * bool(gap)}."]
+    gap = _gain(1 - real_s / max(ours_s, 1e-9))
+    against = f"{gap} than the simulated {format_time(ours_s)}" if gap else "as simulated"
+    answers = [f"The measured step takes {format_time(real_s)}, {against}."]
     if causes and gap and real_s > ours_s:
-        answers.append(f"Largest cause: {causes[0]['cause']}, {_signed(causes[0]['extra_s'])}.")
+        first = causes[0]
+        answers.append(f"The largest cause adds {format_time(first['extra_s'])}: {first['cause']}.")
     sections = [
         Section(
             "Causes",
-            "in a step of a typical rank; traffic counts where compute does not hide it",
+            "in a typical rank's step; only traffic that compute does not hide",
             ("", "measured", "simulated", "extra"),
             [
                 (row["cause"], *_times(row, "measured_s", "simulated_s"), _signed(row["extra_s"]))
