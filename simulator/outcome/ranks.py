@@ -25,6 +25,8 @@ class _Job:
 
     def usage(self, number: int) -> Usage:
         """Reads on until it has this rank's, so that a caller can show progress."""
+        if number in self._usages:
+            return self._usages[number]
         # An error or Ctrl-C ends the reading for good, so then the next call starts anew.
         unread, self._unread = self._unread, None
         unread = unread or usages(self.record, self.ranks, [span.first for span in self.spans])

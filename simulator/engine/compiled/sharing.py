@@ -65,10 +65,10 @@ def start_phase(s: State, phase: Records, axis: int, start_ns: int) -> None:
 def begin_flow(s: State, flow_set: int) -> None:
     """Puts a flow set on its links."""
     flow, route = s.flows[flow_set], _route(s, flow_set)
-    flow.active, flow.ceiling = True, min(flow.limit, route.alone)
+    flow.active, flow.tight, flow.ceiling = True, 0, min(flow.limit, route.alone)
     for number in range(route.first_load, route.stop_load):
         load = s.loads[number]
-        link = s.links[load.link]
+        link, load.place = s.links[load.link], NONE
         load.demand = int(load.flows * flow.ceiling / link.capacity * _FULL) + 1
         link.demand += load.demand
         place = link.first_user + link.users
@@ -77,6 +77,8 @@ def begin_flow(s: State, flow_set: int) -> None:
             place -= 1
         s.users[place] = number
         link.users += 1
+        if _is_tight(link):
+            _list_as_tight(s, link)
     _mark_changed(s, flow_set)
 
 
@@ -100,6 +102,8 @@ def end_flow(s: State, flow_set: int) -> None:
                     _mark_changed(s, s.loads[user].flow_set)
         link.users -= 1
         link.demand -= s.loads[number].demand
+        if was_tight and not _is_tight(link):
+            _unlist_as_tight(s, link)
     at(s, now_ns, ADVANCE, flow.channel, NONE, False)
 
 
@@ -151,9 +155,10 @@ def _gather(s: State, first: int) -> tuple[int, int]:
         flow.rising = True
         push(s.levels, levels, flow.ceiling, -1 - flow_set)
         levels += 1
-        for number in range(route.first_load, route.stop_load):
+        for entry in range(route.first_load, route.first_load + flow.tight):
+            number = s.tight[entry]
             link = s.links[s.loads[number].link]
-            if not _is_tight(link) or link.visit == visit:
+            if link.visit == visit:
                 continue
             link.visit, link.left, flows = visit, link.capacity, 0.0
             for place in range(link.first_user, link.first_user + link.users):
@@ -197,8 +202,9 @@ def _stop_at(s: State, flow_set: int, level: float) -> bool:
     if not flow.rising:
         return False
     flow.rising = False
-    for number in range(route.first_load, route.stop_load):
-        s.links[s.loads[number].link].left -= level * s.loads[number].flows
+    for entry in range(route.first_load, route.first_load + flow.tight):
+        load = s.loads[s.tight[entry]]
+        s.links[load.link].left -= level * load.flows
     rate = _whole_rate(level)
     if rate != flow.rate:
         _log_so_far(s, flow_set)
@@ -219,6 +225,29 @@ def _route(s: State, flow_set: int) -> Records:
 @inlined
 def _is_tight(link: Records) -> bool:
     return bool(link.users > 1 and link.demand >= _FULL)
+
+
+@inlined
+def _list_as_tight(s: State, link: Records) -> None:
+    """A ring may cross hundreds of links, of which few are tight, so each flow set lists those."""
+    for user in range(link.first_user, link.first_user + link.users):
+        load = s.loads[s.users[user]]
+        if load.place == NONE:
+            flow = s.flows[load.flow_set]
+            load.place = _route(s, load.flow_set).first_load + flow.tight
+            s.tight[load.place] = s.users[user]
+            flow.tight += 1
+
+
+@inlined
+def _unlist_as_tight(s: State, link: Records) -> None:
+    for user in range(link.first_user, link.first_user + link.users):
+        load = s.loads[s.users[user]]
+        flow = s.flows[load.flow_set]
+        flow.tight -= 1
+        last = s.tight[_route(s, load.flow_set).first_load + flow.tight]
+        s.tight[load.place], s.loads[last].place = last, load.place
+        load.place = NONE
 
 
 @inlined

@@ -61,13 +61,14 @@ DTYPES = {
     "flows": _record(
         f"{_WORK} stalled_ns visit",
         "left limit ceiling",
-        "channel axis active changed rising",
+        "channel axis active changed rising tight",
         "left_low",
     ),
     "routes": _record("first_load stop_load", "alone"),
-    "loads": _record("demand", "flows", "link flow_set"),
+    "loads": _record("demand", "flows", "link flow_set place"),
     "links": _record("demand visit", "capacity left", "first_user users"),
     "users": np.dtype("i4"),
+    "tight": np.dtype("i4"),
     "changed": np.dtype("i4"),
     "rivals": np.dtype("i4"),
     "levels": _record("item", "key"),
@@ -106,6 +107,7 @@ class State(NamedTuple):
     loads: Records  # of the routes, on links that rivals could fill
     links: Records  # those links, once for each link state
     users: Records  # for each link, the loads that are on it now, in order of flow set
+    tight: Records  # for each route in use, its loads on tight links; each load knows its `place`
     changed: Records  # the flow sets whose rates must be worked out again
     rivals: Records  # the flow sets that are being worked out together
     levels: Records  # their heap

@@ -259,6 +259,7 @@ def _links(system: System) -> dict[str, Records]:
     tables = {"routes": routes, "loads": loads, "links": links}
     return {name: np.concatenate(each, dtype=DTYPES[name]) for name, each in tables.items()} | {
         "users": zeros("users", load_count),
+        "tight": zeros("tight", load_count),
         "changed": zeros("changed", flow_sets),
         "rivals": zeros("rivals", flow_sets),
         "levels": zeros("levels", flow_sets + max(map(len, links))),

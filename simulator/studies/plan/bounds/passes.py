@@ -109,8 +109,11 @@ class Passes:
             passes = layer_passes(job, list(enumerate(layers)), kind)
             each = np.array([self._cost(LayerPass(one[0], 0, *one[2:])) for one in passes])
             costs[place] = each[:, :_PEAK].sum(axis=0)
-            peak = (each[:, HELD].cumsum() - each[:, HELD] + each[:, _PEAK]).max()
-            spikes[place] = peak - costs[place, HELD] * (kind == "F")
+            peaks = each[:, HELD].cumsum() - each[:, HELD] + each[:, _PEAK]
+            if kind == "F":
+                spikes[place] = peaks[-1] - costs[place, HELD]
+            else:  # after its first layer, a backward may have let go of gathered weights
+                spikes[place] = peaks[[one.phase for one in passes].index(kind)]
         return costs, spikes, np.sum([(0, 0), *map(self._elements, layers)], axis=0, dtype=float)
 
     def _price(self, layer_pass: LayerPass) -> Floats:
