@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from simulator.engine.implied_links import implied_links
 from simulator.engine.system import RATE_UNIT, System
 from topologies.network import Floats
 from topologies.sparse import Sparse
@@ -11,6 +12,7 @@ from topologies.sparse import Sparse
 FULL_SPEED = 10**9  # a GPU's speed is counted in billionths
 # Work at this rate takes no time. For a flow it is 2.3 PB/s, and it keeps rates within 64 bits.
 UNLIMITED = 2**61
+_MANY_LOADS = 10_000  # with fewer, the search for implied links costs more than it saves
 
 
 class Bottlenecks(NamedTuple):
@@ -38,7 +40,8 @@ def bottlenecks_of(system: System) -> list[Bottlenecks]:
         [numbers.setdefault(id(channel), len(numbers)) for channel in system.flow_set_channels], int
     )
     found = []
-    for capacity, loads in system.states:
+    for state in system.states:
+        capacity, loads = state
         flow_set, link, flows = loads
         alone = np.full(len(channel_of), float(UNLIMITED))
         np.minimum.at(alone, flow_set, capacity[link] / flows)
@@ -47,5 +50,7 @@ def bottlenecks_of(system: System) -> list[Bottlenecks]:
         crossings = Sparse(link, channel_of[flow_set], flows).summed()
         channels = np.bincount(crossings.row, minlength=len(capacity))
         counts = (channels > 1) & (demand > capacity * (1 + 1e-13))
+        if np.count_nonzero(counts[link]) > _MANY_LOADS:
+            counts &= ~implied_links(system, state, counts)
         found.append(Bottlenecks(alone, loads.where(counts[link])))
     return found

@@ -1,10 +1,15 @@
 """Folding and fusing change nothing on any fabric, routing or placement, nor between jobs."""
 
-from helpers import on_simpy
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+from helpers import GPT, ideal, on_simpy
 from hypothesis import given
 from invariants import assert_links_keep_to_their_bandwidth, assert_same_on_every_rank
 from strategies import examples, shared_clusters
 
+from simulator.engine import rates
 from simulator.scenario.resolve.setup import prepare
 
 
@@ -17,3 +22,29 @@ def test_folding_and_fusing_change_nothing(scenario):
     for ours, theirs in zip(quick.jobs, reference.jobs, strict=True):
         assert_same_on_every_rank(ours, theirs)
         assert ours.alone_step_s == theirs.alone_step_s
+
+
+@examples(10)
+@given(shared_clusters())
+def test_leaving_out_implied_links_changes_nothing(scenario):
+    setup = prepare(scenario)
+    reference = on_simpy(setup, fold=False)
+    with patch.object(rates, "_MANY_LOADS", 0):
+        for fold in (False, True):
+            assert_same_on_every_rank(on_simpy(setup, fold), reference)
+
+
+@pytest.mark.parametrize(("oversubscription", "left"), [(1, {"nic"}), (2, {"nic", "spine"})])
+def test_a_leafs_uplinks_are_implied_unless_they_are_oversubscribed(oversubscription, left):
+    fabric = {"kind": "fat-tree", "nodes_per_leaf": 2, "oversubscription": oversubscription}
+    cluster = {"preset": "dgx-h100", "gpus": 64, "fabric": fabric}
+    system = on_simpy(
+        prepare(ideal(GPT | {"layers": 4}, 64, 4, cluster=cluster, tp=8, pp=4)), False
+    ).record.system
+    with patch.object(rates, "_MANY_LOADS", 0):
+        ((_, shared),) = rates.bottlenecks_of(system)
+    names = (
+        system.network.link_name(n)
+        for n in np.flatnonzero(np.isin(system.link_class, shared.column))
+    )
+    assert {"spine" if "spine" in name else "nic" for name in names} == left
