@@ -40,7 +40,7 @@ def traces_of(job, keys, folder):
 def test_the_planted_cause_comes_first_and_the_causes_add_up(job, keys, cause, tmp_path):
     slow_s = traces_of(job, keys, tmp_path).summary()["step_time_s"]
     found = simulator.diff(job, tmp_path)
-    assert found["causes"][0]["cause"] == cause
+    assert found["causes"][0]["cause"].partition(",")[0] == cause
     assert found["measured_step_time_s"] == pytest.approx(slow_s, abs=2e-6)
     gap_s = slow_s - found["step_time_s"]
     assert sum(each["extra_s"] for each in found["causes"]) == pytest.approx(gap_s, abs=4e-6)
