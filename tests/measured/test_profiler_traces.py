@@ -174,6 +174,14 @@ def test_what_is_no_trace_is_refused_without_being_quoted(text, reason, tmp_path
     assert reason in message and "secret" not in message
 
 
+@pytest.mark.parametrize("piece_bytes", [1, 7, 64])
+def test_it_does_not_matter_where_the_pieces_of_a_file_end(piece_bytes, tmp_path, monkeypatch):
+    path = write(tmp_path, 0, rank_events(0), base=1.25e18, note='é "]}', on=True)
+    whole = simulator.trace(path).summary()
+    monkeypatch.setattr(stream, "_PIECE_BYTES", piece_bytes)
+    assert simulator.trace(path).summary() == whole
+
+
 def test_the_limit_holds_after_decompression(tmp_path, monkeypatch):
     monkeypatch.setattr(stream, "MAX_TRACE_BYTES", 10**6)
     path = write(tmp_path, 0, rank_events(0), padding=" " * 10**7)

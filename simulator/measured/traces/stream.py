@@ -1,18 +1,24 @@
-"""The events of a trace file, parsed piece by piece so that the file is never held whole."""
+"""The events of a trace file, parsed piece by piece so that the file is never held whole.
+
+ijson would do this too, but takes four times as long.
+"""
 
 import codecs
 import gzip
+import json
+import re
 import zlib
 from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
-
-import ijson
 
 from simulator.errors import Problem, ScenarioError
 
 MAX_TRACE_BYTES = 4 * 10**9  # of one file, after decompression
-_MAX_EVENT_BYTES = 2**26  # the parser holds one event, or one value of the header, whole
+_MAX_VALUE_LETTERS = 2**24  # one event, or one value of the header, is held whole
+_NEAR_END = 16  # an error this near the window's end may only be a value that goes on beyond it
+_NEXT = re.compile(r"[^\s,]")
 _PIECE_BYTES = 2**20
 _GZIP = b"\x1f\x8b"
 _EXPORT = "export it again with torch.profiler's export_chrome_trace"
@@ -30,44 +36,75 @@ def read_events(
 
     Nothing else of the header is kept: it may hold the user's environment.
     """
-    events, found = ijson.sendable_list(), ijson.sendable_list()
-    parser = ijson.items_coro(events, "traceEvents.item", use_float=True)
-    header = ijson.items_coro(found, "distributedInfo", use_float=True)
-    read_bytes = last_event_bytes = 0
-    try:
-        for piece in _pieces(path, progress):
-            read_bytes += len(piece)
-            if read_bytes > MAX_TRACE_BYTES:
-                cause = f"is over the limit of {MAX_TRACE_BYTES / 1e9:g} GB of JSON"
-                raise refusal(path, cause, "profile fewer steps, or turn off with_stack")
-            if read_bytes - last_event_bytes > _MAX_EVENT_BYTES:
-                raise refusal(path, f"has {_MAX_EVENT_BYTES >> 20} MiB without a trace event")
-            parser.send(piece)
-            if not found:
-                header.send(piece)
-            last_event_bytes = read_bytes if events else last_event_bytes
-            for event in events:
-                take(event)
-            events.clear()
-        parser.close()
-    except (ijson.JSONError, UnicodeError) as error:
-        # The parser's message quotes the file, so only its kind is passed on.
-        if not read_bytes:
-            raise refusal(path, "is empty") from None
-        if "premature EOF" in str(error) or "Incomplete" in str(error):
-            raise _cut_short(path) from None
-        raise refusal(path, "is not valid JSON, so it is not a profiler trace") from None
-    finally:
-        for each in (parser, header):
-            _close(each)
-    return found[0] if found and isinstance(found[0], dict) else {}
+    text, distributed = _Text(path, _pieces(path, progress)), {}
+    text.expect("{")
+    while text.peek() != "}":
+        key = text.value()
+        text.expect(":")
+        if key == "traceEvents":
+            text.expect("[")
+            while text.peek() != "]":
+                take(text.value())
+            text.expect("]")
+        elif isinstance(value := text.value(), dict) and key == "distributedInfo":
+            distributed = value
+    return distributed
 
 
-def _close(parser: Any) -> None:
-    try:
-        parser.close()
-    except ijson.JSONError:
-        return  # it was not given the whole file
+class _Text:
+    """A window on a JSON file, from which the standard library parses one value at a time."""
+
+    def __init__(self, path: Path, pieces: Iterator[bytes]) -> None:
+        self._path, self._pieces = path, pieces
+        self._decode = codecs.getincrementaldecoder("utf-8-sig")("replace").decode
+        self._parse = json.JSONDecoder(strict=False).raw_decode
+        self._text, self._at, self._read_bytes = "", 0, 0
+
+    def peek(self) -> str:
+        """The next character that is not a space or a comma."""
+        while not (found := _NEXT.search(self._text, self._at)):
+            self._at = len(self._text)
+            self._read_on()
+        self._at = found.start()
+        return found[0]
+
+    def expect(self, mark: str) -> None:
+        if self.peek() != mark:
+            raise self._invalid()
+        self._at += 1
+
+    def value(self) -> Any:
+        self.peek()
+        while True:
+            try:
+                value, end = self._parse(self._text, self._at)
+                # A number at the window's end may go on beyond it.
+                if not isinstance(value, int | float) or self._text[end : end + 3].strip("eE+-."):
+                    self._at = end
+                    return value
+            except json.JSONDecodeError as error:
+                if len(self._text) - error.pos > _NEAR_END and "Unterminated" not in error.msg:
+                    raise self._invalid() from None
+            except (RecursionError, ValueError):
+                raise self._invalid() from None
+            self._read_on()
+
+    def _read_on(self) -> None:
+        """At least doubles what is left of the window, so that a long value is not tried often."""
+        left = self._text[self._at :]
+        if len(left) > _MAX_VALUE_LETTERS:
+            raise refusal(self._path, f"has a value of over {_MAX_VALUE_LETTERS >> 20} MiB")
+        more = b"".join(islice(self._pieces, 1 + len(left) // _PIECE_BYTES))
+        if not more:
+            raise _cut_short(self._path) if self._read_bytes else refusal(self._path, "is empty")
+        self._read_bytes += len(more)
+        if self._read_bytes > MAX_TRACE_BYTES:
+            cause = f"is over the limit of {MAX_TRACE_BYTES / 1e9:g} GB of JSON"
+            raise refusal(self._path, cause, "profile fewer steps, or turn off with_stack")
+        self._text, self._at = left + self._decode(more), 0
+
+    def _invalid(self) -> ScenarioError:
+        return refusal(self._path, "is not valid JSON in the form of a profiler trace")
 
 
 def _pieces(path: Path, progress: Callable[[float], None]) -> Iterator[bytes]:
@@ -75,7 +112,7 @@ def _pieces(path: Path, progress: Callable[[float], None]) -> Iterator[bytes]:
         with path.open("rb") as raw:
             size_bytes = max(path.stat().st_size, 1)
             file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP) else raw
-            piece = file.read(_PIECE_BYTES).removeprefix(codecs.BOM_UTF8)
+            piece = file.read(_PIECE_BYTES)
             while piece:
                 yield piece
                 progress(min(raw.tell() / size_bytes, 1) if raw.seekable() else 0)
