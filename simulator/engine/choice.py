@@ -22,12 +22,14 @@ _SIMPY_INSTRUCTION_S = 9e-6  # of a program: a transfer between stages, or a fus
 _SIMPY_OP_S = 8e-6  # of a block that is not fused
 _COMPILED_INSTRUCTION_S, _COMPILED_OP_S = 8e-7, 8e-8
 _LEAST_SAVING_S = 0.02
-_LOADING_S = 0.7
+_LOADING_S = 1.0  # with a margin, as a near tie should stay on SimPy
 _WORTH_COMPILING_S = 5.0  # compiling takes longer than this, but is done once for all later runs
 _SLOW_S = 10.0
 _SAMPLE_OPS = 5000  # SimPy's first ops outside fused blocks show how many there will be
+_SAMPLE_SHARE = 0.1  # of the run, at the least, that they stand for: its start is not typical
+_MANY_RUNS = 4  # more than one scenario takes, with its runs for comparison
 
-_lost_s = 0.0  # what the compiled replay would have saved this process so far
+_lost_s: list[float] = []  # what the compiled replay would have saved in this process's runs
 
 
 class _TooSlowError(Exception):
@@ -63,7 +65,6 @@ def replay(system: System, engine: str, fuse: bool, progress: Progress) -> Recor
 
 
 def _on_simpy(system: System, engine: str, fuse: bool, doing: str, progress: Progress) -> Record:
-    global _lost_s
     instructions = sum(len(rank.lowered) for rank in system.ranks)
     compiled_s = instructions * _COMPILED_INSTRUCTION_S + system.op_count * _COMPILED_OP_S
     saving_s = 0.0
@@ -71,7 +72,7 @@ def _on_simpy(system: System, engine: str, fuse: bool, doing: str, progress: Pro
     def watch(done: float, unfused_ops: int) -> None:
         nonlocal saving_s
         if unfused_ops > _SAMPLE_OPS:
-            unfused_ops = min(round(unfused_ops / max(done, 1e-9)), system.op_count)
+            unfused_ops = min(round(unfused_ops / max(done, _SAMPLE_SHARE)), system.op_count)
         simpy_s = instructions * _SIMPY_INSTRUCTION_S + unfused_ops * _SIMPY_OP_S
         saving_s = simpy_s - compiled_s - _LEAST_SAVING_S
         if engine == "auto" and _is_worth_starting(saving_s - done * simpy_s):
@@ -84,7 +85,8 @@ def _on_simpy(system: System, engine: str, fuse: bool, doing: str, progress: Pro
 
     watch(0.0, 0)
     record = on_simpy.replay(system, fuse, watch)
-    _lost_s += max(saving_s, 0)
+    if saving_s > 0:
+        _lost_s.append(saving_s)
     return record
 
 
@@ -92,7 +94,7 @@ def _is_worth_starting(saving_s: float) -> bool:
     """Many short runs, as in a plan, go to the compiled replay once they have lost its cost."""
     if saving_s <= 0 or loading.is_loaded():
         return saving_s > 0
-    saving_s += _lost_s
+    saving_s += sum(_lost_s) if len(_lost_s) >= _MANY_RUNS else 0
     if saving_s < _LOADING_S or not loading.is_installed():
         return False
     return saving_s > _WORTH_COMPILING_S or loading.is_compiled()
