@@ -21,7 +21,7 @@ from simulator.scenario.resolve.clusters import hardware_of
 from simulator.simulation.jobs import Progress, gc_paused, run_jobs
 from topologies.routing.router import Router
 
-AS_RECORDED = "nothing"
+AS_RECORDED = "as recorded"
 MOST_OPS = 300_000  # of all ranks in the steps that are replayed or drawn
 _HOST = "host"
 
@@ -79,11 +79,11 @@ class _Programs:
 
         def host(time_ns: float, needs: Sequence[int], stream: str = _HOST) -> None:
             op = Compute(name=_HOST, stream=stream, time_s=speeds.host * time_ns / NS)
-            instructions.append(Instruction(op, tuple(2 * need + 2 for need in needs)))
+            instructions.append(Instruction(op, tuple(map(_instruction_of, needs))))
 
         host(self.starts_ns[place], ())
         for node in graph.nodes:
-            op, needs = self.op(place, node, speeds), [2 * need + 2 for need in node.needs]
+            op, needs = self.op(place, node, speeds), map(_instruction_of, node.needs)
             if has_launches:
                 host(node.host_ns, node.host_needs)
             else:  # all that is known is how long it was held up once it was ready
@@ -96,6 +96,11 @@ class _Programs:
         groups = {role: np.array(sorted(rows)) for role, rows in self._groups.items()}
         ranks = np.arange(len(programs))
         return Placed(Workload(tuple(programs), ranks, groups), ranks)
+
+
+def _instruction_of(node: int) -> int:
+    """A program opens with one op of the host, and then has another before each node's own."""
+    return 2 * node + 2
 
 
 def _stream_names(trace: RankTrace) -> dict[int, str]:
@@ -138,7 +143,9 @@ def trace_what_ifs(run: TracedRun, progress: Progress) -> list[dict[str, Any]]:
             job = programs.placed([programs.with_host(*each) for each in enumerate(speeds)])
             record = run_jobs(programs.router, [job], Conditions(), False, False, engine="simpy")
         ends_ns = [record.program_times(rank).end_ns for rank in record.ranks]
-        times_s[change] = float(np.mean([each.max() - each[0] for each in ends_ns])) / NS / count
+        # A simulated step lasts until its last rank has finished; a real one is each rank's own.
+        over_ranks = np.mean if run.traces[0].has_launches else np.max
+        times_s[change] = float(over_ranks([x.max() - x[0] for x in ends_ns])) / NS / count
     recorded_s = times_s[AS_RECORDED]
     return [
         {"change": change, "step_time_s": time_s, "saving": 1 - time_s / (recorded_s or 1)}
@@ -154,15 +161,25 @@ def _changes(
     yield "kernels twice as fast", lambda _: Speeds(kernels=0.5)
     if run.matches:
         yield "links twice as fast", lambda _: Speeds(transfers=0.5)
-    if (late := run.late) is not None:
+    if (late := run.late) is not None and (peers := _same_stage(run, late)):
 
         def evened(times: Sequence[float]) -> float:
-            others = np.delete(times, late)
+            others = [times[place] for place in peers]
             return min(float(np.median(others)) / times[late], 1) if times[late] else 1
 
         host = evened([sum(node.host_ns for node in graph.nodes) for graph in graphs])
         kernels = evened([each.compute_s for each in run.figures])
         yield "no late rank", lambda place: Speeds(host, kernels) if place == late else Speeds()
+
+
+def _same_stage(run: TracedRun, place: int) -> set[int]:
+    """The other ranks that share a collective with this one, apart from the pipeline's."""
+    found: set[int] = set()
+    for match in run.matches:
+        places = {each for each, _ in match.members}
+        if place in places and match.collective.axis != "pp":
+            found |= places
+    return found - {place}
 
 
 def measured_outcome(run: TracedRun) -> Outcome:

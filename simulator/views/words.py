@@ -141,4 +141,5 @@ def part_name(part: str) -> str:
     if what:
         return f"network: {axis} transfers" if what == "transfer" else f"waiting for {axis} peers"
     names = {"gemm": "GEMMs", "elementwise": "element-wise kernels", "host": "host delays"}
+    names["finished"] = "waiting for others to finish"
     return names.get(part, part)

@@ -87,7 +87,7 @@ def test_the_wait_is_told_from_the_transfer_and_the_late_rank_is_named(pair):
 
 def test_what_ifs_follow_the_dependencies_between_streams_and_ranks(pair):
     times_us = {row.change: row.step_time_s / US for row in pair.what_if().itertuples()}
-    assert times_us["nothing"] == pytest.approx(800, abs=1)
+    assert times_us["as recorded"] == pytest.approx(800, abs=1)
     assert times_us["no host delays"] == pytest.approx(350 + 100 + 40, abs=1)
     assert times_us["links twice as fast"] == pytest.approx(750, abs=1)
     assert times_us["kernels twice as fast"] == pytest.approx(800 - 50 - 25, abs=1)

@@ -15,8 +15,9 @@ FSDP = {
     "batch": {"global": 64, "micro": 4, "seq_len": 2048},
     "parallel": {"zero": 3},
 }
+DDP = FSDP | {"parallel": {"zero": 0}}
 PIPELINE = FSDP | {"parallel": {"tp": 2, "pp": 2, "zero": 1, "order": "tp-cp-pp-dp"}}
-JOBS = pytest.mark.parametrize("job", [FSDP, PIPELINE], ids=["fsdp", "pipeline"])
+JOBS = pytest.mark.parametrize("job", [DDP, FSDP, PIPELINE], ids=["ddp", "fsdp", "pipeline"])
 
 
 def traces_of(job, keys, folder):
@@ -30,6 +31,8 @@ def traces_of(job, keys, folder):
     ("keys", "cause"),
     [
         ({"cluster.nic_bandwidth": "20Gb/s"}, "network: dp transfers"),
+        ({"faults": [{"kind": "slow_link", "nic": 3, "bandwidth": "2%"}]}, "network: dp transfers"),
+        ({"faults": [{"kind": "straggler", "rank": 9, "slowdown": 1.1}]}, "straggler: late rank 9"),
         ({"calibration.gemm": 1.5}, "GEMMs"),
         ({"calibration.attention": 3}, "attention"),
         ({"calibration.elementwise": 2}, "element-wise kernels"),
@@ -77,7 +80,7 @@ def test_our_own_traces_replay_and_name_their_straggler(job, tmp_path):
     trace = simulator.trace(tmp_path)
     assert trace.summary()["late_rank"] == 2
     times_s = dict(trace.what_if()[["change", "step_time_s"]].values)
-    assert times_s["nothing"] == pytest.approx(slow["step_time_s"], rel=0.02)
+    assert times_s["as recorded"] == pytest.approx(slow["step_time_s"], rel=0.02)
     assert times_s["no late rank"] == pytest.approx(slow["healthy_step_time_s"], rel=0.15)
 
 
@@ -85,6 +88,8 @@ def test_a_trace_of_another_job_or_of_part_of_a_step_is_refused(tmp_path):
     result = traces_of(FSDP, {}, tmp_path)
     with pytest.raises(simulator.ScenarioError, match="on 16 GPUs, but the scenario has 8"):
         simulator.diff(FSDP, tmp_path, {"cluster.gpus": 8})
+    (warning, *_) = simulator.diff(FSDP, tmp_path, {"parallel.tp": 4})["warnings"]
+    assert "collectives differ from the scenario's: tp, 0 B against" in warning
     result.write_rank_traces(tmp_path, time_s=(0, 0.01))
     with pytest.raises(simulator.ScenarioError, match="only a part"):
         simulator.diff(FSDP, tmp_path)

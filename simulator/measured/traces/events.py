@@ -144,7 +144,9 @@ class Events:
     def _described_labels(self, label: Ints, call: Ints, calls: Floats) -> Ints:
         """Older kernels carry no description. The operator round their launch call does."""
         labels = list(self._labels)
-        bare = [x.work == COLLECTIVE and not (x.collective and x.collective[2]) for x in labels]
+        bare = [
+            x.work == COLLECTIVE and not (x.collective and x.collective.size_bytes) for x in labels
+        ]
         for spans in self._described.values():
             spans.sort(key=lambda span: span[0])
         for index in np.flatnonzero(np.array(bare)[label] & (call != UNKNOWN)).tolist():

@@ -16,7 +16,7 @@ _COMMUNICATES = re.compile(r"[nr]ccl|ep::int(er|ra)node", re.I)
 _POINTWISE = re.compile(r"^triton_(poi|red|per)")  # these are named after every op that they fuse
 _ATTENTION = re.compile(r"flash|fmha|sdpa|attn|attention", re.I)
 _GEMM = re.compile(
-    r"gemm|gemv|nvjet|cutlass|cublas|Cijk_|xmma|matmul|^triton_(tem|mm)|fprop|[dw]grad|convolve",
+    r"(?<!fb)gemm|gemv|nvjet|cutlass|cublas|Cijk_|xmma|matmul|^triton_(tem|mm)|fprop|[dw]grad|convolve",
     re.I,
 )
 _KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")

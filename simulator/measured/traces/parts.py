@@ -13,7 +13,8 @@ from topologies.network import Ints
 Mask = NDArray[np.bool_]
 
 TRANSFERS = tuple(f"{axis} transfer" for axis in AXES)
-WAITS = tuple(f"{axis} waiting" for axis in AXES)
+LAST_WAIT = "finished"  # a simulated rank that has no work left, while others still have
+WAITS = (*(f"{axis} waiting" for axis in AXES), LAST_WAIT)
 PARTS = (*KERNEL_KINDS, "copies", "host", *TRANSFERS, *WAITS)
 
 
@@ -27,6 +28,7 @@ class Figures(NamedTuple):
     idle_s: float  # nothing runs
     parts_s: dict[str, float]  # by cause
     kernels_s: dict[str, float]  # the sums of the kernels' durations, by kind
+    transfers_s: dict[str, float]  # the same of transfers, hidden or not, by axis
 
 
 def figures_of(trace: RankTrace, transfer_ns: Ints) -> Figures:
@@ -56,14 +58,17 @@ def figures_of(trace: RankTrace, transfer_ns: Ints) -> Figures:
 
     computes, copies, talks = (running(trace.work == each) for each in (KERNEL, COPY, COLLECTIVE))
     idle = ~(computes | copies | talks)
-    # The first that applies takes an instant.
-    masks = {"host": idle | (covered(*_launch_gaps_ns(trace)) & ~copies)}
+    # In this order, the first that applies takes an instant.
+    masks = {
+        LAST_WAIT: (edges_ns[:-1] >= trace.end_ns.max()) & (not trace.has_launches),
+        "host": idle | (covered(*_launch_gaps_ns(trace)) & ~copies),
+        "copies": copies,
+    }
     axis = np.array([AXES.index(x.collective.axis) if x.collective else -1 for x in trace.labels])
     of_axis = [axis[trace.label[is_collective]] == number for number in range(len(AXES))]
     ends_ns = trace.end_ns[is_collective]
     for names, starts_ns in ((TRANSFERS, moving_ns), (WAITS, trace.start_ns[is_collective])):
         masks |= {n: covered(starts_ns[m], ends_ns[m]) for n, m in zip(names, of_axis) if m.any()}
-        masks.setdefault("copies", copies)
     kernels_ns = trace.label_ns() @ np.array([each.shares for each in trace.labels], float)
     shares = kernels_ns / (kernels_ns.sum() or 1)
     parts_s = dict.fromkeys(PARTS, 0.0)
@@ -79,6 +84,7 @@ def figures_of(trace: RankTrace, transfer_ns: Ints) -> Figures:
         time_s(idle),
         parts_s,
         dict(zip(KERNEL_KINDS, map(trace.per_step_s, kernels_ns))),
+        {n: trace.per_step_s((ends_ns - moving_ns)[m].sum()) for n, m in zip(TRANSFERS, of_axis)},
     )
 
 

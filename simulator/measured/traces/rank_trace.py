@@ -57,6 +57,10 @@ class RankTrace:
         return bool((self.launch_ns != UNKNOWN).any())
 
     @property
+    def is_simulated(self) -> bool:
+        return bool((self.transfer_ns != UNKNOWN).any())
+
+    @property
     def step_time_s(self) -> float:
         return self.per_step_s(sum(each.end_ns - each.start_ns for each in self.steps))
 

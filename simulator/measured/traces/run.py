@@ -17,6 +17,7 @@ from topologies.network import Ints
 
 _SUFFIXES = (".json", ".json.gz")
 _MOST_APART_US = 60e6  # far more than hosts' clocks differ
+_NOTABLE = 0.01  # of a step: the least wait for which a rank is named
 _ONE_RUN = "put only one run's ranks in the folder, or name one file"
 
 
@@ -76,7 +77,7 @@ class TracedRun:
             ]
             last = match.members[int(np.argmin(durations_ns))][0]
             caused_ns[last] += sum(durations_ns) - len(durations_ns) * match.shortest_ns
-        if not caused_ns.any():
+        if self.traces[0].per_step_s(caused_ns.max()) < _NOTABLE * self.step_time_s:
             return None
         if any(match.collective.kind == "send_recv" for match in shared):
             # A pipeline passes waits on from stage to stage. They start where there are fewest.
@@ -117,9 +118,9 @@ class TracedRun:
         return notes
 
 
-def read_run(path: Path, progress: Callable[[str, float | None], None]) -> TracedRun:
-    """Read one trace, or a folder with a trace for each of some ranks."""
-    files = _files_in(path) if path.is_dir() else [path]
+def read_run(path: Path, progress: Callable[[str, float | None], None], *more: Path) -> TracedRun:
+    """Read one trace, or a folder with a trace for each of some ranks, and any `more` ranks."""
+    files = [*(_files_in(path) if path.is_dir() else [path]), *more]
     traces: list[RankTrace] = []
     for number, file in enumerate(files):
         events, doing = Events(str(file)), f"reading {file.name}"
@@ -151,15 +152,17 @@ def _files_in(folder: Path) -> list[Path]:
 def _check_one_run(first: RankTrace, second: RankTrace) -> None:
     a, b = first.origin_us, second.origin_us
     apart_us = max(a - b - second.end_ns.max() / 1000, b - a - first.end_ns.max() / 1000)
-    reason = ""
+    reason, longer_s = "", first.step_time_s - second.step_time_s
     if first.rank is None or second.rank is None:
-        reason = "not both say which rank they are"
+        reason = "one of them does not say which rank it is"
     elif first.rank == second.rank:
         reason = f"both are rank {first.rank}"
     elif first.world_size != second.world_size:
         reason = f"their world sizes are {second.world_size} and {first.world_size}"
     elif not {step.name for step in first.steps} & {step.name for step in second.steps}:
         reason = "they have no step in common"
+    elif first.is_simulated and second.is_simulated and abs(longer_s) > 1e-5:
+        reason = "their steps differ in length"
     elif apart_us > _MOST_APART_US:
         reason = f"they were recorded {apart_us / 1e6:,.0f} s apart"
     if reason:

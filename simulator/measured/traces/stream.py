@@ -104,7 +104,8 @@ class _Text:
         self._text, self._at = left + self._decode(more), 0
 
     def _invalid(self) -> ScenarioError:
-        return refusal(self._path, "is not valid JSON in the form of a profiler trace")
+        fix = "give a file from torch.profiler; a training log goes to `clustersim diff`"
+        return refusal(self._path, "is not valid JSON in the form of a profiler trace", fix)
 
 
 def _pieces(path: Path, progress: Callable[[float], None]) -> Iterator[bytes]:

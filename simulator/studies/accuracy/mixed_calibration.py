@@ -56,6 +56,8 @@ def calibrate_files(
     tests: list[PlacedTest] = []
     traced: list[dict[str, float]] = []
     kinds = [kind_of(path) for path in paths]
+    # A folder is a run of its own. Loose traces are the ranks of one run.
+    ranks = [path for path, kind in zip(paths, kinds) if kind == "trace" and not path.is_dir()]
     if scenario is not None and set(kinds) == {"table"}:
         warnings.append(Problem("--scenario", "is not used, as a table's rows say what ran"))
     for path, kind in zip(paths, kinds):
@@ -69,9 +71,10 @@ def calibrate_files(
             runs.append(_logged_run(path, scenario, overrides, warnings))
         elif kind == "nccl-tests":
             tests += _placed_tests(path, scenario, overrides, warnings)
-        else:
+        elif path.is_dir() or path == ranks[0]:
             setup = prepare(scenario, overrides | _UNCALIBRATED)
-            traced.append(factors_from_trace(setup, path, progress, warnings))
+            files = [path] if path.is_dir() else ranks
+            traced.append(factors_from_trace(setup, files, progress, warnings))
 
     held = {
         name: round(min(max(geometric_mean(values), FACTOR_RANGE[0]), FACTOR_RANGE[1]), 3)

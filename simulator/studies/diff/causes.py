@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 from pathlib import Path
+from statistics import median_low
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from simulator.errors import Problem, ScenarioError
 from simulator.measured.kinds import kind_of
-from simulator.measured.traces.parts import WAITS
+from simulator.measured.traces.parts import TRANSFERS, WAITS
 from simulator.measured.traces.run import TracedRun, read_run
 from simulator.measured.training_log import read_log_of
 from simulator.outcome.memory_verdict import reserved_bytes
@@ -17,7 +20,7 @@ from simulator.simulation.traced import measured_outcome
 from simulator.studies.diff.pairing import Pairing, checked_against, paired
 from simulator.views.words import part_name
 
-_RANKS_NAMED = 4
+_NOTABLE = 0.03  # of a step
 
 
 class Diff(NamedTuple):
@@ -41,8 +44,9 @@ def diff_of(setup: Setup, path: Path, progress: Progress) -> Diff:
     found: dict[str, Any] = {"causes": [], "memory": []}
     if run:
         progress("comparing", None)
-        measured_s, notes = run.step_time_s, run.notes
-        found["causes"] = _causes(paired(run, outcome))
+        pairing = paired(run, outcome)
+        measured_s, notes = run.step_time_s, pairing.notes + run.notes
+        found["causes"] = _causes(pairing)
         if len(run.ranks) == 1 < len(setup.gpus):
             notes.append("With one rank, a straggler looks like slow kernels or slow transfers.")
     elif log:
@@ -77,27 +81,48 @@ def timelines_of(found: Diff) -> list[Outcome]:
 
 
 def _causes(pairing: Pairing) -> list[dict[str, Any]]:
-    """The extra times add up to the gap. Waits that a straggler explains are charged to it."""
-    times_s = pairing.typical_s(lambda figures: figures.parts_s)
-    rows = []
-    if slow := pairing.stragglers:
-        excess = pairing.excess_s[slow[0]]
-        explained_s = left_s = sum(excess)
-        for part in sorted(WAITS, key=lambda part: times_s[part][1] - times_s[part][0]):
-            real_s, ours_s = times_s[part]
-            taken_s = min(max(real_s - ours_s, 0), left_s)
-            times_s[part], left_s = (real_s - taken_s, ours_s), left_s - taken_s
-        ranks = [str(pairing.measured.ranks[place]) for place in slow]
-        named = ", ".join(ranks[:_RANKS_NAMED]) + ", …" * (len(ranks) > _RANKS_NAMED)
-        named = f"rank{'s' * (len(ranks) > 1)} {named}"
-        if excess.host_s > excess.compute_s:  # the others' hosts may be nearly as slow
-            real_s, ours_s = times_s.pop("host")
-            rows.append((f"host delays, most on {named}", real_s + explained_s - left_s, ours_s))
-        else:
-            rows.append((f"straggler: late {named}", explained_s - left_s, 0.0))
-    rows += [(part_name(part), *pair) for part, pair in times_s.items()]
+    """The parts of the rank whose own work has grown most, which the others wait for.
+
+    Its further waits are an effect. They are shared among what grew, up to as much again; more than
+    that has its cause on a rank that was not traced. The extra times add up to the gap.
+    """
+    own = [_own_extra_s(pairing, place) for place in range(len(pairing.excess_s))]
+    worst = int(np.argmax([sum(each.values()) for each in own]))
+    rank, grown = pairing.measured.ranks[worst], dict(own[worst])
+    real, ours = (dict(run.figures[worst].parts_s) for run in (pairing.measured, pairing.simulated))
+    names = {part: part_name(part) for part in real}
+    for part in ("host", *TRANSFERS):
+        usual_s = median_low(each[part] for each in own)
+        if grown[part] - usual_s > _NOTABLE * pairing.measured.step_time_s:
+            names[part] += f", most on rank {rank}"
+    if worst in pairing.stragglers:
+        excess_s = pairing.excess_s[worst]
+        for kind, time_s in excess_s.items():
+            real[kind], grown[kind] = real[kind] - time_s, grown[kind] - time_s
+        names["straggler"], ours["straggler"] = f"straggler: late rank {rank}", 0.0
+        real["straggler"] = grown["straggler"] = sum(excess_s.values())
+    extra_s = {part: real[part] - ours[part] for part in real}
+    effects_s = {part: max(extra_s[part] - grown.get(part, 0), 0) for part in real}
+    grown = {part: max(grown.get(part, 0), 0) for part in real}
+    if moved_s := min(sum(effects_s.values()), sum(grown.values())):
+        for part in real:
+            gained, lost = (each[part] / sum(each.values()) for each in (grown, effects_s))
+            extra_s[part] += moved_s * (gained - lost)
     return [
-        {"cause": name, "extra_s": real_s - ours_s, "measured_s": real_s, "simulated_s": ours_s}
-        for name, real_s, ours_s in sorted(rows, key=lambda row: row[2] - row[1])
-        if real_s or ours_s
+        {"cause": names[p], "extra_s": extra_s[p], "measured_s": real[p], "simulated_s": ours[p]}
+        for p in sorted(real, key=lambda part: -extra_s[part])
+        if real[p] or ours[p]
     ]
+
+
+def _own_extra_s(pairing: Pairing, place: int) -> dict[str, float]:
+    """How much each part of a rank's own work has grown.
+
+    A late peer also exposes traffic that compute would have hidden. So exposed transfers count only
+    as far as the transfers themselves are longer.
+    """
+    real, ours = (run.figures[place] for run in (pairing.measured, pairing.simulated))
+    extra_s = {p: real.parts_s[p] - ours.parts_s[p] for p in real.parts_s if p not in WAITS}
+    for part in TRANSFERS:
+        extra_s[part] = min(extra_s[part], max(real.transfers_s[part] - ours.transfers_s[part], 0))
+    return extra_s

@@ -1,12 +1,13 @@
 """Calibration factors from a trace, each measured by the part of the step that it scales."""
 
+from collections.abc import Sequence
 from math import log
 from pathlib import Path
 
 import numpy as np
 
 from simulator.errors import Problem
-from simulator.measured.traces.run import TracedRun, read_run
+from simulator.measured.traces.run import read_run
 from simulator.scenario.resolve.setup import Setup, prepare
 from simulator.scenario.schema.calibration import FACTOR_RANGE
 from simulator.simulation.jobs import Progress, simulate
@@ -20,22 +21,25 @@ _LEAST_SLOPE, _MOST_SLOPE = 0.2, 20  # of the logarithm of a time against that o
 
 
 def factors_from_trace(
-    setup: Setup, path: Path, progress: Progress, warnings: list[Problem]
+    setup: Setup, paths: Sequence[Path], progress: Progress, warnings: list[Problem]
 ) -> dict[str, float]:
     """The factors with which an uncalibrated scenario's parts take the traced times.
 
-    A factor scales only some of its part's time, so each is found by the secant method.
+    `paths` are one folder, or the files of one run's ranks. A factor scales only some of its part's
+    time, so each is found by the secant method.
     """
-    run = checked_against(read_run(path, progress), setup)
-    warnings += [Problem("", note, where=str(path)) for note in run.notes]
+    path, *more = paths
+    run = checked_against(read_run(path, progress, *more), setup)
     factors: dict[str, float] = {}
     last: dict[str, tuple[float, float]] = {}
     for number in range(_ROUNDS):
         progress(f"fitting to the trace, round {number + 1}", None)
         keys = {f"calibration.{name}": factor for name, factor in factors.items()}
-        times_s = _times_s(paired(run, simulate(prepare(varied(setup.source, keys)))))
+        pairing = paired(run, simulate(prepare(varied(setup.source, keys))))
+        times_s = _times_s(pairing)
         least_s = _LEAST_SHARE * run.step_time_s
         factors = factors or {name: 1.0 for name, pair in times_s.items() if pair[0] > least_s}
+        factors = {name: factor for name, factor in factors.items() if name in times_s}
         misses = {n: log(max(times_s[n][1], 1e-3 * times_s[n][0]) / times_s[n][0]) for n in factors}
         for name, miss in misses.items():
             now = log(factors[name])
@@ -46,7 +50,12 @@ def factors_from_trace(
             factors[name] = float(np.clip(np.exp(now + move), *FACTOR_RANGE))
         if all(abs(log(factors[name]) - last[name][0]) < _CLOSE for name in factors):
             break
-    for name in [name for name, factor in factors.items() if factor in FACTOR_RANGE]:
+    notes = pairing.notes + run.notes
+    if slow := ", ".join(str(run.ranks[place]) for place in pairing.stragglers):
+        notes.append(f"Stragglers are left out, and launch is not fitted: rank {slow}.")
+    warnings += [Problem("", note, where=str(path)) for note in notes]
+    least, most = FACTOR_RANGE
+    for name in [name for name, factor in factors.items() if not least < factor < most]:
         cause = f"no {name} factor gives the traced time, so it is not fitted"
         warnings.append(Problem("", cause, "look at `clustersim diff`", str(path)))
         del factors[name]
@@ -55,13 +64,13 @@ def factors_from_trace(
 
 def _times_s(pairing: Pairing) -> dict[str, tuple[float, float]]:
     """For each factor that the trace measures: its part's time, measured and simulated."""
-    found = pairing.typical_s(lambda x: x.kernels_s | {"launch": x.parts_s["host"]})
-    # With ranks missing, a transfer may include the wait for them.
-    if all(match.is_exact for match in pairing.measured.matches):
-        found["network"] = _transfers_s(pairing.measured), _transfers_s(pairing.simulated)
+    found = pairing.typical_s(
+        lambda x: (
+            x.kernels_s | {"launch": x.parts_s["host"], "network": sum(x.transfers_s.values())}
+        )
+    )
+    if not all(match.is_exact for match in pairing.measured.matches):
+        del found["network"]  # with ranks missing, a transfer may include the wait for them
+    if pairing.stragglers:
+        del found["launch"]  # a host gains a lead while its GPU waits for one
     return found
-
-
-def _transfers_s(run: TracedRun) -> float:
-    total_ns = sum(match.transfer_ns * len(match.members) for match in run.matches)
-    return run.traces[0].per_step_s(total_ns / len(run.traces))

@@ -5,29 +5,25 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
-from typing import NamedTuple
 
 import numpy as np
 
 from schedules.mesh import Mesh
+from schedules.ops import AXES
 from simulator.errors import Problem, ScenarioError
 from simulator.measured.traces.events import Events
-from simulator.measured.traces.labels import Label
+from simulator.measured.traces.labels import KERNEL_KINDS, Label
 from simulator.measured.traces.parts import Figures
 from simulator.measured.traces.rank_trace import RankTrace
 from simulator.measured.traces.run import TracedRun
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.resolve.setup import Setup
+from simulator.units import format_bytes
 from simulator.views.traces.kineto import whole_trace
 
-_SLOW = 0.03  # a rank that needs this much more of a step than the others is a straggler
-
-
-class Excess(NamedTuple):
-    """How much longer a rank takes over its own work than a typical rank."""
-
-    compute_s: float
-    host_s: float
+_SLOW = 0.02  # a rank that needs this much more of a step than the others is a straggler
+_UNLIKE = 3  # a ratio of bytes on one axis that no choice of dtype explains
+_MINOR = 0.05  # of the bytes on the busiest axis
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,27 +34,24 @@ class Pairing:
     simulated: TracedRun
 
     @cached_property
-    def excess_s(self) -> list[Excess]:
-        """For each rank: its computing and its host delays, beyond those of a typical rank.
+    def excess_s(self) -> list[dict[str, float]]:
+        """For each rank and kind of kernel: its time beyond what a typical rank would need.
 
         Ranks differ by design too, as stages do, so each is first set against its simulation.
         """
         real, ours = (
-            np.array([(each.compute_s, each.parts_s["host"]) for each in run.figures]).T
+            np.array([[each.parts_s[kind] for kind in KERNEL_KINDS] for each in run.figures])
             for run in (self.measured, self.simulated)
         )
-        ratio = np.quantile(real[0] / np.maximum(ours[0], 1e-12), 0.5, method="lower")
-        host_s = real[1] - ours[1]
-        host_s -= np.quantile(host_s, 0.5, method="lower")
-        return list(map(Excess, (real[0] - ratio * ours[0]).tolist(), host_s.tolist()))
+        ratios = np.quantile(real / np.maximum(ours, 1e-12), 0.5, axis=0, method="lower")
+        return [dict(zip(KERNEL_KINDS, row)) for row in (real - ratios * ours).tolist()]
 
     @cached_property
     def stragglers(self) -> list[int]:
-        """The places of the ranks that hold the others up, the slowest first."""
+        """The places of the ranks whose kernels are slower than the others'."""
         least_s = _SLOW * self.measured.step_time_s
-        totals_s = list(map(sum, self.excess_s))
-        slow = [place for place, total_s in enumerate(totals_s) if total_s > least_s]
-        return sorted(slow, key=lambda place: -totals_s[place])[: len(totals_s) - 1]
+        slow = [n for n, each in enumerate(self.excess_s) if sum(each.values()) > least_s]
+        return slow[: len(self.excess_s) - 1]
 
     def typical_s(
         self, read: Callable[[Figures], dict[str, float]]
@@ -69,6 +62,28 @@ class Pairing:
             for run in (self.measured, self.simulated)
         )
         return {k: (fmean(x[k] for x in real), fmean(x[k] for x in ours)) for k in real[0]}
+
+    @property
+    def notes(self) -> list[str]:
+        """A warning if the traced job does not send what the scenario's does."""
+        real, ours = map(_sent_bytes, (self.measured, self.simulated))
+        least_bytes = _MINOR * max([0, *real.values(), *ours.values()])
+        odd = [
+            f"{axis}, {format_bytes(real[axis])} against {format_bytes(ours[axis])}"
+            for axis in AXES
+            if max(real[axis], ours[axis]) > max(_UNLIKE * min(real[axis], ours[axis]), least_bytes)
+        ]
+        if not odd or any(each.collective.size_bytes is None for each in self.measured.matches):
+            return []
+        what = f"The trace's collectives differ from the scenario's: {'; '.join(odd)} a step."
+        return [f"{what} Check that the scenario describes this job."]
+
+
+def _sent_bytes(run: TracedRun) -> dict[str, float]:
+    found = dict.fromkeys(AXES, 0.0)
+    for each, members, *_ in run.matches:
+        found[each.axis] += (each.size_bytes or 0) * len(members)
+    return {a: x / len(run.traces) / run.traces[0].step_count for a, x in found.items()}
 
 
 def checked_against(run: TracedRun, setup: Setup) -> TracedRun:

@@ -16,6 +16,7 @@ Summary = Mapping[str, Any]
 
 _RANKS_SHOWN = 16
 _KERNEL_LETTERS = 50
+_HOST_BOUND = 0.1  # of a step
 _NEGLIGIBLE = 0.0005  # of a step
 
 
@@ -44,6 +45,9 @@ def trace_page(summary: Summary) -> Page:
     over = f"{counted(summary['steps'], 'step')} on {counted(len(ranks), 'rank')}{size}"
     answers = [f"A step takes {format_time(step_s)}: the mean of {over}."]
     answers += [] if late is None else [f"The others wait most for rank {late}."]
+    savings = {row["change"]: row["saving"] for row in summary.get("what_if", ())}
+    if savings and savings["kernels twice as fast"] < _HOST_BOUND < savings["no host delays"]:
+        answers.append("The hosts set the pace in this trace, so faster parts alone gain little.")
     shown = sorted(ranks, key=lambda row: row["rank"] != late)[:_RANKS_SHOWN]
     keys = ("step_time_s", "compute_s", "exposed_traffic_s", "exposed_copy_s", "idle_s")
     sections = [
@@ -114,7 +118,7 @@ def diff_page(summary: Summary) -> Page:
     sections = [
         Section(
             "Causes",
-            "in a typical rank's step; only traffic that compute does not hide",
+            "on the most delayed rank; extra includes the waits that a cause brings",
             ("", "measured", "simulated", "extra"),
             [
                 (row["cause"], *_times(row, "measured_s", "simulated_s"), _signed(row["extra_s"]))
