@@ -83,8 +83,13 @@ def test_the_compiled_replay_pauses_for_progress_and_ctrl_c(monkeypatch):
         if doing.startswith("replaying") and 0.3 < done < 0.7:
             signal.raise_signal(signal.SIGINT)
 
-    with pytest.raises(KeyboardInterrupt):
-        simulate(prepare(LARGE), progress=interrupt, engine="compiled")
+    # A shell's background job starts with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            simulate(prepare(LARGE), progress=interrupt, engine="compiled")
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 @needs_numba
