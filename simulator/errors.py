@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 from typing import NamedTuple
 
 # Control characters, and the others that steer a terminal or that XML cannot hold.
@@ -46,6 +47,11 @@ class ScenarioError(ValueError):
 def refuse(key: str, cause: str, fix: str = "") -> ScenarioError:
     """Make the error for one problem with a key. The caller raises it."""
     return ScenarioError(Problem(key, cause, fix))
+
+
+def refuse_file(path: Path | str, cause: str, fix: str) -> ScenarioError:
+    """Make the error for a whole file. The caller raises it."""
+    return ScenarioError(Problem("", cause, fix, str(path)))
 
 
 def suggest(given: str, known: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from simulator.errors import Problem, ScenarioError
+from simulator.scenario.read.files import unreadable
 
 MAX_LINE = 2**16  # a longer one comes in pieces
 NUMBER = r"\d{1,15}(?:\.\d{1,20})?(?:[eE][-+]?\d{1,2})?"  # a pattern, for finite numbers only
@@ -23,10 +23,4 @@ def lines_of(path: Path) -> Iterator[str]:
                 while line := text.readline(MAX_LINE):
                     yield _COLOUR.sub("", line).replace("\xa0", " ")
     except OSError as error:
-        cause = f"cannot be read ({(error.strerror or str(error)).lower()})"
-        raise refuse_file(path, cause, "check the path") from None
-
-
-def refuse_file(path: Path, cause: str, fix: str) -> ScenarioError:
-    """Make the error for a whole file. The caller raises it."""
-    return ScenarioError(Problem("", cause, fix, str(path)))
+        raise unreadable(path, error) from None

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from simulator.measured.log_lines import NUMBER, lines_of, refuse_file
+from simulator.errors import refuse_file
+from simulator.measured.log_lines import NUMBER, lines_of
 from simulator.scenario.read.files import read_json
 
 MAX_JSON_BYTES = 2**24

@@ -12,7 +12,8 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median_low
 
-from simulator.measured.log_lines import NUMBER, lines_of, refuse_file
+from simulator.errors import refuse_file
+from simulator.measured.log_lines import NUMBER, lines_of
 from simulator.scenario.resolve.setup import Setup
 
 _STEADY_WITHIN = 0.1  # of the median; further off is warm-up, a checkpoint or an evaluation

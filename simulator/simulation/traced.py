@@ -1,6 +1,6 @@
 """A traced run in the engine: replayed with one thing changed, or as a record for the views."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +26,7 @@ MOST_OPS = 300_000  # of all ranks in the steps that are replayed or drawn
 _HOST = "host"
 
 
-class Speeds(NamedTuple):
+class TimeFactors(NamedTuple):
     """What multiplies the recorded times of one rank."""
 
     host: float = 1.0
@@ -41,21 +41,22 @@ class _Programs:
         self.run, self.graphs = run, [graph_of(trace, step_names) for trace in run.traces]
         self.match_of = {member: match for match in run.matches for member in match.members}
         starts_ns = [graph.start_ns + ns for graph, ns in zip(self.graphs, run.offsets_ns)]
-        self.starts_ns = [each - min(starts_ns) for each in starts_ns]
+        first_ns = min(starts_ns)
+        self.starts_ns = [each - first_ns for each in starts_ns]
         self.router: Router = hardware_of({"preset": "ideal", "gpus": len(run.traces)}).router()
         self._streams = list(map(_stream_names, run.traces))
         self._groups: dict[str, set[tuple[int, ...]]] = {}
 
-    def op(self, place: int, node: Node, speeds: Speeds) -> Op:
+    def op(self, place: int, node: Node, factors: TimeFactors) -> Op:
         """The op of a node. Links are unlimited, so a transfer's whole time is its delay."""
         trace, entry = self.run.traces[place], node.entry
         label, stream = trace.labels[trace.label[entry]], self._streams[place][trace.stream[entry]]
         if not label.collective:
             time_ns = float(trace.end_ns[entry] - trace.start_ns[entry])
-            time_ns *= speeds.kernels if label.work == KERNEL else 1
+            time_ns *= factors.kernels if label.work == KERNEL else 1
             return Compute(name=label.name, stream=stream, time_s=(time_ns + node.gap_ns) / NS)
         match, each = self.match_of[place, entry], label.collective
-        time_ns = match.shortest_ns + match.transfer_ns * (speeds.transfers - 1) + node.gap_ns
+        time_ns = match.shortest_ns + match.transfer_ns * (factors.transfers - 1) + node.gap_ns
         return Transfer(
             name=each.kind.replace("_", "-"),
             stream=stream,
@@ -72,18 +73,18 @@ class _Programs:
         self._groups.setdefault(role, set()).add(places)
         return role
 
-    def with_host(self, place: int, speeds: Speeds) -> Program:
+    def with_host(self, place: int, factors: TimeFactors) -> Program:
         """A rank's program, in which ops on a stream of their own stand for the host."""
         graph, has_launches = self.graphs[place], self.run.traces[place].has_launches
         instructions: list[Instruction] = []
 
         def host(time_ns: float, needs: Sequence[int], stream: str = _HOST) -> None:
-            op = Compute(name=_HOST, stream=stream, time_s=speeds.host * time_ns / NS)
+            op = Compute(name=_HOST, stream=stream, time_s=factors.host * time_ns / NS)
             instructions.append(Instruction(op, tuple(map(_instruction_of, needs))))
 
         host(self.starts_ns[place], ())
         for node in graph.nodes:
-            op, needs = self.op(place, node, speeds), map(_instruction_of, node.needs)
+            op, needs = self.op(place, node, factors), map(_instruction_of, node.needs)
             if has_launches:
                 host(node.host_ns, node.host_needs)
             else:  # all that is known is how long it was held up once it was ready
@@ -136,11 +137,10 @@ def trace_what_ifs(run: TracedRun, progress: Progress) -> list[dict[str, Any]]:
     progress("finding the dependencies", None)
     programs, times_s = _Programs(run, [name for name, _ in steps[:count]]), {}
     count *= max(run.traces[0].step_count // len(run.traces[0].steps), 1)
-    for change, speeds_of in _changes(run, programs.graphs):
+    for change, factors in _changes(run, programs.graphs):
         progress(f"what if: {change}", None)
-        speeds = list(map(speeds_of, range(len(run.traces))))
         with gc_paused():
-            job = programs.placed([programs.with_host(*each) for each in enumerate(speeds)])
+            job = programs.placed([programs.with_host(*each) for each in enumerate(factors)])
             record = run_jobs(programs.router, [job], Conditions(), False, False, engine="simpy")
         ends_ns = [record.program_times(rank).end_ns for rank in record.ranks]
         # A simulated step lasts until its last rank has finished; a real one is each rank's own.
@@ -153,14 +153,14 @@ def trace_what_ifs(run: TracedRun, progress: Progress) -> list[dict[str, Any]]:
     ]
 
 
-def _changes(
-    run: TracedRun, graphs: Sequence[Graph]
-) -> Iterator[tuple[str, Callable[[int], Speeds]]]:
-    yield AS_RECORDED, lambda _: Speeds()
-    yield "no host delays", lambda _: Speeds(host=0)
-    yield "kernels twice as fast", lambda _: Speeds(kernels=0.5)
+def _changes(run: TracedRun, graphs: Sequence[Graph]) -> Iterator[tuple[str, list[TimeFactors]]]:
+    """Each what-if, with what multiplies each rank's times in it."""
+    ranks = len(run.traces)
+    yield AS_RECORDED, [TimeFactors()] * ranks
+    yield "no host delays", [TimeFactors(host=0)] * ranks
+    yield "kernels twice as fast", [TimeFactors(kernels=0.5)] * ranks
     if run.matches:
-        yield "links twice as fast", lambda _: Speeds(transfers=0.5)
+        yield "links twice as fast", [TimeFactors(transfers=0.5)] * ranks
     if (late := run.late) is not None and (peers := _same_stage(run, late)):
 
         def evened(times: Sequence[float]) -> float:
@@ -169,7 +169,9 @@ def _changes(
 
         host = evened([sum(node.host_ns for node in graph.nodes) for graph in graphs])
         kernels = evened([each.compute_s for each in run.figures])
-        yield "no late rank", lambda place: Speeds(host, kernels) if place == late else Speeds()
+        factors = [TimeFactors()] * ranks
+        factors[late] = TimeFactors(host, kernels)
+        yield "no late rank", factors
 
 
 def _same_stage(run: TracedRun, place: int) -> set[int]:
@@ -190,7 +192,9 @@ def measured_outcome(run: TracedRun) -> Outcome:
     programs = _Programs(run, [name])
     job = programs.placed(
         [
-            Program(tuple(Instruction(programs.op(n, x, Speeds()), x.needs) for x in graph.nodes))
+            Program(
+                tuple(Instruction(programs.op(n, x, TimeFactors()), x.needs) for x in graph.nodes)
+            )
             for n, graph in enumerate(programs.graphs)
         ]
     )

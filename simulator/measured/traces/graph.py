@@ -22,7 +22,6 @@ class Node(NamedTuple):
 
     entry: int
     needs: tuple[int, ...]  # on other streams
-    ready_ns: int  # when those and its own stream's last work had ended
     gap_ns: int  # that the GPU leaves before queued work
     host_ns: int  # the host's own time since its last launch; or, with no launch calls, the delay
     host_needs: tuple[int, ...]  # work for which the host waited before this launch
@@ -43,6 +42,10 @@ class _Streams:
     def __init__(self) -> None:
         self.ends_ns: dict[int, list[int]] = defaultdict(list)
         self.places: dict[int, list[int]] = defaultdict(list)
+
+    def add(self, stream: int, place: int, end_ns: int) -> None:
+        self.places[stream].append(place)
+        self.ends_ns[stream].append(end_ns)
 
     def ended_by(self, time_ns: int) -> dict[int, tuple[int, int]]:
         """For each stream, the place and the end of its latest work that had ended by then."""
@@ -70,10 +73,9 @@ def graph_of(trace: RankTrace, step_names: Sequence[str]) -> Graph:
         delay_ns = max(start_ns - ready_ns, 0)
         is_queued = has_launches and (delay_ns < _QUEUED_NS or launch_ns < ready_ns - _EARLY_NS)
         gap_ns, host_ns = (delay_ns, 0) if is_queued else (0, delay_ns)
-        nodes.append(Node(entry, tuple(needs), ready_ns, gap_ns, host_ns, ()))
+        nodes.append(Node(entry, tuple(needs), gap_ns, host_ns, ()))
         releases_ns.append(min(launch_ns, start_ns) if is_queued else start_ns)
-        streams.ends_ns[stream].append(end_ns)
-        streams.places[stream].append(place)
+        streams.add(stream, place, end_ns)
     if not has_launches:
         return Graph(nodes, first_ns, 0, ())
 
@@ -104,8 +106,8 @@ def _synchronised(
     for start_ns, end_ns in trace.syncs_ns.tolist():
         place = bisect_right(launches_ns, start_ns)
         for earlier in range(taken, place):
-            streams.ends_ns[rows[earlier][1]].append(rows[earlier][3])
-            streams.places[rows[earlier][1]].append(earlier)
+            _, stream, _, work_end_ns, _ = rows[earlier]
+            streams.add(stream, earlier, work_end_ns)
         taken = max(taken, place)
         if start_ns < times_ns[place] and (ended := streams.ended_by(end_ns).values()):
             found[place] = tuple(need for need, _ in ended)

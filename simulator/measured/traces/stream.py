@@ -13,7 +13,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from simulator.errors import Problem, ScenarioError
+from simulator.errors import ScenarioError, refuse_file
+from simulator.scenario.read.files import unreadable
 
 MAX_TRACE_BYTES = 4 * 10**9  # of one file, after decompression
 _MAX_VALUE_LETTERS = 2**24  # one event, or one value of the header, is held whole
@@ -26,7 +27,7 @@ _EXPORT = "export it again with torch.profiler's export_chrome_trace"
 
 def refusal(path: Path | str, cause: str, fix: str = _EXPORT) -> ScenarioError:
     """The error for a file that is not a usable trace."""
-    return ScenarioError(Problem("", cause, fix, str(path)))
+    return refuse_file(path, cause, fix)
 
 
 def read_events(
@@ -123,8 +124,7 @@ def _pieces(path: Path, progress: Callable[[float], None]) -> Iterator[bytes]:
     except (gzip.BadGzipFile, zlib.error):
         raise refusal(path, "is a damaged gzip file", "copy it again") from None
     except OSError as error:
-        cause = f"cannot be read ({(error.strerror or str(error)).lower()})"
-        raise refusal(path, cause, "check the path") from None
+        raise unreadable(path, error) from None
 
 
 def _cut_short(path: Path) -> ScenarioError:

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from simulator.errors import Problem, ScenarioError
+from simulator.errors import Problem, ScenarioError, refuse_file
 
 MAX_SCENARIO_BYTES = 256 * 2**10
 _FENCE = re.compile(r"^[ \t]*+```\w*+ *+$", re.M)  # of text copied from a chat or a README
@@ -25,9 +25,7 @@ def read_text(path: Path, limit_bytes: int = MAX_SCENARIO_BYTES) -> str:
     except ScenarioError:
         raise
     except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or str(error)
-        cause = f"cannot be read ({reason.lower()})"
-        raise ScenarioError(Problem("", cause, "check the path", str(path))) from None
+        raise unreadable(path, error) from None
     return decoded(raw, str(path), limit_bytes)
 
 
@@ -137,6 +135,12 @@ def prepare_folder(folder: Path) -> None:
         probe.unlink()
     except OSError as error:
         raise unwritable(folder, error) from None
+
+
+def unreadable(path: Path, error: OSError | ValueError) -> ScenarioError:
+    """Make the error for a path that could not be read."""
+    reason = getattr(error, "strerror", None) or str(error)
+    return refuse_file(path, f"cannot be read ({reason.lower()})", "check the path")
 
 
 def unwritable(path: Path, error: OSError) -> ScenarioError:

@@ -7,8 +7,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from simulator.errors import Problem
-from simulator.measured.log_lines import refuse_file
+from simulator.errors import Problem, refuse_file
 from simulator.measured.nccl_tests import NcclTest, read_nccl_tests
 from simulator.scenario.resolve.calibration import calibrated_links
 from simulator.scenario.resolve.hardware import Hardware

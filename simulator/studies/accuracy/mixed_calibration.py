@@ -9,9 +9,8 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from simulator.errors import Problem
+from simulator.errors import Problem, refuse_file
 from simulator.measured.kinds import kind_of
-from simulator.measured.log_lines import refuse_file
 from simulator.measured.training_log import read_log_of
 from simulator.scenario.read.files import as_unicode
 from simulator.scenario.resolve.clusters import hardware_in

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from simulator.errors import Problem, ScenarioError
+from simulator.errors import refuse_file
 from simulator.measured.kinds import kind_of
 from simulator.measured.traces.parts import TRANSFERS, WAITS
 from simulator.measured.traces.run import TracedRun, read_run
@@ -36,7 +36,7 @@ def diff_of(setup: Setup, path: Path, progress: Progress) -> Diff:
     kind = kind_of(path)
     if kind == "nccl-tests":
         fix = "set it beside the prediction with `clustersim collective`"
-        raise ScenarioError(Problem("", "is nccl-tests output, which has no step", fix, str(path)))
+        raise refuse_file(path, "is nccl-tests output, which has no step", fix)
     is_trace = kind == "trace"
     run = checked_against(read_run(path, progress), setup) if is_trace else None
     log = None if is_trace else read_log_of(path, setup)

@@ -10,7 +10,7 @@ import numpy as np
 
 from schedules.mesh import Mesh
 from schedules.ops import AXES
-from simulator.errors import Problem, ScenarioError
+from simulator.errors import refuse, refuse_file
 from simulator.measured.traces.events import Events
 from simulator.measured.traces.labels import KERNEL_KINDS, Label
 from simulator.measured.traces.parts import Figures
@@ -95,10 +95,10 @@ def checked_against(run: TracedRun, setup: Setup) -> TracedRun:
     if (run.world_size or gpus) != gpus or max(run.ranks) >= gpus:
         size = run.world_size or max(run.ranks) + 1
         cause = f"is of a run on {size:,} GPUs, but the scenario has {gpus:,}"
-        raise ScenarioError(Problem("", cause, "describe the job that was traced", first.file))
+        raise refuse_file(first.file, cause, "describe the job that was traced")
     if not all(trace.step_count for trace in run.traces):
         fix = "write it again without --time, and with fewer --ranks"
-        raise ScenarioError(Problem("", "holds only a part of a simulated run", fix, first.file))
+        raise refuse_file(first.file, "holds only a part of a simulated run", fix)
     mesh = setup.job.mesh
     traces = [replace(t, labels=[_on_mesh(each, mesh) for each in t.labels]) for t in run.traces]
     return TracedRun(run.name, traces)
@@ -123,7 +123,7 @@ def _on_mesh(label: Label, mesh: Mesh) -> Label:
 def paired(run: TracedRun, outcome: Outcome) -> Pairing:
     """The run beside the traces that the simulation would write for its ranks."""
     if outcome.abort:
-        raise ScenarioError(Problem("faults", "abort the job, so it has no step", "remove them"))
+        raise refuse("faults", "abort the job, so it has no step", "remove them")
     return Pairing(run, TracedRun(outcome.name, [_traced(outcome, rank) for rank in run.ranks]))
 
 
