@@ -11,7 +11,7 @@ import json
 import re
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -26,9 +26,14 @@ from simulator.engine.host import NO_SYNC
 from simulator.engine.inputs import NS
 from simulator.engine.longest_path import block_ends
 from simulator.engine.lower import Lowering
+from simulator.outcome.trust.measured_runs import MeasuredRun, write_measured_runs
+from simulator.outcome.trust.traits import traffic_share, traits_of
 from simulator.scenario.resolve.setup import Setup
-from simulator.studies.accuracy.run_tables import published_runs
+from simulator.simulation.jobs import simulate
+from simulator.studies.accuracy.run_tables import Run, published_runs
+from simulator.studies.accuracy.validation import Row
 from simulator.studies.plan.bounds import communication
+from simulator.studies.workers import finished
 from topologies.network import Floats
 
 # By name: what was believed before any training run was looked at, and its logarithm's spread.
@@ -45,7 +50,7 @@ WEIGHTS = {
 FAMILY_WEIGHT = 16 / 0.03**2  # of a family against the priors
 HOPELESS = 0.3  # a run that is further off lacks a mechanism, and must not bend a constant
 OUTSIDE_PASSES = ("pp", "dp", "optimizer")
-ROUNDS = 1  # of taking slopes; if constants move far, validate and fit again
+PROBE_STEP = 0.05  # of a logarithm, to take slopes; if constants move far, validate and fit again
 ROBUST_ABOVE = 0.03  # larger errors count by their size, not their square
 
 
@@ -109,59 +114,80 @@ def _bursts(program: Program, cost_model: CostModel) -> Bursts:
     return Counter(map(tuple, bursts))
 
 
-def main(report: Path, writes: bool) -> None:
-    """Prints the refitted constants and each family's error, given `validate`'s report."""
-    rows = json.loads(report.read_text())["runs"]
-    loads = [Load(run.setup()) for run in published_runs()]
-    family = np.array([row["family"] for row in rows])
-    replayed_s, measured_s = np.array(
-        [(r["step_time_s"], r["measured_step_time_s"]) for r in rows]
-    ).T
-    other_s = np.array([sum(r["breakdown_s"][each] for each in OUTSIDE_PASSES) for r in rows])
-    scale = (replayed_s - other_s) / np.array([load.time_s({}) for load in loads])
-    current = np.log([CONSTANTS.values[name] for name in PRIORS])
-    believed, spread = np.array(list(PRIORS.values())).T
+class Fit:
+    """Each run's error as a linear function of the constants' logarithms, and its best point."""
 
-    def errors(point: Floats) -> Floats:
-        values = dict(zip(PRIORS, np.exp(point).tolist()))
-        times_s = scale * np.array([load.time_s(values) for load in loads]) + other_s
-        return np.asarray(np.log(times_s / measured_s))
+    def __init__(self, runs: Sequence[Run], rows: Sequence[Row]) -> None:
+        loads = [Load(run.setup()) for run in runs]
+        self._family = np.array([run.family for run in runs])
+        replayed_s, measured_s = np.array(
+            [(r["step_time_s"], r["measured_step_time_s"]) for r in rows]
+        ).T
+        other_s = np.array([sum(r["breakdown_s"][each] for each in OUTSIDE_PASSES) for r in rows])
+        scale = (replayed_s - other_s) / np.array([load.time_s({}) for load in loads])
 
-    start = errors(current)
-    shares = np.array([WEIGHTS.get(f, 1) / np.count_nonzero(family == f) for f in family])
-    shares *= FAMILY_WEIGHT * (np.abs(start) < HOPELESS)
+        def errors(point: Floats) -> Floats:
+            times_s = scale * np.array([load.time_s(_named(point)) for load in loads]) + other_s
+            return np.asarray(np.log(times_s / measured_s))
 
-    def fitted(near: Floats, off: Floats, slopes: Floats, left_out: str = "") -> Floats:
-        """The best point if errors, which are `off` at the point `near`, keep to their slopes."""
-        move = np.zeros(len(PRIORS))
-        for _ in range(50):
-            weights = (
-                shares * (family != left_out) / np.hypot(1, (off + slopes @ move) / ROBUST_ABOVE)
-            )
+        self._near = np.log([CONSTANTS.values[name] for name in PRIORS])
+        self._off = errors(self._near)
+        probes = self._near + PROBE_STEP * np.eye(len(PRIORS))
+        self._slopes = np.array([errors(each) - self._off for each in probes]).T / PROBE_STEP
+
+    def best(self, left_out: str = "") -> dict[str, float]:
+        """The constants that suit all families but one. Outliers are judged afresh in each fit."""
+        believed, spread = np.array(list(PRIORS.values())).T
+        family, slopes = self._family, self._slopes
+        shares = np.array([WEIGHTS.get(f, 1) / np.count_nonzero(family == f) for f in family])
+        shares *= FAMILY_WEIGHT * (family != left_out)
+        move = np.log(believed) - self._near
+        for number in range(100):
+            off = self._off + slopes @ move
+            weights = shares / np.hypot(1, off / ROBUST_ABOVE)
+            if number >= 50:  # once the fit has settled on all runs
+                weights *= np.abs(off) < HOPELESS
             normal = slopes.T * weights @ slopes + np.diag(spread**-2)
-            move = -np.linalg.solve(
-                normal, slopes.T * weights @ off + (near - np.log(believed)) / spread**2
-            )
-        return np.asarray(near + move)
+            pull = (self._near - np.log(believed)) / spread**2
+            move = -np.linalg.solve(normal, slopes.T * weights @ self._off + pull)
+        return _named(self._near + move)
 
-    best = current
-    for _ in range(ROUNDS):
-        near, off = best, errors(best)
-        slopes = (
-            np.array([errors(near + 0.05 * step) - off for step in np.eye(len(PRIORS))]).T / 0.05
-        )
-        best = fitted(near, off, slopes)
+
+def _named(point: Floats) -> dict[str, float]:
+    return dict(zip(PRIORS, np.exp(point).tolist()))
+
+
+def _replayed(job: tuple[Run, Mapping[str, float]]) -> MeasuredRun:
+    run, values = job
+    setup = run.setup()
+    cost_model = replace(setup.cost_model, constants=CONSTANTS.replaced(values))
+    outcome = simulate(replace(setup, cost_model=cost_model))
+    return MeasuredRun(
+        run.id,
+        run.family,
+        run.group,
+        traits_of(setup),
+        traffic_share(outcome.mean_breakdown_s),
+        outcome.step_time_s,
+        run.measured.step_time or 0,
+    )
+
+
+def main(report: Path, writes: bool) -> None:
+    """Prints the refitted constants, and replays each family under a fit that left it out."""
+    runs = published_runs()
+    fit = Fit(runs, json.loads(report.read_text())["runs"])
+    best = fit.best()
     print("| constant | prior | in the source | refitted |\n|---|--:|--:|--:|")
-    for name, *values in zip(PRIORS, believed, np.exp(current), np.exp(best)):
-        print(f"| {name} | {' | '.join(f'{value:.3g}' for value in values)} |")
-    print("\n| family | median error | refitted | fitted without it |\n|---|--:|--:|--:|")
-    refitted = errors(best)
-    for name in dict.fromkeys(family):
-        cases = (start, refitted, errors(fitted(near, off, slopes, name)))
-        medians = [f"{np.median(np.abs(np.expm1(each[family == name]))):.1%}" for each in cases]
-        print(f"| {name} | {' | '.join(medians)} |")
+    for name, value in best.items():
+        print(f"| {name} | {PRIORS[name][0]:.3g} | {CONSTANTS.values[name]:.3g} | {value:.3g} |")
+    without = {name: fit.best(name) for name in dict.fromkeys(run.family for run in runs)}
+    replayed = dict(finished(_replayed, [(run, without[run.family]) for run in runs], None))
+    left_out = [each for _, each in sorted(replayed.items()) if isinstance(each, MeasuredRun)]
+    assert len(left_out) == len(runs), "some runs could not be simulated"
+    write_measured_runs(left_out)
     if writes:
-        _write(dict(zip(PRIORS, np.exp(best).tolist())))
+        _write(best)
 
 
 def _write(values: Mapping[str, float]) -> None:

@@ -21,6 +21,7 @@ from simulator.outcome.memory import (
 )
 from simulator.outcome.ranks import RankFigures, rank_figures
 from simulator.outcome.timeline import Timeline
+from simulator.outcome.trust.estimate import Trust, trust_of
 from simulator.scenario.resolve.setup import Setup
 from topologies.hardware.gpus import Gpu
 from topologies.network import Ints
@@ -158,6 +159,13 @@ class Outcome:
     @property
     def fits(self) -> bool:
         return sum(self.fullest.peak) <= usable_bytes(self.fullest)
+
+    @cached_property
+    def trust(self) -> Trust | None:
+        """How far a real run's step time may differ. An aborted job has no step time."""
+        if self.setup is None or self.abort:
+            return None
+        return trust_of(self.setup, self.mean_breakdown_s)
 
     @cached_property
     def links(self) -> LinkTraffic:

@@ -12,6 +12,7 @@ from simulator.outcome.advice import memory_advice
 from simulator.outcome.explanation import explain
 from simulator.outcome.memory_verdict import memory_verdict, reserved_bytes
 from simulator.outcome.outcome import Outcome, usable_bytes
+from simulator.outcome.trust.estimate import why_no_range
 from simulator.scenario.resolve.spelled_out import resolved_scenario
 from simulator.units import format_time
 
@@ -32,6 +33,7 @@ def summary_of(outcome: Outcome, explained: bool = True) -> dict[str, Any]:
         "simulated_ranks": len(outcome.classes),
         "parameters": counting.parameters(setup.job.model) if setup else None,
         "step_time_s": step_s,
+        **_range(outcome),
         **_throughput(outcome),
         "breakdown_s": dict(outcome.mean_breakdown_s),
         "bubble_fraction": outcome.mean_breakdown_s["bubble"] / step_s if step_s else 0.0,
@@ -52,6 +54,15 @@ def summary_of(outcome: Outcome, explained: bool = True) -> dict[str, Any]:
         "warnings": [str(warning) for warning in outcome.warnings],
         "scenario": resolved_scenario(setup) if setup and not outcome.job else None,
     }
+
+
+def _range(outcome: Outcome) -> dict[str, Any]:
+    trust, step_s = outcome.trust, outcome.step_time_s
+    if trust is None:
+        evidence = why_no_range(outcome.setup) or "The run did not finish a step."
+        return {"step_time_range_s": None, "evidence": evidence}
+    range_s = [trust.low * step_s, trust.high * step_s]
+    return {"step_time_range_s": range_s, "evidence": trust.evidence}
 
 
 def _busiest_link(outcome: Outcome) -> dict[str, Any] | None:

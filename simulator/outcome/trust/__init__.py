@@ -1,0 +1,1 @@
+"""How far a predicted step time can be trusted. docs/accuracy.md gives the method."""

@@ -1,0 +1,39 @@
+"""A job's range of step times, with the evidence for it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from simulator.outcome.trust.evidence import published_evidence
+from simulator.outcome.trust.measured_runs import measured_runs
+from simulator.outcome.trust.spread import published_spread
+from simulator.outcome.trust.traits import Traits, traffic_share, traits_of
+from simulator.scenario.resolve.setup import Setup
+
+
+@dataclass(frozen=True)
+class Trust:
+    """Four real runs in five should take between `low` and `high` times the predicted step."""
+
+    low: float
+    high: float
+    evidence: str
+    traits: Traits
+
+
+def why_no_range(setup: Setup | None) -> str | None:
+    """Where no kernel's time is predicted, the published runs say nothing of the error."""
+    if setup is None or not setup.job.model.has_shape:
+        return "The times of the ops were given, so the step time is as good as they are."
+    if setup.cost_model.gpu.is_ideal:
+        return "The GPUs are ideal, so this is no prediction of a real run."
+    return None
+
+
+def trust_of(setup: Setup, breakdown_s: Mapping[str, float]) -> Trust | None:
+    """How far to trust a step with this breakdown. It is None where nothing is uncertain."""
+    step_s = sum(breakdown_s.values())
+    if why_no_range(setup) or step_s <= 0:
+        return None
+    traits, runs = traits_of(setup), measured_runs()
+    spread = published_spread(traits, traffic_share(breakdown_s), step_s, runs)
+    return Trust(*spread.factors, published_evidence(traits, runs), traits)

@@ -1,0 +1,51 @@
+"""The sentences that say which measured runs are like a job, and what in it is unchecked."""
+
+from collections.abc import Sequence
+from math import expm1
+from statistics import median
+
+from simulator.outcome.trust.measured_runs import MeasuredRun
+from simulator.outcome.trust.spread import unchecked
+from simulator.outcome.trust.traits import Traits
+
+
+def published_evidence(traits: Traits, runs: Sequence[MeasuredRun]) -> str:
+    """Runs are alike if they share the chip's generation, the framework and the kind of model."""
+    model = "mixture-of-experts" if traits.has_experts else "dense"
+    on_chip = [run for run in runs if run.traits.architecture == traits.architecture]
+    alike = [
+        run
+        for run in on_chip
+        if (run.traits.framework, run.traits.has_experts) == (traits.framework, traits.has_experts)
+    ]
+    kind = f"a {model} model under {traits.framework}"
+    if alike:
+        first = f"{_counted(alike)} like this job ({kind}, {_where(alike)}), {_missed(alike)}."
+    elif on_chip:
+        first = (
+            f"No published run is {kind} on this chip."
+            f" {_counted(on_chip)} of another kind ({_where(on_chip)}), {_missed(on_chip)}."
+        )
+    else:
+        first = "No published run is like this job, so its range is from other chips, and widened."
+    missing = [each.what for each in unchecked(traits, runs)]
+    return f"{first} No run checks {_listed(missing, 'or')}." if missing else first
+
+
+def _counted(runs: Sequence[MeasuredRun]) -> str:
+    return "1 published run is" if len(runs) == 1 else f"{len(runs)} published runs are"
+
+
+def _where(runs: Sequence[MeasuredRun]) -> str:
+    counts = sorted({run.traits.gpus for run in runs})
+    span = f"{counts[0]:,} to {counts[-1]:,}" if len(counts) > 1 else f"{counts[0]:,}"
+    return f"on {span} {_listed(sorted({run.traits.gpu for run in runs}), 'or')}"
+
+
+def _missed(runs: Sequence[MeasuredRun]) -> str:
+    error = median(abs(expm1(-run.log_ratio)) for run in runs)
+    return f"with a median error of {error:.0%} when left out of the fit"
+
+
+def _listed(items: Sequence[str], word: str) -> str:
+    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} {word} {items[-1]}"

@@ -1,0 +1,75 @@
+"""The published runs, each with what we predict for it when its family is left out of the fit.
+
+benchmarks/fit_kernels.py writes the table.
+"""
+
+import csv
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from math import log
+from pathlib import Path
+
+from simulator.outcome.trust.traits import Traits
+
+_FILE = Path(__file__).with_name("left_out.csv")
+_COLUMNS = (
+    "id family group gpu architecture framework gpus layout features traffic_share predicted_s"
+    " measured_s"
+)
+
+
+@dataclass(frozen=True)
+class MeasuredRun:
+    """A real run, and a prediction that owes nothing to its family."""
+
+    id: str
+    family: str
+    group: str  # joins the layouts of one job
+    traits: Traits
+    traffic_share: float
+    predicted_s: float
+    measured_s: float
+
+    @property
+    def log_ratio(self) -> float:
+        """Positive where the real run was slower than predicted."""
+        return log(self.measured_s / self.predicted_s)
+
+
+@cache
+def measured_runs() -> tuple[MeasuredRun, ...]:
+    """All the rows of the table."""
+    with _FILE.open(encoding="utf-8", newline="") as file:
+        return tuple(map(_run, csv.DictReader(file)))
+
+
+def _run(row: dict[str, str]) -> MeasuredRun:
+    traits = Traits(
+        row["gpu"],
+        row["architecture"],
+        row["framework"],
+        int(row["gpus"]),
+        tuple(map(int, row["layout"].split())),
+        frozenset(filter(None, row["features"].split(";"))),
+    )
+    figures = (float(row[name]) for name in ("traffic_share", "predicted_s", "measured_s"))
+    return MeasuredRun(row["id"], row["family"], row["group"], traits, *figures)
+
+
+def write_measured_runs(runs: Iterable[MeasuredRun]) -> None:
+    """Replace the table."""
+    with _FILE.open("w", encoding="utf-8", newline="") as file:
+        table = csv.writer(file, lineterminator="\n")
+        table.writerow(_COLUMNS.split())
+        for run in runs:
+            kind = run.traits
+            table.writerow(
+                [
+                    *(run.id, run.family, run.group),
+                    *(kind.gpu, kind.architecture, kind.framework, kind.gpus),
+                    " ".join(map(str, kind.layout)),
+                    ";".join(sorted(kind.features)),
+                    *(f"{run.traffic_share:.3f}", f"{run.predicted_s:.5g}", run.measured_s),
+                ]
+            )

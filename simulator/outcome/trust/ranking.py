@@ -1,0 +1,60 @@
+"""Whether the predicted step times of two jobs are far enough apart to say which is quicker.
+
+Two layouts of one job share most of their error, so their order is surer than their ranges suggest.
+"""
+
+from collections import Counter, defaultdict
+from functools import cache
+from itertools import combinations
+from math import exp
+
+import numpy as np
+
+from simulator.outcome.trust.measured_runs import MeasuredRun, measured_runs
+from simulator.outcome.trust.spread import weighted_quantiles
+from simulator.outcome.trust.traits import Traits
+
+_SURE = 0.8  # of the size of an error that may go either way, so the order is right 9 times in 10
+
+
+def too_close(a: Traits, b: Traits, ratio: float) -> bool:
+    """Whether real runs could well come out in the other order, given their predicted ratio."""
+    return 1 / margin(a, b) < ratio < margin(a, b)
+
+
+def margin(a: Traits, b: Traits) -> float:
+    """The least ratio of two jobs' predicted step times that decides their order."""
+    return _margins()[_difference(a, b)]
+
+
+def _difference(a: Traits, b: Traits) -> str:
+    if (a.architecture, a.framework) != (b.architecture, b.framework):
+        return "stack"
+    return (
+        "settings" if (a.gpus, a.layout, a.features) == (b.gpus, b.layout, b.features) else "layout"
+    )
+
+
+@cache
+def _margins() -> dict[str, float]:
+    """From the published pairs of runs that differ in the same way. Families count alike."""
+    groups: dict[tuple[str, str], list[MeasuredRun]] = defaultdict(list)
+    for run in measured_runs():
+        if run.group:
+            groups[run.family, run.group].append(run)
+    gaps: dict[str, list[tuple[str, float]]] = defaultdict(list)
+    for (family, _), runs in groups.items():
+        for a, b in combinations(runs, 2):
+            gaps[_difference(a.traits, b.traits)].append((family, abs(a.log_ratio - b.log_ratio)))
+    # Runs on different chips or frameworks share no error, so any two of them make a pair.
+    gaps["stack"] = [
+        (a.family, abs(a.log_ratio - b.log_ratio))
+        for a, b in combinations(measured_runs()[::4], 2)
+        if _difference(a.traits, b.traits) == "stack"
+    ]
+    margins = {}
+    for difference, pairs in gaps.items():
+        counts = Counter(family for family, _ in pairs)
+        sizes, weights = np.array([(gap, 1 / counts[family]) for family, gap in pairs]).T
+        margins[difference] = exp(weighted_quantiles(sizes, weights, [_SURE])[0])
+    return margins

@@ -1,0 +1,93 @@
+"""How real step times scatter around a prediction, judged from measured runs of a like kind."""
+
+from collections import Counter
+from collections.abc import Sequence
+from math import hypot
+from typing import NamedTuple
+
+import numpy as np
+
+from simulator.outcome.trust.measured_runs import MeasuredRun
+from simulator.outcome.trust.traits import Traits
+from topologies.network import Floats
+
+# These were chosen so that the range of a family left out holds about four of its runs in five.
+_TAIL = 0.09  # a little under a tenth, since eighteen families understate the tails
+_OTHER_KIND = 0.2  # the weight of a run that differs in having experts, or in being quantized
+_TRAFFIC_SCALE = 0.1  # a run counts half if its share of exposed traffic differs by this
+_STEP_SCALE = 1.5  # or the logarithm of its step time by this
+_LEAST = 0.03  # the range always reaches this far to either side of the prediction
+
+# What each unchecked thing adds, in quadrature. A chip's is the typical error of the families
+# that are alone on theirs. The others' is assumed.
+_UNCHECKED_CHIP = 0.15
+_UNCHECKED_OTHER = 0.07
+_FAR_LARGER = 2  # times the GPUs of the largest measured run
+
+
+class Spread(NamedTuple):
+    """Of the logarithm of measured over predicted time. Four runs in five lie in the range."""
+
+    centre: float
+    below: float
+    above: float
+
+    @property
+    def factors(self) -> tuple[float, float]:
+        """The range's ends, as multiples of the predicted time."""
+        low, high = min(self.centre - self.below, -_LEAST), max(self.centre + self.above, _LEAST)
+        return float(np.exp(low)), float(np.exp(high))
+
+
+class Unchecked(NamedTuple):
+    """Something in a job that no measured run has."""
+
+    what: str
+    widening: float = _UNCHECKED_OTHER
+
+
+def unchecked(traits: Traits, runs: Sequence[MeasuredRun]) -> list[Unchecked]:
+    """What this job has, and none of the runs has."""
+    known = {run.traits for run in runs}
+    found = []
+    if all(each.architecture != traits.architecture for each in known):
+        found.append(Unchecked(f"the {traits.gpu}", _UNCHECKED_CHIP))
+    if all(each.framework != traits.framework for each in known):
+        found.append(Unchecked(f"the {traits.framework} framework"))
+    found += map(Unchecked, sorted(traits.features.difference(*(k.features for k in known))))
+    if traits.gpus > _FAR_LARGER * (most := max(each.gpus for each in known)):
+        found.append(Unchecked(f"more than {most:,} GPUs"))
+    return found
+
+
+def published_spread(
+    traits: Traits, traffic_share: float, step_s: float, runs: Sequence[MeasuredRun]
+) -> Spread:
+    """Quantiles of the runs' errors. Families count alike, and runs like this job count most."""
+    sizes = Counter(run.family for run in runs)
+    family_size, experts, quantized, traffic, predicted_s, errors = np.array(
+        [
+            (
+                sizes[run.family],
+                run.traits.has_experts != traits.has_experts,
+                run.traits.is_quantized != traits.is_quantized,
+                run.traffic_share,
+                run.predicted_s,
+                run.log_ratio,
+            )
+            for run in runs
+        ]
+    ).T
+    weights = _OTHER_KIND ** (experts + quantized) / family_size
+    weights /= 1 + ((traffic - traffic_share) / _TRAFFIC_SCALE) ** 2
+    weights /= 1 + (np.log(predicted_s / step_s) / _STEP_SCALE) ** 2
+    low, centre, high = weighted_quantiles(errors, weights, [_TAIL, 0.5, 1 - _TAIL])
+    extra = [each.widening for each in unchecked(traits, runs)]
+    return Spread(centre, hypot(centre - low, *extra), hypot(high - centre, *extra))
+
+
+def weighted_quantiles(values: Floats, weights: Floats, shares: Sequence[float]) -> list[float]:
+    """They are interpolated, so that a small change in the weights moves them only a little."""
+    order = np.argsort(values, kind="stable")
+    reached = np.cumsum(weights[order]) - weights[order] / 2
+    return [float(x) for x in np.interp(shares, reached / weights.sum(), values[order])]

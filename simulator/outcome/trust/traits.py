@@ -1,0 +1,59 @@
+"""The kind of a job: what decides which measured runs are like it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from schedules.kernels import QUANTIZED
+from schedules.ops import AXES
+from simulator.scenario.resolve.setup import Setup
+
+_COMMON_SUBLAYERS = {"attention", "mlp", "wide_mlp", "experts", "layer_embedding"}
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a job runs on, and the mechanisms that its step time rests on."""
+
+    gpu: str
+    architecture: str
+    framework: str
+    gpus: int
+    layout: tuple[int, ...]  # tp, cp, ep, pp and the ZeRO stage
+    features: frozenset[str]  # in the words that `evidence` uses, such as "experts" and "fp8"
+
+    @property
+    def has_experts(self) -> bool:
+        return "experts" in self.features
+
+    @property
+    def is_quantized(self) -> bool:
+        return not self.features.isdisjoint(QUANTIZED)
+
+
+def traits_of(setup: Setup) -> Traits:
+    """The kind of this job."""
+    job, gpu, mesh = setup.job, setup.cost_model.gpu, setup.job.mesh
+    uses = {
+        "experts": job.model.uses("experts"),
+        job.precision: job.precision not in ("bf16", "fp16"),
+        job.optimizer: job.optimizer != "adam",
+        "LoRA": job.lora is not None,
+        "context parallelism": mesh.cp > 1,
+        "uneven documents": job.data is not None,
+        "a power limit": gpu.clock_share < 1,
+        **{f"offloaded {what}": True for what in job.offload},
+        **{f"{s.name} layers": s.name not in _COMMON_SUBLAYERS for s in job.model.used},
+    }
+    return Traits(
+        gpu.name,
+        gpu.architecture,
+        job.framework.name,
+        len(setup.gpus),
+        (mesh.tp, mesh.cp, mesh.ep, mesh.pp, job.zero),
+        frozenset(name for name, is_used in uses.items() if is_used),
+    )
+
+
+def traffic_share(breakdown_s: Mapping[str, float]) -> float:
+    """The share of the step in which the GPUs wait for the network."""
+    return sum(breakdown_s[axis] for axis in AXES) / (sum(breakdown_s.values()) or 1)
