@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint wheel validate bench docs notebooks
+.PHONY: run test lint wheel validate refit bench docs notebooks
 
 run: .venv/installed
 	$(BIN)/clustersim run gpt3-175b --out out
@@ -21,6 +21,11 @@ wheel:
 
 validate: .venv/installed
 	$(BIN)/clustersim validate --out out
+
+refit: .venv/installed-fit validate
+	$(BIN)/python benchmarks/fit_collectives.py
+	$(BIN)/python benchmarks/fit_kernels.py out/validation.json
+	$(BIN)/python benchmarks/check_ranges.py
 
 bench: .venv/installed
 	$(BIN)/python benchmarks/bench.py

@@ -5,6 +5,8 @@
 Replaying every run for every trial value would take days. So each run's time is taken as its
 busiest rank's passes, scaled to match the replay, plus the replay's time outside passes. The passes
 are lowered as for a replay, and timed by their longest path, with the host's lead carried along.
+That only finds the constants. Each family is then replayed in full under the fit that left it out,
+and the results go into simulator/outcome/trust/left_out.csv, from which the ranges are made.
 """
 
 import json
@@ -26,6 +28,7 @@ from simulator.engine.host import NO_SYNC
 from simulator.engine.inputs import NS
 from simulator.engine.longest_path import block_ends
 from simulator.engine.lower import Lowering
+from simulator.outcome.memory_verdict import CACHED_SHARE
 from simulator.outcome.trust.measured_runs import MeasuredRun, write_measured_runs
 from simulator.outcome.trust.traits import traffic_share, traits_of
 from simulator.scenario.resolve.setup import Setup
@@ -173,14 +176,24 @@ def _replayed(job: tuple[Run, Mapping[str, float]]) -> MeasuredRun:
     )
 
 
+def _cached_share(rows: Sequence[Row]) -> float:
+    """The median share that would give the reserved peaks that were logged."""
+    columns = "peak_memory_bytes", "reserved_memory_bytes", "measured_reserved_memory_bytes"
+    logged = [[row[name] for name in columns] for row in rows if row[columns[-1]]]
+    peak, ours, theirs = np.array([each for each in logged if each[1] > each[0]]).T
+    return float(np.median(CACHED_SHARE * (theirs - peak) / (ours - peak)))
+
+
 def main(report: Path, writes: bool) -> None:
     """Prints the refitted constants, and replays each family under a fit that left it out."""
     runs = published_runs()
-    fit = Fit(runs, json.loads(report.read_text())["runs"])
+    rows = json.loads(report.read_text())["runs"]
+    fit = Fit(runs, rows)
     best = fit.best()
     print("| constant | prior | in the source | refitted |\n|---|--:|--:|--:|")
     for name, value in best.items():
         print(f"| {name} | {PRIORS[name][0]:.3g} | {CONSTANTS.values[name]:.3g} | {value:.3g} |")
+    print(f"| CACHED_SHARE | | {CACHED_SHARE} | {_cached_share(rows):.2f} |")
     without = {name: fit.best(name) for name in dict.fromkeys(run.family for run in runs)}
     replayed = dict(finished(_replayed, [(run, without[run.family]) for run in runs], None))
     left_out = [each for _, each in sorted(replayed.items()) if isinstance(each, MeasuredRun)]

@@ -20,11 +20,11 @@ def published_evidence(traits: Traits, runs: Sequence[MeasuredRun]) -> str:
     ]
     kind = f"a {model} model under {traits.framework}"
     if alike:
-        first = f"{_counted(alike)} like this job ({kind}, {_where(alike)}), {_missed(alike)}."
+        first = f"{_counted(alike)} like this job: {kind}, {_where(alike)}, {_missed(alike)}."
     elif on_chip:
         first = (
-            f"No published run is {kind} on this chip."
-            f" {_counted(on_chip)} of another kind ({_where(on_chip)}), {_missed(on_chip)}."
+            f"None of the {len(on_chip)} published runs {_where(on_chip)} is {kind},"
+            " so the range is from other kinds of job."
         )
     else:
         first = "No published run is like this job, so its range is from other chips, and widened."
@@ -39,12 +39,13 @@ def _counted(runs: Sequence[MeasuredRun]) -> str:
 def _where(runs: Sequence[MeasuredRun]) -> str:
     counts = sorted({run.traits.gpus for run in runs})
     span = f"{counts[0]:,} to {counts[-1]:,}" if len(counts) > 1 else f"{counts[0]:,}"
-    return f"on {span} {_listed(sorted({run.traits.gpu for run in runs}), 'or')}"
+    chips = sorted({run.traits.gpu.upper() for run in runs})
+    return f"on {span} {_listed(chips, 'or')} chips"
 
 
 def _missed(runs: Sequence[MeasuredRun]) -> str:
     error = median(abs(expm1(-run.log_ratio)) for run in runs)
-    return f"with a median error of {error:.0%} when left out of the fit"
+    return f"and our median error on them is {error:.0%} when they are left out of the fit"
 
 
 def _listed(items: Sequence[str], word: str) -> str:

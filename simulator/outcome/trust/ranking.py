@@ -14,7 +14,10 @@ from simulator.outcome.trust.measured_runs import MeasuredRun, measured_runs
 from simulator.outcome.trust.spread import weighted_quantiles
 from simulator.outcome.trust.traits import Traits
 
-_SURE = 0.8  # of the size of an error that may go either way, so the order is right 9 times in 10
+# An error in the ratio goes either way, so one that is under the margin three times in five leaves
+# the order right four times in five, which is also how often a range holds.
+_SURE = 0.6
+_NEAR = 1.15  # pairs that are predicted further apart have larger errors, which do not matter here
 
 
 def too_close(a: Traits, b: Traits, ratio: float) -> bool:
@@ -37,7 +40,7 @@ def _difference(a: Traits, b: Traits) -> str:
 
 @cache
 def _margins() -> dict[str, float]:
-    """From the published pairs of runs that differ in the same way. Families count alike."""
+    """From the close pairs of runs that differ in the same way. Families count alike."""
     groups: dict[tuple[str, str], list[MeasuredRun]] = defaultdict(list)
     for run in measured_runs():
         if run.group:
@@ -45,7 +48,9 @@ def _margins() -> dict[str, float]:
     gaps: dict[str, list[tuple[str, float]]] = defaultdict(list)
     for (family, _), runs in groups.items():
         for a, b in combinations(runs, 2):
-            gaps[_difference(a.traits, b.traits)].append((family, abs(a.log_ratio - b.log_ratio)))
+            if 1 / _NEAR < a.predicted_s / b.predicted_s < _NEAR:
+                gap = abs(a.log_ratio - b.log_ratio)
+                gaps[_difference(a.traits, b.traits)].append((family, gap))
     # Runs on different chips or frameworks share no error, so any two of them make a pair.
     gaps["stack"] = [
         (a.family, abs(a.log_ratio - b.log_ratio))

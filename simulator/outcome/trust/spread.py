@@ -51,7 +51,7 @@ def unchecked(traits: Traits, runs: Sequence[MeasuredRun]) -> list[Unchecked]:
     known = {run.traits for run in runs}
     found = []
     if all(each.architecture != traits.architecture for each in known):
-        found.append(Unchecked(f"the {traits.gpu}", _UNCHECKED_CHIP))
+        found.append(Unchecked(f"the {traits.gpu.upper()}", _UNCHECKED_CHIP))
     if all(each.framework != traits.framework for each in known):
         found.append(Unchecked(f"the {traits.framework} framework"))
     found += map(Unchecked, sorted(traits.features.difference(*(k.features for k in known))))

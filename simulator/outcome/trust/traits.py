@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from schedules.kernels import QUANTIZED
 from schedules.ops import AXES
 from simulator.scenario.resolve.setup import Setup
+from topologies.hardware.cluster import Cluster
 
 _COMMON_SUBLAYERS = {"attention", "mlp", "wide_mlp", "experts", "layer_embedding"}
 
@@ -43,6 +44,7 @@ def traits_of(setup: Setup) -> Traits:
         "a power limit": gpu.clock_share < 1,
         **{f"offloaded {what}": True for what in job.offload},
         **{f"{s.name} layers": s.name not in _COMMON_SUBLAYERS for s in job.model.used},
+        "a fabric of your own": not isinstance(setup.hardware.described, Cluster),
     }
     return Traits(
         gpu.name,
