@@ -1,4 +1,5 @@
-# Korthikanti et al., 2022 (arXiv:2205.05198), table 5: 13.75 s a step.
+# Korthikanti et al., 2022 (arXiv:2205.05198), table 5: 13.75 s a step. This run is among those that
+# the constants were fitted to.
 name: GPT-3 175B on 64 A100s
 model: {preset: gpt3-175b, vocab: 51200}
 cluster: {preset: dgx-a100, gpus: 64}

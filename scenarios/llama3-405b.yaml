@@ -17,6 +17,7 @@ parallel:
 training:
   framework: pytorch
   grad_dtype: fp32
+  overlap: {tp: false}  # assumed: the paper does not say
   # Meta fitted this without recomputation, by freeing tensors early. That is not modelled, so
   # this takes the lightest recomputation that fits.
   recompute: selective

@@ -51,6 +51,8 @@ def validate(
         if out:
             prepare_folder(out)
         report = validation.validate(chosen, parse_settings(settings or ()), progress)
+        if not table and not settings:
+            report["left_out_error"] = validation.left_out_error(report["families"])
         if out:
             write_text(out / "validation.json", json_text(report))
             from simulator.views.plots.accuracy import plot_accuracy

@@ -8,7 +8,7 @@ from simulator.outcome.ranks import RankFigures
 
 Verdict = Literal["fits", "marginal", "over"]
 
-# Fitted to the reserved peaks that torchtitan logs in the published runs, whose median is 0.26.
+# Fitted to the reserved peaks that torchtitan logs in the published runs, whose median is 0.28.
 # The nvidia-smi figures in the notes of the fine-tuning runs, which were not used, give 0.31.
 CACHED_SHARE = 0.25
 MARGIN = 0.08  # of the usable memory. Assumed: it is about the error of a predicted peak

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
@@ -67,6 +68,9 @@ def finished(
         return
 
     import loky
+
+    # A worker that has grown is replaced between items, and nothing is lost.
+    warnings.filterwarnings("ignore", "A worker was restarted", module="loky")
 
     def worker() -> Any:
         # Each has a pool to itself, so that a death is known to be its own item's doing.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from statistics import mean, median
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from simulator.errors import Problem, ScenarioError
 from simulator.outcome.memory_verdict import memory_verdict, reserved_bytes
+from simulator.outcome.trust.measured_runs import measured_runs
 from simulator.scenario.read.files import as_unicode
 from simulator.simulation.jobs import Progress, simulate
 from simulator.studies.accuracy.run_tables import Run
@@ -55,6 +56,14 @@ def validate(runs: Sequence[Run], overrides: dict[str, Any], progress: Progress)
         reasons = [result.reason for result in results[:3] if isinstance(result, Failure)]
         raise ScenarioError(Problem("", "\n".join(["no run could be simulated:", *reasons])))
     return report([_row(run, result) for run, result in zip(runs, results)])
+
+
+def left_out_error(families: Collection[str]) -> float:
+    """Over these published families, the mean of their median errors when left out of the fit."""
+    return mean(
+        median(abs(r.predicted_s / r.measured_s - 1) for r in measured_runs() if r.family == name)
+        for name in families
+    )
 
 
 def report(rows: list[Row]) -> Row:

@@ -58,6 +58,11 @@ def validation_view(report: dict[str, Any]) -> RenderableType:
         for name, scores in tables.items():
             if (own := scores["mean_of_family_medians"]) is not None:
                 lines.append(f"  in {printable(name)}: {own:.1%}")
+        if "left_out_error" in report:
+            lines.append(
+                "The constants were fitted to these runs."
+                f" With each family left out of the fit: {report['left_out_error']:.1%}"
+            )
         parts.insert(0, Text("\n".join(lines), "bold"))
     if failed := [row for row in report["runs"] if row["failure"]]:
         parts.append(Text(f"\n{counted(len(failed), 'run')} could not be simulated:", "bold red"))

@@ -1,0 +1,104 @@
+"""The range of step times, its evidence, and which pairs are too close to call."""
+
+from dataclasses import replace
+from itertools import combinations
+from math import exp
+from statistics import NormalDist, mean, median
+
+import pytest
+
+import simulator
+from simulator.outcome.trust.measured_runs import measured_runs
+from simulator.outcome.trust.ranking import margin, too_close
+from simulator.outcome.trust.spread import published_spread
+from simulator.outcome.trust.traits import traits_of
+from simulator.studies.accuracy.run_tables import published_runs
+
+JOB = {
+    "model": {"preset": "llama3.1-8b", "layers": 2},
+    "cluster": {"preset": "dgx-h100", "gpus": 8},
+    "batch": {"global": 8, "micro": 1, "seq_len": 4096},
+}
+
+
+def summary(**overrides):
+    return simulator.run(JOB, {k.replace("__", "."): v for k, v in overrides.items()}).summary()
+
+
+def half_width(figures):
+    low, high = figures["step_time_range_s"]
+    return (high - low) / 2 / figures["step_time_s"]
+
+
+def test_a_familys_range_from_the_others_holds_four_runs_in_five():
+    held, widths = [], []
+    for run in measured_runs():
+        others = [each for each in measured_runs() if each.family != run.family]
+        low, high = published_spread(run.traits, run.traffic_share, run.predicted_s, others).factors
+        held.append(low <= run.measured_s / run.predicted_s <= high)
+        widths.append((high - low) / 2)
+    assert 0.75 <= mean(held) <= 0.85
+    assert median(widths) <= 0.18
+
+
+def test_the_range_of_normal_errors_is_their_quantiles():
+    errors, like = NormalDist(0.05, 0.1), measured_runs()[0]
+    runs = [
+        replace(like, measured_s=like.predicted_s * exp(error)) for error in errors.quantiles(1000)
+    ]
+    low, high = published_spread(like.traits, 0.3, 1.0, runs).factors
+    assert low == pytest.approx(exp(errors.inv_cdf(0.1)), rel=0.01)
+    assert high == pytest.approx(exp(errors.inv_cdf(0.9)), rel=0.01)
+
+
+def test_the_table_of_left_out_runs_is_of_the_published_runs():
+    published, left_out = published_runs(), measured_runs()
+    assert [(r.id, r.measured.step_time) for r in published] == [
+        (r.id, r.measured_s) for r in left_out
+    ]
+    assert [traits_of(r.setup()) for r in published[::25]] == [r.traits for r in left_out[::25]]
+
+
+def test_the_range_leans_to_the_slow_side_and_names_its_runs():
+    figures = summary()
+    (low, high), step_s = figures["step_time_range_s"], figures["step_time_s"]
+    assert 0 < step_s - low < high - step_s
+    assert "published runs are like this job" in figures["evidence"]
+    assert "No run checks" not in figures["evidence"]
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"cluster__preset": "mi300x"}, "the MI300X"),
+        ({"training__precision": "tf32"}, "tf32"),
+        ({"training__framework": "textbook"}, "the textbook framework"),
+    ],
+)
+def test_what_no_run_checks_is_named_and_widens_the_range(change, named):
+    figures = summary(**change)
+    assert f"No run checks {named}" in figures["evidence"]
+    assert half_width(figures) > half_width(summary())
+
+
+def test_nothing_is_uncertain_with_ideal_gpus_or_given_times():
+    for figures in (summary(cluster__preset="ideal"), simulator.run("classroom-1f1b").summary()):
+        assert figures["step_time_range_s"] is None
+        assert figures["evidence"]
+
+
+def test_published_pairs_that_we_call_come_out_in_that_order():
+    called, close = [], []
+    for a, b in combinations([run for run in measured_runs() if run.group], 2):
+        if (a.family, a.group) == (b.family, b.group):
+            is_right = (a.predicted_s < b.predicted_s) == (a.measured_s < b.measured_s)
+            is_close = too_close(a.traits, b.traits, a.predicted_s / b.predicted_s)
+            (close if is_close else called).append(is_right)
+    assert mean(called) > 0.85 > mean(close)
+
+
+def test_jobs_on_different_chips_need_a_wider_gap():
+    one = measured_runs()[0].traits
+    other_layout = replace(one, layout=(2, 1, 1, 4, 0))
+    assert 1 < margin(one, one) < margin(one, other_layout)
+    assert margin(one, other_layout) < margin(one, replace(one, architecture="hopper"))
