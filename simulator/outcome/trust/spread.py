@@ -11,8 +11,8 @@ from simulator.outcome.trust.measured_runs import MeasuredRun
 from simulator.outcome.trust.traits import Traits
 from topologies.network import Floats
 
-# These were chosen so that the range of a family left out holds about four of its runs in five.
-_TAIL = 0.09  # a little under a tenth, since eighteen families understate the tails
+_TAIL = 0.1  # the share of runs on each side of the range
+# How alike runs are. These were chosen by how well the ranges of families left out held their runs.
 _OTHER_KIND = 0.2  # the weight of a run that differs in having experts, or in being quantized
 _TRAFFIC_SCALE = 0.1  # a run counts half if its share of exposed traffic differs by this
 _STEP_SCALE = 1.5  # or the logarithm of its step time by this
