@@ -1,6 +1,7 @@
 """The public functions. docs/api.md is their manual."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,7 @@ from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.collectives import Timing, time_collective
 from simulator.simulation.handwritten import Programs, workload_of
 from simulator.simulation.jobs import run_jobs, simulate
+from simulator.studies.advice.fitting import fitting_advice
 from simulator.studies.compare import Comparison, compared
 from simulator.studies.diff.causes import diff_of
 from simulator.studies.goodput.result import Goodput
@@ -49,7 +51,8 @@ def run(
     >>> run("classroom-gpipe", {"batch.global": 4}).summary()["step_time_s"]
     0.021
     """
-    return Result(simulate(prepare(scenario, overrides), fold, engine=engine))
+    adviser = partial(fitting_advice, engine=engine)
+    return Result(simulate(prepare(scenario, overrides), fold, engine=engine, adviser=adviser))
 
 
 def compare(

@@ -89,14 +89,13 @@ class Result:
         return path_table(self._outcome)
 
     def what_if(self) -> DataFrame:
-        """The job replayed with faster links, no bubble, overlap on, or no recomputation."""
+        """The job replayed with changes that may speed it up, with faster links, and no bubble."""
         import pandas as pd
 
         from simulator.simulation.what_if import what_ifs
 
-        return pd.DataFrame(
-            what_ifs(self._outcome), columns=["change", "step_time_s", "saving", "fits"]
-        )
+        columns = ["change", "step_time_s", "saving", "fits", "kind", "settings"]
+        return pd.DataFrame(what_ifs(self._outcome), columns=columns)
 
     def schedule_csv(self) -> str:
         """The pipeline schedule in the CSV form that PyTorch loads as `compute_only`."""

@@ -7,6 +7,8 @@ import pytest
 
 import simulator
 from simulator.cli import main
+from simulator.outcome.summary import summary_of
+from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.jobs import simulate
 
 DATA = Path(__file__).parent / "data"
@@ -39,7 +41,12 @@ def profiled(layers, **profile):
 
 
 def summary(scenario, overrides=None):
-    return simulator.run(scenario, overrides).summary()
+    """Without `memory_advice`, which takes further replays."""
+    return summary_of(simulate(prepare(scenario, overrides)))
+
+
+def advice(scenario, overrides=None):
+    return simulator.run(scenario, overrides).summary()["memory_advice"]
 
 
 def on_simpy(setup, fold=True, fuse=True):

@@ -1,5 +1,6 @@
 """`clustersim run`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -42,7 +43,7 @@ Engine = Annotated[
 ]
 WhatIf = Annotated[
     bool,
-    typer.Option("--what-if", help="Also replay with faster links, no bubble, overlap on."),
+    typer.Option("--what-if", help="Also try changes that may speed it up, and faster links."),
 ]
 
 
@@ -68,13 +69,17 @@ def run(
         from simulator.scenario.resolve.setup import prepare
         from simulator.simulation.jobs import simulate
         from simulator.simulation.what_if import what_ifs
+        from simulator.studies.advice.fitting import fitting_advice
 
         progress("reading the scenario", None)
         setup = prepare(scenario, parse_settings(settings or ()))
         zoom = zoom_of(ranks, time, len(setup.gpus))
         if out is not None:
             prepare_folder(out)
-        outcome = simulate(setup, fold=not no_fold, progress=progress, engine=engine)
+        adviser = partial(fitting_advice, engine=engine, thorough=what_if)
+        outcome = simulate(setup, not no_fold, progress=progress, engine=engine, adviser=adviser)
+        progress("looking for changes that would fit", None)
+        _ = [job.memory_advice for job in outcome.jobs]
         changes = None
         if what_if:
             changes = [] if outcome.abort else what_ifs(outcome, progress, engine)

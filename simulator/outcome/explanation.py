@@ -13,7 +13,6 @@ from schedules.job import Job
 from schedules.ops import AXES
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.ranks import RankFigures
-from simulator.scenario.resolve.pipeline import Pipeline
 from simulator.units import format_time
 
 _NOTABLE, _VISIBLE = 0.03, 0.005  # of the step
@@ -21,7 +20,7 @@ _LOSSES = 3
 _WORK = ("compute", "recompute", "optimizer", "host")  # what a rank does without other ranks
 _TRAFFIC = {"tp": "Tensor", "cp": "Context", "ep": "Expert", "pp": "Pipeline", "dp": "Data"}
 
-Loss = tuple[float, str, str]  # a share of the step, a sentence on it, and what would help
+Loss = tuple[float, str]  # a share of the step, and a sentence on it
 
 
 class _Shares(NamedTuple):
@@ -43,7 +42,7 @@ class _Shares(NamedTuple):
 
 
 def explain(outcome: Outcome) -> list[str]:
-    """How much of the step is work, then the largest losses, each with what would help."""
+    """How much of the step is work, then the largest losses. It suggests no changes."""
     if outcome.abort or not outcome.step_time_s:
         return []
     shares, setup = _shares(outcome), outcome.setup
@@ -51,7 +50,7 @@ def explain(outcome: Outcome) -> list[str]:
         *_traffic_losses(shares, setup.job if setup else None),
         *_work_losses(shares),
         _host_loss(shares),
-        *_idle_losses(shares, setup.pipeline if setup and outcome.workload.pipelined else None),
+        *_idle_losses(shares, bool(setup) and outcome.workload.pipelined),
     ]
     outside = [loss for loss in _outside_losses(outcome) if loss[0] >= _NOTABLE]
     losses = (
@@ -59,10 +58,19 @@ def explain(outcome: Outcome) -> list[str]:
         + _imbalance(outcome)
         + sorted((loss for loss in own if loss[0] >= _NOTABLE), reverse=True)
     )
-    return [_opening(shares)] + [
-        # Beside a fault or a neighbour, advice on the layout would blame the wrong thing.
-        f"{text}; {remedy}." if remedy and not outside else f"{text}."
-        for _, text, remedy in losses[:_LOSSES]
+    sentences = [_opening(shares), *(f"{text}." for _, text in losses[:_LOSSES])]
+    return sentences + (_whole_weights(setup.job) if setup else [])
+
+
+def _whole_weights(job: Job) -> list[str]:
+    """Why sharding the weights saves less than one would expect, or nothing."""
+    is_sharded = job.gathers_weights and job.mesh.replicas(False) > 1 and job.model.has_weights
+    if not (is_sharded and job.mesh.pp > 1 and job.framework.defers_in_pipeline):
+        return []
+    return [
+        f"ZeRO-{job.zero} can take more memory here than ZeRO-1: under a pipeline,"
+        f" {job.framework.name} keeps a stage's whole weights and gradients between microbatches,"
+        " beside their shards."
     ]
 
 
@@ -105,7 +113,7 @@ def _outside_losses(outcome: Outcome) -> Iterator[Loss]:
     ):
         if without_s:
             added = outcome.step_time_s / without_s - 1
-            yield added, f"{cause} {added:.0%} to the step", ""
+            yield added, f"{cause} {added:.0%} to the step"
 
 
 def _imbalance(outcome: Outcome) -> list[Loss]:
@@ -116,48 +124,38 @@ def _imbalance(outcome: Outcome) -> list[Loss]:
     step_s = outcome.healthy_step_s or outcome.alone_step_s or outcome.step_time_s
     added, what = step_s / outcome.even_step_s - 1, " and ".join(uneven_parts(job))
     if added < _VISIBLE:
-        return [(added, f"Uneven {what} add under 1% to the step", "")]
+        return [(added, f"Uneven {what} add under 1% to the step")]
     even = format_time(outcome.even_step_s)
     text = f"Uneven {what} add {added:.0%} to the step, which would take {even} with even work"
-    remedy = ""
-    if "documents" in what and job.packing == "padded":
-        remedy = "batch.packing: packed would also save the padding"
-    elif "documents" in what and job.packing == "packed" and job.mesh.dp > 1:
-        remedy = "batch.packing: balanced evens out the replicas" * (
-            job.micro * job.microbatches > 1
-        )
-    return [(added, text, remedy)]
+    return [(added, text)]
 
 
 def _traffic_losses(shares: _Shares, job: Job | None) -> Iterator[Loss]:
     for axis in AXES:
         name = f"{_TRAFFIC[axis].lower()}-parallel traffic" if job else f"traffic on {axis}"
-        remedy = _traffic_remedy(axis, job) if job else ""
         if axis == "dp" and job and job.uses_host_memory:
             alone = job.mesh.replicas(False) == 1
-            name, remedy = "offload traffic" if alone else "data-parallel and offload traffic", ""
+            name = "offload traffic" if alone else "data-parallel and offload traffic"
         exposed = shares.mean[axis]
-        yield exposed, f"Waiting for {name} takes {exposed:.0%} of the step", remedy
+        yield exposed, f"Waiting for {name} takes {exposed:.0%} of the step"
 
 
 def _work_losses(shares: _Shares) -> Iterator[Loss]:
     redone, optimizer = shares.mean["recompute"], shares.mean["optimizer"]
-    yield redone, f"Recomputation takes {redone:.0%} of the step, and saves memory", ""
-    yield optimizer, f"The optimizer takes {optimizer:.0%} of the step", "a larger batch dilutes it"
+    yield redone, f"Recomputation takes {redone:.0%} of the step, and saves memory"
+    yield optimizer, f"The optimizer takes {optimizer:.0%} of the step"
 
 
 def _host_loss(shares: _Shares) -> Loss:
     share = shares.mean["host"]
     text = f"Waiting for the host to launch kernels takes {share:.0%} of the step"
-    return share, text, "more tokens a GPU in each microbatch would hide it"
+    return share, text
 
 
-def _idle_losses(shares: _Shares, pipeline: Pipeline | None) -> Iterator[Loss]:
+def _idle_losses(shares: _Shares, pipeline: bool) -> Iterator[Loss]:
     bubble, fill, uneven = shares.mean["bubble"], shares.fill, shares.uneven
     if pipeline:
         text = f"The pipeline's bubble takes {bubble:.0%} of the step"
-        # Whole layers seldom divide better, so there is no advice on uneven stages.
-        remedy = _filling_remedy(pipeline) if fill >= min(uneven, _NOTABLE) else ""
         # What is left is traffic on the path beyond the mean rank's own.
         causes = {
             "filling and draining": fill,
@@ -168,41 +166,12 @@ def _idle_losses(shares: _Shares, pipeline: Pipeline | None) -> Iterator[Loss]:
             named = sorted((c for c in causes if causes[c] >= _VISIBLE), key=lambda c: -causes[c])
             parts = [f"{causes[cause]:.0%} from {cause}" for cause in named]
             text += f", all from {named[0]}" if len(named) == 1 else f": {', '.join(parts)}"
-            yield bubble, text, remedy
+            yield bubble, text
             return
-        yield bubble, text, remedy
+        yield bubble, text
     if uneven >= _NOTABLE:
         most = f"rank {shares.busiest} is busy for {shares.most_work:.0%} of the step"
-        yield uneven, f"The load is uneven: {most}, and others wait for it", ""
+        yield uneven, f"The load is uneven: {most}, and others wait for it"
     else:
         waiting = shares.mean["waiting"] + (0 if pipeline else bubble)
-        yield waiting, f"Waiting for other ranks to be ready takes {waiting:.0%} of the step", ""
-
-
-def _filling_remedy(pipeline: Pipeline) -> str:
-    """From the order of the passes, so that a user's own schedule gets advice too."""
-    first = [action for step in pipeline.orders[0] for action in step.actions]
-    batches = [action.microbatch for action in first]
-    if batches == sorted(batches) and batches[0] != batches[-1]:
-        return "a schedule that overlaps microbatches would shrink it"
-    if any(a.kind == "W" for order in pipeline.orders for step in order for a in step.actions):
-        return "more microbatches would shrink it"
-    chunks = "more chunks" if pipeline.chunks > 1 else "interleaving"
-    return f"more microbatches, {chunks} or a zero-bubble schedule would shrink it"
-
-
-def _traffic_remedy(axis: str, job: Job) -> str:
-    can_overlap = {
-        "tp": job.sequence_parallel,
-        "cp": job.cp_style == "ring",
-        "dp": job.mesh.replicas(False) > 1 and (job.zero > 0 or job.framework.overlaps_at_stage_0),
-    }
-    if axis == "ep" and axis not in job.overlap:
-        return "training.overlap.ep hides it but slows compute, so try it with --what-if"
-    if axis not in job.overlap and can_overlap.get(axis, True):
-        return f"turning on training.overlap.{axis} would hide more of it"
-    scales = job.model.has_shape
-    return {
-        "dp": "more tokens in each microbatch would hide more of it" if scales else "",
-        "pp": "fewer stages or chunks would mean fewer hops",
-    }.get(axis, f"a smaller {axis} would send less, if memory allows")
+        yield waiting, f"Waiting for other ranks to be ready takes {waiting:.0%} of the step"

@@ -1,6 +1,6 @@
 """One job's results, as the views and the public Result read them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -42,6 +42,14 @@ class Outcome:
     even_step_s: float | None = None  # of the same job with even microbatches, alone and healthy
     neighbours: tuple["Outcome", ...] = ()  # the other jobs, held by the first
     traced: Sequence[int] = ()  # of a measured run: the real number of each rank
+    adviser: Callable[["Outcome"], list[str]] | None = None  # finds changes that would make it fit
+
+    @cached_property
+    def memory_advice(self) -> list[str]:
+        """It takes further replays, so only a single run has an adviser."""
+        if self.neighbours:
+            return self.jobs[0].memory_advice
+        return self.adviser(self) if self.adviser else []
 
     @property
     def warnings(self) -> list[Problem]:

@@ -8,7 +8,6 @@ from schedules.models import counting
 from schedules.ops import AXES
 from simulator.engine.inputs import NS, to_ns
 from simulator.engine.waits import Wait, waits_of
-from simulator.outcome.advice import memory_advice
 from simulator.outcome.explanation import explain
 from simulator.outcome.memory_verdict import memory_verdict, reserved_bytes
 from simulator.outcome.outcome import Outcome, usable_bytes
@@ -24,7 +23,6 @@ def summary_of(outcome: Outcome, explained: bool = True) -> dict[str, Any]:
     """A job's figures as plain data. Without `explained`, the critical path is not searched for."""
     setup, step_s, fullest = outcome.setup, outcome.step_time_s, outcome.fullest
     usable, verdict = usable_bytes(fullest), memory_verdict(fullest)
-    advice = memory_advice(setup.job, fullest.peak) if setup and verdict != "fits" else []
     return {
         "version": SUMMARY_VERSION,
         "name": outcome.name,
@@ -50,7 +48,7 @@ def summary_of(outcome: Outcome, explained: bool = True) -> dict[str, Any]:
         "busiest_link": _busiest_link(outcome),
         **_comparisons(outcome),
         "abort": _abort(outcome),
-        "memory_advice": advice,
+        "memory_advice": list(outcome.memory_advice) if explained else [],
         "warnings": [str(warning) for warning in outcome.warnings],
         "scenario": resolved_scenario(setup) if setup and not outcome.job else None,
     }

@@ -39,6 +39,7 @@ def simulate(
     progress: Progress = _silent,
     rewrite: Callable[[Workload], Workload] | None = None,
     engine: str = "auto",
+    adviser: Callable[[Outcome], list[str]] | None = None,
 ) -> Outcome:
     """The first job's outcome, which holds those of any others.
 
@@ -96,6 +97,7 @@ def simulate(
                 alone_step_s=step_s(alone, n, 0) if alone else None,
                 even_step_s=step_s(even, n, 0) if even else None,
                 neighbours=() if n else tuple(outcomes),
+                adviser=adviser,
             )
             _read(outcome, progress)
             outcomes.insert(0, outcome)

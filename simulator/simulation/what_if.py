@@ -1,20 +1,24 @@
 """The same job with one thing changed, replayed to see what the change would gain."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from schedules.ops import AXES, Instruction, Program, Transfer, Workload
+from schedules.ops import Instruction, Program, Transfer, Workload
 from simulator.errors import ScenarioError, refuse
 from simulator.outcome.memory_verdict import memory_verdict
 from simulator.outcome.outcome import Outcome
-from simulator.scenario.resolve.pipeline import resolve_pipeline
 from simulator.scenario.resolve.setup import Setup
+from simulator.simulation.changes import Settings, change_of, replayed
 from simulator.simulation.jobs import Progress, simulate
+from simulator.simulation.speedups import further_speedups, usual_speedups
 from topologies.hardware.cluster import Cluster
 from topologies.network import Network
 
 NO_BUBBLE = "no bubble"
+ADVICE, NO_HELP, EXPERIMENT = "advice", "no help", "thought experiment"  # the kinds of row
+_LEAST_SAVING = 0.005  # of the step, for a change to be advised
 
 Rewrite = Callable[[Workload], Workload] | None
 
@@ -27,47 +31,51 @@ def what_ifs(
         fix = "use the result of simulator.run; with several jobs, it speaks for the first"
         raise refuse("", "what-ifs need a scenario's first job, run to its end", fix)
     rows = []
-    for name, setup, rewrite in _changes(outcome.setup, outcome):
+    for name, setup, rewrite in _experiments(outcome.setup, outcome):
         progress(f"what if: {name}", None)
-        try:
-            changed = simulate(setup, rewrite=rewrite, engine=engine)
-        except ScenarioError:  # a fault may name a rate or link that the change has done away with
+        with suppress(ScenarioError):  # a fault may name a rate that the change has done away with
+            rows.append(_row(name, outcome, simulate(setup, rewrite=rewrite, engine=engine), None))
+    usual = dict(usual_speedups(outcome))
+    for name, settings in (*usual.items(), *further_speedups(outcome)):
+        progress(f"what if: {name}", None)
+        if not (change := change_of(outcome, settings)) or not (after := replayed(change, engine)):
             continue
-        if name.endswith("overlap on") and changed.span_ns == outcome.span_ns:
+        if name.endswith("overlap on") and after.span_ns == outcome.span_ns:
             continue  # this layout has nothing to run beside that traffic
-        rows.append(
-            {
-                "change": name,
-                "step_time_s": changed.step_time_s,
-                "saving": 1 - changed.step_time_s / outcome.step_time_s
-                if outcome.step_time_s
-                else 0.0,
-                "fits": changed.fits,
-                "memory_verdict": memory_verdict(changed.fullest),
-            }
-        )
+        row = _row(name, outcome, after, change.settings)
+        if row["kind"] == ADVICE or name in usual:
+            rows.append(row)
     return sorted(rows, key=lambda row: row["step_time_s"])
 
 
-def _changes(setup: Setup, outcome: Outcome) -> Iterator[tuple[str, Setup, Rewrite]]:
-    job = setup.job
+def _row(name: str, before: Outcome, after: Outcome, settings: Settings | None) -> dict[str, Any]:
+    saving = 1 - after.step_time_s / before.step_time_s if before.step_time_s else 0.0
+    helps = saving >= _LEAST_SAVING and _has_room(before, after)
+    return {
+        "change": name,
+        "step_time_s": after.step_time_s,
+        "saving": saving,
+        "fits": after.fits,
+        "memory_verdict": memory_verdict(after.fullest),
+        "kind": EXPERIMENT if settings is None else ADVICE if helps else NO_HELP,
+        "settings": None if settings is None else dict(settings),
+    }
+
+
+def _has_room(before: Outcome, after: Outcome) -> bool:
+    """Whether a change leaves the job as likely to fit as it was."""
+    if not after.fits:
+        return not before.fits and sum(after.fullest.peak) <= sum(before.fullest.peak)
+    return memory_verdict(after.fullest) == "fits" or memory_verdict(before.fullest) != "fits"
+
+
+def _experiments(setup: Setup, outcome: Outcome) -> Iterator[tuple[str, Setup, Rewrite]]:
+    """Changes that no setting makes, which show what a cost amounts to."""
     if outcome.links.busiest is not None:
         faster = replace(setup.hardware, described=_doubled(setup.hardware.described))
         yield "links twice as fast", replace(setup, hardware=faster), None
-    if job.mesh.pp > 1:
+    if setup.job.mesh.pp > 1:
         yield NO_BUBBLE, setup, _without_pipeline_waits
-    exposed = {axis for axis in AXES if outcome.mean_breakdown_s[axis]} - job.overlap
-    # Hiding all-to-alls takes SMs and may not pay, so it is tried apart from the rest.
-    for name, axes in (("overlap on", exposed - {"ep"}), ("expert overlap on", exposed & {"ep"})):
-        if axes:
-            overlapped = replace(job, overlap=job.overlap | axes)
-            pipeline = resolve_pipeline(
-                setup.section, overlapped, setup.cost_model, setup.source, []
-            )
-            yield name, replace(setup, job=overlapped, pipeline=pipeline), None
-    if job.recompute != "none":
-        plain = replace(job, recompute="none", recompute_modules=frozenset())
-        yield "no recomputation", replace(setup, job=plain), None
 
 
 def _doubled(described: Cluster | Network) -> Cluster | Network:

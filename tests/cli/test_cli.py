@@ -44,7 +44,7 @@ def test_a_job_that_does_not_fit_is_an_answer_with_advice(cli):
     status, out, _ = cli("run", "classroom-gpipe", "--set", "cluster.gpu.memory=5GB")
     assert status == 0
     assert "does not fit: 3.0 GB over" in out
-    assert "training.recompute: full" in out
+    assert "\n    --set parallel.schedule=1f1b\n" in out
 
 
 def test_a_real_model_reads_at_80_columns_with_its_warnings(cli):

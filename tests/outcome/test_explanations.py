@@ -5,7 +5,7 @@ from itertools import pairwise
 from unittest.mock import Mock
 
 import pytest
-from helpers import MS, exactly, ideal, profiled, summary
+from helpers import LLAMA, MS, exactly, ideal, profiled, summary
 from hypothesis import given
 from strategies import examples, scenarios
 
@@ -70,7 +70,9 @@ def test_what_ifs_gain_what_the_closed_forms_say():
         {"overlap on": 15 * MS, "links twice as fast": 9 * MS}
     )
     pipeline = ideal(profiled(4), 4, 8, pp=4)
-    assert savings_s(pipeline) == pytest.approx({"no bubble": 3 * 3 * MS})
+    assert savings_s(pipeline) == pytest.approx(
+        {"no bubble": 3 * 3 * MS, "schedule zb-h1": 3 * 2 * MS}
+    )
     assert savings_s(ideal(profiled(4), training={"recompute": "full"})) == pytest.approx(
         {"no recomputation": 4 * MS}
     )
@@ -95,23 +97,21 @@ def test_a_fault_is_blamed_before_the_layout():
     lines = summary(DDP, {"faults": [fault]})["explanation"]
     # Six reductions of 6 ms follow the first backward, where the last ended at 33 ms.
     assert lines[1] == f"Faults add {(6 + 4 + 6 * 6) / 33 - 1:.0%} to the step."
-    blocking = {"training.overlap.dp": False}
-    assert "would" in summary(DDP, blocking)["explanation"][1]
-    assert "would" not in " ".join(summary(DDP, blocking | {"faults": [fault]})["explanation"])
 
 
-@pytest.mark.parametrize(
-    ("schedule", "advice"),
-    [
-        ("naive", "a schedule that overlaps microbatches"),
-        ("gpipe", "more microbatches, interleaving or a zero-bubble schedule"),
-        ("zb-h1", "more microbatches"),
-    ],
-)
-def test_advice_on_the_bubble_suits_the_schedule(schedule, advice):
+@pytest.mark.parametrize("schedule", ["naive", "gpipe", "zb-h1"])
+def test_the_explanation_gives_the_bubbles_cause_and_no_advice(schedule):
     lines = summary("classroom-gpipe", {"parallel.schedule": schedule})["explanation"]
     assert lines[0].endswith("the critical path is all computing.")
-    assert lines[1].endswith(f"all from filling and draining; {advice} would shrink it.")
+    assert lines[1].endswith("all from filling and draining.")
+
+
+def test_zero_3_under_a_pipeline_is_said_to_take_more_memory_than_zero_1():
+    job = ideal(LLAMA, 4, 4, pp=2, training={"framework": "megatron"})
+    one, three = (summary(job, {"parallel.zero": zero}) for zero in (1, 3))
+    assert three["peak_memory_bytes"] > one["peak_memory_bytes"]
+    assert "more memory here than ZeRO-1" in three["explanation"][-1]
+    assert "ZeRO" not in " ".join(one["explanation"])
 
 
 def test_traffic_that_just_outlasts_compute_is_not_called_most_of_the_step():
@@ -163,27 +163,6 @@ def test_the_wait_for_the_host_is_what_a_fast_host_would_save():
 def test_a_faster_gpu_does_not_slow_a_job_that_waits_for_the_host():
     slow, fast = (summary(LAUNCH_BOUND, {"cluster.gpu.flops": x}) for x in (1e15, 1e16))
     assert fast["step_time_s"] <= slow["step_time_s"]
-
-
-def test_each_tip_for_a_long_sequence_frees_memory():
-    scenario = {
-        "model": {"preset": "llama3.1-8b", "layers": 16},
-        "cluster": {"preset": "dgx-h100", "gpus": 8},
-        "batch": {"global": 8, "seq_len": 262144},
-        "parallel": {"zero": 3},
-        "training": {"recompute": "full"},
-    }
-    before = summary(scenario)
-    changes = {
-        "fused-linear": {"training.loss": "fused-linear"},
-        "tp or cp": {"parallel.cp": 2},
-        "[activations]": {"training.offload": "activations"},
-        "more GPUs split": {"cluster.gpus": 16, "batch.global": 16},
-    }
-    assert "tp or cp" in " ".join(before["memory_advice"][:2])
-    for tip in before["memory_advice"]:
-        (change,) = [change for words, change in changes.items() if words in tip]
-        assert summary(scenario, change)["peak_memory_bytes"] < before["peak_memory_bytes"]
 
 
 def test_the_path_through_a_block_is_searched_once_however_often_the_block_runs(monkeypatch):

@@ -1,6 +1,4 @@
-"""What a fine-tuner is told: the MFU, the checkpoint's size, the job in words, and the advice."""
-
-import re
+"""What a fine-tuner is told: the MFU, the checkpoint's size, and the job in words."""
 
 import pytest
 from helpers import LLAMA, SEQ_LEN, ideal, summary
@@ -10,23 +8,6 @@ import simulator
 LORA = {"rank": 4, "targets": ["q", "out"]}
 ADAPTERS = 2 * 2 * 2 * 4 * 256  # layers × targets × matrices × rank × hidden
 MATRICES = 2 * 256 * (256 + 128 + 128 + 256 + 3 * 704)  # of the layers
-TUNED = {
-    "model": {"preset": "llama3.1-8b", "layers": 4},
-    "cluster": {"preset": "dgx-a100", "gpus": 2, "gpu": {"memory": "4GB"}},
-    "batch": {"global": 2, "seq_len": 8192},
-    "parallel": {"zero": 3},
-    "training": {"framework": "transformers", "recompute": "full"},
-}
-EIGHT = {"cluster.gpus": 8, "batch.global": 8}
-# Words of a tip, and the change that follows it.
-FOLLOWED = {
-    r"(training\.\w+): \[(.*?)\]": lambda key, items: {key: items.split(", ")},
-    r"((?:training|parallel|batch)\.[\w.]+): ([\w-]+)": lambda key, value: {key: value},
-    "loss_chunks": lambda: {"training.loss_chunks": 32},
-    "tp or cp": lambda: {"parallel.cp": 2, "batch.global": 1},
-    "with a smaller batch.global": lambda: {"batch.micro": 1, "batch.global": 2},
-    "more GPUs": lambda: {"cluster.gpus": 4, "batch.global": 4, "parallel.zero": 3},
-}
 
 
 def test_under_lora_frozen_matrices_cost_four_flops_a_token_and_not_six():
@@ -64,33 +45,3 @@ def test_the_terminal_and_the_report_name_how_the_job_trains(tmp_path):
     for text in (repr(result), (tmp_path / "report.html").read_text()):
         for words in ("LoRA of rank 4", "8-bit Adam", "compiled", "deepep", "of the fp8 peak"):
             assert words in " ".join(text.split())
-
-
-@pytest.mark.parametrize(
-    ("changes", "expected"),
-    [
-        ({}, "training.loss: fused-linear"),
-        ({"training.framework": "torchtitan"}, "training.loss: chunked"),
-        ({"training.lora.rank": 8, "training.loss": "fused-linear"}, ""),
-        ({"batch.seq_len": 128}, "training.optimizer: adam8bit"),
-        ({"batch.seq_len": 128, "training.optimizer_in_backward": True}, ""),
-        ({"batch.seq_len": 128, "batch.global": 8}, ""),
-        ({"batch.micro": 2, "batch.global": 4, "training.loss": "fused-linear"}, ""),
-        ({"training.framework": "megatron", "batch.seq_len": 128, "parallel.zero": 1} | EIGHT, ""),
-        ({"training.framework": "deepspeed", "training.offload": "optimizer"}, ""),
-    ],
-)
-def test_each_tip_is_new_to_the_job_draws_no_warning_and_frees_memory(changes, expected):
-    before = summary(TUNED, changes)
-    assert any(tip.startswith(expected) for tip in before["memory_advice"][:2])
-    for tip in before["memory_advice"]:
-        change = next(
-            follow(*found.groups())
-            for words, follow in FOLLOWED.items()
-            if (found := re.search(words, tip))
-        )
-        if "cluster.gpus" in change:
-            change |= {key: 2 * changes.get(key, 2) for key in EIGHT}
-        after = summary(TUNED, changes | change)
-        assert after["peak_memory_bytes"] < before["peak_memory_bytes"], tip
-        assert not after["warnings"], tip

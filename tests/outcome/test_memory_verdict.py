@@ -5,7 +5,7 @@ from statistics import median
 
 import pandas as pd
 import pytest
-from helpers import DATA, command, ideal, profiled, summary
+from helpers import DATA, advice, command, ideal, profiled, summary
 
 import simulator
 from simulator.studies.accuracy.run_tables import PUBLISHED, read_runs
@@ -27,7 +27,7 @@ def holding(size_bytes, preset="dgx-h100"):
 def test_a_peak_near_the_limit_is_marginal_on_either_side(share, verdict):
     figures = summary(holding(share * USABLE))
     assert (figures["memory_verdict"], figures["fits"]) == (verdict, share < 1)
-    assert bool(figures["memory_advice"]) == (verdict != "fits")
+    assert bool(advice(holding(share * USABLE))) == (verdict != "fits")
 
 
 @pytest.mark.parametrize(("size_bytes", "verdict"), [(100e9, "fits"), (100e9 + 1, "over")])

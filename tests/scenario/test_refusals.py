@@ -151,7 +151,7 @@ def test_a_key_that_can_do_nothing_gets_a_warning():
     assert "parallel.cp_style" in warning and "no effect" in warning
 
 
-def test_a_job_that_does_not_fit_is_still_simulated_and_told_what_would_help():
+def test_a_job_that_does_not_fit_is_still_simulated():
     scenario = {
         "model": "llama3.1-8b",
         "cluster": {"preset": "dgx-h100", "gpus": 8},
@@ -163,7 +163,6 @@ def test_a_job_that_does_not_fit_is_still_simulated_and_told_what_would_help():
     assert (
         figures["peak_memory_bytes"] > 18 * figures["parameters"] > figures["usable_memory_bytes"]
     )
-    assert figures["memory_advice"][0].startswith("parallel.zero: 1")
     sharded = summary(scenario, {"parallel.zero": 1})["peak_memory_bytes"]
     assert figures["peak_memory_bytes"] - sharded == 12 * figures["parameters"] * 7 / 8
     assert summary(scenario, {"parallel.zero": 3})["fits"]

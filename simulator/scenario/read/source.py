@@ -53,6 +53,13 @@ class Source:
         is_overridden = any(f"{key}.".startswith(f"{each}.") for each in self.overridden)
         return key in self.places and not is_overridden and self.path in shipped().values()
 
+    def changed(self, overrides: Mapping[str, Any]) -> "Source":
+        """A copy with further overrides."""
+        data = _nested(self.data, "", 0)
+        source = Source(data, self.name, self.path, dict(self.places), set(self.overridden))
+        _override(source, overrides)
+        return source
+
     def locate(self, problem: Problem) -> Problem:
         key = problem.key
         while key and key not in self.places:
@@ -121,12 +128,16 @@ def load(
             data = data["scenario"]
             source.places = {k.removeprefix("scenario."): v for k, v in source.places.items()}
         source.data = _nested(data, "", 0)
-        for key, value in _leaves(overrides or {}, ""):
-            source.places = {k: v for k, v in source.places.items() if not k.startswith(f"{key}.")}
-            source.places[key] = "override"
-            source.overridden.add(key)
-            _put(source.data, key.split("."), _plain(value, key, 0), key, replaces=True)
+        _override(source, overrides or {})
     return source
+
+
+def _override(source: Source, overrides: Mapping[str, Any]) -> None:
+    for key, value in _leaves(overrides, ""):
+        source.places = {k: v for k, v in source.places.items() if not k.startswith(f"{key}.")}
+        source.places[key] = "override"
+        source.overridden.add(key)
+        _put(source.data, key.split("."), _plain(value, key, 0), key, replaces=True)
 
 
 def parse_settings(settings: Iterable[str]) -> dict[str, Any]:

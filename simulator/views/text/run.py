@@ -13,6 +13,7 @@ from simulator.outcome.outcome import Outcome
 from simulator.outcome.summary import summary_of
 from simulator.views.data.facts import Line, Share, facts_of
 from simulator.views.text.network import jobs_view
+from simulator.views.text.what_if import advice_view
 from simulator.views.words import AXIS_NAMES, percent, printable, title_of
 
 WIDTH = 80
@@ -38,7 +39,7 @@ def summary_view(outcome: Outcome) -> RenderableType:
         bars("Where the time goes", "the mean rank", time),
         notes("Why", facts.summary["explanation"], "bold"),
         bars("Memory at its peak", f"rank {facts.fullest_rank}, the fullest", memory),
-        notes(facts.advice_title, facts.summary["memory_advice"], "bold"),
+        advice_view(facts.advice_title, facts.summary["memory_advice"]),
         notes("Warnings", facts.summary["warnings"], "bold yellow"),
     )
 
