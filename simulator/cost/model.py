@@ -103,12 +103,13 @@ class CostModel:
         """The time of one kernel on a typical GPU."""
         return ideal_s(kernel, self.gpu) if self.gpu.is_ideal else kernel_s(kernel, self._device)
 
+    @cached_property
+    def slowest_gpu(self) -> float:
+        """The factor on kernels' times. GPUs differ a little, and the slowest sets the pace."""
+        return 1 + self.common.speed_spread * sqrt(2 * log(self.ranks)) * self._is_eager
+
     def op_s(self, op: Op) -> float:
         """The time for which an op keeps the GPU busy. A transfer's is the network's business."""
         if not isinstance(op, Compute):
             return 0.0
-        kernels_s = sum(map(self.kernel_s, op.kernels))
-        if self._is_eager:
-            # GPUs differ a little, and the slowest of n sets the pace.
-            kernels_s *= 1 + self.common.speed_spread * sqrt(2 * log(self.ranks))
-        return op.time_s + kernels_s
+        return op.time_s + sum(map(self.kernel_s, op.kernels)) * self.slowest_gpu

@@ -1,8 +1,11 @@
 """A scenario's `faults`, checked, as the periods that the engine replays."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from math import inf
 from typing import NamedTuple
+
+import numpy as np
 
 from simulator.engine.inputs import Conditions, Period, to_ns
 from simulator.errors import Problem, ScenarioError, refuse, suggest
@@ -11,7 +14,7 @@ from simulator.faults.targets import Targets
 from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.schema.faults import Fault
 from simulator.scenario.schema.fields import choose
-from topologies.network import Network
+from topologies.network import Floats, Network
 
 _SLOWEST = 1e-6  # the least speed under many stragglers, which keeps the clock within 64 bits
 _COMMON_KEYS = {"kind", "at", "until", "job"}
@@ -35,7 +38,9 @@ def injections_of(setup: Setup, network: Network | None) -> list[Injection]:
             effect, gpus = _checked(fault), setups[fault.job].gpus
             if network is not None:
                 targets = Targets(network, gpus, steps, (setup.scenario.seed, number))
-                injections.append(Injection(fault, effect(fault, targets)))
+                found = effect(fault, targets)
+                slack = None if found.jitter is None else _slack(setups[fault.job], targets)
+                injections.append(Injection(fault, replace(found, slack=slack)))
         except ScenarioError as error:
             problems += [
                 p._replace(key=f"faults.{number}.{p.key or 'kind'}") for p in error.problems
@@ -43,6 +48,23 @@ def injections_of(setup: Setup, network: Network | None) -> list[Injection]:
     if problems:
         raise ScenarioError(*problems)
     return injections
+
+
+def _slack(setup: Setup, targets: Targets) -> Floats | None:
+    """How much quicker each GPU is in each step than the slowest healthy one. NaN for other jobs'.
+
+    The cost model runs every GPU at the slowest one's pace. Jitter must use up this slack before it
+    slows a GPU, or stragglers would be counted twice.
+    """
+    costs = setup.cost_model
+    if costs.slowest_gpu == 1 or not setup.job.model.has_shape:
+        return None
+    slack = np.full((len(targets.network.gpu_nodes), targets.steps), np.nan)
+    # The same draws for every fault of the job, and apart from the faults' own.
+    random = np.random.default_rng(np.random.SeedSequence(targets.seed[0], spawn_key=(0,)))
+    draws = random.standard_normal((targets.steps, len(targets.gpus))).T
+    slack[list(targets.gpus)] = costs.slowest_gpu * np.exp(costs.common.speed_spread * draws)
+    return slack
 
 
 def _checked(fault: Fault) -> Callable[[Fault, Targets], Effect]:
@@ -72,7 +94,7 @@ def conditions_of(injections: Sequence[Injection], timeout_s: float) -> Conditio
     for start_ns in sorted({0, *(int(time) for span in spans for time in span if time < inf)}):
         speeds: dict[int, float] = {}
         capacities: dict[int, float] = {}
-        jitter = None
+        jitter = slack = None
         for (_, effect), (at_ns, until_ns) in zip(injections, spans):
             if at_ns <= start_ns < until_ns:
                 speeds |= {g: s * speeds.get(g, 1) for g, s in effect.gpu_speed.items()}
@@ -81,6 +103,10 @@ def conditions_of(injections: Sequence[Injection], timeout_s: float) -> Conditio
                 }
                 if effect.jitter is not None:
                     jitter = effect.jitter if jitter is None else jitter * effect.jitter
+                if effect.slack is not None:
+                    slack = effect.slack if slack is None else np.fmax(slack, effect.slack)
+        if jitter is not None and slack is not None:
+            jitter = np.where(np.isnan(slack), jitter, np.minimum(jitter * slack, 1))
         speeds = {gpu: speed and max(speed, _SLOWEST) for gpu, speed in speeds.items()}
         periods.append(Period(start_ns, capacities, speeds, jitter))
     return Conditions(tuple(periods), to_ns(timeout_s))

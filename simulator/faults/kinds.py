@@ -23,6 +23,7 @@ class Effect:
     gpu_speed: Mapping[int, float] = field(default_factory=dict)
     link_capacity: Mapping[int, float] = field(default_factory=dict)
     jitter: Floats | None = None
+    slack: Floats | None = None  # the part of the jitter that a healthy step already allows for
     gpus: Sequence[int] = ()  # that it affects directly, for plots to show
 
 

@@ -1,5 +1,7 @@
 """Faults inside a step: their cost, the abort, what is shown, and what is refused."""
 
+from math import log, sqrt
+
 import matplotlib
 import pytest
 from helpers import GB, MS, exactly, ideal, profiled, refusal, step_s, summary
@@ -114,6 +116,24 @@ def test_jitter_is_seeded_and_costs_more_among_more_ranks():
 
     assert slowdown(2) == slowdown(2) != slowdown(2, seed=1)
     assert slowdown(32) == pytest.approx(1 + 2.07 * 0.05, abs=0.02)  # the expected maximum of 32
+
+
+def test_jitter_does_not_count_the_spread_of_healthy_gpus_again():
+    """Wide layers on one node, so the step is nearly all kernels."""
+    job = {
+        "model": {"layers": 1, "hidden": 4096, "heads": 32, "vocab": 512},
+        "cluster": {"preset": "dgx-h100", "gpus": 8},
+        "batch": {"global": 64, "micro": 8, "seq_len": 8192},
+        "steps": 40,
+    }
+    healthy_s, spread = step_s(job), prepare(job).cost_model.common.speed_spread
+    slight, large = (summary(job, fault("jitter", sigma=sigma)) for sigma in (0.001, 0.1))
+    assert slight["healthy_step_time_s"] == large["healthy_step_time_s"] == healthy_s
+    assert 1 <= slight["slowdown_vs_healthy"] < 1.002
+    # The same draws on ideal GPUs, whose healthy step allows for no spread.
+    bare = summary(ideal(profiled(1, parameters=1), 8), fault("jitter", sigma=0.1) | {"steps": 40})
+    once = bare["slowdown_vs_healthy"] / (1 + spread * sqrt(2 * log(8)))
+    assert large["slowdown_vs_healthy"] == pytest.approx(once, abs=0.01)
 
 
 def test_a_fault_after_the_end_is_warned_of():
