@@ -25,6 +25,7 @@ from simulator.cli import (
 )
 from simulator.cli.common import exiting_cleanly
 from simulator.cli.streams import guard_standard_streams
+from simulator.version import VERSION
 
 COMMANDS: Mapping[str, Callable[..., None]] = {
     "run": run.run,
@@ -66,9 +67,7 @@ def _root(
     Start with: clustersim run gpt3-175b --out out
     """
     if version:
-        from importlib import metadata
-
-        print(f"clustersim {metadata.version('clustersim')}")
+        print(f"clustersim {VERSION}")
         raise typer.Exit
     if context.invoked_subcommand is None:
         print(context.get_help())

@@ -125,10 +125,12 @@ def sweep(
 
     if as_json:
         print_json(swept.rows)
+        if swept.warning:
+            note(swept.warning)
         return
     from simulator.views.text.sweep import sweep_view
 
-    print_view(sweep_view(swept.name, swept.keys, swept.rows))
+    print_view(sweep_view(swept.name, swept.keys, swept.rows, swept.warning))
     if out is not None:
         note(
             f"\nWrote {out}" + f", which already held {swept.resumed:,} rows" * bool(swept.resumed)

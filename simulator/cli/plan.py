@@ -74,7 +74,8 @@ def plan(
 
     search, warnings = found.search, list(map(str, found.warnings))
     fixed = list(search.tree.space.fixed)
-    print_view(plan_view(found.name, rows, len(search.found), fixed, warnings))
+    job = search.tree.space.plain.job
+    print_view(plan_view(found.name, rows, len(search.found), fixed, warnings, job))
     if written:
         note(f"\nWrote {', '.join(written)} to {out}")
     elif found.best:

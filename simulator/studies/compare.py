@@ -9,9 +9,11 @@ from itertools import product
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
+from schedules.build.batches import step_tokens
 from simulator.errors import ScenarioError, refuse
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.summary import summary_of
+from simulator.outcome.trust.ranking import too_close
 from simulator.result import Result, Window, _path, _window
 from simulator.scenario.read.files import write_text
 from simulator.scenario.read.source import SHORTHANDS, Given, Overrides, Source, load
@@ -142,7 +144,7 @@ def _plain(value: Any) -> Any:
 
 
 def flat_rows(runs: Sequence[Compared]) -> list[Row]:
-    """Return a table row for each run, with its figures and its time relative to the best."""
+    """Return a table row for each run, with its figures and its time a token over the best's."""
     rows = [
         {"name": run.name, **run.settings}
         | figures_of(
@@ -150,20 +152,34 @@ def flat_rows(runs: Sequence[Compared]) -> list[Row]:
         )
         for run in runs
     ]
-    times_s = [row["step_time_s"] for row in rows if row["status"] == "ok"]
+    ran = {n: run.outcome for n, run in enumerate(runs) if run.outcome and not run.outcome.abort}
+    times_s = dict(zip(ran, _times_for_equal_work(list(ran.values()))))
     # One that does not fit is no yardstick, unless none does.
-    best_s = min([row["step_time_s"] for row in rows if not row["reason"]] or times_s or [0])
-    return [
-        row | {"vs_best": row["step_time_s"] / best_s if best_s and row["status"] == "ok" else None}
-        for row in rows
-    ]
+    rivals = [n for n in ran if not rows[n]["reason"]] or list(ran)
+    best = min(rivals, key=times_s.__getitem__, default=None)
+    for n, row in enumerate(rows):
+        row |= {"vs_best": None, "too_close_to_call": False}
+        if best is not None and n in ran and times_s[best]:
+            row["vs_best"] = times_s[n] / times_s[best]
+            if n != best and n in rivals and (a := ran[n].trust) and (b := ran[best].trust):
+                row["too_close_to_call"] = too_close(a.traits, b.traits, row["vs_best"])
+    return rows
+
+
+def _times_for_equal_work(outcomes: Sequence[Outcome]) -> list[float]:
+    """Step times, scaled to the largest batch. It counts in tokens, or else in sequences."""
+    jobs = [outcome.setup.job for outcome in outcomes if outcome.setup]
+    work = list(map(step_tokens, jobs))
+    if not all(work):
+        work = [job.micro * job.microbatches * job.mesh.dp for job in jobs]
+    return [outcome.step_time_s * (max(work) / each) for outcome, each in zip(outcomes, work)]
 
 
 def json_rows(runs: Sequence[Compared]) -> list[Row]:
     """Return a row for each run that holds its whole summary, as `run --json` prints it."""
     return [
         {"name": run.name, **run.settings}
-        | {key: row[key] for key in ("status", "reason", "vs_best")}
+        | {key: row[key] for key in ("status", "reason", "vs_best", "too_close_to_call")}
         | (summary_of(run.outcome) if run.outcome else {})
         for run, row in zip(runs, flat_rows(runs))
     ]

@@ -51,7 +51,12 @@ FIRST_FIGURES: Mapping[str, type] = {
     **{f"memory_{category}_bytes": int for category in Memory._fields},
     "warnings": str,
 }
-_LATER: Mapping[str, type] = {"reserved_memory_bytes": int, "memory_verdict": str}
+_LATER: Mapping[str, type] = {
+    "reserved_memory_bytes": int,
+    "memory_verdict": str,
+    "step_time_range_s": tuple,
+    "evidence": str,
+}
 FIGURES = {**FIRST_FIGURES, **_LATER}  # a table that the first release stored lacks the later ones
 
 

@@ -120,6 +120,11 @@ def training_of(job: Job) -> list[str]:
     return parts
 
 
+def mfu_basis(job: Job) -> str:
+    """Say which peak a job's MFU is a share of."""
+    return f"of the {job.precision} peak" + ", without frozen weights' gradients" * bool(job.lora)
+
+
 def value_words(value: object) -> str:
     """Write a scenario's value much as a file would give it.
 

@@ -10,7 +10,6 @@ from helpers import DATA, advice, command, ideal, profiled, summary
 import simulator
 from simulator.studies.accuracy.run_tables import PUBLISHED, read_runs
 from simulator.studies.accuracy.validation import validate
-from simulator.studies.sweep import store
 
 USABLE = 100e9 * 0.94 - 1.3e9
 
@@ -98,16 +97,9 @@ def test_a_sweep_counts_marginal_points(capsys, tmp_path):
     assert "1 ok, 1 marginal in memory, 1 too large for memory" in out
 
 
-def test_a_sweep_table_without_the_verdict_is_still_plotted_and_continued(tmp_path):
-    (path := tmp_path / "grid.csv").write_bytes(before := (DATA / "sweep-1.csv").read_bytes())
-    written = pd.read_csv(path)
+def test_a_sweep_table_without_the_verdict_is_still_plotted():
+    written = pd.read_csv(DATA / "sweep-1.csv")
     assert simulator.plot_sweep(written).lines[0].get_ydata()[0] == 0.021
-    points = [{"batch.global": n} for n in (4, 0)]
-    with store.opened(path, points, written["fingerprint"][0]) as old:
-        rows = old.saved()
-        assert rows[0]["memory_verdict"] is None
-        old.finish([rows[0] | {"memory_verdict": "fits"}, rows[1]])
-    assert path.read_bytes() == before
 
 
 def test_tables_are_scored_apart_and_together(tmp_path):

@@ -37,6 +37,14 @@ def test_a_run_that_does_not_fit_is_no_yardstick():
     assert table.loc[0, "reason"].startswith("does not fit: peak 8.0 GB")
 
 
+def test_of_different_batches_the_best_has_the_highest_throughput():
+    """GPipe on four ranks takes m + 3 times 3 ms for m microbatches."""
+    table = simulator.compare("classroom-gpipe", {"batch.global": [4, 16]}).table
+    assert table["vs_best"].tolist() == pytest.approx([(7 / 4) / (19 / 16), 1])
+    table = simulator.compare(ideal(profiled(1)), {"batch.seq_len": [128, 512]}).table
+    assert table["vs_best"].tolist() == pytest.approx([4, 1])
+
+
 def test_timelines_share_one_time_axis():
     runs = simulator.compare("classroom-gpipe", {"batch.global": [1, 0, 4]})
     short, long = runs.plot_timeline()

@@ -129,6 +129,20 @@ def test_checkpoint_times_follow_from_the_state_its_sharding_and_the_storage():
     assert pause_s(1, asynchronous=True) == pytest.approx(14 / 8 / 52)
 
 
+def test_default_saves_take_about_as_long_as_published_ones_and_are_called_assumed():
+    def result(parameters, **checkpoint):
+        job = ideal(profiled(1, parameters=parameters), 384, zero=1)
+        return run(scenario=job, base={"trials": 1, "checkpoint": checkpoint})
+
+    for parameters, published_s in (("176B", 40), ("405B", 51)):  # BLOOM, and ByteCheckpoint
+        found = result(parameters).summary()
+        assert found["checkpoint_pause_s"] == pytest.approx(published_s, rel=0.1)
+    assert result("10M").summary()["checkpoint_pause_s"] < 1
+    assert "reliability.checkpoint.save" in found["assumed"]
+    assert "the interval rest on defaults" in repr(result("176B"))
+    assert "reliability.checkpoint.save" not in result("176B", save=60).summary()["assumed"]
+
+
 def test_without_spares_every_failure_waits_for_its_repair():
     assert figures({"recovery": {"spares": 0, "repair": 3000}})["goodput"] == near(exact(down=3000))
     assert figures({"recovery": {"spares": 8, "repair": 3000}})["lost_s"]["spares"] == 0

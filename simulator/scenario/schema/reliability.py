@@ -71,14 +71,14 @@ class Checkpoint(Section):
     interval: Annotated[float | None, _word_or(units.seconds, "30min", auto=None, never=inf)] = key(
         None, "training time between checkpoints, `auto` for the best, or `never` (auto)"
     )
-    save: Time | None = key(None, "time to write one (from its size and the storage)")
-    load: Time | None = key(None, "time to read one (from its size and the storage)")
+    save: Time | None = key(None, "time to write one (from its size and published saves)")
+    load: Time | None = key(None, "time to read one (likewise)")
     asynchronous: Flag = key(False, "train on while it is written; it protects nothing until then")
     stall: Time | None = key(
         None, "pause for an asynchronous one's copy to host memory (from its size)"
     )
-    storage_bandwidth: Bandwidth = key(273e9, "of the storage, to the whole job")
-    bandwidth_per_gpu: Bandwidth = key(4.25e9, "of the storage, to one GPU")
+    storage_bandwidth: Bandwidth = key(273e9, "that a save achieves, for the whole job")
+    bandwidth_per_gpu: Bandwidth = key(4.25e9, "that a save achieves, for one GPU")
 
 
 class Recovery(Section):

@@ -9,6 +9,10 @@ from schedules.policies.model_state import optimizer_bytes, stored_bytes
 from simulator.scenario.schema.reliability import Checkpoint
 
 _TO_HOST = 52e9  # bytes/s from one H100, in Azure's ND H100 v5 benchmarks
+# Published saves take about this much longer than their bytes do at the default bandwidth: BLOOM's
+# 2.3 TB took 40 s, and ByteCheckpoint's 405B parameters 51 s.
+_OVERHEAD_S = 30.0
+_OVERHEAD_S_PER_BYTE = 1e-9  # at most, so that adapters and small models save quickly. Assumed
 
 
 class CheckpointCosts(NamedTuple):
@@ -18,6 +22,11 @@ class CheckpointCosts(NamedTuple):
     pause_s: float  # training stops for this long
     upload_s: float  # and goes on for this long before the checkpoint protects anything
     load_s: float
+
+
+def gives_bandwidth(section: Checkpoint) -> bool:
+    """Whether the scenario says what rate a save achieves, which then includes its overheads."""
+    return bool({"storage_bandwidth", "bandwidth_per_gpu"} & set(section.given()))
 
 
 def costs_of(section: Checkpoint, job: Job) -> CheckpointCosts:
@@ -31,6 +40,8 @@ def costs_of(section: Checkpoint, job: Job) -> CheckpointCosts:
     split = max(mesh.tp * (mesh.shards(False) if job.zero else 1), mesh.ep * mesh.expert_tp)
     shard_bytes = size_bytes / (mesh.pp * split)
     move_s = max(size_bytes / section.storage_bandwidth, shard_bytes / section.bandwidth_per_gpu)
+    if not gives_bandwidth(section):
+        move_s += min(_OVERHEAD_S, size_bytes * _OVERHEAD_S_PER_BYTE)
     save_s = move_s if section.save is None else section.save
     load_s = move_s if section.load is None else section.load
     if not section.asynchronous:

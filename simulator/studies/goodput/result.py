@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from pandas import DataFrame
 
+_MARKS = {"fits": "", "marginal": " (marginal in memory)", "over": " (does not fit in memory)"}
+
 
 def settings_of(study: Study) -> RunSettings:
     """Collect the settings of a study that its text and plots show."""
     run, recovery = study.run, study.run.section.recovery
     return RunSettings(
-        name=study.name,
+        name=study.name + _MARKS[study.step["memory_verdict"]],
         gpus=run.job.mesh.size,
         step_s=run.step_s,
         step_tokens=run.step_tokens,

@@ -10,6 +10,7 @@ import numpy as np
 
 from simulator.errors import Problem
 from simulator.outcome.outcome import Outcome
+from simulator.outcome.summary import summary_of as step_summary
 from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.schema.sections import MAX_GPUS
 from simulator.simulation.jobs import Progress, simulate
@@ -24,9 +25,14 @@ from simulator.studies.goodput.trial import (
 )
 from simulator.units import format_time
 from simulator.views.data.goodput import Curve
+from simulator.views.ranges import rate_range, time_range
 
 SUMMARY_VERSION = 1
 PERCENTILES = (5, 50, 95)
+_OF_THE_STEP = (
+    *("step_time_range_s", "evidence", "fits", "memory_verdict"),
+    *("peak_memory_bytes", "reserved_memory_bytes", "usable_memory_bytes"),
+)
 _CURVES_KEPT = 20
 _ALL_INCIDENTS = 500_000  # no further trial begins after this many: about ten seconds' worth
 _QUICK_INCIDENTS = 5_000  # the same for an estimate, which is then good to about 0.3 points
@@ -39,7 +45,7 @@ class Study:
     name: str
     run: TrainingRun
     trials: list[Trial]
-    fits: bool
+    step: dict[str, Any]  # the summary of the healthy step
     warnings: list[Problem]
 
 
@@ -54,8 +60,9 @@ def study_of(setup: Setup, progress: Progress = _silent) -> Study:
         healthy = simulate(step_times.with_faults(setup), progress=progress)
         run, warnings = training_run_of(setup, healthy, progress)
         trials = _trials(run, _ALL_INCIDENTS, progress)
+    step = step_summary(healthy, explained=False)
     located = map(setup.source.locate, [*_incomplete_trial_warnings(run, trials), *warnings])
-    return Study(setup.name, run, trials, healthy.fits, [*located, *setup.warnings])
+    return Study(setup.name, run, trials, step, [*located, *setup.warnings])
 
 
 def quick_goodput(healthy: Outcome) -> float:
@@ -110,6 +117,7 @@ def summary_of(study: Study) -> dict[str, Any]:
         "duration_s": None if unfinished else [trial.duration_s for trial in trials],
         "tokens": [trial.work_s * tokens_per_s for trial in trials] if tokens_per_s else None,
     }
+    means = {name: fmean(values) if values else None for name, values in figures.items()}
     causes = {h.cause: fmean(t.interruptions[h.cause] for t in trials) for h in run.failure_modes}
     stops_per_s = sum(mode.rate_per_s for mode in run.failure_modes)
     slows = any(mode.effect == "slow" for mode in run.failure_modes)
@@ -119,7 +127,8 @@ def summary_of(study: Study) -> dict[str, Any]:
         "status": status,
         "gpus": run.job.mesh.size,
         "trials": len(trials),
-        **{name: fmean(values) if values else None for name, values in figures.items()},
+        **means,
+        **_forecast(study, means["duration_s"], means["tokens"]),
         "spread": {name: _spread(values) if values else None for name, values in figures.items()},
         "lost_s": {cause: fmean(trial.lost_s[cause] for trial in trials) for cause in LOSSES},
         "interruptions_by_cause": dict(sorted(causes.items(), key=lambda item: -item[1])),
@@ -131,9 +140,22 @@ def summary_of(study: Study) -> dict[str, Any]:
         "checkpoint_load_s": costs.load_s,
         "step_time_s": run.step_s,
         "slowed_step_time_s": run.step_s / run.slowed_speed if slows else None,
-        "fits": study.fits,
+        **{key: study.step[key] for key in _OF_THE_STEP},
+        "assumed": run.assumed,
         "warnings": [str(warning) for warning in study.warnings],
     }
+
+
+def _forecast(study: Study, duration_s: float | None, tokens: float | None) -> dict[str, Any]:
+    """Carry the step's range over to the time, or to the tokens if it is the time that is given."""
+    gpu_hours = duration_s and duration_s * study.run.job.mesh.size / 3600
+    has_tokens = study.run.work_s < inf
+    ranges = {
+        "duration_range_s": time_range(duration_s, study.step) if has_tokens else None,
+        "gpu_hours_range": time_range(gpu_hours, study.step) if has_tokens else None,
+        "tokens_range": None if has_tokens else rate_range(tokens, study.step),
+    }
+    return {"gpu_hours": gpu_hours} | {name: ends and list(ends) for name, ends in ranges.items()}
 
 
 def _spread(values: Sequence[float]) -> dict[str, float]:

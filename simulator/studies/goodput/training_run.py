@@ -14,7 +14,12 @@ from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.schema.reliability import Reliability
 from simulator.simulation.jobs import Progress
 from simulator.studies.goodput import step_times
-from simulator.studies.goodput.checkpoints import CheckpointCosts, best_interval_s, costs_of
+from simulator.studies.goodput.checkpoints import (
+    CheckpointCosts,
+    best_interval_s,
+    costs_of,
+    gives_bandwidth,
+)
 from simulator.studies.goodput.failure_modes import (
     LLAMA3_DURATION_S,
     Components,
@@ -71,6 +76,22 @@ class TrainingRun:
             return mode.rate_per_s
         fatal = sum(count for loss, count in mode.losses.items() if loss.every_copy)
         return mode.rate_per_s * fatal / sum(mode.losses.values())
+
+    @property
+    def assumed(self) -> list[str]:
+        """The keys under `reliability` that the result rests on, and that were left at default."""
+        checkpoint, recovery = self.section.checkpoint, self.section.recovery
+        fails, is_derived = bool(self.failure_modes), not gives_bandwidth(checkpoint)
+        saves = self.interval_s < inf
+        matters = {
+            "failures": not self.section.failures.given(),
+            "checkpoint.save": saves and is_derived and checkpoint.save is None,
+            "checkpoint.stall": saves and checkpoint.asynchronous and checkpoint.stall is None,
+            "checkpoint.load": fails and is_derived and checkpoint.load is None,
+            "recovery.detect": fails and recovery.detect is None,
+            "recovery.restart": fails and "restart" not in recovery.given(),
+        }
+        return [f"reliability.{key}" for key, is_assumed in matters.items() if is_assumed]
 
     def resized(self, dp: int) -> "TrainingRun":
         """Return the run with `dp` replicas. The step time stays, and failures and spares scale."""

@@ -10,6 +10,7 @@ from simulator.simulation.jobs import simulate
 from simulator.studies.goodput.study import quick_goodput
 from simulator.studies.plan.space import Space
 from simulator.studies.variants import Row
+from simulator.views.ranges import time_range
 
 _HOUR_S, _DAY_S = 3600, 86_400
 
@@ -40,13 +41,16 @@ def terms_of(space: Space, tokens: float | str | None, price: float | None) -> T
 
 
 def whole_run(scenario: Row, summary: Row, terms: Terms) -> Row:
-    """The goodput, days and cost of a run. Goodput needs the scenario's `reliability` section."""
-    goodput = days = cost = None
+    """A run's goodput, which needs a `reliability` section, and its days and cost, with ranges."""
+    goodput = days = gpu_hours = cost = None
     if summary["fits"] and "reliability" in scenario:
         length = {"reliability.tokens": terms.tokens, "reliability.duration": None}
         goodput = quick_goodput(simulate(prepare(scenario, length if terms.tokens else None)))
     if summary["fits"] and terms.tokens and summary["tokens_per_s"] and goodput != 0:
         time_s = terms.tokens / summary["tokens_per_s"] / (goodput or 1)
         days = time_s / _DAY_S
-        cost = terms.price and terms.price * summary["gpus"] * time_s / _HOUR_S
-    return {"goodput": goodput, "days": days, "cost": cost}
+        gpu_hours = summary["gpus"] * time_s / _HOUR_S
+        cost = terms.price and terms.price * gpu_hours
+    figures = {"days": days, "cost": cost, "gpu_hours": gpu_hours}
+    ranges = {f"{name}_range": time_range(value, summary) for name, value in figures.items()}
+    return {"goodput": goodput, **figures, **ranges}

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from simulator.outcome.trust.ranking import too_close
+from simulator.outcome.trust.traits import traits_of
+from simulator.scenario.resolve.setup import prepare
 from simulator.studies.plan.costs import whole_run
 from simulator.studies.plan.search import Found, ranking
 from simulator.studies.plan.sizes import MOST_GPUS
@@ -38,6 +41,14 @@ def rows_of(plan: Plan) -> list[Row]:
     return [_row(plan, each) for each in sorted(shown.values(), key=ranking)]
 
 
+def _too_close(plan: Plan, found: Found, best: Found) -> bool:
+    """Whether a real run of this layout could well beat one of the best."""
+    if found is best or not found.summary["step_time_range_s"]:
+        return False
+    a, b = (traits_of(prepare(plan.search.scenario(each.settings))) for each in (found, best))
+    return too_close(a, b, found.time_s / best.time_s)
+
+
 def _row(plan: Plan, found: Found) -> Row:
     search, best = plan.search, plan.best[0] if plan.best else None
     settings = found.settings | search.tree.space.fixed
@@ -49,6 +60,7 @@ def _row(plan: Plan, found: Found) -> Row:
         | whole_run(search.scenario(found.settings), found.summary, plan.terms)
         | {
             "vs_best": (found.time_s / best.time_s if best.time_s else 1.0) if best else None,
+            "too_close_to_call": best is not None and _too_close(plan, found, best),
             "among_best": found in plan.best,
             "on_memory_front": found is best or found in plan.leaner,
             "rule_of_thumb": bool(plan.baseline and plan.baseline.settings == found.settings),
@@ -87,6 +99,8 @@ def _nothing_fits(plan: Plan, nearest: Found) -> str:
         f"Nothing fits on {counted(summary['gpus'], 'GPU')}: the leanest layout found needs"
         f" {format_bytes(nearest.memory_bytes)} of {format_bytes(max(0, space.usable_bytes))}."
     )
+    if summary["memory_verdict"] == "marginal":
+        text += " That is marginal, so a real run of it may fit."
     if plan.size and plan.size.is_fewest:
         return f"{text} The fewest GPUs that would do are {plan.size.gpus:,}."
     if plan.size:

@@ -3,7 +3,6 @@
 import json
 import marshal
 from hashlib import sha256
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +11,34 @@ import networkx as nx
 from simulator.scenario.read.source import Source, load
 from simulator.studies.variants import Grid, named_files
 
+FIRST_RELEASE = "0.1.0"
+# Keys that shipped scenarios have gained since then, and that its fingerprints lack.
+_ADDED_KEYS = {
+    "deepseek-v3": ("training.framework", "training.fp8_scaling"),
+    "gemma2-2b": ("training.loss",),
+    "llama3-405b": ("training.overlap",),
+}
 
-def fingerprint_of(source: Source, grid: Grid) -> str:
-    """Hash the scenario, the grid, the files that they name, and the release."""
+
+def fingerprint_of(source: Source, grid: Grid, release: str) -> str:
+    """Hash the scenario, the grid and the files that they name, as this release would."""
     files = list(named_files(source).values())
     for key, values in grid.items():
         files += [path for value in values for path in named_files(load({key: value})).values()]
-    described = [source.data, list(grid.items()), list(map(_digest, files)), _release()]
+    data = _as_first_shipped(source) if release == FIRST_RELEASE else source.data
+    described = [data, list(grid.items()), list(map(_digest, files)), release]
     text = json.dumps(_plain(described), sort_keys=True)
     # With a letter in front, no reader takes it for a number.
     return "s" + sha256(text.encode()).hexdigest()[:16]
 
 
-def _release() -> str:
-    try:
-        return metadata.version("clustersim")
-    except metadata.PackageNotFoundError:
-        return ""
+def _as_first_shipped(source: Source) -> dict[str, Any]:
+    data = dict(source.data)
+    for key in filter(source.ships, _ADDED_KEYS.get(source.name, ())):
+        section, _, added = key.partition(".")
+        if isinstance(table := data.get(section), dict):
+            data[section] = {name: value for name, value in table.items() if name != added}
+    return data
 
 
 def _digest(path: Path) -> str:

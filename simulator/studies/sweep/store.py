@@ -2,10 +2,11 @@
 
 import csv
 import io
+import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,10 +16,12 @@ from zlib import crc32
 
 from simulator.errors import Problem, ScenarioError
 from simulator.scenario.read.files import prepare_folder, unwritable, written_whole
+from simulator.studies.sweep.fingerprint import FIRST_RELEASE
 from simulator.studies.variants import FIGURES, FIRST_FIGURES, Row
 from simulator.views.words import printable, value_words
 
 FORMAT_VERSION = 1
+STORED: Mapping[str, type] = {**FIGURES, "release": str}  # of clustersim, that simulated the row
 _STAMPS = ("point", "format_version", "fingerprint", "checksum")
 _LINE_END = re.compile(rb',"?c[0-9a-f]{8}"?\r?$')
 _MOST_HEADER_BYTES = 2**16
@@ -32,11 +35,11 @@ class Store:
     path: Path
     file: BinaryIO
     points: Sequence[Row]
-    fingerprint: str
+    fingerprint: Callable[[str], str]  # of this sweep, under a release
 
     def saved(self) -> dict[int, Row]:
         """The figures of the points that are done. Nothing is changed unless the file is ours."""
-        header = _csv_line(self._columns)
+        header = _csv_line(self._columns(STORED))
         first = self._first_line()
         if header.startswith(first) and first != header:  # empty, or cut short by a full disk
             self._append(header[len(first) :])
@@ -60,11 +63,11 @@ class Store:
     def add(self, point: int, figures: Row) -> None:
         self._append(self._line(point, figures))
 
-    def finish(self, rows: Sequence[Row]) -> None:
-        """Put the rows in the grid's order."""
+    def finish(self, rows: Mapping[int, Row]) -> None:
+        """Write these points' rows in the grid's order, with all of today's columns."""
         with written_whole(self.path) as partial:
-            lines = map(self._line, range(len(rows)), rows)
-            partial.write_bytes(_csv_line(self._columns) + b"".join(lines))
+            lines = (self._line(point, rows[point]) for point in sorted(rows))
+            partial.write_bytes(_csv_line(self._columns(STORED)) + b"".join(lines))
             self.file.close()  # Windows cannot replace an open file
 
     def _first_line(self) -> bytes:
@@ -72,41 +75,46 @@ class Store:
         return self.file.readline(_MOST_HEADER_BYTES)
 
     @cached_property
-    def _figures(self) -> Mapping[str, type]:
-        """A table keeps the columns that it was started with."""
+    def is_older(self) -> bool:
+        """Whether the first release wrote the file, which then has fewer columns."""
         older = [*FIRST_FIGURES, *_STAMPS]
-        return FIRST_FIGURES if _cells(self._first_line())[-len(older) :] == older else FIGURES
+        return _cells(self._first_line())[-len(older) :] == older
 
     @property
-    def _columns(self) -> list[str]:
-        return [*self.points[0], *self._figures, *_STAMPS]
+    def _figures(self) -> Mapping[str, type]:
+        return FIRST_FIGURES if self.is_older else STORED
+
+    def _columns(self, figures: Iterable[str]) -> list[str]:
+        return [*self.points[0], *figures, *_STAMPS]
 
     def _check_header(self, line: bytes) -> None:
-        if _cells(line) == list(map(_cell, self._columns)):
+        if _cells(line) == list(map(_cell, self._columns(self._figures))):
             return
         if _cells(line)[-len(_STAMPS) :] == list(_STAMPS):
             raise self._refusal("holds a sweep with other columns")
         raise self._refusal("exists, and is not a table as a sweep writes it")
 
     def _line(self, point: int, figures: Row) -> bytes:
-        figures = {name: figures[name] for name in self._figures}
-        stamps = point, FORMAT_VERSION, self.fingerprint, _checksum(point, figures)
+        figures = {name: figures[name] for name in STORED}
+        fingerprint = self.fingerprint(figures["release"])
+        stamps = point, FORMAT_VERSION, fingerprint, _checksum(point, figures)
         return _csv_line([*self.points[point].values(), *figures.values(), *stamps])
 
     def _parse(self, line: bytes, number: int) -> tuple[int, Row]:
         edited = self._refusal("has been changed since the sweep wrote it", number)
-        if len(cells := _cells(line)) != len(self._columns):
+        if len(cells := _cells(line)) != len(self._columns(self._figures)):
             raise edited
         *texts, point, version, fingerprint, checksum = cells[len(self.points[0]) :]
         if version.isdecimal() and version != str(FORMAT_VERSION):
             raise self._refusal(f"is in format version {version}, not {FORMAT_VERSION}")
-        if fingerprint != self.fingerprint:
-            raise self._refusal("holds a sweep of a different scenario, grid or release")
+        release = dict(zip(self._figures, texts)).get("release", FIRST_RELEASE)
+        if fingerprint != self.fingerprint(release):
+            raise self._refusal("holds a sweep of a different scenario or grid")
         try:
-            figures = {name: _value(FIGURES[name], x) for name, x in zip(self._figures, texts)}
+            figures = {name: _value(STORED[name], x) for name, x in zip(self._figures, texts)}
             if checksum == _checksum(int(point), figures):
-                return int(point), dict.fromkeys(FIGURES) | figures
-        except (ValueError, KeyError):
+                return int(point), dict.fromkeys(STORED) | figures | {"release": release}
+        except (ValueError, KeyError, TypeError):
             pass
         raise edited
 
@@ -123,8 +131,24 @@ class Store:
 
 
 @contextmanager
-def opened(path: Path, points: Sequence[Row], fingerprint: str) -> Iterator[Store]:
-    """Open a sweep's CSV file, and lock it against other sweeps."""
+def opened(path: Path, points: Sequence[Row], fingerprint: Callable[[str], str]) -> Iterator[Store]:
+    """Open a sweep's CSV file, and lock it against other sweeps.
+
+    An older table that lacks some points first gains today's columns, which their rows need.
+    """
+    with _locked(path, points, fingerprint) as store:
+        if not store.is_older or len(saved := store.saved()) == len(points):
+            yield store
+            return
+        store.finish(saved)
+    with _locked(path, points, fingerprint) as store:
+        yield store
+
+
+@contextmanager
+def _locked(
+    path: Path, points: Sequence[Row], fingerprint: Callable[[str], str]
+) -> Iterator[Store]:
     prepare_folder(path.parent)
     try:
         if os.path.exists(path) and not os.path.isfile(path):
@@ -184,6 +208,8 @@ def _cell(value: Any) -> str:
 def _value(kind: type, text: str) -> Any:
     if not text:
         return None
+    if kind is tuple:
+        return tuple(map(float, json.loads(text)))
     if kind is bool:
         return {"true": True, "false": False}[text.lower()]
     return printable(text.removeprefix("'")) if kind is str else kind(text)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import product
 from os import PathLike
 from pathlib import Path
@@ -29,6 +31,8 @@ from simulator.studies.variants import (
     standalone,
     varied,
 )
+from simulator.version import VERSION
+from simulator.views.words import counted
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -44,6 +48,18 @@ class Swept:
     keys: list[str]
     rows: list[Row]
     resumed: int  # rows that were already saved
+
+    @property
+    def warning(self) -> str | None:
+        """Says so if some of the saved rows were simulated by another release."""
+        others = [row["release"] for row in self.rows if row["release"] != VERSION]
+        if not others:
+            return None
+        return (
+            f"{len(others):,} of {counted(len(self.rows), 'row')} came from clustersim"
+            f" {', '.join(sorted(set(others)))}, whose figures may differ from those of {VERSION};"
+            " the `release` column says which. To simulate them again, choose another --out"
+        )
 
 
 def simulate_point(scenario: Row) -> Row:
@@ -76,7 +92,9 @@ def swept(
         client = None if dask is None else stack.enter_context(dask_client(dask))
         store = None
         if out is not None:
-            store = stack.enter_context(opened(Path(out), points, fingerprint_of(source, grid)))
+            fingerprint = cache(partial(fingerprint_of, source, grid))
+            fingerprint(VERSION)  # now, before a file that the scenario names can change
+            store = stack.enter_context(opened(Path(out), points, fingerprint))
         done = store.saved() if store else {}
         resumed = len(done)
 
@@ -91,13 +109,13 @@ def swept(
             results = finished_on_dask(simulate_point, scenarios, client)
         report()
         for index, summary in stack.enter_context(closing(results)):
-            done[left[index]] = figures = figures_of(summary)
+            done[left[index]] = figures = figures_of(summary) | {"release": VERSION}
             if store:
                 store.add(left[index], figures)
             report()
         rows = [done[n] for n in range(len(points))]
-        if store:
-            store.finish(rows)
+        if store and not store.is_older:  # an older table that is complete stays as it is
+            store.finish(done)
     name = str(source.data.get("name", source.name))
     return Swept(name, list(grid), [point | row for point, row in zip(points, rows)], resumed)
 
@@ -112,6 +130,8 @@ def table_of(swept: Swept) -> DataFrame:
     """Return a sweep's rows as a pandas DataFrame."""
     from pandas import DataFrame
 
+    if swept.warning:
+        warnings.warn(swept.warning, stacklevel=3)
     floats = {name: float for name, kind in FIGURES.items() if kind is float}
     table = DataFrame(swept.rows).astype(floats)
     table.attrs["name"] = swept.name

@@ -9,12 +9,14 @@ from schedules.job import Job
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.summary import summary_of
 from simulator.units import format_bytes, format_count, format_time
+from simulator.views import ranges
 from simulator.views.text.network import link_words
 from simulator.views.words import (
     AXIS_NAMES,
     Tone,
     counted,
     layout_of,
+    mfu_basis,
     printable,
     training_of,
     verdict_words,
@@ -69,7 +71,7 @@ def facts_of(outcome: Outcome) -> Facts:
     return Facts(
         printable(outcome.name),
         summary,
-        [*([_fit(summary)] if outcome.setup else []), *_speed(outcome, summary)],
+        [*([memory_line(summary)] if outcome.setup else []), *_speed(outcome, summary)],
         list(_description(outcome, summary)),
         [] if abort else list(_time(summary)),
         _waits(abort) if abort else [],
@@ -85,9 +87,10 @@ def facts_of(outcome: Outcome) -> Facts:
     )
 
 
-def _fit(summary: Summary) -> Line:
+def memory_line(summary: Summary) -> Line:
+    """Say whether the job fits, and by how much."""
     peak, usable = summary["peak_memory_bytes"], summary["usable_memory_bytes"]
-    if summary["abort"] and summary["fits"]:
+    if summary.get("abort") and summary["fits"]:
         return Line("Memory", f"peak {format_bytes(peak)} until the abort")
     if usable is None:
         held = f"peak {format_bytes(peak)}; " if peak else ""
@@ -112,7 +115,7 @@ def _speed(outcome: Outcome, summary: Summary) -> Iterator[Line]:
         return
     rates = []
     if summary["tokens_per_s"]:
-        rates.append(f"{format_count(summary['tokens_per_s'])} tokens/s")
+        rates.append(f"{ranges.tokens_per_s(summary)} tokens/s")
     if summary["mfu"]:
         rates.append(f"MFU {summary['mfu']:.1%} {_mfu_basis(outcome)}")
         if summary["hfu"] - summary["mfu"] >= 0.001:
@@ -121,13 +124,19 @@ def _speed(outcome: Outcome, summary: Summary) -> Iterator[Line]:
         rates.append(f"mean of {outcome.steps:,} steps")
     yield Line("Step", "".join(f" · {rate}" for rate in rates), format_time(summary["step_time_s"]))
     yield from _faults(summary)
+    if summary["step_time_range_s"]:
+        yield Line("Range", range_words(summary))
+        yield Line("Basis", printable(summary["evidence"]))
+
+
+def range_words(row: ranges.Row) -> str:
+    """Give the range of the step time and of the throughput, and say what it means."""
+    tokens = ranges.tokens_span(row)
+    return f"{ranges.step_span(row)}{f' · {tokens} tokens/s' * bool(tokens)}, {ranges.ODDS}"
 
 
 def _mfu_basis(outcome: Outcome) -> str:
-    if not outcome.setup:
-        return ""
-    job = outcome.setup.job
-    return f"of the {job.precision} peak" + ", without frozen weights' gradients" * bool(job.lora)
+    return mfu_basis(outcome.setup.job) if outcome.setup else ""
 
 
 def _faults(summary: Summary) -> Iterator[Line]:

@@ -7,7 +7,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from simulator.outcome.outcome import Outcome
 from simulator.units import format_bytes, format_count, format_time
-from simulator.views import palette
+from simulator.version import VERSION
+from simulator.views import palette, ranges
 from simulator.views.data.facts import facts_of
 from simulator.views.words import percent, printable, verdict_words
 
@@ -29,7 +30,12 @@ def _environment() -> Environment:
         "amount": format_count,
         "percent": percent,
     }
-    environment.globals |= {"palette": palette, "verdict_words": verdict_words}
+    environment.globals |= {
+        "palette": palette,
+        "ranges": ranges,
+        "verdict_words": verdict_words,
+        "version": VERSION,
+    }
     return environment
 
 

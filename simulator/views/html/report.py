@@ -3,7 +3,6 @@
 import base64
 import io
 from collections.abc import Mapping, Sequence
-from importlib import metadata
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -14,6 +13,8 @@ from simulator.views.data.facts import facts_of
 from simulator.views.html.render import render
 from simulator.views.html.timeline_data import timeline_data
 from simulator.views.plots.pictures import Pictures
+from simulator.views.ranges import evidence_of
+from simulator.views.text.compare import SHARED_ERROR, close_call
 from simulator.views.text.measured import Page
 from simulator.views.text.what_if import remark_on
 from simulator.views.words import counted, printable, title_of, value_words
@@ -35,7 +36,6 @@ def run_report(pictures: Pictures, what_ifs: Sequence[Row] | None = None) -> str
     return render(
         "run.html",
         title=printable(title_of(outcome))[:_TITLE_LETTERS],
-        version=metadata.version("clustersim"),
         summary=summary,
         jobs=facts,
         what_ifs=[{**row, "remark": remark_on(row)} for row in what_ifs or ()],
@@ -58,11 +58,13 @@ def comparison_report(rows: Sequence[Row], outcomes: Sequence[Outcome | None]) -
     return render(
         "comparison.html",
         title=f"{names.pop()[:_TITLE_LETTERS]}: {title}" if len(names) == 1 else title,
-        version=metadata.version("clustersim"),
         runs=[
             {"row": row, "job": job, "scenario": job and _yaml(job.summary["scenario"], letters)}
             for row, job in zip(rows, facts)
         ],
+        close_call=close_call([(row["name"], row) for row in rows]),
+        shared_error=SHARED_ERROR,
+        evidence=evidence_of((row["name"], row) for row in rows),
         differences={
             key: [value_words(row[key])[:_TITLE_LETTERS] for row in rows]
             for key in columns[1 : columns.index("status")][:100]
@@ -76,7 +78,6 @@ def measured_report(page: Page, outcomes: Sequence[Outcome]) -> str:
     return render(
         "measured.html",
         title=printable(page.title)[:_TITLE_LETTERS],
-        version=metadata.version("clustersim"),
         page=page,
         timeline=timeline_data(outcomes),
     )

@@ -14,6 +14,7 @@ from simulator.views.plots import style
 from simulator.views.plots.sweep import COLOURS
 from simulator.views.text.compare import Row
 from simulator.views.text.plan import layout_words
+from simulator.views.words import verdict_words
 
 _MOST_NAMED = 12
 _LEGEND_LETTERS = 68  # on a line
@@ -40,6 +41,7 @@ def plot_plan(name: str, rows: Sequence[Row], ax: Axes | None = None) -> Axes:
         ax.text(*at, str(n + 1), ha="center", va="center_baseline", c=ink, size=size, zorder=above)
         if n < _MOST_NAMED or thumb:
             label = f"{n + 1}. {'Rule of thumb: ' * thumb}{layout_words(row)}"
+            label += verdict_words(row).mark
             entries.append((dot, label))
     if usable := rows[0]["usable_memory_bytes"]:
         line = ax.axvline(usable, color=MUTED, linestyle="--", linewidth=1)

@@ -24,8 +24,16 @@ from simulator.views.words import value_words
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#9467e0", "#56b4e9", "#882255", "#999933")
 _MARKERS = "osD^v"
 _HIGHER_IS_BETTER = ("tokens_per_s", "mfu", "hfu")
-_TEXT_COLUMNS = ("status", "reason", "warnings", "fingerprint", "checksum")
-_NAMES = {"step_time_s": "step time", "tokens_per_s": "tokens a second", "mfu": "MFU", "hfu": "HFU"}
+_TEXT_COLUMNS = {
+    *("status", "reason", "warnings", "memory_verdict", "step_time_range_s", "evidence"),
+    *("release", "fingerprint", "checksum"),
+}
+_NAMES = {
+    "step_time_s": "step time",
+    "tokens_per_s": "tokens a second",
+}
+_NAMES |= {name: f"{name.upper()}, of the peak in each run's precision" for name in ("mfu", "hfu")}
+_HALF_FILLED: Mapping[str, Any] = {"linestyle": "", "fillstyle": "left", "markerfacecoloralt": "w"}
 _MOST_TICKS, _MOST_LABELLED_CELLS = 16, 300
 
 Cells = dict[tuple[str, str], Row]
@@ -56,6 +64,8 @@ def plot_sweep(
     xs = list(dict.fromkeys(_word(row[keys[0]]) for row in rows))
     ys = list(dict.fromkeys(_word(row[keys[1]]) if keys[1:] else "" for row in rows))
     note = f"Each point is the best over {', '.join(rest)}. " if rest else ""
+    if len(releases := {str(row.get("release")) for row in rows}) > 1:
+        note += f"It mixes rows from clustersim {' and '.join(sorted(releases))}. "
     if kind == "line":
         ax = ax or style.new_axes(8.5, 4.8)
         note += _lines(ax, cells, xs, ys, keys, figure)
@@ -97,6 +107,10 @@ def _fits(row: Row) -> bool:
     return bool(row["fits"])
 
 
+def _is_marginal(row: Row | None) -> bool:
+    return row is not None and row.get("memory_verdict") == "marginal"
+
+
 def _formatter(figure: str) -> Callable[[float], str]:
     if figure in ("mfu", "hfu", "bubble_fraction"):
         return lambda share: f"{100 * share:.3g}%"
@@ -110,7 +124,7 @@ def _lines(
 ) -> str:
     places = _place(ax, xs)
     entries: list[tuple[Artist, str]] = []
-    too_large = missing = False
+    too_large = marginal = missing = False
     for n, y in enumerate(ys):
         rows = [cells.get((x, y)) for x in places]
         values = np.array([row[figure] if row and _has(row, figure) else np.nan for row in rows])
@@ -124,9 +138,16 @@ def _lines(
         ran = ~np.isnan(values)
         (line,) = ax.plot(at[ran], values[ran], linewidth=1.5, **look)
         ax.plot(at[over], values[over], linestyle="", markerfacecolor="white", **look)
+        near = np.array(list(map(_is_marginal, rows))) & ran
+        if near.any():
+            ax.plot(at[near], values[near], **_HALF_FILLED, **look)
         too_large, missing = too_large or over.any(), missing or not ran.all()
+        marginal = marginal or near.any()
         if y and ran.any() and n < len(COLOURS) * 3:
             entries.append((line, f"{keys[1].rpartition('.')[2]} {y}"))
+    if marginal:
+        half = Line2D([], [], color=MUTED, marker="o", **_HALF_FILLED)
+        entries.append((half, "marginal in memory"))
     if too_large:
         hollow = Line2D([], [], color=MUTED, marker="o", markerfacecolor="white", linestyle="")
         entries.append((hollow, "does not fit"))
@@ -166,7 +187,7 @@ def _heat_map(
     grid = np.full((len(ys), len(xs)), np.nan)
     columns, lines = ({word: n for n, word in enumerate(words)} for words in (xs, ys))
     for (x, y), row in cells.items():
-        if _has(row, figure) and _fits(row):
+        if _has(row, figure) and (_fits(row) or _is_marginal(row)):
             grid[lines[y], columns[x]] = row[figure]
     higher = figure in _HIGHER_IS_BETTER
     colours = colormaps["viridis" if higher else "viridis_r"].with_extremes(bad=IDLE)
@@ -179,6 +200,7 @@ def _heat_map(
             text = (
                 (why if row["status"] == "ok" else row["status"]) if isnan(value) else words(value)
             )
+            text += "\n(marginal)" * _is_marginal(row)
             ink = MUTED if isnan(value) else ink_on(to_hex(tuple(image.to_rgba(value))))
             ax.text(columns[x], lines[y], text, ha="center", va="center", color=ink, fontsize=8)
     else:

@@ -3,18 +3,21 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from schedules.ops import AXES
-from simulator.units import format_bytes, format_count, format_time
+from simulator.units import format_bytes, format_time
+from simulator.views import ranges
 from simulator.views.text.run import notes, spaced
 from simulator.views.words import printable, value_words, verdict_words
 
 Row = Mapping[str, Any]
 
 FIGURE_HEADS = ("step", "tokens/s", "MFU", "bubble", "traffic", "memory")
+VS_BEST = "The best has the highest throughput, and vs best compares the time for a token."
+SHARED_ERROR = "Similar runs share most of their error, so their order is surer than this."
 LEGEND = (
     "MFU is of the peak in each run's precision; bubble and exposed traffic are shares of the step;"
     " memory is the fullest GPU's allocated peak."
@@ -30,14 +33,39 @@ def comparison_view(rows: Sequence[Row]) -> RenderableType:
         lines.append(
             [row["name"], first, f"{row['vs_best']:.2f}×" if row["vs_best"] else "", *rest]
         )
-    reasons = [f"{row['name']}: {row['reason']}" for row in rows if row["reason"]]
+    named = [(row["name"], row) for row in rows]
+    call = close_call(named)
+    reasons: dict[bool, list[str]] = {False: [], True: []}
+    for row in rows:
+        if row["reason"]:
+            is_in_doubt = row["status"] == "ok" and row["memory_verdict"] == "marginal"
+            reasons[is_in_doubt].append(f"{row['name']}: {row['reason']}")
     warnings = [f"{row['name']}: {row['warnings']}" for row in rows if row["warnings"]]
     return spaced(
         columns(["run", step, "vs best", *others], lines),
-        Text(LEGEND, "dim"),
+        Text(printable(call), "bold yellow") if call else None,
+        Text(f"{VS_BEST} {LEGEND}", "dim"),
+        _ranges(rows),
+        notes("Basis", ranges.evidence_of(named), "bold"),
         _differences(rows),
-        notes("Cannot run as it is", reasons, "bold red"),
+        notes("Cannot run as it is", reasons[False], "bold red"),
+        notes("May not run as it is", reasons[True], "bold yellow"),
         notes("Warnings", warnings, "bold yellow"),
+    )
+
+
+def close_call(named_rows: Sequence[tuple[str, Row]]) -> str:
+    """Say which rows are too close to the best to call. The text is empty if none is."""
+    close = [name for name, row in named_rows if row["too_close_to_call"]]
+    if not close:
+        return ""
+    best, _ = min(
+        ((name, row) for name, row in named_rows if row["vs_best"] == 1),
+        key=lambda each: not each[1]["fits"],
+    )
+    return (
+        f"Too close to call: {best} against {'; '.join(close)}."
+        " Real runs could come out in another order, so measure them."
     )
 
 
@@ -48,7 +76,7 @@ def figure_cells(row: Row) -> list[str]:
     exposed_s = sum(row[f"breakdown_{axis}_s"] for axis in AXES)
     return [
         format_time(row["step_time_s"]),
-        format_count(row["tokens_per_s"]) if row["tokens_per_s"] else "",
+        ranges.tokens_per_s(row),
         f"{row['mfu']:.1%}" if row["mfu"] else "",
         f"{row['bubble_fraction']:.1%}",
         f"{exposed_s / (row['step_time_s'] or 1):.1%}",
@@ -69,6 +97,18 @@ def columns(heads: Sequence[str], lines: Iterable[Sequence[str]], words: int = 1
     for line in lines:
         table.add_row(*(Text(printable(line[n])) for n in kept))
     return table
+
+
+def _ranges(rows: Sequence[Row]) -> RenderableType | None:
+    lines = [
+        [row["name"], ranges.step_span(row), ranges.tokens_span(row)]
+        for row in rows
+        if row["step_time_range_s"]
+    ]
+    if not lines:
+        return None
+    table = columns([f"range, {ranges.ODDS}", "step", "tokens/s"], lines)
+    return Group(table, Text(SHARED_ERROR, "dim"))
 
 
 def _differences(rows: Sequence[Row]) -> RenderableType | None:

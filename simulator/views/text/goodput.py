@@ -1,15 +1,16 @@
 """A whole run's summary for a terminal: how much is kept, and where the rest goes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from math import inf
 
 from rich.console import RenderableType
 from rich.text import Text
 
 from simulator.units import format_bytes, format_count, format_time
-from simulator.views.data.facts import Summary
+from simulator.views import ranges
+from simulator.views.data.facts import Summary, memory_line
 from simulator.views.data.goodput import RunSettings
-from simulator.views.text.run import Bar, bars, labelled, notes, spaced
+from simulator.views.text.run import TONES, Bar, bars, labelled, notes, spaced
 from simulator.views.words import counted, printable
 
 _CAUSES_SHOWN = 6
@@ -32,6 +33,7 @@ def goodput_view(run: RunSettings, summary: Summary) -> RenderableType:
         Text(printable(summary["name"]), "bold"),
         labelled(_answers(run, summary)),
         labelled((label, Text(" · ".join(parts))) for label, parts in _given(run, summary)),
+        _assumed(run, summary),
         _losses(summary),
         _causes(summary),
         notes("Warnings", summary["warnings"], "bold yellow"),
@@ -39,26 +41,62 @@ def goodput_view(run: RunSettings, summary: Summary) -> RenderableType:
 
 
 def _answers(run: RunSettings, summary: Summary) -> Iterator[tuple[str, Text]]:
-    def figure(name: str, shown: Callable[[float], str], after: str = "") -> Text:
-        low, high = (shown(summary["spread"][name][each]) for each in ("p5", "p95"))
-        spread = f" (9 trials in 10: {low} to {high})" if low != high else ""
-        return Text.assemble((shown(summary[name]), "bold"), after, (spread, "dim"))
-
+    if summary["memory_verdict"] != "fits":
+        memory = memory_line(summary)
+        yield "Memory", Text.assemble((memory.lead, TONES[memory.tone]), memory.text)
     if summary["status"] == "no_progress":
         yield "Goodput", Text("the run makes no progress: failures come too often", "bold red")
         return
-    yield "Goodput", figure("goodput", "{:.1%}".format)
-    if summary["duration_s"] is None:
+    if summary["memory_verdict"] == "over":
+        yield "Time", Text("none, as the job cannot run. What follows supposes that it could")
+    elif summary["duration_s"] is None:
         yield "Time", Text("unfinished when the simulation was cut short", "bold red")
-    elif run.work_s < inf:
-        yield "Time", figure("duration_s", format_time, " to finish")
-        tokens = format_count(summary["tokens"])
-        yield "Tokens", Text(f"{tokens}, or {format_time(run.work_s)} if nothing were lost")
     else:
-        yield "Time", figure("duration_s", format_time)
-        if summary["tokens"] is not None:
-            yield "Tokens", figure("tokens", format_count)
-    yield "Stops", figure("interruptions", _count, " interruptions")
+        yield from _forecast(run, summary)
+    yield "Goodput", Text(f"{summary['goodput']:.1%}", "bold")
+    yield "Stops", Text(f"{_count(summary['interruptions'])} interruptions")
+    if luck := _luck(run, summary):
+        yield "Luck", Text(f"failures alone give {luck}, in 9 trials of 10", "dim")
+
+
+def _forecast(run: RunSettings, summary: Summary) -> Iterator[tuple[str, Text]]:
+    time = ranges.with_range(summary["duration_s"], summary["duration_range_s"], format_time)
+    hours = summary["gpu_hours"], summary["gpu_hours_range"]
+    yield "Time", Text.assemble((time, "bold"), " to finish" * (run.work_s < inf))
+    yield "", Text(ranges.with_range(*hours, ranges.amount, " GPU-hours"))
+    if summary["tokens"] is not None:
+        tokens = ranges.with_range(summary["tokens"], summary["tokens_range"], format_count)
+        if run.work_s < inf:
+            ideal = ranges.estimate(run.work_s, ranges.time_range(run.work_s, summary), format_time)
+            tokens += f", or {ideal} if nothing were lost"
+        yield "Tokens", Text(tokens)
+    if summary["step_time_range_s"]:
+        yield "Range", Text(f"from a step of {ranges.step_span(summary)}, {ranges.ODDS}")
+        yield "Basis", Text(printable(summary["evidence"]))
+
+
+def _luck(run: RunSettings, summary: Summary) -> str:
+    """The spread of the trials, which is no measure of the forecast's error."""
+    figures: list[tuple[str, ranges.Shown, str]] = [
+        ("goodput", "{:.1%}".format, " goodput"),
+        ("interruptions", _count, " stops"),
+    ]
+    if run.work_s < inf and summary["duration_s"] and not summary["duration_range_s"]:
+        figures += [("duration_s", format_time, "")] * (summary["memory_verdict"] != "over")
+    parts = []
+    for name, shown, unit in figures:
+        low, high = (shown(summary["spread"][name][each]) for each in ("p5", "p95"))
+        parts += [f"{low} to {high}{unit}"] * (low != high)
+    return " and ".join(parts)
+
+
+def _assumed(run: RunSettings, summary: Summary) -> RenderableType | None:
+    if not summary["assumed"]:
+        return None
+    keys = ", ".join(key.removeprefix("reliability.") for key in summary["assumed"])
+    what = "Goodput and the interval rest" if run.interval_is_auto else "Goodput rests"
+    text = f"{what} on defaults from other clusters. Under reliability, set your own {keys}."
+    return notes("Assumed", [text], "bold")
 
 
 def _count(count: float) -> str:

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from simulator.units import format_bytes, format_count, format_time
-from simulator.views.text.compare import Row, columns
+from schedules.job import Job
+from simulator.units import format_bytes, format_time
+from simulator.views import ranges
+from simulator.views.data.facts import range_words
+from simulator.views.text.compare import Row, close_call, columns
 from simulator.views.text.run import labelled, notes, spaced
-from simulator.views.words import counted, printable, value_words, verdict_words
+from simulator.views.words import counted, mfu_basis, printable, value_words, verdict_words
 
 
 def layout_words(row: Row) -> str:
@@ -39,7 +42,12 @@ def layout_words(row: Row) -> str:
 
 
 def plan_view(
-    name: str, rows: Sequence[Row], simulated: int, fixed: Sequence[str], warnings: list[str]
+    name: str,
+    rows: Sequence[Row],
+    simulated: int,
+    fixed: Sequence[str],
+    warnings: list[str],
+    job: Job,
 ) -> RenderableType:
     """Lay out a plan: the best layout, how far the search got, and the alternatives."""
     best = rows[0]
@@ -49,7 +57,12 @@ def plan_view(
     if not best["fits"]:
         facts = [("Leanest", layout_words(best)), *kept]
         return spaced(title, Text(best["why"], "bold red"), _facts(facts), warned)
-    facts = [("Best", layout_words(best)), ("Step", _step(best)), *_run(best)]
+    facts = [("Best", layout_words(best)), ("Step", _step(best, job)), *_run(best)]
+    if best["step_time_range_s"]:
+        facts.insert(2, ("Range", range_words(best)))
+        facts.append(("Basis", best["evidence"]))
+    if best["memory_verdict"] == "marginal":
+        facts.append(("Memory", "marginal: a real run could go either way"))
     facts += [("Search", _verdict(best, simulated)), *kept]
     numbered = [(str(n), row) for n, row in enumerate(rows, 1)]
     few = [(n, row) for n, row in numbered if row["among_best"]]
@@ -57,10 +70,12 @@ def plan_view(
     front = [(n, row) for n, row in numbered if row["on_memory_front"]]
     rule = "Rule of thumb: TP within the node, PP until it fits, DP for the rest"
     reasons = dict(sorted([*few, *baseline], key=lambda each: int(each[0])))
+    call = close_call([(f"#{n}", row) for n, row in numbered])
     return spaced(
         title,
         _facts(facts),
         _table("The quickest, each with different degrees", few),
+        Text(call, "bold yellow") if call else None,
         _table(rule, baseline) if baseline else Text(f"{rule}. It finds nothing that fits."),
         _table("Time against memory", front) if len(front) > 1 else None,
         notes("Why", [f"{n}: {row['why']}" for n, row in reasons.items() if row["why"]], "bold"),
@@ -72,12 +87,12 @@ def _facts(facts: Sequence[tuple[str, str]]) -> RenderableType:
     return labelled((label, Text(printable(text))) for label, text in facts)
 
 
-def _step(row: Row) -> str:
+def _step(row: Row, job: Job) -> str:
     parts = [format_time(row["step_time_s"])]
     if row["tokens_per_s"]:
-        parts.append(f"{format_count(row['tokens_per_s'])} tokens/s")
+        parts.append(f"{ranges.tokens_per_s(row)} tokens/s")
     if row["mfu"]:
-        parts.append(f"MFU {row['mfu']:.1%}")
+        parts.append(f"MFU {row['mfu']:.1%} {mfu_basis(job)}")
     usable = row["usable_memory_bytes"]
     limit = f" of {format_bytes(usable)} usable" if usable else ""
     parts.append(format_bytes(row["peak_memory_bytes"]) + limit + verdict_words(row).mark)
@@ -87,18 +102,22 @@ def _step(row: Row) -> str:
 
 
 def _run(row: Row) -> list[tuple[str, str]]:
-    parts = [format_time(row["days"] * 86_400)] if row["days"] else []
+    parts = []
+    if row["days"]:
+        time_s = row["days"] * 86_400
+        parts += [
+            ranges.with_range(time_s, ranges.time_range(time_s, row), format_time),
+            ranges.with_range(
+                row["gpu_hours"], row["gpu_hours_range"], ranges.amount, " GPU-hours"
+            ),
+        ]
     if row["cost"]:
-        parts.append(f"costs {_money(row['cost'])}")
+        parts.append(f"costs {ranges.with_range(row['cost'], row['cost_range'], ranges.amount)}")
     if row["goodput"] is not None:
         parts.append(f"goodput {row['goodput']:.1%}")
     elif parts:
         parts.append("without failures or checkpoints")
-    return [("Run", " · ".join(parts))] * bool(parts)
-
-
-def _money(cost: float) -> str:
-    return format_count(cost) if cost >= 100 else f"{cost:.3g}"
+    return [("" if n else "Run", part) for n, part in enumerate(parts)]
 
 
 def _verdict(best: Row, simulated: int) -> str:
@@ -120,8 +139,10 @@ def _table(title: str, numbered: Sequence[tuple[str, Row]]) -> RenderableType:
             f"{row['vs_best']:.2f}×",
             f"{row['mfu']:.1%}" if row["mfu"] else "",
             format_bytes(row["peak_memory_bytes"]) + verdict_words(row).mark,
-            f"{row['days']:,.{1 if row['days'] >= 1 else 3}f}" if row["days"] else "",
-            _money(row["cost"]) if row["cost"] else "",
+            *(
+                ranges.estimate(row[name], row[f"{name}_range"], ranges.amount) if row[name] else ""
+                for name in ("days", "cost")
+            ),
         ]
         for number, row in numbered
     ]

@@ -19,7 +19,7 @@ from simulator.views.words import AXIS_NAMES, percent, printable, title_of
 WIDTH = 80
 _BAR_CELLS = 24
 _EIGHTHS = " ▏▎▍▌▋▊▉"
-_TONES = {"": "bold", "good": "bold green", "doubtful": "bold yellow", "bad": "bold red"}
+TONES = {"": "bold", "good": "bold green", "doubtful": "bold yellow", "bad": "bold red"}
 _TIME_COLOURS = dict.fromkeys(AXIS_NAMES, "magenta") | {"bubble": "yellow", "waiting": "yellow"}
 
 
@@ -74,7 +74,7 @@ class Bar:
 
 def _lines(lines: list[Line]) -> Table:
     return labelled(
-        (line.label, Text.assemble((line.lead, _TONES[line.tone]), line.text)) for line in lines
+        (line.label, Text.assemble((line.lead, TONES[line.tone]), line.text)) for line in lines
     )
 
 

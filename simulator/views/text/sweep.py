@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from rich.console import RenderableType
 from rich.text import Text
 
+from simulator.views.ranges import ODDS, evidence_of, step_span
 from simulator.views.text.compare import FIGURE_HEADS, LEGEND, Row, columns, figure_cells
 from simulator.views.text.run import notes, spaced
 from simulator.views.words import counted, printable, value_words
@@ -19,7 +20,9 @@ def _kind(row: Row) -> str:
     return "too large for memory" if row["fits"] is False else row["status"]
 
 
-def sweep_view(name: str, keys: Sequence[str], rows: Sequence[Row]) -> RenderableType:
+def sweep_view(
+    name: str, keys: Sequence[str], rows: Sequence[Row], warning: str | None
+) -> RenderableType:
     """Lay out a sweep's points, or only the quickest if there are many."""
     counts = Counter(map(_kind, rows))
     tally = f"{counted(len(rows), 'point')}: " + ", ".join(f"{n:,} {s}" for s, n in counts.items())
@@ -29,19 +32,32 @@ def sweep_view(name: str, keys: Sequence[str], rows: Sequence[Row]) -> Renderabl
         shown = sorted(good, key=lambda row: (-(row["tokens_per_s"] or 0), row["step_time_s"]))
         shown = shown[:_BEST_SHOWN]
         tally += f". The {len(shown)} with the highest throughput:" * bool(shown)
-    lines = [[*(value_words(row[key]) for key in keys), *figure_cells(row)] for row in shown]
+    named = [*keys, *["release"] * bool(warning)]
+    lines = []
+    for row in shown:
+        lines.append([*(value_words(row[key]) for key in named), *figure_cells(row)])
+        if span := step_span(row, "–"):  # on its own line, as the table has no width to spare
+            lines.append([*[""] * len(named), span, *[""] * (len(FIGURE_HEADS) - 1)])
     short = [key.rpartition(".")[2] for key in keys]
     heads = short if len(set(short)) == len(keys) else keys
+
+    def point(row: Row) -> str:
+        return ", ".join(f"{head} {value_words(row[key])}" for head, key in zip(heads, keys))
+
+    evidence = evidence_of((point(row), row) for row in shown)
     reasons = Counter(row["reason"] for row in rows if row["status"] != "ok")
     common = []
     for why, count in reasons.most_common(_REASONS_SHOWN):
         first = next(row for row in rows if row["reason"] == why)
-        point = ", ".join(f"{head} {value_words(first[key])}" for head, key in zip(heads, keys))
-        common.append(point + f" and {count - 1:,} more" * (count > 1) + f": {why}")
+        common.append(point(first) + f" and {count - 1:,} more" * (count > 1) + f": {why}")
     return spaced(
         Text(printable(name), "bold"),
         Text(tally),
-        columns([*heads, *FIGURE_HEADS], lines, len(keys)) if lines else None,
-        Text(LEGEND, "dim") if lines else None,
+        columns([*heads, *named[len(keys) :], *FIGURE_HEADS], lines, len(named)) if lines else None,
+        Text(f"Under each step is its range, {ODDS}. " * bool(evidence) + LEGEND, "dim")
+        if lines
+        else None,
+        notes("Basis", evidence, "bold"),
         notes("Commonest reasons" if len(reasons) > len(common) else "Reasons", common, "bold"),
+        notes("Warnings", [warning] if warning else [], "bold yellow"),
     )
