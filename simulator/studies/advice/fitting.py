@@ -12,6 +12,7 @@ from simulator.studies.advice.work import replay_work
 from simulator.units import format_bytes, format_time
 
 _STARTING_WORK = 1.0  # what any `clustersim run` takes to start, in the unit of work.py
+_SMALL_WORK = 0.3  # of a replay, up to which a job that is just under the limit gets advice
 _THOROUGH = 20  # times the work, under --what-if
 _MOST_TIPS = 3
 _SLOW = 1.5  # times the step, from which other kinds of change are looked for too
@@ -24,8 +25,8 @@ def fitting_advice(outcome: Outcome, engine: str = "auto", thorough: bool = Fals
         return []
     pipelines = len(outcome.classes) / outcome.setup.job.mesh.pp
     own_work = replay_work(outcome.setup, pipelines)
-    if outcome.fits and own_work > _STARTING_WORK and not thorough:
-        return ["No change was tried, as the job is large and may well fit; " + _FURTHER + "."]
+    if outcome.fits and own_work > _SMALL_WORK and not thorough:
+        return ["`clustersim run --what-if` searches for changes, which takes some time."]
     work = (_STARTING_WORK + own_work) * (_THOROUGH if thorough else 1)
     usable = usable_bytes(outcome.fullest)
     search = Search(outcome, usable * (1 if outcome.fullest.gpu.is_ideal else 1 - MARGIN))
@@ -59,19 +60,20 @@ def fitting_advice(outcome: Outcome, engine: str = "auto", thorough: bool = Fals
 def _explore(search: Search, outcome: Outcome, work: float) -> None:
     """Look for changes that keep all state on the same GPUs, and for others if those are slow.
 
-    Until something fits, each kind of change gets work of its own.
+    If the first kind cannot make the job fit, each other kind gets work of its own.
     """
     plain = savings.ON_THE_GPU
-    search.work_left = 1.5 * work
+    search.work_left = 2 * work
     # A pipeline rules out most of what ZeRO-3 saves, so a step towards one can be a dead end.
     flat = [each for each in plain if each != savings.PIPELINE]
     found = search.descend(plain) or search.descend(flat)
-    search.work_left = max(search.work_left - work / 2, work / 4 if found else 0)
+    search.work_left = max(search.work_left - work, work / 4 if found else 0)
+    ran_out = search.was_cut_short
     if found:
         search.simplify(found)
     if not found or found.time_s > _SLOW * outcome.step_time_s:
         for extra in (savings.LOWER_PRECISION, savings.OFFLOAD, [savings.MORE_GPUS]):
-            if not found:
+            if not found and not ran_out:
                 search.work_left = max(search.work_left, work / 2 if search.has_fit else work)
             if other := search.descend([*flat, *extra]):
                 search.simplify(other)

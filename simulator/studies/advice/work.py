@@ -6,7 +6,7 @@ The unit is about a second on the machine of docs/speed.md. Only the ratios matt
 from simulator.scenario.resolve.setup import Setup
 
 READING_WORK = 0.003  # of checking a changed scenario
-_ESTIMATE, _ESTIMATE_OP, _ESTIMATE_GPU = 0.008, 8e-6, 4e-5
+_ESTIMATE, _ESTIMATE_OP, _ESTIMATE_GPU = 0.008, 1e-5, 6e-5
 _REPLAY, _REPLAY_OP, _REPLAY_GPU = 0.03, 4e-5, 3e-4
 _OPS_A_PASS = 3  # itself, and a transfer on either side
 
