@@ -40,7 +40,7 @@ def traits_of(setup: Setup) -> Traits:
         job.optimizer: job.optimizer != "adam",
         "LoRA": job.lora is not None,
         "context parallelism": mesh.cp > 1,
-        "uneven documents": job.data is not None,
+        "uneven documents": bool(job.data and job.data.mean(job.seq_len) < job.seq_len),
         "a power limit": gpu.clock_share < 1,
         **{f"offloaded {what}": True for what in job.offload},
         **{f"{s.name} layers": s.name not in _COMMON_SUBLAYERS for s in job.model.used},
