@@ -11,7 +11,9 @@ from simulator.cli.progress import shown_progress
 from simulator.errors import Problem, ScenarioError, refuse, suggest
 
 _TABLE = "A table with a run in each row: dotted scenario keys, and measured.step_time."
-_MEASUREMENTS = "Tables of runs, training logs, nccl-tests output or profiler traces, in any mix."
+_MEASUREMENTS = (
+    "Tables of runs, training logs, nccl-tests output, traces or calibrations, in any mix."
+)
 Families = Annotated[
     list[str] | None,
     typer.Option("--family", metavar="NAME", help="Only this family's runs. May be repeated."),
@@ -85,18 +87,20 @@ def calibrate(
     with shown_progress() as progress:
         from simulator.scenario.read.files import prepare_folder, read_text, write_text
         from simulator.scenario.read.source import parse_settings
-        from simulator.scenario.resolve.calibration import FILE_HEADER, file_text
+        from simulator.scenario.resolve.calibration import FILE_HEADER, MAX_FILE_BYTES
         from simulator.studies.accuracy.mixed_calibration import calibrate_files
         from simulator.views.text.accuracy import calibration_view
 
         warnings: list[Problem] = []
-        if os.path.exists(out) and (text := read_text(out)) and not text.startswith(FILE_HEADER):
+        text = read_text(out, MAX_FILE_BYTES) if os.path.exists(out) else ""
+        if text and not text.startswith(FILE_HEADER):
             cause = "exists, and is not a calibration"
             raise ScenarioError(Problem("", cause, "choose another --out", str(out)))
         prepare_folder(out.parent)
         overrides = parse_settings(settings or ())
-        report = calibrate_files(table, scenario, overrides, progress, warnings)
-        write_text(out, file_text(report["factors"]))
+        calibrated = calibrate_files(table, scenario, overrides, progress, warnings)
+        report = calibrated.report
+        write_text(out, calibrated.file_text)
     if as_json:
         print_json(report | {"file": str(out)})
     else:

@@ -7,10 +7,14 @@ from typing import Literal
 
 from simulator.measured.log_lines import lines_of
 
-Kind = Literal["trace", "log", "nccl-tests", "table"]
+Kind = Literal["trace", "log", "nccl-tests", "table", "calibration"]
 
 _SEARCHED = 2**24  # characters: a log may open with megabytes of debugging output
 _MARKS: dict[Kind, re.Pattern[str]] = {
+    "calibration": re.compile(
+        r"^(# Factors on predicted times|measurements:\s*$"
+        r"|(gemm|attention|elementwise|launch|network): [\d.]+\s*$)"
+    ),
     "trace": re.compile(r'"(traceEvents|deviceProperties|distributedInfo)"\s*:|"ph"\s*:\s*"'),
     "table": re.compile(r"(?i:measured\.(step.time|peak.memory|reserved.memory|fits))"),
     "nccl-tests": re.compile(

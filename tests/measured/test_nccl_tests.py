@@ -166,6 +166,6 @@ def test_a_log_fits_the_kernels_while_the_network_is_held(cli, written):
     ended = cli("calibrate", log, written(simulated(3)), "--scenario", "job.json")
     assert ended.out.count("step times") == 4
     stored = dict(
-        row.split(": ") for row in log.with_name("calibration.yaml").read_text().splitlines()[2:]
+        row.split(": ") for row in log.with_name("calibration.yaml").read_text().splitlines()[2:7]
     )
     assert {name: float(x) for name, x in stored.items()} == pytest.approx(truth, rel=0.05)

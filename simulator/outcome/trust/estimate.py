@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from simulator.outcome.trust.calibrated import calibrated_spread
 from simulator.outcome.trust.evidence import published_evidence
 from simulator.outcome.trust.measured_runs import measured_runs
 from simulator.outcome.trust.spread import published_spread
@@ -36,4 +37,6 @@ def trust_of(setup: Setup, breakdown_s: Mapping[str, float]) -> Trust | None:
         return None
     traits, runs = traits_of(setup), measured_runs()
     spread = published_spread(traits, traffic_share(breakdown_s), step_s, runs)
-    return Trust(*spread.factors, published_evidence(traits, runs), traits)
+    spread, on_calibration = calibrated_spread(setup, traits, breakdown_s, spread)
+    evidence = f"{published_evidence(traits, runs)} {on_calibration}".strip()
+    return Trust(*spread.factors, evidence, traits)

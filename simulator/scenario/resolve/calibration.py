@@ -1,7 +1,9 @@
 """Reads a user's calibration, and applies its factors to the links."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from schedules.job import Job
 from simulator.errors import Problem, refuse
@@ -15,6 +17,8 @@ from topologies.hardware.gpus import Gpu
 from topologies.network import Network
 
 FILE_HEADER = "# Factors on predicted times, from `clustersim calibrate`.\n"
+MAX_FILE_BYTES = 2**28
+_MEASUREMENTS = re.compile(r"^measurements:.*(?:\n(?:[-#\s].*)?$)*+", re.M)
 
 
 def resolve_calibration(section: Calibration, source: Source) -> Calibration:
@@ -22,21 +26,27 @@ def resolve_calibration(section: Calibration, source: Source) -> Calibration:
     if section.file is None:
         return section
     path = source.file("calibration.file", section.file)
-    data, lines = yaml_text.parse(read_text(path), str(path))
+    data, lines = yaml_text.parse(split_file(path)[0], str(path))
     places = {"": str(path)} | {name: f"{path}:{line}" for name, line in lines.items()}
     with Source(places=places).locating():
         keys = load(data).data if isinstance(data, dict) else None
-        if keys is None or str(keys.pop("version", 1)) != "1" or "file" in keys:
-            raise refuse(
-                "", "is not a calibration of version 1", "write it with `clustersim calibrate`"
-            )
+        if keys is None or str(keys.pop("version", 1)) not in ("1", "2") or "file" in keys:
+            fix = "write it with `clustersim calibrate`"
+            raise refuse("", "is not a calibration of version 1 or 2", fix)
         stored = validated(Calibration, keys)
     return stored.model_copy(update=section.given() | {"file": None})
 
 
-def file_text(factors: dict[str, float]) -> str:
-    """These factors as a calibration file."""
-    return FILE_HEADER + "version: 1\n" + "".join(f"{name}: {x}\n" for name, x in factors.items())
+def split_file(path: Path) -> tuple[str, str]:
+    """A calibration's text without its measurements, and their text.
+
+    They may be long, and a scenario does not need them, so they are not parsed here.
+    """
+    text = read_text(path, MAX_FILE_BYTES)
+    if not (found := _MEASUREMENTS.search(text)):
+        return text, ""
+    after = text[found.end() :].rstrip()
+    return text[: found.start()] + (after and "\n" * found[0].count("\n") + after), found[0]
 
 
 def idle_factors(factors: Calibration, job: Job, gpu: Gpu) -> Iterator[Problem]:

@@ -23,6 +23,7 @@ from simulator.scenario.resolve.pipeline import Pipeline, resolve_pipeline
 from simulator.scenario.resolve.placement import place
 from simulator.scenario.resolve.training import resolve_job
 from simulator.scenario.schema import sections as schema
+from simulator.scenario.schema.calibration import Calibration
 from simulator.scenario.schema.fields import validated
 
 # Sections that have no say in whether a layout divides.
@@ -43,6 +44,7 @@ class Setup:
     pipeline: Pipeline
     cost_model: CostModel
     warnings: list[Problem]
+    calibration: Calibration  # with the keys of its file
     neighbours: tuple["Setup", ...] = ()
 
     @property
@@ -114,7 +116,17 @@ def prepare(given: Given | Source, overrides: Overrides = None) -> Setup:
             name = section.name or (f"job {number}" if prefix else source.name)
             setups.append(
                 Setup(
-                    name, source, scenario, section, hardware, gpus, job, pipeline, costs, located
+                    name,
+                    source,
+                    scenario,
+                    section,
+                    hardware,
+                    gpus,
+                    job,
+                    pipeline,
+                    costs,
+                    located,
+                    factors,
                 )
             )
     return replace(setups[0], neighbours=tuple(setups[1:]))

@@ -12,7 +12,6 @@ from schedules.keys import keys_of
 from schedules.training import Training
 from simulator.scenario.read.graph_files import node_link_data
 from simulator.scenario.read.graphs import own_graph, portable
-from simulator.scenario.resolve.calibration import resolve_calibration
 from simulator.scenario.resolve.idle_keys import unused_keys
 from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.schema import sections as schema
@@ -29,8 +28,7 @@ def resolved_scenario(setup: Setup) -> Keys:
     keys |= {"cluster": _cluster(setup), **({"jobs": jobs} if scenario.jobs else jobs[0])}
     keys |= {"steps": scenario.steps, "seed": scenario.seed}
     if scenario.calibration.given():
-        factors = resolve_calibration(scenario.calibration, source)
-        keys["calibration"] = factors.model_dump(exclude_none=True)
+        keys["calibration"] = setup.calibration.model_dump(exclude_none=True)
     given = [name for name in ("faults", "timeout", "reliability") if name in source.data]
     keys |= {name: source.data[name] for name in given if getattr(scenario, name)}
     plain: Keys = json.loads(json.dumps(keys, default=str))

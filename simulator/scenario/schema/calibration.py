@@ -1,13 +1,57 @@
 """The keys of a calibration: a user's own efficiency factors, which `clustersim calibrate` fits."""
 
-from typing import Annotated
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from simulator import units
-from simulator.scenario.schema.fields import Section, Text, key, ranged
+from simulator.errors import ScenarioError, refuse
+from simulator.scenario.schema.fields import (
+    Count,
+    Reads,
+    Section,
+    Text,
+    key,
+    ranged,
+    validated,
+)
 
 FACTORS = ("gemm", "attention", "elementwise", "launch", "network")
 FACTOR_RANGE = (0.05, 20.0)
 Multiplier = Annotated[float, ranged(units.number, *FACTOR_RANGE)]
+
+
+_FIVE = Field(min_length=len(FACTORS), max_length=len(FACTORS))
+_Covariances = Annotated[list[Annotated[float, ranged(units.number, -100, 100)]], _FIVE]
+
+
+class Stack(Section):
+    """The runs of a calibration that share a chip and a framework."""
+
+    gpu: Text
+    framework: Text
+    features: list[Text]  # those that any of them has
+    runs: Count
+    least_gpus: Count
+    most_gpus: Count
+
+
+class Basis(Section):
+    """What a fit rests on, and how well it knows the factors."""
+
+    factors: Annotated[list[Multiplier], _FIVE]  # as fitted; the rest is void if they are changed
+    covariance: Annotated[list[_Covariances], _FIVE]  # of their logarithms
+    scatter: Annotated[float, ranged(units.number, 0, 100)]  # of the logarithm of a run's time
+    stacks: list[Stack]
+
+
+def _basis(value: Any) -> dict[str, Any]:
+    """It stays plain data, as its keys are not for users to write."""
+    try:
+        return validated(Basis, value).model_dump()
+    except ScenarioError:
+        fix = "remove it, or give the file to `clustersim calibrate` to fit it again"
+        raise refuse("", "is not as `clustersim calibrate` wrote it", fix) from None
 
 
 class Calibration(Section):
@@ -19,3 +63,6 @@ class Calibration(Section):
     elementwise: Multiplier = key(1, "multiplies that of memory-bound kernels")
     launch: Multiplier = key(1, "multiplies the host's time")
     network: Multiplier = key(1, "divides what links deliver, which never exceeds their line rate")
+    basis: Annotated[dict[str, Any], Reads(_basis, type="object")] | None = key(
+        None, "written by `clustersim calibrate`: how well the factors are known, for the range"
+    )

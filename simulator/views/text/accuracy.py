@@ -1,5 +1,6 @@
 """What `validate` and `calibrate` print."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from rich import box
@@ -71,29 +72,59 @@ def validation_view(report: dict[str, Any]) -> RenderableType:
 
 
 def calibration_view(report: dict[str, Any]) -> RenderableType:
-    """Lay out the factors, where each came from, and the errors before and after."""
+    """Lay out the factors, where each came from, the errors, and what is still open."""
     sources = report.get("sources", {})
     is_mixed = bool(set(sources.values()) - {"step times"})
     factors = _table("time of", "factor", *["from"] * is_mixed)
     for name, factor in report["factors"].items():
         factors.add_row(name, f"{factor:.3f}", *[sources.get(name) or "not measured"] * is_mixed)
-    headline, parts = "Factors that were measured apart", [factors]
+    parts: list[RenderableType] = [Text(_calibration_headline(report), "bold"), factors]
     if tests := report.get("collectives"):
         labels = [f"{test['kind']} among {counted(test['ranks'], 'GPU')}" for test in tests]
-        parts.append(_errors("nccl-tests", labels, tests))
-    if report["runs"]:
-        before, after = report["median_error_before"], report["median_error_after"]
-        fitted = counted(len(report["runs"]), "run")
-        headline = f"Median error on {fitted}: {before:.1%} before, {after:.1%} after"
-        worst = sorted(report["runs"], key=lambda row: -abs(row["error_after"]))[:_LISTED]
-        parts.append(_errors("worst runs", [row["id"] for row in worst], worst))
-    return Group(Text(headline, "bold"), *parts)
+        parts.append(_errors("nccl-tests", labels, tests, ("before", "after")))
+    if len(report["runs"]) > 1:
+        worst = sorted(report["runs"], key=lambda row: -abs(row["error_left_out"]))[:_LISTED]
+        names = [row["id"] for row in worst]
+        parts.append(_errors("worst runs", names, worst, ("before", "after", "left_out")))
+    return Group(*parts, *(Text(printable(line)) for line in _limits(report)))
 
 
-def _errors(heading: str, labels: list[str], rows: list[dict[str, Any]]) -> Table:
-    table = _table(heading, "before", "after")
-    for label, row in zip(labels, rows):
-        table.add_row(
-            Text(printable(label)), f"{row['error_before']:+.1%}", f"{row['error_after']:+.1%}"
+def _calibration_headline(report: dict[str, Any]) -> str:
+    runs = report["runs"]
+    if not runs:
+        return "Factors that were measured apart"
+    if len(runs) == 1:
+        return (
+            f"Fitted to 1 run, whose error was {runs[0]['error_before']:+.1%}. With one run none"
+            " can be left out, so the error on other runs is not known."
         )
+    before, after, left_out = (report[f"median_error_{x}"] for x in ("before", "after", "left_out"))
+    return (
+        f"Median error on {counted(len(runs), 'run')}: {before:.1%} before, {left_out:.1%} with"
+        f" each left out of the fit ({after:.1%} when in it)"
+    )
+
+
+def _limits(report: dict[str, Any]) -> Iterator[str]:
+    """What the measurements leave open, and what to measure next."""
+    if len(names := report["not_told_apart"]) > 1:
+        yield f"The measurements cannot tell these factors apart: {', '.join(names)}."
+    elif names:
+        yield f"The measurements give the {names[0]} factor only loosely."
+    if names := report["not_exercised"]:
+        yield f"They say next to nothing of: {', '.join(names)}."
+    if (offer := report["next_run"]) and offer["kind"] == "run":
+        settings = " ".join(f"--set {setting}" for setting in offer["settings"])
+        yield f"Measure next, mainly for {offer['measures']}: {offer['like']} with {settings}"
+    elif offer:
+        where = f"on the job's {counted(offer['gpus'], 'GPU')}"
+        yield f"Measure next, for the network: nccl-tests' `{offer['command']}` {where}."
+
+
+def _errors(
+    heading: str, labels: list[str], rows: list[dict[str, Any]], columns: tuple[str, ...]
+) -> Table:
+    table = _table(heading, *(column.replace("_", " ") for column in columns))
+    for label, row in zip(labels, rows):
+        table.add_row(Text(printable(label)), *(f"{row[f'error_{c}']:+.1%}" for c in columns))
     return table

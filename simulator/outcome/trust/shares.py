@@ -1,0 +1,60 @@
+"""How much of a step each calibration factor scales, judged without another replay."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from schedules.build.batches import mean_shape
+from schedules.kernels import Kernel
+from schedules.layers.stack import Stack
+from schedules.ops import AXES, Compute
+from simulator.scenario.resolve.setup import Setup
+from simulator.scenario.schema.calibration import FACTORS
+from topologies.network import Floats
+
+_PROBE = 1.2  # a factor is raised by this, to see how much of the kernels' time follows it
+
+
+def factor_shares(setup: Setup, breakdown_s: Mapping[str, float]) -> Floats:
+    """For each of FACTORS, the slope of the step time's logarithm against the factor's.
+
+    The bubble grows with the passes, so it is left out. Waiting is taken to be for the host, where
+    a host launches the kernels.
+    """
+    busy_s = sum(breakdown_s.values()) - breakdown_s["bubble"]
+    passes_s = breakdown_s["compute"] + breakdown_s["recompute"]
+    times_s = {name: share * passes_s for name, share in _kernel_shares(setup).items()}
+    times_s["elementwise"] += breakdown_s["optimizer"]
+    costs = setup.cost_model
+    is_launched = not (costs.gpu.compiled or costs.captured)
+    times_s["launch"] = breakdown_s["waiting"] * is_launched
+    times_s["network"] = sum(breakdown_s[axis] for axis in AXES)
+    if costs.gpu.is_ideal or not setup.job.model.has_shape:
+        times_s = {"network": times_s["network"]}
+    return np.array([times_s.get(name, 0) / (busy_s or 1) for name in FACTORS])
+
+
+def _kernel_shares(setup: Setup) -> dict[str, float]:
+    """Of the time of the whole model's forward and backward pass."""
+    job, costs = setup.job, setup.cost_model
+    shape = mean_shape(job) if job.data else None
+    layers = Stack(job).stage(range(job.model.layers), True, True, shape)
+    kernels: Counter[Kernel] = Counter()
+    for layer, count in Counter(layer for _, layer in layers).items():
+        for part in layer.parts:
+            for op in (op for ops in part.forward + part.backward for op in ops):
+                for kernel in op.kernels if isinstance(op, Compute) else ():
+                    kernels[kernel] += count
+
+    def total_s(**factors: float) -> float:
+        trial = replace(costs, factors=costs.factors._replace(**factors))
+        return sum(count * trial.kernel_s(kernel) for kernel, count in kernels.items())
+
+    plain_s = total_s() or 1
+    return {
+        name: max(0, total_s(**{name: getattr(costs.factors, name) * _PROBE}) / plain_s - 1)
+        / (_PROBE - 1)
+        for name in ("gemm", "attention", "elementwise")
+    }
