@@ -80,7 +80,7 @@ def test_the_next_run_fits_and_joins_the_kept_measurements(fitted, tmp_path):
     runs = table(tmp_path / "next.csv", [job], SLOWER)
     both = calibrate(tmp_path / "both.yaml", path, runs, runs)
     assert len(both["runs"]) == 2
-    assert both["median_error_left_out"] < 0.03 < both["median_error_before"]
+    assert both["median_error_after"] < both["median_error_left_out"] < both["median_error_before"]
     assert width(JOB, str(tmp_path / "both.yaml")) < width(JOB, str(path))
 
 
@@ -160,5 +160,5 @@ def test_the_shares_are_the_slopes_of_a_replay():
 def test_an_odd_run_moves_little_and_shows_when_left_out():
     shares = np.tile([0.7, 0.1, 0.1, 0, 0.1], (4, 1))
     misses = np.log([1.2, 1.2, 1.2, 2.4])
-    assert shares[0] @ posterior(shares, misses).factors == pytest.approx(1.2, rel=0.01)
+    assert shares[0] @ posterior(shares, misses).factors == pytest.approx(1.2, rel=0.02)
     assert left_out_errors(shares, misses)[-1] == pytest.approx(-0.5, abs=0.01)

@@ -7,6 +7,7 @@ how well each explains the runs. Errors follow Student's t, so that one odd run 
 
 from collections.abc import Collection
 from itertools import product
+from math import lgamma, log
 from typing import NamedTuple
 
 import numpy as np
@@ -21,13 +22,13 @@ _PRIORS = (
     (0.007, (0.01, 0.02, 0.02, 0.02, 0.03, 0.25)),  # one that is slower or faster throughout
     (0.001, (0.2, 0.4, 0.4, 0.6, 0.6, 0.2)),  # one that differs in everything
     (0.0005, (0.4, 0.01, 0.01, 0.01, 0.01, 0.005)),  # and those that differ in one thing
-    (0.002, (0.01, 0.5, 0.01, 0.01, 0.01, 0.005)),
+    (0.004, (0.01, 0.5, 0.01, 0.01, 0.01, 0.005)),
     (0.001, (0.01, 0.01, 0.5, 0.01, 0.01, 0.005)),
     (0.0005, (0.01, 0.01, 0.01, 0.8, 0.01, 0.005)),
     (0.018, (0.01, 0.01, 0.01, 0.01, 0.8, 0.005)),
 )
-_NOISE = ((0.2, 0.003), (0.8, 0.04))  # likewise, of what no factor describes in a run
-_DEGREES = 1  # of freedom, of the noise
+# What no factor describes in a run: a probability, a scale, and the degrees of freedom of its t.
+_NOISE = ((0.25, 0.003, 6), (0.75, 0.04, 1))
 _SCATTER = 0.05  # of runs around a fit, as believed before any is seen
 _SCATTER_WEIGHT = 2  # in runs
 
@@ -57,11 +58,11 @@ def posterior(shares: Floats, misses: Floats, held: Collection[str] = ()) -> Pos
     is_free = np.array([name not in held for name in FACTORS])
     # One run shows no noise, so it is taken at its word.
     noises = _NOISE if len(misses) > 1 else _NOISE[:1]
-    cases = [(p * q, noise, *own) for (p, own), (q, noise) in product(_PRIORS, noises)]
-    chance, noise, deviations = np.hsplit(np.array(cases), [1, 2])
+    cases = [(p * q, *noise, *own) for (p, own), (q, *noise) in product(_PRIORS, noises)]
+    chance, noise, degrees, deviations = np.hsplit(np.array(cases), [1, 2, 3])
     # Under each prior, the factors' logarithms are `root` times six standard normal variables.
     root = np.hstack([np.eye(len(FACTORS)), np.ones((len(FACTORS), 1))]) * deviations[:, None]
-    logs, covariances, evidence = _fits(root * is_free[:, None], noise, shares, misses)
+    logs, covariances, evidence = _fits(root * is_free[:, None], noise, degrees, shares, misses)
 
     evidence += np.log(chance[:, 0])
     weights = np.exp(evidence - evidence.max())
@@ -77,7 +78,9 @@ def posterior(shares: Floats, misses: Floats, held: Collection[str] = ()) -> Pos
     return Posterior(factors, covariance + np.diag(~is_free * _HELD**2), float(np.sqrt(variance)))
 
 
-def _fits(root: Floats, noise: Floats, shares: Floats, misses: Floats) -> tuple[Floats, ...]:
+def _fits(
+    root: Floats, noise: Floats, degrees: Floats, shares: Floats, misses: Floats
+) -> tuple[Floats, ...]:
     """For each prior: the factors' logarithms, their covariance, and the log of the evidence.
 
     Each iteration is a step of Gauss-Newton, and one of variational Bayes for the runs' weights.
@@ -88,7 +91,7 @@ def _fits(root: Floats, noise: Floats, shares: Floats, misses: Floats) -> tuple[
     for _ in range(_ITERATIONS):
         now = scaled(shares, np.exp(logs))
         slopes = (shares * np.exp(logs[:, None] - now[:, :, None])) @ root
-        weights = (_DEGREES + 1) / (_DEGREES * noise**2 + squares)
+        weights = (degrees + 1) / (degrees * noise**2 + squares)
         weighted = slopes.transpose(0, 2, 1) * weights[:, None]
         covariance = np.linalg.inv(weighted @ slopes + np.eye(size))
         aims = misses - now + np.einsum("prn,pn->pr", slopes, normals)
@@ -96,7 +99,8 @@ def _fits(root: Floats, noise: Floats, shares: Floats, misses: Floats) -> tuple[
         logs = np.clip(np.einsum("pfn,pn->pf", root, normals), *np.log(FACTOR_RANGE))
         left = aims - np.einsum("prn,pn->pr", slopes, normals)
         squares = left**2 + (slopes @ covariance * slopes).sum(axis=2)
-    misfit = np.log(noise) + (_DEGREES + 1) / 2 * np.log1p(squares / (_DEGREES * noise**2))
+    misfit = np.log(noise) + (degrees + 1) / 2 * np.log1p(squares / (degrees * noise**2))
+    misfit -= [[lgamma((n + 1) / 2) - lgamma(n / 2) - log(n) / 2] for n in degrees[:, 0]]
     surprise = (normals**2).sum(axis=1) + np.einsum("pnn->p", covariance)
     evidence = (np.linalg.slogdet(covariance)[1] - surprise) / 2 - misfit.sum(axis=1)
     return logs, root @ covariance @ root.transpose(0, 2, 1), evidence
