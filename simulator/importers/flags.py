@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import reduce
+from itertools import takewhile
 from typing import Any
 
 from simulator import units
@@ -121,14 +122,27 @@ class Launch:
     slurm: Flags  # from `#SBATCH` lines, `srun` and `mpirun`
     unresolved: list[str]
     defaults: dict[str, str]  # of variables that were not set
+    words: list[str]  # the whole command, or just the flags of a YAML file
+    environment: dict[str, str]  # exported or assigned before the command; values may be unknown
+
+    @property
+    def command(self) -> list[str]:
+        """The command's words before its first flag, such as `megatron sft`."""
+        return list(takewhile(lambda word: not is_flag(word), self.words))
 
 
-def read_launch(text: str, source: str, variables: Mapping[str, str]) -> Launch:
-    """Find the training command's flags in a script, a command line or a YAML file."""
+def read_launch(
+    text: str, source: str, variables: Mapping[str, str], telling: re.Pattern[str] = _TELLING
+) -> Launch:
+    """Find the training command's flags in a script, a command line or a YAML file.
+
+    `telling` matches the start of the words that tell that command from the others.
+    """
     text = _PROMPT.sub("", text)
     is_yaml = source.lower().endswith((".yaml", ".yml")) or _YAML.search(text)
     slurm = _slurm_words(split(" ".join(_SBATCH.findall(text))))
     calls, unread, defaults = [], [], {}
+    environment = dict(variables)
     if is_yaml:
         words = list(_yaml_words(yaml_text.parse(text, source)[0], variables))
     else:
@@ -137,9 +151,10 @@ def read_launch(text: str, source: str, variables: Mapping[str, str]) -> Launch:
         calls, unread, defaults = shell.calls, shell.unread, shell.scope.defaults
         # With no launch in it, the file may be just the variables that hold the flags.
         held = [v for v in shell.scope.variables.values() if v and is_flag(v[0].lstrip())]
-        words = _training_command(calls, source) or [word for items in held for word in items]
+        words, environment = _training_command(calls, source, telling)
+        words = words or [word for items in held for word in items]
     words = _split_quoted_flags(words)
-    if not _score(words):
+    if not _score(words, telling):
         cause = "holds no Megatron flags, such as --num-layers or --micro-batch-size"
         if unread:
             cause += f" ({unread[0]})"
@@ -153,15 +168,18 @@ def read_launch(text: str, source: str, variables: Mapping[str, str]) -> Launch:
         for name in re.findall(r"--(\w[\w-]*)", line.partition("#")[0]):
             flags.lines[name.replace("_", "-")] = number
     for call in calls:
-        if call.words[0] == "srun" and (_score(call.words) or call.words[-1].endswith("c")):
+        if call.words[0] == "srun" and (
+            _score(call.words, telling) or call.words[-1].endswith("c")
+        ):
             slurm += call.words[1:]
         elif call.words[0] in ("mpirun", "mpiexec"):
             slurm += [word.replace("-np", "-n") for word in call.words[1:] if not is_flag(word)]
-    return Launch(flags, _flags(_slurm_words(slurm), source)[0], unread + strays, defaults)
+    given_to_slurm = _flags(_slurm_words(slurm), source)[0]
+    return Launch(flags, given_to_slurm, unread + strays, defaults, words, environment)
 
 
-def _score(words: list[str]) -> int:
-    return sum(bool(_TELLING.match(word)) for word in words)
+def _score(words: list[str], telling: re.Pattern[str]) -> int:
+    return sum(bool(telling.match(word)) for word in words)
 
 
 def _split_quoted_flags(words: list[str]) -> list[str]:
@@ -169,9 +187,11 @@ def _split_quoted_flags(words: list[str]) -> list[str]:
     return [part for w in words for part in (split(w) if is_flag(w.lstrip()) else [w]) if w.strip()]
 
 
-def _training_command(calls: list[Call], source: str) -> list[str]:
-    """The words of the training command. Where there are several, what they agree on."""
-    scores = [_score(_split_quoted_flags(call.words)) for call in calls]
+def _training_command(
+    calls: list[Call], source: str, telling: re.Pattern[str]
+) -> tuple[list[str], dict[str, str]]:
+    """The words and environment of the training command. Where there are several, what they agree on."""
+    scores = [_score(_split_quoted_flags(call.words), telling) for call in calls]
     best = max(scores, default=0)
     launches = [call for call, score in zip(calls, scores) if 2 * score > best]
     if len(launches) > MAX_LAUNCHES:
@@ -179,7 +199,12 @@ def _training_command(calls: list[Call], source: str) -> list[str]:
         raise ScenarioError(Problem("", cause, "keep the one to simulate", source))
     why = f"differs between the launches on lines {', '.join(str(c.line) for c in launches)}"
     each = [_split_quoted_flags(call.words) for call in launches]
-    return reduce(lambda one, other: merged(one, other, why), each) if each else []
+    words = reduce(lambda one, other: merged(one, other, why), each) if each else []
+    environment = {}
+    for name in {name: None for call in launches for name in call.environment}:
+        values = {call.environment.get(name, "") for call in launches}
+        environment[name] = values.pop() if len(values) == 1 else unknown(f"${name} {why}")
+    return words, environment
 
 
 def _flags(words: list[str], source: str) -> tuple[Flags, list[str]]:

@@ -33,6 +33,7 @@ class Call(NamedTuple):
 
     words: list[str]
     line: int
+    environment: dict[str, str]
 
 
 @dataclass
@@ -43,12 +44,14 @@ class ShellState:
     calls: list[Call] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)  # other files that it takes settings from
     functions: dict[str, list[Node]] = field(default_factory=dict)
+    exported: set[str] = field(default_factory=set)
     line: int = 0
 
 
 def read_script(text: str, name: str, variables: Mapping[str, str]) -> ShellState:
     """Follow a bash script from the given variables, and collect the commands that it would run."""
     shell = ShellState(Scope({key: [value] for key, value in variables.items()}))
+    shell.exported.update(variables)
     if arguments := [variables[key] for key in map(str, range(1, 100)) if key in variables]:
         shell.scope.variables["@"] = arguments
     try:
@@ -175,6 +178,8 @@ def _command(shell: ShellState, command: Command, depth: int) -> Truth:
     for word in raw:
         if (words and words[0] not in _DECLARATIONS) or not _assign(scope, word):
             words += scope.words(word)
+    if words and words[0] not in _DECLARATIONS[1:]:
+        shell.exported.update(word.partition("=")[0] for word in raw)
     return _call(shell, words, depth) if words else True
 
 
@@ -233,7 +238,8 @@ def _call(shell: ShellState, words: list[str], depth: int) -> Truth:
         shell.calls[-1].words.extend(words)
     elif program not in ("echo", "printf", *_DECLARATIONS):
         inner = next((i for i in range(2, len(words)) if _is_inline(words, i)), len(words))
-        shell.calls.append(Call(words[:inner], shell.line))
+        seen = {k: v[0] for k, v in variables.items() if v and k in shell.exported}
+        shell.calls.append(Call(words[:inner], shell.line, seen))
         if inner < len(words):
             _evaluate(shell, words[inner], depth)
     else:
