@@ -10,6 +10,7 @@ import numpy as np
 
 from simulator.engine.choice import check_engine
 from simulator.engine.inputs import Conditions, Placed
+from simulator.exporters.export import launch_of
 from simulator.importers.cluster import importer
 from simulator.measured.traces.run import read_run
 from simulator.outcome.outcome import Outcome
@@ -160,6 +161,15 @@ def diff(scenario: Given, path: str | PathLike[str], overrides: Overrides = None
     >>> diff("classroom-ddp", "traces")["causes"][0]["cause"]  # doctest: +SKIP
     """
     return diff_of(prepare(scenario, overrides), Path(path), lambda doing, done: None).summary
+
+
+def export(scenario: Given, overrides: Overrides = None, *, to: str) -> dict[str, Any]:
+    """What launches a scenario under megatron, torchtitan or deepspeed: its `text`, and `unsaid`.
+
+    >>> export("gpt3-175b", to="deepspeed")["text"].splitlines()[1]
+    '  "train_batch_size": 64,'
+    """
+    return launch_of(prepare(scenario, overrides), to).summary()
 
 
 def topology(cluster: ClusterLike) -> Graph:

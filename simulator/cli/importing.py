@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from simulator.cli.common import AsJson, Settings, note, print_json, print_view
-from simulator.errors import Problem, ScenarioError, refuse
+from simulator.errors import Problem, ScenarioError, escaped, refuse
 
 Variables = Annotated[
     list[str] | None,
@@ -31,7 +31,10 @@ Hosts = Annotated[
 
 def import_file(
     kind: Annotated[
-        str, typer.Argument(metavar="megatron|deepspeed|cluster", help="What the file describes.")
+        str,
+        typer.Argument(
+            metavar="megatron|torchtitan|deepspeed|cluster", help="What the file describes."
+        ),
     ],
     file: Annotated[
         list[str],
@@ -47,15 +50,14 @@ def import_file(
     hosts: Hosts = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print the scenario of a Megatron script or a DeepSpeed config, or save a cluster's graph."""
+    """Print the scenario of a launch script or a config, or save a cluster's graph."""
     from simulator.importers import printing
-    from simulator.importers.deepspeed.config import import_deepspeed
-    from simulator.importers.megatron.launch import import_megatron
+    from simulator.importers.registry import IMPORTERS, import_launch
     from simulator.scenario.read.files import as_unicode
     from simulator.scenario.read.source import parse_settings
     from simulator.scenario.schema.fields import argument, choose
 
-    kind = argument("import", lambda name: choose(name, ("megatron", "deepspeed", "cluster")), kind)
+    kind = argument("import", lambda name: choose(name, (*IMPORTERS, "cluster")), kind)
     overrides = parse_settings(settings or ())
     if kind == "cluster":
         if variables:
@@ -67,18 +69,15 @@ def import_file(
         raise refuse("--out" if out else "--hosts", "is only for import cluster", fix)
     if len(file) > 1:
         raise refuse("import", f"{kind} takes one file", "put a command line in quotes")
-    if kind == "deepspeed":
-        if variables:
-            raise refuse("--var", "a DeepSpeed config has no variables", "use --set KEY=VALUE")
-        imported = import_deepspeed(*_text(file[0]), overrides)
-    else:
-        imported = import_megatron(*_text(file[0]), overrides, _variables(variables or []))
+    imported = import_launch(kind, *_text(file[0]), overrides, _variables(variables or []))
 
     if as_json:
         print_json(printing.document(imported))
         return
     # It is usually redirected to a file, which should be UTF-8 whatever the locale is.
     sys.stdout.buffer.write(as_unicode(printing.yaml_text(imported)).encode("utf-8"))
+    for setting in imported.not_modelled:
+        note(f"warning: not modelled: {escaped(setting)}")
     if imported.gaps:
         note(f"Still to fill in, with --set KEY=VALUE: {', '.join(imported.gaps)}")
     elif imported.problems or imported.unresolved:

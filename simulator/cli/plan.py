@@ -16,6 +16,7 @@ from simulator.cli.common import (
     print_json,
     print_view,
 )
+from simulator.cli.export import note_unsaid
 from simulator.cli.grids import Workers
 from simulator.cli.progress import shown_progress
 
@@ -30,7 +31,9 @@ def plan(
     settings: Settings = None,
     out: Annotated[
         Path | None,
-        typer.Option("--out", metavar="DIR", help="Write best.yaml, plan.json and plan.png here."),
+        typer.Option(
+            "--out", metavar="DIR", help="Write best.yaml, its launch, plan.json and plan.png here."
+        ),
     ] = None,
     budget: Annotated[
         str | None,
@@ -101,4 +104,19 @@ def _write(found: Plan, rows: list[dict[str, Any]], folder: Path) -> list[str]:
     writer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
     with written_whole(folder / WINNER) as partial, partial.open("w", encoding="utf-8") as file:
         writer.dump(found.winner, file)
-    return [WINNER, "plan.json", "plan.png"]
+    return [WINNER, *_write_launch(found.winner, folder), "plan.json", "plan.png"]
+
+
+def _write_launch(winner: dict[str, Any], folder: Path) -> list[str]:
+    from simulator.exporters.export import launch_of
+    from simulator.exporters.registry import EXPORTERS
+    from simulator.scenario.read.files import write_text
+    from simulator.scenario.resolve.setup import prepare
+
+    setup = prepare(winner)
+    if (framework := setup.job.framework.name) not in EXPORTERS or not setup.job.model.has_shape:
+        return []
+    launch, name = launch_of(setup, framework), EXPORTERS[framework].file_name
+    write_text(folder / name, launch.text)
+    note_unsaid(launch)
+    return [name]

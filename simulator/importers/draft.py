@@ -107,11 +107,13 @@ def finish(draft: Draft) -> Imported:
     values = {key: value for key, value in draft.values.items() if draft.setting(key) is None}
     if draft.setting("model.preset"):  # which supplies what the file does not
         values = {k: v for k, v in values.items() if not (k.startswith("model.") and v == GAP)}
+    if draft.not_modelled:
+        values["not_modelled"] = list(dict.fromkeys(each[:200] for each in draft.not_modelled))
     loaded = load(values, draft.overrides)
     order = ["name", "model", "cluster", "batch", "parallel", "training"]
     scenario = {key: loaded.data[key] for key in order if key in loaded.data} | loaded.data
-    leaves = dict(_leaves(scenario, ""))
-    gaps = {key: why for key, why in draft.gaps.items() if leaves.get(key) == GAP}
+    keys = dict(leaves(scenario, ""))
+    gaps = {key: why for key, why in draft.gaps.items() if keys.get(key) == GAP}
     problems: list[str] = []
     if not gaps:
         try:
@@ -126,9 +128,10 @@ def finish(draft: Draft) -> Imported:
     )
 
 
-def _leaves(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+def leaves(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    """The values of nested tables, by dotted key."""
     for name, value in table.items():
         if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{name}.")
+            yield from leaves(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value

@@ -28,7 +28,6 @@ def yaml_text(imported: Imported) -> str:
     lines += _notes("`clustersim run` will refuse this as it stands:", imported.problems)
     lines += ["", *_table(imported.scenario, imported.comments, ""), ""]
     lines += _notes("Assumed:", imported.assumed)
-    lines += _notes("May affect speed or memory, but not modelled:", imported.not_modelled)
     ignored = [", ".join(imported.ignored)] if imported.ignored else []
     lines += _notes("Ignored, with no bearing on a step's time or memory:", ignored)
     return "\n".join(lines).rstrip() + "\n"
@@ -54,6 +53,9 @@ def _table(table: Mapping[str, Any], comments: Mapping[str, str], prefix: str) -
         if isinstance(value, dict) and value:
             yield f"{indent}{name}:"
             yield from _table(value, comments, f"{prefix}{name}.")
+        elif prefix + name == "not_modelled" and isinstance(value, list) and value:
+            yield f"{name}:  # these may affect speed or memory, so every run warns of them"
+            yield from (f"  - {_value(each)}" for each in value)
         else:
             line, comment = f"{indent}{name}: {_value(value)}", comments.get(prefix + name)
             yield f"{line:{_COMMENT_COLUMN}}  # {_printable(comment)}" if comment else line

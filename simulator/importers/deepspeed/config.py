@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from schedules.training import activation_dtype_of
+from simulator.errors import refuse
+from simulator.importers.context import KEY
 from simulator.importers.deepspeed.json_text import Config, read_config
 from simulator.importers.draft import Draft, Imported, finish, missing, start
 from simulator.scenario.read.source import Source
@@ -27,9 +29,14 @@ _USUAL = ("contiguous_gradients", "reduce_scatter", "allgather_partitions")
 
 
 def import_deepspeed(
-    text: str, source: str, overrides: Mapping[str, Any] | None = None
+    text: str,
+    source: str,
+    overrides: Mapping[str, Any] | None = None,
+    variables: Mapping[str, str] | None = None,
 ) -> Imported:
     """Turn a DeepSpeed config's text into a scenario. `source` names the text in messages."""
+    if variables:
+        raise refuse("--var", "a DeepSpeed config has no variables", "use --set KEY=VALUE")
     config = read_config(text, source)
     if not any(map(_KNOWN.match, config.values)):
         cause = "has no DeepSpeed keys, such as train_batch_size or zero_optimization"
@@ -146,7 +153,14 @@ def _stage(config: Config) -> int:
 
 
 def _put_stage(draft: Draft, config: Config) -> None:
-    draft.put("parallel.zero", lambda: sharded_stage(draft, _stage(config)), f"{_ZERO}stage")
+    # What `export` wrote is for the current release, whose stage 0 shards only under a pipeline.
+    is_current = any(key.startswith(f"{KEY}.") for key in config.values)
+
+    def stage() -> int:
+        is_plain = is_current and draft.get("parallel.pp", 1) == 1
+        return _stage(config) if is_plain else sharded_stage(draft, _stage(config))
+
+    draft.put("parallel.zero", stage, f"{_ZERO}stage")
     if draft.get("parallel.pp", 1) > 1 and draft.values["parallel.zero"] in (2, 3):
         draft.assumed.append("a pipeline with ZeRO 2 or 3, which DeepSpeed itself refuses")
 
@@ -255,7 +269,7 @@ def _sort_rest(draft: Draft, config: Config) -> None:
             value is False or value == "none" or (key.endswith("partition_size") and value == 1)
         )
         is_adam = key == "optimizer.type" and re.fullmatch("(fused|cpu)?adamw?", str(value).lower())
-        if key in config.asked or key.endswith("16.enabled"):
+        if key in config.asked or key.endswith("16.enabled") or key.startswith(f"{KEY}."):
             continue
         if _HARMLESS.fullmatch(key) or is_adam or is_off != is_usual:
             draft.ignored.append(key)

@@ -65,6 +65,10 @@ def prepare(given: Given | Source, overrides: Overrides = None) -> Setup:
         if problems:
             raise ScenarioError(*problems, *_further_problems(source, problems))
         sections = _job_sections(scenario, source)
+        warnings += [
+            Problem("not_modelled", f"{setting}, so the real job may differ in time or memory")
+            for setting in scenario.not_modelled
+        ]
         # The cluster and the models do not depend on each other, so report the faults of all.
         models = []
         with _collecting(problems):

@@ -29,7 +29,9 @@ def resolved_scenario(setup: Setup) -> Keys:
     keys |= {"steps": scenario.steps, "seed": scenario.seed}
     if scenario.calibration.given():
         keys["calibration"] = setup.calibration.model_dump(exclude_none=True)
-    given = [name for name in ("faults", "timeout", "reliability") if name in source.data]
+    given = [
+        name for name in ("faults", "timeout", "reliability", "not_modelled") if name in source.data
+    ]
     keys |= {name: source.data[name] for name in given if getattr(scenario, name)}
     plain: Keys = json.loads(json.dumps(keys, default=str))
     return plain

@@ -297,3 +297,6 @@ class Scenario(JobSection):
     faults: Annotated[list[Fault], Listed] = key([], "what goes wrong inside the steps")
     timeout: Duration = key(600, "after which a stalled transfer or a dead GPU aborts the job")
     reliability: Reliability = key(Reliability, "a whole run under failures, for `goodput`")
+    not_modelled: list[Text] = key(
+        [], "settings of the real job that no key describes; each draws a warning"
+    )

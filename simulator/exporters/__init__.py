@@ -1,0 +1,1 @@
+"""Scenarios as the files that launch them."""

@@ -1,0 +1,143 @@
+"""Writes a scenario's launch, then imports it again to find what it could not say."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from schedules.layers.dispatch import dispatcher_name
+from schedules.layers.experts import Experts
+from schedules.ops import AXES
+from simulator.errors import Problem, ScenarioError
+from simulator.exporters.registry import EXPORTERS
+from simulator.importers.draft import leaves
+from simulator.importers.registry import import_launch
+from simulator.scenario.read.source import Source
+from simulator.scenario.resolve.idle_keys import unused_keys
+from simulator.scenario.resolve.setup import Setup, prepare
+from simulator.scenario.resolve.spelled_out import resolved_scenario
+from simulator.scenario.schema.calibration import FACTORS
+from simulator.scenario.schema.fields import argument, choose
+
+# Keys that describe the data, and not the launch.
+_OF_THE_DATA = ("batch.documents", "batch.packing", "model.routing.skew", "model.routing.spread")
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The file that launches a scenario."""
+
+    framework: str
+    text: str
+    unsaid: list[Problem]  # how the launched job differs from the scenario's
+    warnings: list[Problem]  # the scenario's own, under that framework
+
+    def summary(self) -> dict[str, Any]:
+        """What `clustersim export --to … --json` prints."""
+        return {
+            "to": self.framework,
+            "text": self.text,
+            "unsaid": list(map(str, self.unsaid)),
+            "warnings": list(map(str, self.warnings)),
+        }
+
+
+def launch_of(setup: Setup, framework: str) -> Launch:
+    """The nearest launch under one of `EXPORTERS`, whichever framework the scenario names."""
+    framework = argument("--to", lambda name: choose(name, tuple(EXPORTERS)), framework)
+    unsaid = []
+    if (own := setup.job.framework.name) != framework:
+        cause = f"is {own}, and the job's time and memory differ under {framework}"
+        fix = f"run it with --set training.framework={framework}"
+        unsaid.append(Problem("training.framework", cause, fix))
+        in_job = "framework" in setup.section.training.given() and setup.scenario.jobs
+        key = "jobs.0.training.framework" if in_job else "training.framework"
+        setup = prepare(setup.source.changed({key: framework}))
+    if setup.neighbours:
+        unsaid.append(Problem("jobs", "this launches only the first job"))
+    if setup.section.placement.given().get("nodes", "packed") != "packed":
+        unsaid.append(Problem("placement.nodes", "is for your cluster's scheduler to arrange"))
+    with setup.source.locating():
+        written = EXPORTERS[framework].write(setup, _context(setup))
+    unsaid += written.unsaid
+    named = tuple(f"{each.key}." for each in unsaid)
+    differences = _differences(setup, framework, written.text)
+    unsaid += [each for each in differences if not f"{each.key}.".startswith(named)]
+    return Launch(framework, written.text, unsaid, setup.warnings)
+
+
+def _context(setup: Setup) -> dict[str, Any]:
+    """All that was given about the hardware, the data and the simulation."""
+    scenario, whole = setup.scenario, resolved_scenario(setup)
+    context: dict[str, Any] = {"name": setup.name}
+    if isinstance(graph := whole["cluster"].get("graph"), str):
+        context["cluster.graph"] = graph
+    given = scenario.cluster.model_dump(
+        exclude_unset=True, exclude={"gpus", "graph"}, warnings=False
+    )
+    context |= leaves(json.loads(json.dumps(given)), "cluster.")
+    job = dict(leaves(whole["jobs"][0] if scenario.jobs else whole, ""))
+    stated = dict(leaves(setup.source.data, ""))
+    context |= {
+        key: value
+        for key, value in job.items()
+        if key.startswith(_OF_THE_DATA) and (key in stated or key.startswith("batch."))
+    }
+    factors = {f"calibration.{name}": getattr(setup.calibration, name) for name in FACTORS}
+    context |= {key: factor for key, factor in factors.items() if factor != 1}
+    names = ("steps", "seed", "faults", "timeout", "reliability")
+    return context | {
+        name: whole[name] for name in names if name in whole and name in setup.source.data
+    }
+
+
+def _differences(setup: Setup, framework: str, text: str) -> Iterator[Problem]:
+    try:
+        imported = import_launch(framework, text, "the launch")
+        if imported.gaps:
+            yield from (Problem(key, f"{framework} cannot be told it") for key in imported.gaps)
+            return
+        launched = prepare(Source(imported.scenario))
+    except ScenarioError as error:
+        for each in error.problems:
+            yield Problem(each.key, f"in the nearest launch, it {each.cause}")
+        return
+    ours, theirs = _job_keys(setup), _job_keys(launched)
+    if setup.pipeline.orders == launched.pipeline.orders:
+        theirs |= {key: ours.get(key) for key in ("parallel.schedule", "parallel.microbatch_group")}
+    idle = tuple(f"{key}." for key in unused_keys(setup.job).keys() & unused_keys(launched.job))
+    for key in ours | theirs:
+        if ours.get(key) != theirs.get(key) and not f"{key}.".startswith(idle):
+            wanted, got = (_shown(each.get(key)) for each in (ours, theirs))
+            yield Problem(key, f"is {wanted}, but the launch gives {got}")
+
+
+def _job_keys(setup: Setup) -> dict[str, Any]:
+    """The job's keys, with one spelling for each value."""
+    job, whole = setup.job, resolved_scenario(setup)
+    own = whole["jobs"][0] if setup.scenario.jobs else whole
+    keys = dict(
+        leaves({name: own[name] for name in ("model", "batch", "parallel", "training")}, "")
+    )
+    mesh = job.mesh
+    keys |= {
+        "cluster.gpus": mesh.size,
+        "batch.global": job.micro * job.microbatches * mesh.dp,
+        "parallel.dp": None,
+        "parallel.order": "-".join(axis for axis in mesh.order if getattr(mesh, axis) > 1),
+        "training.reduce_dtype": job.reduce_dtype,
+        **{f"training.overlap.{axis}": axis in job.overlap for axis in AXES},
+    }
+    if keys.get("parallel.shard_group") == mesh.replicas(False):
+        del keys["parallel.shard_group"]
+    if job.model.uses("experts"):
+        experts = job.model.sizes_of(Experts)
+        keys["training.dispatcher"] = dispatcher_name(
+            job, experts.routing.groups, experts.routing.max_groups
+        )
+    return keys
+
+
+def _shown(value: Any) -> str:
+    text = "none" if value is None else value if isinstance(value, str) else json.dumps(value)
+    return text if len(text) <= 60 else f"{text[:59]}…"

@@ -1,0 +1,20 @@
+"""The frameworks whose launches can be written. Each has an importer of the same name."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from simulator.exporters import deepspeed
+from simulator.exporters.written import Written
+from simulator.scenario.resolve.setup import Setup
+
+
+class Exporter(NamedTuple):
+    """`write` takes a job under this framework, and the context that its file must carry."""
+
+    write: Callable[[Setup, dict[str, Any]], Written]
+    file_name: str  # under which `plan --out` saves it
+
+
+EXPORTERS: Mapping[str, Exporter] = {
+    "deepspeed": Exporter(deepspeed.write, "ds_config.json"),
+}
