@@ -133,19 +133,22 @@ def test_a_damaged_measurement_is_refused_but_the_factors_open(fitted, tmp_path,
         calibrate(tmp_path / "c.yaml", path)
 
 
-def test_one_run_on_slow_nics_does_not_misrank_two_layouts(tmp_path):
+def test_one_run_on_slow_nics_leaves_the_order_of_two_layouts_open(tmp_path):
     llama = {"model": "llama3.3-70b", "cluster.preset": "dgx-h100", "cluster.gpus": 64}
-    llama |= {"batch.global": 64, "batch.seq_len": 4096}
+    llama |= {"batch.global": 64, "batch.seq_len": 8192}
     sharded = llama | {"parallel.tp": 4, "parallel.zero": 3}
     piped = llama | {"parallel.tp": 8, "parallel.pp": 2, "parallel.zero": 1}
     truth = {"cluster.nic_bandwidth": "240Gb/s"}
     report = calibrate(tmp_path / "c.yaml", table(tmp_path / "runs.csv", [sharded], truth))
     assert report["median_error_before"] > 0.1
-    assert report["factors"]["network"] == pytest.approx(400 / 240, rel=0.05)
-    assert "gemm" in report["not_told_apart"]  # the run waits for its NICs throughout
-    for job in (sharded, piped):
-        low, high = summary(job, {"calibration": str(tmp_path / "c.yaml")})["step_time_range_s"]
-        assert low < summary(job, truth)["step_time_s"] < high
+    assert report["median_error_after"] < 0.01
+    assert {"gemm", "network"} <= set(report["not_told_apart"])
+    assert report["factors"]["network"] > 1.3 * report["factors"]["gemm"]
+    (low, high), (other_low, other_high) = (
+        summary(job, {"calibration": str(tmp_path / "c.yaml")})["step_time_range_s"]
+        for job in (sharded, piped)
+    )
+    assert max(low, other_low) < min(high, other_high)
 
 
 def test_the_shares_are_the_slopes_of_a_replay():

@@ -1,7 +1,7 @@
 """The range of a calibrated job: narrower only as far as the calibration's runs reach."""
 
 from collections.abc import Mapping
-from math import hypot, log2, sqrt
+from math import hypot, log, log2, sqrt
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from topologies.network import Floats
 
 # These were chosen with benchmarks/calibrate_three.py, so that the range holds four runs in five.
 _BELOW, _ABOVE = 1.25, 1.5  # standard deviations
-_TRAFFIC_SCATTER = 0.2  # of the time spent waiting for the network or the host
+_TRAFFIC_SCATTER = 0.17  # of the time in which the network or the host sets the pace
 _SCALE_SCATTER = 0.01  # for each doubling or halving of the GPUs beyond those measured
 
 
@@ -40,7 +40,9 @@ def calibrated_spread(
         return _either_way(published, shares, factors), f"{said} not applying."
 
     covariance = np.array(basis.covariance)
-    spread = spread_after(shares, covariance, basis.scatter, traits.gpus, stack)
+    spread = spread_after(
+        shares, covariance, basis.scatter, setup.calibration.network, traits.gpus, stack
+    )
     runs = "1 run" if stack.runs == 1 else f"{stack.runs:,} runs"
     said = f"The range is from your calibration on {runs} with this chip and framework"
     doubts = shares * (covariance @ shares)
@@ -51,13 +53,17 @@ def calibrated_spread(
 
 
 def spread_after(
-    shares: Floats, covariance: Floats, scatter: float, gpus: int, stack: Stack
+    shares: Floats, covariance: Floats, scatter: float, network: float, gpus: int, stack: Stack
 ) -> Spread:
     """What the factors leave open for this job, with how runs scatter around any factors."""
     waiting = shares[FACTORS.index("launch")] + shares[FACTORS.index("network")]
     doublings = max(0, log2(gpus / stack.most_gpus), log2(stack.least_gpus / gpus))
     of_factors = sqrt(max(0, float(shares @ covariance @ shares)))
-    deviation = hypot(of_factors, scatter, _TRAFFIC_SCATTER * waiting, _SCALE_SCATTER * doublings)
+    # One factor slows NVLink and the NICs alike, though perhaps only one of them was slow.
+    of_links = shares[FACTORS.index("network")] * log(network) / 2
+    deviation = hypot(
+        of_factors, of_links, scatter, _TRAFFIC_SCATTER * waiting, _SCALE_SCATTER * doublings
+    )
     return Spread(0, _BELOW * deviation, _ABOVE * deviation)
 
 

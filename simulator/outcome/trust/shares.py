@@ -15,6 +15,9 @@ from simulator.scenario.schema.calibration import FACTORS
 from topologies.network import Floats
 
 _PROBE = 1.2  # a factor is raised by this, to see how much of the kernels' time follows it
+# Between two waits for the host, it sets the kernels' pace too. So the time that follows the launch
+# factor is this many times the waiting, as fitted to replays of published runs that are host-bound.
+_PACED = 2.5
 
 
 def factor_shares(setup: Setup, breakdown_s: Mapping[str, float]) -> Floats:
@@ -29,8 +32,11 @@ def factor_shares(setup: Setup, breakdown_s: Mapping[str, float]) -> Floats:
     times_s["elementwise"] += breakdown_s["optimizer"]
     costs = setup.cost_model
     is_launched = not (costs.gpu.compiled or costs.captured)
-    times_s["launch"] = breakdown_s["waiting"] * is_launched
     times_s["network"] = sum(breakdown_s[axis] for axis in AXES)
+    waiting_s = breakdown_s["waiting"] * is_launched
+    paced_s = min(busy_s, _PACED * waiting_s)
+    unpaced = (busy_s - paced_s) / (busy_s - waiting_s or 1)
+    times_s = {name: time_s * unpaced for name, time_s in times_s.items()} | {"launch": paced_s}
     if costs.gpu.is_ideal or not setup.job.model.has_shape:
         times_s = {"network": times_s["network"]}
     return np.array([times_s.get(name, 0) / (busy_s or 1) for name in FACTORS])

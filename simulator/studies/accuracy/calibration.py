@@ -16,10 +16,8 @@ from simulator.studies.accuracy.validation import predict
 from simulator.studies.workers import Failure
 from topologies.network import Floats
 
-# Each factor is raised by this, to find the share of each run that follows it. The host and the
-# network are raised far, since they may be hidden behind the kernels until they are much slower.
-_PROBES = np.array([2 if name in ("launch", "network") else 1.2 for name in FACTORS])
-_ROUNDS = 4
+_LEAST_PROBE, _MOST_PROBE = 0.15, 0.7  # of a factor's logarithm
+_ROUNDS = 6
 _CONVERGED = 0.003
 
 
@@ -51,23 +49,34 @@ def fit_runs(runs: Sequence[Run], progress: Progress, held: Mapping[str, float])
             if isinstance(result, Failure):
                 raise ScenarioError(Problem("", result.reason))
             times_s.append(max(result["step_time_s"], 1e-9))
-        return np.asarray(np.log(times_s).reshape(len(points), -1) - measured)
+        return np.asarray(np.log(times_s).reshape(len(points), len(runs)) - measured)
 
-    free = np.eye(len(FACTORS))[[name not in held for name in FACTORS]]  # a row for each
-    probed = errors(np.vstack([start, start * _PROBES**free]), "finding slopes")
-    best, after = start, probed[0]
+    best, after = start, errors(start[None], "simulating")[0]
     before = errors(np.ones((1, len(FACTORS))), "simulating")[0] if held else after
-    shares = np.expm1(probed[1:] - after).T @ free / (_PROBES - 1)
+    # The host and the network may hide behind the kernels until they are much slower, so each
+    # factor is moved about as far as the runs are off.
+    miss = -float(np.median(after))
+    probe = np.copysign(np.clip(abs(miss), _LEAST_PROBE, _MOST_PROBE), miss)
+    free = np.eye(len(FACTORS))[[name not in held for name in FACTORS]]  # a row for each
+    probed = errors(start * np.exp(probe * free), "finding slopes")
+    shares = np.expm1(probed - after).T @ free / np.expm1(probe)
+    shares /= np.maximum(1, shares.sum(axis=1, keepdims=True))  # parts that overlap count once
     for number in range(_ROUNDS):
         # A step is not quite a sum of parts, so each replay corrects what the shares foretold.
         found = posterior(shares, scaled(shares, best / start) - after, held)
         moved = np.clip(start * found.factors, *FACTOR_RANGE).round(3)
         if np.abs(np.log(moved / best)).max() < _CONVERGED:
             break
-        foretold = scaled(shares, moved / start) - scaled(shares, best / start)
-        last, best, after = after, moved, errors(moved[None], f"fitting, round {number + 1}")[0]
-        if np.abs(after - last - foretold).max() < _CONVERGED:
+        foretold = after + scaled(shares, moved / start) - scaled(shares, best / start)
+        step, best = (moved - best) / start, moved
+        after = errors(best[None], f"fitting, round {number + 1}")[0]
+        if np.abs(after - foretold).max() < _CONVERGED:
             break
+        shares = _mended(shares, step, (after - foretold) * np.exp(scaled(shares, best / start)))
+    else:  # it has not settled, but all the factors together scale any step in proportion
+        together = np.exp(np.median(foretold - after) * free.sum(axis=0))
+        best = np.clip(best * together, *FACTOR_RANGE).round(3)
+        after = errors(best[None], "fitting")[0]
 
     longer = scaled(shares, best / start)
     left_out = left_out_errors(shares, longer - after, held).tolist() if len(runs) > 1 else [None]
@@ -77,6 +86,12 @@ def fit_runs(runs: Sequence[Run], progress: Progress, held: Mapping[str, float])
     ]
     shares = shares * best / start / np.exp(longer)[:, None]
     return Fit(found._replace(factors=best), shares, rows)
+
+
+def _mended(shares: Floats, step: Floats, surprise: Floats) -> Floats:
+    """Broyden's update. Most of a surprise is put down to the parts that can be hidden."""
+    blame = step * [1 if name in ("launch", "network") else 0.1 for name in FACTORS]
+    return np.asarray(np.clip(shares + np.outer(surprise, blame / (blame @ step)), 0, 1))
 
 
 def stacks_of(runs: Iterable[Traits]) -> list[Stack]:

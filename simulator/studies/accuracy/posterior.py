@@ -18,7 +18,7 @@ from topologies.network import Floats
 # Each prior has a probability, and standard deviations of the logarithms: of each of FACTORS by
 # itself, and last of all of them together. They were tuned with benchmarks/calibrate_three.py.
 _PRIORS = (
-    (0.97, (0.02, 0.12, 0.08, 0.15, 0.15, 0.035)),  # a stack that is much like the published ones
+    (0.97, (0.02, 0.12, 0.08, 0.07, 0.15, 0.035)),  # a stack that is much like the published ones
     (0.007, (0.01, 0.02, 0.02, 0.02, 0.03, 0.25)),  # one that is slower or faster throughout
     (0.001, (0.2, 0.4, 0.4, 0.6, 0.6, 0.2)),  # one that differs in everything
     (0.0005, (0.4, 0.01, 0.01, 0.01, 0.01, 0.005)),  # and those that differ in one thing
@@ -60,6 +60,8 @@ def posterior(shares: Floats, misses: Floats, held: Collection[str] = ()) -> Pos
     noises = _NOISE if len(misses) > 1 else _NOISE[:1]
     cases = [(p * q, *noise, *own) for (p, own), (q, *noise) in product(_PRIORS, noises)]
     chance, noise, degrees, deviations = np.hsplit(np.array(cases), [1, 2, 3])
+    if len(misses) < 3:  # too few to say which of them is odd
+        degrees[:] = degrees.max()
     # Under each prior, the factors' logarithms are `root` times six standard normal variables.
     root = np.hstack([np.eye(len(FACTORS)), np.ones((len(FACTORS), 1))]) * deviations[:, None]
     logs, covariances, evidence = _fits(root * is_free[:, None], noise, degrees, shares, misses)
