@@ -149,6 +149,9 @@ def test_a_planted_network_factor_is_recovered_alone(cli, written, scenario, pla
     assert report["factors"].pop("network") == pytest.approx(planted, rel=0.01)
     assert set(report["factors"].values()) == {1}
     assert (report["sources"]["network"], report["sources"]["gemm"]) == ("nccl-tests", None)
+    path.unlink()
+    again = json.loads(cli("calibrate", "calibration.yaml", "--json").out)
+    assert again["collectives"] == report["collectives"]
 
 
 def test_timings_above_the_line_rate_are_warned_of(cli, written):

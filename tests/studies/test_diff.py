@@ -71,6 +71,8 @@ def test_planted_factors_are_recovered_and_the_others_stay(job, planted, tmp_pat
     found = report["factors"]
     assert {report["sources"][name] for name in planted} == {"traces"}
     assert found == pytest.approx({name: planted.get(name, 1) for name in found}, rel=0.05)
+    arguments = ["calibrate", str(tmp_path / "factors.yaml"), *arguments[-3:]]
+    assert json.loads(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout) == report
 
 
 @JOBS
