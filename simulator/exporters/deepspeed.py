@@ -6,6 +6,7 @@ from typing import Any
 from schedules.job import Job
 from schedules.kernels import BYTES
 from schedules.models.presets import presets
+from simulator import units
 from simulator.errors import Problem
 from simulator.exporters.written import Written
 from simulator.importers.context import KEY
@@ -41,11 +42,13 @@ def write(setup: Setup, context: dict[str, Any]) -> Written:
     length = {"batch.seq_len": job.seq_len} if job.model.has_shape else {}
     config[KEY] = {"model": _model(setup), **length, **context, **trainers}
     unsaid = [
-        Problem(key, f"is the training script's to set, to {json.dumps(value)}")
+        Problem(key, f"set it to {units.shown(value)} in the training script")
         for key, value in trainers.items()
     ]
     if mesh.pp > 1:
         unsaid.append(Problem("parallel.pp", "also needs a PipelineModule in the training script"))
+    if mesh.tp > 1 and mesh.cp > 1:
+        unsaid.append(Problem("parallel.cp", "AutoTP cannot run beside Ulysses", "use tp 1 or cp 1"))
     return Written(json.dumps(config, indent=2) + "\n", unsaid)
 
 
@@ -83,7 +86,7 @@ def _precision(job: Job) -> dict[str, Any]:
     keys: dict[str, Any] = {}
     if dtype != "fp32":
         keys[dtype] = {"enabled": True}
-        if job.master_dtype != "fp32":
+        if job.master_dtype != "fp32" and job.zero:  # it refuses them at stage 0
             keys[dtype][f"{dtype}_master_weights_and_grads"] = True
             if dtype == "bf16" and job.moment_dtype == "bf16":
                 keys[dtype]["bf16_optimizer_states"] = True

@@ -105,7 +105,8 @@ def _differences(setup: Setup, framework: str, text: str) -> Iterator[Problem]:
     ours, theirs = _job_keys(setup), _job_keys(launched)
     if setup.pipeline.orders == launched.pipeline.orders:
         theirs |= {key: ours.get(key) for key in ("parallel.schedule", "parallel.microbatch_group")}
-    idle = tuple(f"{key}." for key in unused_keys(setup.job).keys() & unused_keys(launched.job))
+    # A key that does nothing in one of the jobs differs only because some other key does.
+    idle = tuple(f"{key}." for key in unused_keys(setup.job) | unused_keys(launched.job))
     for key in ours | theirs:
         if ours.get(key) != theirs.get(key) and not f"{key}.".startswith(idle):
             wanted, got = (_shown(each.get(key)) for each in (ours, theirs))

@@ -30,7 +30,9 @@ def test_a_printed_config_runs_as_the_scenario_that_one_would_write(capsys, tmp_
         "parallel": {"zero": 2, "bucket_size": "1GB"},
         "training": {"framework": "deepspeed", "offload": "optimizer", "overlap.dp": False},
     }
-    assert summary(tmp_path / "job.yaml", {"name": "scenario"}) == summary(by_hand)
+    assert "allgather_bucket_size" in summary(tmp_path / "job.yaml")["warnings"][0]
+    unwarned = {"name": "scenario", "not_modelled": None}
+    assert summary(tmp_path / "job.yaml", unwarned) == summary(by_hand)
 
 
 @pytest.mark.parametrize(

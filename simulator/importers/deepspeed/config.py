@@ -26,6 +26,15 @@ _HARMLESS = re.compile(
 )
 # What the simulator does anyway.
 _USUAL = ("contiguous_gradients", "reduce_scatter", "allgather_partitions")
+_DEFAULT_SIZES = {
+    "allgather_bucket_size": 5e8,
+    "reduce_bucket_size": 5e8,
+    "sub_group_size": 1e9,
+    "stage3_prefetch_bucket_size": 5e7,
+    "stage3_param_persistence_threshold": 1e5,
+    "stage3_max_live_parameters": 1e9,
+    "stage3_max_reuse_distance": 1e9,
+}
 
 
 def import_deepspeed(
@@ -271,7 +280,8 @@ def _sort_rest(draft: Draft, config: Config) -> None:
         is_adam = key == "optimizer.type" and re.fullmatch("(fused|cpu)?adamw?", str(value).lower())
         if key in config.asked or key.endswith("16.enabled") or key.startswith(f"{KEY}."):
             continue
-        if _HARMLESS.fullmatch(key) or is_adam or is_off != is_usual:
+        is_default = _DEFAULT_SIZES.get(key.removeprefix(_ZERO)) == value
+        if _HARMLESS.fullmatch(key) or is_adam or is_default or is_off != is_usual:
             draft.ignored.append(key)
         else:
             shown = str(value).lower() if isinstance(value, bool) else str(value)[:60]
