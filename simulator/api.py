@@ -1,5 +1,6 @@
 """The public functions. docs/api.md is their manual."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from os import PathLike
@@ -16,7 +17,7 @@ from simulator.measured.traces.run import read_run
 from simulator.outcome.outcome import Outcome
 from simulator.result import Result
 from simulator.scenario.read.files import read_text
-from simulator.scenario.read.source import Given, Overrides
+from simulator.scenario.read.source import Given, Overrides, load
 from simulator.scenario.resolve.clusters import hardware_of
 from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.collectives import Timing, time_collective
@@ -27,8 +28,11 @@ from simulator.studies.compare import Comparison, compared
 from simulator.studies.diff.causes import diff_of
 from simulator.studies.goodput.result import Goodput
 from simulator.studies.goodput.study import study_of
-from simulator.studies.plan.rows import plan_table
-from simulator.studies.plan.study import planned
+from simulator.studies.plan.buying import planned_for_each
+from simulator.studies.plan.costs import Prices, prices_of
+from simulator.studies.plan.rows import rows_of
+from simulator.studies.plan.rows import table_of as plan_table
+from simulator.studies.plan.study import Request, planned
 from simulator.studies.sweep.study import swept, table_of
 from simulator.studies.trace import Trace
 from simulator.studies.variants import Vary, named_rows
@@ -109,20 +113,39 @@ def plan(
     budget: float | str | None = None,
     top: int = 5,
     tokens: float | str | None = None,
-    price: float | None = None,
+    price: Prices = None,
     workers: int | None = None,
+    any_layout: bool = False,
+    vary: Vary | None = None,
 ) -> "DataFrame":
     """Search for the best layouts, for at most `budget`. Keys that the scenario sets stay fixed.
 
     The budget is 45 s by default, and 4 minutes beyond 1,024 GPUs. The rows, best first, are the
     `top` quickest, those that need less memory, and the rule of thumb's. `tokens` adds days, and
     the `price` of a GPU-hour the cost. The table's `attrs["scenario"]` is the winner, ready to run.
+    `any_layout` also searches what the framework cannot run. With `vary`, there is a row for each
+    value, with its best layout under failures; `price` may then be a list, and the winners are in
+    `attrs["scenarios"]`. Ctrl-C returns the best so far, with a warning.
 
     >>> table = plan("classroom-gpipe", {"parallel.schedule": None}, top=1, workers=1)
     >>> table.loc[0, "parallel.schedule"], bool(table.loc[0, "proven"])
     ('dualpipe', True)
     """
-    return plan_table(planned(scenario, overrides, budget, top, tokens, price, workers))
+    source, request = (
+        load(scenario, overrides),
+        Request(budget, top, tokens, None, workers, any_layout),
+    )
+    if vary:
+        name, each, interrupted = planned_for_each(source, vary, request, price)
+        winners = [choice.plan and choice.plan.winner for choice in each]
+        table = plan_table([choice.row for choice in each], name=name, scenarios=winners)
+    else:
+        found = planned(source, request._replace(price=prices_of(price, 1)[0]))
+        table = plan_table(rows_of(found), name=found.name, scenario=found.winner)
+        interrupted = found.interrupted
+    if interrupted:
+        warnings.warn("the search was interrupted, so this is its best so far", stacklevel=2)
+    return table
 
 
 def plot_plan(table: "DataFrame", ax: "Axes | None" = None) -> "Axes":

@@ -18,6 +18,15 @@ _ONLY_UNDER = {
     "nf4": {"pytorch", "transformers", "deepspeed", "textbook"},
     "compile": _PYTORCH,
     "cuda_graphs": {"megatron"},
+    "tp overlap": {"megatron", "hai-llm", "textbook"},
+    "ep overlap": {"megatron", "hai-llm", "textbook"},
+    "all-gather": {"megatron"},
+    "deepep": {"megatron", "hai-llm", "torchtitan"},
+    "hybridep": {"megatron"},
+    "fused loss": {"megatron", "hai-llm"},
+    # Megatron has these only in a fork.
+    **{name: _PYTORCH | {"hai-llm", "textbook"} for name in ("zb-h1", "zb-h2", "zb-v")},
+    "order": {"megatron", "textbook"},
 }
 
 

@@ -21,9 +21,12 @@ from simulator.cli.grids import Workers
 from simulator.cli.progress import shown_progress
 
 if TYPE_CHECKING:
-    from simulator.studies.plan.study import Plan
+    from simulator.scenario.read.source import Source
+    from simulator.studies.plan.study import Plan, Request
+    from simulator.studies.variants import Grid
 
 WINNER = "best.yaml"
+_WRITING_S = 1.5  # about what --out takes, mostly to draw the picture
 
 
 def plan(
@@ -47,23 +50,59 @@ def plan(
         typer.Option("--tokens", metavar="N", help="Tokens to train on, as in 15T: adds the days."),
     ] = None,
     price: Annotated[
-        float | None,
-        typer.Option("--price", metavar="X", help="The price of a GPU-hour: adds the cost."),
+        str | None,
+        typer.Option(
+            "--price",
+            metavar="X",
+            help="The price of a GPU-hour: adds the cost. With --vary, X,Y is one for each.",
+        ),
+    ] = None,
+    any_layout: Annotated[
+        bool,
+        typer.Option(
+            "--any-layout", help="Also search what the framework cannot run, and say what it gains."
+        ),
+    ] = False,
+    vary: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--vary",
+            metavar="KEY=A,B",
+            help="Plan for each value, as in cluster.preset=dgx-h100,dgx-b200, under failures.",
+        ),
     ] = None,
     workers: Workers = None,
     as_json: AsJson = False,
 ) -> None:
     """Search for the best layouts. Keys that the scenario sets stay fixed."""
-    with shown_progress() as progress:
-        from simulator.scenario.read.files import prepare_folder
-        from simulator.scenario.read.source import parse_settings
-        from simulator.studies.plan.rows import rows_of
-        from simulator.studies.plan.study import planned
+    from simulator.scenario.read.files import prepare_folder
+    from simulator.scenario.read.source import load, parse_settings
+    from simulator.studies.plan.costs import prices_of
+    from simulator.studies.plan.study import Request
+    from simulator.studies.variants import parse_vary
 
-        if out is not None:
-            prepare_folder(out)
-        overrides = parse_settings(settings or ())
-        found = planned(scenario, overrides, budget, top, tokens, price, workers, progress)
+    if out is not None:
+        prepare_folder(out)
+    source = load(scenario, parse_settings(settings or ()))
+    request = Request(budget, top, tokens, None, workers, any_layout)
+    request = request._replace(writing_s=_WRITING_S * (out is not None))
+    if vary:
+        interrupted = _plan_each(source, parse_vary(vary), request, price, out, as_json)
+    else:
+        request = request._replace(price=prices_of(price, 1)[0])
+        interrupted = _plan_one(source, request, out, as_json)
+    if interrupted:
+        raise KeyboardInterrupt  # for the exit status
+
+
+def _plan_one(source: Source, request: Request, out: Path | None, as_json: bool) -> bool:
+    """Returns whether Ctrl-C ended the search."""
+    from simulator.studies.plan.rows import layout_of, rows_of
+    from simulator.studies.plan.study import planned
+    from simulator.views.text.plan import layout_words, plan_view
+
+    with shown_progress() as progress:
+        found = planned(source, request, progress)
         progress("writing up", None)
         rows = rows_of(found)
         written = [] if out is None else _write(found, rows, out)
@@ -72,17 +111,50 @@ def plan(
         print_json(rows)
         for warning in found.warnings:
             note(str(warning))
-        return
-    from simulator.views.text.plan import plan_view
-
-    search, warnings = found.search, list(map(str, found.warnings))
-    fixed = list(search.tree.space.fixed)
-    job = search.tree.space.plain.job
-    print_view(plan_view(found.name, rows, len(search.found), fixed, warnings, job))
+        return found.interrupted
+    space, warnings = found.search.tree.space, list(map(str, found.warnings))
+    runnable = layout_words(layout_of(found, found.runnable)) if found.runnable else ""
+    limit = runnable if space.any_layout else None
+    print_view(plan_view(found.name, rows, list(space.fixed), warnings, space.plain.job, limit))
     if written:
         note(f"\nWrote {', '.join(written)} to {out}")
     elif found.best:
         note(f"\n--out DIR writes the best as a scenario, {WINNER}")
+    return found.interrupted
+
+
+def _plan_each(
+    source: Source, grid: Grid, request: Request, price: str | None, out: Path | None, as_json: bool
+) -> bool:
+    """Returns whether Ctrl-C ended the search."""
+    from simulator.scenario.read.files import prepare_folder, write_text
+    from simulator.studies.plan.buying import planned_for_each
+    from simulator.studies.plan.rows import best_row
+    from simulator.views.text.buying import buying_view
+
+    with shown_progress() as progress:
+        name, choices, interrupted = planned_for_each(source, grid, request, price, progress)
+        rows = [choice.row for choice in choices]
+        if out is not None:
+            progress("writing up", None)
+            write_text(out / "plan.json", json_text(rows))
+            for number, (found, _) in enumerate(choices, 1):
+                if found:
+                    prepare_folder(out / str(number))
+                    _write(found, [best_row(found)], out / str(number))
+                elif (out / str(number)).exists():
+                    note(f"{out / str(number)} is not of this plan, in which that row has none")
+
+    warnings = [f"{x.row['name']}: {each}" for x in choices if x.plan for each in x.plan.warnings]
+    if as_json:
+        print_json(rows)
+        for warning in warnings:
+            note(warning)
+        return interrupted
+    print_view(buying_view(name, rows, warnings))
+    if out is not None:
+        note(f"\nWrote plan.json to {out}, and each row's {WINNER} to a folder with its number")
+    return interrupted
 
 
 def _write(found: Plan, rows: list[dict[str, Any]], folder: Path) -> list[str]:

@@ -48,7 +48,9 @@ def write(setup: Setup, context: dict[str, Any]) -> Written:
     if mesh.pp > 1:
         unsaid.append(Problem("parallel.pp", "also needs a PipelineModule in the training script"))
     if mesh.tp > 1 and mesh.cp > 1:
-        unsaid.append(Problem("parallel.cp", "AutoTP cannot run beside Ulysses", "use tp 1 or cp 1"))
+        unsaid.append(
+            Problem("parallel.cp", "AutoTP cannot run beside Ulysses", "use tp 1 or cp 1")
+        )
     return Written(json.dumps(config, indent=2) + "\n", unsaid)
 
 

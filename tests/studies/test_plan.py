@@ -13,6 +13,7 @@ from matplotlib import pyplot as plt
 from strategies import SCHEDULES, examples, scenarios
 
 import simulator
+from schedules.ops import AXES
 from schedules.pipelines import registry
 from simulator.scenario.read.source import load
 from simulator.scenario.resolve.setup import prepare
@@ -22,6 +23,11 @@ from simulator.studies.plan.space import KEYS, space_of
 from simulator.studies.plan.tree import Tree
 
 DAY_S = 86_400
+SWITCHES = {f"training.overlap.{axis}": axis in ("dp", "cp", "pp") for axis in AXES} | {
+    "training.dispatcher": "all-to-all",
+    "training.loss": "plain",
+    "parallel.order": "tp-cp-dp-pp",
+}
 
 
 def plan(scenario, overrides=None, **options):
@@ -31,7 +37,7 @@ def plan(scenario, overrides=None, **options):
 def on_two_nodes(model, memory, **keys):
     cluster = {"preset": "dgx-a100", "gpus": 4, "gpus_per_node": 2, "nic_bandwidth": "20Gb/s"}
     scenario = {"model": model, "cluster": cluster | {"gpu": {"memory": memory}}}
-    return scenario | {"batch": {"global": 4, "seq_len": 2048}} | keys
+    return load(scenario | {"batch": {"global": 4, "seq_len": 2048}} | keys, SWITCHES).data
 
 
 def classroom(memory="1TB", gpus=4, **profile):
@@ -115,7 +121,8 @@ def test_no_bound_is_above_the_simulation(scenario, freed, seed):
     """Of every branch on a random way down to a layout, and of that layout's op streams."""
     random = Random(seed)
     source = load(scenario, dict.fromkeys((*freed, "parallel.dp")))
-    branches, path = list(Tree(space_of(source)).roots()), []
+    space, path = space_of(source, any_layout=True), []
+    branches = [root for root in Tree(space).roots() if space.job(root.settings)]
     while branches:
         path.append(branch := random.choice(branches))
         branches = list(branch.children()) if branch.children else []
@@ -147,12 +154,13 @@ def test_no_bound_is_above_any_layout_whose_layers_depend_on_it(parallel, traini
         "parallel": {"tp": 1, "cp": 1, "pp": 1, "layer_split": "even"} | parallel,
         "training": training | {"recompute": recompute},
     }
-    paths = [[root] for root in Tree(space_of(load(scenario))).roots()]
+    fixed = space_of(load(scenario)).fixed
+    paths = [[root] for root in Tree(space_of(load(scenario), any_layout=True)).roots()]
     while paths[0][-1].children:
         paths = [[*path, child] for path in paths for child in path[-1].children()]
     assert len(paths) == 4
     for path in paths:
-        figures = summary(scenario, {"parallel.zero": path[-1].settings["parallel.zero"]})
+        figures = summary(scenario, path[-1].settings | fixed)
         assert max(branch.time_s for branch in path) <= figures["step_time_s"]
         assert max(branch.memory_bytes for branch in path) <= figures["peak_memory_bytes"]
 

@@ -1,20 +1,33 @@
-"""The usual rule of thumb: TP within the node, PP until it fits, and DP for the rest."""
+"""The rule of thumb: the least model parallelism that fits, with EP and TP within the node."""
 
+import time
 from collections.abc import Iterator
-from math import inf
+from itertools import islice, product
+from math import inf, log2
 
+from schedules.job import Job
+from simulator.studies.plan import space as spaces
+from simulator.studies.plan import switches
 from simulator.studies.plan.search import Found, Limits, Search, Trial, try_layout
+from simulator.studies.plan.space import Space, degrees_of
 from simulator.studies.plan.tree import Branch
 from simulator.studies.variants import Row
 from simulator.studies.workers import attempt
 
-_MOST_TRIES = 6
+_MOST_TRIES, _MOST_BOUNDED = 8, 400
+_MICRO_TOKENS = 4096  # on a rank, which keep its GEMMs busy
+_LONG_TOKENS = 8192  # of a sequence on a rank, beyond which context parallelism comes first
+# The ZeRO stage and the recomputation, each with its place on the scale of `reluctance`.
+_RESORTS = ((1, "none", 0), (3, "none", 7), (1, "full", 9), (3, "full", 11))
 
 
-def rule_of_thumb(search: Search) -> Found | None:
-    """The first of the rule's layouts that fits. Keys that the scenario sets hold here too."""
+def rule_of_thumb(search: Search, deadline_s: float = inf) -> Found | None:
+    """The first of the rule's layouts that fits. Keys that the scenario sets hold here too.
+
+    One that may fit is simulated however late it is, so that even a short budget has an answer.
+    """
     limits = Limits(inf, search.tree.space.usable_bytes)
-    for _, leaf in zip(range(_MOST_TRIES), _layouts(search, limits)):
+    for leaf in islice(_layouts(search, deadline_s), _MOST_TRIES):
         before = len(search.found)
         search.learn(leaf, attempt(try_layout, Trial(search.scenario(leaf.settings), limits)))
         if len(search.found) > before and search.found[-1].fits:
@@ -22,40 +35,64 @@ def rule_of_thumb(search: Search) -> Found | None:
     return None
 
 
-def _layouts(search: Search, limits: Limits) -> Iterator[Branch]:
-    """With ZeRO-1 and 1F1B, experts within the node, and recomputation only as a last resort."""
-    space = search.tree.space
-    roots = list(search.tree.roots())
-    for key in ("parallel.cp", "batch.micro", "parallel.tp", "parallel.ep"):
-        values = {root.settings[key] for root in roots}
-        within = [value for value in values if value <= space.node_gpus]
-        widest = key in ("parallel.tp", "parallel.ep") and within
-        chosen = max(within) if widest else min(values, default=1)
-        roots = [root for root in roots if root.settings[key] == chosen]
-    many = space.fixed.get("parallel.virtual_stages", 1) > 1
-    usual = {
-        "parallel.schedule": "interleaved" if many else "1f1b",
-        "parallel.layer_split": "even",
-        "parallel.zero": 1,
-        "parallel.shard_group": None,
-        "training.recompute_layers": None,
-    }
-    for recompute in space.values("training.recompute", ("none", "full")):
-        wanted = usual | {"training.recompute": recompute}
-        for root in sorted(roots, key=lambda root: root.settings["parallel.pp"]):
-            branch: Branch | None = root
-            while branch and branch.children and limits.admit(0, branch.memory_bytes):
-                branch = _closest(branch.children(), wanted)
-            if branch and limits.admit(0, branch.memory_bytes):
-                yield branch
+def reluctance(space: Space, mesh: Row) -> float:
+    """How late an engineer would come to these degrees; doubling a cheap axis counts about 1.
+
+    The weights are assumed. They order the search, and never rule a layout out.
+    """
+    tp, cp, pp, ep = degrees_of(mesh)
+    batch, micro = space.scenario.batch, mesh["batch.micro"]
+    length, domain = batch.seq_len or 1, space.domain_gpus
+    microbatches = (batch.global_ or 1) * tp * cp * pp / (len(space.plain.gpus) * micro)
+    needed_cp = max(1, length // _LONG_TOKENS)
+    # Experts hold most of the weights, so tp saves little there, and makes their GEMMs small.
+    score = (3 if space.experts else 1) * log2(tp) + 10 * (tp > domain)
+    score += 1.5 * log2(pp) + 6 * (pp - 1) / microbatches
+    score += 0.5 * log2(cp) + 3 * max(0, log2(cp / needed_cp))
+    score += 2 * abs(log2(ep / min(space.experts or 1, max(8, domain))))
+    score += abs(log2(micro / max(1, _MICRO_TOKENS * cp // length))) * space.has_shape
+    return float(score)
 
 
-def _closest(branches: Iterator[Branch], wanted: Row) -> Branch | None:
-    """Stops at one that matches, as each branch takes time to bound."""
-    by_misses: dict[int, Branch] = {}
-    for branch in branches:
-        misses = sum(branch.settings.get(key, value) != value for key, value in wanted.items())
-        if not misses:
-            return branch
-        by_misses.setdefault(misses, branch)
-    return by_misses[min(by_misses)] if by_misses else None
+def _layouts(search: Search, deadline_s: float) -> Iterator[Branch]:
+    """Those that the bounds leave a chance of fitting, in the order in which to try them."""
+    space, tree = search.tree.space, search.tree
+    resorts = [each for each in _RESORTS if each[0] == 3 or space.offers("ZeRO-1")]
+    meshes = [(reluctance(space, mesh), mesh) for mesh in spaces.meshes(space)]
+    ordered = sorted(product(meshes, resorts), key=lambda each: each[0][0] + each[1][2])
+    jobs = (
+        (mesh, job, zero, recompute)
+        for (_, mesh), (zero, recompute, _) in ordered
+        if (job := space.job(mesh | {"parallel.zero": 0}))
+    )
+    seen: list[Row] = []
+    for mesh, job, zero, recompute in islice(jobs, _MOST_BOUNDED):
+        if time.monotonic() > deadline_s:
+            return
+        leaves = map(tree.layout, _usual_settings(space, mesh, job, zero, recompute))
+        leaf = next(filter(None, leaves), None)
+        if leaf and leaf.memory_bytes <= space.usable_bytes and leaf.settings not in seen:
+            seen.append(leaf.settings)
+            yield leaf
+
+
+def _usual_settings(space: Space, mesh: Row, job: Job, zero: int, recompute: str) -> Iterator[Row]:
+    """The layout with each schedule, the most usual first: 1F1B, interleaved in a real job."""
+    pp = job.mesh.pp
+
+    def unusual(choice: Row) -> tuple[bool, int]:
+        name, chunks = choice["parallel.schedule"], choice["parallel.virtual_stages"]
+        if name == "interleaved" and chunks == 2 and space.has_shape:
+            return "training.overlap.ep" in choice, 0
+        return "training.overlap.ep" in choice, 1 if name == "1f1b" else 2
+
+    # Ties go to the last recomputation, which is that of all the layers.
+    recomputations = list(spaces.recomputations(space, pp))[::-1]
+    shardings = list(spaces.shardings(space, job))
+    if not shardings:
+        return
+    settings = mesh | switches.usual(space, job)
+    settings |= min(recomputations, key=lambda each: each["training.recompute"] != recompute)
+    settings |= min(shardings, key=lambda each: abs(each["parallel.zero"] - zero))
+    for choice in sorted(spaces.schedules(space, pp), key=unusual):
+        yield settings | choice | {"parallel.layer_split": spaces.splits(space, pp)[0]}

@@ -8,11 +8,12 @@ from simulator.outcome.trust.ranking import too_close
 from simulator.outcome.trust.traits import traits_of
 from simulator.scenario.resolve.setup import prepare
 from simulator.studies.plan.costs import whole_run
-from simulator.studies.plan.search import Found, ranking
+from simulator.studies.plan.search import Found, key_of, ranking
 from simulator.studies.plan.sizes import MOST_GPUS
 from simulator.studies.plan.space import KEYS
 from simulator.studies.plan.study import Plan
 from simulator.studies.variants import Row, figures_of
+from simulator.studies.workers import Failure
 from simulator.units import format_bytes, format_time
 from simulator.views.words import AXIS_NAMES, counted, value_words
 
@@ -27,6 +28,11 @@ _CAUSES = {
     "waiting": "waits for the host or peers",
     **{axis: f"{name} traffic" for axis, name in AXIS_NAMES.items()},
 }
+_OF_A_PLAN = (
+    *("goodput", "days", "cost", "gpu_hours", "days_range", "cost_range", "gpu_hours_range"),
+    *("vs_best", "too_close_to_call", "among_best", "on_memory_front", "rule_of_thumb"),
+    *("framework_cost", "why", "proven", "lower_bound_s", "simulated", "fewest_gpus"),
+)
 _NOTABLE = 0.005  # of the best's step
 
 
@@ -35,10 +41,20 @@ def rows_of(plan: Plan) -> list[Row]:
     if not plan.best:
         nearest = min(plan.search.found, key=lambda each: each.memory_bytes)
         return [_row(plan, nearest) | {"why": _nothing_fits(plan, nearest)}]
-    shown = {str(each.settings): each for each in (*plan.best, *plan.leaner)}
-    if plan.baseline:
-        shown.setdefault(str(plan.baseline.settings), plan.baseline)
+    shown = {key_of(each.settings): each for each in (*plan.best, *plan.leaner)}
+    for each in filter(None, (plan.baseline, plan.runnable)):
+        shown.setdefault(key_of(each.settings), each)
     return [_row(plan, each) for each in sorted(shown.values(), key=ranking)]
+
+
+def best_row(plan: Plan) -> Row:
+    """The first of the plan's rows, without the work of the others."""
+    return _row(plan, plan.best[0]) if plan.best else rows_of(plan)[0]
+
+
+def refused_row(failure: Failure) -> Row:
+    """A row for a plan that could not be made."""
+    return dict.fromkeys((*KEYS, "parallel.dp", *_OF_A_PLAN)) | figures_of(failure)
 
 
 def _too_close(plan: Plan, found: Found, best: Found) -> bool:
@@ -49,12 +65,17 @@ def _too_close(plan: Plan, found: Found, best: Found) -> bool:
     return too_close(a, b, found.time_s / best.time_s)
 
 
-def _row(plan: Plan, found: Found) -> Row:
-    search, best = plan.search, plan.best[0] if plan.best else None
-    settings = found.settings | search.tree.space.fixed
+def layout_of(plan: Plan, found: Found) -> Row:
+    """The searched keys of a layout, with those that the scenario sets."""
+    settings = found.settings | plan.search.tree.space.fixed
     row = {key: _plain(settings.get(key)) for key in KEYS}
     replica = row["parallel.tp"] * row["parallel.cp"] * row["parallel.pp"]
-    row |= {"parallel.dp": found.summary["gpus"] // replica} | figures_of(found.summary)
+    return row | {"parallel.dp": found.summary["gpus"] // replica}
+
+
+def _row(plan: Plan, found: Found) -> Row:
+    search, best = plan.search, plan.best[0] if plan.best else None
+    row = layout_of(plan, found) | figures_of(found.summary)
     return (
         row
         | whole_run(search.scenario(found.settings), found.summary, plan.terms)
@@ -64,12 +85,21 @@ def _row(plan: Plan, found: Found) -> Row:
             "among_best": found in plan.best,
             "on_memory_front": found is best or found in plan.leaner,
             "rule_of_thumb": bool(plan.baseline and plan.baseline.settings == found.settings),
+            "framework_cost": _limit_cost(plan, found),
             "why": _why(found, best) if best else None,
             "proven": found is best and search.proven,
             "lower_bound_s": search.bound_s if best else None,
+            "simulated": len(search.found),
             "fewest_gpus": plan.size.gpus if plan.size else None,
         }
     )
+
+
+def _limit_cost(plan: Plan, found: Found) -> float | None:
+    """On the best row under `any_layout`: the framework's own best step, over this one."""
+    if not plan.runnable or found is not plan.best[0]:
+        return None
+    return plan.runnable.time_s / found.time_s if found.time_s else 1.0
 
 
 def _plain(value: Any) -> Any:
@@ -113,14 +143,13 @@ def _nothing_fits(plan: Plan, nearest: Found) -> str:
     )
 
 
-def plan_table(plan: Plan) -> DataFrame:
-    """The plan's rows as a DataFrame."""
+def table_of(rows: list[Row], **attrs: object) -> DataFrame:
+    """A plan's rows as a DataFrame."""
     from pandas import DataFrame, Series
 
-    rows = rows_of(plan)
     table = DataFrame(rows)
     for key in KEYS:  # so that a whole number beside a gap stays one, and a row can be run
         if any(row[key] is None for row in rows):
             table[key] = Series([row[key] for row in rows], dtype=object)
-    table.attrs = {"name": plan.name, "scenario": plan.winner}
+    table.attrs.update(attrs.items())
     return table

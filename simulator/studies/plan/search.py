@@ -2,8 +2,8 @@
 
 import heapq
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import count
 from math import inf
@@ -12,6 +12,7 @@ from typing import NamedTuple
 from simulator.outcome.summary import summary_of
 from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.jobs import gc_paused, simulate
+from simulator.studies.plan import switches
 from simulator.studies.plan.bounds.programs import program_bounds
 from simulator.studies.plan.space import degrees_of
 from simulator.studies.plan.tree import Branch, Depth, Tree
@@ -49,6 +50,8 @@ class Goal(NamedTuple):
     limits: Callable[[Row], Limits]  # for a branch's degrees, given the layouts simulated so far
     until_s: float  # on the monotonic clock
     promise: Callable[[Branch], float] = likely_s  # lowest first; it never changes the answer
+    among: Callable[[Branch], bool] | None = None  # the part of the tree to look in, if not all
+    leaves: Sequence[Branch] | None = None  # layouts to try instead of the tree's
 
 
 class Trial(NamedTuple):
@@ -56,6 +59,11 @@ class Trial(NamedTuple):
 
     scenario: Row
     limits: Limits
+    deadline_s: float = inf
+
+
+class _OutOfTime(BaseException):
+    """Ends a simulation in this process. As it is no `Exception`, it is not taken for a failure."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,9 +88,17 @@ class Found:
 
 def try_layout(trial: Trial) -> Result:
     """The layout's summary, or its bounds if they already rule it out."""
+
+    def check(doing: str = "", done: float | None = None) -> None:
+        if time.monotonic() > trial.deadline_s:
+            raise _OutOfTime
+
     setup = prepare(trial.scenario)
     bounds = program_bounds(setup, trial.limits.memory_bytes)
-    return summary_of(simulate(setup)) if trial.limits.admit(*bounds) else bounds
+    if not trial.limits.admit(*bounds):
+        return bounds
+    check()
+    return summary_of(simulate(setup, progress=check))
 
 
 @dataclass(eq=False)
@@ -95,6 +111,19 @@ class Search:
     found: list[Found] = field(default_factory=list)
     failures: list[tuple[Branch, Failure]] = field(default_factory=list)
     best_of: dict[tuple[int, ...], Found] = field(default_factory=dict)  # that fits, by degrees
+    answered: set[str] = field(default_factory=set)  # the layouts simulated, refused or bounded
+    # Those that are being tried, or were, unless memory ruled them out.
+    timed: dict[str, Row] = field(default_factory=dict)
+    # Those that memory ruled out, each with the bytes by which the tree's bound fell short.
+    overfull: list[tuple[Row, float]] = field(default_factory=list)
+    changes: int = 0  # to those two
+
+    @property
+    def best(self) -> Found | None:
+        return min(self.best_of.values(), key=ranking, default=None)
+
+    def is_new(self, settings: Row) -> bool:
+        return key_of(settings) not in self.answered
 
     @property
     def best_s(self) -> float:
@@ -109,7 +138,9 @@ class Search:
 
     @property
     def proven(self) -> bool:
-        return self.bound_s >= self.best_s
+        """No layout of the tree is quicker than the best, nor is the best with another switch."""
+        others = switches.alternatives(self.tree.space, self.best.settings) if self.best else ()
+        return self.bound_s >= self.best_s and not any(map(self.is_new, others))
 
     def scenario(self, settings: Row) -> Row:
         space = self.tree.space
@@ -132,31 +163,48 @@ class Search:
                 for leaf in self._leaves(goal, busy, report):
                     sent.append(leaf)
                     busy.add(leaf)
-                    yield Trial(self.scenario(leaf.settings), goal.limits(leaf.settings))
-                while busy and not self.best_of:  # the next goal depends on whether anything fits
+                    self.timed[key_of(leaf.settings)] = leaf.settings
+                    self.changes += 1
+                    scenario, limits = self.scenario(leaf.settings), goal.limits(leaf.settings)
+                    # A worker is killed at the deadline, but this process has to watch the clock.
+                    yield Trial(scenario, limits, deadline_s if workers == 1 else inf)
+                # The next goal depends on whether anything fits, and a local one on what is best.
+                while busy and (goal.among or goal.leaves or not self.best_of):
                     yield None
 
         # The tree only grows, so only simulations in this process make garbage to collect.
         collection = nullcontext() if workers == 1 else gc_paused()
-        with collection, closing(finished(try_layout, trials(), workers, deadline_s)) as results:
+        results = finished(try_layout, trials(), workers, deadline_s)
+        with collection, suppress(_OutOfTime), closing(results):
             for index, result in results:
                 busy.remove(sent[index])
                 self.learn(sent[index], result)
 
     def learn(self, leaf: Branch, result: Result) -> None:
-        self.unopened.pop(leaf, None)
+        key = key_of(leaf.settings)
         if isinstance(result, Failure):
             self.failures.append((leaf, result))
         elif isinstance(result, tuple):
             bounds = max(leaf.time_s, result[0]), max(leaf.memory_bytes, result[1])
             self.unopened[Branch(leaf.settings, *bounds, Depth.LAYOUT)] = None
+            if result[1] > self.tree.space.usable_bytes:
+                self.timed.pop(key, None)
+                if leaf.memory_bytes:
+                    self.overfull.append((leaf.settings, result[1] - leaf.memory_bytes))
         elif result["status"] != "ok":
             self.failures.append((leaf, Failure(result["abort"]["reason"], refused=True)))
         else:
-            self.found.append(found := Found(leaf.settings, result))
-            rival = self.best_of.get(degrees_of(leaf.settings))
-            if found.fits and not (rival and ranking(rival) <= ranking(found)):
-                self.best_of[degrees_of(leaf.settings)] = found
+            self.add(Found(leaf.settings, result))
+        self.answered.add(key)
+        self.changes += 1
+        self.unopened.pop(leaf, None)  # last, so that Ctrl-C never loses a layout from the proof
+
+    def add(self, found: Found) -> None:
+        self.found.append(found)
+        self.answered.add(key_of(found.settings))
+        rival = self.best_of.get(degrees_of(found.settings))
+        if found.fits and not (rival and ranking(rival) <= ranking(found)):
+            self.best_of[degrees_of(found.settings)] = found
 
     def _leaves(
         self, goal: Goal, busy: set[Branch], report: Callable[[str], None]
@@ -168,6 +216,8 @@ class Search:
         known: dict[object, Limits] = {}
 
         def wanted(branch: Branch) -> bool:
+            if goal.among and not goal.among(branch):
+                return False
             if (key := (len(self.found), degrees_of(branch.settings))) not in known:
                 known[key] = goal.limits(branch.settings)
             return known[key].admit(branch.time_s, branch.memory_bytes)
@@ -177,18 +227,33 @@ class Search:
                 if branch not in busy and wanted(branch):
                     heapq.heappush(heap, (goal.promise(branch), next(numbers), branch))
 
-        push(self.unopened)
+        push(self.unopened if goal.leaves is None else goal.leaves)
         while heap and time.monotonic() < goal.until_s:
             report(goal.doing)
             if not wanted(branch := heapq.heappop(heap)[-1]):  # the limits may have tightened
                 continue
             if branch.children:
-                children = list(branch.children())
-                del self.unopened[branch]
+                children = []
+                for child in branch.children():
+                    if time.monotonic() >= goal.until_s:
+                        return
+                    children.append(child)
                 self.unopened |= dict.fromkeys(children)
+                del self.unopened[branch]
                 push(children)
+            elif self._is_simulated(branch.settings):
+                self.unopened.pop(branch, None)
             else:
                 yield branch
+
+    def _is_simulated(self, settings: Row) -> bool:
+        key = key_of(settings)
+        return key in self.answered and any(key_of(each.settings) == key for each in self.found)
+
+
+def key_of(settings: Row) -> str:
+    """A text that is equal for equal layouts."""
+    return str(sorted(item for item in settings.items() if item[1] is not None))
 
 
 def ranking(found: Found) -> tuple[float, int]:

@@ -66,11 +66,11 @@ def _fits(space: Space, gpus: int, deadline_s: float) -> bool | None:
         return None
     changes = {"cluster.gpus": gpus, "placement": None, "parallel.dp": None}
     try:
-        tree = Tree(space_of(varied(space.source, changes)))
+        tree = Tree(space_of(varied(space.source, changes), space.any_layout))
     except ScenarioError:
         return False
     search = Search(tree, dict.fromkeys(tree.roots()))
-    rule_of_thumb(search)  # which is quick, and often settles it
+    rule_of_thumb(search, deadline_s)  # which is quick, and often settles it
 
     def limits(_: object) -> Limits:
         return Limits(0 if search.best_of else inf, tree.space.usable_bytes)

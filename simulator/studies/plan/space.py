@@ -4,8 +4,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from typing import Any
+from typing import Any, TypeVar
 
+from schedules.conflicts import beyond_the_framework, refusals
+from schedules.frameworks.choices import offers
 from schedules.job import Job
 from schedules.layers.experts import Experts
 from schedules.pipelines.registry import SCHEDULES
@@ -19,7 +21,7 @@ from simulator.scenario.resolve.placement import place
 from simulator.scenario.resolve.setup import Setup, prepare
 from simulator.scenario.resolve.training import resolve_job
 from simulator.scenario.schema import sections as schema
-from simulator.scenario.schema.fields import validated
+from simulator.scenario.schema.fields import Section, validated
 from simulator.studies.variants import Row, varied
 from topologies.hardware.gpus import Gpu
 
@@ -35,7 +37,13 @@ KEYS = (
     "training.recompute",
     "training.recompute_modules",
     "training.recompute_layers",
+    *(f"training.overlap.{axis}" for axis in ("dp", "tp", "cp", "pp", "ep")),
+    "training.dispatcher",
+    "training.loss",
+    "parallel.order",
+    "parallel.cp_style",
 )
+S = TypeVar("S", bound=Section)
 _MOST_TP = 16  # or a whole scale-up domain
 _LEAST_CP_TOKENS = 1024  # of a sequence, on one rank
 _MOST_MICRO_TOKENS = 2**17
@@ -44,16 +52,55 @@ _SHARD_NODES = (1, 8, 64)
 
 @dataclass(frozen=True, eq=False)
 class Space:
+    """The layouts that a scenario leaves open."""
+
     source: Source
     scenario: schema.Scenario
     plain: Setup  # the model on the cluster, with data parallelism only
+    any_layout: bool = False  # also those that the framework cannot run
 
     @cached_property
     def fixed(self) -> Row:
         """The searched keys that the scenario sets."""
-        parts = {key: key.split(".") for key in KEYS}
-        given = {key: getattr(self.scenario, a).given().get(b) for key, (a, b) in parts.items()}
+        given = {key: _given(self.scenario, key) for key in KEYS}
         return {key: value for key, value in given.items() if value is not None}
+
+    @cached_property
+    def is_limited(self) -> bool:
+        """Timed layers under the default framework are a lesson in schedules, not a real job."""
+        is_real = self.has_shape or _given(self.scenario, "training.framework") is not None
+        return is_real and not self.any_layout
+
+    def offers(self, choice: str) -> bool:
+        """Whether to search a choice that only some frameworks have."""
+        return not self.is_limited or offers(self.plain.job.framework, choice)
+
+    def allows(self, settings: Row) -> bool:
+        """Whether this is a job, and the framework objects to no more than the scenario forces."""
+        job = self.job(settings)
+        if not job or any(refusals(job)):
+            return False
+        beyond = _beyond(job, settings) if self.is_limited else set()
+        return not beyond or beyond <= self._forced
+
+    @cached_property
+    def _forced(self) -> set[str]:
+        """The keys that the framework objects to in any layout, given those that are fixed."""
+        fewest: set[str] | None = None
+        for mesh in {degrees_of(mesh): mesh for mesh in reversed(list(meshes(self)))}.values():
+            base = self.job(mesh | {"parallel.zero": 0})
+            if not base:
+                continue
+            stages = [each for each in shardings(self, base) if each["parallel.zero"] != 2]
+            named = {str(x["parallel.schedule"]): x for x in [*schedules(self, base.mesh.pp)][::-1]}
+            for sharding, choice in product(stages or shardings(self, base), named.values()):
+                if job := self.job(settings := mesh | sharding | choice):
+                    keys = _beyond(job, settings)
+                    fewest = keys if fewest is None else min(fewest, keys, key=len)
+            if fewest == set():
+                break
+        # A schedule is set for the sake of a pipeline, even though pp 1 would avoid it.
+        return (fewest or set()) | (self.fixed.keys() & {"parallel.schedule"})
 
     @cached_property
     def gpu_types(self) -> list[Gpu]:
@@ -73,6 +120,10 @@ class Space:
         return max(map(len, self.plain.hardware.nodes))
 
     @property
+    def domain_gpus(self) -> int:
+        return getattr(self.plain.hardware.described, "gpus_per_domain", None) or self.node_gpus
+
+    @property
     def has_shape(self) -> bool:
         """False for a profiled model, whose layers hold only for the microbatch that was timed."""
         return self.plain.job.model.has_shape
@@ -87,13 +138,8 @@ class Space:
 
     def section(self, settings: Row) -> schema.Scenario:
         """The scenario with these keys, which are valid, so are not checked again."""
-        changes: dict[str, Row] = {}
-        for key, value in settings.items():
-            table, name = key.split(".")
-            if value is not None:
-                changes.setdefault(table, {})[name] = value
-        tables = {t: getattr(self.scenario, t).model_copy(update=c) for t, c in changes.items()}
-        return self.scenario.model_copy(update=tables)
+        chosen = {key: value for key, value in settings.items() if value is not None}
+        return _updated(self.scenario, chosen)
 
     def job(self, settings: Row) -> Job | None:
         """None if the layout does not divide the GPUs, the batch or the model."""
@@ -106,12 +152,33 @@ class Space:
             return None
 
 
+def _given(section: Section, key: str) -> Any:
+    name, _, rest = key.partition(".")
+    return _given(getattr(section, name), rest) if rest else section.given().get(name)
+
+
+def _updated(section: S, changes: Row) -> S:
+    own: Row = {}
+    tables: dict[str, Row] = {}
+    for key, value in changes.items():
+        name, _, rest = key.partition(".")
+        (tables.setdefault(name, {}) if rest else own)[rest or name] = value
+    own |= {name: _updated(getattr(section, name), inner) for name, inner in tables.items()}
+    return section.model_copy(update=own)
+
+
+def _beyond(job: Job, settings: Row) -> set[str]:
+    name = settings["parallel.schedule"]
+    named = name if isinstance(name, str) and name in SCHEDULES else None
+    return {key for key, *_ in beyond_the_framework(job, named)}
+
+
 def degrees_of(settings: Row) -> tuple[int, ...]:
     """The degrees of parallelism in these settings."""
     return tuple(map(settings.__getitem__, MESH_KEYS))
 
 
-def space_of(source: Source) -> Space:
+def space_of(source: Source, any_layout: bool = False) -> Space:
     """The layouts that a scenario leaves open."""
     with source.locating():
         scenario = validated(schema.Scenario, source.data)
@@ -127,19 +194,21 @@ def space_of(source: Source) -> Space:
     if "parameters" in scenario.training.given().get("offload", ()):
         changes["parallel.zero"] = 3
     plain = prepare(varied(source, changes))
-    return Space(source, scenario, plain)
+    return Space(source, scenario, plain, any_layout)
 
 
 def meshes(space: Space) -> Iterator[Row]:
     """Degrees and microbatch sizes. `Space.job` says which of them the model can take."""
     gpus, shape, batch = len(space.plain.gpus), space.has_shape, space.scenario.batch
     length, sequences = batch.seq_len or 1, batch.global_ or 1
-    domain = getattr(space.plain.hardware.described, "gpus_per_domain", None) or space.node_gpus
     every = divisors(gpus)
-    tps = [n for n in every if n <= max(_MOST_TP, domain)] if shape else [1]
+    tps = [n for n in every if n <= max(_MOST_TP, space.domain_gpus)] if shape else [1]
     cps = [n for n in every if n <= max(2, length // _LEAST_CP_TOKENS)] if shape else [1]
     pps = [n for n in every if n <= space.plain.job.model.layers + 2]
-    eps = [n for n in every if space.experts % n == 0] if space.experts else [1]
+    if space.is_limited and space.plain.job.framework.schedules == ():
+        pps = [1]
+    has_ep = space.experts and space.offers("ep")
+    eps = [n for n in every if space.experts % n == 0] if has_ep else [1]
     for degrees in product(*map(space.values, MESH_KEYS, (tps, cps, pps, eps))):
         tp, cp, pp, _ = degrees
         if gpus % (tp * cp * pp) or sequences % (dp := gpus // (tp * cp * pp)):
@@ -167,17 +236,26 @@ def recomputations(space: Space, pp: int) -> Iterator[Row]:
     # A fused attention kernel keeps next to nothing, so there is nothing to gain by redoing it.
     unfused = space.plain.job.attention == "unfused"
     modules = [["attention"], ["attention", *cheap]] if unfused else [cheap]
-    for each in space.values("training.recompute_modules", modules) if shape else ():
+    selective = space.offers("selective") or "training.recompute_modules" in space.fixed
+    for each in space.values("training.recompute_modules", modules) if shape and selective else ():
         yield {"training.recompute": "selective", "training.recompute_modules": each}
-    some = sorted({layers * n // 4 for n in (1, 2, 3)} - {0}) if pp == 1 else []
+    if shape and space.offers("per-op"):
+        yield {"training.recompute": "per-op"}
+    by_count = pp == 1 and space.offers("recompute_layers")
+    some = sorted({layers * n // 4 for n in (1, 2, 3)} - {0}) if by_count else []
     for count in space.values("training.recompute_layers", [*some, None]):
         yield {"training.recompute": "full", "training.recompute_layers": count}
 
 
 def schedules(space: Space, pp: int) -> Iterator[Row]:
-    """Each schedule to try at this pp, with its number of chunks."""
+    """Each schedule to try at this pp, with its chunks, and with expert overlap if it may pair."""
     layers, asked = space.plain.job.model.layers, space.fixed.get("parallel.virtual_stages")
     names = [name for name in SCHEDULES if name != "naive"]
+    runnable = space.plain.job.framework.schedules
+    if space.is_limited and runnable:
+        names = [name for name in names if name in runnable and space.offers(name)]
+    may_pair = space.experts and space.offers("ep overlap")
+    may_pair = may_pair and "training.overlap.ep" not in space.fixed
     if pp == 1:
         names = ["interleaved" if (asked or 1) > 1 else "1f1b"]
     counts = [
@@ -193,7 +271,10 @@ def schedules(space: Space, pp: int) -> Iterator[Row]:
         elif entry and not entry.takes_chunks and "parallel.schedule" not in space.fixed:
             chunks = [None] if asked in (None, entry.chunks) else []
         for count in chunks:
-            yield {"parallel.schedule": name, "parallel.virtual_stages": count}
+            choice = {"parallel.schedule": name, "parallel.virtual_stages": count}
+            yield choice
+            if may_pair and (name == "interleaved" or (name, pp) == ("1f1b", 1)):
+                yield choice | {"training.overlap.ep": True}
 
 
 def splits(space: Space, pp: int) -> list[Any]:
@@ -209,7 +290,8 @@ def shardings(space: Space, job: Job) -> Iterator[Row]:
     sizes = [nodes * space.node_gpus // mesh.tp for nodes in _SHARD_NODES]
     groups = [None, *(n for n in sizes if 1 < n < replicas and replicas % n == 0)]
     shared = max(replicas, mesh.replicas(bool(space.experts))) > 1
-    stages = [3] if "parameters" in job.offload else range(4) if shared else [0]
+    usual_first = [1] * space.offers("ZeRO-1") + [3, 2, 0]
+    stages = [3] if "parameters" in job.offload else usual_first if shared else [0]
     for zero in space.values("parallel.zero", stages):
         for group in space.values("parallel.shard_group", groups if zero else [None]):
             if not (zero and group and replicas % group):

@@ -2,17 +2,19 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
+from typing import NamedTuple
 
 from simulator import units
 from simulator.errors import Problem, ScenarioError, refuse
-from simulator.scenario.read.source import Given, Overrides, load
+from simulator.scenario.read.source import Source
 from simulator.scenario.resolve.setup import prepare
 from simulator.scenario.schema.fields import argument
 from simulator.simulation.jobs import Progress
-from simulator.studies.plan.baseline import rule_of_thumb
+from simulator.studies.plan.baseline import reluctance, rule_of_thumb
 from simulator.studies.plan.costs import Terms, terms_of
+from simulator.studies.plan.nearby import climbing, switching
 from simulator.studies.plan.search import Found, Goal, Limits, Search, likely_bytes, ranking
 from simulator.studies.plan.sizes import Size, fewest_gpus
 from simulator.studies.plan.space import Space, degrees_of, space_of
@@ -26,6 +28,9 @@ _BUDGET_S, _LARGE_BUDGET_S, _LARGE_GPUS = 45, 240, 1024
 _NEAR = 0.98  # beyond the best, a gain must be worth a simulation
 _MEMORY_STEP = 0.75  # each leaner layout is sought within this share of the last one's memory
 _LEANER = 4
+_SWITCHED = 3  # of the best layouts, on which the switches' other values are tried
+_FIRST_ANSWER_S = 1.0  # for which the rule of thumb looks for a layout, whatever the budget
+_ROW_S = 0.02  # to write up a row, apart from its goodput
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +45,8 @@ class Plan:
     baseline: Found | None
     size: Size | None  # that would do, if nothing fits
     warnings: list[Problem]
+    interrupted: bool  # by Ctrl-C
+    runnable: Found | None  # under `any_layout`, the best of the search within the framework
 
     @property
     def winner(self) -> Row | None:
@@ -49,70 +56,107 @@ class Plan:
         )
 
 
+class Request(NamedTuple):
+    """The options of a plan, as the user gave them."""
+
+    budget: float | str | None = None
+    top: int = 5
+    tokens: float | str | None = None
+    price: float | None = None
+    workers: int | None = None
+    any_layout: bool = False
+    best_only: bool = False  # no time goes on runners-up, or on layouts that need less memory
+    writing_s: float = 0.0  # of the budget, that the caller needs afterwards
+
+
 def planned(
-    scenario: Given,
-    overrides: Overrides = None,
-    budget: float | str | None = None,
-    top: int = 5,
-    tokens: float | str | None = None,
-    price: float | None = None,
-    workers: int | None = None,
-    progress: Progress = lambda doing, done: None,
+    source: Source, request: Request, progress: Progress = lambda doing, done: None
 ) -> Plan:
-    """Searches for the quickest layout of a scenario's model that fits its cluster."""
+    """Searches for the quickest layout of a scenario's model that fits its cluster.
+
+    Ctrl-C ends the search, and is passed on only if nothing that fits has been found.
+    """
     start_s = time.monotonic()
-    if top not in range(1, MAX_TOP + 1):
-        raise refuse("top", f"{units.shown(top)} is out of range", f"use 1 to {MAX_TOP}")
-    check_workers(workers)
-    source = load(scenario, overrides)
-    space, warnings = space_of(source), []
+    if request.top not in range(1, MAX_TOP + 1):
+        raise refuse("top", f"{units.shown(request.top)} is out of range", f"use 1 to {MAX_TOP}")
+    check_workers(request.workers)
+    space, warnings, top = space_of(source), [], int(request.top)
     if space.scenario.faults:
         warnings.append(
             source.locate(Problem("faults", "is left out: a plan is for a healthy step"))
         )
         space = space_of(varied(source, {"faults": None}))
-    terms, budget_s = terms_of(space, tokens, price), _budget_s(budget, space)
-
-    progress("listing the layouts", None)
-    tree = Tree(space)
-    search = Search(tree, dict.fromkeys(tree.roots()))
-    baseline = rule_of_thumb(search)
+    terms = terms_of(space, request.tokens, request.price)
+    usual_s = _LARGE_BUDGET_S if len(space.plain.gpus) > _LARGE_GPUS else _BUDGET_S
+    budget_s = seconds_of(request.budget) or usual_s
 
     def report(doing: str) -> None:
         spent = min(1.0, (time.monotonic() - start_s) / budget_s)
         progress(f"{doing}; {len(search.found):,} simulated", spent)
 
-    goals = _goals(search, int(top), start_s, budget_s)
-    search.run(goals, workers, start_s + budget_s, report)
-    size = None
+    progress("trying the rule of thumb", None)
+    search = _search_of(space)
+    baseline = runnable = size = None
+    interrupted, end_s = False, start_s + budget_s
+    try:
+        baseline = rule_of_thumb(search, time.monotonic() + max(budget_s / 2, _FIRST_ANSWER_S))
+        end_s -= min(budget_s / 3, _writing_s(space, request, time.monotonic() - start_s))
+        if request.any_layout and space.is_limited:
+            half_s = (time.monotonic() + end_s) / 2
+            search.run(_goals(search, 0, half_s), request.workers, half_s, report)
+            runnable, wider = search.best, _search_of(replace(space, any_layout=True))
+            for found in search.found:
+                wider.add(found)
+            search = wider
+        goals = _goals(search, 0 if request.best_only else top, end_s)
+        search.run(goals, request.workers, end_s, report)
+    except KeyboardInterrupt:
+        if not search.best_of:
+            raise
+        interrupted = True
     if not search.best_of:
         _check_searched(search, space, budget_s)
-        size = fewest_gpus(
-            space, max(start_s + budget_s, time.monotonic() + budget_s / 4), progress
-        )
+        size = fewest_gpus(search.tree.space, end_s, progress)
     if failed := [each.reason for _, each in search.failures]:
         cause = f"{counted(len(failed), 'layout')} could not be simulated: {failed[0]}"
         warnings.append(Problem("", cause))
-    best = sorted(search.best_of.values(), key=ranking)[: int(top)]
+    if interrupted:
+        warnings.append(Problem("", "the search was interrupted, so this is its best so far"))
+    best = sorted(search.best_of.values(), key=ranking)[:top]
     name = str(source.data.get("name", source.name))
-    return Plan(name, search, terms, best, _leaner(search), baseline, size, warnings)
+    leaner = _leaner(search)
+    return Plan(name, search, terms, best, leaner, baseline, size, warnings, interrupted, runnable)
 
 
-def _budget_s(given: float | str | None, space: Space) -> float:
+def _search_of(space: Space) -> Search:
+    """Roots are priced in this order, so the likeliest come first."""
+    tree = Tree(space)
+    roots = sorted(tree.roots(), key=lambda root: reluctance(space, root.settings))
+    return Search(tree, dict.fromkeys(roots))
+
+
+def _writing_s(space: Space, request: Request, simulation_s: float) -> float:
+    """What to keep of the budget for the rows. Goodput simulates each row's step again."""
+    rows = 1 if request.best_only else request.top + _LEANER + 1
+    return request.writing_s + rows * (_ROW_S + simulation_s * ("reliability" in space.source.data))
+
+
+def seconds_of(given: float | str | None) -> float | None:
+    """Checks the budget that a user gave."""
     if given is None:
-        return _BUDGET_S if len(space.plain.gpus) <= _LARGE_GPUS else _LARGE_BUDGET_S
+        return None
     if not 0 < (budget_s := argument("budget", units.seconds, given)) <= units.MAX_TIME_S:
         raise refuse("budget", f"{units.shown(given)} is out of range", "give a time, like 2min")
     return budget_s
 
 
-def _goals(search: Search, top: int, start_s: float, budget_s: float) -> Iterator[Goal]:
-    """The quickest comes first, and also gets whatever time the others leave."""
+def _goals(search: Search, top: int, end_s: float) -> Iterator[Goal]:
+    """The quickest comes first, and also gets whatever time the others leave. `top` may be 0."""
     usable = search.tree.space.usable_bytes
 
     def after(share: float) -> float:
         """Of the time that is left."""
-        return (1 - share) * time.monotonic() + share * (start_s + budget_s)
+        return (1 - share) * time.monotonic() + share * end_s
 
     def quickest(_: Row) -> Limits:
         return Limits(search.best_s, usable)
@@ -134,14 +178,19 @@ def _goals(search: Search, top: int, start_s: float, budget_s: float) -> Iterato
     def leanest(_: Row) -> Limits:
         return Limits(inf, 0.9 * min((each.memory_bytes for each in search.found), default=inf))
 
-    yield Goal("seeking the quickest", quickest, after(0.6))
-    if search.best_of:
+    yield from climbing(search, after(0.8))
+    yield Goal("seeking the quickest", quickest, after(0.5))
+    if search.best_of and top:
         yield Goal("seeking the runners-up", runner_up, after(0.25))
+    yield from switching(search, _SWITCHED, after(0.5))
+    if search.best_of and top:
         memory_bytes: float = min(search.best_of.values(), key=ranking).memory_bytes
         for left in range(_LEANER if memory_bytes else 0, 0, -1):
             memory_bytes *= _MEMORY_STEP
             yield within(memory_bytes, 1 / (left if search.proven else left + _LEANER))
-    yield Goal("proving the quickest", quickest, start_s + budget_s)
+    for until_s in (after(0.9), end_s):  # a late winner still has its switches tried
+        yield Goal("proving the quickest", quickest, until_s, among=lambda _: True)
+        yield from switching(search, 1, end_s)
     if not search.best_of:
         yield Goal("seeking the least memory", leanest, after(0.25), likely_bytes)
 

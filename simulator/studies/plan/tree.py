@@ -22,9 +22,10 @@ from schedules.pipelines.registry import SCHEDULES, orders_of
 from simulator.engine.inputs import NS
 from simulator.errors import ScenarioError
 from simulator.scenario.resolve.pipeline import resolve_pipeline, split_of
-from simulator.studies.plan import space
+from simulator.studies.plan import space, switches
 from simulator.studies.plan.bounds import communication, path, work
 from simulator.studies.plan.bounds.passes import HELD, Passes, least_ns
+from simulator.studies.plan.bounds.weights import weight_bytes
 from simulator.studies.plan.shardings import Shardings
 from simulator.studies.variants import Row
 from topologies.collectives.groups import GroupTopology
@@ -86,13 +87,33 @@ class Tree:
         self._shardings = Shardings(layouts, self._router)
 
     def roots(self) -> Iterator[Branch]:
-        """Unpriced, so that making them is quick."""
+        """Unchecked and unpriced, so that making them is quick. Some have no children."""
         for settings in space.meshes(self.space):
-            if job := self.space.job(settings | {"parallel.zero": 0}):
-                yield _branch(settings, 0, 0, Depth.UNPRICED, partial(self._priced, settings, job))
+            yield _branch(settings, 0, 0, Depth.UNPRICED, partial(self._priced, settings))
 
-    def _priced(self, settings: Row, job: Job) -> Iterator[Branch]:
+    def layout(self, settings: Row) -> Branch | None:
+        """The leaf with these settings, without its siblings. None if the tree has no such leaf."""
+        if not self.space.allows(settings) or not (job := self.space.job(settings)):
+            return None
+        pp = job.mesh.pp
+        keys = ("parallel.schedule", "parallel.virtual_stages", "training.overlap.ep")
+        number = self._schedules(pp).index({k: settings[k] for k in keys if k in settings})
+        if (counts := self._pass_counts(pp, job.microbatches, number)) is None:
+            return None
+        parallel, costs = self.space.section(settings).parallel, self.space.plain.cost_model
+        try:
+            split = tuple(split_of(parallel, job, costs, counts.forwards.shape[1]))
+        except ScenarioError:
+            return None
+        stages = self._passes(job).stages(split, job.recompute_layers)
+        weights = np.array([weight_bytes(job)])
+        return _branch(settings, 0, work.least_bytes(counts, stages, weights).min(), Depth.LAYOUT)
+
+    def _priced(self, settings: Row) -> Iterator[Branch]:
         """As the job is, without recomputation unless that is set: more of it only adds work."""
+        if not (job := self.space.job(settings | {"parallel.zero": 0})):
+            return
+        settings = settings | switches.usual(self.space, job)
         for choice in self._shardings.unlike(job):
             own = self.space.job(below := settings | {"parallel.zero": choice["parallel.zero"]})
             assert own
@@ -115,6 +136,7 @@ class Tree:
         """Its share of the work and the weights; and, if it `holds` them, of one microbatch."""
         whole, pp = self._passes(job).stages((job.model.layers,), job.recompute_layers), job.mesh.pp
         may_pair = pp > 1 or "parallel.schedule" in self.space.fixed or "ep" in job.overlap
+        may_pair |= job.mesh.ep > 1 and len(self._schedules(pp)) > 1
         scale = whole.paired_scale if may_pair else 1.0
         costs = whole.of("F") + np.minimum(whole.of("B"), whole.of("IW"))
         time_ns = least_ns(costs, scale, may_pair and self._hides(job))[0] * job.microbatches
@@ -129,6 +151,8 @@ class Tree:
         for number, choice in enumerate(self._schedules(pp)):
             key = pp, job.microbatches, number
             if (counts := self._pass_counts(*key)) is None:
+                continue
+            if "training.overlap.ep" in choice and not (job.mesh.ep > 1 and counts.has_pairs):
                 continue
             for split, name in splits(counts.forwards.shape[1]).items():
                 stages = passes.stages(split, job.recompute_layers)
@@ -153,6 +177,8 @@ class Tree:
             work.least_bytes(counts, stages, weights), path.path_bytes(graph, stages, weights)
         )
         for choice, memory_bytes in zip(choices, least_bytes):
+            if not self.space.allows(above | choice):
+                continue
             own_ns = time_ns
             if not _is_steady(job) and (
                 gather_ns := self._shardings.gather_ns(job, choice, passes)
@@ -200,7 +226,7 @@ class Tree:
             habits = (
                 plain.framework.pipeline_runtime,
                 parallel.microbatch_group,
-                "ep" in plain.overlap,
+                "ep" in plain.overlap or bool(section.training.overlap.ep),
             )
             return orders_of(name, pp, microbatches, chunks, *habits)
         job = replace(plain, mesh=Mesh(pp=pp), microbatches=microbatches)

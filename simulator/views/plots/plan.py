@@ -24,6 +24,8 @@ def plot_plan(name: str, rows: Sequence[Row], ax: Axes | None = None) -> Axes:
     """Plot layouts by step time and peak memory, numbered as in the plan's table."""
     if "on_memory_front" not in rows[0]:
         raise refuse("table", "is not a plan's table", "pass what plan returns")
+    if "cost_vs_best" in rows[0]:
+        raise refuse("table", "holds several plans", "plot a plan that was made without vary")
     ax = ax or style.new_axes(11, 5.6)
     front: list[Row] = []
     for row in sorted(rows, key=lambda row: row["step_time_s"]):

@@ -13,6 +13,13 @@ from simulator.views.text.compare import Row, close_call, columns
 from simulator.views.text.run import labelled, notes, spaced
 from simulator.views.words import counted, mfu_basis, printable, value_words, verdict_words
 
+_SWITCH_WORDS = {
+    "training.dispatcher": "{}",
+    "training.loss": "{} loss",
+    "parallel.order": "order {}",
+    "parallel.cp_style": "{} cp",
+}
+
 
 def layout_words(row: Row) -> str:
     """Describe the layout of one row of a plan in a line."""
@@ -38,18 +45,31 @@ def layout_words(row: Row) -> str:
         parts.append(f"recompute {' + '.join(modules)}")
     elif how != "none":
         parts.append(f"{how} recompute")
-    return ", ".join(parts)
+    return ", ".join([*parts, *_switches(row)])
+
+
+def _switches(row: Row) -> list[str]:
+    """A table that an older release made has none of these columns."""
+    overlap = {axis: row.get(f"training.overlap.{axis}") for axis in ("tp", "ep", "dp", "cp", "pp")}
+    parts = [f"{axis} overlap" for axis in ("tp", "ep") if overlap[axis]]
+    parts += [f"no {axis} overlap" for axis in ("dp", "cp", "pp") if overlap[axis] is False]
+    for key, words in _SWITCH_WORDS.items():
+        parts += [words.format(row[key])] if row.get(key) else []
+    return parts
 
 
 def plan_view(
     name: str,
     rows: Sequence[Row],
-    simulated: int,
     fixed: Sequence[str],
     warnings: list[str],
     job: Job,
+    runnable: str | None = None,
 ) -> RenderableType:
-    """Lay out a plan: the best layout, how far the search got, and the alternatives."""
+    """Lay out a plan: the best layout, how far the search got, and the alternatives.
+
+    `runnable` is given under `any_layout`: the framework's own best, or empty if none was found.
+    """
     best = rows[0]
     kept = [("Fixed", ", ".join(fixed))] * bool(fixed)
     title = Text(printable(name), "bold")
@@ -63,12 +83,14 @@ def plan_view(
         facts.append(("Basis", best["evidence"]))
     if best["memory_verdict"] == "marginal":
         facts.append(("Memory", "marginal: a real run could go either way"))
-    facts += [("Search", _verdict(best, simulated)), *kept]
+    if runnable is not None:
+        facts.append(("Limit", _limit(best, runnable, job.framework.name)))
+    facts += [("Search", search_words(best)), *kept]
     numbered = [(str(n), row) for n, row in enumerate(rows, 1)]
     few = [(n, row) for n, row in numbered if row["among_best"]]
     baseline = [(n, row) for n, row in numbered if row["rule_of_thumb"]]
     front = [(n, row) for n, row in numbered if row["on_memory_front"]]
-    rule = "Rule of thumb: TP within the node, PP until it fits, DP for the rest"
+    rule = "Rule of thumb: the least model parallelism that fits, with EP and TP within the node"
     reasons = dict(sorted([*few, *baseline], key=lambda each: int(each[0])))
     call = close_call([(f"#{n}", row) for n, row in numbered])
     return spaced(
@@ -76,7 +98,7 @@ def plan_view(
         _facts(facts),
         _table("The quickest, each with different degrees", few),
         Text(call, "bold yellow") if call else None,
-        _table(rule, baseline) if baseline else Text(f"{rule}. It finds nothing that fits."),
+        _table(rule, baseline) if baseline else Text(f"{rule}. It found nothing that fits."),
         _table("Time against memory", front) if len(front) > 1 else None,
         notes("Why", [f"{n}: {row['why']}" for n, row in reasons.items() if row["why"]], "bold"),
         warned,
@@ -120,13 +142,30 @@ def _run(row: Row) -> list[tuple[str, str]]:
     return [("" if n else "Run", part) for n, part in enumerate(parts)]
 
 
-def _verdict(best: Row, simulated: int) -> str:
-    count = f"{counted(simulated, 'layout')} simulated"
+def _limit(best: Row, runnable: str, framework: str) -> str:
+    if not (cost := best["framework_cost"]):
+        return f"no layout was found that {framework} can run and that fits"
+    if cost == 1:
+        return f"costs nothing: no layout that was found beats the best that {framework} can run"
+    step = format_time(cost * best["step_time_s"])
+    return f"the best that {framework} can run takes {step}, {cost - 1:.1%} longer: {runnable}"
+
+
+def search_words(best: Row) -> str:
+    """Say how far the search for this best layout got."""
+    count = f"{counted(best['simulated'], 'layout')} simulated"
     if best["proven"]:
-        return f"proven best: {count}, and bounds rule out the rest"
+        switched = " with the usual switches, or one switch from the best" * bool(_switches(best))
+        return f"proven best: {count}, and bounds rule out the rest{switched}"
+    if best["rule_of_thumb"] and best["simulated"] == 1:
+        return "not searched: this is only the rule of thumb's layout. Give it a longer budget"
     floor = best["lower_bound_s"]
     bound = f"None can be under {format_time(floor)}" if floor else "Some have no lower bound yet"
-    return f"not proven: {count} before the time ran out. {bound}; a longer budget may find better"
+    if floor >= best["step_time_s"]:
+        bound = "Some switches were not tried"
+    text = f"not proven: {count} before the search stopped"
+    text += ", and none beat the rule of thumb" * best["rule_of_thumb"]
+    return f"{text}. {bound}; a longer budget may find better"
 
 
 def _table(title: str, numbered: Sequence[tuple[str, Row]]) -> RenderableType:
