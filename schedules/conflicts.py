@@ -7,6 +7,7 @@ from schedules.keys import Flaw
 from schedules.layers.stack import Stack
 from schedules.optimizers.registry import OPTIMIZERS
 from schedules.policies.model_state import updates_on_cpu
+from schedules.torchtitan_limits import beyond_torchtitan
 
 
 def refusals(job: Job) -> Iterator[Flaw]:
@@ -44,6 +45,8 @@ def trains_weights(job: Job) -> bool:
 def beyond_the_framework(job: Job, schedule: str | None) -> Iterator[Flaw]:
     """Warnings for what is simulated, but the framework cannot run. None is one's own schedule."""
     framework, name = job.framework, job.framework.name
+    if name == "torchtitan":
+        yield from beyond_torchtitan(job, schedule)
     if job.mesh.pp > 1 and framework.schedules == ():
         yield Flaw("parallel.pp", f"{name} has no pipeline parallelism", "use another framework")
     elif job.mesh.pp > 1 and schedule and schedule not in (framework.schedules or [schedule]):
