@@ -17,6 +17,8 @@ _ONLY_UNDER = {
     "optimizer offload": _MEGATRON | {"maxtext"},  # FSDP offloads it only with the weights
     "nf4": {"pytorch", "transformers", "deepspeed", "textbook"},
     "compile": _PYTORCH,
+    # accelerate's state.py raises an error for context parallelism without FSDP2
+    "cp without FSDP": _MEGATRON | {"pytorch", "torchtitan", "maxtext"},
     "cuda_graphs": {"megatron"},
     "tp overlap": {"megatron", "hai-llm", "textbook"},
     "ep overlap": {"megatron", "hai-llm", "textbook"},

@@ -10,7 +10,7 @@ from helpers import LLAMA, MOE, advice, summary
 
 import simulator
 from simulator.scenario.read.source import parse_settings
-from simulator.studies.advice import search
+from simulator.studies.advice import fitting, search
 from simulator.units import format_bytes, format_time
 
 FRAMEWORKS = ("megatron", "deepspeed", "pytorch", "torchtitan", "transformers", "maxtext")
@@ -85,6 +85,39 @@ def test_speed_advice_gains_what_it_said_and_still_fits(seed):
 def test_a_moe_job_far_over_memory_is_told_to_raise_ep():
     job = on_h100s("qwen3-30b-a3b", 32, 32, 4096, parallel={"zero": 1})
     assert settings_in(advice(job)[0])["parallel.ep"] >= 8
+
+
+@pytest.mark.parametrize(
+    ("model", "parallel", "by_hand"),
+    [
+        ("mixtral-8x7b", {"zero": 1}, {"ep": 8, "tp": 2, "pp": 2}),
+        ("qwen3-32b", {"zero": 1}, {"tp": 8, "pp": 2, "zero": 0}),
+    ],
+)
+def test_advice_is_as_quick_as_a_layout_that_needs_both_tp_and_pp(model, parallel, by_hand):
+    job = on_h100s(model, 16, 64, 4096, parallel=parallel)
+    known = summary(job, {f"parallel.{key}": value for key, value in by_hand.items()})
+    assert known["memory_verdict"] == "fits"
+    assert summary(job, settings_in(advice(job)[0]))["step_time_s"] <= known["step_time_s"]
+
+
+def test_a_job_whose_state_is_many_times_its_gpus_is_told_how_many_it_needs():
+    job = on_h100s("qwen3-235b-a22b", 16, 128, 4096, parallel={"zero": 1})
+    settings = settings_in(advice(job)[0])
+    assert settings["cluster.gpus"] >= 64 and summary(job, settings)["memory_verdict"] == "fits"
+
+
+def test_a_large_marginal_job_says_that_it_was_not_searched(monkeypatch):
+    monkeypatch.setattr(fitting, "_SMALL_WORK", 0)
+    [tip] = advice(on_h100s("llama3.1-8b", 16, 32, 4096, parallel={"zero": 1}))
+    assert tip.startswith("No changes were tried") and "--what-if" in tip
+
+
+def test_the_trainer_is_told_of_context_parallelism_only_with_fsdp():
+    training = {"framework": "transformers", "lora": {"rank": 16}}
+    tips = advice(on_h100s("llama3.1-8b", 2, 2, 16384, training=training))
+    with_cp = [settings_in(tip) for tip in tips if "parallel.cp" in tip]
+    assert with_cp and all(settings.get("parallel.zero", 0) >= 2 for settings in with_cp)
 
 
 def test_a_job_over_on_weights_is_told_to_shard_them_and_not_its_activations():

@@ -7,6 +7,7 @@ from simulator.outcome.outcome import Outcome, usable_bytes
 from simulator.simulation.changes import as_flags, replayed
 from simulator.simulation.jobs import gc_paused
 from simulator.studies.advice import savings
+from simulator.studies.advice.layouts import try_layouts
 from simulator.studies.advice.search import Estimate, Search
 from simulator.studies.advice.work import replay_work
 from simulator.units import format_bytes, format_time
@@ -15,8 +16,13 @@ _STARTING_WORK = 1.0  # what any `clustersim run` takes to start, in the unit of
 _SMALL_WORK = 0.3  # of a replay, up to which a job that is just under the limit gets advice
 _THOROUGH = 20  # times the work, under --what-if
 _MOST_TIPS = 3
+_CHEAP = 1.15  # times the step, under which one changed key leaves other layouts little work
 _SLOW = 1.5  # times the step, from which other kinds of change are looked for too
 _FURTHER = "`clustersim run --what-if` searches further"
+_NOT_SEARCHED = (
+    "No changes were tried, as the job is large and probably fits."
+    " `clustersim run --what-if` searches for some that leave more room."
+)
 
 
 def fitting_advice(outcome: Outcome, engine: str = "auto", thorough: bool = False) -> list[str]:
@@ -26,7 +32,7 @@ def fitting_advice(outcome: Outcome, engine: str = "auto", thorough: bool = Fals
     pipelines = len(outcome.classes) / outcome.setup.job.mesh.pp
     own_work = replay_work(outcome.setup, pipelines)
     if outcome.fits and own_work > _SMALL_WORK and not thorough:
-        return ["`clustersim run --what-if` searches for changes, which takes some time."]
+        return [_NOT_SEARCHED]
     work = (_STARTING_WORK + own_work) * (_THOROUGH if thorough else 1)
     usable = usable_bytes(outcome.fullest)
     search = Search(outcome, usable * (1 if outcome.fullest.gpu.is_ideal else 1 - MARGIN))
@@ -67,16 +73,26 @@ def _explore(search: Search, outcome: Outcome, work: float) -> None:
     # A pipeline rules out most of what ZeRO-3 saves, so a step towards one can be a dead end.
     flat = [each for each in plain if each != savings.PIPELINE]
     found = search.descend(plain) or search.descend(flat)
-    search.work_left = max(search.work_left - work, work / 4 if found else 0)
     ran_out = search.was_cut_short
+    search.work_left = max(search.work_left - work, 0) + work / 4
     if found:
         search.simplify(found)
+    assert outcome.setup
+    spare = search.work_left
+    if not (found and len(found.steps) == 1 and found.time_s < _CHEAP * outcome.step_time_s):
+        search.work_left = max(spare, work)
+    try_layouts(search, outcome.setup)
+    search.work_left = max(search.work_left, spare / 2)
+    found = next(filter(search.fits, search.estimates), None)
     if not found or found.time_s > _SLOW * outcome.step_time_s:
         for extra in (savings.LOWER_PRECISION, savings.OFFLOAD, [savings.MORE_GPUS]):
             if not found and not ran_out:
                 search.work_left = max(search.work_left, work / 2 if search.has_fit else work)
             if other := search.descend([*flat, *extra]):
                 search.simplify(other)
+    if not search.has_fit:
+        search.work_left = 2 * work
+        search.descend(savings.FAR_OVER)
     if not found:
         return
     for saving in (*plain, *savings.LOWER_PRECISION):

@@ -67,7 +67,15 @@ def _tp(setup: Setup) -> Steps:
 
 
 def _cp(setup: Setup) -> Steps:
-    return _larger(setup, "cp", setup.job.mesh.cp * setup.job.mesh.dp)
+    for step in _larger(setup, "cp", setup.job.mesh.cp * setup.job.mesh.dp):
+        yield step
+        if lacks_fsdp_for_cp(setup):
+            yield {**step, "parallel.zero": 3}
+
+
+def lacks_fsdp_for_cp(setup: Setup) -> bool:
+    """Whether the job's framework would refuse context parallelism at its stage of ZeRO."""
+    return setup.job.zero < 2 and not offers(setup.job.framework, "cp without FSDP")
 
 
 def _ep(setup: Setup) -> Steps:
@@ -77,13 +85,20 @@ def _ep(setup: Setup) -> Steps:
 
 
 def _pp(setup: Setup) -> Steps:
-    mesh, parallel = setup.job.mesh, setup.section.parallel
-    split = {"parallel.layer_split": "balanced"} if isinstance(parallel.layer_split, list) else {}
+    mesh = setup.job.mesh
     for step in _larger(setup, "pp", mesh.pp * mesh.dp):
-        yield {**step, **split}
-        plain = "1f1b" if "1f1b" in (setup.job.framework.schedules or ["1f1b"]) else "gpipe"
-        if setup.pipeline.name != plain:
-            yield {**step, **split, "parallel.schedule": plain}
+        yield from ({**step, **each} for each in pipelines_of(setup, step["parallel.pp"]))
+
+
+def pipelines_of(setup: Setup, pp: int) -> Steps:
+    """A pipeline of this depth under the job's own schedule, and then under the plainest."""
+    step: dict[str, int | str] = {"parallel.pp": pp}
+    if isinstance(setup.section.parallel.layer_split, list):
+        step["parallel.layer_split"] = "balanced"
+    yield step
+    plain = "1f1b" if "1f1b" in (setup.job.framework.schedules or ["1f1b"]) else "gpipe"
+    if setup.pipeline.name != plain:
+        yield {**step, "parallel.schedule": plain}
 
 
 def _schedule(setup: Setup) -> Steps:
@@ -209,7 +224,13 @@ ON_THE_GPU = (
     PIPELINE,
     Saving(_zero_2, _WEIGHTS),
 )
+IN_ANY_LAYOUT = tuple(each for each in ON_THE_GPU if each.steps not in (_tp, _pp, _cp, _ep))
 OFFLOAD = (Saving(_offload_activations, _ACTIVATIONS), Saving(_offload_state, _WEIGHTS))
 LOWER_PRECISION = (Saving(_smaller_moments, ("optimizer",)), Saving(_quantized_base, _WEIGHTS))
 MORE_GPUS = Saving(_more_gpus)
+# Few enough to be tried again after each doubling of the GPUs.
+FAR_OVER = (
+    MORE_GPUS,
+    *(each for each in ON_THE_GPU if each.steps in (_ep, _micro, _full_recomputation)),
+)
 NUMERICS_KEYS = ("training.moment_dtype", "training.optimizer", "training.lora.base")

@@ -10,7 +10,7 @@ from schedules.frameworks.choices import offers
 from simulator.errors import ScenarioError
 from simulator.outcome.outcome import Outcome
 from simulator.simulation.changes import Change, Settings, change_of
-from simulator.studies.advice.savings import Saving
+from simulator.studies.advice.savings import Saving, lacks_fsdp_for_cp
 from simulator.studies.advice.work import READING_WORK, estimate_work
 from simulator.studies.plan.bounds.programs import program_bounds
 from topologies.network import TopologyError
@@ -91,13 +91,15 @@ class Search:
             share = estimate.memory_bytes / peak_bytes
             self.limit_bytes = min(self.limit_bytes, self._true_limit_bytes * share)
 
-    def descend(self, savings: Sequence[Saving], without: str = "") -> Estimate | None:
+    def descend(
+        self, savings: Sequence[Saving], without: str = "", start: Estimate | None = None
+    ) -> Estimate | None:
         """Take the step that costs the least for what it frees, again and again until the job fits.
 
         A saving is estimated anew only when its last trade would be the best. No step sets the key
         `without`.
         """
-        here, peak = self._start, self._outcome.fullest.peak
+        here, peak = start or self._start, self._outcome.fullest.peak
         # Until it has been tried, a saving is taken to free all that it could, at little cost.
         trades = {each: _Trade(_USUAL_COST, each.most_bytes(peak)) for each in savings}
         steps: dict[Saving, Estimate | None] = {}  # from here
@@ -117,7 +119,7 @@ class Search:
         """Try a change that fits without each of its keys, and with less recomputation."""
         for key in sorted(found.steps, key=lambda key: key == "training.recompute"):
             rest = {name: value for name, value in found.steps.items() if name != key}
-            without = self._try(rest) if rest else self._start
+            without = self.estimate(rest)
             if without and self.fits(without) and without.cost < found.cost:
                 found = without
             elif without and key == "training.recompute" and found.steps[key] == "full":
@@ -130,7 +132,7 @@ class Search:
             layers = max(setup.pipeline.split)
             least = max(1, ceil(layers * (without.memory_bytes - self.limit_bytes) / freed))
             for count in range(least, min(least + 2, layers)):
-                fewer = self._try({**full.steps, "training.recompute_layers": count})
+                fewer = self.estimate({**full.steps, "training.recompute_layers": count})
                 if fewer and self.fits(fewer):
                     return
 
@@ -148,9 +150,12 @@ class Search:
     def _step(self, here: Estimate, saving: Saving, without: str = "") -> Estimate | None:
         steps = ({**here.steps, **step} for step in saving.steps(here.change.setup))
         new = (each for each in steps if each != here.steps and without not in each)
-        return next(filter(None, map(self._try, new)), None)
+        return next(filter(None, map(self.estimate, new)), None)
 
-    def _try(self, steps: Settings) -> Estimate | None:
+    def estimate(self, steps: Settings) -> Estimate | None:
+        """None if the change is refused, or if no work is left."""
+        if not steps:
+            return self._start
         key = _key(steps)
         if key not in self._tried:
             if self.work_left <= 0:
@@ -158,7 +163,8 @@ class Search:
                 return None
             self._tried[key] = None
             self.work_left -= READING_WORK
-            if change := change_of(self._outcome, steps):
+            change = change_of(self._outcome, steps)
+            if change and not ("parallel.cp" in steps and lacks_fsdp_for_cp(change.setup)):
                 self.work_left -= estimate_work(change.setup)
                 with suppress(ScenarioError, TopologyError):  # as for offload with no hosts
                     self._tried[key] = _estimate(steps, change)
