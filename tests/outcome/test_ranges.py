@@ -71,6 +71,7 @@ def test_the_range_leans_to_the_slow_side_and_names_its_runs():
     ("change", "named"),
     [
         ({"cluster__preset": "mi300x"}, "the MI300X"),
+        ({"cluster__gpu__flops": 3e15}, "a peak FLOP/s of your own"),
         ({"training__precision": "tf32"}, "tf32"),
         ({"training__framework": "textbook"}, "the textbook framework"),
     ],
@@ -79,6 +80,15 @@ def test_what_no_run_checks_is_named_and_widens_the_range(change, named):
     figures = summary(**change)
     assert f"No run checks {named}" in figures["evidence"]
     assert half_width(figures) > half_width(summary())
+
+
+@pytest.mark.parametrize(
+    ("preset", "is_checked"),
+    [("tpu-v4", False), ("tpu-v6e", False), ("tpu-v5p", True), ("h800", True)],
+)
+def test_a_chip_is_not_checked_by_another_generation_that_shares_its_constants(preset, is_checked):
+    evidence = summary(cluster__preset=preset)["evidence"]
+    assert (f"No run checks the {preset.upper()}" not in evidence) == is_checked
 
 
 def test_nothing_is_uncertain_with_ideal_gpus_or_given_times():

@@ -79,7 +79,7 @@ def test_the_next_run_fits_and_joins_the_kept_measurements(fitted, tmp_path):
     assert summary(job)["fits"]
     runs = table(tmp_path / "next.csv", [job], SLOWER)
     both = calibrate(tmp_path / "both.yaml", path, runs, runs)
-    assert len(both["runs"]) == 2
+    assert [run["id"] for run in both["runs"]] == ["line 2", "line 2 of next.csv"]
     assert both["median_error_after"] < both["median_error_left_out"] < both["median_error_before"]
     assert width(JOB, str(tmp_path / "both.yaml")) < width(JOB, str(path))
 
@@ -158,6 +158,20 @@ def test_the_shares_are_the_slopes_of_a_replay():
         for name in FACTORS
     ]
     assert factor_shares(prepare(JOB), plain["breakdown_s"]) == pytest.approx(slopes, abs=0.03)
+
+
+def test_runs_that_contradict_each_other_are_said_to(tmp_path):
+    quick, slow = table(tmp_path / "a.csv", [JOB], {}), tmp_path / "b.csv"
+    table(slow, [JOB], {"calibration": dict.fromkeys(FACTORS, 2)})
+    assert "do not explain these runs" in printed(tmp_path / "c.yaml", quick, slow)
+
+
+def test_the_evidence_says_when_a_job_is_far_larger_than_the_measured_ones(fitted):
+    same, larger = (
+        summary(JOB, {"calibration": str(fitted[0]), "cluster.gpus": gpus})["evidence"]
+        for gpus in (2, 4)
+    )
+    assert "None ran on more than 2 of" in larger and "None ran" not in same
 
 
 def test_an_odd_run_moves_little_and_shows_when_left_out():

@@ -49,6 +49,9 @@ def calibrated_spread(
     if doubts.sum() > 2 * basis.scatter**2:
         loosest = FACTORS[int(np.argmax(doubts))]
         said += f", and stays wide mainly because the {loosest} factor is uncertain"
+    if _doublings(traits.gpus, stack) >= 1:
+        said += f". None ran on {'more' if traits.gpus > stack.most_gpus else 'fewer'} than"
+        said += f" {min(max(traits.gpus, stack.least_gpus), stack.most_gpus):,} of these chips"
     return spread, f"{said}."
 
 
@@ -57,7 +60,7 @@ def spread_after(
 ) -> Spread:
     """What the factors leave open for this job, with how runs scatter around any factors."""
     waiting = shares[FACTORS.index("launch")] + shares[FACTORS.index("network")]
-    doublings = max(0, log2(gpus / stack.most_gpus), log2(stack.least_gpus / gpus))
+    doublings = _doublings(gpus, stack)
     of_factors = sqrt(max(0, float(shares @ covariance @ shares)))
     # One factor slows NVLink and the NICs alike, though perhaps only one of them was slow.
     of_links = shares[FACTORS.index("network")] * log(network) / 2
@@ -65,6 +68,11 @@ def spread_after(
         of_factors, of_links, scatter, _TRAFFIC_SCATTER * waiting, _SCALE_SCATTER * doublings
     )
     return Spread(0, _BELOW * deviation, _ABOVE * deviation)
+
+
+def _doublings(gpus: int, stack: Stack) -> float:
+    """How far a job's size is outside the measured ones."""
+    return max(0, log2(gpus / stack.most_gpus), log2(stack.least_gpus / gpus))
 
 
 def _either_way(published: Spread, shares: Floats, factors: list[float]) -> Spread:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from simulator.outcome.trust.measured_runs import MeasuredRun
-from simulator.outcome.trust.traits import Traits
+from simulator.outcome.trust.traits import Traits, is_same_chip
 from topologies.network import Floats
 
 _TAIL = 0.1  # the share of runs on each side of the range
@@ -52,6 +52,8 @@ def unchecked(traits: Traits, runs: Sequence[MeasuredRun]) -> list[Unchecked]:
     found = []
     if all(each.architecture != traits.architecture for each in known):
         found.append(Unchecked(f"the {traits.gpu.upper()}", _UNCHECKED_CHIP))
+    elif not any(is_same_chip(each, traits) for each in known):
+        found.append(Unchecked(f"the {traits.gpu.upper()}"))
     if all(each.framework != traits.framework for each in known):
         found.append(Unchecked(f"the {traits.framework} framework"))
     found += map(Unchecked, sorted(traits.features.difference(*(k.features for k in known))))

@@ -7,8 +7,12 @@ from schedules.kernels import QUANTIZED
 from schedules.ops import AXES
 from simulator.scenario.resolve.setup import Setup
 from topologies.hardware.cluster import Cluster
+from topologies.hardware.gpus import GPUS
 
 _COMMON_SUBLAYERS = {"attention", "mlp", "wide_mlp", "experts", "layer_embedding"}
+_SAME_CHIP = (
+    1.15  # the ratio of peaks within which two GPUs are one chip, as a B200 and a GB200 are
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ def traits_of(setup: Setup) -> Traits:
         "a power limit": gpu.clock_share < 1,
         **{f"offloaded {what}": True for what in job.offload},
         **{f"{s.name} layers": s.name not in _COMMON_SUBLAYERS for s in job.model.used},
+        "a peak FLOP/s of your own": not _near(gpu.flops, GPUS.get(gpu.name, gpu).flops),
         "a fabric of your own": not isinstance(setup.hardware.described, Cluster),
     }
     return Traits(
@@ -54,6 +59,17 @@ def traits_of(setup: Setup) -> Traits:
         (mesh.tp, mesh.cp, mesh.ep, mesh.pp, job.zero),
         frozenset(name for name, is_used in uses.items() if is_used),
     )
+
+
+def is_same_chip(a: Traits, b: Traits) -> bool:
+    """Whether two jobs' GPUs compute alike, as two TPUs of one architecture may not."""
+    if a.architecture != b.architecture:
+        return False
+    return a.gpu not in GPUS or b.gpu not in GPUS or _near(GPUS[a.gpu].flops, GPUS[b.gpu].flops)
+
+
+def _near(a: float, b: float) -> bool:
+    return a <= _SAME_CHIP * b and b <= _SAME_CHIP * a
 
 
 def traffic_share(breakdown_s: Mapping[str, float]) -> float:

@@ -94,6 +94,8 @@ class Measurements:
     def _add_step(self, name: str, time_s: float, setup: Setup, path: Path) -> None:
         keys = stored.scenario_of(setup)
         if self._is_new(stored.TimedStep(id=name, step_time_s=time_s, scenario=keys)):
+            if any(run.id == name for run in self.runs):  # as "line 2" of two tables would be
+                name = f"{name} of {as_unicode(path.name)}"
             measured = Measured.model_construct(step_time=time_s)
             self.runs.append(_TimedRun(name, "", "", {}, measured, path, 1, setup.source))
             self.setups.append(setup)

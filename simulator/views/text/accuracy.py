@@ -28,6 +28,7 @@ LEGEND = (
     " fits: out-of-memory called right."
     " Within groups, rank: the rank correlation; pick: how much slower our choice is than the best."
 )
+_POOR_FIT = 0.1  # a median error that is no better than the published runs' without calibration
 _LISTED = 10
 
 
@@ -107,6 +108,11 @@ def _calibration_headline(report: dict[str, Any]) -> str:
 
 def _limits(report: dict[str, Any]) -> Iterator[str]:
     """What the measurements leave open, and what to measure next."""
+    if (report["median_error_after"] or 0) > _POOR_FIT:
+        yield (
+            "The factors do not explain these runs. Check that each scenario says what really ran:"
+            " its framework, overlap, recomputation and network."
+        )
     if len(names := report["not_told_apart"]) > 1:
         yield f"The measurements cannot tell these factors apart: {', '.join(names)}."
     elif names:
@@ -115,7 +121,8 @@ def _limits(report: dict[str, Any]) -> Iterator[str]:
         yield f"They say next to nothing of: {', '.join(names)}."
     if (offer := report["next_run"]) and offer["kind"] == "run":
         settings = " ".join(f"--set {setting}" for setting in offer["settings"])
-        yield f"Measure next, mainly for {offer['measures']}: {offer['like']} with {settings}"
+        run = f"the run {offer['like']!r} with {settings}"
+        yield f"Measure next, mainly for {offer['measures']}: {run}"
     elif offer:
         where = f"on the job's {counted(offer['gpus'], 'GPU')}"
         yield f"Measure next, for the network: nccl-tests' `{offer['command']}` {where}."
