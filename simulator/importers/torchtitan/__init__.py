@@ -1,0 +1,1 @@
+"""torchtitan's TOML, saved JSON, Python recipes and launch scripts as scenarios."""
