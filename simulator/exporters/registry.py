@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from simulator.exporters import deepspeed
+from simulator.exporters import deepspeed, torchtitan
 from simulator.exporters.written import Written
 from simulator.scenario.resolve.setup import Setup
 
@@ -16,5 +16,6 @@ class Exporter(NamedTuple):
 
 
 EXPORTERS: Mapping[str, Exporter] = {
+    "torchtitan": Exporter(torchtitan.write, "torchtitan.sh"),
     "deepspeed": Exporter(deepspeed.write, "ds_config.json"),
 }

@@ -54,7 +54,7 @@ _MODULES = {
     f"{_ATTENTION}.cp_attention": "AllGatherKVFlexInnerAttention"
     " AllGatherKVSlidingWindowFlexInnerAttention UlyssesVarlenInnerAttention",
     f"{_ATTENTION}.cp_mla": "AllGatherKVMLAFlexAttention UlyssesMLAAttention",
-    "torchtitan.models.common.moe.token_dispatcher": "DeepEPTokenDispatcher HybridEPTokenDispatcher",
+    "torchtitan.models.common.moe.token_dispatcher": " ".join(DISPATCHERS),
     "torchtitan.trainer": "Trainer",
 }
 
@@ -116,7 +116,11 @@ def _flavor(model: Model) -> tuple[str, str, int | None]:
     for spare, family, name in sorted(found):
         if spare >= 0:
             return family, name, model.layers if spare else None
-    return "deepseek_v3" if model.uses("mla") else "qwen3" if model.uses("experts") else "llama3", GAP, None
+    return (
+        "deepseek_v3" if model.uses("mla") else "qwen3" if model.uses("experts") else "llama3",
+        GAP,
+        None,
+    )
 
 
 def _call(name: str, arguments: dict[str, Any], depth: int) -> str:
@@ -138,7 +142,9 @@ def _recipe(job: Job, flavor: str, layers: int | None, pipeline: dict[str, Any])
         "tensor_parallel_degree": mesh.tp,
         "enable_sequence_parallel": job.sequence_parallel if mesh.tp > 1 else None,
         "context_parallel_degree": mesh.cp,
-        "context_parallel_load_balancer": "HeadTailCPLoadBalancer.Config()" if is_gathered else None,
+        "context_parallel_load_balancer": "HeadTailCPLoadBalancer.Config()"
+        if is_gathered
+        else None,
         "expert_parallel_degree": mesh.ep,
         "pipeline_parallel_degree": mesh.pp,
         **pipeline,
@@ -157,7 +163,8 @@ def _recipe(job: Job, flavor: str, layers: int | None, pipeline: dict[str, Any])
     if layers:
         yield f"    model.layers = model.layers[:{layers}]"
     regions = ["loss"] * (job.loss != "plain") + ["fused_binary_activation"] * job.compile
-    yield f"    model.local_compile_regions = {json.dumps(regions + ['rope'] * job.fuses('rotary'))}"
+    regions += ["rope"] * job.fuses("rotary")
+    yield f"    model.local_compile_regions = {json.dumps(regions)}"
     # The config checks itself when it is made, and cp needs its kernels in place by then.
     if transforms := list(_transforms(job)):
         yield "    transforms = ["
@@ -181,7 +188,9 @@ def _trainer(job: Job) -> dict[str, Any]:
     }
     loss = f"CrossEntropyLoss.Config(global_vocab_size={job.model.vocab})"
     if job.loss in ("chunked", "fused-linear"):
-        loss = _call("ChunkedLossWrapper.Config", {"num_chunks": job.loss_chunks, "loss_fn": loss}, 2)
+        loss = _call(
+            "ChunkedLossWrapper.Config", {"num_chunks": job.loss_chunks, "loss_fn": loss}, 2
+        )
     moments = ', moment_dtype="bfloat16"' * (job.moment_dtype != "fp32")
     optimizer = f'OptimizersContainer.Config(optimizers=[AdamW.Config(pattern=".*"{moments})])'
     data = {
@@ -229,7 +238,9 @@ def _transforms(job: Job) -> Iterator[str]:
         if is_ulysses:
             kernels = ["VarlenInnerAttention: UlyssesVarlenInnerAttention"]
         elif keys.get("sliding_window"):
-            kernels += ["SlidingWindowFlexInnerAttention: AllGatherKVSlidingWindowFlexInnerAttention"]
+            kernels += [
+                "SlidingWindowFlexInnerAttention: AllGatherKVSlidingWindowFlexInnerAttention"
+            ]
         if job.model.uses("mla"):
             mla = "UlyssesMLAAttention" if is_ulysses else "AllGatherKVMLAFlexAttention"
             kernels = [f"MLAAttention: {mla}"]
@@ -253,7 +264,9 @@ def _pipeline(setup: Setup) -> tuple[dict[str, Any], str]:
     job, (name, chunks, orders, split) = setup.job, setup.pipeline[:4]
     pp, csv, is_named = job.mesh.pp, "", False
     with suppress(ScheduleError):
-        is_named = name in _NAMES and orders == orders_of(name, pp, job.microbatches, chunks, "pytorch")
+        is_named = name in _NAMES and orders == orders_of(
+            name, pp, job.microbatches, chunks, "pytorch"
+        )
     if not is_named:
         # With a CSV, the schedule's name only places the stages: in a loop, or in a V.
         held = [sorted({a.stage for step in order for a in step.actions}) for order in orders]
@@ -279,7 +292,9 @@ def _imports(body: str, family: str) -> list[str]:
     words = set(re.findall(r"\w+", body))
     modules = _MODULES | {f"torchtitan.models.{family}": "build_model_config"}
     used = {module: [n for n in names.split() if n in words] for module, names in modules.items()}
-    return [f"from {module} import {', '.join(used[module])}" for module in sorted(used) if used[module]]
+    return [
+        f"from {module} import {', '.join(used[module])}" for module in sorted(used) if used[module]
+    ]
 
 
 def _torchrun(setup: Setup) -> str:

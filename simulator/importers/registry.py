@@ -9,6 +9,7 @@ from simulator.importers.context import KEY, context_in
 from simulator.importers.deepspeed.config import import_deepspeed
 from simulator.importers.draft import Imported
 from simulator.importers.megatron.launch import import_megatron
+from simulator.importers.torchtitan.job import import_torchtitan
 from simulator.scenario.read.source import SHORTHANDS
 
 # It takes the text, its name in messages, the overrides, and the variables of a script.
@@ -16,6 +17,7 @@ Importer = Callable[[str, str, Mapping[str, Any], Mapping[str, str]], Imported]
 
 IMPORTERS: Mapping[str, Importer] = {
     "megatron": import_megatron,
+    "torchtitan": import_torchtitan,
     "deepspeed": import_deepspeed,
 }
 

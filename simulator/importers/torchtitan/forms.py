@@ -27,7 +27,9 @@ _OPTION = re.compile(r"--([a-z][\w-]*+(?:\.[\w-]++)++)(?:=(.*))?", re.S)
 _HINT = "give torchtitan's TOML, its saved JSON, a recipe, or the script that launches it"
 
 
-def read_any(text: str, source: str, variables: Mapping[str, str]) -> tuple[Settings, Launch | None]:
+def read_any(
+    text: str, source: str, variables: Mapping[str, str]
+) -> tuple[Settings, Launch | None]:
     """The settings in a text, and its launch if it is a script or a command line."""
     script, files = _written_files(text)
     if re.match(r'\s*+\{\s*+["}]', text):
@@ -97,7 +99,9 @@ def _from_json(data: dict[str, Any], source: str) -> Settings:
         raise ScenarioError(Problem("", "holds no torchtitan settings", _HINT, source))
     model, spec = data.get("model"), data.pop("model_spec", None)
     if isinstance(spec, dict):
-        data["model"] = {key: spec.get(key) or Unknown("is not given") for key in ("name", "flavor")}
+        data["model"] = {
+            key: spec.get(key) or Unknown("is not given") for key in ("name", "flavor")
+        }
         return Settings(source, flattened(data, source), "between")
     if isinstance(model, dict) and "layers" in model:
         data |= settings_of_model(model)
@@ -149,7 +153,9 @@ def _between(function: str, source: str) -> Settings:
     for family, flavors in FLAVORS.items():
         for flavor in flavors:
             if function == f"{family}_{flavor}".lower():
-                return Settings(source, {"model.name": family, "model.flavor": flavor}, "between", why)
+                return Settings(
+                    source, {"model.name": family, "model.flavor": flavor}, "between", why
+                )
     return Settings(source, {}, "between", why)
 
 

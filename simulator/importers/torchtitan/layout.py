@@ -74,7 +74,9 @@ def put_batch(put: Put, draft: Draft, settings: Settings) -> None:
         if in_tokens:
             return sequences(_TOKENS, settings.whole(_TOKENS, 16384))
         local = settings.whole("training.local_batch_size", 8)
-        return settings.whole(f"{_PIPE}microbatch_size", 1) if draft.get("parallel.pp") > 1 else local
+        return (
+            settings.whole(f"{_PIPE}microbatch_size", 1) if draft.get("parallel.pp") > 1 else local
+        )
 
     def whole_batch() -> int:
         key = "training.num_tokens_per_train_step" if in_tokens else "training.global_batch_size"

@@ -183,7 +183,9 @@ class _Reader:
                 return _arithmetic(ast.Sub(), 0, of(operand))
             case ast.BinOp(left, op, right):
                 return _arithmetic(op, of(left), of(right))
-            case ast.Subscript(ast.Attribute(_, "layers"), ast.Slice(None, ast.expr() as end, None)):
+            case ast.Subscript(
+                ast.Attribute(_, "layers"), ast.Slice(None, ast.expr() as end, None)
+            ):
                 return of(end)  # the first layers of a model stand as their number
             case ast.Call(function, args, keywords) if all(each.arg for each in keywords):
                 given = {str(each.arg): of(each.value) for each in keywords}
@@ -215,7 +217,9 @@ class _Reader:
             raise Unresolved(f"{name[:60]} may change the config, and is not followed")
         return Unknown(f"{name[:60]}() is not followed")
 
-    def _call_own(self, function: ast.FunctionDef, args: list[Any], given: Table, depth: int) -> Any:
+    def _call_own(
+        self, function: ast.FunctionDef, args: list[Any], given: Table, depth: int
+    ) -> Any:
         takes = function.args
         names = [each.arg for each in (*takes.posonlyargs, *takes.args)]
         defaults = [

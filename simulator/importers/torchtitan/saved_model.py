@@ -65,7 +65,11 @@ def _attention(table: Mapping[str, Any]) -> dict[str, Any]:
         names = {"q_rank": "q_lora_rank", "kv_rank": "kv_lora_rank", "v_dim": "v_head_dim"}
         names |= {"nope_dim": "qk_nope_head_dim", "rope_dim": "qk_rope_head_dim"}
         mla = {ours: table[theirs] for ours, theirs in names.items()}
-        return {"heads": table["n_heads"], "head_dim": mla["nope_dim"] + mla["rope_dim"], "mla": mla}
+        return {
+            "heads": table["n_heads"],
+            "head_dim": mla["nope_dim"] + mla["rope_dim"],
+            "mla": mla,
+        }
     qkv = table["qkv_linear"]
     return {
         "heads": qkv["n_heads"],

@@ -258,7 +258,9 @@ def _put_overlap_and_dispatch(put: Put, draft: Draft, settings: Settings) -> Non
             key = "transforms.TokenDispatcherTransform.dispatcher"
             return DISPATCHERS.get(str(settings.get(key))) or missing(f"{key} is not known")
         backends = {"standard": "all-to-all", "deepep": "deepep", "hybridep": "hybridep"}
-        return str(settings.choice("parallelism.expert_parallel_comm_backend", "standard", backends))
+        return str(
+            settings.choice("parallelism.expert_parallel_comm_backend", "standard", backends)
+        )
 
     def pairs() -> bool | None:
         schedule = draft.get("parallel.schedule")

@@ -1,0 +1,183 @@
+"""Writes torchtitan-launches.jsonl.gz. Needs torchtitan 0.4.0 beside this project, and no GPU.
+
+Each random job's exported script is run by bash, with a `torchrun` that only prints its arguments.
+torchtitan then loads and checks the recipe, and PyTorch builds the schedule on stub stages.
+"""
+
+import gzip
+import hashlib
+import importlib
+import json
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import chdir
+from pathlib import Path
+from random import Random
+from unittest.mock import MagicMock, patch
+
+import torch
+from torch.distributed import pipelining
+from torch.distributed.pipelining import schedules
+
+from simulator.errors import ScenarioError
+from simulator.exporters.export import launch_of
+from simulator.exporters.torchtitan import MODULE
+from simulator.importers.torchtitan.flavors import FLAVORS
+from simulator.scenario.resolve.setup import prepare
+
+# torchtitan imports these from a PyTorch nightly, for Dist-MoE, which no export uses.
+for missing in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):
+    vars(pipelining).setdefault(missing, object)
+
+from torchtitan.config.loader import ConfigLoader  # noqa: E402
+from torchtitan.config.parallelism import ParallelismConfig  # noqa: E402
+from torchtitan.distributed import pipeline_parallel  # noqa: E402
+from torchtitan.distributed.parallelism_context import (  # noqa: E402
+    DistributedTopology,
+    ParallelismContext,
+)
+
+JOBS = 80
+MODELS = ["llama3.1-8b", "llama3.2-1b", "qwen3-8b", "qwen3-30b-a3b", "gpt-oss-20b", "deepseek-v3"]
+NAMED = ["1f1b", "gpipe", "interleaved", "looped-bfs", "zb-h1", "zb-v", "dualpipe-v", "zb-h2"]
+TRAINING = [
+    [{}, {}, {"compile": True}, {"fusions": ["norm", "rotary"]}],
+    [{}, {"loss": "fused"}, {"loss": "chunked", "loss_chunks": 4}],
+    [{}, {}, {"grad_dtype": "bf16"}, {"master_dtype": "none"}, {"moment_dtype": "bf16"}],
+    [
+        {},
+        {"recompute": "full"},
+        {"recompute": "full", "keep": ["attention", "out"]},
+        {"recompute": "selective", "recompute_modules": ["norm", "activation"]},
+    ],
+    [
+        *[{}] * 8,
+        {"precision": "mxfp8"},
+        {"lora": {"rank": 16, "targets": ["q", "k", "v", "out"]}},
+        {"offload": ["optimizer", "parameters"]},
+    ],
+]
+
+
+def random_job(random):
+    model, pick = random.choice(MODELS), random.choice
+    tp, cp, pp, dp = pick([1, 1, 2]), pick([1, 1, 2]), pick([1, 2, 2]), pick([1, 2, 4])
+    parallel = {"tp": tp, "cp": cp, "pp": pp, "zero": pick([0, 2, 3, 3, 3])}
+    training = {"framework": "torchtitan", "overlap": {}}
+    for choices in TRAINING:
+        training |= pick(choices)
+    if dp == 4 and parallel["zero"] and pick([0, 1]):
+        parallel["shard_group"] = 2 * cp
+    if tp > 1:
+        parallel["sequence_parallel"] = pick([True, True, False])
+        training["overlap"]["tp"] = parallel["sequence_parallel"] and pick([True, False])
+    if cp > 1:
+        parallel["cp_style"] = pick(["all-gather", "ulysses"])
+    if pp > 1:
+        parallel |= {"schedule": pick(NAMED), "layer_split": pick(["even", "ends-lighter"])}
+    if model in MODELS[3:]:
+        parallel["ep"] = pick([1, 2, 2, 4])
+        if parallel["ep"] > 1:
+            training["dispatcher"] = pick(["all-to-all", "deepep", "hybridep"])
+            if parallel.get("schedule") == "dualpipe-v":
+                training["overlap"]["ep"] = False
+    elif pick([0, 0, 1]):
+        training["cuda_graphs"] = ["step"]
+    micro = pick([1, 2])
+    return {
+        "model": {"preset": model, "layers": 24 if model == "gpt-oss-20b" else 6},
+        "cluster": {"preset": "dgx-b200", "gpus": tp * cp * pp * dp},
+        "batch": {"global": dp * micro * (4 if pp > 1 else 2), "micro": micro, "seq_len": 2048},
+        "parallel": parallel,
+        "training": training,
+    }
+
+
+def parameters(model_config):
+    with torch.device("meta"):
+        return sum(each.numel() for each in model_config.build().parameters())
+
+
+def pipeline(config):
+    """The layers of each stage, and each rank's order where PyTorch lists it."""
+    layout = config.parallelism
+    pp, name = layout.pipeline_parallel_degree, layout.pipeline_parallel_schedule
+    parts = layout.pipeline_parallel_module_fqns_per_model_part
+    stages = [
+        MagicMock(num_stages=len(parts), group_size=pp, group_rank=0, stage_index=index)
+        for index in pipeline_parallel._get_pp_rank_to_stage_indices_mapping(0, pp, name, len(parts))
+    ]
+    kind, count = schedules.get_schedule_class(name), layout.num_pp_microbatches
+    if path := layout.pipeline_parallel_schedule_csv:
+        schedule = schedules._PipelineScheduleRuntime(stages, count)
+        schedule._load_csv(path)
+    else:
+        is_single = issubclass(kind, schedules.PipelineScheduleSingle)
+        schedule = kind(stages[0] if is_single else stages, count)
+    orders = [[str(a) for a in schedule.pipeline_order[rank] if a] for rank in range(pp)]
+    split = [sum(name.startswith("layers.") for name in part) for part in parts]
+    return {"split": split, "orders": orders}
+
+
+def loaded(script):
+    stub = 'torchrun() { printf "%s\\n" "$@"; }\n'
+    env = os.environ | {"MASTER_ADDR": "first"}
+    words = subprocess.check_output(["bash", "-c", stub + script], text=True, env=env).split()
+    sys.modules.pop(MODULE, None)
+    importlib.invalidate_caches()
+    config = ConfigLoader().load(words[words.index("torchtitan.train") + 1 :])
+    topology = DistributedTopology(int(words[1]) * int(words[3]))
+    context = ParallelismContext.from_config(config.parallelism, topology, dump_folder=".")
+    found = {
+        "dp": context.dp_replicate * context.dp_shard,
+        "tokens": config.training.num_tokens_per_train_step,
+        "saved": without_sharding(config.to_dict()),
+    }
+    parameters(config.model)  # which runs the checks of each module
+    return found | (pipeline(config) if context.pp > 1 else {})
+
+
+def without_sharding(value):
+    """The saved JSON, less the parts that are long or hold addresses."""
+    if isinstance(value, dict):
+        kept = {k: v for k, v in value.items() if k not in ("sharding_config", "dataloader")}
+        if kept.get("param_init"):
+            kept["param_init"] = dict.fromkeys(kept["param_init"])
+        return {key: without_sharding(item) for key, item in kept.items()}
+    return list(map(without_sharding, value)) if isinstance(value, list | tuple) else value
+
+
+def records():
+    for family, flavors in FLAVORS.items():
+        for flavor in (name for name, each in flavors.items() if each.longest):
+            module = importlib.import_module(f"torchtitan.models.{family}")
+            model = module.build_model_config(flavor, parallelism=ParallelismConfig(), seq_len=64)
+            longest = module.MODEL_FLAVORS[flavor][1]
+            yield {"model": [family, flavor], "parameters": parameters(model), "longest": longest}
+    random, count = Random(0), 0
+    while count < JOBS:
+        try:
+            text = launch_of(prepare(scenario := random_job(random)), "torchtitan").text
+        except ScenarioError:
+            continue
+        count += 1
+        record = {"scenario": scenario, "sha256": hashlib.sha256(text.encode()).hexdigest()}
+        with tempfile.TemporaryDirectory() as folder, chdir(folder):
+            sys.path.insert(0, folder)
+            try:
+                record |= loaded(text)
+            except (ValueError, NotImplementedError) as error:
+                record["refused"] = str(error)
+            sys.path.remove(folder)
+        yield record
+
+
+if __name__ == "__main__":
+    logging.disable(logging.WARNING)
+    with patch("torchtitan.config.transform.quantization.has_cuda_capability"):
+        text = "".join(json.dumps(record) + "\n" for record in records())
+    path = Path(__file__).with_name("torchtitan-launches.jsonl.gz")
+    path.write_bytes(gzip.compress(text.encode(), mtime=0))
