@@ -11,8 +11,8 @@ from simulator import units
 from simulator.errors import Problem, ScenarioError
 from simulator.importers.shell import arithmetic
 from simulator.importers.shell.interpreter import Call, read_script
+from simulator.importers.shell.scope import split
 from simulator.importers.shell.unknowns import MARK, Unresolved, is_flag, merged, reasons, unknown
-from simulator.importers.shell.words import split
 from simulator.scenario.read import yaml_text
 
 MAX_FLAGS = 2000
@@ -25,6 +25,7 @@ _TELLING = re.compile(
 )
 _YAML = re.compile(r"^[ \t{]*+[\"']?(MODEL_ARGS|-{0,2}(num.layers|hidden.size))[\"']? ?:", re.M)
 _SBATCH = re.compile(r"^#SBATCH[ \t]++([^#\n]*)", re.M)
+_SLURM_COUNTS = ("nodes", "ntasks", "ntasks-per-node", "gpus-per-node", "gpus")
 _VARIABLE = re.compile(r"\$\{?(\w+)(?::-([^{}$]*))?\}?")
 # Example scripts leave <a path> for their users, which bash would take for redirections.
 _PLACEHOLDER = re.compile(r"(?<!<)<[A-Za-z][\w ./-]{0,120}(?<! )>")
@@ -140,17 +141,24 @@ def read_launch(
     """
     text = _PROMPT.sub("", text)
     is_yaml = source.lower().endswith((".yaml", ".yml")) or _YAML.search(text)
-    slurm = _slurm_words(split(" ".join(_SBATCH.findall(text))))
+    directives = _PLACEHOLDER.sub(_placeholder, " ".join(_SBATCH.findall(text)))
+    slurm = _slurm_words(split(directives.replace("\r", "")))
     calls, unread, defaults = [], [], {}
     environment = dict(variables)
     if is_yaml:
         words = list(_yaml_words(yaml_text.parse(text, source)[0], variables))
     else:
-        code = _PLACEHOLDER.sub(lambda p: unknown(f"{p[0]} is a placeholder"), text)
-        shell = read_script(code, source, _slurm_variables(slurm) | dict(variables))
+        code = _PLACEHOLDER.sub(_placeholder, text)
+        given = _slurm_variables(slurm) | dict(variables)
+        shell = read_script(code, source, given)
+        if not any(_score(_split_quoted_flags(call.words), telling) for call in shell.calls):
+            shell = read_script(code, source, given, passes_exits=True)
         calls, unread, defaults = shell.calls, shell.unread, shell.scope.defaults
         # With no launch in it, the file may be just the variables that hold the flags.
-        held = [v for v in shell.scope.variables.values() if v and is_flag(v[0].lstrip())]
+        held = [
+            shell.scope.get(name) or [""] for name in shell.scope.variables if name.isidentifier()
+        ]
+        held = [items for items in held if is_flag(items[0].lstrip())]
         words, environment = _training_command(calls, source, telling)
         words = words or [word for items in held for word in items]
     words = _split_quoted_flags(words)
@@ -175,7 +183,16 @@ def read_launch(
         elif call.words[0] in ("mpirun", "mpiexec"):
             slurm += [word.replace("-np", "-n") for word in call.words[1:] if not is_flag(word)]
     given_to_slurm = _flags(_slurm_words(slurm), source)[0]
+    for name in given_to_slurm.given.keys() & _SLURM_COUNTS:
+        value = "".join(given_to_slurm.given[name][:1]).strip("'\"")
+        if MARK not in value and not re.fullmatch(r"-?[0-9.]*", value):  # a placeholder or a range
+            value = unknown(f"{value} is not a number")
+        given_to_slurm.given[name] = [value] if value else []
     return Launch(flags, given_to_slurm, unread + strays, defaults, words, environment)
+
+
+def _placeholder(found: re.Match[str]) -> str:
+    return unknown(f"{found[0]} is a placeholder")
 
 
 def _score(words: list[str], telling: re.Pattern[str]) -> int:
@@ -190,14 +207,15 @@ def _split_quoted_flags(words: list[str]) -> list[str]:
 def _training_command(
     calls: list[Call], source: str, telling: re.Pattern[str]
 ) -> tuple[list[str], dict[str, str]]:
-    """The words and environment of the training command. Where there are several, what they agree on."""
+    """The training command's words and environment. Of several, what they agree on."""
     scores = [_score(_split_quoted_flags(call.words), telling) for call in calls]
     best = max(scores, default=0)
     launches = [call for call, score in zip(calls, scores) if 2 * score > best]
-    if len(launches) > MAX_LAUNCHES:
+    lines = dict.fromkeys(str(call.line) for call in launches)
+    if len(lines) > MAX_LAUNCHES:
         cause = f"launches over {MAX_LAUNCHES} runs"
         raise ScenarioError(Problem("", cause, "keep the one to simulate", source))
-    why = f"differs between the launches on lines {', '.join(str(c.line) for c in launches)}"
+    why = f"differs between the launches on line{'s' * (len(lines) > 1)} {', '.join(lines)}"
     each = [_split_quoted_flags(call.words) for call in launches]
     words = reduce(lambda one, other: merged(one, other, why), each) if each else []
     environment = {}
@@ -235,7 +253,7 @@ def _slurm_words(words: list[str]) -> list[str]:
     text = re.sub(r"(?<!\S)--gres[= ]gpu:", "--gpus-per-node=", " ".join(words))
     text = re.sub(r"(?<!\S)(--gpus-per-node[= ])[\w-]++:", r"\1", text)
     for short, name in (("N", "nodes"), ("n", "ntasks")):
-        text = re.sub(rf"(?<!\S)-{short} ?(?=[\d{MARK}])", f"--{name}=", text)
+        text = re.sub(rf"(?<!\S)-{short}( (?!-)|(?=[\d{MARK}]))", f"--{name}=", text)
     return split(text)
 
 

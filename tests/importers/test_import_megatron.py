@@ -138,7 +138,7 @@ def test_a_yaml_of_flags_is_the_same_launch(template, dashes):
         ("", "$((TP * 1))", "$TP is not set"),
         ("", "<degree>", "<degree> is a placeholder"),
         ("if [ -f big ]; then T=4; else T=2; fi", "$T", "depends on the `if` on line 1"),
-        ("for T in 1 2; do :; done", "$T", "depends on the loop on line 1"),
+        ("for T in $(ls); do :; done", "$T", "depends on the loop on line 1"),
     ],
 )
 def test_what_the_script_leaves_open_is_a_gap_that_set_fills(before, value, why, tmp_path):
@@ -158,10 +158,10 @@ def test_variables_and_standard_input(capsys, monkeypatch):
 
 
 def test_flags_that_we_do_not_model_are_listed_and_harmless_ones_are_not():
-    found = imported(f"source env.sh\n{LAUNCH} --lr $LR --cuda-graph-impl x --new --tee $ARGS")
+    found = imported(f"{LAUNCH} --lr $LR --cuda-graph-impl x --new --tee $ARGS\nsource env.sh")
     assert found.not_modelled == ["--cuda-graph-impl x", "--new"]
     assert "--lr ($LR is not set)" in found.ignored
-    assert found.unresolved == ["line 1: source env.sh is not followed", "$ARGS is not set"]
+    assert found.unresolved == ["line 2: source env.sh is not followed", "$ARGS is not set"]
 
 
 def test_experts_and_latent_attention_give_deepseek_v3():

@@ -1,8 +1,10 @@
 """The truth of a script's conditions: True, False, or None where the script cannot say."""
 
+import glob
 import operator
 import re
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 
 from simulator.importers.shell.unknowns import MARK, reasons
 
@@ -30,55 +32,46 @@ def all_of(truths: Iterable[Truth]) -> Truth:
 
 
 def matches(text: str, pattern: str) -> Truth:
-    """Tell whether a word matches a shell pattern made of plain text and `*`."""
+    """Tell whether a word matches a pattern, as `words.pattern` gives it."""
     if pattern == "*":
         return True
-    if MARK in text + pattern or re.search(r"[?\[]", pattern):
-        return None
-    first, *rest = pattern.split("*")
-    if not rest or not text.startswith(first):
-        return text == pattern
-    position = len(first)
-    for part in rest[:-1]:
-        if (found := text.find(part, position)) < 0:
-            return False
-        position = found + len(part)
-    return text[position:].endswith(rest[-1])
+    return None if MARK in text + pattern or len(pattern) > 400 else fnmatchcase(text, pattern)
 
 
-def holds(words: list[str]) -> Truth:
-    """Evaluate the words inside `[ ... ]` or `[[ ... ]]`, which are already expanded."""
-    if "(" in words:
-        return None
+def holds(words: list[str], is_double: bool) -> Truth:
+    """Evaluate the expanded words inside `[ ... ]`, or inside `[[ ... ]]` if `is_double`."""
+    if "(" in words or not words:
+        return None if words else False
+    both, either = ("&&", "||") if is_double else ("-a", "-o")
     return any_of(
-        all_of(map(_simple, _parts(either, ("-a", "&&")))) for either in _parts(words, ("-o", "||"))
+        all_of(_simple(test, is_double) for test in _parts(part, both))
+        for part in _parts(words, either)
     )
 
 
-def _parts(words: list[str], separators: tuple[str, ...]) -> list[list[str]]:
+def _parts(words: list[str], separator: str) -> list[list[str]]:
     parts: list[list[str]] = [[]]
     for word in words:
-        if word in separators:
+        if word == separator:
             parts.append([])
         else:
             parts[-1].append(word)
     return parts
 
 
-def _simple(words: list[str]) -> Truth:
+def _simple(words: list[str], is_double: bool) -> Truth:
     match words:
-        case ["!", *rest] if len(rest) <= 3:
-            return negated(_simple(rest))
+        case ["!", *rest] if 1 <= len(rest) <= 3 and rest[0] not in ("=", "==", "!="):
+            return negated(_simple(rest, is_double))
         case ["-z", text]:
             return _is_empty(text)
         case ["-n", text] | [text]:
             return negated(_is_empty(text))
-        case [left, "=" | "==", right]:
-            return matches(left, right)
-        case [left, "!=", right]:
-            return negated(matches(left, right))
+        case [left, "=" | "==" | "!=" as test, right]:
+            is_same = matches(left, right if is_double else glob.escape(right))
+            return negated(is_same) if test == "!=" else is_same
         case [left, test, right] if test in _COMPARISONS:
-            if all(re.fullmatch(r"-?[0-9]{1,18}", side) for side in (left, right)):
+            if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", side) for side in (left, right)):
                 return bool(_COMPARISONS[test](int(left), int(right)))
     return None
 
@@ -87,5 +80,6 @@ def _is_empty(text: str) -> Truth:
     """Testing an unset variable for emptiness is the long way to write `${NAME:-default}`."""
     if MARK not in text:
         return not text
-    is_unset = text[0] == text[-1] == MARK and all(r.endswith("is not set") for r in reasons(text))
+    is_bare = not "".join(text.split(MARK)[::2])
+    is_unset = is_bare and all(re.fullmatch(r"\$\S+ is not set", why) for why in reasons(text))
     return True if is_unset else None

@@ -1,60 +1,48 @@
-"""The commands that a bash script would run, found by reading it. Nothing is executed."""
+"""The commands that a bash script would run, found by reading it. Nothing is executed.
+
+Whatever is not followed makes the variables that it may touch unknown.
+"""
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import reduce
-from typing import NamedTuple
 
 from simulator.errors import Problem, ScenarioError
-from simulator.importers.shell.conditions import Truth, all_of, any_of, holds, matches, negated
-from simulator.importers.shell.syntax import (
-    ARRAY,
-    MAX_DEPTH,
-    Block,
-    Command,
-    Node,
-    ShellError,
-    parse,
-    tokens,
-    too_deep,
-)
-from simulator.importers.shell.unknowns import MARK, is_flag, merged, readable, unknown
-from simulator.importers.shell.words import Scope, split
+from simulator.importers.shell import builtins
+from simulator.importers.shell import words as expand
+from simulator.importers.shell.blocks import run_block
+from simulator.importers.shell.builtins import ASSIGNMENT, DECLARATIONS
+from simulator.importers.shell.conditions import Truth, all_of, any_of, holds, negated
+from simulator.importers.shell.quoting import MAX_DEPTH, ShellError, too_deep
+from simulator.importers.shell.scope import BLANKS, Scope
+from simulator.importers.shell.state import Call, ShellState
+from simulator.importers.shell.syntax import Block, Node, parse
+from simulator.importers.shell.unknowns import MARK, is_flag, readable, unknown
 
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*+)(\[[^\]]*\])?(\+?)=(.*)", re.ASCII | re.S)
-_SUM = re.compile(r"\s*+([A-Za-z_]\w*+)\s*+([-+*/]?)=(?!=)(.*)", re.ASCII | re.S)
-_DECLARATIONS = ("export", "declare", "local", "readonly", "typeset")
+__all__ = ["Call", "ShellState", "read_script"]
+
 _SHELLS = ("bash", "sh", "zsh")
+# Code that sets up Python or the machine, and is taken to leave the job's settings alone.
+_SETUP = re.compile(
+    r"activate\b|conda|mamba|bashrc|profile\b|/etc/|set_?(env|vars)\.sh|modules/init"
+)
 
 
-class Call(NamedTuple):
-    """A command that the script would run, with its words expanded."""
+def read_script(
+    text: str, name: str, variables: Mapping[str, str], passes_exits: bool = False
+) -> ShellState:
+    """Follow a bash script from the given variables, and collect the commands that it would run.
 
-    words: list[str]
-    line: int
-    environment: dict[str, str]
-
-
-@dataclass
-class ShellState:
-    """The variables, functions and commands that reading a script has found so far."""
-
-    scope: Scope
-    calls: list[Call] = field(default_factory=list)
-    unread: list[str] = field(default_factory=list)  # other files that it takes settings from
-    functions: dict[str, list[Node]] = field(default_factory=dict)
-    exported: set[str] = field(default_factory=set)
-    line: int = 0
-
-
-def read_script(text: str, name: str, variables: Mapping[str, str]) -> ShellState:
-    """Follow a bash script from the given variables, and collect the commands that it would run."""
-    shell = ShellState(Scope({key: [value] for key, value in variables.items()}))
-    shell.exported.update(variables)
-    if arguments := [variables[key] for key in map(str, range(1, 100)) if key in variables]:
-        shell.scope.variables["@"] = arguments
+    With `passes_exits`, go on past an `exit` that is certain, such as one for a missing path.
+    """
+    scope = Scope({"IFS": [BLANKS]}, frozenset(variables))
+    for key in filter(str.isidentifier, variables):
+        scope.variables |= {key: [variables[key]], f"export {key}": ["yes"]}
+    if count := max((n for n in range(1, 100) if str(n) in variables), default=0):
+        given = [variables.get(str(n + 1), unknown(f"${n + 1} is not set")) for n in range(count)]
+        builtins.set_arguments(scope, given, True)
+    shell = ShellState(scope, passes_exits)
     try:
+        scope.spend(len(text))
         _run(shell, parse(text), 0)
     except ShellError as error:
         line = shell.line or error.line
@@ -69,186 +57,180 @@ def _run(shell: ShellState, nodes: list[Node], depth: int, line: int = 0) -> Tru
         raise too_deep()
     status: Truth = True
     for node in nodes:
+        runs = {"&&": status, "||": negated(status)}.get(node.after, True)
+        if runs is False or not shell.is_live:
+            continue
         shell.line = line or node.line
         shell.scope.spend(0)
-        runs = {"&&": status, "||": negated(status)}.get(node.after, True)
-        if runs is False:
-            continue
-        before = _snapshot(shell) if runs is None else None
-        why = f"depends on the test on line {shell.line}"
-        if isinstance(node, Command):
-            own = _command(shell, node, depth + 1)
+        why, was_certain = f"depends on the test on line {shell.line}", shell.is_certain
+        skipped = [] if runs else shell.path()
+        shell.is_certain = bool(runs) and (was_certain or bool(node.after))
+        if isinstance(node, Block):
+            own = run_block(shell, node, lambda inner: _run(shell, inner, depth + 1, line))
         else:
-            own = _block(shell, node, depth + 1)
-        if before is None:
-            status = own
-        else:
-            shell.scope.variables = _merged_variables(shell, before, shell.scope.variables, why)
-            status = (all_of if node.after == "&&" else any_of)([status, own])
+            own = _command(shell, node.words, depth + 1)
+        shell.is_certain = was_certain
+        if skipped:
+            shell.join(skipped + shell.path(), why)
+        status = own if runs else (all_of if node.after == "&&" else any_of)([status, own])
     return status
 
 
-def _snapshot(shell: ShellState) -> dict[str, list[str]]:
-    shell.scope.spend(len(shell.scope.variables))
-    return dict(shell.scope.variables)
+def _command(shell: ShellState, raw: list[str], depth: int) -> Truth:
+    scope = shell.scope
+    count = next((i for i, word in enumerate(raw) if not ASSIGNMENT.fullmatch(word)), len(raw))
+    assignments, rest = raw[:count], raw[count:]
+    program = rest[0] if rest else ""
+    if program == "[[":
+        return _double_test(shell, rest[1:-1])
+    if program in DECLARATIONS:
+        scope.forget([re.split(r"\W", word)[0] for word in assignments], f"precedes `{program}`")
+        builtins.declare(scope, program, rest[1:], shell.level, _where(shell, program))
+        return True
+    each = [expand.words(scope, word) for word in rest]
+    words = [word for expanded in each for word in expanded]
+    is_counted = all(
+        MARK not in "".join(expanded) or re.fullmatch(r'"[^"@]*"', word)
+        for word, expanded in zip(rest, each)
+    )
+    before: dict[str, list[str] | None] = {}
+    for word in assignments:
+        name, items = builtins.assigned(scope, word)
+        for key in (name, f"export {name}") if words else ():
+            before.setdefault(key, scope.variables.get(key))
+        scope.set(name, items)
+        scope.variables |= {f"export {name}": ["yes"]} if words else {}
+    if not words:
+        return None if re.search(r"\$\((?!\()|`", "".join(raw)) else True
+    during = {key: scope.variables[key] for key in before}
+    jumps = len(shell.jumps)
+    status = _call(shell, words, is_counted, depth)
+    for key, old in before.items():
+        if scope.variables.get(key) != during[key] and key.isidentifier():
+            scope.lost[key] = f"is assigned before and by the command on line {shell.line}"
+        if len(shell.jumps) > jumps or (program == "eval" and shell.level):
+            scope.lost[key] = f"is assigned before the command on line {shell.line}"
+        builtins.restore(scope, key, old)
+    return status
 
 
-def _merged_variables(
-    shell: ShellState, one: dict[str, list[str]], other: dict[str, list[str]], why: str
-) -> dict[str, list[str]]:
-    """Merge the variables of two branches, either of which may have been taken."""
-    shell.scope.spend(len(one) + len(other))
-    both = one | other
-    for name in both:
-        first, second = one.get(name, []), other.get(name, [])
-        if first is not second and first != second:
-            sides = [split(" ".join(items)) for items in (first, second)]
-            words = merged(sides[0], sides[1], f"${name} {why}") or [""]
-            shell.scope.spend(sum(len(word) + 20 for word in sides[0] + sides[1] + words))
-            both[name] = words if max(len(first), len(second)) > 1 else [" ".join(words)]
-    return both
+def _where(shell: ShellState, program: str) -> str:
+    return f"the `{program}` on line {shell.line}"
 
 
-def _block(shell: ShellState, block: Block, depth: int) -> Truth:
-    scope, body = shell.scope, block.arms[0][1] if block.arms else []
-    if block.kind == "function":
-        shell.functions[block.head[0]] = body
-    elif block.kind == "{":
-        return _run(shell, body, depth)
-    elif block.kind == "(":
-        before, status = _snapshot(shell), _run(shell, body, depth)
-        scope.variables = before
-        return status
-    elif block.kind in ("if", "case"):
-        _branches(shell, block, depth)
-    else:
-        why, before = f"depends on the loop on line {block.line}", _snapshot(shell)
-        items = [word for raw in block.head[2:] for word in scope.words(raw)]
-        once = block.kind == "for" and len(items) == 1 and not re.search("[\0{*]", items[0])
-        if block.kind == "for" and block.head:
-            name = block.head[0]
-            given = before.get(name, [unknown(f"${name} {why}")])
-            scope.variables[name] = items if once else given
-        # A loop over the script's own arguments does nothing unless it was given some.
-        if not re.search(r"\$\{?[#@1]|getopts", " ".join(block.head)) or "@" in before:
-            _run(shell, body, depth)
-        if block.kind != "for":
-            scope.variables = _merged_variables(shell, before, scope.variables, why)
-    return True
-
-
-def _branches(shell: ShellState, block: Block, depth: int) -> None:
-    """Follows every arm that may be taken, and keeps what they agree on."""
-    scope, outcomes = shell.scope, []
-    subject = scope.text("".join(block.head))
-    for test, body in block.arms:
-        if block.kind == "if":
-            taken = _run(shell, test, depth)
-        else:
-            patterns = [w for node in test if isinstance(node, Command) for w in node.words]
-            scope.spend(len(subject) * len(patterns))
-            taken = any_of(matches(subject, scope.text(pattern)) for pattern in patterns)
-        if taken is False:
-            continue
-        before = _snapshot(shell)
-        _run(shell, body, depth)
-        if not any(isinstance(node, Command) and node.words[0] == "exit" for node in body):
-            outcomes.append(scope.variables)
-        scope.variables = before
-        if taken:
-            break
-    else:
-        outcomes.append(scope.variables)
-    why = f"depends on the `{block.kind}` on line {block.line}"
-    if outcomes:
-        scope.variables = reduce(lambda a, b: _merged_variables(shell, a, b, why), outcomes)
-
-
-def _command(shell: ShellState, command: Command, depth: int) -> Truth:
-    scope, raw = shell.scope, command.words
-    if raw[0] == "!":
-        return negated(_run(shell, [Command(raw[1:] or [":"], command.line, "")], depth))
-    if raw[0] in ("[", "[[", "test"):
-        return holds([scope.text(word) for word in raw[1:] if word not in ("]", "]]")])
-    if raw[0].startswith("(("):
-        return _sum(scope, raw[0][2:-2])
-    if raw[0] == "let":
-        return all_of([_sum(scope, scope.text(word)) for word in raw[1:]])
-    words: list[str] = []
-    for word in raw:
-        if (words and words[0] not in _DECLARATIONS) or not _assign(scope, word):
-            words += scope.words(word)
-    if words and words[0] not in _DECLARATIONS[1:]:
-        shell.exported.update(word.partition("=")[0] for word in raw)
-    return _call(shell, words, depth) if words else True
-
-
-def _sum(scope: Scope, expression: str) -> Truth:
-    if parts := _SUM.fullmatch(expression):
-        name, operator, right = parts.groups()
-        value = scope.number(f"{name}{operator}({right})" if operator else right)
-        scope.variables[name] = [value]
-    else:
-        value = scope.number(expression)
-    return None if MARK in value else value != "0"
-
-
-def _assign(scope: Scope, word: str) -> bool:
-    if not (parts := _ASSIGNMENT.fullmatch(word)):
-        return False
-    name, index, appends, raw = parts.groups()
-    old = scope.variables.get(name, []) if appends or index else []
-    scope.spend(len(word) + sum(len(item) + 1 for item in old))
-    # `ARGS="$ARGS --flag"` starts from nothing if ARGS is unset.
-    if name not in scope.variables and re.search(rf"\$\{{?{name}(\}}|\[@\]\}}|)[ \n\"]", raw):
-        scope.variables[name] = [] if "--" in raw else [unknown(f"${name} is not set")]
-    if ARRAY.match(word):
-        inside = [token.text for token in tokens(raw[1:-1]) if token.is_word]
-        new = old + [item for each in inside for item in scope.words(each)]
-    elif index:
-        place = scope.number(index[1:-1])
-        at = int(place) if place.isdecimal() else len(old)
-        new = [*old[:at], scope.text(raw), *old[at + 1 :]]
-    else:
-        new = ["".join(old[:1]) + scope.text(raw), *old[1:]]
-    scope.variables[name] = new
-    return True
-
-
-def _call(shell: ShellState, words: list[str], depth: int) -> Truth:
-    program, variables = words[0], shell.scope.variables
-    if MARK in program and len(words) == 1:
+def _double_test(shell: ShellState, raw: list[str]) -> Truth:
+    if re.search(r"\$\{\w+:?=|\+\+|--\W|\(\(.*=", code := " ".join(raw)):
+        shell.scope.forget(shell.touched_by(code), f"may be set by {_where(shell, '[[')}")
         return None
-    if program in ("true", "false"):
-        return program == "true"
-    if program in shell.functions:
-        outer = {key: variables.pop(key) for key in _snapshot(shell) if _is_argument(key)}
-        variables |= {str(n): [word] for n, word in enumerate(words[1:], 1)} | {"@": words[1:]}
-        status = _run(shell, shell.functions[program], depth)
-        own = _snapshot(shell).items()
-        shell.scope.variables = {k: v for k, v in own if not _is_argument(k)} | outer
-        return status
-    if program == "unset":
-        variables |= {name: [] for name in words[1:]}
+    words = [
+        (expand.pattern if before in ("=", "==", "!=") else expand.text)(shell.scope, word)
+        for before, word in zip(["", *raw], raw)
+    ]
+    # Operators count only where they are written, not where a variable holds one.
+    is_plain = all(w == r or not re.fullmatch(r"[!(]|&&|\|\|", w) for w, r in zip(words, raw))
+    return holds(words, True) if is_plain else None
+
+
+def _call(shell: ShellState, words: list[str], is_counted: bool, depth: int) -> Truth:
+    scope, program = shell.scope, words[0]
+    where = _where(shell, readable(program))
+    if defined := scope.variables.get(f"function {program}"):
+        if defined[0].isdecimal():
+            return _function(shell, shell.functions[int(defined[0])], words, is_counted, depth)
+        scope.forget(shell.touched_by(program), f"may be set by {where}")
+    while program in ("command", "builtin") and words[1:] and not words[1].startswith("-"):
+        program, words = words[1], words[1:]
+    if MARK in program and shell.functions:
+        scope.forget(shell.touched_by(shell.functions[0].head[0]), f"may be set by {where}")
+    if program in ("true", "false", ":", "echo"):
+        return program != "false"
+    if program in ("[", "test"):
+        inside = words[1:-1] if program == "[" else words[1:]
+        is_sound = (is_counted or "-n" not in inside) and (program != "[" or words[-1] == "]")
+        return holds(inside, False) if is_sound else None
+    if program == "let":
+        values = [expand.number(scope, word) for word in words[1:]] or ["0"]
+        return None if MARK in values[-1] else values[-1] != "0"
+    if program == "eval":
+        return _evaluate(shell, " ".join(words[1:]), depth)
+    if program in DECLARATIONS:
+        quoted = ["'" + word.replace("'", "'\\''") + "'" for word in words[1:]]
+        builtins.declare(scope, program, quoted, shell.level, where)
+    elif program in ("exit", "return", "break", "continue"):
+        _jump(shell, program, "".join(words[1:2]))
     elif program in ("source", "."):
-        shell.unread.append(f"line {shell.line}: {readable(' '.join(words[:2]))} is not followed")
-    elif program == "eval":
-        _evaluate(shell, " ".join(words[1:]), depth)
+        _not_followed(shell, " ".join(words[:2]))
+    elif program == "trap":
+        if {"DEBUG", "RETURN", "ERR"} & {word.upper() for word in words[2:]}:
+            scope.lost |= dict.fromkeys(shell.touched_by(words[1]), f"may be set by {where}")
     elif is_flag(program) and shell.calls:  # pasted without its backslashes
         shell.calls[-1].words.extend(words)
-    elif program not in ("echo", "printf", *_DECLARATIONS):
-        inner = next((i for i in range(2, len(words)) if _is_inline(words, i)), len(words))
-        seen = {k: v[0] for k, v in variables.items() if v and k in shell.exported}
-        shell.calls.append(Call(words[:inner], shell.line, seen))
-        if inner < len(words):
-            _evaluate(shell, words[inner], depth)
-    else:
-        return True
+    elif not builtins.change_variables(scope, words, shell.level, where) and program != "printf":
+        _external(shell, words, depth)
     return None
 
 
-def _is_argument(name: str) -> bool:
-    return name.isdecimal() or name == "@"
+def _function(
+    shell: ShellState, function: Block, words: list[str], is_counted: bool, depth: int
+) -> Truth:
+    scope, loops, shell.loops = shell.scope, shell.loops, 0
+    outer = {key: scope.variables.get(key) for key in "@#"}
+    builtins.set_arguments(scope, words[1:], is_counted)
+    shell.level += 1
+    status = _run(shell, function.arms[0][1], depth)
+    returns = shell.landed(f"return {shell.level}")
+    shell.join(shell.path() + returns, f"depends on where `{words[0]}` returns")
+    builtins.leave_function(scope, shell.level)
+    shell.level, shell.loops = shell.level - 1, loops
+    for key, items in outer.items():
+        builtins.restore(scope, key, items)
+    return None if returns else status
+
+
+def _jump(shell: ShellState, program: str, count: str) -> None:
+    if program == "exit":
+        shell.is_live = shell.passes_exits and shell.is_certain
+    elif program == "return" and shell.level:
+        shell.jump(f"return {shell.level}")
+    elif program != "return" and shell.loops:
+        is_known = re.fullmatch("[1-9]?", count)
+        for out in [min(int(count or 1), shell.loops)] if is_known else range(1, shell.loops + 1):
+            shell.is_live = True
+            shell.jump(f"{program} {shell.level} {shell.loops + 1 - out}")
+
+
+def _not_followed(shell: ShellState, code: str) -> None:
+    note = f"line {shell.line}: {readable(code)} is not followed"
+    shell.unread += [] if note in shell.unread else [note]
+    if not _SETUP.search(note):
+        shell.scope.forget_all(f"`{readable(code)[:60]}` on line {shell.line}")
+
+
+def _external(shell: ShellState, words: list[str], depth: int) -> None:
+    """Record a command, and follow the script that it gives to a `bash -c`."""
+    if words == ["exec"] or (MARK in words[0] and len(words) == 1):
+        return
+    replaces = words[0] == "exec"
+    words, environment = words[replaces:], shell.scope.environment()
+    if words[0] == "env":
+        while words[1:] and (parts := ASSIGNMENT.fullmatch(words[1])):
+            environment[parts[1]], words = parts[4], words[1:]
+        words = words[1:] or words
+    inner = next((i for i in range(2, len(words)) if _is_inline(words, i)), len(words))
+    shell.calls.append(Call(words[:inner], shell.line, environment))
+    if inner < len(words):
+        with shell.subshell():
+            kept = {
+                k: v
+                for k, v in shell.scope.variables.items()
+                if k.startswith(("function ", "any "))
+            }
+            shell.scope.variables = kept | {"IFS": [BLANKS]}
+            for name, value in environment.items():
+                shell.scope.variables |= {name: [value], f"export {name}": ["yes"]}
+            builtins.set_arguments(shell.scope, words[inner + 2 :], False)
+            _evaluate(shell, words[inner], depth)
+    shell.is_live = not replaces
 
 
 def _is_inline(words: list[str], i: int) -> bool:
@@ -257,6 +239,11 @@ def _is_inline(words: list[str], i: int) -> bool:
     return is_option and words[i - 2].rpartition("/")[2] in _SHELLS
 
 
-def _evaluate(shell: ShellState, text: str, depth: int) -> None:
+def _evaluate(shell: ShellState, text: str, depth: int) -> Truth:
     shell.scope.spend(5 * len(text))
-    _run(shell, parse(text), depth, shell.line)
+    line, status = shell.line, _run(shell, parse(text), depth, shell.line)
+    # Where a command or the name of a variable is unknown, so is what it assigns.
+    if re.search(f"(^|[;\n])[ \t]*+{MARK}[^{MARK}]*+{MARK}(\\w*+=|[ \t]*+($|[;\n]))", text):
+        shell.line = line
+        _not_followed(shell, f"eval {text[:400]}")
+    return status

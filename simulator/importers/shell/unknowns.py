@@ -43,13 +43,19 @@ def is_flag(word: str) -> bool:
 def merged(one: list[str], other: list[str], why: str) -> list[str]:
     """Merge the words of two branches: keep what they agree on, and mark other flags as unknown."""
     first, second = _groups(one), _groups(other)
-    shared = set(first) & set(second)
+    # The last of a repeated flag counts, so that is the one on which they must agree.
+    last, other_last = ({g[0].partition("=")[0]: g for g in side} for side in (first, second))
+    shared = {group for name, group in last.items() if other_last.get(name) == group}
+    named: set[str] = set()
     words: list[str] = []
     for group in first + [group for group in second if group not in shared]:
+        name = group[0].partition("=")[0]
         if group in shared:
             words += group
-        elif is_flag(group[0]):
-            words.append(f"{group[0].partition('=')[0]}={unknown(why)}")
+        elif is_flag(name):
+            if name not in named and last.get(name) not in shared:
+                words.append(f"{name}={unknown(why)}")
+            named.add(name)
         elif words[-1:] != [unknown(why)]:
             words.append(unknown(why))
     return words
