@@ -103,14 +103,17 @@ def _command(shell: ShellState, raw: list[str], depth: int) -> Truth:
     if not words:
         return None if re.search(r"\$\((?!\()|`", "".join(raw)) else True
     during = {key: scope.variables[key] for key in before}
-    jumps = len(shell.jumps)
+    jumps, line = len(shell.jumps), shell.line
+    touched = shell.touched_by(program) if before else []
     status = _call(shell, words, is_counted, depth)
     for key, old in before.items():
-        if scope.variables.get(key) != during[key] and key.isidentifier():
-            scope.lost[key] = f"is assigned before and by the command on line {shell.line}"
-        if len(shell.jumps) > jumps or (program == "eval" and shell.level):
-            scope.lost[key] = f"is assigned before the command on line {shell.line}"
+        is_changed = scope.variables.get(key) != during[key] or key in touched
         builtins.restore(scope, key, old)
+        why = f"is assigned before the command on line {line}, which may keep it"
+        if len(shell.jumps) > jumps or (program == "eval" and shell.level):
+            scope.lost[key] = why
+        elif is_changed and key.isidentifier():
+            scope.forget([key], why)
     return status
 
 
