@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from schedules.frameworks.megatron_limits import megatron_limits
 from schedules.job import Job
 from schedules.keys import Flaw
 from schedules.layers.stack import Stack
@@ -51,7 +52,11 @@ def beyond_the_framework(job: Job, schedule: str | None) -> Iterator[Flaw]:
         yield Flaw("parallel.pp", f"{name} has no pipeline parallelism", "use another framework")
     elif job.mesh.pp > 1 and schedule and schedule not in (framework.schedules or [schedule]):
         fix = f"it has {', '.join(framework.schedules or ())}"
+        if name == "megatron" and schedule.startswith("zb-"):
+            fix += "; this needs its fork, sail-sg/zero-bubble-pipeline-parallelism"
         yield Flaw("parallel.schedule", f"{name} cannot run {schedule}", fix)
+    if name == "megatron" and job.model.has_shape:
+        yield from megatron_limits(job, schedule)
     if job.mesh.pp > 1 and job.zero > (most := framework.most_zero_in_pipeline):
         cause = f"{name} cannot run ZeRO-{job.zero} under a pipeline"
         yield Flaw("parallel.zero", cause, f"use {most}, or pp 1")

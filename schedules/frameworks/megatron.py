@@ -17,6 +17,5 @@ MEGATRON = Framework(
     saved_input="regather",
     shards_kv_heads=True,
     pipeline_runtime="megatron",
-    # The zero-bubble schedules are those of its fork, sail-sg/zero-bubble-pipeline-parallelism.
-    schedules=("1f1b", "interleaved", "zb-h1", "zb-h2", "zb-v"),
+    schedules=("1f1b", "interleaved"),
 )

@@ -133,6 +133,10 @@ def _job_keys(setup: Setup) -> dict[str, Any]:
         del keys["parallel.shard_group"]
     if job.model.uses("experts"):
         experts = job.model.sizes_of(Experts)
+        # Shared experts are one MLP, however it is counted.
+        width = keys.get("model.shared_expert_ffn_hidden") or experts.expert_ffn_hidden
+        keys["model.shared_experts"] = None
+        keys["model.shared_expert_ffn_hidden"] = experts.shared_experts * width
         keys["training.dispatcher"] = dispatcher_name(
             job, experts.routing.groups, experts.routing.max_groups
         )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from simulator.exporters import deepspeed, torchtitan
+from simulator.exporters.megatron import script as megatron
 from simulator.exporters.written import Written
 from simulator.scenario.resolve.setup import Setup
 
@@ -17,5 +18,6 @@ class Exporter(NamedTuple):
 
 EXPORTERS: Mapping[str, Exporter] = {
     "torchtitan": Exporter(torchtitan.write, "torchtitan.sh"),
+    "megatron": Exporter(megatron.write, "launch.sh"),
     "deepspeed": Exporter(deepspeed.write, "ds_config.json"),
 }

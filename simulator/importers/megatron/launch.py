@@ -2,21 +2,36 @@
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from simulator.importers.deepspeed.config import sharded_stage
-from simulator.importers.draft import GAP, Draft, Imported, assume_cluster, finish, missing, start
+from simulator.importers.draft import (
+    GAP,
+    Draft,
+    Imported,
+    assume_cluster,
+    finish,
+    leaves,
+    missing,
+    start,
+)
 from simulator.importers.flags import Flags, Launch, read_launch
-from simulator.importers.megatron import pipeline as megatron_pipeline
-from simulator.importers.megatron import training
-from simulator.importers.megatron.model import Put, put_model
+from simulator.importers.megatron import layout, training, wrappers
+from simulator.importers.megatron.dialects import (
+    MEGATRON_LM,
+    MS_SWIFT,
+    UNKNOWN,
+    Dialect,
+    dialect_of,
+    entry_script,
+    translate,
+)
+from simulator.importers.megatron.model import put_model
 from simulator.importers.megatron.other_flags import classify_unused_flags
 from simulator.importers.shell.unknowns import MARK
-
-_CP_STYLES = {"p2p": "ring", "all_gather": "all-gather", "allgather": "all-gather"}
-_CP_STYLES |= {"a2a": "ulysses", "a2a+p2p": "ring"}
-_SHARDING = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
-_FSDP = ("use-megatron-fsdp", "use-custom-fsdp")
+from simulator.scenario.read.source import load
+from simulator.scenario.resolve.model import resolve_model
 
 
 def import_megatron(
@@ -30,21 +45,26 @@ def import_megatron(
     `source` names the text in messages, and `variables` stand for the script's environment.
     """
     launch = read_launch(text, source, variables or {})
-    draft, flags = start(source, overrides or {}), launch.flags
-
-    def put(key: str, find: Callable[[], Any]) -> None:
-        """With the flags that were consulted as the key's comment."""
-        before = len(flags.asked)
-        draft.put(key, find)
-        used = [f"--{name}" for name in dict.fromkeys(flags.asked[before:]) if name in flags.given]
-        draft.comments[key] = ", ".join(used) or "Megatron's default"
+    flags, dialect, overrides = launch.flags, dialect_of(launch), dict(overrides or {})
+    written = translate(flags, dialect)
+    has_shape = "hidden-size" in flags.given or any(k.split(".")[0] == "model" for k in overrides)
+    named = wrappers.preset_named(flags) if dialect is MS_SWIFT and not has_shape else None
+    draft = start(source, {"model": named, **overrides} if named else overrides)
+    if named:
+        draft.assumed.append(f"the model is the preset {named}, by its checkpoint's name")
+    put = partial(_put, draft, flags, dialect, written)
+    _note_dialect(draft, launch, dialect)
 
     for axis, name in (("tp", "tensor-model"), ("cp", "context"), ("pp", "pipeline-model")):
-        put(f"parallel.{axis}", _degree(flags, name))
-    put("cluster.gpus", lambda: _gpus(draft, launch))
+        put(f"parallel.{axis}", layout.degree(flags, name))
+    put("cluster.gpus", lambda: _gpus(draft, launch, dialect))
     if not any(name in flags.given for name in ("nproc-per-node", "num-gpus")):
-        draft.comments["cluster.gpus"] = "the tasks of Slurm or mpirun"
-    put_model(put, draft, flags)
+        by_variables = dialect is MS_SWIFT and "NPROC_PER_NODE" in launch.environment
+        where = "$NPROC_PER_NODE, $NNODES" if by_variables else "the tasks of Slurm or mpirun"
+        draft.comments["cluster.gpus"] = where
+    put_model(put, draft, flags, entry_script(launch))
+    if draft.setting("model.preset"):
+        _take_preset(draft)
     put("batch.micro", lambda: flags.whole("micro-batch-size"))
     put("batch.global", lambda: _global_batch(draft, flags))
     put("batch.seq_len", lambda: flags.whole("encoder-seq-length", 0) or flags.whole("seq-length"))
@@ -52,35 +72,83 @@ def import_megatron(
     if draft.values["training.precision"] in ("mxfp8", "nvfp4"):
         assume_cluster(draft, "dgx-b200")  # the first with those precisions
     training.put_model_state(put, draft, flags)
+    wrappers.put_lora(put, draft, flags)
     training.put_kernels(put, draft, flags)
-    _put_layout(put, draft, flags)
+    layout.put_layout(put, draft, flags)
     training.put_recomputation(put, draft, flags)
-    if _may_exceed_one(draft, "parallel.ep"):
-        training.put_dispatcher(put, flags)
+    if layout.may_exceed_one(draft, "parallel.ep"):
+        training.put_dispatcher(put, draft, flags)
     if "parallel.ep" in draft.values:
         training.put_capacity(put, draft, flags)
-    _put_overlap(put, draft, flags)
+    layout.put_overlap(put, draft, flags)
     draft.unresolved += launch.unresolved
     if any("is not set" in why for why in draft.gaps.values()):
         draft.unresolved.append("give the script's variables with --var NAME=VALUE")
     if taken := [f"{k}={v}" for k, v in launch.defaults.items() if MARK not in v and len(v) < 40]:
         draft.assumed.append(f"unset variables take their defaults: {', '.join(taken)}")
-    classify_unused_flags(draft, flags)
-    return finish(draft)
+    wrappers.wrapper_notes(draft, flags, dialect, launch.command)
+    classify_unused_flags(draft, flags, dialect, written)
+    if draft.setting("model.preset") or (dialect is MS_SWIFT and not has_shape):
+        draft.values = {k: v for k, v in draft.values.items() if not k.startswith("model.")}
+        if not draft.setting("model.preset"):
+            draft.put("model", lambda: missing("a preset, or the path of the checkpoint's config"))
+    imported = finish(draft)
+    return replace(imported, comments=imported.comments | {"model": ""}) if named else imported
 
 
-def _degree(flags: Flags, name: str) -> Callable[[], int]:
-    return lambda: flags.whole(f"{name}-parallel-size", 1)
+def _put(
+    draft: Draft,
+    flags: Flags,
+    dialect: Dialect,
+    written: dict[str, str],
+    key: str,
+    find: Callable[[], Any],
+) -> None:
+    """Set a key, with the flags that were consulted as its comment."""
+    before = len(flags.asked)
+
+    def used() -> list[str]:
+        names = [name for name in flags.asked[before:] if name in flags.given or name in written]
+        return [f"--{own}" for name in dict.fromkeys(names) if (own := written.get(name, name))]
+
+    def find_if_sure() -> Any:
+        value = find()
+        if key in dialect.unsure and not used():
+            missing(f"no flag gives it, and the default of {dialect.name} is not known")
+        return value
+
+    draft.put(key, find_if_sure)
+    draft.comments[key] = ", ".join(used()) or f"{dialect.name}'s default"
 
 
-def _may_exceed_one(draft: Draft, key: str) -> bool:
-    value = draft.values.get(key, 1)
-    return bool(value == GAP or value > 1)
+def _note_dialect(draft: Draft, launch: Launch, dialect: Dialect) -> None:
+    entry = entry_script(launch)[:60]
+    if dialect is UNKNOWN:
+        draft.assumed.append("the launcher is not known, and its flags mean what Megatron's do")
+    elif dialect is not MEGATRON_LM:
+        draft.assumed.append(f"the flags and their defaults are those of {dialect.name}")
+    elif entry and not entry.startswith("pretrain_"):
+        draft.assumed.append(f"{entry} has Megatron-LM's defaults")
+        if not launch.flags.given.keys() & {"bf16", "fp16"}:
+            draft.not_modelled.append(f"any precision that {entry} sets itself: no flag gives one")
+    if re.match(r"pretrain_(bert|t5|vlm|vision|retro|ict|mimo)", entry):
+        draft.not_modelled.append(f"the model of {entry}: simulated as a decoder of text")
 
 
-def _replicas(draft: Draft) -> int:
-    tp, cp, pp = (draft.get(f"parallel.{axis}") for axis in ("tp", "cp", "pp"))
-    return max(1, int(draft.get("cluster.gpus") // (tp * cp * pp)))
+def _take_preset(draft: Draft) -> None:
+    """Put the user's model in place of the flags', so that the layout's flags are read against it.
+
+    Multi-token prediction is a choice of the launch, and so is kept.
+    """
+    mtp_layers = draft.values.get("model.mtp_layers")
+    if mtp_layers and mtp_layers != GAP:
+        draft.overrides.setdefault("model.mtp_layers", mtp_layers)
+    source = load({}, draft.overrides)
+    with source.locating():
+        model = resolve_model(draft.settings.model, source, [])
+    draft.values = {k: v for k, v in draft.values.items() if not k.startswith("model.")}
+    draft.gaps = {k: v for k, v in draft.gaps.items() if not k.startswith("model.")}
+    draft.values |= {key: value for key, value in leaves(model.keys, "model.") if value}
 
 
 def _global_batch(draft: Draft, flags: Flags) -> int:
@@ -90,11 +158,17 @@ def _global_batch(draft: Draft, flags: Flags) -> int:
             raise flags.refusal("step-batch-size-schedule", cause, fix)
         draft.assumed.append("the batch is the last one of --step-batch-size-schedule")
         return int(last[1])
-    return flags.whole("global-batch-size", 0) or int(draft.get("batch.micro")) * _replicas(draft)
+    return flags.whole("global-batch-size", 0) or int(draft.get("batch.micro")) * layout.replicas(
+        draft
+    )
 
 
-def _gpus(draft: Draft, launch: Launch) -> int:
+def _gpus(draft: Draft, launch: Launch, dialect: Dialect) -> int:
     flags, slurm = launch.flags, launch.slurm
+    if dialect is MS_SWIFT and "NPROC_PER_NODE" in launch.environment:  # which it gives torchrun
+        names = {"NPROC_PER_NODE", "NNODES"} & launch.environment.keys()
+        given = {name.lower().replace("_", "-"): [launch.environment[name]] for name in names}
+        flags = Flags(flags.source, given)
     if name := next((n for n in ("nproc-per-node", "num-gpus") if n in flags.given), None):
         flags.asked += ["nnodes", "num-nodes"]
         if flags.text(name) in ("gpu", "auto"):
@@ -118,76 +192,3 @@ def _gpus(draft: Draft, launch: Launch) -> int:
     if nodes > 1 and per_node != 8:
         draft.put("cluster.gpus_per_node", lambda: per_node, "processes a node")
     return nodes * per_node
-
-
-def _put_layout(put: Put, draft: Draft, flags: Flags) -> None:
-    def zero() -> Any:
-        if flags.on("use-torch-fsdp2"):
-            return 3
-        if flags.on(*_FSDP):
-            return flags.choice("data-parallel-sharding-strategy", "optim_grads_params", _SHARDING)
-        is_sharded = flags.on("use-distributed-optimizer") or flags.text("optimizer") == "dist_muon"
-        stage = flags.whole("zero-stage", int(is_sharded), least=0)
-        return sharded_stage(draft, stage) if flags.on("deepspeed") else stage
-
-    def shard_group() -> int | None:
-        copies = flags.whole("num-distributed-optimizer-instances", 1)
-        return _replicas(draft) * draft.get("parallel.cp") // copies if copies > 1 else None
-
-    def bucket_size() -> int | None:
-        if not (elements := flags.whole("ddp-bucket-size", 0)):
-            return None
-        size = 4 if draft.get("training.grad_dtype") == "fp32" else 2
-        return elements * size if flags.on("overlap-grad-reduce") else None
-
-    def cp_style() -> Any:
-        style = flags.choice("cp-comm-type", "p2p", _CP_STYLES)
-        kinds = sorted(set(flags.words("cp-comm-type", 1000) or ()))
-        if len(kinds) > 1 or kinds == ["a2a+p2p"]:
-            draft.not_modelled.append(f"--cp-comm-type {' '.join(kinds)}: simulated as {style}")
-        return style
-
-    def expert_tp() -> Any:
-        return flags.whole("expert-tensor-parallel-size", 0) or draft.get("parallel.tp")
-
-    def virtual_stages() -> int | None:
-        chunks = megatron_pipeline.chunks(draft, flags)
-        return chunks if chunks > 1 else None
-
-    if "model.experts" in draft.values or draft.setting("model.preset"):
-        put("parallel.ep", _degree(flags, "expert-model"))
-    if "model.experts" in draft.values:
-        put("parallel.expert_tp", expert_tp)
-    if _may_exceed_one(draft, "parallel.tp"):
-        put("parallel.sequence_parallel", lambda: flags.on("sequence-parallel"))
-    if _may_exceed_one(draft, "parallel.cp"):
-        put("parallel.cp_style", cp_style)
-    put("parallel.zero", zero)
-    put("parallel.shard_group", shard_group)
-    put("parallel.bucket_size", bucket_size)
-    put("parallel.order", lambda: "tp-cp-pp-dp" if flags.on("use-tp-pp-dp-mapping") else None)
-    if _may_exceed_one(draft, "parallel.pp"):
-        put("parallel.virtual_stages", virtual_stages)
-        put("parallel.schedule", lambda: "interleaved" if _interleaves(draft) else "1f1b")
-        draft.comments["parallel.schedule"] = ""
-        put("parallel.layer_split", lambda: megatron_pipeline.layer_split(draft, flags))
-        put("parallel.mtp_stage", lambda: megatron_pipeline.mtp_stage(flags))
-        group = "microbatch-group-size-per-virtual-pipeline-stage"
-        put("parallel.microbatch_group", lambda: flags.whole(group, 0) or None)
-
-
-def _interleaves(draft: Draft) -> bool:
-    return bool(draft.get("parallel.virtual_stages", 1) > 1)
-
-
-def _put_overlap(put: Put, draft: Draft, flags: Flags) -> None:
-    put("training.overlap.dp", lambda: flags.on("overlap-grad-reduce", "use-torch-fsdp2", *_FSDP))
-    if draft.values.get("parallel.sequence_parallel"):
-        put("training.overlap.tp", lambda: flags.on("tp-comm-overlap"))
-    if _may_exceed_one(draft, "parallel.pp"):
-        put(
-            "training.overlap.pp",
-            lambda: not flags.on("no-overlap-p2p-communication") and _interleaves(draft),
-        )
-    if _may_exceed_one(draft, "parallel.ep"):
-        put("training.overlap.ep", lambda: flags.on("overlap-moe-expert-parallel-comm"))

@@ -2,26 +2,21 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from schedules.models.model import MAX_LAYERS
 from simulator.importers.draft import Draft, missing
 from simulator.importers.flags import Flags
+from simulator.importers.megatron import layers as kinds
 
 Put = Callable[[str, Callable[[], Any]], None]
 
 _TOKENIZERS = {"GPT2BPETokenizer": 50257, "Llama2Tokenizer": 32000, "Llama3Tokenizer": 128256}
 _NORMS = {"layernorm": "layernorm", "rmsnorm": "rmsnorm"}
-_MLA = {
-    "q_rank": ("q-lora-rank", 0),
-    "kv_rank": ("kv-lora-rank", 32),
-    "nope_dim": ("qk-head-dim", 128),
-    "rope_dim": ("qk-pos-emb-head-dim", 64),
-    "v_dim": ("v-head-dim", 128),
-}
 
 
-def put_model(put: Put, draft: Draft, flags: Flags) -> None:
+def put_model(put: Put, draft: Draft, flags: Flags, entry_script: str) -> None:
     """Set the draft's `model` keys from Megatron-LM's flags and defaults."""
 
     def biased() -> bool:
@@ -48,27 +43,62 @@ def put_model(put: Put, draft: Draft, flags: Flags) -> None:
     put("model.output_bias", biased)
     put("model.mlp_bias", biased)
     put("model.norm", lambda: flags.choice("normalization", "layernorm", _NORMS))
-    latent = "multi-latent-attention" in flags.given  # whose latents are always normed
-    put("model.qk_norm", lambda: (flags.on("qk-layernorm") and not latent) or None)
+    # Latent attention's latents are always normed.
+    put("model.qk_norm", lambda: (flags.on("qk-layernorm") and not _is_latent(flags)) or None)
+    put("model.attention_gate", lambda: flags.on("attention-output-gate") or None)
     put("model.attention_sinks", lambda: flags.text("softmax-type") == "learnable" or None)
     put("model.rotary", lambda: _positions(flags) in ("rope", "yarn", "mrope"))
     put("model.learned_positions", learned_positions)
     put("model.sliding_window", lambda: _window(flags))
     put("model.full_attention_layers", lambda: _full_attention(draft, flags))
-    put("model.mtp_layers", lambda: flags.whole("mtp-num-layers", 0, least=0) or None)
-    if latent:
-        for key, (name, default) in _MLA.items():
-            put(f"model.mla.{key}", _latent(flags, name, default))
-    put("model.experts", lambda: flags.whole("num-experts", 0, least=0) or None)
+    put("model.mtp_layers", lambda: mtp_layers(draft, flags))
+    put("model.experts", lambda: _experts(flags))
     if "model.experts" in draft.values:
         _put_experts(put, draft, flags)
+    is_hybrid = entry_script in ("pretrain_mamba.py", "pretrain_hybrid.py")
+    put("model.layer_types", lambda: kinds.layer_types(draft, flags, is_hybrid))
+    _put_tables(put, draft, flags)
 
 
-def _latent(flags: Flags, name: str, default: int) -> Callable[[], int | None]:
-    return lambda: flags.whole(name, default, 0) if flags.on("multi-latent-attention") else None
+def mtp_layers(draft: Draft, flags: Flags) -> int | None:
+    """Return the number of multi-token prediction modules, or None for none."""
+    given = flags.whole("mtp-num-layers", 0, least=0)
+    return kinds.hybrid_mtp_layers(draft, flags) or given or None
+
+
+def _is_latent(flags: Flags) -> bool:
+    letters = "".join(kinds.hybrid_stages(flags))
+    return kinds.attention_kind(flags) != "attention" or "+" in letters or "D" in letters
+
+
+def _experts(flags: Flags) -> int | None:
+    if len(set(flags.given.get("num-experts", ()))) > 1:
+        missing("--num-experts differs between layers, which is not modelled")
+    return flags.whole("num-experts", 0, least=0) or None
+
+
+def _put_tables(put: Put, draft: Draft, flags: Flags) -> None:
+    """Set the sizes of each kind of sublayer that has a table of its own."""
+    used = set("+".join(draft.values.get("model.layer_types", ())).split("+"))
+
+    def size(table: str, name: str, default: int | None) -> int | None:
+        is_latent = table == "mla" and _is_latent(flags)
+        if not (table in used or is_latent or kinds.attention_kind(flags) == table):
+            return None
+        if name == "mamba-num-heads" and name not in flags.given:  # it is twice the model's width
+            default = 2 * draft.get("model.hidden") // draft.get("model.mamba.head_dim")
+        return flags.whole(name, default, least=int(default != 0))
+
+    for table, sizes in kinds.SIZES.items():
+        if table in used | {"mla"} or any(name in flags.given for name, _ in sizes.values()):
+            for key, (name, default) in sizes.items():
+                put(f"model.{table}.{key}", partial(size, table, name, default))
 
 
 def _layers(flags: Flags) -> int:
+    if stages := kinds.hybrid_stages(flags):
+        flags.asked.append("num-layers")  # which the pattern overrules
+        return sum(map(len, stages))
     name = "encoder-num-layers" if "encoder-num-layers" in flags.given else "num-layers"
     if (layers := flags.whole(name)) > MAX_LAYERS:
         raise flags.refusal(name, f"{layers} is too large", f"make it at most {MAX_LAYERS:,}")
@@ -95,7 +125,10 @@ def _vocabulary(draft: Draft, flags: Flags) -> int:
         tokenizer = flags.text("tokenizer-type", "GPT2BPETokenizer" * ("merge-file" in flags.given))
         size = _TOKENIZERS.get(tokenizer) or missing("the tokenizer's size: no --vocab-size")
         draft.assumed.append(f"{tokenizer} has its usual {size:,} tokens")
-    unit: int = flags.whole("make-vocab-size-divisible-by", 128) * draft.get("parallel.tp")
+    size += flags.whole("vocab-extra-ids", 0, least=0)
+    if (multiple := flags.whole("make-vocab-size-divisible-by", 128)) == 1:
+        return size  # the simulator pads it until tp divides it, too
+    unit: int = multiple * draft.get("parallel.tp")
     if size % unit:
         draft.assumed.append(f"model.vocab is {size:,} padded to a multiple of {unit:,}")
     return -(-size // unit) * unit
@@ -117,20 +150,20 @@ def _full_attention(draft: Draft, flags: Flags) -> list[int] | None:
 
 
 def _put_experts(put: Put, draft: Draft, flags: Flags) -> None:
-    def shared() -> int | None:
-        if not (width := flags.whole("moe-shared-expert-intermediate-size", 0, least=0)):
-            return None
-        each: int = draft.get("model.expert_ffn_hidden") or width
-        count = max(1, round(width / each))
-        if width % each:
-            draft.assumed.append(f"the shared expert is {count * each} wide, not {width}")
-        return count
+    def shared() -> tuple[int | None, int | None]:
+        """Megatron has one shared MLP, which counts as several if it is a multiple of an expert."""
+        width = flags.whole("moe-shared-expert-intermediate-size", 0, least=0)
+        count, rest = divmod(width, draft.get("model.expert_ffn_hidden")) if width else (None, 0)
+        return (1, width) if rest else (count, None)
 
     def dense() -> int | list[int] | None:
-        if "moe-layer-freq" not in flags.given:
+        if not flags.given.keys() & {"moe-layer-freq", "expert-interval"}:
             return None
         layers = draft.get("model.layers")
-        pattern = flags.pattern("moe-layer-freq", layers) or 1
+        pattern = flags.pattern("moe-layer-freq", layers)
+        if not pattern:  # Megatron-DeepSpeed's experts end each interval, and Megatron's begin it
+            interval = flags.whole("expert-interval", 1)
+            pattern = [(layer + 1) % interval == 0 for layer in range(layers)]
         if isinstance(pattern, int):
             pattern = [layer % pattern == 0 for layer in range(layers)]
         found = [layer for layer, sparse in enumerate(pattern) if not sparse]
@@ -141,7 +174,10 @@ def _put_experts(put: Put, draft: Draft, flags: Flags) -> None:
         "model.expert_ffn_hidden",
         lambda: flags.whole("moe-ffn-hidden-size", 0) or draft.get("model.ffn_hidden"),
     )
-    put("model.shared_experts", shared)
+    put("model.shared_experts", lambda: shared()[0])
+    put("model.shared_expert_ffn_hidden", lambda: shared()[1])
+    put("model.shared_expert_gate", lambda: flags.on("moe-shared-expert-gate") or None)
+    put("model.expert_latent", lambda: flags.whole("moe-latent-size", 0) or None)
     put("model.dense_layers", dense)
     put("model.routing.groups", lambda: flags.whole("moe-router-num-groups", 0) or None)
     put("model.routing.max_groups", lambda: flags.whole("moe-router-group-topk", 0) or None)

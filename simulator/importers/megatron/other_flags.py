@@ -5,13 +5,15 @@ from contextlib import suppress
 
 from simulator.importers.draft import Draft
 from simulator.importers.flags import Flags
+from simulator.importers.megatron.dialects import Dialect
 from simulator.importers.shell.unknowns import MARK, Unresolved, readable, reasons
 
 _HARMLESS = re.compile(
     r"""(no-)?(
     (min-|decoupled-)*lr(-.*)? | (start-|end-)?weight-decay.* | adam-.* | clip-grad | seed
     | (override|use-checkpoint)-opt.* | .*init-method.* | .*loss-scale.* | hysteresis
-    | (train|eval|exit)-.* | (async-)?(save|load)(-.*)? | finetune | .*ckpt.*
+    | train-(iters|samples|tokens|data.*) | (eval|exit)-.*
+    | (async-)?(save|load)(-.*)? | finetune | (use-|auto-detect-)?(dist-)?ckpt.*
     | pretrained-checkpoint | log-.* | .*(tensorboard|wandb|one-logger).* | timing-log-.*
     | (valid-|test-|mock-)?data(-path|-cache-path|-impl|loader-type|-args-path)? | split
     | num-workers | num-dataset-builder-threads | mmap-bin-files | eod-mask-loss | .*tokenizer.*
@@ -21,7 +23,8 @@ _HARMLESS = re.compile(
     | mtp-loss-scaling-factor | calculate-per-token-loss | apply-query-key-layer-scaling
     | moe-router-(load-balancing-type|score-function|pre-softmax|topk-scaling-factor)
     | moe-router-(enable-expert-bias|bias-update-rate|force-load-balancing)
-    | distributed-(backend|timeout-.*) | master-(addr|port) | node-rank | rdzv-.* | max-restarts
+    | distributed-(backend|timeout-.*) | check-for-nan-in-loss-and-grad
+    | master-(addr|port) | node-rank | rdzv-.* | max-restarts
     | standalone | tee | redirects | role | use-env | hostfile | local-rank | use-mcore-models
     | container-.* | mpi | output | error | job-name | label | wait | kill-on-bad-exit
     | fp8-(amax-.*|margin|interval) | cuda-graph-warmup-steps | moe-token-drop-policy
@@ -41,8 +44,9 @@ _IDLE = re.compile(
     r"|use-distributed-optimizer|data-parallel-sharding-strategy|disable-bias-linear"
     r"|position-embedding-type|no-position-embedding|num-layers-per-virtual-pipeline-stage"
     r"|fp[48]-recipe|cuda-graph-scope|moe-(enable-deepep|flex-dispatcher-backend)"
-    r"|num-layers-at-(start|end)-in-bf16|overlap-moe-expert-parallel-comm"
+    r"|cuda-graph-modules|te-rng-tracker|lora-(rank|dropout)|target-modules|num-layers-at-(start|end)-in-bf16|overlap-moe-expert-parallel-comm"
 )
+_USUAL_SPEC = re.compile(r" megatron\.core\.\S+ (hybrid|mamba)_stack_spec$")
 # We do not know which harmless flags take a value, so a variable after one is judged by its name.
 _HOLDS_FLAGS = re.compile(r"\$@|ARGS|OPTS|OPTIONS|FLAGS|EXTRA", re.I)
 
@@ -52,15 +56,24 @@ def dropout_rates(flags: Flags) -> list[float]:
     return [flags.number(f"{where}-dropout", 0.1) for where in ("hidden", "attention")]
 
 
-def classify_unused_flags(draft: Draft, flags: Flags) -> None:
-    """Note each flag that set no key as ignored, unresolved or not modelled."""
+def classify_unused_flags(
+    draft: Draft, flags: Flags, dialect: Dialect, written: dict[str, str]
+) -> None:
+    """Note each flag that set no key as ignored, unresolved or not modelled.
+
+    `written` says how the launch wrote each translated flag, and is empty for a default.
+    """
     _approximations(draft, flags)
     used = set(flags.asked)
     for name, words in flags.given.items():
-        shown = readable(" ".join([f"--{name}", *words[:4]]))[:200]
-        if name in used:
+        shown = readable(" ".join([f"--{written.get(name, name)}", *words[:4]]))[:200]
+        if (
+            name in used
+            or written.get(name) == ""
+            or (name == "spec" and _USUAL_SPEC.search(shown))
+        ):
             continue
-        if _HARMLESS.fullmatch(name[:100]) or _IDLE.fullmatch(name):
+        if any(re.fullmatch(each, name[:100]) for each in (_HARMLESS, _IDLE, dialect.harmless)):
             unknowns = reasons("".join(words))[:3]
             draft.ignored.append(" ".join([f"--{name}", *(f"({why})" for why in unknowns)]))
             draft.unresolved += filter(_HOLDS_FLAGS.search, unknowns)
@@ -83,5 +96,9 @@ def _approximations(draft: Draft, flags: Flags) -> None:
         gathers = flags.on("overlap-param-gather")
         if draft.get("parallel.zero") == 1 and draft.get("training.overlap.dp") and not gathers:
             notes.append("no --overlap-param-gather: the gathers are simulated as overlapped too")
+    if "training.lora.rank" in draft.values:
+        flags.asked.append("lora-dropout")
+        if given.get("lora-dropout") not in (["0"], ["0.0"]):
+            notes.append("dropout on the adapters' inputs")
     if "num-query-groups" in given and "group-query-attention" not in given:
         draft.assumed.append("--num-query-groups does nothing without --group-query-attention")

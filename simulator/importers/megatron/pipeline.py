@@ -5,6 +5,7 @@ import re
 from schedules.models.model import MAX_LAYERS
 from simulator.importers.draft import Draft
 from simulator.importers.flags import Flags
+from simulator.importers.megatron.layers import hybrid_stages
 
 _LAYOUT = "pipeline-model-parallel-layout"
 _PER_CHUNK = "num-layers-per-virtual-pipeline-stage"
@@ -15,6 +16,9 @@ def chunks(draft: Draft, flags: Flags) -> int:
     """Return the number of model chunks (virtual pipeline stages) on one rank."""
     if layout := _layout(flags):
         return _share(flags, _LAYOUT, len(layout), "stages", draft.get("parallel.pp"))
+    if len(stages := hybrid_stages(flags)) > 1:
+        name = "hybrid-layer-pattern"
+        return _share(flags, name, len(stages), "stages", draft.get("parallel.pp"))
     if per_chunk := flags.whole(_PER_CHUNK, 0):
         places = draft.get("model.layers") + sum(_accounted(flags))
         return _share(flags, _PER_CHUNK, places, "layers", draft.get("parallel.pp") * per_chunk)
@@ -26,6 +30,8 @@ def layer_split(draft: Draft, flags: Flags) -> str | list[int] | None:
     """Return the `parallel.layer_split` that the flags imply, or None for the default."""
     if layout := _layout(flags):
         return [stage.count("t") for stage in layout]
+    if len(stages := hybrid_stages(flags)) > 1:
+        return list(map(len, stages))
     embedding, loss = _accounted(flags)
     if embedding and loss:
         return "ends-lighter"

@@ -1,21 +1,23 @@
-"""The `training` keys that Megatron-LM's flags imply, as megatron-core 0.16 reads them."""
+"""The `training` keys that Megatron-LM's flags imply, as megatron-core 0.16 to 0.21 read them."""
 
 from typing import Any
 
-from simulator.importers.draft import Draft
+from simulator.importers.draft import Draft, missing
 from simulator.importers.flags import Flags
 from simulator.importers.megatron.model import Put
 from simulator.importers.megatron.other_flags import dropout_rates
 
-_MODULES = {"core_attn": "attention", "layernorm": "norm", "moe_act": "activation"}
-_MODULES |= {"mla_up_proj": "mla"} | {name: name for name in ("mlp", "moe", "shared_experts")}
+RECOMPUTED = {"core_attn": "attention", "layernorm": "norm", "moe_act": "activation"}
+RECOMPUTED |= {"mla_up_proj": "mla"} | {name: name for name in ("mlp", "moe", "shared_experts")}
 _GRANULARITIES = {"": "none", "selective": "selective", "full": "full"}
 _BACKENDS = dict.fromkeys(("auto", "flash", "fused")) | dict.fromkeys(("unfused", "local"), True)
 _FP8_RECIPES = {"delayed": "tensor", "tensorwise": "tensor", "blockwise": "block"}
 _FP8_RECIPES |= {"mxfp8": "", "custom": "tensor"}
 _DISPATCHERS = {"allgather": "all-gather", "alltoall": "all-to-all", "alltoall_seq": "all-to-all"}
 _DISPATCHERS |= {"flex": "flex"}
-_FLEX_BACKENDS = {"deepep": "deepep", "hybridep": "hybridep"}
+_FLEX_BACKENDS = {"deepep": "deepep", "deepepv2": "deepep", "hybridep": "hybridep"}
+_FLEX_BACKENDS |= {"ncclep": "deepep"}
+_DTYPES = {"auto": None} | {name: name for name in ("fp32", "bf16", "fp16")}
 _GRAPH_SCOPES = {"attn": "attention", "mlp": "mlp", "mamba": "mamba", "full_iteration": "step"}
 _GRAPH_SCOPES |= {"moe_router": "router", "moe_preprocess": "router"}
 
@@ -30,6 +32,8 @@ def put_precision(put: Put, draft: Draft, flags: Flags) -> None:
 
     def precision() -> str:
         half = "bf16" if flags.on("bf16") else "fp16" if flags.on("fp16") else "fp32"
+        if half == "fp32" and flags.given.get("attention-backend") == ["flash"]:
+            missing("flash attention has no fp32, but there is no --bf16 or --fp16")
         if flags.text("fp4-format"):
             if flags.text("fp4-recipe", "nvfp4") != "nvfp4":
                 draft.not_modelled.append("a custom --fp4-recipe: simulated as nvfp4")
@@ -59,6 +63,8 @@ def put_model_state(put: Put, draft: Draft, flags: Flags) -> None:
     """Set the optimizer, and the dtypes of the gradients and of its state."""
 
     def gradients() -> str:
+        if kept := flags.choice("megatron-fsdp-main-grads-dtype", "auto", _DTYPES):
+            return str(kept)
         if flags.on("accumulate-allreduce-grads-in-fp32"):
             return "fp32"
         if flags.on("grad-reduce-in-bf16") or flags.text("main-grads-dtype") == "bf16":
@@ -86,6 +92,8 @@ def put_model_state(put: Put, draft: Draft, flags: Flags) -> None:
         return "muon" if name in ("muon", "dist_muon") else None
 
     put("training.grad_dtype", gradients)
+    on_wire = "megatron-fsdp-grad-comm-dtype"
+    put("training.reduce_dtype", lambda: flags.choice(on_wire, "auto", _DTYPES))
     put("training.master_dtype", master)
     put("training.moment_dtype", moments)
     put("training.optimizer", optimizer)
@@ -97,7 +105,14 @@ def put_kernels(put: Put, draft: Draft, flags: Flags) -> None:
     def attention() -> str | None:
         local = flags.text("transformer-impl") == "local" and not flags.on("use-flash-attn")
         unfused = flags.choice("attention-backend", "auto", _BACKENDS) or local
-        return "unfused" if unfused or draft.get("training.precision") == "fp32" else None
+        if unfused or draft.get("training.precision") == "fp32":
+            return "unfused"
+        version = flags.whole("flash-attention-version", 0)
+        return None if not version else "flash2" if version == 2 else "flash3"
+
+    def fusions() -> list[str] | None:
+        has_experts = "model.experts" in draft.values
+        return ["experts"] if has_experts and flags.on("use-transformer-engine-op-fuser") else None
 
     def loss() -> str | None:
         # Only Transformer Engine's kernel does without the fp32 copy of the logits.
@@ -106,16 +121,19 @@ def put_kernels(put: Put, draft: Draft, flags: Flags) -> None:
 
     def cuda_graphs() -> list[str] | None:
         how = flags.text("cuda-graph-impl", "none")
+        if how == "full_iteration":
+            return ["step"]
         if how not in ("none", "local", "transformer_engine"):
             draft.not_modelled.append(f"--cuda-graph-impl {how}")
             return None
         if not flags.on("enable-cuda-graph", "external-cuda-graph") and how == "none":
             return None
-        scopes = _listed(flags, "cuda-graph-scope")
+        scopes = _listed(flags, "cuda-graph-modules") or _listed(flags, "cuda-graph-scope")
         if scopes in ([], ["full"]):  # the whole of each layer
             is_sparse = "model.experts" in draft.values
             has_mlp = not is_sparse or draft.get("model.dense_layers")
             scopes = ["attn"] + ["mlp"] * bool(has_mlp) + ["moe"] * is_sparse
+            scopes += ["mamba"] * ("model.mamba.heads" in draft.values)
         if "moe" in scopes:
             draft.not_modelled.append("CUDA graphs of whole expert layers: only routers have them")
         names = ["moe_router" if name == "moe" else name for name in scopes]
@@ -124,6 +142,7 @@ def put_kernels(put: Put, draft: Draft, flags: Flags) -> None:
 
     put("training.attention", attention)
     put("training.dropout", lambda: any(dropout_rates(flags)))
+    put("training.fusions", fusions)
     put("training.loss", loss)
     put("training.cuda_graphs", cuda_graphs)
 
@@ -144,8 +163,8 @@ def put_recomputation(put: Put, draft: Draft, flags: Flags) -> None:
             names = [*(names or ["core_attn"]), "moe"]
         if not names or draft.get("training.recompute") != "selective":
             return None
-        draft.not_modelled += [f"--recompute-modules {n}" for n in names if n not in _MODULES]
-        return list(dict.fromkeys(_MODULES[name] for name in names if name in _MODULES))
+        draft.not_modelled += [f"--recompute-modules {n}" for n in names if n not in RECOMPUTED]
+        return list(dict.fromkeys(RECOMPUTED[name] for name in names if name in RECOMPUTED))
 
     def layers(method: str) -> int | None:
         applies = flags.text("recompute-method") == method
@@ -171,17 +190,22 @@ def put_recomputation(put: Put, draft: Draft, flags: Flags) -> None:
     put("training.offload_layers", offloaded_layers)
 
 
-def put_dispatcher(put: Put, flags: Flags) -> None:
+def put_dispatcher(put: Put, draft: Draft, flags: Flags) -> None:
     """Set the dispatcher, always: a scenario's default is not Megatron's."""
 
     def dispatcher() -> Any:
-        usual = "alltoall" if flags.on("deepspeed") else "allgather"
-        kind = flags.choice("moe-token-dispatcher-type", usual, _DISPATCHERS)
+        kind = flags.choice("moe-token-dispatcher-type", "allgather", _DISPATCHERS)
+        if "moe-token-dispatcher-type" not in flags.given:
+            draft.assumed.append("the dispatcher is all-gather; 0.21's default is all-to-all")
+        if flags.text("moe-flex-dispatcher-backend") in ("deepepv2", "ncclep"):
+            draft.not_modelled.append("this --moe-flex-dispatcher-backend: simulated as deepep")
         backend = flags.choice("moe-flex-dispatcher-backend", "deepep", _FLEX_BACKENDS)
         if flags.on("moe-enable-deepep") and (kind, backend) != ("flex", "deepep"):
             cause = "needs the flex dispatcher, with its deepep backend"
             fix = "give --moe-token-dispatcher-type flex, as Megatron would ask, or remove it"
             raise flags.refusal("moe-enable-deepep", cause, fix)
+        if kind == "flex" and flags.given.get("moe-router-dtype") == ["fp32"]:
+            flags.asked.append("moe-router-dtype")  # which those backends need
         return backend if kind == "flex" else kind
 
     put("training.dispatcher", dispatcher)

@@ -1,0 +1,1 @@
+"""A scenario as a launch script for Megatron-LM."""
