@@ -108,7 +108,9 @@ def pipeline(config):
     parts = layout.pipeline_parallel_module_fqns_per_model_part
     stages = [
         MagicMock(num_stages=len(parts), group_size=pp, group_rank=0, stage_index=index)
-        for index in pipeline_parallel._get_pp_rank_to_stage_indices_mapping(0, pp, name, len(parts))
+        for index in pipeline_parallel._get_pp_rank_to_stage_indices_mapping(
+            0, pp, name, len(parts)
+        )
     ]
     kind, count = schedules.get_schedule_class(name), layout.num_pp_microbatches
     if path := layout.pipeline_parallel_schedule_csv:

@@ -9,6 +9,7 @@ from helpers import summary
 from ruamel.yaml import YAML
 from typer.testing import CliRunner
 
+import simulator
 from simulator import ScenarioError
 from simulator.cli import app
 from simulator.outcome.trust.shares import factor_shares
@@ -149,6 +150,8 @@ def test_one_run_on_slow_nics_leaves_the_order_of_two_layouts_open(tmp_path):
         for job in (sharded, piped)
     )
     assert max(low, other_low) < min(high, other_high)
+    both = simulator.compare([sharded, piped], overrides={"calibration": str(tmp_path / "c.yaml")})
+    assert both.table["too_close_to_call"].any()
 
 
 def test_the_shares_are_the_slopes_of_a_replay():

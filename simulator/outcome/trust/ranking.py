@@ -33,9 +33,10 @@ def margin(a: Traits, b: Traits) -> float:
 def _difference(a: Traits, b: Traits) -> str:
     if (a.architecture, a.framework) != (b.architecture, b.framework):
         return "stack"
-    return (
-        "settings" if (a.gpus, a.layout, a.features) == (b.gpus, b.layout, b.features) else "layout"
-    )
+    if (a.gpus, a.layout, a.features) == (b.gpus, b.layout, b.features):
+        return "settings"
+    # Two layouts use different links, and it is not known which of them are the slow ones.
+    return "stack" if a.slowed_links or b.slowed_links else "layout"
 
 
 @cache

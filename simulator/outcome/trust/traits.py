@@ -10,9 +10,9 @@ from topologies.hardware.cluster import Cluster
 from topologies.hardware.gpus import GPUS
 
 _COMMON_SUBLAYERS = {"attention", "mlp", "wide_mlp", "experts", "layer_embedding"}
-_SAME_CHIP = (
-    1.15  # the ratio of peaks within which two GPUs are one chip, as a B200 and a GB200 are
-)
+# The ratio of peaks within which two GPUs are one chip, as a B200 and a GB200 are.
+_SAME_CHIP = 1.15
+_SLOWED_LINKS = 1.15  # a calibration's `network` factor beyond this is more than noise
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Traits:
     gpus: int
     layout: tuple[int, ...]  # tp, cp, ep, pp and the ZeRO stage
     features: frozenset[str]  # in the words that `evidence` uses, such as "experts" and "fp8"
+    slowed_links: bool = False  # by a calibration, which cannot tell NVLink from the NICs
 
     @property
     def has_experts(self) -> bool:
@@ -58,6 +59,7 @@ def traits_of(setup: Setup) -> Traits:
         len(setup.gpus),
         (mesh.tp, mesh.cp, mesh.ep, mesh.pp, job.zero),
         frozenset(name for name, is_used in uses.items() if is_used),
+        setup.calibration.network > _SLOWED_LINKS,
     )
 
 
