@@ -188,7 +188,9 @@ def read_launch(
         if MARK not in value and not re.fullmatch(r"-?[0-9.]*", value):  # a placeholder or a range
             value = unknown(f"{value} is not a number")
         given_to_slurm.given[name] = [value] if value else []
-    return Launch(flags, given_to_slurm, unread + strays, defaults, words, environment)
+    return Launch(
+        flags, given_to_slurm, list(dict.fromkeys(unread + strays)), defaults, words, environment
+    )
 
 
 def _placeholder(found: re.Match[str]) -> str:

@@ -12,6 +12,10 @@ from simulator.importers.shell.unknowns import MARK, unknown
 
 MAX_ROUNDS = 16  # of a loop, followed one by one; what changes after that is unknown
 
+_HAS_ARGUMENTS = re.compile(
+    r"(test )?(\$#( (-gt|-ne|>|!=) 0| (-ge|>=) 1| -gt 1)?|(-n )?\$1( ?:-| !=)?)|getopts \S+ \w+"
+)
+
 Run = Callable[[list[Node]], Truth]
 
 
@@ -105,15 +109,20 @@ def _rounds(shell: ShellState, block: Block, run: Run, why: str) -> Callable[[in
     return start
 
 
+def _is_over_no_arguments(shell: ShellState, block: Block) -> bool:
+    """Whether a loop goes through the script's own arguments, and it was given none."""
+    if shell.scope.get("@") not in (None, [unknown("$@ is not set")]):
+        return False
+    if block.kind == "for":
+        return "".join(block.head[1:]).replace('"', "") in ("", "in$@", "in${@}", "in$*")
+    test = re.sub(r'[][(){}";]', " ", block.head[0].replace("${", "$"))
+    return block.kind == "while" and bool(_HAS_ARGUMENTS.fullmatch(" ".join(test.split())))
+
+
 def _loop(shell: ShellState, block: Block, run: Run) -> None:
     """Follow a loop round by round while its test is known, and then until nothing changes."""
     scope, why = shell.scope, f"depends on the loop on line {shell.line}"
-    # A loop over the script's own arguments does nothing unless it was given some.
-    over = " ".join(block.head[1:] or ["$@"]) if block.kind == "for" else block.head[0]
-    is_over_arguments = (
-        r'(in )?"?\$\{?[@*]\}?"?' if block.kind == "for" else r".*(\$\{?[#1]|getopts).*"
-    )
-    if scope.get("@") is None and re.fullmatch(is_over_arguments, over, re.S):
+    if _is_over_no_arguments(shell, block):
         return
     shell.loops += 1
     place, start = f"{shell.level} {shell.loops}", _rounds(shell, block, run, why)

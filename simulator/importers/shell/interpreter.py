@@ -23,7 +23,8 @@ __all__ = ["Call", "ShellState", "read_script"]
 _SHELLS = ("bash", "sh", "zsh")
 # Code that sets up Python or the machine, and is taken to leave the job's settings alone.
 _SETUP = re.compile(
-    r"activate\b|conda|mamba|bashrc|profile\b|/etc/|set_?(env|vars)\.sh|modules/init"
+    r"[ /]activate |conda\.sh|(conda|mamba)'? '?shell|/\.(bashrc|bash_profile|profile) | /etc/"
+    r"|Ascend/\S*set_env\.sh|/setvars\.sh|[mM]odules/init"
 )
 
 
@@ -233,7 +234,8 @@ def _external(shell: ShellState, words: list[str], depth: int) -> None:
                 shell.scope.variables |= {name: [value], f"export {name}": ["yes"]}
             builtins.set_arguments(shell.scope, words[inner + 2 :], False)
             _evaluate(shell, words[inner], depth)
-    shell.is_live = not replaces
+    if replaces:
+        _jump(shell, "exit", "")
 
 
 def _is_inline(words: list[str], i: int) -> bool:

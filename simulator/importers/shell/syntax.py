@@ -27,7 +27,7 @@ _RESERVED = re.compile(r"if|then|elif|else|fi|case|esac|for|while|until|do|done|
 _REDIRECTION = re.compile(r"&?[<>]+[&|]?-?")
 # Forms that tree-sitter stumbles over, and that are no more than parts of a word to it.
 _HIDDEN = re.compile(
-    r"""\\[\\ $]|\$\$|\$(?=[\w@*#?!])|\$\{[^{}()'"`\\\n]*+\}|(?<![^\s;&|(])\[(?= )"""
+    r"""\\[\\ $]|\$[$@*#?!]|\$(?![({'"\[])|\$\{[^{}()'"`\\\n]*+\}|(?<![^\s;&|(])\[(?= )"""
     r"|\$\(\((?:[\w $+*/%<>=!,-]|\([\w $+*/%-]*+\))*+\)\)|[^\t\n -~]"
 )
 _ASSIGNS = re.compile(r"\$\{\w+:?=|\$(\(\(|\[)")
@@ -70,7 +70,8 @@ class _Misparsed(Exception):
 def parse(text: str) -> list[Node]:
     """Parse a script into its commands and blocks."""
     # A backslash followed by spaces is a slip that pasting makes: it continues the line too.
-    text = re.sub(r"\\[ \t]++\n", "\\\\\n", text.replace("\r\n", "\n")) + "\n"
+    text = re.sub(r"\\[ \t]++\n", "\\\\\n", text.replace("\r\n", "\n"))
+    text = re.sub(r"(?<=\s)\\\s*+\Z", "", text) + "\n"
     reader, nodes = _Reader(text), []
     children = _tree(text).children
     # Statements on lines of their own are read apart, so that a fault spoils only what follows it.

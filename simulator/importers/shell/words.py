@@ -144,8 +144,9 @@ def _pieces(scope: Scope, raw: str, quoted: bool, depth: int) -> Iterator[_Piece
             yield unknown("~ depends on the user"), "quoted"
         elif (rare := _RARE.match(raw, i)) and (not quoted or rare[0].startswith("$[")):
             i = rare.end()
-            is_plain = rare[0][:2] != "$[" and "\\" not in rare[0]
-            yield rare[0][2:-1] if is_plain else _unfollowed(scope, rare[0]), "quoted"
+            inside = rare[0][2:-1].replace("\\n", "\n").replace("\\t", "\t")
+            is_plain = rare[0][:2] != "$[" and "\\" not in inside
+            yield inside if is_plain else _unfollowed(scope, rare[0]), "quoted"
         elif letter in "'\"" and not quoted:
             i = closing(raw, i)
             inside = raw[start + 1 : i - 1]
