@@ -52,7 +52,7 @@ def import_file(
 ) -> None:
     """Print the scenario of a launch script or a config, or save a cluster's graph."""
     from simulator.importers import printing
-    from simulator.importers.registry import IMPORTERS, import_launch
+    from simulator.importers.registry import IMPORTERS, MAX_BYTES, import_launch
     from simulator.scenario.read.files import as_unicode
     from simulator.scenario.read.source import parse_settings
     from simulator.scenario.schema.fields import argument, choose
@@ -69,7 +69,8 @@ def import_file(
         raise refuse("--out" if out else "--hosts", "is only for import cluster", fix)
     if len(file) > 1:
         raise refuse("import", f"{kind} takes one file", "put a command line in quotes")
-    imported = import_launch(kind, *_text(file[0]), overrides, _variables(variables or []))
+    text = _text(file[0], MAX_BYTES.get(kind))
+    imported = import_launch(kind, *text, overrides, _variables(variables or []))
 
     if as_json:
         print_json(printing.document(imported))

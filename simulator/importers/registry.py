@@ -20,6 +20,8 @@ IMPORTERS: Mapping[str, Importer] = {
     "torchtitan": import_torchtitan,
     "deepspeed": import_deepspeed,
 }
+# Where it is more than a scenario's. torchtitan saves every module of every layer.
+MAX_BYTES: Mapping[str, int] = {"torchtitan": 2**25}
 
 
 def import_launch(

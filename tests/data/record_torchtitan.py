@@ -13,10 +13,10 @@ import os
 import subprocess
 import sys
 import tempfile
-from contextlib import chdir
+from contextlib import chdir, suppress
 from pathlib import Path
 from random import Random
-from unittest.mock import MagicMock, patch
+from unittest.mock import MagicMock
 
 import torch
 from torch.distributed import pipelining
@@ -40,7 +40,7 @@ from torchtitan.distributed.parallelism_context import (  # noqa: E402
     ParallelismContext,
 )
 
-JOBS = 80
+JOBS = 60
 MODELS = ["llama3.1-8b", "llama3.2-1b", "qwen3-8b", "qwen3-30b-a3b", "gpt-oss-20b", "deepseek-v3"]
 NAMED = ["1f1b", "gpipe", "interleaved", "looped-bfs", "zb-h1", "zb-v", "dualpipe-v", "zb-h2"]
 TRAINING = [
@@ -55,7 +55,6 @@ TRAINING = [
     ],
     [
         *[{}] * 8,
-        {"precision": "mxfp8"},
         {"lora": {"rank": 16, "targets": ["q", "k", "v", "out"]}},
         {"offload": ["optimizer", "parameters"]},
     ],
@@ -138,7 +137,8 @@ def loaded(script):
         "tokens": config.training.num_tokens_per_train_step,
         "saved": without_sharding(config.to_dict()),
     }
-    parameters(config.model)  # which runs the checks of each module
+    with suppress(ImportError):  # of DeepEP, which needs a GPU
+        parameters(config.model)  # which runs the checks of each module
     return found | (pipeline(config) if context.pp > 1 else {})
 
 
@@ -172,14 +172,13 @@ def records():
             try:
                 record |= loaded(text)
             except (ValueError, NotImplementedError) as error:
-                record["refused"] = str(error)
+                record["refused"] = repr(error)
             sys.path.remove(folder)
         yield record
 
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
-    with patch("torchtitan.config.transform.quantization.has_cuda_capability"):
-        text = "".join(json.dumps(record) + "\n" for record in records())
+    text = "".join(json.dumps(record) + "\n" for record in records())
     path = Path(__file__).with_name("torchtitan-launches.jsonl.gz")
     path.write_bytes(gzip.compress(text.encode(), mtime=0))

@@ -15,7 +15,7 @@ from simulator.importers.torchtitan.flavors import FLAVORS
 from simulator.importers.torchtitan.recipe import read_recipe, shipped_recipe
 from simulator.importers.torchtitan.saved_model import settings_of_model
 from simulator.importers.torchtitan.settings import Settings, Unknown, flattened
-from simulator.scenario.read.files import parse_json, read_text
+from simulator.scenario.read.files import MAX_SCENARIO_BYTES, parse_json, read_text
 
 _SECTIONS = "job|model|model_spec|training|parallelism|activation_checkpoint|optimizer|compile"
 _TOML = re.compile(rf"^[ \t]*+(\[ *({_SECTIONS}) *\]|({_SECTIONS})(\.\w+ *=| *= *\{{))", re.M)
@@ -31,9 +31,12 @@ def read_any(
     text: str, source: str, variables: Mapping[str, str]
 ) -> tuple[Settings, Launch | None]:
     """The settings in a text, and its launch if it is a script or a command line."""
-    script, files = _written_files(text)
     if re.match(r'\s*+\{\s*+["}]', text):
         return _from_json(parse_json(text, source), source), None
+    if len(text) > MAX_SCENARIO_BYTES:
+        cause = f"is over {MAX_SCENARIO_BYTES:,} characters, and is not JSON"
+        raise ScenarioError(Problem("", cause, _HINT, source))
+    script, files = _written_files(text)
     if _PYTHON.search(script):
         return _from_recipe(text, variables.get("CONFIG"), source), None
     if _TOML.search(script):

@@ -86,6 +86,8 @@ def _put_model(put: Put, draft: Draft, settings: Settings) -> None:
         found = dict(known.keys)
         if _VARIANT.search(flavor):
             draft.not_modelled.append(f"the attention kernel and mask of the flavor {flavor}")
+        if (name, flavor, settings.era) == ("gpt_oss", "debugmodel", "toml"):
+            del found["vocab"]  # which shrank later
         if name == "llama4" and not flavor.endswith("irope"):
             found |= {"sliding_window": 0, "full_attention_layers": []}
         if layers := settings.whole("model.layers", 0, least=0):
@@ -145,9 +147,10 @@ def _sort_rest(draft: Draft, settings: Settings) -> None:
         is_container = key.endswith(TYPE) and not key.startswith(("transforms.", "model.conv"))
         if key in asked or (is_container and not re.search(r"ema\.|runtime\.|replayer\.", key)):
             continue
-        if _HARMLESS.fullmatch(key) or value in _USUAL:
-            draft.ignored.append(key.partition(".")[0] if key.count(".") > 1 else key)
-        else:
+        if _HARMLESS.fullmatch(key):
+            section = key.partition(".")[0]
+            draft.ignored.append(section if _HARMLESS.fullmatch(section) else key)
+        elif value not in _USUAL:
             shown = value.why if isinstance(value, Unknown) else str(value)
             shown = shown.lower() if isinstance(value, bool) else shown[:80]
             draft.not_modelled.append(f"{key.removesuffix(f'.{TYPE}')[:100]}: {shown}")
