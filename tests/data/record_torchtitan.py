@@ -10,6 +10,7 @@ import importlib
 import json
 import logging
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -166,7 +167,8 @@ def records():
         except ScenarioError:
             continue
         count += 1
-        record = {"scenario": scenario, "sha256": hashlib.sha256(text.encode()).hexdigest()}
+        code = re.sub(r"(?m)^#.*\n", "", text)
+        record = {"scenario": scenario, "sha256": hashlib.sha256(code.encode()).hexdigest()}
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
             sys.path.insert(0, folder)
             try:

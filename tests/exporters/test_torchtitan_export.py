@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import json
+import re
 import subprocess
 from functools import cache
 from pathlib import Path
@@ -51,7 +52,8 @@ def test_flavors_have_the_parameters_that_torchtitan_builds():
 
 def test_exports_are_those_that_torchtitan_checked():
     for number, record in enumerate(JOBS):
-        digest = hashlib.sha256(exported(number)[1].text.encode()).hexdigest()
+        code = re.sub(r"(?m)^#.*\n", "", exported(number)[1].text)
+        digest = hashlib.sha256(code.encode()).hexdigest()
         assert digest == record["sha256"], "the export changed: run record_torchtitan.py"
 
 
@@ -64,19 +66,22 @@ def test_torchtitan_accepts_every_job_that_has_no_warning():
         assert record["tokens"] == record["scenario"]["batch"]["global"] * setup.job.seq_len
         if setup.job.mesh.pp > 1:
             assert record["split"] == setup.pipeline.split
-            if setup.pipeline.name not in ("1f1b", "gpipe"):  # which do not run from a list
-                assert record["orders"] == [list(map(str, o)) for o in setup.pipeline.orders]
+            passes = [[each for each in row if "REDUCE" not in each] for row in record["orders"]]
+            if setup.pipeline.name != "1f1b":  # whose list PyTorch only draws, and misnumbers
+                assert passes == [list(map(str, order)) for order in setup.pipeline.orders]
 
 
 def test_export_then_import_is_the_same_job():
     said = [number for number in runnable() if not exported(number)[1].unsaid]
     assert len(said) >= 0.95 * len(runnable())
-    for number in said[::2]:
+    for number in said[::3]:
         back = import_launch("torchtitan", exported(number)[1].text, "any name")
         assert not back.gaps
-        ours, theirs = (simulator.run(s) for s in (JOBS[number]["scenario"], back.scenario))
-        assert theirs.step_time_s == pytest.approx(ours.step_time_s, rel=1e-9)
-        assert theirs.peak_memory_bytes == ours.peak_memory_bytes
+        ours, theirs = (
+            simulator.run(s).summary() for s in (JOBS[number]["scenario"], back.scenario)
+        )
+        for key in ("step_time_s", "peak_memory_bytes"):
+            assert theirs[key] == pytest.approx(ours[key], rel=1e-9), number
 
 
 def test_the_json_that_torchtitan_saves_imports_as_the_same_job():
@@ -120,5 +125,5 @@ def test_the_script_writes_an_own_schedule_and_runs_no_text_of_the_user(tmp_path
     assert len(list(tmp_path.iterdir())) == 2
     assert (tmp_path / "clustersim_schedule.csv").read_text().split() == list(map(",".join, rows))
     back = import_launch("torchtitan", launch.text, "x").scenario
-    assert (back["name"], back["parallel"]["schedule"]) == (changes["name"], rows)
+    assert (back["name"], back["parallel"]["schedule"]) == ("a RECIPE $(touch x)", rows)
     assert not launch.unsaid

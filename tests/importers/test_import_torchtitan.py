@@ -68,6 +68,7 @@ def test_the_world_size_is_a_gap_unless_it_is_given():
     ("flags", "key", "value"),
     [
         ("--training.seq-len=512", "batch.seq_len", 512),
+        ("--training.tensor_parallel_degree 2", "parallel.tp", 2),  # as it was named in 2024
         ("--compile.enable", "training.compile", True),
         ("--compile.enable --compile.no-enable", "training.compile", None),
         ("--parallelism.fsdp_reshard_after_forward never", "parallel.zero", 2),
@@ -110,7 +111,9 @@ def test_a_recipe_is_read_alone_or_through_its_launch(tmp_path):
     assert (keys["batch.seq_len"], keys["batch.global"], keys["parallel.tp"]) == (4096, 8, 2)
     assert not (imported.gaps or imported.not_modelled or imported.problems)
     (tmp_path / "own.py").write_text(RECIPE.format(""))
-    command = "torchrun --nnodes 2 --nproc_per_node 8 -m torchtitan.train --module own --config mine"
+    command = (
+        "torchrun --nnodes 2 --nproc_per_node 8 -m torchtitan.train --module own --config mine"
+    )
     scenario = import_torchtitan(command, str(tmp_path / "run")).scenario
     assert scenario | {"name": "any name"} == imported.scenario
 

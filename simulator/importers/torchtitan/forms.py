@@ -14,7 +14,7 @@ from simulator.importers.shell.unknowns import MARK, Unresolved, is_flag, reason
 from simulator.importers.torchtitan.flavors import FLAVORS
 from simulator.importers.torchtitan.recipe import read_recipe, shipped_recipe
 from simulator.importers.torchtitan.saved_model import settings_of_model
-from simulator.importers.torchtitan.settings import Settings, Unknown, flattened
+from simulator.importers.torchtitan.settings import Settings, Unknown, flattened, renamed
 from simulator.scenario.read.files import MAX_SCENARIO_BYTES, parse_json, read_text
 
 _SECTIONS = "job|model|model_spec|training|parallelism|activation_checkpoint|optimizer|compile"
@@ -170,7 +170,7 @@ def _options(words: list[str]) -> dict[str, Any]:
         if option := _OPTION.fullmatch(word):
             values = [] if option[2] is None else [option[2]]
             key, negations = re.subn(r"(^|\.)no_", r"\1", option[1].replace("-", "_"))
-            found[key] = values = ["false"] if negations and not values else values
+            found[renamed(key)] = values = ["false"] if negations and not values else values
         elif is_flag(word):
             values = []
         elif not (word[0] == word[-1] == MARK and values):  # which the launch reports as a stray

@@ -25,11 +25,12 @@ _HARMLESS = re.compile(
     r"|activation_\w+\.(preserve_rng_state|determinism_check|per_op.*|early_stop|memory_budget)"
     r"|model\.(print_after.*|max_context_length)|.*\.(save_parallelism_folder|num_max_tokens.*)"
     r"|transforms\.AsyncTensorParallelTransform\..*"
-    r"|parallelism\.(pipeline_|num_pp_|context_parallel_(rot|load)|expert_parallel_comm|fsdp_resh"
-    r"|enable_(seq|async)|module_fqns)(?!parallel_max_out).*"  # read wherever they have an effect
+    # These are read wherever their axis is in use.
+    r"|parallelism\.(num_pp_|context_parallel_(rot|load)|expert_parallel_comm|enable_(seq|async)"
+    r"|module_fqns|pipeline_parallel_(sched|module|layers|first|last|expert|microbatch_size)).*"
 )
 # Values that ask for nothing that is not simulated anyway.
-_USUAL = (None, False, "", [], "default", "auto", "inductor", "parameter", "varlen")
+_USUAL: tuple[Any, ...] = (None, False, "", [], "default", "auto", "inductor", "parameter", "varlen")
 
 
 def import_torchtitan(

@@ -212,7 +212,7 @@ def _stages(draft: Draft, settings: Settings) -> int:
     if listed := _listed_split(settings):
         return len(listed)
     if size := settings.whole(f"{_PIPE}layers_per_stage", 0, least=0):
-        return math.ceil((model_keys(draft)["layers"] + sum(_end_weights(settings))) / size)
+        return math.ceil((int(model_keys(draft)["layers"]) + sum(_end_weights(settings))) / size)
     name = str(settings.get(f"{_PIPE}schedule", "1F1B")).lower()
     is_single = name in ("1f1b", "gpipe", "pipelineschedulesingle")
     return int(draft.get("parallel.pp")) * (1 if is_single else 2)

@@ -109,7 +109,8 @@ def _transforms(layers: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     linears = list(_linears(layers, ""))
     if ranks := {name: table["rank"] for name, table in linears if "rank" in table}:
         yield {TYPE: "LoRATransform", "rank": max(ranks.values()), "target_modules": [*ranks]}
-    if any(name == "wo" and "inplace_wgrad_accum" not in table for name, table in linears):
+    # Asynchronous tp is the one transform that turns this off.
+    if any(name == "wo" and not table.get("inplace_wgrad_accum") for name, table in linears):
         yield {TYPE: "AsyncTensorParallelTransform"}
     dispatcher = layers[-1]["feed_forward"].get("routed_experts", {}).get("token_dispatcher", {})
     if "num_max_tokens_per_rank" in dispatcher:

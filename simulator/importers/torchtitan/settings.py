@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, Literal
 
 from simulator import units
@@ -12,6 +13,9 @@ from simulator.scenario.read.yaml_text import MAX_DEPTH
 from simulator.scenario.schema import fields
 
 TYPE = "class"  # the key under which a recipe's object keeps the name of its class
+_MAX_KEYS = 5000
+_BATCH = "training.batch_size"
+_MOVED = re.compile(r"^(training|experimental)\.(?=\w*parallel|fsdp_reshard)")
 # Where the file that holds these is not at hand, their defaults would be a guess.
 _DECISIVE = re.compile(
     r"model\.(name|flavor)|parallelism\.(?!expert_tensor)\w+_degree|activation_\w+\.mode"
@@ -93,11 +97,23 @@ def flattened(table: Mapping[str, Any], source: str) -> dict[str, Any]:
         if depth > MAX_DEPTH:
             raise ScenarioError(Problem("", "is nested too deeply", "flatten it", source))
         if isinstance(value, list) and value and all(isinstance(v, dict) for v in value):
-            value = {each.get(TYPE, number): each for number, each in enumerate(value)}
+            items, value = value, {}
+            for number, each in enumerate(items):
+                name = str(each.get(TYPE, number))
+                value[f"{name}{number}" if name in value else name] = each
         if isinstance(value, dict):
             for name, item in value.items():
                 yield from leaves(item, f"{key}.{name}" if depth else str(name), depth + 1)
         else:
             yield key, value
 
-    return dict(leaves(table, "", 0))
+    found = list(islice(leaves(table, "", 0), _MAX_KEYS + 1))
+    if len(found) > _MAX_KEYS:
+        cause = f"has over {_MAX_KEYS:,} settings"
+        raise ScenarioError(Problem("", cause, "check that it is the right file", source))
+    return {renamed(key): value for key, value in found}
+
+
+def renamed(key: str) -> str:
+    """A key's name in 0.2.2, if it had another before."""
+    return "training.local_batch_size" if key == _BATCH else _MOVED.sub("parallelism.", key)

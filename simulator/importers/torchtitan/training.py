@@ -57,7 +57,8 @@ def _put_precision(put: Put, draft: Draft, settings: Settings) -> None:
         else:
             if settings.under("model_converters.converters"):
                 missing("the classes of model_converters, which are not given")
-            names = settings.names("model.converters")
+            older = ["float8"] * settings.on("float8.enable_float8_linear")
+            names = settings.names("model.converters") or older
             others = [name for name in names if name not in (*_FP8, *_MX, *_GROUPED)]
             draft.not_modelled.extend(f"model.converters: {name[:60]}" for name in others)
             found = ["fp8" if "float8" in n else "mxfp8" for n in names if n not in others]
