@@ -30,7 +30,17 @@ _HARMLESS = re.compile(
     r"|module_fqns|pipeline_parallel_(sched|module|layers|first|last|expert|microbatch_size)).*"
 )
 # Values that ask for nothing that is not simulated anyway.
-_USUAL: tuple[Any, ...] = (None, False, "", [], "default", "auto", "inductor", "parameter", "varlen")
+_USUAL: tuple[Any, ...] = (
+    None,
+    False,
+    "",
+    [],
+    "default",
+    "auto",
+    "inductor",
+    "parameter",
+    "varlen",
+)
 
 
 def import_torchtitan(
