@@ -91,7 +91,7 @@ def test_the_rule_of_thumb_spreads_experts_over_the_node_and_says_when_it_is_all
     }
     (row,) = plan(scenario, budget="1us").to_dict("records")
     assert (row["parallel.tp"], row["parallel.ep"], row["rule_of_thumb"]) == (1, 8, True)
-    assert search_words(row).startswith("not searched")
+    assert "only the rule of thumb was simulated" in search_words(row)
 
 
 @pytest.mark.parametrize("name", ["mistral-7b-lora", "nemotron-3-nano"])

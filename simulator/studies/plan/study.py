@@ -18,6 +18,7 @@ from simulator.studies.plan.nearby import climbing, switching
 from simulator.studies.plan.search import Found, Goal, Limits, Search, likely_bytes, ranking
 from simulator.studies.plan.sizes import Size, fewest_gpus
 from simulator.studies.plan.space import Space, degrees_of, space_of
+from simulator.studies.plan.switches import is_in
 from simulator.studies.plan.tree import Tree
 from simulator.studies.variants import Row, varied
 from simulator.studies.workers import check_workers
@@ -46,7 +47,7 @@ class Plan:
     size: Size | None  # that would do, if nothing fits
     warnings: list[Problem]
     interrupted: bool  # by Ctrl-C
-    runnable: Found | None  # under `any_layout`, the best of the search within the framework
+    runnable: Found | None  # under `any_layout`, the best that the framework can run
 
     @property
     def winner(self) -> Row | None:
@@ -104,7 +105,7 @@ def planned(
         if request.any_layout and space.is_limited:
             half_s = (time.monotonic() + end_s) / 2
             search.run(_goals(search, 0, half_s), request.workers, half_s, report)
-            runnable, wider = search.best, _search_of(replace(space, any_layout=True))
+            wider = _search_of(replace(space, any_layout=True))
             for found in search.found:
                 wider.add(found)
             search = wider
@@ -116,7 +117,13 @@ def planned(
         interrupted = True
     if not search.best_of:
         _check_searched(search, space, budget_s)
-        size = fewest_gpus(search.tree.space, end_s, progress)
+        try:
+            size = fewest_gpus(search.tree.space, end_s, progress)
+        except KeyboardInterrupt:
+            interrupted = True
+    if search.tree.space.any_layout:  # the wider search may have found a better one that can run
+        fitting = sorted((each for each in search.found if each.fits), key=ranking)
+        runnable = next((each for each in fitting if is_in(space, each.settings)), None)
     if failed := [each.reason for _, each in search.failures]:
         cause = f"{counted(len(failed), 'layout')} could not be simulated: {failed[0]}"
         warnings.append(Problem("", cause))

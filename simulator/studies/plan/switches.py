@@ -11,9 +11,10 @@ from typing import Any
 from schedules.conflicts import beyond_the_framework
 from schedules.job import Job
 from simulator.scenario.resolve.idle_keys import unused_keys
-from simulator.studies.plan.space import Space
+from simulator.studies.plan.space import MESH_KEYS, Space, recomputations, schedules, shardings
 from simulator.studies.variants import Row
 
+_ALWAYS_OPEN = (*MESH_KEYS, "batch.micro", "parallel.layer_split")
 _DEEPEP_ARCHITECTURES = ("hopper", "blackwell", "blackwell-ultra")
 
 
@@ -30,6 +31,19 @@ def alternatives(space: Space, settings: Row) -> Iterator[Row]:
         for value in values:
             if value != settings.get(key) and space.allows(other := settings | {key: value}):
                 yield other
+
+
+def is_in(space: Space, settings: Row) -> bool:
+    """Whether a layout from a wider search makes only choices that this space has too."""
+    if not space.allows(settings) or not (job := space.job(settings | {"parallel.cp_style": None})):
+        return False
+    rest = {key: value for key, value in settings.items() if key not in _ALWAYS_OPEN}
+    pp, choices = job.mesh.pp, _choices(space, job)
+    for group in (recomputations(space, pp), schedules(space, pp), shardings(space, job)):
+        matches = [each for each in group if each.items() <= settings.items()]
+        rest = {k: v for k, v in rest.items() if not any(k in each for each in matches)}
+    has_ep = job.mesh.ep == 1 or space.offers("ep") or "parallel.ep" in space.fixed
+    return has_ep and all(v is None or v in choices.get(k, ()) for k, v in rest.items())
 
 
 def _choices(space: Space, job: Job) -> dict[str, list[Any]]:

@@ -158,7 +158,7 @@ def search_words(best: Row) -> str:
         switched = " with the usual switches, or one switch from the best" * bool(_switches(best))
         return f"proven best: {count}, and bounds rule out the rest{switched}"
     if best["rule_of_thumb"] and best["simulated"] == 1:
-        return "not searched: this is only the rule of thumb's layout. Give it a longer budget"
+        return "not proven: only the rule of thumb was simulated before the search stopped"
     floor = best["lower_bound_s"]
     bound = f"None can be under {format_time(floor)}" if floor else "Some have no lower bound yet"
     if floor >= best["step_time_s"]:
