@@ -53,12 +53,14 @@ def planned_for_each(
     prices = prices_of(price, len(points))
     if "reliability" not in source.data:
         source = varied(source, {"reliability.failures": "llama3"})
+    if budget_s:  # the caller writes every row's files at the end
+        budget_s -= min(budget_s / 3, request.writing_s * len(points))
     choices, interrupted = list[Choice](), False
     for number, (point, rate) in enumerate(zip(points, prices)):
         name = ", ".join(map(value_words, point.values()))
         left_s = budget_s and max(1e-6, start_s + budget_s - time.monotonic())
         share_s = left_s and left_s / (len(points) - number)
-        own = request._replace(budget=share_s, price=rate, best_only=True)
+        own = request._replace(budget=share_s, price=rate, best_only=True, writing_s=0)
 
         def report(doing: str, done: float | None, name: str = name, n: int = number) -> None:
             progress(f"{name}: {doing}", (n + (done or 0)) / len(points))
