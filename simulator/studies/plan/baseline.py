@@ -15,6 +15,7 @@ from simulator.studies.variants import Row
 from simulator.studies.workers import attempt
 
 _MOST_TRIES, _MOST_BOUNDED = 8, 400
+_ALWAYS_BOUNDED = 40  # layouts, however late it is
 _MICRO_TOKENS = 4096  # on a rank, which keep its GEMMs busy
 _LONG_TOKENS = 8192  # of a sequence on a rank, beyond which context parallelism comes first
 # The ZeRO stage and the recomputation, each with its place on the scale of `reluctance`.
@@ -24,7 +25,7 @@ _RESORTS = ((1, "none", 0), (3, "none", 7), (1, "full", 9), (3, "full", 11))
 def rule_of_thumb(search: Search, deadline_s: float = inf) -> Found | None:
     """The first of the rule's layouts that fits. Keys that the scenario sets hold here too.
 
-    One that may fit is simulated however late it is, so that even a short budget has an answer.
+    The first few are tried however late it is, so that even a short budget has an answer.
     """
     limits = Limits(inf, search.tree.space.usable_bytes)
     for leaf in islice(_layouts(search, deadline_s), _MOST_TRIES):
@@ -66,8 +67,8 @@ def _layouts(search: Search, deadline_s: float) -> Iterator[Branch]:
         if (job := space.job(mesh | {"parallel.zero": 0}))
     )
     seen: list[Row] = []
-    for mesh, job, zero, recompute in islice(jobs, _MOST_BOUNDED):
-        if time.monotonic() > deadline_s:
+    for number, (mesh, job, zero, recompute) in enumerate(islice(jobs, _MOST_BOUNDED)):
+        if number >= _ALWAYS_BOUNDED and time.monotonic() > deadline_s:
             return
         leaves = map(tree.layout, _usual_settings(space, mesh, job, zero, recompute))
         leaf = next(filter(None, leaves), None)

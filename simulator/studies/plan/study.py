@@ -30,7 +30,6 @@ _NEAR = 0.98  # beyond the best, a gain must be worth a simulation
 _MEMORY_STEP = 0.75  # each leaner layout is sought within this share of the last one's memory
 _LEANER = 4
 _SWITCHED = 3  # of the best layouts, on which the switches' other values are tried
-_FIRST_ANSWER_S = 1.0  # for which the rule of thumb looks for a layout, whatever the budget
 _ROW_S = 0.02  # to write up a row, apart from its goodput
 
 
@@ -100,7 +99,7 @@ def planned(
     baseline = runnable = size = None
     interrupted, end_s = False, start_s + budget_s
     try:
-        baseline = rule_of_thumb(search, time.monotonic() + max(budget_s / 2, _FIRST_ANSWER_S))
+        baseline = rule_of_thumb(search, start_s + budget_s / 2)
         end_s -= min(budget_s / 3, _writing_s(space, request, time.monotonic() - start_s))
         if request.any_layout and space.is_limited:
             half_s = (time.monotonic() + end_s) / 2
