@@ -7,7 +7,9 @@ import pytest
 from helpers import LLAMA, MOE, command, ideal, profiled, summary
 
 import simulator
+from simulator.cli import main
 from simulator.scenario.read.source import load
+from simulator.scenario.resolve.setup import prepare
 from simulator.studies.plan import search
 from simulator.studies.plan.space import space_of
 from simulator.studies.plan.study import Request, planned
@@ -61,7 +63,7 @@ def test_no_leaf_is_beyond_its_framework():
             leaves += [] if branch.children else [branch]
         assert leaves
         for leaf in leaves[::3]:
-            warnings = simulator.api.prepare(source.data, leaf.settings).warnings
+            warnings = prepare(source.data, leaf.settings).warnings
             assert not [each for each in warnings if framework in each.cause], leaf.settings
 
 
@@ -96,10 +98,10 @@ def test_the_rule_of_thumb_spreads_experts_over_the_node_and_says_when_it_is_all
 
 @pytest.mark.parametrize("name", ["mistral-7b-lora", "nemotron-3-nano"])
 def test_adapters_and_hybrids_are_planned(name):
-    own = simulator.api.prepare(name)
+    own = prepare(name)
     keys = {"parallel": None, "batch.micro": None, "training.recompute": None}
     table = plan(name, keys, budget="1us")
-    winner = simulator.api.prepare(table.attrs["scenario"])
+    winner = prepare(table.attrs["scenario"])
     assert table.loc[0, "fits"] and (winner.job.lora, winner.job.model) == (
         own.job.lora,
         own.job.model,
@@ -121,7 +123,7 @@ def test_ctrl_c_shows_and_writes_the_best_so_far(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(search, "try_layout", interrupt)  # the rule of thumb holds its own
     (path := tmp_path / "job.json").write_text(json.dumps(pipeline()))
     with pytest.raises(SystemExit) as ended:
-        simulator.cli.main(["plan", str(path), "--out", str(tmp_path), "--workers", "1"])
+        main(["plan", str(path), "--out", str(tmp_path), "--workers", "1"])
     assert ended.value.code == 130 and "best so far" in capsys.readouterr().out
     assert summary(tmp_path / "best.yaml")["step_time_s"] == pytest.approx(11 * 2 * 0.003)
     with pytest.warns(UserWarning, match="best so far"):
