@@ -53,6 +53,12 @@ _KERNELS += [{"attention": "flash2"}, {"cuda_graphs": ["attention"]}, {"cuda_gra
 _KERNELS += [{"cuda_graphs": ["attention", "router"]}, {"fusions": ["experts"]}]
 
 
+_BEYOND = [{"parallel.schedule": name} for name in ("gpipe", "zb-h1", "zb-v", "dualpipe-v")]
+_BEYOND += [{"training.optimizer": "adam8bit"}, {"training.recompute": "per-op"}, {}, {}, {}, {}]
+_BEYOND += [{"parallel.sequence_parallel": False}, {"training.master_dtype": "none"}]
+_BEYOND += [{"model.mlp_bias": True}, {"model.mtp_layers": 2}, {"training.precision": "fp32"}]
+
+
 def _scenario(random, model):
     pick = random.choice
     parallel = {"tp": pick([1, 2]), **pick(_PIPELINES), **pick(_SHARDING)}
@@ -78,16 +84,18 @@ def _scenario(random, model):
     }
 
 
-def random_jobs(count):
-    """Setups that are valid and have no warnings, taking each kind of model in turn."""
+def random_jobs(count, runnable=True):
+    """Setups with no warnings, or else ones that Megatron cannot run, of each model in turn."""
     for seed in range(count):
         random = Random(seed)
         while True:
             try:
-                setup = prepare(_scenario(random, _MODELS[seed % len(_MODELS)]))
+                scenario = _scenario(random, _MODELS[seed % len(_MODELS)])
+                setup = prepare(scenario, {} if runnable else random.choice(_BEYOND))
             except ScenarioError:
                 continue
-            if not setup.warnings:
+            is_refused = any("megatron cannot" in each.cause for each in setup.warnings)
+            if not setup.warnings if runnable else is_refused:
                 yield setup
                 break
 

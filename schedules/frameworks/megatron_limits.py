@@ -56,6 +56,36 @@ def _rules(job: Job, schedule: str | None) -> Iterator[tuple[str, object, str, s
         "offload an optimizer that is not sharded",
         "set parallel.zero: 1",
     )
+    can_delay = job.precision == "fp8" and job.fp8_scaling == "tensor" and not job.bf16_layers
+    can_delay &= not (job.recomputes("norm") or job.recomputes("activation"))
+    yield (
+        "training.fp8_gather",
+        job.fp8_gather and "optimizer" in job.offload and not can_delay,
+        "gather quantized weights from an offloaded optimizer, except under delayed scaling",
+        "remove it",
+    )
+    # These two are from its parallel_state.py.
+    is_across = mesh.pp > 1 and mesh.order[-1] != "pp"
+    yield (
+        "parallel.order",
+        has_experts and is_across and mesh.replicas(True) != mesh.dp,
+        "put dp outside pp, unless experts have as many replicas as dp",
+        "remove it",
+    )
+    yield (
+        "parallel.shard_group",
+        has_experts
+        and job.zero
+        and mesh.replicas(True) % (mesh.cp * mesh.dp // mesh.shards(False)),
+        "keep more copies of the optimizer's state than the experts' replicas divide into",
+        "use a larger group, or remove it",
+    )
+    yield (
+        "model.learned_positions",
+        job.model.mtp_layers and job.model.learned_positions,
+        "predict several tokens with learned positions",
+        "use rotary ones",
+    )
     is_short = job.master_dtype != "fp32" and job.activation_dtype != "fp32"
     yield (
         "training.moment_dtype" if job.moment_dtype != "fp32" else "training.master_dtype",
@@ -77,6 +107,7 @@ def _rules(job: Job, schedule: str | None) -> Iterator[tuple[str, object, str, s
             "with these layers recomputed": job.recompute == "full" or job.recomputes("moe"),
             "under the all-gather dispatcher": job.dispatcher == "all-gather",
             "in fp32": job.activation_dtype == "fp32",
+            "in a model with Mamba layers": job.model.uses("mamba"),
             "with several MTP modules": job.model.mtp_layers > 1,
         }
         for when, holds in obstacles.items():

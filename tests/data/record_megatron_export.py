@@ -3,8 +3,8 @@
     PYTHONPATH=.:tests python tests/data/record_megatron_export.py PYTHON
 
 PYTHON is an interpreter that has megatron-core 0.21 and torch. It needs no GPU. Bash runs each
-script, with a `torchrun` that only prints its words. The GPU's kind and the version of Transformer
-Engine are stood in for, so the checks that depend on them always pass.
+script, with a `torchrun` that only prints its words. The GPU and Transformer Engine
+are stood in for, so the checks that depend on them always pass.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 from unittest.mock import Mock, patch
 
-JOBS = 160
+JOBS = 120
 _TORCHRUN = 'torchrun() { printf "%s\\n" "$CUDA_DEVICE_MAX_CONNECTIONS" "$@"; }\n'
 
 
@@ -54,6 +54,22 @@ def settled(words, gpus):
     }
 
 
+def stand_in_for_transformer_engine():
+    """Let Megatron find a recent version, with the kernels that its configs look for."""
+    from megatron.core.models.common.embeddings import rope_utils
+    from megatron.core.transformer.moe import moe_utils
+
+    def adam(master_weight_dtype, exp_avg_dtype, exp_avg_sq_dtype, use_decoupled_grad): ...
+
+    sys.modules["transformer_engine.pytorch.optimizers"] = Mock(FusedAdam=adam)
+    for module in (rope_utils, moe_utils):
+        absent = [k for k, v in vars(module).items() if k.startswith("fused_") and v is None]
+        vars(module).update(dict.fromkeys(absent, Mock()))
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron.") and "is_te_min_version" in vars(module):
+            module.is_te_min_version = lambda *_, **__: True
+
+
 def check(rows):
     """Under Megatron's interpreter: add its verdict to each row."""
     from megatron.training import arguments
@@ -61,9 +77,7 @@ def check(rows):
     # Building the parser takes far longer than all the checks of one launch.
     parser = arguments.add_megatron_arguments(ArgumentParser(allow_abbrev=False))
     arguments.add_megatron_arguments = lambda _: parser
-    for name, module in list(sys.modules.items()):
-        if name.startswith("megatron.") and "is_te_min_version" in vars(module):
-            module.is_te_min_version = lambda *_, **__: True
+    stand_in_for_transformer_engine()
     hopper = Mock(major=9, minor=0)
     for row in rows:
         os.environ["CUDA_DEVICE_MAX_CONNECTIONS"], *words = row.pop("words")
@@ -86,7 +100,7 @@ def record(python):
     from simulator.exporters.megatron.script import write
 
     rows = []
-    for setup in [*random_jobs(JOBS), *preset_jobs()]:
+    for setup in [*random_jobs(JOBS), *preset_jobs(), *random_jobs(JOBS, runnable=False)]:
         script = write(setup, {}).text
         words = subprocess.check_output(["bash"], input=_TORCHRUN + script, text=True)
         rows.append({"script": script, "words": words.splitlines()})

@@ -92,6 +92,20 @@ def test_megatron_deepspeed_has_its_own_flags_and_defaults():
     assert not found.not_modelled
 
 
+def test_a_deepspeed_config_in_a_here_document_is_read_with_its_variables():
+    config = """{
+      "train_batch_size": $UNSET,
+      "zero_optimization": {"stage": $STAGE, "overlap_comm": true, "reduce_bucket_size": 1e6},
+      "fp16": {"enabled": true}
+    }"""
+    script = f"FILE=ds.json\ncat <<EOT > $FILE\n{config}\nEOT\nSTAGE=3\n"
+    script += f"{DEEPSPEED} --deepspeed_config=$FILE"
+    found = imported(f"STAGE=2\n{script}")
+    has(found, {"parallel.zero": 2, "parallel.bucket_size": 2e6, "training.overlap.dp": True})
+    assert not found.not_modelled
+    assert "--deepspeed_config" in imported(script).not_modelled[0]
+
+
 def test_a_deepspeed_config_that_was_not_read_is_warned_of_by_later_runs():
     found = imported(f"{DEEPSPEED} --deepspeed_config ds.json")
     assert any("deepspeed_config" in str(each) for each in prepare(found.scenario).warnings)

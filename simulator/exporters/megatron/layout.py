@@ -38,6 +38,8 @@ def layout_flags(setup: Setup, refused: Collection[str]) -> Iterator[Flag]:
     yield from _pipeline(setup, refused)
     if mesh.order.index("pp") < mesh.order.index("dp") and "parallel.order" not in refused:
         yield ("use-tp-pp-dp-mapping",)
+        if mesh.cp > 1 and not job.model.uses("experts"):  # it lays out their ranks all the same
+            yield "expert-tensor-parallel-size", mesh.tp * mesh.cp
     yield from _data_parallel(job, refused)
 
 
@@ -88,7 +90,7 @@ def _data_parallel(job: Job, refused: Collection[str]) -> Iterator[Flag]:
     if job.zero:
         yield ("use-distributed-optimizer",)
         copies = job.mesh.replicas(False) // job.mesh.shards(False)
-        if copies > 1:
+        if copies > 1 and "parallel.shard_group" not in refused:
             yield "num-distributed-optimizer-instances", copies
     if uses_fsdp(job, refused):
         yield ("use-megatron-fsdp",)

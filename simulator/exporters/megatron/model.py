@@ -51,7 +51,9 @@ def model_flags(model: Model, seq_len: int) -> Iterator[Flag]:
     if not keys["mlp_bias"]:
         yield ("disable-bias-linear",)
     positions = "rope" if keys.get("rotary") else "none"
-    yield "position-embedding-type", "learned_absolute" if model.learned_positions else positions
+    if model.learned_positions:
+        positions = "rope" if model.mtp_layers else "learned_absolute"  # which MTP cannot have
+    yield "position-embedding-type", positions
     yield "max-position-embeddings", max(model.learned_positions, seq_len)
     yield "vocab-size", model.vocab
     yield "make-vocab-size-divisible-by", 1  # times tp, as it is simulated
@@ -64,6 +66,7 @@ def model_flags(model: Model, seq_len: int) -> Iterator[Flag]:
         yield "linear-attention-freq", _expression([layer[0] == "deltanet" for layer in kinds])
     elif "dsa" in used:
         yield "experimental-attention-variant", "dsa"
+        yield ("no-rope-fusion",)  # which it cannot have
     for table, sizes in SIZES.items():
         if table in used or (table == "mla" and "dsa" in used):
             given = keys[table]

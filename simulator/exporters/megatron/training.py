@@ -25,27 +25,34 @@ def precision_flags(job: Job, refused: Collection[str]) -> Iterator[Flag]:
     """The dtypes of the weights, the GEMMs and the gradients."""
     if job.activation_dtype != "fp32":
         yield (job.activation_dtype,)
+    gathers = job.fp8_gather and job.zero and "training.fp8_gather" not in refused
     if job.precision == "nvfp4":
         yield "fp4-format", "e2m1"
         yield "fp4-recipe", "nvfp4"
     elif job.precision in QUANTIZED:
         recipe = "blockwise" if job.fp8_scaling == "block" else "tensorwise"
         recipe = "mxfp8" if job.precision == "mxfp8" else recipe
-        yield "fp8-format", "hybrid" if recipe == "tensorwise" else "e4m3"
+        recipe = "delayed" if gathers and "optimizer" in job.offload else recipe
+        yield "fp8-format", "e4m3" if recipe in ("blockwise", "mxfp8") else "hybrid"
         yield "fp8-recipe", recipe
     if job.precision in QUANTIZED:
-        if job.fp8_gather and job.zero:
+        if gathers:
             yield ("fp4-param-gather" if job.precision == "nvfp4" else "fp8-param-gather",)
         if job.bf16_layers:
             yield ("first-last-layers-bf16",)
             yield "num-layers-at-start-in-bf16", 0
             yield "num-layers-at-end-in-bf16", min(job.bf16_layers, job.model.layers // job.mesh.pp)
-    if job.activation_dtype == "bf16" and job.grad_dtype != "fp32":
+    on_wire = job.grad_dtype
+    if uses_fsdp(job, refused) and job.grad_dtype != "fp8":
+        yield "megatron-fsdp-main-grads-dtype", job.grad_dtype
+        if job.reduce_dtype not in (job.grad_dtype, "fp8"):
+            on_wire = job.reduce_dtype
+            yield "megatron-fsdp-grad-comm-dtype", on_wire
+    all_in_fp32 = job.grad_dtype == on_wire == "fp32"
+    if job.activation_dtype == "bf16" and not all_in_fp32:
         yield ("grad-reduce-in-bf16",)
-    elif job.activation_dtype == "fp16" and job.grad_dtype == "fp32":
+    elif job.activation_dtype == "fp16" and all_in_fp32:
         yield ("accumulate-allreduce-grads-in-fp32",)
-    if uses_fsdp(job, refused) and job.reduce_dtype not in (job.grad_dtype, "fp8"):
-        yield "megatron-fsdp-grad-comm-dtype", job.reduce_dtype
 
 
 def optimizer_flags(job: Job) -> Iterator[Flag]:

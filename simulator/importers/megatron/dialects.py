@@ -60,7 +60,7 @@ MS_SWIFT = Dialect(
     defaults="bf16 use-distributed-optimizer micro-batch-size=1 global-batch-size=16"
     " recompute-granularity=selective attention-backend=flash hidden-dropout=0"
     " attention-dropout=0 moe-token-dispatcher-type=alltoall expert-tensor-parallel-size=1",
-    harmless=r"(val-|cached-)?dataset.*|split-dataset-ratio|dataloader-.*|model(-.*)?|mcore-.*"
+    harmless=r"(val-|cached-)?dataset.*|split-dataset-ratio|dataloader-.*|model-(author|name|type)|mcore-.*"
     r"|output-dir|(num-train|max)-epochs|logging-steps|report-to|swanlab-.*|system|template|use-hf"
     r"|merge-lora|lora-alpha|use-rslora|ddp-(timeout|backend)|truncation-strategy|streaming"
     r"|attention-softmax-in-fp32|add-version|lazy-tokenize",

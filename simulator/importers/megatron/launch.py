@@ -18,6 +18,7 @@ from simulator.importers.draft import (
 )
 from simulator.importers.flags import Flags, Launch, read_launch
 from simulator.importers.megatron import layout, training, wrappers
+from simulator.importers.megatron.deepspeed_config import put_config
 from simulator.importers.megatron.dialects import (
     MEGATRON_LM,
     MS_SWIFT,
@@ -81,6 +82,7 @@ def import_megatron(
     if "parallel.ep" in draft.values:
         training.put_capacity(put, draft, flags)
     layout.put_overlap(put, draft, flags)
+    put_config(draft, flags, text, variables or {})
     draft.unresolved += launch.unresolved
     if any("is not set" in why for why in draft.gaps.values()):
         draft.unresolved.append("give the script's variables with --var NAME=VALUE")

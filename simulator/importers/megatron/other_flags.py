@@ -96,6 +96,8 @@ def _approximations(draft: Draft, flags: Flags) -> None:
         gathers = flags.on("overlap-param-gather")
         if draft.get("parallel.zero") == 1 and draft.get("training.overlap.dp") and not gathers:
             notes.append("no --overlap-param-gather: the gathers are simulated as overlapped too")
+    if "model.dsa.heads" in draft.values:
+        flags.asked.append("no-rope-fusion")  # which sparse attention needs
     if "training.lora.rank" in draft.values:
         flags.asked.append("lora-dropout")
         if given.get("lora-dropout") not in (["0"], ["0.0"]):

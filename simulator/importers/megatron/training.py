@@ -64,6 +64,7 @@ def put_model_state(put: Put, draft: Draft, flags: Flags) -> None:
 
     def gradients() -> str:
         if kept := flags.choice("megatron-fsdp-main-grads-dtype", "auto", _DTYPES):
+            flags.asked += ["accumulate-allreduce-grads-in-fp32", "grad-reduce-in-bf16"]
             return str(kept)
         if flags.on("accumulate-allreduce-grads-in-fp32"):
             return "fp32"

@@ -55,6 +55,8 @@ def put_lora(put: Put, draft: Draft, flags: Flags) -> None:
 
 def wrapper_notes(draft: Draft, flags: Flags, dialect: Dialect, command: list[str]) -> None:
     """Note the work of a launch that is not a plain step on sequences of one length."""
+    if dialect is MS_SWIFT:
+        flags.asked.append("model")  # which the scenario's model stands for
     with suppress(Unresolved):
         draft.not_modelled += _notes(
             flags, dialect, command, bool(draft.setting("batch.documents"))
@@ -66,9 +68,6 @@ def _notes(
 ) -> Iterator[str]:
     if "rlhf" in command or (dialect is SLIME and "debug-train-only" not in flags.given):
         yield "rollouts, and the passes of reference or reward models"
-    if "deepspeed-config" in flags.given:
-        flags.asked.append("deepspeed-config")
-        yield "the --deepspeed_config file, which may set the ZeRO stage, buckets and offload"
     masks = flags.on("dataloader-inter-document-masking", "reset-attention-mask", "packing")
     if has_documents:
         return

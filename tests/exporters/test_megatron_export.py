@@ -1,0 +1,122 @@
+"""Megatron launch scripts, against our own import, bash, and Megatron's recorded verdicts."""
+
+import gzip
+import json
+import shutil
+import subprocess
+from functools import cache
+
+import pytest
+from helpers import DATA, summary
+from megatron_jobs import preset_jobs, random_jobs
+
+from simulator.exporters.export import launch_of
+from simulator.exporters.megatron.script import write
+from simulator.importers.registry import import_launch
+from simulator.scenario.resolve.setup import prepare
+
+JOB = {
+    "model": {"layers": 8, "hidden": 256, "heads": 4, "vocab": 1024, "gated_mlp": True},
+    "cluster": {"preset": "dgx-h100", "gpus": 4},
+    "batch": {"global": 8, "seq_len": 256},
+}
+EXPERTS = {"model.experts": 4, "model.top_k": 2, "parallel.ep": 2}
+# Models with parts that Megatron-LM has no flag for, such as Gemma's norms after each sublayer.
+FOREIGN = ("gemma", "olmo", "gpt-neox", "minimax")
+
+
+@cache
+def jobs():
+    return list(random_jobs(120))
+
+
+def figures(scenario):
+    found = summary(scenario)
+    return found["step_time_s"], found["peak_memory_bytes"], found["parameters"]
+
+
+def test_megatron_accepted_these_very_scripts_and_made_the_same_job_of_them():
+    """After a change to the export, run tests/data/record_megatron_export.py again."""
+    lines = gzip.decompress((DATA / "megatron-exports.jsonl.gz").read_bytes()).splitlines()
+    runnable = [*jobs(), *preset_jobs()]
+    setups = [*runnable, *random_jobs(120, runnable=False)]
+    for setup, row in zip(setups, map(json.loads, lines), strict=True):
+        job = setup.job
+        assert write(setup, {}).text == row["script"]
+        assert row.get("refusal") is None
+        assert setup not in runnable or row["megatron"] == {
+            "dp": job.mesh.dp,
+            "split": setup.pipeline.split,
+            "fp32_gradients": job.grad_dtype == "fp32",
+            "overlaps_pp": job.mesh.pp > 1 and "pp" in job.overlap,
+        }
+
+
+def test_random_jobs_come_back_with_their_time_and_memory():
+    launches = [(setup, launch_of(setup, "megatron")) for setup in jobs()[:64]]
+    exact = [(setup, launch) for setup, launch in launches if not launch.unsaid]
+    assert len(exact) >= 61
+    for setup, launch in exact[:8]:
+        imported = import_launch("megatron", launch.text, "any name")
+        assert not imported.not_modelled and not imported.unresolved
+        assert figures(imported.scenario) == figures(setup.source.data), launch.text
+
+
+def test_presets_come_back_whole_unless_megatron_lacks_their_layers():
+    for setup in preset_jobs():
+        unsaid = launch_of(setup, "megatron").unsaid
+        assert bool(unsaid) == setup.name.startswith(FOREIGN), (setup.name, unsaid)
+        assert all(each.key.startswith("model.") for each in unsaid)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "key", "absent"),
+    [
+        ({"parallel.pp": 2, "parallel.schedule": "zb-v"}, "parallel.schedule", "zero-bubble"),
+        ({"parallel.pp": 2, "training.offload": "activations"}, "training.offload", "offloading"),
+        ({"training.moment_dtype": "bf16"}, "training.moment_dtype", "exp-avg"),
+        ({"parallel.zero": 3, "training.optimizer": "muon"}, "parallel.zero", "fsdp"),
+        (
+            {"training.recompute": "full", "training.cuda_graphs": "mlp"},
+            "training.cuda_graphs",
+            "cuda-graph",
+        ),
+        (
+            EXPERTS | {"training.overlap.ep": True, "training.recompute": "full"},
+            "training.overlap.ep",
+            "overlap-moe",
+        ),
+    ],
+)
+def test_what_megatron_refuses_is_warned_of_left_out_and_listed(overrides, key, absent):
+    launch = launch_of(prepare(JOB, overrides), "megatron")
+    assert any(each.key == key and "megatron cannot" in each.cause for each in launch.warnings)
+    assert key in [each.key for each in launch.unsaid]
+    assert absent not in launch.text
+
+
+def test_zero_bubble_schedules_are_said_to_need_the_fork():
+    (warning,) = prepare(JOB, {"parallel.pp": 2, "parallel.schedule": "zb-h1"}).warnings
+    assert "fork" in warning.fix
+
+
+def test_lora_and_timed_layers_are_listed():
+    timed = JOB | {"model": {"layers": 4, "profile": {"forward": "1ms"}}, "batch": {"global": 8}}
+    for setup, key in (
+        (prepare(JOB, {"training.lora.rank": 4}), "training.lora"),
+        (prepare(timed), "model.profile"),
+    ):
+        assert key in [each.key for each in launch_of(setup, "megatron").unsaid]
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+def test_bash_gives_torchrun_each_value_whole_and_runs_none_of_a_name():
+    name = "a'\"\necho ran # $(echo ran) `echo ran`"
+    layout = {"parallel.pp": 4, "parallel.layer_split": [1, 3, 3, 1], "model.dense_layers": 1}
+    setup = prepare(JOB, {"name": name, **EXPERTS, **layout, "parallel.ep": 1})
+    text = launch_of(setup, "megatron").text
+    script = 'torchrun() { printf "%s\\n" "$@"; }\n' + text
+    words = subprocess.check_output(["bash"], input=script, text=True).splitlines()
+    assert words[:5] == ["--nproc_per_node", "4", "--nnodes", "1", "pretrain_gpt.py"]
+    assert {"Et|t*3|t*3|tL", "([0]*1+[1]*7)"} <= set(words)
+    assert import_launch("megatron", text, "launch.sh").scenario["name"] == setup.name
