@@ -80,12 +80,6 @@ def _rules(job: Job, schedule: str | None) -> Iterator[tuple[str, object, str, s
         "keep more copies of the optimizer's state than the experts' replicas divide into",
         "use a larger group, or remove it",
     )
-    yield (
-        "model.learned_positions",
-        job.model.mtp_layers and job.model.learned_positions,
-        "predict several tokens with learned positions",
-        "use rotary ones",
-    )
     is_short = job.master_dtype != "fp32" and job.activation_dtype != "fp32"
     yield (
         "training.moment_dtype" if job.moment_dtype != "fp32" else "training.master_dtype",

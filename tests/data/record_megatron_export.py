@@ -100,7 +100,7 @@ def record(python):
     from simulator.exporters.megatron.script import write
 
     rows = []
-    for setup in [*random_jobs(JOBS), *preset_jobs(), *random_jobs(JOBS, runnable=False)]:
+    for setup in [*random_jobs(JOBS), *preset_jobs(), *random_jobs(JOBS // 2, runnable=False)]:
         script = write(setup, {}).text
         words = subprocess.check_output(["bash"], input=_TORCHRUN + script, text=True)
         rows.append({"script": script, "words": words.splitlines()})

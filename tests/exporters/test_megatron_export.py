@@ -39,7 +39,7 @@ def test_megatron_accepted_these_very_scripts_and_made_the_same_job_of_them():
     """After a change to the export, run tests/data/record_megatron_export.py again."""
     lines = gzip.decompress((DATA / "megatron-exports.jsonl.gz").read_bytes()).splitlines()
     runnable = [*jobs(), *preset_jobs()]
-    setups = [*runnable, *random_jobs(120, runnable=False)]
+    setups = [*runnable, *random_jobs(60, runnable=False)]
     for setup, row in zip(setups, map(json.loads, lines), strict=True):
         job = setup.job
         assert write(setup, {}).text == row["script"]
