@@ -58,10 +58,11 @@ def test_a_printed_script_runs_as_the_scenario_that_one_would_write(capsys, tmp_
         "parallel": {"tp": 2, "pp": 2, "zero": 1, "virtual_stages": 2},
     }
     ours, theirs = summary(tmp_path / "job.yaml"), summary(by_hand)
-    assert status == 0 and ours["warnings"] == []
+    assert status == 0
     for key in ("parameters", "step_time_s", "peak_memory_bytes"):
         assert ours[key] == theirs[key]
-    assert "not modelled:\n#   - --manual-gc\n" in out
+    (warning,) = ours["warnings"]
+    assert "--manual-gc" in warning
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
