@@ -63,6 +63,7 @@ class Framework:
     pipeline_runtime: str = ""  # whose rules its schedules follow: megatron or pytorch
     schedules: tuple[str, ...] | None = None  # the named ones that it can run; None for all
     most_zero_in_pipeline: int = 3
+    blocks_in_1f1b: bool = False  # without interleaving, a stage waits for its sends
     # Kernels
     compiled: bool = False  # the whole step is one compiled program
     fusions: frozenset[str] = FUSED  # the element-wise work that it runs as single kernels

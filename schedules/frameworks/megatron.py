@@ -17,5 +17,6 @@ MEGATRON = Framework(
     saved_input="regather",
     shards_kv_heads=True,
     pipeline_runtime="megatron",
+    blocks_in_1f1b=True,
     schedules=("1f1b", "interleaved"),
 )

@@ -10,6 +10,7 @@ import pytest
 from helpers import DATA, summary
 from megatron_jobs import preset_jobs, random_jobs
 
+import simulator
 from simulator.exporters.export import launch_of
 from simulator.exporters.megatron.script import write
 from simulator.importers.registry import import_launch
@@ -120,3 +121,17 @@ def test_bash_gives_torchrun_each_value_whole_and_runs_none_of_a_name():
     assert words[:5] == ["--nproc_per_node", "4", "--nnodes", "1", "pretrain_gpt.py"]
     assert {"Et|t*3|t*3|tL", "([0]*1+[1]*7)"} <= set(words)
     assert import_launch("megatron", text, "launch.sh").scenario["name"] == setup.name
+
+
+def test_a_plain_1f1b_pipeline_leaves_nothing_unsaid():
+    job = {
+        "model": {"preset": "llama3.1-8b", "layers": 4},
+        "cluster": {"preset": "dgx-h100", "gpus": 4},
+        "batch": {"global": 8, "seq_len": 1024},
+        "parallel": {"pp": 4},
+    }
+    assert simulator.export(job, to="megatron")["unsaid"] == []
+    assert (
+        "overlap.pp"
+        in simulator.export(job, {"training.overlap.pp": True}, to="megatron")["unsaid"][0]
+    )

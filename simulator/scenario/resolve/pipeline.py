@@ -10,6 +10,7 @@ from schedules.layers.parts import Layer
 from schedules.layers.stack import Stack
 from schedules.pipelines import splits
 from schedules.pipelines.actions import CountError, Orders, ScheduleError
+from schedules.pipelines.looped import one_f_one_b
 from schedules.pipelines.pytorch_csv import to_csv
 from schedules.pipelines.registry import SCHEDULES, orders_of
 from simulator.cost.model import CostModel
@@ -74,6 +75,15 @@ def resolve_pipeline(
     if parallel.microbatch_group and not (entry and entry.takes_group):
         warnings.append(Problem("parallel.microbatch_group", f"has no effect under {name}"))
     return Pipeline(name, chunks, orders, split)
+
+
+def with_blocking_sends(section: schema.JobSection, job: Job, pipeline: Pipeline) -> Job:
+    """Megatron's stages wait for their sends under plain 1F1B, whatever the order is called."""
+    is_open = section.training.overlap.pp is None and job.model.has_shape and job.mesh.pp > 1
+    may_block = is_open and job.framework.blocks_in_1f1b and pipeline.chunks == 1
+    if may_block and pipeline.orders == one_f_one_b(job.mesh.pp, job.microbatches, 1):
+        return replace(job, overlap=job.overlap - {"pp"})
+    return job
 
 
 def exported(pipeline: Pipeline) -> str:

@@ -19,7 +19,7 @@ from simulator.scenario.resolve.documents import resolve_documents
 from simulator.scenario.resolve.hardware import Hardware, resolve_hardware
 from simulator.scenario.resolve.idle_keys import idle_keys
 from simulator.scenario.resolve.model import resolve_model
-from simulator.scenario.resolve.pipeline import Pipeline, resolve_pipeline
+from simulator.scenario.resolve.pipeline import Pipeline, resolve_pipeline, with_blocking_sends
 from simulator.scenario.resolve.placement import place
 from simulator.scenario.resolve.training import resolve_job
 from simulator.scenario.schema import sections as schema
@@ -112,6 +112,7 @@ def prepare(given: Given | Source, overrides: Overrides = None) -> Setup:
                 )
                 limits.check_passes(job, limits.expected_chunks(section.parallel), scenario.steps)
                 pipeline = resolve_pipeline(section, job, costs, source, own)
+                job = with_blocking_sends(section, job, pipeline)
                 limits.check_passes(job, pipeline.chunks, scenario.steps)
             own += idle_keys(section, job, pipeline, gpu, source)
             own = [w._replace(key=prefix + w.key) for w in own]

@@ -24,6 +24,8 @@ def resolve_job(
     overlap = {axis for axis, on in training.overlap if on}
     if training.overlap.ep is None and parallel.schedule not in (None, "interleaved", "1f1b"):
         overlap.add("ep")  # wherever the schedule pairs passes of its own accord
+    if training.overlap.pp is None:
+        overlap.add("pp")  # but see `with_blocking_sends`
     if not framework.overlaps_at_stage_0 and parallel.zero == 0:
         overlap.discard("dp")
     given = training.model_dump(exclude={"overlap"}, exclude_unset=True, exclude_none=True)

@@ -258,7 +258,11 @@ class Overlap(Section):
         (when.SEQUENCE_PARALLEL,),
     )
     cp: Flag = key(True, "ring attention's transfers run beside attention", (when.RING,))
-    pp: Flag = key(True, "a stage goes on while it sends", (when.quiet(when.PP),))
+    pp: Flag | None = key(
+        None,
+        "a stage goes on while it sends (true, but in megatron's 1f1b)",
+        (when.quiet(when.PP),),
+    )
     ep: Flag | None = key(None, "paired passes hide all-to-alls (true for DualPipe, else false)")
     steps: Flag = key(
         False, "a stage steps its optimizer without waiting for the others", (when.PP,)
