@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 
-from schedules.frameworks.megatron_limits import megatron_limits
 from schedules.job import Job
 from schedules.keys import Flaw
 from schedules.layers.stack import Stack
+from schedules.limits.registry import broken_rules
 from schedules.optimizers.registry import OPTIMIZERS
 from schedules.policies.model_state import updates_on_cpu
-from schedules.torchtitan_limits import beyond_torchtitan
 
 
 def refusals(job: Job) -> Iterator[Flaw]:
@@ -46,17 +45,14 @@ def trains_weights(job: Job) -> bool:
 def beyond_the_framework(job: Job, schedule: str | None) -> Iterator[Flaw]:
     """Warnings for what is simulated, but the framework cannot run. None is one's own schedule."""
     framework, name = job.framework, job.framework.name
-    if name == "torchtitan":
-        yield from beyond_torchtitan(job, schedule)
     if job.mesh.pp > 1 and framework.schedules == ():
         yield Flaw("parallel.pp", f"{name} has no pipeline parallelism", "use another framework")
     elif job.mesh.pp > 1 and schedule and schedule not in (framework.schedules or [schedule]):
         fix = f"it has {', '.join(framework.schedules or ())}"
-        if name == "megatron" and schedule.startswith("zb-"):
-            fix += "; this needs its fork, sail-sg/zero-bubble-pipeline-parallelism"
+        if framework.zero_bubble_fork and schedule.startswith("zb-"):
+            fix += f"; this needs its fork, {framework.zero_bubble_fork}"
         yield Flaw("parallel.schedule", f"{name} cannot run {schedule}", fix)
-    if name == "megatron" and job.model.has_shape:
-        yield from megatron_limits(job, schedule)
+    yield from broken_rules(job, schedule)
     if job.mesh.pp > 1 and job.zero > (most := framework.most_zero_in_pipeline):
         cause = f"{name} cannot run ZeRO-{job.zero} under a pipeline"
         yield Flaw("parallel.zero", cause, f"use {most}, or pp 1")

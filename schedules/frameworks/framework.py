@@ -62,6 +62,7 @@ class Framework:
     # Pipelines
     pipeline_runtime: str = ""  # whose rules its schedules follow: megatron or pytorch
     schedules: tuple[str, ...] | None = None  # the named ones that it can run; None for all
+    zero_bubble_fork: str = ""  # the repository that adds those schedules to it
     most_zero_in_pipeline: int = 3
     blocks_in_1f1b: bool = False  # without interleaving, a stage waits for its sends
     # Kernels

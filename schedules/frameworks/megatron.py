@@ -19,4 +19,5 @@ MEGATRON = Framework(
     pipeline_runtime="megatron",
     blocks_in_1f1b=True,
     schedules=("1f1b", "interleaved"),
+    zero_bubble_fork="sail-sg/zero-bubble-pipeline-parallelism",
 )

@@ -6,7 +6,6 @@ from typing import Any
 from schedules.job import Job
 from schedules.kernels import BYTES
 from schedules.models.presets import presets
-from simulator import units
 from simulator.errors import Problem
 from simulator.exporters.written import Written
 from simulator.importers.context import KEY
@@ -42,15 +41,11 @@ def write(setup: Setup, context: dict[str, Any]) -> Written:
     length = {"batch.seq_len": job.seq_len} if job.model.has_shape else {}
     config[KEY] = {"model": _model(setup), **length, **context, **trainers}
     unsaid = [
-        Problem(key, f"set it to {units.shown(value)} in the training script")
+        Problem(key, f"set it to {json.dumps(value)} in the training script")
         for key, value in trainers.items()
     ]
     if mesh.pp > 1:
         unsaid.append(Problem("parallel.pp", "also needs a PipelineModule in the training script"))
-    if mesh.tp > 1 and mesh.cp > 1:
-        unsaid.append(
-            Problem("parallel.cp", "AutoTP cannot run beside Ulysses", "use tp 1 or cp 1")
-        )
     return Written(json.dumps(config, indent=2) + "\n", unsaid)
 
 

@@ -76,8 +76,10 @@ def write(setup: Setup, context: dict[str, Any]) -> Written:
     if job.recompute == "per-op":
         cause = "per-op is 0.2.2's: the recipe saves every second GEMM too, but 0.4.0's are fused"
         unsaid.append(Problem("training.recompute", cause, "full with training.keep is exact"))
-    if "norm" in job.fusions:  # which comes with PyTorch, and has no setting
-        context = context | {"training.fusions": sorted(job.fusions & {"norm", "rotary"})}
+    if "norm" not in job.fusions and not job.compile:
+        cause = "lacks norm, but 0.4.0 always fuses RMSNorm"
+        unsaid.append(Problem("training.fusions", cause, "add norm to simulate the launch"))
+        context = context | {"training.fusions": sorted(job.fusions & {"rotary"})}
     pipeline, csv = _pipeline(setup) if job.mesh.pp > 1 else ({}, "")
     body = "\n".join(_recipe(job, flavor, layers, pipeline))
     lines = [

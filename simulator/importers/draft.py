@@ -1,6 +1,6 @@
 """A scenario being put together from another tool's file, with what is still unknown."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +14,8 @@ from simulator.scenario.schema.fields import validated
 
 GAP = "FILL_IN"  # which no key accepts, so that a gap cannot pass for a default
 DEFAULT_CLUSTER = "dgx-h100"
+# Sets a key from a function that finds its value, as `Draft.put` does.
+Put = Callable[[str, Callable[[], Any]], None]
 
 
 @dataclass(frozen=True)
@@ -67,11 +69,33 @@ class Draft:
         value = self.setting(key)
         return self.values.get(key, default) if value is None else value
 
+    def note_unknown_flags(self, reasons: Iterable[str]) -> None:
+        """Note words of a command that may hold flags, by why each is unknown."""
+        for why in reasons:
+            self.unresolved.append(why)
+            if not why.endswith(" is not set"):  # for which bash too would give no flags
+                self.not_modelled.append(f"any flags in a word that is unknown: {why}")
+
     def setting(self, key: str) -> Any:
         section: Any = self.settings
         for name in key.replace("global", "global_").split("."):
             section = section and section.given().get(name)
         return section
+
+
+def citing(draft: Draft, asked: list[str], cite: Callable[[list[str]], str], default: str) -> Put:
+    """A `Put` that names, in each key's comment, the settings from which its value came.
+
+    The file's reader adds each name that it is asked for to `asked`. `cite` spells those that the
+    file has, and `default` is the comment if it has none.
+    """
+
+    def put(key: str, find: Callable[[], Any]) -> None:
+        before = len(asked)
+        draft.put(key, find)
+        draft.comments[key] = cite(list(dict.fromkeys(asked[before:]))) or default
+
+    return put
 
 
 def start(source: str, overrides: Mapping[str, Any]) -> Draft:

@@ -121,7 +121,8 @@ class Launch:
 
     flags: Flags
     slurm: Flags  # from `#SBATCH` lines, `srun` and `mpirun`
-    unresolved: list[str]
+    unread: list[str]  # lines that were not followed
+    strays: list[str]  # why words that may hold flags are unknown
     defaults: dict[str, str]  # of variables that were not set
     words: list[str]  # the whole command, or just the flags of a YAML file
     environment: dict[str, str]  # exported or assigned before the command; values may be unknown
@@ -145,7 +146,7 @@ def read_launch(
     slurm = _slurm_words(split(directives.replace("\r", "")))
     calls, unread, defaults = [], [], {}
     environment = dict(variables)
-    if is_yaml:
+    if is_yaml and not text.lstrip().startswith("#!"):
         words = list(_yaml_words(yaml_text.parse(text, source)[0], variables))
     else:
         code = _PLACEHOLDER.sub(_placeholder, text)
@@ -188,9 +189,7 @@ def read_launch(
         if MARK not in value and not re.fullmatch(r"-?[0-9.]*", value):  # a placeholder or a range
             value = unknown(f"{value} is not a number")
         given_to_slurm.given[name] = [value] if value else []
-    return Launch(
-        flags, given_to_slurm, list(dict.fromkeys(unread + strays)), defaults, words, environment
-    )
+    return Launch(flags, given_to_slurm, unread, strays, defaults, words, environment)
 
 
 def _placeholder(found: re.Match[str]) -> str:

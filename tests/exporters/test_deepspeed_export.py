@@ -93,3 +93,22 @@ def test_the_commands_go_round_and_every_run_warns_of_what_is_not_modelled(cli, 
     for each in (figures, summary(figures["scenario"])):
         assert "zero_quantized_gradients" in each["warnings"][0]
     assert cli("export", job, "--to", "jax").status == 2
+
+
+@pytest.mark.parametrize(
+    ("layout", "warned"),
+    [
+        ({"cp_style": "ulysses"}, []),
+        ({"cp_style": "ring"}, ["deepspeed has no ring attention"]),
+        ({"cp_style": "ulysses", "tp": 2}, ["deepspeed cannot run Ulysses beside AutoTP"]),
+    ],
+)
+def test_context_parallelism_that_deepspeed_lacks_is_warned_of(layout, warned):
+    warnings = exported(JOB | {"parallel": {"zero": 2, "cp": 2, **layout}})["warnings"]
+    assert len(warnings) == len(warned)
+    assert all(cause in warning for cause, warning in zip(warned, warnings))
+
+
+def test_the_training_script_is_told_whole_values():
+    unsaid = exported(JOB, {"training.lora": {"rank": 8, "targets": ["q", "out"]}})["unsaid"]
+    assert 'training.lora.targets: set it to ["q", "out"] in the training script' in unsaid

@@ -26,7 +26,7 @@ BASE = {
     "cluster": {"preset": "dgx-h100", "gpus": 8},
     "batch": {"global": 8, "seq_len": 1024},
     "parallel": {"zero": 3},
-    "training": {"framework": "torchtitan"},
+    "training": {"framework": "torchtitan", "fusions": ["norm"]},
 }
 
 
@@ -72,7 +72,8 @@ def test_torchtitan_accepts_every_job_that_has_no_warning():
 
 
 def test_export_then_import_is_the_same_job():
-    said = [number for number in runnable() if not exported(number)[1].unsaid]
+    unsaid = {n: {each.key for each in exported(n)[1].unsaid} for n in runnable()}
+    said = [number for number, keys in unsaid.items() if keys <= {"training.fusions"}]
     assert len(said) >= 0.95 * len(runnable())
     for number in said[::3]:
         back = import_launch("torchtitan", exported(number)[1].text, "any name")
@@ -127,3 +128,24 @@ def test_the_script_writes_an_own_schedule_and_runs_no_text_of_the_user(tmp_path
     back = import_launch("torchtitan", launch.text, "x").scenario
     assert (back["name"], back["parallel"]["schedule"]) == ("a RECIPE $(touch x)", rows)
     assert not launch.unsaid
+
+
+def test_an_eager_norm_is_listed_and_the_bare_recipe_has_a_fused_one():
+    launch = launch_of(prepare(BASE, {"training.fusions": []}), "torchtitan")
+    assert [each.key for each in launch.unsaid] == ["training.fusions"]
+    bare = re.sub(r"(?m)^# clustersim.*", "", launch.text)
+    for text, is_fused in ((launch.text, False), (bare, True)):
+        job = prepare(import_launch("torchtitan", text, "x").scenario).job
+        assert ("norm" in job.fusions) == is_fused
+    assert "fusions" not in launch_of(prepare(BASE), "torchtitan").text
+
+
+@pytest.mark.parametrize("name", ["a b.yaml", "x.YML", "x.toml", "x.json", "x.py"])
+@pytest.mark.parametrize("framework", ["torchtitan", "megatron"])
+def test_a_script_imports_whatever_its_file_is_named(framework, name):
+    changes = {"parallel.cp": 2, "parallel.cp_style": "all-gather", "training.framework": framework}
+    text = launch_of(prepare(BASE, changes), framework).text
+    back = import_launch(framework, text, name)
+    assert back.scenario == import_launch(framework, text, "launch.sh").scenario
+    assert back.scenario["parallel"]["cp"] == 2
+    assert not back.not_modelled

@@ -116,7 +116,8 @@ def test_deepspeeds_bf16_optimizer_is_sharded_at_stage_0():
             {"recompute_modules": {"moe", "mlp", "shared_experts"}},
         ),
         (f"{MOE} --moe-layer-recompute", {"recompute_modules": {"attention", "moe"}}),
-        (MOE, {"dispatcher": "all-gather"}),
+        (MOE, {"dispatcher": "all-to-all"}),
+        (MOE + " --moe-token-dispatcher-type allgather", {"dispatcher": "all-gather"}),
         (
             f"{MOE} --moe-token-dispatcher-type alltoall --moe-router-num-groups 4"
             " --moe-router-group-topk 2",

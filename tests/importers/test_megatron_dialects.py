@@ -166,3 +166,25 @@ def test_the_layout_is_read_against_a_model_that_the_user_sets(key):
     found = imported(f"{TORCHRUN} --bf16 --sequence-parallel {layout}", {key: "mixtral-8x7b"})
     has(found, {"parallel.expert_tp": 2, "parallel.layer_split": [15, 17], "model.mtp_layers": 1})
     assert prepare(found.scenario).job.model.gated_mlp
+
+
+@pytest.mark.parametrize(
+    ("script", "is_warned"),
+    [
+        (f"source moe.sh; {GPT} $MOE", True),
+        (f"source moe.sh; {GPT} --lr 1 ${{MOE[@]}}", True),
+        (f"{GPT} $(cat moe.txt)", True),
+        (f'{GPT} $MOE "$@"', False),
+        (f"source env.sh; {GPT} --save $CHECKPOINTS", False),
+        (f"source venv/bin/activate; {GPT} $MOE", False),
+    ],
+)
+def test_every_run_warns_of_flags_that_could_not_be_seen(script, is_warned):
+    warnings = prepare(imported(script).scenario).warnings
+    assert ["any flags" in str(each) for each in warnings] == [True] * is_warned
+
+
+def test_flags_of_unfused_attention_matter_only_to_it():
+    flags = "--attention-softmax-in-fp32 --no-masked-softmax-fusion"
+    assert not imported(f"{GPT} {flags} --no-query-key-layer-scaling --profile").not_modelled
+    assert imported(f"{GPT} {flags} --attention-backend unfused").not_modelled == flags.split()

@@ -10,7 +10,9 @@ from simulator.importers.draft import (
     GAP,
     Draft,
     Imported,
+    Put,
     assume_cluster,
+    citing,
     finish,
     leaves,
     missing,
@@ -53,7 +55,7 @@ def import_megatron(
     draft = start(source, {"model": named, **overrides} if named else overrides)
     if named:
         draft.assumed.append(f"the model is the preset {named}, by its checkpoint's name")
-    put = partial(_put, draft, flags, dialect, written)
+    put = _putter(draft, flags, dialect, written)
     _note_dialect(draft, launch, dialect)
 
     for axis, name in (("tp", "tensor-model"), ("cp", "context"), ("pp", "pipeline-model")):
@@ -83,7 +85,8 @@ def import_megatron(
         training.put_capacity(put, draft, flags)
     layout.put_overlap(put, draft, flags)
     put_config(draft, flags, text, variables or {})
-    draft.unresolved += launch.unresolved
+    draft.unresolved += launch.unread
+    draft.note_unknown_flags(launch.strays)
     if any("is not set" in why for why in draft.gaps.values()):
         draft.unresolved.append("give the script's variables with --var NAME=VALUE")
     if taken := [f"{k}={v}" for k, v in launch.defaults.items() if MARK not in v and len(v) < 40]:
@@ -98,29 +101,22 @@ def import_megatron(
     return replace(imported, comments=imported.comments | {"model": ""}) if named else imported
 
 
-def _put(
-    draft: Draft,
-    flags: Flags,
-    dialect: Dialect,
-    written: dict[str, str],
-    key: str,
-    find: Callable[[], Any],
-) -> None:
-    """Set a key, with the flags that were consulted as its comment."""
-    before = len(flags.asked)
+def _putter(draft: Draft, flags: Flags, dialect: Dialect, written: dict[str, str]) -> Put:
+    """It leaves a gap where no flag gives a key and the dialect's default is not known."""
 
-    def used() -> list[str]:
-        names = [name for name in flags.asked[before:] if name in flags.given or name in written]
-        return [f"--{own}" for name in dict.fromkeys(names) if (own := written.get(name, name))]
+    def cite(asked: list[str]) -> str:
+        names = [name for name in asked if name in flags.given or name in written]
+        return ", ".join(f"--{own}" for name in names if (own := written.get(name, name)))
 
-    def find_if_sure() -> Any:
+    def if_sure(key: str, find: Callable[[], Any]) -> Any:
+        before = len(flags.asked)
         value = find()
-        if key in dialect.unsure and not used():
+        if key in dialect.unsure and not cite(flags.asked[before:]):
             missing(f"no flag gives it, and the default of {dialect.name} is not known")
         return value
 
-    draft.put(key, find_if_sure)
-    draft.comments[key] = ", ".join(used()) or f"{dialect.name}'s default"
+    put = citing(draft, flags.asked, cite, f"{dialect.name}'s default")
+    return lambda key, find: put(key, partial(if_sure, key, find))
 
 
 def _note_dialect(draft: Draft, launch: Launch, dialect: Dialect) -> None:

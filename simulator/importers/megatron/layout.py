@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from simulator.importers.deepspeed.config import sharded_stage
-from simulator.importers.draft import GAP, Draft
+from simulator.importers.draft import GAP, Draft, Put
 from simulator.importers.flags import Flags
 from simulator.importers.megatron import pipeline as megatron_pipeline
-from simulator.importers.megatron.model import Put
 
 _CP_STYLES = {"p2p": "ring", "all_gather": "all-gather", "allgather": "all-gather"}
 _CP_STYLES |= {"a2a": "ulysses", "a2a+p2p": "ring"}

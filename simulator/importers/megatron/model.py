@@ -1,16 +1,13 @@
 """The `model` keys that Megatron-LM's flags imply, spelt out because its defaults are not ours."""
 
 import re
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from schedules.models.model import MAX_LAYERS
-from simulator.importers.draft import Draft, missing
+from simulator.importers.draft import Draft, Put, missing
 from simulator.importers.flags import Flags
 from simulator.importers.megatron import layers as kinds
-
-Put = Callable[[str, Callable[[], Any]], None]
 
 _TOKENIZERS = {"GPT2BPETokenizer": 50257, "Llama2Tokenizer": 32000, "Llama3Tokenizer": 128256}
 _NORMS = {"layernorm": "layernorm", "rmsnorm": "rmsnorm"}

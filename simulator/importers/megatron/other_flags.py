@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 
-from simulator.importers.draft import Draft
+from simulator.importers.draft import GAP, Draft
 from simulator.importers.flags import Flags
 from simulator.importers.megatron.dialects import Dialect
 from simulator.importers.shell.unknowns import MARK, Unresolved, readable, reasons
@@ -20,7 +20,8 @@ _HARMLESS = re.compile(
     | tiktoken-.* | (vocab|merge)-file | create-attention-mask-in-dataloader
     | (norm|layernorm)-epsilon | apply-layernorm-1p | rotary-(base|percent|scaling-factor|seq.*)
     | (use-)?rope-scaling(-factor)? | mscale.* | max-position-embeddings | .*-coeff
-    | mtp-loss-scaling-factor | calculate-per-token-loss | apply-query-key-layer-scaling
+    | mtp-loss-scaling-factor | calculate-per-token-loss | (apply-)?query-key-layer-scaling
+    | profile(-step-start|-step-end|-ranks)? | use-pytorch-profiler
     | moe-router-(load-balancing-type|score-function|pre-softmax|topk-scaling-factor)
     | moe-router-(enable-expert-bias|bias-update-rate|force-load-balancing)
     | distributed-(backend|timeout-.*) | check-for-nan-in-loss-and-grad
@@ -46,6 +47,7 @@ _IDLE = re.compile(
     r"|fp[48]-recipe|cuda-graph-scope|moe-(enable-deepep|flex-dispatcher-backend)"
     r"|cuda-graph-modules|te-rng-tracker|lora-(rank|dropout)|target-modules|num-layers-at-(start|end)-in-bf16|overlap-moe-expert-parallel-comm"
 )
+_OF_UNFUSED_ATTENTION = re.compile(r"attention-softmax-in-fp32|no-masked-softmax-fusion")
 _USUAL_SPEC = re.compile(r" megatron\.core\.\S+ (hybrid|mamba)_stack_spec$")
 # We do not know which harmless flags take a value, so a variable after one is judged by its name.
 _HOLDS_FLAGS = re.compile(r"\$@|ARGS|OPTS|OPTIONS|FLAGS|EXTRA", re.I)
@@ -65,6 +67,9 @@ def classify_unused_flags(
     """
     _approximations(draft, flags)
     used = set(flags.asked)
+    harmless = [_HARMLESS, _IDLE, re.compile(dialect.harmless)]
+    if draft.values.get("training.attention") not in ("unfused", GAP):
+        harmless.append(_OF_UNFUSED_ATTENTION)
     for name, words in flags.given.items():
         shown = readable(" ".join([f"--{written.get(name, name)}", *words[:4]]))[:200]
         if (
@@ -73,17 +78,17 @@ def classify_unused_flags(
             or (name == "spec" and _USUAL_SPEC.search(shown))
         ):
             continue
-        if any(re.fullmatch(each, name[:100]) for each in (_HARMLESS, _IDLE, dialect.harmless)):
+        if any(re.fullmatch(each, name[:100]) for each in harmless):
             unknowns = reasons("".join(words))[:3]
             draft.ignored.append(" ".join([f"--{name}", *(f"({why})" for why in unknowns)]))
-            draft.unresolved += filter(_HOLDS_FLAGS.search, unknowns)
+            draft.note_unknown_flags(filter(_HOLDS_FLAGS.search, unknowns))
         elif _AS_MODELLED.fullmatch(name):
             draft.assumed.append(f"--{name} is what the simulator does anyway")
         else:
             draft.not_modelled.append(shown)
     # After a switch, an unknown word is no value of it, and may hold flags.
     for name in sorted(flags.switches - flags.joined):
-        draft.unresolved += [r for w in flags.given[name] if MARK in w for r in reasons(w)]
+        draft.note_unknown_flags(r for w in flags.given[name] if MARK in w for r in reasons(w))
 
 
 def _approximations(draft: Draft, flags: Flags) -> None:

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from simulator.importers.draft import Draft, missing
+from simulator.importers.draft import Draft, Put, missing
 from simulator.importers.flags import Flags
-from simulator.importers.megatron.model import Put
 from simulator.importers.megatron.other_flags import dropout_rates
 
 RECOMPUTED = {"core_attn": "attention", "layernorm": "norm", "moe_act": "activation"}
@@ -192,12 +191,12 @@ def put_recomputation(put: Put, draft: Draft, flags: Flags) -> None:
 
 
 def put_dispatcher(put: Put, draft: Draft, flags: Flags) -> None:
-    """Set the dispatcher, always: a scenario's default is not Megatron's."""
+    """Set the dispatcher, always: a scenario's default depends on its routing."""
 
     def dispatcher() -> Any:
-        kind = flags.choice("moe-token-dispatcher-type", "allgather", _DISPATCHERS)
+        kind = flags.choice("moe-token-dispatcher-type", "alltoall", _DISPATCHERS)
         if "moe-token-dispatcher-type" not in flags.given:
-            draft.assumed.append("the dispatcher is all-gather; 0.21's default is all-to-all")
+            draft.assumed.append("the dispatcher is all-to-all, as in 0.21; 0.16 had all-gather")
         if flags.text("moe-flex-dispatcher-backend") in ("deepepv2", "ncclep"):
             draft.not_modelled.append("this --moe-flex-dispatcher-backend: simulated as deepep")
         backend = flags.choice("moe-flex-dispatcher-backend", "deepep", _FLEX_BACKENDS)

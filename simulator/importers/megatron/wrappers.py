@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from schedules.models.presets import presets
-from simulator.importers.draft import Draft, missing
+from simulator.importers.draft import Draft, Put, missing
 from simulator.importers.flags import Flags
 from simulator.importers.megatron.dialects import MS_SWIFT, SLIME, Dialect
-from simulator.importers.megatron.model import Put
 from simulator.importers.shell.unknowns import Unresolved
 
 _TARGETS = {

@@ -1,15 +1,24 @@
 """A torchtitan job as a scenario."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from simulator.importers.draft import Draft, Imported, assume_cluster, finish, missing, start
+from simulator.importers.draft import (
+    Draft,
+    Imported,
+    Put,
+    assume_cluster,
+    citing,
+    finish,
+    missing,
+    start,
+)
 from simulator.importers.flags import Launch
 from simulator.importers.shell.unknowns import MARK
 from simulator.importers.torchtitan.flavors import FLAVORS
 from simulator.importers.torchtitan.forms import read_any
-from simulator.importers.torchtitan.layout import Put, put_batch, put_degrees, put_layout
+from simulator.importers.torchtitan.layout import put_batch, put_degrees, put_layout
 from simulator.importers.torchtitan.settings import TYPE, Settings, Unknown
 from simulator.importers.torchtitan.training import put_training
 
@@ -40,6 +49,7 @@ _USUAL: tuple[Any, ...] = (
     "inductor",
     "parameter",
     "varlen",
+    "flex",
 )
 
 
@@ -56,14 +66,11 @@ def import_torchtitan(
     settings, launch = read_any(text, source, variables or {})
     draft = start(source, overrides or {})
 
-    def put(key: str, find: Callable[[], Any]) -> None:
-        """With the settings that were consulted as the key's comment."""
-        before = len(settings.asked)
-        draft.put(key, find)
-        used = [name for name in dict.fromkeys(settings.asked[before:]) if name in settings.values]
-        names = [name.removesuffix(f".{TYPE}").rpartition(".")[2] for name in used]
-        draft.comments[key] = ", ".join(names[:3]) or "torchtitan's default"
+    def cite(asked: list[str]) -> str:
+        used = [name.removesuffix(f".{TYPE}") for name in asked if name in settings.values]
+        return ", ".join(name.rpartition(".")[2] for name in used[:3])
 
+    put = citing(draft, settings.asked, cite, "torchtitan's default")
     _put_model(put, draft, settings)
     put_degrees(put, settings)
     draft.put("cluster.gpus", lambda: _gpus(draft, settings, launch), "the world size")
@@ -75,7 +82,8 @@ def import_torchtitan(
     if settings.unread:
         draft.not_modelled.append(f"{settings.unread}, so what else it sets is left out")
     if launch:
-        draft.unresolved += launch.unresolved
+        draft.unresolved += launch.unread
+        draft.note_unknown_flags(launch.strays)
         draft.not_modelled += [f"--override {w}" for w in launch.flags.given.get("override", [])]
         if taken := [f"{k}={v}" for k, v in launch.defaults.items() if MARK not in v][:20]:
             draft.assumed.append(f"unset variables take their defaults: {', '.join(taken)}")

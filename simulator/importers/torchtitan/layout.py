@@ -8,15 +8,13 @@ from typing import Any
 from schedules.pipelines.pytorch_csv import is_communication
 from schedules.pipelines.splits import even
 from simulator.errors import ScenarioError
-from simulator.importers.draft import GAP, Draft, missing
+from simulator.importers.draft import GAP, Draft, Put, missing
 from simulator.importers.torchtitan.forms import named_file
 from simulator.importers.torchtitan.settings import Settings
 from simulator.scenario.read.source import Source, load
 from simulator.scenario.resolve.model import resolve_model
 from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.fields import validated
-
-Put = Callable[[str, Callable[[], Any]], None]
 
 SCHEDULES = {
     "1F1B": "1f1b",

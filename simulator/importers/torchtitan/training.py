@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from schedules.torchtitan_limits import DEFAULT_REMAT
-from simulator.importers.draft import Draft, missing
-from simulator.importers.torchtitan.layout import Put, may_exceed_one, model_keys
+from schedules.limits.torchtitan import DEFAULT_REMAT
+from simulator.importers.draft import Draft, Put, missing
+from simulator.importers.torchtitan.layout import may_exceed_one, model_keys
 from simulator.importers.torchtitan.settings import TYPE, Settings
 
 # The regions of a layer whose outputs `training.keep` names. Q, K and V come from one GEMM.
@@ -171,15 +171,19 @@ def _put_kernels(put: Put, draft: Draft, settings: Settings) -> None:
             return "chunked"
         return "fused" if "loss" in compiled() else None
 
+    def fusions() -> list[str] | None:
+        # The current release needs a PyTorch that has a fused RMSNorm.
+        return ["norm"] * (settings.era == "current") + ["rotary"] * ("rope" in compiled()) or None
+
     def graphs() -> list[str] | None:
         return None if settings.on("training.disable_cuda_graphs") else ["step"]
 
     put("training.compile", lambda: "model" in compiled() or None)
     if not draft.values.get("training.compile"):
-        put("training.fusions", lambda: ["rotary"] if "rope" in compiled() else None)
-        draft.assumed.append(
-            "RMSNorm is eager, as before PyTorch 2.9. For a later one, add norm to training.fusions"
-        )
+        put("training.fusions", fusions)
+        if settings.era != "current":
+            note = "RMSNorm is eager, as before PyTorch 2.9"
+            draft.assumed.append(f"{note}. For a later one, add norm to training.fusions")
     put("training.loss", loss)
     if draft.values.get("training.loss") == "chunked":
         put("training.loss_chunks", lambda: settings.whole("loss.num_chunks", 8))

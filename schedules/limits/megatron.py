@@ -6,19 +6,15 @@ The rules are those of its `validate_args`, its configs' own checks and its expe
 from collections.abc import Iterator
 
 from schedules.job import Job
-from schedules.keys import Flaw
 from schedules.layers.dispatch import dispatcher_name
 from schedules.layers.experts import Experts
+from schedules.limits.rule import Rule
 
 
-def megatron_limits(job: Job, schedule: str | None) -> Iterator[Flaw]:
-    """A warning for each setting that Megatron refuses beside the job's others."""
-    for key, is_refused, what, fix in _rules(job, schedule):
-        if is_refused:
-            yield Flaw(key, f"megatron cannot {what}", fix)
-
-
-def _rules(job: Job, schedule: str | None) -> Iterator[tuple[str, object, str, str]]:
+def rules(job: Job, schedule: str | None) -> Iterator[Rule]:
+    """Each cause follows the words "megatron cannot"."""
+    if not job.model.has_shape:
+        return
     mesh, has_experts = job.mesh, job.model.uses("experts")
     yield (
         "training.overlap.pp",
