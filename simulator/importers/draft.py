@@ -132,7 +132,8 @@ def finish(draft: Draft) -> Imported:
     if draft.setting("model.preset"):  # which supplies what the file does not
         values = {k: v for k, v in values.items() if not (k.startswith("model.") and v == GAP)}
     if draft.not_modelled:
-        values["not_modelled"] = list(dict.fromkeys(each[:200] for each in draft.not_modelled))
+        shown = (printable(each[:200]) for each in draft.not_modelled)
+        values["not_modelled"] = list(dict.fromkeys(shown))
     loaded = load(values, draft.overrides)
     order = ["name", "model", "cluster", "batch", "parallel", "training"]
     scenario = {key: loaded.data[key] for key in order if key in loaded.data} | loaded.data
@@ -150,6 +151,11 @@ def finish(draft: Draft) -> Imported:
     return Imported(
         draft.source, scenario, comments, gaps, unresolved, assumed, not_modelled, ignored, problems
     )
+
+
+def printable(text: str) -> str:
+    """A line break or an escape code in a user's text must not leave its comment or string."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def leaves(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from simulator.importers.draft import GAP, Imported
+from simulator.importers.draft import GAP, Imported, printable
 
 _WIDTH = 100
 _COMMENT_COLUMN = 32
@@ -22,7 +22,7 @@ def document(imported: Imported) -> dict[str, Any]:
 def yaml_text(imported: Imported) -> str:
     """Write an import as a scenario file, with its gaps and assumptions as comments."""
     gaps = [f"{key}: {why}" for key, why in imported.gaps.items()]
-    lines = [f"# Imported from {_printable(imported.source)}"]
+    lines = [f"# Imported from {printable(imported.source)}"]
     lines += _notes(f"Gaps. Replace each {GAP}, or import again with --set KEY=VALUE:", gaps)
     lines += _notes("Could not be resolved, and may hold more settings:", imported.unresolved)
     lines += _notes("`clustersim run` will refuse this as it stands:", imported.problems)
@@ -33,16 +33,11 @@ def yaml_text(imported: Imported) -> str:
     return "\n".join(lines).rstrip() + "\n"
 
 
-def _printable(text: str) -> str:
-    """A line break or an escape code in a user's text must not leave its comment or string."""
-    return "".join(letter if letter.isprintable() else " " for letter in text)
-
-
 def _notes(title: str, notes: list[str]) -> Iterator[str]:
     if notes:
         yield f"# {title}"
     for note in notes:
-        text = _printable(note[:2000])
+        text = printable(note[:2000])
         lines = textwrap.wrap(text, _WIDTH - 6, break_on_hyphens=False)
         yield from (f"#   {'  ' if number else '- '}{line}" for number, line in enumerate(lines))
 
@@ -58,7 +53,7 @@ def _table(table: Mapping[str, Any], comments: Mapping[str, str], prefix: str) -
             yield from (f"  - {_value(each)}" for each in value)
         else:
             line, comment = f"{indent}{name}: {_value(value)}", comments.get(prefix + name)
-            yield f"{line:{_COMMENT_COLUMN}}  # {_printable(comment)}" if comment else line
+            yield f"{line:{_COMMENT_COLUMN}}  # {printable(comment)}" if comment else line
 
 
 def _value(value: Any) -> str:
@@ -67,7 +62,5 @@ def _value(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_value(k)}: {_value(v)}" for k, v in value.items()) + "}"
     if isinstance(value, str):
-        return (
-            value if _BARE.fullmatch(value) else json.dumps(_printable(value), ensure_ascii=False)
-        )
+        return value if _BARE.fullmatch(value) else json.dumps(printable(value), ensure_ascii=False)
     return json.dumps(value)

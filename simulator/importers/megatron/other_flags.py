@@ -28,6 +28,7 @@ _HARMLESS = re.compile(
     | master-(addr|port) | node-rank | rdzv-.* | max-restarts
     | standalone | tee | redirects | role | use-env | hostfile | local-rank | use-mcore-models
     | container-.* | mpi | output | error | job-name | label | wait | kill-on-bad-exit
+    | allow-run-as-root | bind-to | map-by
     | fp8-(amax-.*|margin|interval) | cuda-graph-warmup-steps | moe-token-drop-policy
     | muon-(momentum|(use-|no-)?nesterov|scale-mode|extra-scale-factor)
     )""",
