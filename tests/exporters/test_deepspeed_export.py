@@ -9,6 +9,9 @@ from helpers import summary
 
 import simulator
 from simulator.importers.registry import import_launch
+from simulator.scenario.read.source import load
+from simulator.studies.plan.space import space_of
+from simulator.studies.plan.switches import usual
 
 RECORD = Path(__file__).parents[1] / "data" / "deepspeed-exports.jsonl"
 JOB = {
@@ -112,3 +115,9 @@ def test_context_parallelism_that_deepspeed_lacks_is_warned_of(layout, warned):
 def test_the_training_script_is_told_whole_values():
     unsaid = exported(JOB, {"training.lora": {"rank": 8, "targets": ["q", "out"]}})["unsaid"]
     assert 'training.lora.targets: set it to ["q", "out"] in the training script' in unsaid
+
+
+def test_a_plan_that_needs_context_parallelism_takes_ulysses():
+    space = space_of(load(JOB, {"batch.global": 1, "cluster.gpus": 4}))
+    layout = {"parallel.cp": 4, "parallel.schedule": "1f1b"}
+    assert usual(space, space.job(layout))["parallel.cp_style"] == "ulysses"

@@ -6,6 +6,7 @@ is in the tree with the schedules.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from schedules.conflicts import beyond_the_framework
@@ -75,8 +76,14 @@ def _dispatchers(space: Space, job: Job) -> list[str]:
 
 def _cp_styles(job: Job) -> list[str]:
     """Only where the framework lacks the default, which would otherwise rule out all of cp."""
-    flaws = beyond_the_framework(job, None) if job.mesh.cp > 1 else ()
-    return ["all-gather", "ulysses"] * any(key == "parallel.cp_style" for key, *_ in flaws)
+
+    def lacks(style: str) -> bool:
+        flaws = beyond_the_framework(replace(job, cp_style=style), None)
+        return any(key == "parallel.cp_style" for key, *_ in flaws)
+
+    if job.mesh.cp == 1 or not lacks(job.cp_style):
+        return []
+    return [style for style in ("all-gather", "ulysses") if not lacks(style)]
 
 
 def _can_overlap_tp(space: Space, job: Job) -> bool:
