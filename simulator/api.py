@@ -20,9 +20,11 @@ from simulator.scenario.read.files import read_text
 from simulator.scenario.read.source import Given, Overrides, load
 from simulator.scenario.resolve.clusters import hardware_of
 from simulator.scenario.resolve.setup import prepare
+from simulator.simulation.auto.front import front_of
 from simulator.simulation.collectives import Timing, time_collective
 from simulator.simulation.handwritten import Programs, workload_of
-from simulator.simulation.jobs import run_jobs, simulate
+from simulator.simulation.jobs import simulate
+from simulator.simulation.placed import run_jobs
 from simulator.studies.advice.fitting import fitting_advice
 from simulator.studies.compare import Comparison, compared
 from simulator.studies.diff.causes import diff_of
@@ -157,6 +159,22 @@ def plot_plan(table: "DataFrame", ax: "Axes | None" = None) -> "Axes":
     from simulator.views.plots import plan as plan_plot
 
     return plan_plot.plot_plan(*named_rows(table, "plan"), ax)
+
+
+def plot_schedules(
+    scenario: Given, overrides: Overrides = None, ax: "Axes | None" = None
+) -> "Axes":
+    """Draw step time against memory for every named schedule, and for `auto` at many limits.
+
+    >>> plot_schedules("classroom-1f1b", {"batch.global": 4}).get_xlabel()
+    'peak memory of the fullest GPU'
+    """
+    from simulator.views.plots import schedules as drawing
+
+    any_schedule = {"parallel.schedule": "auto", "parallel.virtual_stages": None}
+    return drawing.plot_schedules(
+        front_of(prepare(scenario, {**any_schedule, **(overrides or {})})), ax
+    )
 
 
 def goodput(scenario: Given, overrides: Overrides = None) -> Goodput:

@@ -20,7 +20,10 @@ PYTORCH = Framework(
     defers_in_pipeline=True,
     autocast=True,
     pipeline_runtime="pytorch",
-    schedules=("gpipe", "1f1b", "interleaved", "looped-bfs", "zb-h1", "zb-v", "dualpipe-v"),
+    schedules=(
+        *("gpipe", "1f1b", "interleaved", "looped-bfs", "zb-h1", "zb-v", "dualpipe-v"),
+        *("v-half", "v-min", "auto"),  # it loads these from a CSV
+    ),
     fusions=frozenset({"norm", "optimizer"}),
     loss="fused",  # the model's code is the user's; the published runs had a fused loss
     logits="copied",

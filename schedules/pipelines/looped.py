@@ -4,6 +4,7 @@ Notation: p ranks, m microbatches, v chunks a rank; rank r has k = p − 1 − r
 """
 
 from collections import deque
+from collections.abc import Sequence
 
 from schedules.pipelines.actions import Action, CountError, Orders, Pair, ScheduleItem
 
@@ -38,6 +39,17 @@ def lagged(order: list[ScheduleItem], lag: int) -> list[ScheduleItem]:
         else:
             split.append(step)
     return [*split, *pending]
+
+
+def one_at_a_time(ranks: Sequence[int], backwards: Sequence[str]) -> Orders:
+    """As `naive`, for stages on these ranks. Each microbatch's backward is `B`, or else `IW`."""
+    orders: list[list[ScheduleItem]] = [[] for _ in set(ranks)]
+    for i, kinds in enumerate(backwards):
+        for s, r in enumerate(ranks):
+            orders[r].append(Action("F", s, i))
+        for s, r in reversed(list(enumerate(ranks))):
+            orders[r] += (Action(kind, s, i) for kind in kinds)
+    return orders
 
 
 def naive(p: int, m: int, v: int) -> Orders:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from schedules.pipelines import looped, v_shaped
+from schedules.pipelines import building_blocks, looped, v_shaped
 from schedules.pipelines.actions import CountError, Orders
 
 
@@ -38,9 +38,12 @@ SCHEDULES: Mapping[str, Entry] = {
     "zb-h1": Entry(looped.zb_h1, 1, takes_chunks=True, takes_group=True),
     "zb-h2": Entry(looped.zb_h2, 1),
     "zb-v": Entry(v_shaped.zb_v, 2),
+    "v-half": Entry(building_blocks.v_half, 2),
+    "v-min": Entry(building_blocks.v_min, 2),
     "dualpipe": Entry(v_shaped.dualpipe, 2, copies=2),
     "dualpipe-v": Entry(v_shaped.dualpipe_v, 2),
 }
+AUTO = "auto"  # in place of a name: search for the order
 # PyTorch's and the papers' names, without case or punctuation.
 ALIASES: Mapping[str, str] = {
     "interleaved1f1b": "interleaved",

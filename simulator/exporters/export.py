@@ -18,6 +18,7 @@ from simulator.scenario.resolve.setup import Setup, prepare
 from simulator.scenario.resolve.spelled_out import resolved_scenario
 from simulator.scenario.schema.calibration import FACTORS
 from simulator.scenario.schema.fields import argument, choose
+from simulator.simulation.auto.choice import settled
 
 # Keys that describe the data, and not the launch.
 _OF_THE_DATA = ("batch.documents", "batch.packing", "model.routing.skew", "model.routing.spread")
@@ -53,6 +54,7 @@ def launch_of(setup: Setup, framework: str) -> Launch:
         in_job = "framework" in setup.section.training.given() and setup.scenario.jobs
         key = "jobs.0.training.framework" if in_job else "training.framework"
         setup = prepare(setup.source.changed({key: framework}))
+    setup = settled(setup)
     if setup.neighbours:
         unsaid.append(Problem("jobs", "this launches only the first job"))
     if setup.section.placement.given().get("nodes", "packed") != "packed":

@@ -47,6 +47,7 @@ def summary_of(outcome: Outcome, explained: bool = True) -> dict[str, Any]:
         "memory_bytes": fullest.peak._asdict(),
         "busiest_link": _busiest_link(outcome),
         **_comparisons(outcome),
+        **_search(outcome),
         "abort": _abort(outcome),
         "memory_advice": list(outcome.memory_advice) if explained else [],
         "warnings": [str(warning) for warning in outcome.warnings],
@@ -76,6 +77,12 @@ def _busiest_link(outcome: Outcome) -> dict[str, Any] | None:
         "utilization": float(links.utilization[link]),
         "axis": AXES[int(by_axis.argmax())],
     }
+
+
+def _search(outcome: Outcome) -> dict[str, Any]:
+    if not outcome.setup or not (search := outcome.setup.pipeline.search):
+        return {}
+    return {"schedule_search": {"chosen": outcome.setup.pipeline.name, **search._asdict()}}
 
 
 def _comparisons(outcome: Outcome) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from simulator.errors import refuse
 from simulator.outcome.links import LinkTraffic
 from simulator.scenario.resolve.hardware import Hardware
 from simulator.scenario.schema.fields import argument, choose
-from simulator.simulation.jobs import run_jobs
+from simulator.simulation.placed import run_jobs
 from topologies.collectives.plans import ALGORITHMS, KINDS, sent_share
 
 

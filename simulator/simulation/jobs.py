@@ -1,42 +1,28 @@
 """Joins a setup's op streams to its network, and replays them."""
 
-import gc
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from schedules.build.batches import uneven_parts
-from schedules.build.workload import build_workload
 from schedules.ops import Workload
-from simulator.engine.choice import LONG_WAIT, check_engine, replay
 from simulator.engine.choice import Progress as Progress
-from simulator.engine.fold.classes import build_system
-from simulator.engine.inputs import Conditions, Placed, to_ns
+from simulator.engine.choice import check_engine
+from simulator.engine.inputs import Conditions, Placed
 from simulator.engine.record import Record
-from simulator.errors import refuse
 from simulator.faults.injection import conditions_of, injections_of
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.resolve.setup import Setup
+from simulator.simulation.auto.choice import settled
 from simulator.simulation.evened import evened_workload
+from simulator.simulation.placed import gc_paused, placed, run_jobs, silent
 from simulator.simulation.size import Size, engine_for, size_of
-from topologies.network import TopologyError
-from topologies.routing.router import Router
-
-
-def _silent(doing: str, done: float | None) -> None:
-    """Says nothing, unless the wait will be long. Python shows each warning once."""
-    if LONG_WAIT in doing:
-        warnings.warn(doing, RuntimeWarning, stacklevel=1)
 
 
 def simulate(
     setup: Setup,
     fold: bool = True,
     fuse: bool = True,
-    progress: Progress = _silent,
+    progress: Progress = silent,
     rewrite: Callable[[Workload], Workload] | None = None,
     engine: str = "auto",
     adviser: Callable[[Outcome], list[str]] | None = None,
@@ -47,9 +33,10 @@ def simulate(
     `rewrite` may change the first job's op streams before they are replayed.
     """
     check_engine(engine)
-    setups = (setup, *setup.neighbours)
     with gc_paused(), setup.source.locating():
         injections_of(setup, None)
+        setup = settled(setup, progress)
+        setups = (setup, *setup.neighbours)
         jitters = any(fault.sigma for fault in setup.scenario.faults)
         # If nothing will fold, the size is known before long programs or a large network are built.
         keeps_all = not fold or jitters or setup.scenario.cluster.fabric.routing == "ecmp"
@@ -57,7 +44,7 @@ def simulate(
             passes = sum(map(_passes, setups))
             engine_for(Size(sum(len(each.gpus) for each in setups), *[passes] * 3), engine)
         progress("writing the op streams", None)
-        jobs = [_placed(each) for each in setups]
+        jobs = [placed(each) for each in setups]
         if rewrite:
             jobs[0] = replace(jobs[0], workload=rewrite(jobs[0].workload))
         if keeps_all:
@@ -111,44 +98,7 @@ def _read(outcome: Outcome, progress: Progress) -> None:
         _ = rank.usage, rank.time_ns
 
 
-def _placed(setup: Setup) -> Placed:
-    steps = setup.scenario.steps + setup.warmup_steps
-    workload = build_workload(setup.job, setup.pipeline.orders, setup.pipeline.split, steps)
-    return Placed(workload, np.array(setup.gpus), to_ns(setup.section.start), setup.cost_model)
-
-
 def _passes(setup: Setup) -> int:
     """Of all ranks together. Their transfers come on top."""
     replicas = len(setup.gpus) // setup.job.mesh.pp
     return sum(map(len, setup.pipeline.orders)) * replicas * setup.scenario.steps
-
-
-def run_jobs(
-    router: Router,
-    jobs: Sequence[Placed],
-    conditions: Conditions,
-    fold: bool = True,
-    fuse: bool = True,
-    progress: Progress = _silent,
-    engine: str = "auto",
-) -> Record:
-    """Folds and replays jobs that are already placed, unless they are too large."""
-    progress("routing and folding", None)
-    try:
-        system = build_system(router, jobs, conditions, fold)
-    except TopologyError as error:
-        raise refuse("cluster", str(error), "add the missing link") from None
-    engine = engine_for(size_of(rank.program for rank in system.ranks), engine)
-    return replay(system, engine, fuse, progress)
-
-
-@contextmanager
-def gc_paused() -> Iterator[None]:
-    """A replay makes millions of objects and drops few; scanning them would double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -18,7 +18,8 @@ from simulator.measured.traces.run import TracedRun
 from simulator.ops import KINDS
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.resolve.clusters import hardware_of
-from simulator.simulation.jobs import Progress, gc_paused, run_jobs
+from simulator.simulation.jobs import Progress
+from simulator.simulation.placed import gc_paused, run_jobs
 from topologies.routing.router import Router
 
 AS_RECORDED = "as recorded"

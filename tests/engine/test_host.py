@@ -18,7 +18,8 @@ from simulator.engine.inputs import Conditions, Placed
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.summary import summary_of
 from simulator.scenario.resolve.setup import prepare
-from simulator.simulation.jobs import run_jobs, simulate
+from simulator.simulation.jobs import simulate
+from simulator.simulation.placed import run_jobs
 
 ONE_GPU = {
     "model": GPT,

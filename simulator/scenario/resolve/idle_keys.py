@@ -15,7 +15,7 @@ from schedules.layers.parts import Layer
 from schedules.layers.stack import Stack
 from schedules.optimizers.registry import OPTIMIZERS
 from schedules.pipelines.actions import Pair
-from schedules.pipelines.registry import SCHEDULES
+from schedules.pipelines.registry import AUTO, SCHEDULES
 from schedules.training import Training
 from simulator.errors import Problem
 from simulator.scenario.read.source import Source
@@ -68,7 +68,7 @@ def idle_keys(
     problems += [Problem(*flaw) for each in job.model.used for flaw in each.warnings(job)]
     # Timed layers under the default framework are a lesson in schedules, and not a real job.
     is_real = job.model.has_shape or _given(section, "training.framework")
-    named = pipeline.name if is_real and pipeline.name in SCHEDULES else None
+    named = pipeline.name if is_real and pipeline.name in (*SCHEDULES, AUTO) else None
     problems += [Problem(*flaw) for flaw in beyond_the_framework(job, named)]
     problems += [*_idle_items(job), *_unpaired(section, pipeline), *_slips(section, job)]
     problems += _doubts(section, job, gpu)

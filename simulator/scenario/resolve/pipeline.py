@@ -10,9 +10,9 @@ from schedules.layers.parts import Layer
 from schedules.layers.stack import Stack
 from schedules.pipelines import splits
 from schedules.pipelines.actions import CountError, Orders, ScheduleError
-from schedules.pipelines.looped import one_f_one_b
+from schedules.pipelines.looped import one_at_a_time, one_f_one_b
 from schedules.pipelines.pytorch_csv import to_csv
-from schedules.pipelines.registry import SCHEDULES, orders_of
+from schedules.pipelines.registry import AUTO, SCHEDULES, orders_of
 from simulator.cost.model import CostModel
 from simulator.errors import Problem, refuse
 from simulator.scenario.read import own_schedule
@@ -23,11 +23,23 @@ from simulator.scenario.schema import sections as schema
 _MAX_BALANCED_LAYERS = 1000  # the search is quadratic in layers
 
 
+class Search(NamedTuple):
+    """What the search for a schedule found out. docs/results.md explains each figure."""
+
+    memory_limit_bytes: float | None
+    lower_bound_s: float | None
+    best_named: str | None
+    best_named_step_time_s: float | None
+
+
 class Pipeline(NamedTuple):
+    """While its name is `auto`, its orders are only a stand-in: those that need least memory."""
+
     name: str
     chunks: int
     orders: Orders
     split: list[int]
+    search: Search | None = None
 
 
 def resolve_pipeline(
@@ -42,8 +54,16 @@ def resolve_pipeline(
     given: Any = parallel.schedule or (
         "interleaved" if (parallel.virtual_stages or 1) > 1 else "1f1b"
     )
+    if given == AUTO and pp == 1:
+        given = "1f1b"
+        warnings.append(Problem(own_schedule.KEY, "auto has no order to search for without pp"))
     entry = SCHEDULES.get(given) if isinstance(given, str) else None
-    if entry:
+    if given == AUTO:
+        listed = len(parallel.layer_split) // pp if isinstance(parallel.layer_split, list) else 1
+        name, chunks = AUTO, parallel.virtual_stages or max(1, listed)
+        split = split_of(parallel, job, cost_model, pp * chunks)
+        orders = one_at_a_time([*range(pp)] * chunks, ["B"] * job.microbatches)
+    elif entry:
         name, chunks = given, (entry.takes_chunks and parallel.virtual_stages) or entry.chunks
         stages = pp * chunks // entry.copies
         split = split_of(parallel, job, cost_model, max(stages, 1))  # first, as it bounds the work
@@ -72,6 +92,9 @@ def resolve_pipeline(
     if parallel.virtual_stages not in (None, chunks):
         cause = f"has no effect: {name} has {chunks} chunk{'s' * (chunks > 1)} a rank"
         warnings.append(Problem("parallel.virtual_stages", cause))
+    if parallel.memory_limit and name != AUTO:
+        cause = "has no effect unless the schedule is searched for"
+        warnings.append(Problem("parallel.memory_limit", cause, "use schedule: auto, and pp"))
     if parallel.microbatch_group and not (entry and entry.takes_group):
         warnings.append(Problem("parallel.microbatch_group", f"has no effect under {name}"))
     return Pipeline(name, chunks, orders, split)

@@ -6,7 +6,7 @@ from typing import Any
 
 import networkx as nx
 
-from schedules.pipelines.registry import ALIASES, SCHEDULES
+from schedules.pipelines.registry import ALIASES, AUTO, SCHEDULES
 from simulator import units
 from simulator.errors import refuse
 from simulator.scenario.schema.fields import choose
@@ -20,7 +20,7 @@ def schedule(value: Any) -> Any:
         or str(value).lower().endswith(".csv")
     ):
         return value
-    return choose(value, SCHEDULES, ALIASES)
+    return choose(value, [*SCHEDULES, AUTO], ALIASES)
 
 
 def counts(value: Any) -> int | list[int]:

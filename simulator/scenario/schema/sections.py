@@ -13,7 +13,7 @@ from schedules.keys import Condition
 from schedules.layers.registry import SUBLAYERS
 from schedules.layers.timed import Timed
 from schedules.models.model import MAX_LAYERS, Backbone
-from schedules.pipelines.registry import SCHEDULES
+from schedules.pipelines.registry import AUTO, SCHEDULES
 from simulator import units
 from simulator.errors import refuse
 from simulator.scenario.schema import chips, forms
@@ -225,10 +225,13 @@ class Parallel(Section):
         "tp-cp-dp-pp", "axes, innermost first", (_SEVERAL_AXES,)
     )
     schedule: Annotated[
-        Any, Reads(forms.schedule, type=["string", "array"], examples=list(SCHEDULES))
+        Any, Reads(forms.schedule, type=["string", "array"], examples=[*SCHEDULES, AUTO])
     ] = key(
         None,
-        "a name, a PyTorch CSV or a list of its rows, or a function (1f1b, or interleaved)",
+        "a name, `auto`, a PyTorch CSV or a list of its rows, or a function (1f1b, or interleaved)",
+    )
+    memory_limit: Capacity | None = key(
+        None, "the peak that `schedule: auto` must stay within (the usable memory)"
     )
     virtual_stages: Layers | None = key(
         None, "chunks a rank (2 if the schedule interleaves, else 1)"

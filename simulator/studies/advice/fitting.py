@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from simulator.outcome.memory_verdict import MARGIN, memory_verdict
 from simulator.outcome.outcome import Outcome, usable_bytes
 from simulator.simulation.changes import as_flags, replayed
-from simulator.simulation.jobs import gc_paused
+from simulator.simulation.placed import gc_paused
 from simulator.studies.advice import savings
 from simulator.studies.advice.layouts import try_layouts
 from simulator.studies.advice.search import Estimate, Search

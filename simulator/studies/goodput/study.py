@@ -58,6 +58,8 @@ def study_of(setup: Setup, progress: Progress = _silent) -> Study:
     with setup.source.locating():
         tokens_to_finish(setup)  # refuses before the step is simulated, rather than after
         healthy = simulate(step_times.with_faults(setup), progress=progress)
+        if healthy.setup:  # a searched schedule stays as it is when something slows down
+            setup = replace(healthy.setup, scenario=setup.scenario)
         run, warnings = training_run_of(setup, healthy, progress)
         trials = _trials(run, _ALL_INCIDENTS, progress)
     step = step_summary(healthy, explained=False)

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from simulator.outcome.summary import summary_of
 from simulator.scenario.resolve.setup import prepare
-from simulator.simulation.jobs import gc_paused, simulate
+from simulator.simulation.jobs import simulate
+from simulator.simulation.placed import gc_paused
 from simulator.studies.plan import switches
 from simulator.studies.plan.bounds.programs import program_bounds
 from simulator.studies.plan.space import degrees_of

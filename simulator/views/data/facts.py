@@ -185,11 +185,29 @@ def _description(outcome: Outcome, summary: Summary) -> Iterator[Line]:
             f"{counted(job.microbatches, 'microbatch')} of {job.micro:,}",
         ]
         rows["Layout"] = layout_of(outcome.setup)
+        if search := summary.get("schedule_search"):
+            rows["Search"] = _search_words(search, summary["step_time_s"])
         if job.model.has_shape:
             rows["Train"] = training_of(job)
     if summary["busiest_link"]:
         rows["Links"] = link_words(summary["busiest_link"])
     return (Line(label, printable(" · ".join(parts))) for label, parts in rows.items())
+
+
+def _search_words(search: Summary, step_s: float) -> list[str]:
+    parts = []
+    if (named := search["best_named"]) == search["chosen"]:
+        parts.append("no order that was found is quicker than this named schedule")
+    elif named:
+        gain = 1 - step_s / search["best_named_step_time_s"]
+        parts.append(f"{gain:.1%} shorter than {named}, the best named schedule that fits")
+    else:
+        parts.append("no named schedule fits")
+    if bound_s := search["lower_bound_s"]:
+        parts.append(f"{step_s / bound_s - 1:.1%} above the lower bound of {format_time(bound_s)}")
+    if limit := search["memory_limit_bytes"]:
+        parts.append(f"limit {format_bytes(limit)}")
+    return parts
 
 
 def _time(summary: Summary) -> Iterator[Share]:

@@ -1,0 +1,1 @@
+"""`parallel.schedule: auto`. The search itself is in schedules/pipelines/search/."""

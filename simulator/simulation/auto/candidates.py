@@ -1,0 +1,168 @@
+"""The schedules that `auto` chooses among, each with an estimate of its time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from math import inf
+
+from schedules.pipelines.actions import Orders, Pair, placement
+from schedules.pipelines.registry import SCHEDULES
+from schedules.pipelines.search.improve import OrderSearch, search_all
+from schedules.pipelines.search.problem import PassOrders, Problem, as_actions, as_passes
+from schedules.pipelines.search.timing import timed
+from simulator.engine.inputs import Conditions
+from simulator.scenario.resolve.setup import Setup
+from simulator.simulation.auto.probe import Probe, probe_of
+from simulator.simulation.auto.trials import with_schedule
+
+_MOST_CHUNKS = 4  # a rank, unless the scenario gives their number
+_BUDGET = 600_000  # passes that the search may place, over all placements
+_SPLITTING_COSTS = 1.02  # if split backwards take longer than this, whole ones are searched too
+_SURELY_OVER = 1.25  # times the room: a named schedule that is estimated to need more is not tried
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Which rank holds each stage, with the costs that follow."""
+
+    name: str
+    chunks: int
+    probe: Probe
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A schedule, with a time that its step cannot be much under."""
+
+    setup: Callable[[], Setup]  # a long order is written out only if it is tried
+    least_ns: float
+
+
+@dataclass
+class Candidates:
+    """Named and searched schedules of one job. The probes serve for any memory limit."""
+
+    setup: Setup
+    conditions: Conditions
+    named: list[Setup] = field(init=False)
+    placements: list[Placement] = field(init=False)
+
+    def __post_init__(self) -> None:
+        setup, pp = self.setup, self.setup.job.mesh.pp
+        given = setup.section.parallel.virtual_stages
+        counts = range(1, max(_MOST_CHUNKS, setup.pipeline.chunks) + 1)
+        counts = range(given, given + 1) if given else counts
+        # PyTorch, which can load any other order, keeps each stage on one rank.
+        is_loaded = setup.job.framework.pipeline_runtime == "pytorch"
+        options = [
+            with_schedule(setup, name, chunks)
+            for name, entry in SCHEDULES.items()
+            for chunks in counts
+            if chunks == entry.chunks or (entry.takes_chunks and chunks > entry.chunks)
+            if entry.copies == 1 or not is_loaded
+        ]
+        self.named = [each for each in options if each]
+        self.placements = []
+        for chunks in counts:
+            shapes = {"looped" if chunks > 1 else "straight": [*range(pp)] * chunks}
+            shapes |= {"V": [*range(pp), *reversed(range(pp))]} if chunks == 2 else {}
+            if split := with_schedule(setup, "looped-bfs", chunks):
+                self.placements += [
+                    Placement(name, chunks, probe_of(split, ranks, self.conditions))
+                    for name, ranks in shapes.items()
+                ]
+
+    def named_within(self, limit_bytes: float | None) -> Iterator[Candidate]:
+        """The named schedules that may fit."""
+        for setup in self.named:
+            orders, job = setup.pipeline.orders, setup.job
+            if not (place := self._placement_of(orders)):
+                yield Candidate(partial(_same, setup), 0)
+                continue
+            kinds = {a.kind for order in orders for item in order for a in item.actions}
+            problem, passes = self._problem(place, limit_bytes, "I" not in kinds), as_passes(orders)
+            roomy = replace(problem, room_bytes=[_SURELY_OVER * x for x in problem.room_bytes])
+            if job.uses_host_memory or job.data or roomy.fits(passes):
+                has_pairs = any(isinstance(item, Pair) for order in orders for item in order)
+                estimate = None if has_pairs else timed(problem, passes)
+                yield Candidate(
+                    partial(_same, setup),
+                    self._step_ns(place, estimate.makespan_ns) if estimate else 0,
+                )
+
+    def searched(
+        self, limit_bytes: float | None, spare_bytes: float = 0
+    ) -> tuple[list[Candidate], float]:
+        """The best orders of each placement that may win, and a bound for all placements."""
+        problems = [
+            (place, whole, self._problem(place, limit_bytes, whole, spare_bytes))
+            for place in self.placements
+            for whole in (False, True)
+            if not whole or _splitting_costs(place.probe)
+        ]
+        problems = [each for each in problems if each[2].fits(each[2].one_at_a_time())]
+        searches = [OrderSearch(problem, self._starts(place)) for place, _, problem in problems]
+        search_all(searches, [place.probe.optimizer_ns for place, _, _ in problems], _BUDGET)
+        found, bound_ns = [], inf
+        for (place, whole, problem), search in zip(problems, searches):
+            setup = partial(self.under, place, search.best.orders, whole)
+            found.append(Candidate(cache(setup), self._step_ns(place, search.best.makespan_ns)))
+            if "steps" in self.setup.job.overlap:  # then the next step may fill any gap
+                bound_ns = min(bound_ns, _busiest_ns(problem))
+            else:
+                bound_ns = min(bound_ns, self._step_ns(place, search.bound_ns))
+        return found, bound_ns
+
+    def leanest(self) -> list[Setup]:
+        """One microbatch at a time, for each placement."""
+        return [
+            self.under(place, self._problem(place, None, True).one_at_a_time(), True)
+            for place in self.placements
+        ]
+
+    def under(self, place: Placement, passes: PassOrders, whole: bool) -> Setup:
+        """The job with these orders as its schedule."""
+        orders = as_actions(passes, whole)
+        setup = with_schedule(self.setup, orders, place.chunks)
+        assert setup, "the placement has been replayed, and the orders can run"
+        name = f"searched order ({place.name})"
+        return replace(setup, pipeline=setup.pipeline._replace(name=name))
+
+    def _problem(
+        self, place: Placement, limit_bytes: float | None, whole: bool, spare_bytes: float = 0
+    ) -> Problem:
+        problem = place.probe.problem(self.setup.job.microbatches, limit_bytes, whole)
+        return replace(problem, room_bytes=[room - spare_bytes for room in problem.room_bytes])
+
+    def _step_ns(self, place: Placement, makespan_ns: float) -> float:
+        """Unless steps overlap, every optimizer waits for the last backward."""
+        overlaps = "steps" in self.setup.job.overlap
+        return makespan_ns / 2 if overlaps else makespan_ns + place.probe.optimizer_ns
+
+    def _placement_of(self, orders: Orders) -> Placement | None:
+        homes = sorted({(stage, rank) for (stage, _), rank in placement(orders).items()})
+        ranks: Sequence[int] = [rank for _, rank in homes]
+        return next((each for each in self.placements if each.probe.ranks == ranks), None)
+
+    def _starts(self, place: Placement) -> Iterator[PassOrders]:
+        for setup in self.named:
+            orders = setup.pipeline.orders
+            if setup.pipeline.chunks == place.chunks and self._placement_of(orders) is place:
+                yield as_passes(orders)
+
+
+def _same(setup: Setup) -> Setup:
+    return setup
+
+
+def _splitting_costs(probe: Probe) -> bool:
+    """Under tensor parallelism, a whole backward may hide traffic behind its weight gradient."""
+    total = dict.fromkeys("FBIW", 0)
+    for (_, kind), cost in probe.costs.items():
+        total[kind] += cost.time_ns
+    return total["I"] + total["W"] > _SPLITTING_COSTS * total["B"]
+
+
+def _busiest_ns(problem: Problem) -> float:
+    times_ns = (sum(problem.time_ns[n] for n in own) for own in problem.passes_of)
+    return problem.microbatches * max(times_ns)

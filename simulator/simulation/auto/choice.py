@@ -1,0 +1,136 @@
+"""Chooses among the candidate schedules by replaying those that may be the best."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from math import inf, isfinite
+from typing import NamedTuple
+
+from schedules.pipelines.registry import AUTO
+from simulator.engine.choice import Progress
+from simulator.engine.inputs import NS
+from simulator.errors import Problem, refuse
+from simulator.outcome.outcome import usable_bytes, usable_on
+from simulator.scenario.resolve.pipeline import Search
+from simulator.scenario.resolve.setup import Setup
+from simulator.simulation.auto.candidates import Candidate, Candidates
+from simulator.simulation.auto.trials import lasting_conditions, replayed
+from simulator.simulation.placed import silent
+from simulator.units import format_bytes
+
+_ESTIMATE_ERROR = 0.01  # by which a replay may be quicker than its estimate
+_ROUNDS = 3  # of searching again with less room, if the replay took more memory than estimated
+
+
+class Tried(NamedTuple):
+    """A schedule that was replayed in full."""
+
+    setup: Setup
+    step_time_s: float
+    peak_bytes: int
+    usable_bytes: float
+
+    def over_bytes(self, limit_bytes: float | None) -> float:
+        return self.peak_bytes - (limit_bytes or self.usable_bytes)
+
+
+@dataclass
+class Chooser:
+    """Finds a job's best schedule for any memory limit, and replays none twice."""
+
+    candidates: Candidates
+    progress: Progress = silent
+    _tried: dict[int, Tried] = field(default_factory=dict)
+
+    def tried(self, setup: Setup) -> Tried:
+        if id(setup) not in self._tried:
+            self.progress(f"searching for a schedule: trying {setup.pipeline.name}", None)
+            outcome = replayed(setup, self.candidates.conditions)
+            peak = max(sum(rank.peak) for rank in outcome.classes)
+            usable = usable_bytes(outcome.fullest) + peak - sum(outcome.fullest.peak)
+            time_s = inf if outcome.abort else outcome.step_time_s
+            self._tried[id(setup)] = Tried(setup, time_s, peak, usable)
+        return self._tried[id(setup)]
+
+    def best(self, limit_bytes: float | None) -> tuple[Tried, Search]:
+        """The quickest schedule that fits. If none does, it is the one that comes nearest."""
+        named = self._quickest(self.candidates.named_within(limit_bytes), limit_bytes)
+        self.progress("searching for a schedule", None)
+        found, bound_ns = self.candidates.searched(limit_bytes)
+        best, spare_bytes = named, 0.0
+        for _ in range(_ROUNDS):
+            best = self._quickest(found, limit_bytes, best)
+            first = min(found, key=lambda each: each.least_ns, default=None)
+            if not first or id(first.setup()) not in self._tried:
+                break
+            if (over_bytes := self.tried(first.setup()).over_bytes(limit_bytes)) <= 0:
+                break
+            spare_bytes = 2 * spare_bytes + over_bytes
+            found, _ = self.candidates.searched(limit_bytes, spare_bytes)
+        if best is None:
+            leanest = map(self.tried, self.candidates.leanest())
+            best = min(leanest, key=lambda each: each.over_bytes(limit_bytes))
+        limit = limit_bytes or usable_on(best.setup.cost_model.gpu)
+        search = Search(
+            limit if isfinite(limit) else None,
+            min(round(bound_ns) / NS, best.step_time_s) if isfinite(bound_ns) else None,
+            named.setup.pipeline.name if named else None,
+            named.step_time_s if named else None,
+        )
+        return best, search
+
+    def _quickest(
+        self, options: Iterable[Candidate], limit_bytes: float | None, best: Tried | None = None
+    ) -> Tried | None:
+        """On a tie the earlier one stays, so a named schedule wins against a searched one."""
+        for option in sorted(options, key=lambda each: each.least_ns):
+            if best and option.least_ns * (1 - _ESTIMATE_ERROR) > best.step_time_s * NS:
+                break
+            tried = self.tried(option.setup())
+            if tried.over_bytes(limit_bytes) <= 0 and (
+                not best or tried.step_time_s < best.step_time_s
+            ):
+                best = tried
+        return best
+
+
+def chooser_for(scenario: Setup, setup: Setup, progress: Progress = silent) -> Chooser:
+    """For one job of a scenario."""
+    progress("searching for a schedule: timing the passes", None)
+    return Chooser(Candidates(setup, lasting_conditions(scenario, setup)), progress)
+
+
+def settled(scenario: Setup, progress: Progress = silent) -> Setup:
+    """The scenario with a real order for each job whose schedule is `auto`."""
+    jobs = [scenario, *scenario.neighbours]
+    if all(each.pipeline.name != AUTO for each in jobs):
+        return scenario
+    with scenario.source.locating():
+        first, *others = (
+            _settled_job(scenario, each, f"jobs.{n}." * bool(scenario.scenario.jobs), progress)
+            for n, each in enumerate(jobs)
+        )
+    return replace(first, neighbours=tuple(others))
+
+
+def _settled_job(scenario: Setup, setup: Setup, prefix: str, progress: Progress) -> Setup:
+    if setup.pipeline.name != AUTO:
+        return setup
+    limit_bytes = setup.section.parallel.memory_limit
+    best, search = chooser_for(scenario, setup, progress).best(limit_bytes)
+    warnings = list(setup.warnings)
+    if best.over_bytes(limit_bytes) > 0:
+        least = format_bytes(best.peak_bytes)
+        cause = f"no order fits: one microbatch at a time needs the least memory, {least}"
+        if limit_bytes:
+            fix = f"raise it to {_rounded_up(best.peak_bytes)}, or use recomputation"
+            raise refuse(f"{prefix}parallel.memory_limit", cause, fix)
+        warnings.append(setup.source.locate(Problem(f"{prefix}parallel.schedule", cause)))
+    pipeline = best.setup.pipeline._replace(search=search)
+    return replace(best.setup, pipeline=pipeline, warnings=warnings)
+
+
+def _rounded_up(size_bytes: int) -> str:
+    """As a scenario takes it, to three digits."""
+    step = 10 ** max(0, len(str(size_bytes)) - 3)
+    rounded = -(-size_bytes // step) * step
+    return f"{rounded / 1e9:g}GB" if rounded >= 1e9 else f"{rounded / 1e6:g}MB"

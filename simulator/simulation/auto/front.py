@@ -1,0 +1,38 @@
+"""Step time against memory: every named schedule, and the searched order at a range of limits."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from simulator.errors import refuse
+from simulator.scenario.resolve.setup import Setup
+from simulator.simulation.auto.choice import Tried, chooser_for
+from simulator.simulation.placed import gc_paused
+
+_LIMITS = 12
+
+
+class Front(NamedTuple):
+    """The searched points are in order of memory, and each is quicker than the one before."""
+
+    name: str
+    named: list[Tried]
+    searched: list[Tried]
+
+
+@gc_paused()
+def front_of(setup: Setup) -> Front:
+    """The limits run from the least memory that any order needs to that of the quickest."""
+    if setup.job.mesh.pp == 1:
+        raise refuse("parallel.pp", "is 1, so there are no schedules to compare", "raise it")
+    chooser = chooser_for(setup, setup)
+    named = [chooser.tried(each) for each in chooser.candidates.named]
+    least = min(chooser.tried(each).peak_bytes for each in chooser.candidates.leanest())
+    most = chooser.best(float("inf"))[0].peak_bytes
+    limits = {*np.linspace(least, most, _LIMITS).tolist(), *(each.peak_bytes for each in named)}
+    found = [chooser.best(limit)[0] for limit in sorted(limits) if least <= limit <= most]
+    searched: list[Tried] = []
+    for each in sorted(found, key=lambda each: (each.peak_bytes, each.step_time_s)):
+        if not searched or each.step_time_s < searched[-1].step_time_s:
+            searched.append(each)
+    return Front(setup.name, named, searched)

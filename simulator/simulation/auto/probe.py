@@ -1,0 +1,103 @@
+"""Reads the times and memory of a job's passes from a replay of four microbatches, one by one."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from schedules.ops import Block, Compute, Transfer
+from schedules.pipelines.actions import Action
+from schedules.pipelines.looped import one_at_a_time
+from schedules.pipelines.search.problem import Cost, Problem, problem_of
+from simulator.engine.inputs import Conditions
+from simulator.outcome.outcome import Outcome, usable_bytes
+from simulator.outcome.ranks import RankFigures
+from simulator.scenario.resolve.setup import Setup
+from simulator.simulation.auto.trials import replayed
+
+# Gathers slow the first microbatch and reductions the last, so each kind of backward runs twice.
+_BACKWARDS = ("IW", "B", "IW", "B")
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The costs of one placement of stages."""
+
+    ranks: Sequence[int]  # of each stage
+    costs: dict[tuple[int, str], Cost]  # by stage and kind of action
+    other_bytes: list[int]  # by pipeline rank: what it holds beside its passes' memory
+    usable_bytes: list[float]  # likewise
+    optimizer_ns: int  # the least over the ranks
+
+    def problem(self, microbatches: int, limit_bytes: float | None, whole: bool) -> Problem:
+        """With `whole` backwards, the weight gradient is part of the input gradient's pass."""
+        kinds, stages = "FB-" if whole else "FIW", range(len(self.ranks))
+        costs = [self.costs.get((stage, kind), Cost(0)) for stage in stages for kind in kinds]
+        room = [
+            (limit_bytes or usable) - other
+            for usable, other in zip(self.usable_bytes, self.other_bytes)
+        ]
+        return problem_of(self.ranks, costs, microbatches, room)
+
+
+def probe_of(setup: Setup, ranks: Sequence[int], conditions: Conditions) -> Probe:
+    """The setup gives the split of layers. Uneven microbatches are taken at their mean."""
+    pipeline = setup.pipeline._replace(orders=one_at_a_time(ranks, _BACKWARDS))
+    setup = replace(
+        setup,
+        job=replace(setup.job, microbatches=len(_BACKWARDS), overlap=setup.job.overlap - {"steps"}),
+        scenario=setup.scenario.model_copy(update={"steps": 1}),
+        pipeline=pipeline,
+    )
+    outcome = replayed(setup, conditions, even=True)
+    costs: dict[tuple[int, str], Cost] = {}
+    other, usable = [0] * setup.job.mesh.pp, [float("inf")] * setup.job.mesh.pp
+    optimizer_ns = []
+    for rank in outcome.classes:
+        own, held, after_ns = _read(outcome, rank)
+        for key, cost in own.items():  # the slowest replica sets the pace
+            costs[key] = Cost(*map(_larger, zip(cost, costs.get(key, cost))))
+        place = ranks[next(stage for stage, kind in own if kind == "W")]
+        other[place], usable[place] = (
+            max(other[place], held),
+            min(usable[place], usable_bytes(rank)),
+        )
+        optimizer_ns.append(after_ns)
+    return Probe(ranks, costs, other, usable, min(optimizer_ns))
+
+
+def _larger(pair: tuple[int, int]) -> int:
+    return max(pair, key=abs)
+
+
+def _read(outcome: Outcome, rank: RankFigures) -> tuple[dict[tuple[int, str], Cost], int, int]:
+    """One rank's costs, the memory that it holds beside them, and its optimizer's time."""
+    _, start_ns, end_ns = outcome.record.program_times(rank.record)
+    times: dict[Action, int] = defaultdict(int)
+    transfers: dict[Action, int] = {}
+    memory: dict[Action, list[int]] = defaultdict(lambda: [0])
+    optimizer_ns = last_end_ns = 0
+    for each, start, end in zip(rank.program.instructions, start_ns.tolist(), end_ns.tolist()):
+        op, action = each.op, each.step
+        if isinstance(op, Block) and isinstance(action, Action):
+            times[action] += end - start
+            held, last_end_ns = memory[action], end
+            for inner in op.instructions:
+                held += (taken := held[-1] + sum(inner.op.takes), taken - sum(inner.op.frees))
+        elif isinstance(op, Transfer) and op.receives and isinstance(action, Action):
+            kind, stage, microbatch = action  # of the sender
+            transfers[Action(kind, stage + (1 if kind == "F" else -1), microbatch)] = end - start
+        elif isinstance(op, Compute) and op.purpose == "optimizer" and start >= last_end_ns:
+            optimizer_ns += end - start
+
+    costs: dict[tuple[int, str], Cost] = {}
+    level = most = 0
+    for action, held in memory.items():
+        cost = Cost(times[action], held[-1], max(held), transfers.get(action, 0))
+        key = action.stage, action.kind
+        costs[key] = min(cost, costs.get(key, cost))
+        most, level = max(most, level + cost.peak_bytes), level + cost.kept_bytes
+    curve = outcome.memory(rank.rank)
+    in_passes = curve.held_bytes[: max(1, np.searchsorted(curve.time_ns, last_end_ns))]
+    return costs, int(in_passes.sum(axis=1).max()) - most, optimizer_ns

@@ -1,0 +1,50 @@
+"""Replays of one job under other schedules."""
+
+from dataclasses import replace
+from typing import Any
+
+from schedules.build.batches import uneven_parts
+from simulator.engine.inputs import Conditions
+from simulator.errors import ScenarioError
+from simulator.faults.injection import conditions_of, injections_of
+from simulator.outcome.outcome import Outcome
+from simulator.scenario.resolve.pipeline import resolve_pipeline
+from simulator.scenario.resolve.setup import Setup
+from simulator.scenario.resolve.training import resolve_job
+from simulator.simulation.evened import evened_workload
+from simulator.simulation.placed import placed, run_jobs
+
+
+def with_schedule(setup: Setup, schedule: Any, chunks: int) -> Setup | None:
+    """The job under a named schedule or given orders. It is None if it cannot take them."""
+    keys = {"schedule": schedule, "virtual_stages": chunks, "memory_limit": None}
+    parallel = setup.section.parallel.model_copy(update=keys)
+    section, job = setup.section.model_copy(update={"parallel": parallel}), setup.job
+    try:
+        job = resolve_job(
+            section, job.model, setup.cost_model.gpu, job.mesh.size, job.seed, job.data
+        )
+        pipeline = resolve_pipeline(section, job, setup.cost_model, setup.source, [])
+    except ScenarioError:
+        return None
+    return replace(setup, section=section, job=job, pipeline=pipeline)
+
+
+def lasting_conditions(scenario: Setup, setup: Setup) -> Conditions:
+    """The slow links and stragglers that hold for the whole run, and so can be planned for."""
+    network = setup.hardware.router(setup.job.uses_host_memory).network
+    lasting = [
+        each
+        for each in injections_of(scenario, network)
+        if not each.fault.at and each.fault.until is None and each.effect.jitter is None
+        if 0 not in (*each.effect.gpu_speed.values(), *each.effect.link_capacity.values())
+    ]
+    return conditions_of(lasting, scenario.scenario.timeout)
+
+
+def replayed(setup: Setup, conditions: Conditions, even: bool = False) -> Outcome:
+    """The job alone on its cluster. With `even`, all microbatches have the mean shape."""
+    job, router = placed(setup), setup.hardware.router(setup.job.uses_host_memory)
+    if even and uneven_parts(setup.job):
+        job = replace(job, workload=evened_workload(setup, 1))
+    return Outcome(setup.name, run_jobs(router, [job], conditions), job.workload, setup)

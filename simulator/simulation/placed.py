@@ -1,0 +1,64 @@
+"""Puts a job's op streams on its GPUs, and replays jobs that are so placed."""
+
+import gc
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from schedules.build.workload import build_workload
+from simulator.engine.choice import LONG_WAIT, replay
+from simulator.engine.choice import Progress as Progress
+from simulator.engine.fold.classes import build_system
+from simulator.engine.inputs import Conditions, Placed, to_ns
+from simulator.engine.record import Record
+from simulator.errors import refuse
+from simulator.scenario.resolve.setup import Setup
+from simulator.simulation.size import engine_for, size_of
+from topologies.network import TopologyError
+from topologies.routing.router import Router
+
+
+def silent(doing: str, done: float | None) -> None:
+    """Says nothing, unless the wait will be long. Python shows each warning once."""
+    if LONG_WAIT in doing:
+        warnings.warn(doing, RuntimeWarning, stacklevel=1)
+
+
+def placed(setup: Setup) -> Placed:
+    """The job's op streams, on its GPUs."""
+    steps = setup.scenario.steps + setup.warmup_steps
+    workload = build_workload(setup.job, setup.pipeline.orders, setup.pipeline.split, steps)
+    return Placed(workload, np.array(setup.gpus), to_ns(setup.section.start), setup.cost_model)
+
+
+def run_jobs(
+    router: Router,
+    jobs: Sequence[Placed],
+    conditions: Conditions,
+    fold: bool = True,
+    fuse: bool = True,
+    progress: Progress = silent,
+    engine: str = "auto",
+) -> Record:
+    """Folds and replays jobs that are already placed, unless they are too large."""
+    progress("routing and folding", None)
+    try:
+        system = build_system(router, jobs, conditions, fold)
+    except TopologyError as error:
+        raise refuse("cluster", str(error), "add the missing link") from None
+    engine = engine_for(size_of(rank.program for rank in system.ranks), engine)
+    return replay(system, engine, fuse, progress)
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """A replay makes millions of objects and drops few; scanning them would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
