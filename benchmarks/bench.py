@@ -81,6 +81,15 @@ CASES = (
         4,
     ),
     Case(
+        "schedule: auto, 16 ranks and 64 microbatches",
+        "run classroom-interleaved --set cluster.gpus=16 --set batch.global=64"
+        " --set model.layers=32 --set model.profile.backward_input=0.6ms"
+        " --set model.profile.backward_weight=0.35ms --set parallel.pp=16"
+        " --set parallel.virtual_stages=null --set parallel.schedule=auto"
+        " --set parallel.memory_limit=12GB",
+        10,
+    ),
+    Case(
         "plan, Llama 3 70B on 512 H100s",
         f"plan llama3-405b {_OPEN} --set model=llama3.1-70b --set cluster.fabric=null"
         " --set cluster.gpus=512 --set batch.global=512",

@@ -56,6 +56,9 @@ def draw_pictures() -> None:
         ax.set_xlim(0, max(axis_s, ax.get_xlim()[1]))
         _save(ax, f"schedule-{name}")
     _save(simulator.run(SCENARIO).plot_timeline(), SCENARIO)
+    _save(
+        simulator.plot_schedules(SCENARIO, {"name": "4 ranks, 8 microbatches"}), "schedules-front"
+    )
     outcome = simulate(prepare("deepseek-v3"))
     ranks = detail_ranks(outcome)
     detail = simulator.Result(outcome).plot_timeline(

@@ -1,6 +1,6 @@
 """Branch and bound over all orders, which proves the best one for a small pipeline.
 
-It branches as Giffler and Thompson do (1960): on which pass a rank runs next, for the rank that
+It branches as Giffler and Thompson do: on which pass a rank runs next, for the rank that
 could finish one soonest. With a memory limit there is one more branch, in which that rank waits.
 """
 

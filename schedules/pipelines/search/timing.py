@@ -46,7 +46,7 @@ def timed(problem: Problem, orders: PassOrders) -> Timed | None:
 def justified(problem: Problem, schedule: Timed) -> Timed:
     """Moves every pass as late as it can go, and then as early. The result is never slower.
 
-    This is the double justification of project scheduling (Valls et al., 2005). Each move frees
+    This is the double justification of project scheduling. Each move frees
     gaps that the passes after it can use.
     """
     late = moved_up(problem.mirrored, _reversed(problem, schedule))

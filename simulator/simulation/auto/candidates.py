@@ -1,6 +1,6 @@
 """The schedules that `auto` chooses among, each with an estimate of its time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from math import inf
@@ -140,9 +140,8 @@ class Candidates:
         return makespan_ns / 2 if overlaps else makespan_ns + place.probe.optimizer_ns
 
     def _placement_of(self, orders: Orders) -> Placement | None:
-        homes = sorted({(stage, rank) for (stage, _), rank in placement(orders).items()})
-        ranks: Sequence[int] = [rank for _, rank in homes]
-        return next((each for each in self.placements if each.probe.ranks == ranks), None)
+        homes = {(stage, rank) for (stage, _), rank in placement(orders).items()}
+        return next((p for p in self.placements if set(enumerate(p.probe.ranks)) == homes), None)
 
     def _starts(self, place: Placement) -> Iterator[PassOrders]:
         for setup in self.named:
@@ -156,7 +155,10 @@ def _same(setup: Setup) -> Setup:
 
 
 def _splitting_costs(probe: Probe) -> bool:
-    """Under tensor parallelism, a whole backward may hide traffic behind its weight gradient."""
+    """A whole backward may hide traffic behind its weight gradient, and frees memory sooner."""
+    split, whole = (probe.problem(1, None, each) for each in (False, True))
+    if any(split.peak_of(order) > whole.peak_of(order) for order in split.one_at_a_time()):
+        return True
     total = dict.fromkeys("FBIW", 0)
     for (_, kind), cost in probe.costs.items():
         total[kind] += cost.time_ns

@@ -8,7 +8,7 @@ from simulator.engine.inputs import Conditions
 from simulator.errors import ScenarioError
 from simulator.faults.injection import conditions_of, injections_of
 from simulator.outcome.outcome import Outcome
-from simulator.scenario.resolve.pipeline import resolve_pipeline
+from simulator.scenario.resolve.pipeline import resolve_pipeline, with_blocking_sends
 from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.resolve.training import resolve_job
 from simulator.simulation.evened import evened_workload
@@ -27,6 +27,7 @@ def with_schedule(setup: Setup, schedule: Any, chunks: int) -> Setup | None:
         pipeline = resolve_pipeline(section, job, setup.cost_model, setup.source, [])
     except ScenarioError:
         return None
+    job = with_blocking_sends(section, job, pipeline)
     return replace(setup, section=section, job=job, pipeline=pipeline)
 
 

@@ -188,6 +188,9 @@ def space_of(source: Source, any_layout: bool = False) -> Space:
         gpus = len(place(scenario.placement, hardware.nodes, set(), scenario.seed))
         if scenario.parallel.mtp_stage is not None:
             raise refuse("parallel.mtp_stage", "a plan chooses its own stages", "remove it")
+        if scenario.parallel.memory_limit:
+            fix = "remove it; to plan for less memory, lower cluster.gpu.memory"
+            raise refuse("parallel.memory_limit", "a plan uses all of the GPU's memory", fix)
         if scenario.batch.global_ is None:
             raise refuse("batch.global", "is missing", "give the sequences a step, such as 512")
     changes = {"parallel": None, "batch.global": gpus, "batch.micro": 1}

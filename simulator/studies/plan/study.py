@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from math import inf
 from typing import NamedTuple
 
+from schedules.pipelines.registry import AUTO
 from simulator import units
 from simulator.errors import Problem, ScenarioError, refuse
+from simulator.outcome.summary import summary_of
 from simulator.scenario.read.source import Source
 from simulator.scenario.resolve.setup import prepare
 from simulator.scenario.schema.fields import argument
-from simulator.simulation.jobs import Progress
+from simulator.simulation.jobs import Progress, simulate
 from simulator.studies.plan.baseline import reluctance, rule_of_thumb
 from simulator.studies.plan.costs import Terms, terms_of
 from simulator.studies.plan.nearby import climbing, switching
@@ -86,6 +88,8 @@ def planned(
             source.locate(Problem("faults", "is left out: a plan is for a healthy step"))
         )
         space = space_of(varied(source, {"faults": None}))
+    if searches_order := space.scenario.parallel.schedule == AUTO:
+        space = space_of(varied(space.source, {"parallel.schedule": None}))
     terms = terms_of(space, request.tokens, request.price)
     usual_s = _LARGE_BUDGET_S if len(space.plain.gpus) > _LARGE_GPUS else _BUDGET_S
     budget_s = seconds_of(request.budget) or usual_s
@@ -110,6 +114,8 @@ def planned(
             search = wider
         goals = _goals(search, 0 if request.best_only else top, end_s)
         search.run(goals, request.workers, end_s, report)
+        if searches_order and search.best_of:
+            _search_order(search, progress)
     except KeyboardInterrupt:
         if not search.best_of:
             raise
@@ -139,6 +145,15 @@ def _search_of(space: Space) -> Search:
     tree = Tree(space)
     roots = sorted(tree.roots(), key=lambda root: reluctance(space, root.settings))
     return Search(tree, dict.fromkeys(roots))
+
+
+def _search_order(search: Search, progress: Progress) -> None:
+    """Adds the best layout again, with `schedule: auto`."""
+    settings = min(search.best_of.values(), key=ranking).settings
+    if settings["parallel.pp"] > 1:
+        settings = settings | {"parallel.schedule": AUTO, "parallel.virtual_stages": None}
+        outcome = simulate(prepare(search.scenario(settings)), progress=progress)
+        search.add(Found(settings, summary_of(outcome)))
 
 
 def _writing_s(space: Space, request: Request, simulation_s: float) -> float:
