@@ -40,6 +40,28 @@ OTHER_TIERS = ("#009e73", "#e69f00", "#9467e0", "#cc79a7", "#999933")
 LIMIT = "#d55e00"
 FAULT = "#cc1111"
 
+# The colours of a page, which has two themes. Pipeline transfers are as dark or light as its text.
+LIGHT: Mapping[str, str] = {
+    "paper": "#ffffff",
+    "ink": INK,
+    "muted": MUTED,
+    "rule": RULE,
+    "idle": IDLE,
+    "fault": FAULT,
+    "pp": KINDS["pp"],
+    "tp": KINDS["tp"],
+}
+DARK: Mapping[str, str] = {
+    "paper": "#111111",
+    "ink": "#e8e8e8",
+    "muted": "#a6a6a6",
+    "rule": "#484848",
+    "idle": "#2b2b2b",
+    "fault": "#ff6b6b",
+    "pp": "#e8e8e8",
+    "tp": "#b8437d",
+}
+
 PALEST = 0.55  # the share of white in a rank's last chunk
 
 

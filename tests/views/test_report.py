@@ -47,7 +47,7 @@ def opened(browser, tmp_path):
         page.on("request", lambda request: fetched.append(request.url))
         try:
             page.goto(path.as_uri())
-            page.wait_for_selector("#shown:not(:empty)")
+            page.wait_for_selector(".tl-shown:not(:empty)")
             yield page
             assert page.evaluate("[...document.images].every((each) => each.naturalWidth > 0)")
         finally:
@@ -61,10 +61,10 @@ def opened(browser, tmp_path):
 def first_row(page, down=12):
     """Where a share of the time axis lies on the top row, going by what is painted there."""
     page.evaluate("document.getElementById('timeline').scrollIntoView()")
-    box = page.locator("#rows").bounding_box()
+    box = page.locator(".tl-rows").bounding_box()
     colours = page.evaluate(
         """(y) => {
-            const canvas = document.getElementById("rows"), copy = canvas.cloneNode();
+            const canvas = document.querySelector(".tl-rows"), copy = canvas.cloneNode();
             const pen = copy.getContext("2d", { willReadFrequently: true });
             pen.drawImage(canvas, 0, 0);
             return [...pen.getImageData(0, y, canvas.width, 1).data];
@@ -80,7 +80,7 @@ def first_row(page, down=12):
 
 def tip_at(page, place):
     page.mouse.move(*place)
-    return page.inner_text("#tip").splitlines() if page.is_visible("#tip") else []
+    return page.inner_text(".tl-tip").splitlines() if page.is_visible(".tl-tip") else []
 
 
 def test_the_timeline_is_drawn_to_scale_and_answers_the_pointer(opened):
@@ -105,10 +105,10 @@ def test_the_timeline_is_drawn_to_scale_and_answers_the_pointer(opened):
             "forward of microbatch 3, stage 0, layer 0",
             "1 ms from 3 ms, on rank 0",
         ]
-        page.click("#reset")
-        page.click("#zoom-in")
-        page.click("#later")
-        assert page.inner_text("#shown") == "16.5 ms to 33 ms"
+        page.click(".tl-all")
+        page.click(".tl-in")
+        page.click(".tl-later")
+        assert page.inner_text(".tl-shown") == "16.5 ms to 33 ms"
 
 
 def test_the_command_reports_the_verdict_and_a_scenario_that_runs_again(opened, tmp_path):
@@ -171,18 +171,19 @@ def test_a_replays_names_stay_text_and_an_empty_one_opens(opened):
 @pytest.mark.parametrize(("bound", "most"), [("MOST_OPS", 400), ("MOST_BYTES", 3000)])
 def test_a_timeline_past_its_bounds_ends_early_and_says_so(bound, most, monkeypatch):
     jitter = {"batch.global": 200, "steps": 3, "faults": [{"kind": "jitter", "sigma": "5%"}]}
-    outcomes = [simulator.run("classroom-1f1b", jitter)._outcome]
-    whole = timeline_data.timeline_data(outcomes)
+    outcome = simulator.run("classroom-1f1b", jitter)._outcome
+    whole = timeline_data.timeline_data(outcome)
     monkeypatch.setattr(timeline_data, bound, most)
-    cut = timeline_data.timeline_data(outcomes)
-    assert whole.whole and not cut.whole and "it ends at" in cut.notes[-1]
-    assert len(cut.packed) < len(whole.packed) / 3
+    cut = timeline_data.timeline_data(outcome)
+    assert whole["whole"] and not cut["whole"] and "it ends at" in cut["notes"][-1]
+    assert len(timeline_data.packed(cut)) < len(timeline_data.packed(whole)) / 3
 
 
 def test_16384_gpus_with_a_straggler_take_under_5_mb(tmp_path):
     slow = {"faults": [{"kind": "straggler", "rank": 77, "slowdown": 1.5}]}
     simulator.run("llama3-405b", slow).write_report(path := tmp_path / "report.html")
-    assert path.stat().st_size < 5e6 and "it ends at" not in path.read_text(encoding="utf-8")
+    html = path.read_text(encoding="utf-8")
+    assert path.stat().st_size < 5e6 and "The whole run's timeline" not in html
 
 
 def test_a_notebook_gets_a_small_summary_with_names_as_text():

@@ -10,8 +10,9 @@ from ruamel.yaml import YAML
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.summary import summary_of
 from simulator.views.data.facts import facts_of
+from simulator.views.html.component import timeline_script, timeline_style
 from simulator.views.html.render import render
-from simulator.views.html.timeline_data import timeline_data
+from simulator.views.html.timeline_data import MOST_JOBS, packed, stacked_data, timeline_data
 from simulator.views.plots.pictures import Pictures
 from simulator.views.ranges import evidence_of
 from simulator.views.text.compare import SHARED_ERROR, close_call
@@ -21,7 +22,6 @@ from simulator.views.words import counted, printable, title_of, value_words
 
 Row = Mapping[str, Any]
 
-MOST_JOBS = 8  # shown in full
 _SCENARIO_LETTERS = 60_000  # of all the scenarios on a page; a user's own graph can be far more
 _TITLE_LETTERS = 200
 
@@ -32,15 +32,15 @@ def run_report(pictures: Pictures, what_ifs: Sequence[Row] | None = None) -> str
     jobs = outcome.jobs[:MOST_JOBS]
     facts = [facts_of(job) for job in jobs]
     summary = summary_of(outcome)
-    timeline = timeline_data(jobs)
+    timeline = timeline_data(outcome)
     return render(
         "run.html",
         title=printable(title_of(outcome))[:_TITLE_LETTERS],
         summary=summary,
         jobs=facts,
         what_ifs=[{**row, "remark": remark_on(row)} for row in what_ifs or ()],
-        timeline=timeline,
-        overview=None if timeline.whole else _inline(pictures.timeline),
+        timeline=_embedded(timeline),
+        overview=None if timeline["whole"] else _inline(pictures.timeline),
         memories=[_inline(each.memory) for each in (pictures, *map(Pictures, jobs[1:]))],
         utilization=_inline(pictures.utilization),
         links=_inline(pictures.links) if summary["busiest_link"] else None,
@@ -69,7 +69,7 @@ def comparison_report(rows: Sequence[Row], outcomes: Sequence[Outcome | None]) -
             key: [value_words(row[key])[:_TITLE_LETTERS] for row in rows]
             for key in columns[1 : columns.index("status")][:100]
         },
-        timeline=timeline_data([outcome for outcome in outcomes if outcome]),
+        timeline=_embedded(stacked_data([outcome for outcome in outcomes if outcome])),
     )
 
 
@@ -79,8 +79,12 @@ def measured_report(page: Page, outcomes: Sequence[Outcome]) -> str:
         "measured.html",
         title=printable(page.title)[:_TITLE_LETTERS],
         page=page,
-        timeline=timeline_data(outcomes),
+        timeline=_embedded(stacked_data(outcomes)),
     )
+
+
+def _embedded(data: dict[str, Any]) -> dict[str, str]:
+    return {"packed": packed(data), "script": timeline_script(), "style": timeline_style()}
 
 
 def _inline(png: bytes) -> str:

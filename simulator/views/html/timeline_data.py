@@ -1,10 +1,9 @@
-"""What a report's script draws its timeline from: the rows of a chart, op by op, compressed."""
+"""What the timeline's script draws from: the rows of a chart, op by op."""
 
 import base64
 import json
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import ceil
 from typing import Any
 
@@ -25,29 +24,27 @@ from simulator.views.data.spans import (
     stuck_since_s,
     whole_run,
 )
-from simulator.views.words import printable
+from simulator.views.words import printable, title_of
 
 MOST_OPS = 600_000  # what a browser redraws without a stutter
 MOST_BYTES = 2_500_000  # once packed
+MOST_JOBS = 8
 _MOST_RANKS = 64  # of all runs together
 _MOST_FAULTS = 200
 _LETTERS = 80
 _SOME = "Some ranks of each are shown."
 
 
-@dataclass(frozen=True)
-class TimelineData:
-    """A packed timeline, and what the page says beside it."""
-
-    packed: str  # JSON, deflated, in base 64
-    legend: dict[str, str]  # colours by name
-    notes: list[str]
-    has_path: bool
-    whole: bool  # or else it ends early, to stay within bounds
+def timeline_data(outcome: Outcome) -> dict[str, Any]:
+    """Return a run's timeline as plain JSON, for the `show` of `timeline_script`."""
+    return stacked_data(outcome.jobs[:MOST_JOBS]) | {"name": _short(title_of(outcome))}
 
 
-def timeline_data(outcomes: Sequence[Outcome]) -> TimelineData:
-    """The timelines of runs or jobs, one above the other, cut down to fit MOST_BYTES."""
+def stacked_data(outcomes: Sequence[Outcome], share: float = 1.0) -> dict[str, Any]:
+    """Return the timelines of runs or jobs, one above the other, as plain JSON.
+
+    They are cut down to this share of MOST_OPS and MOST_BYTES. If they end early, `whole` is false.
+    """
     ranks, notes = [], []
     for outcome in outcomes:
         typical, which = representatives(outcome)
@@ -57,11 +54,11 @@ def timeline_data(outcomes: Sequence[Outcome]) -> TimelineData:
     whole_s = end_s = max(whole_run(*pair)[1] for pair in zip(outcomes, ranks))
     while True:
         charts = [chart_of(*pair, (0.0, end_s), pixels=1) for pair in zip(outcomes, ranks)]
-        excess = sum(len(row.spans) for chart in charts for row in chart.rows) / MOST_OPS
+        excess = sum(len(row.spans) for chart in charts for row in chart.rows) / (share * MOST_OPS)
         if excess <= 1:
             groups = [_group(*pair, len(outcomes) > 1) for pair in zip(outcomes, charts)]
-            packed = _packed({"end": end_s * NS, "groups": groups, **_look()})
-            if (excess := len(packed) / MOST_BYTES) <= 1:
+            data = {"end": end_s * NS, "groups": groups, "kinds": _kinds()}
+            if (excess := len(packed(data)) / (share * MOST_BYTES)) <= 1:
                 break
         # A comparison is about where each run ends, so it gives up ranks before time.
         if len(outcomes) > 1 and max(map(len, ranks)) > 1:
@@ -69,35 +66,25 @@ def timeline_data(outcomes: Sequence[Outcome]) -> TimelineData:
         else:
             end_s *= 0.9 / excess
     if end_s < whole_s:
-        notes.append(f"To keep this file small, it ends at {format_time(end_s)}.")
-    has_path = any(group["path"] for group in groups)
-    faults = {"fault": palette.FAULT} if any(outcome.injections for outcome in outcomes) else {}
-    legend = _legend(charts) | faults
-    return TimelineData(packed, legend, [*filter(None, notes)], has_path, end_s == whole_s)
+        notes.append(f"To keep the timeline small, it ends at {format_time(end_s)}.")
+    return data | {"name": "", "notes": [*filter(None, notes)], "whole": end_s == whole_s}
 
 
-def _packed(data: dict[str, Any]) -> str:
+def packed(data: dict[str, Any]) -> str:
+    """Return JSON deflated and in base 64, as embed.js reads it."""
     text = json.dumps(data, separators=(",", ":"))
     return base64.b64encode(zlib.compress(text.encode(), 4)).decode()
 
 
-def _look() -> dict[str, Any]:
-    names = ("INK", "MUTED", "RULE", "IDLE", "FAULT")
-    return {
-        "colours": {name.lower(): getattr(palette, name) for name in names},
-        "kinds": [
-            {"name": name, "colour": palette.KINDS[name], "shaded": name in PHASES.values()}
-            for name in KIND_NAMES
-        ],
-    }
-
-
-def _legend(charts: Sequence[Chart]) -> dict[str, str]:
-    kinds = {k for chart in charts for row in chart.rows for k in np.unique(row.spans.kind)}
-    return {
-        f"{name} transfer" if name in (*AXES, "host") else name: palette.KINDS[name]
-        for name in (KIND_NAMES[kind] for kind in sorted(kinds))
-    } | {"idle": palette.IDLE}
+def _kinds() -> list[dict[str, Any]]:
+    return [
+        {
+            "name": name,
+            "label": f"{name} transfer" if name in (*AXES, "host") else name,
+            "shaded": name in PHASES.values(),
+        }
+        for name in KIND_NAMES
+    ]
 
 
 def _group(outcome: Outcome, chart: Chart, titled: bool) -> dict[str, Any]:

@@ -1,23 +1,48 @@
-// Reads what timeline_data.py packed, and finds things in it. Times are in nanoseconds.
+// Reads what timeline_data.py made, and finds things in it. Times are in nanoseconds.
 
-async function unpack(text) {
-  const bytes = Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0));
-  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
-  const data = await new Response(stream).json();
-  for (const group of data.groups) for (const row of group.rows) addTimes(row, group);
-  return data;
+// The runs as one list of groups of rows. What was passed in is left as it is.
+function merged(runs) {
+  const groups = runs.flatMap(({ label, data }) =>
+    data.groups.map((given) => {
+      const group = { ...given, title: [label, given.title].filter(Boolean).join(" · ") };
+      group.rows = given.rows.map((row) => withTimes(row, group));
+      return group;
+    }),
+  );
+  return {
+    groups,
+    rows: groups.flatMap((group) => group.rows),
+    end: Math.max(1, ...runs.map((run) => run.data.end)),
+    kinds: runs[0]?.data.kinds ?? [],
+    name: [...new Set(runs.map((run) => run.data.name))].join(", "),
+    notes: [...new Set(runs.flatMap((run) => run.data.notes))],
+  };
 }
 
-function addTimes(row, group) {
+function withTimes(row, group) {
   const count = row.gap.length;
-  row.group = group;
   // Transfers on one row may overlap, so `reach` holds the latest end so far.
-  [row.start, row.end, row.reach] = [0, 1, 2].map(() => new Float64Array(count));
-  for (let i = 0, end = 0, reach = 0; i < count; i++) {
-    row.start[i] = end + row.gap[i];
-    row.end[i] = end = row.start[i] + row.length[i];
-    row.reach[i] = reach = Math.max(reach, end);
+  const [start, end, reach] = [0, 1, 2].map(() => new Float64Array(count));
+  for (let i = 0; i < count; i++) {
+    start[i] = (end[i - 1] ?? 0) + row.gap[i];
+    end[i] = start[i] + row.length[i];
+    reach[i] = Math.max(reach[i - 1] ?? 0, end[i]);
   }
+  return { ...row, group, start, end, reach };
+}
+
+// What each colour in use stands for, as [the name of the colour, its meaning].
+function legendOf(data) {
+  const used = new Set();
+  for (const row of data.rows) for (const kind of row.kind) used.add(kind);
+  const entries = data.kinds.filter((_, n) => used.has(n)).map((kind) => [kind.name, kind.label]);
+  if (data.rows.length) entries.push(["idle", "idle"]);
+  if (data.groups.some((group) => group.faults.length)) entries.push(["fault", "fault"]);
+  return entries;
+}
+
+function clamp(value, least, most) {
+  return Math.min(Math.max(value, least), most);
 }
 
 // The first index from which `holds` is true.

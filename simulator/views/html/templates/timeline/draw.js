@@ -4,9 +4,36 @@ const FONT = "system-ui, Helvetica, Arial, sans-serif";
 const OP_PIXELS = 3; // the least mean width at which ops are drawn singly
 const PASS_PIXELS = 3; // the same for passes
 const GROUP_PIXELS = 10; // of a bar that stands for several passes
+const MOST_PIXELS = 16000; // of a canvas's height, beyond which browsers leave it blank
+const AXIS_PIXELS = 26;
+const NARROW_PIXELS = 500; // below this, rows have short titles
 
+function variableOf(name) {
+  return `--timeline-${name.replaceAll(" ", "-")}`;
+}
+
+// The colours that the style sheet gives this element now, by name.
+function coloursOf(element, data) {
+  const style = getComputedStyle(element);
+  const names = ["paper", "ink", "muted", "rule", "idle", "fault", ...data.kinds.map((kind) => kind.name)];
+  const read = (name) => style.getPropertyValue(variableOf(name)).trim() || "#808080";
+  return Object.fromEntries(names.map((name) => [name, read(name)]));
+}
+
+// Where the times between `from` and `to` lie on a picture of this width.
+function viewOf(data, from, to, width) {
+  const title = (row) => (width < NARROW_PIXELS ? row.title.split(" · ").at(-1) : row.title);
+  const letters = Math.max(0, ...data.rows.map((row) => title(row).length * (row.computes ? 1 : 0.8)));
+  const left = Math.round(Math.min(14 + 7 * letters, 170, width / 3));
+  const right = Math.max(width, left + 1);
+  const pixel = (to - from) / (right - left);
+  const x = (time) => left + (time - from) / pixel;
+  return { from, to, left, right, pixel, title, x, time: (at) => from + (at - left) * pixel };
+}
+
+// Gives each group and row its place from the top, and returns the height of them all.
 function layOut(data) {
-  const ranks = data.groups.flatMap((group) => group.rows).filter((row) => row.computes).length;
+  const ranks = data.rows.filter((row) => row.computes).length;
   const [tall, thin] = ranks <= 8 ? [32, 14] : [22, 10];
   let y = 0;
   for (const group of data.groups) {
@@ -21,13 +48,14 @@ function layOut(data) {
   return y;
 }
 
-function penFor(canvas, width, height) {
-  const scale = window.devicePixelRatio || 1;
+function penFor(canvas, width, height, paper, scale = window.devicePixelRatio || 1) {
+  scale = Math.min(scale, MOST_PIXELS / height);
   Object.assign(canvas, { width: Math.round(width * scale), height: Math.round(height * scale) });
   canvas.style.height = `${height}px`;
   const pen = canvas.getContext("2d");
   pen.scale(scale, scale);
   pen.textBaseline = "middle";
+  fill(pen, paper, 0, width + 1, 0, height + 1);
   return pen;
 }
 
@@ -38,8 +66,13 @@ function fill(pen, colour, left, right, top, height) {
   pen.fillRect(from, top, Math.max(to - from, 1), height);
 }
 
-function write(pen, text, x, y, colour, font, align = "center") {
+function write(pen, text, x, y, colour, font, align = "center", room = Infinity) {
   Object.assign(pen, { fillStyle: colour, font: `${font} ${FONT}`, textAlign: align });
+  const letters = [...text];
+  while (letters.length && pen.measureText(text).width > room) {
+    letters.pop();
+    text = `${letters.join("")}…`;
+  }
   pen.fillText(text, x, y);
 }
 
@@ -51,13 +84,15 @@ function lookOf(data, row, i) {
 
 const paints = new Map();
 function paintOf(data, look) {
-  if (!paints.has(look)) {
-    const full = data.kinds[Math.floor(look / 100)].colour.match(/\w\w/g).map((c) => parseInt(c, 16));
+  const hex = data.colours[data.kinds[Math.floor(look / 100)].name];
+  const key = hex + look;
+  if (!paints.has(key)) {
+    const full = hex.match(/\w\w/g).map((c) => parseInt(c, 16));
     const [r, g, b] = full.map((c) => Math.round(c + ((255 - c) * (look % 100)) / 100));
-    const ink = 0.299 * r + 0.587 * g + 0.114 * b > 135 ? data.colours.ink : "#fff";
-    paints.set(look, { colour: `rgb(${r},${g},${b})`, ink });
+    const ink = 0.299 * r + 0.587 * g + 0.114 * b > 135 ? "#222" : "#fff";
+    paints.set(key, { colour: `rgb(${r},${g},${b})`, ink });
   }
-  return paints.get(look);
+  return paints.get(key);
 }
 
 // The first of these texts that has room.
@@ -126,7 +161,7 @@ function drawComputing(pen, data, view, row, passesABar) {
   if (row.stuck !== null && row.stuck < view.to) {
     const [left, right] = [view.x(row.stuck), view.x(row.group.end)];
     fill(pen, data.colours.fault + (row.dead ? "" : "30"), left, right, row.top, row.height);
-    const [text, ink] = row.dead ? ["dead", "#fff"] : ["stalled", data.colours.fault];
+    const [text, ink] = row.dead ? ["dead", data.colours.paper] : ["stalled", data.colours.fault];
     caption(pen, view, [text], ink, left, right, row.top, row.height);
   }
 }
@@ -146,7 +181,7 @@ function drawTransfers(pen, data, view, row) {
   for (const [key, time] of pools) {
     const from = Math.floor(key / data.kinds.length) * slot;
     const height = row.height * Math.min(Math.max(time / slot, 0.12), 1);
-    const colour = data.kinds[key % data.kinds.length].colour;
+    const colour = data.colours[data.kinds[key % data.kinds.length].name];
     fill(pen, colour, view.x(from), view.x(from + slot), row.top + (row.height - height) / 2, height);
   }
 }
@@ -187,7 +222,7 @@ function drawPath(pen, data, view, group) {
     last = { to, y };
   }
   for (const [path, lineWidth, strokeStyle] of [
-    [along, 4, "#fff"],
+    [along, 4, data.colours.paper],
     [along, 2, data.colours.ink],
     [across, 0.8, data.colours.ink],
   ]) {
@@ -208,11 +243,11 @@ function drawFaults(pen, data, view, group) {
 function drawRows(pen, data, view, withPath) {
   const { ink, muted, fault } = data.colours;
   for (const group of data.groups) {
-    write(pen, group.title, 0, group.top - 8, ink, "bold 13px", "left");
+    write(pen, group.title, 0, group.top - 8, ink, "bold 13px", "left", view.right);
     for (const row of group.rows) {
       const font = row.computes ? `${row.faulty ? "bold " : ""}12px` : "10px";
       const colour = row.faulty ? fault : row.computes ? ink : muted;
-      write(pen, row.title, view.left - 8, row.top + row.height / 2, colour, font, "right");
+      write(pen, view.title(row), view.left - 6, row.top + row.height / 2, colour, font, "right", view.left - 6);
     }
     pen.save();
     pen.beginPath();
@@ -230,14 +265,19 @@ function drawRows(pen, data, view, withPath) {
 }
 
 function drawAxis(pen, data, view) {
-  const rough = 80 * view.pixel;
+  const rough = (view.right < NARROW_PIXELS ? 48 : 80) * view.pixel;
   const power = 10 ** Math.floor(Math.log10(rough));
   const step = Math.max([1, 2, 5, 10].find((each) => each * power >= rough) * power, 1);
   fill(pen, data.colours.rule, view.left, view.right, 25, 1);
-  for (let n = Math.ceil(view.from / step); n * step <= view.to; n++) {
+  for (let n = Math.ceil(view.from / step), free = 0; n * step <= view.to; n++) {
     const x = view.x(n * step);
     fill(pen, data.colours.muted, x, x, 21, 5);
-    const align = x > view.right - 30 ? "right" : "center";
-    write(pen, instant(n * step, step, view.to), x, 13, data.colours.ink, "12px", align);
+    const text = instant(n * step, step, view.to);
+    pen.font = `12px ${FONT}`;
+    const half = pen.measureText(text).width / 2;
+    const middle = Math.min(x, view.right - half);
+    if (middle - half < free) continue;
+    write(pen, text, middle, 13, data.colours.ink, "12px");
+    free = middle + half + 6;
   }
 }
