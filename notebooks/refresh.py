@@ -6,6 +6,7 @@ Usage: python notebooks/refresh.py [NOTEBOOK ...], by default all of them.
 import base64
 import io
 import os
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -15,6 +16,7 @@ from nbclient import NotebookClient
 from PIL import Image
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
+SCRIPT_OR_STYLE = re.compile(r"<(script|style)\b.*?</\1>\n?", re.DOTALL)
 METADATA = {
     "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
     "language_info": {"name": "python"},
@@ -30,7 +32,10 @@ def execute(notebook):
 
 
 def tidy(notebook):
-    """Drop warnings, progress and widgets, which need a live kernel, and shrink the pictures."""
+    """Drop warnings, progress and widgets, which need a live kernel, and shrink the pictures.
+
+    A timeline keeps only its still picture, since scripts do not run in someone else's notebook.
+    """
     notebook.metadata = nbformat.from_dict(METADATA)
     for cell in notebook.cells:
         cell.metadata = {}
@@ -42,6 +47,8 @@ def tidy(notebook):
             if output.get("name") != "stderr" and WIDGET not in output.get("data", {})
         ]
         for output in cell.outputs:
+            if "text/html" in output.get("data", {}):
+                output.data["text/html"] = SCRIPT_OR_STYLE.sub("", output.data["text/html"])
             if "image/png" in output.get("data", {}):
                 output.data["image/png"] = in_fewer_colours(output.data["image/png"])
 

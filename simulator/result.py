@@ -189,9 +189,9 @@ class Result:
         return as_text(summary_view(self._outcome))
 
     def _repr_html_(self) -> str:
-        from simulator.views.html.render import notebook_html
+        from simulator.views.html.notebook import result_html
 
-        return notebook_html(self._outcome)
+        return result_html(self._outcome)
 
     def _traced(self, ranks: Iterable[int] | None, time_s: Window) -> Selection:
         from simulator.views.traces.selection import select

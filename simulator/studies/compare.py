@@ -82,6 +82,11 @@ class Comparison:
 
         return as_text(comparison_view(flat_rows(self._runs)))
 
+    def _repr_html_(self) -> str:
+        from simulator.views.html.notebook import comparison_html
+
+        return comparison_html(repr(self), [run.outcome for run in self._runs if run.outcome])
+
 
 def compared(
     scenarios: Given | Sequence[Given],

@@ -2,8 +2,10 @@
 
 from functools import cache
 from importlib.resources import files
+from typing import Any
 
 from simulator.views.html.render import render
+from simulator.views.html.timeline_data import packed
 
 _SCRIPTS = ("ops", "draw", "frame", "pointer", "keys", "picture", "timeline")
 
@@ -29,3 +31,8 @@ def timeline_script() -> str:
 def timeline_style() -> str:
     """Return the timeline's CSS, light and dark. It touches only `.clustersim-timeline`."""
     return render("timeline/timeline.css")
+
+
+def embedded(data: dict[str, Any]) -> dict[str, str]:
+    """Return what a template needs to hold a live timeline of this data."""
+    return {"packed": packed(data), "script": timeline_script(), "style": timeline_style()}

@@ -1,15 +1,14 @@
 """Fills the templates. Everything that goes into them is escaped."""
 
+import base64
 from functools import cache
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from simulator.outcome.outcome import Outcome
 from simulator.units import format_bytes, format_count, format_time
 from simulator.version import VERSION
 from simulator.views import palette, ranges
-from simulator.views.data.facts import facts_of
 from simulator.views.words import percent, printable, verdict_words
 
 
@@ -29,6 +28,8 @@ def _environment() -> Environment:
         "bytes": format_bytes,
         "amount": format_count,
         "percent": percent,
+        "png_url": _png_url,
+        "themed": _themed,
     }
     environment.globals |= {
         "palette": palette,
@@ -39,6 +40,16 @@ def _environment() -> Environment:
     return environment
 
 
+def _png_url(png: bytes) -> str:
+    """Plots go in as PNG, whose size does not grow with the run."""
+    return "data:image/png;base64," + base64.b64encode(png).decode()
+
+
+def _themed(colour: str) -> str:
+    """The variable of page.css that stands for a colour which a dark page changes."""
+    return next((f"var(--{k})" for k in ("pp", "tp") if palette.LIGHT[k] == colour), colour)
+
+
 def _printable_lines(value: Any) -> Any:
     return "\n".join(map(printable, value.split("\n"))) if type(value) is str else value
 
@@ -46,11 +57,3 @@ def _printable_lines(value: Any) -> Any:
 def render(template: str, **values: Any) -> str:
     """Fill an HTML template with these values."""
     return _environment().get_template(template).render(values)
-
-
-def notebook_html(outcome: Outcome) -> str:
-    """Render the summary for a notebook cell.
-
-    It has no scripts or styles, which would be stripped.
-    """
-    return render("notebook.html", jobs=[facts_of(job) for job in outcome.jobs])

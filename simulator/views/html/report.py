@@ -1,18 +1,15 @@
 """report.html: one file that needs no network, for a run or for a comparison."""
 
-import base64
-import io
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-from ruamel.yaml import YAML
 
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.summary import summary_of
 from simulator.views.data.facts import facts_of
-from simulator.views.html.component import timeline_script, timeline_style
+from simulator.views.html.component import embedded
 from simulator.views.html.render import render
-from simulator.views.html.timeline_data import MOST_JOBS, packed, stacked_data, timeline_data
+from simulator.views.html.scenario_text import scenario_text
+from simulator.views.html.timeline_data import MOST_JOBS, stacked_data, timeline_data
 from simulator.views.plots.pictures import Pictures
 from simulator.views.ranges import evidence_of
 from simulator.views.text.compare import SHARED_ERROR, close_call
@@ -39,12 +36,12 @@ def run_report(pictures: Pictures, what_ifs: Sequence[Row] | None = None) -> str
         summary=summary,
         jobs=facts,
         what_ifs=[{**row, "remark": remark_on(row)} for row in what_ifs or ()],
-        timeline=_embedded(timeline),
-        overview=None if timeline["whole"] else _inline(pictures.timeline),
-        memories=[_inline(each.memory) for each in (pictures, *map(Pictures, jobs[1:]))],
-        utilization=_inline(pictures.utilization),
-        links=_inline(pictures.links) if summary["busiest_link"] else None,
-        scenario=_yaml(summary["scenario"], _SCENARIO_LETTERS),
+        timeline=embedded(timeline),
+        overview=None if timeline["whole"] else pictures.timeline,
+        memories=[each.memory for each in (pictures, *map(Pictures, jobs[1:]))],
+        utilization=pictures.utilization,
+        links=pictures.links if summary["busiest_link"] else None,
+        scenario=scenario_text(summary["scenario"], _SCENARIO_LETTERS),
     )
 
 
@@ -59,7 +56,11 @@ def comparison_report(rows: Sequence[Row], outcomes: Sequence[Outcome | None]) -
         "comparison.html",
         title=f"{names.pop()[:_TITLE_LETTERS]}: {title}" if len(names) == 1 else title,
         runs=[
-            {"row": row, "job": job, "scenario": job and _yaml(job.summary["scenario"], letters)}
+            {
+                "row": row,
+                "job": job,
+                "scenario": job and scenario_text(job.summary["scenario"], letters),
+            }
             for row, job in zip(rows, facts)
         ],
         close_call=close_call([(row["name"], row) for row in rows]),
@@ -69,7 +70,7 @@ def comparison_report(rows: Sequence[Row], outcomes: Sequence[Outcome | None]) -
             key: [value_words(row[key])[:_TITLE_LETTERS] for row in rows]
             for key in columns[1 : columns.index("status")][:100]
         },
-        timeline=_embedded(stacked_data([outcome for outcome in outcomes if outcome])),
+        timeline=embedded(stacked_data([outcome for outcome in outcomes if outcome])),
     )
 
 
@@ -79,26 +80,5 @@ def measured_report(page: Page, outcomes: Sequence[Outcome]) -> str:
         "measured.html",
         title=printable(page.title)[:_TITLE_LETTERS],
         page=page,
-        timeline=_embedded(stacked_data(outcomes)),
+        timeline=embedded(stacked_data(outcomes)),
     )
-
-
-def _embedded(data: dict[str, Any]) -> dict[str, str]:
-    return {"packed": packed(data), "script": timeline_script(), "style": timeline_style()}
-
-
-def _inline(png: bytes) -> str:
-    """Plots go in as PNG, whose size does not grow with the run."""
-    return "data:image/png;base64," + base64.b64encode(png).decode()
-
-
-def _yaml(scenario: Row | None, most_letters: int) -> str | None:
-    if scenario is None:
-        return None
-    yaml, page = YAML(typ="safe"), io.StringIO()
-    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-    yaml.width = 100
-    yaml.dump(scenario, page)
-    text = page.getvalue()
-    cut = "\n# Cut short here. summary.json has all of it.\n"
-    return text if len(text) <= most_letters else text[:most_letters] + cut
