@@ -17,6 +17,7 @@ from simulator.scenario.schema.fields import choose
 from topologies.network import Floats, Network
 
 _SLOWEST = 1e-6  # the least speed under many stragglers, which keeps the clock within 64 bits
+_NAMED = 3
 _COMMON_KEYS = {"kind", "at", "until", "job"}
 
 
@@ -110,6 +111,24 @@ def conditions_of(injections: Sequence[Injection], timeout_s: float) -> Conditio
         speeds = {gpu: speed and max(speed, _SLOWEST) for gpu, speed in speeds.items()}
         periods.append(Period(start_ns, capacities, speeds, jitter))
     return Conditions(tuple(periods), to_ns(timeout_s))
+
+
+def striking(injections: Sequence[Injection], start_ns: int, end_ns: int) -> list[Injection]:
+    """The faults that slow or stop something between these times."""
+    return [
+        Injection(fault, effect)
+        for fault, effect in injections
+        if effect.slows_gpus or effect.link_capacity
+        if to_ns(fault.at) < end_ns and (fault.until is None or to_ns(fault.until) > start_ns)
+    ]
+
+
+def named(injections: Sequence[Injection]) -> str:
+    """The labels of the first few faults, and how many more there are."""
+    labels = list(dict.fromkeys(effect.label for _, effect in injections))
+    if len(labels) > _NAMED:
+        labels[_NAMED - 1 :] = [f"{len(labels) - _NAMED + 1:,} more"]
+    return "; ".join(labels)
 
 
 def late_faults(injections: Sequence[Injection], end_ns: int) -> list[Problem]:

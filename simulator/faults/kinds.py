@@ -26,11 +26,15 @@ class Effect:
     slack: Floats | None = None  # the part of the jitter that a healthy step already allows for
     gpus: Sequence[int] = ()  # that it affects directly, for plots to show
 
+    @property
+    def slows_gpus(self) -> bool:
+        return self.jitter is not None or any(speed != 1 for speed in self.gpu_speed.values())
+
 
 def _straggler(fault: Fault, targets: Targets) -> Effect:
     name, gpus = ranks_of(fault, targets)
     speeds = dict.fromkeys(gpus, 1 / fault.slowdown)
-    return Effect(f"{name} {fault.slowdown:g}× slower", speeds, gpus=gpus)
+    return Effect(f"{name} slowed by {fault.slowdown:g}×", speeds, gpus=gpus)
 
 
 def _slow_link(fault: Fault, targets: Targets) -> Effect:
@@ -48,7 +52,8 @@ def _slow_link(fault: Fault, targets: Targets) -> Effect:
             raise refuse(
                 "bandwidth", f"{name} has only {format_bytes(line)}/s", "give less, or a share"
             )
-        capacity[link] = float(amount if line == inf else payload * share)
+        if share < 1:
+            capacity[link] = float(amount if line == inf else payload * share)
     left = f"{100 * amount:g}%" if is_share else f"{format_bytes(amount)}/s"
     return Effect(f"{name} at {left}", {}, capacity, gpus=gpus_at(network, links))
 

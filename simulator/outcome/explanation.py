@@ -11,6 +11,7 @@ from typing import NamedTuple
 from schedules.build.batches import uneven_parts
 from schedules.job import Job
 from schedules.ops import AXES
+from simulator.faults.injection import named
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.ranks import RankFigures
 from simulator.units import format_time
@@ -47,14 +48,13 @@ def explain(outcome: Outcome) -> list[str]:
         return []
     shares, setup = _shares(outcome), outcome.setup
     own = [
-        *_traffic_losses(shares, setup.job if setup else None),
+        *_traffic_losses(shares, outcome),
         *_work_losses(shares),
         _host_loss(shares),
-        *_idle_losses(shares, bool(setup) and outcome.workload.pipelined),
+        *_idle_losses(shares, outcome),
     ]
-    outside = [loss for loss in _outside_losses(outcome) if loss[0] >= _NOTABLE]
     losses = (
-        outside
+        list(_outside_losses(outcome))
         + _imbalance(outcome)
         + sorted((loss for loss in own if loss[0] >= _NOTABLE), reverse=True)
     )
@@ -107,13 +107,14 @@ def _opening(shares: _Shares) -> str:
 
 
 def _outside_losses(outcome: Outcome) -> Iterator[Loss]:
-    for cause, without_s in (
-        ("Faults add", outcome.healthy_step_s),
-        ("Sharing links with other jobs adds", outcome.alone_step_s),
-    ):
-        if without_s:
-            added = outcome.step_time_s / without_s - 1
-            yield added, f"{cause} {added:.0%} to the step"
+    if outcome.struck and outcome.healthy_step_s:
+        added, names = outcome.step_time_s / outcome.healthy_step_s - 1, named(outcome.struck)
+        cause = f"The faults ({names}) add" if outcome.struck[1:] else f"The fault ({names}) adds"
+        yield added, f"{cause} {f'{added:.0%}' if added >= 0.01 else 'under 1%'} to the step"
+    if outcome.alone_step_s:
+        added = outcome.step_time_s / outcome.alone_step_s - 1
+        if added >= _NOTABLE:
+            yield added, f"Sharing links with other jobs adds {added:.0%} to the step"
 
 
 def _imbalance(outcome: Outcome) -> list[Loss]:
@@ -130,12 +131,15 @@ def _imbalance(outcome: Outcome) -> list[Loss]:
     return [(added, text)]
 
 
-def _traffic_losses(shares: _Shares, job: Job | None) -> Iterator[Loss]:
+def _traffic_losses(shares: _Shares, outcome: Outcome) -> Iterator[Loss]:
+    job = outcome.setup.job if outcome.setup else None
     for axis in AXES:
         name = f"{_TRAFFIC[axis].lower()}-parallel traffic" if job else f"traffic on {axis}"
         if axis == "dp" and job and job.uses_host_memory:
             alone = job.mesh.replicas(False) == 1
             name = "offload traffic" if alone else "data-parallel and offload traffic"
+        if (kinds := outcome.transfer_kinds.get(axis)) and kinds != ["offload"]:
+            name += f" ({', '.join(kinds)})"
         exposed = shares.mean[axis]
         yield exposed, f"Waiting for {name} takes {exposed:.0%} of the step"
 
@@ -152,26 +156,41 @@ def _host_loss(shares: _Shares) -> Loss:
     return share, text
 
 
-def _idle_losses(shares: _Shares, pipeline: bool) -> Iterator[Loss]:
+def _from_slowed_gpus(shares: _Shares, outcome: Outcome) -> float:
+    """The part of the uneven load that the same run does not have without its faults."""
+    if not outcome.healthy or not outcome.healthy.step_time_s:
+        return 0
+    if not any(effect.slows_gpus for _, effect in outcome.struck):
+        return 0
+    own_s = _shares(outcome.healthy).uneven * outcome.healthy.step_time_s
+    return max(shares.uneven - own_s / outcome.step_time_s, 0)
+
+
+def _idle_losses(shares: _Shares, outcome: Outcome) -> Iterator[Loss]:
+    pipeline = bool(outcome.setup) and outcome.workload.pipelined
+    slowed = _from_slowed_gpus(shares, outcome)
     bubble, fill, uneven = shares.mean["bubble"], shares.fill, shares.uneven
     if pipeline:
         text = f"The pipeline's bubble takes {bubble:.0%} of the step"
+        most_work = f" (rank {shares.busiest} has the most work)" * (slowed < _VISIBLE)
         # What is left is traffic on the path beyond the mean rank's own.
         causes = {
             "filling and draining": fill,
-            f"uneven stages (rank {shares.busiest} has the most work)": uneven,
-            "other stages' traffic": bubble - fill - uneven,
+            f"uneven stages{most_work}": uneven - slowed,
+            f"waiting for the straggler (rank {shares.busiest})": slowed,
+            "other ranks' traffic": bubble - fill - uneven,
         }
         if shares.mean["waiting"] < _VISIBLE and min(causes.values()) > -_VISIBLE:
-            named = sorted((c for c in causes if causes[c] >= _VISIBLE), key=lambda c: -causes[c])
-            parts = [f"{causes[cause]:.0%} from {cause}" for cause in named]
-            text += f", all from {named[0]}" if len(named) == 1 else f": {', '.join(parts)}"
+            large = sorted((c for c in causes if causes[c] >= _VISIBLE), key=lambda c: -causes[c])
+            parts = [f"{causes[cause]:.0%} from {cause}" for cause in large]
+            text += f", all from {large[0]}" if len(large) == 1 else f": {', '.join(parts)}"
             yield bubble, text
             return
         yield bubble, text
     if uneven >= _NOTABLE:
         most = f"rank {shares.busiest} is busy for {shares.most_work:.0%} of the step"
-        yield uneven, f"The load is uneven: {most}, and others wait for it"
+        cause = "There is a straggler" if slowed > uneven / 2 else "The load is uneven"
+        yield uneven, f"{cause}: {most}, and others wait for it"
     else:
         waiting = shares.mean["waiting"] + (0 if pipeline else bubble)
         yield waiting, f"Waiting for other ranks to be ready takes {waiting:.0%} of the step"

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from schedules.ops import AXES, Workload
-from simulator.engine.inputs import NS
+from schedules.ops import AXES, Transfer, Workload
+from simulator.engine.inputs import NS, to_ns
 from simulator.engine.record import Abort, Record
 from simulator.errors import Problem
-from simulator.faults.injection import Injection, late_faults
+from simulator.faults.injection import Injection, late_faults, striking
 from simulator.outcome.breakdown import CATEGORIES
 from simulator.outcome.critical_path import CriticalPath
 from simulator.outcome.links import LinkTraffic
@@ -26,6 +26,9 @@ from simulator.scenario.resolve.setup import Setup
 from topologies.hardware.gpus import Gpu
 from topologies.network import Ints
 
+_SCALAR_BYTES = 8  # the all-reduce of a gradient norm is not worth a mention
+_KIND_NAMES = {"send_recv": "send and receive", "to_host": "offload", "from_host": "offload"}
+
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
@@ -37,7 +40,7 @@ class Outcome:
     setup: Setup | None = None  # absent for a user's own op streams
     job: int = 0
     injections: Sequence[Injection] = ()
-    healthy_step_s: float | None = None  # of the same run without its faults
+    healthy: "Outcome | None" = None  # the same run without its faults
     alone_step_s: float | None = None  # of the same job without the others
     even_step_s: float | None = None  # of the same job with even microbatches, alone and healthy
     neighbours: tuple["Outcome", ...] = ()  # the other jobs, held by the first
@@ -58,6 +61,31 @@ class Outcome:
             return []
         late = [] if self.job else late_faults(self.injections, self.record.end_ns)
         return [*self.setup.warnings, *map(self.setup.source.locate, late)]
+
+    @property
+    def healthy_step_s(self) -> float | None:
+        return self.healthy.step_time_s if self.healthy else None
+
+    @cached_property
+    def struck(self) -> list[Injection]:
+        """The faults that had an effect while this job ran, or any job if it holds them all."""
+        if not self.injections or not self.setup:
+            return []
+        if self.neighbours:
+            return striking(self.injections, 0, self.record.end_ns)
+        end_ns = self.record.end_ns if self.abort else max(r.last_end_ns for r in self.classes)
+        return striking(self.injections, to_ns(self.setup.scenario.start), end_ns)
+
+    @cached_property
+    def transfer_kinds(self) -> dict[str, list[str]]:
+        """By axis, the kinds of transfer that the job makes, such as `all-to-all`."""
+        programs = {rank.record.representative.lowered for rank in self.classes}
+        ops = (op for p in programs for lowered in (p, *p.blocks) for op in lowered.ops)
+        transfers = (op for op in ops if isinstance(op, Transfer))
+        made = {(t.axis, t.kind) for t in transfers if t.size_bytes > _SCALAR_BYTES}
+        names = {(axis, _KIND_NAMES.get(kind) or kind.replace("_", "-")) for axis, kind in made}
+        kinds = {axis: sorted(name for on, name in names if on == axis) for axis in AXES}
+        return {axis: own for axis, own in kinds.items() if own}
 
     @cached_property
     def jobs(self) -> list["Outcome"]:

@@ -60,8 +60,8 @@ def simulate(
                 router, jobs, conditions, fold, fuse, lambda s, x: progress(why + s, x), engine
             )
 
-        def step_s(record: Record, number: int, place: int) -> float:
-            return Outcome("", record, jobs[number].workload, setups[number], place).step_time_s
+        def step_s(record: Record, number: int) -> float:
+            return Outcome("", record, jobs[number].workload, setups[number]).step_time_s
 
         record = run(jobs, conditions)
         healthy = run(jobs, Conditions(), "without faults, ") if injections else None
@@ -80,9 +80,9 @@ def simulate(
                 each,
                 n,
                 injections,
-                healthy_step_s=step_s(healthy, n, n) if healthy else None,
-                alone_step_s=step_s(alone, n, 0) if alone else None,
-                even_step_s=step_s(even, n, 0) if even else None,
+                healthy=Outcome("", healthy, job.workload, each, n) if healthy else None,
+                alone_step_s=step_s(alone, n) if alone else None,
+                even_step_s=step_s(even, n) if even else None,
                 neighbours=() if n else tuple(outcomes),
                 adviser=adviser,
             )

@@ -64,10 +64,14 @@ class Comparison:
         return [Result(run.outcome) if run.outcome else None for run in self._runs]
 
     def plot_timeline(self, *, time_s: Window = None) -> list[Axes]:
-        """The runs' timelines, stacked on one time axis. `time_s` is a (start, end) to zoom to."""
-        from simulator.views.plots.stacked import plot_stacked
+        """The runs' timelines, stacked on one time axis. `time_s` is a (start, end) to zoom to.
 
-        return plot_stacked([run.outcome for run in self._runs if run.outcome], _window(time_s))
+        There is an Axes for each row of the table. That of a refused run says why.
+        """
+        from simulator.views.plots.stacked import Refused, plot_stacked
+
+        runs = [run.outcome or Refused(run.name, run.refusal) for run in self._runs]
+        return plot_stacked(runs, _window(time_s))
 
     def write_report(self, path: str | PathLike[str]) -> None:
         """One HTML file that needs no network: the table, and the timelines to explore."""

@@ -96,7 +96,8 @@ def test_a_fault_is_blamed_before_the_layout():
     fault = {"kind": "slow_link", "nic": 2, "bandwidth": "50%"}
     lines = summary(DDP, {"faults": [fault]})["explanation"]
     # Six reductions of 6 ms follow the first backward, where the last ended at 33 ms.
-    assert lines[1] == f"Faults add {(6 + 4 + 6 * 6) / 33 - 1:.0%} to the step."
+    assert lines[1].startswith("The fault (") and "at 50%" in lines[1]
+    assert lines[1].endswith(f"adds {(6 + 4 + 6 * 6) / 33 - 1:.0%} to the step.")
 
 
 @pytest.mark.parametrize("schedule", ["naive", "gpipe", "zb-h1"])
@@ -120,6 +121,7 @@ def test_traffic_that_just_outlasts_compute_is_not_called_most_of_the_step():
     step, work = 6 + 4 + 6 * 4.5, 6 * 5
     assert figures["critical_path_s"]["dp"] > figures["step_time_s"] / 2
     quoted = re.findall(r"\d+%", " ".join(figures["explanation"]))
+    assert "data-parallel traffic (all-reduce)" in figures["explanation"][1]
     assert quoted == [f"{work / step:.0%}", f"{1 - work / step:.0%}"]
 
 
@@ -130,6 +132,21 @@ def test_the_bubble_is_split_between_filling_and_uneven_stages():
     line = summary(scenario)["explanation"][1]
     assert f"{m * (heavy - light) / 2 / step:.0%} from uneven stages (rank 1 " in line
     assert f"{light / step:.0%} from filling and draining" in line
+
+
+@pytest.mark.parametrize("split", [[2, 2], [1, 3]])
+def test_a_straggler_is_told_apart_from_uneven_stages(split):
+    m, (first, second) = 8, (3 * layers for layers in split)  # ms a microbatch
+    scenario = ideal(profiled(4), 2, m, pp=2, schedule="gpipe", layer_split=split)
+    fault = {"kind": "straggler", "rank": 1, "slowdown": 2}
+    _, cause, bubble = summary(scenario, {"faults": [fault]})["explanation"]
+    step, healthy = 2 * m * second + first, m * second + first
+    assert cause == f"The fault (rank 1 slowed by 2×) adds {step / healthy - 1:.0%} to the step."
+    assert f"{m * second / 2 / step:.0%} from waiting for the straggler (rank 1)" in bubble
+    if first == second:
+        assert "uneven" not in bubble
+    else:
+        assert f"{m * (second - first) / 2 / step:.0%} from uneven stages" in bubble
 
 
 def test_ranks_that_take_turns_are_said_to_wait():

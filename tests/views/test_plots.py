@@ -96,7 +96,7 @@ def test_a_large_job_shows_a_few_ranks_and_says_so():
     chart = chart_of(outcome_of("classroom-1f1b", large))
     titles = [row.title for row in chart.rows if row.stream == "compute"]
     assert len(titles) == MOST_RANKS
-    assert (titles[0], titles[-1]) == ("stage 0 · rank 0", "stage 31 · rank 248")
+    assert (titles[0], titles[-1]) == ("rank 0 · pp rank 0", "rank 248 · pp rank 31")
     assert "16 of 256 ranks" in " ".join(chart.notes)
 
 

@@ -92,7 +92,7 @@ def test_a_deep_pipeline_is_traced_in_adjacent_stages(events_of, monkeypatch):
     events = events_of(simulator.run(ideal(profiled(40), 40, 1, pp=40), slow))
     assert {event["pid"] for event in events["X"]} == set(range(18, 23))
     assert len(arrows(events)) == 8
-    assert [event["name"] for event in events["i"]] == ["rank 20 2× slower"]
+    assert [event["name"] for event in events["i"]] == ["rank 20 slowed by 2×"]
 
 
 def test_too_long_a_trace_ends_early_and_says_so(events_of, monkeypatch):

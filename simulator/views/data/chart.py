@@ -79,9 +79,9 @@ def chart_of(
 
 
 def faulty_ranks(outcome: Outcome) -> list[int]:
-    """The ranks whose GPU or own cable has a fault."""
+    """The ranks whose GPU or own cable a fault strikes."""
     gpus = outcome.setup.gpus if outcome.setup else []
-    hit = {gpu for _, effect in outcome.injections for gpu in effect.gpus}
+    hit = {gpu for _, effect in outcome.struck for gpu in effect.gpus}
     return [rank for rank, gpu in enumerate(gpus) if gpu in hit]
 
 
@@ -115,7 +115,8 @@ def _typical(outcome: Outcome) -> tuple[list[int], str]:
         stages = stages[:, own] if len(own) else stages
         ranks = [_busiest(outcome, stage.tolist()) for stage in _spread(stages)]
         some = "" if len(ranks) == mesh.pp else f"{len(ranks)} of "
-        return ranks, f"{len(ranks)} of {gpus:,} ranks: one each from {some}the {mesh.pp} stages."
+        which = f"one each from {some}the {mesh.pp} pipeline (pp) ranks"
+        return ranks, f"{len(ranks)} of {gpus:,} ranks: {which}."
     # Classes differ in their place in the network, which need not show in their timelines.
     looks: dict[tuple[object, ...], int] = {}
     for each in outcome.classes:
@@ -144,11 +145,11 @@ def _compute_ns(outcome: Outcome, rank: int) -> int:
 
 
 def rank_title(outcome: Outcome, rank: int) -> str:
-    """The title of a rank's row, with its pipeline stage if that differs from its number."""
+    """The title of a rank's row, with its rank in the pipeline if that differs from its number."""
     mesh = outcome.setup.job.mesh if outcome.setup else None
     if mesh is None or mesh.pp in (1, outcome.gpus):
         return f"rank {outcome.traced[rank] if outcome.traced else rank}"
-    return f"stage {np.argwhere(mesh.grid == rank)[0, 0]} · rank {rank}"
+    return f"rank {rank} · pp rank {np.argwhere(mesh.grid == rank)[0, 0]}"
 
 
 def _row_name(op: Op, merges: bool) -> str:
@@ -210,7 +211,7 @@ def _legend(rows: list[Row], passes: int, by: Captions) -> list[str]:
     texts = {caption.text.partition(" ")[0] for row in rows for caption in row.drawing.captions}
     notes += [f"{short} is {name}." for name, short in bars.SHORT_NAMES.items() if short in texts]
     if any(bar.shade for row in rows for bar in row.drawing.bars):
-        notes.append("Later chunks are paler.")
+        notes.append("A rank's later stages (chunks) are paler.")
     if any(bar.low for row in rows if row.stream == MAIN for bar in row.drawing.bars):
         what = "one pass" if passes == 1 else f"up to {counted(passes, 'pass')}"
         notes.append(f"A bar is {what}, stacked by share of time.")

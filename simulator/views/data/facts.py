@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from schedules.build.batches import step_sequences
 from schedules.job import Job
+from simulator.faults.injection import named
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.summary import summary_of
 from simulator.units import format_bytes, format_count, format_time
@@ -25,6 +26,7 @@ from simulator.views.words import (
 Summary = dict[str, Any]
 
 _LINES_SHOWN = 8
+_HEADLINE = 0.01  # of the step
 _IDLE = {"bubble": "pipeline bubble", "waiting": "waiting for host/peers"}
 
 
@@ -62,6 +64,13 @@ class Facts:
     mfu_basis: str  # which peak the MFU is a share of
     fullest_rank: int
     steps: int
+    faults: str  # those that strike, by name
+
+    @property
+    def losses(self) -> list[Share]:
+        """The two largest parts of the step other than compute, if they are worth a headline."""
+        lost = [part for part in self.time if part.key != "compute" and part.share >= _HEADLINE]
+        return sorted(lost, key=lambda part: -part.share)[:2]
 
 
 def facts_of(outcome: Outcome) -> Facts:
@@ -84,6 +93,7 @@ def facts_of(outcome: Outcome) -> Facts:
         _mfu_basis(outcome),
         outcome.fullest.rank,
         outcome.steps,
+        printable(named(outcome.struck)) or "none strikes",
     )
 
 
@@ -189,6 +199,8 @@ def _description(outcome: Outcome, summary: Summary) -> Iterator[Line]:
             rows["Search"] = _search_words(search, summary["step_time_s"])
         if job.model.has_shape:
             rows["Train"] = training_of(job)
+    if kinds := outcome.transfer_kinds:
+        rows["Sends"] = [f"{axis}: {', '.join(names)}" for axis, names in kinds.items()]
     if summary["busiest_link"]:
         rows["Links"] = link_words(summary["busiest_link"])
     return (Line(label, printable(" · ".join(parts))) for label, parts in rows.items())

@@ -97,7 +97,7 @@ def _group(outcome: Outcome, chart: Chart, titled: bool) -> dict[str, Any]:
         "path": [(round(a * NS), round(b * NS), row) for a, b, row in path_lines(outcome, chart)],
         "faults": [
             (fault.at * NS, (end_s if fault.until is None else fault.until) * NS, _short(how.label))
-            for fault, how in outcome.injections[:_MOST_FAULTS]
+            for fault, how in outcome.struck[:_MOST_FAULTS]
         ],
     }
 

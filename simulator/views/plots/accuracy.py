@@ -8,11 +8,13 @@ from matplotlib.axes import Axes
 
 from simulator.views.palette import IDLE, KINDS, MUTED
 from simulator.views.plots import style
+from simulator.views.plots.fonts import legible
 from simulator.views.words import printable
 
 _BAND = 1.1
 
 
+@legible
 def plot_accuracy(report: dict[str, Any]) -> Axes:
     """Plot each run's predicted step time against its measured one, coloured by family."""
     ax = style.new_axes(8.6, 6)

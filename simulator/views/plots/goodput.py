@@ -12,6 +12,7 @@ from simulator.units import format_count, format_time
 from simulator.views.data.goodput import Curve, RunSettings, TrialProgress
 from simulator.views.palette import INK, KINDS, LIMIT, MUTED, RULE
 from simulator.views.plots import style
+from simulator.views.plots.fonts import legible
 from simulator.views.words import counted
 from topologies.network import Floats
 
@@ -23,6 +24,7 @@ _ROUND_TIMES |= {"8 h": 28800, "1 day": 86400, "7 days": 604800, "30 days": 2592
 _CROWDED = 30  # interruptions
 
 
+@legible
 def plot_progress(run: RunSettings, trials: Sequence[TrialProgress], ax: Axes | None) -> Axes:
     """Plot the training that is kept against wall time, with the first trial stressed."""
     first, curves = trials[0], [np.array(trial.curve) for trial in trials]
@@ -73,6 +75,7 @@ def _close_up(ax: Axes, curve: Floats) -> None:
         inset.spines[:].set_color(RULE)
 
 
+@legible
 def plot_interval(run: RunSettings, curve: Curve, ax: Axes | None) -> Axes:
     """Plot goodput against the checkpoint interval, and mark the run's own."""
     note = "Short intervals lose time to saving, and long ones to rollbacks."
@@ -89,6 +92,7 @@ def plot_interval(run: RunSettings, curve: Curve, ax: Axes | None) -> Axes:
     return ax
 
 
+@legible
 def plot_size(run: RunSettings, curve: Curve, ax: Axes | None) -> Axes:
     """Plot goodput against the number of GPUs, and mark the run's own."""
     note = "With fewer or more replicas: failures and spares in proportion, and the same step time."

@@ -14,11 +14,13 @@ from simulator.units import format_bytes, format_time
 from simulator.views.data.spans import Window
 from simulator.views.palette import INK, KINDS, MUTED, RULE
 from simulator.views.plots import style
+from simulator.views.plots.fonts import legible
 from simulator.views.words import AXIS_NAMES, percent, printable, title_of
 
 _TIER_PITCH = 2.6  # in bars
 
 
+@legible
 def plot_links(outcome: Outcome, ax: Axes | None, time_s: Window | None = None) -> Axes:
     """Plot the utilization of each tier's links, split by parallel axis."""
     network, links = outcome.record.system.network, outcome.links

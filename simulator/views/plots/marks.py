@@ -19,6 +19,8 @@ def fault_note(outcome: Outcome) -> str:
         return f" The job stalls, and aborts at {format_time(abort.at_ns / NS)}."
     if not outcome.healthy_step_s:
         return ""
+    if not outcome.struck:
+        return " No fault strikes during the run."
     change = outcome.step_time_s / outcome.healthy_step_s - 1
     return f" Faults change the step by {change:+.1%}."
 
@@ -26,7 +28,7 @@ def fault_note(outcome: Outcome) -> str:
 def mark_faults(ax: Axes, outcome: Outcome, window: Window) -> list[tuple[Artist, str]]:
     """Draw a bracket along the top for as long as each fault lasts, with lines from its ends."""
     labels: dict[str, None] = {}
-    for fault, effect in outcome.injections:
+    for fault, effect in outcome.struck:
         until_s = window[1] if fault.until is None else fault.until
         if fault.at >= window[1] or until_s <= window[0]:
             continue
@@ -42,11 +44,17 @@ def mark_faults(ax: Axes, outcome: Outcome, window: Window) -> list[tuple[Artist
     if len(names) > _LABELS_SHOWN:
         names[_LABELS_SHOWN - 1 :] = [f"{len(names) - _LABELS_SHOWN + 1:,} more faults"]
     entries: list[tuple[Artist, str]] = [
-        (Line2D([], [], color=FAULT, linewidth=3), name[:40]) for name in names
+        (Line2D([], [], color=FAULT, linewidth=3), _short(name)) for name in names
     ]
-    if outcome.healthy_step_s and not (outcome.setup and outcome.setup.warmup_steps):
+    warms_up = outcome.setup and outcome.setup.warmup_steps
+    if outcome.struck and outcome.healthy_step_s and not warms_up:
         end_s = outcome.classes[0].start_ns / NS + outcome.healthy_step_s * outcome.steps
         if window[0] < end_s < window[1]:
             line = ax.axvline(end_s, color=INK, linestyle=":", linewidth=1.3, zorder=5)
             entries.append((line, "end without faults"))
     return entries
+
+
+def _short(label: str) -> str:
+    """A label ends with what the fault does, so a long one loses its middle."""
+    return label if len(label) <= 40 else f"{label[:22]}…{label[-17:]}"

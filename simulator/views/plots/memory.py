@@ -16,6 +16,7 @@ from simulator.views.data.series import thinned
 from simulator.views.data.spans import Window, whole_run
 from simulator.views.palette import INK, LIMIT, MEMORY, RULE
 from simulator.views.plots import style
+from simulator.views.plots.fonts import legible
 from simulator.views.plots.marks import fault_note, mark_faults
 
 _VERDICTS = {"fits": "It fits", "marginal": "It is marginal", "over": "It does not fit"}
@@ -23,6 +24,7 @@ _SLOTS = 1200
 _FAR_LIMIT = 5  # a limit this many times the peak would flatten the curve, and is only named
 
 
+@legible
 def plot_memory(outcome: Outcome, ax: Axes | None, rank: int, time_s: Window | None) -> Axes:
     """Plot one rank's memory over time, stacked by category."""
     ax = ax or style.new_axes(11, 4)

@@ -11,6 +11,7 @@ from simulator.errors import refuse
 from simulator.units import format_bytes, format_time
 from simulator.views.palette import INK, MUTED, RULE, ink_on
 from simulator.views.plots import style
+from simulator.views.plots.fonts import legible
 from simulator.views.plots.sweep import COLOURS
 from simulator.views.text.compare import Row
 from simulator.views.text.plan import layout_words
@@ -20,6 +21,7 @@ _MOST_NAMED = 12
 _LEGEND_LETTERS = 68  # on a line
 
 
+@legible
 def plot_plan(name: str, rows: Sequence[Row], ax: Axes | None = None) -> Axes:
     """Plot layouts by step time and peak memory, numbered as in the plan's table."""
     if "on_memory_front" not in rows[0]:

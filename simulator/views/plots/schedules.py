@@ -10,11 +10,13 @@ from simulator.simulation.auto.front import Front
 from simulator.units import format_bytes, format_time
 from simulator.views.palette import INK, RULE
 from simulator.views.plots import style
+from simulator.views.plots.fonts import legible
 from simulator.views.plots.sweep import COLOURS
 
 _NEAR = 0.035  # labels of points that are closer than this share of the plot's height are joined
 
 
+@legible
 def plot_schedules(front: Front, ax: Axes | None = None) -> Axes:
     """Named schedules are points, and what `auto` finds within each limit is a line."""
     ax = ax or style.new_axes(9, 5.2)

@@ -1,7 +1,9 @@
 """Several runs' timelines, one above the other on one time axis."""
 
+import textwrap
 from collections.abc import Sequence
 from statistics import median
+from typing import NamedTuple
 
 from matplotlib import pyplot as plt
 from matplotlib.artist import Artist
@@ -15,33 +17,50 @@ from simulator.outcome.outcome import Outcome
 from simulator.units import format_bytes, format_time
 from simulator.views.data.chart import chart_of
 from simulator.views.data.spans import Window, whole_run
-from simulator.views.palette import INK
+from simulator.views.palette import FAULT, INK
 from simulator.views.plots import style
+from simulator.views.plots.fonts import legible
 from simulator.views.plots.timeline import plot_timeline
-from simulator.views.words import VERDICTS
+from simulator.views.words import VERDICTS, printable
 
 _WIDTH_IN, _HEADING_IN, _LEGEND_IN = 13.0, 0.85, 0.5
 _MAIN_ROW_IN, _SIDE_ROW_IN, _LEAST_IN, _MOST_IN = 0.26, 0.11, 0.6, 4.5
+_REFUSED_IN = 0.35
 _OUTLIER = 4  # a run this many times the median would squeeze the others into a corner
 
 
-def plot_stacked(outcomes: Sequence[Outcome], time_s: Window | None) -> list[Axes]:
-    """Plot the timelines of several runs, one above the other, on a shared time axis."""
-    ends_s = [whole_run(outcome)[1] for outcome in outcomes]
+class Refused(NamedTuple):
+    """A run that could not be simulated."""
+
+    name: str
+    reason: str
+
+
+@legible
+def plot_stacked(runs: Sequence[Outcome | Refused], time_s: Window | None) -> list[Axes]:
+    """Plot the timelines of several runs, one above the other, on a shared time axis.
+
+    A refused run keeps its place, which says why it was refused.
+    """
+    ends_s = [whole_run(run)[1] for run in runs if isinstance(run, Outcome)]
     usual_s = max(end_s for end_s in ends_s if end_s <= _OUTLIER * median(ends_s))
     window = time_s or (0.0, min(max(ends_s), 1.1 * usual_s))
-    heights_in = [_height_in(outcome, window) for outcome in outcomes]
+    heights_in = [_height_in(run, window) for run in runs]
     figure, grid = plt.subplots(
-        len(outcomes),
+        len(runs),
         squeeze=False,
         sharex=True,
         height_ratios=heights_in,
-        figsize=(_WIDTH_IN, sum(heights_in) + _HEADING_IN * len(outcomes) + _LEGEND_IN),
+        figsize=(_WIDTH_IN, sum(heights_in) + _HEADING_IN * len(runs) + _LEGEND_IN),
         layout=ConstrainedLayoutEngine(w_pad=0.1, h_pad=0.08, hspace=0),
         facecolor="white",
     )
     entries: dict[str, Artist] = {}
-    for ax, outcome, end_s in zip(grid[:, 0], outcomes, ends_s):
+    for ax, outcome in zip(grid[:, 0], runs):
+        if isinstance(outcome, Refused):
+            _say_why(ax, outcome)
+            continue
+        end_s = whole_run(outcome)[1]
         plot_timeline(outcome, ax, (), window)
         ax.tick_params(labelbottom=True)
         if legend := ax.get_legend():
@@ -71,7 +90,22 @@ def plot_stacked(outcomes: Sequence[Outcome], time_s: Window | None) -> list[Axe
     return list(grid[:, 0])
 
 
-def _height_in(outcome: Outcome, window: Window) -> float:
+def _say_why(ax: Axes, run: Refused) -> None:
+    style.heading(ax, f"{run.name}: refused", "")
+    ax.set_axis_off()
+    lines = textwrap.wrap(
+        printable(". ".join(map(str.strip, run.reason.splitlines()))),
+        150,
+        max_lines=3,
+        placeholder=" …",
+    )
+    look = {"color": FAULT, "fontsize": style.TEXT_PT, "parse_math": False, "in_layout": False}
+    ax.text(0, 1, "\n".join(lines), look, va="top", transform=ax.transAxes)
+
+
+def _height_in(outcome: Outcome | Refused, window: Window) -> float:
+    if isinstance(outcome, Refused):
+        return _REFUSED_IN
     rows = chart_of(outcome, (), window).rows
     height_in = sum(_MAIN_ROW_IN if row.stream == MAIN else _SIDE_ROW_IN for row in rows)
     return min(max(height_in, _LEAST_IN), _MOST_IN)

@@ -1,7 +1,6 @@
 """The look that the plots share. It is set on each Axes, and never in matplotlib's rcParams."""
 
 import textwrap
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -107,8 +106,6 @@ def save(ax: Axes, path: Path | BinaryIO) -> None:
     figure = ax.figure
     assert isinstance(figure, Figure)
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in another script
-            figure.savefig(path, dpi=DPI, format="png")
+        figure.savefig(path, dpi=DPI, format="png")
     finally:
         plt.close(figure)

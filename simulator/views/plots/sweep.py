@@ -18,6 +18,7 @@ from simulator.errors import refuse, suggest
 from simulator.units import format_bytes, format_count, format_time
 from simulator.views.palette import IDLE, MUTED, RULE, ink_on
 from simulator.views.plots import style
+from simulator.views.plots.fonts import legible
 from simulator.views.text.compare import Row
 from simulator.views.words import value_words
 
@@ -39,6 +40,7 @@ _MOST_TICKS, _MOST_LABELLED_CELLS = 16, 300
 Cells = dict[tuple[str, str], Row]
 
 
+@legible
 def plot_sweep(
     name: str, rows: Sequence[Row], figure: str, kind: str, ax: Axes | None = None
 ) -> Axes:

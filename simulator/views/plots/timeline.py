@@ -25,6 +25,7 @@ from simulator.views.data.path import path_lines
 from simulator.views.data.spans import Window, stuck_since_s
 from simulator.views.palette import FAULT, IDLE, INK, KINDS, MUTED, RULE, colour_of, ink_on
 from simulator.views.plots import style
+from simulator.views.plots.fonts import legible
 from simulator.views.plots.marks import fault_note, mark_faults
 from simulator.views.words import printable, title_of
 from topologies.network import Floats
@@ -38,6 +39,7 @@ _PARTED_PIXELS = 8  # narrower bars would be lost under a line between them
 _LEGEND_LINE_IN = 0.21
 
 
+@legible
 def plot_timeline(
     outcome: Outcome,
     ax: Axes | None,

@@ -13,6 +13,7 @@ from matplotlib.patches import Patch, Rectangle
 from simulator.views.data.sketch import Row, sketch_of
 from simulator.views.palette import INK, MUTED, OTHER_TIERS, TIERS
 from simulator.views.plots import style
+from simulator.views.plots.fonts import legible
 from simulator.views.text.network import gpus_of, network_counts, plural, rates_of
 from simulator.views.words import counted, printable
 from topologies.network import Floats, Network
@@ -24,6 +25,7 @@ _DEPTH = np.array([0.42, 0.32])  # where a step along a torus's third axis leads
 _PODS_DRAWN = 4
 
 
+@legible
 def plot_topology(network: Network, ax: Axes | None) -> Axes:
     """Draw the network's GPUs, NICs and switches, with cables coloured by tier."""
     if "host" in network.kinds:  # they carry no traffic between GPUs, and would crowd the picture

@@ -15,6 +15,7 @@ from simulator.views.data.series import busiest_links, computing_share
 from simulator.views.data.spans import Window, whole_run
 from simulator.views.palette import OTHER_TIERS, RULE, TIERS
 from simulator.views.plots import style
+from simulator.views.plots.fonts import legible
 from simulator.views.plots.marks import fault_note, mark_faults
 from simulator.views.words import title_of
 
@@ -22,6 +23,7 @@ _SLOTS = 200
 _COMPUTING = "#d3e8f5"
 
 
+@legible
 def plot_utilization(
     outcome: Outcome, ax: Axes | None, time_s: Window | None, ranks: Sequence[int] = ()
 ) -> Axes:

@@ -33,7 +33,7 @@ def _caveat(row: Mapping[str, Any]) -> str:
     if not row["fits"]:
         return "does not fit"
     # Its gain is less than the mean rank's bubble wherever stages are uneven.
-    return "the busiest stage sets the pace" if row["change"] == NO_BUBBLE else ""
+    return "the busiest rank sets the pace" if row["change"] == NO_BUBBLE else ""
 
 
 def what_if_view(changes: list[dict[str, Any]]) -> RenderableType:

@@ -140,7 +140,7 @@ def _arrows(pairs: list[tuple[End, End]]) -> Iterator[str]:
 
 
 def _faults(outcome: Outcome, window: Window) -> Iterator[str]:
-    for fault, effect in outcome.injections:
+    for fault, effect in outcome.struck:
         for time_s, name in ((fault.at, effect.label), (fault.until, f"end of: {effect.label}")):
             if time_s is not None and window[0] <= time_s <= window[1]:
                 mark = {"ph": "i", "s": "g", "cat": "fault", "name": printable(name)}
