@@ -20,19 +20,22 @@ def legible(plot: Callable[Arguments, Drawn]) -> Callable[Arguments, Drawn]:
     @wraps(plot)
     def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Drawn:
         drawn = plot(*args, **kwargs)
-        axes: list[Axes] = drawn if isinstance(drawn, list) else [drawn]
-        for ax in axes:
-            for axis in (ax.xaxis, ax.yaxis):
-                labels = axis.get_majorticklabels()
-                # An axis writes its labels anew whenever it is drawn, so it must be told of them.
-                if sum(map(_mend, labels)):
-                    axis.set_ticklabels([label.get_text() for label in labels])
-            for artist in (ax, *ax.figure.legends):
-                for text in artist.findobj(Text):
-                    _mend(text)
+        _mend_all(drawn)
         return drawn
 
     return wrapped
+
+
+def _mend_all(drawn: Axes | list[Axes]) -> None:
+    for ax in drawn if isinstance(drawn, list) else [drawn]:
+        for axis in (ax.xaxis, ax.yaxis):
+            labels = axis.get_majorticklabels()
+            # An axis writes its labels anew whenever it is drawn, so it must be told of them.
+            if sum(map(_mend, labels)):
+                axis.set_ticklabels([label.get_text() for label in labels])
+        for artist in (ax, *ax.figure.legends):
+            for text in artist.findobj(Text):
+                _mend(text)
 
 
 def _mend(text: Text) -> bool:
