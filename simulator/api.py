@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -44,6 +45,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from pandas import DataFrame
 
+    from simulator.playground.widget import Playground
+
 ClusterLike = Mapping[str, Any] | Graph | str | PathLike[str]  # text is a graph file's path
 
 
@@ -60,6 +63,20 @@ def run(
     """
     adviser = partial(fitting_advice, engine=engine)
     return Result(simulate(prepare(scenario, overrides), fold, engine=engine, adviser=adviser))
+
+
+def explore(scenario: Given | None = None, overrides: Overrides = None) -> "Playground":
+    """The playground as a notebook widget. `scenario` may also be the name of a lesson.
+
+    >>> explore("bubbles")  # doctest: +SKIP
+    """
+    if find_spec("anywidget") is None:
+        fix = "pip install 'clustersim[notebooks]' and restart Jupyter, or run clustersim explore"
+        raise ImportError(f"simulator.explore needs anywidget\n  fix: {fix}")
+    from simulator.playground.answers import offered
+    from simulator.playground.widget import Playground
+
+    return Playground(*offered(scenario, overrides))
 
 
 def compare(

@@ -14,6 +14,7 @@ import typer
 from simulator.cli import (
     accuracy,
     catalogue,
+    explore,
     export,
     goodput,
     grids,
@@ -29,6 +30,7 @@ from simulator.version import VERSION
 
 COMMANDS: Mapping[str, Callable[..., None]] = {
     "run": run.run,
+    "explore": explore.explore,
     "compare": grids.compare,
     "sweep": grids.sweep,
     "plan": plan.plan,

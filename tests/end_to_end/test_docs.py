@@ -51,7 +51,7 @@ def run_commands(text, capsys):
             continue
         command, _, target = re.split(r"\s[#|]", match[1])[0].partition(" > ")
         name, *arguments = shlex.split(command)
-        if SLOW.search(line):
+        if SLOW.search(line) or name == "explore":  # which serves until it is stopped
             typer.main.get_command(app).commands[name].make_context(name, arguments)
             continue
         capsys.readouterr()

@@ -1,0 +1,54 @@
+"""`clustersim explore`."""
+
+import gc
+import sys
+from threading import Thread
+from typing import Annotated
+
+import typer
+
+from simulator.cli.common import AsJson, Settings, note, print_json
+
+Subject = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[SCENARIO]",
+        help="A scenario, or a lesson: bubbles, buckets, zero, tensor, experts or faults.",
+    ),
+]
+Port = Annotated[
+    int | None,
+    typer.Option("--port", metavar="N", help="The port. By default 8765, or any that is free."),
+]
+NoBrowser = Annotated[bool, typer.Option("--no-browser", help="Only print the address.")]
+
+
+def explore(
+    scenario: Subject = None,
+    settings: Settings = None,
+    port: Port = None,
+    no_browser: NoBrowser = False,
+    as_json: AsJson = False,
+) -> None:
+    """Open the playground: move a slider, and watch the step change."""
+    import webbrowser
+
+    from simulator.playground.answers import offered
+    from simulator.playground.server import listening
+    from simulator.scenario.read.source import parse_settings
+
+    lessons, first = offered(scenario, parse_settings(settings or ()))
+    with listening(lessons, first, port) as server:
+        try:
+            if as_json:
+                print_json({"url": server.url, "port": server.port, "lessons": list(lessons)})
+            else:
+                print(f"The playground is at {server.url}\nPress Ctrl-C to stop it.")
+            sys.stdout.flush()
+            if not no_browser:  # on a thread, because a browser in the terminal does not return
+                Thread(target=webbrowser.open, args=[server.url], daemon=True).start()
+            gc.freeze()  # so that no collection holds up a redraw to scan all that was imported
+            server.serve_forever()
+        except KeyboardInterrupt:
+            note("\nThe playground has stopped.")
+            raise

@@ -1,0 +1,176 @@
+"""Turns a request from the page into its answer. The server and the widget both call `respond`."""
+
+import io
+from collections.abc import Callable, Mapping
+from threading import Lock
+from time import monotonic
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from simulator.errors import ScenarioError, refuse, suggest
+from simulator.outcome.outcome import Outcome
+from simulator.playground.cluster import cluster_data
+from simulator.playground.controls import Lesson
+from simulator.playground.lessons import LESSONS
+from simulator.playground.own import lesson_of
+from simulator.scenario.read.source import Given, Overrides, load
+from simulator.scenario.resolve.setup import prepare
+from simulator.scenario.resolve.spelled_out import resolved_scenario
+from simulator.simulation.jobs import Progress, simulate
+from simulator.units import format_bytes, format_time, shown
+from simulator.views import ranges
+from simulator.views.data.facts import facts_of
+from simulator.views.html.timeline_data import timeline_data
+from simulator.views.words import layout_of, percent, verdict_words
+
+Message = dict[str, Any]
+Lessons = Mapping[str, Lesson]
+
+_QUIET_S = 0.25  # before the first report of progress, and between two
+_SUMMARY_KEYS = ("step_time_s", "step_time_range_s", "breakdown_s", "peak_memory_bytes")
+# Runs would only slow each other down, and each may need most of the memory.
+_one_at_a_time = Lock()
+
+
+class _ReplacedError(Exception):
+    """Ends a run whose answer is no longer wanted."""
+
+
+def offered(scenario: Given | None, overrides: Overrides = None) -> tuple[Lessons, str]:
+    """The lessons to offer, and the one to open on. `scenario` may be a lesson's name."""
+    if scenario is None or (isinstance(scenario, str) and scenario.lower() in LESSONS):
+        if overrides:
+            fix = "use its controls, or name a scenario"
+            raise refuse("", "a lesson's keys cannot be overridden", fix)
+        return LESSONS, (scenario or next(iter(LESSONS))).lower()
+    own = lesson_of(load(scenario, overrides))
+    return {own.name: own, **LESSONS}, own.name
+
+
+def catalogue(lessons: Lessons, first: str) -> Message:
+    """What the page needs to draw its tabs and controls."""
+    return {
+        "first": first,
+        "lessons": [
+            {
+                "name": lesson.name,
+                "title": lesson.title,
+                "job": lesson.job,
+                "look_for": lesson.look_for,
+                "controls": [
+                    {**vars(control), "options": list(control.options)}
+                    for control in lesson.controls
+                ],
+            }
+            for lesson in lessons.values()
+        ],
+    }
+
+
+def respond(
+    lessons: Lessons, request: Any, send: Callable[[Message], None], is_wanted: Callable[[], bool]
+) -> None:
+    """Send any reports of `progress`, and then an `answer` or the `problems` that prevent one.
+
+    A request has a `lesson`, and `values` by control. Once `is_wanted` returns false, the run stops
+    where it next reports progress, and nothing more is sent.
+    """
+    reported_s = monotonic()
+
+    def progress(doing: str, done: float | None) -> None:
+        nonlocal reported_s
+        if not is_wanted():
+            raise _ReplacedError
+        # A phase of unknown length reports only once, so that report is never left out.
+        if done is None or monotonic() - reported_s > _QUIET_S:
+            reported_s = monotonic()
+            send({"progress": {"doing": doing, "done": done}})
+
+    try:
+        lesson, values = _read(lessons, request)
+        while not _one_at_a_time.acquire(timeout=_QUIET_S):
+            progress("waiting for another run to end", None)
+        try:
+            send({"answer": _answer(lesson, values, progress)})
+        finally:
+            _one_at_a_time.release()
+    except ScenarioError as error:
+        problems = [(problem.key, problem.cause, problem.fix) for problem in error.problems]
+        send({"problems": [dict(zip(("key", "cause", "fix"), each)) for each in problems]})
+    except _ReplacedError:
+        pass
+    except Exception as error:  # a bug of ours: the page must not wait for ever
+        cause = f"the simulator failed ({type(error).__name__})"
+        send({"problems": [{"key": "", "cause": cause, "fix": "try another setting"}]})
+        raise
+
+
+def _read(lessons: Lessons, request: Any) -> tuple[Lesson, dict[str, str]]:
+    if not isinstance(request, dict) or not set(request) <= {"lesson", "values"}:
+        raise refuse("", "this is not a request", "send a lesson, and values for its controls")
+    name, values = request.get("lesson"), request.get("values", {})
+    if not isinstance(name, str) or name not in lessons:
+        raise refuse("", f"there is no lesson {shown(name)}", suggest(str(name)[:80], lessons))
+    if not isinstance(values, dict):
+        raise refuse("values", "should be a table", "give a value for each control")
+    return lessons[name], lessons[name].chosen(values)
+
+
+def _answer(lesson: Lesson, values: dict[str, str], progress: Progress) -> Message:
+    progress("reading the scenario", None)
+    source = lesson.source.changed(lesson.overrides(values))
+    # In the middle of a lesson, `auto` could stop for a second to load the compiled replay.
+    engine = "auto" if lesson.is_own else "simpy"
+    setup = prepare(source)
+    outcome = simulate(setup, progress=progress, engine=engine)
+    progress("finding the critical path", None)
+    figures = _figures(outcome.jobs[0], lesson.focus)
+    progress("drawing the timeline", None)
+    timeline = timeline_data(outcome)
+    progress("drawing the cluster", None)
+    return {
+        "values": values,
+        **figures,
+        "timeline": timeline,
+        "cluster": cluster_data(outcome),
+        # Spelled out, a user's scenario names its files by paths that hold wherever it is saved.
+        "scenario": _yaml(
+            resolved_scenario(outcome.setup or setup) if lesson.is_own else source.data
+        ),
+    }
+
+
+def _figures(outcome: Outcome, focus: str) -> Message:
+    assert outcome.setup
+    facts = facts_of(outcome)
+    summary, usable = facts.summary, facts.summary["usable_memory_bytes"]
+    verdict, span = verdict_words(summary), ranges.step_span(summary)
+    focused = next((share for share in facts.time if share.key == focus), None)
+    return {
+        **{key: summary[key] for key in (*_SUMMARY_KEYS, "usable_memory_bytes")},
+        "step": "aborted" if outcome.abort else format_time(summary["step_time_s"]),
+        "range": f"{span} {ranges.ODDS}" * bool(span),
+        "focus": focus
+        and {
+            "name": "pipeline bubble" if focus == "bubble" else f"exposed {focus} traffic",
+            "share": percent(focused.share if focused else 0),
+        },
+        "time": [share._asdict() for share in facts.time],
+        "peak": format_bytes(summary["peak_memory_bytes"]),
+        "verdict": verdict.name + (f" in {format_bytes(max(usable, 0))}" if usable else ""),
+        "tone": verdict.tone,
+        "memory": [share._asdict() for share in facts.memory],
+        "layout": f"{outcome.gpus:,} GPUs · " + " · ".join(layout_of(outcome.setup)),
+        "warnings": [
+            *([summary["abort"]["reason"]] if outcome.abort else []),
+            *(": ".join(filter(None, (each.key, each.cause))) for each in outcome.warnings),
+        ],
+    }
+
+
+def _yaml(scenario: Mapping[str, Any]) -> str:
+    yaml, text = YAML(typ="safe"), io.StringIO()
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.dump(scenario, text)
+    return text.getvalue()

@@ -1,0 +1,31 @@
+"""The page's script and style, which the server and the widget share. There is no build step."""
+
+import json
+from importlib.resources import files
+
+from simulator.views import palette
+from simulator.views.html.component import timeline_script, timeline_style
+
+_SHARED = ("dom.js", "controls.js", "figures.js", "player.js", "playground.js")
+
+
+def page_file(name: str) -> str:
+    """Read one of the page's own files."""
+    return (files("simulator.playground") / "page" / name).read_text(encoding="utf-8")
+
+
+def script(host: str) -> str:
+    """The whole script. `host` is the file that connects it to the server, or to the kernel."""
+    dark = {**palette.DARK, "bubble": "#5c5c5c"}  # on a dark page, idle time is dark too
+    time = {
+        kind: f"light-dark({colour}, {dark.get(kind, colour)})"
+        for kind, colour in palette.TIME.items()
+    }
+    colours = json.dumps({"time": time, "memory": dict(palette.MEMORY)})
+    parts = [timeline_script(), f"const PALETTE = {colours};", *map(page_file, (*_SHARED, host))]
+    return "\n".join(parts)
+
+
+def style() -> str:
+    """The whole style sheet. It touches nothing outside the playground's element."""
+    return timeline_style() + page_file("playground.css")

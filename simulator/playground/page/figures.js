@@ -1,0 +1,55 @@
+// The two cards above the timeline: the step's time, and the fullest GPU's memory.
+
+function figureCards(now, pinned) {
+  const runs = pinned ? [pinned, now] : [now];
+  const longest = Math.max(...runs.map((run) => run.step_time_s));
+  const most = Math.max(...runs.flatMap((run) => [run.peak_memory_bytes, run.usable_memory_bytes ?? 0]));
+  const timeColour = (key) => PALETTE.time[key];
+  const memoryColour = (key) => PALETTE.memory[key];
+  const timeBar = (run) => stackedBar(run.time, run.step_time_s / longest, timeColour);
+  const memoryBar = (run) =>
+    stackedBar(run.memory, run.peak_memory_bytes / most, memoryColour, run.usable_memory_bytes / most);
+  const bars = (bar, text) =>
+    make("div.pg-bars", {}, ...runs.flatMap((run) => [
+      pinned && make("span", {}, run === now ? "Now" : `Pinned, ${text(run)}`),
+      bar(run),
+    ]));
+
+  const time = make("section.pg-card", { "aria-label": "Time" },
+    make("div.pg-numbers", {},
+      largeFigure("step", "Step time", now.step, pinned && change(now, pinned)),
+      now.focus && largeFigure("focus", capitalized(now.focus.name), now.focus.share, pinned && `was ${pinned.focus.share}`)),
+    now.range && make("p.pg-range", {}, `The step takes ${now.range}.`),
+    bars(timeBar, (run) => run.step),
+    shareKey(now.time, timeColour));
+  const memory = make("section.pg-card", { "aria-label": "Memory" },
+    make("div.pg-numbers", {},
+      largeFigure("peak", "Peak memory of a GPU", now.peak, make(`span.pg-${now.tone}`, {}, now.verdict))),
+    bars(memoryBar, (run) => run.peak),
+    shareKey(now.memory, memoryColour));
+  return [time, memory];
+}
+
+function largeFigure(name, label, text, remark) {
+  return make(`p.pg-number.pg-${name}`, {}, make("span", {}, label), make("b", {}, text), remark && make("small", {}, remark));
+}
+
+function change(now, pinned) {
+  const ratio = now.step_time_s / pinned.step_time_s;
+  if (!now.time.length || !pinned.time.length || Math.abs(ratio - 1) < 0.0005) return "";
+  return `${ratio < 1 ? "−" : "+"}${Math.abs(100 * (ratio - 1)).toFixed(1)}%`;
+}
+
+/** `length` and `limit` are shares of the bar's room. A box is drawn up to the limit. */
+function stackedBar(shares, length, colourOf, limit) {
+  const parts = shares.map(({ key, name, amount, share }) =>
+    make("i", { title: `${name}: ${amount}`, style: `width: ${100 * share * length}%; background: ${colourOf(key)}` }));
+  const mark = limit > 0 && make("u", { style: `width: ${100 * limit}%` });
+  return make("div.pg-bar", { "aria-hidden": "true" }, ...parts, mark);
+}
+
+function shareKey(shares, colourOf) {
+  const entries = shares.map(({ key, name, amount }) =>
+    make("li", {}, make("i", { style: `background: ${colourOf(key)}` }), `${name} `, make("b", {}, amount)));
+  return make("ul.pg-key", {}, ...entries);
+}
