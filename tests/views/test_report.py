@@ -1,17 +1,24 @@
 """The HTML report, as a browser shows it, and a result as a notebook shows it."""
 
+import io
+import json
 import os
+import re
 import shutil
+from base64 import b64decode
 from contextlib import contextmanager
 
 import matplotlib
+import networkx as nx
 import pytest
+from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import simulator
 from simulator.cli import main
 from simulator.ops import compute
-from simulator.views.html import timeline_data
+from simulator.views.html import report, timeline_data
+from simulator.views.html.component import timeline_script, timeline_style
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
 MARKUP = '</script></title><img src="x.png" onerror="document.title=1"> {{ 7 * 7 }} &amp;'
@@ -37,11 +44,13 @@ def opened(browser, tmp_path):
     """Opens a report, and checks that its script runs cleanly and that it fetches nothing."""
 
     @contextmanager
-    def open_report(result=None):
+    def open_report(result=None, body=None, **screen):
         path = tmp_path / "report.html"
         if result:
             result.write_report(path)
-        page, errors, fetched = browser.new_page(offline=True), [], []
+        if body:
+            path.write_text(f'<!doctype html><meta charset="utf-8">{body}', encoding="utf-8")
+        page, errors, fetched = browser.new_page(offline=True, **screen), [], []
         page.on("pageerror", lambda error: errors.append(error))
         page.on("console", lambda message: errors.append(message.text))  # blocked fetches too
         page.on("request", lambda request: fetched.append(request.url))
@@ -60,7 +69,7 @@ def opened(browser, tmp_path):
 
 def first_row(page, down=12):
     """Where a share of the time axis lies on the top row, going by what is painted there."""
-    page.evaluate("document.getElementById('timeline').scrollIntoView()")
+    page.evaluate("document.querySelector('.clustersim-timeline').scrollIntoView()")
     box = page.locator(".tl-rows").bounding_box()
     colours = page.evaluate(
         """(y) => {
@@ -122,7 +131,12 @@ def test_the_command_reports_the_verdict_and_a_scenario_that_runs_again(opened, 
         headings = ["Timeline", "Memory", "Utilization", "Links", "Faults", "Scenario"]
         assert page.locator("h2").all_inner_texts() == headings
         assert "60 ms\t80 ms" in page.inner_text("#faults")
-        (tmp_path / "again.yaml").write_text(page.inner_text("pre"), encoding="utf-8")
+        assert "repeats this run" in page.inner_text("#scenario")
+        page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+        page.click(".copy")
+        page.wait_for_selector("text=Copied")
+        copied = page.evaluate("navigator.clipboard.readText()")
+        (tmp_path / "again.yaml").write_text(copied, encoding="utf-8")
     again = simulator.run(tmp_path / "again.yaml").summary()
     assert (again["name"], again["step_time_s"], again["fits"]) == (MARKUP, 0.047, False)
 
@@ -184,3 +198,162 @@ def test_16384_gpus_with_a_straggler_take_under_5_mb(tmp_path):
     simulator.run("llama3-405b", slow).write_report(path := tmp_path / "report.html")
     html = path.read_text(encoding="utf-8")
     assert path.stat().st_size < 5e6 and "timeline of the whole run" not in html
+
+
+@pytest.fixture(scope="module")
+def gpipe():
+    return simulator.run("classroom-gpipe", {"name": MARKUP})
+
+
+def test_the_keyboard_walks_from_op_to_op_and_announces_each(opened, gpipe):
+    with opened(body=gpipe._repr_html_()) as page:
+
+        def after(*keys):
+            for key in keys:
+                page.keyboard.press(key)
+            return page.get_by_role("status").text_content()
+
+        after(*["Tab"] * 7)  # past the critical path's box and five buttons
+        assert "forward of microbatch 2" in after(*["ArrowRight"] * 3)
+        # Each rank runs a microbatch one pass later than the rank before it.
+        assert re.search(r"microbatch 1, .* 1 ms from 2 ms, on rank 1", after("ArrowDown"))
+        assert "2 ms from 31 ms, on rank 0" in after("ArrowUp", "End", "ArrowRight")
+        assert "2 ms from 31 ms, on rank 0" in page.inner_text(".tl-tip")
+        assert after("Enter") == "Showing 27 ms to 33 ms"
+        after("Home")
+        assert page.inner_text(".tl-shown") == "0 to 6 ms"
+        assert after("Shift+ArrowRight") == "Showing 1.5 ms to 7.5 ms"
+        assert after("+") == "Showing 3 ms to 6 ms"
+        assert after("-", "-") == "Showing 0 to 12 ms"
+        assert after("0") == "Showing 0 to 33 ms"
+        assert after("Escape") == "" and not page.is_visible(".tl-tip")
+
+
+def test_on_a_phone_a_pinch_follows_the_fingers_and_plots_stay_legible(opened, gpipe):
+    phone = {"viewport": {"width": 375, "height": 700}, "has_touch": True, "is_mobile": True}
+    with opened(gpipe, **phone) as page:
+        assert page.evaluate("document.documentElement.scrollWidth") == 375
+        # A plot is 11 inches wide, and its smallest text is 8 points.
+        assert page.locator("#memory img").bounding_box()["width"] / 11 * 8 / 72 > 9
+        at, _ = first_row(page)
+        screen = page.context.new_cdp_session(page)
+
+        def touch(kind, *shares):
+            points = [dict(zip("xy", at(share)), id=n) for n, share in enumerate(shares)]
+            screen.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+            page.evaluate("new Promise(requestAnimationFrame)")
+            return [float(ms) for ms in re.findall(r"[\d.]+", page.inner_text(".tl-shown"))]
+
+        assert touch("touchStart", 0.4, 0.6) == [0, 33]
+        assert touch("touchMove", 0.3, 0.7) == pytest.approx([8.25, 24.75], abs=0.2)
+        assert touch("touchEnd") == pytest.approx([8.25, 24.75], abs=0.2)
+        touch("touchStart", 0.7)
+        assert touch("touchMove", 0.3) == pytest.approx([14.85, 31.35], abs=0.2)
+
+
+def test_cells_share_a_page_and_follow_its_theme(opened, gpipe):
+    compared = simulator.compare("classroom-gpipe", {"parallel.schedule": ["gpipe", "zb-h1"]})
+    with opened(body=gpipe._repr_html_() + compared._repr_html_(), color_scheme="dark") as page:
+        page.locator(".tl-in").nth(1).click()
+        assert page.locator(".tl-shown").all_inner_texts() == ["0 to 33 ms", "8.25 ms to 24.75 ms"]
+        assert MARKUP in page.inner_text("body") and "zb-h1  27 ms" in page.inner_text("pre")
+        assert page.locator("img").count() == 0
+        assert page.evaluate("typeof createTimeline") == "undefined"
+        paper_is = """(red) => {
+            const canvas = document.querySelector(".tl-rows"), copy = canvas.cloneNode();
+            const pen = copy.getContext("2d", { willReadFrequently: true });
+            pen.drawImage(canvas, 0, 0);
+            return pen.getImageData(0, 0, 1, 1).data[0] === red;
+        }"""
+        assert page.evaluate(paper_is, 0x11)
+        page.evaluate("document.body.dataset.jpThemeLight = 'true'")
+        page.wait_for_function(paper_is, arg=0xFF)
+
+
+def test_a_page_of_its_own_stacks_runs_plays_them_and_saves_a_picture(opened, gpipe):
+    runs = [
+        {"label": MARKUP, "data": timeline_data.timeline_data(result._outcome)}
+        for result in (simulator.run("classroom-gpipe", {"batch.global": 4}), gpipe)
+    ]
+    data = json.dumps(runs).replace("<", "\\u003c")
+    script = f"var runs = {data}, view = createTimeline(document.body); view.show(runs)"
+    body = f"<style>{timeline_style()}</style><body><script>{timeline_script()}{script}</script>"
+    with opened(body=body) as page:
+        at, _ = first_row(page, down=38)
+        assert "2 ms from 19 ms, on rank 0" in tip_at(page, at(20 / 33))
+        page.evaluate("view.setTime(0.011)")
+        assert page.locator(".tl-cursor").bounding_box()["x"] == pytest.approx(at(1 / 3)[0], abs=2)
+        page.evaluate("view.setTime(null)")
+        assert not page.is_visible(".tl-cursor")
+
+        page.click(".tl-in")
+        page.evaluate("view.show(runs, { keepZoom: true })")
+        assert page.inner_text(".tl-shown") == "8.25 ms to 24.75 ms"
+        page.evaluate("view.show(runs.slice(0, 1))")
+        assert page.inner_text(".tl-shown") == "0 to 21 ms"
+        png = page.evaluate(
+            "view.toPng().then((b) => b.arrayBuffer()).then((b) => [...new Uint8Array(b)])"
+        )
+        assert backward_over_forward(bytes(png)) == pytest.approx(2, rel=0.05)
+        page.evaluate("view.destroy()")
+        assert page.locator("canvas").count() == 0
+
+
+def backward_over_forward(png):
+    """The ratio of the areas that the two passes take in a picture."""
+    colours = Image.open(io.BytesIO(png)).convert("RGB").getcolors(2**24)
+    areas = {f"#{bytes(colour).hex()}": count for count, colour in colours}
+    return areas[BACKWARD] / areas[FORWARD]
+
+
+def test_without_scripts_a_cell_is_small_and_has_a_still_picture(gpipe):
+    html = re.sub(r"(?s)<(script|style)\b.*?</\1>", "", gpipe._repr_html_())
+    assert "33 ms" in html and "27.3%" in html and "&lt;img" in html and len(html) < 8000
+    [png] = re.findall(r'<img src="data:image/png;base64,([^"]*)', html)
+    assert backward_over_forward(b64decode(png)) == pytest.approx(2, rel=0.1)
+
+
+def test_a_cell_shows_runs_that_are_empty_aborted_or_partly_refused():
+    dead = {"faults": [{"kind": "gpu_down", "rank": 0, "at": "0ms"}]}
+    vary = {"parallel.schedule": ["gpipe", "dualpipe"], "batch.global": [7]}
+    for shown, text in (
+        (simulator.replay([[compute(0)]], {"preset": "ideal", "gpus": 1}), "0 s"),
+        (simulator.run("classroom-1f1b", dead), "dead"),
+        (simulator.compare("classroom-gpipe", vary), "Cannot run as it is"),
+    ):
+        html = shown._repr_html_()
+        assert text in html.partition("<img")[0] and html.count("<img") == 1
+
+
+def test_a_report_whose_scripts_are_off_says_how_to_turn_them_on(browser, tmp_path):
+    simulator.compare("classroom-gpipe").write_report(path := tmp_path / "report.html")
+    with browser.new_page(java_script_enabled=False) as page:
+        page.goto(path.as_uri())
+        assert "Trust HTML" in page.inner_text("#timeline")
+
+
+def test_a_scenario_that_is_cut_or_names_a_file_is_not_said_to_repeat(tmp_path, monkeypatch):
+    def report_of(scenario, overrides=None):
+        simulator.compare(scenario, overrides=overrides).write_report(tmp_path / "report.html")
+        return (tmp_path / "report.html").read_text(encoding="utf-8")
+
+    assert "repeats this run" in report_of("classroom-gpipe")
+    (order := tmp_path / "order.csv").write_text("".join(f"{r}F0,{r}B0\n" for r in range(4)))
+    (lengths := tmp_path / "lengths.txt").write_text("100\n200\n")
+    pair = nx.Graph([("a", "b", {"bandwidth": "100GB/s", "latency": "1us"})])
+    nx.set_node_attributes(pair, "gpu", "kind")
+    nx.write_graphml(pair, graph := tmp_path / "cluster.graphml")
+    small = {
+        "model": "gpt2",
+        "cluster": {"preset": "dgx-h100", "gpus": 1},
+        "batch": {"global": 2, "seq_len": 256},
+    }
+    for path, html in (
+        (order, report_of("classroom-gpipe", {"parallel.schedule": order, "batch.global": 1})),
+        (lengths, report_of(small, {"batch.documents.lengths": str(lengths)})),
+        (graph, report_of(small | {"cluster": {"graph": str(graph), "gpu": "h100"}})),
+    ):
+        assert f"<code>{path}</code>" in html and "repeats this run" not in html
+    monkeypatch.setattr(report, "_SCENARIO_LETTERS", 100)
+    html = report_of("classroom-gpipe")
+    assert "will not run" in html and "repeats this run" not in html

@@ -51,7 +51,9 @@ def _themed(colour: str) -> str:
 
 
 def _printable_lines(value: Any) -> Any:
-    return "\n".join(map(printable, value.split("\n"))) if type(value) is str else value
+    if type(value) is not str or value.isprintable():
+        return value
+    return "\n".join(map(printable, value.split("\n")))
 
 
 def render(template: str, **values: Any) -> str:

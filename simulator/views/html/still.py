@@ -1,6 +1,6 @@
 """A small picture of a timeline, for where scripts do not run.
 
-Every result in a notebook needs one, so it is drawn with Pillow, in a tenth of matplotlib's time.
+Every result in a notebook needs one, so it is drawn with Pillow, which is quicker than matplotlib.
 """
 
 import io

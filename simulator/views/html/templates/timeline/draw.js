@@ -243,7 +243,7 @@ function drawFaults(pen, data, view, group) {
 function drawRows(pen, data, view, withPath) {
   const { ink, muted, fault } = data.colours;
   for (const group of data.groups) {
-    write(pen, group.title, 0, group.top - 8, ink, "bold 13px", "left", view.right);
+    write(pen, group.title, 4, group.top - 8, ink, "bold 13px", "left", view.right - 4);
     for (const row of group.rows) {
       const font = row.computes ? `${row.faulty ? "bold " : ""}12px` : "10px";
       const colour = row.faulty ? fault : row.computes ? ink : muted;
