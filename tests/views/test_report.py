@@ -342,6 +342,7 @@ def test_a_scenario_that_is_cut_or_names_a_file_is_not_said_to_repeat(tmp_path, 
     (lengths := tmp_path / "lengths.txt").write_text("100\n200\n")
     pair = nx.Graph([("a", "b", {"bandwidth": "100GB/s", "latency": "1us"})])
     nx.set_node_attributes(pair, "gpu", "kind")
+    nx.set_node_attributes(pair, "h100", "gpu")
     nx.write_graphml(pair, graph := tmp_path / "cluster.graphml")
     small = {
         "model": "gpt2",
@@ -351,7 +352,7 @@ def test_a_scenario_that_is_cut_or_names_a_file_is_not_said_to_repeat(tmp_path, 
     for path, html in (
         (order, report_of("classroom-gpipe", {"parallel.schedule": order, "batch.global": 1})),
         (lengths, report_of(small, {"batch.documents.lengths": str(lengths)})),
-        (graph, report_of(small | {"cluster": {"graph": str(graph), "gpu": "h100"}})),
+        (graph, report_of(small | {"cluster": {"graph": str(graph)}})),
     ):
         assert f"<code>{path}</code>" in html and "repeats this run" not in html
     monkeypatch.setattr(report, "_SCENARIO_LETTERS", 100)

@@ -15,7 +15,7 @@ from simulator.views.data.bars import Bar
 from simulator.views.data.chart import Chart, Row
 
 PLOT_PIXELS = 720
-_LEFT, _RIGHT, _AXIS = 120, 10, 24  # margins, in pixels
+_LEFT, _RIGHT, _AXIS = 136, 10, 24  # margins, in pixels
 _TALL, _THIN = 20, 6  # a computing row's height, and another's
 
 
