@@ -1,5 +1,6 @@
 """When an order's passes run, and how to close its gaps."""
 
+from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
 from schedules.pipelines.search.problem import PassOrders, Problem
@@ -64,36 +65,77 @@ def _reversed(problem: Problem, schedule: Timed) -> Timed:
 
 def moved_up(problem: Problem, schedule: Timed) -> Timed:
     """Moves each pass in turn to the first gap on its rank that has the time and memory for it."""
-    time_ns, kept, peak = problem.time_ns, problem.kept_bytes, problem.peak_bytes
+    time_ns, needs = problem.time_ns, problem.needs
     by_start = sorted(
         (end - time_ns[n], rank, n)
         for rank, (order, ends) in enumerate(zip(schedule.orders, schedule.ends_ns))
         for n, end in zip(order, ends)
     )
     of_pass: list[list[int]] = [[] for _ in time_ns]
-    orders: PassOrders = [[] for _ in schedule.orders]
-    ends_ns: list[list[int]] = [[] for _ in orders]
-    held = [0] * len(orders)
+    ranks = [_Timeline(problem, rank) for rank in range(len(schedule.orders))]
     for _, rank, n in by_start:
-        order, ends, done, length = orders[rank], ends_ns[rank], of_pass[n], time_ns[n]
+        done = of_pass[n]
         ready = done[-1] if done else 0
-        for need, delay_ns in problem.needs[n]:
+        for need, delay_ns in needs[n]:
             if (arrival := of_pass[need][len(done)] + delay_ns) > ready:
                 ready = arrival
-        place = position = len(order)
-        start = ends[-1] if ends and ends[-1] > ready else ready
-        level, room = held[rank], problem.room_bytes[rank]
-        while position:
-            position -= 1
-            other = order[position]
-            gap_end, level = ends[position] - time_ns[other], level - kept[other]
-            if ready + length > gap_end or level + kept[n] + peak[other] > room:
-                break
-            gap_start = max(ready, ends[position - 1]) if position else ready
-            if gap_start + length <= gap_end and level + peak[n] <= room:
-                place, start = position, gap_start
-        order.insert(place, n)
+        done.append(ranks[rank].add(n, ready))
+    ends_ns = [each.ends_ns for each in ranks]
+    return Timed(max(ends[-1] for ends in ends_ns), [each.order for each in ranks], ends_ns)
+
+
+class _Timeline:
+    """One rank's passes so far, and the gaps between them that could hold another."""
+
+    def __init__(self, problem: Problem, rank: int) -> None:
+        self.order: list[int] = []
+        self.ends_ns: list[int] = []
+        self._gaps: list[tuple[int, int]] = []  # each as its end and its start, in order
+        self._problem, self._held, self._room = problem, 0, problem.room_bytes[rank]
+        own = problem.passes_of[rank]
+        self._shortest_ns = min(problem.time_ns[n] for n in own)
+        self._may_fill = problem.microbatches * sum(problem.peak_bytes[n] for n in own) > self._room
+
+    def add(self, n: int, ready_ns: int) -> int:
+        """Runs a pass as early as it can, and returns when it ends."""
+        problem, gaps, ends = self._problem, self._gaps, self.ends_ns
+        length, free_ns = problem.time_ns[n], ends[-1] if ends else 0
+        usable = self._usable_gap(n, ready_ns) if ready_ns < free_ns else None
+        if usable is None:
+            place, start = len(ends), free_ns if free_ns > ready_ns else ready_ns
+            if start - free_ns >= self._shortest_ns:
+                gaps.append((start, free_ns))
+        else:
+            gap_end, gap_start = gaps[usable]
+            place, start = bisect_right(ends, gap_start), max(gap_start, ready_ns)
+            parts = (start, gap_start), (gap_end, start + length)
+            gaps[usable : usable + 1] = [x for x in parts if x[0] - x[1] >= self._shortest_ns]
+        self.order.insert(place, n)
         ends.insert(place, start + length)
-        done.append(start + length)
-        held[rank] += kept[n]
-    return Timed(max(ends[-1] for ends in ends_ns), orders, ends_ns)
+        self._held += problem.kept_bytes[n]
+        return start + length
+
+    def _usable_gap(self, n: int, ready_ns: int) -> int | None:
+        """The number of the first gap that has the time and the memory for a pass."""
+        problem, gaps, length = self._problem, self._gaps, self._problem.time_ns[n]
+        first = bisect_left(gaps, (ready_ns + length, 0))
+        while first < len(gaps) and gaps[first][0] - gaps[first][1] < length:
+            first += 1
+        if first == len(gaps):
+            return None
+        kept, peak = problem.kept_bytes, problem.peak_bytes
+        if not (self._may_fill and peak[n]):
+            return first
+        # Every pass that it overtakes must still fit, so it goes back one pass at a time.
+        order, ends, room = self.order, self.ends_ns, self._room
+        usable, position, level = None, len(order), self._held
+        for number in range(len(gaps) - 1, first - 1, -1):
+            gap_end, gap_start = gaps[number]
+            while position and ends[position - 1] > gap_end:
+                position -= 1
+                level -= kept[order[position]]
+                if level + kept[n] + peak[order[position]] > room:
+                    return usable
+            if gap_end - gap_start >= length and level + peak[n] <= room:
+                usable = number
+        return usable
