@@ -1,7 +1,7 @@
 """Quantities with units, as people write them and read them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import isfinite
 
 from simulator.errors import refuse
@@ -176,3 +176,10 @@ def format_count(count: float) -> str:
         if count >= scale:
             return f"{count / scale:.4g}{unit}"
     return f"{count:,.0f}"
+
+
+def written_bytes(size_bytes: float, rounding: Callable[[float], int]) -> str:
+    """Write a size as a scenario takes it, rounded to three digits with `floor` or `ceil`."""
+    step = 10 ** max(0, len(str(int(size_bytes))) - 3)
+    rounded = rounding(size_bytes / step) * step
+    return f"{rounded / 1e9:g}GB" if rounded >= 1e9 else f"{rounded / 1e6:g}MB"

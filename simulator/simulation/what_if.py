@@ -63,7 +63,11 @@ def _row(name: str, before: Outcome, after: Outcome, settings: Settings | None) 
 
 
 def _has_room(before: Outcome, after: Outcome) -> bool:
-    """Whether a change leaves the job as likely to fit as it was."""
+    """Whether a change leaves the job as likely to fit as it was, and within its limit."""
+    assert before.setup
+    asked = before.setup.pipeline.search and before.setup.pipeline.search.memory_limit_bytes
+    if asked and before.fits and max(sum(rank.peak) for rank in after.classes) > asked:
+        return False
     if not after.fits:
         return not before.fits and sum(after.fullest.peak) <= sum(before.fullest.peak)
     return memory_verdict(after.fullest) == "fits" or memory_verdict(before.fullest) != "fits"

@@ -135,3 +135,52 @@ def test_a_plan_searches_the_order_of_its_best_layout():
     searched = simulator.plan(scenario, top=1, workers=1)
     assert searched.loc[0, "parallel.schedule"] == "auto"
     assert searched.loc[0, "step_time_s"] < named.loc[0, "step_time_s"]
+
+
+def test_auto_is_never_worse_than_a_named_schedule_with_many_chunks():
+    scenario = job(3, 6, [[10, 12, 7]] * 30)
+    named = summary(scenario, {"parallel.schedule": "zb-h1", "parallel.virtual_stages": 10})
+    found = summary(scenario)
+    assert found["step_time_s"] <= named["step_time_s"]
+    assert found["schedule_search"]["lower_bound_s"] <= found["step_time_s"]
+
+
+REAL = {
+    "model": {"preset": "llama3.2-1b", "layers": 2, "tied_embeddings": False},
+    "cluster": {"preset": "dgx-a100", "gpus": 2},
+    "batch": {"global": 4, "seq_len": 2048},
+    "parallel": {"pp": 2, "schedule": "auto"},
+    "training": {"framework": "textbook"},
+}
+
+
+def test_a_dualpipe_that_wins_is_not_said_to_be_at_the_bound():
+    figures = summary(REAL)
+    search = figures["schedule_search"]
+    assert search["chosen"] == "dualpipe"
+    assert search["lower_bound_s"] == pytest.approx(figures["breakdown_s"]["compute"], rel=0.01)
+
+
+def test_if_nothing_fits_it_is_as_quick_as_any_order_that_needs_no_more():
+    heavy_end = job(2, 4, [[1, 1, 1]] * 2) | {"cluster": {"preset": "ideal", "gpus": 2}}
+    heavy_end["model"]["profile"][1]["saved"] = "2GB"
+    figures = summary(heavy_end, {"cluster.gpu.memory": "1.5GB"})
+    assert figures["peak_memory_bytes"] == 2 * GB
+    assert figures["step_time_s"] <= 3 * (4 + 1)  # 1F1B's, whose first rank holds two
+
+
+def test_advice_for_a_limit_above_the_gpus_memory_is_to_lower_it():
+    scenario = job(2, 4, [[10, 12, 7]] * 2, memory_limit="8GB")
+    tip = simulator.run(scenario, {"cluster.gpu.memory": "1.5GB"}).summary()["memory_advice"][0]
+    assert tip.startswith("Fits in 1.0 GB")
+    assert "--set parallel.memory_limit=1.5GB" in tip
+
+
+def test_what_ifs_do_not_advise_a_schedule_that_breaks_the_limit():
+    rows = simulator.run(job(3, 6, [[10, 12, 7]] * 6, memory_limit="4GB")).what_if()
+    assert "advice" not in set(rows["kind"])
+
+
+def test_a_plan_does_not_search_an_order_that_its_framework_cannot_load():
+    scenario = job(3, 6, [[10, 12, 7]] * 6) | {"training": {"framework": "megatron"}}
+    assert "auto" not in set(simulator.plan(scenario, top=1, workers=1)["parallel.schedule"])

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from math import inf, isfinite
+from functools import partial
+from math import ceil, inf, isfinite
 from typing import NamedTuple
 
 from schedules.pipelines.registry import AUTO
@@ -15,9 +16,10 @@ from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.auto.candidates import Candidate, Candidates
 from simulator.simulation.auto.trials import lasting_conditions, replayed
 from simulator.simulation.placed import silent
-from simulator.units import format_bytes
+from simulator.units import format_bytes, written_bytes
 
 _ESTIMATE_ERROR = 0.01  # by which a replay may be quicker than its estimate
+_ROUNDING = 1e-6  # of the step: a pass that takes no time is searched as 1 ns
 _ROUNDS = 3  # of searching again with less room, if the replay took more memory than estimated
 
 
@@ -53,9 +55,10 @@ class Chooser:
 
     def best(self, limit_bytes: float | None) -> tuple[Tried, Search]:
         """The quickest schedule that fits. If none does, it is the one that comes nearest."""
-        named = self._quickest(self.candidates.named_within(limit_bytes), limit_bytes)
+        named = self._best_named(limit_bytes)
+        chunks = named.setup.pipeline.chunks if named else 1
         self.progress("searching for a schedule", None)
-        found, bound_ns = self.candidates.searched(limit_bytes)
+        found, bound_ns = self.candidates.searched(limit_bytes, chunks)
         best, spare_bytes = named, 0.0
         for _ in range(_ROUNDS):
             best = self._quickest(found, limit_bytes, best)
@@ -65,10 +68,12 @@ class Chooser:
             if (over_bytes := self.tried(first.setup()).over_bytes(limit_bytes)) <= 0:
                 break
             spare_bytes = 2 * spare_bytes + over_bytes
-            found, _ = self.candidates.searched(limit_bytes, spare_bytes)
+            found, _ = self.candidates.searched(limit_bytes, chunks, spare_bytes)
         if best is None:
             leanest = map(self.tried, self.candidates.leanest())
             best = min(leanest, key=lambda each: each.over_bytes(limit_bytes))
+        if bound_ns < inf and best.step_time_s * NS < bound_ns * (1 - _ROUNDING):
+            bound_ns = self.candidates.compute_bound_ns  # DualPipe is outside what was searched
         limit = limit_bytes or usable_on(best.setup.cost_model.gpu)
         search = Search(
             limit if isfinite(limit) else None,
@@ -78,12 +83,27 @@ class Chooser:
         )
         return best, search
 
+    def _best_named(self, limit_bytes: float | None) -> Tried | None:
+        """Orders with many chunks are long, so they are written out only if they may win."""
+        within = partial(self.candidates.named_within, limit_bytes)
+        usual = (each for chunks in self.candidates.usual_chunks for each in within(chunks))
+        best = self._quickest(usual, limit_bytes)
+        for least_ns, chunks in self.candidates.deeper():
+            if self._may_beat(least_ns, best):
+                best = self._quickest(within(chunks), limit_bytes, best)
+        return best
+
+    def _may_beat(self, least_ns: float, best: Tried | None) -> bool:
+        """The passes of timed layers take as long in any order, so those estimates are bounds."""
+        error = _ESTIMATE_ERROR if self.candidates.setup.job.model.has_shape else 0
+        return not best or least_ns * (1 - error) < best.step_time_s * NS
+
     def _quickest(
         self, options: Iterable[Candidate], limit_bytes: float | None, best: Tried | None = None
     ) -> Tried | None:
         """On a tie the earlier one stays, so a named schedule wins against a searched one."""
         for option in sorted(options, key=lambda each: each.least_ns):
-            if best and option.least_ns * (1 - _ESTIMATE_ERROR) > best.step_time_s * NS:
+            if not self._may_beat(option.least_ns, best):
                 break
             tried = self.tried(option.setup())
             if tried.over_bytes(limit_bytes) <= 0 and (
@@ -116,21 +136,16 @@ def _settled_job(scenario: Setup, setup: Setup, prefix: str, progress: Progress)
     if setup.pipeline.name != AUTO:
         return setup
     limit_bytes = setup.section.parallel.memory_limit
-    best, search = chooser_for(scenario, setup, progress).best(limit_bytes)
+    chooser = chooser_for(scenario, setup, progress)
+    best, search = chooser.best(limit_bytes)
     warnings = list(setup.warnings)
     if best.over_bytes(limit_bytes) > 0:
         least = format_bytes(best.peak_bytes)
         cause = f"no order fits: one microbatch at a time needs the least memory, {least}"
         if limit_bytes:
-            fix = f"raise it to {_rounded_up(best.peak_bytes)}, or use recomputation"
+            fix = f"raise it to {written_bytes(best.peak_bytes, ceil)}, or use recomputation"
             raise refuse(f"{prefix}parallel.memory_limit", cause, fix)
         warnings.append(setup.source.locate(Problem(f"{prefix}parallel.schedule", cause)))
+        best = chooser.best(best.peak_bytes)[0]  # other orders may need no more, and be quicker
     pipeline = best.setup.pipeline._replace(search=search)
     return replace(best.setup, pipeline=pipeline, warnings=warnings)
-
-
-def _rounded_up(size_bytes: int) -> str:
-    """As a scenario takes it, to three digits."""
-    step = 10 ** max(0, len(str(size_bytes)) - 3)
-    rounded = -(-size_bytes // step) * step
-    return f"{rounded / 1e9:g}GB" if rounded >= 1e9 else f"{rounded / 1e6:g}MB"

@@ -26,8 +26,10 @@ def front_of(setup: Setup) -> Front:
     if setup.job.mesh.pp == 1:
         raise refuse("parallel.pp", "is 1, so there are no schedules to compare", "raise it")
     chooser = chooser_for(setup, setup)
-    named = [chooser.tried(each) for each in chooser.candidates.named]
-    least = min(chooser.tried(each).peak_bytes for each in chooser.candidates.leanest())
+    candidates = chooser.candidates
+    usual = [each for chunks in candidates.usual_chunks for each in candidates.named(chunks)]
+    named = [chooser.tried(each) for each in usual]
+    least = min(chooser.tried(each).peak_bytes for each in candidates.leanest())
     most = chooser.best(float("inf"))[0].peak_bytes
     limits = {*np.linspace(least, most, _LIMITS).tolist(), *(each.peak_bytes for each in named)}
     found = [chooser.best(limit)[0] for limit in sorted(limits) if least <= limit <= most]

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import inf
+from statistics import mean
 
 import numpy as np
 
@@ -29,6 +31,7 @@ class Probe:
     other_bytes: list[int]  # by pipeline rank: what it holds beside its passes' memory
     usable_bytes: list[float]  # likewise
     optimizer_ns: int  # the least over the ranks
+    compute_ns: float  # of a microbatch, on the mean rank
 
     def problem(self, microbatches: int, limit_bytes: float | None, whole: bool) -> Problem:
         """With `whole` backwards, the weight gradient is part of the input gradient's pass."""
@@ -52,8 +55,9 @@ def probe_of(setup: Setup, ranks: Sequence[int], conditions: Conditions) -> Prob
     )
     outcome = replayed(setup, conditions, even=True)
     costs: dict[tuple[int, str], Cost] = {}
-    other, usable = [0] * setup.job.mesh.pp, [float("inf")] * setup.job.mesh.pp
+    other, usable = [0] * setup.job.mesh.pp, [inf] * setup.job.mesh.pp
     optimizer_ns = []
+    compute_ns = [inf] * setup.job.mesh.pp
     for rank in outcome.classes:
         own, held, after_ns = _read(outcome, rank)
         for key, cost in own.items():  # the slowest replica sets the pace
@@ -64,7 +68,8 @@ def probe_of(setup: Setup, ranks: Sequence[int], conditions: Conditions) -> Prob
             min(usable[place], usable_bytes(rank)),
         )
         optimizer_ns.append(after_ns)
-    return Probe(ranks, costs, other, usable, min(optimizer_ns))
+        compute_ns[place] = min(compute_ns[place], rank.time_ns["compute"] / len(_BACKWARDS))
+    return Probe(ranks, costs, other, usable, min(optimizer_ns), mean(compute_ns))
 
 
 def _larger(pair: tuple[int, int]) -> int:

@@ -17,7 +17,8 @@ from simulator.simulation.placed import placed, run_jobs
 
 def with_schedule(setup: Setup, schedule: Any, chunks: int) -> Setup | None:
     """The job under a named schedule or given orders. It is None if it cannot take them."""
-    keys = {"schedule": schedule, "virtual_stages": chunks, "memory_limit": None}
+    keys = {"schedule": schedule, "virtual_stages": chunks}
+    keys |= {"memory_limit": None, "microbatch_group": None}
     parallel = setup.section.parallel.model_copy(update=keys)
     section, job = setup.section.model_copy(update={"parallel": parallel}), setup.job
     try:

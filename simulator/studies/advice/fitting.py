@@ -46,6 +46,7 @@ def fitting_advice(outcome: Outcome, engine: str = "auto", thorough: bool = Fals
         work_left -= replay_work(estimate.change.setup, pipelines)
         if work_left < 0 and tips:
             break
+        estimate = search.leaving_room(estimate)
         after = replayed(estimate.change, engine)
         if after and memory_verdict(after.fullest) == "fits":
             tips.append((estimate, after))
@@ -70,6 +71,7 @@ def _explore(search: Search, outcome: Outcome, work: float) -> None:
     """
     plain = savings.ON_THE_GPU
     search.work_left = 2 * work
+    search.try_lower_limit()
     # A pipeline rules out most of what ZeRO-3 saves, so a step towards one can be a dead end.
     flat = [each for each in plain if each != savings.PIPELINE]
     found = search.descend(plain) or search.descend(flat)

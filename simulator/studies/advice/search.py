@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from math import ceil, inf
+from math import ceil, floor, inf
 from typing import NamedTuple
 
 from schedules.frameworks.choices import offers
+from schedules.pipelines.registry import AUTO
 from simulator.errors import ScenarioError
 from simulator.outcome.outcome import Outcome
 from simulator.simulation.changes import Change, Settings, change_of
 from simulator.studies.advice.savings import Saving, lacks_fsdp_for_cp
 from simulator.studies.advice.work import READING_WORK, estimate_work
 from simulator.studies.plan.bounds.programs import program_bounds
+from simulator.units import written_bytes
 from topologies.network import TopologyError
 
 _KEY_COST = 0.01  # of the step, for each key changed: of two equal changes the simpler is better
@@ -83,6 +85,24 @@ class Search:
 
     def fits(self, estimate: Estimate) -> bool:
         return estimate.memory_bytes <= self.limit_bytes
+
+    def try_lower_limit(self) -> None:
+        """A searched order may fit with no other change, if it is told to leave room."""
+        if self._start.change.setup.pipeline.search:
+            self.estimate(self._lower_limit)
+
+    def leaving_room(self, estimate: Estimate) -> Estimate:
+        """Without a lower limit, `schedule: auto` would fill whatever the change frees."""
+        setup = estimate.change.setup
+        is_exact = self._outcome.fullest.gpu.is_ideal and not setup.section.parallel.memory_limit
+        if setup.pipeline.name != AUTO or is_exact:
+            return estimate
+        change = change_of(self._outcome, {**estimate.steps, **self._lower_limit})
+        return estimate._replace(change=change or estimate.change)
+
+    @property
+    def _lower_limit(self) -> Settings:
+        return {"parallel.memory_limit": written_bytes(self._true_limit_bytes, floor)}
 
     def discard(self, estimate: Estimate, peak_bytes: int | None) -> None:
         """Forget a change that did not fit, and lower the limit by what its bound missed."""
@@ -178,4 +198,7 @@ def _key(steps: Settings) -> str:
 def _estimate(steps: Settings, change: Change) -> Estimate:
     setup = change.setup
     job = replace(setup.job, overlap=setup.job.overlap - {"steps"})  # or it would not be timed
-    return Estimate(steps, change, *program_bounds(replace(setup, job=job)))
+    time_s, memory_bytes = program_bounds(replace(setup, job=job))
+    if setup.pipeline.name == AUTO:  # its stand-in keeps only one rank busy at a time
+        time_s /= job.mesh.pp
+    return Estimate(steps, change, time_s, memory_bytes)

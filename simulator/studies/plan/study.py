@@ -90,6 +90,9 @@ def planned(
         space = space_of(varied(source, {"faults": None}))
     if searches_order := space.scenario.parallel.schedule == AUTO:
         space = space_of(varied(space.source, {"parallel.schedule": None}))
+        if not request.any_layout and (flaw := _cannot_load_orders(space)):
+            searches_order = False
+            warnings.append(source.locate(flaw))
     terms = terms_of(space, request.tokens, request.price)
     usual_s = _LARGE_BUDGET_S if len(space.plain.gpus) > _LARGE_GPUS else _BUDGET_S
     budget_s = seconds_of(request.budget) or usual_s
@@ -145,6 +148,14 @@ def _search_of(space: Space) -> Search:
     tree = Tree(space)
     roots = sorted(tree.roots(), key=lambda root: reluctance(space, root.settings))
     return Search(tree, dict.fromkeys(roots))
+
+
+def _cannot_load_orders(space: Space) -> Problem | None:
+    framework = space.plain.job.framework
+    if not space.is_limited or AUTO in (framework.schedules or [AUTO]):
+        return None
+    cause = f"auto is left out: {framework.name} cannot load a searched order"
+    return Problem("parallel.schedule", cause, "use torchtitan, or plan with --any-layout")
 
 
 def _search_order(search: Search, progress: Progress) -> None:
