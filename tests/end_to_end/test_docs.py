@@ -24,7 +24,7 @@ FENCED = re.compile(r"^(?:<!-- (skip|file):? ?(.*?) ?-->\n+)?```(\w*)\n((?s:.*?)
 SLOW = re.compile(r"#.*\bslow\b|\b(llama3-405b|deepseek-v3|gpt-1t)\b|validate(?!.*(csv|--family))")
 
 Block = namedtuple("Block", "mark argument language text line")
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def text_of(page):
@@ -46,6 +46,8 @@ def check_scenario(text):
 
 
 def run_commands(text, capsys):
+    """Returns what they print. A comment that gives a verdict on memory must be right."""
+    printed = []
     for line in text.replace("\\\n", " ").splitlines():
         if not (match := re.match(r"(?:\$ )?(?:\.venv/bin/)?clustersim (.*)", line)):
             continue
@@ -61,6 +63,10 @@ def run_commands(text, capsys):
         assert ended.value.code == 0, f"{line}\n{err}"
         if target:
             Path(target.strip()).write_text(out, encoding="utf-8")
+        if verdict := re.search(r"# (fits|does not fit|marginal)$", line):
+            assert f"Memory  {verdict[1]}:" in out, line
+        printed.append(out)
+    return "".join(printed)
 
 
 def touch(figure, target, **options):
@@ -74,7 +80,7 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("MPLBACKEND", "agg")
     # Plots are built but not rasterised, which would take most of the time.
     monkeypatch.setattr(Figure, "savefig", touch)
-    namespace = {}
+    namespace, printed = {}, ""
     for block in blocks_of(page):
         if block.mark == "skip":
             continue
@@ -86,7 +92,9 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
             elif block.language == "yaml":
                 check_scenario(block.text)
             elif block.language in ("sh", "bash", "console"):
-                run_commands(block.text, capsys)
+                printed = run_commands(block.text, capsys)
+            elif block.language == "text" and printed and block.text.startswith("Memory  "):
+                assert block.text in printed
         except Exception as error:
             error.add_note(f"in the example at {page.name}:{block.line}")
             raise
@@ -118,18 +126,12 @@ def test_every_command_function_and_summary_key_is_described():
         assert [name for name in names if not re.search(rf"`(simulator\.)?{name}\b", text)] == []
 
 
-def test_the_fine_tuning_page_gives_the_verdicts_that_come_out(tmp_path, monkeypatch, capsys):
+def test_the_fine_tuning_page_gives_the_peak_that_comes_out(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for block in blocks_of("docs/fine-tuning.md"):
         if block.mark == "file":
             Path(block.argument).write_text(block.text, encoding="utf-8")
     text = text_of("docs/fine-tuning.md")
-    said = re.findall(r"^(clustersim run .*?) +# (.*)", text, re.M)
-    assert len(said) == 4
-    for line, verdict in said:
-        with pytest.raises(SystemExit):
-            main(line.split()[1:])
-        assert f"Memory  {verdict}:" in capsys.readouterr().out, line
     peak_gb = int(re.search(r"a peak of about (\d+) GB", text)[1])
     figures = simulator.run("lora.yaml").summary()
     assert figures["peak_memory_bytes"] == pytest.approx(peak_gb * 1e9, rel=0.05)

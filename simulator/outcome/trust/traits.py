@@ -50,7 +50,6 @@ def traits_of(setup: Setup) -> Traits:
         **{f"offloaded {what}": True for what in job.offload},
         **{f"{s.name} layers": s.name not in _COMMON_SUBLAYERS for s in job.model.used},
         "a peak FLOP/s of your own": not _near(gpu.flops, GPUS.get(gpu.name, gpu).flops),
-        "a fabric of your own": not isinstance(setup.hardware.described, Cluster),
     }
     return Traits(
         gpu.name,

@@ -31,7 +31,11 @@ def plot_schedules(front: Front, ax: Axes | None = None) -> Axes:
     note = "Lower is quicker, and further left needs less memory."
     style.heading(ax, f"{front.name}: step time against memory", note)
     ax.legend(
-        [line, dots], ["schedule: auto", "named schedules"], frameon=False, fontsize=style.TEXT_PT
+        [line, dots],
+        ["schedule: auto", "named schedules"],
+        edgecolor="white",
+        framealpha=1,
+        fontsize=style.TEXT_PT,
     )
     ax.set_yscale("log")
     ax.margins(y=0.09)
@@ -67,9 +71,9 @@ def _label(ax: Axes, front: Front) -> None:
         ax.annotate(
             ", ".join(names),
             (size, time_s),
-            (-2, -12) if is_best else (5, 4),  # there is nothing under the line
+            (0, -13) if is_best else (5, 4),  # there is nothing under the line
             textcoords="offset points",
-            ha="right" if is_best else "left",
+            ha="right" if is_best and time_s > quickest_s else "left",
             fontsize=style.SMALL_PT,
             color=INK,
         )
