@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from schedules.job import Job
 from schedules.keys import Flaw
-from schedules.layers.stack import Stack
+from schedules.layers.stack import distinct_layers
 from schedules.limits.registry import broken_rules
 from schedules.optimizers.registry import OPTIMIZERS
 from schedules.policies.model_state import updates_on_cpu
@@ -38,8 +38,7 @@ def refusals(job: Job) -> Iterator[Flaw]:
 
 def trains_weights(job: Job) -> bool:
     """Whether any weight of any layer is trained."""
-    layers = Stack(job).stage(range(job.model.layers), False, True)
-    return any(weight.trained for _, layer in layers for weight in layer.weights)
+    return any(weight.trained for layer in distinct_layers(job) for weight in layer.weights)
 
 
 def beyond_the_framework(job: Job, schedule: str | None) -> Iterator[Flaw]:

@@ -106,6 +106,10 @@ class Job(Training):
         compiles = self.framework.compiled or (self.compile and not self.framework.fuses_all)
         return compiles and self.model.has_shape
 
+    def optimizer_shards(self, expert: bool) -> int:
+        """Among how many ranks a weight's update and optimizer state are divided."""
+        return self.mesh.shards(expert) if self.zero else 1
+
     def fuses(self, kernel: str) -> bool:
         """Whether this kind of element-wise work, such as `norm`, runs as one kernel."""
         by_compiler = self.is_compiled and kernel not in ("experts", "optimizer")

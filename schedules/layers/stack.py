@@ -114,3 +114,8 @@ class Stack:
     def _job_for(self, shape: Microbatch, in_bf16: bool) -> Job:
         job = self._for_microbatch(shape)
         return replace(job, precision="bf16") if in_bf16 and job.precision in QUANTIZED else job
+
+
+def distinct_layers(job: Job) -> list[Layer]:
+    """The job's distinct layers, with its head."""
+    return list(dict.fromkeys(x for _, x in Stack(job).stage(range(job.model.layers), False, True)))

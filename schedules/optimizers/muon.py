@@ -32,7 +32,7 @@ def _further_ops(job: Job, weights: Counter[Weight]) -> OpSequence:
     largest = 0
     for expert in (False, True):
         matrices = {w: n for w, n in weights.items() if w.gemm_dtype and w.expert == expert}
-        shards = job.mesh.shards(expert) if job.zero else 1
+        shards = job.optimizer_shards(expert)
         # The reduce-scatter leaves a matrix's gradient in pieces, and its owner needs all of it.
         if elements := sum(count * weight.elements for weight, count in matrices.items()):
             size_bytes = elements * BYTES[job.reduce_dtype]

@@ -19,11 +19,6 @@ class StateBytes(NamedTuple):
     buffers: float = 0.0
 
 
-def optimizer_shards(job: Job, weight: Weight) -> int:
-    """Among how many ranks a weight's update and optimizer state are divided."""
-    return job.mesh.shards(weight.expert) if job.zero else 1
-
-
 def stored_bytes(job: Job, weight: Weight) -> float:
     """The bytes of each element of a weight, as it is stored."""
     if weight.dtype:
@@ -83,7 +78,7 @@ def state_bytes(job: Job, weight: Weight) -> StateBytes:
     return StateBytes(
         parameters,
         0 if offloads_gradients(job) else gradient * (shard if job.zero >= 2 else 1),
-        0 if "optimizer" in job.offload else state / optimizer_shards(job, weight),
+        0 if "optimizer" in job.offload else state / job.optimizer_shards(weight.expert),
         buffers,
     )
 

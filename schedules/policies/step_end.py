@@ -9,7 +9,6 @@ from schedules.kernels import BYTES
 from schedules.layers.ends import table
 from schedules.layers.parts import OpSequence, Weight
 from schedules.ops import Op, Transfer
-from schedules.policies.model_state import optimizer_shards
 from schedules.policies.passing_gradients import Passing
 from schedules.policies.rank_schedule import RankSchedule
 from schedules.policies.update import update
@@ -74,7 +73,7 @@ def _updated_elements(job: Job, weights: Counter[Weight]) -> float:
     """How many elements this rank updates. Whole numbers are summed first, to round the least."""
     by_shards = Counter[int]()
     for weight, count in weights.items():
-        by_shards[optimizer_shards(job, weight)] += count * weight.elements * weight.trained
+        by_shards[job.optimizer_shards(weight.expert)] += count * weight.elements * weight.trained
     return sum(elements / shards for shards, elements in by_shards.items())
 
 

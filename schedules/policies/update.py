@@ -25,7 +25,7 @@ def update(job: Job, weights: Counter[Weight]) -> OpSequence:
     def total(each: Callable[[Job, Weight], float]) -> float:
         """The sum of a size for each element, over the elements that this rank updates."""
         return sum(
-            count * weight.elements * each(job, weight) / model_state.optimizer_shards(job, weight)
+            count * weight.elements * each(job, weight) / job.optimizer_shards(weight.expert)
             for weight, count in trained.items()
         )
 

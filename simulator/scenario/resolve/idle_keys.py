@@ -11,8 +11,7 @@ from schedules.job import Job, default_context
 from schedules.kernels import QUANTIZED
 from schedules.keys import Condition, keys_of, values_of
 from schedules.layers.loss import LOSSES
-from schedules.layers.parts import Layer
-from schedules.layers.stack import Stack
+from schedules.layers.stack import distinct_layers
 from schedules.optimizers.registry import OPTIMIZERS
 from schedules.pipelines.actions import Pair
 from schedules.pipelines.registry import AUTO, SCHEDULES
@@ -125,21 +124,16 @@ def _idle_items(job: Job) -> Iterator[Problem]:
         for item in sorted(job.offload - {"activations"}):
             yield Problem("training.offload", f"{item} has no effect without parameters")
     if "activations" in job.offload and not any(
-        x.saved_bytes + x.input_bytes for x in _layers(job)
+        x.saved_bytes + x.input_bytes for x in distinct_layers(job)
     ):
         yield Problem("training.offload", "activations has no effect: the layers save nothing")
-
-
-def _layers(job: Job) -> list[Layer]:
-    """The job's distinct layers, with its head."""
-    return list(dict.fromkeys(x for _, x in Stack(job).stage(range(job.model.layers), False, True)))
 
 
 def _work_of(job: Job) -> list[object]:
     """What the job's layers run and save, in a form that can be compared."""
     return [
         (part.saved, part.kept, [vars(op) for ops in (*part.forward, *part.backward) for op in ops])
-        for layer in _layers(job)
+        for layer in distinct_layers(job)
         for part in layer.parts
     ]
 
