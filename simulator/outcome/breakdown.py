@@ -47,7 +47,7 @@ class _Runs(NamedTuple):
 
 def breakdowns(record: Record, ranks: Sequence[RankRecord], spans: Sequence[Span]) -> list[Totals]:
     """For each rank, the nanoseconds of its span by category."""
-    of_blocks = _block_totals(record)
+    of_blocks = _block_totals(record, ranks)
     sharing: dict[tuple[Lowered, int], list[int]] = defaultdict(list)
     for number, (rank, span) in enumerate(zip(ranks, spans)):
         sharing[rank.representative.lowered, span.first].append(number)
@@ -66,14 +66,14 @@ def _death(rank: RankRecord) -> int:
     return _ALIVE if rank.died_ns is None else rank.died_ns
 
 
-def _block_totals(record: Record) -> dict[Lowered, Ints]:
+def _block_totals(record: Record, ranks: Sequence[RankRecord]) -> dict[Lowered, Ints]:
     """A row for each run of each block, and last a row of zeros for one that never began."""
-    programs = {rank.representative.lowered for rank in record.ranks}
+    programs = {rank.representative.lowered for rank in ranks}
     runs = {}
-    for block in record.times.keys() - programs:
+    for block in {b for program in programs for b in program.blocks if b in record.times}:
         rows = np.arange(len(record.times[block].end_ns))
         runs[block] = _Runs(rows, 0 * rows, 0 * rows, np.full(len(rows), _ALIVE))
-    for rank in (rank for rank in record.ranks if not rank.finished):
+    for rank in (rank for rank in ranks if not rank.finished):
         program, times = rank.representative.lowered, record.program_times(rank)
         for index in np.flatnonzero((rank.block_rows >= 0) & (times.end_ns == NEVER)):
             cut, row = runs[program.blocks[program.block[index]]], rank.block_rows[index]

@@ -22,8 +22,7 @@ from simulator.scenario.resolve import limits
 from simulator.scenario.resolve.hardware import Hardware
 from simulator.scenario.resolve.setup import prepare
 from simulator.scenario.schema import sections as schema
-from simulator.simulation import jobs as simulation
-from simulator.simulation import size
+from simulator.simulation import placed, size
 from simulator.studies.sweep.study import MAX_POINTS
 
 H100 = {"preset": "dgx-h100"}
@@ -38,7 +37,7 @@ ALIASES = "a0: &a0 [x, x, x]\n" + "".join(
 @pytest.fixture
 def no_work(monkeypatch):
     """Op streams and the network are what take time and memory."""
-    monkeypatch.setattr(simulation, "build_workload", lambda *_: pytest.fail("wrote op streams"))
+    monkeypatch.setattr(placed, "build_workload", lambda *_: pytest.fail("wrote op streams"))
     monkeypatch.setattr(Hardware, "router", lambda *_, **__: pytest.fail("built the network"))
 
 
@@ -131,7 +130,7 @@ def test_a_flood_of_errors_is_cut_short(tmp_path):
 def test_the_manual_states_the_limits():
     text = (Path(__file__).parents[2] / "docs" / "limits.md").read_text(encoding="utf-8")
     stated = {int(number.replace(",", "")) for number in re.findall(r"\d[\d,]*", text)}
-    modules = flags, shell_words, limits, schema, simulation, source, yaml_text
+    modules = flags, shell_words, limits, schema, size, source, yaml_text
     coded = {x for module in modules for name, x in vars(module).items() if name[:4] == "MAX_"}
     assert coded | {MAX_POINTS} <= stated
 

@@ -110,7 +110,7 @@ def test_the_best_is_that_of_simulating_everything(name):
     scenario, grid = SMALL_SPACES[name]
     runs = sorted(everything(scenario, grid), key=lambda run: run["step_time_s"])
     assert not runs[0]["fits"], "memory should decide something"
-    table = plan(scenario)
+    table = plan(scenario, any_layout=name == "experts")  # Megatron cannot run its quickest
     assert table.loc[0, "step_time_s"] == next(run for run in runs if run["fits"])["step_time_s"]
     assert table.loc[0, "proven"] and table["fits"].all()
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from schedules.kernels import QUANTIZED
 from schedules.ops import AXES
 from simulator.scenario.resolve.setup import Setup
-from topologies.hardware.cluster import Cluster
 from topologies.hardware.gpus import GPUS
 
 _COMMON_SUBLAYERS = {"attention", "mlp", "wide_mlp", "experts", "layer_embedding"}
