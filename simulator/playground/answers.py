@@ -1,20 +1,22 @@
 """Turns a request from the page into its answer. The server and the widget both call `respond`."""
 
 import io
+import os
 from collections.abc import Callable, Mapping
+from difflib import get_close_matches
 from threading import Lock
 from time import monotonic
 from typing import Any
 
 from ruamel.yaml import YAML
 
-from simulator.errors import ScenarioError, refuse, suggest
+from simulator.errors import ScenarioError, refuse, refuse_file, suggest
 from simulator.outcome.outcome import Outcome
 from simulator.playground.cluster import cluster_data
 from simulator.playground.controls import Lesson
 from simulator.playground.lessons import LESSONS
 from simulator.playground.own import lesson_of
-from simulator.scenario.read.source import Given, Overrides, load
+from simulator.scenario.read.source import Given, Overrides, load, shipped
 from simulator.scenario.resolve.setup import prepare
 from simulator.scenario.resolve.spelled_out import resolved_scenario
 from simulator.simulation.jobs import Progress, simulate
@@ -44,6 +46,11 @@ def offered(scenario: Given | None, overrides: Overrides = None) -> tuple[Lesson
             fix = "use its controls, or name a scenario"
             raise refuse("", "a lesson's keys cannot be overridden", fix)
         return LESSONS, (scenario or next(iter(LESSONS))).lower()
+    if isinstance(scenario, str) and not os.path.exists(scenario):
+        near = get_close_matches(scenario.lower(), [*LESSONS, *shipped()], n=1)
+        if near and near[0] in LESSONS:
+            cause = "is not a lesson, a file or a shipped scenario"
+            raise refuse_file(scenario, cause, f"did you mean {near[0]}?")
     own = lesson_of(load(scenario, overrides))
     return {own.name: own, **LESSONS}, own.name
 

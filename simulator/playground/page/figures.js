@@ -10,8 +10,8 @@ function figureCards(now, pinned) {
   const memoryBar = (run) =>
     stackedBar(run.memory, run.peak_memory_bytes / most, memoryColour, run.usable_memory_bytes / most);
   const bars = (bar, text) =>
-    make("div.pg-bars", {}, ...runs.flatMap((run) => [
-      pinned && make("span", {}, run === now ? "Now" : `Pinned, ${text(run)}`),
+    make("div.pg-bars", {}, ...runs.flatMap((run, isNow) => [
+      pinned && make("span", {}, isNow ? "Now" : `Pinned, ${text(run)}`),
       bar(run),
     ]));
 

@@ -24,7 +24,7 @@ function createPlayground(root, host) {
   const picture = make("div.pg-picture", {}, cards, timeline, warnings);
   const spoken = make("p.pg-spoken", { "aria-live": "polite" });
   const player = createPlayer((time) => view.setTime(time));
-  const element = make("div.playground", { "data-lm-suppress-shortcuts": true },
+  const element = make("div.playground", {},
     tabs,
     make("header", {}, lookFor, job, make("div.pg-actions", {}, pin, ...savers)),
     make("div.pg-columns", {},

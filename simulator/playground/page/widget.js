@@ -6,6 +6,9 @@ function renderPlayground({ model, el }) {
   const onMessage = (reply) => reply.view === view && reply.number === number && listener(reply.message);
   model.on("msg:custom", onMessage);
 
+  // JupyterLab takes the arrow keys for itself, unless the focused element itself says otherwise.
+  el.addEventListener("focusin", ({ target }) => (target.dataset.lmSuppressShortcuts = "true"));
+
   const playground = createPlayground(el, {
     catalogue: model.get("_catalogue"),
     run(request, hear) {
