@@ -41,12 +41,9 @@ def tidy(notebook):
         cell.metadata = {}
         if cell.cell_type != "code":
             continue
-        cell.outputs = [
-            output
-            for output in cell.outputs
-            if output.get("name") != "stderr" and WIDGET not in output.get("data", {})
-        ]
+        cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
         for output in cell.outputs:
+            output.get("data", {}).pop(WIDGET, None)  # its text says to run the cell
             if "text/html" in output.get("data", {}):
                 output.data["text/html"] = SCRIPT_OR_STYLE.sub("", output.data["text/html"])
             if "image/png" in output.get("data", {}):

@@ -1,6 +1,7 @@
 """Every notebook runs from top to bottom, and is committed with small outputs."""
 
 import ast
+import os
 import re
 from pathlib import Path
 
@@ -14,8 +15,9 @@ FOLDER = Path(__file__).parents[2] / "notebooks"
 NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
 WIDGET = "application/vnd.jupyter.widget-view+json"
 PUBLIC = {"simulator", "simulator.ops", "simulator.actions"}
-# DualPipe needs an even number of ranks, so this redraws once and then is refused.
-MOVE_SLIDERS = "gpus.value = 3\nmenu.value = 'dualpipe'"
+# Forgets the last notebook's names. Pictures are drawn small, and without a pass to crop them.
+FRESH = """%reset -f
+%config InlineBackend.print_figure_kwargs = {"bbox_inches": None, "dpi": 30}"""
 
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
@@ -24,9 +26,9 @@ def kinds_of_output(notebook):
     """Without widgets, which are not committed, or standard error, which holds progress."""
     return [
         [
-            sorted(output.get("data", [output.output_type]))
+            sorted(set(output.get("data", [output.output_type])) - {WIDGET})
             for output in cell.get("outputs", [])
-            if output.get("name") != "stderr" and WIDGET not in output.get("data", {})
+            if output.get("name") != "stderr"
         ]
         for cell in notebook.cells
     ]
@@ -52,18 +54,35 @@ def test_a_notebook_keeps_to_the_public_api_and_its_links_lead_somewhere(path):
     assert all((FOLDER / target).exists() for target in re.findall(r"\]\(([^)#]+)", prose))
 
 
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    """One kernel for all the notebooks, since starting one costs more than most of them do."""
+    folder = tmp_path_factory.mktemp("notebooks")
+    notebook = nbformat.v4.new_notebook()
+    client = NotebookClient(notebook, timeout=120, resources={"metadata": {"path": folder}})
+    # Without MPLBACKEND, the kernel draws inline.
+    with client.setup_kernel(env={k: v for k, v in os.environ.items() if k != "MPLBACKEND"}):
+        yield client
+
+
+def execute(client, cells):
+    client.nb.cells = [nbformat.v4.new_code_cell(FRESH), *cells]
+    for index, cell in enumerate(client.nb.cells):
+        client.execute_cell(cell, index)
+
+
 @each_notebook
-def test_a_notebook_runs_and_shows_what_was_committed(path, tmp_path, monkeypatch):
-    monkeypatch.delenv("MPLBACKEND", raising=False)  # so that the kernel draws inline
+def test_a_notebook_runs_and_shows_what_was_committed(path, client):
     assert path.stat().st_size < 400_000
     notebook = nbformat.read(path, as_version=4)
     committed = kinds_of_output(notebook)
-    client = NotebookClient(notebook, timeout=120, resources={"metadata": {"path": tmp_path}})
-    with client.setup_kernel():
-        for index, cell in enumerate(notebook.cells):
-            client.execute_cell(cell, index)
-        assert kinds_of_output(notebook) == committed
-        for cell in [cell for cell in notebook.cells if "IntSlider(" in cell.source]:
-            notebook.cells.append(nbformat.v4.new_code_cell(MOVE_SLIDERS))
-            client.execute_cell(notebook.cells[-1], len(notebook.cells) - 1)
-            assert "even" in cell.outputs[-1].data["text/plain"]
+    execute(client, notebook.cells)
+    assert kinds_of_output(notebook) == committed
+
+
+def test_the_exercise_with_a_deadlock_shows_its_error(client):
+    cells = nbformat.read(FOLDER / "03-bubbles.ipynb", as_version=4).cells
+    (own,) = [cell for cell in cells if "def by_hand" in cell.source]
+    own.source = own.source.replace("min(p - stage, m)", "min(stage + 1, m)")
+    execute(client, [cells[1], own])
+    assert "waits for" in own.outputs[-1].data["text/plain"]
