@@ -66,12 +66,16 @@ class Comparison:
     def plot_timeline(self, *, time_s: Window = None) -> list[Axes]:
         """The runs' timelines, stacked on one time axis. `time_s` is a (start, end) to zoom to.
 
-        There is an Axes for each row of the table. That of a refused run says why.
+        It returns an Axes for each run that ran. In a refused run's place, the figure says why.
         """
         from simulator.views.plots.stacked import Refused, plot_stacked
 
-        runs = [run.outcome or Refused(run.name, run.refusal) for run in self._runs]
-        return plot_stacked(runs, _window(time_s))
+        runs = [
+            run.outcome or Refused(run.name, row["reason"])
+            for run, row in zip(self._runs, flat_rows(self._runs))
+        ]
+        axes = plot_stacked(runs, _window(time_s))
+        return [ax for ax, run in zip(axes, self._runs) if run.outcome]
 
     def write_report(self, path: str | PathLike[str]) -> None:
         """One HTML file that needs no network: the table, and the timelines to explore."""

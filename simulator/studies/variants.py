@@ -98,7 +98,7 @@ def named_rows(table: Any, maker: str) -> tuple[str, list[Row]]:
 
 def _one_line(text: str) -> str:
     lines = (line.strip().removeprefix("override: ") for line in text.splitlines())
-    return printable("; ".join(lines))
+    return printable("; ".join(lines).replace(":; ", ": "))
 
 
 def parse_vary(arguments: Iterable[str]) -> Grid:

@@ -85,4 +85,4 @@ def test_the_exercise_with_a_deadlock_shows_its_error(client):
     (own,) = [cell for cell in cells if "def by_hand" in cell.source]
     own.source = own.source.replace("min(p - stage, m)", "min(stage + 1, m)")
     execute(client, [cells[1], own])
-    assert "waits for" in own.outputs[-1].data["text/plain"]
+    assert "deadlocks" in own.outputs[-1].data["text/plain"]

@@ -42,7 +42,8 @@ def draw_without_boxes(ax):
 
 def test_a_refused_run_keeps_its_place_in_a_comparisons_timeline_and_says_why():
     runs = simulator.compare("classroom-interleaved", {"batch.global": [6, 8]})
-    refused, ran = runs.plot_timeline()
+    (ran,) = runs.plot_timeline()
+    refused = ran.figure.axes[0]
     assert refused.get_title("left") == "global 6: refused"
     assert runs.table["reason"][0][:40] in texts(refused)
     assert "a step" in ran.get_title("left")

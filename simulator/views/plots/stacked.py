@@ -93,12 +93,7 @@ def plot_stacked(runs: Sequence[Outcome | Refused], time_s: Window | None) -> li
 def _say_why(ax: Axes, run: Refused) -> None:
     style.heading(ax, f"{run.name}: refused", "")
     ax.set_axis_off()
-    lines = textwrap.wrap(
-        printable(". ".join(map(str.strip, run.reason.splitlines()))),
-        150,
-        max_lines=3,
-        placeholder=" …",
-    )
+    lines = textwrap.wrap(printable(run.reason), 150, max_lines=3, placeholder=" …")
     look = {"color": FAULT, "fontsize": style.TEXT_PT, "parse_math": False, "in_layout": False}
     ax.text(0, 1, "\n".join(lines), look, va="top", transform=ax.transAxes)
 
