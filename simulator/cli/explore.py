@@ -22,6 +22,8 @@ Port = Annotated[
 ]
 NoBrowser = Annotated[bool, typer.Option("--no-browser", help="Only print the address.")]
 
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+
 
 def explore(
     scenario: Subject = None,
@@ -47,7 +49,9 @@ def explore(
             sys.stdout.flush()
             if not no_browser:  # on a thread, because a browser in the terminal does not return
                 Thread(target=webbrowser.open, args=[server.url], daemon=True).start()
-            gc.freeze()  # so that no collection holds up a redraw to scan all that was imported
+            # Unlike other commands, this one must free each run. It need not scan the imports.
+            gc.freeze()
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, 1, 1)
             server.serve_forever()
         except KeyboardInterrupt:
             note("\nThe playground has stopped.")
