@@ -10,7 +10,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from simulator.errors import ScenarioError, refuse, refuse_file, suggest
+from simulator.errors import Problem, ScenarioError, refuse, refuse_file, suggest
 from simulator.outcome.outcome import Outcome
 from simulator.playground.cluster import cluster_data
 from simulator.playground.controls import Lesson
@@ -94,23 +94,29 @@ def respond(
             reported_s = monotonic()
             send({"progress": {"doing": doing, "done": done}})
 
+    lesson = None
     try:
         lesson, values = _read(lessons, request)
         while not _one_at_a_time.acquire(timeout=_QUIET_S):
             progress("waiting for another run to end", None)
         try:
-            send({"answer": _answer(lesson, values, progress)})
+            answer = _answer(lesson, values, progress)
         finally:
             _one_at_a_time.release()
+        send({"answer": answer})
     except ScenarioError as error:
-        problems = [(problem.key, problem.cause, problem.fix) for problem in error.problems]
-        send({"problems": [dict(zip(("key", "cause", "fix"), each)) for each in problems]})
+        send({"problems": [_in_words(problem, lesson) for problem in error.problems]})
     except _ReplacedError:
         pass
     except Exception as error:  # a bug of ours: the page must not wait for ever
-        cause = f"the simulator failed ({type(error).__name__})"
-        send({"problems": [{"key": "", "cause": cause, "fix": "try another setting"}]})
+        failure = Problem("", f"the simulator failed ({type(error).__name__})", "change a setting")
+        send({"problems": [_in_words(failure, lesson)]})
         raise
+
+
+def _in_words(problem: Problem, lesson: Lesson | None) -> Message:
+    label = lesson.label_of(problem.key) if lesson else problem.key
+    return {"cause": ": ".join(filter(None, (label, problem.cause))), "fix": problem.fix}
 
 
 def _read(lessons: Lessons, request: Any) -> tuple[Lesson, dict[str, str]]:
@@ -132,7 +138,7 @@ def _answer(lesson: Lesson, values: dict[str, str], progress: Progress) -> Messa
     setup = prepare(source)
     outcome = simulate(setup, progress=progress, engine=engine)
     progress("finding the critical path", None)
-    figures = _figures(outcome.jobs[0], lesson.focus)
+    figures = _figures(outcome.jobs[0], lesson)
     progress("drawing the timeline", None)
     timeline = timeline_data(outcome)
     progress("drawing the cluster", None)
@@ -148,9 +154,9 @@ def _answer(lesson: Lesson, values: dict[str, str], progress: Progress) -> Messa
     }
 
 
-def _figures(outcome: Outcome, focus: str) -> Message:
+def _figures(outcome: Outcome, lesson: Lesson) -> Message:
     assert outcome.setup
-    facts = facts_of(outcome)
+    facts, focus = facts_of(outcome), lesson.focus
     summary, usable = facts.summary, facts.summary["usable_memory_bytes"]
     verdict, span = verdict_words(summary), ranges.step_span(summary)
     focused = next((share for share in facts.time if share.key == focus), None)
@@ -171,7 +177,7 @@ def _figures(outcome: Outcome, focus: str) -> Message:
         "layout": f"{outcome.gpus:,} GPUs · " + " · ".join(layout_of(outcome.setup)),
         "warnings": [
             *([summary["abort"]["reason"]] if outcome.abort else []),
-            *(": ".join(filter(None, (each.key, each.cause))) for each in outcome.warnings),
+            *(_in_words(warning, lesson)["cause"] for warning in outcome.warnings),
         ],
     }
 

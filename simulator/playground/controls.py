@@ -47,6 +47,13 @@ class Lesson:
                 raise refuse(name, f"{shown(value)} is not offered", fix)
         return {name: values.get(name, control.default) for name, control in controls.items()}
 
+    def label_of(self, key: str) -> str:
+        """The label of the control that sets a scenario's key, or else the key itself."""
+        for control in self.controls:
+            if any(keys.get(key) is not None for keys in control.options.values()):
+                return control.label
+        return key
+
     def overrides(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """The scenario's keys that these values set. The faults of several controls add up."""
         chosen, overrides = self.chosen(values), dict[str, Any]()

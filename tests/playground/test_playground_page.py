@@ -16,21 +16,21 @@ SETTLED = ".playground[aria-busy=false]"
 
 
 @pytest.fixture(scope="module")
-def context(browser):
-    return browser.new_context(viewport={"width": 1280, "height": 800})
+def window(browser):
+    return browser.new_page()
 
 
 @pytest.fixture
-def page(context, server):
+def page(window, server):
     """Its script must run cleanly, and fetch only from its own server."""
-    page, errors, fetched = context.new_page(), [], []
-    page.on("pageerror", lambda error: errors.append(error))
-    page.on("console", lambda message: errors.append(message.text))
-    page.on("request", lambda request: fetched.append(request.url))
-    page.goto(server.url)
-    page.wait_for_selector(SETTLED)
-    yield page
-    page.close()
+    errors, fetched = [], []
+    window.on("pageerror", lambda error: errors.append(error))
+    window.on("console", lambda message: errors.append(message.text))
+    window.on("request", lambda request: fetched.append(request.url))
+    window.set_viewport_size({"width": 1280, "height": 800})
+    window.goto(server.url)
+    window.wait_for_selector(SETTLED)
+    yield window
     assert errors == []
     assert [url for url in fetched if not url.startswith(server.url)] == []
 
@@ -100,7 +100,7 @@ def test_an_impossible_setting_says_why_over_the_old_picture(page):
     lesson = LESSONS["bubbles"]
     with pytest.raises(simulator.ScenarioError) as refused:
         simulator.run(lesson.source.data, lesson.overrides({"schedule": "DualPipe", "stages": "3"}))
-    assert refused.value.problems[0].cause.lower() in page.inner_text(".pg-problem").lower()
+    assert f"Stages: {refused.value.problems[0].cause}" in page.inner_text(".pg-problem")
     assert "is old (Stages: 4)" in page.inner_text(".pg-problem")
     assert page.is_visible(".pg-old")
     assert (picture(page), figures(page)) == before

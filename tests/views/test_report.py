@@ -2,9 +2,7 @@
 
 import io
 import json
-import os
 import re
-import shutil
 from base64 import b64decode
 from contextlib import contextmanager
 
@@ -12,7 +10,6 @@ import matplotlib
 import networkx as nx
 import pytest
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
 import simulator
 from simulator.cli import main
@@ -20,7 +17,6 @@ from simulator.ops import compute
 from simulator.views.html import report, timeline_data
 from simulator.views.html.component import timeline_script, timeline_style
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
 MARKUP = '</script></title><img src="x.png" onerror="document.title=1"> {{ 7 * 7 }} &amp;'
 FORWARD, BACKWARD, IDLE = "#0072b2", "#e69f00", "#eeeeee"
 
@@ -28,15 +24,6 @@ FORWARD, BACKWARD, IDLE = "#0072b2", "#e69f00", "#eeeeee"
 @pytest.fixture(autouse=True)
 def no_display():
     matplotlib.use("agg")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if CHROMIUM is None:
-        pytest.skip("there is no chromium on PATH")
-    is_root = hasattr(os, "geteuid") and os.geteuid() == 0  # which its sandbox refuses
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, chromium_sandbox=not is_root)
 
 
 @pytest.fixture

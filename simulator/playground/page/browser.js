@@ -1,6 +1,6 @@
 // Connects the playground to its server. The state is kept in the address.
 
-const LOST = { cause: "the playground's server does not answer", fix: "run clustersim explore again" };
+const LOST = { cause: "The playground's server does not answer", fix: "run clustersim explore again" };
 
 /** The reply has a message on each line. Aborting closes the connection, which stops the run. */
 async function runOnServer(request, hear, signal) {

@@ -1,7 +1,7 @@
 // Plays the step: a drawing of the cluster whose GPUs and cables light up as the time moves.
 
 const PLAY_SECONDS = 8;
-const DRAWING = { width: 360, margin: 62, row: 42, box: 22 };
+const DRAWING = { width: 360, margin: 68, row: 42, box: 22 };
 const ROW_NAMES = { gpu: "GPUs", nic: "NICs", nvswitch: "NVLink", leaf: "Network", spine: "Spines" };
 
 /** `onTime` hears of the time that is shown, in seconds, or null when there is none. */

@@ -95,8 +95,8 @@ function createPlayground(root, host) {
       draw();
       spoken.textContent = `Step time ${now.step}. Peak memory ${now.peak}, ${now.verdict}.`;
     } else {
-      tell("pg-problem", ...problems.flatMap(({ key, cause, fix }) => [
-        make("p", {}, make("b", {}, key ? `${key}: ${cause}.` : `${capitalized(cause)}.`)),
+      tell("pg-problem", ...problems.flatMap(({ cause, fix }) => [
+        make("p", {}, make("b", {}, `${cause}.`)),
         fix && make("p", {}, `To fix it, ${fix}.`),
       ]));
     }
@@ -115,6 +115,7 @@ function createPlayground(root, host) {
     status.className = `pg-status ${kind}`;
     status.replaceChildren(...[...content, old].filter(Boolean));
     picture.classList.toggle("pg-old", Boolean(kind));
+    player.element.classList.toggle("pg-faded", Boolean(kind));
   }
 
   function draw() {
