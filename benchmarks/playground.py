@@ -105,9 +105,7 @@ def check_in_lab(page: Page, folder: Path) -> None:
         expect(page.get_by_text("Pinned, 60 ms")).to_be_visible()
         page.press("[name=bucket]", "ArrowLeft")
         expect(step).to_have_text("51 ms")
-        print(
-            "The widget kept its controls and its pinned run through a reload, and still answers."
-        )
+        print("After a reload, the widget has its controls and its pinned run, and still answers.")
 
 
 def _is_listening(port: int) -> bool:

@@ -85,7 +85,7 @@ function drawCluster(svg, { rows, boxes, cables, kinds }) {
     const side = (Math.sign(b.y - a.y) * height) / 2;
     const d = side
       ? `M${meet(a, b)},${a.y + side} L${meet(b, a)},${b.y - side}`
-      : `M${a.x},${a.y + height / 2} Q${(a.x + b.x) / 2},${a.y + height + Math.abs(b.x - a.x) / 8} ${b.x},${b.y + height / 2}`;
+      : `M${a.x},${a.y + height / 2} Q${(a.x + b.x) / 2},${a.y + height + Math.abs(b.x - a.x) / 2} ${b.x},${b.y + height / 2}`;
     const lit = make("svg:path.pg-lit", { d });
     lights.push((at) => (lit.style.strokeWidth = at(busy) ? 1.5 + (at(busy) / 100) * Math.min(5, a.room / 8, b.room / 8) : 0));
     return [make(`svg:path.pg-cable${faulty ? ".pg-faulty" : ""}`, { d }), lit];
@@ -105,7 +105,7 @@ function drawCluster(svg, { rows, boxes, cables, kinds }) {
   });
   const titles = rows.map((name, row) => make("svg:text.pg-row", { x: 0, y: y(row) }, ROW_NAMES[name] ?? name.slice(0, 8)));
   const hasArcs = cables.some(({ ends }) => placed.get(ends[0]).row === placed.get(ends[1]).row);
-  svg.setAttribute("viewBox", `0 0 ${width} ${y(0) + height / 2 + (hasArcs ? 26 : 3)}`);
+  svg.setAttribute("viewBox", `0 0 ${width} ${y(0) + height / 2 + (hasArcs ? 80 : 3)}`);
   svg.replaceChildren(...wires, ...parts, ...titles);
   return lights;
 }
