@@ -51,7 +51,7 @@ _BUBBLES = Lesson(
         ),
         Control(
             "stages",
-            "Stages",
+            "Pipeline ranks",
             {str(n): {"cluster.gpus": n, "parallel.pp": n} for n in (2, 3, 4, 6, 8)},
             "4",
         ),

@@ -62,7 +62,7 @@ def _job_controls(setup: Setup) -> Iterator[Control]:
     if job.model.keys.get("experts"):
         yield counts("parallel.ep", "Expert-parallel degree", mesh.ep, degrees, {})
     stages = [n for n in degrees if n <= job.model.layers]
-    yield counts("parallel.pp", "Pipeline stages", mesh.pp, stages, _FOLLOWS_GPUS | _FOLLOWS_STAGES)
+    yield counts("parallel.pp", "Pipeline ranks", mesh.pp, stages, _FOLLOWS_GPUS | _FOLLOWS_STAGES)
     yield counts("parallel.zero", "ZeRO stage", job.zero, range(4), {})
     sequences = job.micro * job.microbatches * mesh.dp
     yield counts("batch.global", "Sequences a step", sequences, _around(sequences), {})

@@ -100,8 +100,8 @@ def test_an_impossible_setting_says_why_over_the_old_picture(page):
     lesson = LESSONS["bubbles"]
     with pytest.raises(simulator.ScenarioError) as refused:
         simulator.run(lesson.source.data, lesson.overrides({"schedule": "DualPipe", "stages": "3"}))
-    assert f"Stages: {refused.value.problems[0].cause}" in page.inner_text(".pg-problem")
-    assert "is old (Stages: 4)" in page.inner_text(".pg-problem")
+    assert f"Pipeline ranks: {refused.value.problems[0].cause}" in page.inner_text(".pg-problem")
+    assert "is old (Pipeline ranks: 4)" in page.inner_text(".pg-problem")
     assert page.is_visible(".pg-old")
     assert (picture(page), figures(page)) == before
     choose(page, "stages", "2")

@@ -29,3 +29,5 @@ const playground = createPlayground(document.querySelector("main"), {
   keep: (text) => history.replaceState(null, "", `#${text}`),
 });
 addEventListener("hashchange", playground.follow);
+// The timeline can follow the pointer through a zoom only where the browser reports it.
+document.body.classList.toggle("pg-zooms", "currentCSSZoom" in document.body);

@@ -48,7 +48,12 @@ function layOut(data) {
   return y;
 }
 
-function penFor(canvas, width, height, paper, scale = window.devicePixelRatio || 1) {
+// A page may enlarge the timeline with CSS's zoom. Events and rectangles are then in larger pixels.
+function zoomOf(element) {
+  return element.currentCSSZoom ?? 1;
+}
+
+function penFor(canvas, width, height, paper, scale = (window.devicePixelRatio || 1) * zoomOf(canvas)) {
   scale = Math.min(scale, MOST_PIXELS / height);
   Object.assign(canvas, { width: Math.round(width * scale), height: Math.round(height * scale) });
   canvas.style.height = `${height}px`;

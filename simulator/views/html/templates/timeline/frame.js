@@ -1,6 +1,6 @@
 // The timeline's elements. Nothing from a run is ever read as HTML.
 
-// JupyterLab would take the arrow keys for itself, but for data-lm-suppress-shortcuts.
+// JupyterLab takes the arrow keys, unless the focused element itself has data-lm-suppress-shortcuts.
 const FRAME = `
 <div class="tl-controls">
   <div class="tl-legend">
@@ -18,7 +18,7 @@ const FRAME = `
   </div>
   <canvas class="tl-axis" aria-hidden="true"></canvas>
 </div>
-<div class="tl-chart" tabindex="0" role="application" aria-roledescription="timeline"
+<div class="tl-chart" data-lm-suppress-shortcuts="true" tabindex="0" role="application" aria-roledescription="timeline"
   aria-label="Each rank's ops over time. Arrow keys move between ops and rows. Plus and minus zoom.">
   <canvas class="tl-rows" aria-hidden="true"></canvas>
   <div class="tl-selection" hidden></div>
@@ -70,8 +70,8 @@ function showTip({ root, rows, tip }, lines, x, y, clearance = 14) {
   const [frame, chart] = [root, rows].map((each) => each.getBoundingClientRect());
   const [width, height] = [tip.offsetWidth, tip.offsetHeight];
   const floor = Math.min(frame.bottom, window.innerHeight);
-  const fitsBelow = chart.top + y + clearance + height <= floor;
-  const top = chart.top - frame.top + y + (fitsBelow ? clearance : -clearance - height);
-  const left = x + 14 + width <= frame.width ? x + 14 : x - 14 - width;
+  const fitsBelow = chart.top + (y + clearance + height) * zoomOf(root) <= floor;
+  const top = (chart.top - frame.top) / zoomOf(root) + y + (fitsBelow ? clearance : -clearance - height);
+  const left = x + 14 + width <= root.clientWidth ? x + 14 : x - 14 - width;
   place(tip, { left: Math.max(left, 0), top: Math.max(top, 0) });
 }

@@ -5,14 +5,14 @@ const DRAG_PIXELS = 4; // less is a click or a tap
 function followPointer(timeline) {
   const { parts } = timeline;
   const { chart, rows, selection, tip } = parts;
-  const xOf = (event) => event.clientX - rows.getBoundingClientRect().left;
+  const xOf = (event) => (event.clientX - rows.getBoundingClientRect().left) / zoomOf(rows);
   const fingers = new Map(); // the x of each
   let grip = null; // the fingers and the view when a finger last came or went
   let anchor = null; // where a drag of the mouse began
 
   function point(event) {
     const { data, view } = timeline;
-    const [x, y] = [xOf(event), event.clientY - rows.getBoundingClientRect().top];
+    const [x, y] = [xOf(event), (event.clientY - rows.getBoundingClientRect().top) / zoomOf(rows)];
     const time = view.time(x);
     const row = data.rows.find((each) => each.top <= y && y <= each.top + each.height);
     let lines = [];
