@@ -21,7 +21,7 @@ from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.jobs import Progress, simulate
 from simulator.studies.variants import Row, Vary, check_keys, figures_of, grid_of, leaves, varied
 from simulator.studies.workers import Failure
-from simulator.views.words import value_words
+from simulator.views.words import is_order, value_words
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -137,6 +137,8 @@ def compared(
 
 
 def _named(key: str, value: Any) -> str:
+    if is_order(key, value):
+        return "own order"
     name = key.rpartition(".")[2]
     return value_words(value) if name == "schedule" else f"{name} {value_words(value)}"
 

@@ -1,6 +1,7 @@
 """Names and phrases that the text and the plots share."""
 
 from collections.abc import Mapping
+from math import inf
 from typing import Any, Literal, NamedTuple
 
 from schedules.job import Job
@@ -9,7 +10,7 @@ from schedules.layers.experts import Experts
 from schedules.models import counting
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.resolve.setup import Setup
-from simulator.units import format_count
+from simulator.units import format_bytes, format_count
 
 AXIS_NAMES = {
     "tp": "tensor-parallel",
@@ -44,6 +45,21 @@ def verdict_words(row: Mapping[str, Any]) -> VerdictWords:
     return VERDICTS[row.get("memory_verdict") or ("fits" if row["fits"] else "over")]
 
 
+def reserved_words(row: Mapping[str, Any]) -> str:
+    """Say what the allocator reserves, or nothing if that is only the peak.
+
+    A reserve above the usable memory would seem not to fit, so the words then say why it can.
+    """
+    reserved = row["reserved_memory_bytes"]
+    cached = reserved - row["peak_memory_bytes"]
+    if cached <= 0:
+        return ""
+    text = f"{format_bytes(reserved)} reserved"
+    if reserved > (row["usable_memory_bytes"] or inf):
+        text += f", of which {format_bytes(cached)} is cache that can be freed"
+    return text
+
+
 def printable(text: str) -> str:
     r"""Replace the control characters in a user's text, which would steer a terminal, with spaces.
 
@@ -51,6 +67,15 @@ def printable(text: str) -> str:
     'red [31m line'
     """
     return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+def shortened(text: str, most_letters: int) -> str:
+    """Cut a long text short, and end it with an ellipsis.
+
+    >>> shortened("interleaved", 6), shortened("gpipe", 6)
+    ('inter…', 'gpipe')
+    """
+    return text if len(text) <= most_letters else text[: most_letters - 1] + "…"
 
 
 def counted(count: int, noun: str) -> str:
@@ -138,6 +163,11 @@ def value_words(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     return "default" if value is None else printable(str(getattr(value, "__name__", value)))
+
+
+def is_order(key: str, value: object) -> bool:
+    """Whether a setting is a schedule that lists every rank's passes, which is too long to show."""
+    return key.endswith("parallel.schedule") and isinstance(value, list | tuple)
 
 
 def part_name(part: str) -> str:

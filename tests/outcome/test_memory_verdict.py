@@ -60,6 +60,18 @@ def test_a_job_that_ran_out_of_memory_near_the_limit_is_not_said_to_fit():
     assert summary(job)["memory_verdict"] in ("marginal", "over")
 
 
+@pytest.mark.parametrize(
+    ("peak", "words"),
+    [
+        (40e9, "usable; 50.0 GB reserved)"),
+        (78e9, "92.7 GB usable; 97.5 GB reserved, of which 19.5 GB is cache that can be freed)"),
+    ],
+)
+def test_a_reserve_above_the_usable_memory_says_why_the_job_fits(peak, words):
+    text = " ".join(repr(simulator.run(holding(peak))).split())
+    assert "Memory fits" in text and words in text
+
+
 def test_reserved_peaks_match_torchtitans_logs_and_nvidia_smi():
     smi = dict(
         re.findall(r"(?m)^(hf-\S+?),.*nvidia-smi showed (\S+) GiB", PUBLISHED[1].read_text())

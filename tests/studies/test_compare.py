@@ -67,3 +67,15 @@ def test_timelines_share_one_time_axis():
 def test_a_comparison_without_any_run_is_refused(vary, words):
     with pytest.raises(simulator.ScenarioError, match=words):
         simulator.compare("classroom-gpipe", vary)
+
+
+def test_an_order_is_named_and_not_printed_in_full(tmp_path):
+    orders = [["0F0,0F1,0B0,0B1", last] for last in ("1F0,1B0,1F1,1B1", "1F0,1F1,1B0,1B1")]
+    jobs = [ideal(profiled(2), 2, 2, pp=2, schedule=order) for order in orders]
+    stored = simulator.compare([summary(job)["scenario"] for job in jobs])
+    for runs in (stored, simulator.compare(jobs[0], {"parallel.schedule": orders})):
+        assert "own order (1)" in repr(runs) and "own order (2)" in repr(runs)
+        assert "0F0" not in repr(runs)
+        assert runs.table["parallel.schedule"].tolist() == orders
+    stored.write_report(page := tmp_path / "report.html")
+    assert "own order (2)" in page.read_text(encoding="utf-8")

@@ -19,6 +19,7 @@ from simulator.views.words import (
     layout_of,
     mfu_basis,
     printable,
+    reserved_words,
     training_of,
     verdict_words,
 )
@@ -107,8 +108,8 @@ def memory_line(summary: Summary) -> Line:
         return Line("Memory", f": {held}the GPU has no limit", "fits", "good")
     margin = format_bytes(abs(usable - peak))
     sizes = f"peak {format_bytes(peak)} of {format_bytes(max(usable, 0))} usable"
-    if (reserved := summary["reserved_memory_bytes"]) > peak:
-        sizes += f"; {format_bytes(reserved)} reserved"
+    if reserved := reserved_words(summary):
+        sizes += f"; {reserved}"
     text = f"{margin} {'to spare' if summary['fits'] else 'over'} ({sizes})"
     if summary["memory_verdict"] == "marginal":
         text = f"it could go either way, with an estimated {text}"

@@ -1,6 +1,7 @@
 """report.html: one file that needs no network, for a run or for a comparison."""
 
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from simulator.outcome.outcome import Outcome
@@ -12,15 +13,16 @@ from simulator.views.html.scenario_text import scenario_text
 from simulator.views.html.timeline_data import MOST_JOBS, stacked_data, timeline_data
 from simulator.views.plots.pictures import Pictures
 from simulator.views.ranges import evidence_of
-from simulator.views.text.compare import SHARED_ERROR, close_call
+from simulator.views.text.compare import SHARED_ERROR, close_call, differing_settings
 from simulator.views.text.measured import Page
 from simulator.views.text.what_if import remark_on
-from simulator.views.words import counted, printable, title_of, value_words
+from simulator.views.words import counted, printable, title_of
 
 Row = Mapping[str, Any]
 
 _SCENARIO_LETTERS = 60_000  # of all the scenarios on a page; a user's own graph can be far more
 _TITLE_LETTERS = 200
+_MOST_DIFFERENCES = 100
 
 
 def run_report(pictures: Pictures, what_ifs: Sequence[Row] | None = None) -> str:
@@ -49,7 +51,6 @@ def comparison_report(rows: Sequence[Row], outcomes: Sequence[Outcome | None]) -
     """Return the HTML report of a comparison's `rows`. A run that was refused has no outcome."""
     facts = [facts_of(outcome) if outcome else None for outcome in outcomes]
     letters = _SCENARIO_LETTERS // min(len(rows), 6)
-    columns = list(rows[0])
     title = f"{counted(len(rows), 'run')} compared"
     names = {o.setup.scenario.name or o.setup.source.name for o in outcomes if o and o.setup}
     return render(
@@ -66,10 +67,7 @@ def comparison_report(rows: Sequence[Row], outcomes: Sequence[Outcome | None]) -
         close_call=close_call([(row["name"], row) for row in rows]),
         shared_error=SHARED_ERROR,
         evidence=evidence_of((row["name"], row) for row in rows),
-        differences={
-            key: [value_words(row[key])[:_TITLE_LETTERS] for row in rows]
-            for key in columns[1 : columns.index("status")][:100]
-        },
+        differences=dict(islice(differing_settings(rows).items(), _MOST_DIFFERENCES)),
         timeline=embedded(stacked_data([outcome for outcome in outcomes if outcome])),
     )
 

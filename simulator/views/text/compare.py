@@ -11,10 +11,11 @@ from schedules.ops import AXES
 from simulator.units import format_bytes, format_time
 from simulator.views import ranges
 from simulator.views.text.run import notes, spaced
-from simulator.views.words import printable, value_words, verdict_words
+from simulator.views.words import is_order, printable, shortened, value_words, verdict_words
 
 Row = Mapping[str, Any]
 
+_VALUE_LETTERS = 200
 FIGURE_HEADS = ("step", "tokens/s", "MFU", "bubble", "traffic", "memory")
 VS_BEST = "The best has the highest throughput, and vs best compares the time for a token."
 SHARED_ERROR = "Similar runs share most of their error, so their order is surer than this."
@@ -111,11 +112,27 @@ def _ranges(rows: Sequence[Row]) -> RenderableType | None:
     return Group(table, Text(SHARED_ERROR, "dim"))
 
 
-def _differences(rows: Sequence[Row]) -> RenderableType | None:
-    """List the settings that differ, unless the runs' names already show them."""
+def differing_settings(rows: Sequence[Row]) -> dict[str, list[str]]:
+    """For each key in which a comparison's runs differ, every run's value in a few words."""
     names = list(rows[0])
     keys = names[1 : names.index("status")]
-    values = {key: [value_words(row[key]) for row in rows] for key in keys}
+    return {key: _setting_words(key, [row[key] for row in rows]) for key in keys}
+
+
+def _setting_words(key: str, values: Sequence[Any]) -> list[str]:
+    """An order is too long to show, so it gets the number of the first run that has it."""
+    return [
+        f"own order ({values.index(value) + 1})"
+        if is_order(key, value)
+        else shortened(value_words(value), _VALUE_LETTERS)
+        for value in values
+    ]
+
+
+def _differences(rows: Sequence[Row]) -> RenderableType | None:
+    """List the settings that differ, unless the runs' names already show them."""
+    values = differing_settings(rows)
+    keys = list(values)
     if all(word in row["name"] for words in values.values() for word, row in zip(words, rows)):
         return None
     if len(keys) < len(rows):

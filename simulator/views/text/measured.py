@@ -10,7 +10,7 @@ from rich.text import Text
 
 from simulator.units import format_bytes, format_time
 from simulator.views.text.run import notes, spaced
-from simulator.views.words import counted, part_name, percent, printable
+from simulator.views.words import counted, part_name, percent, printable, shortened
 
 Summary = Mapping[str, Any]
 
@@ -89,7 +89,11 @@ def trace_page(summary: Summary) -> Page:
             "in a step",
             (),
             [
-                (_cut(row["name"].removeprefix("void ")), row["kind"], format_time(row["time_s"]))
+                (
+                    shortened(row["name"].removeprefix("void "), _KERNEL_LETTERS),
+                    row["kind"],
+                    format_time(row["time_s"]),
+                )
                 for row in summary["kernels"]
             ],
         ),
@@ -151,10 +155,6 @@ def _gain(saving: float) -> str:
     if abs(saving) < _NEGLIGIBLE:
         return ""
     return f"{abs(saving):.1%} {'shorter' if saving > 0 else 'longer'}"
-
-
-def _cut(name: str) -> str:
-    return name if len(name) <= _KERNEL_LETTERS else name[: _KERNEL_LETTERS - 1] + "…"
 
 
 def page_view(page: Page) -> RenderableType:

@@ -11,7 +11,14 @@ from simulator.views import ranges
 from simulator.views.data.facts import range_words
 from simulator.views.text.compare import Row, close_call, columns
 from simulator.views.text.run import labelled, notes, spaced
-from simulator.views.words import counted, mfu_basis, printable, value_words, verdict_words
+from simulator.views.words import (
+    counted,
+    mfu_basis,
+    printable,
+    reserved_words,
+    value_words,
+    verdict_words,
+)
 
 _SWITCH_WORDS = {
     "training.dispatcher": "{}",
@@ -118,8 +125,8 @@ def _step(row: Row, job: Job) -> str:
     usable = row["usable_memory_bytes"]
     limit = f" of {format_bytes(usable)} usable" if usable else ""
     parts.append(format_bytes(row["peak_memory_bytes"]) + limit + verdict_words(row).mark)
-    if row["reserved_memory_bytes"] > row["peak_memory_bytes"]:
-        parts.append(f"{format_bytes(row['reserved_memory_bytes'])} reserved")
+    if reserved := reserved_words(row):
+        parts.append(reserved)
     return " · ".join(parts)
 
 
