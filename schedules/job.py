@@ -75,6 +75,11 @@ class Job(Training):
         return int(BYTES[self.activation_dtype])
 
     @property
+    def global_batch(self) -> int:
+        """The sequences of one step, over all data-parallel replicas."""
+        return self.micro * self.microbatches * self.mesh.dp
+
+    @property
     def tokens(self) -> int:
         """In one microbatch, on one context-parallel rank."""
         return self.micro * self.seq_len // self.mesh.cp

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from simulator.engine.choice import check_engine
+from simulator.engine.choice import check_engine, no_progress
 from simulator.engine.inputs import Conditions, Placed
 from simulator.exporters.export import launch_of
 from simulator.importers.cluster import importer
@@ -210,7 +210,7 @@ def trace(path: str | PathLike[str]) -> Trace:
     >>> run("classroom-ddp").write_rank_traces("traces")  # doctest: +SKIP
     >>> trace("traces").summary()["late_rank"]  # doctest: +SKIP
     """
-    return Trace(read_run(Path(path), lambda doing, done: None))
+    return Trace(read_run(Path(path), no_progress))
 
 
 def diff(scenario: Given, path: str | PathLike[str], overrides: Overrides = None) -> dict[str, Any]:
@@ -218,7 +218,7 @@ def diff(scenario: Given, path: str | PathLike[str], overrides: Overrides = None
 
     >>> diff("classroom-ddp", "traces")["causes"][0]["cause"]  # doctest: +SKIP
     """
-    return diff_of(prepare(scenario, overrides), Path(path), lambda doing, done: None).summary
+    return diff_of(prepare(scenario, overrides), Path(path), no_progress).summary
 
 
 def export(scenario: Given, overrides: Overrides = None, *, to: str) -> dict[str, Any]:

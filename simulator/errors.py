@@ -1,4 +1,4 @@
-"""How bad input is refused."""
+"""How bad input is refused, and how a user's text is made safe to show."""
 
 import re
 from collections.abc import Iterable
@@ -17,6 +17,15 @@ def escaped(text: str) -> str:
     red\x1b[31m
     """
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def printable(text: str) -> str:
+    r"""Replace the control characters in a user's text, which would steer a terminal, with spaces.
+
+    >>> printable("red\x1b[31m\nline")
+    'red [31m line'
+    """
+    return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 class Problem(NamedTuple):
@@ -49,9 +58,9 @@ def refuse(key: str, cause: str, fix: str = "") -> ScenarioError:
     return ScenarioError(Problem(key, cause, fix))
 
 
-def refuse_file(path: Path | str, cause: str, fix: str) -> ScenarioError:
-    """Make the error for a whole file. The caller raises it."""
-    return ScenarioError(Problem("", cause, fix, str(path)))
+def refuse_file(where: Path | str, cause: str, fix: str) -> ScenarioError:
+    """Make the error for a file, or for a line given as `file:line`. The caller raises it."""
+    return ScenarioError(Problem("", cause, fix, str(where)))
 
 
 def suggest(given: str, known: Iterable[str]) -> str:

@@ -13,7 +13,7 @@ Shapes = tuple[Microbatch, ...]  # of one replica's microbatches
 
 def step_sequences(job: Job) -> tuple[Sequence, ...]:
     """The documents of each of a step's sequences. Every step has the same."""
-    count = job.micro * job.microbatches * job.mesh.dp
+    count = job.global_batch
     assert job.data
     return documents.sequences(job.data, count, job.seq_len, job.seed, job.packing == "padded")
 
@@ -21,7 +21,7 @@ def step_sequences(job: Job) -> tuple[Sequence, ...]:
 def step_tokens(job: Job) -> int:
     """The tokens that a step trains on, without padding."""
     if job.data is None:
-        return job.micro * job.microbatches * job.mesh.dp * job.seq_len
+        return job.global_batch * job.seq_len
     return sum(map(sum, step_sequences(job)))
 
 

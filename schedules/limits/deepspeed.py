@@ -7,7 +7,7 @@ from schedules.limits.rule import Rule
 
 
 def rules(job: Job, schedule: str | None) -> Iterator[Rule]:
-    """Its only context parallelism is Ulysses."""
+    """The rules of context parallelism, which DeepSpeed has only as Ulysses."""
     if job.mesh.cp == 1:
         return
     is_other = job.cp_style != "ulysses"

@@ -12,7 +12,7 @@ from schedules.limits.rule import Rule
 
 
 def rules(job: Job, schedule: str | None) -> Iterator[Rule]:
-    """Each cause follows the words "megatron cannot"."""
+    """The rules that a job must keep. Each cause follows the words "megatron cannot"."""
     if not job.model.has_shape:
         return
     mesh, has_experts = job.mesh, job.model.uses("experts")

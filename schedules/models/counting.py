@@ -63,7 +63,7 @@ def step_flops(job: Job) -> float | None:
     """The FLOPs that a step's tokens need, which leaves out any padding."""
     if job.data is None:
         each = training_flops(job.model, job.seq_len, job.lora)
-        return each and each * job.micro * job.microbatches * job.mesh.dp
+        return each and each * job.global_batch
     documents = tuple(chain(*step_sequences(job)))
     return training_flops(job.model, sum(documents), job.lora, documents)
 

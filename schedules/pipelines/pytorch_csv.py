@@ -29,7 +29,7 @@ def parse_step(cell: str) -> ScheduleItem:
 
 
 def to_csv(orders: Orders) -> str:
-    """As `compute_only`. PyTorch takes a stage on one rank only."""
+    """Write orders as PyTorch's `compute_only` CSV, which takes a stage on one rank only."""
     homes: dict[int, int] = {}
     for rank, order in enumerate(orders):
         for stage in {action.stage for step in order for action in step.actions}:

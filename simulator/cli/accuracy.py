@@ -8,7 +8,7 @@ import typer
 
 from simulator.cli.common import AsJson, Settings, json_text, note, print_json, print_view
 from simulator.cli.progress import shown_progress
-from simulator.errors import Problem, ScenarioError, refuse, suggest
+from simulator.errors import Problem, refuse, refuse_file, suggest
 
 _TABLE = "A table with a run in each row: dotted scenario keys, and measured.step_time."
 _MEASUREMENTS = (
@@ -95,7 +95,7 @@ def calibrate(
         text = read_text(out, MAX_FILE_BYTES) if os.path.exists(out) else ""
         if text and not text.startswith(FILE_HEADER):
             cause = "exists, and is not a calibration"
-            raise ScenarioError(Problem("", cause, "choose another --out", str(out)))
+            raise refuse_file(out, cause, "choose another --out")
         prepare_folder(out.parent)
         overrides = parse_settings(settings or ())
         calibrated = calibrate_files(table, scenario, overrides, progress, warnings)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from simulator.cli.common import AsJson, Settings, note, print_json, print_view
-from simulator.errors import Problem, ScenarioError, escaped, refuse
+from simulator.errors import escaped, refuse, refuse_file
 
 Variables = Annotated[
     list[str] | None,
@@ -100,7 +100,7 @@ def _import_cluster(
 
     if out and out.suffix.lower() not in (".graphml", ".json"):
         fix = "end its name in .graphml or .json"
-        raise ScenarioError(Problem("", "is not a kind of file that is written", fix, str(out)))
+        raise refuse_file(out, "is not a kind of file that is written", fix)
     if out and os.path.realpath(out) in map(os.path.realpath, files):
         raise refuse("--out", "is one of the files to read", "choose another path")
     imported = import_cluster([_text(file, MAX_FILE_BYTES) for file in files], overrides, hosts)

@@ -8,7 +8,7 @@ import typer
 
 from simulator.cli.common import AsJson, Settings, note, print_json, print_view
 from simulator.cli.progress import shown_progress
-from simulator.errors import Problem, ScenarioError, refuse
+from simulator.errors import Problem, refuse, refuse_file
 
 SWEEP_BYTES = [2**power for power in range(10, 35, 2)]
 
@@ -173,7 +173,7 @@ def topology(
 
         if out and out.suffix.lower() not in (".png", ".graphml", ".json"):
             fix = "end its name in .png, .graphml or .json"
-            raise ScenarioError(Problem("", "is not a kind of file that is written", fix, str(out)))
+            raise refuse_file(out, "is not a kind of file that is written", fix)
         overrides = parse_settings(settings or ())
         warnings: list[Problem] = []
         sized = overrides if gpus is None else {"cluster.gpus": gpus} | overrides

@@ -158,8 +158,7 @@ def _plan_each(
 
 
 def _write(found: Plan, rows: list[dict[str, Any]], folder: Path) -> list[str]:
-    from ruamel.yaml import YAML
-
+    from simulator.scenario.read import yaml_text
     from simulator.scenario.read.files import write_text, written_whole
     from simulator.views.plots.plan import plot_plan
     from simulator.views.plots.style import save
@@ -171,11 +170,7 @@ def _write(found: Plan, rows: list[dict[str, Any]], folder: Path) -> list[str]:
         if (folder / WINNER).is_file():
             note(f"{folder / WINNER} is not of this plan, in which nothing fits")
         return ["plan.json", "plan.png"]
-    writer = YAML(typ="safe", pure=True)
-    writer.width = 200
-    writer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-    with written_whole(folder / WINNER) as partial, partial.open("w", encoding="utf-8") as file:
-        writer.dump(found.winner, file)
+    write_text(folder / WINNER, yaml_text.dump(found.winner, width=200))
     return [WINNER, *_write_launch(found.winner, folder), "plan.json", "plan.png"]
 
 

@@ -32,6 +32,10 @@ _MANY_RUNS = 4  # more than one scenario takes, with its runs for comparison
 _lost_s: list[float] = []  # what the compiled replay would have saved in this process's runs
 
 
+def no_progress(doing: str, done: float | None) -> None:
+    """The `Progress` that reports nothing."""
+
+
 class _TooSlowError(Exception):
     """Ends a replay on SimPy that the compiled one would overtake."""
 

@@ -34,7 +34,7 @@ def gpu_speed(health: float, borrowed_sms: int, sms: int) -> int:
 
 
 def bottlenecks_of(system: System) -> list[Bottlenecks]:
-    """One for each state of the links."""
+    """The `Bottlenecks` of each state of the links."""
     numbers: dict[int, int] = {}
     channel_of = np.array(
         [numbers.setdefault(id(channel), len(numbers)) for channel in system.flow_set_channels], int

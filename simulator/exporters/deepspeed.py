@@ -26,7 +26,7 @@ def write(setup: Setup, context: dict[str, Any]) -> Written:
     job, mesh = setup.job, setup.job.mesh
     trainers = _trainers_keys(setup)
     config = {
-        "train_batch_size": job.micro * job.microbatches * mesh.dp,
+        "train_batch_size": job.global_batch,
         "train_micro_batch_size_per_gpu": job.micro,
         "gradient_accumulation_steps": job.microbatches,
         **_precision(job),
@@ -55,7 +55,7 @@ def _own(setup: Setup) -> dict[str, Any]:
 
 
 def _model(setup: Setup) -> Any:
-    """By its preset's name where that says it all."""
+    """The model's keys, or only its preset's name where that gives them all."""
     given = setup.section.model.given()
     is_preset = given.keys() == {"preset"} and given["preset"] in presets()
     return given["preset"] if is_preset else _own(setup)["model"]

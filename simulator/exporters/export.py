@@ -125,7 +125,7 @@ def _job_keys(setup: Setup) -> dict[str, Any]:
     mesh = job.mesh
     keys |= {
         "cluster.gpus": mesh.size,
-        "batch.global": job.micro * job.microbatches * mesh.dp,
+        "batch.global": job.global_batch,
         "parallel.dp": None,
         "parallel.order": "-".join(axis for axis in mesh.order if getattr(mesh, axis) > 1),
         "training.reduce_dtype": job.reduce_dtype,

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from simulator.errors import ScenarioError
+from simulator.errors import ScenarioError, printable
 from simulator.importers.shell.unknowns import Unresolved
 from simulator.scenario.read.source import Source, load
 from simulator.scenario.resolve.setup import prepare
@@ -68,6 +68,11 @@ class Draft:
             raise Unresolved(f"follows from {key}")
         value = self.setting(key)
         return self.values.get(key, default) if value is None else value
+
+    def may_exceed_one(self, axis: str) -> bool:
+        """Whether an axis's degree of parallelism is over 1, or is a gap."""
+        value = self.values.get(f"parallel.{axis}", 1)
+        return bool(value == GAP or value > 1)
 
     def note_unknown_flags(self, reasons: Iterable[str]) -> None:
         """Note words of a command that may hold flags, by why each is unknown."""
@@ -151,11 +156,6 @@ def finish(draft: Draft) -> Imported:
     return Imported(
         draft.source, scenario, comments, gaps, unresolved, assumed, not_modelled, ignored, problems
     )
-
-
-def printable(text: str) -> str:
-    """A line break or an escape code in a user's text must not leave its comment or string."""
-    return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def leaves(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 from simulator import units
-from simulator.errors import Problem, ScenarioError
+from simulator.errors import Problem, ScenarioError, refuse_file
 from simulator.importers.shell import arithmetic
 from simulator.importers.shell.interpreter import Call, read_script
 from simulator.importers.shell.scope import split
@@ -168,11 +168,11 @@ def read_launch(
         if unread:
             cause += f" ({unread[0]})"
         fix = "give the script that launches the training, or paste its command line"
-        raise ScenarioError(Problem("", cause, fix, source))
+        raise refuse_file(source, cause, fix)
     flags, strays = _flags(words, source)
     if len(flags.given) > MAX_FLAGS:
         cause = f"has over {MAX_FLAGS:,} flags"
-        raise ScenarioError(Problem("", cause, "check that it is the right file", source))
+        raise refuse_file(source, cause, "check that it is the right file")
     for number, line in enumerate(text.split("\n"), 1):
         for name in re.findall(r"--(\w[\w-]*)", line.partition("#")[0]):
             flags.lines[name.replace("_", "-")] = number
@@ -215,7 +215,7 @@ def _training_command(
     lines = dict.fromkeys(str(call.line) for call in launches)
     if len(lines) > MAX_LAUNCHES:
         cause = f"launches over {MAX_LAUNCHES} runs"
-        raise ScenarioError(Problem("", cause, "keep the one to simulate", source))
+        raise refuse_file(source, cause, "keep the one to simulate")
     why = f"differs between the launches on line{'s' * (len(lines) > 1)} {', '.join(lines)}"
     each = [_split_quoted_flags(call.words) for call in launches]
     words = reduce(lambda one, other: merged(one, other, why), each) if each else []

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from simulator.importers.draft import GAP, Imported, printable
+from simulator.errors import printable
+from simulator.importers.draft import GAP, Imported
 
 _WIDTH = 100
 _COMMENT_COLUMN = 32

@@ -62,7 +62,7 @@ class TrainingLog:
 def read_log_of(path: Path, setup: Setup) -> TrainingLog:
     """Read the log of a run of this scenario, whose batch turns a rate into a step time."""
     job = setup.job
-    sequences = job.micro * job.microbatches * job.mesh.dp
+    sequences = job.global_batch
     return read_log(path, sequences * job.seq_len / len(setup.gpus), sequences)
 
 

@@ -75,7 +75,7 @@ class RankFigures:
 
 
 def rank_figures(record: Record, job: int, warmup_steps: int) -> list[RankFigures]:
-    """One for each of the job's representative ranks."""
+    """The figures of each of the job's representative ranks."""
     shared = _Job(record, job, warmup_steps)
     return [RankFigures(shared, number) for number in range(len(shared.ranks))]
 

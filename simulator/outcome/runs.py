@@ -23,7 +23,7 @@ class Runs(NamedTuple):
 
 
 def runs_of(lowered: Lowered, times: Times, inner: Ints | None = None) -> Runs:
-    """From rows of a record."""
+    """Make `Runs` from rows of a record."""
     takes, frees, _ = lowered.memory
     inner = np.zeros_like(times.end_ns) if inner is None else inner
     return Runs(lowered.kind, lowered.activity, lowered.op, takes, frees, times, inner)

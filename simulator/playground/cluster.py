@@ -6,11 +6,11 @@ import numpy as np
 
 from schedules.ops import MAIN, Transfer
 from simulator.engine.inputs import NS
+from simulator.errors import printable
 from simulator.outcome.outcome import Outcome
 from simulator.views.data.sketch import sketch_of
 from simulator.views.data.spans import KIND_NAMES, in_time_order, spans_of, whole_run
 from simulator.views.text.network import family
-from simulator.views.words import printable
 from topologies.network import Floats, Network
 
 MOST_IN_A_ROW = 16

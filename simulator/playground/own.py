@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator, Mapping
 from math import isfinite
 
+from simulator.errors import printable
 from simulator.playground.controls import Control, Lesson, Overrides, each
 from simulator.playground.lessons import SCHEDULES
 from simulator.scenario.read.source import Source
 from simulator.scenario.resolve.setup import Setup, prepare
 from simulator.units import format_bytes
-from simulator.views.words import printable
 from topologies.hardware.cluster import Cluster
 
 _POWERS = (1, 2, 4, 8, 16, 32, 64)

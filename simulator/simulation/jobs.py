@@ -14,7 +14,7 @@ from simulator.outcome.outcome import Outcome
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.auto.choice import settled
 from simulator.simulation.evened import evened_workload
-from simulator.simulation.placed import gc_paused, placed, run_jobs, silent
+from simulator.simulation.placed import gc_paused, placed, run_jobs, warn_of_long_waits
 from simulator.simulation.size import Size, engine_for, size_of
 
 
@@ -22,7 +22,7 @@ def simulate(
     setup: Setup,
     fold: bool = True,
     fuse: bool = True,
-    progress: Progress = silent,
+    progress: Progress = warn_of_long_waits,
     rewrite: Callable[[Workload], Workload] | None = None,
     engine: str = "auto",
     adviser: Callable[[Outcome], list[str]] | None = None,

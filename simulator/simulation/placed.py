@@ -20,8 +20,8 @@ from topologies.network import TopologyError
 from topologies.routing.router import Router
 
 
-def silent(doing: str, done: float | None) -> None:
-    """Says nothing, unless the wait will be long. Python shows each warning once."""
+def warn_of_long_waits(doing: str, done: float | None) -> None:
+    """A `Progress` that only warns of a long wait. Python shows each warning once."""
     if LONG_WAIT in doing:
         warnings.warn(doing, RuntimeWarning, stacklevel=1)
 
@@ -39,7 +39,7 @@ def run_jobs(
     conditions: Conditions,
     fold: bool = True,
     fuse: bool = True,
-    progress: Progress = silent,
+    progress: Progress = warn_of_long_waits,
     engine: str = "auto",
 ) -> Record:
     """Folds and replays jobs that are already placed, unless they are too large."""

@@ -15,7 +15,7 @@ MAX_SIMPY_OPS = 50_000_000
 
 
 class Size(NamedTuple):
-    """Of the ranks to replay, all together."""
+    """The size of the programs of all the ranks to replay."""
 
     ranks: int
     instructions: int  # of their programs: passes, and the transfers around them
@@ -24,7 +24,7 @@ class Size(NamedTuple):
 
 
 def size_of(programs: Iterable[Program]) -> Size:
-    """From the program of each rank."""
+    """Measure the size of a replay from the program of each rank."""
     counts = Counter(programs)
     instructions = once = inside = 0
     for program, ranks in counts.items():

@@ -14,7 +14,7 @@ _NOTABLE = 0.02  # of the step, for a cost to be worth a replay
 
 
 def usual_speedups(outcome: Outcome) -> Speedups:
-    """Those that are shown whether or not they help."""
+    """The changes that are shown whether or not they help."""
     assert outcome.setup
     job = outcome.setup.job
     exposed = [axis for axis in AXES if outcome.mean_breakdown_s[axis] and axis not in job.overlap]
@@ -28,7 +28,7 @@ def usual_speedups(outcome: Outcome) -> Speedups:
 
 
 def further_speedups(outcome: Outcome) -> Speedups:
-    """Those that are shown only if they help. All keep the GPUs, the batch and the numerics."""
+    """The changes that are shown only if they help. All keep the GPUs, batch and numerics."""
     setup = outcome.setup
     assert setup
     job, times_s = setup.job, outcome.mean_breakdown_s | {"host": outcome.mean_host_wait_s}

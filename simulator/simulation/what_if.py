@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from schedules.ops import Instruction, Program, Transfer, Workload
+from simulator.engine.choice import no_progress
 from simulator.errors import ScenarioError, refuse
 from simulator.outcome.memory_verdict import memory_verdict
 from simulator.outcome.outcome import Outcome
@@ -24,7 +25,7 @@ Rewrite = Callable[[Workload], Workload] | None
 
 
 def what_ifs(
-    outcome: Outcome, progress: Progress = lambda doing, done: None, engine: str = "auto"
+    outcome: Outcome, progress: Progress = no_progress, engine: str = "auto"
 ) -> list[dict[str, Any]]:
     """A row for each change that applies to this job, the quickest first."""
     if outcome.setup is None or outcome.job or outcome.abort:

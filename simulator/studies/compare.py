@@ -10,6 +10,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from schedules.build.batches import step_tokens
+from simulator.engine.choice import no_progress
 from simulator.errors import ScenarioError, refuse
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.summary import summary_of
@@ -19,7 +20,7 @@ from simulator.scenario.read.files import write_text
 from simulator.scenario.read.source import SHORTHANDS, Given, Overrides, Source, load
 from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.jobs import Progress, simulate
-from simulator.studies.variants import Row, Vary, check_keys, figures_of, grid_of, leaves, varied
+from simulator.studies.variants import Row, Vary, check_keys, figures_of, grid_of, leaves
 from simulator.studies.workers import Failure
 from simulator.views.words import is_order, value_words
 
@@ -100,7 +101,7 @@ def compared(
     scenarios: Given | Sequence[Given],
     vary: Vary | None = None,
     overrides: Overrides = None,
-    progress: Progress = lambda doing, done: None,
+    progress: Progress = no_progress,
 ) -> list[Compared]:
     """Simulate every scenario at every point of the grid.
 
@@ -116,7 +117,7 @@ def compared(
     for base in [load(scenario, overrides) for scenario in given]:
         check_keys(base, grid)
         for point in points:
-            sources.append(varied(base, point))
+            sources.append(base.changed(point))
             own = [str(base.data.get("name", base.name))] * (len(given) > 1 or not grid)
             names.append(", ".join(own + [_named(key, value) for key, value in point.items()]))
     names = [f"{name} ({n + 1})" if names.count(name) > 1 else name for n, name in enumerate(names)]
@@ -186,7 +187,7 @@ def _times_for_equal_work(outcomes: Sequence[Outcome]) -> list[float]:
     jobs = [outcome.setup.job for outcome in outcomes if outcome.setup]
     work = list(map(step_tokens, jobs))
     if not all(work):
-        work = [job.micro * job.microbatches * job.mesh.dp for job in jobs]
+        work = [job.global_batch for job in jobs]
     return [outcome.step_time_s * (max(work) / each) for outcome, each in zip(outcomes, work)]
 
 

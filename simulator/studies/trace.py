@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from simulator.engine.choice import no_progress
 from simulator.measured.traces.labels import KERNEL, KERNEL_KINDS
 from simulator.measured.traces.matching import Match
 from simulator.measured.traces.parts import PARTS
@@ -46,7 +47,7 @@ class Trace:
         """The run replayed without host delays or a late rank, or with faster links or kernels."""
         from pandas import DataFrame
 
-        return DataFrame(trace_what_ifs(self._run, lambda doing, done: None))
+        return DataFrame(trace_what_ifs(self._run, no_progress))
 
     def plot_timeline(self, ax: Axes | None = None, *, time_s: Window = None) -> Axes:
         """The step of median length. `time_s` is a (start, end) to zoom to."""

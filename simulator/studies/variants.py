@@ -12,7 +12,7 @@ import numpy as np
 from schedules.models.presets import presets
 from schedules.ops import AXES, Memory
 from schedules.pipelines.registry import SCHEDULES
-from simulator.errors import ScenarioError, refuse
+from simulator.errors import ScenarioError, printable, refuse
 from simulator.outcome.breakdown import CATEGORIES
 from simulator.scenario.read import yaml_text
 from simulator.scenario.read.files import as_unicode
@@ -21,7 +21,6 @@ from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.fields import validated
 from simulator.studies.workers import Failure
 from simulator.units import format_bytes, shown
-from simulator.views.words import printable
 
 Vary = Mapping[str, Iterable[Any]]
 Grid = dict[str, list[Any]]
@@ -141,7 +140,7 @@ def grid_of(vary: Vary, most: int, advice: str) -> Grid:
 
 def check_keys(source: Source, grid: Grid) -> None:
     """Refuse what would spoil every point: an unknown key, or a bad value that is not varied."""
-    first = varied(source, {key: values[0] for key, values in grid.items()})
+    first = source.changed({key: values[0] for key, values in grid.items()})
     try:
         validated(schema.Scenario, first.data)
     except ScenarioError as error:
@@ -153,13 +152,6 @@ def check_keys(source: Source, grid: Grid) -> None:
         ]
         if lasting:
             raise ScenarioError(*lasting) from None
-
-
-def varied(source: Source, changes: Mapping[str, Any]) -> Source:
-    """Return the source with more overrides, without reading its file again."""
-    new = load(source.data, changes)
-    places, overridden = source.places | new.places, source.overridden | new.overridden
-    return Source(new.data, source.name, source.path, places, overridden)
 
 
 def standalone(source: Source) -> Row:

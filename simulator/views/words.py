@@ -8,6 +8,7 @@ from schedules.job import Job
 from schedules.layers.dispatch import dispatcher_name
 from schedules.layers.experts import Experts
 from schedules.models import counting
+from simulator.errors import printable
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.resolve.setup import Setup
 from simulator.units import format_bytes, format_count
@@ -58,15 +59,6 @@ def reserved_words(row: Mapping[str, Any]) -> str:
     if reserved > (row["usable_memory_bytes"] or inf):
         text += f", of which {format_bytes(cached)} is cache that can be freed"
     return text
-
-
-def printable(text: str) -> str:
-    r"""Replace the control characters in a user's text, which would steer a terminal, with spaces.
-
-    >>> printable("red\x1b[31m\nline")
-    'red [31m line'
-    """
-    return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def shortened(text: str, most_letters: int) -> str:

@@ -18,7 +18,7 @@ PassOrders = list[list[int]]  # for each rank
 
 
 class Cost(NamedTuple):
-    """Of one microbatch's pass. Memory counts from what the rank held before it."""
+    """The cost of one microbatch's pass. Memory counts from what the rank held before it."""
 
     time_ns: int
     kept_bytes: int = 0  # negative where it frees memory
@@ -122,7 +122,7 @@ def as_actions(orders: PassOrders, whole: bool = False) -> Orders:
 
 
 def as_passes(orders: Orders) -> PassOrders:
-    """The other way round. A whole backward becomes its two halves."""
+    """The inverse of `as_actions`. A whole backward becomes its two halves."""
     halves = {"F": (0,), "I": (1,), "W": (2,), "B": (1, 2)}
     return [
         [3 * a.stage + kind for item in order for a in item.actions for kind in halves[a.kind]]

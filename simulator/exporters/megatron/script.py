@@ -68,7 +68,7 @@ def _batch(job: Job) -> Iterator[Flag]:
     if job.seq_len:
         yield "seq-length", job.seq_len
     yield "micro-batch-size", job.micro
-    yield "global-batch-size", job.micro * job.microbatches * job.mesh.dp
+    yield "global-batch-size", job.global_batch
     if job.data and job.packing != "padded":
         yield ("dataloader-inter-document-masking",)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypedDict
 
 import networkx as nx
 
-from simulator.errors import Problem, ScenarioError, refuse
+from simulator.errors import refuse
 from simulator.importers.cluster.hostlists import natural, some
 
 
@@ -57,11 +57,6 @@ class Findings:
     warnings: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     assumed: list[str] = field(default_factory=list)
-
-
-def bad_file(where: str, cause: str, fix: str) -> ScenarioError:
-    """Make the error for a file, or for one line of it."""
-    return ScenarioError(Problem("", cause, fix, where))
 
 
 def tier_between(level: int, other: int) -> str:

@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from simulator.errors import escaped
-from simulator.importers.cluster.fabric import bad_file
+from simulator.errors import escaped, refuse_file
 
 # How far apart two devices are on PCIe. Older drivers write SOC for SYS.
 DISTANCES = {"PIX": 0, "PXB": 1, "PHB": 2, "NODE": 3, "SYS": 4, "SOC": 4}
@@ -69,7 +68,7 @@ def read_matrix(text: str, name: str) -> GpuMatrix:
     starts = [number for number, line in enumerate(lines) if _HEADING.match(line)]
     if len(starts) != 1:
         cause = f"has {len(starts)} matrices" if starts else "lacks the heading of the matrix"
-        raise bad_file(name, cause, "give the whole output of nvidia-smi topo -m on one node")
+        raise refuse_file(name, cause, "give the whole output of nvidia-smi topo -m on one node")
     devices = re.split(r"\s(?:CPU|NUMA)\s+Affinity|\sGPU\s+NUMA", lines[starts[0]])[0].split()
     rows: dict[str, list[str]] = {}
     for number, line in enumerate(lines[starts[0] + 1 :], starts[0] + 2):
@@ -79,15 +78,15 @@ def read_matrix(text: str, name: str) -> GpuMatrix:
             known = [cell in DISTANCES or bool(_NVLINKS.fullmatch(cell)) for cell in cells]
             if known != [other != device for other in devices]:
                 cause = f"the row of {device} does not have a connection for each other device"
-                raise bad_file(f"{name}:{number}", cause, _FIX)
+                raise refuse_file(f"{name}:{number}", cause, _FIX)
     if missing := [device for device in devices if device not in rows]:
-        raise bad_file(name, f"the matrix has no row for {missing[0]}", _FIX)
+        raise refuse_file(name, f"the matrix has no row for {missing[0]}", _FIX)
     gpus = [place for place, device in enumerate(devices) if re.fullmatch(r"GPU\d+", device)]
     for a in gpus:
         for b in gpus:
             if rows[devices[a]][b] != rows[devices[b]][a]:
                 cause = f"the rows of {devices[a]} and {devices[b]} disagree on their connection"
-                raise bad_file(name, cause, _FIX)
+                raise refuse_file(name, cause, _FIX)
     legend = {found[1]: found[2] for line in lines if (found := _NIC_LEGEND.fullmatch(line))}
     return GpuMatrix(
         [[_links(rows[devices[a]][b]) for b in gpus] for a in gpus],

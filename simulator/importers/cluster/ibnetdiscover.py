@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from simulator.errors import escaped
-from simulator.importers.cluster.fabric import Findings, bad_file
+from simulator.errors import escaped, refuse_file
+from simulator.importers.cluster.fabric import Findings
 
 # The data rate of one lane in Gb/s, after line coding, from the InfiniBand specification.
 LANE_GBPS = {
@@ -65,14 +65,14 @@ def read_links(text: str, name: str, findings: Findings) -> list[Link]:
         a, b = link.a[:2], link.b[:2]
         if peers.setdefault(a, b) != b or peers.setdefault(b, a) != a:
             fix = "give the output of one run of ibnetdiscover"
-            raise bad_file(where, "an earlier line cables one of these ports to another", fix)
+            raise refuse_file(where, "an earlier line cables one of these ports to another", fix)
         both_ways[key := frozenset((a, b))] += 1
         if key not in links or not links[key].bandwidth:
             links[key] = Link(link.b, link.a, link.speed) if link.a.kind == "switch" else link
     speeds = Counter(link.speed for link in links.values() if link.bandwidth)
     if not speeds:
         fix = "give the whole output, with the names and speeds that follow each #"
-        raise bad_file(name, "lists no cable with a known speed, such as 4xNDR", fix)
+        raise refuse_file(name, "lists no cable with a known speed, such as 4xNDR", fix)
     if once := sum(count == 1 for count in both_ways.values()):
         findings.warnings.append(
             f"Cables listed from one end only: {once:,} of {len(links):,}. The file was cut short"
@@ -100,7 +100,7 @@ def _listed(text: str, name: str) -> Iterator[tuple[str, Link]]:
             yield where, Link(a, b, found[4][:3] + found[5])
         elif re.match(r"\[\d+\]|(Switch|Ca|Rt|SW|CA|RT)\s+\d", line) and not _UNCABLED.match(line):
             fix = "save the output again, whole and without wrapping its lines"
-            raise bad_file(where, "is not a whole line of ibnetdiscover's output", fix)
+            raise refuse_file(where, "is not a whole line of ibnetdiscover's output", fix)
 
 
 def _end(kind: str, port: str, guid: str, description: str | None) -> End:

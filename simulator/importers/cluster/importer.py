@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from simulator.errors import refuse
+from simulator.errors import refuse, refuse_file
 from simulator.importers.cluster import gpu_matrix, ibnetdiscover, slurm
-from simulator.importers.cluster.fabric import Fabric, Findings, bad_file, without_idle_leaves
+from simulator.importers.cluster.fabric import Fabric, Findings, without_idle_leaves
 from simulator.importers.cluster.gpu_matrix import GpuMatrix
 from simulator.importers.cluster.hostlists import expand, natural, some
 from simulator.importers.cluster.infiniband import host_of, infiniband_fabric
@@ -95,10 +95,12 @@ def _by_format(files: Iterable[tuple[str, str]]) -> dict[str, tuple[str, str]]:
         if not kinds:
             cause = "is not a description of a cluster" if text.strip() else "is empty"
             fix = "give Slurm's topology, or the output of ibnetdiscover or nvidia-smi topo -m"
-            raise bad_file(name, cause, fix)
+            raise refuse_file(name, cause, fix)
         for kind in kinds:
             if kind in texts:
-                raise bad_file(name, f"is {kind}, and so is {texts[kind][1]}", "give one of them")
+                raise refuse_file(
+                    name, f"is {kind}, and so is {texts[kind][1]}", "give one of them"
+                )
             texts[kind] = (text, name)
     if not texts:
         raise refuse("files", "none is given", "give at least one")
@@ -174,7 +176,7 @@ def _cabled(
         cabled = {host_of(link.a.description) for link in links if link.a.kind == "adapter"}
         if not (wanted := [host for host in listed if host in cabled]):
             cause = f"has none of the hosts in Slurm's topology: {some(listed)}"
-            raise bad_file(name, cause, "give files of one cluster, or only one of these two")
+            raise refuse_file(name, cause, "give files of one cluster, or only one of these two")
         if absent := [host for host in listed if host not in cabled]:
             findings.left_out.append(f"Slurm's hosts that no adapter names: {some(absent)}.")
     blocks = {host: group.name for group in groups if group.is_block for host in group.nodes}

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 
 import networkx as nx
 
+from simulator.errors import refuse_file
 from simulator.importers.cluster.fabric import (
     DegradedLink,
     Fabric,
     Findings,
     Nic,
     Oversubscription,
-    bad_file,
     connected_part,
     named_hosts,
     tier_between,
@@ -40,7 +40,7 @@ def infiniband_fabric(
     hosts = _hosts(downlinks, names, findings)
     if not hosts:
         fix = "run rdma-ndd on the hosts, which names their adapters, or give Slurm's topology"
-        raise bad_file(name, "has no adapter that names its host and is cabled to a switch", fix)
+        raise refuse_file(name, "has no adapter that names its host and is cabled to a switch", fix)
     trunks: dict[tuple[str, str], float] = defaultdict(float)
     for link in cables:
         if link.a.kind == "switch":

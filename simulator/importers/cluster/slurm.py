@@ -6,12 +6,11 @@ from collections.abc import Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
-from simulator.errors import ScenarioError, escaped, refuse
+from simulator.errors import ScenarioError, escaped, refuse, refuse_file
 from simulator.importers.cluster.fabric import (
     Fabric,
     Findings,
     Nic,
-    bad_file,
     connected_part,
     named_hosts,
 )
@@ -48,18 +47,18 @@ def read_groups(text: str, name: str, findings: Findings) -> list[Group]:
     names = 0
     for group in (_conf if _CONF.search(text) else _yaml)(text, name, findings):
         if groups.setdefault(group.name, group) is not group:
-            raise bad_file(group.where, f"{group.name} is defined twice", "keep one of them")
+            raise refuse_file(group.where, f"{group.name} is defined twice", "keep one of them")
         if (names := names + len(group.nodes) + len(group.children)) > 4 * MAX_NAMES:
-            raise bad_file(name, f"lists over {4 * MAX_NAMES:,} names", "check its ranges")
+            raise refuse_file(name, f"lists over {4 * MAX_NAMES:,} names", "check its ranges")
     for group in groups.values():
         if not (group.nodes or group.children or group.is_block):
             cause = f"the switch {shown(group.name)} has neither nodes nor switches under it"
-            raise bad_file(group.where, cause, "list them, or remove the switch")
+            raise refuse_file(group.where, cause, "list them, or remove the switch")
         if missing := [child for child in group.children if child not in groups]:
             cause = f"no switch is defined as {some(missing)}"
-            raise bad_file(group.where, cause, "check the name, and that the file is whole")
+            raise refuse_file(group.where, cause, "check the name, and that the file is whole")
     if not any(group.nodes for group in groups.values()):
-        raise bad_file(name, "names no nodes", "list each leaf switch's or block's nodes")
+        raise refuse_file(name, "names no nodes", "list each leaf switch's or block's nodes")
     return list(groups.values())
 
 
@@ -73,21 +72,23 @@ def _conf(text: str, name: str, findings: Findings) -> Iterator[Group]:
         where, pairs, end = f"{name}:{number}", {}, 0
         while found := _PAIR.match(line, end):
             if found[1].lower() in pairs:
-                raise bad_file(where, f"{found[1]} is given twice", "keep one of them")
+                raise refuse_file(where, f"{found[1]} is given twice", "keep one of them")
             pairs[found[1].lower()], end = found[2].strip('"'), found.end()
         rest, line = line[end:].strip(), ""
         if "ringname" in pairs:
-            raise bad_file(where, "a ring topology is not modelled", _TREE_OR_BLOCK)
+            raise refuse_file(where, "a ring topology is not modelled", _TREE_OR_BLOCK)
         if unknown := rest or next((key for key in pairs if key not in _CONF_KEYS), ""):
             fix = "write lines like SwitchName=s0 Nodes=n[1-4], and paste in any included file"
-            raise bad_file(where, f"{shown(unknown)} is not understood", fix)
+            raise refuse_file(where, f"{shown(unknown)} is not understood", fix)
         ignored |= pairs.keys() & {"linkspeed"}
         if own := pairs.get("switchname") or pairs.get("blockname"):
             yield _group(
                 own, pairs.get("nodes"), pairs.get("switches"), "blockname" in pairs, where
             )
         elif pairs.keys() - {"blocksizes"}:
-            raise bad_file(where, "has no SwitchName or BlockName", "keep each switch on one line")
+            raise refuse_file(
+                where, "has no SwitchName or BlockName", "keep each switch on one line"
+            )
     if ignored:
         findings.left_out.append("LinkSpeed, which has no unit, and which Slurm ignores too.")
 
@@ -95,7 +96,7 @@ def _conf(text: str, name: str, findings: Findings) -> Iterator[Group]:
 def _yaml(text: str, name: str, findings: Findings) -> Iterator[Group]:
     topologies, _ = parse(text, name)
     if not _is_tables(topologies):
-        raise bad_file(name, "is not a list of Slurm topologies", "begin each with - topology:")
+        raise refuse_file(name, "is not a list of Slurm topologies", "begin each with - topology:")
     chosen = next(
         (
             each
@@ -109,14 +110,14 @@ def _yaml(text: str, name: str, findings: Findings) -> Iterator[Group]:
     kind = next((kind for kind in ("tree", "block") if isinstance(chosen.get(kind), dict)), None)
     if not kind:
         cause = f"the topology {shown(chosen.get('topology'))} is neither a tree nor blocks"
-        raise bad_file(name, cause, _TREE_OR_BLOCK)
+        raise refuse_file(name, cause, _TREE_OR_BLOCK)
     plural, key = ("switches", "switch") if kind == "tree" else ("blocks", "block")
     if not _is_tables(items := chosen[kind].get(plural)):
-        raise bad_file(name, f"its {kind} has no list of {plural}", f"begin each with - {key}:")
+        raise refuse_file(name, f"its {kind} has no list of {plural}", f"begin each with - {key}:")
     for item in items:
         if item.get(key) is None or item.keys() - {key, "nodes", "children"}:
             cause = f"one of its {plural} has the keys {some(list(map(str, item)))}"
-            raise bad_file(name, cause, f"give each a {key}, and its nodes or children")
+            raise refuse_file(name, cause, f"give each a {key}, and its nodes or children")
         yield _group(item[key], item.get("nodes"), item.get("children"), kind == "block", name)
 
 
@@ -178,7 +179,7 @@ def _levels(groups: Sequence[Group]) -> dict[str, int]:
     except CycleError as error:
         where = next(group.where for group in groups if group.name == error.args[1][0])
         cause = f"these switches hang from each other: {some(error.args[1][1:])}"
-        raise bad_file(where, cause, "list under each switch only those below it") from None
+        raise refuse_file(where, cause, "list under each switch only those below it") from None
     return levels
 
 

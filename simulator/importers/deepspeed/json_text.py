@@ -7,7 +7,7 @@ from typing import Any
 import hjson
 
 from simulator import units
-from simulator.errors import Problem, ScenarioError
+from simulator.errors import Problem, ScenarioError, refuse_file
 from simulator.importers.shell.unknowns import Unresolved
 from simulator.scenario.read.yaml_text import MAX_DEPTH
 from simulator.scenario.schema import fields
@@ -67,7 +67,7 @@ def read_config(text: str, source: str) -> Config:
     """Parse a DeepSpeed config, and refuse a key that is given twice."""
 
     def refusal(cause: str, fix: str, where: str = source) -> ScenarioError:
-        return ScenarioError(Problem("", cause, fix, where))
+        return refuse_file(where, cause, fix)
 
     def table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}

@@ -79,7 +79,7 @@ def import_megatron(
     training.put_kernels(put, draft, flags)
     layout.put_layout(put, draft, flags)
     training.put_recomputation(put, draft, flags)
-    if layout.may_exceed_one(draft, "parallel.ep"):
+    if draft.may_exceed_one("ep"):
         training.put_dispatcher(put, draft, flags)
     if "parallel.ep" in draft.values:
         training.put_capacity(put, draft, flags)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from simulator.importers.deepspeed.config import sharded_stage
-from simulator.importers.draft import GAP, Draft, Put
+from simulator.importers.draft import Draft, Put
 from simulator.importers.flags import Flags
 from simulator.importers.megatron import pipeline as megatron_pipeline
 
@@ -17,12 +17,6 @@ _FSDP = ("use-megatron-fsdp", "use-custom-fsdp")
 def degree(flags: Flags, name: str) -> Callable[[], int]:
     """A reader of the degree of one kind of parallelism."""
     return lambda: flags.whole(f"{name}-parallel-size", 1)
-
-
-def may_exceed_one(draft: Draft, key: str) -> bool:
-    """Whether a degree is over 1, or is a gap."""
-    value = draft.values.get(key, 1)
-    return bool(value == GAP or value > 1)
 
 
 def replicas(draft: Draft) -> int:
@@ -72,15 +66,15 @@ def put_layout(put: Put, draft: Draft, flags: Flags) -> None:
     if "model.experts" in draft.values or is_open:
         put("parallel.ep", degree(flags, "expert-model"))
         put("parallel.expert_tp", expert_tp)
-    if may_exceed_one(draft, "parallel.tp"):
+    if draft.may_exceed_one("tp"):
         put("parallel.sequence_parallel", lambda: flags.on("sequence-parallel"))
-    if may_exceed_one(draft, "parallel.cp"):
+    if draft.may_exceed_one("cp"):
         put("parallel.cp_style", cp_style)
     put("parallel.zero", zero)
     put("parallel.shard_group", shard_group)
     put("parallel.bucket_size", bucket_size)
     put("parallel.order", lambda: "tp-cp-pp-dp" if flags.on("use-tp-pp-dp-mapping") else None)
-    if may_exceed_one(draft, "parallel.pp"):
+    if draft.may_exceed_one("pp"):
         put("parallel.virtual_stages", virtual_stages)
         put("parallel.schedule", lambda: "interleaved" if _interleaves(draft) else "1f1b")
         draft.comments["parallel.schedule"] = ""
@@ -99,10 +93,10 @@ def put_overlap(put: Put, draft: Draft, flags: Flags) -> None:
     put("training.overlap.dp", lambda: flags.on("overlap-grad-reduce", "use-torch-fsdp2", *_FSDP))
     if draft.values.get("parallel.sequence_parallel"):
         put("training.overlap.tp", lambda: flags.on("tp-comm-overlap"))
-    if may_exceed_one(draft, "parallel.pp"):
+    if draft.may_exceed_one("pp"):
         put(
             "training.overlap.pp",
             lambda: not flags.on("no-overlap-p2p-communication") and _interleaves(draft),
         )
-    if may_exceed_one(draft, "parallel.ep"):
+    if draft.may_exceed_one("ep"):
         put("training.overlap.ep", lambda: flags.on("overlap-moe-expert-parallel-comm"))

@@ -6,7 +6,7 @@ Whatever is not followed makes the variables that it may touch unknown.
 import re
 from collections.abc import Mapping
 
-from simulator.errors import Problem, ScenarioError
+from simulator.errors import refuse_file
 from simulator.importers.shell import builtins
 from simulator.importers.shell import words as expand
 from simulator.importers.shell.blocks import run_block
@@ -48,7 +48,7 @@ def read_script(
     except ShellError as error:
         line = shell.line or error.line
         where = f"{name}:{line}" if line else name
-        raise ScenarioError(Problem("", error.cause, error.fix, where)) from None
+        raise refuse_file(where, error.cause, error.fix) from None
     return shell
 
 

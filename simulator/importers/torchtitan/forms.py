@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from simulator.errors import Problem, ScenarioError
+from simulator.errors import ScenarioError, refuse_file
 from simulator.importers.context import KEY
 from simulator.importers.flags import Launch, read_launch
 from simulator.importers.shell.unknowns import MARK, Unresolved, is_flag, reasons
@@ -35,14 +35,14 @@ def read_any(
         return _from_json(parse_json(text, source), source), None
     if len(text) > MAX_SCENARIO_BYTES:
         cause = f"is over {MAX_SCENARIO_BYTES:,} characters, and is not JSON"
-        raise ScenarioError(Problem("", cause, _HINT, source))
+        raise refuse_file(source, cause, _HINT)
     script, files = _written_files(text)
     if _PYTHON.search(script):
         return _from_recipe(text, variables.get("CONFIG"), source), None
     if _TOML.search(script):
         return _from_toml(text, source), None
     if not any(map(_TELLING.match, re.split(r"[\s\"'(]+", script))):
-        raise ScenarioError(Problem("", "holds no torchtitan settings", _HINT, source))
+        raise refuse_file(source, "holds no torchtitan settings", _HINT)
     launch = read_launch(text, source, variables, _TELLING)
     settings = _named_config(launch, source, files)
     settings.values |= _options(launch.words)
@@ -93,13 +93,13 @@ def _from_toml(text: str, source: str) -> Settings:
         raise
     except (ValueError, RecursionError) as error:
         cause = f"is not valid TOML: {str(error)[:100]}"
-        raise ScenarioError(Problem("", cause, "check the brackets and quotes", source)) from None
+        raise refuse_file(source, cause, "check the brackets and quotes") from None
 
 
 def _from_json(data: dict[str, Any], source: str) -> Settings:
     data.pop(KEY, None)
     if not data.keys() & {"training", "parallelism", "model_spec", "job"}:
-        raise ScenarioError(Problem("", "holds no torchtitan settings", _HINT, source))
+        raise refuse_file(source, "holds no torchtitan settings", _HINT)
     model, spec = data.get("model"), data.pop("model_spec", None)
     if isinstance(spec, dict):
         data["model"] = {

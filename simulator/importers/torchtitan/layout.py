@@ -8,7 +8,7 @@ from typing import Any
 from schedules.pipelines.pytorch_csv import is_communication
 from schedules.pipelines.splits import even
 from simulator.errors import ScenarioError
-from simulator.importers.draft import GAP, Draft, Put, missing
+from simulator.importers.draft import Draft, Put, missing
 from simulator.importers.torchtitan.forms import named_file
 from simulator.importers.torchtitan.settings import Settings
 from simulator.scenario.read.source import Source, load
@@ -28,12 +28,6 @@ SCHEDULES = {
 _P = "parallelism."
 _PIPE = "parallelism.pipeline_parallel_"
 _TOKENS = "training.num_tokens_per_microbatch_per_dp_rank"
-
-
-def may_exceed_one(draft: Draft, axis: str) -> bool:
-    """Whether a degree of parallelism is over 1, or unknown."""
-    value = draft.values.get(f"parallel.{axis}", 1)
-    return bool(value == GAP or value > 1)
 
 
 def model_keys(draft: Draft) -> dict[str, Any]:
@@ -111,13 +105,13 @@ def _note_rounds(draft: Draft, one_pass: int) -> None:
 def put_layout(put: Put, draft: Draft, settings: Settings) -> None:
     """Set the sharding, and the options of each axis that is in use."""
     _put_sharding(put, draft, settings)
-    if may_exceed_one(draft, "tp"):
+    if draft.may_exceed_one("tp"):
         has_it = f"{_P}enable_sequence_parallel"
         put("parallel.sequence_parallel", lambda: None if settings.on(has_it, True) else False)
     put("parallel.expert_tp", lambda: _expert_tp(draft, settings))
-    if may_exceed_one(draft, "cp"):
+    if draft.may_exceed_one("cp"):
         put("parallel.cp_style", lambda: _cp_style(draft, settings))
-    if may_exceed_one(draft, "pp"):
+    if draft.may_exceed_one("pp"):
         put("parallel.schedule", lambda: _schedule(settings))
         put("parallel.virtual_stages", lambda: _chunks(draft, settings))
         put("parallel.layer_split", lambda: _layer_split(draft, settings))
@@ -161,7 +155,7 @@ def _put_sharding(put: Put, draft: Draft, settings: Settings) -> None:
 def _expert_tp(draft: Draft, settings: Settings) -> int | None:
     """Before 0.4, tp splits the experts too wherever there is no ep."""
     size = settings.whole(f"{_P}expert_tensor_parallel_degree", 1)
-    is_idle = not may_exceed_one(draft, "tp") or "model.preset" in draft.gaps
+    is_idle = not draft.may_exceed_one("tp") or "model.preset" in draft.gaps
     if settings.era == "current" or is_idle or not model_keys(draft).get("experts"):
         return None
     size = size if draft.get("parallel.ep", 1) > 1 else draft.get("parallel.tp")

@@ -10,7 +10,7 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from simulator.errors import Problem, ScenarioError
+from simulator.errors import refuse_file
 from simulator.importers.shell.unknowns import Unresolved
 from simulator.importers.torchtitan.flavors import FLAVORS
 from simulator.importers.torchtitan.settings import TYPE, Unknown
@@ -68,14 +68,14 @@ def read_recipe(text: str, source: str, function: str | None) -> Table:
             module = ast.parse(text)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         cause = f"is not valid Python: {str(error)[:100]}"
-        raise ScenarioError(Problem("", cause, "mend the recipe", source)) from None
+        raise refuse_file(source, cause, "mend the recipe") from None
     reader = _Reader(module)
     if function is None:
         called = {node.id for node in ast.walk(module) if isinstance(node, ast.Name)}
         found = [name for name in reader.functions if name not in called and name[0] != "_"]
         if len(found) != 1:
             cause = f"holds {len(found)} recipes ({', '.join(found[:5])})"
-            raise ScenarioError(Problem("", cause, "choose one with --var CONFIG=NAME", source))
+            raise refuse_file(source, cause, "choose one with --var CONFIG=NAME")
         function = found[0]
     try:
         reader.run(module.body, reader.globals, 0)

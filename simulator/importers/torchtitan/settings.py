@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, Literal
 
 from simulator import units
-from simulator.errors import Problem, ScenarioError
+from simulator.errors import Problem, ScenarioError, refuse_file
 from simulator.importers.shell.unknowns import Unresolved
 from simulator.scenario.read.yaml_text import MAX_DEPTH
 from simulator.scenario.schema import fields
@@ -95,7 +95,7 @@ def flattened(table: Mapping[str, Any], source: str) -> dict[str, Any]:
 
     def leaves(value: Any, key: str, depth: int) -> Iterator[tuple[str, Any]]:
         if depth > MAX_DEPTH:
-            raise ScenarioError(Problem("", "is nested too deeply", "flatten it", source))
+            raise refuse_file(source, "is nested too deeply", "flatten it")
         if isinstance(value, list) and value and all(isinstance(v, dict) for v in value):
             items, value = value, {}
             for number, each in enumerate(items):
@@ -110,7 +110,7 @@ def flattened(table: Mapping[str, Any], source: str) -> dict[str, Any]:
     found = list(islice(leaves(table, "", 0), _MAX_KEYS + 1))
     if len(found) > _MAX_KEYS:
         cause = f"has over {_MAX_KEYS:,} settings"
-        raise ScenarioError(Problem("", cause, "check that it is the right file", source))
+        raise refuse_file(source, cause, "check that it is the right file")
     return {renamed(key): value for key, value in found}
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from schedules.limits.torchtitan import DEFAULT_REMAT
 from simulator.importers.draft import Draft, Put, missing
-from simulator.importers.torchtitan.layout import may_exceed_one, model_keys
+from simulator.importers.torchtitan.layout import model_keys
 from simulator.importers.torchtitan.settings import TYPE, Settings
 
 # The regions of a layer whose outputs `training.keep` names. Q, K and V come from one GEMM.
@@ -71,7 +71,7 @@ def _put_precision(put: Put, draft: Draft, settings: Settings) -> None:
     def precision() -> str:
         mixed = settings.choice("training.mixed_precision_param", "bfloat16", _DTYPES)
         stored = settings.choice("training.dtype", "float32", _DTYPES)
-        is_split = may_exceed_one(draft, "tp") or may_exceed_one(draft, "pp")
+        is_split = draft.may_exceed_one("tp") or draft.may_exceed_one("pp")
         if settings.era == "toml" and is_split and draft.values["parallel.zero"] == 0:
             mixed = stored  # without FSDP, nothing casts the weights
         return quantized() or str(mixed)
@@ -274,9 +274,9 @@ def _put_overlap_and_dispatch(put: Put, draft: Draft, settings: Settings) -> Non
         key = "parallelism.pipeline_parallel_expert_parallel_overlap"
         return settings.on(key, settings.era != "current")
 
-    if may_exceed_one(draft, "tp"):
+    if draft.may_exceed_one("tp"):
         put("training.overlap.tp", is_async)
-    if may_exceed_one(draft, "ep"):
+    if draft.may_exceed_one("ep"):
         put("training.dispatcher", dispatcher)
         put("training.overlap.ep", pairs)
 

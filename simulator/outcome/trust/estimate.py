@@ -22,7 +22,7 @@ class Trust:
 
 
 def why_no_range(setup: Setup | None) -> str | None:
-    """Where no kernel's time is predicted, the published runs say nothing of the error."""
+    """Say why a job has no range, or None. Published runs only test predicted kernel times."""
     if setup is None or not setup.job.model.has_shape:
         return "The times of the ops were given, so the step time is as good as they are."
     if setup.cost_model.gpu.is_ideal:

@@ -10,7 +10,7 @@ from simulator.outcome.trust.traits import Traits
 
 
 def published_evidence(traits: Traits, runs: Sequence[MeasuredRun]) -> str:
-    """Runs are alike if they share the chip's generation, the framework and the kind of model."""
+    """Say which runs share a job's chip generation, framework and kind of model."""
     model = "mixture-of-experts" if traits.has_experts else "dense"
     on_chip = [run for run in runs if run.traits.architecture == traits.architecture]
     alike = [
@@ -29,7 +29,7 @@ def published_evidence(traits: Traits, runs: Sequence[MeasuredRun]) -> str:
     else:
         first = "No published run is like this job, so its range is from other chips, and widened."
     missing = [each.what for each in unchecked(traits, runs)]
-    return f"{first} No run checks {_listed(missing, 'or')}." if missing else first
+    return f"{first} No run checks {_any_of(missing)}." if missing else first
 
 
 def _counted(runs: Sequence[MeasuredRun]) -> str:
@@ -40,7 +40,7 @@ def _where(runs: Sequence[MeasuredRun]) -> str:
     counts = sorted({run.traits.gpus for run in runs})
     span = f"{counts[0]:,} to {counts[-1]:,}" if len(counts) > 1 else f"{counts[0]:,}"
     chips = sorted({run.traits.gpu.upper() for run in runs})
-    return f"on {span} {_listed(chips, 'or')} chips"
+    return f"on {span} {_any_of(chips)} chips"
 
 
 def _missed(runs: Sequence[MeasuredRun]) -> str:
@@ -48,5 +48,5 @@ def _missed(runs: Sequence[MeasuredRun]) -> str:
     return f"and our median error on them is {error:.0%} when they are left out of the fit"
 
 
-def _listed(items: Sequence[str], word: str) -> str:
-    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} {word} {items[-1]}"
+def _any_of(items: Sequence[str]) -> str:
+    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} or {items[-1]}"

@@ -43,7 +43,7 @@ def factor_shares(setup: Setup, breakdown_s: Mapping[str, float]) -> Floats:
 
 
 def _kernel_shares(setup: Setup) -> dict[str, float]:
-    """Of the time of the whole model's forward and backward pass."""
+    """Each kind of kernel's share of the time of the whole model's forward and backward pass."""
     job, costs = setup.job, setup.cost_model
     shape = mean_shape(job) if job.data else None
     layers = Stack(job).stage(range(job.model.layers), True, True, shape)

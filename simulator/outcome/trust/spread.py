@@ -26,7 +26,7 @@ _FAR_LARGER = 2  # times the GPUs of the largest measured run
 
 
 class Spread(NamedTuple):
-    """Of the logarithm of measured over predicted time. Four runs in five lie in the range."""
+    """The range of log(measured / predicted time) in which four runs in five lie."""
 
     centre: float
     below: float
@@ -89,7 +89,7 @@ def published_spread(
 
 
 def weighted_quantiles(values: Floats, weights: Floats, shares: Sequence[float]) -> list[float]:
-    """They are interpolated, so that a small change in the weights moves them only a little."""
+    """The values' quantiles, interpolated so that a small change in weights moves them little."""
     order = np.argsort(values, kind="stable")
     reached = np.cumsum(weights[order]) - weights[order] / 2
     return [float(x) for x in np.interp(shares, reached / weights.sum(), values[order])]

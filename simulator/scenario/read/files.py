@@ -46,7 +46,7 @@ def decoded(raw: bytes, name: str, limit_bytes: int = MAX_SCENARIO_BYTES) -> str
         if "\0" not in text:
             text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
             return _FENCE.sub("", text) if "```" in text else text
-    raise ScenarioError(Problem("", "is not a text file", "save it as UTF-8", name))
+    raise refuse_file(name, "is not a text file", "save it as UTF-8")
 
 
 def as_unicode(text: str) -> str:
@@ -75,7 +75,7 @@ def as_path(text: str) -> Path:
 def _check_size(size_bytes: int, name: str, limit_bytes: int) -> None:
     if size_bytes > limit_bytes:
         cause = f"is over the limit of {limit_bytes:,} bytes"
-        raise ScenarioError(Problem("", cause, "check that it is the right file", name))
+        raise refuse_file(name, cause, "check that it is the right file")
 
 
 def read_json(path: Path, limit_bytes: int) -> Any:
@@ -93,7 +93,7 @@ def parse_json(text: str, name: str) -> Any:
         return found
 
     if not text.strip():
-        raise ScenarioError(Problem("", "is empty", "check that it is the right file", name))
+        raise refuse_file(name, "is empty", "check that it is the right file")
     try:
         return json.loads(text, object_pairs_hook=table)
     except ScenarioError:
@@ -103,7 +103,7 @@ def parse_json(text: str, name: str) -> Any:
     except (RecursionError, ValueError):
         cause = "is nested too deeply, or holds too long a number"
     fix = "check its brackets and quotes; JSON takes no comments or trailing commas"
-    raise ScenarioError(Problem("", cause, fix, name))
+    raise refuse_file(name, cause, fix)
 
 
 @contextmanager
@@ -146,4 +146,4 @@ def unreadable(path: Path, error: OSError | ValueError) -> ScenarioError:
 def unwritable(path: Path, error: OSError) -> ScenarioError:
     """Make the error for a path that could not be written."""
     cause = f"cannot be written ({(error.strerror or str(error)).lower()})"
-    return ScenarioError(Problem("", cause, "choose another path", str(path)))
+    return refuse_file(path, cause, "choose another path")

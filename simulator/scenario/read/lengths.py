@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from simulator.errors import Problem, ScenarioError
+from simulator.errors import ScenarioError, refuse_file
 from simulator.scenario.read.files import read_text
 from simulator.units import shown
 
@@ -82,4 +82,4 @@ def _from_table(text: str, path: Path) -> Iterator[tuple[int, str]]:
 
 
 def _refusal(path: Path, line: int, cause: str, fix: str = _FIX) -> ScenarioError:
-    return ScenarioError(Problem("", cause, fix, f"{path}:{line}" if line else str(path)))
+    return refuse_file(f"{path}:{line}" if line else str(path), cause, fix)

@@ -9,7 +9,7 @@ from typing import Any
 from schedules.pipelines.actions import Action, Orders, Pair, Schedule, ScheduleError, ScheduleItem
 from schedules.pipelines.checks import flaws
 from schedules.pipelines.pytorch_csv import is_communication, parse_step
-from simulator.errors import Problem, ScenarioError, refuse
+from simulator.errors import Problem, ScenarioError, refuse, refuse_file
 from simulator.scenario.read.files import read_text
 from simulator.scenario.resolve.limits import MAX_STAGE_PASSES
 from simulator.units import shown
@@ -66,7 +66,7 @@ def from_csv(path: Path, ranks: int, microbatches: int, warnings: list[Problem])
         try:
             order = [parse_step(cell) for cell in cells if not is_communication(cell)]
         except ScheduleError as error:
-            raise ScenarioError(Problem("", str(error), _NOTATION, f"{path}:{number}")) from None
+            raise refuse_file(f"{path}:{number}", str(error), _NOTATION) from None
         orders += [order] if cells else []
     if skipped:
         cause = "only its compute actions are read; sends, receives and gathers follow from them"

@@ -10,7 +10,7 @@ from typing import Any
 
 import networkx as nx
 
-from simulator.errors import Problem, ScenarioError, refuse, suggest
+from simulator.errors import Problem, ScenarioError, refuse, refuse_file, suggest
 from simulator.scenario.read import yaml_text
 from simulator.scenario.read.files import as_path, as_unicode, read_json, read_text
 from simulator.units import shown
@@ -54,10 +54,12 @@ class Source:
         return key in self.places and not is_overridden and self.path in shipped().values()
 
     def changed(self, overrides: Mapping[str, Any]) -> "Source":
-        """A copy with further overrides."""
+        """A copy with further overrides. The file is not read again."""
+        _check_size(overrides)
         data = _nested(self.data, "", 0)
         source = Source(data, self.name, self.path, dict(self.places), set(self.overridden))
-        _override(source, overrides)
+        with source.locating():
+            _override(source, overrides)
         return source
 
     def locate(self, problem: Problem) -> Problem:
@@ -96,7 +98,7 @@ def find(name: str | os.PathLike[str]) -> Path:
             if Path(text).suffix.isalpha() or os.sep in text
             else suggest(text, known)
         )
-        raise ScenarioError(Problem("", cause, fix, text or "''"))
+        raise refuse_file(text or "''", cause, fix)
     return known[text.lower()]
 
 
@@ -121,9 +123,7 @@ def load(
             raise refuse("", cause, "start from `clustersim show gpt3-175b`")
         if not isinstance(overrides or {}, Mapping):
             raise refuse("", "overrides should be a mapping", 'write {"parallel.tp": 8}')
-        if _size([data, overrides], {}, 0) > MAX_MAPPING_VALUES:
-            cause = f"expands to over {MAX_MAPPING_VALUES:,} values"
-            raise refuse("", cause, "remove the lists or tables that repeat")
+        _check_size([data, overrides])
         if _is_summary(data):
             data = data["scenario"]
             source.places = {k.removeprefix("scenario."): v for k, v in source.places.items()}
@@ -132,8 +132,14 @@ def load(
     return source
 
 
+def _check_size(given: Any) -> None:
+    if _size(given, {}, 0) > MAX_MAPPING_VALUES:
+        cause = f"expands to over {MAX_MAPPING_VALUES:,} values"
+        raise refuse("", cause, "remove the lists or tables that repeat")
+
+
 def _override(source: Source, overrides: Mapping[str, Any]) -> None:
-    for key, value in _leaves(overrides, ""):
+    for key, value in _dotted_overrides(overrides, ""):
         source.places = {k: v for k, v in source.places.items() if not k.startswith(f"{key}.")}
         source.places[key] = "override"
         source.overridden.add(key)
@@ -177,13 +183,13 @@ def _size(value: Any, known: dict[int, int], depth: int) -> int:
     return known[id(value)]
 
 
-def _leaves(table: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+def _dotted_overrides(table: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     """An override's tables merge with the scenario's, unless they name a whole new model."""
     for name, value in table.items():
         key = prefix + str(name).strip().lower()
         merges = isinstance(value, Mapping) and value and len(key) < 200
         if merges and not (key == "model" and {"preset", "profile", "heads"} & set(value)):
-            yield from _leaves(value, f"{key}.")
+            yield from _dotted_overrides(value, f"{key}.")
         else:
             yield key, value
 

@@ -1,5 +1,6 @@
-"""YAML or JSON text as plain data, with the line of every key."""
+"""YAML or JSON text as plain data, with the line of every key, and plain data as YAML."""
 
+import io
 import re
 import warnings
 from typing import Any
@@ -8,7 +9,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
-from simulator.errors import Problem, ScenarioError
+from simulator.errors import Problem, ScenarioError, refuse_file
 
 MAX_DEPTH = 20
 MAX_VALUES = 20_000  # keys too, with aliases expanded; reading that many takes a second
@@ -34,21 +35,30 @@ def parse(text: str, name: str, repeats: list[Problem] | None = None) -> tuple[A
             data = None if root is None else reader.read(root, "", 0)
     except RecursionError:
         cause = f"nests over {MAX_DEPTH} deep"
-        raise ScenarioError(Problem("", cause, "flatten it", name)) from None
+        raise refuse_file(name, cause, "flatten it") from None
     except _PastLimit as error:
-        raise ScenarioError(Problem("", error.cause, error.fix, f"{name}:{error.line}")) from None
+        raise refuse_file(f"{name}:{error.line}", error.cause, error.fix) from None
     except (YAMLError, ValueError, AssertionError) as error:
         mark = getattr(error, "problem_mark", None)
         cause = str(getattr(error, "problem", None) or str(error).partition("\n")[0])
         fix = _fix(text, cause)
         where = f"{name}:{mark.line + 1}" if mark else name
-        raise ScenarioError(Problem("", f"is not valid YAML: {cause}", fix, where)) from None
+        raise refuse_file(where, f"is not valid YAML: {cause}", fix) from None
     del reader.problems[_PROBLEMS_SHOWN:]
     if repeats is not None:
         repeats += reader.problems
     elif reader.problems:
         raise ScenarioError(*reader.problems)
     return data, reader.lines
+
+
+def dump(data: Any, width: int = 100) -> str:
+    """Write plain data as YAML, with its keys in their own order."""
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.width = width
+    yaml.dump(data, text)
+    return text.getvalue()
 
 
 class _PastLimit(Exception):

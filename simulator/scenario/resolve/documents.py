@@ -11,7 +11,7 @@ MAX_DOCUMENTS = 4_000_000  # in a step
 
 
 def resolve_documents(batch: schema.Batch, source: Source) -> Documents | None:
-    """None if each sequence is one document."""
+    """The batch's documents, or None if each sequence is one document."""
     section = batch.documents
     if section is None:
         return None

@@ -56,7 +56,7 @@ def unused_keys(job: Job) -> dict[str, Condition]:
 def idle_keys(
     section: schema.JobSection, job: Job, pipeline: Pipeline, gpu: Gpu, source: Source
 ) -> list[Problem]:
-    """All such warnings for one job."""
+    """Warn of one job's keys that have no effect, or that were probably not meant."""
     problems = []
     for key, condition in unused_keys(job).items():
         default = _default(key, job, gpu)

@@ -30,7 +30,7 @@ def check_lists(data: dict[str, Any]) -> None:
 
 
 def check_faults(scenario: schema.Scenario, gpus: int) -> None:
-    """Every change to a link gives the whole network another state."""
+    """Refuse too many faults. Every change to a link gives the whole network another state."""
     on_links = [fault for fault in scenario.faults if "slowdown" not in fault.given()]
     times = {time for fault in on_links for time in (fault.at, fault.until) if time}
     if len(times) * gpus > MAX_FAULTY_STATES:
@@ -55,7 +55,7 @@ def check_cables(cluster: Cluster) -> None:
 
 
 def expected_chunks(parallel: schema.Parallel) -> int:
-    """Of a rank, before the schedule has been written. One's own is taken to have the least."""
+    """A rank's chunks, before its order is written. One's own is taken to have the least."""
     entry = SCHEDULES.get(parallel.schedule) if isinstance(parallel.schedule, str) else None
     if entry:
         return (entry.takes_chunks and parallel.virtual_stages) or entry.chunks

@@ -11,7 +11,7 @@ from schedules.models.huggingface.reader import read_config
 from schedules.models.huggingface.settings import ConfigError
 from schedules.models.model import Model
 from schedules.models.presets import preset, presets
-from simulator.errors import Problem, ScenarioError, refuse
+from simulator.errors import Problem, ScenarioError, refuse, refuse_file
 from simulator.scenario.read.files import read_json
 from simulator.scenario.read.source import Source
 from simulator.scenario.schema import sections as schema
@@ -65,7 +65,7 @@ def _from_file(path: Path) -> tuple[Model, list[Flaw]]:
             *(p._replace(where=p.where or str(path)) for p in error.problems)
         ) from None
     except ConfigError as error:
-        raise ScenarioError(Problem("", str(error), error.fix, str(path))) from None
+        raise refuse_file(path, str(error), error.fix) from None
 
 
 def _checked(given: dict[str, Any]) -> Model:

@@ -113,7 +113,7 @@ def choose(value: Any, names: Iterable[str], aliases: Mapping[str, str] | None =
 
 
 def nearest_name(value: object, names: Iterable[str]) -> str:
-    """As a fix. A name that ends alike wins: `h100` means `dgx-h100`, not `h800`."""
+    """Suggest a name. One that ends alike wins: `h100` means `dgx-h100`, not `h800`."""
     given, known = squashed(value), list(names)
     for name in known if len(given) > 3 else ():
         if squashed(name).endswith(given) or (len(name) > 3 and given.endswith(squashed(name))):

@@ -15,7 +15,7 @@ from simulator.scenario.resolve.pipeline import Search
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.auto.candidates import Candidate, Candidates
 from simulator.simulation.auto.trials import lasting_conditions, replayed
-from simulator.simulation.placed import silent
+from simulator.simulation.placed import warn_of_long_waits
 from simulator.units import format_bytes, written_bytes
 
 _ESTIMATE_ERROR = 0.01  # by which a replay may be quicker than its estimate
@@ -40,7 +40,7 @@ class Chooser:
     """Finds a job's best schedule for any memory limit, and replays none twice."""
 
     candidates: Candidates
-    progress: Progress = silent
+    progress: Progress = warn_of_long_waits
     _tried: dict[int, Tried] = field(default_factory=dict)
 
     def tried(self, setup: Setup) -> Tried:
@@ -113,13 +113,13 @@ class Chooser:
         return best
 
 
-def chooser_for(scenario: Setup, setup: Setup, progress: Progress = silent) -> Chooser:
-    """For one job of a scenario."""
+def chooser_for(scenario: Setup, setup: Setup, progress: Progress = warn_of_long_waits) -> Chooser:
+    """Make the `Chooser` for one job of a scenario."""
     progress("searching for a schedule: timing the passes", None)
     return Chooser(Candidates(setup, lasting_conditions(scenario, setup)), progress)
 
 
-def settled(scenario: Setup, progress: Progress = silent) -> Setup:
+def settled(scenario: Setup, progress: Progress = warn_of_long_waits) -> Setup:
     """The scenario with a real order for each job whose schedule is `auto`."""
     jobs = [scenario, *scenario.neighbours]
     if all(each.pipeline.name != AUTO for each in jobs):

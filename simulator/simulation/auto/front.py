@@ -22,7 +22,7 @@ class Front(NamedTuple):
 
 @gc_paused()
 def front_of(setup: Setup) -> Front:
-    """The limits run from the least memory that any order needs to that of the quickest."""
+    """Search at memory limits from the least that any order needs to that of the quickest."""
     if setup.job.mesh.pp == 1:
         raise refuse("parallel.pp", "is 1, so there are no schedules to compare", "raise it")
     chooser = chooser_for(setup, setup)

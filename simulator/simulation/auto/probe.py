@@ -45,7 +45,7 @@ class Probe:
 
 
 def probe_of(setup: Setup, ranks: Sequence[int], conditions: Conditions) -> Probe:
-    """The setup gives the split of layers. Uneven microbatches are taken at their mean."""
+    """Measure the stages' costs under the setup's split. Microbatches have the mean shape."""
     pipeline = setup.pipeline._replace(orders=one_at_a_time(ranks, _BACKWARDS))
     setup = replace(
         setup,

@@ -21,7 +21,6 @@ from simulator.studies.accuracy import calibration_file as stored
 from simulator.studies.accuracy.measured_collectives import PlacedTest, place, tests_to_fit
 from simulator.studies.accuracy.run_tables import Measured, Run, read_runs
 from simulator.studies.diff.factors import factors_from_trace
-from simulator.studies.variants import varied
 from topologies.hardware.cluster import Cluster
 from topologies.hardware.presets import CLUSTERS
 
@@ -35,7 +34,7 @@ class _TimedRun(Run):
     source: Source
 
     def setup(self, overrides: dict[str, Any] | None = None) -> Setup:
-        return prepare(varied(self.source, overrides or {}))
+        return prepare(self.source.changed(overrides or {}))
 
 
 @dataclass
@@ -145,7 +144,7 @@ class Measurements:
             placed = place(kind, test, hardware, sized, path)
             grown = placed.hardware.described
             size = {"cluster.gpus": grown.gpus} if isinstance(grown, Cluster) else {}
-            self._add_test(placed, _cluster_keys(varied(source, size)))
+            self._add_test(placed, _cluster_keys(source.changed(size)))
 
 
 def _cluster_keys(source: Source) -> stored.Keys:

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
 
-from simulator.errors import Problem, ScenarioError
+from simulator.errors import Problem, refuse_file
 from simulator.outcome.trust.traits import traits_of
 from simulator.scenario.schema.calibration import FACTORS, Basis
 from simulator.simulation.jobs import Progress
@@ -40,7 +40,7 @@ def calibrate_files(
     found.read(paths, scenario, progress)
     if not found.kept:
         fix = "give at least one run a measured.step_time"
-        raise ScenarioError(Problem("", "has no step time to fit to", fix, str(paths[0])))
+        raise refuse_file(paths[0], "has no step time to fit to", fix)
 
     runs = found.runs
     held = {

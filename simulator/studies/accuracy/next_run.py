@@ -85,7 +85,7 @@ def _variants(setup: Setup) -> Iterator[dict[str, int]]:
     job = setup.job
     if setup.neighbours or not job.model.has_shape:
         return
-    replicas, sequences = job.mesh.dp, job.mesh.dp * job.micro * job.microbatches
+    replicas, sequences = job.mesh.dp, job.global_batch
     if job.micro > 1:  # more attention, for as many tokens a microbatch
         batch = {"batch.micro": 1, "batch.global": sequences // job.micro}
         yield {"batch.seq_len": job.seq_len * min(job.micro, 8), **batch}

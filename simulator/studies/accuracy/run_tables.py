@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from simulator.errors import Problem, ScenarioError
+from simulator.errors import Problem, ScenarioError, refuse_file
 from simulator.scenario.read.files import as_unicode, read_text
 from simulator.scenario.read.source import load
 from simulator.scenario.resolve.setup import Setup, prepare
@@ -129,14 +129,14 @@ def _rows(text: str, path: Path) -> tuple[str, list[Row]]:
     start = next((i for i in with_cells if names_one.search(lines[i])), None)
     if start is None:
         fix = "name the columns with dotted scenario keys, and add measured.step_time"
-        raise ScenarioError(Problem("", "has no header with a measured column", fix, str(path)))
+        raise refuse_file(path, "has no header with a measured column", fix)
     separator = max(_SEPARATORS, key=lines[start].count)
     reader = csv.reader(
         io.StringIO("\n".join(lines[start:])), delimiter=separator, skipinitialspace=True
     )
 
     def failure(cause: str, fix: str) -> ScenarioError:
-        return ScenarioError(Problem("", cause, fix, f"{path}:{start + reader.line_num}"))
+        return refuse_file(f"{path}:{start + reader.line_num}", cause, fix)
 
     rows = []
     try:

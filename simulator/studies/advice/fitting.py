@@ -114,7 +114,7 @@ def _kind(estimate: Estimate) -> int:
 
 
 def _offloads(estimate: Estimate) -> bool:
-    """The bounds flatter such a change, as the GPUs of a node share their links to the host."""
+    """Whether a change offloads. Its bound is too low, as a node's GPUs share links to the host."""
     return "training.offload" in estimate.steps
 
 

@@ -41,7 +41,7 @@ def _doublings(least: int, most: int) -> list[int]:
 
 
 def _estimate(search: Search, setup: Setup, tp: int, pp: int) -> Estimate | None:
-    """Of a layout with the savings that cost next to nothing, or None if it is refused."""
+    """Estimate a layout with the savings that cost next to nothing. None if it is refused."""
     job, mesh = setup.job, setup.job.mesh
     if (mesh.tp * mesh.pp * mesh.dp) % (tp * pp):
         return None

@@ -203,7 +203,7 @@ def _more_gpus(setup: Setup) -> Steps:
     if 2 * job.mesh.tp <= len(setup.hardware.nodes[0]):
         yield more | {"parallel.tp": 2 * job.mesh.tp}
     yield more | {"parallel.cp": 2 * job.mesh.cp}
-    yield more | {"batch.global": 2 * job.micro * job.microbatches * job.mesh.dp}
+    yield more | {"batch.global": 2 * job.global_batch}
 
 
 PIPELINE = Saving(_pp)

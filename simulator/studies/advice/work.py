@@ -12,12 +12,12 @@ _OPS_A_PASS = 3  # itself, and a transfer on either side
 
 
 def estimate_work(setup: Setup) -> float:
-    """Of finding a job's memory and time without a replay."""
+    """The work of finding a job's memory and time without a replay."""
     return _ESTIMATE + _ESTIMATE_OP * _ops(setup) + _ESTIMATE_GPU * len(setup.gpus)
 
 
 def replay_work(setup: Setup, pipelines: float) -> float:
-    """Of a replay in which folding leaves so many pipelines."""
+    """The work of a replay in which folding leaves so many pipelines."""
     jobs = len(setup.scenario.jobs or ())
     # Jobs run together and then each alone, and a run with faults is repeated without them.
     runs = max(1, 2 * jobs) * (1 + bool(setup.scenario.faults))
@@ -25,7 +25,7 @@ def replay_work(setup: Setup, pipelines: float) -> float:
 
 
 def _ops(setup: Setup) -> float:
-    """In one pipeline's programs, where a pass is one block unless it is cut at each layer."""
+    """The ops of one pipeline's programs. A pass is one block unless it is cut at each layer."""
     job, pipeline = setup.job, setup.pipeline
     is_cut = job.gathers_weights or job.zero == 2 or job.offload or job.data
     blocks = job.model.layers / len(pipeline.split) if is_cut else 1

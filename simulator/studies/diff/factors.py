@@ -12,7 +12,6 @@ from simulator.scenario.resolve.setup import Setup, prepare
 from simulator.scenario.schema.calibration import FACTOR_RANGE
 from simulator.simulation.jobs import Progress, simulate
 from simulator.studies.diff.pairing import Pairing, checked_against, paired
-from simulator.studies.variants import varied
 
 _ROUNDS = 10
 _CLOSE = 0.004  # in the logarithm of a time
@@ -35,7 +34,7 @@ def factors_from_trace(
     for number in range(_ROUNDS):
         progress(f"fitting to the trace, round {number + 1}", None)
         keys = {f"calibration.{name}": factor for name, factor in factors.items()}
-        pairing = paired(run, simulate(prepare(varied(setup.source, keys))))
+        pairing = paired(run, simulate(prepare(setup.source.changed(keys))))
         times_s = _times_s(pairing)
         least_s = _LEAST_SHARE * run.step_time_s
         factors = factors or {name: 1.0 for name, pair in times_s.items() if pair[0] > least_s}

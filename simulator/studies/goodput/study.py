@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from simulator.engine.choice import no_progress
 from simulator.errors import Problem
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.summary import summary_of as step_summary
@@ -49,11 +50,7 @@ class Study:
     warnings: list[Problem]
 
 
-def _silent(doing: str, done: float | None) -> None:
-    pass
-
-
-def study_of(setup: Setup, progress: Progress = _silent) -> Study:
+def study_of(setup: Setup, progress: Progress = no_progress) -> Study:
     """Simulate a healthy step, and then run the scenario's trials."""
     with setup.source.locating():
         tokens_to_finish(setup)  # refuses before the step is simulated, rather than after
@@ -71,14 +68,14 @@ def quick_goodput(healthy: Outcome) -> float:
     """Estimate goodput from a step simulated without faults, in about a tenth of a second."""
     assert healthy.setup is not None
     with healthy.setup.source.locating():
-        return _estimate(training_run_of(healthy.setup, healthy, _silent)[0])
+        return _estimate(training_run_of(healthy.setup, healthy, no_progress)[0])
 
 
 def _estimate(run: TrainingRun) -> float:
     return fmean(trial.goodput for trial in _trials(run, _QUICK_INCIDENTS))
 
 
-def _trials(run: TrainingRun, incidents: int, progress: Progress = _silent) -> list[Trial]:
+def _trials(run: TrainingRun, incidents: int, progress: Progress = no_progress) -> list[Trial]:
     trials, count = [], run.section.trials
     for number in range(count):
         progress("running the trials", number / count)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from itertools import product
 from typing import NamedTuple
 
+from simulator.engine.choice import no_progress
 from simulator.errors import ScenarioError, refuse
 from simulator.outcome.trust.ranking import too_close
 from simulator.outcome.trust.traits import traits_of
@@ -14,7 +15,7 @@ from simulator.simulation.jobs import Progress
 from simulator.studies.plan.costs import Prices, prices_of
 from simulator.studies.plan.rows import best_row, refused_row
 from simulator.studies.plan.study import Plan, Request, planned, seconds_of
-from simulator.studies.variants import Row, Vary, check_keys, grid_of, varied
+from simulator.studies.variants import Row, Vary, check_keys, grid_of
 from simulator.studies.workers import Failure
 from simulator.views.words import value_words
 
@@ -43,7 +44,7 @@ def planned_for_each(
     vary: Vary,
     request: Request,
     price: Prices = None,
-    progress: Progress = lambda doing, done: None,
+    progress: Progress = no_progress,
 ) -> Choices:
     """Plans for each combination of the values. A budget that is given is for all of them."""
     start_s, budget_s = time.monotonic(), seconds_of(request.budget)
@@ -52,7 +53,7 @@ def planned_for_each(
     points = [dict(zip(grid, values)) for values in product(*grid.values())]
     prices = prices_of(price, len(points))
     if "reliability" not in source.data:
-        source = varied(source, {"reliability.failures": "llama3"})
+        source = source.changed({"reliability.failures": "llama3"})
     if budget_s:  # the caller writes every row's files at the end
         budget_s -= min(budget_s / 3, request.writing_s * len(points))
     choices, interrupted = list[Choice](), False
@@ -68,7 +69,7 @@ def planned_for_each(
         plan, row = None, refused_row(_NOT_SEARCHED)
         try:
             if not interrupted:
-                found = planned(varied(source, point), own, report)
+                found = planned(source.changed(point), own, report)
                 plan, row, interrupted = found, best_row(found), found.interrupted
         except ScenarioError as error:
             if any(problem.key in _OPTIONS for problem in error.problems):

@@ -37,7 +37,7 @@ _NOTABLE = 0.005  # of the best's step
 
 
 def rows_of(plan: Plan) -> list[Row]:
-    """Best first. If nothing fits, the one layout that comes nearest."""
+    """A plan's rows, the best first. If nothing fits, the one layout that comes nearest."""
     if not plan.best:
         nearest = min(plan.search.found, key=lambda each: each.memory_bytes)
         return [_row(plan, nearest) | {"why": _nothing_fits(plan, nearest)}]

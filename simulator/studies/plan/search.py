@@ -17,7 +17,7 @@ from simulator.studies.plan import switches
 from simulator.studies.plan.bounds.programs import program_bounds
 from simulator.studies.plan.space import degrees_of
 from simulator.studies.plan.tree import Branch, Depth, Tree
-from simulator.studies.variants import Row, standalone, varied
+from simulator.studies.variants import Row, standalone
 from simulator.studies.workers import Failure, finished
 
 Result = Row | tuple[float, int] | Failure  # a summary, or bounds that rule the layout out
@@ -146,7 +146,7 @@ class Search:
     def scenario(self, settings: Row) -> Row:
         space = self.tree.space
         chosen = {k: v for k, v in settings.items() if k not in space.fixed and v is not None}
-        return standalone(varied(space.source, chosen))
+        return standalone(space.source.changed(chosen))
 
     def run(
         self,

@@ -22,7 +22,7 @@ class _Sharding(NamedTuple):
 
 
 class Shardings:
-    """Works out each mesh's once."""
+    """The ZeRO stages and shard groups of each mesh, worked out once."""
 
     def __init__(self, layouts: space.Space, router: Router) -> None:
         self._space, self._router, self._gpus = layouts, router, np.array(layouts.plain.gpus)

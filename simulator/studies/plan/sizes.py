@@ -15,7 +15,6 @@ from simulator.studies.plan.bounds.weights import weight_bytes
 from simulator.studies.plan.search import Goal, Limits, Search, likely_bytes
 from simulator.studies.plan.space import Space, space_of
 from simulator.studies.plan.tree import Tree
-from simulator.studies.variants import varied
 
 MOST_GPUS = 16_384  # or four times the cluster
 
@@ -61,12 +60,12 @@ def _state_bytes(job: Job) -> float:
 
 
 def _fits(space: Space, gpus: int, deadline_s: float) -> bool | None:
-    """None if the time ran out."""
+    """Whether some layout fits on this many GPUs. None if the time ran out."""
     if time.monotonic() >= deadline_s:
         return None
     changes = {"cluster.gpus": gpus, "placement": None, "parallel.dp": None}
     try:
-        tree = Tree(space_of(varied(space.source, changes), space.any_layout))
+        tree = Tree(space_of(space.source.changed(changes), space.any_layout))
     except ScenarioError:
         return False
     search = Search(tree, dict.fromkeys(tree.roots()))

@@ -22,7 +22,7 @@ from simulator.scenario.resolve.setup import Setup, prepare
 from simulator.scenario.resolve.training import resolve_job
 from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.fields import Section, validated
-from simulator.studies.variants import Row, varied
+from simulator.studies.variants import Row
 from topologies.hardware.gpus import Gpu
 
 MESH_KEYS = ("parallel.tp", "parallel.cp", "parallel.pp", "parallel.ep")
@@ -196,7 +196,7 @@ def space_of(source: Source, any_layout: bool = False) -> Space:
     changes = {"parallel": None, "batch.global": gpus, "batch.micro": 1}
     if "parameters" in scenario.training.given().get("offload", ()):
         changes["parallel.zero"] = 3
-    plain = prepare(varied(source, changes))
+    plain = prepare(source.changed(changes))
     return Space(source, scenario, plain, any_layout)
 
 
@@ -229,7 +229,7 @@ def meshes(space: Space) -> Iterator[Row]:
 
 
 def recomputations(space: Space, pp: int) -> Iterator[Row]:
-    """The lightest first."""
+    """The kinds of recomputation to try at this pp, the lightest first."""
     shape, layers = space.has_shape, space.plain.job.model.layers
     if "training.recompute" in space.fixed:
         yield {"training.recompute": space.fixed["training.recompute"]}

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from schedules.pipelines.registry import AUTO
 from simulator import units
+from simulator.engine.choice import no_progress
 from simulator.errors import Problem, ScenarioError, refuse
 from simulator.outcome.summary import summary_of
 from simulator.scenario.read.source import Source
@@ -22,7 +23,7 @@ from simulator.studies.plan.sizes import Size, fewest_gpus
 from simulator.studies.plan.space import Space, degrees_of, space_of
 from simulator.studies.plan.switches import is_in
 from simulator.studies.plan.tree import Tree
-from simulator.studies.variants import Row, varied
+from simulator.studies.variants import Row
 from simulator.studies.workers import check_workers
 from simulator.views.words import counted
 
@@ -71,9 +72,7 @@ class Request(NamedTuple):
     writing_s: float = 0.0  # of the budget, that the caller needs afterwards
 
 
-def planned(
-    source: Source, request: Request, progress: Progress = lambda doing, done: None
-) -> Plan:
+def planned(source: Source, request: Request, progress: Progress = no_progress) -> Plan:
     """Searches for the quickest layout of a scenario's model that fits its cluster.
 
     Ctrl-C ends the search, and is passed on only if nothing that fits has been found.
@@ -87,9 +86,9 @@ def planned(
         warnings.append(
             source.locate(Problem("faults", "is left out: a plan is for a healthy step"))
         )
-        space = space_of(varied(source, {"faults": None}))
+        space = space_of(source.changed({"faults": None}))
     if searches_order := space.scenario.parallel.schedule == AUTO:
-        space = space_of(varied(space.source, {"parallel.schedule": None}))
+        space = space_of(space.source.changed({"parallel.schedule": None}))
         if not request.any_layout and (flaw := _cannot_load_orders(space)):
             searches_order = False
             warnings.append(source.locate(flaw))

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 from zlib import crc32
 
-from simulator.errors import Problem, ScenarioError
+from simulator.errors import Problem, ScenarioError, printable, refuse_file
 from simulator.scenario.read.files import prepare_folder, unwritable, written_whole
 from simulator.studies.sweep.fingerprint import FIRST_RELEASE
 from simulator.studies.variants import FIGURES, FIRST_FIGURES, Row
-from simulator.views.words import printable, value_words
+from simulator.views.words import value_words
 
 FORMAT_VERSION = 1
 STORED: Mapping[str, type] = {**FIGURES, "release": str}  # of clustersim, that simulated the row
@@ -127,7 +127,7 @@ class Store:
 
     def _refusal(self, cause: str, line: int = 0) -> ScenarioError:
         where = f"{self.path}:{line}" if line else str(self.path)
-        return ScenarioError(Problem("", cause, "choose another --out, or delete it", where))
+        return refuse_file(where, cause, "choose another --out, or delete it")
 
 
 @contextmanager

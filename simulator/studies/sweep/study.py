@@ -12,6 +12,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from simulator.engine.choice import no_progress
 from simulator.errors import refuse
 from simulator.outcome.summary import summary_of
 from simulator.scenario.read.source import Given, Overrides, load
@@ -29,7 +30,6 @@ from simulator.studies.variants import (
     figures_of,
     grid_of,
     standalone,
-    varied,
 )
 from simulator.version import VERSION
 from simulator.views.words import counted
@@ -74,7 +74,7 @@ def swept(
     out: str | PathLike[str] | None = None,
     workers: int | None = None,
     dask: Any = None,
-    progress: Progress = lambda doing, done: None,
+    progress: Progress = no_progress,
 ) -> Swept:
     """Simulate every point of a grid, resuming from the file `out` if it holds some."""
     grid = grid_of(vary, MAX_POINTS, "use fewer values, or split it into several sweeps")
@@ -102,7 +102,7 @@ def swept(
             progress(f"{len(done):,} of {len(points):,} points", len(done) / len(points))
 
         left = _by_cluster([n for n in range(len(points)) if n not in done], points)
-        scenarios = (standalone(varied(source, points[n])) for n in left)
+        scenarios = (standalone(source.changed(points[n])) for n in left)
         if client is None:
             results = pools.finished(simulate_point, scenarios, workers)
         else:

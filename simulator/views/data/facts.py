@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from schedules.build.batches import step_sequences
 from schedules.job import Job
+from simulator.errors import printable
 from simulator.faults.injection import named
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.summary import summary_of
@@ -18,7 +19,6 @@ from simulator.views.words import (
     counted,
     layout_of,
     mfu_basis,
-    printable,
     reserved_words,
     training_of,
     verdict_words,
@@ -189,7 +189,7 @@ def _description(outcome: Outcome, summary: Summary) -> Iterator[Line]:
         if summary["parameters"]:
             rows["Model"].insert(0, f"{format_count(summary['parameters'])} parameters")
         at_most = "up to " * (job.packing == "padded" and job.data is not None)
-        sequences = counted(job.micro * job.microbatches * job.mesh.dp, "sequence")
+        sequences = counted(job.global_batch, "sequence")
         rows["Batch"] = [
             sequences + (f" of {at_most}{job.seq_len:,} tokens" if job.seq_len else ""),
             *([_documents(job)] if job.data else []),

@@ -6,10 +6,11 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from simulator.errors import printable
 from simulator.units import format_bytes, format_count, format_time
 from simulator.version import VERSION
 from simulator.views import palette, ranges
-from simulator.views.words import percent, printable, verdict_words
+from simulator.views.words import percent, verdict_words
 
 
 @cache

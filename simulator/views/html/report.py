@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
 
+from simulator.errors import printable
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.summary import summary_of
 from simulator.views.data.facts import facts_of
@@ -16,7 +17,7 @@ from simulator.views.ranges import evidence_of
 from simulator.views.text.compare import SHARED_ERROR, close_call, differing_settings
 from simulator.views.text.measured import Page
 from simulator.views.text.what_if import remark_on
-from simulator.views.words import counted, printable, title_of
+from simulator.views.words import counted, title_of
 
 Row = Mapping[str, Any]
 

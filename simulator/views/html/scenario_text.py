@@ -1,12 +1,11 @@
 """A run's scenario as a report prints it, and whether that text is enough to repeat the run."""
 
-import io
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ruamel.yaml import YAML
+from simulator.scenario.read import yaml_text
 
 
 @dataclass(frozen=True)
@@ -22,11 +21,7 @@ def scenario_text(scenario: Mapping[str, Any] | None, most_letters: int) -> Scen
     """Write a summary's scenario as YAML, cut short if it is long. A replay has none."""
     if scenario is None:
         return None
-    yaml, page = YAML(typ="safe"), io.StringIO()
-    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-    yaml.width = 100
-    yaml.dump(scenario, page)
-    text = page.getvalue()
+    text = yaml_text.dump(scenario)
     if is_cut := len(text) > most_letters:
         text = text[:most_letters] + "\n# Cut short here.\n"
     return ScenarioText(text, is_cut, _files(scenario))

@@ -12,6 +12,7 @@ import numpy as np
 from schedules.ops import AXES, MAIN, Op, Transfer
 from schedules.pipelines.actions import Action
 from simulator.engine.inputs import NS
+from simulator.errors import printable
 from simulator.outcome.outcome import Outcome
 from simulator.units import format_bytes, format_time
 from simulator.views import palette
@@ -24,7 +25,7 @@ from simulator.views.data.spans import (
     stuck_since_s,
     whole_run,
 )
-from simulator.views.words import printable, title_of
+from simulator.views.words import title_of
 
 MOST_OPS = 600_000  # what a browser redraws without a stutter
 MOST_BYTES = 2_500_000  # once packed

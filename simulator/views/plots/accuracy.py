@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from simulator.errors import printable
 from simulator.views.palette import IDLE, KINDS, MUTED
 from simulator.views.plots import style
 from simulator.views.plots.fonts import legible
-from simulator.views.words import printable
 
 _BAND = 1.1
 

@@ -8,6 +8,7 @@ from matplotlib.ticker import PercentFormatter
 
 from schedules.ops import AXES
 from simulator.engine.inputs import NS
+from simulator.errors import printable
 from simulator.outcome.links import busiest_of_tiers
 from simulator.outcome.outcome import Outcome
 from simulator.units import format_bytes, format_time
@@ -15,7 +16,7 @@ from simulator.views.data.spans import Window
 from simulator.views.palette import INK, KINDS, MUTED, RULE
 from simulator.views.plots import style
 from simulator.views.plots.fonts import legible
-from simulator.views.words import AXIS_NAMES, percent, printable, title_of
+from simulator.views.words import AXIS_NAMES, percent, title_of
 
 _TIER_PITCH = 2.6  # in bars
 

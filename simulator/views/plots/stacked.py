@@ -12,6 +12,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.text import Text
 
 from schedules.ops import MAIN
+from simulator.errors import printable
 from simulator.outcome.memory_verdict import memory_verdict
 from simulator.outcome.outcome import Outcome
 from simulator.units import format_bytes, format_time
@@ -21,7 +22,7 @@ from simulator.views.palette import FAULT, INK
 from simulator.views.plots import style
 from simulator.views.plots.fonts import legible
 from simulator.views.plots.timeline import plot_timeline
-from simulator.views.words import VERDICTS, printable
+from simulator.views.words import VERDICTS
 
 _WIDTH_IN, _HEADING_IN, _LEGEND_IN = 13.0, 0.85, 0.5
 _MAIN_ROW_IN, _SIDE_ROW_IN, _LEAST_IN, _MOST_IN = 0.26, 0.11, 0.6, 4.5

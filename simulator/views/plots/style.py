@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from simulator.errors import printable
 from simulator.views.data.spans import Window
 from simulator.views.palette import INK, MUTED, RULE
-from simulator.views.words import printable
 
 DPI = 150  # of saved pictures
 TEXT_PT, SMALL_PT = 9.0, 8.0

@@ -17,6 +17,7 @@ from matplotlib.patheffects import withStroke
 from matplotlib.text import Text
 
 from schedules.ops import AXES, MAIN
+from simulator.errors import printable
 from simulator.outcome.outcome import Outcome
 from simulator.views.data.bars import Bar
 from simulator.views.data.chart import Chart, chart_of
@@ -27,7 +28,7 @@ from simulator.views.palette import FAULT, IDLE, INK, KINDS, MUTED, RULE, colour
 from simulator.views.plots import style
 from simulator.views.plots.fonts import legible
 from simulator.views.plots.marks import fault_note, mark_faults
-from simulator.views.words import printable, title_of
+from simulator.views.words import title_of
 from topologies.network import Floats
 
 _WIDTH_IN, _PLOT_WIDTH_IN, _MARGINS_IN = 13.0, 10.5, 0.95

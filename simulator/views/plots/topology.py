@@ -10,12 +10,13 @@ from matplotlib.collections import LineCollection
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 
+from simulator.errors import printable
 from simulator.views.data.sketch import Row, sketch_of
 from simulator.views.palette import INK, MUTED, OTHER_TIERS, TIERS
 from simulator.views.plots import style
 from simulator.views.plots.fonts import legible
 from simulator.views.text.network import gpus_of, network_counts, plural, rates_of
-from simulator.views.words import counted, printable
+from simulator.views.words import counted
 from topologies.network import Floats, Network
 
 _GPU_COLOURS = ("#bfe0f5", "#fbdca0", "#b5e6d5", "#e8c9dc", "#dcd2f5")

@@ -8,7 +8,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from simulator.views.words import counted, printable
+from simulator.errors import printable
+from simulator.views.words import counted
 
 # A heading, a key of the scores, and its format.
 COLUMNS = (

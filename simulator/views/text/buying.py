@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from simulator.errors import printable
 from simulator.units import format_bytes, format_time
 from simulator.views import ranges
 from simulator.views.text.compare import Row, columns
 from simulator.views.text.plan import layout_words, search_words
 from simulator.views.text.run import notes, spaced
-from simulator.views.words import printable, verdict_words
+from simulator.views.words import verdict_words
 
 _HEADS = ("", "step", "goodput", "days", "vs best", "price", "cost", "vs best")
 

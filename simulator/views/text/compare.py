@@ -8,10 +8,11 @@ from rich.table import Table
 from rich.text import Text
 
 from schedules.ops import AXES
+from simulator.errors import printable
 from simulator.units import format_bytes, format_time
 from simulator.views import ranges
 from simulator.views.text.run import notes, spaced
-from simulator.views.words import is_order, printable, shortened, value_words, verdict_words
+from simulator.views.words import is_order, shortened, value_words, verdict_words
 
 Row = Mapping[str, Any]
 

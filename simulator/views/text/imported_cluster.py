@@ -7,9 +7,10 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from simulator.errors import printable
 from simulator.importers.cluster.hostlists import some
 from simulator.views.text.network import network_view, rate
-from simulator.views.words import counted, printable
+from simulator.views.words import counted
 from topologies.network import Network
 
 _LINKS_SHOWN = 10

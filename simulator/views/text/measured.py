@@ -8,9 +8,10 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from simulator.errors import printable
 from simulator.units import format_bytes, format_time
 from simulator.views.text.run import notes, spaced
-from simulator.views.words import counted, part_name, percent, printable, shortened
+from simulator.views.words import counted, part_name, percent, shortened
 
 Summary = Mapping[str, Any]
 

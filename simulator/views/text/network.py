@@ -10,8 +10,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from simulator.errors import printable
 from simulator.units import format_time
-from simulator.views.words import counted, printable, verdict_words
+from simulator.views.words import counted, verdict_words
 from topologies.network import Network
 
 if TYPE_CHECKING:

@@ -6,6 +6,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from schedules.job import Job
+from simulator.errors import printable
 from simulator.units import format_bytes, format_time
 from simulator.views import ranges
 from simulator.views.data.facts import range_words
@@ -14,7 +15,6 @@ from simulator.views.text.run import labelled, notes, spaced
 from simulator.views.words import (
     counted,
     mfu_basis,
-    printable,
     reserved_words,
     value_words,
     verdict_words,

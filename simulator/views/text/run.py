@@ -9,12 +9,13 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from simulator.errors import printable
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.summary import summary_of
 from simulator.views.data.facts import Line, Share, facts_of
 from simulator.views.text.network import jobs_view
 from simulator.views.text.what_if import advice_view
-from simulator.views.words import AXIS_NAMES, percent, printable, title_of
+from simulator.views.words import AXIS_NAMES, percent, title_of
 
 WIDTH = 80
 _BAR_CELLS = 24

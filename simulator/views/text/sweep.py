@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from rich.console import RenderableType
 from rich.text import Text
 
+from simulator.errors import printable
 from simulator.views.ranges import ODDS, evidence_of, step_span
 from simulator.views.text.compare import FIGURE_HEADS, LEGEND, Row, columns, figure_cells
 from simulator.views.text.run import notes, spaced
-from simulator.views.words import counted, printable, value_words
+from simulator.views.words import counted, value_words
 
 _ALL_SHOWN, _BEST_SHOWN, _REASONS_SHOWN = 24, 10, 5
 

@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 
 from schedules.ops import MAIN, Memory, Op, Transfer
+from simulator.errors import printable
 from simulator.outcome.outcome import Outcome
 from simulator.views.data.bars import pass_starts
 from simulator.views.data.chart import rank_title
 from simulator.views.data.series import thinned
 from simulator.views.data.spans import KIND_NAMES, PHASES, Window
 from simulator.views.traces.selection import Selection, Traced
-from simulator.views.words import printable, title_of
+from simulator.views.words import title_of
 
 _MEMORY_SLOTS = 400
 
