@@ -10,7 +10,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from simulator.errors import Problem, ScenarioError, refuse, refuse_file, suggest
+from simulator.errors import Problem, ScenarioError, printable, refuse, refuse_file, suggest
 from simulator.outcome.outcome import Outcome
 from simulator.playground.cluster import cluster_data
 from simulator.playground.controls import Lesson
@@ -24,12 +24,13 @@ from simulator.units import format_bytes, format_time, shown
 from simulator.views import ranges
 from simulator.views.data.facts import facts_of
 from simulator.views.html.timeline_data import timeline_data
-from simulator.views.words import layout_of, percent, verdict_words
+from simulator.views.words import counted, layout_of, percent, verdict_words
 
 Message = dict[str, Any]
 Lessons = Mapping[str, Lesson]
 
 _QUIET_S = 0.25  # before the first report of progress, and between two
+_MOST_FAULTS = 3  # that are named beside the layout
 _SUMMARY_KEYS = ("step_time_s", "step_time_range_s", "breakdown_s", "peak_memory_bytes")
 # Runs would only slow each other down, and each may need most of the memory.
 _one_at_a_time = Lock()
@@ -160,10 +161,15 @@ def _figures(outcome: Outcome, lesson: Lesson) -> Message:
     summary, usable = facts.summary, facts.summary["usable_memory_bytes"]
     verdict, span = verdict_words(summary), ranges.step_span(summary)
     focused = next((share for share in facts.time if share.key == focus), None)
+    healthy_s = summary.get("healthy_step_time_s")
+    faults = [printable(fault["what"]) for fault in summary.get("faults", ())]
+    if len(faults) > _MOST_FAULTS:
+        faults = [f"{len(faults):,} faults"]
     return {
         **{key: summary[key] for key in (*_SUMMARY_KEYS, "usable_memory_bytes")},
         "step": "aborted" if outcome.abort else format_time(summary["step_time_s"]),
         "range": f"{span} {ranges.ODDS}" * bool(span),
+        "healthy": format_time(healthy_s) if healthy_s else "",
         "focus": focus
         and {
             "name": "pipeline bubble" if focus == "bubble" else f"exposed {focus} traffic",
@@ -174,7 +180,7 @@ def _figures(outcome: Outcome, lesson: Lesson) -> Message:
         "verdict": verdict.name + (f" in {format_bytes(max(usable, 0))}" if usable else ""),
         "tone": verdict.tone,
         "memory": [share._asdict() for share in facts.memory],
-        "layout": f"{outcome.gpus:,} GPUs · " + " · ".join(layout_of(outcome.setup)),
+        "layout": " · ".join([counted(outcome.gpus, "GPU"), *layout_of(outcome.setup), *faults]),
         "warnings": [
             *([summary["abort"]["reason"]] if outcome.abort else []),
             *(_in_words(warning, lesson)["cause"] for warning in outcome.warnings),

@@ -129,6 +129,7 @@ def test_a_long_run_shows_progress_until_a_newer_one_replaces_it(page, monkeypat
 
 
 def test_the_address_holds_the_controls_and_the_pinned_run(page):
+    page.set_viewport_size({"width": 1280, "height": 1200})
     height = page.locator(".tl-rows").bounding_box()["height"]
     page.get_by_text("Pin this run").click()
     choose(page, "schedule", "ZB-H1")
@@ -140,6 +141,40 @@ def test_the_address_holds_the_controls_and_the_pinned_run(page):
     assert (picture(page), figures(page)) == before
     page.evaluate("location.hash = 'lesson=zero&stage=<b>9'")
     expect(page.locator(".pg-warnings")).to_contain_text("stage=<b>9, which is not offered")
+
+
+@pytest.mark.parametrize("size", [(1366, 768), (1920, 1080)])
+def test_a_pinned_run_and_the_present_one_fit_on_a_projector(page, size):
+    page.set_viewport_size(dict(zip(("width", "height"), size)))
+    for lesson in LESSONS:
+        choose(page, "lesson", lesson)
+        page.get_by_text("Pin this run").click()
+        rows = page.locator(".tl-rows").bounding_box()
+        assert page.evaluate("scrollY") + rows["y"] + rows["height"] <= size[1], lesson
+
+
+def test_the_saved_picture_is_as_tall_from_a_short_window(page):
+    heights = []
+    for window_height in (600, 1200):
+        page.set_viewport_size({"width": 1280, "height": window_height})
+        page.get_by_text("Pin this run").click()
+        before = picture(page)
+        with page.expect_download() as download:
+            page.get_by_text("Save picture").click()
+        heights.append(len(imread(download.value.path(), format="png")))
+        page.click(".tl-all")  # which redraws
+        assert picture(page) == before
+        page.get_by_text("Unpin").click()
+    assert heights[0] == heights[1]
+
+
+def test_the_key_names_a_colour_that_only_the_pinned_run_has(page):
+    choose(page, "lesson", "faults")
+    page.get_by_text("Pin this run").click()
+    assert page.inner_text(".pg-healthy b") == "51 ms"  # 48 ms of compute and one all-reduce
+    choose(page, "gpu", "None", "faults")
+    assert "waiting for host/peers none" in page.inner_text("[aria-label=Time] .pg-key")
+    assert page.locator(".pg-healthy").count() == 0
 
 
 def test_playing_lights_the_cables_while_they_carry_bytes(page):

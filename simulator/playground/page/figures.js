@@ -18,15 +18,16 @@ function figureCards(now, pinned) {
   const time = make("section.pg-card", { "aria-label": "Time" },
     make("div.pg-numbers", {},
       largeFigure("step", "Step time", now.step, pinned && change(now, pinned)),
-      now.focus && largeFigure("focus", capitalized(now.focus.name), now.focus.share, pinned && `was ${pinned.focus.share}`)),
+      now.focus && largeFigure("focus", capitalized(now.focus.name), now.focus.share, pinned && `was ${pinned.focus.share}`),
+      now.healthy && largeFigure("healthy", "Without faults", now.healthy)),
     now.range && make("p.pg-range", {}, `The step takes ${now.range}.`),
     bars(timeBar, (run) => run.step),
-    shareKey(now.time, timeColour));
+    shareKey(now.time, pinned?.time, timeColour));
   const memory = make("section.pg-card", { "aria-label": "Memory" },
     make("div.pg-numbers", {},
       largeFigure("peak", "Peak memory of a GPU", now.peak, make(`span.pg-${now.tone}`, {}, now.verdict))),
     bars(memoryBar, (run) => run.peak),
-    shareKey(now.memory, memoryColour));
+    shareKey(now.memory, pinned?.memory, memoryColour));
   return [time, memory];
 }
 
@@ -48,8 +49,10 @@ function stackedBar(shares, length, colourOf, limit) {
   return make("div.pg-bar", { "aria-hidden": "true" }, ...parts, mark);
 }
 
-function shareKey(shares, colourOf) {
-  const entries = shares.map(({ key, name, amount }) =>
+/** The amounts are the present run's. A colour that only the pinned run's bar has is named too. */
+function shareKey(shares, pinnedShares = [], colourOf) {
+  const gone = pinnedShares.filter(({ key }) => !shares.some((share) => share.key === key));
+  const entries = [...shares, ...gone.map((share) => ({ ...share, amount: "none" }))].map(({ key, name, amount }) =>
     make("li", {}, make("i", { style: `background: ${colourOf(key)}` }), `${name} `, make("b", {}, amount)));
   return make("ul.pg-key", {}, ...entries);
 }

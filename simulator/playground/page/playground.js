@@ -133,7 +133,7 @@ function createPlayground(root, host) {
     warnings.replaceChildren(...[...ignored, ...now.warnings].map((text) => make("li", {}, text)));
     if (state.lesson.name === "scenario") job.textContent = now.layout;
     const runs = pinned ? [labelled("Pinned", pinned, now), labelled("Now", now, pinned)] : [{ data: now.timeline }];
-    view.show(runs, { keepZoom: true });
+    view.show(runs, { keepZoom: true, fitFrom: pinned && element });
     player.show(now.cluster);
   }
 

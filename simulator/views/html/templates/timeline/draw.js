@@ -6,6 +6,12 @@ const PASS_PIXELS = 3; // the same for passes
 const GROUP_PIXELS = 10; // of a bar that stands for several passes
 const MOST_PIXELS = 16000; // of a canvas's height, beyond which browsers leave it blank
 const AXIS_PIXELS = 26;
+const ROW_PIXELS = [
+  { tall: 32, thin: 14, gap: 6, title: 28 },
+  { tall: 22, thin: 10, gap: 6, title: 28 },
+  { tall: 20, thin: 9, gap: 3, title: 24 },
+  { tall: 15, thin: 8, gap: 2, title: 21 },
+];
 const NARROW_PIXELS = 500; // below this, rows have short titles
 
 function variableOf(name) {
@@ -32,14 +38,22 @@ function viewOf(data, from, to, width) {
 }
 
 // Gives each group and row its place from the top, and returns the height of them all.
-function layOut(data) {
+// The rows are the tallest that fit in `room`, or else the thinnest.
+function layOut(data, room) {
   const ranks = data.rows.filter((row) => row.computes).length;
-  const [tall, thin] = ranks <= 8 ? [32, 14] : [22, 10];
+  let height;
+  for (const sizes of ROW_PIXELS.slice(ranks <= 8 ? 0 : 1)) {
+    if ((height = placeRows(data, sizes)) <= room) break;
+  }
+  return height;
+}
+
+function placeRows(data, { tall, thin, gap, title }) {
   let y = 0;
   for (const group of data.groups) {
-    group.top = y += group.title ? 28 : 2;
+    group.top = y += group.title ? title : 2;
     for (const row of group.rows) {
-      row.top = y + (row.computes ? 6 : 1);
+      row.top = y + (row.computes ? gap : 1);
       row.height = row.computes ? tall : thin;
       y = row.top + row.height;
     }

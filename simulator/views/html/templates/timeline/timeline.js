@@ -80,15 +80,17 @@ function timelineIn(element) {
   }
 
   // Draws runs, each a {label, data}, above each other. With keepZoom, a view that was zoomed in stays so.
-  function show(runs, { keepZoom = false } = {}) {
+  // With fitFrom, an element around the timeline, rows shrink so that one window holds its top and them.
+  function show(runs, { keepZoom = false, fitFrom = null } = {}) {
     const { view, data: old } = timeline;
     const zoomedIn = old && view.to - view.from < old.end - 1;
     const data = (timeline.data = merged(runs));
-    data.height = layOut(data);
     timeline.chosen = null;
     parts.colours.replaceChildren(...legendOf(data).map(legendEntry));
     parts.path.hidden = !data.groups.some((group) => group.path.length);
     parts.notes.textContent = data.notes.join(" ");
+    const above = fitFrom && parts.rows.getBoundingClientRect().top - fitFrom.getBoundingClientRect().top;
+    data.height = layOut(data, fitFrom ? (window.innerHeight - above) / zoomOf(parts.root) : Infinity);
     if (keepZoom && zoomedIn) showSpan(view.from, view.to);
     else showAll();
   }
@@ -116,7 +118,15 @@ function timelineIn(element) {
       cursorTime = seconds === null ? null : seconds * 1e9;
       markTime();
     },
-    toPng: (title = timeline.data.name) => pictureOf(timeline.data, timeline.view, title, withPath()),
+    // A saved picture has no window to fit, so its rows have their full height.
+    toPng(title = timeline.data.name) {
+      const { data, view } = timeline;
+      const shownHeight = data.height;
+      data.height = layOut(data, Infinity);
+      const picture = pictureOf(data, view, title, withPath());
+      data.height = layOut(data, shownHeight);
+      return picture;
+    },
     destroy() {
       resizes.disconnect();
       parts.root.remove();
