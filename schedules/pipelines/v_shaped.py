@@ -42,7 +42,7 @@ def dualpipe(p: int, m: int, v: int) -> Orders:
     if p % 2:
         raise ScheduleError(f"dualpipe needs an even number of pipeline ranks, not {p}")
     if m % 2 or m < 2 * p:
-        raise CountError(f"an even number, and at least two a pipeline rank ({2 * p})")
+        raise CountError(f"an even number, and at least {2 * p} (two for each pipeline rank)")
     orders = []
     for r in range(p):
         q = min(r, p - 1 - r)
@@ -54,7 +54,7 @@ def dualpipe(p: int, m: int, v: int) -> Orders:
 def dualpipe_v(p: int, m: int, v: int) -> Orders:
     """DualPipe cut in half and folded into a V, with one copy of the model (Sea AI Lab, 2025)."""
     if m < 2 * p:
-        raise CountError(f"at least two a pipeline rank ({2 * p})")
+        raise CountError(f"at least {2 * p} (two for each pipeline rank)")
     return [_spelled(_dual(p, r, m), a=(r, 0), b=(2 * p - 1 - r, 0)) for r in range(p)]
 
 

@@ -78,7 +78,10 @@ def run(
             prepare_folder(out)
         adviser = partial(fitting_advice, engine=engine, thorough=what_if)
         outcome = simulate(setup, not no_fold, progress=progress, engine=engine, adviser=adviser)
-        progress("looking for changes that would fit", None)
+        if not all(job.fits for job in outcome.jobs):
+            progress("looking for changes that would fit", None)
+        else:
+            progress("summing up", None)
         _ = [job.memory_advice for job in outcome.jobs]
         changes = None
         if what_if:

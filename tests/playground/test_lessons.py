@@ -95,6 +95,20 @@ def test_a_slow_gpu_sets_the_pace_and_so_does_a_link_that_is_slow_enough():
     assert step_ms(gpu="None", link="10%") == pytest.approx(20 + 8 * 3 / 0.1)
 
 
+def test_a_scenario_names_its_faults_and_the_step_without_them():
+    lessons, first = offered("classroom-straggler")
+    reply = answer(first, lessons)
+    assert "rank 1" in reply["layout"]
+    assert reply["healthy"] == f"{(8 + 3) * 3} ms"
+
+
+def test_too_few_microbatches_are_refused_in_the_words_of_the_control():
+    request = {"lesson": "bubbles", "values": {"schedule": "DualPipe", "microbatches": "1"}}
+    (problem,) = messages(request)[-1]["problems"]
+    assert problem["cause"].startswith("Microbatches: gives 1 microbatch a step")
+    assert problem["fix"] == "use 8"
+
+
 def test_the_cables_and_gpus_light_up_when_they_work():
     cluster = answer("buckets", overlap="Off")["cluster"]  # 16 ms, 32 ms, then 24 ms of traffic
     cable = next(each for each in cluster["cables"] if each["ends"] == ["nic0", "leaf0"])

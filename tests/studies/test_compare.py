@@ -22,6 +22,14 @@ def test_every_schedule_is_a_row_with_its_time_or_its_reason(capsys):
     assert "gives 6 microbatches" in rows["dualpipe"]["reason"]
 
 
+def test_a_name_that_the_figures_leave_no_room_for_has_its_own_line(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "48")
+    vary = ["--vary", "parallel.schedule=gpipe,1f1b", "--vary", "batch.global=8,16"]
+    lines = command(capsys, "compare", "classroom-1f1b", *vary).splitlines()
+    for name, step_ms in (("gpipe, global 8", (8 + 3) * 3), ("1f1b, global 16", (16 + 3) * 3)):
+        assert lines[lines.index(name) + 1].split()[:2] == [str(step_ms), "ms"]
+
+
 def test_the_table_has_only_the_keys_that_differ():
     runs = simulator.compare(["classroom-ddp", "classroom-fsdp"])
     assert [name for name in runs.table if "." in name] == ["parallel.zero"]

@@ -137,11 +137,14 @@ def _named_orders(name: str, chunks: int, group: int | None, job: Job) -> Orders
         return generate(job.microbatches)
     except CountError as error:
         counts, unit = nearest(job.microbatches, takes), job.mesh.dp * job.micro
-        cause = f"gives {job.microbatches} microbatches a step, but {name} needs {error}"
+        given = "1 microbatch" if job.microbatches == 1 else f"{job.microbatches} microbatches"
+        cause = f"gives {given} a step, but {name} needs {error}"
         if not counts:
             fix = f"make it from pp ({pp}) to the number of microbatches"
             raise refuse("parallel.microbatch_group", f"the batch {cause}", fix) from None
-        fix = f"use {either([n * unit for n in counts])}, for {either(counts)} microbatches"
+        fix = f"use {either([n * unit for n in counts])}"
+        if unit > 1:
+            fix += f", for {either(counts)} microbatches"
         raise refuse("batch.global", cause, fix) from None
     except ScheduleError as error:
         raise refuse("parallel.pp", str(error), "change pp, or use dualpipe-v") from None

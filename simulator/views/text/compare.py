@@ -1,9 +1,11 @@
 """Runs side by side in a terminal: what differs, and what it costs."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from rich.console import Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -17,6 +19,7 @@ from simulator.views.words import is_order, shortened, value_words, verdict_word
 Row = Mapping[str, Any]
 
 _VALUE_LETTERS = 200
+_LEAST_NAME_CELLS = 16  # in a narrower column, names break at every word or inside one
 FIGURE_HEADS = ("step", "tokens/s", "MFU", "bubble", "traffic", "memory")
 VS_BEST = "The best has the highest throughput, and vs best compares the time for a token."
 SHARED_ERROR = "Similar runs share most of their error, so their order is surer than this."
@@ -44,7 +47,7 @@ def comparison_view(rows: Sequence[Row]) -> RenderableType:
             reasons[is_in_doubt].append(f"{row['name']}: {row['reason']}")
     warnings = [f"{row['name']}: {row['warnings']}" for row in rows if row["warnings"]]
     return spaced(
-        columns(["run", step, "vs best", *others], lines),
+        _NamedRows(["run", step, "vs best", *others], lines),
         Text(printable(call), "bold yellow") if call else None,
         Text(f"{VS_BEST} {LEGEND}", "dim"),
         _ranges(rows),
@@ -65,8 +68,9 @@ def close_call(named_rows: Sequence[tuple[str, Row]]) -> str:
         ((name, row) for name, row in named_rows if row["vs_best"] == 1),
         key=lambda each: not each[1]["fits"],
     )
+    between = "; " if any("," in name for name in close) else ", "
     return (
-        f"Too close to call: {best} against {'; '.join(close)}."
+        f"Too close to call: {best} against {between.join(close)}."
         " Real runs could come out in another order, so measure them."
     )
 
@@ -99,6 +103,27 @@ def columns(heads: Sequence[str], lines: Iterable[Sequence[str]], words: int = 1
     for line in lines:
         table.add_row(*(Text(printable(line[n])) for n in kept))
     return table
+
+
+@dataclass(frozen=True)
+class _NamedRows:
+    """A table of runs. If the figures leave the names little room, each name gets its own line."""
+
+    heads: Sequence[str]
+    lines: Sequence[Sequence[str]]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        figures = columns(self.heads[1:], [line[1:] for line in self.lines], words=0)
+        room = options.max_width - console.measure(figures, options=options).maximum - 2
+        names = [Text(printable(line[0])) for line in self.lines]
+        if room >= min(_LEAST_NAME_CELLS, max(name.cell_len for name in names)):
+            yield columns(self.heads, self.lines)
+            return
+        head, *rows = console.render_lines(Padding.indent(figures, 2), options, new_lines=True)
+        yield from head
+        for name, row in zip(names, rows):
+            yield name
+            yield from row
 
 
 def _ranges(rows: Sequence[Row]) -> RenderableType | None:
