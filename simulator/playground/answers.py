@@ -1,6 +1,5 @@
 """Turns a request from the page into its answer. The server and the widget both call `respond`."""
 
-import io
 import os
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
@@ -8,14 +7,13 @@ from threading import Lock
 from time import monotonic
 from typing import Any
 
-from ruamel.yaml import YAML
-
 from simulator.errors import Problem, ScenarioError, printable, refuse, refuse_file, suggest
 from simulator.outcome.outcome import Outcome
 from simulator.playground.cluster import cluster_data
 from simulator.playground.controls import Lesson
 from simulator.playground.lessons import LESSONS
 from simulator.playground.own import lesson_of
+from simulator.scenario.read import yaml_text
 from simulator.scenario.read.source import Given, Overrides, load, shipped
 from simulator.scenario.resolve.setup import prepare
 from simulator.scenario.resolve.spelled_out import resolved_scenario
@@ -149,7 +147,7 @@ def _answer(lesson: Lesson, values: dict[str, str], progress: Progress) -> Messa
         "timeline": timeline,
         "cluster": cluster_data(outcome),
         # Spelled out, a user's scenario names its files by paths that hold wherever it is saved.
-        "scenario": _yaml(
+        "scenario": yaml_text.dump(
             resolved_scenario(outcome.setup or setup) if lesson.is_own else source.data
         ),
     }
@@ -186,10 +184,3 @@ def _figures(outcome: Outcome, lesson: Lesson) -> Message:
             *(_in_words(warning, lesson)["cause"] for warning in outcome.warnings),
         ],
     }
-
-
-def _yaml(scenario: Mapping[str, Any]) -> str:
-    yaml, text = YAML(typ="safe"), io.StringIO()
-    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-    yaml.dump(scenario, text)
-    return text.getvalue()

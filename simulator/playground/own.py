@@ -64,7 +64,7 @@ def _job_controls(setup: Setup) -> Iterator[Control]:
     stages = [n for n in degrees if n <= job.model.layers]
     yield counts("parallel.pp", "Pipeline ranks", mesh.pp, stages, _FOLLOWS_GPUS | _FOLLOWS_STAGES)
     yield counts("parallel.zero", "ZeRO stage", job.zero, range(4), {})
-    sequences = job.micro * job.microbatches * mesh.dp
+    sequences = job.global_batch
     yield counts("batch.global", "Sequences a step", sequences, _around(sequences), {})
     yield counts("batch.micro", "Sequences a microbatch", job.micro, _POWERS[:4], {})
 

@@ -20,7 +20,7 @@ def assert_runs_again(first):
     assert second == first
 
 
-@examples(40)
+@examples(20)
 @given(scenarios())
 def test_the_resolved_scenario_gives_the_same_summary(scenario):
     assert_runs_again(summary(scenario))

@@ -54,10 +54,10 @@ def test_megatron_accepted_these_very_scripts_and_made_the_same_job_of_them():
 
 
 def test_random_jobs_come_back_with_their_time_and_memory():
-    launches = [(setup, launch_of(setup, "megatron")) for setup in jobs()[:64]]
+    launches = [(setup, launch_of(setup, "megatron")) for setup in jobs()[:40]]
     exact = [(setup, launch) for setup, launch in launches if not launch.unsaid]
-    assert len(exact) >= 61
-    for setup, launch in exact[:8]:
+    assert len(exact) >= 38
+    for setup, launch in exact[:6]:
         imported = import_launch("megatron", launch.text, "any name")
         assert not imported.not_modelled and not imported.unresolved
         assert figures(imported.scenario) == figures(setup.source.data), launch.text

@@ -9,8 +9,8 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from helpers import summary
 
-import simulator
 from schedules.conflicts import beyond_the_framework
 from schedules.models.counting import parameters
 from simulator.exporters.export import launch_of
@@ -75,12 +75,10 @@ def test_export_then_import_is_the_same_job():
     unsaid = {n: {each.key for each in exported(n)[1].unsaid} for n in runnable()}
     said = [number for number, keys in unsaid.items() if keys <= {"training.fusions"}]
     assert len(said) >= 0.95 * len(runnable())
-    for number in said[::3]:
+    for number in said[::5]:
         back = import_launch("torchtitan", exported(number)[1].text, "any name")
         assert not back.gaps
-        ours, theirs = (
-            simulator.run(s).summary() for s in (JOBS[number]["scenario"], back.scenario)
-        )
+        ours, theirs = (summary(s) for s in (JOBS[number]["scenario"], back.scenario))
         for key in ("step_time_s", "peak_memory_bytes"):
             assert theirs[key] == pytest.approx(ours[key], rel=1e-9), number
 

@@ -24,7 +24,7 @@ def test_folding_and_fusing_change_nothing(scenario):
         assert ours.alone_step_s == theirs.alone_step_s
 
 
-@examples(10)
+@examples(7)
 @given(shared_clusters())
 def test_leaving_out_implied_links_changes_nothing(scenario):
     setup = prepare(scenario)

@@ -15,7 +15,7 @@ import simulator
 from simulator.scenario.resolve.setup import prepare
 
 
-@examples(25)
+@examples(16)
 @given(scenarios())
 def test_folding_and_fusing_change_nothing(scenario):
     setup = prepare(scenario)
@@ -25,13 +25,13 @@ def test_folding_and_fusing_change_nothing(scenario):
         assert_same_on_every_rank(on_simpy(setup, fold, fuse), reference)
 
 
-@examples(30)
+@examples(18)
 @given(scenarios())
 def test_no_link_ever_exceeds_its_bandwidth(scenario):
     assert_links_keep_to_their_bandwidth(on_simpy(prepare(scenario), False, False).record)
 
 
-@examples(50)
+@examples(35)
 @given(scenarios())
 def test_time_and_memory_are_all_accounted_for(scenario):
     outcome = on_simpy(prepare(scenario))

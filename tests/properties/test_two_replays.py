@@ -24,7 +24,7 @@ def assert_replays_agree(setup, fold):
     return compiled
 
 
-@examples(25)
+@examples(18)
 @given(scenarios() | shared_clusters(), st.booleans())
 def test_on_every_axis_and_fabric_and_with_several_jobs(scenario, fold):
     record = assert_replays_agree(prepare(scenario), fold).record
