@@ -32,6 +32,7 @@ _BUDGET_S, _LARGE_BUDGET_S, _LARGE_GPUS = 45, 240, 1024
 _NEAR = 0.98  # beyond the best, a gain must be worth a simulation
 _MEMORY_STEP = 0.75  # each leaner layout is sought within this share of the last one's memory
 _LEANER = 4
+_LEAST_LEANER_S = 5
 _SWITCHED = 3  # of the best layouts, on which the switches' other values are tried
 _ROW_S = 0.02  # to write up a row, apart from its goodput
 
@@ -114,7 +115,7 @@ def planned(source: Source, request: Request, progress: Progress = no_progress) 
             for found in search.found:
                 wider.add(found)
             search = wider
-        goals = _goals(search, 0 if request.best_only else top, end_s)
+        goals = _goals(search, 0 if request.best_only else top, end_s, request.budget is None)
         search.run(goals, request.workers, end_s, report)
         if searches_order and search.best_of:
             _search_order(search, progress)
@@ -181,9 +182,9 @@ def seconds_of(given: float | str | None) -> float | None:
     return budget_s
 
 
-def _goals(search: Search, top: int, end_s: float) -> Iterator[Goal]:
+def _goals(search: Search, top: int, end_s: float, may_end_early: bool = False) -> Iterator[Goal]:
     """The quickest comes first, and also gets whatever time the others leave. `top` may be 0."""
-    usable = search.tree.space.usable_bytes
+    usable, start_s = search.tree.space.usable_bytes, time.monotonic()
 
     def after(share: float) -> float:
         """Of the time that is left."""
@@ -214,6 +215,9 @@ def _goals(search: Search, top: int, end_s: float) -> Iterator[Goal]:
     if search.best_of and top:
         yield Goal("seeking the runners-up", runner_up, after(0.25))
     yield from switching(search, _SWITCHED, after(0.5))
+    if may_end_early and search.proven:  # leaner layouts would take all the time that there is
+        now_s = time.monotonic()
+        end_s = min(end_s, now_s + max(_LEAST_LEANER_S, (now_s - start_s) / 4))
     if search.best_of and top:
         memory_bytes: float = min(search.best_of.values(), key=ranking).memory_bytes
         for left in range(_LEANER if memory_bytes else 0, 0, -1):
