@@ -45,7 +45,7 @@ _UNPACKED = Condition(lambda job: not job.lora or job.lora.base != "nf4", "on nf
 _CHUNKED = Condition(lambda job: job.loss == "chunked", "without loss: chunked")
 _KEEPS = Condition(lambda job: job.keep, "without training.keep")
 _OFFLOADS = Condition(
-    lambda job: "activations" in job.offload or job.offloads_kept,
+    lambda job: "activations" in job.offload or (job.offloads_kept and job.model.has_shape),
     "unless activations are offloaded",
 )
 

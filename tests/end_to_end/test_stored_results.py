@@ -26,6 +26,11 @@ def test_the_resolved_scenario_gives_the_same_summary(scenario):
     assert_runs_again(summary(scenario))
 
 
+def test_a_key_that_rests_on_an_idle_key_is_left_out_with_it():
+    kept = {"recompute": "full", "keep": ["out"], "keep_on_host": True, "offload_layers": 1}
+    assert_runs_again(summary("classroom-1f1b", {"training": kept, "cluster.preset": "dgx-a100"}))
+
+
 @pytest.mark.parametrize("name", ["olmo-7b", "two-jobs", "gemma2-2b", "classroom-straggler"])
 def test_a_shipped_scenario_resolves_to_one_without_model_presets(name):
     first = summary(name)
