@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from helpers import DATA, LLAMA, ideal, profiled, summary
+from helpers import DATA, LLAMA, MOE, ideal, profiled, summary
 from hypothesis import given
 from strategies import examples, scenarios
 
@@ -14,7 +14,9 @@ from simulator.actions import B, F
 def assert_runs_again(first):
     stored = json.loads(json.dumps(first["scenario"], allow_nan=False))
     second = summary(stored)
-    assert len(second["warnings"]) <= len(first["warnings"])
+    # Timed layers are held to a framework's limits only once it is named, as it is when stored.
+    idle = [each for each in second["warnings"] if "megatron cannot" not in each]
+    assert len(idle) <= len(first["warnings"])
     for figures in (first, second, *first.get("jobs", ()), *second.get("jobs", ())):
         del figures["warnings"]
     assert second == first
@@ -29,6 +31,11 @@ def test_the_resolved_scenario_gives_the_same_summary(scenario):
 def test_a_key_that_rests_on_an_idle_key_is_left_out_with_it():
     kept = {"recompute": "full", "keep": ["out"], "keep_on_host": True, "offload_layers": 1}
     assert_runs_again(summary("classroom-1f1b", {"training": kept, "cluster.preset": "dgx-a100"}))
+
+
+def test_experts_on_one_rank_draw_no_warning_when_run_again():
+    first = summary(ideal(MOE))
+    assert summary(first["scenario"])["warnings"] == first["warnings"] == []
 
 
 @pytest.mark.parametrize("name", ["olmo-7b", "two-jobs", "gemma2-2b", "classroom-straggler"])

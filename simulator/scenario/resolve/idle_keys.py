@@ -10,6 +10,7 @@ from schedules.documents import PACKINGS
 from schedules.job import Job, default_context
 from schedules.kernels import QUANTIZED
 from schedules.keys import Condition, keys_of, values_of
+from schedules.layers.experts import Routing
 from schedules.layers.loss import LOSSES
 from schedules.layers.stack import distinct_layers
 from schedules.optimizers.registry import OPTIMIZERS
@@ -89,6 +90,8 @@ def _default(key: str, job: Job, gpu: Gpu) -> Any:
     table, _, name = key.rpartition(".")
     if table == "cluster.gpu":
         return getattr(GPUS[gpu.name], name, None)
+    if key == "model.routing.skew":
+        return Routing.skew
     if table == "training" and _fields()[key].default is None:
         others = keys_of(job, Training) | {name: None}
         context = default_context(others, job.framework, job.mesh, job.zero, gpu.attention)
