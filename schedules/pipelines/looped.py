@@ -54,7 +54,7 @@ def one_at_a_time(ranks: Sequence[int], backwards: Sequence[str]) -> Orders:
 
 def naive(p: int, m: int, v: int) -> Orders:
     """One microbatch at a time, all the way down and back."""
-    return [ladder(p, m, 1, r, m, warmup=0) for r in range(p)]
+    return one_at_a_time(range(p), ["B"] * m)
 
 
 def gpipe(p: int, m: int, v: int) -> Orders:

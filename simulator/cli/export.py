@@ -28,11 +28,11 @@ def export(
     from simulator.scenario.read.source import parse_settings
     from simulator.scenario.resolve.pipeline import exported
     from simulator.scenario.resolve.setup import prepare
-    from simulator.simulation.auto.choice import settled
+    from simulator.simulation.auto.choice import with_searched_schedules
 
     setup = prepare(scenario, parse_settings(settings or ()))
     launch = None if to is None else launch_of(setup, to)
-    setup = setup if launch else settled(setup)
+    setup = setup if launch else with_searched_schedules(setup)
     with setup.source.locating():
         text = launch.text if launch else exported(setup.pipeline)
     if as_json:

@@ -11,10 +11,10 @@ from simulator.exporters.written import Written
 from simulator.importers.context import KEY
 from simulator.importers.draft import leaves
 from simulator.scenario.resolve.setup import Setup
-from simulator.scenario.resolve.spelled_out import resolved_scenario
+from simulator.scenario.resolve.spelled_out import resolved_job_keys
 
 # Settings that the training script makes. They are listed, and carried in the context.
-_THE_TRAINERS = {
+_SET_BY_SCRIPT = {
     "parallel": "ep expert_tp sequence_parallel order layer_split mtp_stage",
     "training": "lora attention dropout compile fusions loss loss_chunks capacity_factor dispatcher"
     " dispatch_sync recompute recompute_modules recompute_layers recompute_every keep",
@@ -24,7 +24,7 @@ _THE_TRAINERS = {
 def write(setup: Setup, context: dict[str, Any]) -> Written:
     """The file that `--deepspeed_config` names."""
     job, mesh = setup.job, setup.job.mesh
-    trainers = _trainers_keys(setup)
+    by_script = _script_keys(setup)
     config = {
         "train_batch_size": job.global_batch,
         "train_micro_batch_size_per_gpu": job.micro,
@@ -39,41 +39,36 @@ def write(setup: Setup, context: dict[str, Any]) -> Written:
     if "activations" in job.offload:
         config["activation_checkpointing"] = {"cpu_checkpointing": True}
     length = {"batch.seq_len": job.seq_len} if job.model.has_shape else {}
-    config[KEY] = {"model": _model(setup), **length, **context, **trainers}
+    config[KEY] = {"model": _model(setup), **length, **context, **by_script}
     unsaid = [
         Problem(key, f"set it to {json.dumps(value)} in the training script")
-        for key, value in trainers.items()
+        for key, value in by_script.items()
     ]
     if mesh.pp > 1:
         unsaid.append(Problem("parallel.pp", "also needs a PipelineModule in the training script"))
     return Written(json.dumps(config, indent=2) + "\n", unsaid)
 
 
-def _own(setup: Setup) -> dict[str, Any]:
-    whole = resolved_scenario(setup)
-    return dict(whole["jobs"][0] if setup.scenario.jobs else whole)
-
-
 def _model(setup: Setup) -> Any:
     """The model's keys, or only its preset's name where that gives them all."""
     given = setup.section.model.given()
     is_preset = given.keys() == {"preset"} and given["preset"] in presets()
-    return given["preset"] if is_preset else _own(setup)["model"]
+    return given["preset"] if is_preset else resolved_job_keys(setup)["model"]
 
 
-def _trainers_keys(setup: Setup) -> dict[str, Any]:
-    own, section = _own(setup), setup.section
+def _script_keys(setup: Setup) -> dict[str, Any]:
+    own, section = resolved_job_keys(setup), setup.section
     given = {
         name: getattr(section, name).model_dump(
             by_alias=True, exclude_defaults=True, warnings=False
         )
-        for name in _THE_TRAINERS
+        for name in _SET_BY_SCRIPT
     }
     if setup.job.sequence_parallel:  # which AutoTP does not have
         given["parallel"]["sequence_parallel"] = True
     chosen = {
         name: {k: own[name][k] for k in keys.split() if k in given[name] and k in own[name]}
-        for name, keys in _THE_TRAINERS.items()
+        for name, keys in _SET_BY_SCRIPT.items()
     }
     return dict(leaves(chosen, ""))
 

@@ -15,10 +15,10 @@ from simulator.importers.registry import import_launch
 from simulator.scenario.read.source import Source
 from simulator.scenario.resolve.idle_keys import unused_keys
 from simulator.scenario.resolve.setup import Setup, prepare
-from simulator.scenario.resolve.spelled_out import resolved_scenario
+from simulator.scenario.resolve.spelled_out import resolved_job_keys, resolved_scenario
 from simulator.scenario.schema.calibration import FACTORS
 from simulator.scenario.schema.fields import argument, choose
-from simulator.simulation.auto.choice import settled
+from simulator.simulation.auto.choice import with_searched_schedules
 
 # Keys that describe the data, and not the launch.
 _OF_THE_DATA = ("batch.documents", "batch.packing", "model.routing.skew", "model.routing.spread")
@@ -54,7 +54,7 @@ def launch_of(setup: Setup, framework: str) -> Launch:
         in_job = "framework" in setup.section.training.given() and setup.scenario.jobs
         key = "jobs.0.training.framework" if in_job else "training.framework"
         setup = prepare(setup.source.changed({key: framework}))
-    setup = settled(setup)
+    setup = with_searched_schedules(setup)
     if setup.neighbours:
         unsaid.append(Problem("jobs", "this launches only the first job"))
     if setup.section.placement.given().get("nodes", "packed") != "packed":
@@ -78,7 +78,7 @@ def _context(setup: Setup) -> dict[str, Any]:
         exclude_unset=True, exclude={"gpus", "graph"}, warnings=False
     )
     context |= leaves(json.loads(json.dumps(given)), "cluster.")
-    job = dict(leaves(whole["jobs"][0] if scenario.jobs else whole, ""))
+    job = dict(leaves(resolved_job_keys(setup), ""))
     stated = dict(leaves(setup.source.data, ""))
     context |= {
         key: value
@@ -117,8 +117,7 @@ def _differences(setup: Setup, framework: str, text: str) -> Iterator[Problem]:
 
 def _job_keys(setup: Setup) -> dict[str, Any]:
     """The job's keys, with one spelling for each value."""
-    job, whole = setup.job, resolved_scenario(setup)
-    own = whole["jobs"][0] if setup.scenario.jobs else whole
+    job, own = setup.job, resolved_job_keys(setup)
     keys = dict(
         leaves({name: own[name] for name in ("model", "batch", "parallel", "training")}, "")
     )

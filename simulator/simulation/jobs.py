@@ -12,7 +12,7 @@ from simulator.engine.record import Record
 from simulator.faults.injection import conditions_of, injections_of
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.resolve.setup import Setup
-from simulator.simulation.auto.choice import settled
+from simulator.simulation.auto.choice import with_searched_schedules
 from simulator.simulation.evened import evened_workload
 from simulator.simulation.placed import gc_paused, placed, run_jobs, warn_of_long_waits
 from simulator.simulation.size import Size, engine_for, size_of
@@ -35,7 +35,7 @@ def simulate(
     check_engine(engine)
     with gc_paused(), setup.source.locating():
         injections_of(setup, None)
-        setup = settled(setup, progress)
+        setup = with_searched_schedules(setup, progress)
         setups = (setup, *setup.neighbours)
         jitters = any(fault.sigma for fault in setup.scenario.faults)
         # If nothing will fold, the size is known before long programs or a large network are built.

@@ -37,6 +37,12 @@ def resolved_scenario(setup: Setup) -> Keys:
     return plain
 
 
+def resolved_job_keys(setup: Setup) -> Keys:
+    """The keys of this one job, as they stand in `resolved_scenario`."""
+    plain: Keys = json.loads(json.dumps(_job(setup), default=str))
+    return plain
+
+
 def _job(setup: Setup) -> Keys:
     section, job, pipeline = setup.section, setup.job, setup.pipeline
     keys = {name: _dumped(getattr(section, name)) for name in ("batch", "parallel", "training")}

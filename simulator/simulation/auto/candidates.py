@@ -64,13 +64,13 @@ class Candidates:
     def named(self, chunks: int) -> list[Setup]:
         """The named schedules that the job can take with so many chunks a rank."""
         if chunks not in self._named:
-            # PyTorch, which can load any other order, keeps each stage on one rank.
-            is_loaded = self.setup.job.framework.pipeline_runtime == "pytorch"
+            # PyTorch loads any order from a CSV, but not one with a stage on two ranks.
+            loads_csv = self.setup.job.framework.pipeline_runtime == "pytorch"
             options = (
                 with_schedule(self.setup, name, chunks)
                 for name, entry in SCHEDULES.items()
                 if chunks == entry.chunks or (entry.takes_chunks and chunks > entry.chunks)
-                if entry.copies == 1 or not is_loaded
+                if entry.copies == 1 or not loads_csv
             )
             self._named[chunks] = [each for each in options if each]
         return self._named[chunks]
@@ -126,7 +126,7 @@ class Candidates:
             if place.chunks not in counts
         ]
         for (place, whole, problem), search in zip(problems, searches):
-            setup = partial(self.under, place, search.best.orders, whole)
+            setup = partial(self.with_orders, place, search.best.orders, whole)
             found.append(Candidate(cache(setup), self._step_ns(place, search.best.makespan_ns)))
             bounds_ns.append(self._step_bound_ns(place, problem, search.bound_ns))
         return found, min(bounds_ns, default=inf)
@@ -139,11 +139,11 @@ class Candidates:
     def leanest(self) -> list[Setup]:
         """One microbatch at a time, for each placement."""
         return [
-            self.under(place, self._problem(place, None, True).one_at_a_time(), True)
+            self.with_orders(place, self._problem(place, None, True).one_at_a_time(), True)
             for place in self.placements
         ]
 
-    def under(self, place: Placement, passes: PassOrders, whole: bool) -> Setup:
+    def with_orders(self, place: Placement, passes: PassOrders, whole: bool) -> Setup:
         """The job with these orders as its schedule."""
         orders = as_actions(passes, whole)
         setup = with_schedule(self.setup, orders, place.chunks)

@@ -119,20 +119,24 @@ def chooser_for(scenario: Setup, setup: Setup, progress: Progress = warn_of_long
     return Chooser(Candidates(setup, lasting_conditions(scenario, setup)), progress)
 
 
-def settled(scenario: Setup, progress: Progress = warn_of_long_waits) -> Setup:
+def with_searched_schedules(scenario: Setup, progress: Progress = warn_of_long_waits) -> Setup:
     """The scenario with a real order for each job whose schedule is `auto`."""
     jobs = [scenario, *scenario.neighbours]
     if all(each.pipeline.name != AUTO for each in jobs):
         return scenario
     with scenario.source.locating():
         first, *others = (
-            _settled_job(scenario, each, f"jobs.{n}." * bool(scenario.scenario.jobs), progress)
+            _with_searched_schedule(
+                scenario, each, f"jobs.{n}." * bool(scenario.scenario.jobs), progress
+            )
             for n, each in enumerate(jobs)
         )
     return replace(first, neighbours=tuple(others))
 
 
-def _settled_job(scenario: Setup, setup: Setup, prefix: str, progress: Progress) -> Setup:
+def _with_searched_schedule(
+    scenario: Setup, setup: Setup, prefix: str, progress: Progress
+) -> Setup:
     if setup.pipeline.name != AUTO:
         return setup
     limit_bytes = setup.section.parallel.memory_limit
