@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from schedules.documents import Documents
-from schedules.frameworks.framework import Framework
-from schedules.frameworks.textbook import TEXTBOOK
 from schedules.kernels import BYTES
 from schedules.keys import values_of
 from schedules.mesh import Mesh
 from schedules.models.model import Model
+from schedules.stack import TEXTBOOK, Framework
 from schedules.training import Training
 
 
@@ -92,23 +91,30 @@ class Job(Training):
     @property
     def gathers_weights(self) -> bool:
         """Whether weights are stored in shards and gathered layer by layer."""
-        return self.zero >= self.framework.fsdp_from_stage
+        return self.zero >= self.framework.sharding.fsdp_from_stage
 
     @property
     def fp32_weights(self) -> bool:
         """Whether the trained weights are stored in fp32, as their own master copy."""
-        return self.framework.fp32_weights and self.master_dtype == "fp32"
+        return self.framework.sharding.fp32_weights and self.master_dtype == "fp32"
 
     @property
     def autocasts(self) -> bool:
         """Whether the residual stream is in fp32, and each GEMM casts its operands to 16 bits."""
         is_mixed = self.fp32_weights and self.activation_dtype != "fp32"
-        return is_mixed and self.framework.autocast and not self.gathers_weights and not self.lora
+        return (
+            is_mixed
+            and self.framework.sharding.autocast
+            and not self.gathers_weights
+            and not self.lora
+        )
 
     @property
     def is_compiled(self) -> bool:
         """Whether a compiler fuses the layers' element-wise kernels, and drops unused work."""
-        compiles = self.framework.compiled or (self.compile and not self.framework.fuses_all)
+        compiles = self.framework.layers.compiled or (
+            self.compile and not self.framework.layers.fuses_all
+        )
         return compiles and self.model.has_shape
 
     def optimizer_shards(self, expert: bool) -> int:
@@ -117,8 +123,10 @@ class Job(Training):
 
     def fuses(self, kernel: str) -> bool:
         """Whether this kind of element-wise work, such as `norm`, runs as one kernel."""
-        by_compiler = self.is_compiled and kernel not in ("experts", "optimizer")
-        return by_compiler or kernel in self.fusions or kernel in self.framework.fusions
+        if kernel == "optimizer":
+            return kernel in self.fusions or self.framework.sharding.fused_optimizer
+        by_compiler = self.is_compiled and kernel != "experts"
+        return by_compiler or kernel in self.fusions or kernel in self.framework.layers.fusions
 
 
 def default_context(

@@ -32,11 +32,11 @@ _EXPERTS = when.sublayer("experts", otherwise="without model.experts")
 _FP8 = Condition(lambda job: job.precision == "fp8", "unless precision is fp8")
 _QUANTIZED = Condition(lambda job: job.precision in QUANTIZED, "without fp8, mxfp8 or nvfp4")
 _UNFUSED = Condition(
-    lambda job: not job.framework.fuses_all,
+    lambda job: not job.framework.layers.fuses_all,
     "under a framework whose kernels are fused already",
 )
 _LAUNCHED = Condition(
-    lambda job: job.framework.real and not job.framework.compiled and not job.on_ideal_gpu,
+    lambda job: job.framework.real and not job.framework.layers.compiled and not job.on_ideal_gpu,
     "where the host launches no kernels one by one",
 )
 _HAS_MASTER = Condition(lambda job: job.activation_dtype != "fp32", "on fp32 weights", quiet=True)
@@ -59,19 +59,25 @@ def _master_dtype(known: Any) -> str:
     # Megatron takes 16-bit moments only in its precision-aware optimizer, which stores the master
     # copy as the 16 bits that the weight lacks.
     is_precision_aware = known.given.get("moment_dtype") not in (None, "fp32")
-    return "bf16" if known.framework.master_remainders and is_precision_aware else "fp32"
+    return "bf16" if known.framework.sharding.master_remainders and is_precision_aware else "fp32"
 
 
 def _grad_dtype(known: Any) -> str:
     framework, dtype = known.framework, activation_dtype_of(known.precision)
-    if known.master_dtype == "none" or (framework.fp32_weights and known.master_dtype == "bf16"):
+    if known.master_dtype == "none" or (
+        framework.sharding.fp32_weights and known.master_dtype == "bf16"
+    ):
         return dtype
-    fp32_weights = framework.fp32_weights and known.zero < framework.fsdp_from_stage
-    return "fp32" if fp32_weights or (framework.fp32_gradients and dtype == "bf16") else dtype
+    fp32_weights = (
+        framework.sharding.fp32_weights and known.zero < framework.sharding.fsdp_from_stage
+    )
+    return (
+        "fp32" if fp32_weights or (framework.sharding.fp32_gradients and dtype == "bf16") else dtype
+    )
 
 
 def _reduce_dtype(known: Any) -> str:
-    in_fp32 = known.framework.fp32_reduction_under_cp and known.mesh.cp > 1
+    in_fp32 = known.framework.sharding.fp32_reduction_under_cp and known.mesh.cp > 1
     return "fp32" if in_fp32 else str(known.grad_dtype)
 
 
@@ -186,7 +192,7 @@ class Training:
         applies=(when.SHAPE, _LAUNCHED),
     )
     loss: str = key(
-        lambda known: known.framework.loss,
+        lambda known: known.framework.layers.loss,
         "how the head's logits become the loss (the framework's)",
         choices=("plain", "fused", "chunked", "fused-linear"),
         applies=(when.SHAPE,),

@@ -4,7 +4,10 @@ import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+# A key has no effect in this job; the job's framework cannot run it; or anything else.
+Kind = Literal["idle", "framework", "other"]
 
 # Control characters, and the others that steer a terminal or that XML cannot hold.
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -35,6 +38,7 @@ class Problem(NamedTuple):
     cause: str
     fix: str = ""
     where: str = ""  # file and line
+    kind: Kind = "other"  # code that must tell problems apart asks this, and never reads `cause`
 
     def __str__(self) -> str:
         text = ": ".join(filter(None, (self.where, self.key, self.cause)))

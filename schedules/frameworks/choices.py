@@ -1,6 +1,6 @@
 """Choices that can be simulated under any framework, but are advised only under some."""
 
-from schedules.frameworks.framework import Framework
+from schedules.stack import Framework
 
 _MEGATRON = {"megatron", "deepspeed", "hai-llm", "textbook"}  # with its layers, or ones like them
 _PYTORCH = {"pytorch", "torchtitan", "transformers"}

@@ -7,4 +7,10 @@ from dataclasses import replace
 
 from schedules.frameworks.megatron import MEGATRON
 
-HAI_LLM = replace(MEGATRON, name="hai-llm", costs="megatron", schedules=None, grouped_gemm=True)
+HAI_LLM = replace(
+    MEGATRON,
+    name="hai-llm",
+    costs="megatron",
+    schedules=None,
+    layers=replace(MEGATRON.layers, grouped_gemm=True),
+)

@@ -7,11 +7,17 @@ from schedules.frameworks.pytorch import PYTORCH
 TORCHTITAN = replace(
     PYTORCH,
     name="torchtitan",
-    separate_ends=True,
-    frees_gradients=True,
-    fp32_gradients=True,  # it reduces in nothing else
-    # Its published runs predate the fused RMSNorm of PyTorch 2.9; `fusions: [norm]` gives that.
-    fusions=frozenset({"optimizer"}),
-    loss="plain",
-    chunks_head=True,
+    layers=replace(
+        PYTORCH.layers,
+        # Its published runs predate the fused RMSNorm of PyTorch 2.9; `fusions: [norm]` gives that.
+        fusions=frozenset(),
+        loss="plain",
+        chunks_head=True,
+    ),
+    sharding=replace(
+        PYTORCH.sharding,
+        separate_ends=True,
+        frees_gradients=True,
+        fp32_gradients=True,  # it reduces in nothing else
+    ),
 )

@@ -113,7 +113,9 @@ class SelfAttention(Sublayer):
         heads = Heads(self.heads // tp, max(self.kv_heads // tp, 1), dim, dim)
         # Fewer key-value heads than ranks are repeated, or else sharded and then gathered.
         gathers = (
-            tp > self.kv_heads and job.framework.shards_kv_heads and not self.kv_heads * dim % tp
+            tp > self.kv_heads
+            and job.framework.layers.shards_kv_heads
+            and not self.kv_heads * dim % tp
         )
         kv_width = dim * (self.kv_heads if gathers else heads.kv * tp)
         q_width = self.heads * dim * (2 if self.attention_gate else 1)

@@ -55,7 +55,7 @@ def attend(job: Job, heads: Heads, window: int, qkv_from: str = "") -> Part:
     if job.attention == "unfused":  # the softmax's result; with dropout, its mask and result too
         kept = scores * (2 * job.element_bytes + 1 if job.dropout else job.element_bytes)
         workspace = 2 * scores * job.element_bytes if job.framework.real else 0
-        if job.framework.repeats_kv_when_unfused:
+        if job.framework.layers.repeats_kv_when_unfused:
             kept, workspace = kept + 4 * scores, 8 * scores
             qkv_bytes = replace(heads, kv=heads.query).qkv_bytes(job)
     else:  # the softmax's statistics
@@ -72,7 +72,7 @@ def attend(job: Job, heads: Heads, window: int, qkv_from: str = "") -> Part:
         qkv_bytes //= 2
     saved = [Saved("q, k and v", qkv_bytes, qkv_from), Saved("softmax", kept, NAME)]
     # The next projection saves this too, unless it saves a cast of it or is frozen.
-    if job.lora or (job.precision in QUANTIZED and not job.framework.recasts):
+    if job.lora or (job.precision in QUANTIZED and not job.framework.layers.recasts):
         saved.append(Saved("attention output", output_bytes))
     part = replace(part, saved=(*part.saved, *saved), module=NAME)
     if not keeps(job, NAME):

@@ -61,7 +61,7 @@ def dispatcher_of(job: Job, tokens: Tokens) -> Dispatcher:
     """The job's dispatcher for a layer."""
     name = dispatcher_name(job, tokens.groups, tokens.max_groups)
     moves = DISPATCHERS[name](job, tokens) if job.mesh.ep > 1 else _local(job)
-    if job.capacity_factor and job.framework.one_hot_dispatch:
+    if job.capacity_factor and job.framework.layers.one_hot_dispatch:
         moves = _by_one_hot_products(job, tokens, moves)
     forward = _host_sync(job) + moves.dispatch.forward
     return moves._replace(dispatch=replace(moves.dispatch, forward=forward))

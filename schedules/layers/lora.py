@@ -29,7 +29,7 @@ def adapters(
     assert job.lora
     rank, dtype, added = job.lora.rank, job.activation_dtype, Adapters([], [], [], [], [])
     stacked = (count,) if count > 1 else ()
-    is_eager = job.framework.fp32_adapters and not job.is_compiled
+    is_eager = job.framework.layers.fp32_adapters and not job.is_compiled
     # Without autocast, peft's adapters compute in fp32.
     element = 4 if is_eager and job.master_dtype != "fp32" else BYTES[dtype]
 

@@ -27,9 +27,11 @@ class Loss(NamedTuple):
 
 def _plain(job: Job) -> Loss:
     """The logits are upcast to fp32 whole."""
-    if job.framework.compiled:  # the upcast is fused into the softmax, and never stored
+    if job.framework.layers.compiled:  # the upcast is fused into the softmax, and never stored
         return Loss(job.element_bytes, 0, job.element_bytes, 6, 6)
-    if job.framework.logits == "in place":  # as in Megatron's vocabulary-parallel cross entropy
+    if (
+        job.framework.layers.logits == "in place"
+    ):  # as in Megatron's vocabulary-parallel cross entropy
         return Loss(4, 4, 4, 22, 10)
     if job.mesh.tp > 1:  # DTensor spells the softmax out, with one more temporary
         return Loss(4, 12, 12, 42, 34)
@@ -40,7 +42,7 @@ def _plain(job: Job) -> Loss:
 
 def _fused(job: Job) -> Loss:
     """One kernel overwrites the logits with their gradient."""
-    if job.framework.logits == "always copied":  # the model upcasts them before any loss
+    if job.framework.layers.logits == "always copied":  # the model upcasts them before any loss
         return Loss(4, 2, 2, 18, 6)
     size = job.element_bytes
     return Loss(size, 0, 0, 3 * size, 2 * size)
@@ -49,9 +51,13 @@ def _fused(job: Job) -> Loss:
 def _chunked(job: Job) -> Loss:
     """The plain loss, on one piece of the microbatch at a time."""
     plain, chunks, size = _plain(job), min(job.loss_chunks, job.tokens), job.element_bytes
-    saved, piece = (0, plain.peak) if job.framework.chunks_head else (size, plain.peak - size)
+    saved, piece = (
+        (0, plain.peak) if job.framework.layers.chunks_head else (size, plain.peak - size)
+    )
     traffic = plain.forward_traffic, plain.backward_traffic
-    return Loss(saved, piece / chunks, piece / chunks, *traffic, chunks, job.framework.chunks_head)
+    return Loss(
+        saved, piece / chunks, piece / chunks, *traffic, chunks, job.framework.layers.chunks_head
+    )
 
 
 def _fused_linear(job: Job) -> Loss:

@@ -76,7 +76,7 @@ def activation(job: Job, name: str, tokens: float, width: int) -> Part:
     is_eager = not job.fuses("activation")
     if job.model.gated_mlp:
         traffic, tensors = (EAGER_GATE, 3) if is_eager else (FUSED_GATE, 2)
-    elif is_eager and job.model.tanh_gelu and job.framework.spells_out_gelu:
+    elif is_eager and job.model.tanh_gelu and job.framework.layers.spells_out_gelu:
         traffic, tensors = EAGER_TANH_GELU, 7 if job.autocasts else 4
     else:
         traffic, tensors = FUSED_GELU, 1
@@ -84,7 +84,7 @@ def activation(job: Job, name: str, tokens: float, width: int) -> Part:
     is_cast = job.recomputes("activation") and job.precision in QUANTIZED
     saved_bytes = tensors * tokens * width * BYTES["fp8" if is_cast else job.activation_dtype]
     # Autograd holds the gradients of its output and inputs beside what was saved.
-    gradients = 0 if job.framework.fuses_all else size * (3 if job.model.gated_mlp else 2)
+    gradients = 0 if job.framework.layers.fuses_all else size * (3 if job.model.gated_mlp else 2)
     part = _pointwise(
         job, name, size, traffic, Saved("activation input", saved_bytes), gradients_bytes=gradients
     )

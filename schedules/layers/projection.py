@@ -32,13 +32,13 @@ def linear(
     framework, count, width = job.framework, experts or 1, sum(outputs.values())
     precision = job.precision if quantized or job.precision not in QUANTIZED else "bf16"
     label, elements = "+".join(outputs), count * inputs * width
-    matrices = {label: width} if framework.fused_projections or experts else outputs
+    matrices = {label: width} if framework.layers.fused_projections or experts else outputs
     in_one_kernel = bool(experts) and job.fuses("experts")  # with its casts
 
-    is_ragged = bool(experts) and not (job.capacity_factor and framework.grouped_gemm)
+    is_ragged = bool(experts) and not (job.capacity_factor and framework.layers.grouped_gemm)
 
     def product(m: float, n: float, k: float, added_bytes: float = 0) -> Gemm:
-        one_launch = framework.grouped_gemm or in_one_kernel
+        one_launch = framework.layers.grouped_gemm or in_one_kernel
         row_scaled = precision == "fp8" and job.fp8_scaling == "row"
         return Gemm(m, n, k, precision, count, added_bytes, one_launch, row_scaled, is_ragged)
 
@@ -60,14 +60,14 @@ def linear(
             Elementwise(3 * sums * rows * inputs * job.element_bytes, sums, counted=True)
         )
     # A gradient that the backward makes anew is written, and not added to an earlier one.
-    added = 0 if framework.frees_gradients else BYTES[job.grad_dtype]
+    added = 0 if framework.sharding.frees_gradients else BYTES[job.grad_dtype]
     weight_grad: list[Kernel] = [product(n, inputs, rows, added) for n in matrices.values()]
-    weight_grad += cast_input if framework.recasts else []
+    weight_grad += cast_input if framework.layers.recasts else []
     gradient_bytes = count * rows * width * BYTES[precision]
     weight_grad += [Elementwise(gradient_bytes)] if bias else []
     # Under autocast, each projection of a norm's fp32 output saves a cast of its own.
     copies = len(matrices) if job.autocasts and input_from == "norm" else 1
-    saved_as = job.activation_dtype if framework.recasts else precision
+    saved_as = job.activation_dtype if framework.layers.recasts else precision
     saved = [Saved(f"{label} input", copies * count * rows * inputs * BYTES[saved_as], input_from)]
     stacked = (count,) if count > 1 else ()
     weights = [

@@ -22,9 +22,9 @@ def casts(job: Job, precision: str, elements: float) -> list[Elementwise]:
     if precision not in QUANTIZED:
         return []
     size_bytes, kernels = _CASTS[job.fp8_scaling if precision == "fp8" else precision]
-    if job.framework.compiled:  # XLA casts in the kernel that makes the tensor
+    if job.framework.layers.compiled:  # XLA casts in the kernel that makes the tensor
         size_bytes, kernels = BYTES[precision], 1
-    elif job.framework.recasts:  # torchao first reads the tensor for its maximum
+    elif job.framework.layers.recasts:  # torchao first reads the tensor for its maximum
         eager = _EAGER_CAST[0] * kernels, _EAGER_CAST[1] * kernels
         size_bytes, kernels = (size_bytes + 2, kernels + 1) if job.is_compiled else eager
     return [Elementwise(size_bytes * elements, kernels, counted=True)]
@@ -32,5 +32,5 @@ def casts(job: Job, precision: str, elements: float) -> list[Elementwise]:
 
 def weight_casts(job: Job, precision: str, elements: int) -> list[Elementwise]:
     """The same for a weight, where it is neither cached for the step nor gathered quantized."""
-    is_cast_at_each_use = job.framework.recasts and not (job.fp8_gather and job.zero)
+    is_cast_at_each_use = job.framework.layers.recasts and not (job.fp8_gather and job.zero)
     return casts(job, precision, elements) if is_cast_at_each_use else []

@@ -43,11 +43,11 @@ def column(
     )
     if tp == 1:
         return local
-    hides = framework.hides_input_gradient or ("tp" in job.overlap and job.sequence_parallel)
+    hides = framework.layers.hides_input_gradient or ("tp" in job.overlap and job.sequence_parallel)
     if not job.sequence_parallel:
         reduce = tp_collective(job, "all_reduce", inputs)
         if not hides:
-            matrices = 1 if framework.fused_projections else len(outputs)
+            matrices = 1 if framework.layers.fused_projections else len(outputs)
             return replace(local, input_grad=local.input_grad + reduce * matrices)
         return replace(
             local,
@@ -57,12 +57,12 @@ def column(
     gather = tp_collective(job, "all_gather", inputs, _gathered_as(job) if quantized else "")
     scatter = tp_collective(job, "reduce_scatter", inputs)
     needs_input = bool(local.weight_grad)
-    regathers = framework.saved_input == "regather" or job.recomputes(input_from)
+    regathers = framework.layers.saved_input == "regather" or job.recomputes(input_from)
     again = gather if regathers and needs_input else ()
     last = scatter + local.weight_grad
     if hides:
         last = overlapped(scatter, _with_staging(job, scatter, local.weight_grad))
-    shards = 1 if framework.saved_input == "whole" else tp
+    shards = 1 if framework.layers.saved_input == "whole" else tp
     return replace(
         local,
         forward=_transfer_then_gemm(job, gather, local.forward),
@@ -125,7 +125,7 @@ def _transfer_then_gemm(job: Job, transfer: OpSequence, computing: OpSequence) -
 
 def _with_staging(job: Job, transfer: OpSequence, computing: OpSequence) -> OpSequence:
     """The op beside a transfer, with the copy to or from the buffer that peers can reach."""
-    if not job.framework.stages_overlapped or not computing:
+    if not job.framework.layers.stages_overlapped or not computing:
         return computing
     ((moved,),), ((op,),) = transfer, computing
     assert isinstance(moved, Transfer) and isinstance(op, Compute)

@@ -15,7 +15,9 @@ MAX_LAYERS = 10_000
 S = TypeVar("S", bound="Sublayer")
 _UNCOMPILED = Condition(lambda job: not job.is_compiled, "where a compiler fuses it")
 _SPELLED_OUT = Condition(
-    lambda job: job.framework.spells_out_gelu and not job.is_compiled and not job.model.gated_mlp,
+    lambda job: (
+        job.framework.layers.spells_out_gelu and not job.is_compiled and not job.model.gated_mlp
+    ),
     "where the activation is one kernel",
 )
 

@@ -66,18 +66,18 @@ def _gathered_bytes(job: Job, layers: Sequence[Layer], expert: bool) -> int:
 
 def _defers(job: Job) -> bool:
     """Whether gradients are reduced once a step, and weights stay gathered after a backward."""
-    return job.framework.defers_in_pipeline and job.mesh.pp > 1
+    return job.framework.sharding.defers_in_pipeline and job.mesh.pp > 1
 
 
 def _stays_gathered(job: Job, kind: str, is_root: bool) -> bool:
     """Whether a unit stays gathered from an action of this kind until its next use."""
     if kind == "F":
-        return job.zero == 2 or (is_root and job.framework.keeps_root_gathered)
-    return _defers(job) or (job.zero == 2 and job.framework.whole_weights_at_stage_2)
+        return job.zero == 2 or (is_root and job.framework.sharding.keeps_root_gathered)
+    return _defers(job) or (job.zero == 2 and job.framework.sharding.whole_weights_at_stage_2)
 
 
 def _overlaps(job: Job, unit: _Unit) -> bool:
-    return "dp" in job.overlap and (job.framework.prefetches_experts or not unit.expert)
+    return "dp" in job.overlap and (job.framework.sharding.prefetches_experts or not unit.expert)
 
 
 def _units(schedule: RankSchedule) -> dict[int, list[_Unit]]:
@@ -90,7 +90,7 @@ def _units(schedule: RankSchedule) -> dict[int, list[_Unit]]:
         trained = sum(weight.elements for weight in weights if weight.trained)
         return _gathered_bytes(job, layers, expert), trained
 
-    apart = job.framework.separate_ends and not job.model.tied_embeddings
+    apart = job.framework.sharding.separate_ends and not job.model.tied_embeddings
     units = {}
     for stage, layers in schedule.stages.items():
         root = {n: layer for n, layer in layers if layer.is_end and not (apart and n == EMBEDDING)}
@@ -163,11 +163,11 @@ def _reductions(schedule: RankSchedule, units: dict[int, list[_Unit]]) -> list[A
         whole, overlaps = whole if leaves_gpu(job, unit.expert) else NOTHING, _overlaps(job, unit)
         if deferred:
             spans = [(spans[0][0], stage_ends[unit.stage], "B")]
-        elif job.framework.accumulates_unsharded:
+        elif job.framework.sharding.accumulates_unsharded:
             spans = [(spans[0][0], spans[-1][1], "B")]
         take = Op(name="gradient", takes=whole)
         # Autograd makes the head's gradient after the loss's backward, which is often the peak.
-        comes_late = unit.layer is None and job.framework.frees_gradients
+        comes_late = unit.layer is None and job.framework.sharding.frees_gradients
         reductions = reduce(job, unit.trained, unit.expert, START, START, whole)
         for first, last, _ in spans:
             async_ops.append(AsyncOp(take, first - (not comes_late)))

@@ -65,7 +65,7 @@ def explain(outcome: Outcome) -> list[str]:
 def _whole_weights(job: Job) -> list[str]:
     """Why sharding the weights saves less than one would expect, or nothing."""
     is_sharded = job.gathers_weights and job.mesh.replicas(False) > 1 and job.model.has_weights
-    if not (is_sharded and job.mesh.pp > 1 and job.framework.defers_in_pipeline):
+    if not (is_sharded and job.mesh.pp > 1 and job.framework.sharding.defers_in_pipeline):
         return []
     return [
         f"ZeRO-{job.zero} can take more memory here than ZeRO-1: under a pipeline,"

@@ -63,13 +63,14 @@ def idle_keys(
         default = _default(key, job, gpu)
         for value in () if source.ships(key) else _given(section, key):
             if value != default if condition.quiet else value or value != (default or value):
-                problems.append(Problem(key, f"has no effect {condition.otherwise}", condition.fix))
+                cause = f"has no effect {condition.otherwise}"
+                problems.append(Problem(key, cause, condition.fix, kind="idle"))
                 break
     problems += [Problem(*flaw) for each in job.model.used for flaw in each.warnings(job)]
     # Timed layers under the default framework are a lesson in schedules, and not a real job.
     is_real = job.model.has_shape or _given(section, "training.framework")
     named = pipeline.name if is_real and pipeline.name in (*SCHEDULES, AUTO) else None
-    problems += [Problem(*flaw) for flaw in beyond_the_framework(job, named)]
+    problems += [Problem(*flaw, kind="framework") for flaw in beyond_the_framework(job, named)]
     problems += [*_idle_items(job), *_unpaired(section, pipeline), *_slips(section, job)]
     problems += _doubts(section, job, gpu)
     return list(dict.fromkeys(problems))
@@ -119,7 +120,7 @@ def _idle_items(job: Job) -> Iterator[Problem]:
             alone = replace(job, lora=replace(job.lora, targets=frozenset([item])))
             if not trains_weights(alone):
                 yield Problem("training.lora.targets", f"{item} has no effect: no layer has it")
-    if "optimizer" in job.fusions & job.framework.fusions:
+    if "optimizer" in job.fusions and job.framework.sharding.fused_optimizer:
         yield Problem("training.fusions", "optimizer has no effect: the framework's is fused")
     elif "optimizer" in job.fusions and OPTIMIZERS[job.optimizer].always_fused:
         yield Problem("training.fusions", f"optimizer has no effect: {job.optimizer} is fused")
@@ -148,7 +149,7 @@ def _unpaired(section: schema.JobSection, pipeline: Pipeline) -> Iterator[Proble
     if keys and not any(isinstance(item, Pair) for order in pipeline.orders for item in order):
         fix = "use dualpipe, dualpipe-v, or overlap.ep with interleaved or pp 1 and 2 microbatches"
         for key in keys:
-            yield Problem(key, f"has no effect: {pipeline.name} pairs no passes", fix)
+            yield Problem(key, f"has no effect: {pipeline.name} pairs no passes", fix, kind="idle")
 
 
 def _slips(section: schema.JobSection, job: Job) -> Iterator[Problem]:
@@ -157,7 +158,7 @@ def _slips(section: schema.JobSection, job: Job) -> Iterator[Problem]:
     changes_width = section.model.preset and _given(section, "model.ffn_hidden")
     if changes_width and job.model.uses("experts") and not job.model.uses("mlp"):
         cause = "has no effect where every layer has experts"
-        yield Problem("model.ffn_hidden", cause, "use model.expert_ffn_hidden")
+        yield Problem("model.ffn_hidden", cause, "use model.expert_ffn_hidden", kind="idle")
     tokens = section.batch.global_ or 0
     if job.microbatches >= _MANY_MICROBATCHES and job.seq_len > 1 and tokens % job.seq_len == 0:
         cause = f"counts sequences, and makes {job.microbatches:,} microbatches a step"

@@ -26,7 +26,7 @@ def resolve_job(
         overlap.add("ep")  # wherever the schedule pairs passes of its own accord
     if training.overlap.pp is None:
         overlap.add("pp")  # but see `with_blocking_sends`
-    if not framework.overlaps_at_stage_0 and parallel.zero == 0:
+    if not framework.sharding.overlaps_at_stage_0 and parallel.zero == 0:
         overlap.discard("dp")
     given = training.model_dump(exclude={"overlap"}, exclude_unset=True, exclude_none=True)
     context = default_context(given, framework, mesh, parallel.zero, gpu.attention)

@@ -181,7 +181,7 @@ _SHARDS = Condition(
 _PREDICTS = Condition(lambda job: job.model.mtp_layers, "without model.mtp_layers")
 _OVERLAPS_DP = Condition(lambda job: "dp" in job.overlap, "without overlap.dp", quiet=True)
 _CAN_OVERLAP_DP = Condition(
-    lambda job: job.zero or job.framework.overlaps_at_stage_0, "at stage 0 under deepspeed"
+    lambda job: job.zero or job.framework.sharding.overlaps_at_stage_0, "at stage 0 under deepspeed"
 )
 _SEVERAL_AXES = Condition(
     lambda job: sum(getattr(job.mesh, axis) > 1 for axis in job.mesh.order) > 1,

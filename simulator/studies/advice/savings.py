@@ -143,9 +143,9 @@ def _loss(setup: Setup) -> Steps:
     job = setup.job
     if not job.model.has_shape or not job.framework.real or job.loss == "fused-linear":
         return
-    if job.framework.chunks_head and job.loss != "chunked":
+    if job.framework.layers.chunks_head and job.loss != "chunked":
         yield {"training.loss": "chunked"}
-    elif job.framework.chunks_head and job.loss_chunks < _MOST_LOSS_CHUNKS:
+    elif job.framework.layers.chunks_head and job.loss_chunks < _MOST_LOSS_CHUNKS:
         yield {"training.loss_chunks": _MOST_LOSS_CHUNKS}
     elif offers(job.framework, "fused-linear"):
         yield {"training.loss": "fused-linear"}
@@ -168,7 +168,7 @@ def _offload_state(setup: Setup) -> Steps:
     job, both = setup.job, {"optimizer", "parameters"}
     if "optimizer" not in job.offload and offers(job.framework, "optimizer offload"):
         yield {"training.offload": sorted(job.offload | {"optimizer"})}
-    elif not both <= job.offload and job.framework.offloads_gradients:
+    elif not both <= job.offload and job.framework.sharding.offloads_gradients:
         zero = {"parallel.zero": 3} if job.zero < 3 else {}
         yield {**zero, "training.offload": sorted(job.offload | both)}
 
@@ -176,9 +176,11 @@ def _offload_state(setup: Setup) -> Steps:
 def _smaller_moments(setup: Setup) -> Steps:
     job = setup.job
     if job.optimizer == "adam" and "optimizer" not in job.offload:
-        if job.framework.master_remainders and job.moment_dtype == "fp32":
+        if job.framework.sharding.master_remainders and job.moment_dtype == "fp32":
             yield {"training.moment_dtype": "bf16"}
-        elif job.framework.autocast and BYTES[job.moment_dtype] > 1:  # through bitsandbytes
+        elif (
+            job.framework.sharding.autocast and BYTES[job.moment_dtype] > 1
+        ):  # through bitsandbytes
             yield {"training.optimizer": "adam8bit"}
 
 

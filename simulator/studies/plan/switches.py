@@ -97,8 +97,8 @@ def _losses(space: Space, job: Job) -> list[str]:
         return []
     offered = {
         "fused": space.offers("fused loss"),
-        job.framework.loss: True,
-        "chunked": job.framework.chunks_head,
+        job.framework.layers.loss: True,
+        "chunked": job.framework.layers.chunks_head,
         # Its kernel needs the whole vocabulary on one GPU.
         "fused-linear": space.offers("fused-linear") and job.mesh.tp == 1,
     }

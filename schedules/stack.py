@@ -1,10 +1,14 @@
-"""What a framework decides. Each field has one meaning; docs/models.md says where it was seen."""
+"""How a stack behaves, in two halves: whose layers it runs, and whose data parallelism.
+
+Each field has one meaning, and its default is the textbook's. docs/models.md says where each was
+seen. `schedules/frameworks/` fills them in for each framework, and says what it can run.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
 
 MIB = 2**20
-FUSED = frozenset({"norm", "rotary", "activation", "routing", "optimizer"})
+FUSED = frozenset({"norm", "rotary", "activation", "routing"})
 
 
 @dataclass(frozen=True)
@@ -19,12 +23,11 @@ class Buckets:
     first_stage_only: bool = False  # any other stage is one bucket, as is all without overlap
 
 
-@dataclass(frozen=True)
-class Framework:
-    """The defaults are the textbook's. Software costs are in simulator/cost/constants.toml."""
+@dataclass(frozen=True, kw_only=True)
+class Sharding:
+    """Whose data parallelism it is: its buckets, shards, model state and offload."""
 
-    name: str
-    costs: str = ""  # the table of its software costs, if that is another framework's
+    name: str = "textbook"
     # Data parallelism with whole weights
     buckets: Buckets = Buckets(25 * MIB)
     aligns_reductions: bool = False  # pipeline rank r delays its reduction by r backwards
@@ -51,6 +54,13 @@ class Framework:
     frees_gradients: bool = False  # after the update, until the next backward makes them again
     cpu_optimizer: bool = False  # an offloaded optimizer runs on the CPU, not on the GPU in pieces
     offloads_gradients: bool = False  # their shards then go to the host as they are reduced
+    fused_optimizer: bool = True  # if not, Adam runs as foreach kernels
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layers:
+    """Whose layers they are: their kernels, saved tensors, tensor parallelism and loss."""
+
     # Tensor parallelism
     fused_projections: bool = True  # Q, K and V are one matrix, and so are gate and up
     hides_input_gradient: bool = True  # its collective runs beside the weight gradient's GEMM
@@ -59,12 +69,6 @@ class Framework:
     saved_input: Literal["shard", "regather", "whole"] = "shard"
     stages_overlapped: bool = False  # overlapped transfers are copied through a buffer of their own
     shards_kv_heads: bool = False  # where tp exceeds them, and not repeat them
-    # Pipelines
-    pipeline_runtime: str = ""  # whose rules its schedules follow: megatron or pytorch
-    schedules: tuple[str, ...] | None = None  # the named ones that it can run; None for all
-    zero_bubble_fork: str = ""  # the repository that adds those schedules to it
-    most_zero_in_pipeline: int = 3
-    blocks_in_1f1b: bool = False  # without interleaving, a stage waits for its sends
     # Kernels
     compiled: bool = False  # the whole step is one compiled program
     fusions: frozenset[str] = FUSED  # the element-wise work that it runs as single kernels
@@ -79,9 +83,27 @@ class Framework:
     # to one that it avoids.
     logits: Literal["in place", "always copied", "copied"] = "in place"
     chunks_head: bool = False  # its chunked loss runs the head's GEMM by chunks too
-    real: bool = True  # it has workspace, and small bookkeeping collectives
 
     @property
     def fuses_all(self) -> bool:
         """Whether a compiler would find nothing left to fuse."""
-        return self.fusions >= FUSED - {"optimizer"}
+        return self.fusions >= FUSED
+
+
+@dataclass(frozen=True)
+class Framework:
+    """A pair of halves, with what runs their pipeline."""
+
+    name: str
+    layers: Layers = Layers()
+    sharding: Sharding = Sharding()
+    costs: str = ""  # the table of its software costs in constants.toml, if that is another's
+    pipeline_runtime: str = ""  # whose rules its schedules follow: megatron or pytorch
+    schedules: tuple[str, ...] | None = None  # the named ones that it can run; None for all
+    zero_bubble_fork: str = ""  # the repository that adds those schedules to it
+    most_zero_in_pipeline: int = 3
+    blocks_in_1f1b: bool = False  # without interleaving, a stage waits for its sends
+    real: bool = True  # it has workspace, and small bookkeeping collectives
+
+
+TEXTBOOK = Framework("textbook", real=False)  # the closed forms of the papers
