@@ -23,12 +23,12 @@ import numpy as np
 from schedules.build.workload import build_workload
 from schedules.ops import Block, Program
 from simulator.cost.constants import CONSTANTS, ENTRIES, FILE
+from simulator.cost.memory import CACHED_SHARE
 from simulator.cost.model import CostModel
 from simulator.engine.host import NO_SYNC
 from simulator.engine.inputs import NS
 from simulator.engine.longest_path import block_ends
 from simulator.engine.lower import Lowering
-from simulator.outcome.memory_verdict import CACHED_SHARE
 from simulator.outcome.trust.measured_runs import MeasuredRun, write_measured_runs
 from simulator.outcome.trust.traits import traffic_share, traits_of
 from simulator.scenario.resolve.setup import Setup

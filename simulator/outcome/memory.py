@@ -12,10 +12,6 @@ from simulator.outcome.runs import Runs, SortedLists, after_zero, joined, picked
 from simulator.outcome.timeline import Timeline
 from topologies.network import Ints
 
-RUNTIME_BYTES = 1.3e9  # the CUDA context and NCCL's buffers
-XLA_RUNTIME_BYTES = 2**28  # a TPU v5e's 16 GiB leave 15.75 for a program
-ALLOCATOR_SLACK = 0.06  # the share of a GPU's memory that is reserved but cannot be allocated
-
 
 class MemoryCurve(NamedTuple):
     """A rank's memory as steps over time."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from schedules.ops import AXES, Transfer, Workload
+from simulator.cost.memory import usable_on
 from simulator.engine.inputs import NS, to_ns
 from simulator.engine.record import Abort, Record
 from simulator.errors import Problem
@@ -13,9 +14,6 @@ from simulator.outcome.breakdown import CATEGORIES
 from simulator.outcome.critical_path import CriticalPath
 from simulator.outcome.links import LinkTraffic
 from simulator.outcome.memory import (
-    ALLOCATOR_SLACK,
-    RUNTIME_BYTES,
-    XLA_RUNTIME_BYTES,
     MemoryCurve,
     memory_curve,
 )
@@ -23,7 +21,6 @@ from simulator.outcome.ranks import RankFigures, rank_figures
 from simulator.outcome.timeline import Timeline
 from simulator.outcome.trust.estimate import Trust, trust_of
 from simulator.scenario.resolve.setup import Setup
-from topologies.hardware.gpus import Gpu
 from topologies.network import Ints
 
 _SCALAR_BYTES = 8  # the all-reduce of a gradient norm is not worth a mention
@@ -220,12 +217,3 @@ class Outcome:
 def usable_bytes(rank: RankFigures) -> float:
     """The memory that a job can use on this rank's GPU."""
     return usable_on(rank.gpu)
-
-
-def usable_on(gpu: Gpu) -> float:
-    """The memory that a GPU has left once the runtime has taken its share."""
-    if gpu.is_ideal:
-        return gpu.memory_bytes
-    if gpu.compiled:  # XLA lays out every buffer beforehand, and has no allocator to fragment
-        return gpu.memory_bytes - XLA_RUNTIME_BYTES
-    return gpu.memory_bytes * (1 - ALLOCATOR_SLACK) - RUNTIME_BYTES

@@ -7,10 +7,11 @@ from math import ceil, inf, isfinite
 from typing import NamedTuple
 
 from schedules.pipelines.registry import AUTO
+from simulator.cost.memory import usable_on
 from simulator.engine.choice import Progress
 from simulator.engine.inputs import NS
 from simulator.errors import Problem, refuse
-from simulator.outcome.outcome import usable_bytes, usable_on
+from simulator.outcome.outcome import usable_bytes
 from simulator.scenario.resolve.pipeline import Search
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.auto.candidates import Candidate, Candidates
