@@ -36,6 +36,10 @@ class Flaw(NamedTuple):
     fix: str = ""
 
 
+class Idle(Flaw):
+    """A key has no effect in this job. Its cause completes the warning "has no effect ..."."""
+
+
 @dataclass(frozen=True)
 class Key:
     """What `key` records."""

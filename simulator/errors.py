@@ -39,6 +39,7 @@ class Problem(NamedTuple):
     fix: str = ""
     where: str = ""  # file and line
     kind: Kind = "other"  # code that must tell problems apart asks this, and never reads `cause`
+    item: str = ""  # the value or list item that is meant, where the rest of the key counts
 
     def __str__(self) -> str:
         text = ": ".join(filter(None, (self.where, self.key, self.cause)))
@@ -55,6 +56,16 @@ class ScenarioError(ValueError):
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.problems))
+
+
+def idle(key: str, reason: str, fix: str = "", item: str = "") -> Problem:
+    """Make the warning that a key, or one `item` of its value, has no effect.
+
+    >>> print(idle("cluster.nics_per_node", "on a torus"), idle("seed", ": nothing is drawn"))
+    cluster.nics_per_node: has no effect on a torus seed: has no effect: nothing is drawn
+    """
+    cause = f"{item} has no effect{'' if reason.startswith(':') else ' '}{reason}"
+    return Problem(key, cause.strip(), fix, kind="idle", item=item)
 
 
 def refuse(key: str, cause: str, fix: str = "") -> ScenarioError:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from schedules import conditions as when
 from schedules.job import ExpertLoad, Job
-from schedules.keys import Condition, Flaw, key
+from schedules.keys import Condition, Flaw, Idle, key
 from schedules.layers.cuda_graphs import captured
 from schedules.layers.dispatch import Dispatcher, Tokens, dispatcher_of, reads_counts
 from schedules.layers.mlp import Mlp, feed_forward, first_projections
@@ -246,10 +246,8 @@ class Experts(Sublayer):
         yield from beyond_the_model(job, "dense_layers", self.dense_layers)
         for name, is_uneven in (("skew", self.routing.skew > 1), ("spread", self.routing.spread)):
             if job.capacity_factor and is_uneven:
-                cause = (
-                    "has no effect with training.capacity_factor, which pads or cuts every expert"
-                )
-                yield Flaw(f"model.routing.{name}", cause)
+                cause = "with training.capacity_factor, which pads or cuts every expert"
+                yield Idle(f"model.routing.{name}", cause)
         if "step" in job.cuda_graphs and reads_counts(job):
             cause = "step cannot be captured while the host reads each expert's token count"
             fix = "use dispatcher: hybridep, or set training.capacity_factor"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from schedules.job import ExpertLoad, Job
-from schedules.keys import REQUIRED, Flaw, key
+from schedules.keys import REQUIRED, Flaw, Idle, key
 from schedules.layers.attention import SelfAttention
 from schedules.layers.context import Heads
 from schedules.layers.parts import Part, Saved, elementwise
@@ -93,7 +93,7 @@ class LatentAttention(Sublayer):
             ("qk_norm", plain.qk_norm),
         ):
             if is_changed and not job.model.uses(SelfAttention.name):
-                yield Flaw(f"model.{name}", "has no effect under latent attention")
+                yield Idle(f"model.{name}", "under latent attention")
 
     def divisions(self, job: Job) -> Iterator[Division]:
         return job.model.sizes_of(SelfAttention).head_divisions(job)

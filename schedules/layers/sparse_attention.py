@@ -10,7 +10,7 @@ from typing import Self
 
 from schedules.job import ExpertLoad, Job
 from schedules.kernels import Attention, Elementwise
-from schedules.keys import Flaw, key
+from schedules.keys import Flaw, Idle, key
 from schedules.layers.attention import SelfAttention
 from schedules.layers.context import Heads, attend
 from schedules.layers.latent_attention import LatentAttention
@@ -121,7 +121,7 @@ class SparseAttention(Sublayer):
         plain = job.model.sizes_of(SelfAttention)
         for name in ("sliding_window", "attention_sinks"):
             if getattr(plain, name) and not (job.model.uses("attention") or job.model.uses("mla")):
-                yield Flaw(f"model.{name}", "has no effect under sparse attention")
+                yield Idle(f"model.{name}", "under sparse attention")
 
     def flaws(self) -> Iterator[Flaw]:
         if 0 in self.reused_in:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from simulator.engine.inputs import Conditions, Period, to_ns
-from simulator.errors import Problem, ScenarioError, refuse, suggest
+from simulator.errors import Problem, ScenarioError, idle, refuse, suggest
 from simulator.faults.kinds import KINDS, Effect
 from simulator.faults.targets import Targets
 from simulator.scenario.resolve.setup import Setup
@@ -134,7 +134,7 @@ def named(injections: Sequence[Injection]) -> str:
 def late_faults(injections: Sequence[Injection], end_ns: int) -> list[Problem]:
     """A warning for each fault that begins after the run has ended."""
     return [
-        Problem(f"faults.{number}.at", "has no effect: the run has ended by then", "raise `steps`")
+        idle(f"faults.{number}.at", ": the run has ended by then", "raise `steps`")
         for number, (fault, _) in enumerate(injections)
         if to_ns(fault.at) >= end_ns
     ]

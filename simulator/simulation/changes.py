@@ -50,7 +50,7 @@ def change_of(outcome: Outcome, settings: Settings) -> Change | None:
 
     try:
         change, warnings = attempt(settings)
-        idle = [each.key for each in warnings if each.kind == "idle"]
+        idle = [each.key for each in warnings if each.kind == "idle" and not each.item]
         if idle and settings.keys().isdisjoint(idle):
             change, warnings = attempt({**settings, **dict.fromkeys(idle)})
     except ScenarioError:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from schedules.job import Job
-from simulator.errors import Problem, refuse
+from simulator.errors import Problem, idle, refuse
 from simulator.scenario.read import yaml_text
 from simulator.scenario.read.files import read_text
 from simulator.scenario.read.source import Source, load
@@ -53,8 +53,8 @@ def idle_factors(factors: Calibration, job: Job, gpu: Gpu) -> Iterator[Problem]:
     """Kernel factors need kernels, and a GPU that falls short of its peaks."""
     changed = [name for name in FACTORS if name != "network" and getattr(factors, name) != 1]
     if changed and (not job.model.has_shape or gpu.is_ideal):
-        cause = "has no effect on a profiled model's layers, or on the ideal GPU"
-        yield Problem(f"calibration.{changed[0]}", cause)
+        reason = "on a profiled model's layers, or on the ideal GPU"
+        yield idle(f"calibration.{changed[0]}", reason)
 
 
 def calibrated_links(described: Cluster | Network, factors: Calibration) -> Cluster | Network:

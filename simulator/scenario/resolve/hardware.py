@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import inf, prod
 
-from simulator.errors import Problem, refuse
+from simulator.errors import Problem, idle, refuse
 from simulator.scenario.read.graphs import own_graph, portable
 from simulator.scenario.read.source import Source
 from simulator.scenario.resolve import limits
@@ -87,9 +87,7 @@ def resolve_hardware(
         fabric.routing, section.collective_algorithm, fabric.queue_pairs, seed * hashed
     )
     if fabric.queue_pairs > 1 and not hashed:
-        warnings.append(
-            Problem("cluster.fabric.queue_pairs", "has no effect without routing: ecmp")
-        )
+        warnings.append(idle("cluster.fabric.queue_pairs", "without routing: ecmp"))
     if section.graph is None:
         cluster = _cluster(section)
         warnings += cluster_warnings(section, cluster)
@@ -112,8 +110,8 @@ def resolve_hardware(
     hardware = Hardware(Network(own_graph(section.graph, source, warnings)), routing)
     types = hardware.network().gpu_types
     if section.collective_algorithm == "in-switch" and not any(map(reduces_in_switch, types)):
-        cause = "has no effect: these GPUs' switches cannot reduce"
-        warnings.append(Problem("cluster.collective_algorithm", cause))
+        reason = ": these GPUs' switches cannot reduce"
+        warnings.append(idle("cluster.collective_algorithm", reason))
     if section.gpus not in (None, hardware.gpus):
         cause = f"is {section.gpus}, but the graph has {hardware.gpus}"
         raise refuse("cluster.gpus", cause, "to use only some, set placement.gpus")

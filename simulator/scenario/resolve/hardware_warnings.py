@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from math import inf, prod
 
-from simulator.errors import Problem
+from simulator.errors import Problem, idle
 from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.chips import power_limit_warnings
 from topologies.fabrics import clos
@@ -35,33 +35,28 @@ def cluster_warnings(section: schema.Cluster, cluster: Cluster) -> Iterator[Prob
         yield Problem("cluster.nic_bandwidth", cause, f"for bits, write {gigabytes}Gb/s")
     alone = (cluster.gpus_per_domain or cluster.gpus_per_node) == 1 and not fabric.shape
     if section.scale_up_bandwidth and alone:
-        cause = "has no effect with one GPU a node"
-        yield Problem("cluster.scale_up_bandwidth", cause, "set cluster.gpus_per_node")
+        reason = "with one GPU a node"
+        yield idle("cluster.scale_up_bandwidth", reason, "set cluster.gpus_per_node")
     if section.gpus_per_domain and fabric.shape:
-        yield Problem(
-            "cluster.gpus_per_domain", "has no effect on a torus", "set cluster.fabric.shape"
-        )
+        yield idle("cluster.gpus_per_domain", "on a torus", "set cluster.fabric.shape")
     if section.collective_algorithm == "in-switch" and not reduces_in_switch(cluster.gpu):
-        yield Problem(
-            "cluster.collective_algorithm",
-            f"has no effect: {cluster.gpu.name} switches cannot reduce",
-        )
+        yield idle("cluster.collective_algorithm", f": {cluster.gpu.name} switches cannot reduce")
     per_leaf, per_pod = clos.sizes(cluster)
     if prod(fabric.shape) == cluster.gpus and fabric.shape:
-        idle = ["fabric.routing"] * (section.fabric.routing == "ecmp")
-        idle += [f"fabric.{k}" for k in section.fabric.given() if k.startswith("nodes_per")]
-        idle += ["nics_per_node"] * bool(section.nics_per_node)
-        idle += ["nic_bandwidth"] * bool(section.nic_bandwidth and not cluster.gpu.is_ideal)
-        for name in idle:
-            yield Problem(f"cluster.{name}", "has no effect on a torus of one pod")
+        unused = ["fabric.routing"] * (section.fabric.routing == "ecmp")
+        unused += [f"fabric.{k}" for k in section.fabric.given() if k.startswith("nodes_per")]
+        unused += ["nics_per_node"] * bool(section.nics_per_node)
+        unused += ["nic_bandwidth"] * bool(section.nic_bandwidth and not cluster.gpu.is_ideal)
+        for name in unused:
+            yield idle(f"cluster.{name}", "on a torus of one pod")
     ratios, key = fabric.oversubscription, "cluster.fabric.oversubscription"
     if max(ratios, default=1) == 1:
         return
     if prod(fabric.shape) == cluster.gpus:
-        yield Problem(key, "has no effect on a torus of one pod")
+        yield idle(key, "on a torus of one pod")
     elif cluster.nodes <= per_leaf:
-        cause = f"has no effect: all {cluster.nodes} nodes are under the same leaves"
-        yield Problem(key, cause, "lower cluster.fabric.nodes_per_leaf")
+        reason = f": all {cluster.nodes} nodes are under the same leaves"
+        yield idle(key, reason, "lower cluster.fabric.nodes_per_leaf")
     elif ratios[-1] > 1 and cluster.nodes <= per_pod and not clos.top_tier_is_leaves(fabric):
-        cause = f"{ratios[-1]:g} between pods has no effect: all nodes are in one pod"
-        yield Problem(key, cause, "lower cluster.fabric.nodes_per_pod")
+        fix, item = "lower cluster.fabric.nodes_per_pod", f"{ratios[-1]:g} between pods"
+        yield idle(key, ": all nodes are in one pod", fix, item)

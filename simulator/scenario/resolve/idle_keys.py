@@ -9,7 +9,7 @@ from schedules.conflicts import beyond_the_framework, trains_weights
 from schedules.documents import PACKINGS
 from schedules.job import Job, default_context
 from schedules.kernels import QUANTIZED
-from schedules.keys import Condition, keys_of, values_of
+from schedules.keys import Condition, Idle, keys_of, values_of
 from schedules.layers.experts import Routing
 from schedules.layers.loss import LOSSES
 from schedules.layers.stack import distinct_layers
@@ -17,7 +17,7 @@ from schedules.optimizers.registry import OPTIMIZERS
 from schedules.pipelines.actions import Pair
 from schedules.pipelines.registry import AUTO, SCHEDULES
 from schedules.training import Training
-from simulator.errors import Problem
+from simulator.errors import Problem, idle
 from simulator.scenario.read.source import Source
 from simulator.scenario.resolve.pipeline import Pipeline
 from simulator.scenario.schema import sections as schema
@@ -63,10 +63,10 @@ def idle_keys(
         default = _default(key, job, gpu)
         for value in () if source.ships(key) else _given(section, key):
             if value != default if condition.quiet else value or value != (default or value):
-                cause = f"has no effect {condition.otherwise}"
-                problems.append(Problem(key, cause, condition.fix, kind="idle"))
+                problems.append(idle(key, condition.otherwise, condition.fix))
                 break
-    problems += [Problem(*flaw) for each in job.model.used for flaw in each.warnings(job)]
+    for flaw in (flaw for each in job.model.used for flaw in each.warnings(job)):
+        problems.append(idle(*flaw) if isinstance(flaw, Idle) else Problem(*flaw))
     # Timed layers under the default framework are a lesson in schedules, and not a real job.
     is_real = job.model.has_shape or _given(section, "training.framework")
     named = pipeline.name if is_real and pipeline.name in (*SCHEDULES, AUTO) else None
@@ -114,23 +114,23 @@ def _idle_items(job: Job) -> Iterator[Problem]:
             fewer: dict[str, Any] = {name: getattr(job, name) - {item}}
             without = replace(job, **fewer)
             if _work_of(without) == _work_of(job):
-                yield Problem(f"training.{name}", f"{item} has no effect in this job", fix)
+                yield idle(f"training.{name}", "in this job", fix, item=item)
     if job.lora:
         for item in sorted(job.lora.targets):
             alone = replace(job, lora=replace(job.lora, targets=frozenset([item])))
             if not trains_weights(alone):
-                yield Problem("training.lora.targets", f"{item} has no effect: no layer has it")
+                yield idle("training.lora.targets", ": no layer has it", item=item)
     if "optimizer" in job.fusions and job.framework.sharding.fused_optimizer:
-        yield Problem("training.fusions", "optimizer has no effect: the framework's is fused")
+        yield idle("training.fusions", ": the framework's is fused", item="optimizer")
     elif "optimizer" in job.fusions and OPTIMIZERS[job.optimizer].always_fused:
-        yield Problem("training.fusions", f"optimizer has no effect: {job.optimizer} is fused")
+        yield idle("training.fusions", f": {job.optimizer} is fused", item="optimizer")
     if not job.model.has_weights:
         for item in sorted(job.offload - {"activations"}):
-            yield Problem("training.offload", f"{item} has no effect without parameters")
+            yield idle("training.offload", "without parameters", item=item)
     if "activations" in job.offload and not any(
         x.saved_bytes + x.input_bytes for x in distinct_layers(job)
     ):
-        yield Problem("training.offload", "activations has no effect: the layers save nothing")
+        yield idle("training.offload", ": the layers save nothing", item="activations")
 
 
 def _work_of(job: Job) -> list[object]:
@@ -149,7 +149,7 @@ def _unpaired(section: schema.JobSection, pipeline: Pipeline) -> Iterator[Proble
     if keys and not any(isinstance(item, Pair) for order in pipeline.orders for item in order):
         fix = "use dualpipe, dualpipe-v, or overlap.ep with interleaved or pp 1 and 2 microbatches"
         for key in keys:
-            yield Problem(key, f"has no effect: {pipeline.name} pairs no passes", fix, kind="idle")
+            yield idle(key, f": {pipeline.name} pairs no passes", fix)
 
 
 def _slips(section: schema.JobSection, job: Job) -> Iterator[Problem]:
@@ -157,8 +157,8 @@ def _slips(section: schema.JobSection, job: Job) -> Iterator[Problem]:
     # A whole shape names ffn_hidden as a matter of course, so only a change to a preset counts.
     changes_width = section.model.preset and _given(section, "model.ffn_hidden")
     if changes_width and job.model.uses("experts") and not job.model.uses("mlp"):
-        cause = "has no effect where every layer has experts"
-        yield Problem("model.ffn_hidden", cause, "use model.expert_ffn_hidden", kind="idle")
+        reason = "where every layer has experts"
+        yield idle("model.ffn_hidden", reason, "use model.expert_ffn_hidden")
     tokens = section.batch.global_ or 0
     if job.microbatches >= _MANY_MICROBATCHES and job.seq_len > 1 and tokens % job.seq_len == 0:
         cause = f"counts sequences, and makes {job.microbatches:,} microbatches a step"

@@ -14,7 +14,7 @@ from schedules.pipelines.looped import one_at_a_time, one_f_one_b
 from schedules.pipelines.pytorch_csv import to_csv
 from schedules.pipelines.registry import AUTO, SCHEDULES, orders_of
 from simulator.cost.model import CostModel
-from simulator.errors import Problem, refuse
+from simulator.errors import Problem, idle, refuse
 from simulator.scenario.read import own_schedule
 from simulator.scenario.read.source import Source
 from simulator.scenario.resolve.layout import either, nearest
@@ -90,13 +90,13 @@ def resolve_pipeline(
         cause = "comes before some of the layers, whose output it needs"
         raise refuse("parallel.mtp_stage", cause, "give the later stages 0 layers in layer_split")
     if parallel.virtual_stages not in (None, chunks):
-        cause = f"has no effect: {name} has {chunks} chunk{'s' * (chunks > 1)} a rank"
-        warnings.append(Problem("parallel.virtual_stages", cause))
+        reason = f": {name} has {chunks} chunk{'s' * (chunks > 1)} a rank"
+        warnings.append(idle("parallel.virtual_stages", reason))
     if parallel.memory_limit and name != AUTO:
-        cause = "has no effect unless the schedule is searched for"
-        warnings.append(Problem("parallel.memory_limit", cause, "use schedule: auto, and pp"))
+        reason = "unless the schedule is searched for"
+        warnings.append(idle("parallel.memory_limit", reason, "use schedule: auto, and pp"))
     if parallel.microbatch_group and not (entry and entry.takes_group):
-        warnings.append(Problem("parallel.microbatch_group", f"has no effect under {name}"))
+        warnings.append(idle("parallel.microbatch_group", f"under {name}"))
     return Pipeline(name, chunks, orders, split)
 
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from simulator.errors import Problem, refuse
+from simulator.errors import Problem, idle, refuse
 from simulator.scenario.schema.fields import squashed
 from simulator.units import shown
 from topologies.hardware.gpus import GPUS, LOWEST_POWER_LIMIT, Gpu
@@ -62,8 +62,8 @@ def power_limit_warnings(gpu: Gpu, key: str) -> Iterator[Problem]:
     """Yield a warning if the GPU has a power limit that cannot slow it."""
     if not gpu.power_limit_w:
         return
-    idle = f"a power limit of {gpu.power_limit_w:g}W has no effect"
+    limit = f"a power limit of {gpu.power_limit_w:g}W"
     if not gpu.rated_power_w:
-        yield Problem(key, f"{idle}: {gpu.name} has no published rating", "lower its flops instead")
+        yield idle(key, f": {gpu.name} has no published rating", "lower its flops instead", limit)
     elif gpu.power_limit_w > gpu.rated_power_w:
-        yield Problem(key, f"{idle}: the {gpu.name} is rated at {gpu.rated_power_w:g}W")
+        yield idle(key, f": the {gpu.name} is rated at {gpu.rated_power_w:g}W", item=limit)

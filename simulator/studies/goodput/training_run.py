@@ -7,7 +7,7 @@ from math import ceil, inf
 
 from schedules.build.batches import step_tokens
 from schedules.job import Job
-from simulator.errors import Problem, refuse
+from simulator.errors import Problem, idle, refuse
 from simulator.outcome.memory_verdict import memory_verdict
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.resolve.setup import Setup
@@ -167,11 +167,11 @@ def _warnings(run: TrainingRun, components: Components, can_shrink: bool) -> Ite
     section, mesh = run.section, run.job.mesh
     policy, key = section.recovery.policy, "recovery.policy"
     if policy == "elastic" and (not can_shrink or run.nodes == 1):
-        cause = "elastic has no effect: the job has no replica that it can do without"
-        yield Problem(key, cause, "give it more data parallelism")
+        reason = ": the job has no replica that it can do without"
+        yield idle(key, reason, "give it more data parallelism", policy)
     elif policy == "elastic" and run.spares == inf:
-        cause = "elastic has no effect while spares are unlimited"
-        yield Problem(key, cause, "set reliability.recovery.spares")
+        reason = "while spares are unlimited"
+        yield idle(key, reason, "set reliability.recovery.spares", policy)
     if policy == "redundant" and all(loss.every_copy for loss in components["node"]):
         cause = "redundant cannot replace a lost node: no other holds the same part of the model"
         yield Problem(key, cause, "spread the replicas over several nodes")
@@ -180,7 +180,7 @@ def _warnings(run: TrainingRun, components: Components, can_shrink: bool) -> Ite
         yield Problem(key, cause, "parallel.shard_group makes real replicas")
     for kind, name in (("nic", "NICs"), ("switch", "leaf switches")):
         if getattr(section.failures, f"{kind}_mtbf") and not components[kind]:
-            yield Problem(f"failures.{kind}_mtbf", f"has no effect: the job has no {name}")
+            yield idle(f"failures.{kind}_mtbf", f": the job has no {name}")
     asked_s, least_s = run.asked_interval_s, run.shortest_interval_s
     if asked_s is not None and asked_s < least_s:
         what = "a step" if least_s == run.step_s else "the upload"
@@ -205,7 +205,7 @@ def _keys_without_effect(run: TrainingRun) -> Iterator[Problem]:
     for is_idle, reason, table, names in rules:
         for name in names.split():
             if is_idle and name in getattr(section, table).given():
-                yield Problem(f"{table}.{name}", f"has no effect {reason}")
+                yield idle(f"{table}.{name}", reason)
 
 
 def _not_simulated(setup: Setup, healthy: Outcome) -> Iterator[Problem]:
@@ -215,6 +215,6 @@ def _not_simulated(setup: Setup, healthy: Outcome) -> Iterator[Problem]:
         yield Problem("", "the job does not fit in memory", "`clustersim run` says what would")
     if setup.scenario.faults:
         fix = "to make one recur, put it under reliability.slowdowns.fault"
-        yield Problem("faults", "has no effect on a whole run, which uses the healthy step", fix)
+        yield idle("faults", "on a whole run, which uses the healthy step", fix)
     if setup.neighbours:
         yield Problem("jobs", "only the first job is followed, at its step time beside the others")

@@ -11,9 +11,9 @@ from schedules.frameworks.choices import offers
 from schedules.job import Job
 from schedules.layers.experts import Experts
 from schedules.pipelines.registry import SCHEDULES
+from simulator.cost.memory import usable_on
 from simulator.cost.model import CostModel
 from simulator.errors import ScenarioError, refuse
-from simulator.outcome.outcome import usable_on
 from simulator.scenario.read.source import Source
 from simulator.scenario.resolve.hardware import resolve_hardware
 from simulator.scenario.resolve.layout import divisors
