@@ -15,7 +15,7 @@ from simulator.engine.inputs import Conditions, Placed
 from simulator.exporters.export import launch_of
 from simulator.importers.cluster import importer
 from simulator.measured.traces.run import read_run
-from simulator.outcome.outcome import Outcome
+from simulator.outcome.simulated import SimulatedOutcome
 from simulator.result import Result
 from simulator.scenario.read.files import read_text
 from simulator.scenario.read.source import Given, Overrides, load
@@ -295,5 +295,6 @@ def replay(programs: Programs, topology: ClusterLike, *, engine: str = "auto") -
     check_engine(engine)
     router = hardware_of(topology).router()
     workload = workload_of(programs, len(router.network.gpu_nodes))
-    jobs = [Placed(workload, np.arange(len(workload.programs)))]
-    return Result(Outcome("replay", run_jobs(router, jobs, Conditions(), engine=engine), workload))
+    job = Placed(workload, np.arange(len(workload.programs)))
+    record = run_jobs(router, [job], Conditions(), engine=engine)
+    return Result(SimulatedOutcome("replay", record, job))

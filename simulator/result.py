@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from simulator.errors import refuse
+from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.outcome import Outcome
+from simulator.outcome.simulated import SimulatedOutcome
 from simulator.outcome.summary import summary_of
 from simulator.scenario.read.files import write_text
 from simulator.scenario.resolve.pipeline import exported
@@ -42,21 +44,21 @@ class Result:
 
     def summary(self) -> dict[str, Any]:
         """The mapping that `clustersim run --json` prints."""
-        return summary_of(self._outcome)
+        return summary_of(self._simulated)
 
     @cached_property
     def ranks(self) -> DataFrame:
         """A row for every rank: its end, where its time goes, and its peak memory."""
         from simulator.outcome.tables import ranks_table
 
-        return ranks_table(self._outcome)
+        return ranks_table(self._simulated)
 
     @cached_property
     def links(self) -> DataFrame:
         """A row for each direction of every link: its bytes, by axis, and its utilization."""
         from simulator.outcome.tables import links_table
 
-        return links_table(self._outcome)
+        return links_table(self._simulated)
 
     @cached_property
     def jobs(self) -> list[Result]:
@@ -79,7 +81,7 @@ class Result:
         """
         from simulator.outcome.link_series import utilization_table
 
-        return utilization_table(self._outcome, links, slots)
+        return utilization_table(self._simulated, links, slots)
 
     @cached_property
     def critical_path(self) -> DataFrame:
@@ -95,13 +97,11 @@ class Result:
         from simulator.simulation.what_if import what_ifs
 
         columns = ["change", "step_time_s", "saving", "fits", "kind", "settings"]
-        return pd.DataFrame(what_ifs(self._outcome), columns=columns)
+        return pd.DataFrame(what_ifs(self._described), columns=columns)
 
     def schedule_csv(self) -> str:
         """The pipeline schedule in the CSV form that PyTorch loads as `compute_only`."""
-        if self._outcome.setup is None:
-            raise refuse("", "a replay of op streams has no schedule", "use simulator.run")
-        return exported(self._outcome.setup.pipeline)
+        return exported(self._described.setup.pipeline)
 
     def plot_timeline(
         self,
@@ -123,7 +123,7 @@ class Result:
         """Over time: the share of GPUs (or of `ranks`) computing, and each tier's busiest link."""
         from simulator.views.plots.utilization import plot_utilization
 
-        return plot_utilization(self._outcome, ax, _window(time_s), self._checked(ranks))
+        return plot_utilization(self._simulated, ax, _window(time_s), self._checked(ranks))
 
     def plot_memory(
         self, ax: Axes | None = None, *, rank: int | None = None, time_s: Window = None
@@ -131,14 +131,14 @@ class Result:
         """Memory over time by category; by default on the rank with the least to spare."""
         from simulator.views.plots.memory import plot_memory
 
-        chosen = self._checked(None if rank is None else [rank]) or [self._outcome.fullest.rank]
-        return plot_memory(self._outcome, ax, chosen[0], _window(time_s))
+        chosen = self._checked(None if rank is None else [rank]) or [self._simulated.fullest.rank]
+        return plot_memory(self._simulated, ax, chosen[0], _window(time_s))
 
     def plot_links(self, ax: Axes | None = None, *, time_s: Window = None) -> Axes:
         """The busiest and the mean link of each tier, split by the axes of their traffic."""
         from simulator.views.plots.links import plot_links
 
-        return plot_links(self._outcome, ax, _window(time_s))
+        return plot_links(self._simulated, ax, _window(time_s))
 
     def write_report(self, path: str | PathLike[str]) -> None:
         """One HTML file that needs no network: the verdict, a timeline to explore, and the plots.
@@ -149,7 +149,7 @@ class Result:
         from simulator.views.html.report import run_report
         from simulator.views.plots.pictures import Pictures
 
-        write_text(_path(path), run_report(Pictures(self._outcome)))
+        write_text(_path(path), run_report(Pictures(self._simulated)))
 
     def write_trace(
         self,
@@ -186,12 +186,26 @@ class Result:
     def __repr__(self) -> str:
         from simulator.views.text.run import as_text, summary_view
 
-        return as_text(summary_view(self._outcome))
+        return as_text(summary_view(self._simulated))
 
     def _repr_html_(self) -> str:
         from simulator.views.html.notebook import result_html
 
-        return result_html(self._outcome)
+        return result_html(self._simulated)
+
+    @property
+    def _simulated(self) -> SimulatedOutcome:
+        if not isinstance(self._outcome, SimulatedOutcome):
+            cause = "a profiler trace shows neither the cluster's links nor its memory"
+            raise refuse("", cause, "describe the job in a scenario, and use simulator.run")
+        return self._outcome
+
+    @property
+    def _described(self) -> DescribedOutcome:
+        if not isinstance(self._outcome, DescribedOutcome):
+            cause = "only a scenario's job has a schedule, or settings to change"
+            raise refuse("", cause, "use simulator.run")
+        return self._outcome
 
     def _traced(self, ranks: Iterable[int] | None, time_s: Window) -> Selection:
         from simulator.views.traces.selection import select

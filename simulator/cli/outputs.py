@@ -12,7 +12,7 @@ from simulator.cli.common import json_text
 from simulator.cli.zoom import Zoom
 from simulator.engine.inputs import NS
 from simulator.errors import refuse
-from simulator.outcome.outcome import Outcome
+from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.summary import summary_of
 from simulator.scenario.read.files import written_whole
 from simulator.simulation.jobs import Progress
@@ -29,7 +29,7 @@ DETAIL, RANK_TRACES = "timeline-detail.png", "traces/"
 class RunOutput:
     """What `run` found, and the parts that several of its files share."""
 
-    outcome: Outcome
+    outcome: DescribedOutcome
     zoom: Zoom
     what_ifs: list[dict[str, Any]] | None = None
 
@@ -76,7 +76,7 @@ WRITERS: Mapping[str, Writer] = {
 }
 
 
-def _detail(outcome: Outcome, zoom: Zoom) -> dict[str, Writer]:
+def _detail(outcome: DescribedOutcome, zoom: Zoom) -> dict[str, Writer]:
     """A zoomed timeline, if one is asked for or the whole one is too dense to read."""
     from simulator.views.data.detail import detail_ranks, detail_window
     from simulator.views.plots.pictures import png

@@ -6,20 +6,21 @@ beside it.
 """
 
 from collections.abc import Iterator
+from functools import singledispatch
 from typing import NamedTuple
 
 from schedules.build.batches import uneven_parts
 from schedules.job import Job
 from schedules.ops import AXES
 from simulator.faults.injection import named
-from simulator.outcome.outcome import Outcome
+from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.ranks import RankFigures
+from simulator.outcome.simulated import SimulatedOutcome
 from simulator.units import format_time
 
 _NOTABLE, _VISIBLE = 0.03, 0.005  # of the step
 _LOSSES = 3
 _WORK = ("compute", "recompute", "optimizer", "host")  # what a rank does without other ranks
-_TRAFFIC = {"tp": "Tensor", "cp": "Context", "ep": "Expert", "pp": "Pipeline", "dp": "Data"}
 
 Loss = tuple[float, str]  # a share of the step, and a sentence on it
 
@@ -42,11 +43,11 @@ class _Shares(NamedTuple):
         return self.most_work - _work(self.mean)
 
 
-def explain(outcome: Outcome) -> list[str]:
+def explain(outcome: SimulatedOutcome) -> list[str]:
     """How much of the step is work, then the largest losses. It suggests no changes."""
     if outcome.abort or not outcome.step_time_s:
         return []
-    shares, setup = _shares(outcome), outcome.setup
+    shares, (of_source, remarks) = _shares(outcome), _of_source(outcome)
     own = [
         *_traffic_losses(shares, outcome),
         *_work_losses(shares),
@@ -55,11 +56,35 @@ def explain(outcome: Outcome) -> list[str]:
     ]
     losses = (
         list(_outside_losses(outcome))
-        + _imbalance(outcome)
+        + of_source
         + sorted((loss for loss in own if loss[0] >= _NOTABLE), reverse=True)
     )
-    sentences = [_opening(shares), *(f"{text}." for _, text in losses[:_LOSSES])]
-    return sentences + (_whole_weights(setup.job) if setup else [])
+    return [_opening(shares), *(f"{text}." for _, text in losses[:_LOSSES]), *remarks]
+
+
+@singledispatch
+def _of_source(outcome: SimulatedOutcome) -> tuple[list[Loss], list[str]]:
+    """The losses and the closing remarks that only this source of ops can give."""
+    return [], []
+
+
+@_of_source.register
+def _(outcome: DescribedOutcome) -> tuple[list[Loss], list[str]]:
+    return _imbalance(outcome), _whole_weights(outcome.setup.job)
+
+
+def _imbalance(outcome: DescribedOutcome) -> list[Loss]:
+    """What uneven documents and expert loads cost, against the same work spread evenly."""
+    if not outcome.even_step_s:
+        return []
+    job = outcome.setup.job
+    step_s = outcome.healthy_step_s or outcome.alone_step_s or outcome.step_time_s
+    added, what = step_s / outcome.even_step_s - 1, " and ".join(uneven_parts(job))
+    if added < _VISIBLE:
+        return [(added, f"Uneven {what} add under 1% to the step")]
+    even = format_time(outcome.even_step_s)
+    text = f"Uneven {what} add {added:.0%} to the step, which would take {even} with even work"
+    return [(added, text)]
 
 
 def _whole_weights(job: Job) -> list[str]:
@@ -74,7 +99,7 @@ def _whole_weights(job: Job) -> list[str]:
     ]
 
 
-def _shares(outcome: Outcome) -> _Shares:
+def _shares(outcome: SimulatedOutcome) -> _Shares:
     def of_step(times_s: dict[str, float]) -> dict[str, float]:
         return {name: time_s / outcome.step_time_s for name, time_s in times_s.items()}
 
@@ -106,7 +131,7 @@ def _opening(shares: _Shares) -> str:
     return f"{text}, and the critical path is {make_up}."
 
 
-def _outside_losses(outcome: Outcome) -> Iterator[Loss]:
+def _outside_losses(outcome: SimulatedOutcome) -> Iterator[Loss]:
     if outcome.struck and outcome.healthy_step_s:
         added, names = outcome.step_time_s / outcome.healthy_step_s - 1, named(outcome.struck)
         cause = f"The faults ({names}) add" if outcome.struck[1:] else f"The fault ({names}) adds"
@@ -117,27 +142,9 @@ def _outside_losses(outcome: Outcome) -> Iterator[Loss]:
             yield added, f"Sharing links with other jobs adds {added:.0%} to the step"
 
 
-def _imbalance(outcome: Outcome) -> list[Loss]:
-    """What uneven documents and expert loads cost, against the same work spread evenly."""
-    if not outcome.setup or not outcome.even_step_s:
-        return []
-    job = outcome.setup.job
-    step_s = outcome.healthy_step_s or outcome.alone_step_s or outcome.step_time_s
-    added, what = step_s / outcome.even_step_s - 1, " and ".join(uneven_parts(job))
-    if added < _VISIBLE:
-        return [(added, f"Uneven {what} add under 1% to the step")]
-    even = format_time(outcome.even_step_s)
-    text = f"Uneven {what} add {added:.0%} to the step, which would take {even} with even work"
-    return [(added, text)]
-
-
-def _traffic_losses(shares: _Shares, outcome: Outcome) -> Iterator[Loss]:
-    job = outcome.setup.job if outcome.setup else None
+def _traffic_losses(shares: _Shares, outcome: SimulatedOutcome) -> Iterator[Loss]:
     for axis in AXES:
-        name = f"{_TRAFFIC[axis].lower()}-parallel traffic" if job else f"traffic on {axis}"
-        if axis == "dp" and job and job.uses_host_memory:
-            alone = job.mesh.replicas(False) == 1
-            name = "offload traffic" if alone else "data-parallel and offload traffic"
+        name = outcome.traffic_name(axis)
         if (kinds := outcome.transfer_kinds.get(axis)) and kinds != ["offload"]:
             name += f" ({', '.join(kinds)})"
         exposed = shares.mean[axis]
@@ -156,7 +163,7 @@ def _host_loss(shares: _Shares) -> Loss:
     return share, text
 
 
-def _from_slowed_gpus(shares: _Shares, outcome: Outcome) -> float:
+def _from_slowed_gpus(shares: _Shares, outcome: SimulatedOutcome) -> float:
     """The part of the uneven load that the same run does not have without its faults."""
     if not outcome.healthy or not outcome.healthy.step_time_s:
         return 0
@@ -166,8 +173,8 @@ def _from_slowed_gpus(shares: _Shares, outcome: Outcome) -> float:
     return max(shares.uneven - own_s / outcome.step_time_s, 0)
 
 
-def _idle_losses(shares: _Shares, outcome: Outcome) -> Iterator[Loss]:
-    pipeline = bool(outcome.setup) and outcome.workload.pipelined
+def _idle_losses(shares: _Shares, outcome: SimulatedOutcome) -> Iterator[Loss]:
+    pipeline = outcome.microbatches > 0 and outcome.placed.workload.pipelined
     slowed = _from_slowed_gpus(shares, outcome)
     bubble, fill, uneven = shares.mean["bubble"], shares.fill, shares.uneven
     if pipeline:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from simulator.engine.inputs import NS
 from simulator.errors import refuse
-from simulator.outcome.outcome import Outcome
+from simulator.outcome.simulated import SimulatedOutcome
 from simulator.units import shown
 from topologies.network import Network
 
@@ -16,7 +16,7 @@ _MOST_SLOTS = 10_000
 
 
 def utilization_table(
-    outcome: Outcome, pairs: Iterable[tuple[str, str]] | None, slots: int
+    outcome: SimulatedOutcome, pairs: Iterable[tuple[str, str]] | None, slots: int
 ) -> pd.DataFrame:
     """A row for each slot of time, and a column for each of these links or each tier's busiest."""
     if slots not in range(1, _MOST_SLOTS + 1):

@@ -1,26 +1,21 @@
-"""One job's results, as the views and the public Result read them."""
+"""What every source of ops tells about one job: when each of its ops ran."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
+from typing import Self
 
-from schedules.ops import AXES, Transfer, Workload
+import numpy as np
+
+from schedules.ops import AXES, Transfer
 from simulator.cost.memory import usable_on
-from simulator.engine.inputs import NS, to_ns
+from simulator.engine.inputs import NS, Placed
 from simulator.engine.record import Abort, Record
-from simulator.errors import Problem
-from simulator.faults.injection import Injection, late_faults, striking
+from simulator.faults.injection import Injection, striking
 from simulator.outcome.breakdown import CATEGORIES
 from simulator.outcome.critical_path import CriticalPath
-from simulator.outcome.links import LinkTraffic
-from simulator.outcome.memory import (
-    MemoryCurve,
-    memory_curve,
-)
 from simulator.outcome.ranks import RankFigures, rank_figures
 from simulator.outcome.timeline import Timeline
-from simulator.outcome.trust.estimate import Trust, trust_of
-from simulator.scenario.resolve.setup import Setup
 from topologies.network import Ints
 
 _SCALAR_BYTES = 8  # the all-reduce of a gradient norm is not worth a mention
@@ -29,35 +24,48 @@ _KIND_NAMES = {"send_recv": "send and receive", "to_host": "offload", "from_host
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
-    """One job's part of a record. Each figure is worked out when it is first asked for."""
+    """One job's part of a record. Each figure is worked out when it is first asked for.
+
+    A source that knows more is a subclass, so what it cannot know is not there to be asked for.
+    """
 
     name: str
     record: Record
-    workload: Workload
-    setup: Setup | None = None  # absent for a user's own op streams
+    placed: Placed
+    _: KW_ONLY
     job: int = 0
+    steps: int = 1
+    warmup_steps: int = 0  # which come first, and are not measured
     injections: Sequence[Injection] = ()
-    healthy: "Outcome | None" = None  # the same run without its faults
+    healthy: Self | None = None  # the same run without its faults
     alone_step_s: float | None = None  # of the same job without the others
     even_step_s: float | None = None  # of the same job with even microbatches, alone and healthy
-    neighbours: tuple["Outcome", ...] = ()  # the other jobs, held by the first
-    traced: Sequence[int] = ()  # of a measured run: the real number of each rank
-    adviser: Callable[["Outcome"], list[str]] | None = None  # finds changes that would make it fit
-
-    @cached_property
-    def memory_advice(self) -> list[str]:
-        """It takes further replays, so only a single run has an adviser."""
-        if self.neighbours:
-            return self.jobs[0].memory_advice
-        return self.adviser(self) if self.adviser else []
+    neighbours: tuple[Self, ...] = ()  # the other jobs, held by the first
 
     @property
-    def warnings(self) -> list[Problem]:
-        """The scenario's own, and those about faults that came after the run had ended."""
-        if self.setup is None:
-            return []
-        late = [] if self.job else late_faults(self.injections, self.record.end_ns)
-        return [*self.setup.warnings, *map(self.setup.source.locate, late)]
+    def title(self) -> str:
+        """The heading of a view that shows this job with its neighbours."""
+        return self.name
+
+    @property
+    def rank_numbers(self) -> Sequence[int]:
+        """The number by which the user knows each rank."""
+        return range(self.gpus)
+
+    @property
+    def stages(self) -> Ints:
+        """The ranks, in a row for each rank of the pipeline."""
+        return np.arange(self.gpus)[None]
+
+    @property
+    def coordinates(self) -> dict[str, Ints]:
+        """Every rank's place on each axis of parallelism that is known."""
+        return {}
+
+    @property
+    def microbatches(self) -> int:
+        """How many microbatches a step has, or 0 if its ops are not grouped into passes."""
+        return 0
 
     @property
     def healthy_step_s(self) -> float | None:
@@ -66,16 +74,17 @@ class Outcome:
     @cached_property
     def struck(self) -> list[Injection]:
         """The faults that had an effect while this job ran, or any job if it holds them all."""
-        if not self.injections or not self.setup:
+        if not self.injections:
             return []
         if self.neighbours:
             return striking(self.injections, 0, self.record.end_ns)
         end_ns = self.record.end_ns if self.abort else max(r.last_end_ns for r in self.classes)
-        return striking(self.injections, to_ns(self.setup.scenario.start), end_ns)
+        is_alone = len(self.record.system.class_of) == 1
+        return striking(self.injections, self.placed.start_ns * is_alone, end_ns)
 
     @cached_property
     def transfer_kinds(self) -> dict[str, list[str]]:
-        """By axis, the kinds of transfer that the job makes, such as `all-to-all`."""
+        """The kinds of transfer that the job makes on each axis, such as `all-to-all`."""
         programs = {rank.record.representative.lowered for rank in self.classes}
         ops = (op for p in programs for lowered in (p, *p.blocks) for op in lowered.ops)
         transfers = (op for op in ops if isinstance(op, Transfer))
@@ -85,7 +94,7 @@ class Outcome:
         return {axis: own for axis, own in kinds.items() if own}
 
     @cached_property
-    def jobs(self) -> list["Outcome"]:
+    def jobs(self) -> list[Self]:
         """Every job on the cluster, each by itself."""
         if not self.neighbours:
             return [self]
@@ -96,15 +105,10 @@ class Outcome:
         """An abort ends the whole replay, but not a job that had finished by then."""
         return self.record.abort if not all(rank.finished for rank in self.classes) else None
 
-    @property
-    def steps(self) -> int:
-        return self.setup.scenario.steps if self.setup else 1
-
     @cached_property
     def classes(self) -> list[RankFigures]:
         """A rank of each class, in order of rank."""
-        warmup_steps = self.setup.warmup_steps if self.setup else 0
-        return rank_figures(self.record, self.job, warmup_steps)
+        return rank_figures(self.record, self.job, self.warmup_steps)
 
     @cached_property
     def class_of(self) -> Ints:
@@ -118,7 +122,7 @@ class Outcome:
 
     @cached_property
     def span_ns(self) -> int:
-        """Of all the measured steps."""
+        """The length of all the measured steps."""
         return max(rank.end_ns - rank.start_ns for rank in self.classes)
 
     @property
@@ -126,10 +130,10 @@ class Outcome:
         return self.span_ns / NS / self.steps
 
     def breakdown_s(self, rank: RankFigures) -> dict[str, float]:
-        """Of one step. After its last op, a rank is in the bubble if there is a pipeline."""
+        """Where a rank's step goes. In a pipeline, the time after its last op is bubble."""
         time_ns = {category: rank.time_ns[category] for category in CATEGORIES}
         time_ns["waiting"] += rank.time_ns["host"]
-        rest = "bubble" if self.workload.pipelined else "waiting"
+        rest = "bubble" if self.placed.workload.pipelined else "waiting"
         time_ns[rest] += self.span_ns - (rank.end_ns - rank.start_ns)
         return {category: each / NS / self.steps for category, each in time_ns.items()}
 
@@ -158,7 +162,7 @@ class Outcome:
 
     @cached_property
     def mean_overlap_s(self) -> dict[str, dict[str, float]]:
-        """By axis, for one step: the time with traffic in flight, and the part that is hidden."""
+        """Each axis's time in a step with traffic in flight, and the part that is hidden."""
         step_ns = NS * self.steps
         return {
             axis: self._mean(
@@ -172,7 +176,7 @@ class Outcome:
 
     @cached_property
     def critical_path(self) -> CriticalPath:
-        """Through all the measured steps. An aborted job has none."""
+        """The path runs through all the measured steps. An aborted job has none."""
         if self.abort:
             return CriticalPath(self.record, None)
         last = max(self.classes, key=lambda rank: rank.last_end_ns)
@@ -180,38 +184,15 @@ class Outcome:
 
     @cached_property
     def critical_path_s(self) -> dict[str, float]:
-        """By cause, for one step."""
+        """One step's time on the critical path, by cause."""
         time_ns = self.critical_path.time_ns
         return {cause: each / NS / self.steps for cause, each in time_ns.items()}
-
-    @cached_property
-    def fullest(self) -> RankFigures:
-        """The rank with the least memory to spare."""
-        return max(self.classes, key=lambda r: (sum(r.peak) - usable_bytes(r), sum(r.peak)))
-
-    @property
-    def fits(self) -> bool:
-        return sum(self.fullest.peak) <= usable_bytes(self.fullest)
-
-    @cached_property
-    def trust(self) -> Trust | None:
-        """How far a real run's step time may differ. An aborted job has no step time."""
-        if self.setup is None or self.abort:
-            return None
-        return trust_of(self.setup, self.mean_breakdown_s)
-
-    @cached_property
-    def links(self) -> LinkTraffic:
-        return LinkTraffic(self.record)
 
     def figures(self, rank: int) -> RankFigures:
         return self.classes[int(self.class_of[rank])]
 
     def timeline(self, rank: int) -> Timeline:
         return self.figures(rank).timeline()
-
-    def memory(self, rank: int) -> MemoryCurve:
-        return memory_curve(self.timeline(rank), self.figures(rank).program.resident)
 
 
 def usable_bytes(rank: RankFigures) -> float:

@@ -1,5 +1,6 @@
 """The mapping that `--json` prints. docs/results.md explains each key."""
 
+from functools import singledispatch
 from math import isfinite
 from typing import Any
 
@@ -8,10 +9,12 @@ from schedules.models import counting
 from schedules.ops import AXES
 from simulator.engine.inputs import NS, to_ns
 from simulator.engine.waits import Wait, waits_of
+from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.explanation import explain
 from simulator.outcome.memory_verdict import memory_verdict, reserved_bytes
-from simulator.outcome.outcome import Outcome, usable_bytes
-from simulator.outcome.trust.estimate import why_no_range
+from simulator.outcome.outcome import usable_bytes
+from simulator.outcome.simulated import SimulatedOutcome
+from simulator.outcome.trust.estimate import TIMES_GIVEN, why_no_range
 from simulator.scenario.resolve.spelled_out import resolved_scenario
 from simulator.units import format_time
 
@@ -19,9 +22,9 @@ SUMMARY_VERSION = 1
 _WAITS_LISTED = 200
 
 
-def summary_of(outcome: Outcome, explained: bool = True) -> dict[str, Any]:
+def summary_of(outcome: SimulatedOutcome, explained: bool = True) -> dict[str, Any]:
     """A job's figures as plain data. Without `explained`, the critical path is not searched for."""
-    setup, step_s, fullest = outcome.setup, outcome.step_time_s, outcome.fullest
+    step_s, fullest = outcome.step_time_s, outcome.fullest
     usable, verdict = usable_bytes(fullest), memory_verdict(fullest)
     return {
         "version": SUMMARY_VERSION,
@@ -29,10 +32,11 @@ def summary_of(outcome: Outcome, explained: bool = True) -> dict[str, Any]:
         "status": "aborted" if outcome.abort else "ok",
         "gpus": outcome.gpus,
         "simulated_ranks": len(outcome.classes),
-        "parameters": counting.parameters(setup.job.model) if setup else None,
+        "parameters": None,
         "step_time_s": step_s,
-        **_range(outcome),
-        **_throughput(outcome),
+        "step_time_range_s": None,
+        "evidence": TIMES_GIVEN,
+        **dict.fromkeys(("tokens_per_s", "mfu", "hfu")),
         "breakdown_s": dict(outcome.mean_breakdown_s),
         "bubble_fraction": outcome.mean_breakdown_s["bubble"] / step_s if step_s else 0.0,
         "sent_bytes": outcome.mean_sent_bytes,
@@ -47,24 +51,42 @@ def summary_of(outcome: Outcome, explained: bool = True) -> dict[str, Any]:
         "memory_bytes": fullest.peak._asdict(),
         "busiest_link": _busiest_link(outcome),
         **_comparisons(outcome),
-        **_search(outcome),
         "abort": _abort(outcome),
-        "memory_advice": list(outcome.memory_advice) if explained else [],
+        "memory_advice": [],
         "warnings": [str(warning) for warning in outcome.warnings],
-        "scenario": resolved_scenario(setup) if setup and not outcome.job else None,
+        "scenario": None,
+    } | _of_source(outcome, explained)
+
+
+@singledispatch
+def _of_source(outcome: SimulatedOutcome, explained: bool) -> dict[str, Any]:
+    """The figures that only this source of ops can give."""
+    return {}
+
+
+@_of_source.register
+def _(outcome: DescribedOutcome, explained: bool) -> dict[str, Any]:
+    setup, search = outcome.setup, outcome.setup.pipeline.search
+    chosen = {"chosen": setup.pipeline.name}
+    return {
+        "parameters": counting.parameters(setup.job.model),
+        **_range(outcome),
+        **_throughput(outcome),
+        **({"schedule_search": chosen | search._asdict()} if search else {}),
+        "memory_advice": list(outcome.memory_advice) if explained else [],
+        "scenario": None if outcome.job else resolved_scenario(setup),
     }
 
 
-def _range(outcome: Outcome) -> dict[str, Any]:
+def _range(outcome: DescribedOutcome) -> dict[str, Any]:
     trust, step_s = outcome.trust, outcome.step_time_s
     if trust is None:
-        evidence = why_no_range(outcome.setup) or "The run did not finish a step."
-        return {"step_time_range_s": None, "evidence": evidence}
+        return {"evidence": why_no_range(outcome.setup) or "The run did not finish a step."}
     range_s = [trust.low * step_s, trust.high * step_s]
     return {"step_time_range_s": range_s, "evidence": trust.evidence}
 
 
-def _busiest_link(outcome: Outcome) -> dict[str, Any] | None:
+def _busiest_link(outcome: SimulatedOutcome) -> dict[str, Any] | None:
     links, network = outcome.links, outcome.record.system.network
     if (link := links.busiest) is None:
         return None
@@ -79,14 +101,8 @@ def _busiest_link(outcome: Outcome) -> dict[str, Any] | None:
     }
 
 
-def _search(outcome: Outcome) -> dict[str, Any]:
-    if not outcome.setup or not (search := outcome.setup.pipeline.search):
-        return {}
-    return {"schedule_search": {"chosen": outcome.setup.pipeline.name, **search._asdict()}}
-
-
-def _comparisons(outcome: Outcome) -> dict[str, Any]:
-    """Against the run without faults, and against each job alone."""
+def _comparisons(outcome: SimulatedOutcome) -> dict[str, Any]:
+    """The step set against the run without faults, and against each job alone."""
     figures: dict[str, Any] = {}
     for name, other_s in (("healthy", outcome.healthy_step_s), ("alone", outcome.alone_step_s)):
         if other_s is not None:
@@ -103,7 +119,7 @@ def _comparisons(outcome: Outcome) -> dict[str, Any]:
     return figures
 
 
-def _abort(outcome: Outcome) -> dict[str, Any] | None:
+def _abort(outcome: SimulatedOutcome) -> dict[str, Any] | None:
     abort, system = outcome.abort, outcome.record.system
     if abort is None:
         return None
@@ -134,7 +150,7 @@ def _abort(outcome: Outcome) -> dict[str, Any] | None:
     }
 
 
-def _nearest_first(outcome: Outcome, waits: list[Wait]) -> list[Wait]:
+def _nearest_first(outcome: SimulatedOutcome, waits: list[Wait]) -> list[Wait]:
     """The job's waits, from those on the network or a dead rank to those that wait for them."""
     left = [wait for wait in waits if wait.job == outcome.job]
     stuck = {rank.rank for rank in outcome.classes if rank.died_ns is not None}
@@ -149,10 +165,10 @@ def _nearest_first(outcome: Outcome, waits: list[Wait]) -> list[Wait]:
     return ordered + [wait for wait in waits if wait.job == outcome.job and wait not in listed]
 
 
-def _throughput(outcome: Outcome) -> dict[str, float | None]:
-    figures: dict[str, float | None] = dict.fromkeys(("tokens_per_s", "mfu", "hfu"))
+def _throughput(outcome: DescribedOutcome) -> dict[str, float | None]:
+    figures: dict[str, float | None] = {}
     step_s = outcome.step_time_s
-    if not outcome.setup or not step_s or outcome.abort:
+    if not step_s or outcome.abort:
         return figures
     job = outcome.setup.job
     figures["tokens_per_s"] = step_tokens(job) / step_s or None

@@ -11,10 +11,11 @@ from simulator.engine.inputs import NS
 from simulator.engine.lower import PHASES
 from simulator.outcome.critical_path import CAUSES
 from simulator.outcome.outcome import Outcome, usable_bytes
+from simulator.outcome.simulated import SimulatedOutcome
 from simulator.outcome.timeline import NO_LAYER, labels_of
 
 
-def ranks_table(outcome: Outcome) -> pd.DataFrame:
+def ranks_table(outcome: SimulatedOutcome) -> pd.DataFrame:
     """A row for every rank: where its time goes, and its peak memory."""
     rows = []
     for rank in outcome.classes:
@@ -33,16 +34,13 @@ def ranks_table(outcome: Outcome) -> pd.DataFrame:
             }
         )
     table = pd.DataFrame(rows).iloc[outcome.class_of].reset_index(drop=True)
-    if outcome.setup:
-        grid = outcome.setup.job.mesh.grid
-        places = np.unravel_index(np.argsort(grid.ravel()), grid.shape)
-        for axis, place in zip(("pp", "dp", "cp", "tp"), places):
-            table.insert(0, f"{axis}_rank", place)
+    for axis, place in outcome.coordinates.items():
+        table.insert(0, f"{axis}_rank", place)
     table.insert(0, "rank", table.index)
     return table
 
 
-def links_table(outcome: Outcome) -> pd.DataFrame:
+def links_table(outcome: SimulatedOutcome) -> pd.DataFrame:
     """A row for each direction of every link: its bytes by axis, and its utilization."""
     network, links = outcome.record.system.network, outcome.links
     names = np.array(network.names, dtype=object)

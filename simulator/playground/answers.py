@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any
 
 from simulator.errors import Problem, ScenarioError, printable, refuse, refuse_file, suggest
-from simulator.outcome.outcome import Outcome
+from simulator.outcome.described import DescribedOutcome
 from simulator.playground.cluster import cluster_data
 from simulator.playground.controls import Lesson
 from simulator.playground.lessons import LESSONS
@@ -148,13 +148,12 @@ def _answer(lesson: Lesson, values: dict[str, str], progress: Progress) -> Messa
         "cluster": cluster_data(outcome),
         # Spelled out, a user's scenario names its files by paths that hold wherever it is saved.
         "scenario": yaml_text.dump(
-            resolved_scenario(outcome.setup or setup) if lesson.is_own else source.data
+            resolved_scenario(outcome.setup) if lesson.is_own else source.data
         ),
     }
 
 
-def _figures(outcome: Outcome, lesson: Lesson) -> Message:
-    assert outcome.setup
+def _figures(outcome: DescribedOutcome, lesson: Lesson) -> Message:
     facts, focus = facts_of(outcome), lesson.focus
     summary, usable = facts.summary, facts.summary["usable_memory_bytes"]
     verdict, span = verdict_words(summary), ranges.step_span(summary)

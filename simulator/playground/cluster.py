@@ -7,7 +7,7 @@ import numpy as np
 from schedules.ops import MAIN, Transfer
 from simulator.engine.inputs import NS
 from simulator.errors import printable
-from simulator.outcome.outcome import Outcome
+from simulator.outcome.described import DescribedOutcome
 from simulator.views.data.sketch import sketch_of
 from simulator.views.data.spans import KIND_NAMES, in_time_order, spans_of, whole_run
 from simulator.views.text.network import family
@@ -17,13 +17,12 @@ MOST_IN_A_ROW = 16
 SLOTS = 400  # of time, about one for each frame that is played
 
 
-def cluster_data(outcome: Outcome) -> dict[str, Any]:
+def cluster_data(outcome: DescribedOutcome) -> dict[str, Any]:
     """The first job's first GPUs and the network above them, with their activity in each slot.
 
     A GPU has the kind of op that it computes, or -1. A cable has the percentage of its line rate
     that its busier direction carries; if it is unlimited, 1 whenever it carries anything.
     """
-    assert outcome.setup
     network, traffic = outcome.record.system.network, outcome.links
     gpus = [int(network.gpu_nodes[gpu]) for gpu in outcome.setup.gpus[:MOST_IN_A_ROW]]
     nodes = _above(network, gpus)
@@ -93,7 +92,7 @@ def _above(network: Network, gpus: list[int]) -> list[int]:
     return nodes
 
 
-def _doing(outcome: Outcome, rank: int, edges_s: Floats) -> list[int]:
+def _doing(outcome: DescribedOutcome, rank: int, edges_s: Floats) -> list[int]:
     spans = spans_of(outcome, rank, (0.0, float(edges_s[-1])))
     computes = np.array([op.stream == MAIN and not isinstance(op, Transfer) for op in spans.ops])
     spans = in_time_order(spans.where(computes[spans.op]))

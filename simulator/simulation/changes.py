@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from simulator.errors import Problem, ScenarioError
-from simulator.outcome.outcome import Outcome
+from simulator.outcome.described import DescribedOutcome
 from simulator.scenario.resolve.setup import Setup, prepare
 from simulator.simulation.jobs import simulate
 
@@ -28,7 +28,7 @@ class Change(NamedTuple):
         return (self.scenario, *self.scenario.neighbours)[self.number]
 
 
-def change_of(outcome: Outcome, settings: Settings) -> Change | None:
+def change_of(outcome: DescribedOutcome, settings: Settings) -> Change | None:
     """Apply settings to an outcome's job. None if they are refused, or draw a new warning.
 
     Keys of the scenario that the change leaves without effect are removed along with it.
@@ -58,7 +58,7 @@ def change_of(outcome: Outcome, settings: Settings) -> Change | None:
     return None if warnings else change
 
 
-def replayed(change: Change, engine: str) -> Outcome | None:
+def replayed(change: Change, engine: str) -> DescribedOutcome | None:
     """The changed job's outcome. None if it aborts, is too large, or loses a fault's target."""
     try:
         first = simulate(change.scenario, engine=engine)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from schedules.build.batches import uneven_parts
 from schedules.ops import Workload
@@ -10,7 +11,7 @@ from simulator.engine.choice import check_engine
 from simulator.engine.inputs import Conditions, Placed
 from simulator.engine.record import Record
 from simulator.faults.injection import conditions_of, injections_of
-from simulator.outcome.outcome import Outcome
+from simulator.outcome.described import DescribedOutcome
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.auto.choice import with_searched_schedules
 from simulator.simulation.evened import evened_workload
@@ -25,8 +26,8 @@ def simulate(
     progress: Progress = warn_of_long_waits,
     rewrite: Callable[[Workload], Workload] | None = None,
     engine: str = "auto",
-    adviser: Callable[[Outcome], list[str]] | None = None,
-) -> Outcome:
+    adviser: Callable[[DescribedOutcome], list[str]] | None = None,
+) -> DescribedOutcome:
     """The first job's outcome, which holds those of any others.
 
     Jobs that share a cluster are also run alone, and a run with faults is also run without.
@@ -60,12 +61,9 @@ def simulate(
                 router, jobs, conditions, fold, fuse, lambda s, x: progress(why + s, x), engine
             )
 
-        def step_s(record: Record, number: int) -> float:
-            return Outcome("", record, jobs[number].workload, setups[number]).step_time_s
-
         record = run(jobs, conditions)
         healthy = run(jobs, Conditions(), "without faults, ") if injections else None
-        outcomes: list[Outcome] = []
+        outcomes: list[DescribedOutcome] = []
         for n, (each, job) in reversed(list(enumerate(zip(setups, jobs)))):
             alone = run([job], conditions, f"for job {n} alone, ") if setup.neighbours else None
             even = None
@@ -73,16 +71,13 @@ def simulate(
                 steps = each.scenario.steps + each.warmup_steps
                 evened = replace(job, workload=evened_workload(each, steps))
                 even = run([evened], Conditions(), "with even microbatches, ")
-            outcome = Outcome(
-                each.name,
+            part_of = partial(DescribedOutcome.of, each, placed=job, job=n)
+            outcome = part_of(
                 record,
-                job.workload,
-                each,
-                n,
-                injections,
-                healthy=Outcome("", healthy, job.workload, each, n) if healthy else None,
-                alone_step_s=step_s(alone, n) if alone else None,
-                even_step_s=step_s(even, n) if even else None,
+                injections=injections,
+                healthy=part_of(healthy) if healthy else None,
+                alone_step_s=part_of(alone, job=0).step_time_s if alone else None,
+                even_step_s=part_of(even, job=0).step_time_s if even else None,
                 neighbours=() if n else tuple(outcomes),
                 adviser=adviser,
             )
@@ -91,7 +86,7 @@ def simulate(
         return outcomes[0]
 
 
-def _read(outcome: Outcome, progress: Progress) -> None:
+def _read(outcome: DescribedOutcome, progress: Progress) -> None:
     """Works out what every summary needs now, while progress is shown and the collector paused."""
     for done, rank in enumerate(outcome.classes):
         progress("reading the record", done / len(outcome.classes))

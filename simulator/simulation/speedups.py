@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from schedules.frameworks.choices import offers
 from schedules.ops import AXES
-from simulator.outcome.outcome import Outcome
+from simulator.outcome.described import DescribedOutcome
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.changes import Settings, change_of
 
@@ -13,9 +13,8 @@ Speedups = Iterator[tuple[str, Settings]]  # each with its name
 _NOTABLE = 0.02  # of the step, for a cost to be worth a replay
 
 
-def usual_speedups(outcome: Outcome) -> Speedups:
+def usual_speedups(outcome: DescribedOutcome) -> Speedups:
     """The changes that are shown whether or not they help."""
-    assert outcome.setup
     job = outcome.setup.job
     exposed = [axis for axis in AXES if outcome.mean_breakdown_s[axis] and axis not in job.overlap]
     keys = [f"training.overlap.{axis}" for axis in exposed if axis != "ep"]
@@ -27,7 +26,7 @@ def usual_speedups(outcome: Outcome) -> Speedups:
         yield "no recomputation", {"training.recompute": "none"}
 
 
-def further_speedups(outcome: Outcome) -> Speedups:
+def further_speedups(outcome: DescribedOutcome) -> Speedups:
     """The changes that are shown only if they help. All keep the GPUs, batch and numerics."""
     setup = outcome.setup
     assert setup

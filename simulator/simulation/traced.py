@@ -1,6 +1,7 @@
 """A traced run in the engine: replayed with one thing changed, or as a record for the views."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -185,7 +186,18 @@ def _same_stage(run: TracedRun, place: int) -> set[int]:
     return found - {place}
 
 
-def measured_outcome(run: TracedRun) -> Outcome:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TracedOutcome(Outcome):
+    """A real step, as a profiler timed it. It knows neither links nor memory."""
+
+    numbers: Sequence[int]  # of the ranks that were traced
+
+    @property
+    def rank_numbers(self) -> Sequence[int]:
+        return self.numbers
+
+
+def measured_outcome(run: TracedRun) -> TracedOutcome:
     """The step of median length, with its recorded times on one clock. Nothing is replayed."""
     names = [name for name, ops in _common_steps(run) if ops <= MOST_OPS]
     lengths_ns = {step.name: step.end_ns - step.start_ns for step in run.traces[0].steps}
@@ -217,4 +229,4 @@ def measured_outcome(run: TracedRun) -> Outcome:
     ranks = [RankRecord(each, 0, np.full(len(each.lowered), -1), True) for each in system.ranks]
     last_ns = max(int(each.end_ns.max()) for each in times.values())
     title = run.name if name == "all" else f"{run.name}, step {name}"
-    return Outcome(title, Record(system, ranks, times, [], last_ns), job.workload, traced=run.ranks)
+    return TracedOutcome(title, Record(system, ranks, times, [], last_ns), job, numbers=run.ranks)

@@ -8,8 +8,8 @@ from typing import Any
 from schedules.ops import Instruction, Program, Transfer, Workload
 from simulator.engine.choice import no_progress
 from simulator.errors import ScenarioError, refuse
+from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.memory_verdict import memory_verdict
-from simulator.outcome.outcome import Outcome
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.changes import Settings, change_of, replayed
 from simulator.simulation.jobs import Progress, simulate
@@ -25,10 +25,10 @@ Rewrite = Callable[[Workload], Workload] | None
 
 
 def what_ifs(
-    outcome: Outcome, progress: Progress = no_progress, engine: str = "auto"
+    outcome: DescribedOutcome, progress: Progress = no_progress, engine: str = "auto"
 ) -> list[dict[str, Any]]:
     """A row for each change that applies to this job, the quickest first."""
-    if outcome.setup is None or outcome.job or outcome.abort:
+    if outcome.job or outcome.abort:
         fix = "use the result of simulator.run; with several jobs, it speaks for the first"
         raise refuse("", "what-ifs need a scenario's first job, run to its end", fix)
     rows = []
@@ -49,7 +49,9 @@ def what_ifs(
     return sorted(rows, key=lambda row: row["step_time_s"])
 
 
-def _row(name: str, before: Outcome, after: Outcome, settings: Settings | None) -> dict[str, Any]:
+def _row(
+    name: str, before: DescribedOutcome, after: DescribedOutcome, settings: Settings | None
+) -> dict[str, Any]:
     saving = 1 - after.step_time_s / before.step_time_s if before.step_time_s else 0.0
     helps = saving >= _LEAST_SAVING and _has_room(before, after)
     return {
@@ -63,9 +65,8 @@ def _row(name: str, before: Outcome, after: Outcome, settings: Settings | None) 
     }
 
 
-def _has_room(before: Outcome, after: Outcome) -> bool:
+def _has_room(before: DescribedOutcome, after: DescribedOutcome) -> bool:
     """Whether a change leaves the job as likely to fit as it was, and within its limit."""
-    assert before.setup
     asked = before.setup.pipeline.search and before.setup.pipeline.search.memory_limit_bytes
     if asked and before.fits and max(sum(rank.peak) for rank in after.classes) > asked:
         return False
@@ -74,7 +75,7 @@ def _has_room(before: Outcome, after: Outcome) -> bool:
     return memory_verdict(after.fullest) == "fits" or memory_verdict(before.fullest) != "fits"
 
 
-def _experiments(setup: Setup, outcome: Outcome) -> Iterator[tuple[str, Setup, Rewrite]]:
+def _experiments(setup: Setup, outcome: DescribedOutcome) -> Iterator[tuple[str, Setup, Rewrite]]:
     """Changes that no setting makes, which show what a cost amounts to."""
     if outcome.links.busiest is not None:
         faster = replace(setup.hardware, described=_doubled(setup.hardware.described))

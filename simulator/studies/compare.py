@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from schedules.build.batches import step_tokens
 from simulator.engine.choice import no_progress
 from simulator.errors import ScenarioError, refuse
-from simulator.outcome.outcome import Outcome
+from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.summary import summary_of
 from simulator.outcome.trust.ranking import too_close
 from simulator.result import Result, Window, _path, _window
@@ -37,7 +37,7 @@ class Compared:
 
     name: str
     settings: Row  # of the keys in which the runs differ
-    outcome: Outcome | None
+    outcome: DescribedOutcome | None
     refusal: str = ""
 
 
@@ -182,9 +182,9 @@ def flat_rows(runs: Sequence[Compared]) -> list[Row]:
     return rows
 
 
-def _times_for_equal_work(outcomes: Sequence[Outcome]) -> list[float]:
+def _times_for_equal_work(outcomes: Sequence[DescribedOutcome]) -> list[float]:
     """Step times, scaled to the largest batch. It counts in tokens, or else in sequences."""
-    jobs = [outcome.setup.job for outcome in outcomes if outcome.setup]
+    jobs = [outcome.setup.job for outcome in outcomes]
     work = list(map(step_tokens, jobs))
     if not all(work):
         work = [job.global_batch for job in jobs]

@@ -1,6 +1,7 @@
 """Names and phrases that the text and the plots share."""
 
 from collections.abc import Mapping
+from functools import singledispatch
 from math import inf
 from typing import Any, Literal, NamedTuple
 
@@ -9,6 +10,7 @@ from schedules.layers.dispatch import dispatcher_name
 from schedules.layers.experts import Experts
 from schedules.models import counting
 from simulator.errors import printable
+from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.resolve.setup import Setup
 from simulator.units import format_bytes, format_count
@@ -89,12 +91,15 @@ def percent(share: float) -> str:
     return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
 
 
-def title_of(outcome: Outcome) -> str:
-    """Return the job's name, or the scenario's where several jobs are shown."""
-    setup = outcome.setup
-    return (
-        setup.scenario.name or setup.source.name if setup and outcome.neighbours else outcome.name
-    )
+@singledispatch
+def layout_note(outcome: Outcome) -> str:
+    """Return a sentence on the job's layout, if its source knows one."""
+    return ""
+
+
+@layout_note.register
+def _(outcome: DescribedOutcome) -> str:
+    return " · ".join(layout_of(outcome.setup)) + "."
 
 
 def layout_of(setup: Setup) -> list[str]:

@@ -45,7 +45,7 @@ def outcome_of(blocks, fuse):
     cost_model = replace(setup.cost_model, constants=setup.cost_model.constants.replaced(host))
     workload = Workload((Program(tuple(blocks)),), np.zeros(1, int), {})
     job = Placed(workload, np.zeros(1, int), cost_model=cost_model)
-    return Outcome("", run_jobs(setup.hardware.router(), [job], Conditions(), fuse=fuse), workload)
+    return Outcome("", run_jobs(setup.hardware.router(), [job], Conditions(), fuse=fuse), job)
 
 
 LONG, SHORT = op(10, 1), op(1, 3)

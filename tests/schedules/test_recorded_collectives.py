@@ -150,7 +150,7 @@ def test_deepspeed_zero_3_moves_the_recorded_volume_but_for_the_turn():
 def test_rank_groups_are_megatrons(record):
     keys = {key: record[key] for key in ("tp", "cp", "pp", "ep", "order") if key in record}
     scenario = ideal(MOE, 16, expert_tp=record.get("etp", 1), **keys)
-    groups = simulate(prepare(scenario)).workload.groups
+    groups = simulate(prepare(scenario)).placed.workload.groups
     roles = {"dp-cp": "dp", "etp": "expert-tp", "edp": "expert-dp"}
     for name, expected in record["groups"].items():
         if name != "dp":  # gradients are reduced over dp and cp together

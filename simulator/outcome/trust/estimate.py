@@ -10,6 +10,8 @@ from simulator.outcome.trust.spread import published_spread
 from simulator.outcome.trust.traits import Traits, traffic_share, traits_of
 from simulator.scenario.resolve.setup import Setup
 
+TIMES_GIVEN = "The times of the ops were given, so the step time is as good as they are."
+
 
 @dataclass(frozen=True)
 class Trust:
@@ -21,10 +23,10 @@ class Trust:
     traits: Traits
 
 
-def why_no_range(setup: Setup | None) -> str | None:
+def why_no_range(setup: Setup) -> str | None:
     """Say why a job has no range, or None. Published runs only test predicted kernel times."""
-    if setup is None or not setup.job.model.has_shape:
-        return "The times of the ops were given, so the step time is as good as they are."
+    if not setup.job.model.has_shape:
+        return TIMES_GIVEN
     if setup.cost_model.gpu.is_ideal:
         return "The GPUs are ideal, so this is no prediction of a real run."
     return None

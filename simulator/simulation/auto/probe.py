@@ -13,7 +13,8 @@ from schedules.pipelines.actions import Action
 from schedules.pipelines.looped import one_at_a_time
 from schedules.pipelines.search.problem import Cost, Problem, problem_of
 from simulator.engine.inputs import Conditions
-from simulator.outcome.outcome import Outcome, usable_bytes
+from simulator.outcome.described import DescribedOutcome
+from simulator.outcome.outcome import usable_bytes
 from simulator.outcome.ranks import RankFigures
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.auto.trials import replayed
@@ -76,7 +77,9 @@ def _larger(pair: tuple[int, int]) -> int:
     return max(pair, key=abs)
 
 
-def _read(outcome: Outcome, rank: RankFigures) -> tuple[dict[tuple[int, str], Cost], int, int]:
+def _read(
+    outcome: DescribedOutcome, rank: RankFigures
+) -> tuple[dict[tuple[int, str], Cost], int, int]:
     """One rank's costs, the memory that it holds beside them, and its optimizer's time."""
     _, start_ns, end_ns = outcome.record.program_times(rank.record)
     times: dict[Action, int] = defaultdict(int)

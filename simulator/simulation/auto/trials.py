@@ -7,7 +7,7 @@ from schedules.build.batches import uneven_parts
 from simulator.engine.inputs import Conditions
 from simulator.errors import ScenarioError
 from simulator.faults.injection import conditions_of, injections_of
-from simulator.outcome.outcome import Outcome
+from simulator.outcome.described import DescribedOutcome
 from simulator.scenario.resolve.pipeline import resolve_pipeline, with_blocking_sends
 from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.resolve.training import resolve_job
@@ -44,9 +44,9 @@ def lasting_conditions(scenario: Setup, setup: Setup) -> Conditions:
     return conditions_of(lasting, scenario.scenario.timeout)
 
 
-def replayed(setup: Setup, conditions: Conditions, even: bool = False) -> Outcome:
+def replayed(setup: Setup, conditions: Conditions, even: bool = False) -> DescribedOutcome:
     """The job alone on its cluster. With `even`, all microbatches have the mean shape."""
     job, router = placed(setup), setup.hardware.router(setup.job.uses_host_memory)
     if even and uneven_parts(setup.job):
         job = replace(job, workload=evened_workload(setup, 1))
-    return Outcome(setup.name, run_jobs(router, [job], conditions), job.workload, setup)
+    return DescribedOutcome.of(setup, run_jobs(router, [job], conditions), job)

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.memory_verdict import MARGIN, memory_verdict
-from simulator.outcome.outcome import Outcome, usable_bytes
+from simulator.outcome.outcome import usable_bytes
 from simulator.simulation.changes import as_flags, replayed
 from simulator.simulation.placed import gc_paused
 from simulator.studies.advice import savings
@@ -25,9 +26,11 @@ _NOT_SEARCHED = (
 )
 
 
-def fitting_advice(outcome: Outcome, engine: str = "auto", thorough: bool = False) -> list[str]:
+def fitting_advice(
+    outcome: DescribedOutcome, engine: str = "auto", thorough: bool = False
+) -> list[str]:
     """The quickest changes found that make a job fit, for about the work of the run itself."""
-    if not outcome.setup or outcome.abort or memory_verdict(outcome.fullest) == "fits":
+    if outcome.abort or memory_verdict(outcome.fullest) == "fits":
         return []
     pipelines = len(outcome.classes) / outcome.setup.job.mesh.pp
     own_work = replay_work(outcome.setup, pipelines)
@@ -38,7 +41,7 @@ def fitting_advice(outcome: Outcome, engine: str = "auto", thorough: bool = Fals
     search = Search(outcome, usable * (1 if outcome.fullest.gpu.is_ideal else 1 - MARGIN))
     _explore(search, outcome, work / 2)
 
-    tips: list[tuple[Estimate, Outcome]] = []
+    tips: list[tuple[Estimate, DescribedOutcome]] = []
     work_left, failures = work / 2, 0
     while len(tips) < _MOST_TIPS and (work_left > 0 or not tips) and failures < _MOST_TIPS:
         if not (estimate := next(_candidates(search, tips), None)):
@@ -64,7 +67,7 @@ def fitting_advice(outcome: Outcome, engine: str = "auto", thorough: bool = Fals
 
 
 @gc_paused()
-def _explore(search: Search, outcome: Outcome, work: float) -> None:
+def _explore(search: Search, outcome: DescribedOutcome, work: float) -> None:
     """Look for changes that keep all state on the same GPUs, and for others if those are slow.
 
     If the first kind cannot make the job fit, each other kind gets work of its own.
@@ -79,7 +82,6 @@ def _explore(search: Search, outcome: Outcome, work: float) -> None:
     search.work_left = max(search.work_left - work, 0) + work / 4
     if found:
         search.simplify(found)
-    assert outcome.setup
     spare = search.work_left
     if not (found and len(found.steps) == 1 and found.time_s < _CHEAP * outcome.step_time_s):
         search.work_left = max(spare, work)
@@ -118,7 +120,9 @@ def _offloads(estimate: Estimate) -> bool:
     return "training.offload" in estimate.steps
 
 
-def _candidates(search: Search, tips: list[tuple[Estimate, Outcome]]) -> Iterator[Estimate]:
+def _candidates(
+    search: Search, tips: list[tuple[Estimate, DescribedOutcome]]
+) -> Iterator[Estimate]:
     """What is worth a replay: the best of each kind first, and nothing that adds to another."""
     fitting = [each for each in search.estimates if search.fits(each)]
     given = [each._replace(time_s=after.step_time_s) for each, after in tips]
@@ -135,7 +139,9 @@ def _candidates(search: Search, tips: list[tuple[Estimate, Outcome]]) -> Iterato
             yield each
 
 
-def _nothing_fits(outcome: Outcome, search: Search, engine: str, thorough: bool) -> list[str]:
+def _nothing_fits(
+    outcome: DescribedOutcome, search: Search, engine: str, thorough: bool
+) -> list[str]:
     """Says so, with the change that comes nearest if that is under the limit at all."""
     leanest = min(search.estimates, key=lambda each: each.memory_bytes, default=None)
     if leanest and not outcome.fits and leanest.memory_bytes <= usable_bytes(outcome.fullest):
@@ -147,7 +153,7 @@ def _nothing_fits(outcome: Outcome, search: Search, engine: str, thorough: bool)
     return [f"No change that was tried {aim}{further}."]
 
 
-def _worded(before: Outcome, estimate: Estimate, after: Outcome) -> str:
+def _worded(before: DescribedOutcome, estimate: Estimate, after: DescribedOutcome) -> str:
     steps, peak = estimate.steps, format_bytes(sum(after.fullest.peak))
     text = "Fits" if memory_verdict(after.fullest) == "fits" else "Barely fits"
     text += f" on {after.gpus:,} GPUs" * (after.gpus != before.gpus)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from schedules.frameworks.choices import offers
 from schedules.pipelines.registry import AUTO
 from simulator.errors import ScenarioError
-from simulator.outcome.outcome import Outcome
+from simulator.outcome.described import DescribedOutcome
 from simulator.simulation.changes import Change, Settings, change_of
 from simulator.studies.advice.savings import Saving, lacks_fsdp_for_cp
 from simulator.studies.advice.work import READING_WORK, estimate_work
@@ -65,8 +65,7 @@ def _trade(here: Estimate, step: Estimate) -> _Trade:
 class Search:
     """The changes tried on one job, and the work that is left for more."""
 
-    def __init__(self, outcome: Outcome, limit_bytes: float) -> None:
-        assert outcome.setup
+    def __init__(self, outcome: DescribedOutcome, limit_bytes: float) -> None:
         self._outcome, self._tried = outcome, dict[str, Estimate | None]()
         self.work_left, self.was_cut_short = 0.0, False
         self._start = _estimate({}, Change({}, outcome.setup, 0))

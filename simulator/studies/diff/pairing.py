@@ -16,7 +16,7 @@ from simulator.measured.traces.labels import KERNEL_KINDS, Label
 from simulator.measured.traces.parts import Figures
 from simulator.measured.traces.rank_trace import RankTrace
 from simulator.measured.traces.run import TracedRun
-from simulator.outcome.outcome import Outcome
+from simulator.outcome.described import DescribedOutcome
 from simulator.scenario.resolve.setup import Setup
 from simulator.units import format_bytes
 from simulator.views.traces.kineto import whole_trace
@@ -120,14 +120,14 @@ def _on_mesh(label: Label, mesh: Mesh) -> Label:
     return label
 
 
-def paired(run: TracedRun, outcome: Outcome) -> Pairing:
+def paired(run: TracedRun, outcome: DescribedOutcome) -> Pairing:
     """The run beside the traces that the simulation would write for its ranks."""
     if outcome.abort:
         raise refuse("faults", "abort the job, so it has no step", "remove them")
     return Pairing(run, TracedRun(outcome.name, [_traced(outcome, rank) for rank in run.ranks]))
 
 
-def _traced(outcome: Outcome, rank: int) -> RankTrace:
+def _traced(outcome: DescribedOutcome, rank: int) -> RankTrace:
     document, events = json.loads(whole_trace(outcome, rank)), Events(outcome.name)
     for event in document["traceEvents"]:
         events.take(event)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 from simulator.errors import ScenarioError, refuse
-from simulator.outcome.outcome import Outcome
+from simulator.outcome.described import DescribedOutcome
 from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.schema.faults import Fault
 from simulator.scenario.schema.fields import validated
@@ -49,7 +49,7 @@ class ElasticSpeeds:
     the step time is interpolated between them.
     """
 
-    def __init__(self, setup: Setup, healthy: Outcome, progress: Progress) -> None:
+    def __init__(self, setup: Setup, healthy: DescribedOutcome, progress: Progress) -> None:
         self._setup, self._healthy, self._progress = with_faults(setup), healthy, progress
         mesh = setup.job.mesh
         self._sizes = [

@@ -10,7 +10,7 @@ import numpy as np
 
 from simulator.engine.choice import no_progress
 from simulator.errors import Problem
-from simulator.outcome.outcome import Outcome
+from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.summary import summary_of as step_summary
 from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.schema.sections import MAX_GPUS
@@ -55,8 +55,8 @@ def study_of(setup: Setup, progress: Progress = no_progress) -> Study:
     with setup.source.locating():
         tokens_to_finish(setup)  # refuses before the step is simulated, rather than after
         healthy = simulate(step_times.with_faults(setup), progress=progress)
-        if healthy.setup:  # a searched schedule stays as it is when something slows down
-            setup = replace(healthy.setup, scenario=setup.scenario)
+        # A searched schedule stays as it is when something slows down.
+        setup = replace(healthy.setup, scenario=setup.scenario)
         run, warnings = training_run_of(setup, healthy, progress)
         trials = _trials(run, _ALL_INCIDENTS, progress)
     step = step_summary(healthy, explained=False)
@@ -64,9 +64,8 @@ def study_of(setup: Setup, progress: Progress = no_progress) -> Study:
     return Study(setup.name, run, trials, step, [*located, *setup.warnings])
 
 
-def quick_goodput(healthy: Outcome) -> float:
+def quick_goodput(healthy: DescribedOutcome) -> float:
     """Estimate goodput from a step simulated without faults, in about a tenth of a second."""
-    assert healthy.setup is not None
     with healthy.setup.source.locating():
         return _estimate(training_run_of(healthy.setup, healthy, no_progress)[0])
 

@@ -8,8 +8,8 @@ from math import ceil, inf
 from schedules.build.batches import step_tokens
 from schedules.job import Job
 from simulator.errors import Problem, idle, refuse
+from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.memory_verdict import memory_verdict
-from simulator.outcome.outcome import Outcome
 from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.schema.reliability import Reliability
 from simulator.simulation.jobs import Progress
@@ -112,7 +112,7 @@ class TrainingRun:
 
 
 def training_run_of(
-    setup: Setup, healthy: Outcome, progress: Progress
+    setup: Setup, healthy: DescribedOutcome, progress: Progress
 ) -> tuple[TrainingRun, list[Problem]]:
     """Build the training run from a scenario and its healthy step, and return it with warnings."""
     section, job, step_s = setup.scenario.reliability, setup.job, healthy.step_time_s
@@ -208,7 +208,7 @@ def _keys_without_effect(run: TrainingRun) -> Iterator[Problem]:
                 yield idle(f"{table}.{name}", reason)
 
 
-def _not_simulated(setup: Setup, healthy: Outcome) -> Iterator[Problem]:
+def _not_simulated(setup: Setup, healthy: DescribedOutcome) -> Iterator[Problem]:
     if (verdict := memory_verdict(healthy.fullest)) == "marginal":
         yield Problem("", "the job is marginal in memory", "`clustersim run` says what would help")
     elif verdict == "over":

@@ -13,7 +13,7 @@ from simulator.outcome.outcome import Outcome
 from simulator.views.data import bars
 from simulator.views.data.bars import Captions, Drawing
 from simulator.views.data.spans import Spans, Window, in_time_order, spans_of, whole_run
-from simulator.views.words import counted, layout_of
+from simulator.views.words import counted, layout_note
 from topologies.network import Floats
 
 MOST_RANKS = 16
@@ -57,7 +57,8 @@ def chart_of(
     streams = [_by_row(each, merges=False) for each in spans]
     if sum(map(len, streams)) > _MOST_ROWS:
         streams = [_by_row(each, merges=True) for each in spans]
-    passes = _passes_a_bar([by_row[MAIN] for by_row in streams], pixel_s) if outcome.setup else 0
+    computing = [by_row[MAIN] for by_row in streams]
+    passes = _passes_a_bar(computing, pixel_s) if outcome.microbatches else 0
     by = _captions(outcome, passes)
 
     rows, faulty = [], set(faulty_ranks(outcome))
@@ -74,15 +75,14 @@ def chart_of(
             title = rank_title(outcome, rank) if stream == MAIN else stream
             rows.append(Row(rank, stream, title, own, drawing, stream == MAIN and rank in faulty))
     # A name goes stale when keys are overridden, so the layout is spelled out.
-    layout = " · ".join(layout_of(outcome.setup)) + "." if outcome.setup else ""
+    layout = layout_note(outcome)
     return Chart(rows, window, list(filter(None, (layout, which, *_legend(rows, passes, by)))))
 
 
 def faulty_ranks(outcome: Outcome) -> list[int]:
     """The ranks whose GPU or own cable a fault strikes."""
-    gpus = outcome.setup.gpus if outcome.setup else []
     hit = {gpu for _, effect in outcome.struck for gpu in effect.gpus}
-    return [rank for rank, gpu in enumerate(gpus) if gpu in hit]
+    return [rank for rank, gpu in enumerate(outcome.placed.gpus.tolist()) if gpu in hit]
 
 
 def representatives(outcome: Outcome) -> tuple[list[int], str]:
@@ -91,21 +91,17 @@ def representatives(outcome: Outcome) -> tuple[list[int], str]:
     faulty = faulty_ranks(outcome)[:_MOST_FAULTY]
     if set(faulty) <= set(ranks):
         return ranks, which
-    mesh = outcome.setup.job.mesh if outcome.setup else None
-    ranks = sorted({*ranks, *faulty})
-    if mesh:
-        ranks.sort(key=lambda rank: np.argwhere(mesh.grid == rank)[0, 0])
+    ranks = sorted({*ranks, *faulty}, key=lambda rank: (_pp_rank(outcome, rank), rank))
     return ranks, f"{len(ranks)} of {outcome.gpus:,} ranks: faulty ones, and others that differ."
 
 
 def _typical(outcome: Outcome) -> tuple[list[int], str]:
-    gpus = outcome.gpus
-    mesh = outcome.setup.job.mesh if outcome.setup else None
-    if gpus <= 8 or (gpus <= MOST_RANKS and (mesh is None or mesh.pp == gpus)):
+    gpus, stages = outcome.gpus, outcome.stages
+    pp = len(stages)
+    if gpus <= 8 or (gpus <= MOST_RANKS and (pp == gpus or not outcome.coordinates)):
         return list(range(gpus)), ""
-    if mesh and mesh.pp > 1:
-        stages = mesh.grid.reshape(mesh.pp, -1)
-        if outcome.even_step_s and mesh.dp > 1 and 2 * mesh.pp <= MOST_RANKS:
+    if pp > 1:
+        if outcome.even_step_s and outcome.coordinates["dp"].any() and 2 * pp <= MOST_RANKS:
             work = [sum(map(partial(_compute_ns, outcome), each)) for each in stages.T.tolist()]
             ranks = stages.T[[np.argmax(work), np.argmin(work)]].ravel().tolist()
             which = "the pipeline with the most work, then the one with the least"
@@ -114,8 +110,8 @@ def _typical(outcome: Outcome) -> tuple[list[int], str]:
         own = np.argwhere(np.isin(stages, faulty_ranks(outcome)[:1]))[:, 1]
         stages = stages[:, own] if len(own) else stages
         ranks = [_busiest(outcome, stage.tolist()) for stage in _spread(stages)]
-        some = "" if len(ranks) == mesh.pp else f"{len(ranks)} of "
-        which = f"one each from {some}the {mesh.pp} pipeline (pp) ranks"
+        some = "" if len(ranks) == pp else f"{len(ranks)} of "
+        which = f"one each from {some}the {pp} pipeline (pp) ranks"
         return ranks, f"{len(ranks)} of {gpus:,} ranks: {which}."
     # Classes differ in their place in the network, which need not show in their timelines.
     looks: dict[tuple[object, ...], int] = {}
@@ -136,7 +132,7 @@ def _spread(items: np.ndarray) -> np.ndarray:
 
 
 def _busiest(outcome: Outcome, ranks: list[int]) -> int:
-    """So that a straggler is the one shown."""
+    """The rank that computes longest, so that a straggler is the one shown."""
     return max(ranks, key=partial(_compute_ns, outcome))
 
 
@@ -146,10 +142,14 @@ def _compute_ns(outcome: Outcome, rank: int) -> int:
 
 def rank_title(outcome: Outcome, rank: int) -> str:
     """The title of a rank's row, with its rank in the pipeline if that differs from its number."""
-    mesh = outcome.setup.job.mesh if outcome.setup else None
-    if mesh is None or mesh.pp in (1, outcome.gpus):
-        return f"rank {outcome.traced[rank] if outcome.traced else rank}"
-    return f"rank {rank} · pp rank {np.argwhere(mesh.grid == rank)[0, 0]}"
+    title = f"rank {outcome.rank_numbers[rank]}"
+    if len(outcome.stages) in (1, outcome.gpus):
+        return title
+    return f"{title} · pp rank {_pp_rank(outcome, rank)}"
+
+
+def _pp_rank(outcome: Outcome, rank: int) -> int:
+    return int(np.argwhere(outcome.stages == rank)[0, 0])
 
 
 def _row_name(op: Op, merges: bool) -> str:
@@ -191,13 +191,13 @@ def _passes_a_bar(computing: list[Spans], pixel_s: float) -> int:
 
 
 def _captions(outcome: Outcome, passes: int) -> Captions:
-    if not outcome.setup:
+    if not outcome.microbatches:
         return "name"
-    return "layer" if outcome.setup.job.microbatches == 1 and not passes else "microbatch"
+    return "layer" if outcome.microbatches == 1 and not passes else "microbatch"
 
 
 def shades_of(spans: Spans) -> Floats:
-    """For each action, where its stage comes among the rank's own."""
+    """Say where each action's stage comes among the rank's own."""
     stages = np.array([action.stage for action in spans.actions])
     own = np.array(spans.chunks)
     shades: Floats = np.minimum(np.searchsorted(own, stages) / max(len(own) - 1, 1), 1)

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import singledispatch
 from typing import Any, NamedTuple
 
 from schedules.build.batches import step_sequences
 from schedules.job import Job
 from simulator.errors import printable
 from simulator.faults.injection import named
-from simulator.outcome.outcome import Outcome
+from simulator.outcome.described import DescribedOutcome
+from simulator.outcome.simulated import SimulatedOutcome
 from simulator.outcome.summary import summary_of
 from simulator.units import format_bytes, format_count, format_time
 from simulator.views import ranges
@@ -74,15 +76,50 @@ class Facts:
         return sorted(lost, key=lambda part: -part.share)[:2]
 
 
-def facts_of(outcome: Outcome) -> Facts:
+class _OfSource(NamedTuple):
+    """What only some sources of ops can say."""
+
+    answers: list[Line]
+    description: dict[str, list[str]]
+    mfu_basis: str = ""
+
+
+@singledispatch
+def _of_source(outcome: SimulatedOutcome, summary: Summary) -> _OfSource:
+    return _OfSource([], {})
+
+
+@_of_source.register
+def _(outcome: DescribedOutcome, summary: Summary) -> _OfSource:
+    rows = {}
+    job = outcome.setup.job
+    rows["Model"] = [counted(job.model.layers, "layer")]
+    if summary["parameters"]:
+        rows["Model"].insert(0, f"{format_count(summary['parameters'])} parameters")
+    at_most = "up to " * (job.packing == "padded" and job.data is not None)
+    sequences = counted(job.global_batch, "sequence")
+    rows["Batch"] = [
+        sequences + (f" of {at_most}{job.seq_len:,} tokens" if job.seq_len else ""),
+        *([_documents(job)] if job.data else []),
+        f"{counted(job.microbatches, 'microbatch')} of {job.micro:,}",
+    ]
+    rows["Layout"] = layout_of(outcome.setup)
+    if search := summary.get("schedule_search"):
+        rows["Search"] = _search_words(search, summary["step_time_s"])
+    if job.model.has_shape:
+        rows["Train"] = training_of(job)
+    return _OfSource([memory_line(summary)], rows, mfu_basis(job))
+
+
+def facts_of(outcome: SimulatedOutcome) -> Facts:
     """Put a job's summary into words and shares."""
     summary = summary_of(outcome)
-    abort = summary["abort"]
+    abort, own = summary["abort"], _of_source(outcome, summary)
     return Facts(
         printable(outcome.name),
         summary,
-        [*([memory_line(summary)] if outcome.setup else []), *_speed(outcome, summary)],
-        list(_description(outcome, summary)),
+        [*own.answers, *_speed(outcome, summary, own.mfu_basis)],
+        list(_description(outcome, summary, own.description)),
         [] if abort else list(_time(summary)),
         _waits(abort) if abort else [],
         [
@@ -91,7 +128,7 @@ def facts_of(outcome: Outcome) -> Facts:
             if size
         ],
         verdict_words(summary).advice_title,
-        _mfu_basis(outcome),
+        own.mfu_basis,
         outcome.fullest.rank,
         outcome.steps,
         printable(named(outcome.struck)) or "none strikes",
@@ -117,7 +154,7 @@ def memory_line(summary: Summary) -> Line:
     return Line("Memory", f": {text}", words.name, words.tone)
 
 
-def _speed(outcome: Outcome, summary: Summary) -> Iterator[Line]:
+def _speed(outcome: SimulatedOutcome, summary: Summary, basis: str) -> Iterator[Line]:
     if abort := summary["abort"]:
         when = f" at {format_time(abort['at_s'])}, stalled since {format_time(abort['began_s'])}"
         yield Line("Step", when, "aborted", "bad")
@@ -128,7 +165,7 @@ def _speed(outcome: Outcome, summary: Summary) -> Iterator[Line]:
     if summary["tokens_per_s"]:
         rates.append(f"{ranges.tokens_per_s(summary)} tokens/s")
     if summary["mfu"]:
-        rates.append(f"MFU {summary['mfu']:.1%} {_mfu_basis(outcome)}")
+        rates.append(f"MFU {summary['mfu']:.1%} {basis}")
         if summary["hfu"] - summary["mfu"] >= 0.001:
             rates.append(f"HFU {summary['hfu']:.1%}")
     if outcome.steps > 1:
@@ -144,10 +181,6 @@ def range_words(row: ranges.Row) -> str:
     """Give the range of the step time and of the throughput, and say what it means."""
     tokens = ranges.tokens_span(row)
     return f"{ranges.step_span(row)}{f' · {tokens} tokens/s' * bool(tokens)}, {ranges.ODDS}"
-
-
-def _mfu_basis(outcome: Outcome) -> str:
-    return mfu_basis(outcome.setup.job) if outcome.setup else ""
 
 
 def _faults(summary: Summary) -> Iterator[Line]:
@@ -177,29 +210,14 @@ def _waits(abort: Summary) -> list[str]:
     return _first_few(list(lines.values()))
 
 
-def _description(outcome: Outcome, summary: Summary) -> Iterator[Line]:
+def _description(
+    outcome: SimulatedOutcome, summary: Summary, own: dict[str, list[str]]
+) -> Iterator[Line]:
     names = dict.fromkeys(rank.gpu.name for rank in outcome.classes)
     cluster = [f"{outcome.gpus:,} × {', '.join(names)}"]
     if summary["simulated_ranks"] < outcome.gpus:
         cluster.append(f"folded to {counted(summary['simulated_ranks'], 'distinct rank')}")
-    rows = {"GPUs": cluster}
-    if outcome.setup:
-        job = outcome.setup.job
-        rows["Model"] = [counted(job.model.layers, "layer")]
-        if summary["parameters"]:
-            rows["Model"].insert(0, f"{format_count(summary['parameters'])} parameters")
-        at_most = "up to " * (job.packing == "padded" and job.data is not None)
-        sequences = counted(job.global_batch, "sequence")
-        rows["Batch"] = [
-            sequences + (f" of {at_most}{job.seq_len:,} tokens" if job.seq_len else ""),
-            *([_documents(job)] if job.data else []),
-            f"{counted(job.microbatches, 'microbatch')} of {job.micro:,}",
-        ]
-        rows["Layout"] = layout_of(outcome.setup)
-        if search := summary.get("schedule_search"):
-            rows["Search"] = _search_words(search, summary["step_time_s"])
-        if job.model.has_shape:
-            rows["Train"] = training_of(job)
+    rows = {"GPUs": cluster, **own}
     if kinds := outcome.transfer_kinds:
         rows["Sends"] = [f"{axis}: {', '.join(names)}" for axis, names in kinds.items()]
     if summary["busiest_link"]:

@@ -9,6 +9,7 @@ from simulator.engine.inputs import NS
 from simulator.engine.lower import COMPUTE
 from simulator.outcome.memory import MemoryCurve
 from simulator.outcome.outcome import Outcome
+from simulator.outcome.simulated import SimulatedOutcome
 from simulator.views.data.spans import Window, busy_until
 from topologies.network import Floats, Ints
 
@@ -27,8 +28,8 @@ def computing_share(outcome: Outcome, edges_s: Floats, ranks: Sequence[int] = ()
     return np.diff(busy_s) / np.diff(edges_s) / sum(counts.values())
 
 
-def busiest_links(outcome: Outcome, edges_s: Floats) -> dict[str, Floats]:
-    """For each tier that carries traffic, its busiest link's payload over its line rate."""
+def busiest_links(outcome: SimulatedOutcome, edges_s: Floats) -> dict[str, Floats]:
+    """The payload over the line rate of the busiest link in each tier that carries traffic."""
     network, links = outcome.record.system.network, outcome.links
     rates = links.rates(edges_s * NS)
     tiers = np.array(network.tiers)

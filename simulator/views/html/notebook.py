@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from simulator.engine.inputs import NS
-from simulator.outcome.outcome import Outcome
+from simulator.outcome.simulated import SimulatedOutcome
 from simulator.views.data.chart import chart_of
 from simulator.views.data.facts import facts_of
 from simulator.views.html.component import embedded
@@ -19,18 +19,18 @@ from simulator.views.html.timeline_data import MOST_JOBS, stacked_data
 _SHARE = 0.4  # of a report's bounds on its timeline, since a notebook stores one in every cell
 
 
-def result_html(outcome: Outcome) -> str:
+def result_html(outcome: SimulatedOutcome) -> str:
     """Render a run's summary and its timeline."""
     jobs = [facts_of(job) for job in outcome.jobs]
     return render("notebook.html", jobs=jobs, text="", **_timeline(outcome.jobs[:MOST_JOBS]))
 
 
-def comparison_html(text: str, outcomes: Sequence[Outcome]) -> str:
+def comparison_html(text: str, outcomes: Sequence[SimulatedOutcome]) -> str:
     """Render a comparison's printed table, and the timelines of the runs that were not refused."""
     return render("notebook.html", jobs=[], text=text, **_timeline(outcomes))
 
 
-def _timeline(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+def _timeline(outcomes: Sequence[SimulatedOutcome]) -> dict[str, Any]:
     data = stacked_data(outcomes, _SHARE)
     stills, kinds = [], set()
     for outcome, group in zip(outcomes, data["groups"]):

@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any
 
 from simulator.errors import printable
+from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.summary import summary_of
 from simulator.views.data.facts import facts_of
@@ -17,7 +18,7 @@ from simulator.views.ranges import evidence_of
 from simulator.views.text.compare import SHARED_ERROR, close_call, differing_settings
 from simulator.views.text.measured import Page
 from simulator.views.text.what_if import remark_on
-from simulator.views.words import counted, title_of
+from simulator.views.words import counted
 
 Row = Mapping[str, Any]
 
@@ -35,7 +36,7 @@ def run_report(pictures: Pictures, what_ifs: Sequence[Row] | None = None) -> str
     timeline = timeline_data(outcome)
     return render(
         "run.html",
-        title=printable(title_of(outcome))[:_TITLE_LETTERS],
+        title=printable(outcome.title)[:_TITLE_LETTERS],
         summary=summary,
         jobs=facts,
         what_ifs=[{**row, "remark": remark_on(row)} for row in what_ifs or ()],
@@ -48,12 +49,12 @@ def run_report(pictures: Pictures, what_ifs: Sequence[Row] | None = None) -> str
     )
 
 
-def comparison_report(rows: Sequence[Row], outcomes: Sequence[Outcome | None]) -> str:
+def comparison_report(rows: Sequence[Row], outcomes: Sequence[DescribedOutcome | None]) -> str:
     """Return the HTML report of a comparison's `rows`. A run that was refused has no outcome."""
     facts = [facts_of(outcome) if outcome else None for outcome in outcomes]
     letters = _SCENARIO_LETTERS // min(len(rows), 6)
     title = f"{counted(len(rows), 'run')} compared"
-    names = {o.setup.scenario.name or o.setup.source.name for o in outcomes if o and o.setup}
+    names = {outcome.scenario_name for outcome in outcomes if outcome}
     return render(
         "comparison.html",
         title=f"{names.pop()[:_TITLE_LETTERS]}: {title}" if len(names) == 1 else title,

@@ -25,7 +25,6 @@ from simulator.views.data.spans import (
     stuck_since_s,
     whole_run,
 )
-from simulator.views.words import title_of
 
 MOST_OPS = 600_000  # what a browser redraws without a stutter
 MOST_BYTES = 2_500_000  # once packed
@@ -38,7 +37,7 @@ _SOME = "Some ranks of each are shown."
 
 def timeline_data(outcome: Outcome) -> dict[str, Any]:
     """Return a run's timeline as plain JSON, for the `show` of `timeline_script`."""
-    return stacked_data(outcome.jobs[:MOST_JOBS]) | {"name": _short(title_of(outcome))}
+    return stacked_data(outcome.jobs[:MOST_JOBS]) | {"name": _short(outcome.title)}
 
 
 def stacked_data(outcomes: Sequence[Outcome], share: float = 1.0) -> dict[str, Any]:
@@ -93,7 +92,7 @@ def _group(outcome: Outcome, chart: Chart, titled: bool) -> dict[str, Any]:
     return {
         "title": _short(outcome.name) if titled else "",
         "end": end_s * NS,
-        "byLayer": bool(outcome.setup and outcome.setup.job.microbatches == 1),
+        "byLayer": outcome.microbatches == 1,
         "rows": [_row(outcome, row) for row in chart.rows],
         "path": [(round(a * NS), round(b * NS), row) for a, b, row in path_lines(outcome, chart)],
         "faults": [

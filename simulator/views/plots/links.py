@@ -10,19 +10,19 @@ from schedules.ops import AXES
 from simulator.engine.inputs import NS
 from simulator.errors import printable
 from simulator.outcome.links import busiest_of_tiers
-from simulator.outcome.outcome import Outcome
+from simulator.outcome.simulated import SimulatedOutcome
 from simulator.units import format_bytes, format_time
 from simulator.views.data.spans import Window
 from simulator.views.palette import INK, KINDS, MUTED, RULE
 from simulator.views.plots import style
 from simulator.views.plots.fonts import legible
-from simulator.views.words import AXIS_NAMES, percent, title_of
+from simulator.views.words import AXIS_NAMES, percent
 
 _TIER_PITCH = 2.6  # in bars
 
 
 @legible
-def plot_links(outcome: Outcome, ax: Axes | None, time_s: Window | None = None) -> Axes:
+def plot_links(outcome: SimulatedOutcome, ax: Axes | None, time_s: Window | None = None) -> Axes:
     """Plot the utilization of each tier's links, split by parallel axis."""
     network, links = outcome.record.system.network, outcome.links
     start_s, end_s = time_s or (0.0, max(outcome.record.end_ns, 1) / NS)
@@ -37,7 +37,7 @@ def plot_links(outcome: Outcome, ax: Axes | None, time_s: Window | None = None) 
     note += " A tier's mean is of its links in use."
     if any(period.link_capacity for period in outcome.record.system.conditions.periods):
         note += " A faulty link's rate is what the fault leaves."
-    style.heading(ax, f"{title_of(outcome)}: links", note if busiest else "")
+    style.heading(ax, f"{outcome.title}: links", note if busiest else "")
     if not busiest:
         text = "No traffic crosses a link of limited bandwidth."
         ax.text(0.5, 0.5, text, ha="center", color=MUTED, transform=ax.transAxes)

@@ -46,8 +46,7 @@ def mark_faults(ax: Axes, outcome: Outcome, window: Window) -> list[tuple[Artist
     entries: list[tuple[Artist, str]] = [
         (Line2D([], [], color=FAULT, linewidth=3), _short(name)) for name in names
     ]
-    warms_up = outcome.setup and outcome.setup.warmup_steps
-    if outcome.struck and outcome.healthy_step_s and not warms_up:
+    if outcome.struck and outcome.healthy_step_s and not outcome.warmup_steps:
         end_s = outcome.classes[0].start_ns / NS + outcome.healthy_step_s * outcome.steps
         if window[0] < end_s < window[1]:
             line = ax.axvline(end_s, color=INK, linestyle=":", linewidth=1.3, zorder=5)

@@ -9,8 +9,9 @@ from matplotlib.ticker import EngFormatter
 from schedules.ops import Memory
 from simulator.engine.inputs import NS
 from simulator.outcome.memory_verdict import memory_verdict
-from simulator.outcome.outcome import Outcome, usable_bytes
+from simulator.outcome.outcome import usable_bytes
 from simulator.outcome.ranks import RankFigures
+from simulator.outcome.simulated import SimulatedOutcome
 from simulator.units import format_bytes
 from simulator.views.data.series import thinned
 from simulator.views.data.spans import Window, whole_run
@@ -25,7 +26,9 @@ _FAR_LIMIT = 5  # a limit this many times the peak would flatten the curve, and 
 
 
 @legible
-def plot_memory(outcome: Outcome, ax: Axes | None, rank: int, time_s: Window | None) -> Axes:
+def plot_memory(
+    outcome: SimulatedOutcome, ax: Axes | None, rank: int, time_s: Window | None
+) -> Axes:
     """Plot one rank's memory over time, stacked by category."""
     ax = ax or style.new_axes(11, 4)
     window = time_s or whole_run(outcome)

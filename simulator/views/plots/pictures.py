@@ -6,7 +6,7 @@ from functools import cached_property
 
 from matplotlib.axes import Axes
 
-from simulator.outcome.outcome import Outcome
+from simulator.outcome.simulated import SimulatedOutcome
 from simulator.views.plots import style
 from simulator.views.plots.links import plot_links
 from simulator.views.plots.memory import plot_memory
@@ -18,7 +18,7 @@ from simulator.views.plots.utilization import plot_utilization
 class Pictures:
     """The standard plots of one run. Each is drawn when it is first asked for."""
 
-    outcome: Outcome
+    outcome: SimulatedOutcome
 
     @cached_property
     def timeline(self) -> bytes:

@@ -15,6 +15,7 @@ from schedules.ops import MAIN
 from simulator.errors import printable
 from simulator.outcome.memory_verdict import memory_verdict
 from simulator.outcome.outcome import Outcome
+from simulator.outcome.simulated import SimulatedOutcome
 from simulator.units import format_bytes, format_time
 from simulator.views.data.chart import chart_of
 from simulator.views.data.spans import Window, whole_run
@@ -110,7 +111,8 @@ def _height_in(outcome: Outcome | Refused, window: Window) -> float:
 def _verdict(outcome: Outcome) -> str:
     if outcome.abort:
         return "aborted"
-    peak_bytes = sum(outcome.fullest.peak)
-    over = VERDICTS[memory_verdict(outcome.fullest)].mark
-    memory = f", peak memory {format_bytes(peak_bytes)}{over}" if peak_bytes else ""
-    return f"{format_time(outcome.step_time_s)} a step{memory}"
+    text = f"{format_time(outcome.step_time_s)} a step"
+    if isinstance(outcome, SimulatedOutcome) and (peak_bytes := sum(outcome.fullest.peak)):
+        over = VERDICTS[memory_verdict(outcome.fullest)].mark
+        text += f", peak memory {format_bytes(peak_bytes)}{over}"
+    return text

@@ -28,7 +28,6 @@ from simulator.views.palette import FAULT, IDLE, INK, KINDS, MUTED, RULE, colour
 from simulator.views.plots import style
 from simulator.views.plots.fonts import legible
 from simulator.views.plots.marks import fault_note, mark_faults
-from simulator.views.words import title_of
 from topologies.network import Floats
 
 _WIDTH_IN, _PLOT_WIDTH_IN, _MARGINS_IN = 13.0, 10.5, 0.95
@@ -51,7 +50,7 @@ def plot_timeline(
     """Plot what each chosen rank's streams do over time."""
     pixels = (style.width_in(ax) if ax else _PLOT_WIDTH_IN) * style.DPI
     if outcome.neighbours and not ranks:
-        chart, title = chart_of_jobs(outcome, time_s, pixels), title_of(outcome)
+        chart, title = chart_of_jobs(outcome, time_s, pixels), outcome.title
     else:
         chart, title = chart_of(outcome, ranks, time_s, pixels), outcome.name
     tops, heights = _places(chart)

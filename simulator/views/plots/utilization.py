@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
-from simulator.outcome.outcome import Outcome
+from simulator.outcome.simulated import SimulatedOutcome
 from simulator.units import format_time
 from simulator.views.data.series import busiest_links, computing_share
 from simulator.views.data.spans import Window, whole_run
@@ -17,7 +17,6 @@ from simulator.views.palette import OTHER_TIERS, RULE, TIERS
 from simulator.views.plots import style
 from simulator.views.plots.fonts import legible
 from simulator.views.plots.marks import fault_note, mark_faults
-from simulator.views.words import title_of
 
 _SLOTS = 200
 _COMPUTING = "#d3e8f5"
@@ -25,7 +24,7 @@ _COMPUTING = "#d3e8f5"
 
 @legible
 def plot_utilization(
-    outcome: Outcome, ax: Axes | None, time_s: Window | None, ranks: Sequence[int] = ()
+    outcome: SimulatedOutcome, ax: Axes | None, time_s: Window | None, ranks: Sequence[int] = ()
 ) -> Axes:
     """Plot how busy the GPUs and the links are over time."""
     ax = ax or style.new_axes(11, 4)
@@ -42,7 +41,7 @@ def plot_utilization(
     note = f"{who} {computing.mean():.0%} of the time. Means over {slot}."
     if tiers:
         note += " A line is the load on whichever link of a tier is busiest just then."
-    style.time_frame(ax, f"{title_of(outcome)}: utilization", note + fault_note(outcome), window)
+    style.time_frame(ax, f"{outcome.title}: utilization", note + fault_note(outcome), window)
     area = ax.stairs(computing, edges_s, fill=True, color=_COMPUTING, linewidth=0)
     entries: list[tuple[Artist, str]] = [(area, "GPUs computing")]
     spare = cycle(OTHER_TIERS)

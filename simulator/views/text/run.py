@@ -10,12 +10,12 @@ from rich.table import Table
 from rich.text import Text
 
 from simulator.errors import printable
-from simulator.outcome.outcome import Outcome
+from simulator.outcome.simulated import SimulatedOutcome
 from simulator.outcome.summary import summary_of
 from simulator.views.data.facts import Line, Share, facts_of
 from simulator.views.text.network import jobs_view
 from simulator.views.text.what_if import advice_view
-from simulator.views.words import AXIS_NAMES, percent, title_of
+from simulator.views.words import AXIS_NAMES, percent
 
 WIDTH = 80
 _BAR_CELLS = 24
@@ -24,10 +24,10 @@ TONES = {"": "bold", "good": "bold green", "doubtful": "bold yellow", "bad": "bo
 _TIME_COLOURS = dict.fromkeys(AXIS_NAMES, "magenta") | {"bubble": "yellow", "waiting": "yellow"}
 
 
-def summary_view(outcome: Outcome) -> RenderableType:
+def summary_view(outcome: SimulatedOutcome) -> RenderableType:
     """Lay out a run's summary. Strings go in as `Text`, so that a user's are never markup."""
     if outcome.neighbours:
-        title, jobs = Text(printable(title_of(outcome)), "bold"), summary_of(outcome)["jobs"]
+        title, jobs = Text(printable(outcome.title), "bold"), summary_of(outcome)["jobs"]
         return spaced(title, jobs_view(jobs), *map(summary_view, outcome.jobs))
     facts = facts_of(outcome)
     time = [_row(each, _TIME_COLOURS.get(each.key, "blue")) for each in facts.time]

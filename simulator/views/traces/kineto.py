@@ -114,7 +114,7 @@ def _head(each: Traced, op: Op, kind: str, stream: int) -> str:
         category, name = "gpu_memcpy", _COPIES[op.kind]
     else:
         name = f"ncclDevKernel_{op.kind.title().replace('_', '')}_{op.axis}"
-        groups = each.job.workload.groups[op.role]
+        groups = each.job.placed.workload.groups[op.role]
         among = groups[:, int(op.receives), None] if op.kind == "send_recv" else groups
         group = int((among == each.rank).any(axis=1).argmax())
         args |= {"Process Group Name": f"{op.role} {group}", "Group size": groups.shape[1]}
@@ -127,8 +127,8 @@ def _head(each: Traced, op: Op, kind: str, stream: int) -> str:
 def _shares(each: Traced, op: Op) -> list[float]:
     """Of the op's time: GEMMs, attention and element-wise work. A given time counts as GEMMs."""
     times_s = [op.time_s if isinstance(op, Compute) else 0, 0.0, 0.0]
-    if each.job.setup and isinstance(op, Compute):
-        costs = each.job.setup.cost_model.on(each.job.figures(each.rank).gpu)
+    if isinstance(op, Compute):
+        costs = each.job.placed.cost_model.on(each.job.figures(each.rank).gpu)
         for kernel in op.kernels:
             times_s[{Gemm: 0, Attention: 1}.get(type(kernel), 2)] += costs.kernel_s(kernel)
     return [round(time_s / (sum(times_s) or 1), 4) for time_s in times_s]

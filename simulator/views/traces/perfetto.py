@@ -15,13 +15,14 @@ import numpy as np
 
 from schedules.ops import MAIN, Memory, Op, Transfer
 from simulator.errors import printable
+from simulator.outcome.memory import MemoryCurve
 from simulator.outcome.outcome import Outcome
+from simulator.outcome.simulated import SimulatedOutcome
 from simulator.views.data.bars import pass_starts
 from simulator.views.data.chart import rank_title
 from simulator.views.data.series import thinned
 from simulator.views.data.spans import KIND_NAMES, PHASES, Window
 from simulator.views.traces.selection import Selection, Traced
-from simulator.views.words import title_of
 
 _MEMORY_SLOTS = 400
 
@@ -42,12 +43,13 @@ def perfetto_trace(outcome: Outcome, selection: Selection) -> str:
         events += _names(job_name + rank_title(each.job, each.rank), place, pid, tids)
         events += _passes(each, pid, tids[MAIN])
         events += _ops(each, pid, tids)
-        events += _memory(each, pid, selection.window)
+        if isinstance(each.job, SimulatedOutcome):
+            events += _memory(each.job.memory(each.rank), pid, selection.window)
         for key, op, start_ns in _messages(each):
             ends[key][op.receives].append((pid, tids[op.stream], start_ns))
     events += _arrows([pair for sends, receives in ends.values() for pair in zip(sends, receives)])
     events += _faults(outcome, selection.window)
-    about = {"name": title_of(outcome), "gpus": sum(job.gpus for job in outcome.jobs)}
+    about = {"name": outcome.title, "gpus": sum(job.gpus for job in outcome.jobs)}
     about |= {"warning": selection.warning} if selection.warning else {}
     head = f'{{"displayTimeUnit":"ns","otherData":{_text(about)},"traceEvents":[\n'
     return head + ",\n".join(events) + "\n]}\n"
@@ -106,8 +108,8 @@ def _ops(each: Traced, pid: int, tids: dict[str, int]) -> Iterator[str]:
         )
 
 
-def _memory(each: Traced, pid: int, window: Window) -> Iterator[str]:
-    times_s, held = thinned(each.job.memory(each.rank), window, _MEMORY_SLOTS)
+def _memory(curve: MemoryCurve, pid: int, window: Window) -> Iterator[str]:
+    times_s, held = thinned(curve, window, _MEMORY_SLOTS)
     used = [(name, column) for column, name in enumerate(Memory._fields) if held[:, column].any()]
     for time_s, sizes in zip(times_s.tolist(), held.tolist() if used else ()):
         args = ",".join(f'"{name}":{sizes[column]}' for name, column in used)
@@ -120,7 +122,7 @@ def _messages(each: Traced) -> Iterator[tuple[tuple[object, ...], Transfer, int]
     def channel(op: Op) -> int | None:
         if not isinstance(op, Transfer) or op.kind != "send_recv":
             return None
-        pairs = each.job.workload.groups[op.role]  # a row for each sender and its receiver
+        pairs = each.job.placed.workload.groups[op.role]  # a row for each sender and its receiver
         return int(np.argmax(pairs[:, int(op.receives)] == each.rank))
 
     channels = [channel(op) for op in each.spans.ops]

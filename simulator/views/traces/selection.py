@@ -68,9 +68,8 @@ def _within(job: Outcome, window: Window, most_ops: int) -> list[Traced]:
     """A faulty rank or the first, and as many of its neighbours as there is room for."""
     ranks, faulty = representatives(job)[0], faulty_ranks(job)
     anchor = next((rank for rank in ranks if rank in faulty), ranks[0])
-    if job.setup and (mesh := job.setup.job.mesh).pp > MOST_RANKS:
+    if len(stages := job.stages) > MOST_RANKS:
         # The timeline skips stages, but a send can be followed only to the next one.
-        stages = mesh.grid.reshape(mesh.pp, -1)
         ranks = stages[:, np.argwhere(stages == anchor)[0, 1]].tolist()
     taken: dict[int, Traced] = {}
     for place in np.argsort(abs(np.arange(len(ranks)) - ranks.index(anchor)), kind="stable"):

@@ -1,0 +1,81 @@
+"""What only a job described by a scenario knows: its model, its layout and how far to trust it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from simulator.engine.inputs import Placed
+from simulator.engine.record import Record
+from simulator.errors import Problem
+from simulator.faults.injection import late_faults
+from simulator.outcome.simulated import SimulatedOutcome
+from simulator.outcome.trust.estimate import Trust, trust_of
+from simulator.scenario.resolve.setup import Setup
+from topologies.network import Ints
+
+_TRAFFIC = {"tp": "tensor", "cp": "context", "ep": "expert", "pp": "pipeline", "dp": "data"}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DescribedOutcome(SimulatedOutcome):
+    """A replay of the ops that we wrote for a scenario's job."""
+
+    setup: Setup
+    adviser: Callable[["DescribedOutcome"], list[str]] | None = None  # finds changes that fit
+
+    @classmethod
+    def of(cls, setup: Setup, record: Record, placed: Placed, **more: Any) -> Self:
+        """The outcome that takes its name and its steps from the setup."""
+        more |= {"steps": setup.scenario.steps, "warmup_steps": setup.warmup_steps}
+        return cls(setup.name, record, placed, setup=setup, **more)
+
+    @property
+    def scenario_name(self) -> str:
+        return self.setup.scenario.name or self.setup.source.name
+
+    @property
+    def title(self) -> str:
+        return self.scenario_name if self.neighbours else self.name
+
+    @property
+    def stages(self) -> Ints:
+        mesh = self.setup.job.mesh
+        return mesh.grid.reshape(mesh.pp, -1)
+
+    @property
+    def coordinates(self) -> dict[str, Ints]:
+        grid = self.setup.job.mesh.grid
+        places = np.unravel_index(np.argsort(grid.ravel()), grid.shape)
+        return dict(zip(("pp", "dp", "cp", "tp"), places))
+
+    @property
+    def microbatches(self) -> int:
+        return self.setup.job.microbatches
+
+    @property
+    def warnings(self) -> list[Problem]:
+        """The scenario's own, and those about faults that came after the run had ended."""
+        late = [] if self.job else late_faults(self.injections, self.record.end_ns)
+        return [*self.setup.warnings, *map(self.setup.source.locate, late)]
+
+    @cached_property
+    def memory_advice(self) -> list[str]:
+        """It takes further replays, so only a single run has an adviser."""
+        if self.neighbours:
+            return self.jobs[0].memory_advice
+        return self.adviser(self) if self.adviser else []
+
+    @cached_property
+    def trust(self) -> Trust | None:
+        """How far a real run's step time may differ. An aborted job has no step time."""
+        return None if self.abort else trust_of(self.setup, self.mean_breakdown_s)
+
+    def traffic_name(self, axis: str) -> str:
+        job = self.setup.job
+        if axis == "dp" and job.uses_host_memory:
+            alone = job.mesh.replicas(False) == 1
+            return "offload traffic" if alone else "data-parallel and offload traffic"
+        return f"{_TRAFFIC[axis]}-parallel traffic"

@@ -1,0 +1,39 @@
+"""What a replay on a cluster adds to the times of the ops: its links and its GPUs' memory."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from simulator.errors import Problem
+from simulator.outcome.links import LinkTraffic
+from simulator.outcome.memory import MemoryCurve, memory_curve
+from simulator.outcome.outcome import Outcome, usable_bytes
+from simulator.outcome.ranks import RankFigures
+
+
+@dataclass(frozen=True, eq=False)
+class SimulatedOutcome(Outcome):
+    """Ops that were replayed on a cluster. Handwritten ops have this, and no more."""
+
+    @property
+    def warnings(self) -> list[Problem]:
+        return []
+
+    @cached_property
+    def links(self) -> LinkTraffic:
+        return LinkTraffic(self.record)
+
+    @cached_property
+    def fullest(self) -> RankFigures:
+        """The rank with the least memory to spare."""
+        return max(self.classes, key=lambda r: (sum(r.peak) - usable_bytes(r), sum(r.peak)))
+
+    @property
+    def fits(self) -> bool:
+        return sum(self.fullest.peak) <= usable_bytes(self.fullest)
+
+    def memory(self, rank: int) -> MemoryCurve:
+        return memory_curve(self.timeline(rank), self.figures(rank).program.resident)
+
+    def traffic_name(self, axis: str) -> str:
+        """What a sentence calls the traffic on this axis."""
+        return f"traffic on {axis}"
