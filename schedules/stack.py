@@ -105,5 +105,10 @@ class Framework:
     blocks_in_1f1b: bool = False  # without interleaving, a stage waits for its sends
     real: bool = True  # it has workspace, and small bookkeeping collectives
 
+    @property
+    def title(self) -> str:
+        """The stack's name in a sentence."""
+        return self.name
+
 
 TEXTBOOK = Framework("textbook", real=False)  # the closed forms of the papers

@@ -5,7 +5,8 @@ It is not public. Apart from its schedules, it is assumed to behave as Megatron 
 
 from dataclasses import replace
 
-from schedules.frameworks.megatron import MEGATRON
+from schedules.frameworks.megatron import MEGATRON, NATIVE
+from schedules.frameworks.statement import EVERYTHING, YES, Statement
 
 HAI_LLM = replace(
     MEGATRON,
@@ -13,4 +14,13 @@ HAI_LLM = replace(
     costs="megatron",
     schedules=None,
     layers=replace(MEGATRON.layers, grouped_gemm=True),
+)
+STATEMENT = Statement(
+    HAI_LLM,
+    {
+        **NATIVE,
+        "parallel.schedule": EVERYTHING["parallel.schedule"],
+        "training.overlap.steps": YES,
+        "training.fp8_attention": YES,
+    },
 )

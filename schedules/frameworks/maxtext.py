@@ -1,5 +1,6 @@
 """MaxText: JAX compiles the whole step, and XLA schedules its collectives."""
 
+from schedules.frameworks.statement import EVERYTHING, SOME, YES, Statement, Values
 from schedules.stack import Framework, Layers, Sharding
 
 MAXTEXT = Framework(
@@ -23,3 +24,26 @@ MAXTEXT = Framework(
         frees_gradients=True,
     ),
 )
+
+# These were not checked against an installed release.
+_NATIVE: Values = {
+    **{f"parallel.{key}": SOME for key in ("tp", "cp", "pp", "ep", "expert_tp", "order")},
+    "parallel.shard_group": SOME,
+    "parallel.schedule": ("gpipe", "looped-bfs"),
+    "parallel.zero": (1, 3),
+    "parallel.sequence_parallel": YES,
+    "parallel.cp_style": ("ring", "all-gather"),
+    "training.precision": ("fp16", "fp8"),
+    "training.master_dtype": ("none",),
+    "training.moment_dtype": ("bf16",),
+    "training.optimizer": ("muon",),
+    "training.attention": ("unfused",),
+    "training.dropout": YES,
+    "training.fusions": ("norm", "rotary", "optimizer"),
+    "training.loss": ("chunked",),
+    "training.keep": EVERYTHING["training.keep"],
+    "training.keep_on_host": YES,
+    "training.offload": ("activations", "optimizer", "parameters"),
+    "training.capacity_factor": SOME,
+}
+STATEMENT = Statement(MAXTEXT, _NATIVE)

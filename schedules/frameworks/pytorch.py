@@ -1,5 +1,9 @@
 """Plain PyTorch 2.13: DDP or FSDP2, DTensor, and torch.distributed.pipelining."""
 
+from collections.abc import Iterator
+
+from schedules.frameworks.statement import NO, SOME, YES, Rule, Statement, Values
+from schedules.job import Job
 from schedules.stack import MIB, Buckets, Framework, Layers, Sharding
 
 PYTORCH = Framework(
@@ -33,3 +37,64 @@ PYTORCH = Framework(
         autocast=True,
     ),
 )
+
+# The model's code is the user's, so this is whatever torch itself has the parts for.
+NATIVE: Values = {
+    **{f"parallel.{key}": SOME for key in ("tp", "cp", "pp", "ep", "expert_tp", "order")},
+    **{f"parallel.{key}": SOME for key in ("shard_group", "bucket_size", "prefetch", "mtp_stage")},
+    "parallel.schedule": (
+        *("gpipe", "1f1b", "interleaved", "looped-bfs", "zb-h1", "zb-v", "dualpipe-v"),
+        *("v-half", "v-min", "auto"),  # it loads these from a CSV
+    ),
+    "parallel.zero": (1, 2, 3),
+    "parallel.sequence_parallel": YES,
+    "parallel.cp_style": ("ring", "all-gather", "ulysses"),
+    "training.overlap.dp": NO,
+    "training.overlap.tp": YES,
+    "training.precision": ("fp16", "tf32"),
+    "training.master_dtype": ("none",),
+    "training.moment_dtype": ("bf16", "fp16"),
+    "training.optimizer": ("muon",),
+    "training.optimizer_in_backward": YES,
+    "training.lora": SOME,
+    "training.attention": ("unfused",),
+    "training.dropout": YES,
+    "training.compile": YES,
+    "training.fusions": ("norm", "rotary", "optimizer"),
+    "training.cuda_graphs": ("step",),
+    "training.loss": ("fused", "chunked", "fused-linear"),
+    "training.recompute": ("per-op",),
+    "training.recompute_layers": SOME,
+    "training.recompute_every": SOME,
+    "training.offload": ("activations", "optimizer", "parameters"),
+    "training.offload_layers": SOME,
+    "training.capacity_factor": SOME,
+}
+PLUG_INS: dict[str, Values] = {
+    "torchao": {
+        "training.precision": ("fp8", "mxfp8", "nvfp4"),
+        "training.fp8_scaling": ("row", "block"),
+        "training.fp8_gather": YES,
+        "training.bf16_layers": SOME,
+    },
+    "bitsandbytes": {"training.optimizer": ("adam8bit",), "training.lora.base": ("nf4",)},
+    "DeepEP": {"training.dispatcher": ("deepep", "hybridep")},
+}
+
+
+def fsdp_rules(job: Job, schedule: str | None) -> Iterator[Rule]:
+    """FSDP2's CPUOffloadPolicy moves the weights, their gradients and the optimizer together."""
+    is_alone = len(job.offload & {"optimizer", "parameters"}) == 1
+    cause = "offloads the optimizer and the weights only together"
+    yield "training.offload", is_alone, cause, "list optimizer and parameters, with zero 3"
+
+
+def _rules(job: Job, schedule: str | None) -> Iterator[Rule]:
+    is_eager = job.sequence_parallel and "tp" in job.overlap and not job.compile
+    cause = "overlaps tp only in compiled layers"
+    yield "training.overlap.tp", is_eager, cause, "set training.compile: true"
+    is_split = job.loss == "fused-linear" and job.mesh.tp > 1
+    yield "training.loss", is_split, "needs the whole vocabulary for fused-linear", "use tp 1"
+
+
+STATEMENT = Statement(PYTORCH, NATIVE, PLUG_INS, (fsdp_rules, _rules))

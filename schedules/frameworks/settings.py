@@ -1,0 +1,161 @@
+"""The scenario keys in which frameworks differ, and the values of them that a job uses."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from schedules.job import Job
+from schedules.keys import Declared, declared_keys
+from schedules.layers.dispatch import dispatcher_name
+from schedules.layers.experts import Experts
+from schedules.mesh import Mesh
+from schedules.pipelines.registry import AUTO, SCHEDULES
+from schedules.training import Lora, Training
+
+ANY = "any"  # stands for every number, order or table but the key's plain one
+# Every framework can be told these, or they do not describe the launch.
+FREE_KEYS = (
+    *("model", "cluster", "placement", "batch", "parallel.dp", "parallel.layer_split"),
+    *("parallel.virtual_stages", "parallel.microbatch_group", "parallel.memory_limit"),
+    *("training.loss_chunks", "training.dispatch_sync", "training.lora.rank"),
+    *("training.lora.targets", "training.framework", "training.sharding"),
+)
+_FLAG = (False, True)
+_PAIRING = (None, "1f1b", "interleaved", "dualpipe", "dualpipe-v")
+
+
+class Setting(NamedTuple):
+    """One key. Its functions take a job and the name of the job's schedule."""
+
+    value: Callable[[Job, str | None], Any]  # a frozenset if the key is a list
+    plain: Collection[Any]  # the values that every framework has
+    choices: Collection[Any] = ()  # all of its values; if empty, the others count as `ANY`
+    matters: Callable[[Job, str | None], object] = lambda job, schedule: True
+
+    def items(self, value: Any) -> Iterable[Any]:
+        """The value, or the items of a list, in the form in which a framework lists them."""
+        if isinstance(value, frozenset | list | tuple) and self.choices:
+            return sorted(value)
+        if value is None or value in tuple(self.plain):
+            return ()
+        return (value if self.choices else ANY,)
+
+
+def _degree(axis: str) -> Setting:
+    return Setting(lambda job, _: getattr(job.mesh, axis), (1,))
+
+
+def _overlap(axis: str, usual: bool, matters: Callable[[Job, str | None], object]) -> Setting:
+    return Setting(lambda job, _: axis in job.overlap, (usual,), _FLAG, matters)
+
+
+def _training(declared: Declared, *plain: Any) -> Setting:
+    field, key = declared.field, declared.key
+    return Setting(
+        lambda job, _: getattr(job, field),
+        plain or [key.default] * (not callable(key.default) and declared.type != frozenset[str]),
+        _FLAG if declared.type is bool else tuple(key.choices),
+        lambda job, _: all(each.holds(job) for each in key.applies),
+    )
+
+
+def _order(job: Job, schedule: str | None) -> str | None:
+    """The job's order, if it differs from the usual one in the axes that the job uses."""
+    mesh = job.mesh
+    if mesh.order == Mesh.order:
+        return None
+    used, usual = ([a for a in x if getattr(mesh, a) > 1] for x in (mesh.order, Mesh.order))
+    return "-".join(mesh.order) if used != usual else None
+
+
+def _dispatcher(job: Job, schedule: str | None) -> str | None:
+    if job.mesh.ep == 1 or not job.model.uses("experts"):
+        return None
+    routing = job.model.sizes_of(Experts).routing
+    return dispatcher_name(job, routing.groups, routing.max_groups)
+
+
+def _is_replicated(job: Job, schedule: str | None) -> bool:
+    return job.model.has_weights and job.mesh.replicas(False) > 1
+
+
+def _is_piped(job: Job, schedule: str | None) -> bool:
+    return job.mesh.pp > 1
+
+
+_TRAINING = declared_keys(Training)
+# Where these are not just the key's default.
+_PLAIN = {
+    "precision": ("bf16", "fp32"),
+    "master_dtype": ("fp32",),
+    "grad_dtype": ("bf16", "fp16", "fp32"),
+    "reduce_dtype": ("bf16", "fp16", "fp32"),
+    "moment_dtype": ("fp32",),
+    "attention": ("flash2", "flash3"),
+    "loss": ("plain",),
+    "recompute": ("none", "full"),
+}
+SETTINGS: Mapping[str, Setting] = {
+    **{f"parallel.{axis}": _degree(axis) for axis in ("tp", "cp", "pp", "ep", "expert_tp")},
+    "parallel.schedule": Setting(lambda _, name: name, (), (*SCHEDULES, AUTO), _is_piped),
+    "parallel.zero": Setting(lambda job, _: job.zero, (0,), range(4)),
+    "parallel.shard_group": Setting(
+        lambda job, _: job.mesh.shard_group,
+        (),
+        matters=lambda job, _: job.zero and job.mesh.shards(False) < job.mesh.replicas(False),
+    ),
+    "parallel.bucket_size": Setting(
+        lambda job, _: job.bucket_bytes,
+        (),
+        matters=lambda job, _: _is_replicated(job, None) and not job.gathers_weights,
+    ),
+    "parallel.prefetch": Setting(
+        lambda job, _: job.prefetch,
+        (1,),
+        matters=lambda job, _: _is_replicated(job, None) and job.gathers_weights,
+    ),
+    "parallel.sequence_parallel": Setting(lambda job, _: job.sequence_parallel, (False,), _FLAG),
+    "parallel.cp_style": Setting(
+        lambda job, _: job.cp_style,
+        (),
+        ("ring", "all-gather", "ulysses"),
+        lambda job, _: job.mesh.cp > 1,
+    ),
+    "parallel.order": Setting(_order, ("-".join(Mesh.order),)),
+    "parallel.mtp_stage": Setting(lambda job, _: job.mtp_stage, ()),
+    "training.overlap.dp": _overlap("dp", True, _is_replicated),
+    "training.overlap.tp": _overlap("tp", False, lambda job, _: job.sequence_parallel),
+    "training.overlap.cp": _overlap(
+        "cp", True, lambda job, _: job.mesh.cp > 1 and job.cp_style == "ring"
+    ),
+    "training.overlap.pp": _overlap("pp", True, _is_piped),
+    "training.overlap.ep": _overlap(
+        "ep", False, lambda job, name: job.mesh.ep > 1 and name in _PAIRING
+    ),
+    "training.overlap.steps": _overlap("steps", False, _is_piped),
+    **{
+        f"training.{name}": _training(declared, *_PLAIN.get(name, ()))
+        for name, declared in _TRAINING.items()
+        if f"training.{name}" not in FREE_KEYS
+    },
+    "training.lora.base": Setting(
+        lambda job, _: job.lora and job.lora.base,
+        ("bf16",),
+        tuple(declared_keys(Lora)["base"].key.choices),
+    ),
+    "training.dispatcher": Setting(
+        _dispatcher, ("all-to-all",), tuple(_TRAINING["dispatcher"].key.choices)
+    ),
+}
+
+
+def listed_items(key: str, value: Any) -> list[Any]:
+    """The items of a value that only some frameworks have. A misspelt key or value raises."""
+    if key not in SETTINGS:
+        if f"{key}.".startswith(tuple(f"{free}." for free in FREE_KEYS)):
+            return []
+        raise KeyError(f"{key} is not a key that frameworks differ in")
+    setting = SETTINGS[key]
+    items = list(setting.items(value))
+    if unknown := [each for each in items if each not in (setting.choices or (ANY,))]:
+        raise ValueError(f"{key} has no value {unknown[0]!r}")
+    return items
