@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from schedules.build.layers import distinct_layers
 from schedules.job import Job
 from schedules.keys import Flaw
-from schedules.layers.stack import distinct_layers
 from schedules.limits.registry import broken_rules
 from schedules.optimizers.registry import OPTIMIZERS
 from schedules.policies.model_state import updates_on_cpu

@@ -2,8 +2,8 @@
 
 from random import Random
 
-from schedules.models.presets import presets
 from simulator.errors import ScenarioError
+from simulator.scenario.huggingface.presets import presets
 from simulator.scenario.resolve.setup import prepare
 
 _SHAPE = {"layers": 8, "hidden": 512, "heads": 8, "vocab": 5001}

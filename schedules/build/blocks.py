@@ -7,8 +7,8 @@ from itertools import groupby, zip_longest
 from typing import NamedTuple
 
 from schedules.build.passes import LayerPass, ops_of
-from schedules.layers.parts import ConcurrentOps
 from schedules.ops import MAIN, Block, Compute, InstructionList, Op, Transfer
+from schedules.parts import ConcurrentOps
 
 
 class _Item(NamedTuple):

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from schedules.job import Job
-from schedules.layers.parts import ConcurrentOps, Layer, OpSequence
+from schedules.layers.recompute import as_recompute, checkpointed
 from schedules.ops import MAIN, NOTHING, Compute, Memory
-from schedules.policies.recompute import as_recompute, checkpointed
+from schedules.parts import ConcurrentOps, Layer, OpSequence
 
 
 class LayerPass(NamedTuple):

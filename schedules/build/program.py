@@ -7,8 +7,8 @@ from functools import cache
 
 from schedules.build.blocks import Blocks
 from schedules.build.p2p import Key, P2PPlan, key_of
-from schedules.layers.parts import OpSequence
 from schedules.ops import MAIN, Block, InstructionList, Program
+from schedules.parts import OpSequence
 from schedules.pipelines.actions import Action
 from schedules.policies.buckets import bucketed
 from schedules.policies.fsdp import sharded

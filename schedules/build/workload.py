@@ -10,11 +10,11 @@ import numpy as np
 
 from schedules.build.batches import Shapes, draws_loads, replica_shapes
 from schedules.build.blocks import Blocks
+from schedules.build.layers import ModelLayers, Stage
 from schedules.build.p2p import P2PPlan
 from schedules.build.passes import LayerPass, layer_passes
 from schedules.build.program import program
 from schedules.job import Job, Loads, Microbatch
-from schedules.layers.stack import Stack, Stage
 from schedules.ops import Program, Workload
 from schedules.pipelines.actions import Orders
 from schedules.policies.rank_schedule import RankSchedule
@@ -35,7 +35,7 @@ def build_workload(
     `data` has the shape of each microbatch of each data-parallel replica. By default they
     follow from the job's documents. Ranks with the same layers and shapes share one program.
     """
-    mesh, stack, blocks = job.mesh, Stack(job), Blocks("ep" in job.overlap)
+    mesh, stack, blocks = job.mesh, ModelLayers(job), Blocks("ep" in job.overlap)
     spans = [range(a, b) for a, b in pairwise(accumulate(split, initial=0))]
     last = len(spans) - 1
     predicting = last if job.mtp_stage is None else job.mtp_stage

@@ -7,12 +7,12 @@ from typing import Self
 from schedules import conditions as when
 from schedules.job import ExpertLoad, Job
 from schedules.keys import REQUIRED, Condition, Flaw, key
-from schedules.layers.context import Heads, attend
-from schedules.layers.parts import Part, Saved, Weight, collective, elementwise
+from schedules.layers.context_parallel import Heads, attend
 from schedules.layers.pointwise import norm, rotary
 from schedules.layers.projection import linear
 from schedules.layers.sublayer import Division, Sublayer, beyond_the_model
 from schedules.layers.tensor_parallel import column, row, tp_collective
+from schedules.parts import Part, Saved, Weight, collective, elementwise
 
 _WINDOWED = Condition(
     lambda job: job.model.sizes_of(SelfAttention).sliding_window, "without model.sliding_window"

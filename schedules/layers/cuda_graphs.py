@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from schedules.job import Job
-from schedules.layers.parts import Part, with_ops
+from schedules.parts import Part, with_ops
 
 
 def captured(job: Job, scope: str, parts: list[Part]) -> list[Part]:

@@ -11,10 +11,10 @@ from schedules.job import Job
 from schedules.kernels import Elementwise, Gemm, Kernel
 from schedules.keys import REQUIRED, Flaw, key
 from schedules.layers.mamba import regroup
-from schedules.layers.parts import Part, Saved, Weight, elementwise, run
 from schedules.layers.projection import linear, on_every_tp_rank
 from schedules.layers.sublayer import Division, Sublayer
 from schedules.layers.tensor_parallel import column, row
+from schedules.parts import Part, Saved, Weight, elementwise, run
 
 _CHUNK = 64  # tokens that flash-linear-attention's kernels take at once
 

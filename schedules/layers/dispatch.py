@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from schedules.job import ExpertLoad, Job
 from schedules.kernels import Elementwise, Gemm
-from schedules.layers.parts import OpSequence, Part, Saved, run
 from schedules.ops import Compute, Exchange, Transfer
+from schedules.parts import OpSequence, Part, Saved, run
 
 FP8_SCALED_BYTES = 1 + 4 / 128  # an fp32 scale for every 128 elements
 # Scores, top-k, counts and sorts: small kernels, counted in transformers 5.27's Mixtral.

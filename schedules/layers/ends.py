@@ -6,11 +6,11 @@ from schedules.job import Job
 from schedules.kernels import BYTES, Elementwise, Gemm
 from schedules.layers.lora import frozen
 from schedules.layers.loss import LOSSES, Loss
-from schedules.layers.parts import Layer, OpSequence, Part, Saved, Weight, collective, run, with_ops
 from schedules.layers.pointwise import norm
 from schedules.layers.projection import linear
 from schedules.layers.tensor_parallel import column, tp_collective
 from schedules.ops import Compute, Op
+from schedules.parts import Layer, OpSequence, Part, Saved, Weight, collective, run, with_ops
 
 
 def table(job: Job) -> Weight:

@@ -14,11 +14,11 @@ from schedules.keys import Condition, Flaw, Idle, key
 from schedules.layers.cuda_graphs import captured
 from schedules.layers.dispatch import Dispatcher, Tokens, dispatcher_of, reads_counts
 from schedules.layers.mlp import Mlp, feed_forward, first_projections
-from schedules.layers.parts import Part, Saved, collective, elementwise
 from schedules.layers.pointwise import activation
 from schedules.layers.projection import linear, on_every_tp_rank
+from schedules.layers.recompute import as_module
 from schedules.layers.sublayer import Division, Sublayer, beyond_the_model
-from schedules.policies.recompute import as_module
+from schedules.parts import Part, Saved, collective, elementwise
 
 _ROUTER = "router"
 _HOT_LOAD_STEP = 0.05  # each distinct pattern of an all-to-all is routed, so there must be few

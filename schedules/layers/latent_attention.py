@@ -7,12 +7,12 @@ from typing import Self
 from schedules.job import ExpertLoad, Job
 from schedules.keys import REQUIRED, Flaw, Idle, key
 from schedules.layers.attention import SelfAttention
-from schedules.layers.context import Heads
-from schedules.layers.parts import Part, Saved, elementwise
+from schedules.layers.context_parallel import Heads
 from schedules.layers.pointwise import norm
 from schedules.layers.projection import linear, on_every_tp_rank
 from schedules.layers.sublayer import Division, Sublayer
 from schedules.layers.tensor_parallel import column
+from schedules.parts import Part, Saved, elementwise
 
 _LABEL = SelfAttention.name
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from schedules.job import Job
 from schedules.kernels import BYTES, Elementwise
 from schedules.keys import REQUIRED, Flaw, key
-from schedules.layers.parts import Part, Saved, Weight, elementwise, run
 from schedules.layers.pointwise import norm, residual
 from schedules.layers.projection import linear
 from schedules.layers.sublayer import Sublayer
+from schedules.parts import Part, Saved, Weight, elementwise, run
 
 
 @dataclass(frozen=True, kw_only=True)

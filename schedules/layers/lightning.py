@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from schedules.job import Job
 from schedules.kernels import Gemm
 from schedules.layers.attention import SelfAttention
-from schedules.layers.parts import Part, Saved, Weight, elementwise, run
 from schedules.layers.sublayer import Division, Sublayer
 from schedules.layers.tensor_parallel import column, row
+from schedules.parts import Part, Saved, Weight, elementwise, run
 
 BLOCK = 256  # tokens that it takes at once
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from schedules.job import Job
 from schedules.kernels import BYTES, Elementwise, Gemm, Kernel
-from schedules.layers.parts import Part, Saved, Weight
+from schedules.parts import Part, Saved, Weight
 
 _ADAPTER = "adapter"
 _TARGETS = {"gate": "mlp", "up": "mlp", "down": "mlp", "q up": "q"}  # the rest go by their names

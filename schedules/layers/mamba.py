@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from schedules.job import Job
 from schedules.kernels import Elementwise, Gemm, Kernel
 from schedules.keys import REQUIRED, Flaw, key
-from schedules.layers.parts import Part, Saved, Weight, collective, elementwise, run
 from schedules.layers.sublayer import Division, Sublayer
 from schedules.layers.tensor_parallel import column, row
+from schedules.parts import Part, Saved, Weight, collective, elementwise, run
 
 
 @dataclass(frozen=True, kw_only=True)

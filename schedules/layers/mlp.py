@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from schedules import conditions as when
 from schedules.job import Job
 from schedules.keys import key
-from schedules.layers.parts import Part
 from schedules.layers.pointwise import activation
+from schedules.layers.recompute import as_module
 from schedules.layers.sublayer import Division, Sublayer
 from schedules.layers.tensor_parallel import column, row
-from schedules.policies.recompute import as_module
+from schedules.parts import Part
 
 _USED = (when.sublayer("mlp", "wide_mlp", "experts"),)  # the others build on these keys
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from schedules.job import Job
 from schedules.layers.attention import SelfAttention
 from schedules.layers.mlp import Mlp
-from schedules.layers.parts import Part
 from schedules.layers.sublayer import Sublayer
+from schedules.parts import Part
 
 
 def as_joined(job: Job, sublayers: tuple[Sublayer, ...]) -> tuple[Sublayer, ...]:

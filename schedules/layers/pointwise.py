@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from schedules.job import Job
 from schedules.kernels import BYTES, QUANTIZED, Elementwise
-from schedules.layers.parts import Part, Saved, Weight, elementwise, run
+from schedules.parts import Part, Saved, Weight, elementwise, run
 
 
 class Traffic(NamedTuple):

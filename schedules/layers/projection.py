@@ -6,9 +6,9 @@ from dataclasses import replace
 from schedules.job import Job
 from schedules.kernels import BYTES, QUANTIZED, Elementwise, Gemm, Kernel
 from schedules.layers import lora
-from schedules.layers.parts import Part, Saved, Weight, run
 from schedules.layers.quantize import casts, weight_casts
-from schedules.policies.recompute import keeps
+from schedules.layers.recompute import keeps
+from schedules.parts import Part, Saved, Weight, run
 
 
 def linear(

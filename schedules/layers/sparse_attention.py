@@ -12,13 +12,13 @@ from schedules.job import ExpertLoad, Job
 from schedules.kernels import Attention, Elementwise
 from schedules.keys import Flaw, Idle, key
 from schedules.layers.attention import SelfAttention
-from schedules.layers.context import Heads, attend
+from schedules.layers.context_parallel import Heads, attend
 from schedules.layers.latent_attention import LatentAttention
 from schedules.layers.masks import visible_by_step
-from schedules.layers.parts import Part, Saved, Weight, collective, elementwise, run
 from schedules.layers.projection import linear, on_every_tp_rank
 from schedules.layers.sublayer import Division, Sublayer, beyond_the_model
 from schedules.layers.tensor_parallel import row
+from schedules.parts import Part, Saved, Weight, collective, elementwise, run
 
 _LABEL = SelfAttention.name
 

@@ -8,8 +8,8 @@ from typing import NamedTuple, Self
 from schedules.job import ExpertLoad, Job
 from schedules.keys import Flaw
 from schedules.layers.cuda_graphs import captured
-from schedules.layers.parts import Part
 from schedules.layers.pointwise import norm, residual
+from schedules.parts import Part
 
 
 class Division(NamedTuple):

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from schedules.job import Job
 from schedules.kernels import BYTES, Elementwise, Gemm
-from schedules.layers.parts import OpSequence, Part, Saved, Weight, collective, overlapped, run
 from schedules.layers.projection import linear
 from schedules.ops import Compute, Transfer
+from schedules.parts import OpSequence, Part, Saved, Weight, collective, overlapped, run
 
 
 def tp_collective(job: Job, kind: str, width: int, dtype: str = "") -> OpSequence:

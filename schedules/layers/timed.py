@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from schedules.job import Job
 from schedules.keys import Condition, key
-from schedules.layers.parts import OpSequence, Part, Saved, Weight
 from schedules.layers.sublayer import Sublayer
 from schedules.ops import Compute
+from schedules.parts import OpSequence, Part, Saved, Weight
 
 _HANDED_ON = Condition(
     lambda job: job.mesh.pp > 1 or job.recompute == "full", "without pp or recompute: full"

@@ -11,10 +11,10 @@ from math import prod
 from typing import TYPE_CHECKING
 
 from schedules.kernels import BYTES, Elementwise, Gemm, Kernel
-from schedules.layers.parts import OpSequence, Weight, collective
 from schedules.mesh import shard_role
 from schedules.ops import Compute
 from schedules.optimizers.optimizer import Optimizer
+from schedules.parts import OpSequence, Weight, collective
 
 if TYPE_CHECKING:
     from schedules.job import Job

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from schedules.job import Job
-    from schedules.layers.parts import OpSequence, Weight
+    from schedules.parts import OpSequence, Weight
 
 
 def _no_ops(job: Job, weights: Counter[Weight]) -> OpSequence:

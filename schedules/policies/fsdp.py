@@ -10,11 +10,11 @@ from functools import cache
 from operator import itemgetter
 from typing import NamedTuple
 
+from schedules.build.layers import EMBEDDING
 from schedules.job import Job
 from schedules.kernels import BYTES
-from schedules.layers.parts import Layer, Weight
-from schedules.layers.stack import EMBEDDING
 from schedules.ops import NOTHING, Memory, Op, Transfer
+from schedules.parts import Layer, Weight
 from schedules.policies.gradients import gather, leaves_gpu, reduce
 from schedules.policies.model_state import gathered_bytes
 from schedules.policies.rank_schedule import START, AsyncOp, RankSchedule

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from schedules.job import Job
 from schedules.kernels import BYTES, QUANTIZED
-from schedules.layers.parts import Weight
 from schedules.ops import Memory
 from schedules.optimizers.registry import OPTIMIZERS
+from schedules.parts import Weight
 
 
 class StateBytes(NamedTuple):

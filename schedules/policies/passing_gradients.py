@@ -9,8 +9,8 @@ from functools import cache
 from typing import NamedTuple
 
 from schedules.job import Job
-from schedules.layers.parts import Layer, Weight
 from schedules.ops import MAIN, NOTHING, Memory, Op
+from schedules.parts import Layer, Weight
 from schedules.policies.model_state import has_passing_gradients, state_bytes
 from schedules.policies.rank_schedule import START, AsyncOp, RankSchedule
 from schedules.policies.update import update

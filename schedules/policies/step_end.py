@@ -7,8 +7,8 @@ from dataclasses import replace
 from schedules.job import Job
 from schedules.kernels import BYTES
 from schedules.layers.ends import table
-from schedules.layers.parts import OpSequence, Weight
 from schedules.ops import Op, Transfer
+from schedules.parts import OpSequence, Weight
 from schedules.policies.passing_gradients import Passing
 from schedules.policies.rank_schedule import RankSchedule
 from schedules.policies.update import update

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from schedules.job import Job
 from schedules.kernels import BYTES, Elementwise, HostUpdate, Kernel
-from schedules.layers.parts import OpSequence, Weight
 from schedules.ops import Compute, Memory
 from schedules.optimizers.registry import OPTIMIZERS
+from schedules.parts import OpSequence, Weight
 from schedules.policies import model_state
 from schedules.policies.offload import copy
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from schedules.job import Job
 from schedules.kernels import BYTES
-from schedules.models.presets import presets
 from simulator.errors import Problem
 from simulator.exporters.written import Written
 from simulator.importers.context import KEY
 from simulator.importers.draft import leaves
+from simulator.scenario.huggingface.presets import presets
 from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.resolve.spelled_out import resolved_job_keys
 

@@ -4,8 +4,8 @@ from functools import singledispatch
 from math import isfinite
 from typing import Any
 
+from schedules.build import counting
 from schedules.build.batches import step_tokens
-from schedules.models import counting
 from schedules.ops import AXES
 from simulator.engine.inputs import NS, to_ns
 from simulator.engine.waits import Wait, waits_of

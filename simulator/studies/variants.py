@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from schedules.models.presets import presets
 from schedules.ops import AXES, Memory
 from schedules.pipelines.registry import SCHEDULES
 from simulator.errors import ScenarioError, printable, refuse
 from simulator.outcome.breakdown import CATEGORIES
+from simulator.scenario.huggingface.presets import presets
 from simulator.scenario.read import yaml_text
 from simulator.scenario.read.files import as_unicode
 from simulator.scenario.read.source import SHORTHANDS, Source, load

@@ -5,10 +5,10 @@ from functools import singledispatch
 from math import inf
 from typing import Any, Literal, NamedTuple
 
+from schedules.build import counting
 from schedules.job import Job
 from schedules.layers.dispatch import dispatcher_name
 from schedules.layers.experts import Experts
-from schedules.models import counting
 from simulator.errors import printable
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.outcome import Outcome

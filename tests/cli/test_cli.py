@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 import simulator
-from schedules.models.presets import presets
 from schedules.pipelines.registry import SCHEDULES
 from simulator.cli import outputs
 from simulator.cli.progress import shown_progress
 from simulator.ops import compute
+from simulator.scenario.huggingface.presets import presets
 from simulator.scenario.read.source import shipped
 from simulator.simulation import jobs as simulation
 from topologies.hardware.presets import CLUSTERS

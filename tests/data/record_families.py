@@ -19,8 +19,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
 
 TARGET = Path(__file__).with_name("transformers-families.jsonl.gz")
-MODELS = Path(__file__).parents[2] / "schedules/models"
-TABLES = (MODELS / "huggingface/families").glob("*.toml")
+MODELS = Path(__file__).parents[2] / "simulator/scenario/huggingface"
+TABLES = (MODELS / "families").glob("*.toml")
 READ = {name for file in TABLES for name in tomllib.loads(file.read_text())}
 DECODERS = ["qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text"]
 TOKENS, LAYERS, DRAWS = 16, 6, 6

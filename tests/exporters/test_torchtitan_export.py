@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from helpers import summary
 
+from schedules.build.counting import parameters
 from schedules.conflicts import beyond_the_framework
-from schedules.models.counting import parameters
 from simulator.exporters.export import launch_of
 from simulator.importers.registry import import_launch
 from simulator.importers.torchtitan.flavors import FLAVORS

@@ -7,14 +7,14 @@ from collections import defaultdict
 import pytest
 from helpers import DATA
 
+from schedules.build.counting import parameters
+from schedules.build.layers import ModelLayers
 from schedules.job import textbook_job
 from schedules.layers.attention import SelfAttention
-from schedules.layers.stack import Stack
-from schedules.models.counting import parameters
-from schedules.models.huggingface.reader import from_config, read_config
-from schedules.models.huggingface.settings import ConfigError
-from schedules.models.huggingface.table import rows
-from schedules.models.presets import preset, presets
+from simulator.scenario.huggingface.presets import preset, presets
+from simulator.scenario.huggingface.reader import from_config, read_config
+from simulator.scenario.huggingface.settings import ConfigError
+from simulator.scenario.huggingface.table import rows
 
 TOKENS = 16
 RECORDED = defaultdict(dict)
@@ -35,7 +35,7 @@ def model_or_none(config):
 
 def forward_flops(model, of_projections=True):
     """Projections are the parts that have a weight gradient."""
-    layers = Stack(textbook_job(model, TOKENS)).stage(range(model.layers), True, True)
+    layers = ModelLayers(textbook_job(model, TOKENS)).stage(range(model.layers), True, True)
     parts = [p for _, layer in layers for p in layer.parts if bool(p.weight_grad) == of_projections]
     return sum(k.flops for part in parts for ops in part.forward for op in ops for k in op.kernels)
 

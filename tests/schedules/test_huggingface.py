@@ -7,10 +7,10 @@ import pytest
 from helpers import DATA, ideal, refusal, summary
 from ruamel.yaml import YAML
 
+from schedules.build.counting import parameters
 from schedules.layers.attention import SelfAttention
-from schedules.models.counting import parameters
-from schedules.models.huggingface.reader import from_config
-from schedules.models.huggingface.settings import ConfigError
+from simulator.scenario.huggingface.reader import from_config
+from simulator.scenario.huggingface.settings import ConfigError
 
 with gzip.open(DATA / "transformers-counts.jsonl.gz") as lines:
     RECORDED = {row["name"]: row for row in map(json.loads, lines)}

@@ -5,7 +5,7 @@ import json
 import pytest
 from helpers import DATA
 
-from schedules.layers.stack import Stack
+from schedules.build.layers import ModelLayers
 from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.jobs import simulate
 
@@ -22,7 +22,7 @@ def setup_of(record):
 
 
 def layers_of(job):
-    _, _, (_, middle), _, (_, head) = Stack(job).stage(range(3), first=True, last=True)
+    _, _, (_, middle), _, (_, head) = ModelLayers(job).stage(range(3), first=True, last=True)
     return middle, head
 
 

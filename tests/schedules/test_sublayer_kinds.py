@@ -3,8 +3,8 @@
 import pytest
 from helpers import GPT, LLAMA, MLA, MOE, SEQ_LEN, activations, ideal, per_layer, refusal, summary
 
+from schedules.build.layers import ModelLayers
 from schedules.job import Microbatch, textbook_job
-from schedules.layers.stack import Stack
 from schedules.models.assembly import model_of
 
 h, HEADS = LLAMA["hidden"], LLAMA["heads"]
@@ -21,7 +21,7 @@ EMBEDS = LLAMA | {"layer_types": ["attention+mlp+layer_embedding"], "layer_embed
 
 def core_flops(model, length, documents=()):
     """Of one layer's forward, without its projections. test_families.py checks those."""
-    stack = Stack(textbook_job(model_of(model), length))
+    stack = ModelLayers(textbook_job(model_of(model), length))
     ((_, layer),) = stack.stage(range(1), False, False, Microbatch(1, length, documents))
     parts = [part for part in layer.parts if not part.weight_grad]
     return sum(k.flops for part in parts for ops in part.forward for op in ops for k in op.kernels)

@@ -2,17 +2,17 @@
 
 from math import gcd, inf
 
-from schedules.pipelines.search.problem import Problem
+from schedules.pipelines.search.problem import OrderProblem
 
 
-def lower_bound_ns(problem: Problem) -> float:
+def lower_bound_ns(problem: OrderProblem) -> float:
     """The largest of each rank's bounds. It is infinite if a lone microbatch does not fit."""
     if not problem.fits(problem.one_at_a_time()):
         return inf
     return max(_of_rank(problem, rank) for rank in range(len(problem.passes_of)))
 
 
-def _of_rank(problem: Problem, rank: int) -> float:
+def _of_rank(problem: OrderProblem, rank: int) -> float:
     time_ns, kept, start_ns = problem.time_ns, problem.kept_bytes, problem.earliest_ns
     own, count, room = problem.passes_of[rank], problem.microbatches, problem.room_bytes[rank]
     forwards = [n for n in own if n % 3 == 0]

@@ -4,13 +4,13 @@ It branches as Giffler and Thompson do: on which pass a rank runs next, for the 
 could finish one soonest. With a memory limit there is one more branch, in which that rank waits.
 """
 
-from schedules.pipelines.search.problem import PassOrders, Problem
+from schedules.pipelines.search.problem import OrderProblem, PassOrders
 
 
 class Exhaustive:
     """Looks for orders that take under `best_ns`, in at most `nodes` steps."""
 
-    def __init__(self, problem: Problem, best_ns: float, least_ns: float, nodes: int) -> None:
+    def __init__(self, problem: OrderProblem, best_ns: float, least_ns: float, nodes: int) -> None:
         self.best: PassOrders | None = None
         self._problem, self._best_ns, self._least_ns, self._nodes = (
             problem,

@@ -3,7 +3,7 @@
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-from schedules.pipelines.search.problem import PassOrders, Problem
+from schedules.pipelines.search.problem import OrderProblem, PassOrders
 
 
 class Rule(NamedTuple):
@@ -14,7 +14,7 @@ class Rule(NamedTuple):
     patience: float  # a rank waits for a more urgent pass up to this share of the other's time
 
 
-def greedy(problem: Problem, rule: Rule) -> PassOrders | None:
+def greedy(problem: OrderProblem, rule: Rule) -> PassOrders | None:
     """Orders that fit the memory. It is None if the rule leads to a dead end."""
     time_ns, kept, peak, count = (
         problem.time_ns,
@@ -87,7 +87,7 @@ def greedy(problem: Problem, rule: Rule) -> PassOrders | None:
         held[rank] += kept[n]
 
 
-def _urgency(problem: Problem, rule: Rule) -> list[int]:
+def _urgency(problem: OrderProblem, rule: Rule) -> list[int]:
     """The lowest goes first. Passes further along their chain do, and weight gradients go last."""
     passes = len(problem.time_ns)
     first = {"forward": 0, "backward": 1}.get(rule.priority)

@@ -10,7 +10,7 @@ from random import Random
 from schedules.pipelines.search.bound import lower_bound_ns
 from schedules.pipelines.search.exact import Exhaustive
 from schedules.pipelines.search.greedy import Rule, greedy
-from schedules.pipelines.search.problem import PassOrders, Problem
+from schedules.pipelines.search.problem import OrderProblem, PassOrders
 from schedules.pipelines.search.timing import Timed, justified, timed
 
 _MOST_RULES = 24
@@ -23,7 +23,7 @@ _EVEN_WITHIN = 0.01  # a search that is this far behind the lead gets half as mu
 class OrderSearch:
     """Each `step` tries one thing, so that a caller can share a budget among several searches."""
 
-    def __init__(self, problem: Problem, starts: Iterable[PassOrders]) -> None:
+    def __init__(self, problem: OrderProblem, starts: Iterable[PassOrders]) -> None:
         """One microbatch at a time must fit. `starts` are orders to improve on."""
         self.bound_ns = lower_bound_ns(problem)
         self.passes = problem.microbatches * len(problem.time_ns)
@@ -116,7 +116,7 @@ def _time(schedule: Timed) -> int:
     return schedule.makespan_ns
 
 
-def _rules(problem: Problem) -> list[Rule]:
+def _rules(problem: OrderProblem) -> list[Rule]:
     """The likeliest first: those that admit about as many microbatches as there is room for."""
     sizes = [sum(problem.kept_bytes[n] for n in own if n % 3 == 0) for own in problem.passes_of]
     room = min(room / size if size else 1e9 for room, size in zip(problem.room_bytes, sizes))
@@ -126,7 +126,7 @@ def _rules(problem: Problem) -> list[Rule]:
     return list(dict.fromkeys(Rule(count, first, wait) for count, wait, first in combinations))
 
 
-def _swapped(problem: Problem, schedule: Timed, random: Random) -> PassOrders:
+def _swapped(problem: OrderProblem, schedule: Timed, random: Random) -> PassOrders:
     """Swaps a few pairs of neighbours on the critical path, where only the rank ties them."""
     orders = [list(order) for order in schedule.orders]
     pairs = list(_critical_pairs(problem, schedule))
@@ -138,7 +138,7 @@ def _swapped(problem: Problem, schedule: Timed, random: Random) -> PassOrders:
     return orders
 
 
-def _critical_pairs(problem: Problem, schedule: Timed) -> Iterator[tuple[int, int]]:
+def _critical_pairs(problem: OrderProblem, schedule: Timed) -> Iterator[tuple[int, int]]:
     """Each as its rank and the position of the later pass."""
     orders, ends_ns = schedule.orders, schedule.ends_ns
     positions: list[list[int]] = [[] for _ in problem.time_ns]

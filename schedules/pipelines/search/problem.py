@@ -27,7 +27,7 @@ class Cost(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Problem:
+class OrderProblem:
     """Each list has an item for each pass, but for `room_bytes`, which has one for each rank."""
 
     microbatches: int
@@ -45,7 +45,7 @@ class Problem:
         return [[n for n, rank in enumerate(self.rank) if rank == r] for r in ranks]
 
     @cached_property
-    def mirrored(self) -> "Problem":
+    def mirrored(self) -> "OrderProblem":
         """The same problem with time running backwards."""
         needs: list[list[tuple[int, int]]] = [[] for _ in self.rank]
         for later, own in enumerate(self.needs):
@@ -91,14 +91,14 @@ class Problem:
 
 def problem_of(
     ranks: Sequence[int], costs: Sequence[Cost], microbatches: int, room_bytes: Sequence[float]
-) -> Problem:
+) -> OrderProblem:
     """`ranks` has the rank of each stage, and `costs` the F, I and W of each stage in turn."""
     last = len(costs) - 3
 
     def before(n: int) -> int:
         return (n - 3, n - 1 if n > last else n + 3, n - 1)[n % 3]
 
-    return Problem(
+    return OrderProblem(
         microbatches,
         [rank for rank in ranks for _ in KINDS],
         [max(1, each.time_ns) for each in costs],

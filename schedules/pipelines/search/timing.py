@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
-from schedules.pipelines.search.problem import PassOrders, Problem
+from schedules.pipelines.search.problem import OrderProblem, PassOrders
 
 
 class Timed(NamedTuple):
@@ -14,7 +14,7 @@ class Timed(NamedTuple):
     ends_ns: list[list[int]]  # by rank, as the orders are
 
 
-def timed(problem: Problem, orders: PassOrders) -> Timed | None:
+def timed(problem: OrderProblem, orders: PassOrders) -> Timed | None:
     """Runs each pass as soon as it can. It is None if the orders deadlock."""
     time_ns, needs = problem.time_ns, problem.needs
     of_pass: list[list[int]] = [[] for _ in time_ns]
@@ -44,7 +44,7 @@ def timed(problem: Problem, orders: PassOrders) -> Timed | None:
     return Timed(max(ends[-1] for ends in of_rank), orders, of_rank)
 
 
-def justified(problem: Problem, schedule: Timed) -> Timed:
+def justified(problem: OrderProblem, schedule: Timed) -> Timed:
     """Moves every pass as late as it can go, and then as early. The result is never slower.
 
     This is the double justification of project scheduling. Each move frees
@@ -54,7 +54,7 @@ def justified(problem: Problem, schedule: Timed) -> Timed:
     return moved_up(problem, _reversed(problem, late))
 
 
-def _reversed(problem: Problem, schedule: Timed) -> Timed:
+def _reversed(problem: OrderProblem, schedule: Timed) -> Timed:
     total, time_ns = schedule.makespan_ns, problem.time_ns
     ends_ns = [
         [total - end + time_ns[n] for n, end in zip(order[::-1], ends[::-1])]
@@ -63,7 +63,7 @@ def _reversed(problem: Problem, schedule: Timed) -> Timed:
     return Timed(total, [order[::-1] for order in schedule.orders], ends_ns)
 
 
-def moved_up(problem: Problem, schedule: Timed) -> Timed:
+def moved_up(problem: OrderProblem, schedule: Timed) -> Timed:
     """Moves each pass in turn to the first gap on its rank that has the time and memory for it."""
     time_ns, needs = problem.time_ns, problem.needs
     by_start = sorted(
@@ -87,7 +87,7 @@ def moved_up(problem: Problem, schedule: Timed) -> Timed:
 class _Timeline:
     """One rank's passes so far, and the gaps between them that could hold another."""
 
-    def __init__(self, problem: Problem, rank: int) -> None:
+    def __init__(self, problem: OrderProblem, rank: int) -> None:
         self.order: list[int] = []
         self.ends_ns: list[int] = []
         self._gaps: list[tuple[int, int]] = []  # each as its end and its start, in order

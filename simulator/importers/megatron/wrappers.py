@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from schedules.models.presets import presets
 from simulator.importers.draft import Draft, Put, missing
 from simulator.importers.flags import Flags
 from simulator.importers.megatron.dialects import MS_SWIFT, SLIME, Dialect
 from simulator.importers.shell.unknowns import Unresolved
+from simulator.scenario.huggingface.presets import presets
 
 _TARGETS = {
     "all-linear": "q k v out mlp",

@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from schedules.build.batches import mean_shape
+from schedules.build.layers import ModelLayers
 from schedules.kernels import Kernel
-from schedules.layers.stack import Stack
 from schedules.ops import AXES, Compute
 from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.schema.calibration import FACTORS
@@ -46,7 +46,7 @@ def _kernel_shares(setup: Setup) -> dict[str, float]:
     """Each kind of kernel's share of the time of the whole model's forward and backward pass."""
     job, costs = setup.job, setup.cost_model
     shape = mean_shape(job) if job.data else None
-    layers = Stack(job).stage(range(job.model.layers), True, True, shape)
+    layers = ModelLayers(job).stage(range(job.model.layers), True, True, shape)
     kernels: Counter[Kernel] = Counter()
     for layer, count in Counter(layer for _, layer in layers).items():
         for part in layer.parts:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from schedules.build.layers import distinct_layers
 from schedules.conflicts import beyond_the_framework, trains_weights
 from schedules.documents import PACKINGS
 from schedules.job import Job, default_context
@@ -12,7 +13,6 @@ from schedules.kernels import QUANTIZED
 from schedules.keys import Condition, Idle, keys_of, values_of
 from schedules.layers.experts import Routing
 from schedules.layers.loss import LOSSES
-from schedules.layers.stack import distinct_layers
 from schedules.optimizers.registry import OPTIMIZERS
 from schedules.pipelines.actions import Pair
 from schedules.pipelines.registry import AUTO, SCHEDULES

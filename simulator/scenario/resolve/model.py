@@ -7,11 +7,11 @@ from typing import Any
 from schedules.keys import Flaw, from_keys
 from schedules.layers.timed import Timed
 from schedules.models.assembly import ModelError, model_of, timed_model
-from schedules.models.huggingface.reader import read_config
-from schedules.models.huggingface.settings import ConfigError
 from schedules.models.model import Model
-from schedules.models.presets import preset, presets
 from simulator.errors import Problem, ScenarioError, refuse, refuse_file
+from simulator.scenario.huggingface.presets import preset, presets
+from simulator.scenario.huggingface.reader import read_config
+from simulator.scenario.huggingface.settings import ConfigError
 from simulator.scenario.read.files import read_json
 from simulator.scenario.read.source import Source
 from simulator.scenario.schema import sections as schema

@@ -5,9 +5,9 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from schedules.build.batches import mean_shape
+from schedules.build.layers import ModelLayers
 from schedules.job import Job
-from schedules.layers.parts import Layer
-from schedules.layers.stack import Stack
+from schedules.parts import Layer
 from schedules.pipelines import splits
 from schedules.pipelines.actions import CountError, Orders, ScheduleError
 from schedules.pipelines.looped import one_at_a_time, one_f_one_b
@@ -23,7 +23,7 @@ from simulator.scenario.schema import sections as schema
 _MAX_BALANCED_LAYERS = 1000  # the search is quadratic in layers
 
 
-class Search(NamedTuple):
+class SearchReport(NamedTuple):
     """What the search for a schedule found out. docs/results.md explains each figure."""
 
     memory_limit_bytes: float | None
@@ -39,7 +39,7 @@ class Pipeline(NamedTuple):
     chunks: int
     orders: Orders
     split: list[int]
-    search: Search | None = None
+    search: SearchReport | None = None
 
 
 def resolve_pipeline(
@@ -196,7 +196,7 @@ def _layer_times_s(job: Job, cost_model: CostModel) -> list[float]:
         return sum(cost_model.op_s(op) for ops in sequence for op in ops)
 
     shape = mean_shape(job) if job.data else None
-    layers = Stack(job).stage(range(job.model.layers), True, True, shape)
+    layers = ModelLayers(job).stage(range(job.model.layers), True, True, shape)
     return [time_s(layer) for _, layer in layers]
 
 

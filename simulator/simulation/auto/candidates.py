@@ -9,7 +9,7 @@ from schedules.pipelines.actions import Orders, Pair, placement
 from schedules.pipelines.registry import SCHEDULES
 from schedules.pipelines.search.bound import lower_bound_ns
 from schedules.pipelines.search.improve import OrderSearch, search_all
-from schedules.pipelines.search.problem import PassOrders, Problem, as_actions, as_passes
+from schedules.pipelines.search.problem import OrderProblem, PassOrders, as_actions, as_passes
 from schedules.pipelines.search.timing import timed
 from simulator.engine.inputs import Conditions
 from simulator.scenario.resolve.setup import Setup
@@ -153,7 +153,7 @@ class Candidates:
 
     def _problem(
         self, place: Placement, limit_bytes: float | None, whole: bool, spare_bytes: float = 0
-    ) -> Problem:
+    ) -> OrderProblem:
         problem = place.probe.problem(self.setup.job.microbatches, limit_bytes, whole)
         return replace(problem, room_bytes=[room - spare_bytes for room in problem.room_bytes])
 
@@ -162,7 +162,7 @@ class Candidates:
         problems = (self._problem(place, limit_bytes, whole) for whole in (False, True))
         return min(self._step_bound_ns(place, each, lower_bound_ns(each)) for each in problems)
 
-    def _step_bound_ns(self, place: Placement, problem: Problem, makespan_ns: float) -> float:
+    def _step_bound_ns(self, place: Placement, problem: OrderProblem, makespan_ns: float) -> float:
         if "steps" in self.setup.job.overlap and makespan_ns < inf:
             return _busiest_ns(problem)  # the next step may fill any gap
         return self._step_ns(place, makespan_ns)
@@ -214,6 +214,6 @@ def _splitting_costs(probe: Probe) -> bool:
     return total["I"] + total["W"] > _SPLITTING_COSTS * total["B"]
 
 
-def _busiest_ns(problem: Problem) -> float:
+def _busiest_ns(problem: OrderProblem) -> float:
     times_ns = (sum(problem.time_ns[n] for n in own) for own in problem.passes_of)
     return problem.microbatches * max(times_ns)

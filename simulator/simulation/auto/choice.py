@@ -12,7 +12,7 @@ from simulator.engine.choice import Progress
 from simulator.engine.inputs import NS
 from simulator.errors import Problem, refuse
 from simulator.outcome.outcome import usable_bytes
-from simulator.scenario.resolve.pipeline import Search
+from simulator.scenario.resolve.pipeline import SearchReport
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.auto.candidates import Candidate, Candidates
 from simulator.simulation.auto.trials import lasting_conditions, replayed
@@ -54,7 +54,7 @@ class Chooser:
             self._tried[id(setup)] = Tried(setup, time_s, peak, usable)
         return self._tried[id(setup)]
 
-    def best(self, limit_bytes: float | None) -> tuple[Tried, Search]:
+    def best(self, limit_bytes: float | None) -> tuple[Tried, SearchReport]:
         """The quickest schedule that fits. If none does, it is the one that comes nearest."""
         named = self._best_named(limit_bytes)
         chunks = named.setup.pipeline.chunks if named else 1
@@ -76,7 +76,7 @@ class Chooser:
         if bound_ns < inf and best.step_time_s * NS < bound_ns * (1 - _ROUNDING):
             bound_ns = self.candidates.compute_bound_ns  # DualPipe is outside what was searched
         limit = limit_bytes or usable_on(best.setup.cost_model.gpu)
-        search = Search(
+        search = SearchReport(
             limit if isfinite(limit) else None,
             min(round(bound_ns) / NS, best.step_time_s) if isfinite(bound_ns) else None,
             named.setup.pipeline.name if named else None,

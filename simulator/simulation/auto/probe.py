@@ -11,7 +11,7 @@ import numpy as np
 from schedules.ops import Block, Compute, Transfer
 from schedules.pipelines.actions import Action
 from schedules.pipelines.looped import one_at_a_time
-from schedules.pipelines.search.problem import Cost, Problem, problem_of
+from schedules.pipelines.search.problem import Cost, OrderProblem, problem_of
 from simulator.engine.inputs import Conditions
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.outcome import usable_bytes
@@ -34,7 +34,7 @@ class Probe:
     optimizer_ns: int  # the least over the ranks
     compute_ns: float  # of a microbatch, on the mean rank
 
-    def problem(self, microbatches: int, limit_bytes: float | None, whole: bool) -> Problem:
+    def problem(self, microbatches: int, limit_bytes: float | None, whole: bool) -> OrderProblem:
         """With `whole` backwards, the weight gradient is part of the input gradient's pass."""
         kinds, stages = "FB-" if whole else "FIW", range(len(self.ranks))
         costs = [self.costs.get((stage, kind), Cost(0)) for stage in stages for kind in kinds]

@@ -3,8 +3,8 @@
 from math import inf, log1p
 from typing import NamedTuple
 
+from schedules.build import counting
 from schedules.job import Job
-from schedules.models import counting
 from schedules.policies.model_state import optimizer_bytes, stored_bytes
 from simulator.scenario.schema.reliability import Checkpoint
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
+from schedules.build import counting
 from schedules.job import Job
 from schedules.mesh import Mesh
-from schedules.models import counting
 from simulator.errors import ScenarioError
 from simulator.simulation.jobs import Progress
 from simulator.studies.plan.baseline import rule_of_thumb

@@ -9,9 +9,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from schedules.models import counting
-from schedules.models.presets import preset, presets
+from schedules.build import counting
 from schedules.pipelines.registry import SCHEDULES
+from simulator.scenario.huggingface.presets import preset, presets
 from simulator.scenario.read.source import load, shipped
 from simulator.units import format_bytes, format_count
 from topologies.hardware.gpus import GPUS

@@ -15,7 +15,9 @@ from transformers.initialization import no_init_weights
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 LIBRARIES = "torch", "transformers", "peft"
-PRESETS = json.loads((Path(__file__).parents[3] / "schedules/models/presets.json").read_text())
+PRESETS = json.loads(
+    (Path(__file__).parents[3] / "simulator/scenario/huggingface/presets.json").read_text()
+)
 TARGETS = {"q": ["q_proj"], "k": ["k_proj"], "v": ["v_proj"], "out": ["o_proj"]}
 TARGETS["mlp"] = ["gate_proj", "up_proj", "down_proj"]
 

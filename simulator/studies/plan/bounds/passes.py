@@ -11,11 +11,11 @@ from itertools import pairwise
 import numpy as np
 
 from schedules.build.blocks import Blocks
+from schedules.build.layers import ModelLayers
 from schedules.build.passes import LayerPass, layer_passes
 from schedules.job import Job
-from schedules.layers.parts import Layer
-from schedules.layers.stack import Stack
 from schedules.ops import MAIN, Op, Transfer
+from schedules.parts import Layer
 from simulator.cost.model import CostModel
 from simulator.engine.longest_path import earliest_ends
 from simulator.engine.lower import Lowered, Lowering
@@ -54,7 +54,7 @@ class Passes:
         self, job: Job, cost_models: list[CostModel], transfer_ns: Callable[[Transfer], int]
     ) -> None:
         self._job, self._transfer_ns = job, transfer_ns
-        self._stack, self._blocks = Stack(job), Blocks(False)
+        self._stack, self._blocks = ModelLayers(job), Blocks(False)
         self._lowerings = list(map(Lowering, cost_models))
         self._cost, self._stage = cache(self._price), cache(self._sum_stage)
         self._elements = cache(lambda layer: (layer.elements(False), layer.elements(True)))

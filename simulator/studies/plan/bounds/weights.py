@@ -6,7 +6,7 @@ import numpy as np
 
 from schedules.job import Job
 from schedules.layers.lora import frozen
-from schedules.layers.parts import Part, Weight
+from schedules.parts import Part, Weight
 from schedules.policies.fsdp import least_unsharded_bytes
 from schedules.policies.model_state import resident_bytes
 from topologies.network import Floats

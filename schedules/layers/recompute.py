@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from schedules.job import Job
-from schedules.layers.parts import OpSequence, Part, Saved
 from schedules.ops import Compute, Memory
+from schedules.parts import OpSequence, Part, Saved
 
 
 def recomputable(job: Job, parts: Sequence[Part]) -> tuple[Part, ...]:

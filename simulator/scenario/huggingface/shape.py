@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from schedules.models.huggingface.settings import ConfigError, Keys
+from simulator.scenario.huggingface.settings import ConfigError, Keys
 
 Settings = SimpleNamespace
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from schedules.job import Job
 from schedules.kernels import QUANTIZED, Attention, Elementwise
 from schedules.layers.masks import visible, visible_by_step
-from schedules.layers.parts import OpSequence, Part, Saved, collective, overlapped, run
+from schedules.layers.recompute import keeps
 from schedules.ops import Transfer
-from schedules.policies.recompute import keeps
+from schedules.parts import OpSequence, Part, Saved, collective, overlapped, run
 
 NAME = "attention"
 

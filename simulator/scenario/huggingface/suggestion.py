@@ -2,10 +2,10 @@
 
 import json
 
-from schedules.models.huggingface import unread
-from schedules.models.huggingface.settings import SETTINGS, Config, ConfigError, Keys
-from schedules.models.huggingface.shape import model_keys
-from schedules.models.huggingface.table import Family
+from simulator.scenario.huggingface import unread
+from simulator.scenario.huggingface.settings import SETTINGS, Config, ConfigError, Keys
+from simulator.scenario.huggingface.shape import model_keys
+from simulator.scenario.huggingface.table import Family
 
 # Settings that are understood only if the shape comes out with this key.
 _BELONG_TO = {

@@ -6,11 +6,11 @@ from dataclasses import replace
 from itertools import chain
 
 from schedules.build.batches import step_sequences
+from schedules.build.layers import ModelLayers
 from schedules.job import Job, Microbatch, textbook_job
-from schedules.layers.parts import Layer, OpSequence, Weight
-from schedules.layers.stack import Stack
 from schedules.models.model import Model
 from schedules.ops import Compute
+from schedules.parts import Layer, OpSequence, Weight
 from schedules.training import Lora
 
 
@@ -18,7 +18,7 @@ def _layers(
     model: Model, seq_len: int, lora: Lora | None = None, documents: tuple[int, ...] = ()
 ) -> Counter[Layer]:
     """For one sequence on one GPU. By convention, multi-token prediction is left out."""
-    stack = Stack(replace(textbook_job(replace(model, mtp_layers=0), seq_len), lora=lora))
+    stack = ModelLayers(replace(textbook_job(replace(model, mtp_layers=0), seq_len), lora=lora))
     layers = stack.stage(range(model.layers), True, True, Microbatch(1, seq_len, documents))
     return Counter(layer for _, layer in layers)
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from schedules.keys import Flaw
 from schedules.models.assembly import model_of
-from schedules.models.huggingface import table, unread
-from schedules.models.huggingface.rules import RULES
-from schedules.models.huggingface.settings import Config, ConfigError, Keys
-from schedules.models.huggingface.shape import model_keys
-from schedules.models.huggingface.suggestion import suggestion
-from schedules.models.huggingface.table import Family
 from schedules.models.model import Model
+from simulator.scenario.huggingface import table, unread
+from simulator.scenario.huggingface.rules import RULES
+from simulator.scenario.huggingface.settings import Config, ConfigError, Keys
+from simulator.scenario.huggingface.shape import model_keys
+from simulator.scenario.huggingface.suggestion import suggestion
+from simulator.scenario.huggingface.table import Family
 
 _DECODERS = ("text_config", "llm_config", "language_config")  # where a wrapper keeps its decoder
 _NESTED = ("attn_config", "ffn_config", "linear_attn_config")

@@ -11,16 +11,16 @@ from schedules.layers import ends
 from schedules.layers.experts import Experts
 from schedules.layers.lora import frozen
 from schedules.layers.parallel_residual import as_joined
-from schedules.layers.parts import Layer, Part
+from schedules.layers.recompute import recomputable
 from schedules.layers.sublayer import Sublayer
-from schedules.policies.recompute import recomputable
+from schedules.parts import Layer, Part
 
 EMBEDDING = -1  # its layer number; the head's follows the last layer's
 Stage = Sequence[tuple[int, Layer]]  # layers, each with its number in the model
 _EVEN = ExpertLoad()
 
 
-class Stack:
+class ModelLayers:
     """Builds each distinct layer once, so that equal layers are one object."""
 
     def __init__(self, job: Job) -> None:
@@ -118,4 +118,6 @@ class Stack:
 
 def distinct_layers(job: Job) -> list[Layer]:
     """The job's distinct layers, with its head."""
-    return list(dict.fromkeys(x for _, x in Stack(job).stage(range(job.model.layers), False, True)))
+    return list(
+        dict.fromkeys(x for _, x in ModelLayers(job).stage(range(job.model.layers), False, True))
+    )

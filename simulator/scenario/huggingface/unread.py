@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Iterator
 
 from schedules.keys import Flaw
-from schedules.models.huggingface.settings import SETTINGS, SIZES, Config, ConfigError, Keys
-from schedules.models.huggingface.shape import LETTERS, Settings, layer_kinds
-from schedules.models.huggingface.table import Family
+from simulator.scenario.huggingface.settings import SETTINGS, SIZES, Config, ConfigError, Keys
+from simulator.scenario.huggingface.shape import LETTERS, Settings, layer_kinds
+from simulator.scenario.huggingface.table import Family
 
 # Parts of the names of keys that change neither the weights nor the work by a noticeable amount.
 _HARMLESS = re.compile(

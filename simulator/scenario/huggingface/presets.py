@@ -4,9 +4,9 @@ import json
 from functools import cache
 from pathlib import Path
 
-from schedules.models.huggingface.reader import from_config
-from schedules.models.huggingface.settings import Config
 from schedules.models.model import Model
+from simulator.scenario.huggingface.reader import from_config
+from simulator.scenario.huggingface.settings import Config
 
 
 @cache

@@ -7,8 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from schedules.models.huggingface.settings import SETTINGS, SHAPE, Config, checked
-from schedules.models.huggingface.shape import UNWRITTEN, Settings
+from simulator.scenario.huggingface.settings import SETTINGS, SHAPE, Config, checked
+from simulator.scenario.huggingface.shape import UNWRITTEN, Settings
 
 _TABLES = ("attention", "mlp", "mixer", "fixed", "names", "keys", "only")
 _ALWAYS_READ = {"kv_heads": 0, "head_dim": 0, "tied": False}

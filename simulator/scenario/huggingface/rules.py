@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from schedules.models.huggingface.settings import Config, ConfigError, Keys, checked
-from schedules.models.huggingface.shape import Settings, layer_kinds, model_keys, shortest
+from simulator.scenario.huggingface.settings import Config, ConfigError, Keys, checked
+from simulator.scenario.huggingface.shape import Settings, layer_kinds, model_keys, shortest
 
 
 def _set_kinds(s: Settings, other: str, is_full: Callable[[int], object]) -> None:
