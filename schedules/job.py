@@ -1,38 +1,16 @@
 """A training job with every choice made: what the programs are built from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from schedules.documents import Documents
-from schedules.kernels import BYTES
 from schedules.keys import values_of
+from schedules.layers.context import Context
 from schedules.mesh import Mesh
 from schedules.models.model import Model
-from schedules.stack import TEXTBOOK, Framework
+from schedules.stack import FUSED, TEXTBOOK, Framework
 from schedules.training import Training
-
-
-class ExpertLoad(NamedTuple):
-    """How one layer's tokens spread over the expert ranks. Loads are multiples of the mean."""
-
-    own: float = 1.0  # on the rank whose ops are being built
-    hot_rank: int = 0
-    hot: float = 1.0  # on that rank
-
-
-Loads = tuple[tuple[int, ExpertLoad], ...]  # with their layers' numbers
-
-
-class Microbatch(NamedTuple):
-    """The shape that a pass is built for. Microbatches of equal shape share their ops."""
-
-    sequences: int
-    seq_len: int
-    # Their lengths, in the order in which they fill the sequences; if empty, each sequence is one.
-    documents: tuple[int, ...] = ()
-    expert_loads: Loads = ()  # of the layers in which they are uneven
-    cp_rank: int | None = None  # whose part of the documents it is; None for the mean rank's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,8 +24,6 @@ class Job(Training):
     seq_len: int
     data: Documents | None = None  # without it, each sequence is one document
     packing: str = "packed"
-    documents: tuple[int, ...] = ()  # of the microbatch that is being built
-    cp_rank: int | None = None  # likewise
     framework: Framework = TEXTBOOK
     zero: int = 0
     bucket_bytes: float | None = None
@@ -59,34 +35,34 @@ class Job(Training):
     seed: int = 0
     on_ideal_gpu: bool = True
 
-    def for_microbatch(self, shape: Microbatch) -> "Job":
-        """The job as a sublayer sees it while it builds the ops of one microbatch."""
-        return replace(
-            self,
-            micro=shape.sequences,
-            seq_len=shape.seq_len,
-            documents=shape.documents,
-            cp_rank=shape.cp_rank,
-        )
-
     @property
-    def element_bytes(self) -> int:
-        return int(BYTES[self.activation_dtype])
+    def context(self) -> Context:
+        """What its sublayers see, for a microbatch in which each sequence is one full document."""
+        framework = self.framework
+        return Context(
+            model=self.model,
+            hidden=self.model.hidden,
+            micro=self.micro,
+            seq_len=self.seq_len,
+            mesh=self.mesh,
+            sequence_parallel=self.sequence_parallel,
+            cp_style=self.cp_style,
+            overlap=self.overlap,
+            training=self,
+            autocasts=self.autocasts,
+            gathers_quantized=self.fp8_gather and self.zero > 0,
+            adds_gradients=not framework.sharding.frees_gradients,
+            style=framework.layers,
+            real=framework.real,
+            is_compiled=self.is_compiled,
+            fusions=frozenset(filter(self.fuses, (*FUSED, "experts"))),
+            cuda_graphs=frozenset() if self.on_ideal_gpu else self.cuda_graphs,
+        )
 
     @property
     def global_batch(self) -> int:
         """The sequences of one step, over all data-parallel replicas."""
         return self.micro * self.microbatches * self.mesh.dp
-
-    @property
-    def tokens(self) -> int:
-        """In one microbatch, on one context-parallel rank."""
-        return self.micro * self.seq_len // self.mesh.cp
-
-    @property
-    def own_tokens(self) -> int:
-        """The same outside the tensor-parallel regions, where sequence parallelism divides them."""
-        return self.tokens // self.mesh.tp if self.sequence_parallel else self.tokens
 
     @property
     def gathers_weights(self) -> bool:

@@ -4,16 +4,11 @@ A field made with `key` is the only declaration of that key. The scenario's sche
 copy of the scenario in a summary, and the warning that the key has no effect all follow from it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from functools import cache
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, get_args, get_type_hints
-
-if TYPE_CHECKING:
-    from schedules.job import Job
+from typing import Any, NamedTuple, TypeVar, get_args, get_type_hints
 
 T = TypeVar("T")
 REQUIRED: Any = MISSING
@@ -22,7 +17,7 @@ REQUIRED: Any = MISSING
 class Condition(NamedTuple):
     """What a job must be like for a key to have an effect on it."""
 
-    holds: Callable[[Job], object]
+    holds: Callable[[Any], object]  # it is given the `Job`, which is itself made of keys
     otherwise: str  # completes the warning "has no effect ..."
     fix: str = ""
     quiet: bool = False  # the key may stand at its default without a warning, and is still stored

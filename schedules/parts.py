@@ -1,7 +1,7 @@
 """What a sublayer is made of: parts, each with its ops, weights and saved tensors."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -102,6 +102,20 @@ class Layer:
     def elements(self, expert: bool) -> int:
         """How many of the experts' weights it holds, or how many of the others."""
         return self._elements[expert]
+
+
+EMBEDDING = -1  # its layer number; the head's follows the last layer's
+Stage = Sequence[tuple[int, Layer]]  # layers, each with its number in the model
+
+
+class LayerPass(NamedTuple):
+    """One layer's share of a pipeline action, such as its forward."""
+
+    phase: str  # F, B, I or W, or R for a recomputed forward
+    number: int  # of the layer in the model
+    layer: Layer
+    saves: bool = True  # a forward keeps what the backward needs
+    checkpoint: bool = False  # a forward keeps the layer's input; a backward lets it go
 
 
 def with_ops(part: Part, change: Callable[[Op], Op]) -> Part:

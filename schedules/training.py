@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from schedules import conditions as when
-from schedules.kernels import QUANTIZED
+from schedules.kernels import BYTES, QUANTIZED
 from schedules.keys import Condition, key
 from schedules.optimizers.registry import OPTIMIZERS
 
@@ -270,6 +270,10 @@ class Training:
     @property
     def activation_dtype(self) -> str:
         return activation_dtype_of(self.precision)
+
+    @property
+    def element_bytes(self) -> int:
+        return int(BYTES[self.activation_dtype])
 
     @property
     def offloads_kept(self) -> bool:

@@ -5,7 +5,8 @@ from math import lcm
 
 from schedules import documents
 from schedules.documents import Sequence
-from schedules.job import Job, Microbatch
+from schedules.job import Job
+from schedules.layers.context import Microbatch
 from schedules.layers.experts import Experts
 
 Shapes = tuple[Microbatch, ...]  # of one replica's microbatches

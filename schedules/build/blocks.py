@@ -6,9 +6,9 @@ from functools import cache, reduce
 from itertools import groupby, zip_longest
 from typing import NamedTuple
 
-from schedules.build.passes import LayerPass, ops_of
+from schedules.build.passes import ops_of
 from schedules.ops import MAIN, Block, Compute, InstructionList, Op, Transfer
-from schedules.parts import ConcurrentOps
+from schedules.parts import ConcurrentOps, LayerPass
 
 
 class _Item(NamedTuple):

@@ -7,7 +7,8 @@ from itertools import chain
 
 from schedules.build.batches import step_sequences
 from schedules.build.layers import ModelLayers
-from schedules.job import Job, Microbatch, textbook_job
+from schedules.job import Job, textbook_job
+from schedules.layers.context import Microbatch
 from schedules.models.model import Model
 from schedules.ops import Compute
 from schedules.parts import Layer, OpSequence, Weight

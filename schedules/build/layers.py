@@ -1,22 +1,20 @@
 """A model's layers, as one rank sees them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache
 
 from schedules.build.batches import lightest_shape
-from schedules.job import ExpertLoad, Job, Loads, Microbatch
+from schedules.job import Job
 from schedules.kernels import QUANTIZED
 from schedules.layers import ends
+from schedules.layers.context import Context, ExpertLoad, Loads, Microbatch
 from schedules.layers.experts import Experts
 from schedules.layers.lora import frozen
 from schedules.layers.parallel_residual import as_joined
 from schedules.layers.recompute import recomputable
 from schedules.layers.sublayer import Sublayer
-from schedules.parts import Layer, Part
+from schedules.parts import EMBEDDING, Layer, Part
 
-EMBEDDING = -1  # its layer number; the head's follows the last layer's
-Stage = Sequence[tuple[int, Layer]]  # layers, each with its number in the model
 _EVEN = ExpertLoad()
 
 
@@ -24,10 +22,12 @@ class ModelLayers:
     """Builds each distinct layer once, so that equal layers are one object."""
 
     def __init__(self, job: Job) -> None:
-        self._job = job
-        self._for_microbatch = cache(job.for_microbatch)
+        self._job, self._context = job, job.context
+        self._for_microbatch = cache(self._context.for_microbatch)
         self._usual = lightest_shape(job)
-        self._drawn_loads = cache(lambda experts, *where: experts.drawn_loads(job, *where))
+        self._drawn_loads = cache(
+            lambda experts, *where: experts.drawn_loads(job.mesh.ep, job.seed, *where)
+        )
         self._layer = cache(self._build_layer)
         self._parts = cache(self._build_parts)
         self._embedding = cache(lambda shape: ends.embedding(self._for_microbatch(shape)))
@@ -53,7 +53,9 @@ class ModelLayers:
                 if each.routing.spread and microbatch is not None and job.mesh.ep > 1:
                     loads.append((index, self._drawn_loads(each, index, microbatch)[expert_rank]))
                 elif each.routing.skew > 1:
-                    loads.append((index, each.skewed_load(job, index, expert_rank)))
+                    loads.append(
+                        (index, each.skewed_load(job.mesh.ep, job.seed, index, expert_rank))
+                    )
         return tuple(loads)
 
     def stage(
@@ -78,7 +80,9 @@ class ModelLayers:
         has_table = not far_from_embedding or (last and model.tied_embeddings)
         for index in numbers:
             load = loads.get(index, _EVEN)
-            sublayers = tuple([each.in_layer(job, index, load) for each in model.sublayers[index]])
+            sublayers = tuple(
+                [each.in_layer(self._context, index, load) for each in model.sublayers[index]]
+            )
             in_bf16 = job.bf16_layers > 0 and index >= model.layers - job.bf16_layers
             # A prediction module needs an embedding table, which the first may have to own.
             own_table = None if index < model.layers else index == model.layers and not has_table
@@ -97,23 +101,27 @@ class ModelLayers:
         in_bf16: bool,
         own_table: bool | None,
     ) -> Layer:
-        job, plain = self._for_microbatch(shape), Microbatch(shape.sequences, shape.seq_len)
+        ctx, plain = self._for_microbatch(shape), Microbatch(shape.sequences, shape.seq_len)
         parts = (
-            [] if own_table is None else ends.next_token(self._job_for(plain, in_bf16), own_table)
+            []
+            if own_table is None
+            else ends.next_token(self._context_for(plain, in_bf16), own_table)
         )
-        parts = [frozen(job, part) for part in parts]
-        for each in as_joined(job, sublayers):
+        parts = [frozen(ctx, part) for part in parts]
+        for each in as_joined(ctx, sublayers):
             parts += self._parts(each, shape if each.sees_documents else plain, in_bf16)
-        input_bytes, output_bytes = sublayers[0].stream_bytes(job)
-        return Layer(recomputable(job, parts), input_bytes, output_bytes, sublayers[0].paired_scale)
+        input_bytes, output_bytes = sublayers[0].stream_bytes(ctx)
+        return Layer(recomputable(ctx, parts), input_bytes, output_bytes, sublayers[0].paired_scale)
 
     def _build_parts(self, sublayer: Sublayer, shape: Microbatch, in_bf16: bool) -> list[Part]:
-        job = self._job_for(shape, in_bf16)
-        return [frozen(job, part) for part in sublayer.parts(job)]
+        ctx = self._context_for(shape, in_bf16)
+        return [frozen(ctx, part) for part in sublayer.parts(ctx)]
 
-    def _job_for(self, shape: Microbatch, in_bf16: bool) -> Job:
-        job = self._for_microbatch(shape)
-        return replace(job, precision="bf16") if in_bf16 and job.precision in QUANTIZED else job
+    def _context_for(self, shape: Microbatch, in_bf16: bool) -> Context:
+        ctx = self._for_microbatch(shape)
+        return (
+            ctx.with_keys(precision="bf16") if in_bf16 and self._job.precision in QUANTIZED else ctx
+        )
 
 
 def distinct_layers(job: Job) -> list[Layer]:

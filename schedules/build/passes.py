@@ -2,29 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from schedules.job import Job
-from schedules.layers.recompute import as_recompute, checkpointed
+from schedules.layers.recompute import as_recompute
 from schedules.ops import MAIN, NOTHING, Compute, Memory
-from schedules.parts import ConcurrentOps, Layer, OpSequence
-
-
-class LayerPass(NamedTuple):
-    """One layer's share of a pipeline action, such as its forward."""
-
-    phase: str  # F, B, I or W, or R for a recomputed forward
-    number: int  # of the layer in the model
-    layer: Layer
-    saves: bool = True  # a forward keeps what the backward needs
-    checkpoint: bool = False  # a forward keeps the layer's input; a backward lets it go
+from schedules.parts import ConcurrentOps, Layer, LayerPass, OpSequence
 
 
 def layer_passes(job: Job, layers: Sequence[tuple[int, Layer]], kind: str) -> tuple[LayerPass, ...]:
     """The layers of a stage in the order in which an action of this kind goes through them."""
     if kind == "W":
         return tuple(LayerPass("W", index, layer) for index, layer in reversed(layers))
-    runs = checkpointed(job, [index for index, layer in layers if not layer.is_end])
+    runs = _checkpointed(job, [index for index, layer in layers if not layer.is_end])
     redone = {index for run in runs for index in run}
     starts, ending_at = {run[0] for run in runs}, {run[-1]: run for run in runs}
     if kind == "F":
@@ -34,6 +23,15 @@ def layer_passes(job: Job, layers: Sequence[tuple[int, Layer]], kind: str) -> tu
         order += [LayerPass("R", i, by_index[i]) for i in ending_at.get(index, ())]
         order.append(LayerPass(kind, index, layer, checkpoint=index in starts))
     return tuple(order)
+
+
+def _checkpointed(job: Job, layers: Sequence[int]) -> list[Sequence[int]]:
+    """The runs of a stage's layers that are computed again, each from one saved input."""
+    if job.recompute == "per-op" and job.model.has_shape:
+        return [[layer] for layer in layers]
+    redone = layers[: job.recompute_layers] if job.recompute == "full" else []
+    every = job.recompute_every
+    return [redone[first : first + every] for first in range(0, len(redone), every)]
 
 
 def ops_of(layer_pass: LayerPass, weights_apart: bool = False) -> list[tuple[str, ConcurrentOps]]:

@@ -10,12 +10,14 @@ import numpy as np
 
 from schedules.build.batches import Shapes, draws_loads, replica_shapes
 from schedules.build.blocks import Blocks
-from schedules.build.layers import ModelLayers, Stage
+from schedules.build.layers import ModelLayers
 from schedules.build.p2p import P2PPlan
-from schedules.build.passes import LayerPass, layer_passes
+from schedules.build.passes import layer_passes
 from schedules.build.program import program
-from schedules.job import Job, Loads, Microbatch
+from schedules.job import Job
+from schedules.layers.context import Loads, Microbatch
 from schedules.ops import Program, Workload
+from schedules.parts import LayerPass, Stage
 from schedules.pipelines.actions import Orders
 from schedules.policies.rank_schedule import RankSchedule
 from schedules.policies.step_end import shared_role, shared_weights

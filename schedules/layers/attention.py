@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from schedules import conditions as when
-from schedules.job import ExpertLoad, Job
 from schedules.keys import REQUIRED, Condition, Flaw, key
+from schedules.layers.context import Context, ExpertLoad
 from schedules.layers.context_parallel import Heads, attend
 from schedules.layers.pointwise import norm, rotary
 from schedules.layers.projection import linear
@@ -95,7 +95,7 @@ class SelfAttention(Sublayer):
         """How far back this layer attends, or 0 for all the way."""
         return 0 if index in self.full_attention_layers else self.sliding_window
 
-    def in_layer(self, job: Job, index: int, load: ExpertLoad) -> Self:
+    def in_layer(self, ctx: Context, index: int, load: ExpertLoad) -> Self:
         layer, full = self, self.full_attention
         if self.full_attention_layers:
             layer = replace(self, sliding_window=self.window(index), full_attention_layers=())
@@ -104,63 +104,59 @@ class SelfAttention(Sublayer):
             layer = replace(
                 layer, kv_heads=full.kv_heads, head_dim=full.head_dim, projects=projects
             )
-        if self.shared_kv_layers and index >= job.model.layers - self.shared_kv_layers:
+        if self.shared_kv_layers and index >= ctx.model.layers - self.shared_kv_layers:
             layer = replace(layer, projects=("q",))
         return layer
 
-    def body(self, job: Job) -> list[Part]:
-        tp, dim = job.mesh.tp, self.head_dim
+    def body(self, ctx: Context) -> list[Part]:
+        tp, dim = ctx.mesh.tp, self.head_dim
         heads = Heads(self.heads // tp, max(self.kv_heads // tp, 1), dim, dim)
         # Fewer key-value heads than ranks are repeated, or else sharded and then gathered.
-        gathers = (
-            tp > self.kv_heads
-            and job.framework.layers.shards_kv_heads
-            and not self.kv_heads * dim % tp
-        )
+        gathers = tp > self.kv_heads and ctx.style.shards_kv_heads and not self.kv_heads * dim % tp
         kv_width = dim * (self.kv_heads if gathers else heads.kv * tp)
         q_width = self.heads * dim * (2 if self.attention_gate else 1)
         widths = {each: q_width if each == "q" else kv_width for each in self.projects}
         made = (heads.query, heads.kv) if "k" in self.projects else (heads.query,)
-        parts = [self._project_input(job, widths)]
+        parts = [self._project_input(ctx, widths)]
         if gathers:
-            gather = tp_collective(job, "all_gather", sum(widths.values()))
-            parts.append(Part(gather, tp_collective(job, "reduce_scatter", sum(widths.values()))))
+            gather = tp_collective(ctx, "all_gather", sum(widths.values()))
+            parts.append(Part(gather, tp_collective(ctx, "reduce_scatter", sum(widths.values()))))
         if self.qk_norm:
-            parts += self._qk_norms(job, made)
+            parts += self._qk_norms(ctx, made)
         if self.rotary:
-            size = job.tokens * sum(made) * dim * job.element_bytes
-            parts.append(rotary(job, self.name, size))
-        *core, output = self.core_and_output(job, heads, self.sliding_window)
+            size = ctx.tokens * sum(made) * dim * ctx.element_bytes
+            parts.append(rotary(ctx, self.name, size))
+        *core, output = self.core_and_output(ctx, heads, self.sliding_window)
         if self.attention_gate:
-            size = heads.bytes_of(job)[3]
+            size = heads.bytes_of(ctx)[3]
             core.append(
                 elementwise(self.name, 3 * size, 5 * size, Saved("gate and output", 2 * size))
             )
         if "k" not in self.projects:  # the layer that made the keys and values saves them
-            q = Saved("q", heads.bytes_of(job)[0])
+            q = Saved("q", heads.bytes_of(ctx)[0])
             core = [
                 replace(part, saved=tuple(q if t.name == "q, k and v" else t for t in part.saved))
                 for part in core
             ]
         return [*parts, *core, output]
 
-    def _project_input(self, job: Job, widths: dict[str, int]) -> Part:
-        hidden = job.model.hidden
+    def _project_input(self, ctx: Context, widths: dict[str, int]) -> Part:
+        hidden = ctx.hidden
         if not self.shares_input:
-            return column(job, self.name, hidden, widths, bias=self.qkv_bias)
-        local = {each: width // job.mesh.tp for each, width in widths.items()}
+            return column(ctx, self.name, hidden, widths, bias=self.qkv_bias)
+        local = {each: width // ctx.mesh.tp for each, width in widths.items()}
         part = linear(
-            job, self.name, job.tokens, hidden, local, bias=self.qkv_bias, input_from="norm"
+            ctx, self.name, ctx.tokens, hidden, local, bias=self.qkv_bias, input_from="norm"
         )
         # The MLP saves the same input, unless each saves a cast of it or feeds its own adapters.
-        return part if job.autocasts or job.lora else replace(part, saved=())
+        return part if ctx.autocasts or ctx.training.lora else replace(part, saved=())
 
-    def _qk_norms(self, job: Job, heads: tuple[int, ...]) -> list[Part]:
+    def _qk_norms(self, ctx: Context, heads: tuple[int, ...]) -> list[Part]:
         if not self.qk_norm_across_heads:
-            return [norm(job, self.name, job.tokens * n, self.head_dim) for n in heads]
+            return [norm(ctx, self.name, ctx.tokens * n, self.head_dim) for n in heads]
         # Each rank has some of the heads, so they add up each token's sums of squares.
-        sums = collective("all_reduce", 4 * job.tokens * len(heads), "tp", "tp", job.mesh.tp)
-        norms = [norm(job, self.name, job.tokens, n * self.head_dim) for n in heads]
+        sums = collective("all_reduce", 4 * ctx.tokens * len(heads), "tp", "tp", ctx.mesh.tp)
+        norms = [norm(ctx, self.name, ctx.tokens, n * self.head_dim) for n in heads]
         return [
             Part(sums, sums),
             *(
@@ -172,44 +168,44 @@ class SelfAttention(Sublayer):
         ]
 
     def core_and_output(
-        self, job: Job, heads: Heads, window: int, qkv_from: str = ""
+        self, ctx: Context, heads: Heads, window: int, qkv_from: str = ""
     ) -> list[Part]:
         """The parts that follow the making of queries, keys and values."""
         sinks = [Part(weights=(Weight("sinks", (heads.query,)),))] * self.attention_sinks
-        width, outputs = self.heads * heads.value_dim, {"out": job.model.hidden}
+        width, outputs = self.heads * heads.value_dim, {"out": ctx.hidden}
         # Megatron saves attention's output even if it recomputes attention; a compiler does not.
-        source = self.name if job.is_compiled else ""
-        output = row(job, self.name, width, outputs, bias=self.output_bias, input_from=source)
+        source = self.name if ctx.is_compiled else ""
+        output = row(ctx, self.name, width, outputs, bias=self.output_bias, input_from=source)
         if self.shares_output:
-            local = width // job.mesh.tp
-            alone = linear(job, self.name, job.tokens, local, outputs, input_from=source)
+            local = width // ctx.mesh.tp
+            alone = linear(ctx, self.name, ctx.tokens, local, outputs, input_from=source)
             output = replace(alone, weights=output.weights)
-        return [*sinks, attend(job, heads, window, qkv_from), output]
+        return [*sinks, attend(ctx, heads, window, qkv_from), output]
 
-    def head_divisions(self, job: Job) -> Iterator[Division]:
+    def head_divisions(self, ctx: Context) -> Iterator[Division]:
         """How tensor parallelism and Ulysses split the query heads."""
         yield Division("tp", self.heads, "heads")
-        if job.cp_style == "ulysses":
-            yield Division("cp", self.heads // job.mesh.tp, "heads of a rank, which Ulysses splits")
+        if ctx.cp_style == "ulysses":
+            yield Division("cp", self.heads // ctx.mesh.tp, "heads of a rank, which Ulysses splits")
 
-    def divisions(self, job: Job) -> Iterator[Division]:
-        yield from self.head_divisions(job)
+    def divisions(self, ctx: Context) -> Iterator[Division]:
+        yield from self.head_divisions(ctx)
         for kv_heads in (self.kv_heads, (self.full_attention or self).kv_heads):
-            if job.mesh.tp % kv_heads:
+            if ctx.mesh.tp % kv_heads:
                 yield Division("tp", kv_heads, "key-value heads")
 
-    def refusals(self, job: Job) -> Iterator[Flaw]:
-        if self.shared_kv_layers and self.shared_kv_layers >= job.model.layers:
-            fix = f"give fewer than the {job.model.layers} layers"
+    def refusals(self, ctx: Context) -> Iterator[Flaw]:
+        if self.shared_kv_layers and self.shared_kv_layers >= ctx.model.layers:
+            fix = f"give fewer than the {ctx.model.layers} layers"
             yield Flaw("model.shared_kv_layers", "leaves no layer to make keys and values", fix)
-        if self.shared_kv_layers and job.mesh.pp > 1:
+        if self.shared_kv_layers and ctx.mesh.pp > 1:
             cause = "layers that share keys and values cannot run under pp"
             yield Flaw("parallel.pp", cause, "remove it")
 
-    def warnings(self, job: Job) -> Iterator[Flaw]:
-        yield from beyond_the_model(job, "full_attention_layers", self.full_attention_layers)
-        local, cp = max(self.kv_heads // job.mesh.tp, 1), job.mesh.cp
-        if job.cp_style == "ulysses" and local % cp:
+    def warnings(self, ctx: Context) -> Iterator[Flaw]:
+        yield from beyond_the_model(ctx, "full_attention_layers", self.full_attention_layers)
+        local, cp = max(self.kv_heads // ctx.mesh.tp, 1), ctx.mesh.cp
+        if ctx.cp_style == "ulysses" and local % cp:
             cause = (
                 f"{cp} does not divide a rank's key-value heads ({local}). Ulysses would"
                 " repeat them, and that traffic and memory are not counted"

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from schedules.job import Job
 from schedules.kernels import QUANTIZED, Attention, Elementwise
+from schedules.layers.context import Context
 from schedules.layers.masks import visible, visible_by_step
 from schedules.layers.recompute import keeps
 from schedules.ops import Transfer
@@ -21,78 +21,86 @@ class Heads:
     key_dim: int
     value_dim: int
 
-    def bytes_of(self, job: Job) -> tuple[int, int, int, int]:
+    def bytes_of(self, ctx: Context) -> tuple[int, int, int, int]:
         """The sizes of this rank's queries, keys, values and output."""
-        size = job.tokens * job.element_bytes
+        size = ctx.tokens * ctx.element_bytes
         q, kv = size * self.query, size * self.kv
         return q * self.key_dim, kv * self.key_dim, kv * self.value_dim, q * self.value_dim
 
-    def qkv_bytes(self, job: Job) -> int:
-        return sum(self.bytes_of(job)[:3])
+    def qkv_bytes(self, ctx: Context) -> int:
+        return sum(self.bytes_of(ctx)[:3])
 
 
-def attend(job: Job, heads: Heads, window: int, qkv_from: str = "") -> Part:
+def attend(ctx: Context, heads: Heads, window: int, qkv_from: str = "") -> Part:
     """Causal attention over the last `window` tokens, or over all if it is 0.
 
     `qkv_from` names the module that makes its inputs, if that can be recomputed.
     """
-    length, cp = job.seq_len, job.mesh.cp
-    in_fp8 = job.fp8_attention and job.precision in QUANTIZED
-    shares = visible_by_step(job, window) if job.cp_style != "ulysses" else [visible(job, window)]
+    length, cp = ctx.seq_len, ctx.mesh.cp
+    in_fp8 = ctx.training.fp8_attention and ctx.training.precision in QUANTIZED
+    shares = visible_by_step(ctx, window) if ctx.cp_style != "ulysses" else [visible(ctx, window)]
     kernel = Attention(
-        job.attention,
-        job.micro * heads.query,
+        ctx.training.attention,
+        ctx.micro * heads.query,
         length / cp,
         length,
         sum(shares) / len(shares),
         heads.key_dim,
         heads.value_dim,
-        "fp8" if in_fp8 else "tf32" if job.precision == "tf32" else job.activation_dtype,
-        job.dropout,
+        "fp8"
+        if in_fp8
+        else "tf32"
+        if ctx.training.precision == "tf32"
+        else ctx.training.activation_dtype,
+        ctx.training.dropout,
     )
     scores = kernel.heads * kernel.queries * kernel.keys
-    qkv_bytes, output_bytes = heads.qkv_bytes(job), heads.bytes_of(job)[3]
-    if job.attention == "unfused":  # the softmax's result; with dropout, its mask and result too
-        kept = scores * (2 * job.element_bytes + 1 if job.dropout else job.element_bytes)
-        workspace = 2 * scores * job.element_bytes if job.framework.real else 0
-        if job.framework.layers.repeats_kv_when_unfused:
+    qkv_bytes, output_bytes = heads.qkv_bytes(ctx), heads.bytes_of(ctx)[3]
+    if (
+        ctx.training.attention == "unfused"
+    ):  # the softmax's result; with dropout, its mask and result too
+        kept = scores * (2 * ctx.element_bytes + 1 if ctx.training.dropout else ctx.element_bytes)
+        workspace = 2 * scores * ctx.element_bytes if ctx.real else 0
+        if ctx.style.repeats_kv_when_unfused:
             kept, workspace = kept + 4 * scores, 8 * scores
-            qkv_bytes = replace(heads, kv=heads.query).qkv_bytes(job)
+            qkv_bytes = replace(heads, kv=heads.query).qkv_bytes(ctx)
     else:  # the softmax's statistics
-        kept, workspace = 4 * job.tokens * heads.query, 0
-    if job.recomputes(NAME) and job.framework.real:
+        kept, workspace = 4 * ctx.tokens * heads.query, 0
+    if ctx.training.recomputes(NAME) and ctx.real:
         workspace += kept
-    if cp > 1 and job.cp_style == "ring":
-        part = _ring(job, heads, kernel, workspace, shares)
+    if cp > 1 and ctx.cp_style == "ring":
+        part = _ring(ctx, heads, kernel, workspace, shares)
     else:
-        part = (_STYLES[job.cp_style] if cp > 1 else _local)(job, heads, kernel, workspace)
+        part = (_STYLES[ctx.cp_style] if cp > 1 else _local)(ctx, heads, kernel, workspace)
     if in_fp8:
         cast = run(NAME, Elementwise(1.5 * (qkv_bytes + output_bytes), 2))
         part = replace(part, forward=cast + part.forward, input_grad=cast + part.input_grad)
         qkv_bytes //= 2
     saved = [Saved("q, k and v", qkv_bytes, qkv_from), Saved("softmax", kept, NAME)]
     # The next projection saves this too, unless it saves a cast of it or is frozen.
-    if job.lora or (job.precision in QUANTIZED and not job.framework.layers.recasts):
+    if ctx.training.lora or (ctx.training.precision in QUANTIZED and not ctx.style.recasts):
         saved.append(Saved("attention output", output_bytes))
     part = replace(part, saved=(*part.saved, *saved), module=NAME)
-    if not keeps(job, NAME):
+    if not keeps(ctx, NAME):
         return part
     return replace(part, kept=(Saved(NAME, output_bytes), Saved("softmax", kept)), rerun=())
 
 
-def _local(job: Job, heads: Heads, kernel: Attention, workspace: float) -> Part:
+def _local(ctx: Context, heads: Heads, kernel: Attention, workspace: float) -> Part:
     return Part(
         run(NAME, kernel, workspace_bytes=workspace),
         run(NAME, kernel._replace(backward=True), workspace_bytes=workspace),
     )
 
 
-def _ring(job: Job, heads: Heads, kernel: Attention, workspace: float, shares: list[float]) -> Part:
+def _ring(
+    ctx: Context, heads: Heads, kernel: Attention, workspace: float, shares: list[float]
+) -> Part:
     """Keys and values go round a ring, and their gradients follow (arXiv:2310.01889)."""
-    cp = job.mesh.cp
-    _, keys, values, output = heads.bytes_of(job)
+    cp = ctx.mesh.cp
+    _, keys, values, output = heads.bytes_of(ctx)
     block = kernel._replace(keys=kernel.keys / cp)
-    alike = {x: _local(job, heads, block._replace(visible=x), workspace / cp) for x in set(shares)}
+    alike = {x: _local(ctx, heads, block._replace(visible=x), workspace / cp) for x in set(shares)}
     steps = [alike[share] for share in shares]
 
     def ring_step(computing: OpSequence, blocks: int) -> OpSequence:
@@ -110,7 +118,7 @@ def _ring(job: Job, heads: Heads, kernel: Attention, workspace: float, shares: l
             )
             for name in ("send", "receive")
         )
-        return overlapped((shift,), computing) if "cp" in job.overlap else (*computing, shift)
+        return overlapped((shift,), computing) if "cp" in ctx.overlap else (*computing, shift)
 
     merge = run(NAME, Elementwise(3 * cp * output))  # partial results are summed step by step
     forward = [ring_step(step.forward, blocks) for step, blocks in zip(steps, [1] * (cp - 1) + [0])]
@@ -120,26 +128,26 @@ def _ring(job: Job, heads: Heads, kernel: Attention, workspace: float, shares: l
     return Part(sum(forward, ()) + merge, sum(backward, ()) + merge)
 
 
-def _all_gather(job: Job, heads: Heads, kernel: Attention, workspace: float) -> Part:
+def _all_gather(ctx: Context, heads: Heads, kernel: Attention, workspace: float) -> Part:
     """Every rank gathers all keys and values, in both passes, as Llama 3 did."""
-    cp = job.mesh.cp
-    size = cp * sum(heads.bytes_of(job)[1:3])
-    local = _local(job, heads, kernel, workspace + (size if job.framework.real else 0))
+    cp = ctx.mesh.cp
+    size = cp * sum(heads.bytes_of(ctx)[1:3])
+    local = _local(ctx, heads, kernel, workspace + (size if ctx.real else 0))
     gather = collective("all_gather", size, "cp", "cp", cp)
     scatter = collective("reduce_scatter", size, "cp", "cp", cp)
     return Part(gather + local.forward, gather + local.input_grad + scatter)
 
 
-def _ulysses(job: Job, heads: Heads, kernel: Attention, workspace: float) -> Part:
+def _ulysses(ctx: Context, heads: Heads, kernel: Attention, workspace: float) -> Part:
     """All-to-alls trade the split by sequence for a split by heads (arXiv:2309.14509)."""
-    cp = job.mesh.cp
+    cp = ctx.mesh.cp
     whole = kernel._replace(heads=kernel.heads / cp, queries=kernel.keys)
-    local = _local(job, heads, whole, workspace)
-    q, k, v, out = (collective("all_to_all", size, "cp", "cp", cp) for size in heads.bytes_of(job))
+    local = _local(ctx, heads, whole, workspace)
+    q, k, v, out = (collective("all_to_all", size, "cp", "cp", cp) for size in heads.bytes_of(ctx))
     return Part(
         q + k + v + local.forward + out,
         out + local.input_grad + q + k + v,
-        saved=(Saved("attention output by heads", heads.bytes_of(job)[3]),),
+        saved=(Saved("attention output by heads", heads.bytes_of(ctx)[3]),),
     )
 
 

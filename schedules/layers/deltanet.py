@@ -7,9 +7,9 @@ Megatron's `GatedDeltaNet` in megatron-core 0.21.
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from schedules.job import Job
 from schedules.kernels import Elementwise, Gemm, Kernel
 from schedules.keys import REQUIRED, Flaw, key
+from schedules.layers.context import Context
 from schedules.layers.mamba import regroup
 from schedules.layers.projection import linear, on_every_tp_rank
 from schedules.layers.sublayer import Division, Sublayer
@@ -39,31 +39,31 @@ class DeltaNet(Sublayer):
     def label(self) -> str:
         return "attention"
 
-    def body(self, job: Job) -> list[Part]:
-        tp, hidden, name = job.mesh.tp, job.model.hidden, self.label
+    def body(self, ctx: Context) -> list[Part]:
+        tp, hidden, name = ctx.mesh.tp, ctx.hidden, self.label
         keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
         convolved = 2 * keys + values
         gates = values + self._decays  # the output's, and the state's
         projected = convolved + self.value_heads + gates  # with β
 
         def size(width: int) -> int:
-            return job.tokens * width // tp * job.element_bytes
+            return ctx.tokens * width // tp * ctx.element_bytes
 
         saved = Saved("projection", size(projected))
         convolve = elementwise(name, 2 * size(convolved), 5 * size(convolved), saved)
         filters = Weight("convolution", (convolved // tp, 1, self.conv_kernel))
         gate = elementwise(name, 3 * size(values), 5 * size(values), Saved("output", size(values)))
         return [
-            column(job, name, hidden, {"in": projected - gates if self.gate_rank else projected}),
-            *self._low_rank_gates(job),
-            regroup(job, size(projected)),
+            column(ctx, name, hidden, {"in": projected - gates if self.gate_rank else projected}),
+            *self._low_rank_gates(ctx),
+            regroup(ctx, size(projected)),
             replace(convolve, weights=(filters,)),
-            self._delta_rule(job),
+            self._delta_rule(ctx),
             replace(
                 gate, weights=(Weight("norm scale", (self.value_dim,), on_every_tp_rank=True),)
             ),
-            regroup(job, size(values)),
-            row(job, name, values, {"out": hidden}),
+            regroup(ctx, size(values)),
+            row(ctx, name, values, {"out": hidden}),
         ]
 
     @property
@@ -71,27 +71,27 @@ class DeltaNet(Sublayer):
         """How many rates of decay a token has: one a head, or one a channel of its keys."""
         return self.value_heads * (self.key_dim if self.gate_rank else 1)
 
-    def _low_rank_gates(self, job: Job) -> list[Part]:
+    def _low_rank_gates(self, ctx: Context) -> list[Part]:
         if not (rank := self.gate_rank):
             return []
-        down = linear(job, self.label, job.own_tokens, job.model.hidden, {"gates": 2 * rank})
+        down = linear(ctx, self.label, ctx.own_tokens, ctx.hidden, {"gates": 2 * rank})
         widths = {"decay": self._decays, "output gate": self.value_heads * self.value_dim}
         return [
             replace(on_every_tp_rank(down), saved=()),  # the main projection saves that input
             *(
-                column(job, self.label, rank, {each: n}, input_from="")
+                column(ctx, self.label, rank, {each: n}, input_from="")
                 for each, n in widths.items()
             ),
         ]
 
-    def _delta_rule(self, job: Job) -> Part:
+    def _delta_rule(self, ctx: Context) -> Part:
         """The chunked form of the paper's section 3.3. Keys are repeated to the value heads."""
-        heads, k, v, chunk = self.value_heads // job.mesh.tp, self.key_dim, self.value_dim, _CHUNK
-        batch, element = heads * job.tokens / chunk, job.element_bytes
+        heads, k, v, chunk = self.value_heads // ctx.mesh.tp, self.key_dim, self.value_dim, _CHUNK
+        batch, element = heads * ctx.tokens / chunk, ctx.element_bytes
 
         def products(*shapes: tuple[int, int, int]) -> list[Kernel]:
             return [
-                Gemm(*shape, job.activation_dtype, batch, one_launch=True, of_scan=True)
+                Gemm(*shape, ctx.training.activation_dtype, batch, one_launch=True, of_scan=True)
                 for shape in shapes
             ]
 
@@ -100,21 +100,21 @@ class DeltaNet(Sublayer):
             (chunk, chunk, k), (chunk, k, chunk), (chunk, v, chunk), (chunk, v, k), (k, v, chunk)
         )
         to_output = products((chunk, v, k), (chunk, chunk, k), (chunk, v, chunk))
-        qkv_bytes = heads * job.tokens * (2 * k + v) * element
+        qkv_bytes = heads * ctx.tokens * (2 * k + v) * element
         prepare = Elementwise(2 * qkv_bytes + 12 * batch * chunk**2, 6)  # norms, and the inverse
-        workspace = batch * k * v * element * job.framework.real
+        workspace = batch * k * v * element * ctx.real
         # The backward computes the states again, and then two gradients for each product.
         backward = [prepare, *to_states[1:], *2 * (to_states + to_output)]
         return Part(
             run(self.label, prepare, *to_states, *to_output, workspace_bytes=workspace),
             run(self.label, *backward, workspace_bytes=2 * workspace),
             saved=(Saved("q, k and v", qkv_bytes), Saved("inverse", batch * chunk**2 * element)),
-            weights=(Weight("decay", (heads,)), Weight("dt bias", (self._decays // job.mesh.tp,))),
+            weights=(Weight("decay", (heads,)), Weight("dt bias", (self._decays // ctx.mesh.tp,))),
         )
 
-    def divisions(self, job: Job) -> Iterator[Division]:
+    def divisions(self, ctx: Context) -> Iterator[Division]:
         yield Division("tp", self.key_heads, "key heads of a DeltaNet layer")
-        yield Division("cp", self.key_heads // job.mesh.tp, "DeltaNet key heads of a rank")
+        yield Division("cp", self.key_heads // ctx.mesh.tp, "DeltaNet key heads of a rank")
 
     def flaws(self) -> Iterator[Flaw]:
         if self.value_heads % self.key_heads:

@@ -5,10 +5,11 @@ from dataclasses import replace
 from math import comb
 from typing import NamedTuple
 
-from schedules.job import ExpertLoad, Job
 from schedules.kernels import Elementwise, Gemm
+from schedules.layers.context import Context, ExpertLoad
 from schedules.ops import Compute, Exchange, Transfer
 from schedules.parts import OpSequence, Part, Saved, run
+from schedules.training import Training
 
 FP8_SCALED_BYTES = 1 + 4 / 128  # an fp32 scale for every 128 elements
 # Scores, top-k, counts and sorts: small kernels, counted in transformers 5.27's Mixtral.
@@ -33,11 +34,11 @@ class Dispatcher(NamedTuple):
     combine: Part
     sorts_on_arrival: bool = True
 
-    def local_sorts(self, job: Job, copies: float) -> tuple[Part, Part]:
+    def local_sorts(self, ctx: Context, copies: float) -> tuple[Part, Part]:
         """Sorting the copies by expert; and sorting them back, summed by the router's weights."""
-        size = copies * job.model.hidden * job.element_bytes
+        size = copies * ctx.hidden * ctx.element_bytes
         sort = _moving(2 * size, 2 * size) if self.sorts_on_arrival else Part()
-        if job.fuses("routing"):
+        if "routing" in ctx.fusions:
             return sort, _moving(3 * size, 3 * size)
         # Eager code scales each output in fp32, and saves it for the router's gradient.
         return sort, replace(
@@ -52,63 +53,65 @@ def _moving(forward_bytes: float, backward_bytes: float) -> Part:
     return Part(run("experts", forward), run("experts", backward))
 
 
-def dispatcher_name(job: Job, groups: int, max_groups: int) -> str:
+def dispatcher_name(training: Training, groups: int, max_groups: int) -> str:
     """Which dispatcher the job uses. By default it is DeepEP if routing is limited to groups."""
-    return job.dispatcher or ("deepep" if max_groups < groups else "all-to-all")
+    return training.dispatcher or ("deepep" if max_groups < groups else "all-to-all")
 
 
-def dispatcher_of(job: Job, tokens: Tokens) -> Dispatcher:
+def dispatcher_of(ctx: Context, tokens: Tokens) -> Dispatcher:
     """The job's dispatcher for a layer."""
-    name = dispatcher_name(job, tokens.groups, tokens.max_groups)
-    moves = DISPATCHERS[name](job, tokens) if job.mesh.ep > 1 else _local(job)
-    if job.capacity_factor and job.framework.layers.one_hot_dispatch:
-        moves = _by_one_hot_products(job, tokens, moves)
-    forward = _host_sync(job) + moves.dispatch.forward
+    name = dispatcher_name(ctx.training, tokens.groups, tokens.max_groups)
+    moves = DISPATCHERS[name](ctx, tokens) if ctx.mesh.ep > 1 else _local(ctx)
+    if ctx.training.capacity_factor and ctx.style.one_hot_dispatch:
+        moves = _by_one_hot_products(ctx, tokens, moves)
+    forward = _host_sync(ctx) + moves.dispatch.forward
     return moves._replace(dispatch=replace(moves.dispatch, forward=forward))
 
 
-def reads_counts(job: Job) -> bool:
+def reads_counts(ctx: Context) -> bool:
     """Whether the host must read how many tokens each expert gets, to size its buffers."""
-    return not job.capacity_factor and not (job.dispatcher == "hybridep" and job.mesh.ep > 1)
+    return not ctx.training.capacity_factor and not (
+        ctx.training.dispatcher == "hybridep" and ctx.mesh.ep > 1
+    )
 
 
-def _local(job: Job) -> Dispatcher:
-    return Dispatcher(_route(job, 0), Part(), Part())
+def _local(ctx: Context) -> Dispatcher:
+    return Dispatcher(_route(ctx, 0), Part(), Part())
 
 
-def _all_to_all(job: Job, tokens: Tokens) -> Dispatcher:
+def _all_to_all(ctx: Context, tokens: Tokens) -> Dispatcher:
     """Megatron's and torchtitan's: every copy of a token is sent, in 16 bits."""
-    size = _token_bytes(job) * tokens.top_k * (job.capacity_factor or 1)
+    size = _token_bytes(ctx) * tokens.top_k * (ctx.training.capacity_factor or 1)
     exchange = Exchange(tokens.load.hot_rank, tokens.load.hot)
-    return Dispatcher(_route(job, size), *_exchanges(size, size, exchange))
+    return Dispatcher(_route(ctx, size), *_exchanges(size, size, exchange))
 
 
-def _all_gather(job: Job, tokens: Tokens) -> Dispatcher:
+def _all_gather(ctx: Context, tokens: Tokens) -> Dispatcher:
     """Every rank gathers all the group's tokens, and picks out those of its own experts."""
-    size = _token_bytes(job) * job.mesh.ep
+    size = _token_bytes(ctx) * ctx.mesh.ep
 
     def both(name: str, kind: str, adjoint: str) -> Part:
         return Part(_transfer(name, kind, size), _transfer(f"{name} gradient", adjoint, size))
 
     dispatch = both("dispatch", "all_gather", "reduce_scatter")
-    return Dispatcher(_route(job, 0), dispatch, both("combine", "reduce_scatter", "all_gather"))
+    return Dispatcher(_route(ctx, 0), dispatch, both("combine", "reduce_scatter", "all_gather"))
 
 
-def _deepep(job: Job, tokens: Tokens) -> Dispatcher:
+def _deepep(ctx: Context, tokens: Tokens) -> Dispatcher:
     """A token crosses the network once for each node that it reaches, in fp8 under fp8."""
-    size, exchange = _merged(job, tokens)
-    in_fp8 = job.precision in ("fp8", "mxfp8")
-    inward_size = size / job.element_bytes * FP8_SCALED_BYTES if in_fp8 else size
-    return Dispatcher(_route(job, 0), *_exchanges(inward_size, size, exchange))
+    size, exchange = _merged(ctx, tokens)
+    in_fp8 = ctx.training.precision in ("fp8", "mxfp8")
+    inward_size = size / ctx.element_bytes * FP8_SCALED_BYTES if in_fp8 else size
+    return Dispatcher(_route(ctx, 0), *_exchanges(inward_size, size, exchange))
 
 
-def _hybridep(job: Job, tokens: Tokens) -> Dispatcher:
+def _hybridep(ctx: Context, tokens: Tokens) -> Dispatcher:
     """As DeepEP, but in 16 bits, and it writes each token straight to its expert's buffer."""
-    size, exchange = _merged(job, tokens)
-    return Dispatcher(_route(job, 0), *_exchanges(size, size, exchange), sorts_on_arrival=False)
+    size, exchange = _merged(ctx, tokens)
+    return Dispatcher(_route(ctx, 0), *_exchanges(size, size, exchange), sorts_on_arrival=False)
 
 
-DISPATCHERS: Mapping[str, Callable[[Job, Tokens], Dispatcher]] = {
+DISPATCHERS: Mapping[str, Callable[[Context, Tokens], Dispatcher]] = {
     "all-to-all": _all_to_all,
     "all-gather": _all_gather,
     "deepep": _deepep,
@@ -116,29 +119,29 @@ DISPATCHERS: Mapping[str, Callable[[Job, Tokens], Dispatcher]] = {
 }
 
 
-def _token_bytes(job: Job) -> int:
-    return job.own_tokens * job.model.hidden * job.element_bytes
+def _token_bytes(ctx: Context) -> int:
+    return ctx.own_tokens * ctx.hidden * ctx.element_bytes
 
 
-def _merged(job: Job, tokens: Tokens) -> tuple[float, Exchange]:
+def _merged(ctx: Context, tokens: Tokens) -> tuple[float, Exchange]:
     """The bytes and the traffic pattern when copies are merged by rank, and again by node."""
     experts, top_k, groups, max_groups, load = tokens
     if max_groups >= min(groups, top_k):  # then the groups do not limit where a token goes
         groups, max_groups = experts, top_k
     copies: float = top_k
-    if job.framework.real:  # one copy serves all of a rank's experts
+    if ctx.real:  # one copy serves all of a rank's experts
         reachable = experts * max_groups // groups if max_groups < top_k else experts
-        local = min(experts // job.mesh.ep, reachable)
+        local = min(experts // ctx.mesh.ep, reachable)
         copies = reachable / local * (1 - comb(reachable - local, top_k) / comb(reachable, top_k))
     exchange = Exchange(load.hot_rank, load.hot, (copies, groups, max_groups))
-    return _token_bytes(job) * copies * (job.capacity_factor or 1), exchange
+    return _token_bytes(ctx) * copies * (ctx.training.capacity_factor or 1), exchange
 
 
-def _route(job: Job, sorted_bytes: float) -> Part:
+def _route(ctx: Context, sorted_bytes: float) -> Part:
     """Picks each token's experts, and sorts this many bytes by rank."""
-    kernels = _ROUTING_KERNELS if job.framework.real and not job.is_compiled else 1
-    work = Elementwise(max(2 * sorted_bytes, job.framework.real), kernels, counted=True)
-    forward = Compute(name="router", kernels=(work,), syncs_host=reads_counts(job))
+    kernels = _ROUTING_KERNELS if ctx.real and not ctx.is_compiled else 1
+    work = Elementwise(max(2 * sorted_bytes, ctx.real), kernels, counted=True)
+    forward = Compute(name="router", kernels=(work,), syncs_host=reads_counts(ctx))
     return Part(((forward,),), run("router", work))
 
 
@@ -164,11 +167,11 @@ def _transfer(
     return ((op,),)
 
 
-def _by_one_hot_products(job: Job, tokens: Tokens, moves: Dispatcher) -> Dispatcher:
+def _by_one_hot_products(ctx: Context, tokens: Tokens, moves: Dispatcher) -> Dispatcher:
     """GShard's form: each sequence is multiplied by a matrix of tokens by experts' slots."""
-    length, hidden = job.own_tokens / job.micro, job.model.hidden
-    slots = length * tokens.top_k * (job.capacity_factor or 1)
-    fill = Gemm(slots, hidden, length, job.activation_dtype, job.micro, one_launch=True)
+    length, hidden = ctx.own_tokens / ctx.micro, ctx.hidden
+    slots = length * tokens.top_k * (ctx.training.capacity_factor or 1)
+    fill = Gemm(slots, hidden, length, ctx.training.activation_dtype, ctx.micro, one_launch=True)
     empty = fill._replace(m=length, k=slots)
     weigh = fill._replace(m=length, n=slots, k=hidden)  # the gradient of the router's weights
     combine = Part(
@@ -179,9 +182,9 @@ def _by_one_hot_products(job: Job, tokens: Tokens, moves: Dispatcher) -> Dispatc
     return Dispatcher(before, moves.dispatch, combine, sorts_on_arrival=False)
 
 
-def _host_sync(job: Job) -> OpSequence:
+def _host_sync(ctx: Context) -> OpSequence:
     """The further wait for the host that `training.dispatch_sync` asks for."""
-    if not job.dispatch_sync_s or job.mesh.ep == 1:
+    if not ctx.training.dispatch_sync_s or ctx.mesh.ep == 1:
         return ()
     op = Transfer(
         name="host sync",
@@ -189,6 +192,6 @@ def _host_sync(job: Job) -> OpSequence:
         size_bytes=0,
         role="self",
         axis="ep",
-        delay_s=job.dispatch_sync_s,
+        delay_s=ctx.training.dispatch_sync_s,
     )
     return ((op,),)

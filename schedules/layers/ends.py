@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from schedules.job import Job
 from schedules.kernels import BYTES, Elementwise, Gemm
+from schedules.layers.context import Context
 from schedules.layers.lora import frozen
 from schedules.layers.loss import LOSSES, Loss
 from schedules.layers.pointwise import norm
@@ -13,74 +13,74 @@ from schedules.ops import Compute, Op
 from schedules.parts import Layer, OpSequence, Part, Saved, Weight, collective, run, with_ops
 
 
-def table(job: Job) -> Weight:
+def table(ctx: Context) -> Weight:
     """One rank's share of the embedding table. The vocabulary is padded until TP divides it."""
-    return Weight("embedding", (-(-job.model.vocab // job.mesh.tp), job.model.hidden))
+    return Weight("embedding", (-(-ctx.model.vocab // ctx.mesh.tp), ctx.hidden))
 
 
-def embedding(job: Job) -> Layer:
+def embedding(ctx: Context) -> Layer:
     """Looks up each token's vector. Tensor parallelism splits the table by vocabulary."""
-    hidden, weights = job.model.hidden, [table(job)]
-    size = job.tokens * hidden * job.element_bytes
-    split = job.sequence_parallel
-    if rows := job.model.learned_positions:
+    hidden, weights = ctx.hidden, [table(ctx)]
+    size = ctx.tokens * hidden * ctx.element_bytes
+    split = ctx.sequence_parallel
+    if rows := ctx.model.learned_positions:
         weights.append(Weight("position embedding", (rows, hidden), on_every_tp_rank=True))
     # The gradient is dense: it is zeroed, filled, and added to the accumulated one.
-    gradient = weights[0].elements * 2 * (job.element_bytes + BYTES[job.grad_dtype])
+    gradient = weights[0].elements * 2 * (ctx.element_bytes + BYTES[ctx.training.grad_dtype])
     forward = run("embedding", Elementwise(2 * size))
     part = Part(
-        forward + tp_collective(job, "reduce_scatter" if split else "all_reduce", hidden),
-        tp_collective(job, "all_gather", hidden) if split and not job.lora else (),
-        () if job.lora else run("embedding", Elementwise(size + gradient)),
+        forward + tp_collective(ctx, "reduce_scatter" if split else "all_reduce", hidden),
+        tp_collective(ctx, "all_gather", hidden) if split and not ctx.training.lora else (),
+        () if ctx.training.lora else run("embedding", Elementwise(size + gradient)),
         weights=tuple(weights),
     )
-    return Layer((frozen(job, part),), 0, job.own_tokens * hidden * job.element_bytes, is_end=True)
+    return Layer((frozen(ctx, part),), 0, ctx.own_tokens * hidden * ctx.element_bytes, is_end=True)
 
 
-def head(job: Job, owns_table: bool) -> Layer:
+def head(ctx: Context, owns_table: bool) -> Layer:
     """The last norm, the projection to logits, and the loss.
 
     A tied head on the embedding's stage does not own a table; on another stage it has a copy.
     """
-    job = replace(job, recompute="none")
-    tp, (vocab, hidden) = job.mesh.tp, table(job).shape
-    kind = LOSSES[job.loss](job)
-    project = column(job, "head", hidden, {"head": vocab * tp}, quantized=False)
+    ctx = ctx.with_keys(recompute="none")
+    tp, (vocab, hidden) = ctx.mesh.tp, table(ctx).shape
+    kind = LOSSES[ctx.training.loss](ctx)
+    project = column(ctx, "head", hidden, {"head": vocab * tp}, quantized=False)
     if kind.chunks_head:
         project = _by_chunks(project, kind.chunks)
-    loss = _loss(job, kind, job.tokens * vocab)
-    normed = norm(job, "head", job.own_tokens, hidden, of_stream=True)
+    loss = _loss(ctx, kind, ctx.tokens * vocab)
+    normed = norm(ctx, "head", ctx.own_tokens, hidden, of_stream=True)
     shared = replace(project, weights=())
     # Each further token that is predicted has a norm of its own, and uses the head again.
-    further = (normed, shared, loss) * job.model.mtp_layers
+    further = (normed, shared, loss) * ctx.model.mtp_layers
     parts = (normed, project if owns_table else shared, loss, *further)
-    return Layer(tuple(frozen(job, part) for part in parts), 0, 0, is_end=True)
+    return Layer(tuple(frozen(ctx, part) for part in parts), 0, 0, is_end=True)
 
 
-def next_token(job: Job, owns_table: bool) -> list[Part]:
+def next_token(ctx: Context, owns_table: bool) -> list[Part]:
     """What opens a multi-token prediction module: it joins the state to the next token's vector."""
-    hidden = job.model.hidden
-    normed = norm(job, "embedding", job.own_tokens, hidden)
-    (lookup,) = embedding(job).parts
+    hidden = ctx.hidden
+    normed = norm(ctx, "embedding", ctx.own_tokens, hidden)
+    (lookup,) = embedding(ctx).parts
     lookup = replace(lookup, weights=lookup.weights[:owns_table])
     return [
         lookup,
         normed,
         normed,
-        linear(job, "embedding", job.own_tokens, 2 * hidden, {"join": hidden}),
+        linear(ctx, "embedding", ctx.own_tokens, 2 * hidden, {"join": hidden}),
     ]
 
 
-def _loss(job: Job, kind: Loss, logits: int) -> Part:
+def _loss(ctx: Context, kind: Loss, logits: int) -> Part:
     def running(traffic: float, workspace: float) -> OpSequence:
         kernels = [Elementwise(traffic * logits, kind.chunks)] if traffic else []
-        return run("head", *kernels, workspace_bytes=workspace * logits * job.framework.real)
+        return run("head", *kernels, workspace_bytes=workspace * logits * ctx.real)
 
     # Each rank has a slice of the vocabulary: they agree on the maximum, the target and the sum.
-    agree = collective("all_reduce", 4 * job.tokens, "tp", "tp", job.mesh.tp) * 3
+    agree = collective("all_reduce", 4 * ctx.tokens, "tp", "tp", ctx.mesh.tp) * 3
     saved = [Saved("softmax", kind.saved * logits)]
-    if job.model.logit_cap and not job.is_compiled:
-        saved.append(Saved("capped logits", job.element_bytes * logits / kind.chunks))
+    if ctx.model.logit_cap and not ctx.is_compiled:
+        saved.append(Saved("capped logits", ctx.element_bytes * logits / kind.chunks))
     return Part(
         running(kind.forward_traffic, kind.forward_workspace) + agree,
         running(kind.backward_traffic, kind.backward_workspace),

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from schedules import conditions as when
-from schedules.job import ExpertLoad, Job
 from schedules.keys import Condition, Flaw, Idle, key
+from schedules.layers.context import Context, ExpertLoad
 from schedules.layers.cuda_graphs import captured
 from schedules.layers.dispatch import Dispatcher, Tokens, dispatcher_of, reads_counts
 from schedules.layers.mlp import Mlp, feed_forward, first_projections
@@ -110,46 +110,46 @@ class Experts(Sublayer):
     def _shared_width(self) -> int:
         return self.shared_experts * (self.shared_expert_ffn_hidden or self.expert_ffn_hidden)
 
-    def skewed_load(self, job: Job, index: int, expert_rank: int) -> ExpertLoad:
+    def skewed_load(self, ep: int, seed: int, index: int, expert_rank: int) -> ExpertLoad:
         """The load of a layer with one hot expert, which the seed chooses."""
-        skew, local = self.routing.skew, self.experts // job.mesh.ep
+        skew, local = self.routing.skew, self.experts // ep
         cool = (self.experts - skew) / max(self.experts - 1, 1)
         hot = (skew + (local - 1) * cool) / local
-        expert = Random(f"{job.seed} hot expert {index}").randrange(self.experts)
-        hot_rank = expert * job.mesh.ep // self.experts
+        expert = Random(f"{seed} hot expert {index}").randrange(self.experts)
+        hot_rank = expert * ep // self.experts
         return ExpertLoad(hot if expert_rank == hot_rank else cool, hot_rank, hot)
 
-    def drawn_loads(self, job: Job, index: int, microbatch: int) -> list[ExpertLoad]:
+    def drawn_loads(self, ep: int, seed: int, index: int, microbatch: int) -> list[ExpertLoad]:
         """Each expert rank's load in one layer and microbatch, under `routing.spread`.
 
         Experts' loads follow a gamma distribution, times any skew, and add up to all the tokens.
         No expert gets a token twice, which caps its load.
         """
-        ep, shape = job.mesh.ep, max(self.routing.spread or 0, 1e-6) ** -2
-        loads = np.random.default_rng([job.seed, index, microbatch]).gamma(shape, size=self.experts)
+        shape = max(self.routing.spread or 0, 1e-6) ** -2
+        loads = np.random.default_rng([seed, index, microbatch]).gamma(shape, size=self.experts)
         loads = loads.reshape(ep, -1) + 1e-9
         if self.routing.skew > 1:
-            loads *= [[self.skewed_load(job, index, rank).own] for rank in range(ep)]
+            loads *= [[self.skewed_load(ep, seed, index, rank).own] for rank in range(ep)]
         by_rank = _capped(loads, self.experts / self.top_k).mean(axis=1)
         hot_rank = int(by_rank.argmax())
         hot = max(1.0, min(round(by_rank[hot_rank] / _HOT_LOAD_STEP) * _HOT_LOAD_STEP, ep))
         return [ExpertLoad(own, hot_rank * (hot > 1), hot) for own in by_rank.tolist()]
 
-    def in_layer(self, job: Job, index: int, load: ExpertLoad) -> Self:
+    def in_layer(self, ctx: Context, index: int, load: ExpertLoad) -> Self:
         return self if load == self.load else replace(self, load=load)
 
-    def parts(self, job: Job) -> list[Part]:
+    def parts(self, ctx: Context) -> list[Part]:
         # Its norm runs ahead of the dispatch, in one op with the router.
-        before, *rest = self.on_stream(job, self.body(job), _ROUTER)
-        return [*captured(job, _ROUTER, [before]), *rest]
+        before, *rest = self.on_stream(ctx, self.body(ctx), _ROUTER)
+        return [*captured(ctx, _ROUTER, [before]), *rest]
 
-    def body(self, job: Job) -> list[Part]:
-        hidden, bias, routing = job.model.hidden, job.model.sizes_of(Mlp).mlp_bias, self.routing
+    def body(self, ctx: Context) -> list[Part]:
+        hidden, bias, routing = ctx.hidden, ctx.model.sizes_of(Mlp).mlp_bias, self.routing
         outputs = {_ROUTER: self.experts}
         router = linear(
-            job,
+            ctx,
             _ROUTER,
-            job.own_tokens,
+            ctx.own_tokens,
             hidden,
             outputs,
             bias=bias,
@@ -159,56 +159,60 @@ class Experts(Sublayer):
         shared = []
         if self._shared_width:
             router = replace(router, saved=())  # the shared experts save the same input
-            shared = feed_forward(job, self.name, self._shared_width, bias)
-            shared += self._shared_gate(job)
-        load = ExpertLoad(job.capacity_factor) if job.capacity_factor else self.load
+            shared = feed_forward(ctx, self.name, self._shared_width, bias)
+            shared += self._shared_gate(ctx)
+        load = (
+            ExpertLoad(ctx.training.capacity_factor) if ctx.training.capacity_factor else self.load
+        )
         tokens = Tokens(self.experts, self.top_k, routing.groups, routing.max_groups, load)
         # Between these two projections, all is as in a model of the latent's width.
-        narrow, down, up = self._latent(job)
+        narrow, down, up = self._latent(ctx)
         moves = dispatcher_of(narrow, tokens)
         parts = [
-            *captured(job, _ROUTER, [on_every_tp_rank(router), *down, moves.before]),
+            *captured(ctx, _ROUTER, [on_every_tp_rank(router), *down, moves.before]),
             moves.dispatch,
-            *self._local_experts(narrow, job.own_tokens * self.top_k * load.own, moves, bias),
-            *captured(job, _ROUTER, as_module(job, "shared_experts", shared)),
+            *self._local_experts(narrow, ctx.own_tokens * self.top_k * load.own, moves, bias),
+            *captured(ctx, _ROUTER, as_module(ctx, "shared_experts", shared)),
             moves.combine,
             *up,
         ]
-        return as_module(job, "moe", parts)
+        return as_module(ctx, "moe", parts)
 
-    def _shared_gate(self, job: Job) -> list[Part]:
+    def _shared_gate(self, ctx: Context) -> list[Part]:
         if not self.shared_expert_gate:
             return []
-        tokens, hidden = job.own_tokens, job.model.hidden
-        gate = linear(job, self.name, tokens, hidden, {"shared gate": 1}, quantized=False)
-        size = tokens * hidden * job.element_bytes
+        tokens, hidden = ctx.own_tokens, ctx.hidden
+        gate = linear(ctx, self.name, tokens, hidden, {"shared gate": 1}, quantized=False)
+        size = tokens * hidden * ctx.element_bytes
         scale = elementwise(self.name, 2 * size, 3 * size, Saved("shared output", size))
         return [replace(on_every_tp_rank(gate), saved=()), scale]
 
-    def _latent(self, job: Job) -> tuple[Job, list[Part], list[Part]]:
-        """The job as routed experts see it, and the projections to and from their width."""
+    def _latent(self, ctx: Context) -> tuple[Context, list[Part], list[Part]]:
+        """The context as routed experts see it, and the projections to and from their width."""
         if not (latent := self.expert_latent):
-            return job, [], []
-        tokens, hidden = job.own_tokens, job.model.hidden
-        down = replace(linear(job, self.name, tokens, hidden, {"to latent": latent}), saved=())
-        up = linear(job, self.name, tokens, latent, {"from latent": hidden})
-        narrow = replace(job, model=replace(job.model, hidden=latent))
+            return ctx, [], []
+        tokens, hidden = ctx.own_tokens, ctx.hidden
+        down = replace(linear(ctx, self.name, tokens, hidden, {"to latent": latent}), saved=())
+        up = linear(ctx, self.name, tokens, latent, {"from latent": hidden})
+        narrow = replace(ctx, hidden=latent)
         return narrow, [on_every_tp_rank(down)], [on_every_tp_rank(up)]
 
-    def _local_experts(self, job: Job, copies: float, moves: Dispatcher, bias: bool) -> list[Part]:
+    def _local_experts(
+        self, ctx: Context, copies: float, moves: Dispatcher, bias: bool
+    ) -> list[Part]:
         """This rank's experts as grouped GEMMs, over the `copies` of tokens that reach it."""
-        split, local, hidden = job.mesh.expert_tp, self.experts // job.mesh.ep, job.model.hidden
+        split, local, hidden = ctx.mesh.expert_tp, self.experts // ctx.mesh.ep, ctx.hidden
         width, tokens = self.expert_ffn_hidden // split, copies * split
-        mean_copies = job.own_tokens * self.top_k * (job.capacity_factor or 1)
-        mean_bytes = split * mean_copies * hidden * job.element_bytes
+        mean_copies = ctx.own_tokens * self.top_k * (ctx.training.capacity_factor or 1)
+        mean_bytes = split * mean_copies * hidden * ctx.element_bytes
         gather = collective("all_gather", mean_bytes, "expert-tp", "tp", split)
         scatter = collective("reduce_scatter", mean_bytes, "expert-tp", "tp", split)
-        sort, unsort = moves.local_sorts(job, tokens)
+        sort, unsort = moves.local_sorts(ctx, tokens)
 
         def grouped(inputs: int, outputs: dict[str, int], input_from: str) -> Part:
             rows = tokens / local
             part = linear(
-                job,
+                ctx,
                 self.name,
                 rows,
                 inputs,
@@ -219,21 +223,21 @@ class Experts(Sublayer):
             )
             return replace(part, weights=tuple(w._replace(expert=True) for w in part.weights))
 
-        activate = activation(job, self.name, tokens, width)
-        if job.fuses("experts"):  # it runs inside the GEMMs
+        activate = activation(ctx, self.name, tokens, width)
+        if "experts" in ctx.fusions:  # it runs inside the GEMMs
             activate = Part(saved=activate.saved)
         return [
             Part(gather, scatter),
             sort,
-            grouped(hidden, first_projections(job, width), ""),
+            grouped(hidden, first_projections(ctx, width), ""),
             activate,
             grouped(width, {"down": hidden}, "activation"),
             unsort,
             Part(scatter, gather),
         ]
 
-    def divisions(self, job: Job) -> Iterator[Division]:
-        mesh = job.mesh
+    def divisions(self, ctx: Context) -> Iterator[Division]:
+        mesh = ctx.mesh
         stage = mesh.tp * mesh.cp * mesh.dp
         yield Division("tp", self._shared_width, "columns of the shared experts")
         yield Division("ep", self.experts, "experts")
@@ -242,13 +246,13 @@ class Experts(Sublayer):
         ranks = stage if stage % mesh.expert_tp else stage // mesh.expert_tp
         yield Division("ep", ranks, "expert ranks of a stage")
 
-    def warnings(self, job: Job) -> Iterator[Flaw]:
-        yield from beyond_the_model(job, "dense_layers", self.dense_layers)
+    def warnings(self, ctx: Context) -> Iterator[Flaw]:
+        yield from beyond_the_model(ctx, "dense_layers", self.dense_layers)
         for name, is_uneven in (("skew", self.routing.skew > 1), ("spread", self.routing.spread)):
-            if job.capacity_factor and is_uneven:
+            if ctx.training.capacity_factor and is_uneven:
                 cause = "with training.capacity_factor, which pads or cuts every expert"
                 yield Idle(f"model.routing.{name}", cause)
-        if "step" in job.cuda_graphs and reads_counts(job):
+        if "step" in ctx.cuda_graphs and reads_counts(ctx):
             cause = "step cannot be captured while the host reads each expert's token count"
             fix = "use dispatcher: hybridep, or set training.capacity_factor"
             yield Flaw("training.cuda_graphs", cause, fix)

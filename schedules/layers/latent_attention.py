@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
-from schedules.job import ExpertLoad, Job
 from schedules.keys import REQUIRED, Flaw, Idle, key
 from schedules.layers.attention import SelfAttention
+from schedules.layers.context import Context, ExpertLoad
 from schedules.layers.context_parallel import Heads
 from schedules.layers.pointwise import norm
 from schedules.layers.projection import linear, on_every_tp_rank
@@ -38,43 +38,43 @@ class LatentAttention(Sublayer):
     def label(self) -> str:
         return _LABEL
 
-    def in_layer(self, job: Job, index: int, load: ExpertLoad) -> Self:
-        window = job.model.sizes_of(SelfAttention).window(index)
+    def in_layer(self, ctx: Context, index: int, load: ExpertLoad) -> Self:
+        window = ctx.model.sizes_of(SelfAttention).window(index)
         return replace(self, window=window) if window else self
 
-    def body(self, job: Job) -> list[Part]:
-        plain = job.model.sizes_of(SelfAttention)
-        local = plain.heads // job.mesh.tp
+    def body(self, ctx: Context) -> list[Part]:
+        plain = ctx.model.sizes_of(SelfAttention)
+        local = plain.heads // ctx.mesh.tp
         heads = Heads(local, local, self.nope_dim + self.rope_dim, self.v_dim)
-        rest = plain.core_and_output(job, heads, self.window, qkv_from=self.name)
-        return [*self.projections(job), *rest]
+        rest = plain.core_and_output(ctx, heads, self.window, qkv_from=self.name)
+        return [*self.projections(ctx), *rest]
 
-    def projections(self, job: Job) -> list[Part]:
+    def projections(self, ctx: Context) -> list[Part]:
         """The parts that make queries, keys and values, by way of their latents."""
-        plain, hidden = job.model.sizes_of(SelfAttention), job.model.hidden
-        key_dim, local = self.nope_dim + self.rope_dim, plain.heads // job.mesh.tp
+        plain, hidden = ctx.model.sizes_of(SelfAttention), ctx.hidden
+        key_dim, local = self.nope_dim + self.rope_dim, plain.heads // ctx.mesh.tp
         latent = self.q_rank + self.kv_rank + self.rope_dim
         down = linear(
-            job,
+            ctx,
             _LABEL,
-            job.own_tokens,
+            ctx.own_tokens,
             hidden,
             {"latent": latent},
             bias=plain.qkv_bias,  # only this projection takes one
             input_from="norm",
         )
-        norms = [norm(job, _LABEL, job.own_tokens, r) for r in (self.q_rank, self.kv_rank) if r]
+        norms = [norm(ctx, _LABEL, ctx.own_tokens, r) for r in (self.q_rank, self.kv_rank) if r]
         # The rotary parts are rotated, and joined to the plain ones in a copy of queries and keys.
-        size = 2 * job.tokens * local * key_dim * job.element_bytes
+        size = 2 * ctx.tokens * local * key_dim * ctx.element_bytes
         # In eager code the values are a view, which keeps their projection's whole output alive.
         plain_keys = Saved(
-            "keys", job.tokens * local * self.nope_dim * job.element_bytes, self.name
+            "keys", ctx.tokens * local * self.nope_dim * ctx.element_bytes, self.name
         )
-        unused = [] if job.fuses("activation") else [plain_keys]
+        unused = [] if "activation" in ctx.fusions else [plain_keys]
         expand = [
-            column(job, _LABEL, self.q_rank or hidden, {"q up": plain.heads * key_dim}),
+            column(ctx, _LABEL, self.q_rank or hidden, {"q up": plain.heads * key_dim}),
             column(
-                job, _LABEL, self.kv_rank, {"k+v up": plain.heads * (self.nope_dim + self.v_dim)}
+                ctx, _LABEL, self.kv_rank, {"k+v up": plain.heads * (self.nope_dim + self.v_dim)}
             ),
             elementwise(_LABEL, 2 * size, 2 * size, *unused),
         ]
@@ -84,16 +84,16 @@ class LatentAttention(Sublayer):
             *(replace(part, module=self.name) for part in expand),
         ]
 
-    def warnings(self, job: Job) -> Iterator[Flaw]:
-        plain = job.model.sizes_of(SelfAttention)
-        usual_dims = self.nope_dim + self.rope_dim, max(1, job.model.hidden // plain.heads)
+    def warnings(self, ctx: Context) -> Iterator[Flaw]:
+        plain = ctx.model.sizes_of(SelfAttention)
+        usual_dims = self.nope_dim + self.rope_dim, max(1, ctx.hidden // plain.heads)
         for name, is_changed in (
             ("kv_heads", plain.kv_heads != plain.heads),
             ("head_dim", plain.head_dim not in usual_dims),
             ("qk_norm", plain.qk_norm),
         ):
-            if is_changed and not job.model.uses(SelfAttention.name):
+            if is_changed and not ctx.model.uses(SelfAttention.name):
                 yield Idle(f"model.{name}", "under latent attention")
 
-    def divisions(self, job: Job) -> Iterator[Division]:
-        return job.model.sizes_of(SelfAttention).head_divisions(job)
+    def divisions(self, ctx: Context) -> Iterator[Division]:
+        return ctx.model.sizes_of(SelfAttention).head_divisions(ctx)

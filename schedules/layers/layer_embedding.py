@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from schedules.job import Job
 from schedules.kernels import BYTES, Elementwise
 from schedules.keys import REQUIRED, Flaw, key
+from schedules.layers.context import Context
 from schedules.layers.pointwise import norm, residual
 from schedules.layers.projection import linear
 from schedules.layers.sublayer import Sublayer
@@ -30,32 +30,34 @@ class LayerEmbedding(Sublayer):
     def label(self) -> str:
         return "embedding"
 
-    def parts(self, job: Job) -> list[Part]:
-        normed = norm(job, self.label, job.tokens, job.model.hidden)  # its only norm comes last
-        return [*self.body(job), normed, residual(job, self.label)]
+    def parts(self, ctx: Context) -> list[Part]:
+        normed = norm(ctx, self.label, ctx.tokens, ctx.hidden)  # its only norm comes last
+        return [*self.body(ctx), normed, residual(ctx, self.label)]
 
-    def body(self, job: Job) -> list[Part]:
-        name, hidden, tokens = self.label, job.model.hidden, job.tokens
-        size, table = tokens * self.width * job.element_bytes, (self.vocab, self.width)
+    def body(self, ctx: Context) -> list[Part]:
+        name, hidden, tokens = self.label, ctx.hidden, ctx.tokens
+        size, table = tokens * self.width * ctx.element_bytes, (self.vocab, self.width)
         # The gradient is dense, as the main table's is.
-        gradient = self.vocab * self.width * 2 * (job.element_bytes + BYTES[job.grad_dtype])
+        gradient = (
+            self.vocab * self.width * 2 * (ctx.element_bytes + BYTES[ctx.training.grad_dtype])
+        )
         lookup = Part(
             run(name, Elementwise(2 * size)),
-            weight_grad=() if job.lora else run(name, Elementwise(size + gradient)),
+            weight_grad=() if ctx.training.lora else run(name, Elementwise(size + gradient)),
             weights=(Weight("layer embedding", table),),
         )
         # All layers project the same tensor, the main embedding's output.
-        context = replace(linear(job, name, tokens, hidden, {"context": self.width}), saved=())
+        context = replace(linear(ctx, name, tokens, hidden, {"context": self.width}), saved=())
         return [
             lookup,
             context,
-            linear(job, name, tokens, hidden, {"embedding gate": self.width}),
+            linear(ctx, name, tokens, hidden, {"embedding gate": self.width}),
             elementwise(name, 6 * size, 10 * size, Saved("gate and embedding", 3 * size)),
-            linear(job, name, tokens, self.width, {"embedding out": hidden}),
+            linear(ctx, name, tokens, self.width, {"embedding out": hidden}),
         ]
 
-    def refusals(self, job: Job) -> Iterator[Flaw]:
-        if job.mesh.pp > 1:
+    def refusals(self, ctx: Context) -> Iterator[Flaw]:
+        if ctx.mesh.pp > 1:
             cause = (
                 "layer_embedding sublayers cannot run under pp: each needs the first stage's input"
             )

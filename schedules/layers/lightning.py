@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from schedules.job import Job
 from schedules.kernels import Gemm
 from schedules.layers.attention import SelfAttention
+from schedules.layers.context import Context
 from schedules.layers.sublayer import Division, Sublayer
 from schedules.layers.tensor_parallel import column, row
 from schedules.parts import Part, Saved, Weight, elementwise, run
@@ -27,23 +27,25 @@ class Lightning(Sublayer):
     def label(self) -> str:
         return SelfAttention.name
 
-    def body(self, job: Job) -> list[Part]:
-        plain, hidden, name = job.model.sizes_of(SelfAttention), job.model.hidden, self.label
-        heads, dim, width = plain.heads // job.mesh.tp, plain.head_dim, plain.heads * plain.head_dim
-        size = job.tokens * heads * dim * job.element_bytes
+    def body(self, ctx: Context) -> list[Part]:
+        plain, hidden, name = ctx.model.sizes_of(SelfAttention), ctx.hidden, self.label
+        heads, dim, width = plain.heads // ctx.mesh.tp, plain.head_dim, plain.heads * plain.head_dim
+        size = ctx.tokens * heads * dim * ctx.element_bytes
         # Q Kᵀ and its product with V; then Q times the state, and Kᵀ V into the state.
         shapes = (BLOCK, BLOCK, dim), (BLOCK, dim, BLOCK), (BLOCK, dim, dim), (dim, dim, BLOCK)
-        blocks = heads * job.tokens / BLOCK
-        products = [Gemm(*each, job.activation_dtype, blocks, one_launch=True) for each in shapes]
+        blocks = heads * ctx.tokens / BLOCK
+        products = [
+            Gemm(*each, ctx.training.activation_dtype, blocks, one_launch=True) for each in shapes
+        ]
         saved = (Saved("q, k and v", 3 * size),)
         gate = elementwise(name, 3 * size, 5 * size, Saved("gate and output", 2 * size))
         return [
-            column(job, name, hidden, dict.fromkeys(("q", "k", "v", "output gate"), width)),
+            column(ctx, name, hidden, dict.fromkeys(("q", "k", "v", "output gate"), width)),
             elementwise(name, 6 * size, 9 * size, Saved("activation input", 3 * size)),
             Part(run(name, *products), run(name, *2 * products), saved=saved),
             replace(gate, weights=(Weight("norm scale", (heads * dim,)),)),
-            row(job, name, width, {"out": hidden}),
+            row(ctx, name, width, {"out": hidden}),
         ]
 
-    def divisions(self, job: Job) -> Iterator[Division]:
-        yield Division("tp", job.model.sizes_of(SelfAttention).heads, "heads")
+    def divisions(self, ctx: Context) -> Iterator[Division]:
+        yield Division("tp", ctx.model.sizes_of(SelfAttention).heads, "heads")

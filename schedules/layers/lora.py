@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from schedules.job import Job
 from schedules.kernels import BYTES, Elementwise, Gemm, Kernel
+from schedules.layers.context import Context
 from schedules.parts import Part, Saved, Weight
 
 _ADAPTER = "adapter"
@@ -23,21 +23,27 @@ class Adapters(NamedTuple):
 
 
 def adapters(
-    job: Job, rows: float, inputs: int, outputs: Mapping[str, int], count: int
+    ctx: Context, rows: float, inputs: int, outputs: Mapping[str, int], count: int
 ) -> Adapters:
     """The adapters of those of these projections that `lora.targets` names."""
-    assert job.lora
-    rank, dtype, added = job.lora.rank, job.activation_dtype, Adapters([], [], [], [], [])
+    assert ctx.training.lora
+    rank, dtype, added = (
+        ctx.training.lora.rank,
+        ctx.training.activation_dtype,
+        Adapters([], [], [], [], []),
+    )
     stacked = (count,) if count > 1 else ()
-    is_eager = job.framework.layers.fp32_adapters and not job.is_compiled
+    is_eager = ctx.style.fp32_adapters and not ctx.is_compiled
     # Without autocast, peft's adapters compute in fp32.
-    element = 4 if is_eager and job.master_dtype != "fp32" else BYTES[dtype]
+    element = 4 if is_eager and ctx.training.master_dtype != "fp32" else BYTES[dtype]
 
     def product(m: float, n: float, k: float) -> Gemm:
         return Gemm(m, n, k, dtype, count, one_launch=True)
 
     for name, width in outputs.items():
-        if job.lora.targets.isdisjoint(_TARGETS.get(name, name).removesuffix(" up").split("+")):
+        if ctx.training.lora.targets.isdisjoint(
+            _TARGETS.get(name, name).removesuffix(" up").split("+")
+        ):
             continue
         input_bytes, output_bytes = (count * rows * n * BYTES[dtype] for n in (inputs, width))
         # The result is scaled and added. peft also casts the input to fp32, and autocast back.
@@ -55,17 +61,17 @@ def adapters(
     return added
 
 
-def expansion(job: Job, elements: int) -> list[Kernel]:
+def expansion(ctx: Context, elements: int) -> list[Kernel]:
     """The kernel that expands 4-bit weights to 16 bits, which runs at each of their uses."""
-    is_packed = job.lora and job.lora.base == "nf4"
-    return [Elementwise(elements * (BYTES["nf4"] + job.element_bytes), 2)] if is_packed else []
+    is_packed = ctx.training.lora and ctx.training.lora.base == "nf4"
+    return [Elementwise(elements * (BYTES["nf4"] + ctx.element_bytes), 2)] if is_packed else []
 
 
-def frozen(job: Job, part: Part) -> Part:
+def frozen(ctx: Context, part: Part) -> Part:
     """The part with all its weights frozen but its adapters, if the job trains adapters."""
-    if not job.lora:
+    if not ctx.training.lora:
         return part
-    packed = "nf4" if job.lora.base == "nf4" else None
+    packed = "nf4" if ctx.training.lora.base == "nf4" else None
     weights = (
         weight
         if weight.name == _ADAPTER

@@ -6,7 +6,7 @@ Sizes are bytes for each logit. The plain loss's were recorded from transformers
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from schedules.job import Job
+from schedules.layers.context import Context
 
 
 class Loss(NamedTuple):
@@ -25,48 +25,42 @@ class Loss(NamedTuple):
         return self.saved + max(self.forward_workspace, self.backward_workspace)
 
 
-def _plain(job: Job) -> Loss:
+def _plain(ctx: Context) -> Loss:
     """The logits are upcast to fp32 whole."""
-    if job.framework.layers.compiled:  # the upcast is fused into the softmax, and never stored
-        return Loss(job.element_bytes, 0, job.element_bytes, 6, 6)
-    if (
-        job.framework.layers.logits == "in place"
-    ):  # as in Megatron's vocabulary-parallel cross entropy
+    if ctx.style.compiled:  # the upcast is fused into the softmax, and never stored
+        return Loss(ctx.element_bytes, 0, ctx.element_bytes, 6, 6)
+    if ctx.style.logits == "in place":  # as in Megatron's vocabulary-parallel cross entropy
         return Loss(4, 4, 4, 22, 10)
-    if job.mesh.tp > 1:  # DTensor spells the softmax out, with one more temporary
+    if ctx.mesh.tp > 1:  # DTensor spells the softmax out, with one more temporary
         return Loss(4, 12, 12, 42, 34)
     # The forward holds the logits, their fp32 copy and the log-softmax, which it saves. The
     # backward holds that and two fp32 gradients.
     return Loss(4, 6, 8, 18, 22)
 
 
-def _fused(job: Job) -> Loss:
+def _fused(ctx: Context) -> Loss:
     """One kernel overwrites the logits with their gradient."""
-    if job.framework.layers.logits == "always copied":  # the model upcasts them before any loss
+    if ctx.style.logits == "always copied":  # the model upcasts them before any loss
         return Loss(4, 2, 2, 18, 6)
-    size = job.element_bytes
+    size = ctx.element_bytes
     return Loss(size, 0, 0, 3 * size, 2 * size)
 
 
-def _chunked(job: Job) -> Loss:
+def _chunked(ctx: Context) -> Loss:
     """The plain loss, on one piece of the microbatch at a time."""
-    plain, chunks, size = _plain(job), min(job.loss_chunks, job.tokens), job.element_bytes
-    saved, piece = (
-        (0, plain.peak) if job.framework.layers.chunks_head else (size, plain.peak - size)
-    )
+    plain, chunks, size = _plain(ctx), min(ctx.training.loss_chunks, ctx.tokens), ctx.element_bytes
+    saved, piece = (0, plain.peak) if ctx.style.chunks_head else (size, plain.peak - size)
     traffic = plain.forward_traffic, plain.backward_traffic
-    return Loss(
-        saved, piece / chunks, piece / chunks, *traffic, chunks, job.framework.layers.chunks_head
-    )
+    return Loss(saved, piece / chunks, piece / chunks, *traffic, chunks, ctx.style.chunks_head)
 
 
-def _fused_linear(job: Job) -> Loss:
+def _fused_linear(ctx: Context) -> Loss:
     """Liger's: the head and a fused loss run by chunks whose logits are about the input's size."""
-    chunks, size = -(-job.model.vocab // job.mesh.tp // job.model.hidden), job.element_bytes
+    chunks, size = -(-ctx.model.vocab // ctx.mesh.tp // ctx.hidden), ctx.element_bytes
     return Loss(0, size / chunks, size / chunks, 3 * size, 0, chunks, chunks_head=True)
 
 
-LOSSES: Mapping[str, Callable[[Job], Loss]] = {
+LOSSES: Mapping[str, Callable[[Context], Loss]] = {
     "plain": _plain,
     "fused": _fused,
     "chunked": _chunked,

@@ -6,9 +6,9 @@ Dao and Gu, 2024 (arXiv:2405.21060). The scan follows their section 6, and the a
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from schedules.job import Job
 from schedules.kernels import Elementwise, Gemm, Kernel
 from schedules.keys import REQUIRED, Flaw, key
+from schedules.layers.context import Context
 from schedules.layers.sublayer import Division, Sublayer
 from schedules.layers.tensor_parallel import column, row
 from schedules.parts import Part, Saved, Weight, collective, elementwise, run
@@ -30,14 +30,14 @@ class Mamba(Sublayer):
     conv_bias: bool = key(True, "a bias on the convolution")
     bias: bool = key(False, "biases on the two projections")
 
-    def body(self, job: Job) -> list[Part]:
-        tp, hidden = job.mesh.tp, job.model.hidden
+    def body(self, ctx: Context) -> list[Part]:
+        tp, hidden = ctx.mesh.tp, ctx.hidden
         inner = self.heads * self.head_dim
         convolved = inner + 2 * self.groups * self.state  # x, B and C
         projected = inner + convolved + self.heads  # with the gate z and the step dt
 
         def size(width: int) -> int:
-            return job.tokens * width // tp * job.element_bytes
+            return ctx.tokens * width // tp * ctx.element_bytes
 
         filters = [Weight("convolution", (convolved // tp, 1, self.conv_kernel))]
         filters += [Weight("convolution bias", (convolved // tp,))] * self.conv_bias
@@ -48,23 +48,25 @@ class Mamba(Sublayer):
             self.name, 3 * size(inner), 5 * size(inner), Saved("scan output", size(inner))
         )
         return [
-            column(job, self.name, hidden, {"in": projected}, bias=self.bias),
-            regroup(job, size(projected)),
+            column(ctx, self.name, hidden, {"in": projected}, bias=self.bias),
+            regroup(ctx, size(projected)),
             replace(convolve, weights=tuple(filters)),
-            self._scan(job),
-            regroup(job, size(inner)),
+            self._scan(ctx),
+            regroup(ctx, size(inner)),
             replace(gate, weights=(Weight("norm scale", (inner // tp,)),)),
-            row(job, self.name, inner, {"mixer out": hidden}, bias=self.bias),
+            row(ctx, self.name, inner, {"mixer out": hidden}, bias=self.bias),
         ]
 
-    def _scan(self, job: Job) -> Part:
+    def _scan(self, ctx: Context) -> Part:
         """Attention within each chunk, and a state that is handed from chunk to chunk."""
         chunk, state, dim = self.chunk, self.state, self.head_dim
-        chunks = job.tokens / chunk
-        heads, groups = self.heads // job.mesh.tp, self.groups // job.mesh.tp
+        chunks = ctx.tokens / chunk
+        heads, groups = self.heads // ctx.mesh.tp, self.groups // ctx.mesh.tp
 
         def products(m: int, n: int, k: int, each: int) -> Gemm:
-            return Gemm(m, n, k, job.activation_dtype, chunks * each, one_launch=True, of_scan=True)
+            return Gemm(
+                m, n, k, ctx.training.activation_dtype, chunks * each, one_launch=True, of_scan=True
+            )
 
         states_bytes = 4 * chunks * heads * dim * state  # in fp32
         to_states: list[Kernel] = [
@@ -75,23 +77,23 @@ class Mamba(Sublayer):
         to_output = [products(chunk, dim, state, heads), products(chunk, dim, chunk, heads)]
         # The backward computes the states again, and then two gradients for each product.
         backward = to_states + 2 * (to_states + to_output)
-        workspace = 2 * states_bytes * job.framework.real
+        workspace = 2 * states_bytes * ctx.real
         return Part(
             run(self.name, *to_states, *to_output, workspace_bytes=workspace),
             run(self.name, *backward, workspace_bytes=2 * workspace),
             weights=tuple(Weight(each, (heads,)) for each in ("A", "D", "dt bias")),
         )
 
-    def divisions(self, job: Job) -> Iterator[Division]:
+    def divisions(self, ctx: Context) -> Iterator[Division]:
         yield Division("tp", self.groups, "groups of a Mamba layer")
-        yield Division("cp", self.heads // job.mesh.tp, "Mamba heads of a rank")
-        if job.mesh.cp % (local := max(self.groups // job.mesh.tp, 1)):
+        yield Division("cp", self.heads // ctx.mesh.tp, "Mamba heads of a rank")
+        if ctx.mesh.cp % (local := max(self.groups // ctx.mesh.tp, 1)):
             yield Division("cp", local, "Mamba groups of a rank")
 
-    def warnings(self, job: Job) -> Iterator[Flaw]:
-        if (local := max(self.groups // job.mesh.tp, 1)) % job.mesh.cp:
+    def warnings(self, ctx: Context) -> Iterator[Flaw]:
+        if (local := max(self.groups // ctx.mesh.tp, 1)) % ctx.mesh.cp:
             cause = (
-                f"{job.mesh.cp} does not divide a rank's Mamba groups ({local}). Megatron would"
+                f"{ctx.mesh.cp} does not divide a rank's Mamba groups ({local}). Megatron would"
                 " repeat their B and C, and that traffic and memory are not counted"
             )
             yield Flaw("parallel.cp", cause, f"use a divisor of {local}")
@@ -102,7 +104,7 @@ class Mamba(Sublayer):
             yield Flaw("model.mamba.groups", cause, f"use a divisor of {self.heads}")
 
 
-def regroup(job: Job, size_bytes: float) -> Part:
+def regroup(ctx: Context, size_bytes: float) -> Part:
     """The all-to-all by which context parallelism trades its split by sequence for one by heads."""
-    all_to_all = collective("all_to_all", size_bytes, "cp", "cp", job.mesh.cp)
+    all_to_all = collective("all_to_all", size_bytes, "cp", "cp", ctx.mesh.cp)
     return Part(all_to_all, all_to_all)

@@ -5,27 +5,27 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from schedules.job import Job
+from schedules.layers.context import Context
 
 
-def visible(job: Job, window: int) -> float:
+def visible(ctx: Context, window: int) -> float:
     """The share for a whole sequence, which is also the mean context-parallel rank's."""
-    if not job.documents:
-        return float(_within(job.seq_len, window))
-    lengths = np.array(job.documents, float)
-    return float((lengths**2 * _within(lengths, window)).sum() / (lengths.sum() * job.seq_len))
+    if not ctx.documents:
+        return float(_within(ctx.seq_len, window))
+    lengths = np.array(ctx.documents, float)
+    return float((lengths**2 * _within(lengths, window)).sum() / (lengths.sum() * ctx.seq_len))
 
 
-def visible_by_step(job: Job, window: int) -> list[float]:
+def visible_by_step(ctx: Context, window: int) -> list[float]:
     """The share for this rank's queries and each rank's keys, in the order of a ring's steps.
 
     Zig-zag chunks give all ranks the same only where each sequence is one document.
     """
-    cp, rank = job.mesh.cp, job.cp_rank
-    if not job.documents or rank is None:
-        return [visible(job, window)] * cp
-    pairs = _pairs_by_rank(job.documents, job.seq_len, cp, window)[rank]
-    shares: list[float] = (pairs / (job.micro * (job.seq_len / cp) ** 2)).tolist()
+    cp, rank = ctx.mesh.cp, ctx.cp_rank
+    if not ctx.documents or rank is None:
+        return [visible(ctx, window)] * cp
+    pairs = _pairs_by_rank(ctx.documents, ctx.seq_len, cp, window)[rank]
+    shares: list[float] = (pairs / (ctx.micro * (ctx.seq_len / cp) ** 2)).tolist()
     return [shares[(rank - step) % cp] for step in range(cp)]
 
 

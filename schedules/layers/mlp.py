@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from schedules import conditions as when
-from schedules.job import Job
 from schedules.keys import key
+from schedules.layers.context import Context
 from schedules.layers.pointwise import activation
 from schedules.layers.recompute import as_module
 from schedules.layers.sublayer import Division, Sublayer
@@ -32,12 +32,12 @@ class Mlp(Sublayer):
         applies=_USED,
     )
 
-    def body(self, job: Job) -> list[Part]:
+    def body(self, ctx: Context) -> list[Part]:
         return as_module(
-            job, self.name, feed_forward(job, self.name, self.ffn_hidden, self.mlp_bias)
+            ctx, self.name, feed_forward(ctx, self.name, self.ffn_hidden, self.mlp_bias)
         )
 
-    def divisions(self, job: Job) -> Iterator[Division]:
+    def divisions(self, ctx: Context) -> Iterator[Division]:
         yield Division("tp", self.ffn_hidden, "columns of the MLP")
 
 
@@ -53,24 +53,24 @@ class WideMlp(Sublayer):
     def label(self) -> str:
         return Mlp.name
 
-    def body(self, job: Job) -> list[Part]:
-        usual = job.model.sizes_of(Mlp)
-        return replace(usual, ffn_hidden=2 * usual.ffn_hidden).body(job)
+    def body(self, ctx: Context) -> list[Part]:
+        usual = ctx.model.sizes_of(Mlp)
+        return replace(usual, ffn_hidden=2 * usual.ffn_hidden).body(ctx)
 
-    def divisions(self, job: Job) -> Iterator[Division]:
-        yield Division("tp", 2 * job.model.sizes_of(Mlp).ffn_hidden, "columns of the MLP")
+    def divisions(self, ctx: Context) -> Iterator[Division]:
+        yield Division("tp", 2 * ctx.model.sizes_of(Mlp).ffn_hidden, "columns of the MLP")
 
 
-def feed_forward(job: Job, name: str, width: int, bias: bool) -> list[Part]:
+def feed_forward(ctx: Context, name: str, width: int, bias: bool) -> list[Part]:
     """An MLP of this width under tensor parallelism."""
-    hidden = job.model.hidden
+    hidden = ctx.hidden
     return [
-        column(job, name, hidden, first_projections(job, width), bias=bias),
-        activation(job, name, job.tokens, width // job.mesh.tp),
-        row(job, name, width, {"down": hidden}, bias=bias, input_from="activation"),
+        column(ctx, name, hidden, first_projections(ctx, width), bias=bias),
+        activation(ctx, name, ctx.tokens, width // ctx.mesh.tp),
+        row(ctx, name, width, {"down": hidden}, bias=bias, input_from="activation"),
     ]
 
 
-def first_projections(job: Job, width: int) -> dict[str, int]:
+def first_projections(ctx: Context, width: int) -> dict[str, int]:
     """The names and widths of the projections ahead of an MLP's activation."""
-    return dict.fromkeys(("gate", "up") if job.model.gated_mlp else ("up",), width)
+    return dict.fromkeys(("gate", "up") if ctx.model.gated_mlp else ("up",), width)

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from schedules.job import Job
 from schedules.kernels import BYTES, QUANTIZED, Elementwise
+from schedules.layers.context import Context
 from schedules.parts import Part, Saved, Weight, elementwise, run
 
 
@@ -28,14 +28,14 @@ _NORM_WEIGHTS = {"layernorm": ("scale", "shift"), "rmsnorm": ("scale",), "plain"
 
 
 def _pointwise(
-    job: Job,
+    ctx: Context,
     name: str,
     size_bytes: float,
     traffic: Traffic,
     *saved: Saved,
     gradients_bytes: float = 0,
 ) -> Part:
-    counted = job.is_compiled or traffic.forward_kernels > 1
+    counted = ctx.is_compiled or traffic.forward_kernels > 1
     backward = Elementwise(traffic.backward * size_bytes, traffic.backward_kernels, counted)
     return Part(
         run(name, Elementwise(traffic.forward * size_bytes, traffic.forward_kernels, counted)),
@@ -44,58 +44,62 @@ def _pointwise(
     )
 
 
-def norm(job: Job, name: str, tokens: float, width: int, of_stream: bool = False) -> Part:
+def norm(ctx: Context, name: str, tokens: float, width: int, of_stream: bool = False) -> Part:
     """The model's kind of norm, over `tokens` vectors of this width."""
-    elements, model = tokens * width, job.model
-    size = elements * job.element_bytes
-    in_fp32 = of_stream and job.autocasts
+    elements, model = tokens * width, ctx.model
+    size = elements * ctx.element_bytes
+    in_fp32 = of_stream and ctx.autocasts
     saved = [Saved("norm statistics", 4 * tokens)] if model.norm == "rmsnorm" else []
-    if model.norm != "rmsnorm" or job.fuses("norm"):
+    if model.norm != "rmsnorm" or "norm" in ctx.fusions:
         traffic = FUSED_NORM
         saved.append(Saved("norm input", 4 * elements if in_fp32 else size))
     else:
         traffic = EAGER_RMSNORM
         saved.append(Saved("norm input", 4 * elements))
-        if not job.lora:  # only the scale's gradient needs it. Gemma's kind scales in fp32
+        if not ctx.training.lora:  # only the scale's gradient needs it. Gemma's kind scales in fp32
             saved.append(Saved("normalised", 4 * elements if in_fp32 or model.post_norms else size))
     weights = tuple(
         Weight(f"norm {each}", (width,), on_every_tp_rank=True)
         for each in _NORM_WEIGHTS[model.norm]
     )
-    return replace(_pointwise(job, name, size, traffic, *saved), weights=weights, module="norm")
+    return replace(_pointwise(ctx, name, size, traffic, *saved), weights=weights, module="norm")
 
 
-def rotary(job: Job, name: str, size_bytes: float) -> Part:
+def rotary(ctx: Context, name: str, size_bytes: float) -> Part:
     """Rotates queries and keys of this size by their positions."""
-    return _pointwise(job, name, size_bytes, FUSED_ROTARY if job.fuses("rotary") else EAGER_ROTARY)
+    return _pointwise(
+        ctx, name, size_bytes, FUSED_ROTARY if "rotary" in ctx.fusions else EAGER_ROTARY
+    )
 
 
-def activation(job: Job, name: str, tokens: float, width: int) -> Part:
+def activation(ctx: Context, name: str, tokens: float, width: int) -> Part:
     """An MLP's activation function, with its gate if it has one."""
-    size = tokens * width * job.element_bytes
-    is_eager = not job.fuses("activation")
-    if job.model.gated_mlp:
+    size = tokens * width * ctx.element_bytes
+    is_eager = "activation" not in ctx.fusions
+    if ctx.model.gated_mlp:
         traffic, tensors = (EAGER_GATE, 3) if is_eager else (FUSED_GATE, 2)
-    elif is_eager and job.model.tanh_gelu and job.framework.layers.spells_out_gelu:
-        traffic, tensors = EAGER_TANH_GELU, 7 if job.autocasts else 4
+    elif is_eager and ctx.model.tanh_gelu and ctx.style.spells_out_gelu:
+        traffic, tensors = EAGER_TANH_GELU, 7 if ctx.autocasts else 4
     else:
         traffic, tensors = FUSED_GELU, 1
     # Under fp8, inputs that are kept only to be recomputed from are kept in fp8.
-    is_cast = job.recomputes("activation") and job.precision in QUANTIZED
-    saved_bytes = tensors * tokens * width * BYTES["fp8" if is_cast else job.activation_dtype]
+    is_cast = ctx.training.recomputes("activation") and ctx.training.precision in QUANTIZED
+    saved_bytes = (
+        tensors * tokens * width * BYTES["fp8" if is_cast else ctx.training.activation_dtype]
+    )
     # Autograd holds the gradients of its output and inputs beside what was saved.
-    gradients = 0 if job.framework.layers.fuses_all else size * (3 if job.model.gated_mlp else 2)
+    gradients = 0 if ctx.style.fuses_all else size * (3 if ctx.model.gated_mlp else 2)
     part = _pointwise(
-        job, name, size, traffic, Saved("activation input", saved_bytes), gradients_bytes=gradients
+        ctx, name, size, traffic, Saved("activation input", saved_bytes), gradients_bytes=gradients
     )
     return replace(part, module="activation")
 
 
-def residual(job: Job, name: str) -> Part:
+def residual(ctx: Context, name: str) -> Part:
     """Adds a sublayer's output to the residual stream, after dropout if there is any."""
-    elements = job.own_tokens * job.model.hidden
-    size = elements * (4 if job.autocasts else job.element_bytes)
-    mask = elements if job.dropout else 0
-    dropout_backward = 2 * size + mask if job.dropout else 0
+    elements = ctx.own_tokens * ctx.hidden
+    size = elements * (4 if ctx.autocasts else ctx.element_bytes)
+    mask = elements if ctx.training.dropout else 0
+    dropout_backward = 2 * size + mask if ctx.training.dropout else 0
     saved = [Saved("dropout mask", mask)] if mask else []
     return elementwise(name, 3 * size + mask, 3 * size + dropout_backward, *saved)

@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from schedules.job import Job
 from schedules.kernels import BYTES, QUANTIZED, Elementwise, Gemm, Kernel
 from schedules.layers import lora
+from schedules.layers.context import Context
 from schedules.layers.quantize import casts, weight_casts
 from schedules.layers.recompute import keeps
 from schedules.parts import Part, Saved, Weight, run
 
 
 def linear(
-    job: Job,
+    ctx: Context,
     name: str,
     rows: float,
     inputs: int,
@@ -29,45 +29,47 @@ def linear(
     makes the input, which is then not saved if that module is recomputed. A projection that is not
     `quantized`, such as a router, stays in 16 bits under fp8 and QLoRA.
     """
-    framework, count, width = job.framework, experts or 1, sum(outputs.values())
-    precision = job.precision if quantized or job.precision not in QUANTIZED else "bf16"
+    count, width = experts or 1, sum(outputs.values())
+    precision = (
+        ctx.training.precision if quantized or ctx.training.precision not in QUANTIZED else "bf16"
+    )
     label, elements = "+".join(outputs), count * inputs * width
-    matrices = {label: width} if framework.layers.fused_projections or experts else outputs
-    in_one_kernel = bool(experts) and job.fuses("experts")  # with its casts
+    matrices = {label: width} if ctx.style.fused_projections or experts else outputs
+    in_one_kernel = bool(experts) and "experts" in ctx.fusions  # with its casts
 
-    is_ragged = bool(experts) and not (job.capacity_factor and framework.layers.grouped_gemm)
+    is_ragged = bool(experts) and not (ctx.training.capacity_factor and ctx.style.grouped_gemm)
 
     def product(m: float, n: float, k: float, added_bytes: float = 0) -> Gemm:
-        one_launch = framework.layers.grouped_gemm or in_one_kernel
-        row_scaled = precision == "fp8" and job.fp8_scaling == "row"
+        one_launch = ctx.style.grouped_gemm or in_one_kernel
+        row_scaled = precision == "fp8" and ctx.training.fp8_scaling == "row"
         return Gemm(m, n, k, precision, count, added_bytes, one_launch, row_scaled, is_ragged)
 
-    cast_input = [] if in_one_kernel else casts(job, precision, count * rows * inputs)
-    cast_gradient = [] if in_one_kernel else casts(job, precision, count * rows * width)
-    prepare: list[Kernel] = [*weight_casts(job, precision, elements)]
-    prepare += lora.expansion(job, elements) if quantized else []
+    cast_input = [] if in_one_kernel else casts(ctx, precision, count * rows * inputs)
+    cast_gradient = [] if in_one_kernel else casts(ctx, precision, count * rows * width)
+    prepare: list[Kernel] = [*weight_casts(ctx, precision, elements)]
+    prepare += lora.expansion(ctx, elements) if quantized else []
 
     def forward_of(widths: Mapping[str, int]) -> list[Kernel]:
         return [*cast_input, *prepare, *(product(rows, n, inputs) for n in widths.values())]
 
     forward = forward_of(matrices)
-    if bias and experts and framework.real and not in_one_kernel:  # a grouped GEMM cannot add it
-        forward.append(Elementwise(2 * count * rows * width * job.element_bytes))
+    if bias and experts and ctx.real and not in_one_kernel:  # a grouped GEMM cannot add it
+        forward.append(Elementwise(2 * count * rows * width * ctx.element_bytes))
     input_grad = [*cast_gradient, *prepare, *(product(rows, inputs, n) for n in matrices.values())]
-    if len(matrices) > 1 and not job.is_compiled:  # autograd sums their input gradients
+    if len(matrices) > 1 and not ctx.is_compiled:  # autograd sums their input gradients
         sums = len(matrices) - 1
         input_grad.append(
-            Elementwise(3 * sums * rows * inputs * job.element_bytes, sums, counted=True)
+            Elementwise(3 * sums * rows * inputs * ctx.element_bytes, sums, counted=True)
         )
     # A gradient that the backward makes anew is written, and not added to an earlier one.
-    added = 0 if framework.sharding.frees_gradients else BYTES[job.grad_dtype]
+    added = BYTES[ctx.training.grad_dtype] if ctx.adds_gradients else 0
     weight_grad: list[Kernel] = [product(n, inputs, rows, added) for n in matrices.values()]
-    weight_grad += cast_input if framework.layers.recasts else []
+    weight_grad += cast_input if ctx.style.recasts else []
     gradient_bytes = count * rows * width * BYTES[precision]
     weight_grad += [Elementwise(gradient_bytes)] if bias else []
     # Under autocast, each projection of a norm's fp32 output saves a cast of its own.
-    copies = len(matrices) if job.autocasts and input_from == "norm" else 1
-    saved_as = job.activation_dtype if framework.layers.recasts else precision
+    copies = len(matrices) if ctx.autocasts and input_from == "norm" else 1
+    saved_as = ctx.training.activation_dtype if ctx.style.recasts else precision
     saved = [Saved(f"{label} input", copies * count * rows * inputs * BYTES[saved_as], input_from)]
     stacked = (count,) if count > 1 else ()
     weights = [
@@ -75,17 +77,19 @@ def linear(
         for each, n in matrices.items()
     ]
     weights += [Weight(f"{label} bias", (count * width,))] * bias
-    if job.lora:
-        added_by = lora.adapters(job, rows, inputs, outputs, count)
+    if ctx.training.lora:
+        added_by = lora.adapters(ctx, rows, inputs, outputs, count)
         forward, input_grad = forward + added_by.forward, input_grad + added_by.input_grad
         weight_grad, saved, weights = (
             added_by.weight_grad,
             added_by.saved,
             weights + added_by.weights,
         )
-    kept = {each: n for each, n in outputs.items() if keeps(job, each, bool(experts))}
+    kept = {each: n for each, n in outputs.items() if keeps(ctx, each, bool(experts))}
     rest = {each: n for each, n in outputs.items() if each not in kept}
-    expanded_bytes = elements // len(matrices) * job.element_bytes if job.lora and prepare else 0
+    expanded_bytes = (
+        elements // len(matrices) * ctx.element_bytes if ctx.training.lora and prepare else 0
+    )
     return Part(
         run(name, *forward, workspace_bytes=expanded_bytes),
         run(name, *input_grad, workspace_bytes=expanded_bytes),
@@ -93,7 +97,7 @@ def linear(
         saved=tuple(saved),
         deferred_bytes=sum(each.size_bytes for each in saved) + gradient_bytes * bool(weight_grad),
         weights=tuple(weights),
-        kept=tuple(Saved(each, count * rows * n * job.element_bytes) for each, n in kept.items()),
+        kept=tuple(Saved(each, count * rows * n * ctx.element_bytes) for each, n in kept.items()),
         rerun=(run(name, *forward_of(rest)) if rest else ()) if kept else None,
     )
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from schedules.job import Job
 from schedules.kernels import BYTES, QUANTIZED, Elementwise
+from schedules.layers.context import Context
 
 # The bytes that a cast moves for each element, and its kernels. An operand is read in 16 bits, and
 # written as it is and transposed.
@@ -17,20 +17,20 @@ _CASTS: Mapping[str, tuple[float, int]] = {
 _EAGER_CAST = (32, 7)  # torchao: abs, max, upcast, scale, clamp, downcast and transpose
 
 
-def casts(job: Job, precision: str, elements: float) -> list[Elementwise]:
+def casts(ctx: Context, precision: str, elements: float) -> list[Elementwise]:
     """The kernels that quantize a tensor for its GEMMs. None, unless the precision is quantized."""
     if precision not in QUANTIZED:
         return []
-    size_bytes, kernels = _CASTS[job.fp8_scaling if precision == "fp8" else precision]
-    if job.framework.layers.compiled:  # XLA casts in the kernel that makes the tensor
+    size_bytes, kernels = _CASTS[ctx.training.fp8_scaling if precision == "fp8" else precision]
+    if ctx.style.compiled:  # XLA casts in the kernel that makes the tensor
         size_bytes, kernels = BYTES[precision], 1
-    elif job.framework.layers.recasts:  # torchao first reads the tensor for its maximum
+    elif ctx.style.recasts:  # torchao first reads the tensor for its maximum
         eager = _EAGER_CAST[0] * kernels, _EAGER_CAST[1] * kernels
-        size_bytes, kernels = (size_bytes + 2, kernels + 1) if job.is_compiled else eager
+        size_bytes, kernels = (size_bytes + 2, kernels + 1) if ctx.is_compiled else eager
     return [Elementwise(size_bytes * elements, kernels, counted=True)]
 
 
-def weight_casts(job: Job, precision: str, elements: int) -> list[Elementwise]:
+def weight_casts(ctx: Context, precision: str, elements: int) -> list[Elementwise]:
     """The same for a weight, where it is neither cached for the step nor gathered quantized."""
-    is_cast_at_each_use = job.framework.layers.recasts and not (job.fp8_gather and job.zero)
-    return casts(job, precision, elements) if is_cast_at_each_use else []
+    is_cast_at_each_use = ctx.style.recasts and not ctx.gathers_quantized
+    return casts(ctx, precision, elements) if is_cast_at_each_use else []

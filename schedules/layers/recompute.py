@@ -3,45 +3,48 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from schedules.job import Job
+from schedules.layers.context import Context
 from schedules.ops import Compute, Memory
 from schedules.parts import OpSequence, Part, Saved
 
 
-def recomputable(job: Job, parts: Sequence[Part]) -> tuple[Part, ...]:
+def recomputable(ctx: Context, parts: Sequence[Part]) -> tuple[Part, ...]:
     """A layer's parts, as the job's kind of recomputation leaves them."""
-    if job.recompute == "selective":
-        return tuple(_selective(job, part) for part in parts)
-    return _without_unused_tail(job, parts) if job.is_compiled else tuple(parts)
+    if ctx.training.recompute == "selective":
+        return tuple(_selective(ctx, part) for part in parts)
+    return _without_unused_tail(ctx, parts) if ctx.is_compiled else tuple(parts)
 
 
-def _selective(job: Job, part: Part) -> Part:
+def _selective(ctx: Context, part: Part) -> Part:
     """A part of a recomputed module runs its forward again before its backward.
 
     The tensors that such a module makes are not saved.
     """
-    part = replace(part, saved=tuple(t for t in part.saved if not job.recomputes(t.made_by)))
-    if not job.recomputes(part.module):
+    part = replace(
+        part, saved=tuple(t for t in part.saved if not ctx.training.recomputes(t.made_by))
+    )
+    if not ctx.training.recomputes(part.module):
         return part
     again = as_recompute(part.forward)
     return replace(part, input_grad=again + part.input_grad, whole_backward=again + part.backward)
 
 
-def _without_unused_tail(job: Job, parts: Sequence[Part]) -> tuple[Part, ...]:
+def _without_unused_tail(ctx: Context, parts: Sequence[Part]) -> tuple[Part, ...]:
     """A compiler recomputes a layer only as far as the input of the last part that saves any."""
     last = max((n for n, part in enumerate(parts) if part.saved_bytes), default=0)
     # It also drops what `per-op` would have kept of the rest. What `keep` names stays.
     rest = (
-        replace(p, rerun=(), kept=p.kept if job.recompute == "full" else ()) for p in parts[last:]
+        replace(p, rerun=(), kept=p.kept if ctx.training.recompute == "full" else ())
+        for p in parts[last:]
     )
     return (*parts[:last], *rest)
 
 
-def as_module(job: Job, module: str, parts: list[Part]) -> list[Part]:
+def as_module(ctx: Context, module: str, parts: list[Part]) -> list[Part]:
     """Parts that `selective` may recompute together, from their input, as the named module."""
-    if not job.recomputes(module) or not parts:
+    if not ctx.training.recomputes(module) or not parts:
         return parts
-    parts = [_selective(job, part) for part in parts]
+    parts = [_selective(ctx, part) for part in parts]
     name = next(op.name for part in parts for ops in part.forward for op in ops)
     remade = Memory(activations=sum(part.saved_bytes for part in parts))
     again = as_recompute(tuple(ops for part in parts for ops in part.forward))
@@ -49,7 +52,7 @@ def as_module(job: Job, module: str, parts: list[Part]) -> list[Part]:
         Compute(name=name, purpose="recompute", takes=remade),
         Compute(name=name, frees=remade),
     )
-    input_bytes = job.own_tokens * job.model.hidden * job.element_bytes
+    input_bytes = ctx.own_tokens * ctx.hidden * ctx.element_bytes
     return [
         Part(input_grad=((free,),), saved=(Saved(f"{module} input", input_bytes, "norm"),)),
         *(replace(part, saved=(), module="") for part in parts),
@@ -57,26 +60,17 @@ def as_module(job: Job, module: str, parts: list[Part]) -> list[Part]:
     ]
 
 
-def keeps(job: Job, output: str, of_experts: bool = False) -> bool:
+def keeps(ctx: Context, output: str, of_experts: bool = False) -> bool:
     """Whether a checkpointed layer keeps this output, and so need not compute it again."""
-    if job.recompute == "per-op":
+    if ctx.training.recompute == "per-op":
         # torchtitan keeps attention's output, and that of every second GEMM that is not grouped.
-        if job.model.uses("mla") or job.model.uses("dsa"):
+        if ctx.model.uses("mla") or ctx.model.uses("dsa"):
             kept: tuple[str, ...] = ("latent", "attention", "out", "up")
         else:
-            kept = ("q", "v", "attention", *(("gate", "down") if job.model.gated_mlp else ("up",)))
+            kept = ("q", "v", "attention", *(("gate", "down") if ctx.model.gated_mlp else ("up",)))
         return output in kept and not of_experts
     names = {"down": "mlp_out", "q up": "q", "k+v up": "k+v"}.get(output, output).split("+")
-    return job.recompute == "full" and job.keep.issuperset(names)
-
-
-def checkpointed(job: Job, layers: Sequence[int]) -> list[Sequence[int]]:
-    """The runs of a stage's layers that are computed again, each from one saved input."""
-    if job.recompute == "per-op" and job.model.has_shape:
-        return [[layer] for layer in layers]
-    redone = layers[: job.recompute_layers] if job.recompute == "full" else []
-    every = job.recompute_every
-    return [redone[first : first + every] for first in range(0, len(redone), every)]
+    return ctx.training.recompute == "full" and ctx.training.keep.issuperset(names)
 
 
 def as_recompute(sequence: OpSequence) -> OpSequence:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple, Self
 
-from schedules.job import ExpertLoad, Job
 from schedules.keys import Flaw
+from schedules.layers.context import Context, ExpertLoad
 from schedules.layers.cuda_graphs import captured
 from schedules.layers.pointwise import norm, residual
 from schedules.parts import Part
@@ -38,34 +38,34 @@ class Sublayer:
         """The name of its ops in a timeline. `training.cuda_graphs` can capture some labels."""
         return self.name
 
-    def body(self, job: Job) -> list[Part]:
+    def body(self, ctx: Context) -> list[Part]:
         """The parts between its norm and its residual sum, for one microbatch on one rank."""
         raise NotImplementedError
 
-    def parts(self, job: Job) -> list[Part]:
+    def parts(self, ctx: Context) -> list[Part]:
         """All its parts, in the order of the forward pass."""
-        return captured(job, self.label, self.on_stream(job, self.body(job), self.label))
+        return captured(ctx, self.label, self.on_stream(ctx, self.body(ctx), self.label))
 
-    def on_stream(self, job: Job, body: list[Part], norm_label: str) -> list[Part]:
+    def on_stream(self, ctx: Context, body: list[Part], norm_label: str) -> list[Part]:
         """A body between its norm and its residual sum."""
-        tokens, hidden = job.own_tokens, job.model.hidden
-        after = [norm(job, self.label, tokens, hidden)] if job.model.post_norms else []
-        before = norm(job, norm_label, tokens, hidden, of_stream=True)
-        return [before, *body, *after, residual(job, self.label)]
+        tokens, hidden = ctx.own_tokens, ctx.hidden
+        after = [norm(ctx, self.label, tokens, hidden)] if ctx.model.post_norms else []
+        before = norm(ctx, norm_label, tokens, hidden, of_stream=True)
+        return [before, *body, *after, residual(ctx, self.label)]
 
-    def in_layer(self, job: Job, index: int, load: ExpertLoad) -> Self:
+    def in_layer(self, ctx: Context, index: int, load: ExpertLoad) -> Self:
         """The sublayer as it is in one layer, where that differs from layer to layer."""
         return self
 
-    def divisions(self, job: Job) -> Iterator[Division]:
+    def divisions(self, ctx: Context) -> Iterator[Division]:
         """The sizes that tensor, context and expert parallelism split."""
         yield from ()
 
-    def refusals(self, job: Job) -> Iterator[Flaw]:
+    def refusals(self, ctx: Context) -> Iterator[Flaw]:
         """Layouts and settings that it cannot run under, beyond `axes` and `divisions`."""
         yield from ()
 
-    def warnings(self, job: Job) -> Iterator[Flaw]:
+    def warnings(self, ctx: Context) -> Iterator[Flaw]:
         """What is not modelled in this job."""
         yield from ()
 
@@ -73,10 +73,10 @@ class Sublayer:
         """Values of its own keys that do not go together."""
         yield from ()
 
-    def stream_bytes(self, job: Job) -> tuple[int, int]:
+    def stream_bytes(self, ctx: Context) -> tuple[int, int]:
         """The sizes of its input and its output."""
-        size_bytes = job.own_tokens * job.model.hidden * job.element_bytes
-        return size_bytes * (2 if job.autocasts else 1), size_bytes
+        size_bytes = ctx.own_tokens * ctx.hidden * ctx.element_bytes
+        return size_bytes * (2 if ctx.autocasts else 1), size_bytes
 
     @property
     def has_weights(self) -> bool:
@@ -88,8 +88,8 @@ class Sublayer:
         return 1.0
 
 
-def beyond_the_model(job: Job, key: str, layers: tuple[int, ...]) -> Iterator[Flaw]:
+def beyond_the_model(ctx: Context, key: str, layers: tuple[int, ...]) -> Iterator[Flaw]:
     """A warning if a key of `model` lists a layer that the model does not have."""
-    if (last := max(layers, default=0)) >= job.model.layers:
-        fix = f"count from 0 to {job.model.layers - 1}"
+    if (last := max(layers, default=0)) >= ctx.model.layers:
+        fix = f"count from 0 to {ctx.model.layers - 1}"
         yield Flaw(f"model.{key}", f"there is no layer {last}", fix)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from schedules.job import Job
 from schedules.keys import Condition, key
+from schedules.layers.context import Context
 from schedules.layers.sublayer import Sublayer
 from schedules.ops import Compute
 from schedules.parts import OpSequence, Part, Saved, Weight
@@ -55,7 +55,7 @@ class Timed(Sublayer):
     def has_weights(self) -> bool:
         return self.parameters > 0
 
-    def parts(self, job: Job) -> list[Part]:
+    def parts(self, ctx: Context) -> list[Part]:
         def timed(time_s: float) -> OpSequence:
             return ((Compute(name=self.name, time_s=time_s),),)
 
@@ -70,5 +70,5 @@ class Timed(Sublayer):
         )
         return [part]
 
-    def stream_bytes(self, job: Job) -> tuple[int, int]:
+    def stream_bytes(self, ctx: Context) -> tuple[int, int]:
         return self.input_bytes, round(self.output_bytes)

@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from schedules.keys import Flaw, from_keys, missing_keys, values_of
+from schedules.layers.backbone import Backbone
 from schedules.layers.experts import Experts
 from schedules.layers.registry import SUBLAYERS
 from schedules.layers.sublayer import Sublayer
 from schedules.layers.timed import Timed
-from schedules.models.model import Backbone, Model
+from schedules.models.model import Model
 
 Keys = Mapping[str, Any]
 _SIDE_BY_SIDE = {("attention", "mlp"), ("attention", "experts")}
@@ -47,7 +48,8 @@ def model_of(given: Keys) -> Model:
         cause = "is not modelled together with post_norms"
         raise ModelError(Flaw("model.parallel_residual", cause, "remove one of them"))
     sublayers = tuple(tuple(sizes[name] for name in each) for each in names)
-    return Model(**backbone, sizes=tuple(sizes.values()), sublayers=sublayers)
+    kinds = frozenset(name for each in names for name in each)
+    return Model(**backbone, sizes=tuple(sizes.values()), kinds=kinds, sublayers=sublayers)
 
 
 def _check_keys(given: Keys, used: set[str]) -> None:
@@ -88,4 +90,5 @@ def timed_model(layers: Sequence[Timed]) -> Model:
         for before, layer in zip([layers[0], *layers], layers)
     )
     shapeless = values_of(Backbone, {"layers": len(layers), "hidden": 0, "vocab": 0}, {})
-    return Model(**shapeless, sizes=joined, sublayers=tuple((layer,) for layer in joined))
+    sublayers, kinds = tuple((layer,) for layer in joined), frozenset({Timed.name})
+    return Model(**shapeless, sizes=joined, kinds=kinds, sublayers=sublayers, has_shape=False)

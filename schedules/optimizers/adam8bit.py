@@ -3,4 +3,4 @@
 from schedules.optimizers.optimizer import Optimizer
 
 # Each moment takes a byte, and an fp32 scale for each block of 256.
-ADAM_8BIT = Optimizer("adam8bit", lambda job, weight: 2 * (1 + 4 / 256))
+ADAM_8BIT = Optimizer("adam8bit", lambda moment_bytes, weight: 2 * (1 + 4 / 256))

@@ -4,38 +4,31 @@ Embeddings, the head, routers and vectors stay under Adam. As in Megatron, ZeRO 
 to the ranks of a shard group, and each tensor-parallel rank orthogonalises its own block.
 """
 
-from __future__ import annotations
-
-from collections import Counter
 from math import prod
-from typing import TYPE_CHECKING
 
-from schedules.kernels import BYTES, Elementwise, Gemm, Kernel
+from schedules.kernels import Elementwise, Gemm, Kernel
 from schedules.mesh import shard_role
 from schedules.ops import Compute
-from schedules.optimizers.optimizer import Optimizer
+from schedules.optimizers.optimizer import Optimizer, Update
 from schedules.parts import OpSequence, Weight, collective
-
-if TYPE_CHECKING:
-    from schedules.job import Job
 
 NEWTON_SCHULZ_STEPS = 5
 
 
-def _state_bytes(job: Job, weight: Weight) -> float:
-    return BYTES[job.moment_dtype] * (1 if weight.gemm_dtype else 2)
+def _state_bytes(moment_bytes: float, weight: Weight) -> float:
+    return moment_bytes * (1 if weight.gemm_dtype else 2)
 
 
-def _further_ops(job: Job, weights: Counter[Weight]) -> OpSequence:
+def _further_ops(update: Update) -> OpSequence:
     gathers: OpSequence = ()
     kernels: list[Kernel] = []
     largest = 0
     for expert in (False, True):
-        matrices = {w: n for w, n in weights.items() if w.gemm_dtype and w.expert == expert}
-        shards = job.optimizer_shards(expert)
+        matrices = {w: n for w, n in update.weights.items() if w.gemm_dtype and w.expert == expert}
+        shards = update.shards(expert)
         # The reduce-scatter leaves a matrix's gradient in pieces, and its owner needs all of it.
         if elements := sum(count * weight.elements for weight, count in matrices.items()):
-            size_bytes = elements * BYTES[job.reduce_dtype]
+            size_bytes = elements * update.gradient_bytes
             gathers += collective("all_gather", size_bytes, shard_role(expert), "dp", shards)
         for weight, count in matrices.items():
             m, n = sorted(weight.shape[-2:])
@@ -50,7 +43,7 @@ def _further_ops(job: Job, weights: Counter[Weight]) -> OpSequence:
 
 
 def _newton_schulz(m: int, n: int, matrices: float) -> list[Kernel]:
-    """For each m × n matrix X, with m ≤ n: rounds of A = X Xᵀ, B = bA + cA², X = aX + BX."""
+    """Each m × n matrix X, with m ≤ n, takes rounds of A = X Xᵀ, B = bA + cA², X = aX + BX."""
     rounds = NEWTON_SCHULZ_STEPS * matrices
     products = [Gemm(*shape, "bf16", rounds) for shape in ((m, m, n), (m, m, m), (m, n, m))]
     return [*products, Elementwise(10 * m * n * matrices)]  # it is cast and normalised first

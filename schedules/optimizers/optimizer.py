@@ -1,18 +1,22 @@
 """What every optimizer provides. docs/architecture.md shows how to add one."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from schedules.job import Job
-    from schedules.parts import OpSequence, Weight
+from schedules.parts import OpSequence, Weight
 
 
-def _no_ops(job: Job, weights: Counter[Weight]) -> OpSequence:
+class Update(NamedTuple):
+    """What one rank's optimizer works on."""
+
+    weights: Counter[Weight]  # how many of each weight it trains
+    shards: Callable[[bool], int]  # the ranks that divide the update of dense, or expert, weights
+    gradient_bytes: float  # of each element, as it was reduced
+
+
+def _no_ops(update: Update) -> OpSequence:
     return ()
 
 
@@ -24,8 +28,8 @@ class Optimizer:
     """
 
     name: str
-    state_bytes: Callable[[Job, Weight], float]  # for each element, apart from a master copy
-    # Any further ops, such as GEMMs and collectives, given how many of each weight a rank trains.
-    further_ops: Callable[[Job, Counter[Weight]], OpSequence] = _no_ops
+    # The state of each element apart from a master copy, given the bytes of one moment.
+    state_bytes: Callable[[float, Weight], float]
+    further_ops: Callable[[Update], OpSequence] = _no_ops  # such as GEMMs and collectives
     runs_on_cpu: bool = True  # if the framework offloads it there
     always_fused: bool = True  # if not, it runs as foreach kernels unless the framework fuses it

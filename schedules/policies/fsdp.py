@@ -10,11 +10,10 @@ from functools import cache
 from operator import itemgetter
 from typing import NamedTuple
 
-from schedules.build.layers import EMBEDDING
 from schedules.job import Job
 from schedules.kernels import BYTES
 from schedules.ops import NOTHING, Memory, Op, Transfer
-from schedules.parts import Layer, Weight
+from schedules.parts import EMBEDDING, Layer, Weight
 from schedules.policies.gradients import gather, leaves_gpu, reduce
 from schedules.policies.model_state import gathered_bytes
 from schedules.policies.rank_schedule import START, AsyncOp, RankSchedule

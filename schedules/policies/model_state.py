@@ -39,7 +39,7 @@ def optimizer_bytes(job: Job, weight: Weight) -> float:
     """The optimizer's state for each element that it updates, with the master copy."""
     has_master = not job.framework.sharding.fp32_weights and job.activation_dtype != "fp32"
     master = BYTES.get(job.master_dtype, 0) * has_master
-    return master + OPTIMIZERS[job.optimizer].state_bytes(job, weight)
+    return master + OPTIMIZERS[job.optimizer].state_bytes(BYTES[job.moment_dtype], weight)
 
 
 def updates_on_cpu(job: Job) -> bool:

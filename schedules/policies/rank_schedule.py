@@ -7,11 +7,9 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
-from schedules.build.layers import Stage
-from schedules.build.passes import LayerPass
 from schedules.job import Job
 from schedules.ops import Op
-from schedules.parts import Weight
+from schedules.parts import LayerPass, Stage, Weight
 from schedules.pipelines.actions import Action, ScheduleItem
 
 START = -1  # the slot before the first

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from schedules.job import Job
 from schedules.kernels import BYTES, Elementwise, HostUpdate, Kernel
 from schedules.ops import Compute, Memory
+from schedules.optimizers.optimizer import Update
 from schedules.optimizers.registry import OPTIMIZERS
 from schedules.parts import OpSequence, Weight
 from schedules.policies import model_state
@@ -31,7 +32,7 @@ def update(job: Job, weights: Counter[Weight]) -> OpSequence:
 
     elements, state = total(lambda *_: 1), total(model_state.optimizer_bytes)
     optimizer = OPTIMIZERS[job.optimizer]
-    further = optimizer.further_ops(job, trained)
+    further = optimizer.further_ops(Update(trained, job.optimizer_shards, BYTES[job.reduce_dtype]))
     traffic = elements * _BYTES_BESIDE_STATE + 2 * state
     if elements and model_state.updates_on_cpu(job):
         gradients = elements * BYTES[job.grad_dtype]

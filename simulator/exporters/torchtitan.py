@@ -254,7 +254,7 @@ def _transforms(job: Job) -> Iterator[str]:
         ours = dispatcher_name(job, keys["routing"]["groups"], keys["routing"]["max_groups"])
         if ours in ("deepep", "hybridep"):
             theirs = next(name for name, each in DISPATCHERS.items() if each == ours)
-            tokens = f"num_max_tokens_per_rank={job.own_tokens}"
+            tokens = f"num_max_tokens_per_rank={job.context.own_tokens}"
             yield f"TokenDispatcherTransform(dispatcher={theirs}, {tokens})"
     if job.lora:
         names = [name for name, ours in LORA_TARGETS.items() if job.lora.targets & set(ours)]

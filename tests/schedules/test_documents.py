@@ -92,7 +92,9 @@ def test_each_rank_of_a_ring_attends_to_the_pairs_in_its_own_chunks():
 def test_drawn_loads_have_the_spread_asked_for_and_keep_every_token():
     job = prepare(ideal(MOE | {"experts": 64, "routing": {"spread": 0.4}}, 64, ep=64)).job
     experts = job.model.sizes_of(Experts)
-    loads = np.array([[x.own for x in experts.drawn_loads(job, 0, n)] for n in range(50)])
+    loads = np.array(
+        [[x.own for x in experts.drawn_loads(job.mesh.ep, job.seed, 0, n)] for n in range(50)]
+    )
     assert loads.std() == pytest.approx(0.4, rel=0.05)
     assert loads.mean(axis=1) == pytest.approx(1)
 
@@ -101,7 +103,9 @@ def test_drawn_loads_have_the_spread_asked_for_and_keep_every_token():
 def test_no_expert_gets_a_token_twice(top_k):
     job = prepare(ideal(MOE | {"top_k": top_k, "routing": {"spread": 3}}, 16, ep=16)).job
     experts = job.model.sizes_of(Experts)
-    loads = np.array([[x.own for x in experts.drawn_loads(job, 0, n)] for n in range(20)])
+    loads = np.array(
+        [[x.own for x in experts.drawn_loads(job.mesh.ep, job.seed, 0, n)] for n in range(20)]
+    )
     assert loads.max() == pytest.approx(16 / top_k)
     assert loads.mean(axis=1) == pytest.approx(1)
 

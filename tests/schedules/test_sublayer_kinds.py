@@ -4,7 +4,8 @@ import pytest
 from helpers import GPT, LLAMA, MLA, MOE, SEQ_LEN, activations, ideal, per_layer, refusal, summary
 
 from schedules.build.layers import ModelLayers
-from schedules.job import Microbatch, textbook_job
+from schedules.job import textbook_job
+from schedules.layers.context import Microbatch
 from schedules.models.assembly import model_of
 
 h, HEADS = LLAMA["hidden"], LLAMA["heads"]

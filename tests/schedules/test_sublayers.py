@@ -5,7 +5,7 @@ import pytest
 from helpers import LLAMA, SEQ_LEN, exactly, ideal, per_layer, refusal, step_s, summary
 
 from schedules.build.workload import build_workload
-from schedules.job import Microbatch
+from schedules.layers.context import Microbatch
 from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.jobs import simulate
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from schedules.models.model import MAX_LAYERS
+from schedules.layers.backbone import MAX_LAYERS
 from simulator.importers.draft import Draft, missing
 from simulator.importers.flags import Flags
 

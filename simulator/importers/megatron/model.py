@@ -4,7 +4,7 @@ import re
 from functools import partial
 from typing import Any
 
-from schedules.models.model import MAX_LAYERS
+from schedules.layers.backbone import MAX_LAYERS
 from simulator.importers.draft import Draft, Put, missing
 from simulator.importers.flags import Flags
 from simulator.importers.megatron import layers as kinds

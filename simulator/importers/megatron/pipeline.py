@@ -2,7 +2,7 @@
 
 import re
 
-from schedules.models.model import MAX_LAYERS
+from schedules.layers.backbone import MAX_LAYERS
 from simulator.importers.draft import Draft
 from simulator.importers.flags import Flags
 from simulator.importers.megatron.layers import hybrid_stages

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from schedules.models.model import MAX_LAYERS
+from schedules.layers.backbone import MAX_LAYERS
 
 Config = Mapping[str, Any]
 Keys = dict[str, Any]

@@ -65,7 +65,7 @@ def idle_keys(
             if value != default if condition.quiet else value or value != (default or value):
                 problems.append(idle(key, condition.otherwise, condition.fix))
                 break
-    for flaw in (flaw for each in job.model.used for flaw in each.warnings(job)):
+    for flaw in (flaw for each in job.model.used for flaw in each.warnings(job.context)):
         problems.append(idle(*flaw) if isinstance(flaw, Idle) else Problem(*flaw))
     # Timed layers under the default framework are a lesson in schedules, and not a real job.
     is_real = job.model.has_shape or _given(section, "training.framework")
@@ -175,8 +175,8 @@ def _doubts(section: schema.JobSection, job: Job, gpu: Gpu) -> Iterator[Problem]
         cause = "step cannot be captured while microbatches differ in length"
         yield Problem("training.cuda_graphs", cause, "pack the documents")
     if job.loss == "fused" and job.model.has_shape and not _given(section, "training.loss"):
-        each = LOSSES["plain"](job).peak - LOSSES["fused"](job).peak
-        more = each * job.tokens * job.model.vocab / job.mesh.tp
+        each = LOSSES["plain"](job.context).peak - LOSSES["fused"](job.context).peak
+        more = each * job.context.tokens * job.model.vocab / job.mesh.tp
         if more > _NOTABLE_MEMORY * gpu.memory_bytes:
             cause = f"is assumed to be fused; a plain one takes up to {format_bytes(more)} more"
             yield Problem("training.loss", cause, "say which: plain, fused or chunked")

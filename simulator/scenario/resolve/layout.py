@@ -77,7 +77,9 @@ def check_layout(section: schema.JobSection, job: Job) -> None:
     problems += _axes(job)
     if job.model.has_shape:
         problems += [*_divisions(job), *_sequence(section, job)]
-        problems += [Problem(*flaw) for each in job.model.used for flaw in each.refusals(job)]
+        problems += [
+            Problem(*flaw) for each in job.model.used for flaw in each.refusals(job.context)
+        ]
     if problems:
         raise ScenarioError(*{problem.key: problem for problem in reversed(problems)}.values())
 
@@ -125,7 +127,7 @@ def _divisions(job: Job) -> Iterator[Problem]:
     sublayers = list(job.model.used)
     if max(mesh.ep, mesh.expert_tp) > 1 and not job.model.uses("experts"):  # all layers are dense
         sublayers.append(job.model.sizes_of(Experts))
-    divisions = [division for each in sublayers for division in each.divisions(job)]
+    divisions = [division for each in sublayers for division in each.divisions(job.context)]
     for axis, total, what in divisions:
         if total % (degree := getattr(mesh, axis)):
             others = [each.total for each in divisions if each.axis == axis]

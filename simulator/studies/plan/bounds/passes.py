@@ -12,10 +12,10 @@ import numpy as np
 
 from schedules.build.blocks import Blocks
 from schedules.build.layers import ModelLayers
-from schedules.build.passes import LayerPass, layer_passes
+from schedules.build.passes import layer_passes
 from schedules.job import Job
 from schedules.ops import MAIN, Op, Transfer
-from schedules.parts import Layer
+from schedules.parts import Layer, LayerPass
 from simulator.cost.model import CostModel
 from simulator.engine.longest_path import earliest_ends
 from simulator.engine.lower import Lowered, Lowering

@@ -23,11 +23,11 @@ class WeightBytes(NamedTuple):
 
 def weight_bytes(job: Job) -> WeightBytes:
     """What the job's policies say that a weight takes at the least."""
-    rows = []
+    rows, ctx = [], job.context
     for expert in (False, True):
         # A layer's matrix, and any other weight: either may be the one that takes less.
         kinds = tuple(Weight("", (1, 1), expert, gemm_dtype=each) for each in (job.precision, ""))
-        weights = frozen(job, Part(weights=kinds)).weights
+        weights = frozen(ctx, Part(weights=kinds)).weights
         sizes = [(sum(resident_bytes(job, w)), *least_unsharded_bytes(job, w)) for w in weights]
         rows.append(np.min(sizes, axis=0))
     return WeightBytes(*np.array(rows, float).T)

@@ -1,0 +1,88 @@
+"""What a sublayer sees while it builds the ops of one microbatch on one rank."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+from schedules.layers.backbone import Dimensions
+from schedules.mesh import Mesh
+from schedules.stack import Layers
+from schedules.training import Training
+
+
+class ExpertLoad(NamedTuple):
+    """How one layer's tokens spread over the expert ranks. Loads are multiples of the mean."""
+
+    own: float = 1.0  # on the rank whose ops are being built
+    hot_rank: int = 0
+    hot: float = 1.0  # on that rank
+
+
+Loads = tuple[tuple[int, ExpertLoad], ...]  # with their layers' numbers
+
+
+class Microbatch(NamedTuple):
+    """The shape that a pass is built for. Microbatches of equal shape share their ops."""
+
+    sequences: int
+    seq_len: int
+    # Their lengths, in the order in which they fill the sequences; if empty, each sequence is one.
+    documents: tuple[int, ...] = ()
+    expert_loads: Loads = ()  # of the layers in which they are uneven
+    cp_rank: int | None = None  # whose part of the documents it is; None for the mean rank's
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """It leaves out the step's batch, its schedule and its data parallelism."""
+
+    model: Dimensions
+    hidden: int  # the width of the input, which is the model's unless a sublayer narrows it
+    # Tokens and mask, as in `Microbatch`
+    micro: int
+    seq_len: int
+    documents: tuple[int, ...] = ()
+    cp_rank: int | None = None
+    # Mesh
+    mesh: Mesh
+    sequence_parallel: bool
+    cp_style: str
+    overlap: frozenset[str]
+    # Precision
+    training: Training  # the scenario's `training` keys
+    autocasts: bool  # the residual stream is in fp32, and each GEMM casts its operands
+    gathers_quantized: bool  # weights arrive quantized, and need no cast
+    adds_gradients: bool  # a weight's gradient is added to a buffer, and not written anew
+    # Kernels
+    style: Layers
+    real: bool  # kernels have workspace and bookkeeping, which the closed forms leave out
+    is_compiled: bool
+    fusions: frozenset[str]  # the element-wise work that runs as single kernels
+    cuda_graphs: frozenset[str]  # the scopes that are captured
+
+    def for_microbatch(self, shape: Microbatch) -> Self:
+        """The same context, with this microbatch's tokens and mask."""
+        return replace(
+            self,
+            micro=shape.sequences,
+            seq_len=shape.seq_len,
+            documents=shape.documents,
+            cp_rank=shape.cp_rank,
+        )
+
+    def with_keys(self, **changes: Any) -> Self:
+        """The same context, for a layer that departs from some `training` keys."""
+        return replace(self, training=replace(self.training, **changes))
+
+    @property
+    def element_bytes(self) -> int:
+        return self.training.element_bytes
+
+    @property
+    def tokens(self) -> int:
+        """The microbatch's tokens on one context-parallel rank."""
+        return self.micro * self.seq_len // self.mesh.cp
+
+    @property
+    def own_tokens(self) -> int:
+        """The same outside the tensor-parallel regions, where sequence parallelism divides them."""
+        return self.tokens // self.mesh.tp if self.sequence_parallel else self.tokens
