@@ -13,6 +13,7 @@ from simulator.errors import ScenarioError
 if TYPE_CHECKING:
     from simulator import actions, ops
     from simulator.api import (
+        CostModel,
         collective,
         compare,
         diff,
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from simulator.result import Result
 
 __all__ = [
+    "CostModel",
     "Result",
     "ScenarioError",
     "actions",

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from simulator.cost.model import CostModel as CostModel
 from simulator.engine.choice import check_engine, no_progress
 from simulator.engine.inputs import Conditions, Placed
 from simulator.exporters.export import launch_of
@@ -21,6 +22,8 @@ from simulator.scenario.read.files import read_text
 from simulator.scenario.read.source import Given, Overrides, load
 from simulator.scenario.resolve.clusters import hardware_of
 from simulator.scenario.resolve.setup import prepare
+from simulator.scenario.schema import forms
+from simulator.scenario.schema.fields import argument
 from simulator.simulation.auto.front import front_of
 from simulator.simulation.collectives import Timing, time_collective
 from simulator.simulation.handwritten import Programs, workload_of
@@ -282,7 +285,13 @@ def collective(
     return time_collective(kind, size, hardware_of(cluster), ranks, algorithm)
 
 
-def replay(programs: Programs, topology: ClusterLike, *, engine: str = "auto") -> Result:
+def replay(
+    programs: Programs,
+    topology: ClusterLike,
+    *,
+    engine: str = "auto",
+    cost_model: CostModel | type[CostModel] = CostModel,
+) -> Result:
     """Replay your own op streams on a networkx graph, or on a `cluster` section.
 
     `programs` has a list of ops for each rank; rank i runs on the graph's i-th GPU.
@@ -295,6 +304,7 @@ def replay(programs: Programs, topology: ClusterLike, *, engine: str = "auto") -
     check_engine(engine)
     router = hardware_of(topology).router()
     workload = workload_of(programs, len(router.network.gpu_nodes))
-    job = Placed(workload, np.arange(len(workload.programs)))
+    costs = argument("cost_model", forms.cost_model, cost_model)
+    job = Placed(workload, np.arange(len(workload.programs)), cost_model=costs)
     record = run_jobs(router, [job], Conditions(), engine=engine)
     return Result(SimulatedOutcome("replay", record, job))

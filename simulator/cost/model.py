@@ -1,9 +1,10 @@
 """The cost model: how long a job's ops take on its GPUs, and the host to launch them."""
 
+import reprlib
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import log, sqrt
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from schedules.kernels import Gemm, Kernel
 from schedules.ops import MAIN, Block, Compute, Op, Transfer
@@ -25,8 +26,8 @@ class Factors(NamedTuple):
 class CostModel:
     """Prices the ops of one job on one kind of GPU.
 
-    A scenario's is made once, in `prepare`, and passed to all that need times. A subclass with its
-    own `op_s` puts other times, such as measured ones, in place of the predicted.
+    A user's subclass, with its own `op_s` or `kernel_s`, enters as the scenario's `cost_model`.
+    `prepare` fills in the fields below, and passes the result to all that need times.
     """
 
     gpu: Gpu = GPUS["ideal"]
@@ -37,9 +38,25 @@ class CostModel:
     ranks_per_host: int = 1  # that share a node's CPUs
     captured: bool = False  # the whole step is one CUDA graph
 
+    def state(self) -> dict[str, Any]:
+        """The model's attributes, without those that it has worked out from the others."""
+        kinds = {name: type(getattr(type(self), name, None)) for name in vars(self)}
+        return {name: x for name, x in vars(self).items() if kinds[name] is not cached_property}
+
+    def replaced(self, **fields: Any) -> "CostModel":
+        """A copy with other fields. A subclass keeps its attributes, whatever its `__init__`."""
+        other = object.__new__(type(self))
+        vars(other).update(self.state(), **fields)
+        return other
+
     def on(self, gpu: Gpu) -> "CostModel":
         """The same model for another of the job's GPUs."""
-        return self if gpu is self.gpu else replace(self, gpu=gpu)
+        return self if gpu is self.gpu else self.replaced(gpu=gpu)
+
+    def __str__(self) -> str:
+        own = {k: v for k, v in self.state().items() if k not in CostModel.__dataclass_fields__}
+        listed = ", ".join(f"{name}={reprlib.repr(value)}" for name, value in own.items())
+        return type(self).__name__ + f"({listed})" * bool(own)
 
     @cached_property
     def common(self) -> Common:

@@ -8,14 +8,12 @@ import sys
 
 import pandas as pd
 import pytest
-from helpers import DATA, MS, command, exactly, recorded_rows, summary
+from helpers import DATA, MS, command, exactly, summary
 from matplotlib import pyplot as plt
 from pandas.testing import assert_frame_equal
 
 import simulator
-from simulator.scenario.read.source import load
 from simulator.studies.sweep import store
-from simulator.studies.sweep.fingerprint import fingerprint_of
 from simulator.version import VERSION
 
 JOB = "classroom-gpipe"
@@ -150,38 +148,31 @@ def test_a_table_that_an_editor_saved_still_resumes(tmp_path):
     assert out.read_bytes() == before
 
 
-def test_a_whole_table_of_the_first_release_opens_and_stays_as_it_is(tmp_path):
-    (path := tmp_path / "grid.csv").write_bytes(before := (DATA / "sweep-1.csv").read_bytes())
-    with pytest.warns(UserWarning, match="2 of 2 rows came from clustersim 0.1.0"):
-        table = sweep(path, {"batch.global": [4, 0]}, None)
-    assert (table["step_time_s"][0], table["status"][1]) == (0.021, "invalid")
-    assert path.read_bytes() == before
-    assert_refused_and_untouched(path, "different scenario", vary={"batch.global": [4, 0]})
-
-
-def test_a_table_of_the_first_release_resumes_and_says_whose_each_row_is(tmp_path, capsys):
-    """The shipped scenario has changed since, too."""
+def test_a_table_of_the_first_release_is_kept_whole_and_simulated_again(tmp_path, capsys):
     stored = (DATA / "sweep-0.1.0-unfinished.csv").read_bytes()
     (path := tmp_path / "grid.csv").write_bytes(stored)
-    old = pd.read_csv(path).drop(columns="checksum")
+    assert_refused_and_untouched(path, "other columns", vary={"batch.global": [4]})
+    (mine := tmp_path / "grid.old.csv").write_text("the user's own")
     arguments = ["gemma2-2b", "--vary", "model.layers=1,2", "--workers", 1, "--out", path]
-    assert "1 of 2 rows came from clustersim 0.1.0" in command(capsys, "sweep", *arguments)
-    new, resumed = pd.read_csv(path), path.read_bytes()
-    assert_frame_equal(new.loc[:0, old.columns], old, check_dtype=False, check_exact=True)
-    assert new["release"].tolist() == ["0.1.0", VERSION]
+    assert "grid.old2.csv" in command(capsys, "sweep", *arguments)
+    kept = tmp_path / "grid.old2.csv"
+    assert kept.read_bytes() == stored
+    assert mine.read_text() == "the user's own"
+    new = pd.read_csv(path)
+    assert new["release"].tolist() == [VERSION] * 2
+    fresh = summary("gemma2-2b", {"model.layers": 1})
+    assert new["step_time_s"][0] == exactly(fresh["step_time_s"])
+    drawn = simulator.plot_sweep(old := pd.read_csv(kept)).lines[0].get_ydata()
+    assert list(drawn) == old["step_time_s"].tolist()
 
-    with pytest.warns(UserWarning, match="1 of 2 rows"):
-        table = sweep(path, {"model.layers": [1, 2]}, None, "gemma2-2b")
-    fresh = summary("gemma2-2b", {"model.layers": 2})
-    assert table["step_time_range_s"].tolist() == [None, tuple(fresh["step_time_range_s"])]
-    assert path.read_bytes() == resumed
 
-
-def test_the_first_releases_fingerprints_of_shipped_scenarios_are_known():
-    """List a shipped scenario's new keys in fingerprint.py, or its stored sweeps are refused."""
-    for row in recorded_rows("fingerprints-0.1.0.csv"):
-        found = fingerprint_of(load(row["scenario"]), {"seed": [0]}, "0.1.0")
-        assert found == row["fingerprint"], row["scenario"]
+def test_one_row_of_another_release_has_every_point_simulated_again(tmp_path):
+    fresh = sweep(out := tmp_path / "grid.csv")
+    ours = out.read_bytes()
+    out.write_bytes(mixed := ours.replace(f",{VERSION},".encode(), b",0.1.5,", 1))
+    with pytest.warns(UserWarning, match="another release"):
+        assert_frame_equal(sweep(out), fresh)
+    assert (out.read_bytes(), (tmp_path / "grid.old.csv").read_bytes()) == (ours, mixed)
 
 
 def test_names_stay_text_in_a_spreadsheet(tmp_path):

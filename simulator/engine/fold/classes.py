@@ -133,14 +133,15 @@ def _representatives(
     network: Network, jobs: Sequence[Placed], kept: Ints, counts: Ints
 ) -> list[RepresentativeRank]:
     firsts = np.cumsum([0, *(len(job.gpus) for job in jobs)])
-    representatives, lowering = [], cache(Lowering)
+    representatives = []
+    lowering = cache(lambda job, kind: Lowering(job.cost_model.on(kind)))
     for overall, count in zip(kept.tolist(), counts.tolist()):
         index = int(np.searchsorted(firsts, overall, side="right")) - 1
         job, rank = jobs[index], overall - int(firsts[index])
         program = job.workload.programs[job.workload.program_of[rank]]
         gpu = int(job.gpus[rank])
         kind = network.gpu_types[network.gpu_type[gpu]]
-        lowered = lowering(job.cost_model.on(kind)).of(program)
+        lowered = lowering(job, kind).of(program)
         representatives.append(
             RepresentativeRank(index, rank, gpu, count, program, lowered, kind, job.start_ns)
         )

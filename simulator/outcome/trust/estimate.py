@@ -27,6 +27,8 @@ def why_no_range(setup: Setup) -> str | None:
     """Say why a job has no range, or None. Published runs only test predicted kernel times."""
     if not setup.job.model.has_shape:
         return TIMES_GIVEN
+    if setup.scenario.cost_model:
+        return "The cost model was given, so the step time is as good as it is."
     if setup.cost_model.gpu.is_ideal:
         return "The GPUs are ideal, so this is no prediction of a real run."
     return None

@@ -102,11 +102,11 @@ def prepare(given: Given | Source, overrides: Overrides = None) -> Setup:
                 for flaw in refusals(job):
                     raise refuse(*flaw)
                 kernel_factors = Factors(*(getattr(factors, name) for name in Factors._fields))
-                costs = CostModel(
-                    gpu,
-                    job.framework.costs or job.framework.name,
-                    len(gpus),
-                    kernel_factors,
+                costs = (scenario.cost_model or CostModel()).replaced(
+                    gpu=gpu,
+                    framework=job.framework.costs or job.framework.name,
+                    ranks=len(gpus),
+                    factors=kernel_factors,
                     ranks_per_host=min(len(gpus), len(hardware.nodes[0])),
                     captured="step" in job.cuda_graphs,
                 )

@@ -29,6 +29,8 @@ def resolved_scenario(setup: Setup) -> Keys:
     keys |= {"steps": scenario.steps, "seed": scenario.seed}
     if scenario.calibration.given():
         keys["calibration"] = setup.calibration.model_dump(exclude_none=True)
+    if scenario.cost_model:  # only its name, so a run of this text asks for the model again
+        keys["cost_model"] = str(scenario.cost_model)
     given = [
         name for name in ("faults", "timeout", "reliability", "not_modelled") if name in source.data
     ]

@@ -8,8 +8,22 @@ import networkx as nx
 
 from schedules.pipelines.registry import ALIASES, AUTO, SCHEDULES
 from simulator import units
+from simulator.cost.model import CostModel
 from simulator.errors import refuse
 from simulator.scenario.schema.fields import choose
+
+
+def cost_model(value: Any) -> CostModel:
+    """A user's cost model, given as a class or an instance."""
+    if isinstance(value, type) and issubclass(value, CostModel):
+        try:
+            return value()
+        except TypeError as error:
+            raise refuse("", f"cannot be made: {error}", "give an instance of it") from None
+    if not isinstance(value, CostModel):
+        fix = "give a subclass of simulator.CostModel from Python, or remove the key"
+        raise refuse("", f"{units.shown(value)} is not a CostModel", fix)
+    return value
 
 
 def schedule(value: Any) -> Any:

@@ -6,18 +6,18 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 from zlib import crc32
 
 from simulator.errors import Problem, ScenarioError, printable, refuse_file
 from simulator.scenario.read.files import prepare_folder, unwritable, written_whole
-from simulator.studies.sweep.fingerprint import FIRST_RELEASE
-from simulator.studies.variants import FIGURES, FIRST_FIGURES, Row
+from simulator.studies.variants import FIGURES, Row
+from simulator.version import VERSION
 from simulator.views.words import value_words
 
 FORMAT_VERSION = 1
@@ -35,11 +35,29 @@ class Store:
     path: Path
     file: BinaryIO
     points: Sequence[Row]
-    fingerprint: Callable[[str], str]  # of this sweep, under a release
+    fingerprint: str
+
+    def set_aside_other_release(self) -> Path | None:
+        """If another release swept these keys, move its table whole to a new file, and name it."""
+        header = _cells(first := self._first_line())
+        ours = list(map(_cell, self._columns))
+        start, stamps = len(self.points[0]) + 1, len(_STAMPS)
+        if header[:start] != ours[:start] or header[-stamps:] != ours[-stamps:]:
+            return None
+        rest = self.file.read()
+        rows = (row for row in map(_cells, rest.splitlines()) if len(row) == len(header))
+        if header == ours and all(row[header.index("release")] in (VERSION, "") for row in rows):
+            return None
+        names = (f"{self.path.stem}.old{n if n > 1 else ''}{self.path.suffix}" for n in count(1))
+        kept = next(path for path in map(self.path.with_name, names) if not os.path.lexists(path))
+        with written_whole(kept) as partial:
+            partial.write_bytes(first + rest)
+        self.file.truncate(0)
+        return kept
 
     def saved(self) -> dict[int, Row]:
         """The figures of the points that are done. Nothing is changed unless the file is ours."""
-        header = _csv_line(self._columns(STORED))
+        header = _csv_line(self._columns)
         first = self._first_line()
         if header.startswith(first) and first != header:  # empty, or cut short by a full disk
             self._append(header[len(first) :])
@@ -64,31 +82,22 @@ class Store:
         self._append(self._line(point, figures))
 
     def finish(self, rows: Mapping[int, Row]) -> None:
-        """Write these points' rows in the grid's order, with all of today's columns."""
+        """Write these points' rows in the grid's order."""
         with written_whole(self.path) as partial:
             lines = (self._line(point, rows[point]) for point in sorted(rows))
-            partial.write_bytes(_csv_line(self._columns(STORED)) + b"".join(lines))
+            partial.write_bytes(_csv_line(self._columns) + b"".join(lines))
             self.file.close()  # Windows cannot replace an open file
 
     def _first_line(self) -> bytes:
         self.file.seek(0)
         return self.file.readline(_MOST_HEADER_BYTES)
 
-    @cached_property
-    def is_older(self) -> bool:
-        """Whether the first release wrote the file, which then has fewer columns."""
-        older = [*FIRST_FIGURES, *_STAMPS]
-        return _cells(self._first_line())[-len(older) :] == older
-
     @property
-    def _figures(self) -> Mapping[str, type]:
-        return FIRST_FIGURES if self.is_older else STORED
-
-    def _columns(self, figures: Iterable[str]) -> list[str]:
-        return [*self.points[0], *figures, *_STAMPS]
+    def _columns(self) -> list[str]:
+        return [*self.points[0], *STORED, *_STAMPS]
 
     def _check_header(self, line: bytes) -> None:
-        if _cells(line) == list(map(_cell, self._columns(self._figures))):
+        if _cells(line) == list(map(_cell, self._columns)):
             return
         if _cells(line)[-len(_STAMPS) :] == list(_STAMPS):
             raise self._refusal("holds a sweep with other columns")
@@ -96,24 +105,22 @@ class Store:
 
     def _line(self, point: int, figures: Row) -> bytes:
         figures = {name: figures[name] for name in STORED}
-        fingerprint = self.fingerprint(figures["release"])
-        stamps = point, FORMAT_VERSION, fingerprint, _checksum(point, figures)
+        stamps = point, FORMAT_VERSION, self.fingerprint, _checksum(point, figures)
         return _csv_line([*self.points[point].values(), *figures.values(), *stamps])
 
     def _parse(self, line: bytes, number: int) -> tuple[int, Row]:
         edited = self._refusal("has been changed since the sweep wrote it", number)
-        if len(cells := _cells(line)) != len(self._columns(self._figures)):
+        if len(cells := _cells(line)) != len(self._columns):
             raise edited
         *texts, point, version, fingerprint, checksum = cells[len(self.points[0]) :]
         if version.isdecimal() and version != str(FORMAT_VERSION):
             raise self._refusal(f"is in format version {version}, not {FORMAT_VERSION}")
-        release = dict(zip(self._figures, texts)).get("release", FIRST_RELEASE)
-        if fingerprint != self.fingerprint(release):
+        if fingerprint != self.fingerprint:
             raise self._refusal("holds a sweep of a different scenario or grid")
         try:
-            figures = {name: _value(STORED[name], x) for name, x in zip(self._figures, texts)}
+            figures = {name: _value(STORED[name], x) for name, x in zip(STORED, texts)}
             if checksum == _checksum(int(point), figures):
-                return int(point), dict.fromkeys(STORED) | figures | {"release": release}
+                return int(point), figures
         except (ValueError, KeyError, TypeError):
             pass
         raise edited
@@ -131,24 +138,8 @@ class Store:
 
 
 @contextmanager
-def opened(path: Path, points: Sequence[Row], fingerprint: Callable[[str], str]) -> Iterator[Store]:
-    """Open a sweep's CSV file, and lock it against other sweeps.
-
-    An older table that lacks some points first gains today's columns, which their rows need.
-    """
-    with _locked(path, points, fingerprint) as store:
-        if not store.is_older or len(saved := store.saved()) == len(points):
-            yield store
-            return
-        store.finish(saved)
-    with _locked(path, points, fingerprint) as store:
-        yield store
-
-
-@contextmanager
-def _locked(
-    path: Path, points: Sequence[Row], fingerprint: Callable[[str], str]
-) -> Iterator[Store]:
+def opened(path: Path, points: Sequence[Row], fingerprint: str) -> Iterator[Store]:
+    """Open a sweep's CSV file, and lock it against other sweeps."""
     prepare_folder(path.parent)
     try:
         if os.path.exists(path) and not os.path.isfile(path):

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import cache, partial
 from itertools import product
 from os import PathLike
 from pathlib import Path
@@ -32,7 +31,6 @@ from simulator.studies.variants import (
     standalone,
 )
 from simulator.version import VERSION
-from simulator.views.words import counted
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -48,18 +46,7 @@ class Swept:
     keys: list[str]
     rows: list[Row]
     resumed: int  # rows that were already saved
-
-    @property
-    def warning(self) -> str | None:
-        """Says so if some of the saved rows were simulated by another release."""
-        others = [row["release"] for row in self.rows if row["release"] != VERSION]
-        if not others:
-            return None
-        return (
-            f"{len(others):,} of {counted(len(self.rows), 'row')} came from clustersim"
-            f" {', '.join(sorted(set(others)))}, whose figures may differ from those of {VERSION};"
-            " the `release` column says which. To simulate them again, choose another --out"
-        )
+    warning: str | None = None
 
 
 def simulate_point(scenario: Row) -> Row:
@@ -90,11 +77,14 @@ def swept(
     with ExitStack() as stack:
         progress("starting", None)
         client = None if dask is None else stack.enter_context(dask_client(dask))
-        store = None
+        store = warning = None
         if out is not None:
-            fingerprint = cache(partial(fingerprint_of, source, grid))
-            fingerprint(VERSION)  # now, before a file that the scenario names can change
-            store = stack.enter_context(opened(Path(out), points, fingerprint))
+            store = stack.enter_context(opened(Path(out), points, fingerprint_of(source, grid)))
+            if kept := store.set_aside_other_release():
+                warning = (
+                    f"{out} was written by another release, whose figures may differ. That table"
+                    f" is now {kept.name}, and every point was simulated again"
+                )
         done = store.saved() if store else {}
         resumed = len(done)
 
@@ -114,10 +104,12 @@ def swept(
                 store.add(left[index], figures)
             report()
         rows = [done[n] for n in range(len(points))]
-        if store and not store.is_older:  # an older table that is complete stays as it is
+        if store:
             store.finish(done)
     name = str(source.data.get("name", source.name))
-    return Swept(name, list(grid), [point | row for point, row in zip(points, rows)], resumed)
+    return Swept(
+        name, list(grid), [point | row for point, row in zip(points, rows)], resumed, warning
+    )
 
 
 def _by_cluster(numbers: list[int], points: Sequence[Row]) -> list[int]:

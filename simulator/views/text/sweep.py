@@ -33,12 +33,11 @@ def sweep_view(
         shown = sorted(good, key=lambda row: (-(row["tokens_per_s"] or 0), row["step_time_s"]))
         shown = shown[:_BEST_SHOWN]
         tally += f". The {len(shown)} with the highest throughput:" * bool(shown)
-    named = [*keys, *["release"] * bool(warning)]
     lines = []
     for row in shown:
-        lines.append([*(value_words(row[key]) for key in named), *figure_cells(row)])
+        lines.append([*(value_words(row[key]) for key in keys), *figure_cells(row)])
         if span := step_span(row, "–"):  # on its own line, as the table has no width to spare
-            lines.append([*[""] * len(named), span, *[""] * (len(FIGURE_HEADS) - 1)])
+            lines.append([*[""] * len(keys), span, *[""] * (len(FIGURE_HEADS) - 1)])
     short = [key.rpartition(".")[2] for key in keys]
     heads = short if len(set(short)) == len(keys) else keys
 
@@ -54,7 +53,7 @@ def sweep_view(
     return spaced(
         Text(printable(name), "bold"),
         Text(tally),
-        columns([*heads, *named[len(keys) :], *FIGURE_HEADS], lines, len(named)) if lines else None,
+        columns([*heads, *FIGURE_HEADS], lines, len(keys)) if lines else None,
         Text(f"Under each step is its range, {ODDS}. " * bool(evidence) + LEGEND, "dim")
         if lines
         else None,
