@@ -1,6 +1,6 @@
 """GPU kernels, as shapes. What they cost on a given GPU is the simulator's business."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 # For each element. The block formats include their scales: a byte for 32 or 16 elements. nf4 has a
 # byte for 64, and four more for 256 of those (Dettmers et al., arXiv:2305.14314).
@@ -56,9 +56,16 @@ class Attention(NamedTuple):
         return 6 + self.dropout if self.style == "unfused" else 2  # with the copies around it
 
 
+ElementwiseKind = Literal[
+    "norm", "rotary", "activation", "gate", "residual", "bias", "sum", "cast", "copy",
+    "embedding", "loss", "routing", "permute", "top-k", "convolution", "scan", "optimizer",
+]  # fmt: skip
+
+
 class Elementwise(NamedTuple):
     """Work that is bound by memory: `size_bytes` read and written in all."""
 
+    kind: ElementwiseKind
     size_bytes: float
     kernels: float = 1  # that it is made of, where it is not fused
     counted: bool = False  # these kernels really run, and are no perfectly fused stand-in

@@ -7,7 +7,7 @@ from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
-from schedules.kernels import Elementwise, Kernel
+from schedules.kernels import Elementwise, ElementwiseKind, Kernel
 from schedules.ops import MAIN, Compute, Op, Transfer
 
 ConcurrentOps = tuple[Op, ...]  # they start together, each on its own stream
@@ -141,10 +141,12 @@ def run(name: str, *kernels: Kernel, workspace_bytes: float = 0) -> OpSequence:
     return ((Compute(name=name, kernels=kernels, workspace_bytes=round(workspace_bytes)),),)
 
 
-def elementwise(name: str, forward_bytes: float, backward_bytes: float, *saved: Saved) -> Part:
+def elementwise(
+    name: str, kind: ElementwiseKind, forward_bytes: float, backward_bytes: float, *saved: Saved
+) -> Part:
     """A part that is bound by memory, given the bytes that it reads and writes in each pass."""
-    backward = run(name, Elementwise(backward_bytes)) if backward_bytes else ()
-    return Part(run(name, Elementwise(forward_bytes)), backward, saved=saved)
+    backward = run(name, Elementwise(kind, backward_bytes)) if backward_bytes else ()
+    return Part(run(name, Elementwise(kind, forward_bytes)), backward, saved=saved)
 
 
 def collective(kind: str, size_bytes: float, role: str, axis: str, members: int) -> OpSequence:

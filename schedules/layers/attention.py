@@ -130,7 +130,9 @@ class SelfAttention(Sublayer):
         if self.attention_gate:
             size = heads.bytes_of(ctx)[3]
             core.append(
-                elementwise(self.name, 3 * size, 5 * size, Saved("gate and output", 2 * size))
+                elementwise(
+                    self.name, "gate", 3 * size, 5 * size, Saved("gate and output", 2 * size)
+                )
             )
         if "k" not in self.projects:  # the layer that made the keys and values saves them
             q = Saved("q", heads.bytes_of(ctx)[0])

@@ -73,7 +73,7 @@ def attend(ctx: Context, heads: Heads, window: int, qkv_from: str = "") -> Part:
     else:
         part = (_STYLES[ctx.cp_style] if cp > 1 else _local)(ctx, heads, kernel, workspace)
     if in_fp8:
-        cast = run(NAME, Elementwise(1.5 * (qkv_bytes + output_bytes), 2))
+        cast = run(NAME, Elementwise("cast", 1.5 * (qkv_bytes + output_bytes), 2))
         part = replace(part, forward=cast + part.forward, input_grad=cast + part.input_grad)
         qkv_bytes //= 2
     saved = [Saved("q, k and v", qkv_bytes, qkv_from), Saved("softmax", kept, NAME)]
@@ -120,7 +120,9 @@ def _ring(
         )
         return overlapped((shift,), computing) if "cp" in ctx.overlap else (*computing, shift)
 
-    merge = run(NAME, Elementwise(3 * cp * output))  # partial results are summed step by step
+    merge = run(
+        NAME, Elementwise("sum", 3 * cp * output)
+    )  # partial results are summed step by step
     forward = [ring_step(step.forward, blocks) for step, blocks in zip(steps, [1] * (cp - 1) + [0])]
     backward = [
         ring_step(step.input_grad, blocks) for step, blocks in zip(steps, [1, *[2] * (cp - 2), 1])

@@ -50,9 +50,11 @@ class DeltaNet(Sublayer):
             return ctx.tokens * width // tp * ctx.element_bytes
 
         saved = Saved("projection", size(projected))
-        convolve = elementwise(name, 2 * size(convolved), 5 * size(convolved), saved)
+        convolve = elementwise(name, "convolution", 2 * size(convolved), 5 * size(convolved), saved)
         filters = Weight("convolution", (convolved // tp, 1, self.conv_kernel))
-        gate = elementwise(name, 3 * size(values), 5 * size(values), Saved("output", size(values)))
+        gate = elementwise(
+            name, "gate", 3 * size(values), 5 * size(values), Saved("output", size(values))
+        )
         return [
             column(ctx, name, hidden, {"in": projected - gates if self.gate_rank else projected}),
             *self._low_rank_gates(ctx),
@@ -101,7 +103,9 @@ class DeltaNet(Sublayer):
         )
         to_output = products((chunk, v, k), (chunk, chunk, k), (chunk, v, chunk))
         qkv_bytes = heads * ctx.tokens * (2 * k + v) * element
-        prepare = Elementwise(2 * qkv_bytes + 12 * batch * chunk**2, 6)  # norms, and the inverse
+        prepare = Elementwise(
+            "scan", 2 * qkv_bytes + 12 * batch * chunk**2, 6
+        )  # norms, and the inverse
         workspace = batch * k * v * element * ctx.real
         # The backward computes the states again, and then two gradients for each product.
         backward = [prepare, *to_states[1:], *2 * (to_states + to_output)]

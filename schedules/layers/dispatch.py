@@ -48,7 +48,7 @@ class Dispatcher(NamedTuple):
 
 def _moving(forward_bytes: float, backward_bytes: float) -> Part:
     forward, backward = (
-        Elementwise(each, counted=True) for each in (forward_bytes, backward_bytes)
+        Elementwise("permute", each, counted=True) for each in (forward_bytes, backward_bytes)
     )
     return Part(run("experts", forward), run("experts", backward))
 
@@ -140,7 +140,7 @@ def _merged(ctx: Context, tokens: Tokens) -> tuple[float, Exchange]:
 def _route(ctx: Context, sorted_bytes: float) -> Part:
     """Picks each token's experts, and sorts this many bytes by rank."""
     kernels = _ROUTING_KERNELS if ctx.real and not ctx.is_compiled else 1
-    work = Elementwise(max(2 * sorted_bytes, ctx.real), kernels, counted=True)
+    work = Elementwise("routing", max(2 * sorted_bytes, ctx.real), kernels, counted=True)
     forward = Compute(name="router", kernels=(work,), syncs_host=reads_counts(ctx))
     return Part(((forward,),), run("router", work))
 

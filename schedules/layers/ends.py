@@ -27,11 +27,11 @@ def embedding(ctx: Context) -> Layer:
         weights.append(Weight("position embedding", (rows, hidden), on_every_tp_rank=True))
     # The gradient is dense: it is zeroed, filled, and added to the accumulated one.
     gradient = weights[0].elements * 2 * (ctx.element_bytes + BYTES[ctx.training.grad_dtype])
-    forward = run("embedding", Elementwise(2 * size))
+    forward = run("embedding", Elementwise("embedding", 2 * size))
     part = Part(
         forward + tp_collective(ctx, "reduce_scatter" if split else "all_reduce", hidden),
         tp_collective(ctx, "all_gather", hidden) if split and not ctx.training.lora else (),
-        () if ctx.training.lora else run("embedding", Elementwise(size + gradient)),
+        () if ctx.training.lora else run("embedding", Elementwise("embedding", size + gradient)),
         weights=tuple(weights),
     )
     return Layer((frozen(ctx, part),), 0, ctx.own_tokens * hidden * ctx.element_bytes, is_end=True)
@@ -73,7 +73,7 @@ def next_token(ctx: Context, owns_table: bool) -> list[Part]:
 
 def _loss(ctx: Context, kind: Loss, logits: int) -> Part:
     def running(traffic: float, workspace: float) -> OpSequence:
-        kernels = [Elementwise(traffic * logits, kind.chunks)] if traffic else []
+        kernels = [Elementwise("loss", traffic * logits, kind.chunks)] if traffic else []
         return run("head", *kernels, workspace_bytes=workspace * logits * ctx.real)
 
     # Each rank has a slice of the vocabulary: they agree on the maximum, the target and the sum.

@@ -184,7 +184,7 @@ class Experts(Sublayer):
         tokens, hidden = ctx.own_tokens, ctx.hidden
         gate = linear(ctx, self.name, tokens, hidden, {"shared gate": 1}, quantized=False)
         size = tokens * hidden * ctx.element_bytes
-        scale = elementwise(self.name, 2 * size, 3 * size, Saved("shared output", size))
+        scale = elementwise(self.name, "gate", 2 * size, 3 * size, Saved("shared output", size))
         return [replace(on_every_tp_rank(gate), saved=()), scale]
 
     def _latent(self, ctx: Context) -> tuple[Context, list[Part], list[Part]]:

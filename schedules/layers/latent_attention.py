@@ -76,7 +76,7 @@ class LatentAttention(Sublayer):
             column(
                 ctx, _LABEL, self.kv_rank, {"k+v up": plain.heads * (self.nope_dim + self.v_dim)}
             ),
-            elementwise(_LABEL, 2 * size, 2 * size, *unused),
+            elementwise(_LABEL, "copy", 2 * size, 2 * size, *unused),
         ]
         return [
             on_every_tp_rank(down),

@@ -42,8 +42,10 @@ class LayerEmbedding(Sublayer):
             self.vocab * self.width * 2 * (ctx.element_bytes + BYTES[ctx.training.grad_dtype])
         )
         lookup = Part(
-            run(name, Elementwise(2 * size)),
-            weight_grad=() if ctx.training.lora else run(name, Elementwise(size + gradient)),
+            run(name, Elementwise("embedding", 2 * size)),
+            weight_grad=()
+            if ctx.training.lora
+            else run(name, Elementwise("embedding", size + gradient)),
             weights=(Weight("layer embedding", table),),
         )
         # All layers project the same tensor, the main embedding's output.
@@ -52,7 +54,7 @@ class LayerEmbedding(Sublayer):
             lookup,
             context,
             linear(ctx, name, tokens, hidden, {"embedding gate": self.width}),
-            elementwise(name, 6 * size, 10 * size, Saved("gate and embedding", 3 * size)),
+            elementwise(name, "gate", 6 * size, 10 * size, Saved("gate and embedding", 3 * size)),
             linear(ctx, name, tokens, self.width, {"embedding out": hidden}),
         ]
 

@@ -38,10 +38,12 @@ class Lightning(Sublayer):
             Gemm(*each, ctx.training.activation_dtype, blocks, one_launch=True) for each in shapes
         ]
         saved = (Saved("q, k and v", 3 * size),)
-        gate = elementwise(name, 3 * size, 5 * size, Saved("gate and output", 2 * size))
+        gate = elementwise(name, "gate", 3 * size, 5 * size, Saved("gate and output", 2 * size))
         return [
             column(ctx, name, hidden, dict.fromkeys(("q", "k", "v", "output gate"), width)),
-            elementwise(name, 6 * size, 9 * size, Saved("activation input", 3 * size)),
+            elementwise(
+                name, "activation", 6 * size, 9 * size, Saved("activation input", 3 * size)
+            ),
             Part(run(name, *products), run(name, *2 * products), saved=saved),
             replace(gate, weights=(Weight("norm scale", (heads * dim,)),)),
             row(ctx, name, width, {"out": hidden}),

@@ -47,9 +47,9 @@ def adapters(
             continue
         input_bytes, output_bytes = (count * rows * n * BYTES[dtype] for n in (inputs, width))
         # The result is scaled and added. peft also casts the input to fp32, and autocast back.
-        passes = Elementwise(3 * output_bytes)
+        passes = Elementwise("sum", 3 * output_bytes)
         if is_eager:
-            passes = Elementwise(6 * input_bytes + 5 * output_bytes, 6, counted=True)
+            passes = Elementwise("sum", 6 * input_bytes + 5 * output_bytes, 6, counted=True)
         added.forward.extend([product(rows, rank, inputs), product(rows, width, rank), passes])
         added.input_grad.extend([product(rows, rank, width), product(rows, inputs, rank), passes])
         added.weight_grad.extend([product(rank, inputs, rows), product(width, rank, rows)])
@@ -64,7 +64,9 @@ def adapters(
 def expansion(ctx: Context, elements: int) -> list[Kernel]:
     """The kernel that expands 4-bit weights to 16 bits, which runs at each of their uses."""
     is_packed = ctx.training.lora and ctx.training.lora.base == "nf4"
-    return [Elementwise(elements * (BYTES["nf4"] + ctx.element_bytes), 2)] if is_packed else []
+    return (
+        [Elementwise("cast", elements * (BYTES["nf4"] + ctx.element_bytes), 2)] if is_packed else []
+    )
 
 
 def frozen(ctx: Context, part: Part) -> Part:

@@ -43,9 +43,11 @@ class Mamba(Sublayer):
         filters += [Weight("convolution bias", (convolved // tp,))] * self.conv_bias
         # Only the projection's output is saved: the backward runs the convolution again.
         saved = Saved("mamba projection", size(projected))
-        convolve = elementwise(self.name, 2 * size(convolved), 5 * size(convolved), saved)
+        convolve = elementwise(
+            self.name, "convolution", 2 * size(convolved), 5 * size(convolved), saved
+        )
         gate = elementwise(
-            self.name, 3 * size(inner), 5 * size(inner), Saved("scan output", size(inner))
+            self.name, "gate", 3 * size(inner), 5 * size(inner), Saved("scan output", size(inner))
         )
         return [
             column(ctx, self.name, hidden, {"in": projected}, bias=self.bias),
@@ -72,7 +74,7 @@ class Mamba(Sublayer):
         to_states: list[Kernel] = [
             products(chunk, chunk, state, groups),  # C Bᵀ
             products(dim, state, chunk, heads),  # each chunk's own state
-            Elementwise(2 * states_bytes),  # passing states on
+            Elementwise("scan", 2 * states_bytes),  # passing states on
         ]
         to_output = [products(chunk, dim, state, heads), products(chunk, dim, chunk, heads)]
         # The backward computes the states again, and then two gradients for each product.

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from schedules.kernels import BYTES, QUANTIZED, Elementwise
+from schedules.kernels import BYTES, QUANTIZED, Elementwise, ElementwiseKind
 from schedules.layers.context import Context
 from schedules.parts import Part, Saved, Weight, elementwise, run
 
@@ -30,15 +30,18 @@ _NORM_WEIGHTS = {"layernorm": ("scale", "shift"), "rmsnorm": ("scale",), "plain"
 def _pointwise(
     ctx: Context,
     name: str,
+    kind: ElementwiseKind,
     size_bytes: float,
     traffic: Traffic,
     *saved: Saved,
     gradients_bytes: float = 0,
 ) -> Part:
     counted = ctx.is_compiled or traffic.forward_kernels > 1
-    backward = Elementwise(traffic.backward * size_bytes, traffic.backward_kernels, counted)
+    backward = Elementwise(kind, traffic.backward * size_bytes, traffic.backward_kernels, counted)
     return Part(
-        run(name, Elementwise(traffic.forward * size_bytes, traffic.forward_kernels, counted)),
+        run(
+            name, Elementwise(kind, traffic.forward * size_bytes, traffic.forward_kernels, counted)
+        ),
         run(name, backward, workspace_bytes=gradients_bytes),
         saved=saved,
     )
@@ -62,13 +65,15 @@ def norm(ctx: Context, name: str, tokens: float, width: int, of_stream: bool = F
         Weight(f"norm {each}", (width,), on_every_tp_rank=True)
         for each in _NORM_WEIGHTS[model.norm]
     )
-    return replace(_pointwise(ctx, name, size, traffic, *saved), weights=weights, module="norm")
+    return replace(
+        _pointwise(ctx, name, "norm", size, traffic, *saved), weights=weights, module="norm"
+    )
 
 
 def rotary(ctx: Context, name: str, size_bytes: float) -> Part:
     """Rotates queries and keys of this size by their positions."""
     return _pointwise(
-        ctx, name, size_bytes, FUSED_ROTARY if "rotary" in ctx.fusions else EAGER_ROTARY
+        ctx, name, "rotary", size_bytes, FUSED_ROTARY if "rotary" in ctx.fusions else EAGER_ROTARY
     )
 
 
@@ -90,7 +95,13 @@ def activation(ctx: Context, name: str, tokens: float, width: int) -> Part:
     # Autograd holds the gradients of its output and inputs beside what was saved.
     gradients = 0 if ctx.style.fuses_all else size * (3 if ctx.model.gated_mlp else 2)
     part = _pointwise(
-        ctx, name, size, traffic, Saved("activation input", saved_bytes), gradients_bytes=gradients
+        ctx,
+        name,
+        "activation",
+        size,
+        traffic,
+        Saved("activation input", saved_bytes),
+        gradients_bytes=gradients,
     )
     return replace(part, module="activation")
 
@@ -102,4 +113,4 @@ def residual(ctx: Context, name: str) -> Part:
     mask = elements if ctx.training.dropout else 0
     dropout_backward = 2 * size + mask if ctx.training.dropout else 0
     saved = [Saved("dropout mask", mask)] if mask else []
-    return elementwise(name, 3 * size + mask, 3 * size + dropout_backward, *saved)
+    return elementwise(name, "residual", 3 * size + mask, 3 * size + dropout_backward, *saved)

@@ -54,19 +54,19 @@ def linear(
 
     forward = forward_of(matrices)
     if bias and experts and ctx.real and not in_one_kernel:  # a grouped GEMM cannot add it
-        forward.append(Elementwise(2 * count * rows * width * ctx.element_bytes))
+        forward.append(Elementwise("bias", 2 * count * rows * width * ctx.element_bytes))
     input_grad = [*cast_gradient, *prepare, *(product(rows, inputs, n) for n in matrices.values())]
     if len(matrices) > 1 and not ctx.is_compiled:  # autograd sums their input gradients
         sums = len(matrices) - 1
         input_grad.append(
-            Elementwise(3 * sums * rows * inputs * ctx.element_bytes, sums, counted=True)
+            Elementwise("sum", 3 * sums * rows * inputs * ctx.element_bytes, sums, counted=True)
         )
     # A gradient that the backward makes anew is written, and not added to an earlier one.
     added = BYTES[ctx.training.grad_dtype] if ctx.adds_gradients else 0
     weight_grad: list[Kernel] = [product(n, inputs, rows, added) for n in matrices.values()]
     weight_grad += cast_input if ctx.style.recasts else []
     gradient_bytes = count * rows * width * BYTES[precision]
-    weight_grad += [Elementwise(gradient_bytes)] if bias else []
+    weight_grad += [Elementwise("bias", gradient_bytes)] if bias else []
     # Under autocast, each projection of a norm's fp32 output saves a cast of its own.
     copies = len(matrices) if ctx.autocasts and input_from == "norm" else 1
     saved_as = ctx.training.activation_dtype if ctx.style.recasts else precision

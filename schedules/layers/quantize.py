@@ -27,7 +27,7 @@ def casts(ctx: Context, precision: str, elements: float) -> list[Elementwise]:
     elif ctx.style.recasts:  # torchao first reads the tensor for its maximum
         eager = _EAGER_CAST[0] * kernels, _EAGER_CAST[1] * kernels
         size_bytes, kernels = (size_bytes + 2, kernels + 1) if ctx.is_compiled else eager
-    return [Elementwise(size_bytes * elements, kernels, counted=True)]
+    return [Elementwise("cast", size_bytes * elements, kernels, counted=True)]
 
 
 def weight_casts(ctx: Context, precision: str, elements: int) -> list[Elementwise]:

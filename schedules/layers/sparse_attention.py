@@ -71,7 +71,9 @@ class SparseAttention(Sublayer):
             return replace(part, input_grad=(), saved=())  # latent attention saves these inputs
 
         size = ctx.tokens * (self.heads + 1) * dim * ctx.element_bytes
-        rotate = elementwise(_LABEL, 2 * size, 2 * size, Saved("index queries and keys", size))
+        rotate = elementwise(
+            _LABEL, "rotary", 2 * size, 2 * size, Saved("index queries and keys", size)
+        )
         norm = (
             Weight(f"norm {each}", (dim,), on_every_tp_rank=True) for each in ("scale", "shift")
         )
@@ -97,7 +99,7 @@ class SparseAttention(Sublayer):
         )
         learn = scores._replace(visible=fmean(visible_by_step(ctx, self.top_k)), backward=True)
         # The heads' sum is written in fp32, and read again to find the top k.
-        top_k = Elementwise(2 * 4 * ctx.tokens * length * scores.visible)
+        top_k = Elementwise("top-k", 2 * 4 * ctx.tokens * length * scores.visible)
         keys_bytes = cp * ctx.tokens * self.head_dim * ctx.element_bytes
         workspace = 4 * ctx.tokens * length * ctx.real
         return Part(

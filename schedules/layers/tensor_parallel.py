@@ -131,7 +131,13 @@ def _with_staging(ctx: Context, transfer: OpSequence, computing: OpSequence) -> 
         return computing
     ((moved,),), ((op,),) = transfer, computing
     assert isinstance(moved, Transfer) and isinstance(op, Compute)
-    return ((replace(op, kernels=(*op.kernels, Elementwise(2 * moved.size_bytes, counted=True))),),)
+    return (
+        (
+            replace(
+                op, kernels=(*op.kernels, Elementwise("copy", 2 * moved.size_bytes, counted=True))
+            ),
+        ),
+    )
 
 
 def _share(computing: OpSequence, share: float) -> OpSequence:

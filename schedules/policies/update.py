@@ -48,23 +48,23 @@ def update(job: Job, weights: Counter[Weight]) -> OpSequence:
         traffic, workspace = _FOREACH_PASSES * traffic, elements * BYTES[job.moment_dtype]
     if job.gathers_weights and job.master_dtype == "fp32" and BYTES[job.grad_dtype] < 4:
         workspace += 4 * min(elements, job.framework.sharding.fp32_gradient_piece)
-    return (*further, (_running(Elementwise(traffic), workspace),))
+    return (*further, (_running(Elementwise("optimizer", traffic), workspace),))
 
 
 def _on_cpu(job: Job, gradient_bytes: float, traffic: float, weight_bytes: float) -> OpSequence:
     """Gradients go down unless they are there already, and the new weights come up if they must."""
     down = () if model_state.offloads_gradients(job) else ((copy("to_host", gradient_bytes),),)
     up = () if "parameters" in job.offload else ((copy("from_host", weight_bytes),),)
-    return (*down, (_running(HostUpdate(traffic)),), *up, (_running(Elementwise(0)),))
+    return (*down, (_running(HostUpdate(traffic)),), *up, (_running(Elementwise("optimizer", 0)),))
 
 
 def _in_pieces(state_bytes: float, traffic: float) -> OpSequence:
     piece = round(state_bytes / _OFFLOAD_PIECES)
     memory = Memory(optimizer=piece)
     fetch, store = copy("from_host", piece, takes=memory), copy("to_host", piece, frees=memory)
-    step = _running(Elementwise(traffic / _OFFLOAD_PIECES))
+    step = _running(Elementwise("optimizer", traffic / _OFFLOAD_PIECES))
     middle = ((store, fetch), (step,)) * (_OFFLOAD_PIECES - 1)
-    return (fetch,), (step,), *middle, (store,), (_running(Elementwise(0)),)
+    return (fetch,), (step,), *middle, (store,), (_running(Elementwise("optimizer", 0)),)
 
 
 def _running(kernel: Kernel, workspace_bytes: float = 0) -> Compute:

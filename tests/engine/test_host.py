@@ -31,7 +31,9 @@ ONE_GPU = {
 
 def op(gpu_ms, launches, **keys):
     """Its kernels are empty, so they cost the host 1 ms each and the GPU nothing."""
-    return Compute(name="op", time_s=gpu_ms * MS, kernels=(Elementwise(0),) * launches, **keys)
+    return Compute(
+        name="op", time_s=gpu_ms * MS, kernels=(Elementwise("copy", 0),) * launches, **keys
+    )
 
 
 def block(kind, microbatch, *ops, **keys):
