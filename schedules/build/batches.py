@@ -27,7 +27,7 @@ def step_tokens(job: Job) -> int:
 
 
 def replica_shapes(job: Job) -> list[Shapes]:
-    """For each data-parallel replica, the shapes of its microbatches."""
+    """The shapes of each data-parallel replica's microbatches."""
     if job.data is None:
         return [(Microbatch(job.micro, job.seq_len),) * job.microbatches] * job.mesh.dp
     deal = documents.dealt_by_work if job.packing == "balanced" else documents.dealt_in_turn
@@ -50,9 +50,7 @@ def mean_shape(job: Job) -> Microbatch:
     lengths = [each.seq_len for each in shapes]
     length = _padded(job, round(sum(lengths) / len(lengths))).seq_len
     mix = tuple(n for each in shapes for n in each.documents or (each.seq_len,) * job.micro)
-    if len(shapes) == 1:  # more documents than it has room for mark it as a mean
-        mix *= 2
-    return Microbatch(job.micro, length, mix if set(mix) != {length} else ())
+    return Microbatch(job.micro, length, mix if set(mix) != {length} else (), is_mean=True)
 
 
 def lightest_shape(job: Job) -> Microbatch:

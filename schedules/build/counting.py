@@ -18,7 +18,7 @@ from schedules.training import Lora
 def _layers(
     model: Model, seq_len: int, lora: Lora | None = None, documents: tuple[int, ...] = ()
 ) -> Counter[Layer]:
-    """For one sequence on one GPU. By convention, multi-token prediction is left out."""
+    """The layers for one sequence on one GPU, by convention without multi-token prediction."""
     stack = ModelLayers(replace(textbook_job(replace(model, mtp_layers=0), seq_len), lora=lora))
     layers = stack.stage(range(model.layers), True, True, Microbatch(1, seq_len, documents))
     return Counter(layer for _, layer in layers)

@@ -65,7 +65,7 @@ class P2PPlan:
                     self.queues[rank, peer].append(message)
 
     def pairs(self) -> dict[str, list[tuple[int, int]]]:
-        """For each role, the pipeline ranks that send and receive in it."""
+        """The pipeline ranks that send and receive in each role."""
         pairs = defaultdict(list)
         for ranks, queue in self.queues.items():
             pairs[queue[0].send.role].append(ranks)

@@ -114,8 +114,7 @@ def _by_context_rank(
     """Shapes with their dp and cp ranks. Each rank of a ring has its own part of the documents."""
     found, every = [], list(range(job.mesh.cp))
     for shapes, dp_ranks in replicas.items():
-        # A mean shape has more documents than it has room for, and no rank has a part of its own.
-        differs = any(sum(each.documents) == each.sequences * each.seq_len for each in shapes)
+        differs = any(each.documents and not each.is_mean for each in shapes)
         if differs and job.mesh.cp > 1 and job.cp_style != "ulysses":
             found += [(tuple(s._replace(cp_rank=r) for s in shapes), dp_ranks, [r]) for r in every]
         else:

@@ -29,6 +29,7 @@ class Microbatch(NamedTuple):
     documents: tuple[int, ...] = ()
     expert_loads: Loads = ()  # of the layers in which they are uneven
     cp_rank: int | None = None  # whose part of the documents it is; None for the mean rank's
+    is_mean: bool = False  # it has a whole step's documents, whose mean attention it takes
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,7 @@ EMBEDS = LLAMA | {"layer_types": ["attention+mlp+layer_embedding"], "layer_embed
 
 
 def core_flops(model, length, documents=()):
-    """Of one layer's forward, without its projections. test_families.py checks those."""
+    """The FLOPs of one layer's forward, less its projections, which test_families.py checks."""
     stack = ModelLayers(textbook_job(model_of(model), length))
     ((_, layer),) = stack.stage(range(1), False, False, Microbatch(1, length, documents))
     parts = [part for part in layer.parts if not part.weight_grad]

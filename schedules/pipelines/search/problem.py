@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from schedules.pipelines import looped
 from schedules.pipelines.actions import Action, Orders
 
 KINDS = "FIW"
@@ -40,7 +41,7 @@ class OrderProblem:
 
     @cached_property
     def passes_of(self) -> list[list[int]]:
-        """By rank."""
+        """The passes that each rank runs."""
         ranks = range(len(self.room_bytes))
         return [[n for n, rank in enumerate(self.rank) if rank == r] for r in ranks]
 
@@ -86,7 +87,8 @@ class OrderProblem:
 
     def one_at_a_time(self) -> PassOrders:
         """The order that needs the least memory."""
-        return [[n for n in self.chain if n in own] * self.microbatches for own in self.passes_of]
+        once = as_passes(looped.one_at_a_time(self.rank[::3], ["IW"]))
+        return [order * self.microbatches for order in once]
 
 
 def problem_of(

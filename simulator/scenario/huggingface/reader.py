@@ -75,7 +75,7 @@ def _decoder(given: Config) -> Config:
 
 
 def _family(*configs: Config) -> tuple[Family, bool]:
-    """By `model_type`, or else by a class in `architectures`. Also whether it was the first."""
+    """The config's family, and whether `model_type` named it rather than `architectures`."""
     names = [str(config["model_type"]) for config in configs if config.get("model_type")]
     listed = [config.get("architectures") for config in configs]
     # A wrapper's name says nothing of a decoder that names another family.

@@ -158,7 +158,7 @@ class Candidates:
         return replace(problem, room_bytes=[room - spare_bytes for room in problem.room_bytes])
 
     def _bound_ns(self, place: Placement, limit_bytes: float | None) -> float:
-        """Of a placement that is not searched."""
+        """The least time of a step under a placement that is not searched."""
         problems = (self._problem(place, limit_bytes, whole) for whole in (False, True))
         return min(self._step_bound_ns(place, each, lower_bound_ns(each)) for each in problems)
 

@@ -48,7 +48,7 @@ class Stages:
 
 
 class Passes:
-    """Of one job's layers, whatever its pipeline, its ZeRO stage and the layers it recomputes."""
+    """The costs of a job's layers, whatever its pipeline, ZeRO stage and recomputed layers."""
 
     def __init__(
         self, job: Job, cost_models: list[CostModel], transfer_ns: Callable[[Transfer], int]

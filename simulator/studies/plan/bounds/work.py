@@ -103,7 +103,7 @@ def gathering_ns(counts: PassCounts, stages: Stages, hides: bool, gathers_ns: Fl
 def _stage_times(
     stages: Stages, backwards: tuple[str, ...], scale: float, hides: bool
 ) -> tuple[Floats, Floats, Floats]:
-    """By stage: a microbatch's costs, its time to get here, and its gradient's time to get back."""
+    """Each stage's costs, a microbatch's time to reach it, and its gradient's time back."""
     backward = reduce(np.minimum, [stages.of(way) for way in backwards])
     handed_back = reduce(np.minimum, [stages.of(way[0]) for way in backwards])
     there_ns, back_ns = (least_ns(costs, scale, hides) for costs in (stages.of("F"), handed_back))
