@@ -22,7 +22,7 @@ import numpy as np
 
 from schedules.build.workload import build_workload
 from schedules.ops import Block, Program
-from simulator.cost.constants import CONSTANTS, ENTRIES, FILE
+from simulator.cost.constants import CONSTANTS, ENTRIES, FILE, ORIGINS
 from simulator.cost.memory import CACHED_SHARE
 from simulator.cost.model import CostModel
 from simulator.engine.host import NO_SYNC
@@ -75,12 +75,13 @@ class Load:
         bursts = [_bursts(program, self._cost_model) for program in programs]
         self._bursts = max(bursts, key=lambda each: self._time_s(each, self._cost_model))
         gpu, framework = self._cost_model.gpu.architecture, self._cost_model.framework
-        self._tables = "common.", f"gpu.{gpu}.", f"framework.{framework}."
+        tables = "common.", f"gpu.{gpu}.", f"framework.{framework}."
+        self._used = {origin for name, origin in ORIGINS.items() if name.startswith(tables)}
         self._known: dict[object, float] = {}
 
     def time_s(self, values: Mapping[str, float]) -> float:
         """It is worked out again only if a constant that this run uses has changed."""
-        key = tuple(each for each in values.items() if each[0].startswith(self._tables))
+        key = tuple(each for each in values.items() if each[0] in self._used)
         if key not in self._known:
             trial = replace(self._cost_model, constants=CONSTANTS.replaced(values))
             self._known[key] = self._time_s(self._bursts, trial)

@@ -75,8 +75,9 @@ class Constants:
     values: Mapping[str, float]
 
     def replaced(self, values: Mapping[str, float]) -> "Constants":
-        """A copy with other values for some of the names, for a fit to try."""
-        return Constants({**self.values, **values})
+        """A copy with other values, for a fit to try. Their heirs take them too."""
+        heirs = {name: values[origin] for name, origin in ORIGINS.items() if origin in values}
+        return Constants({**self.values, **heirs, **values})
 
     def table(self, kind: type[T], name: str) -> T:
         """One table of the file. What it leaves out takes the class's default."""
@@ -87,15 +88,29 @@ class Constants:
         return kind(**own)
 
 
-def _entries(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Entry]]:
+def _entries(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Entry | str]]:
+    """Yield each constant with its entry, or with the name of the constant that it repeats."""
     for name, value in table.items():
-        if "value" in value:
+        if name == "inherits":
+            section, _, parent = value.partition(".")
+            inherited = dict(_entries(_TABLES[section][parent])).keys() - table.keys()
+            yield from ((prefix + each, f"{value}.{each}") for each in sorted(inherited))
+        elif isinstance(value, str):
+            yield prefix + name, value
+        elif "value" in value:
             yield prefix + name, Entry(**value)
         else:
             yield from _entries(value, f"{prefix}{name}.")
 
 
+def _origin(name: str) -> str:
+    entry = _GIVEN[name]
+    return _origin(entry) if isinstance(entry, str) else name
+
+
 FILE = Path(__file__).with_suffix(".toml")
 _TABLES = tomllib.loads(FILE.read_text(encoding="utf-8"))
-ENTRIES: Mapping[str, Entry] = dict(_entries(_TABLES))
-CONSTANTS = Constants({name: entry.value for name, entry in ENTRIES.items()})
+_GIVEN = dict(_entries(_TABLES))
+ENTRIES = {name: entry for name, entry in _GIVEN.items() if isinstance(entry, Entry)}
+ORIGINS = {name: _origin(name) for name in _GIVEN}  # the entry that gives each constant its value
+CONSTANTS = Constants({name: ENTRIES[origin].value for name, origin in ORIGINS.items()})
