@@ -32,6 +32,7 @@ _OWN_READERS = {
     "cluster.graph": "path",
     "faults.bandwidth": "share or bandwidth",
     "faults.sigma": "share",
+    "cost_model": "Python class",
     "reliability.tokens": "count",
     "reliability.checkpoint.interval": "time",
     "reliability.recovery.spares": "integer",

@@ -70,9 +70,7 @@ def test_what_ifs_keep_it():
 
 
 def test_a_summary_names_the_model_and_neither_reruns_nor_claims_a_range_without_it():
-    summary = simulator.run(
-        "gemma2-2b", {"cluster.gpus": 4, "cluster.fabric.shape": "2x2", "cost_model": Doubled}
-    ).summary()
+    summary = simulator.run("gemma2-2b", {"model.layers": 1, "cost_model": Doubled}).summary()
     assert (summary["scenario"]["cost_model"], summary["step_time_range_s"]) == ("Doubled", None)
     with pytest.raises(simulator.ScenarioError, match="'Doubled' is not a CostModel"):
         simulator.run(summary)

@@ -297,7 +297,7 @@ class Scenario(JobSection):
     calibration: Annotated[Calibration, shorthand("file")] = key(
         Calibration, "factors on predicted times: a file's path, or a table"
     )
-    cost_model: Annotated[Any, Reads(forms.cost_model)] = key(
+    cost_model: Annotated[Any, Reads(forms.cost_model, type="string")] = key(
         None, "from Python only: your subclass of `simulator.CostModel`, or an instance of it"
     )
     seed: Index = key(0, "of everything random")
