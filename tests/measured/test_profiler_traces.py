@@ -8,7 +8,7 @@ import pytest
 
 import simulator
 from simulator.cli import main
-from simulator.measured.traces import stream
+from simulator.measured.traces import file
 
 US = 1e-6
 GEMM, FLASH, ADD = "nvjet_tst_128x256", "flash_fwd_kernel<cutlass::half>", "triton_poi_fused_mm_0"
@@ -162,6 +162,7 @@ def test_a_file_that_is_cut_short_is_refused(unzipped, tmp_path):
     [
         ("", "is empty"),
         ("step 1: secret", "is not valid JSON"),
+        ('{"traceEvents": ' + "[" * 1000, "is not valid JSON"),
         ('{"traceEvents": []}', "has no GPU kernels"),
         ('{"traceEvents": [3]}', "malformed"),
         (json.dumps({"traceEvents": [span("kernel", GEMM, 5, 9) | {"ts": "x"}]}), "malformed"),
@@ -178,12 +179,22 @@ def test_what_is_no_trace_is_refused_without_being_quoted(text, reason, tmp_path
 def test_it_does_not_matter_where_the_pieces_of_a_file_end(piece_bytes, tmp_path, monkeypatch):
     path = write(tmp_path, 0, rank_events(0), base=1.25e18, note='é "]}', on=True)
     whole = simulator.trace(path).summary()
-    monkeypatch.setattr(stream, "_PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(file, "_PIECE_BYTES", piece_bytes)
     assert simulator.trace(path).summary() == whole
 
 
+def test_a_late_header_large_ids_and_stray_bytes_in_names_are_read(tmp_path):
+    events = [*rank_events(0), span("cpu_op", "ODD", 0, 1, handle=2**64 - 1)]
+    text = json.dumps({"traceEvents": events, "distributedInfo": {"rank": 3, "world_size": 4}})
+    (tmp_path / "x.json").write_bytes(text.encode("utf-8-sig").replace(b"ODD", b"\x01\xff\n"))
+    summary = simulator.trace(tmp_path / "x.json").summary()
+    assert (summary["ranks"][0]["rank"], summary["world_size"]) == (3, 4)
+    clean = simulator.trace(write(tmp_path, 0, rank_events(0))).summary()
+    assert summary["breakdown_s"] == clean["breakdown_s"]
+
+
 def test_the_limit_holds_after_decompression(tmp_path, monkeypatch):
-    monkeypatch.setattr(stream, "MAX_TRACE_BYTES", 10**6)
+    monkeypatch.setattr(file, "MAX_TRACE_BYTES", 10**6)
     path = write(tmp_path, 0, rank_events(0), padding=" " * 10**7)
     assert path.stat().st_size < 10**5 and "over the limit" in refusal(path)
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from simulator.measured.traces.file import refusal
 from simulator.measured.traces.labels import COLLECTIVE, Collective, Label, described, label_of
 from simulator.measured.traces.rank_trace import UNKNOWN, RankTrace, Step
-from simulator.measured.traces.stream import refusal
 from topologies.network import Floats, Ints
 
 _ON_GPU = {"kernel": "kernel", "gpu_memcpy": "copy", "gpu_memset": "copy"}

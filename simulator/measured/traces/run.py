@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from simulator.measured.traces.events import Events
+from simulator.measured.traces.file import read_events, refusal
 from simulator.measured.traces.matching import Match, clock_offsets_ns, matches_of
 from simulator.measured.traces.parts import WAITS, Figures, figures_of
 from simulator.measured.traces.rank_trace import RankTrace
-from simulator.measured.traces.stream import read_events, refusal
 from topologies.network import Ints
 
 _SUFFIXES = (".json", ".json.gz")
