@@ -31,7 +31,6 @@ from simulator.simulation.jobs import simulate
 from simulator.simulation.placed import run_jobs
 from simulator.studies.advice.fitting import fitting_advice
 from simulator.studies.compare import Comparison, compared
-from simulator.studies.diff.causes import diff_of
 from simulator.studies.goodput.result import Goodput
 from simulator.studies.goodput.study import study_of
 from simulator.studies.plan.buying import planned_for_each
@@ -40,7 +39,8 @@ from simulator.studies.plan.rows import rows_of
 from simulator.studies.plan.rows import table_of as plan_table
 from simulator.studies.plan.study import Request, planned
 from simulator.studies.sweep.study import swept, table_of
-from simulator.studies.trace import Trace
+from simulator.studies.traces.diff.causes import diff_of
+from simulator.studies.traces.result import Trace
 from simulator.studies.variants import Vary, named_rows
 from topologies.hardware.cluster import Graph
 

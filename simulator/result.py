@@ -1,4 +1,4 @@
-"""What a simulation gives back. pandas and matplotlib load only when they are asked for."""
+"""What a run, a replay or a trace gives back. pandas and matplotlib load only on demand."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from pandas import DataFrame
 
-    from simulator.views.traces.selection import Selection
+    from simulator.views.trace_writers.selection import Selection
 
 Window = tuple[float, float] | None
 
 
 class Result:
-    """A simulated job: its figures, tables and plots. docs/results.md describes them.
+    """A job's figures, tables and plots. docs/results.md describes them.
 
     >>> import simulator
     >>> result = simulator.run("classroom-gpipe")
@@ -63,7 +63,7 @@ class Result:
     @cached_property
     def jobs(self) -> list[Result]:
         """A result for each job on the cluster. This one's own figures are the first job's."""
-        return [Result(outcome) for outcome in self._outcome.jobs]
+        return list(map(Result, self._outcome.jobs)) if self._outcome.neighbours else [self]
 
     def ops(self, ranks: Iterable[int] | None = None) -> DataFrame:
         """A row for every op of these ranks; by default, of the ranks that were replayed."""
@@ -88,7 +88,7 @@ class Result:
         """The ops that set the step's length, in order: rank, stream, times, cause and name."""
         from simulator.outcome.tables import path_table
 
-        return path_table(self._outcome)
+        return path_table(self._simulated)
 
     def what_if(self) -> DataFrame:
         """The job replayed with changes that may speed it up, with faster links, and no bubble."""
@@ -163,9 +163,11 @@ class Result:
         >>> import simulator
         >>> simulator.run("classroom-gpipe").write_trace("trace.json")  # doctest: +SKIP
         """
-        from simulator.views.traces.perfetto import perfetto_trace
+        from simulator.views.trace_writers.perfetto import perfetto_trace
 
-        write_text(_path(path), perfetto_trace(self._outcome, self._traced(ranks, time_s)))
+        write_text(
+            _path(path), perfetto_trace(self._outcome, self._traced(self._outcome, ranks, time_s))
+        )
 
     def write_rank_traces(
         self,
@@ -179,9 +181,9 @@ class Result:
         >>> import simulator
         >>> simulator.run("classroom-fsdp").write_rank_traces("traces")  # doctest: +SKIP
         """
-        from simulator.views.traces.kineto import write_rank_traces
+        from simulator.views.trace_writers.kineto import write_rank_traces
 
-        write_rank_traces(self._traced(ranks, time_s), _path(folder))
+        write_rank_traces(self._traced(self._simulated, ranks, time_s), _path(folder))
 
     def __repr__(self) -> str:
         from simulator.views.text.run import as_text, summary_view
@@ -196,7 +198,7 @@ class Result:
     @property
     def _simulated(self) -> SimulatedOutcome:
         if not isinstance(self._outcome, SimulatedOutcome):
-            cause = "a profiler trace shows neither the cluster's links nor its memory"
+            cause = "this needs a replay: a profiler trace shows no links, memory or critical path"
             raise refuse("", cause, "describe the job in a scenario, and use simulator.run")
         return self._outcome
 
@@ -207,21 +209,23 @@ class Result:
             raise refuse("", cause, "use simulator.run")
         return self._outcome
 
-    def _traced(self, ranks: Iterable[int] | None, time_s: Window) -> Selection:
-        from simulator.views.traces.selection import select
+    def _traced(self, outcome: Outcome, ranks: Iterable[int] | None, time_s: Window) -> Selection:
+        from simulator.views.trace_writers.selection import select
 
-        selection = select(self._outcome, self._checked(ranks), _window(time_s))
+        selection = select(outcome, self._checked(ranks), _window(time_s))
         if selection.warning:
             warnings.warn(selection.warning, stacklevel=3)
         return selection
 
     def _checked(self, ranks: Iterable[int] | None) -> list[int]:
-        valid = range(self._outcome.gpus)
+        """The places in the outcome of the ranks that the user names."""
+        valid = self._outcome.rank_numbers
         chosen = [] if ranks is None else list(ranks) if isinstance(ranks, Iterable) else [ranks]
         for rank in chosen:
             if rank not in valid:
-                raise refuse("ranks", f"there is no rank {rank!r}", f"use 0 to {valid[-1]}")
-        return [int(rank) for rank in chosen]
+                known = f"0 to {valid[-1]}" if valid[-1] < len(valid) else "a rank in `ranks`"
+                raise refuse("ranks", f"there is no rank {rank!r}", f"use {known}")
+        return [valid.index(int(rank)) for rank in chosen]
 
 
 def _path(given: str | PathLike[str]) -> Path:

@@ -46,8 +46,9 @@ def trace(path: Traces, out: Out = None, what_if: WhatIf = False, as_json: AsJso
     with shown_progress() as progress:
         from simulator.measured.traces.run import read_run
         from simulator.scenario.read.files import prepare_folder
-        from simulator.simulation.traced import measured_outcome, trace_what_ifs
-        from simulator.studies.trace import trace_summary
+        from simulator.studies.traces.outcome import measured_outcome
+        from simulator.studies.traces.summary import trace_summary
+        from simulator.studies.traces.what_if import trace_what_ifs
         from simulator.views.text.measured import trace_page
 
         if out is not None:
@@ -76,7 +77,7 @@ def diff(
         from simulator.scenario.read.files import prepare_folder
         from simulator.scenario.read.source import parse_settings
         from simulator.scenario.resolve.setup import prepare
-        from simulator.studies.diff.causes import diff_of, timelines_of
+        from simulator.studies.traces.diff.causes import diff_of, timelines_of
         from simulator.views.text.measured import diff_page
 
         setup = prepare(scenario, parse_settings(settings or ()))

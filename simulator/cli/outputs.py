@@ -20,7 +20,7 @@ from simulator.units import format_time
 
 if TYPE_CHECKING:
     from simulator.views.plots.pictures import Pictures
-    from simulator.views.traces.selection import Selection
+    from simulator.views.trace_writers.selection import Selection
 
 DETAIL, RANK_TRACES = "timeline-detail.png", "traces/"
 
@@ -46,7 +46,7 @@ class RunOutput:
 
     @cached_property
     def traced(self) -> Selection:
-        from simulator.views.traces.selection import select
+        from simulator.views.trace_writers.selection import select
 
         return select(self.outcome, *self.zoom)
 
@@ -58,7 +58,7 @@ def _report(answer: RunOutput) -> bytes:
 
 
 def _trace(answer: RunOutput) -> bytes:
-    from simulator.views.traces.perfetto import perfetto_trace
+    from simulator.views.trace_writers.perfetto import perfetto_trace
 
     return perfetto_trace(answer.outcome, answer.traced).encode()
 
@@ -93,7 +93,7 @@ def _detail(outcome: DescribedOutcome, zoom: Zoom) -> dict[str, Writer]:
 
 def write_outputs(answer: RunOutput, folder: Path, progress: Progress) -> list[str]:
     """Write a run's files to a folder, each whole or not at all, and return their names."""
-    from simulator.views.traces.kineto import write_rank_traces
+    from simulator.views.trace_writers.kineto import write_rank_traces
 
     writers = {**WRITERS, **_detail(answer.outcome, answer.zoom)}
     for name, contents in writers.items():

@@ -89,7 +89,8 @@ def ops_table(outcome: Outcome, ranks: Iterable[int]) -> pd.DataFrame:
         table = pd.concat([times, kinds.iloc[timeline.op].reset_index(drop=True), labels], axis=1)
         return table[table["kind"].notna()]  # the rest only mark memory
 
-    tables = [of_class(outcome.figures(rank).rank).assign(rank=rank) for rank in ranks]
+    numbers = outcome.rank_numbers
+    tables = [of_class(outcome.figures(rank).rank).assign(rank=numbers[rank]) for rank in ranks]
     table = pd.concat(tables, ignore_index=True)
     return table[["rank", *table.columns[:-1]]]
 

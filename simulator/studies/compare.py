@@ -92,9 +92,9 @@ class Comparison:
         return as_text(comparison_view(flat_rows(self._runs)))
 
     def _repr_html_(self) -> str:
-        from simulator.views.html.notebook import comparison_html
+        from simulator.views.html.notebook import text_and_timelines
 
-        return comparison_html(repr(self), [run.outcome for run in self._runs if run.outcome])
+        return text_and_timelines(repr(self), [run.outcome for run in self._runs if run.outcome])
 
 
 def compared(

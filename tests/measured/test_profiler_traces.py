@@ -183,6 +183,22 @@ def test_it_does_not_matter_where_the_pieces_of_a_file_end(piece_bytes, tmp_path
     assert simulator.trace(path).summary() == whole
 
 
+def test_a_trace_is_a_result_whose_ranks_keep_their_numbers(tmp_path):
+    events = [span("user_annotation", "ProfilerStep#1", 0, 900), *launched(GEMM, 0, 100, 400)]
+    result = simulator.trace(write(tmp_path, 5, events, world_size=8))
+    assert isinstance(result, simulator.Result) and result.summary()["gpus"] == 8
+    (op,) = result.ops([5]).itertuples()
+    assert (op.rank, op.name, op.end_s - op.start_s) == (5, GEMM, pytest.approx(300 * US))
+    result.write_trace(tmp_path / "perfetto.json")
+    written = json.loads((tmp_path / "perfetto.json").read_text())["traceEvents"]
+    assert [(x["name"], x["dur"]) for x in written if x["ph"] == "X"] == [(GEMM, 300)]
+    with pytest.raises(simulator.ScenarioError, match="there is no rank 0"):
+        result.ops([0])
+    for unknown in ("links", "critical_path"):
+        with pytest.raises(simulator.ScenarioError, match="shows no links"):
+            getattr(result, unknown)
+
+
 def test_a_late_header_large_ids_and_stray_bytes_in_names_are_read(tmp_path):
     events = [*rank_events(0), span("cpu_op", "ODD", 0, 1, handle=2**64 - 1)]
     text = json.dumps({"traceEvents": events, "distributedInfo": {"rank": 3, "world_size": 4}})

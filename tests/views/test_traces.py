@@ -13,7 +13,7 @@ from strategies import examples, scenarios
 
 import simulator
 from simulator.ops import compute, recv, send
-from simulator.views.traces import selection
+from simulator.views.trace_writers import selection
 
 HTA = [json.loads(line) for line in (DATA / "hta-figures.jsonl").read_text().splitlines()]
 PAIR = {"preset": "ideal", "gpus": 2, "nic_bandwidth": "1GB/s"}

@@ -20,7 +20,7 @@ from simulator.simulation.jobs import Progress
 from simulator.studies.accuracy import calibration_file as stored
 from simulator.studies.accuracy.measured_collectives import PlacedTest, place, tests_to_fit
 from simulator.studies.accuracy.run_tables import Measured, Run, read_runs
-from simulator.studies.diff.factors import factors_from_trace
+from simulator.studies.traces.diff.factors import factors_from_trace
 from topologies.hardware.cluster import Cluster
 from topologies.hardware.presets import CLUSTERS
 

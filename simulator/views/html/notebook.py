@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from simulator.engine.inputs import NS
+from simulator.outcome.outcome import Outcome
 from simulator.outcome.simulated import SimulatedOutcome
 from simulator.views.data.chart import chart_of
 from simulator.views.data.facts import facts_of
@@ -25,12 +26,12 @@ def result_html(outcome: SimulatedOutcome) -> str:
     return render("notebook.html", jobs=jobs, text="", **_timeline(outcome.jobs[:MOST_JOBS]))
 
 
-def comparison_html(text: str, outcomes: Sequence[SimulatedOutcome]) -> str:
-    """Render a comparison's printed table, and the timelines of the runs that were not refused."""
+def text_and_timelines(text: str, outcomes: Sequence[Outcome]) -> str:
+    """Render what a comparison or a trace prints, above its timelines."""
     return render("notebook.html", jobs=[], text=text, **_timeline(outcomes))
 
 
-def _timeline(outcomes: Sequence[SimulatedOutcome]) -> dict[str, Any]:
+def _timeline(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     data = stacked_data(outcomes, _SHARE)
     stills, kinds = [], set()
     for outcome, group in zip(outcomes, data["groups"]):

@@ -16,8 +16,8 @@ from simulator.outcome.memory_verdict import reserved_bytes
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.jobs import Progress, simulate
-from simulator.simulation.traced import measured_outcome
-from simulator.studies.diff.pairing import Pairing, checked_against, paired
+from simulator.studies.traces.diff.pairing import Pairing, checked_against, paired
+from simulator.studies.traces.outcome import measured_outcome
 from simulator.views.words import part_name
 
 _NOTABLE = 0.03  # of a step

@@ -11,7 +11,7 @@ from simulator.measured.traces.run import read_run
 from simulator.scenario.resolve.setup import Setup, prepare
 from simulator.scenario.schema.calibration import FACTOR_RANGE
 from simulator.simulation.jobs import Progress, simulate
-from simulator.studies.diff.pairing import Pairing, checked_against, paired
+from simulator.studies.traces.diff.pairing import Pairing, checked_against, paired
 
 _ROUNDS = 10
 _CLOSE = 0.004  # in the logarithm of a time

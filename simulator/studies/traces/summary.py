@@ -1,73 +1,17 @@
 """What `clustersim trace` finds in a profiler trace."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
-from functools import cached_property
-from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from simulator.engine.choice import no_progress
 from simulator.measured.traces.labels import KERNEL, KERNEL_KINDS
 from simulator.measured.traces.matching import Match
 from simulator.measured.traces.parts import PARTS
 from simulator.measured.traces.run import TracedRun
-from simulator.result import Window, _path, _window
-from simulator.scenario.read.files import write_text
-from simulator.simulation.traced import measured_outcome, trace_what_ifs
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from pandas import DataFrame
 
 _KERNELS_LISTED = 10
 _OF_RANKS = ("step_time_s", "compute_s", "exposed_traffic_s", "exposed_copy_s", "idle_s")
-
-
-class Trace:
-    """A measured run: its figures, tables and timeline. docs/real-runs.md describes them."""
-
-    def __init__(self, run: TracedRun) -> None:
-        self._run = run
-
-    def summary(self) -> dict[str, Any]:
-        """The mapping that `clustersim trace --json` prints."""
-        return trace_summary(self._run)
-
-    @cached_property
-    def ranks(self) -> DataFrame:
-        """A row for each traced rank, with its mean step."""
-        from pandas import DataFrame
-
-        return DataFrame(self.summary()["ranks"])
-
-    def what_if(self) -> DataFrame:
-        """The run replayed without host delays or a late rank, or with faster links or kernels."""
-        from pandas import DataFrame
-
-        return DataFrame(trace_what_ifs(self._run, no_progress))
-
-    def plot_timeline(self, ax: Axes | None = None, *, time_s: Window = None) -> Axes:
-        """The step of median length. `time_s` is a (start, end) to zoom to."""
-        from simulator.views.plots.timeline import plot_timeline
-
-        return plot_timeline(measured_outcome(self._run), ax, (), _window(time_s))
-
-    def write_report(self, path: str | PathLike[str]) -> None:
-        """One HTML file that needs no network: the tables, and the timeline to explore."""
-        from simulator.views.html.report import measured_report
-        from simulator.views.text.measured import trace_page
-
-        page = trace_page(self.summary())
-        write_text(_path(path), measured_report(page, [measured_outcome(self._run)]))
-
-    def __repr__(self) -> str:
-        from simulator.views.text.measured import page_view, trace_page
-        from simulator.views.text.run import as_text
-
-        return as_text(page_view(trace_page(self.summary())))
 
 
 def trace_summary(run: TracedRun) -> dict[str, Any]:
@@ -75,6 +19,8 @@ def trace_summary(run: TracedRun) -> dict[str, Any]:
     return {
         "version": 1,
         "name": run.name,
+        "status": "ok",
+        "gpus": run.world_size or len(run.ranks),
         "world_size": run.world_size,
         "steps": max(trace.step_count for trace in run.traces) or 1,
         "step_time_s": run.step_time_s,

@@ -19,7 +19,7 @@ from simulator.measured.traces.run import TracedRun
 from simulator.outcome.described import DescribedOutcome
 from simulator.scenario.resolve.setup import Setup
 from simulator.units import format_bytes
-from simulator.views.traces.kineto import whole_trace
+from simulator.views.trace_writers.kineto import whole_trace
 
 _SLOW = 0.02  # a rank that needs this much more of a step than the others is a straggler
 _UNLIKE = 3  # a ratio of bytes on one axis that no choice of dtype explains

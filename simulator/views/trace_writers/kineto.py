@@ -20,7 +20,7 @@ from simulator.measured.traces.events import SIMULATED_STEPS
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.read.files import prepare_folder, written_whole
 from simulator.views.data.spans import KIND_NAMES, Window, whole_run
-from simulator.views.traces.selection import Selection, Traced, traced
+from simulator.views.trace_writers.selection import Selection, Traced, traced
 
 _FILE = re.compile(r"simulated-rank-\d+\.json\.gz")
 _COPIES = {"to_host": "Memcpy DtoH", "from_host": "Memcpy HtoD"}

@@ -22,7 +22,7 @@ from simulator.views.data.bars import pass_starts
 from simulator.views.data.chart import rank_title
 from simulator.views.data.series import thinned
 from simulator.views.data.spans import KIND_NAMES, PHASES, Window
-from simulator.views.traces.selection import Selection, Traced
+from simulator.views.trace_writers.selection import Selection, Traced
 
 _MEMORY_SLOTS = 400
 

@@ -1,0 +1,1 @@
+"""What a real run's traces show, and why they differ from a simulation. `measured` reads them."""

@@ -1,0 +1,1 @@
+"""Writes a result's timeline as trace files, for Perfetto and Holistic Trace Analysis."""
