@@ -199,6 +199,10 @@ def test_a_trace_is_a_result_whose_ranks_keep_their_numbers(tmp_path):
             getattr(result, unknown)
 
 
+def test_a_traces_timeline_draws_no_critical_path(pair):
+    assert not any("critical" in x.get_text() for x in pair.plot_timeline().get_legend().texts)
+
+
 def test_a_late_header_large_ids_and_stray_bytes_in_names_are_read(tmp_path):
     events = [*rank_events(0), span("cpu_op", "ODD", 0, 1, handle=2**64 - 1)]
     text = json.dumps({"traceEvents": events, "distributedInfo": {"rank": 3, "world_size": 4}})

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from simulator.engine.inputs import Conditions
 from simulator.engine.record import RankRecord, Record, Times
 from simulator.measured.traces.programs import MOST_OPS, TimeFactors, TracedPrograms, common_steps
 from simulator.measured.traces.run import TracedRun
+from simulator.outcome.critical_path import CriticalPath
 from simulator.outcome.outcome import Outcome
 
 
@@ -23,6 +25,11 @@ class TracedOutcome(Outcome):
     @property
     def rank_numbers(self) -> Sequence[int]:
         return self.numbers
+
+    @cached_property
+    def critical_path(self) -> CriticalPath:
+        """It is empty: the record has no ops of the host, so a path would end at the first gap."""
+        return CriticalPath(self.record, None)
 
 
 def measured_outcome(run: TracedRun) -> TracedOutcome:
