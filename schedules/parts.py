@@ -116,6 +116,7 @@ class LayerPass(NamedTuple):
     layer: Layer
     saves: bool = True  # a forward keeps what the backward needs
     checkpoint: bool = False  # a forward keeps the layer's input; a backward lets it go
+    keeps: bool = True  # a forward that does not save still keeps the outputs in `Part.kept`
 
 
 def with_ops(part: Part, change: Callable[[Op], Op]) -> Part:

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from copy import copy
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from schedules.ops import Transfer
 from schedules.pipelines.actions import Action, Orders, placement
@@ -63,6 +64,15 @@ class P2PPlan:
                     self.sent[action] = message
                     self.sender[message.key] = rank
                     self.queues[rank, peer].append(message)
+
+    def forwards_only(self) -> Self:
+        """The same plan without its gradients."""
+        plan = copy(self)
+        plan.queues = {
+            ranks: [each for each in queue if each.source.kind == "F"]
+            for ranks, queue in self.queues.items()
+        }
+        return plan
 
     def pairs(self) -> dict[str, list[tuple[int, int]]]:
         """The pipeline ranks that send and receive in each role."""

@@ -44,7 +44,8 @@ def ops_of(layer_pass: LayerPass, weights_apart: bool = False) -> list[tuple[str
             if phase == "R":
                 forward, held = as_recompute(part.recomputed), saved - part.kept_bytes
             else:
-                forward, held = part.forward, saved if layer_pass.saves else part.kept_bytes
+                forward = part.forward
+                held = saved if layer_pass.saves else part.kept_bytes * layer_pass.keeps
             pieces.append((phase, _holding(forward, held, phase == "R")))
         elif phase == "I":
             pieces.append((phase, _holding(part.input_grad, deferred - saved)))

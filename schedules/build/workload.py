@@ -1,28 +1,30 @@
-"""A job's programs: a pipeline schedule, layers and a data-parallel policy, composed."""
+"""Every rank's program. A step is a list of phases, each with a model, a mesh and a mode."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from functools import cache
-from itertools import accumulate, cycle, pairwise
-from typing import TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, reduce
+from typing import NamedTuple
 
 import numpy as np
 
-from schedules.build.batches import Shapes, draws_loads, replica_shapes
-from schedules.build.blocks import Blocks
-from schedules.build.layers import ModelLayers
-from schedules.build.p2p import P2PPlan
-from schedules.build.passes import layer_passes
-from schedules.build.program import program
+from schedules.build import modes
+from schedules.build.laid_out import LaidOut, lay_out
 from schedules.job import Job
-from schedules.layers.context import Loads, Microbatch
-from schedules.ops import Program, Workload
-from schedules.parts import LayerPass, Stage
+from schedules.layers.context import Microbatch
+from schedules.mesh import Ranks
+from schedules.ops import Block, InstructionList, Memory, Op, Program, Transfer, Workload
 from schedules.pipelines.actions import Orders
-from schedules.policies.rank_schedule import RankSchedule
-from schedules.policies.step_end import shared_role, shared_weights
 
-T = TypeVar("T")
+Renaming = Callable[[Op], Op]
+
+
+class Phase(NamedTuple):
+    """One part of a step. It runs in step `first`, counted from 0, and in each `every`-th after."""
+
+    model: LaidOut
+    mode: modes.Mode
+    every: int = 1
+    first: int = 0
 
 
 def build_workload(
@@ -32,99 +34,69 @@ def build_workload(
     steps: int = 1,
     data: Sequence[Sequence[Microbatch]] | None = None,
 ) -> Workload:
-    """Every rank's program, given the pipeline's orders and the number of layers in each stage.
+    """A training job's programs for this many steps. `lay_out` describes the other arguments."""
+    model = lay_out(job, orders, split, data)
+    return workload_of([Phase(model, modes.train), Phase(model, modes.update)], steps)
 
-    `data` has the shape of each microbatch of each data-parallel replica. By default they
-    follow from the job's documents. Ranks with the same layers and shapes share one program.
+
+def workload_of(phases: Sequence[Phase], steps: int) -> Workload:
+    """The programs that run these phases in order. All their meshes have the same ranks.
+
+    Ranks whose shares of all the models are alike have one program.
     """
-    mesh, stack, blocks = job.mesh, ModelLayers(job), Blocks("ep" in job.overlap)
-    spans = [range(a, b) for a, b in pairwise(accumulate(split, initial=0))]
-    last = len(spans) - 1
-    predicting = last if job.mtp_stage is None else job.mtp_stage
-    stages_of = [sorted({a.stage for step in order for a in step.actions}) for order in orders]
-    holders = defaultdict(list)
-    for rank, stages in enumerate(stages_of):
-        for stage in stages:
-            holders[stage].append(rank)
+    models = list(dict.fromkeys(phase.model for phase in phases))
+    groups, renamings = _joined_groups(models)
+    alike = np.ravel_multi_index([m.share_of for m in models], [len(m.shares) for m in models])
+    _, ranks, program_of = np.unique(alike, return_index=True, return_inverse=True)
+    programs = tuple(_program(phases, steps, rank, renamings) for rank in ranks)
+    return Workload(programs, program_of, groups, any(model.pipelined for model in models))
 
-    @cache
-    def layers_of(stage: int, shape: Microbatch) -> Stage:
-        ends, far = (stage == 0, stage == last), holders[stage] != holders[0]
-        return stack.stage(spans[stage], *ends, shape, stage == predicting, far)
 
-    @cache
-    def passes_of(stage: int, kind: str, shape: Microbatch) -> tuple[LayerPass, ...]:
-        return layer_passes(job, layers_of(stage, shape), kind)
+def _program(
+    phases: Sequence[Phase], steps: int, rank: int, renamings: Mapping[LaidOut, Renaming]
+) -> Program:
+    out = InstructionList()
+    works = [phase.mode(out, phase.model.shares[phase.model.share_of[rank]]) for phase in phases]
+    waits: list[int] = []
+    step_ends = []
+    for step in range(steps):
+        for phase, work in zip(phases, works):
+            if step in range(phase.first, steps, phase.every):
+                start, waits = len(out.instructions), work.write(waits)
+                if renamed := renamings.get(phase.model):
+                    written = out.instructions[start:]
+                    out.instructions[start:] = [i._replace(op=renamed(i.op)) for i in written]
+        step_ends.append(len(out.instructions))
+    held: dict[LaidOut, Memory] = {}  # each model holds the most that any of its phases needs
+    for phase, work in zip(phases, works):
+        held[phase.model] = Memory(*map(max, work.resident, held.get(phase.model, work.resident)))
+    return Program(tuple(out.instructions), reduce(Memory.plus, held.values()), tuple(step_ends))
 
-    @cache
-    def p2p_of(shapes: tuple[Microbatch, ...]) -> P2PPlan:
-        sizes = {s: [layers_of(n, s)[-1][1].output_bytes for n in range(last)] for s in set(shapes)}
-        return P2PPlan(orders, [sizes[shape] for shape in shapes])
 
-    def program_for(rank: int, shapes: Shapes, loads: tuple[Loads, ...]) -> Program:
-        loaded = [shape._replace(expert_loads=own) for shape, own in zip(shapes, cycle(loads))]
-        stages = {stage: layers_of(stage, loaded[0]) for stage in stages_of[rank]}
-        tables = {
-            shape: {
-                (stage, kind): passes_of(stage, kind, shape) for stage in stages for kind in kinds
-            }
-            for shape in set(loaded)
+def _joined_groups(models: Sequence[LaidOut]) -> tuple[dict[str, Ranks], dict[LaidOut, Renaming]]:
+    """The groups of all the meshes. A role that other ranks play on a later mesh is renamed."""
+    groups: dict[str, Ranks] = {}
+    renamings = {}
+    for number, model in enumerate(models, 1):
+        names = {
+            role: f"{role} of model {number}"
+            for role, ranks in model.groups.items()
+            if role in groups and not np.array_equal(ranks, groups[role])
         }
-        schedule = RankSchedule(job, rank, stages, orders[rank], [tables[s] for s in loaded])
-        return program(schedule, p2p_for(shapes), blocks, holders, steps, by_layer)
-
-    def p2p_for(shapes: Shapes) -> P2PPlan:
-        return p2p_of(tuple(Microbatch(each.sequences, each.seq_len) for each in shapes))
-
-    kinds = {action.kind for order in orders for item in order for action in item.actions}
-    replicas = _by_context_rank(job, _alike(map(tuple, data or replica_shapes(job))))
-    by_layer = len({shape for shapes, _, _ in replicas for shape in shapes}) > 1
-    draws = range(job.microbatches) if draws_loads(job) else [None]
-    programs: list[Program] = []
-    program_of = np.zeros(mesh.size, np.int64)
-    expert_rank = np.zeros(mesh.size, np.int64)
-    expert_rank[mesh.expert_grid] = np.arange(mesh.ep)[:, None]
-    for rank, stages in enumerate(stages_of):
-        numbers = [n for stage in stages for n in stack.numbers(spans[stage], stage == predicting)]
-        by_loads = _alike(
-            tuple(stack.expert_loads(numbers, each, draw) for draw in draws)
-            for each in range(mesh.ep)
-        )
-        load_class = np.zeros(mesh.ep, np.int64)
-        for number, expert_ranks in enumerate(by_loads.values()):
-            load_class[expert_ranks] = number
-        distinct_loads = list(by_loads)
-        for shapes, dp_ranks, cp_ranks in replicas:
-            ranks = mesh.grid[rank][dp_ranks][:, cp_ranks].ravel()
-            classes = load_class[expert_rank[ranks]]
-            for number in np.unique(classes).tolist():
-                program_of[ranks[classes == number]] = len(programs)
-                programs.append(program_for(rank, shapes, distinct_loads[number]))
-
-    groups = mesh.groups() | {"pp": mesh.across(range(mesh.pp))}
-    groups |= {shared_role(ranks): mesh.across(ranks) for _, ranks in shared_weights(job, holders)}
-    for role, pairs in p2p_for(replicas[0][0]).pairs().items():
-        groups[role] = np.vstack([mesh.across(pair) for pair in pairs])
-    return Workload(tuple(programs), program_of, groups, mesh.pp > 1)
+        groups |= {names.get(role, role): ranks for role, ranks in model.groups.items()}
+        if names:
+            renamings[model] = _renaming(names)
+    return groups, renamings
 
 
-def _by_context_rank(
-    job: Job, replicas: dict[Shapes, list[int]]
-) -> list[tuple[Shapes, list[int], list[int]]]:
-    """Shapes with their dp and cp ranks. Each rank of a ring has its own part of the documents."""
-    found, every = [], list(range(job.mesh.cp))
-    for shapes, dp_ranks in replicas.items():
-        differs = any(each.documents and not each.is_mean for each in shapes)
-        if differs and job.mesh.cp > 1 and job.cp_style != "ulysses":
-            found += [(tuple(s._replace(cp_rank=r) for s in shapes), dp_ranks, [r]) for r in every]
-        else:
-            found.append((shapes, dp_ranks, every))
-    return found
+def _renaming(names: Mapping[str, str]) -> Renaming:
+    @cache
+    def renamed(op: Op) -> Op:
+        if isinstance(op, Block):
+            inner = tuple(each._replace(op=renamed(each.op)) for each in op.instructions)
+            return replace(op, instructions=inner)
+        if isinstance(op, Transfer) and op.role in names:
+            return replace(op, role=names[op.role])
+        return op
 
-
-def _alike(items: Iterable[T]) -> dict[T, list[int]]:
-    """The positions at which each distinct item stands."""
-    positions = defaultdict(list)
-    for position, item in enumerate(items):
-        positions[item].append(position)
-    return positions
+    return renamed

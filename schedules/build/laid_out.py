@@ -1,0 +1,158 @@
+"""A job laid out on its mesh: the layers, microbatches and messages of each rank."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import accumulate, cycle, pairwise
+from typing import TypeVar
+
+import numpy as np
+
+from schedules.build.batches import Shapes, draws_loads, replica_shapes
+from schedules.build.blocks import Blocks
+from schedules.build.layers import ModelLayers
+from schedules.build.p2p import P2PPlan
+from schedules.build.passes import layer_passes
+from schedules.job import Job
+from schedules.layers.context import Loads, Microbatch
+from schedules.mesh import Ranks
+from schedules.parts import LayerPass, Stage
+from schedules.pipelines.actions import Orders
+from schedules.policies.passing_gradients import Passing, passing_gradients
+from schedules.policies.rank_schedule import RankSchedule
+from schedules.policies.step_end import shared_role, shared_weights
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Share:
+    """What a rank has of a job, and what a phase's mode makes its ops from."""
+
+    schedule: RankSchedule
+    p2p: P2PPlan
+    blocks: Blocks
+    holders: Mapping[int, Sequence[int]]  # the pipeline ranks of each stage
+    by_layer: bool  # each layer's pass is a block, and those repeat even if microbatches differ
+
+    @cached_property
+    def passing(self) -> Passing:
+        """The gradients that the passes make, and leave to the update."""
+        return passing_gradients(self.schedule)
+
+
+@dataclass(frozen=True, eq=False)
+class LaidOut:
+    """A model on a mesh. Phases that use the same one use the same copy of its weights."""
+
+    shares: Sequence[Share]
+    share_of: Ranks  # each rank's position in `shares`
+    groups: Mapping[str, Ranks]  # as in `Workload`
+    pipelined: bool
+
+
+def lay_out(
+    job: Job,
+    orders: Orders,
+    split: Sequence[int],
+    data: Sequence[Sequence[Microbatch]] | None = None,
+) -> LaidOut:
+    """Every rank's share, given the pipeline's orders and the number of layers in each stage.
+
+    `data` has the shape of each microbatch of each data-parallel replica. By default they
+    follow from the job's documents. Ranks with the same layers and shapes have one share.
+    """
+    mesh, model_layers, blocks = job.mesh, ModelLayers(job), Blocks("ep" in job.overlap)
+    spans = [range(a, b) for a, b in pairwise(accumulate(split, initial=0))]
+    last = len(spans) - 1
+    predicting = last if job.mtp_stage is None else job.mtp_stage
+    stages_of = [sorted({a.stage for step in order for a in step.actions}) for order in orders]
+    holders = defaultdict(list)
+    for rank, stages in enumerate(stages_of):
+        for stage in stages:
+            holders[stage].append(rank)
+
+    @cache
+    def layers_of(stage: int, shape: Microbatch) -> Stage:
+        ends, far = (stage == 0, stage == last), holders[stage] != holders[0]
+        return model_layers.stage(spans[stage], *ends, shape, stage == predicting, far)
+
+    @cache
+    def passes_of(stage: int, kind: str, shape: Microbatch) -> tuple[LayerPass, ...]:
+        return layer_passes(job, layers_of(stage, shape), kind)
+
+    @cache
+    def p2p_of(shapes: tuple[Microbatch, ...]) -> P2PPlan:
+        sizes = {s: [layers_of(n, s)[-1][1].output_bytes for n in range(last)] for s in set(shapes)}
+        return P2PPlan(orders, [sizes[shape] for shape in shapes])
+
+    def share_for(rank: int, shapes: Shapes, loads: tuple[Loads, ...]) -> Share:
+        loaded = [shape._replace(expert_loads=own) for shape, own in zip(shapes, cycle(loads))]
+        stages = {stage: layers_of(stage, loaded[0]) for stage in stages_of[rank]}
+        tables = {
+            shape: {
+                (stage, kind): passes_of(stage, kind, shape) for stage in stages for kind in kinds
+            }
+            for shape in set(loaded)
+        }
+        schedule = RankSchedule(job, rank, stages, orders[rank], [tables[s] for s in loaded])
+        return Share(schedule, p2p_for(shapes), blocks, holders, by_layer)
+
+    def p2p_for(shapes: Shapes) -> P2PPlan:
+        return p2p_of(tuple(Microbatch(each.sequences, each.seq_len) for each in shapes))
+
+    kinds = {action.kind for order in orders for item in order for action in item.actions}
+    replicas = _by_context_rank(job, _alike(map(tuple, data or replica_shapes(job))))
+    by_layer = len({shape for shapes, _, _ in replicas for shape in shapes}) > 1
+    draws = range(job.microbatches) if draws_loads(job) else [None]
+    shares: list[Share] = []
+    share_of = np.zeros(mesh.size, np.int64)
+    expert_rank = np.zeros(mesh.size, np.int64)
+    expert_rank[mesh.expert_grid] = np.arange(mesh.ep)[:, None]
+    for rank, stages in enumerate(stages_of):
+        numbers = [
+            n for stage in stages for n in model_layers.numbers(spans[stage], stage == predicting)
+        ]
+        by_loads = _alike(
+            tuple(model_layers.expert_loads(numbers, each, draw) for draw in draws)
+            for each in range(mesh.ep)
+        )
+        load_class = np.zeros(mesh.ep, np.int64)
+        for number, expert_ranks in enumerate(by_loads.values()):
+            load_class[expert_ranks] = number
+        distinct_loads = list(by_loads)
+        for shapes, dp_ranks, cp_ranks in replicas:
+            ranks = mesh.grid[rank][dp_ranks][:, cp_ranks].ravel()
+            classes = load_class[expert_rank[ranks]]
+            for number in np.unique(classes).tolist():
+                share_of[ranks[classes == number]] = len(shares)
+                shares.append(share_for(rank, shapes, distinct_loads[number]))
+
+    groups = mesh.groups() | {"pp": mesh.across(range(mesh.pp))}
+    groups |= {shared_role(ranks): mesh.across(ranks) for _, ranks in shared_weights(job, holders)}
+    for role, pairs in p2p_for(replicas[0][0]).pairs().items():
+        groups[role] = np.vstack([mesh.across(pair) for pair in pairs])
+    return LaidOut(shares, share_of, groups, mesh.pp > 1)
+
+
+def _by_context_rank(
+    job: Job, replicas: dict[Shapes, list[int]]
+) -> list[tuple[Shapes, list[int], list[int]]]:
+    """Shapes with their dp and cp ranks. Each rank of a ring has its own part of the documents."""
+    found, every = [], list(range(job.mesh.cp))
+    for shapes, dp_ranks in replicas.items():
+        differs = any(each.documents and not each.is_mean for each in shapes)
+        if differs and job.mesh.cp > 1 and job.cp_style != "ulysses":
+            found += [(tuple(s._replace(cp_rank=r) for s in shapes), dp_ranks, [r]) for r in every]
+        else:
+            found.append((shapes, dp_ranks, every))
+    return found
+
+
+def _alike(items: Iterable[T]) -> dict[T, list[int]]:
+    """The positions at which each distinct item stands."""
+    positions = defaultdict(list)
+    for position, item in enumerate(items):
+        positions[item].append(position)
+    return positions

@@ -1,0 +1,89 @@
+"""What a rank can do with its share of a job in one phase of a step."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from schedules.build.laid_out import Share
+from schedules.build.program import PassWriter
+from schedules.ops import MAIN, NOTHING, InstructionList, Memory
+from schedules.parts import LayerPass, OpSequence, Weight
+from schedules.policies.buckets import bucketed
+from schedules.policies.fsdp import sharded
+from schedules.policies.model_state import offloads_gradients, resident
+from schedules.policies.offload import offloaded
+from schedules.policies.rank_schedule import AsyncOp
+from schedules.policies.step_end import step_end
+
+
+class Work(NamedTuple):
+    """A phase as one rank runs it."""
+
+    # Adds the ops behind these instructions, and returns those that the next phase must wait for.
+    write: Callable[[list[int]], list[int]]
+    resident: Memory = NOTHING  # the model state that it needs
+
+
+Mode = Callable[[InstructionList, Share], Work]
+
+
+def train(out: InstructionList, share: Share) -> Work:
+    """The forwards and backwards of all microbatches, with the reduction of their gradients."""
+    schedule, job = share.schedule, share.schedule.job
+    async_ops: list[AsyncOp] = []
+    if _moves_state(share):
+        async_ops += sharded(schedule) if job.gathers_weights else bucketed(schedule)
+    async_ops += offloaded(schedule) + share.passing.async_ops
+    return Work(PassWriter(out, share, async_ops).write, resident(job, schedule.weights()))
+
+
+def update(out: InstructionList, share: Share) -> Work:
+    """The last sums of the gradients that `train` made, and the optimizer's update."""
+    return in_turn(out, step_end(share.schedule, share.holders, share.passing))
+
+
+def forward_only(out: InstructionList, share: Share) -> Work:
+    """The forwards of all microbatches, which save nothing and need only the weights."""
+    whole, job = share.schedule, share.schedule.job
+    table_of = {
+        id(table): {
+            (stage, kind): tuple(
+                LayerPass(kind, each.number, each.layer, saves=False, keeps=False)
+                for each in passes
+            )
+            for (stage, kind), passes in table.items()
+            if kind == "F"
+        }
+        for table in whole.tables
+    }
+    order = [action for _, action in whole.actions("F")]
+    schedule = replace(whole, order=order, tables=[table_of[id(each)] for each in whole.tables])
+    share = replace(share, schedule=schedule, p2p=share.p2p.forwards_only())
+    gathers = sharded(schedule) if job.gathers_weights and _moves_state(share) else []
+    frozen = Counter[Weight]()
+    for weight, count in schedule.weights().items():
+        frozen[weight._replace(trained=False)] += count
+    return Work(PassWriter(out, share, gathers).write, resident(job, frozen))
+
+
+def in_turn(out: InstructionList, sequence: OpSequence) -> Work:
+    """Work that runs these ops one after another, as an update or a synchronisation does."""
+
+    def write(waits: list[int]) -> list[int]:
+        pending = waits
+        for ops in sequence:
+            start_after = (*waits, *out.here())
+            issued = [(op, out.add(op, start_after)) for op in ops]
+            pending = [index for op, index in issued if op.stream not in (MAIN, "shared")]
+            waits = pending or waits
+        return pending
+
+    return Work(write)
+
+
+def _moves_state(share: Share) -> bool:
+    """Whether weights or gradients travel to other replicas, or to the host."""
+    job = share.schedule.job
+    is_replicated = job.mesh.replicas(False) > 1 or job.mesh.replicas(True) > 1
+    return is_replicated or offloads_gradients(job) or "parameters" in job.offload
