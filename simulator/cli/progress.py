@@ -1,65 +1,60 @@
 """Progress on standard error, for work that turns out to be long."""
 
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
 from threading import Event, Thread
 from time import monotonic
 
 QUIET_S = 2.0
 _REDRAW_S = 0.1  # on a terminal
 _LINE_EVERY_S = 5.0  # in a log
-_BAR_CELLS = 20
 
 
 @contextmanager
 def shown_progress(quiet_s: float = QUIET_S) -> Iterator[Callable[[str, float | None], None]]:
     """Yield a `Progress` callback whose reports are shown once `quiet_s` has passed.
 
-    A thread draws them, because some phases report only once.
+    A thread shows them, because some phases report only once. Only a terminal gets a bar.
     """
     began_s, ended = monotonic(), Event()
     latest: tuple[str, float | None] = ("starting", None)
-    live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
 
     def report(doing: str, done: float | None) -> None:
         nonlocal latest
         latest = doing, done
 
-    def draw() -> None:
+    def reports(every_s: float) -> Iterator[tuple[str, float | None, str]]:
+        while not ended.is_set():
+            yield *latest, f"{monotonic() - began_s:.0f} s"
+            ended.wait(every_s)
+
+    def show() -> None:
         if ended.wait(quiet_s):
             return
-        with suppress(OSError):  # progress that nobody reads is no reason to stop
-            for frame in count():
-                elapsed_s = monotonic() - began_s
-                _write(_frame(*latest, elapsed_s, frame) if live else _line(*latest, elapsed_s))
-                if ended.wait(_REDRAW_S if live else _LINE_EVERY_S):
-                    break
-            if live:
-                _write("\r\x1b[K")
+        from rich.console import Console
+        from rich.progress import Progress, TextColumn
 
-    thread = Thread(target=draw, daemon=True)
+        console = Console(stderr=True)
+        with suppress(OSError):  # progress that nobody reads is no reason to stop
+            if not (sys.stderr.isatty() and console.is_interactive):
+                for doing, done, elapsed in reports(_LINE_EVERY_S):
+                    share = "" if done is None else f": {done:.0%}"
+                    print(f"[{elapsed}] {doing}{share}", file=sys.stderr, flush=True)
+                return
+            words = TextColumn("{task.description}", markup=False)
+            columns = words, *Progress.get_default_columns()[1:3], "{task.fields[elapsed]}"
+            # Standard output may be a pipe, so rich must not take it over.
+            with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+                task = bar.add_task("", total=None, elapsed="")
+                for doing, done, elapsed in reports(_REDRAW_S):
+                    bar.tasks[0].total = None if done is None else 1
+                    bar.update(task, description=doing, completed=done or 0, elapsed=elapsed)
+
+    thread = Thread(target=show, daemon=True)
     thread.start()
     try:
         yield report
     finally:
         ended.set()
         thread.join()
-
-
-def _line(doing: str, done: float | None, elapsed_s: float) -> str:
-    return f"[{elapsed_s:.0f} s] {doing}{'' if done is None else f': {done:.0%}'}\n"
-
-
-def _frame(doing: str, done: float | None, elapsed_s: float, frame: int) -> str:
-    spinner = "|/-\\"[frame % 4]
-    bar = "" if done is None else f" [{'#' * round(done * _BAR_CELLS):{_BAR_CELLS}}] {done:.0%}"
-    columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-    return "\r" + f"{spinner} {doing}{bar} {elapsed_s:.0f} s"[: columns - 1] + "\x1b[K"
-
-
-def _write(text: str) -> None:
-    sys.stderr.write(text)
-    sys.stderr.flush()
