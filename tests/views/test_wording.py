@@ -34,7 +34,7 @@ def texts(ax):
     return " ".join(text.get_text() for text in ax.findobj(Text))
 
 
-def draw_without_boxes(ax):
+def draw_without_warnings(ax):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Glyph")
         ax.figure.savefig(io.BytesIO(), format="raw", dpi=20)
@@ -112,21 +112,22 @@ def installed(monkeypatch):
     fonts._font_with.cache_clear()
 
 
-def test_a_name_that_no_font_has_is_spelled_in_latin_letters(installed):
+def test_a_name_that_no_font_has_is_kept_and_draws_no_warning(installed):
     installed()
     result = simulator.run("classroom-1f1b", {"name": "モデル Ω"})
     for ax in (result.plot_timeline(), result.plot_utilization(), result.plot_memory()):
-        assert ax.get_title("left").startswith("moderu Ω")
-        draw_without_boxes(ax)
+        assert ax.get_title("left").startswith("モデル Ω")
+        draw_without_warnings(ax)
     ops = [compute("1ms", name="テスト"), collective("all_reduce", "1MB", stream="サイド")]
     cluster = {"preset": "ideal", "gpus": 2, "nic_bandwidth": "1GB/s"}
     ax = simulator.replay([ops, ops], cluster).plot_timeline()
-    draw_without_boxes(ax)
-    assert "tesuto" in texts(ax) and "saido" in texts(ax)
+    draw_without_warnings(ax)
+    assert "テスト" in texts(ax) and "サイド" in texts(ax)
 
 
 def test_a_name_is_kept_where_an_installed_font_has_its_letters(installed):
     installed("STIXGeneral")  # it has this one kana, which the default font lacks
     ax = simulator.run("classroom-1f1b", {"name": "の"}).plot_timeline()
-    assert ax.get_title("left") == "の"
-    draw_without_boxes(ax)
+    (title,) = (text for text in ax.findobj(Text) if text.get_text() == "の")
+    assert "STIXGeneral" in title.get_fontfamily()
+    draw_without_warnings(ax)

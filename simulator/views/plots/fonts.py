@@ -1,57 +1,43 @@
-"""Users' names in any script: drawn with an installed font that has them, or in Latin letters."""
+"""Users' names in any script: matplotlib falls back on the installed fonts that have them."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, wraps
 from typing import ParamSpec, TypeVar
 
-from anyascii import anyascii
 from matplotlib.axes import Axes
 from matplotlib.font_manager import FontEntry, findfont, findSystemFonts, fontManager, get_font
 from matplotlib.text import Text
+
+# matplotlib brings this font, which has a sign for each script. It warns unless that is asked for.
+_LAST_RESORT = "Last Resort High-Efficiency"
 
 Arguments = ParamSpec("Arguments")
 Drawn = TypeVar("Drawn", Axes, list[Axes])
 
 
 def legible(plot: Callable[Arguments, Drawn]) -> Callable[Arguments, Drawn]:
-    """Decorate a function that plots, so that no letter of its text is drawn as an empty box."""
+    """Decorate a function that plots, so that its texts have fonts for all their letters."""
 
     @wraps(plot)
     def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Drawn:
         drawn = plot(*args, **kwargs)
-        _mend_all(drawn)
+        for ax in drawn if isinstance(drawn, list) else [drawn]:
+            for artist in (ax, *ax.figure.legends):
+                for text in artist.findobj(Text):
+                    if not text.get_text().isascii():
+                        _add_fallbacks(text)
         return drawn
 
     return wrapped
 
 
-def _mend_all(drawn: Axes | list[Axes]) -> None:
-    for ax in drawn if isinstance(drawn, list) else [drawn]:
-        for axis in (ax.xaxis, ax.yaxis):
-            labels = axis.get_majorticklabels()
-            # An axis writes its labels anew whenever it is drawn, so it must be told of them.
-            if sum(map(_mend, labels)):
-                axis.set_ticklabels([label.get_text() for label in labels])
-        for artist in (ax, *ax.figure.legends):
-            for text in artist.findobj(Text):
-                _mend(text)
-
-
-def _mend(text: Text) -> bool:
-    """Give the text the fonts that it needs. Return whether some of it had to be respelled."""
-    words = text.get_text()
-    if words.isascii():
-        return False
+def _add_fallbacks(text: Text) -> None:
     own = _letters(findfont(text.get_fontproperties()))
-    fonts = {c: _font_with(c) for c in words if not c.isspace() and ord(c) not in own}
-    if found := [font for font in fonts.values() if font]:
-        names = [*text.get_fontfamily(), *(font.name for font in found)]
-        text.set_fontfamily(list(dict.fromkeys(names)))
+    if missing := [c for c in text.get_text() if not c.isspace() and ord(c) not in own]:
+        names = [font.name for font in map(_font_with, missing) if font]
+        text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), *names, _LAST_RESORT])))
         text.set_fontweight("normal")  # few of these fonts have a bold face
-    latin = {ord(c): anyascii(c) or f"[U+{ord(c):04X}]" for c, font in fonts.items() if not font}
-    text.set_text(words.translate(latin))
-    return bool(latin)
 
 
 @cache
