@@ -6,8 +6,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-# A key has no effect in this job; the job's framework cannot run it; or anything else.
-Kind = Literal["idle", "framework", "other"]
+# A key has no effect in this job; its framework cannot run it; it is no key; or anything else.
+Kind = Literal["idle", "framework", "unknown", "other"]
 
 # Control characters, and the others that steer a terminal or that XML cannot hold.
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -40,6 +40,7 @@ class Problem(NamedTuple):
     where: str = ""  # file and line
     kind: Kind = "other"  # code that must tell problems apart asks this, and never reads `cause`
     item: str = ""  # the value or list item that is meant, where the rest of the key counts
+    meant: str = ""  # the key that an unknown one probably stands for
 
     def __str__(self) -> str:
         text = ": ".join(filter(None, (self.where, self.key, self.cause)))
@@ -78,8 +79,12 @@ def refuse_file(where: Path | str, cause: str, fix: str) -> ScenarioError:
     return ScenarioError(Problem("", cause, fix, str(where)))
 
 
+def nearest(given: str, known: Iterable[str]) -> str:
+    """Return the known name that is most like the given one, or nothing if none is near."""
+    return "".join(get_close_matches(given.lower(), list(known), n=1))
+
+
 def suggest(given: str, known: Iterable[str]) -> str:
     """Word a fix that offers the nearest known name, or lists them all if none is near."""
-    names = list(known)
-    near = get_close_matches(given.lower(), names, n=1)
-    return f"did you mean {near[0]}?" if near else f"use one of {', '.join(names)}"
+    near = nearest(given, names := list(known))
+    return f"did you mean {near}?" if near else f"use one of {', '.join(names)}"

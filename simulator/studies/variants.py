@@ -147,7 +147,7 @@ def check_keys(source: Source, grid: Grid) -> None:
         lasting = [
             first.locate(problem)
             for problem in error.problems
-            if problem.cause == "unknown key"
+            if problem.kind == "unknown"
             or not any(f"{problem.key}.".startswith(f"{key}.") for key in grid)
         ]
         if lasting:

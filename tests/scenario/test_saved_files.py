@@ -87,7 +87,6 @@ FILES = {
 SAVINGS = {
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
     "UTF-16": lambda text: text.encode("utf-16"),
-    "UTF-16 with no mark": lambda text: text.encode("utf-16-be"),
     "Windows": lambda text: text.replace("\n", "\r\n").encode("cp1252"),
     "old Mac": lambda text: text.replace("\n", "\r").encode(),
     "no-break spaces": lambda text: text.replace(" ", "\xa0").encode(),
@@ -110,6 +109,25 @@ def test_any_encoding_and_line_ends(name, tmp_path):
     for how, save in SAVINGS.items():
         (tmp_path / name).write_bytes(save(text))
         assert read(tmp_path / name) == expected, how
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_letters_beyond_ascii_are_kept(encoding, tmp_path):
+    (path := tmp_path / "job.yaml").write_bytes((text := "name: Müller’s 5µs\n").encode(encoding))
+    assert read_text(path) == text
+
+
+@pytest.mark.parametrize(
+    ("raw", "cause"),
+    [
+        ("a: 1".encode("utf-16-be"), "no byte-order mark"),
+        ("a: 1".encode("utf-16")[:-1], "cut short"),
+    ],
+)
+def test_damaged_utf_16_is_refused_by_cause(raw, cause, tmp_path):
+    (path := tmp_path / "job.yaml").write_bytes(raw)
+    with pytest.raises(ScenarioError, match=cause):
+        read_text(path)
 
 
 @pytest.mark.parametrize("name", FILES)

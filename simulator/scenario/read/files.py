@@ -1,6 +1,5 @@
 """Reading and writing users' files."""
 
-import codecs
 import json
 import os
 import re
@@ -9,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from ftfy import guess_bytes
 
 from simulator.errors import Problem, ScenarioError, refuse_file
 
@@ -32,21 +33,15 @@ def read_text(path: Path, limit_bytes: int = MAX_SCENARIO_BYTES) -> str:
 def decoded(raw: bytes, name: str, limit_bytes: int = MAX_SCENARIO_BYTES) -> str:
     """Decode a user's bytes, and normalise line ends. `name` stands for them in messages."""
     _check_size(len(raw), name, limit_bytes)
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif 0 in raw[:2]:
-        encodings = ["utf-16-le" if raw[0] else "utf-16-be"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
-            return _FENCE.sub("", text) if "```" in text else text
-    raise refuse_file(name, "is not a text file", "save it as UTF-8")
+    try:
+        text = guess_bytes(raw)[0].removeprefix("\ufeff")
+    except UnicodeDecodeError:
+        raise refuse_file(name, "is cut short, or is not a text file", "save it as UTF-8") from None
+    if "\0" in text:
+        cause = "is not a text file, or is UTF-16 with no byte-order mark"
+        raise refuse_file(name, cause, "save it as UTF-8")
+    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
+    return _FENCE.sub("", text) if "```" in text else text
 
 
 def as_unicode(text: str) -> str:

@@ -9,7 +9,7 @@ from pydantic_core import core_schema
 
 from schedules.keys import Condition
 from simulator import units
-from simulator.errors import Problem, ScenarioError, refuse, suggest
+from simulator.errors import Problem, ScenarioError, nearest, refuse, suggest
 from simulator.units import shown
 
 T = TypeVar("T")
@@ -225,7 +225,8 @@ def _problem(root: type[Section], data: Any, error: Any, prefix: str) -> Problem
         problem = ours.problems[0]
         return problem._replace(key=".".join(filter(None, (dotted, problem.key))))
     if error["type"] == "extra_forbidden":
-        return Problem(dotted, "unknown key", _nearest_key(root, path))
+        meant, fix = _nearest_key(root, path)
+        return Problem(dotted, "unknown key", fix, kind="unknown", meant=meant)
     if error["type"] == "missing":
         return Problem(dotted, "is missing", "add it")
     if error["type"] != "model_type":
@@ -256,11 +257,14 @@ def _keys_under(root: type[Section], path: list[str]) -> list[str]:
     return [k.rpartition(".")[2] for k in all_keys(root) if k.rpartition(".")[0] == parent]
 
 
-def _nearest_key(root: type[Section], path: list[str]) -> str:
+def _nearest_key(root: type[Section], path: list[str]) -> tuple[str, str]:
+    """Return the key that an unknown one probably stands for, if any, and the fix."""
     name, keys, siblings = path[-1], all_keys(root), _keys_under(root, path[:-1])
     if re.fullmatch(r"(num|n)?nodes", squashed(name)) and "cluster.gpus" in keys:
-        return "give cluster.gpus: the nodes times the GPUs of each"
+        return "cluster.gpus", "give cluster.gpus: the nodes times the GPUs of each"
     meant = [k for other, k in _SYNONYMS.items() if re.fullmatch(other, squashed(name))]
     elsewhere = [k for k in meant if k in keys]
     elsewhere += [k for k in keys if k.endswith(f".{name}") or k == name]
-    return f"did you mean {elsewhere[0]}?" if elsewhere else suggest(name, siblings)
+    if elsewhere:
+        return elsewhere[0], f"did you mean {elsewhere[0]}?"
+    return nearest(name, siblings), suggest(name, siblings)

@@ -1,7 +1,5 @@
 """A table of measured runs: each row is a scenario in dotted keys, with `measured.*` columns."""
 
-import csv
-import io
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -12,6 +10,7 @@ from typing import Any
 from simulator.errors import Problem, ScenarioError, refuse_file
 from simulator.scenario.read.files import as_unicode, read_text
 from simulator.scenario.read.source import load
+from simulator.scenario.read.tables import SEPARATORS, rows_from, separator_of
 from simulator.scenario.resolve.setup import Setup, prepare
 from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.fields import (
@@ -31,7 +30,6 @@ PUBLISHED = tuple(
 )
 MAX_TABLE_BYTES = 2**24
 _LABELS = ("id", "family", "group", "inferred", "notes", "source")
-_SEPARATORS = ",;\t|"
 _PROBLEMS_SHOWN = 20
 _MISSPELT = 0.8  # the similarity from which a column is taken for a misspelt key
 
@@ -112,9 +110,9 @@ def _is_unrelated(column: str) -> bool:
     sections = [*schema.Scenario.model_fields, "measured"]
     if "." in column or column in _LABELS or column.partition("_")[0] in sections:
         return False
-    # The schema also knows other tools' names for a key, and then names the dotted key as the fix.
+    # The schema also knows other tools' names for a key, and gives the dotted key that is meant.
     problems = _unknown_columns({column: "1"})
-    if not problems or any(re.search(r"\w\.\w", problem.fix) for problem in problems):
+    if not problems or any("." in problem.meant for problem in problems):
         return False
     names = [key.rpartition(".")[2] for key in all_keys(schema.Scenario)]
     names += [*Measured.model_fields, "family", "group"]
@@ -122,42 +120,29 @@ def _is_unrelated(column: str) -> bool:
 
 
 def _rows(text: str, path: Path) -> tuple[str, list[Row]]:
-    """The separator, and what is below the header: the first line that names a measurement."""
+    """Return the separator and the rows. The header is the first line with a measured column."""
     lines = text.split("\n")
     names_one = re.compile(r"measured\.\w", re.I)
-    with_cells = (i for i, line in enumerate(lines) if any(mark in line for mark in _SEPARATORS))
+    with_cells = (i for i, line in enumerate(lines) if any(mark in line for mark in SEPARATORS))
     start = next((i for i in with_cells if names_one.search(lines[i])), None)
     if start is None:
         fix = "name the columns with dotted scenario keys, and add measured.step_time"
         raise refuse_file(path, "has no header with a measured column", fix)
-    separator = max(_SEPARATORS, key=lines[start].count)
-    reader = csv.reader(
-        io.StringIO("\n".join(lines[start:])), delimiter=separator, skipinitialspace=True
-    )
-
-    def failure(cause: str, fix: str) -> ScenarioError:
-        return refuse_file(f"{path}:{start + reader.line_num}", cause, fix)
-
+    (line, first), *below = rows_from(lines, start, path)
+    header = [name.lower().replace(" ", "_") for name in first]
+    if twice := [name for name, count in Counter(header).items() if name and count > 1]:
+        raise refuse_file(f"{path}:{line}", f"has the column {twice[0]} twice", "keep one of them")
     rows = []
-    try:
-        first = [name.strip().lower() for name in next(reader)]
-        header = [name.replace(" ", "_") for name in first]
-        if twice := [name for name, count in Counter(header).items() if name and count > 1]:
-            raise failure(f"has the column {twice[0]} twice", "keep one of them")
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            if not any(cells) or cells[0].startswith("#") or [c.lower() for c in cells] == first:
-                continue
-            names = header + [""] * len(cells)
-            if any(cell and not name for name, cell in zip(names, cells)):
-                raise failure(
-                    "has a value in a column with no name", "put quotes round cells with commas"
-                )
-            given = {name: cell for name, cell in zip(names, cells) if cell}
-            rows.append((start + reader.line_num, given))
-    except csv.Error as error:
-        raise failure(f"is not valid CSV: {error}", "check its quotes") from None
-    return separator, rows
+    for line, cells in below:
+        given = {name: cell for name, cell in zip(header + [""] * len(cells), cells) if cell}
+        if "" in given:
+            cause, fix = (
+                "has a value in a column with no name",
+                "put quotes round cells with commas",
+            )
+            raise refuse_file(f"{path}:{line}", cause, fix)
+        rows.append((line, given))
+    return separator_of(lines[start]), rows
 
 
 def _run(cells: dict[str, str], decimal_commas: bool, path: Path, line: int) -> Run:
@@ -183,8 +168,8 @@ def _unknown_columns(keys: dict[str, Any]) -> list[Problem]:
     except ScenarioError as error:
         fix = "remove the column, or move its text to `notes`"
         return [
-            problem if problem.fix.startswith(("did you", "give")) else problem._replace(fix=fix)
+            problem if problem.meant else problem._replace(fix=fix)
             for problem in error.problems
-            if problem.cause == "unknown key"
+            if problem.kind == "unknown"
         ]
     return []
