@@ -54,7 +54,7 @@ ClusterLike = Mapping[str, Any] | Graph | str | PathLike[str]  # text is a graph
 
 
 def run(
-    scenario: Given, overrides: Overrides = None, *, fold: bool = True, engine: str = "auto"
+    scenario: Given, overrides: Overrides | None = None, *, fold: bool = True, engine: str = "auto"
 ) -> Result:
     """Simulate a scenario: a shipped one's name, a path, or a mapping.
 
@@ -68,7 +68,7 @@ def run(
     return Result(simulate(prepare(scenario, overrides), fold, engine=engine, adviser=adviser))
 
 
-def explore(scenario: Given | None = None, overrides: Overrides = None) -> "Playground":
+def explore(scenario: Given | None = None, overrides: Overrides | None = None) -> "Playground":
     """The playground as a notebook widget. `scenario` may also be the name of a lesson.
 
     >>> explore("bubbles")  # doctest: +SKIP
@@ -83,7 +83,7 @@ def explore(scenario: Given | None = None, overrides: Overrides = None) -> "Play
 
 
 def compare(
-    scenarios: Given | Sequence[Given], vary: Vary | None = None, overrides: Overrides = None
+    scenarios: Given | Sequence[Given], vary: Vary | None = None, overrides: Overrides | None = None
 ) -> Comparison:
     """Run a few scenarios, or one at each value in `vary`: a `table`, and `plot_timeline()`.
 
@@ -97,7 +97,7 @@ def compare(
 def sweep(
     scenario: Given,
     vary: Vary,
-    overrides: Overrides = None,
+    overrides: Overrides | None = None,
     *,
     out: str | PathLike[str] | None = None,
     workers: int | None = None,
@@ -130,7 +130,7 @@ def plot_sweep(
 
 def plan(
     scenario: Given,
-    overrides: Overrides = None,
+    overrides: Overrides | None = None,
     *,
     budget: float | str | None = None,
     top: int = 5,
@@ -182,7 +182,7 @@ def plot_plan(table: "DataFrame", ax: "Axes | None" = None) -> "Axes":
 
 
 def plot_schedules(
-    scenario: Given, overrides: Overrides = None, ax: "Axes | None" = None
+    scenario: Given, overrides: Overrides | None = None, ax: "Axes | None" = None
 ) -> "Axes":
     """Draw step time against memory for every named schedule, and for `auto` at many limits.
 
@@ -197,7 +197,7 @@ def plot_schedules(
     )
 
 
-def goodput(scenario: Given, overrides: Overrides = None) -> Goodput:
+def goodput(scenario: Given, overrides: Overrides | None = None) -> Goodput:
     """Simulate a whole training run under the scenario's `reliability`, over many trials.
 
     >>> saves = {"failures": "none", "checkpoint": {"interval": "9min", "save": "1min"}}
@@ -216,7 +216,9 @@ def trace(path: str | PathLike[str]) -> Trace:
     return Trace(read_run(Path(path), no_progress))
 
 
-def diff(scenario: Given, path: str | PathLike[str], overrides: Overrides = None) -> dict[str, Any]:
+def diff(
+    scenario: Given, path: str | PathLike[str], overrides: Overrides | None = None
+) -> dict[str, Any]:
     """Set traces or a training log against a scenario: what `clustersim diff --json` prints.
 
     >>> diff("classroom-ddp", "traces")["causes"][0]["cause"]  # doctest: +SKIP
@@ -224,7 +226,7 @@ def diff(scenario: Given, path: str | PathLike[str], overrides: Overrides = None
     return diff_of(prepare(scenario, overrides), Path(path), no_progress).summary
 
 
-def export(scenario: Given, overrides: Overrides = None, *, to: str) -> dict[str, Any]:
+def export(scenario: Given, overrides: Overrides | None = None, *, to: str) -> dict[str, Any]:
     """What launches a scenario under megatron, torchtitan or deepspeed: its `text`, and `unsaid`.
 
     >>> export("gpt3-175b", to="deepspeed")["text"].splitlines()[1]
@@ -244,7 +246,7 @@ def topology(cluster: ClusterLike) -> Graph:
 
 def import_cluster(
     files: str | PathLike[str] | Iterable[str | PathLike[str]],
-    overrides: Overrides = None,
+    overrides: Overrides | None = None,
     *,
     hosts: str | None = None,
 ) -> importer.ImportedCluster:

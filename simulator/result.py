@@ -94,7 +94,7 @@ class Result:
         """The job replayed with changes that may speed it up, with faster links, and no bubble."""
         import pandas as pd
 
-        from simulator.simulation.what_if import what_ifs
+        from simulator.studies.advice.what_if import what_ifs
 
         columns = ["change", "step_time_s", "saving", "fits", "kind", "settings"]
         return pd.DataFrame(what_ifs(self._described), columns=columns)

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -87,7 +86,7 @@ def import_file(
 
 def _import_cluster(
     files: list[str],
-    overrides: Mapping[str, Any],
+    overrides: dict[str, Any],
     hosts: str | None,
     out: Path | None,
     as_json: bool,

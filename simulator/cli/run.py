@@ -68,8 +68,8 @@ def run(
         from simulator.scenario.read.source import parse_settings
         from simulator.scenario.resolve.setup import prepare
         from simulator.simulation.jobs import simulate
-        from simulator.simulation.what_if import what_ifs
         from simulator.studies.advice.fitting import fitting_advice
+        from simulator.studies.advice.what_if import what_ifs
 
         progress("reading the scenario", None)
         setup = prepare(scenario, parse_settings(settings or ()))

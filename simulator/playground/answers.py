@@ -38,7 +38,7 @@ class _ReplacedError(Exception):
     """Ends a run whose answer is no longer wanted."""
 
 
-def offered(scenario: Given | None, overrides: Overrides = None) -> tuple[Lessons, str]:
+def offered(scenario: Given | None, overrides: Overrides | None = None) -> tuple[Lessons, str]:
     """The lessons to offer, and the one to open on. `scenario` may be a lesson's name."""
     if scenario is None or (isinstance(scenario, str) and scenario.lower() in LESSONS):
         if overrides:

@@ -100,7 +100,7 @@ class Comparison:
 def compared(
     scenarios: Given | Sequence[Given],
     vary: Vary | None = None,
-    overrides: Overrides = None,
+    overrides: Overrides | None = None,
     progress: Progress = no_progress,
 ) -> list[Compared]:
     """Simulate every scenario at every point of the grid.

@@ -10,8 +10,7 @@ from helpers import summary
 import simulator
 from simulator.importers.registry import import_launch
 from simulator.scenario.read.source import load
-from simulator.studies.plan.space import space_of
-from simulator.studies.plan.switches import usual
+from simulator.studies.plan.space import space_of, usual_switches
 
 RECORD = Path(__file__).parents[1] / "data" / "deepspeed-exports.jsonl"
 JOB = {
@@ -120,4 +119,4 @@ def test_the_training_script_is_told_whole_values():
 def test_a_plan_that_needs_context_parallelism_takes_ulysses():
     space = space_of(load(JOB, {"batch.global": 1, "cluster.gpus": 4}))
     layout = {"parallel.cp": 4, "parallel.schedule": "1f1b"}
-    assert usual(space, space.job(layout))["parallel.cp_style"] == "ulysses"
+    assert usual_switches(space, layout, space.job(layout))["parallel.cp_style"] == "ulysses"

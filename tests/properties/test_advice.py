@@ -10,7 +10,7 @@ from helpers import LLAMA, MOE, advice, summary
 
 import simulator
 from simulator.scenario.read.source import parse_settings
-from simulator.studies.advice import fitting, search
+from simulator.studies.advice import estimates, fitting
 from simulator.units import format_bytes, format_time
 
 FRAMEWORKS = ("megatron", "deepspeed", "pytorch", "torchtitan", "transformers", "maxtext")
@@ -149,7 +149,7 @@ def test_the_flags_in_the_terminal_can_be_pasted_into_a_shell():
 
 
 def test_a_comparison_or_a_sweep_does_not_search_for_advice(monkeypatch):
-    monkeypatch.setattr(search, "program_bounds", None)  # so that a search would fail
+    monkeypatch.setattr(estimates, "program_bounds", None)  # so that a search would fail
     vary = {"cluster.gpu.memory": ["5GB"]}
     assert not simulator.compare("classroom-gpipe", vary).table["fits"].any()
     assert not simulator.sweep("classroom-gpipe", vary, workers=1)["fits"].any()

@@ -27,6 +27,8 @@ SWITCHES = {f"training.overlap.{axis}": axis in ("dp", "cp", "pp") for axis in A
     "training.dispatcher": "all-to-all",
     "training.loss": "plain",
     "parallel.order": "tp-cp-dp-pp",
+    "parallel.cp_style": "ring",
+    "training.cuda_graphs": [],
 }
 
 
@@ -122,12 +124,12 @@ def test_no_bound_is_above_the_simulation(scenario, freed, seed):
     random = Random(seed)
     source = load(scenario, dict.fromkeys((*freed, "parallel.dp")))
     space, path = space_of(source, any_layout=True), []
-    branches = [root for root in Tree(space).roots() if space.job(root.settings)]
+    branches = [root for root in Tree(space).roots() if space.job(root.overrides)]
     while branches:
         path.append(branch := random.choice(branches))
         branches = list(branch.children()) if branch.children else []
     assume(path and not path[-1].children)  # the keys that stayed fixed may rule a branch out
-    layout = {key: value for key, value in path[-1].settings.items() if value is not None}
+    layout = {key: value for key, value in path[-1].overrides.items() if value is not None}
     note(f"{layout=}")
     figures = summary(source.data, layout)
     bounds = [(branch.time_s, branch.memory_bytes) for branch in path]
@@ -160,7 +162,7 @@ def test_no_bound_is_above_any_layout_whose_layers_depend_on_it(parallel, traini
         paths = [[*path, child] for path in paths for child in path[-1].children()]
     assert len(paths) == 4
     for path in paths:
-        figures = summary(scenario, path[-1].settings | fixed)
+        figures = summary(scenario, path[-1].overrides | fixed)
         assert max(branch.time_s for branch in path) <= figures["step_time_s"]
         assert max(branch.memory_bytes for branch in path) <= figures["peak_memory_bytes"]
 

@@ -63,8 +63,8 @@ def test_no_leaf_is_beyond_its_framework():
             leaves += [] if branch.children else [branch]
         assert leaves
         for leaf in leaves[::3]:
-            warnings = prepare(source.data, leaf.settings).warnings
-            assert not [each for each in warnings if framework in each.cause], leaf.settings
+            warnings = prepare(source.data, leaf.overrides).warnings
+            assert not [each for each in warnings if framework in each.cause], leaf.overrides
 
 
 def test_the_switches_end_at_the_best_of_all_their_combinations():
@@ -76,7 +76,7 @@ def test_the_switches_end_at_the_best_of_all_their_combinations():
         "training.overlap.ep": (False, True),
         "training.overlap.tp": (False, True),
     }
-    fixed = {"training.loss": "fused", "training.overlap.dp": True}
+    fixed = {"training.loss": "fused", "training.overlap.dp": True, "training.cuda_graphs": []}
     times_s = [
         summary(scenario, fixed | dict(zip(grid, values)))["step_time_s"]
         for values in product(*grid.values())

@@ -63,7 +63,7 @@ class ImportedCluster:
 
 
 def import_cluster(
-    files: Iterable[tuple[str, str]], overrides: Overrides = None, hosts: str | None = None
+    files: Iterable[tuple[str, str]], overrides: Overrides | None = None, hosts: str | None = None
 ) -> ImportedCluster:
     """Build a graph from files, each given as its text and its name. `hosts` is a hostlist."""
     texts, findings = _by_format(files), Findings()

@@ -16,7 +16,7 @@ from simulator.scenario.read.files import as_path, as_unicode, read_json, read_t
 from simulator.units import shown
 
 Given = str | os.PathLike[str] | Mapping[str, Any]
-Overrides = Mapping[str, Any] | None
+Overrides = dict[str, Any]  # by dotted key, as `--set` gives them. None removes a key
 
 MAX_MAPPING_VALUES = 10_000_000  # in a scenario given from Python, which may hold a whole graph
 _SUMMARY_BYTES = range(2**16, 2**24 + 1)  # of one that may be past the limits of a scenario file
@@ -103,7 +103,7 @@ def find(name: str | os.PathLike[str]) -> Path:
 
 
 def load(
-    scenario: Given, overrides: Overrides = None, repeats: list[Problem] | None = None
+    scenario: Given, overrides: Overrides | None = None, repeats: list[Problem] | None = None
 ) -> Source:
     """Read a scenario, and apply the overrides.
 

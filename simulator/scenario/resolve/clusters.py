@@ -15,7 +15,7 @@ from topologies.hardware.presets import CLUSTERS
 
 
 def hardware_of(
-    cluster: Any, overrides: Overrides = None, warnings: list[Problem] | None = None
+    cluster: Any, overrides: Overrides | None = None, warnings: list[Problem] | None = None
 ) -> Hardware:
     """Build hardware from a `cluster` section, a preset's name, a graph or a graph's path."""
     is_path = isinstance(cluster, os.PathLike) or (
@@ -27,7 +27,7 @@ def hardware_of(
     return _resolved(load({"cluster": section}, overrides), [] if warnings is None else warnings)
 
 
-def hardware_in(name: str, overrides: Overrides, warnings: list[Problem]) -> Hardware:
+def hardware_in(name: str, overrides: Overrides | None, warnings: list[Problem]) -> Hardware:
     """Build the hardware of a named preset, graph file or scenario. The scenario needs no job."""
     if name in CLUSTERS or is_graph_file(Path(name)):
         return hardware_of(name, cluster_settings(overrides or {}), warnings)

@@ -53,7 +53,7 @@ class Setup:
         return int("steps" in self.job.overlap and self.job.mesh.pp > 1)
 
 
-def prepare(given: Given | Source, overrides: Overrides = None) -> Setup:
+def prepare(given: Given | Source, overrides: Overrides | None = None) -> Setup:
     """Read and check a scenario, and settle its defaults. Bad input raises `ScenarioError`."""
     problems: list[Problem] = []
     source = given if isinstance(given, Source) else load(given, overrides, problems)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from schedules.conflicts import beyond_the_framework
+from schedules.frameworks.registry import beyond_the_framework
 from simulator.errors import ScenarioError
 from simulator.outcome.trust.shares import factor_shares
 from simulator.scenario.resolve.setup import Setup

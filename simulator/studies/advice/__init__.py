@@ -1,5 +1,5 @@
-"""What to change in a job that does not fit.
+"""What to change in a job that has been run.
 
-`savings` lists the ways to save memory, `search` combines them without a replay, `layouts` chooses
-tp and pp together, and `fitting` replays the best combinations and words those that fit.
+`what_if` replays the moves that may shorten its step. If it does not fit, `estimates` combines
+those that save memory without a replay, and `fitting` replays and words the best combinations.
 """

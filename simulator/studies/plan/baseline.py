@@ -6,12 +6,11 @@ from itertools import islice, product
 from math import inf, log2
 
 from schedules.job import Job
+from simulator.scenario.read.source import Overrides
 from simulator.studies.plan import space as spaces
-from simulator.studies.plan import switches
 from simulator.studies.plan.search import Found, Limits, Search, Trial, try_layout
 from simulator.studies.plan.space import Space, degrees_of
 from simulator.studies.plan.tree import Branch
-from simulator.studies.variants import Row
 from simulator.studies.workers import attempt
 
 _MOST_TRIES, _MOST_BOUNDED = 8, 400
@@ -30,13 +29,13 @@ def rule_of_thumb(search: Search, deadline_s: float = inf) -> Found | None:
     limits = Limits(inf, search.tree.space.usable_bytes)
     for leaf in islice(_layouts(search, deadline_s), _MOST_TRIES):
         before = len(search.found)
-        search.learn(leaf, attempt(try_layout, Trial(search.scenario(leaf.settings), limits)))
+        search.learn(leaf, attempt(try_layout, Trial(search.scenario(leaf.overrides), limits)))
         if len(search.found) > before and search.found[-1].fits:
             return search.found[-1]
     return None
 
 
-def reluctance(space: Space, mesh: Row) -> float:
+def reluctance(space: Space, mesh: Overrides) -> float:
     """How late an engineer would come to these degrees; doubling a cheap axis counts about 1.
 
     The weights are assumed. They order the search, and never rule a layout out.
@@ -58,7 +57,7 @@ def reluctance(space: Space, mesh: Row) -> float:
 def _layouts(search: Search, deadline_s: float) -> Iterator[Branch]:
     """Those that the bounds leave a chance of fitting, in the order in which to try them."""
     space, tree = search.tree.space, search.tree
-    resorts = [each for each in _RESORTS if each[0] == 3 or space.offers("ZeRO-1")]
+    resorts = [each for each in _RESORTS if each[0] == 3 or space.offers("parallel.zero", 1)]
     meshes = [(reluctance(space, mesh), mesh) for mesh in spaces.meshes(space)]
     ordered = sorted(product(meshes, resorts), key=lambda each: each[0][0] + each[1][2])
     jobs = (
@@ -66,22 +65,24 @@ def _layouts(search: Search, deadline_s: float) -> Iterator[Branch]:
         for (_, mesh), (zero, recompute, _) in ordered
         if (job := space.job(mesh | {"parallel.zero": 0}))
     )
-    seen: list[Row] = []
+    seen: list[Overrides] = []
     for number, (mesh, job, zero, recompute) in enumerate(islice(jobs, _MOST_BOUNDED)):
         if number >= _ALWAYS_BOUNDED and time.monotonic() > deadline_s:
             return
-        leaves = map(tree.layout, _usual_settings(space, mesh, job, zero, recompute))
+        leaves = map(tree.layout, _usual_overrides(space, mesh, job, zero, recompute))
         leaf = next(filter(None, leaves), None)
-        if leaf and leaf.memory_bytes <= space.usable_bytes and leaf.settings not in seen:
-            seen.append(leaf.settings)
+        if leaf and leaf.memory_bytes <= space.usable_bytes and leaf.overrides not in seen:
+            seen.append(leaf.overrides)
             yield leaf
 
 
-def _usual_settings(space: Space, mesh: Row, job: Job, zero: int, recompute: str) -> Iterator[Row]:
+def _usual_overrides(
+    space: Space, mesh: Overrides, job: Job, zero: int, recompute: str
+) -> Iterator[Overrides]:
     """The layout with each schedule, the most usual first: 1F1B, interleaved in a real job."""
     pp = job.mesh.pp
 
-    def unusual(choice: Row) -> tuple[bool, int]:
+    def unusual(choice: Overrides) -> tuple[bool, int]:
         name, chunks = choice["parallel.schedule"], choice["parallel.virtual_stages"]
         if name == "interleaved" and chunks == 2 and space.has_shape:
             return "training.overlap.ep" in choice, 0
@@ -92,8 +93,8 @@ def _usual_settings(space: Space, mesh: Row, job: Job, zero: int, recompute: str
     shardings = list(spaces.shardings(space, job))
     if not shardings:
         return
-    settings = mesh | switches.usual(space, job)
-    settings |= min(recomputations, key=lambda each: each["training.recompute"] != recompute)
-    settings |= min(shardings, key=lambda each: abs(each["parallel.zero"] - zero))
+    overrides = mesh | spaces.usual_switches(space, mesh | {"parallel.zero": 0}, job)
+    overrides |= min(recomputations, key=lambda each: each["training.recompute"] != recompute)
+    overrides |= min(shardings, key=lambda each: abs(each["parallel.zero"] - zero))
     for choice in sorted(spaces.schedules(space, pp), key=unusual):
-        yield settings | choice | {"parallel.layer_split": spaces.splits(space, pp)[0]}
+        yield overrides | choice | {"parallel.layer_split": spaces.splits(space, pp)[0]}

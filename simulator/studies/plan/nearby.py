@@ -1,15 +1,16 @@
-"""Local search: goals that look near the best layouts so far, for a good answer within seconds."""
+"""Goals that look near the best layouts so far, for a good answer within seconds."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from math import log2
 
-from simulator.studies.plan import switches
+from simulator.scenario.read.source import Overrides
+from simulator.studies.changes.local_search import Neighbour, local_search
 from simulator.studies.plan.baseline import reluctance
-from simulator.studies.plan.search import Goal, Limits, Search, ranking
-from simulator.studies.plan.space import MESH_KEYS, meshes
+from simulator.studies.plan.search import Found, Goal, Limits, Search, ranking
+from simulator.studies.plan.space import MESH_KEYS, meshes, switched
 from simulator.studies.plan.tree import Branch, Depth
-from simulator.studies.variants import Row
 
 _ROOT_KEYS = (*MESH_KEYS, "batch.micro")
 _STARTS = 6  # of the degrees that an engineer would try first
@@ -22,40 +23,42 @@ def climbing(search: Search, until_s: float) -> Iterator[Goal]:
     """Tries the usual degrees, and then those near the best, for as long as the best moves."""
     space = search.tree.space
     every = sorted(meshes(space), key=lambda mesh: reluctance(space, mesh))
-    roots = list(map(_root, every))
 
-    def quickest(_: Row) -> Limits:
+    def quickest(_: Overrides) -> Limits:
         return Limits(search.best_s, space.usable_bytes)
 
-    def among(chosen: set[_Root], tries: int) -> Goal:
-        return Goal("improving the best", quickest, until_s, among=_few(search, chosen, tries))
+    def among(chosen: Iterable[Overrides], tries: int) -> Goal:
+        admits = _few(search, set(map(_root, chosen)), tries)
+        return Goal("improving the best", quickest, until_s, among=admits)
 
-    yield among(set(roots[:_STARTS]), 1)
+    def near(steps: int, found: Found) -> list[Neighbour]:
+        centre = _root(found.overrides)
+        return [Neighbour(mesh) for mesh in every if _steps(_root(mesh), centre) <= steps]
+
+    yield among(every[:_STARTS], 1)
     for steps, tries in ((1, 1), (_MOST_STEPS, 2)):
-        centre = None
-        while search.best and centre != _root(search.best.settings):
-            centre = _root(search.best.settings)
-            yield among({root for root in roots if _steps(root, centre) <= steps}, tries)
+        for batch in local_search(search.best_of.values, ranking, partial(near, steps)):
+            yield among((each.overrides for each in batch), tries)
         yield from switching(search, 1, until_s)
 
 
 def switching(search: Search, few: int, until_s: float) -> Iterator[Goal]:
-    """Tries the other values of the switches on the best few, until none of them gains."""
+    """Try the other values of the switches on the best few, until none of them gains."""
     space = search.tree.space
 
-    def quicker(settings: Row) -> Limits:
-        return Limits(search.best_of[_root(settings)[:-1]].time_s, space.usable_bytes)
+    def quicker(overrides: Overrides) -> Limits:
+        return Limits(search.best_of[_root(overrides)[:-1]].time_s, space.usable_bytes)
 
-    done: list[object] = []
-    while fresh := [x for x in sorted(search.best_of.values(), key=ranking)[:few] if x not in done]:
-        done += fresh
-        others = [each for found in fresh for each in switches.alternatives(space, found.settings)]
-        leaves = [Branch(each, 0, 0, Depth.LAYOUT) for each in others if search.is_new(each)]
+    def others(found: Found) -> Iterator[Neighbour]:
+        return map(Neighbour, filter(search.is_new, switched(space, found.overrides)))
+
+    for batch in local_search(search.best_of.values, ranking, others, few):
+        leaves = [Branch(each.overrides, 0, 0, Depth.LAYOUT) for each in batch]
         yield Goal("trying the switches", quicker, until_s, leaves=leaves)
 
 
-def _root(settings: Row) -> _Root:
-    return tuple(settings[key] for key in _ROOT_KEYS)
+def _root(overrides: Overrides) -> _Root:
+    return tuple(overrides[key] for key in _ROOT_KEYS)
 
 
 def _steps(a: _Root, b: _Root) -> int:
@@ -72,7 +75,7 @@ def _few(search: Search, roots: set[_Root], tries: int) -> Callable[[Branch], bo
 
     def admits(branch: Branch) -> bool:
         nonlocal counted
-        if _root(branch.settings) not in roots:
+        if _root(branch.overrides) not in roots:
             return False
         if branch.depth < Depth.PIPELINE:
             return True
@@ -81,7 +84,7 @@ def _few(search: Search, roots: set[_Root], tries: int) -> Callable[[Branch], bo
             counts.clear()
             counts.update(kind for each in search.timed.values() for kind in _kinds(each)[:2])
             shortfalls.update((_kinds(each)[2], size) for each, size in search.overfull)
-        root, pipeline, sharding = _kinds(branch.settings)
+        root, pipeline, sharding = _kinds(branch.overrides)
         short_bytes = shortfalls.get(sharding, 0) if branch.depth == Depth.LAYOUT else 0
         may_fit = branch.memory_bytes + short_bytes <= search.tree.space.usable_bytes
         return may_fit and counts[root] < tries and not counts[pipeline]
@@ -89,8 +92,8 @@ def _few(search: Search, roots: set[_Root], tries: int) -> Callable[[Branch], bo
     return admits
 
 
-def _kinds(settings: Row) -> tuple[object, object, object]:
+def _kinds(overrides: Overrides) -> tuple[object, object, object]:
     """Keys that are equal for layouts of the same root, of the same pipeline, and sharded alike."""
-    root = _root(settings), settings.get("training.overlap.ep")
-    pipeline = root, str(settings["parallel.schedule"]), settings["parallel.virtual_stages"]
-    return root, pipeline, (pipeline, settings["parallel.zero"] > 1)
+    root = _root(overrides), overrides.get("training.overlap.ep")
+    pipeline = root, str(overrides["parallel.schedule"]), overrides["parallel.virtual_stages"]
+    return root, pipeline, (pipeline, overrides["parallel.zero"] > 1)

@@ -41,9 +41,9 @@ def rows_of(plan: Plan) -> list[Row]:
     if not plan.best:
         nearest = min(plan.search.found, key=lambda each: each.memory_bytes)
         return [_row(plan, nearest) | {"why": _nothing_fits(plan, nearest)}]
-    shown = {key_of(each.settings): each for each in (*plan.best, *plan.leaner)}
+    shown = {key_of(each.overrides): each for each in (*plan.best, *plan.leaner)}
     for each in filter(None, (plan.baseline, plan.runnable)):
-        shown.setdefault(key_of(each.settings), each)
+        shown.setdefault(key_of(each.overrides), each)
     return [_row(plan, each) for each in sorted(shown.values(), key=ranking)]
 
 
@@ -61,14 +61,14 @@ def _too_close(plan: Plan, found: Found, best: Found) -> bool:
     """Whether a real run of this layout could well beat one of the best."""
     if found is best or not found.summary["step_time_range_s"]:
         return False
-    a, b = (traits_of(prepare(plan.search.scenario(each.settings))) for each in (found, best))
+    a, b = (traits_of(prepare(plan.search.scenario(each.overrides))) for each in (found, best))
     return too_close(a, b, found.time_s / best.time_s)
 
 
 def layout_of(plan: Plan, found: Found) -> Row:
     """The searched keys of a layout, with those that the scenario sets."""
-    settings = found.settings | plan.search.tree.space.fixed
-    row = {key: _plain(settings.get(key)) for key in KEYS}
+    overrides = found.overrides | plan.search.tree.space.fixed
+    row = {key: _plain(overrides.get(key)) for key in KEYS}
     replica = row["parallel.tp"] * row["parallel.cp"] * row["parallel.pp"]
     return row | {"parallel.dp": found.summary["gpus"] // replica}
 
@@ -78,13 +78,13 @@ def _row(plan: Plan, found: Found) -> Row:
     row = layout_of(plan, found) | figures_of(found.summary)
     return (
         row
-        | whole_run(search.scenario(found.settings), found.summary, plan.terms)
+        | whole_run(search.scenario(found.overrides), found.summary, plan.terms)
         | {
             "vs_best": (found.time_s / best.time_s if best.time_s else 1.0) if best else None,
             "too_close_to_call": best is not None and _too_close(plan, found, best),
             "among_best": found in plan.best,
             "on_memory_front": found is best or found in plan.leaner,
-            "rule_of_thumb": bool(plan.baseline and plan.baseline.settings == found.settings),
+            "rule_of_thumb": bool(plan.baseline and plan.baseline.overrides == found.overrides),
             "framework_cost": _limit_cost(plan, found),
             "why": _why(found, best) if best else None,
             "proven": found is best and search.proven,

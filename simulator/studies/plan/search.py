@@ -10,12 +10,13 @@ from math import inf
 from typing import NamedTuple
 
 from simulator.outcome.summary import summary_of
+from simulator.scenario.read.source import Overrides
 from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.jobs import simulate
 from simulator.simulation.placed import gc_paused
-from simulator.studies.plan import switches
+from simulator.studies.changes import local_search
 from simulator.studies.plan.bounds.programs import program_bounds
-from simulator.studies.plan.space import degrees_of
+from simulator.studies.plan.space import degrees_of, switched
 from simulator.studies.plan.tree import Branch, Depth, Tree
 from simulator.studies.variants import Row, standalone
 from simulator.studies.workers import Failure, finished
@@ -48,7 +49,9 @@ class Goal(NamedTuple):
     """What one phase of a search looks for, and until when."""
 
     doing: str
-    limits: Callable[[Row], Limits]  # for a branch's degrees, given the layouts simulated so far
+    limits: Callable[
+        [Overrides], Limits
+    ]  # for a branch's degrees, given the layouts simulated so far
     until_s: float  # on the monotonic clock
     promise: Callable[[Branch], float] = likely_s  # lowest first; it never changes the answer
     among: Callable[[Branch], bool] | None = None  # the part of the tree to look in, if not all
@@ -71,7 +74,7 @@ class _OutOfTime(BaseException):
 class Found:
     """A layout that has been simulated."""
 
-    settings: Row
+    overrides: Overrides
     summary: Row
 
     @property
@@ -114,17 +117,17 @@ class Search:
     best_of: dict[tuple[int, ...], Found] = field(default_factory=dict)  # that fits, by degrees
     answered: set[str] = field(default_factory=set)  # the layouts simulated, refused or bounded
     # Those that are being tried, or were, unless memory ruled them out.
-    timed: dict[str, Row] = field(default_factory=dict)
+    timed: dict[str, Overrides] = field(default_factory=dict)
     # Those that memory ruled out, each with the bytes by which the tree's bound fell short.
-    overfull: list[tuple[Row, float]] = field(default_factory=list)
+    overfull: list[tuple[Overrides, float]] = field(default_factory=list)
     changes: int = 0  # to those two
 
     @property
     def best(self) -> Found | None:
         return min(self.best_of.values(), key=ranking, default=None)
 
-    def is_new(self, settings: Row) -> bool:
-        return key_of(settings) not in self.answered
+    def is_new(self, overrides: Overrides) -> bool:
+        return key_of(overrides) not in self.answered
 
     @property
     def best_s(self) -> float:
@@ -140,12 +143,12 @@ class Search:
     @property
     def proven(self) -> bool:
         """No layout of the tree is quicker than the best, nor is the best with another switch."""
-        others = switches.alternatives(self.tree.space, self.best.settings) if self.best else ()
+        others = switched(self.tree.space, self.best.overrides) if self.best else ()
         return self.bound_s >= self.best_s and not any(map(self.is_new, others))
 
-    def scenario(self, settings: Row) -> Row:
+    def scenario(self, overrides: Overrides) -> Row:
         space = self.tree.space
-        chosen = {k: v for k, v in settings.items() if k not in space.fixed and v is not None}
+        chosen = {k: v for k, v in overrides.items() if k not in space.fixed and v is not None}
         return standalone(space.source.changed(chosen))
 
     def run(
@@ -164,9 +167,9 @@ class Search:
                 for leaf in self._leaves(goal, busy, report):
                     sent.append(leaf)
                     busy.add(leaf)
-                    self.timed[key_of(leaf.settings)] = leaf.settings
+                    self.timed[key_of(leaf.overrides)] = leaf.overrides
                     self.changes += 1
-                    scenario, limits = self.scenario(leaf.settings), goal.limits(leaf.settings)
+                    scenario, limits = self.scenario(leaf.overrides), goal.limits(leaf.overrides)
                     # A worker is killed at the deadline, but this process has to watch the clock.
                     yield Trial(scenario, limits, deadline_s if workers == 1 else inf)
                 # The next goal depends on whether anything fits, and a local one on what is best.
@@ -182,30 +185,30 @@ class Search:
                 self.learn(sent[index], result)
 
     def learn(self, leaf: Branch, result: Result) -> None:
-        key = key_of(leaf.settings)
+        key = key_of(leaf.overrides)
         if isinstance(result, Failure):
             self.failures.append((leaf, result))
         elif isinstance(result, tuple):
             bounds = max(leaf.time_s, result[0]), max(leaf.memory_bytes, result[1])
-            self.unopened[Branch(leaf.settings, *bounds, Depth.LAYOUT)] = None
+            self.unopened[Branch(leaf.overrides, *bounds, Depth.LAYOUT)] = None
             if result[1] > self.tree.space.usable_bytes:
                 self.timed.pop(key, None)
                 if leaf.memory_bytes:
-                    self.overfull.append((leaf.settings, result[1] - leaf.memory_bytes))
+                    self.overfull.append((leaf.overrides, result[1] - leaf.memory_bytes))
         elif result["status"] != "ok":
             self.failures.append((leaf, Failure(result["abort"]["reason"], refused=True)))
         else:
-            self.add(Found(leaf.settings, result))
+            self.add(Found(leaf.overrides, result))
         self.answered.add(key)
         self.changes += 1
         self.unopened.pop(leaf, None)  # last, so that Ctrl-C never loses a layout from the proof
 
     def add(self, found: Found) -> None:
         self.found.append(found)
-        self.answered.add(key_of(found.settings))
-        rival = self.best_of.get(degrees_of(found.settings))
+        self.answered.add(key_of(found.overrides))
+        rival = self.best_of.get(degrees_of(found.overrides))
         if found.fits and not (rival and ranking(rival) <= ranking(found)):
-            self.best_of[degrees_of(found.settings)] = found
+            self.best_of[degrees_of(found.overrides)] = found
 
     def _leaves(
         self, goal: Goal, busy: set[Branch], report: Callable[[str], None]
@@ -219,8 +222,8 @@ class Search:
         def wanted(branch: Branch) -> bool:
             if goal.among and not goal.among(branch):
                 return False
-            if (key := (len(self.found), degrees_of(branch.settings))) not in known:
-                known[key] = goal.limits(branch.settings)
+            if (key := (len(self.found), degrees_of(branch.overrides))) not in known:
+                known[key] = goal.limits(branch.overrides)
             return known[key].admit(branch.time_s, branch.memory_bytes)
 
         def push(branches: Iterable[Branch]) -> None:
@@ -242,19 +245,19 @@ class Search:
                 self.unopened |= dict.fromkeys(children)
                 del self.unopened[branch]
                 push(children)
-            elif self._is_simulated(branch.settings):
+            elif self._is_simulated(branch.overrides):
                 self.unopened.pop(branch, None)
             else:
                 yield branch
 
-    def _is_simulated(self, settings: Row) -> bool:
-        key = key_of(settings)
-        return key in self.answered and any(key_of(each.settings) == key for each in self.found)
+    def _is_simulated(self, overrides: Overrides) -> bool:
+        key = key_of(overrides)
+        return key in self.answered and any(key_of(each.overrides) == key for each in self.found)
 
 
-def key_of(settings: Row) -> str:
-    """A text that is equal for equal layouts."""
-    return str(sorted(item for item in settings.items() if item[1] is not None))
+def key_of(overrides: Overrides) -> str:
+    """Return a text that is equal for equal layouts, in which None is the same as no value."""
+    return local_search.key_of({key: x for key, x in overrides.items() if x is not None})
 
 
 def ranking(found: Found) -> tuple[float, int]:

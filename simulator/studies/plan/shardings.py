@@ -7,16 +7,16 @@ import numpy as np
 from schedules.job import Job
 from schedules.mesh import Mesh
 from schedules.policies.fsdp import gather_of_each_forward
+from simulator.scenario.read.source import Overrides
 from simulator.studies.plan import space
 from simulator.studies.plan.bounds import communication
 from simulator.studies.plan.bounds.passes import Passes
 from simulator.studies.plan.bounds.weights import WeightBytes, weight_bytes
-from simulator.studies.variants import Row
 from topologies.routing.router import Router
 
 
 class _Sharding(NamedTuple):
-    choice: Row
+    choice: Overrides
     weights: WeightBytes
     layers: object  # equal for shardings that have the same layers
 
@@ -29,19 +29,19 @@ class Shardings:
         self._known: dict[Mesh, list[_Sharding]] = {}
         self._known_gathers: dict[object, int] = {}
 
-    def unlike(self, job: Job) -> list[Row]:
+    def unlike(self, job: Job) -> list[Overrides]:
         """For the job's mesh, the first of each set of shardings that have the same layers."""
-        firsts: dict[object, Row] = {}
+        firsts: dict[object, Overrides] = {}
         for choice, _, layers in self._of(job):
             firsts.setdefault(layers, choice)
         return list(firsts.values())
 
-    def like(self, job: Job) -> list[tuple[Row, WeightBytes]]:
+    def like(self, job: Job) -> list[tuple[Overrides, WeightBytes]]:
         """The shardings under which the job's layers stay as they are."""
         own = _effect_on_layers(job)
         return [(choice, weights) for choice, weights, layers in self._of(job) if layers == own]
 
-    def gather_ns(self, job: Job, choice: Row, passes: Passes) -> int:
+    def gather_ns(self, job: Job, choice: Overrides, passes: Passes) -> int:
         """The least time of the all-gather that a layer's forward waits for under FSDP, or 0."""
         key = job.mesh, *choice.values()
         if key not in self._known_gathers:
@@ -66,7 +66,7 @@ class Shardings:
             ]
         return self._known[job.mesh]
 
-    def _sharded(self, job: Job, choice: Row) -> Job | None:
+    def _sharded(self, job: Job, choice: Overrides) -> Job | None:
         mesh = job.mesh
         degrees = dict(zip(space.MESH_KEYS, (mesh.tp, mesh.cp, mesh.pp, mesh.ep)))
         return self._space.job(degrees | {"batch.micro": job.micro} | choice)

@@ -6,15 +6,14 @@ from functools import cached_property
 from itertools import product
 from typing import Any, TypeVar
 
-from schedules.conflicts import beyond_the_framework, refusals
-from schedules.frameworks.choices import offers
+from schedules.conflicts import refusals
+from schedules.frameworks.registry import beyond_the_framework, offers
 from schedules.job import Job
-from schedules.layers.experts import Experts
 from schedules.pipelines.registry import SCHEDULES
 from simulator.cost.memory import usable_on
 from simulator.cost.model import CostModel
 from simulator.errors import ScenarioError, refuse
-from simulator.scenario.read.source import Source
+from simulator.scenario.read.source import Overrides, Source
 from simulator.scenario.resolve.hardware import resolve_hardware
 from simulator.scenario.resolve.layout import divisors
 from simulator.scenario.resolve.placement import place
@@ -22,7 +21,8 @@ from simulator.scenario.resolve.setup import Setup, prepare
 from simulator.scenario.resolve.training import resolve_job
 from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.fields import Section, validated
-from simulator.studies.variants import Row
+from simulator.studies.changes import values
+from simulator.studies.changes.applying import given
 from topologies.hardware.gpus import Gpu
 
 MESH_KEYS = ("parallel.tp", "parallel.cp", "parallel.pp", "parallel.ep")
@@ -42,10 +42,10 @@ KEYS = (
     "training.loss",
     "parallel.order",
     "parallel.cp_style",
+    "training.cuda_graphs",
+    "training.fusions",
 )
 S = TypeVar("S", bound=Section)
-_MOST_TP = 16  # or a whole scale-up domain
-_LEAST_CP_TOKENS = 1024  # of a sequence, on one rank
 _MOST_MICRO_TOKENS = 2**17
 _SHARD_NODES = (1, 8, 64)
 
@@ -60,27 +60,26 @@ class Space:
     any_layout: bool = False  # also those that the framework cannot run
 
     @cached_property
-    def fixed(self) -> Row:
+    def fixed(self) -> Overrides:
         """The searched keys that the scenario sets."""
-        given = {key: _given(self.scenario, key) for key in KEYS}
-        return {key: value for key, value in given.items() if value is not None}
+        return {key: x for key in KEYS if (x := given(self.scenario, key)) is not None}
 
     @cached_property
     def is_limited(self) -> bool:
         """Timed layers under the default framework are a lesson in schedules, not a real job."""
-        is_real = self.has_shape or _given(self.scenario, "training.framework") is not None
+        is_real = self.has_shape or given(self.scenario, "training.framework") is not None
         return is_real and not self.any_layout
 
-    def offers(self, choice: str) -> bool:
-        """Whether to search a choice that only some frameworks have."""
-        return not self.is_limited or offers(self.plain.job.framework, choice)
+    def offers(self, key: str, value: Any) -> bool:
+        """Whether the framework has this value in some job, or need not have it."""
+        return not self.is_limited or offers(self.plain.job.framework, key, value)
 
-    def allows(self, settings: Row) -> bool:
+    def allows(self, overrides: Overrides) -> bool:
         """Whether this is a job, and the framework objects to no more than the scenario forces."""
-        job = self.job(settings)
+        job = self.job(overrides)
         if not job or any(refusals(job)):
             return False
-        beyond = _beyond(job, settings) if self.is_limited else set()
+        beyond = _beyond(job, overrides) if self.is_limited else set()
         return not beyond or beyond <= self._forced
 
     @cached_property
@@ -94,8 +93,8 @@ class Space:
             stages = [each for each in shardings(self, base) if each["parallel.zero"] != 2]
             named = {str(x["parallel.schedule"]): x for x in [*schedules(self, base.mesh.pp)][::-1]}
             for sharding, choice in product(stages or shardings(self, base), named.values()):
-                if job := self.job(settings := mesh | sharding | choice):
-                    keys = _beyond(job, settings)
+                if job := self.job(overrides := mesh | sharding | choice):
+                    keys = _beyond(job, overrides)
                     fewest = keys if fewest is None else min(fewest, keys, key=len)
             if fewest == set():
                 break
@@ -119,9 +118,9 @@ class Space:
     def node_gpus(self) -> int:
         return max(map(len, self.plain.hardware.nodes))
 
-    @property
+    @cached_property
     def domain_gpus(self) -> int:
-        return getattr(self.plain.hardware.described, "gpus_per_domain", None) or self.node_gpus
+        return values.domain_gpus(self.plain.hardware)
 
     @property
     def has_shape(self) -> bool:
@@ -131,19 +130,27 @@ class Space:
     @cached_property
     def experts(self) -> int:
         model = self.plain.job.model
-        return model.sizes_of(Experts).experts if model.uses("experts") else 0
+        return int(model.keys["experts"]) if model.uses("experts") else 0
 
     def values(self, key: str, searched: Iterable[Any]) -> list[Any]:
-        return [self.fixed[key]] if key in self.fixed else list(searched)
+        """The scenario's own value of a key, or else those of these that the framework has."""
+        if key in self.fixed:
+            return [self.fixed[key]]
+        return [value for value in searched if self.offers(key, value)]
 
-    def section(self, settings: Row) -> schema.Scenario:
+    def switches(self, job: Job) -> dict[str, list[Any]]:
+        """The values of each switch that the scenario leaves open, the usual best first."""
+        every = values.switches(job, self.gpu_types, self.domain_gpus)
+        return {key: self.values(key, x) for key, x in every.items() if key not in self.fixed}
+
+    def section(self, overrides: Overrides) -> schema.Scenario:
         """The scenario with these keys, which are valid, so are not checked again."""
-        chosen = {key: value for key, value in settings.items() if value is not None}
+        chosen = {key: value for key, value in overrides.items() if value is not None}
         return _updated(self.scenario, chosen)
 
-    def job(self, settings: Row) -> Job | None:
-        """None if the layout does not divide the GPUs, the batch or the model."""
-        plain, section = self.plain.job, self.section(settings)
+    def job(self, overrides: Overrides) -> Job | None:
+        """Resolve a layout, or return None if it does not divide the GPUs, batch or model."""
+        plain, section = self.plain.job, self.section(overrides)
         try:
             return resolve_job(
                 section, plain.model, self.gpu_types[0], plain.mesh.size, plain.seed, plain.data
@@ -152,14 +159,9 @@ class Space:
             return None
 
 
-def _given(section: Section, key: str) -> Any:
-    name, _, rest = key.partition(".")
-    return _given(getattr(section, name), rest) if rest else section.given().get(name)
-
-
-def _updated(section: S, changes: Row) -> S:
-    own: Row = {}
-    tables: dict[str, Row] = {}
+def _updated(section: S, changes: Overrides) -> S:
+    own: Overrides = {}
+    tables: dict[str, Overrides] = {}
     for key, value in changes.items():
         name, _, rest = key.partition(".")
         (tables.setdefault(name, {}) if rest else own)[rest or name] = value
@@ -167,15 +169,15 @@ def _updated(section: S, changes: Row) -> S:
     return section.model_copy(update=own)
 
 
-def _beyond(job: Job, settings: Row) -> set[str]:
-    name = settings["parallel.schedule"]
+def _beyond(job: Job, overrides: Overrides) -> set[str]:
+    name = overrides.get("parallel.schedule")
     named = name if isinstance(name, str) and name in SCHEDULES else None
     return {key for key, *_ in beyond_the_framework(job, named)}
 
 
-def degrees_of(settings: Row) -> tuple[int, ...]:
-    """The degrees of parallelism in these settings."""
-    return tuple(map(settings.__getitem__, MESH_KEYS))
+def degrees_of(overrides: Overrides) -> tuple[int, ...]:
+    """The degrees of parallelism in these overrides."""
+    return tuple(map(overrides.__getitem__, MESH_KEYS))
 
 
 def space_of(source: Source, any_layout: bool = False) -> Space:
@@ -200,19 +202,12 @@ def space_of(source: Source, any_layout: bool = False) -> Space:
     return Space(source, scenario, plain, any_layout)
 
 
-def meshes(space: Space) -> Iterator[Row]:
+def meshes(space: Space) -> Iterator[Overrides]:
     """Degrees and microbatch sizes. `Space.job` says which of them the model can take."""
     gpus, shape, batch = len(space.plain.gpus), space.has_shape, space.scenario.batch
     length, sequences = batch.seq_len or 1, batch.global_ or 1
-    every = divisors(gpus)
-    tps = [n for n in every if n <= max(_MOST_TP, space.domain_gpus)] if shape else [1]
-    cps = [n for n in every if n <= max(2, length // _LEAST_CP_TOKENS)] if shape else [1]
-    pps = [n for n in every if n <= space.plain.job.model.layers + 2]
-    if space.is_limited and space.plain.job.framework.schedules == ():
-        pps = [1]
-    has_ep = space.experts and space.offers("ep")
-    eps = [n for n in every if space.experts % n == 0] if has_ep else [1]
-    for degrees in product(*map(space.values, MESH_KEYS, (tps, cps, pps, eps))):
+    every = values.degrees(space.plain.job, space.domain_gpus).values()
+    for degrees in product(*map(space.values, MESH_KEYS, every)):
         tp, cp, pp, _ = degrees
         if gpus % (tp * cp * pp) or sequences % (dp := gpus // (tp * cp * pp)):
             continue
@@ -228,45 +223,61 @@ def meshes(space: Space) -> Iterator[Row]:
             yield dict(zip(MESH_KEYS, degrees)) | {"batch.micro": micro}
 
 
-def recomputations(space: Space, pp: int) -> Iterator[Row]:
+def usual_switches(space: Space, mesh: Overrides, job: Job) -> Overrides:
+    """Give each switch the first of its values that these degrees and the framework allow.
+
+    Forking the tree on every switch would multiply its size by a hundred. So the tree holds these
+    values, and the others are tried on the best layouts.
+    """
+    usual: Overrides = {}
+
+    def suits(key: str, value: Any) -> bool:
+        own = job if value is None else space.job(mesh | usual | {key: value})
+        return own is not None and not (space.is_limited and key in _beyond(own, {}))
+
+    for key, each in space.switches(job).items():
+        if (first := next((value for value in each if suits(key, value)), None)) is not None:
+            usual[key] = first
+    return usual
+
+
+def switched(space: Space, overrides: Overrides) -> Iterator[Overrides]:
+    """Yield the layouts that differ from this one in one switch, and that the framework can run."""
+    job = space.job(overrides | {"parallel.cp_style": None})
+    for key, each in space.switches(job).items() if job else ():
+        others = (overrides | {key: value} for value in each if value != overrides.get(key))
+        yield from filter(space.allows, others)
+
+
+def recomputations(space: Space, pp: int) -> Iterator[Overrides]:
     """The kinds of recomputation to try at this pp, the lightest first."""
-    shape, layers = space.has_shape, space.plain.job.model.layers
-    if "training.recompute" in space.fixed:
-        yield {"training.recompute": space.fixed["training.recompute"]}
+    job, key = space.plain.job, "training.recompute"
+    if key in space.fixed:
+        yield {key: space.fixed[key]}
         return
-    yield {"training.recompute": "none"}
-    cheap = ["norm", "activation", *["mla"] * any(map(space.plain.job.model.uses, ("mla", "dsa")))]
-    # A fused attention kernel keeps next to nothing, so there is nothing to gain by redoing it.
-    unfused = space.plain.job.attention == "unfused"
-    modules = [["attention"], ["attention", *cheap]] if unfused else [cheap]
-    selective = space.offers("selective") or "training.recompute_modules" in space.fixed
-    for each in space.values("training.recompute_modules", modules) if shape and selective else ():
-        yield {"training.recompute": "selective", "training.recompute_modules": each}
-    if shape and space.offers("per-op"):
-        yield {"training.recompute": "per-op"}
-    by_count = pp == 1 and space.offers("recompute_layers")
-    some = sorted({layers * n // 4 for n in (1, 2, 3)} - {0}) if by_count else []
+    yield {key: "none"}
+    for choice in values.light_recomputations(job, not space.is_limited):
+        if space.offers(key, choice[key]):
+            yield {name: space.fixed.get(name, value) for name, value in choice.items()}
+    some = values.recomputed_layers(job.model.layers, 4) * (pp == 1)
     for count in space.values("training.recompute_layers", [*some, None]):
-        yield {"training.recompute": "full", "training.recompute_layers": count}
+        yield {key: "full", "training.recompute_layers": count}
 
 
-def schedules(space: Space, pp: int) -> Iterator[Row]:
+def schedules(space: Space, pp: int) -> Iterator[Overrides]:
     """Each schedule to try at this pp, with its chunks, and with expert overlap if it may pair."""
     layers, asked = space.plain.job.model.layers, space.fixed.get("parallel.virtual_stages")
-    names = [name for name in SCHEDULES if name != "naive"]
-    runnable = space.plain.job.framework.schedules
-    if space.is_limited and runnable:
-        names = [name for name in names if name in runnable and space.offers(name)]
-    may_pair = space.experts and space.offers("ep overlap")
+    names = space.values("parallel.schedule", (name for name in SCHEDULES if name != "naive"))
+    may_pair = space.experts and space.offers("training.overlap.ep", True)
     may_pair = may_pair and "training.overlap.ep" not in space.fixed
-    if pp == 1:
+    if pp == 1 and "parallel.schedule" not in space.fixed:
         names = ["interleaved" if (asked or 1) > 1 else "1f1b"]
     counts = [
         n
         for n in range(1, min(16, (layers + 2) // pp) + 1)
         if n <= 6 or 0 in (layers % (pp * n), (layers + 2) % (pp * n))
     ]
-    for name in space.values("parallel.schedule", names):
+    for name in names:
         entry = SCHEDULES.get(name) if isinstance(name, str) else None
         chunks: list[Any] = [asked]
         if entry and entry.takes_chunks and not asked:
@@ -286,15 +297,14 @@ def splits(space: Space, pp: int) -> list[Any]:
     return space.values("parallel.layer_split", named if pp > 1 else ["even"])
 
 
-def shardings(space: Space, job: Job) -> Iterator[Row]:
+def shardings(space: Space, job: Job) -> Iterator[Overrides]:
     """The ZeRO stages and shard groups to try for this job."""
     mesh = job.mesh
     replicas = mesh.replicas(False)
     sizes = [nodes * space.node_gpus // mesh.tp for nodes in _SHARD_NODES]
     groups = [None, *(n for n in sizes if 1 < n < replicas and replicas % n == 0)]
     shared = max(replicas, mesh.replicas(bool(space.experts))) > 1
-    usual_first = [1] * space.offers("ZeRO-1") + [3, 2, 0]
-    stages = [3] if "parameters" in job.offload else usual_first if shared else [0]
+    stages = [3] if "parameters" in job.offload else [1, 3, 2, 0] if shared else [0]
     for zero in space.values("parallel.zero", stages):
         for group in space.values("parallel.shard_group", groups if zero else [None]):
             if not (zero and group and replicas % group):

@@ -11,7 +11,7 @@ from simulator import units
 from simulator.engine.choice import no_progress
 from simulator.errors import Problem, ScenarioError, refuse
 from simulator.outcome.summary import summary_of
-from simulator.scenario.read.source import Source
+from simulator.scenario.read.source import Overrides, Source
 from simulator.scenario.resolve.setup import prepare
 from simulator.scenario.schema.fields import argument
 from simulator.simulation.jobs import Progress, simulate
@@ -21,7 +21,6 @@ from simulator.studies.plan.nearby import climbing, switching
 from simulator.studies.plan.search import Found, Goal, Limits, Search, likely_bytes, ranking
 from simulator.studies.plan.sizes import Size, fewest_gpus
 from simulator.studies.plan.space import Space, degrees_of, space_of
-from simulator.studies.plan.switches import is_in
 from simulator.studies.plan.tree import Tree
 from simulator.studies.variants import Row
 from simulator.studies.workers import check_workers
@@ -56,7 +55,9 @@ class Plan:
     def winner(self) -> Row | None:
         """As a scenario."""
         return (
-            {"name": self.name} | self.search.scenario(self.best[0].settings) if self.best else None
+            {"name": self.name} | self.search.scenario(self.best[0].overrides)
+            if self.best
+            else None
         )
 
 
@@ -131,7 +132,7 @@ def planned(source: Source, request: Request, progress: Progress = no_progress) 
             interrupted = True
     if search.tree.space.any_layout:  # the wider search may have found a better one that can run
         fitting = sorted((each for each in search.found if each.fits), key=ranking)
-        runnable = next((each for each in fitting if is_in(space, each.settings)), None)
+        runnable = next((each for each in fitting if space.allows(each.overrides)), None)
     if failed := [each.reason for _, each in search.failures]:
         cause = f"{counted(len(failed), 'layout')} could not be simulated: {failed[0]}"
         warnings.append(Problem("", cause))
@@ -146,25 +147,24 @@ def planned(source: Source, request: Request, progress: Progress = no_progress) 
 def _search_of(space: Space) -> Search:
     """Roots are priced in this order, so the likeliest come first."""
     tree = Tree(space)
-    roots = sorted(tree.roots(), key=lambda root: reluctance(space, root.settings))
+    roots = sorted(tree.roots(), key=lambda root: reluctance(space, root.overrides))
     return Search(tree, dict.fromkeys(roots))
 
 
 def _cannot_load_orders(space: Space) -> Problem | None:
-    framework = space.plain.job.framework
-    if not space.is_limited or AUTO in (framework.schedules or [AUTO]):
+    if space.offers("parallel.schedule", AUTO):
         return None
-    cause = f"auto is left out: {framework.name} cannot load a searched order"
+    cause = f"auto is left out: {space.plain.job.framework.name} cannot load a searched order"
     return Problem("parallel.schedule", cause, "use torchtitan, or plan with --any-layout")
 
 
 def _search_order(search: Search, progress: Progress) -> None:
     """Adds the best layout again, with `schedule: auto`."""
-    settings = min(search.best_of.values(), key=ranking).settings
-    if settings["parallel.pp"] > 1:
-        settings = settings | {"parallel.schedule": AUTO, "parallel.virtual_stages": None}
-        outcome = simulate(prepare(search.scenario(settings)), progress=progress)
-        search.add(Found(settings, summary_of(outcome)))
+    overrides = min(search.best_of.values(), key=ranking).overrides
+    if overrides["parallel.pp"] > 1:
+        overrides = overrides | {"parallel.schedule": AUTO, "parallel.virtual_stages": None}
+        outcome = simulate(prepare(search.scenario(overrides)), progress=progress)
+        search.add(Found(overrides, summary_of(outcome)))
 
 
 def _writing_s(space: Space, request: Request, simulation_s: float) -> float:
@@ -190,24 +190,24 @@ def _goals(search: Search, top: int, end_s: float, may_end_early: bool = False) 
         """Of the time that is left."""
         return (1 - share) * time.monotonic() + share * end_s
 
-    def quickest(_: Row) -> Limits:
+    def quickest(_: Overrides) -> Limits:
         return Limits(search.best_s, usable)
 
-    def runner_up(settings: Row) -> Limits:
+    def runner_up(overrides: Overrides) -> Limits:
         times_s = sorted(each.time_s for each in search.best_of.values())
-        rival = search.best_of.get(degrees_of(settings))
+        rival = search.best_of.get(degrees_of(overrides))
         return Limits(
             _NEAR * min([*times_s[top - 1 : top], rival.time_s if rival else inf]), usable
         )
 
     def within(memory_bytes: float, share: float) -> Goal:
-        def limits(_: Row) -> Limits:
+        def limits(_: Overrides) -> Limits:
             times_s = [each.time_s for each in search.found if each.memory_bytes <= memory_bytes]
             return Limits(_NEAR * min([*times_s, 2 * search.best_s]), memory_bytes)
 
         return Goal("trading time for memory", limits, after(share))
 
-    def leanest(_: Row) -> Limits:
+    def leanest(_: Overrides) -> Limits:
         return Limits(inf, 0.9 * min((each.memory_bytes for each in search.found), default=inf))
 
     yield from climbing(search, after(0.8))

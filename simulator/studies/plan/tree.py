@@ -21,13 +21,13 @@ from schedules.pipelines.actions import Orders, ScheduleError
 from schedules.pipelines.registry import SCHEDULES, orders_of
 from simulator.engine.inputs import NS
 from simulator.errors import ScenarioError
+from simulator.scenario.read.source import Overrides
 from simulator.scenario.resolve.pipeline import resolve_pipeline, split_of
-from simulator.studies.plan import space, switches
+from simulator.studies.plan import space
 from simulator.studies.plan.bounds import communication, path, work
 from simulator.studies.plan.bounds.passes import HELD, Passes, least_ns
 from simulator.studies.plan.bounds.weights import weight_bytes
 from simulator.studies.plan.shardings import Shardings
-from simulator.studies.variants import Row
 from topologies.collectives.groups import GroupTopology
 
 _SURELY = 1 - 1e-6  # leaves room for the rounding of sums
@@ -50,7 +50,7 @@ class Depth(IntEnum):
 class Branch:
     """Some layouts, with a time and a memory that none of them can be under."""
 
-    settings: Row
+    overrides: Overrides
     time_s: float
     memory_bytes: float
     depth: Depth
@@ -58,14 +58,14 @@ class Branch:
 
 
 def _branch(
-    settings: Row,
+    overrides: Overrides,
     time_ns: float,
     memory_bytes: float,
     depth: Depth,
     children: Callable[[], Iterator[Branch]] | None = None,
 ) -> Branch:
     time_s, memory_bytes = _SURELY * float(time_ns) / NS, _SURELY * float(memory_bytes)
-    return Branch(settings, time_s, memory_bytes, depth, children)
+    return Branch(overrides, time_s, memory_bytes, depth, children)
 
 
 class Tree:
@@ -88,49 +88,51 @@ class Tree:
 
     def roots(self) -> Iterator[Branch]:
         """Unchecked and unpriced, so that making them is quick. Some have no children."""
-        for settings in space.meshes(self.space):
-            yield _branch(settings, 0, 0, Depth.UNPRICED, partial(self._priced, settings))
+        for overrides in space.meshes(self.space):
+            yield _branch(overrides, 0, 0, Depth.UNPRICED, partial(self._priced, overrides))
 
-    def layout(self, settings: Row) -> Branch | None:
-        """The leaf with these settings, without its siblings. None if the tree has no such leaf."""
-        if not self.space.allows(settings) or not (job := self.space.job(settings)):
+    def layout(self, overrides: Overrides) -> Branch | None:
+        """Return the leaf with these overrides, without its siblings, or None if there is none."""
+        if not self.space.allows(overrides) or not (job := self.space.job(overrides)):
             return None
         pp = job.mesh.pp
         keys = ("parallel.schedule", "parallel.virtual_stages", "training.overlap.ep")
-        number = self._schedules(pp).index({k: settings[k] for k in keys if k in settings})
+        number = self._schedules(pp).index({k: overrides[k] for k in keys if k in overrides})
         if (counts := self._pass_counts(pp, job.microbatches, number)) is None:
             return None
-        parallel, costs = self.space.section(settings).parallel, self.space.plain.cost_model
+        parallel, costs = self.space.section(overrides).parallel, self.space.plain.cost_model
         try:
             split = tuple(split_of(parallel, job, costs, counts.forwards.shape[1]))
         except ScenarioError:
             return None
         stages = self._passes(job).stages(split, job.recompute_layers)
         weights = np.array([weight_bytes(job)])
-        return _branch(settings, 0, work.least_bytes(counts, stages, weights).min(), Depth.LAYOUT)
+        return _branch(overrides, 0, work.least_bytes(counts, stages, weights).min(), Depth.LAYOUT)
 
-    def _priced(self, settings: Row) -> Iterator[Branch]:
+    def _priced(self, overrides: Overrides) -> Iterator[Branch]:
         """As the job is, without recomputation unless that is set: more of it only adds work."""
-        if not (job := self.space.job(settings | {"parallel.zero": 0})):
+        if not (job := self.space.job(overrides | {"parallel.zero": 0})):
             return
-        settings = settings | switches.usual(self.space, job)
+        overrides = overrides | space.usual_switches(
+            self.space, overrides | {"parallel.zero": 0}, job
+        )
         for choice in self._shardings.unlike(job):
-            own = self.space.job(below := settings | {"parallel.zero": choice["parallel.zero"]})
-            assert own
-            children = partial(self._recomputations, below, own)
-            yield _branch(below, *self._mean_rank(own, holds=False), Depth.MESH, children)
+            if own := self.space.job(
+                below := overrides | {"parallel.zero": choice["parallel.zero"]}
+            ):
+                children = partial(self._recomputations, below, own)
+                yield _branch(below, *self._mean_rank(own, holds=False), Depth.MESH, children)
 
-    def _recomputations(self, above: Row, base: Job) -> Iterator[Branch]:
+    def _recomputations(self, above: Overrides, base: Job) -> Iterator[Branch]:
         asked = self.space.fixed.keys() & {"parallel.schedule", "parallel.virtual_stages"}
         is_one_stage = base.mesh.pp == 1 and not asked
         for choice in space.recomputations(self.space, base.mesh.pp):
-            settings = above | choice
-            job = self.space.job(settings)
-            assert job
+            if not (job := self.space.job(overrides := above | choice)):
+                continue
             # A count of layers to recompute is for each stage, and the stages are not known yet.
             holds = is_one_stage or (job.recompute_layers, job.recompute_every) == (None, 1)
-            children = partial(self._pipelines, settings, job)
-            yield _branch(settings, *self._mean_rank(job, holds), Depth.RECOMPUTATION, children)
+            children = partial(self._pipelines, overrides, job)
+            yield _branch(overrides, *self._mean_rank(job, holds), Depth.RECOMPUTATION, children)
 
     def _mean_rank(self, job: Job, holds: bool) -> tuple[float, float]:
         """Its share of the work and the weights; and, if it `holds` them, of one microbatch."""
@@ -143,7 +145,7 @@ class Tree:
         states = [each.state @ whole.elements[0] for _, each in self._shardings.like(job)]
         return time_ns / pp, (min(states) + whole.of("F")[0, HELD] * holds) / pp
 
-    def _pipelines(self, above: Row, job: Job) -> Iterator[Branch]:
+    def _pipelines(self, above: Overrides, job: Job) -> Iterator[Branch]:
         passes, pp = self._passes(job), job.mesh.pp
         weights = np.array([each for _, each in self._shardings.like(job)])
         # Documents are balanced by their mean, which depends on the whole batch.
@@ -158,12 +160,12 @@ class Tree:
                 stages = passes.stages(split, job.recompute_layers)
                 time_ns = work.work_ns(counts, stages, self._hides(job), _is_steady(job))
                 memory_bytes = work.least_bytes(counts, stages, weights).min()
-                settings = above | choice | {"parallel.layer_split": name}
-                children = partial(self._leaves, settings, job, key, split, time_ns)
-                yield _branch(settings, time_ns, memory_bytes, Depth.PIPELINE, children)
+                overrides = above | choice | {"parallel.layer_split": name}
+                children = partial(self._leaves, overrides, job, key, split, time_ns)
+                yield _branch(overrides, time_ns, memory_bytes, Depth.PIPELINE, children)
 
     def _leaves(
-        self, above: Row, job: Job, key: _OrdersKey, split: tuple[int, ...], time_ns: float
+        self, above: Overrides, job: Job, key: _OrdersKey, split: tuple[int, ...], time_ns: float
     ) -> Iterator[Branch]:
         passes = self._passes(job)
         stages = passes.stages(split, job.recompute_layers)

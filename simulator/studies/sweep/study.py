@@ -57,7 +57,7 @@ def simulate_point(scenario: Row) -> Row:
 def swept(
     scenario: Given,
     vary: Vary,
-    overrides: Overrides = None,
+    overrides: Overrides | None = None,
     out: str | PathLike[str] | None = None,
     workers: int | None = None,
     dask: Any = None,

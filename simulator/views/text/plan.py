@@ -25,6 +25,8 @@ _SWITCH_WORDS = {
     "training.loss": "{} loss",
     "parallel.order": "order {}",
     "parallel.cp_style": "{} cp",
+    "training.cuda_graphs": "CUDA graphs of {}",
+    "training.fusions": "fused {}",
 }
 
 
@@ -61,7 +63,8 @@ def _switches(row: Row) -> list[str]:
     parts = [f"{axis} overlap" for axis in ("tp", "ep") if overlap[axis]]
     parts += [f"no {axis} overlap" for axis in ("dp", "cp", "pp") if overlap[axis] is False]
     for key, words in _SWITCH_WORDS.items():
-        parts += [words.format(row[key])] if row.get(key) else []
+        if value := row.get(key):
+            parts.append(words.format(" + ".join(value) if isinstance(value, list) else value))
     return parts
 
 

@@ -8,8 +8,7 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from simulator.simulation.changes import as_flags
-from simulator.simulation.what_if import ADVICE, EXPERIMENT, NO_BUBBLE, NO_HELP
+from simulator.outcome.advice import ADVICE, EXPERIMENT, NO_HELP, as_flags
 from simulator.units import format_time
 
 _WIDTH = 78
@@ -24,16 +23,7 @@ def remark_on(row: Mapping[str, Any]) -> str:
     """Return what goes beside one what-if in the report: its flags or its kind, and any caveat."""
     flags = as_flags(row["settings"]) if row["kind"] == ADVICE else ""
     kind = "not advised" if row["kind"] == NO_HELP else "a thought experiment"
-    return "; ".join(filter(None, [_caveat(row), flags or kind]))
-
-
-def _caveat(row: Mapping[str, Any]) -> str:
-    if row["memory_verdict"] == "marginal":
-        return "marginal in memory"
-    if not row["fits"]:
-        return "does not fit"
-    # Its gain is less than the mean rank's bubble wherever stages are uneven.
-    return "the busiest rank sets the pace" if row["change"] == NO_BUBBLE else ""
+    return "; ".join(filter(None, [row["caveat"], flags or kind]))
 
 
 def what_if_view(changes: list[dict[str, Any]]) -> RenderableType:
@@ -48,7 +38,7 @@ def what_if_view(changes: list[dict[str, Any]]) -> RenderableType:
         for row in rows:
             gain = f"{abs(row['saving']):.1%} {'shorter' if row['saving'] >= 0 else 'longer'}"
             time = format_time(row["step_time_s"])
-            line = f"  {row['change']:{width}}  {time:>8}  {gain:>13}  {_caveat(row)}"
+            line = f"  {row['change']:{width}}  {time:>8}  {gain:>13}  {row['caveat']}"
             lines.append(Text(line.rstrip()))
             if kind == ADVICE:
                 lines.append(_pasteable(as_flags(row["settings"])))

@@ -3,70 +3,97 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from schedules.ops import Instruction, Program, Transfer, Workload
 from simulator.engine.choice import no_progress
 from simulator.errors import ScenarioError, refuse
+from simulator.outcome.advice import ADVICE, EXPERIMENT, NO_HELP
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.memory_verdict import memory_verdict
+from simulator.scenario.read.source import Overrides
 from simulator.scenario.resolve.setup import Setup
-from simulator.simulation.changes import Settings, change_of, replayed
 from simulator.simulation.jobs import Progress, simulate
-from simulator.simulation.speedups import further_speedups, usual_speedups
+from simulator.studies.changes.applying import change_of, replayed
+from simulator.studies.changes.moves import Move, moves
 from topologies.hardware.cluster import Cluster
 from topologies.network import Network
 
-NO_BUBBLE = "no bubble"
-ADVICE, NO_HELP, EXPERIMENT = "advice", "no help", "thought experiment"  # the kinds of row
 _LEAST_SAVING = 0.005  # of the step, for a change to be advised
+_NOTABLE = 0.02  # of the step, for a part of it to be worth a replay
 
-Rewrite = Callable[[Workload], Workload] | None
+
+class _Experiment(NamedTuple):
+    """A change that no setting makes, which shows what a cost amounts to."""
+
+    name: str
+    setup: Setup
+    rewrite: Callable[[Workload], Workload] | None = None
+    caveat: str = ""
 
 
 def what_ifs(
     outcome: DescribedOutcome, progress: Progress = no_progress, engine: str = "auto"
 ) -> list[dict[str, Any]]:
-    """A row for each change that applies to this job, the quickest first."""
+    """Return a row for each change that applies to this job, the quickest first."""
     if outcome.job or outcome.abort:
         fix = "use the result of simulator.run; with several jobs, it speaks for the first"
         raise refuse("", "what-ifs need a scenario's first job, run to its end", fix)
     rows = []
-    for name, setup, rewrite in _experiments(outcome.setup, outcome):
+    for name, setup, rewrite, caveat in _experiments(outcome):
         progress(f"what if: {name}", None)
         with suppress(ScenarioError):  # a fault may name a rate that the change has done away with
-            rows.append(_row(name, outcome, simulate(setup, rewrite=rewrite, engine=engine), None))
-    usual = dict(usual_speedups(outcome))
-    for name, settings in (*usual.items(), *further_speedups(outcome)):
-        progress(f"what if: {name}", None)
-        if not (change := change_of(outcome, settings)) or not (after := replayed(change, engine)):
-            continue
-        if name.endswith("overlap on") and after.span_ns == outcome.span_ns:
-            continue  # this layout has nothing to run beside that traffic
-        row = _row(name, outcome, after, change.settings)
-        if row["kind"] == ADVICE or name in usual:
-            rows.append(row)
+            after = simulate(setup, rewrite=rewrite, engine=engine)
+            rows.append(_row(name, outcome, after, None, caveat))
+    for move in _speedups(outcome):
+        progress(f"what if: {move.name}", None)
+        change = change_of(outcome, move.overrides)
+        replay = change and replayed(change, engine)
+        # An overlap changes nothing where the layout has no work to run beside that traffic.
+        if change and replay and replay.span_ns != outcome.span_ns:
+            row = _row(move.name, outcome, replay, change.overrides)
+            rows += [row] * (row["kind"] == ADVICE or move.is_usual)
     return sorted(rows, key=lambda row: row["step_time_s"])
 
 
+def _speedups(outcome: DescribedOutcome) -> Iterator[Move]:
+    """Yield the moves that may shorten a part of this step. Those of one name are made together."""
+    times_s = outcome.mean_breakdown_s | {"host": outcome.mean_host_wait_s}
+    named: dict[str, list[Move]] = {}
+    for move in moves(outcome.setup):
+        least_s = 0 if move.is_usual else _NOTABLE * outcome.step_time_s
+        if any(times_s[part] > least_s for part in move.shortens):
+            named.setdefault(move.name, []).append(move)
+    for alike in named.values():
+        usable = [move for move in alike if change_of(outcome, move.overrides)]
+        if overrides := {key: x for move in usable for key, x in move.overrides.items()}:
+            yield usable[0]._replace(overrides=overrides)
+
+
 def _row(
-    name: str, before: DescribedOutcome, after: DescribedOutcome, settings: Settings | None
+    name: str,
+    before: DescribedOutcome,
+    after: DescribedOutcome,
+    overrides: Overrides | None,
+    caveat: str = "",
 ) -> dict[str, Any]:
     saving = 1 - after.step_time_s / before.step_time_s if before.step_time_s else 0.0
     helps = saving >= _LEAST_SAVING and _has_room(before, after)
+    verdict = memory_verdict(after.fullest)
     return {
         "change": name,
         "step_time_s": after.step_time_s,
         "saving": saving,
         "fits": after.fits,
-        "memory_verdict": memory_verdict(after.fullest),
-        "kind": EXPERIMENT if settings is None else ADVICE if helps else NO_HELP,
-        "settings": None if settings is None else dict(settings),
+        "memory_verdict": verdict,
+        "kind": EXPERIMENT if overrides is None else ADVICE if helps else NO_HELP,
+        "settings": overrides,
+        "caveat": {"marginal": "marginal in memory", "over": "does not fit"}.get(verdict, caveat),
     }
 
 
 def _has_room(before: DescribedOutcome, after: DescribedOutcome) -> bool:
-    """Whether a change leaves the job as likely to fit as it was, and within its limit."""
+    """Say whether a change leaves the job as likely to fit as it was, and within its limit."""
     asked = before.setup.pipeline.search and before.setup.pipeline.search.memory_limit_bytes
     if asked and before.fits and max(sum(rank.peak) for rank in after.classes) > asked:
         return False
@@ -75,13 +102,15 @@ def _has_room(before: DescribedOutcome, after: DescribedOutcome) -> bool:
     return memory_verdict(after.fullest) == "fits" or memory_verdict(before.fullest) != "fits"
 
 
-def _experiments(setup: Setup, outcome: DescribedOutcome) -> Iterator[tuple[str, Setup, Rewrite]]:
-    """Changes that no setting makes, which show what a cost amounts to."""
+def _experiments(outcome: DescribedOutcome) -> Iterator[_Experiment]:
+    setup = outcome.setup
     if outcome.links.busiest is not None:
         faster = replace(setup.hardware, described=_doubled(setup.hardware.described))
-        yield "links twice as fast", replace(setup, hardware=faster), None
+        yield _Experiment("links twice as fast", replace(setup, hardware=faster))
     if setup.job.mesh.pp > 1:
-        yield NO_BUBBLE, setup, _without_pipeline_waits
+        # Its gain is less than the mean rank's bubble wherever stages are uneven.
+        caveat = "the busiest rank sets the pace"
+        yield _Experiment("no bubble", setup, _without_pipeline_waits, caveat)
 
 
 def _doubled(described: Cluster | Network) -> Cluster | Network:

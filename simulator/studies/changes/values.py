@@ -1,0 +1,92 @@
+"""The values that are worth trying for each key. docs/planning.md lists them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from schedules.frameworks.registry import beyond_the_framework
+from schedules.job import Job
+from simulator.scenario.read.source import Overrides
+from simulator.scenario.resolve.hardware import Hardware
+from simulator.scenario.resolve.idle_keys import unused_keys
+from simulator.scenario.resolve.layout import divisors
+from topologies.hardware.gpus import Gpu
+
+_MOST_TP = 16  # or a whole scale-up domain
+_LEAST_CP_TOKENS = 1024  # of a sequence, on one rank
+_BLACKWELL = {"blackwell", "blackwell-ultra"}
+# The scopes of `training.cuda_graphs`, each with the sublayer that it needs.
+_GRAPH_SCOPES = {"mlp": "mlp", "router": "experts", "mamba": "mamba"}
+
+
+def domain_gpus(hardware: Hardware) -> int:
+    """Return how many GPUs share a scale-up domain."""
+    return getattr(hardware.described, "gpus_per_domain", None) or max(map(len, hardware.nodes))
+
+
+def degrees(job: Job, domain: int) -> dict[str, list[int]]:
+    """Return the degrees of each axis that divide the job's GPUs, the smallest first."""
+    model = job.model
+    experts = model.keys["experts"] if model.uses("experts") else 1
+    most = {
+        "tp": max(_MOST_TP, domain) if model.has_shape else 1,
+        "cp": max(2, job.seq_len // _LEAST_CP_TOKENS) if model.has_shape else 1,
+        "pp": model.layers + 2,
+    }
+    every = divisors(job.mesh.size)
+    found = {axis: [n for n in every if n <= limit] for axis, limit in most.items()}
+    return found | {"ep": [n for n in every if experts % n == 0]}
+
+
+def light_recomputations(job: Job, any_layout: bool = False) -> Iterator[Overrides]:
+    """Yield the kinds of recomputation that redo less than whole layers, the lightest first."""
+    if not job.model.has_shape:
+        return
+
+    def is_native(module: str) -> bool:
+        alone = replace(job, recompute="selective", recompute_modules=frozenset([module]))
+        return all(x.key != "training.recompute_modules" for x in beyond_the_framework(alone, None))
+
+    cheap = ["norm", "activation", *["mla"] * any(map(job.model.uses, ("mla", "dsa")))]
+    cheap = [module for module in cheap if any_layout or is_native(module)]
+    # A fused attention kernel keeps next to nothing, so there is nothing to gain by redoing it.
+    for modules in (
+        [["attention"], ["attention", *cheap]] if job.attention == "unfused" else [cheap]
+    ):
+        if modules:
+            yield {"training.recompute": "selective", "training.recompute_modules": modules}
+    yield {"training.recompute": "per-op"}
+
+
+def recomputed_layers(layers: int, parts: int) -> list[int]:
+    """Return the counts that cut so many layers into equal parts, without none and all."""
+    return sorted({layers * n // parts for n in range(1, parts)} - {0})
+
+
+def switches(job: Job, gpus: Sequence[Gpu], domain: int) -> dict[str, list[Any]]:
+    """Return the values of each key that is independent of the layout, the usual best first.
+
+    None is the key's default. A key that can do nothing in this job is left out.
+    """
+    mesh, model = job.mesh, job.model
+    if not model.has_shape:
+        return {}
+    architectures = {gpu.architecture for gpu in gpus}
+    libraries = ["hybridep", "deepep"] * (architectures <= {"hopper", *_BLACKWELL})
+    scopes = ["attention", *(scope for scope, kind in _GRAPH_SCOPES.items() if model.uses(kind))]
+    fuses_experts = model.uses("experts") and architectures <= _BLACKWELL
+    losses = dict.fromkeys(["fused", job.framework.layers.loss, "chunked", "fused-linear"])
+    values: dict[str, list[Any]] = {
+        "training.dispatcher": [*libraries, "all-to-all", "all-gather"] * (mesh.ep > 1),
+        "training.overlap.tp": [True, None] * (mesh.tp <= domain),  # it copies within a domain
+        "training.loss": list(losses) * job.framework.real,
+        "parallel.order": [None, "tp-cp-pp-dp"] * (min(mesh.pp, mesh.dp) > 1),
+        "parallel.cp_style": [None, "all-gather", "ulysses"] * (mesh.cp > 1),
+        "training.overlap.dp": [None, False],
+        "training.overlap.cp": [None, False],
+        "training.overlap.pp": [None, False] * (mesh.pp > 1),
+        "training.cuda_graphs": [None, scopes, ["step"]] * (not job.on_ideal_gpu),
+        "training.fusions": [None, sorted(job.fusions | {"experts"})] * fuses_experts,
+    }
+    unused = unused_keys(job)
+    return {key: each for key, each in values.items() if each and key not in unused}
