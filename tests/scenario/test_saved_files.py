@@ -12,6 +12,7 @@ from simulator.cli import main
 from simulator.importers.deepspeed.config import import_deepspeed
 from simulator.importers.megatron.launch import import_megatron
 from simulator.scenario.read.files import read_text
+from simulator.scenario.read.lengths import read_lengths
 from simulator.scenario.resolve.setup import prepare
 from simulator.studies.accuracy.run_tables import read_runs
 
@@ -109,6 +110,12 @@ def test_any_encoding_and_line_ends(name, tmp_path):
     for how, save in SAVINGS.items():
         (tmp_path / name).write_bytes(save(text))
         assert read(tmp_path / name) == expected, how
+
+
+@pytest.mark.parametrize("text", ["length\n5.12E+02\n1024\n", "\tlength\n0\t512\n1\t1024\n"])
+def test_the_first_length_is_not_taken_for_a_header(text, tmp_path):
+    (path := tmp_path / "lengths.csv").write_text(text)
+    assert read_lengths(path) == (512, 1024)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

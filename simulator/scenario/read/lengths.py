@@ -14,7 +14,7 @@ MAX_LENGTHS_BYTES = 2**26
 _NAMES_LENGTH = re.compile(r"len(gth)?s?\b|tokens", re.I)
 _WHOLE = re.compile(r"\+?\d{1,15}(\.0{1,2})?|\d(\.\d+)?e\+?\d{1,2}", re.I)
 _GROUPED = re.compile(r"\d{1,3}([, '\u00a0\u202f_]\d{3})+")
-_HAS_NUMBER = re.compile(rf"(^|[{SEPARATORS}])\W*\d[\d\W]*($|[{SEPARATORS}])")
+_HAS_NUMBER = re.compile(rf"(^|[{SEPARATORS}])\W*\d[\d\W]*([eE]\+?\d+\W*)?($|[{SEPARATORS}])")
 _TOTAL = re.compile(r"(grand )?(total|sum):?", re.I)
 _FIX = "give one whole number of tokens on each line"
 
