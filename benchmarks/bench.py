@@ -145,7 +145,7 @@ def measure(arguments: str) -> tuple[float, float]:
 
 
 def best_of_few(arguments: str) -> tuple[float, float, float]:
-    """With the ratio to SimPy, which is timed beside each try because a machine's speed drifts."""
+    """Return the best try's time, memory and ratio to SimPy, which is timed beside each try."""
     tries: list[tuple[float, float, float]] = []
     while len(tries) < TRIES and sum(each[0] for each in tries) < RETRY_WITHIN_S:
         before_s = bare_simpy_s()

@@ -56,7 +56,7 @@ class Network:
 
     @cached_property
     def gpu_class(self) -> Ints:
-        """For each GPU, a number that it shares with GPUs of the same type and link rates."""
+        """Each GPU's class: a number that it shares with GPUs of the same type and link rates."""
         nodes, finite = len(self.names), np.minimum(self.capacity, 1e30)
         kind = np.array(self.kinds)[self.target]
         out = np.bincount(self.source, finite * (kind != "host"), nodes)
@@ -85,7 +85,7 @@ class Network:
         return types, np.array([index[id(gpu)] for gpu in given], dtype=np.int64)
 
     def _domains(self) -> Ints:
-        """For each GPU, its scale-up domain: the GPUs that it reaches without a NIC."""
+        """Find each GPU's scale-up domain: the GPUs that it reaches without a NIC."""
         domain: dict[int, int] = {}
         for first in self.gpu_nodes:
             frontier = [] if first in domain else [first]

@@ -33,7 +33,7 @@ def shown_progress(quiet_s: float = QUIET_S) -> Iterator[Callable[[str, float | 
         if ended.wait(quiet_s):
             return
         from rich.console import Console
-        from rich.progress import Progress, TextColumn
+        from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
         console = Console(stderr=True)
         with suppress(OSError):  # progress that nobody reads is no reason to stop
@@ -43,7 +43,7 @@ def shown_progress(quiet_s: float = QUIET_S) -> Iterator[Callable[[str, float | 
                     print(f"[{elapsed}] {doing}{share}", file=sys.stderr, flush=True)
                 return
             words = TextColumn("{task.description}", markup=False)
-            columns = words, *Progress.get_default_columns()[1:3], "{task.fields[elapsed]}"
+            columns = words, BarColumn(20), TaskProgressColumn(), "{task.fields[elapsed]}"
             # Standard output may be a pipe, so rich must not take it over.
             with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
                 task = bar.add_task("", total=None, elapsed="")

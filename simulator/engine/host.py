@@ -31,7 +31,7 @@ class Launches(NamedTuple):
 
 
 def launches_of(launch_ns: Ints, duration_ns: Ints, syncs: NDArray[np.bool_]) -> Launches:
-    """From each op's time on the host and on the GPU, and whether the host then waits for it."""
+    """Work out a block's launches from its ops' host and GPU times, and the host's waits."""
     anchor = np.maximum.accumulate(np.append(ENTRY, np.where(syncs, np.arange(len(syncs)), ENTRY)))
     before_ns = np.append(0, launch_ns.cumsum())
     # A compute runs while its later kernels are launched, but cannot end before the last is.
@@ -40,7 +40,7 @@ def launches_of(launch_ns: Ints, duration_ns: Ints, syncs: NDArray[np.bool_]) ->
 
 
 def syncs_of(instructions: Sequence[Instruction], block: Ints, handovers_ns: list[int]) -> Ints:
-    """For each instruction, the host's work once it has synchronised there; or NO_SYNC.
+    """Return the host's work after it synchronises at each instruction, or NO_SYNC.
 
     `block` says which block each instruction runs, and `handovers_ns` has each block's own value.
     """

@@ -75,12 +75,12 @@ class Lowered:
 
     @cached_property
     def op_count(self) -> int:
-        """Its instructions, and those of a block for each use of it."""
+        """The number of instructions, where a block's count once for each use of it."""
         return len(self) + int(np.array([*map(len, self.blocks), 0])[self.block].sum())
 
     @property
     def needed_by(self) -> Ints:
-        """For each entry of `needs`, the instruction that waits."""
+        """The instruction that waits for each entry of `needs`."""
         return np.repeat(np.arange(len(self)), np.diff(self.need_starts))
 
     def need_lists(self) -> list[list[int]]:
@@ -101,7 +101,7 @@ class Lowered:
 
     @cached_property
     def collectives_before(self) -> Ints:
-        """For each instruction on the main stream, how many of those may start before it ends."""
+        """The number of collectives that may start before each main-stream instruction ends."""
         needed_by = self.needed_by
         counts = self.beside[needed_by] & self.on_main[self.needs]
         follows = np.full(len(self), -1)
@@ -110,7 +110,7 @@ class Lowered:
 
     @cached_property
     def block_uses(self) -> list[Ints]:
-        """For each of `blocks`, the instructions that run it."""
+        """The instructions that run each of `blocks`."""
         uses = np.flatnonzero(self.kind == BLOCK)
         uses = uses[np.argsort(self.block[uses], kind="stable")]
         return np.split(uses, np.bincount(self.block[uses]).cumsum())[:-1]
@@ -230,7 +230,7 @@ class Lowering:
 
 
 def _previous(queue: Ints) -> Ints:
-    """For each instruction, the one before it in the same queue, or -1. Queue -1 is none."""
+    """Return each instruction's predecessor in its queue, or -1. Queue -1 means no queue."""
     order = queue.argsort(kind="stable")
     ordered, previous = queue[order], np.full(len(queue), -1)
     follows = (ordered[1:] == ordered[:-1]) & (ordered[1:] >= 0)
@@ -239,7 +239,7 @@ def _previous(queue: Ints) -> Ints:
 
 
 def _needs(instructions: Sequence[Instruction], implied: Sequence[Ints]) -> tuple[Ints, Ints]:
-    """Each instruction's own `after`, then its entry in each of `implied` unless it has it."""
+    """List what each instruction waits for: its `after`, and its entries in `implied`."""
     named = list(map(itemgetter(1), instructions))
     needs = np.fromiter(chain.from_iterable(named), np.int64)
     owners = np.arange(len(named)).repeat(np.fromiter(map(len, named), np.int64, len(named)))

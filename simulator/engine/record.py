@@ -15,7 +15,7 @@ NEVER = -1  # the time of what had not happened when the replay ended
 
 
 class Times(NamedTuple):
-    """Of one program or block: a row for each run of it, and a column for each instruction.
+    """The times of a program or block, with a row for each run and a column an instruction.
 
     An instruction is *posted* when all that it needs has ended and the host has launched it. A
     transfer starts when its last member has posted it, and anything else starts at once. A block's

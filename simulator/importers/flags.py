@@ -88,7 +88,7 @@ class Flags:
             raise self.refusal(name, error.problems[0].cause, "write a number") from None
 
     def whole(self, name: str, default: int | None = None, least: int = 1) -> int:
-        """Without a default, the flag is needed."""
+        """Read a flag as a whole number. The flag is required unless there is a default."""
         if name not in self.given:
             self.asked.append(name)
             if default is None:

@@ -53,7 +53,7 @@ class GroupTopology:
 
     @cached_property
     def nic_members(self) -> list[list[int]]:
-        """For each domain, the member through whose NIC each ring leaves. Each NIC has one ring."""
+        """The members through whose NICs the rings leave each domain. Each NIC has one ring."""
         owners = [list({int(self.nic[m]): m for m in members}.values()) for members in self.domains]
         rings = max(map(len, owners))
         return [

@@ -20,7 +20,7 @@ FABRICS: Mapping[str, Callable[[Graph, Cluster], None]] = {
 
 
 def _scale_up(bandwidth: float, architecture: str) -> Cable:
-    """It has no latency of its own, because NCCL's cost of a step includes that."""
+    """Make a scale-up cable. It has no latency, because NCCL's cost of a step includes that."""
     return Cable(bandwidth, 0.0, collective_fit(architecture).scale_up_efficiency)
 
 

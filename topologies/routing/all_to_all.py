@@ -79,7 +79,7 @@ def _across(
 
 
 def _sum_outside_domain(domain: Ints, amounts: Floats) -> Floats:
-    """For each member, the sum over the members of other domains."""
+    """Sum, for each member, the amounts of the members of other domains."""
     by_domain = np.bincount(domain, amounts)
     return np.asarray(by_domain.sum() - by_domain[domain], float)
 

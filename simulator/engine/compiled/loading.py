@@ -97,7 +97,7 @@ def _temporary_cache() -> Path:
 
 
 def _compile_apart(folder: Path) -> None:
-    """If this fails, `load` compiles in its own process, where any error can be seen."""
+    """Compile in a child process. If that fails, `load` compiles here, where errors are seen."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(_ENGINE.parents[1]), *sys.path])}
     with suppress(OSError), (folder / "lock").open("w") as lock:
         if sys.platform != "win32":  # there each process compiles; numba writes its files whole

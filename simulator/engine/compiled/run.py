@@ -58,7 +58,7 @@ def replay(system: System, run_events: RunEvents, progress: Callable[[float], No
 
 
 def _with_first_events(state: State) -> State:
-    """Each rank begins when its job does. A sorted array is a heap."""
+    """Schedule each rank's start at its job's start. A sorted array is already a heap."""
     starts_ns = state.ranks["host_ns"]
     ranks = np.arange(len(starts_ns))
     order = starts_ns.argsort(kind="stable")

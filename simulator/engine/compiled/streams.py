@@ -109,7 +109,7 @@ def _handle(s: State, time_ns: int, kind: int, a: int, b: int) -> bool:
 
 @inlined
 def _go_on_ahead(s: State, time_ns: int, frame: int, ended: int) -> bool:
-    """From the start of a block, or from the end of its transfer `ended`."""
+    """Run ahead in a block, from its start or from the end of its transfer `ended`."""
     run = s.frames[frame]
     if ended != NONE:
         s.ops[run.first_op + ended].end_ns = time_ns - run.origin_ns

@@ -69,7 +69,7 @@ def _firsts(sizes: Ints | list[int]) -> Ints:
 def _code(
     layout: Layout, numbers: dict[Terms, int], keys: dict[Endpoint, int]
 ) -> tuple[dict[str, Records], dict[Lowered, int]]:
-    """Each program or block follows one more entry, whose dependents are its first ops."""
+    """Lay out the programs and blocks, each after an entry whose dependents are its first ops."""
     parts = [*layout.programs, *layout.blocks]
     block_numbers = {block: number for number, block in enumerate(layout.blocks)}
     sizes = [len(part) + 1 for part in parts]

@@ -89,7 +89,7 @@ def _borrow(s: State, channel: Records, sms: int) -> None:
 
 @inlined
 def update_speed(s: State, number: int) -> None:
-    """After a change to a rank's health, or to the SMs that its collectives hold."""
+    """Set a rank's speed after its health, or the SMs that its collectives hold, changed."""
     rank, borrowed_sms = s.ranks[number], 0
     for endpoint in range(rank.first_endpoint, rank.stop_endpoint):
         borrowed_sms = max(borrowed_sms, s.endpoints[endpoint].sms)

@@ -134,7 +134,7 @@ def _route_exchanges(router: Router, pattern: AllToAll, gpus: Ints) -> tuple[Spa
 
 
 def _uses(programs: Sequence[Program]) -> dict[str, dict[Transfer, set[int]]]:
-    """For each role, the transfers made in it and the programs that make them."""
+    """Map each role to the transfers made in it, and those to the programs that make them."""
 
     @cache
     def transfers(holder: Program | Block) -> list[Transfer]:

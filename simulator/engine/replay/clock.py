@@ -58,7 +58,7 @@ class Clock:
             self.at(work.end, self.drain, work, None)
 
     def run(self, every_so_often: Callable[[], None] | None = None) -> None:
-        """Until `stopped` is set or nothing is left to happen."""
+        """Run until `stopped` is set or nothing is left to happen."""
         step = self._env.step
         with suppress(EmptySchedule):
             while True:

@@ -98,7 +98,7 @@ class _Replay:
         self._clock.stopped = not self._running
 
     def _start_timeout(self, flow_set: int | None) -> None:
-        """Of a stalled flow set, or with None of a dead GPU."""
+        """Start the timeout of a stalled flow set, or of a dead GPU if `flow_set` is None."""
         now = self._clock.now
         self._clock.at(now + self._conditions.timeout_ns, self._expire, now, flow_set)
 
@@ -106,7 +106,7 @@ class _Replay:
         self._expired.append((began_ns, flow_set))
 
     def _give_up(self) -> None:
-        """Once the instant has settled, so that the order of its events decides nothing."""
+        """Abort the run once the instant has settled, so that its events' order decides nothing."""
         if not self._expired:
             return
         expired, self._expired = self._expired, []

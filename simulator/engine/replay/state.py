@@ -47,7 +47,7 @@ class Code:
         self.enough_lead_ns = cache(self._enough_lead_ns)
 
     def _enough_lead_ns(self, is_fast: bool) -> int:
-        """With this lead, no op waits for the host, so more changes nothing.
+        """The host's lead at which no op waits for it, so that more would change nothing.
 
         A GPU that `is_fast`, as under jitter, may reach its ops sooner than their times say.
         """

@@ -59,7 +59,7 @@ class Streams:
                 self.on_end(state)
 
     def update_speed(self, rank: RankState) -> None:
-        """After a change to its health, or to the SMs that its collectives hold."""
+        """Set the rank's speed after its health, or the SMs that its collectives hold, changed."""
         borrowed_sms = max(rank.borrowed, default=0)
         rank.speed = gpu_speed(rank.health, borrowed_sms, rank.representative.gpu.sms)
         if rank.computing:

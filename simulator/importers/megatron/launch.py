@@ -102,7 +102,7 @@ def import_megatron(
 
 
 def _putter(draft: Draft, flags: Flags, dialect: Dialect, written: dict[str, str]) -> Put:
-    """It leaves a gap where no flag gives a key and the dialect's default is not known."""
+    """Make the function that sets a key, or leaves a gap if no flag or default gives it."""
 
     def cite(asked: list[str]) -> str:
         names = [name for name in asked if name in flags.given or name in written]

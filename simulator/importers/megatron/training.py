@@ -78,7 +78,7 @@ def put_model_state(put: Put, draft: Draft, flags: Flags) -> None:
         return first if flags.on("use-precision-aware-optimizer") else None
 
     def master() -> str | None:
-        """Of an fp32 master copy, it keeps only the two bytes that a bf16 weight lacks."""
+        """Return the master weights' dtype. Beside bf16 weights, two more bytes make an fp32."""
         is_short = flags.text("main-params-dtype", "fp32") != "fp32"
         if not flags.on("use-precision-aware-optimizer"):
             return None

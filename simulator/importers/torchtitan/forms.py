@@ -151,7 +151,7 @@ def _named_config(launch: Launch, source: str, files: Mapping[str, str]) -> Sett
 
 
 def _between(function: str, source: str) -> Settings:
-    """Those releases' recipes are not known here, but their names tell the model."""
+    """Read the model from a recipe's name, for releases whose recipes are not known here."""
     why = f"the recipe {function[:60]} of a release before 0.4 is not at hand; give its saved JSON"
     for family, flavors in FLAVORS.items():
         for flavor in flavors:

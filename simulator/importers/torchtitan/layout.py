@@ -153,7 +153,7 @@ def _put_sharding(put: Put, draft: Draft, settings: Settings) -> None:
 
 
 def _expert_tp(draft: Draft, settings: Settings) -> int | None:
-    """Before 0.4, tp splits the experts too wherever there is no ep."""
+    """Return the experts' tp. Before 0.4, tp splits them too wherever there is no ep."""
     size = settings.whole(f"{_P}expert_tensor_parallel_degree", 1)
     is_idle = not draft.may_exceed_one("tp") or "model.preset" in draft.gaps
     if settings.era == "current" or is_idle or not model_keys(draft).get("experts"):

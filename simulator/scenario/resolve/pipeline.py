@@ -33,7 +33,7 @@ class SearchReport(NamedTuple):
 
 
 class Pipeline(NamedTuple):
-    """While its name is `auto`, its orders are only a stand-in: those that need least memory."""
+    """A settled schedule. While its name is `auto`, the leanest orders stand in for its own."""
 
     name: str
     chunks: int

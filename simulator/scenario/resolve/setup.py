@@ -138,7 +138,7 @@ def prepare(given: Given | Source, overrides: Overrides | None = None) -> Setup:
 
 
 def _further_problems(source: Source, known: list[Problem]) -> list[Problem]:
-    """Those that do not depend on the keys that could not be read."""
+    """Find the problems that do not depend on the keys that could not be read."""
     broken = {problem.key.partition(".")[0] for problem in known}
     problems: list[Problem] = []
     if broken <= _ASIDE | {"training"}:
@@ -163,7 +163,7 @@ def _further_problems(source: Source, known: list[Problem]) -> list[Problem]:
 
 
 def _job_sections(scenario: schema.Scenario, source: Source) -> dict[str, schema.JobSection]:
-    """By the prefix of their keys. Job keys at a scenario's top are defaults for its `jobs`."""
+    """Map each job's key prefix to its section. Job keys at the top are the jobs' defaults."""
     if not scenario.jobs:
         return {"": scenario}
     shared = {

@@ -46,7 +46,7 @@ class Basis(Section):
 
 
 def _basis(value: Any) -> dict[str, Any]:
-    """It stays plain data, as its keys are not for users to write."""
+    """Keep a calibration's basis as plain data, as its keys are not for users to write."""
     try:
         return validated(Basis, value).model_dump()
     except ScenarioError:

@@ -128,7 +128,7 @@ def fit_network(
     """Find the factor at which the median size has no error, and each test's error with it."""
 
     def errors(factor: float) -> list[list[float]]:
-        """Of the logarithm: a row for each test, a column for each size."""
+        """Return the log errors, with a row for each test and a column for each size."""
         progress("fitting the network", None)
         rows = []
         for each in tests:

@@ -83,7 +83,7 @@ def posterior(shares: Floats, misses: Floats, held: Collection[str] = ()) -> Pos
 def _fits(
     root: Floats, noise: Floats, degrees: Floats, shares: Floats, misses: Floats
 ) -> tuple[Floats, ...]:
-    """For each prior: the factors' logarithms, their covariance, and the log of the evidence.
+    """Fit under each prior: return the log factors, their covariance and the log evidence.
 
     Each iteration is a step of Gauss-Newton, and one of variational Bayes for the runs' weights.
     """

@@ -83,7 +83,7 @@ class ElasticSpeeds:
         return min(1.0, dp / self._sizes[-1] * self._healthy.step_time_s / step_s)
 
     def _simulate(self, dp: int) -> float | None:
-        """None if the larger shards no longer fit."""
+        """Return the step time on `dp` replicas, or None if the larger shards no longer fit."""
         setup = self._setup
         if dp == setup.job.mesh.dp:
             return self._healthy.step_time_s

@@ -22,7 +22,8 @@ def legible(plot: Callable[Arguments, Drawn]) -> Callable[Arguments, Drawn]:
     @wraps(plot)
     def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Drawn:
         drawn = plot(*args, **kwargs)
-        for ax in drawn if isinstance(drawn, list) else [drawn]:
+        axes: list[Axes] = drawn if isinstance(drawn, list) else [drawn]
+        for ax in axes:
             for artist in (ax, *ax.figure.legends):
                 for text in artist.findobj(Text):
                     if not text.get_text().isascii():
