@@ -93,10 +93,10 @@ def collective(
         return
     with shown_progress() as progress:
         from simulator.scenario.read.source import parse_settings
-        from simulator.scenario.resolve.clusters import cluster_settings, hardware_of
+        from simulator.scenario.resolve.clusters import cluster_overrides, hardware_of
         from simulator.simulation.collectives import first_of_each_node, time_collective
 
-        overrides = cluster_settings(parse_settings(settings or ()))
+        overrides = cluster_overrides(parse_settings(settings or ()))
         warnings: list[Problem] = []
         sized = overrides if gpus is None else {"cluster.gpus": gpus} | overrides
         hardware = hardware_of(cluster, sized, warnings)
@@ -127,12 +127,12 @@ def _beside_measured(
 ) -> None:
     with shown_progress() as progress:
         from simulator.scenario.read.source import parse_settings
-        from simulator.scenario.resolve.clusters import cluster_settings, hardware_of
+        from simulator.scenario.resolve.clusters import cluster_overrides, hardware_of
         from simulator.scenario.resolve.hardware import Hardware
         from simulator.studies.accuracy import measured_collectives as measured
         from simulator.views.text.network import measured_view
 
-        overrides = cluster_settings(parse_settings(settings or ()))
+        overrides = cluster_overrides(parse_settings(settings or ()))
         overrides = overrides if gpus is None else {"cluster.gpus": gpus} | overrides
         warnings: list[Problem] = []
         is_graph = Path(cluster).is_file() or "." in cluster

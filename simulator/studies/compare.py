@@ -36,7 +36,7 @@ class Compared:
     """One run of a comparison, with its outcome or the reason why it was refused."""
 
     name: str
-    settings: Row  # of the keys in which the runs differ
+    differing: Overrides  # of the keys in which the runs differ
     outcome: DescribedOutcome | None
     refusal: str = ""
 
@@ -124,14 +124,14 @@ def compared(
 
     runs: list[Compared] = []
     errors: list[ScenarioError] = []
-    for name, source, settings in zip(names, sources, _differences(sources)):
+    for name, source, differing in zip(names, sources, _differences(sources)):
         progress(f"simulating run {len(runs) + 1} of {len(names)}", len(runs) / len(names))
         try:
-            runs.append(Compared(name, settings, simulate(replace(prepare(source), name=name))))
+            runs.append(Compared(name, differing, simulate(replace(prepare(source), name=name))))
         except ScenarioError as error:
             errors.append(error)
             refusal = ScenarioError(*(problem._replace(where="") for problem in error.problems))
-            runs.append(Compared(name, settings, None, str(refusal)))
+            runs.append(Compared(name, differing, None, str(refusal)))
     if len(errors) == len(runs):
         raise errors[0]
     return runs
@@ -144,7 +144,7 @@ def _named(key: str, value: Any) -> str:
     return value_words(value) if name == "schedule" else f"{name} {value_words(value)}"
 
 
-def _differences(sources: Sequence[Source]) -> list[Row]:
+def _differences(sources: Sequence[Source]) -> list[Overrides]:
     def spelled_out(key: str) -> str:
         short = SHORTHANDS.get(key.rpartition(".")[2])
         return f"{key}.{short}" if short else key
@@ -162,7 +162,7 @@ def _plain(value: Any) -> Any:
 def flat_rows(runs: Sequence[Compared]) -> list[Row]:
     """Return a table row for each run, with its figures and its time a token over the best's."""
     rows = [
-        {"name": run.name, **run.settings}
+        {"name": run.name, **run.differing}
         | figures_of(
             summary_of(run.outcome, explained=False) if run.outcome else Failure(run.refusal, True)
         )
@@ -194,7 +194,7 @@ def _times_for_equal_work(outcomes: Sequence[DescribedOutcome]) -> list[float]:
 def json_rows(runs: Sequence[Compared]) -> list[Row]:
     """Return a row for each run that holds its whole summary, as `run --json` prints it."""
     return [
-        {"name": run.name, **run.settings}
+        {"name": run.name, **run.differing}
         | {key: row[key] for key in ("status", "reason", "vs_best", "too_close_to_call")}
         | (summary_of(run.outcome) if run.outcome else {})
         for run, row in zip(runs, flat_rows(runs))

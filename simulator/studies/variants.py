@@ -16,7 +16,7 @@ from simulator.outcome.breakdown import CATEGORIES
 from simulator.scenario.huggingface.presets import presets
 from simulator.scenario.read import yaml_text
 from simulator.scenario.read.files import as_unicode
-from simulator.scenario.read.source import SHORTHANDS, Source, load
+from simulator.scenario.read.source import SHORTHANDS, ScenarioData, Source, load
 from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.fields import validated
 from simulator.studies.workers import Failure
@@ -154,7 +154,7 @@ def check_keys(source: Source, grid: Grid) -> None:
             raise ScenarioError(*lasting) from None
 
 
-def standalone(source: Source) -> Row:
+def standalone(source: Source) -> ScenarioData:
     """Return the scenario's data, with paths that are valid from any folder."""
     data = load(source.data).data
     for key, path in named_files(source).items():

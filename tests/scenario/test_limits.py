@@ -18,7 +18,7 @@ from simulator.importers import flags
 from simulator.importers.shell import words as shell_words
 from simulator.scenario.read import graphs, source, yaml_text
 from simulator.scenario.read.files import written_whole
-from simulator.scenario.resolve import limits
+from simulator.scenario.resolve import job_size
 from simulator.scenario.resolve.hardware import Hardware
 from simulator.scenario.resolve.setup import prepare
 from simulator.scenario.schema import sections as schema
@@ -130,7 +130,7 @@ def test_a_flood_of_errors_is_cut_short(tmp_path):
 def test_the_manual_states_the_limits():
     text = (Path(__file__).parents[2] / "docs" / "limits.md").read_text(encoding="utf-8")
     stated = {int(number.replace(",", "")) for number in re.findall(r"\d[\d,]*", text)}
-    modules = flags, shell_words, limits, schema, size, source, yaml_text
+    modules = flags, shell_words, job_size, schema, size, source, yaml_text
     coded = {x for module in modules for name, x in vars(module).items() if name[:4] == "MAX_"}
     assert coded | {MAX_POINTS} <= stated
 

@@ -14,8 +14,8 @@ from simulator.importers.cluster.infiniband import host_of, infiniband_fabric
 from simulator.importers.cluster.nodes import cluster_graph
 from simulator.scenario.read.graphs import portable
 from simulator.scenario.read.source import Overrides, load
-from simulator.scenario.resolve.clusters import cluster_settings, hardware_of
-from simulator.scenario.resolve.limits import check_cables
+from simulator.scenario.resolve.clusters import cluster_overrides, hardware_of
+from simulator.scenario.resolve.job_size import check_cables
 from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.fields import argument, validated
 from topologies.hardware.cluster import Cluster, Graph
@@ -71,7 +71,7 @@ def import_cluster(
     if wanted == []:
         raise refuse("hosts", "names no host", "write it like node[01-08]")
     matrix = gpu_matrix.read_matrix(*texts[MATRIX]) if MATRIX in texts else None
-    cluster = _node(cluster_settings(overrides or {}), list(texts), matrix, findings)
+    cluster = _node(cluster_overrides(overrides or {}), list(texts), matrix, findings)
     groups = slurm.read_groups(*texts[SLURM], findings) if SLURM in texts else []
     if CABLES in texts:
         fabric = _cabled(*texts[CABLES], groups, wanted, findings)

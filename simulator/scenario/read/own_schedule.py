@@ -11,7 +11,7 @@ from schedules.pipelines.checks import flaws
 from schedules.pipelines.pytorch_csv import is_communication, parse_step
 from simulator.errors import Problem, ScenarioError, refuse, refuse_file
 from simulator.scenario.read.files import read_text
-from simulator.scenario.resolve.limits import MAX_STAGE_PASSES
+from simulator.scenario.resolve.job_size import MAX_STAGE_PASSES
 from simulator.units import shown
 
 KEY = "parallel.schedule"

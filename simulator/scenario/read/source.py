@@ -16,6 +16,7 @@ from simulator.scenario.read.files import as_path, as_unicode, read_json, read_t
 from simulator.units import shown
 
 Given = str | os.PathLike[str] | Mapping[str, Any]
+ScenarioData = dict[str, Any]  # in nested tables, as a file gives them
 Overrides = dict[str, Any]  # by dotted key, as `--set` gives them. None removes a key
 
 MAX_MAPPING_VALUES = 10_000_000  # in a scenario given from Python, which may hold a whole graph

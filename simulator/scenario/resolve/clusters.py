@@ -30,19 +30,19 @@ def hardware_of(
 def hardware_in(name: str, overrides: Overrides | None, warnings: list[Problem]) -> Hardware:
     """Build the hardware of a named preset, graph file or scenario. The scenario needs no job."""
     if name in CLUSTERS or is_graph_file(Path(name)):
-        return hardware_of(name, cluster_settings(overrides or {}), warnings)
+        return hardware_of(name, cluster_overrides(overrides or {}), warnings)
     return _resolved(load(name, overrides), warnings)
 
 
-def cluster_settings(overrides: Mapping[str, Any]) -> dict[str, Any]:
+def cluster_overrides(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Put `cluster.` before overrides that lack it, and refuse those that need a job."""
-    settings = {}
+    dotted = {}
     for key, value in overrides.items():
         first = key.strip().lower().partition(".")[0]
         if first not in ("cluster", "seed") and first in schema.Scenario.model_fields:
             raise refuse(key, "has no effect without a job", "set only seed and cluster keys")
-        settings[key if first in ("cluster", "seed") else f"cluster.{key}"] = value
-    return settings
+        dotted[key if first in ("cluster", "seed") else f"cluster.{key}"] = value
+    return dotted
 
 
 def _resolved(source: Source, warnings: list[Problem]) -> Hardware:

@@ -7,7 +7,7 @@ from math import inf, prod
 from simulator.errors import Problem, idle, refuse
 from simulator.scenario.read.graphs import own_graph, portable
 from simulator.scenario.read.source import Source
-from simulator.scenario.resolve import limits
+from simulator.scenario.resolve import job_size
 from simulator.scenario.resolve.hardware_warnings import cluster_warnings, reduces_in_switch
 from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.chips import check_power_limit
@@ -151,7 +151,7 @@ def _cluster(section: schema.Cluster) -> Cluster:
         scale_up=replace(preset.scale_up, bandwidth=scale_up),
     )
     cluster = replace(cluster, fabric=_fabric(section.fabric, cluster, section.preset == "ideal"))
-    limits.check_cables(cluster)
+    job_size.check_cables(cluster)
     return cluster
 
 

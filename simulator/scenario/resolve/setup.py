@@ -9,7 +9,7 @@ from schedules.job import Job
 from simulator.cost.model import CostModel, Factors
 from simulator.errors import Problem, ScenarioError, refuse
 from simulator.scenario.read.source import Given, Overrides, Source, load
-from simulator.scenario.resolve import limits
+from simulator.scenario.resolve import job_size
 from simulator.scenario.resolve.calibration import (
     calibrated_links,
     idle_factors,
@@ -59,7 +59,7 @@ def prepare(given: Given | Source, overrides: Overrides | None = None) -> Setup:
     source = given if isinstance(given, Source) else load(given, overrides, problems)
     warnings: list[Problem] = []
     with source.locating():
-        limits.check_lists(source.data)
+        job_size.check_lists(source.data)
         with _collecting(problems):
             scenario = validated(schema.Scenario, source.data)
         if problems:
@@ -81,7 +81,7 @@ def prepare(given: Given | Source, overrides: Overrides | None = None) -> Setup:
         if problems:
             raise ScenarioError(*problems)
 
-        limits.check_faults(scenario, hardware.gpus)
+        job_size.check_faults(scenario, hardware.gpus)
         hardware = replace(hardware, described=calibrated_links(hardware.described, factors))
         taken: set[int] = set()
         placed = {}
@@ -110,10 +110,12 @@ def prepare(given: Given | Source, overrides: Overrides | None = None) -> Setup:
                     ranks_per_host=min(len(gpus), len(hardware.nodes[0])),
                     captured="step" in job.cuda_graphs,
                 )
-                limits.check_passes(job, limits.expected_chunks(section.parallel), scenario.steps)
+                job_size.check_passes(
+                    job, job_size.expected_chunks(section.parallel), scenario.steps
+                )
                 pipeline = resolve_pipeline(section, job, costs, source, own)
                 job = with_blocking_sends(section, job, pipeline)
-                limits.check_passes(job, pipeline.chunks, scenario.steps)
+                job_size.check_passes(job, pipeline.chunks, scenario.steps)
             own += idle_keys(section, job, pipeline, gpu, source)
             own = [w._replace(key=prefix + w.key) for w in own]
             own += idle_factors(factors, job, gpu)

@@ -12,19 +12,18 @@ from schedules.keys import keys_of
 from schedules.training import Training
 from simulator.scenario.read.graph_files import node_link_data
 from simulator.scenario.read.graphs import own_graph, portable
+from simulator.scenario.read.source import ScenarioData
 from simulator.scenario.resolve.idle_keys import unused_keys
 from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.schema import sections as schema
 from topologies.hardware.cluster import Cluster
 
-Keys = dict[str, Any]
 
-
-def resolved_scenario(setup: Setup) -> Keys:
+def resolved_scenario(setup: Setup) -> ScenarioData:
     """The scenario that a summary stores."""
     scenario, source = setup.scenario, setup.source
     jobs = [_job(each) for each in (setup, *setup.neighbours)]
-    keys: Keys = {"version": schema.FORMAT_VERSION, "name": scenario.name or source.name}
+    keys: ScenarioData = {"version": schema.FORMAT_VERSION, "name": scenario.name or source.name}
     keys |= {"cluster": _cluster(setup), **({"jobs": jobs} if scenario.jobs else jobs[0])}
     keys |= {"steps": scenario.steps, "seed": scenario.seed}
     if scenario.calibration.given():
@@ -35,17 +34,17 @@ def resolved_scenario(setup: Setup) -> Keys:
         name for name in ("faults", "timeout", "reliability", "not_modelled") if name in source.data
     ]
     keys |= {name: source.data[name] for name in given if getattr(scenario, name)}
-    plain: Keys = json.loads(json.dumps(keys, default=str))
+    plain: ScenarioData = json.loads(json.dumps(keys, default=str))
     return plain
 
 
-def resolved_job_keys(setup: Setup) -> Keys:
+def resolved_job_keys(setup: Setup) -> ScenarioData:
     """The keys of this one job, as they stand in `resolved_scenario`."""
-    plain: Keys = json.loads(json.dumps(_job(setup), default=str))
+    plain: ScenarioData = json.loads(json.dumps(_job(setup), default=str))
     return plain
 
 
-def _job(setup: Setup) -> Keys:
+def _job(setup: Setup) -> ScenarioData:
     section, job, pipeline = setup.section, setup.job, setup.pipeline
     keys = {name: _dumped(getattr(section, name)) for name in ("batch", "parallel", "training")}
     keys["parallel"] |= {
@@ -92,9 +91,9 @@ def _schedule(setup: Setup) -> Any:
     return setup.pipeline.name
 
 
-def _cluster(setup: Setup) -> Keys:
+def _cluster(setup: Setup) -> ScenarioData:
     section, cluster = setup.scenario.cluster, setup.hardware.described
-    keys: Keys = section.model_dump(exclude_unset=True, exclude={"graph"}, warnings=False)
+    keys: ScenarioData = section.model_dump(exclude_unset=True, exclude={"graph"}, warnings=False)
     if not section.fabric.oversubscription:
         keys.get("fabric", {}).pop("oversubscription", None)
     if isinstance(cluster, Cluster):

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
 
@@ -11,7 +11,7 @@ from simulator.errors import ScenarioError, refuse_file
 from simulator.scenario.read import yaml_text
 from simulator.scenario.read.graph_files import node_link_data
 from simulator.scenario.read.graphs import own_graph, portable
-from simulator.scenario.read.source import Source
+from simulator.scenario.read.source import ScenarioData, Source
 from simulator.scenario.resolve.calibration import FILE_HEADER, split_file
 from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.resolve.spelled_out import resolved_scenario
@@ -19,22 +19,20 @@ from simulator.scenario.schema.calibration import FACTORS, Basis, Multiplier
 from simulator.scenario.schema.fields import Count, Duration, Section, Text, one_of, validated
 from topologies.collectives.plans import KINDS
 
-Keys = dict[str, Any]
-
 
 class TimedStep(Section):
     """A row of a table, or a training log."""
 
     id: Text
     step_time_s: Duration
-    scenario: Keys
+    scenario: ScenarioData
 
 
 class Traced(Section):
     """What a profiler's trace gave. The trace itself is too large to keep."""
 
     factors: dict[Annotated[str, one_of(*FACTORS)], Multiplier]
-    scenario: Keys
+    scenario: ScenarioData
 
 
 class TimedCollective(Section):
@@ -45,7 +43,7 @@ class TimedCollective(Section):
     times_s: Annotated[
         list[tuple[Annotated[int, Field(ge=1, le=2**50)], Duration]], Field(min_length=1)
     ]
-    scenario: Keys  # only its cluster
+    scenario: ScenarioData  # only its cluster
 
 
 Measurement = TimedStep | Traced | TimedCollective
@@ -56,7 +54,7 @@ _KINDS: dict[str, type[Measurement]] = {
 }
 
 
-def scenario_of(setup: Setup) -> Keys:
+def scenario_of(setup: Setup) -> ScenarioData:
     """A scenario that needs no other file for its model, cluster or documents."""
     keys = with_graph(resolved_scenario(setup), setup.source)
     for job, each in zip(keys.get("jobs", [keys]), (setup, *setup.neighbours)):
@@ -65,7 +63,7 @@ def scenario_of(setup: Setup) -> Keys:
     return {name: value for name, value in keys.items() if name != "calibration"}
 
 
-def with_graph(keys: Keys, source: Source) -> Keys:
+def with_graph(keys: ScenarioData, source: Source) -> ScenarioData:
     """The keys, with the cluster's graph in place of the path of its file."""
     cluster = keys.get("cluster")
     if not isinstance(cluster, dict) or not isinstance(cluster.get("graph"), str):

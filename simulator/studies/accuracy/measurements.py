@@ -12,8 +12,8 @@ from simulator.measured.nccl_tests import NcclTest
 from simulator.measured.training_log import read_log_of
 from simulator.scenario.read.files import as_unicode
 from simulator.scenario.read.graph_files import is_graph_file
-from simulator.scenario.read.source import Source, load
-from simulator.scenario.resolve.clusters import cluster_settings, hardware_in, hardware_of
+from simulator.scenario.read.source import ScenarioData, Source, load
+from simulator.scenario.resolve.clusters import cluster_overrides, hardware_in, hardware_of
 from simulator.scenario.resolve.hardware import Hardware
 from simulator.scenario.resolve.setup import Setup, prepare
 from simulator.simulation.jobs import Progress
@@ -104,7 +104,7 @@ class Measurements:
             self.traced.append(factors)
             self.setups.append(setup)
 
-    def _add_test(self, placed: PlacedTest, keys: stored.Keys) -> None:
+    def _add_test(self, placed: PlacedTest, keys: ScenarioData) -> None:
         kept = stored.TimedCollective(
             collective=placed.kind,
             ranks_per_host=list(placed.test.ranks_per_host),
@@ -137,7 +137,7 @@ class Measurements:
         hardware = hardware_in(scenario, unsized | self.overrides, self.warnings)
         if scenario in CLUSTERS or is_graph_file(Path(scenario)):
             cluster = scenario if scenario in CLUSTERS else {"graph": os.path.abspath(scenario)}
-            source = load({"cluster": cluster}, cluster_settings(self.overrides))
+            source = load({"cluster": cluster}, cluster_overrides(self.overrides))
         else:
             source = load(scenario, self.overrides)
         for kind, test in tests_to_fit(path, self.warnings):
@@ -147,6 +147,6 @@ class Measurements:
             self._add_test(placed, _cluster_keys(source.changed(size)))
 
 
-def _cluster_keys(source: Source) -> stored.Keys:
+def _cluster_keys(source: Source) -> ScenarioData:
     keys = {"cluster": source.data.get("cluster"), "seed": source.data.get("seed", 0)}
     return stored.with_graph(keys, source)

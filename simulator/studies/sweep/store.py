@@ -16,6 +16,7 @@ from zlib import crc32
 
 from simulator.errors import Problem, ScenarioError, printable, refuse_file
 from simulator.scenario.read.files import prepare_folder, unwritable, written_whole
+from simulator.scenario.read.source import Overrides
 from simulator.studies.variants import FIGURES, Row
 from simulator.version import VERSION
 from simulator.views.words import value_words
@@ -34,7 +35,7 @@ class Store:
 
     path: Path
     file: BinaryIO
-    points: Sequence[Row]
+    points: Sequence[Overrides]
     fingerprint: str
 
     def set_aside_other_release(self) -> Path | None:
@@ -138,7 +139,7 @@ class Store:
 
 
 @contextmanager
-def opened(path: Path, points: Sequence[Row], fingerprint: str) -> Iterator[Store]:
+def opened(path: Path, points: Sequence[Overrides], fingerprint: str) -> Iterator[Store]:
     """Open a sweep's CSV file, and lock it against other sweeps."""
     prepare_folder(path.parent)
     try:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from simulator.engine.choice import no_progress
 from simulator.errors import refuse
 from simulator.outcome.summary import summary_of
-from simulator.scenario.read.source import Given, Overrides, load
+from simulator.scenario.read.source import Given, Overrides, ScenarioData, load
 from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.jobs import Progress, simulate
 from simulator.studies import workers as pools
@@ -49,7 +49,7 @@ class Swept:
     warning: str | None = None
 
 
-def simulate_point(scenario: Row) -> Row:
+def simulate_point(scenario: ScenarioData) -> Row:
     """Simulate one point, and return its summary without the explanation. Workers call this."""
     return summary_of(simulate(prepare(scenario)), explained=False)
 
@@ -112,7 +112,7 @@ def swept(
     )
 
 
-def _by_cluster(numbers: list[int], points: Sequence[Row]) -> list[int]:
+def _by_cluster(numbers: list[int], points: Sequence[Overrides]) -> list[int]:
     """Points on one cluster run together, as a worker keeps its last graph and routes."""
     keys = [key for key in points[0] if key.startswith("cluster")]
     return sorted(numbers, key=lambda n: [str(points[n][key]) for key in keys])

@@ -22,15 +22,17 @@ def legible(plot: Callable[Arguments, Drawn]) -> Callable[Arguments, Drawn]:
     @wraps(plot)
     def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Drawn:
         drawn = plot(*args, **kwargs)
-        axes: list[Axes] = drawn if isinstance(drawn, list) else [drawn]
-        for ax in axes:
-            for artist in (ax, *ax.figure.legends):
-                for text in artist.findobj(Text):
-                    if not text.get_text().isascii():
-                        _add_fallbacks(text)
+        for text in _texts(drawn):
+            if not text.get_text().isascii():
+                _add_fallbacks(text)
         return drawn
 
     return wrapped
+
+
+def _texts(drawn: Axes | list[Axes]) -> list[Text]:
+    axes = drawn if isinstance(drawn, list) else [drawn]
+    return [text for ax in axes for each in (ax, *ax.figure.legends) for text in each.findobj(Text)]
 
 
 def _add_fallbacks(text: Text) -> None:
