@@ -15,7 +15,7 @@ from schedules.kernels import Elementwise
 from schedules.ops import Block, Compute, Instruction, Program, Workload
 from schedules.pipelines.actions import Action
 from simulator.engine.inputs import Conditions, Placed
-from simulator.outcome.outcome import Outcome
+from simulator.outcome.simulated import SimulatedOutcome
 from simulator.outcome.summary import summary_of
 from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.jobs import simulate
@@ -47,7 +47,9 @@ def outcome_of(blocks, fuse):
     cost_model = replace(setup.cost_model, constants=setup.cost_model.constants.replaced(host))
     workload = Workload((Program(tuple(blocks)),), np.zeros(1, int), {})
     job = Placed(workload, np.zeros(1, int), cost_model=cost_model)
-    return Outcome("", run_jobs(setup.hardware.router(), [job], Conditions(), fuse=fuse), job)
+    return SimulatedOutcome(
+        "", run_jobs(setup.hardware.router(), [job], Conditions(), fuse=fuse), job
+    )
 
 
 LONG, SHORT = op(10, 1), op(1, 3)
