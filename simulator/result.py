@@ -120,7 +120,7 @@ class Result:
     def plot_utilization(
         self, ax: Axes | None = None, *, ranks: Iterable[int] | None = None, time_s: Window = None
     ) -> Axes:
-        """Over time: the share of GPUs (or of `ranks`) computing, and each tier's busiest link."""
+        """The share of GPUs (or of `ranks`) computing over time, and each tier's busiest link."""
         from simulator.views.plots.utilization import plot_utilization
 
         return plot_utilization(self._simulated, ax, _window(time_s), self._checked(ranks))

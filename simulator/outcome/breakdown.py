@@ -46,7 +46,7 @@ class _Runs(NamedTuple):
 
 
 def breakdowns(record: Record, ranks: Sequence[RankRecord], spans: Sequence[Span]) -> list[Totals]:
-    """For each rank, the nanoseconds of its span by category."""
+    """Each rank's span, in nanoseconds by category."""
     of_blocks = _block_totals(record, ranks)
     sharing: dict[tuple[Lowered, int], list[int]] = defaultdict(list)
     for number, (rank, span) in enumerate(zip(ranks, spans)):
@@ -151,7 +151,7 @@ class _Batch:
 
     @cached_property
     def _last_needs(self) -> Ints:
-        """By run and instruction: the need that ended last, and in a tie the later one; or -1."""
+        """The need that ended last (the later in a tie, -1 if none), by run and instruction."""
         needs, counts = self._lowered.needs, np.diff(self._lowered.need_starts)
         last, some = np.full(self._end.shape, -1), np.flatnonzero(counts)
         if len(some):

@@ -59,7 +59,7 @@ class _Place(NamedTuple):
 
 
 class CriticalPath:
-    """From `since_ns` to the end of the rank `last`, which must have finished. Or empty."""
+    """The path from `since_ns` to the end of the finished rank `last`. It is empty without one."""
 
     def __init__(self, record: Record, last: RankRecord | None, since_ns: int = 0) -> None:
         self._since_ns = since_ns
@@ -67,7 +67,7 @@ class CriticalPath:
 
     @cached_property
     def time_ns(self) -> dict[str, int]:
-        """By cause."""
+        """The path's length, by cause."""
         totals = [0] * len(CAUSES)
         for chain, uses in Counter(chain for chain, _, _ in self._chains[1:]).items():
             for _, cause, start_ns, end_ns in chain.segments:

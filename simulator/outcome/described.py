@@ -57,13 +57,13 @@ class DescribedOutcome(SimulatedOutcome):
 
     @property
     def warnings(self) -> list[Problem]:
-        """The scenario's own, and those about faults that came after the run had ended."""
+        """The scenario's warnings, and those about faults that came after the run had ended."""
         late = [] if self.job else late_faults(self.injections, self.record.end_ns)
         return [*self.setup.warnings, *map(self.setup.source.locate, late)]
 
     @cached_property
     def memory_advice(self) -> list[str]:
-        """It takes further replays, so only a single run has an adviser."""
+        """Changes that would make the job fit. They take replays, so only single runs have any."""
         if self.neighbours:
             return self.jobs[0].memory_advice
         return self.adviser(self) if self.adviser else []

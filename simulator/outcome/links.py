@@ -20,7 +20,7 @@ class LinkTraffic:
         self._flow_sets = len(record.system.flow_set_channels)
 
     def _onto_links(self, by_flow_set: Floats) -> Floats:
-        """From one flow's bytes, a row for each flow set in each state, to each kept link's."""
+        """Turn one flow's bytes, a row for each flow set in each state, into each kept link's."""
         states = self._system.states
         total = np.zeros((len(states[0].capacity), by_flow_set.shape[1]))
         for number, (_, (flow_set, link, flows)) in enumerate(states):
@@ -40,7 +40,7 @@ class LinkTraffic:
         return self._onto_links(np.ldexp(np.rint(fraction * 2**36), exponent - 36))
 
     def line_rates(self, links: Ints, edges_ns: Floats) -> Floats:
-        """Of these real links: the mean between each two times, less what faults take.
+        """The mean line rate of these real links between each two times, less what faults take.
 
         It is infinite where a link is down throughout, so that any share of it is zero.
         """
@@ -60,7 +60,7 @@ class LinkTraffic:
 
     @cached_property
     def utilization(self) -> Floats:
-        """Of every real link: payload over line rate, across the whole replay."""
+        """Every real link's payload over its line rate, across the whole replay."""
         carried: Floats = self.bytes_by_axis.sum(axis=1)[self.link_class]
         return carried / self.offered_bytes(0, max(self._record.end_ns, 1))
 
@@ -72,18 +72,18 @@ class LinkTraffic:
 
     @cached_property
     def _efficiency(self) -> Floats:
-        """Of every real link: the share of its line rate that can be payload."""
+        """The share of every real link's line rate that can be payload."""
         capacity, line = self._system.network.capacity, self._system.network.bandwidth
         shares: Floats = np.divide(capacity, line, out=np.ones(len(line)), where=np.isfinite(line))
         return shares
 
     @cached_property
     def busiest_of_tiers(self) -> dict[str, int]:
-        """For each tier with limited links in use, the most used one. From the GPUs outwards."""
+        """The most used limited link of each tier in use, from the GPUs outwards."""
         return busiest_of_tiers(self._system.network, self.utilization)
 
     def bytes_between(self, start_ns: float, end_ns: float) -> Floats:
-        """As `bytes_by_axis`, for part of the replay."""
+        """The bytes by axis, as in `bytes_by_axis`, of a part of the replay."""
         by_flow_set = np.zeros((self._flow_sets * len(self._system.states), len(AXES)))
         for key, axis, begin_ns, stop_ns, moved in self._played():
             inside_ns = np.clip(stop_ns, start_ns, end_ns) - np.clip(begin_ns, start_ns, end_ns)
@@ -115,7 +115,7 @@ class LinkTraffic:
 
 
 def busiest_of_tiers(network: Network, utilization: Floats) -> dict[str, int]:
-    """For each tier that carries traffic, its most used link."""
+    """The most used link of each tier that carries traffic."""
     tiers = np.array(network.tiers)
     shares = np.round(utilization / (utilization.max(initial=0) or 1), 12)
     used = dict.fromkeys(tiers[utilization > 0].tolist())

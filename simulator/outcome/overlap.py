@@ -27,7 +27,7 @@ class Overlaps:
         self._inside = np.concatenate([self._inside, *(self.of(runs, 0) for runs in blocks)])
 
     def of(self, runs: Runs, first: int) -> Ints:
-        """By run and axis: the time with traffic in flight, and the part of it spent computing.
+        """The time with traffic in flight, and the part of it spent computing, by run and axis.
 
         It counts from instruction `first`. No axis may have transfers both inside blocks and
         beside them.

@@ -41,7 +41,7 @@ class _Job:
 
 
 class RankFigures:
-    """Of one class of ranks, over the measured steps, which leave out any warm-up step."""
+    """The figures of one class of ranks over the measured steps, without any warm-up step."""
 
     def __init__(self, job: _Job, number: int) -> None:
         self._job, self._number = job, number
@@ -53,7 +53,7 @@ class RankFigures:
 
     @property
     def time_ns(self) -> Totals:
-        """By category, from its start to its end."""
+        """The rank's time from its start to its end, by category."""
         return self._job.breakdowns[self._number]
 
     @property

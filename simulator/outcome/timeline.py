@@ -49,7 +49,7 @@ class Expansion:
 
     @cached_property
     def memory(self) -> MemoryChanges:
-        """Of the distinct ops."""
+        """The change in memory that each distinct op makes."""
         _, rows = np.unique(np.concatenate(self._numbers), return_index=True)
         columns = zip(*(part.memory for part in self._parts))
         return MemoryChanges(*(np.concatenate(column)[rows] for column in columns))

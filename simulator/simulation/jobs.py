@@ -94,6 +94,6 @@ def _read(outcome: DescribedOutcome, progress: Progress) -> None:
 
 
 def _passes(setup: Setup) -> int:
-    """Of all ranks together. Their transfers come on top."""
+    """The number of passes of all ranks together. Their transfers come on top."""
     replicas = len(setup.gpus) // setup.job.mesh.pp
     return sum(map(len, setup.pipeline.orders)) * replicas * setup.scenario.steps

@@ -27,7 +27,7 @@ SIMULATED_STEPS = "simulated steps"  # the name of an instant event in the trace
 
 
 class Events:
-    """Takes a file's events in any order."""
+    """A collector of one file's events, which may come in any order."""
 
     def __init__(self, file: str) -> None:
         self._file = file
@@ -166,7 +166,7 @@ def _count(value: Any) -> int | None:
 
 
 def _calls_of(correlations: Floats, known: Floats) -> Ints:
-    """For each piece of work, the place of its launch call among the sorted `known`, or UNKNOWN."""
+    """The place of each piece of work's launch call among the sorted `known`, or UNKNOWN."""
     place = known.searchsorted(correlations)
     return np.where(np.append(known, np.nan)[place] == correlations, place, UNKNOWN)
 

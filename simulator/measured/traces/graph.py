@@ -48,7 +48,7 @@ class _Streams:
         self.ends_ns[stream].append(end_ns)
 
     def ended_by(self, time_ns: int) -> dict[int, tuple[int, int]]:
-        """For each stream, the place and the end of its latest work that had ended by then."""
+        """The place and the end of each stream's latest work that had ended by then."""
         counts = {s: bisect_right(ends, time_ns + TOLERANCE_NS) for s, ends in self.ends_ns.items()}
         return {s: (self.places[s][n - 1], self.ends_ns[s][n - 1]) for s, n in counts.items() if n}
 

@@ -89,7 +89,7 @@ def figures_of(trace: RankTrace, transfer_ns: Ints) -> Figures:
 
 
 def _launch_gaps_ns(trace: RankTrace) -> tuple[Ints, Ints]:
-    """Before each kernel, the time since anything on the GPU last ended.
+    """The gap before each kernel, since anything on the GPU last ended.
 
     Nothing there released the kernel, so the host did, whatever collective was running meanwhile.
     """

@@ -15,7 +15,7 @@ TOLERANCE_NS = 3000
 
 
 class Step(NamedTuple):
-    """From when both the host and the GPU had reached a step until both had finished it."""
+    """A step lasts from when both the host and the GPU reach it until both have finished it."""
 
     name: str
     start_ns: int
@@ -73,6 +73,6 @@ class RankTrace:
         return chosen[np.argsort(self.launch_ns[chosen], kind="stable")]
 
     def label_ns(self) -> Floats:
-        """For each label, the sum of the durations of what the steps launched."""
+        """The total duration of the work that the steps launched under each label."""
         durations_ns = (self.end_ns - self.start_ns) * (self.step != UNKNOWN)
         return np.bincount(self.label, durations_ns, len(self.labels)).astype(float)

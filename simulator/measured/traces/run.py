@@ -23,7 +23,7 @@ _ONE_RUN = "put only one run's ranks in the folder, or name one file"
 
 @dataclass(frozen=True, eq=False)
 class TracedRun:
-    """Each list has an item for each traced rank, in order of rank."""
+    """The traces of one run. Each list has an item for each traced rank, in order of rank."""
 
     name: str
     traces: Sequence[RankTrace]

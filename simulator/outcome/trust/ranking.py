@@ -41,7 +41,7 @@ def _difference(a: Traits, b: Traits) -> str:
 
 @cache
 def _margins() -> dict[str, float]:
-    """From the close pairs of runs that differ in the same way. Families count alike."""
+    """The margins, from close pairs of runs that differ in one way. Families count alike."""
     groups: dict[tuple[str, str], list[MeasuredRun]] = defaultdict(list)
     for run in measured_runs():
         if run.group:

@@ -21,7 +21,7 @@ _PACED = 2.5
 
 
 def factor_shares(setup: Setup, breakdown_s: Mapping[str, float]) -> Floats:
-    """For each of FACTORS, the slope of the step time's logarithm against the factor's.
+    """The slope of the step time's logarithm against that of each of FACTORS.
 
     The bubble grows with the passes, so it is left out. Waiting is taken to be for the host, where
     a host launches the kernels.

@@ -28,7 +28,7 @@ class TracedOutcome(Outcome):
 
     @cached_property
     def critical_path(self) -> CriticalPath:
-        """It is empty: the record has no ops of the host, so a path would end at the first gap."""
+        """An empty path. The record lacks the host's ops, so a path would end at the first gap."""
         return CriticalPath(self.record, None)
 
 

@@ -30,7 +30,7 @@ class Trace(Result):
 
     @cached_property
     def _outcome(self) -> Outcome:  # type: ignore[override]
-        """It is built late, because a step may be too large to draw and still have a summary."""
+        """The median step. It is built late, as a step too large to draw still has a summary."""
         return measured_outcome(self._run)
 
     def summary(self) -> dict[str, Any]:

@@ -27,7 +27,7 @@ PHASES = {"F": "forward", "B": "backward", "I": "input gradient", "W": "weight g
 
 @dataclass(frozen=True, eq=False)
 class Spans:
-    """In program order. A transfer's span is its time in flight, without the wait for its peers."""
+    """A rank's ops in program order. A transfer's span leaves out the wait for its peers."""
 
     ops: list[Op]
     steps: list[ScheduleItem]

@@ -76,7 +76,7 @@ def plot_topology(network: Network, ax: Axes | None) -> Axes:
 
 
 def _draw_lines(ax: Axes, lines: Floats, colour: str) -> None:
-    """From the top of the lower box to the foot of the upper; within a row, as arcs beneath it."""
+    """Draw lines from each lower box's top to the upper one's foot, or as arcs within a row."""
     along = np.linspace(0, 1, 17)
     paths = []
     for xa, ya, xb, yb in lines.tolist():

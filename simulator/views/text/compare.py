@@ -139,7 +139,7 @@ def _ranges(rows: Sequence[Row]) -> RenderableType | None:
 
 
 def differing_settings(rows: Sequence[Row]) -> dict[str, list[str]]:
-    """For each key in which a comparison's runs differ, every run's value in a few words."""
+    """Every run's value, in a few words, of each key in which a comparison's runs differ."""
     names = list(rows[0])
     keys = names[1 : names.index("status")]
     return {key: _setting_words(key, [row[key] for row in rows]) for key in keys}

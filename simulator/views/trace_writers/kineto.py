@@ -125,7 +125,7 @@ def _head(each: Traced, op: Op, kind: str, stream: int) -> str:
 
 
 def _shares(each: Traced, op: Op) -> list[float]:
-    """Of the op's time: GEMMs, attention and element-wise work. A given time counts as GEMMs."""
+    """The op's shares of GEMMs, attention and element-wise work. A given time counts as GEMMs."""
     times_s = [op.time_s if isinstance(op, Compute) else 0, 0.0, 0.0]
     if isinstance(op, Compute):
         costs = each.job.placed.cost_model.on(each.job.figures(each.rank).gpu)

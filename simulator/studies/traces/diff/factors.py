@@ -62,7 +62,7 @@ def factors_from_trace(
 
 
 def _times_s(pairing: Pairing) -> dict[str, tuple[float, float]]:
-    """For each factor that the trace measures: its part's time, measured and simulated."""
+    """The measured and the simulated time of each factor's part, if the trace has that part."""
     found = pairing.typical_s(
         lambda x: (
             x.kernels_s | {"launch": x.parts_s["host"], "network": sum(x.transfers_s.values())}

@@ -35,7 +35,7 @@ class Pairing:
 
     @cached_property
     def excess_s(self) -> list[dict[str, float]]:
-        """For each rank and kind of kernel: its time beyond what a typical rank would need.
+        """Each rank's time in each kind of kernel, beyond what a typical rank would need.
 
         Ranks differ by design too, as stages do, so each is first set against its simulation.
         """
