@@ -70,7 +70,7 @@ def scores(family: list[Sample], is_left_out: bool) -> list[float]:
         for n in others:
             traits = family[n].traits
             stack = stacks.get((traits.gpu, traits.framework))
-            if stack and traits.features.issubset(stack.features):
+            if stack and all(each.words in stack.features for each in traits.features):
                 own = shares[n] * factors / np.exp(longer[n])
                 low, high = spread_after(
                     own, covariance, scatter, factors[FACTORS.index("network")], traits.gpus, stack

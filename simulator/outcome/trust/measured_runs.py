@@ -10,7 +10,7 @@ from functools import cache
 from math import log
 from pathlib import Path
 
-from simulator.outcome.trust.traits import Traits
+from simulator.outcome.trust.traits import Feature, Traits
 
 _FILE = Path(__file__).with_name("left_out.csv")
 _COLUMNS = (
@@ -51,7 +51,7 @@ def _run(row: dict[str, str]) -> MeasuredRun:
         row["framework"],
         int(row["gpus"]),
         tuple(map(int, row["layout"].split())),
-        frozenset(filter(None, row["features"].split(";"))),
+        frozenset(Feature(*each.split(":")) for each in row["features"].split(";") if each),
     )
     figures = (float(row[name]) for name in ("traffic_share", "predicted_s", "measured_s"))
     return MeasuredRun(row["id"], row["family"], row["group"], traits, *figures)
@@ -69,7 +69,7 @@ def write_measured_runs(runs: Iterable[MeasuredRun]) -> None:
                     *(run.id, run.family, run.group),
                     *(kind.gpu, kind.architecture, kind.framework, kind.gpus),
                     " ".join(map(str, kind.layout)),
-                    ";".join(sorted(kind.features)),
+                    ";".join(sorted(":".join(filter(None, each)) for each in kind.features)),
                     *(f"{run.traffic_share:.3f}", f"{run.predicted_s:.5g}", run.measured_s),
                 ]
             )

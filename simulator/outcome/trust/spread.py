@@ -56,7 +56,8 @@ def unchecked(traits: Traits, runs: Sequence[MeasuredRun]) -> list[Unchecked]:
         found.append(Unchecked(f"the {traits.gpu.upper()}"))
     if all(each.framework != traits.framework for each in known):
         found.append(Unchecked(f"the {traits.framework} framework"))
-    found += map(Unchecked, sorted(traits.features.difference(*(k.features for k in known))))
+    new = traits.features.difference(*(each.features for each in known))
+    found += map(Unchecked, sorted(feature.words for feature in new))
     if traits.gpus > _FAR_LARGER * (most := max(each.gpus for each in known)):
         found.append(Unchecked(f"more than {most:,} GPUs"))
     return found

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from schedules.kernels import QUANTIZED
 from schedules.ops import AXES
@@ -14,6 +15,32 @@ _SAME_CHIP = 1.15
 _SLOWED_LINKS = 1.15  # a calibration's `network` factor beyond this is more than noise
 
 
+# The kinds of feature, each with its words. Calibrations store the words, so they must not change.
+_WORDS = {
+    "experts": "experts",
+    "precision": "{}",
+    "optimizer": "{}",
+    "lora": "LoRA",
+    "cp": "context parallelism",
+    "documents": "uneven documents",
+    "power": "a power limit",
+    "offload": "offloaded {}",
+    "sublayer": "{} layers",
+    "flops": "a peak FLOP/s of your own",
+}
+
+
+class Feature(NamedTuple):
+    """A mechanism that only some jobs use, such as the `precision` named fp8."""
+
+    kind: str
+    name: str = ""
+
+    @property
+    def words(self) -> str:
+        return _WORDS[self.kind].format(self.name)
+
+
 @dataclass(frozen=True)
 class Traits:
     """What a job runs on, and the mechanisms that its step time rests on."""
@@ -23,32 +50,32 @@ class Traits:
     framework: str
     gpus: int
     layout: tuple[int, ...]  # tp, cp, ep, pp and the ZeRO stage
-    features: frozenset[str]  # in the words that `evidence` uses, such as "experts" and "fp8"
+    features: frozenset[Feature]
     slowed_links: bool = False  # by a calibration, which cannot tell NVLink from the NICs
 
     @property
     def has_experts(self) -> bool:
-        return "experts" in self.features
+        return Feature("experts") in self.features
 
     @property
     def is_quantized(self) -> bool:
-        return not self.features.isdisjoint(QUANTIZED)
+        return any(Feature("precision", name) in self.features for name in QUANTIZED)
 
 
 def traits_of(setup: Setup) -> Traits:
     """The kind of this job."""
     job, gpu, mesh = setup.job, setup.cost_model.gpu, setup.job.mesh
     uses = {
-        "experts": job.model.uses("experts"),
-        job.precision: job.precision not in ("bf16", "fp16"),
-        job.optimizer: job.optimizer != "adam",
-        "LoRA": job.lora is not None,
-        "context parallelism": mesh.cp > 1,
-        "uneven documents": bool(job.data and job.data.mean(job.seq_len) < job.seq_len),
-        "a power limit": gpu.clock_share < 1,
-        **{f"offloaded {what}": True for what in job.offload},
-        **{f"{s.name} layers": s.name not in _COMMON_SUBLAYERS for s in job.model.used},
-        "a peak FLOP/s of your own": not _near(gpu.flops, GPUS.get(gpu.name, gpu).flops),
+        Feature("experts"): job.model.uses("experts"),
+        Feature("precision", job.precision): job.precision not in ("bf16", "fp16"),
+        Feature("optimizer", job.optimizer): job.optimizer != "adam",
+        Feature("lora"): job.lora is not None,
+        Feature("cp"): mesh.cp > 1,
+        Feature("documents"): bool(job.data and job.data.mean(job.seq_len) < job.seq_len),
+        Feature("power"): gpu.clock_share < 1,
+        **{Feature("offload", what): True for what in job.offload},
+        **{Feature("sublayer", s.name): s.name not in _COMMON_SUBLAYERS for s in job.model.used},
+        Feature("flops"): not _near(gpu.flops, GPUS.get(gpu.name, gpu).flops),
     }
     return Traits(
         gpu.name,
@@ -56,7 +83,7 @@ def traits_of(setup: Setup) -> Traits:
         job.framework.name,
         len(setup.gpus),
         (mesh.tp, mesh.cp, mesh.ep, mesh.pp, job.zero),
-        frozenset(name for name, is_used in uses.items() if is_used),
+        frozenset(feature for feature, is_used in uses.items() if is_used),
         setup.calibration.network > _SLOWED_LINKS,
     )
 

@@ -103,7 +103,7 @@ def stacks_of(runs: Iterable[Traits]) -> list[Stack]:
         Stack(
             gpu=gpu,
             framework=framework,
-            features=sorted({feature for run in group for feature in run.features}),
+            features=sorted({feature.words for run in group for feature in run.features}),
             runs=len(group),
             least_gpus=min(run.gpus for run in group),
             most_gpus=max(run.gpus for run in group),
