@@ -200,8 +200,22 @@ def main(report: Path, writes: bool) -> None:
     left_out = [each for _, each in sorted(replayed.items()) if isinstance(each, MeasuredRun)]
     assert len(left_out) == len(runs), "some runs could not be simulated"
     write_measured_runs(left_out)
+    _write_probes(left_out, rows)
     if writes:
         _write(best)
+
+
+def _write_probes(runs: Sequence[MeasuredRun], rows: Sequence[Row]) -> None:
+    """Stores today's step of each family's smallest run, with a pipeline and without.
+
+    A test simulates these again, and so finds out when left_out.csv has gone stale.
+    """
+    smallest: dict[tuple[str, bool], int] = {}
+    for number, run in sorted(enumerate(runs), key=lambda pair: pair[1].traits.gpus):
+        smallest.setdefault((run.family, run.traits.layout[3] > 1), number)
+    steps_s = {runs[n].id: float(f"{rows[n]['step_time_s']:.5g}") for n in smallest.values()}
+    path = Path(__file__).parents[1] / "tests/data/left_out_probes.json"
+    path.write_text(json.dumps(steps_s, indent=1, sort_keys=True) + "\n", encoding="utf-8")
 
 
 def _write(values: Mapping[str, float]) -> None:

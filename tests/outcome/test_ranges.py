@@ -1,8 +1,10 @@
 """The range of step times, its evidence, and which pairs are too close to call."""
 
+import json
 from dataclasses import replace
 from itertools import combinations
 from math import exp
+from pathlib import Path
 from statistics import NormalDist, mean, median
 
 import pytest
@@ -12,6 +14,7 @@ from simulator.outcome.trust.measured_runs import measured_runs
 from simulator.outcome.trust.ranking import margin, too_close
 from simulator.outcome.trust.spread import published_spread
 from simulator.outcome.trust.traits import traits_of
+from simulator.simulation.jobs import simulate
 from simulator.studies.accuracy.run_tables import published_runs
 
 JOB = {
@@ -57,6 +60,14 @@ def test_the_table_of_left_out_runs_is_of_the_published_runs():
         (r.id, r.measured_s) for r in left_out
     ]
     assert [traits_of(r.setup()) for r in published[::25]] == [r.traits for r in left_out[::25]]
+
+
+def test_the_simulator_still_predicts_what_it_did_when_that_table_was_written():
+    then_s = json.loads((Path(__file__).parents[1] / "data/left_out_probes.json").read_text())
+    probes = [run for run in published_runs() if run.id in then_s]
+    assert {run.family for run in probes} == {run.family for run in measured_runs()}
+    now_s = {run.id: simulate(run.setup()).step_time_s for run in probes}
+    assert now_s == pytest.approx(then_s, rel=0.005), "left_out.csv is stale: run `make refit`"
 
 
 def test_the_range_leans_to_the_slow_side_and_names_its_runs():
