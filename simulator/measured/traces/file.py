@@ -63,7 +63,8 @@ def _items(path: Path, pieces: Iterator[bytes], prefix: str) -> Iterator[Any]:
         if has_ended:
             raise _cut_short(path) from None
         fix = "give a file from torch.profiler; a training log goes to `clustersim diff`"
-        raise refusal(path, "is not valid JSON in the form of a profiler trace", fix) from None
+        cause = "is not valid JSON, which has no NaN, Infinity, comments or trailing commas"
+        raise refusal(path, cause, fix) from None
 
 
 def _pieces(path: Path, progress: Callable[[float], None]) -> Iterator[bytes]:
