@@ -79,8 +79,7 @@ class Outcome:
         if self.neighbours:
             return striking(self.injections, 0, self.record.end_ns)
         end_ns = self.record.end_ns if self.abort else max(r.last_end_ns for r in self.classes)
-        is_alone = len(self.record.system.class_of) == 1
-        return striking(self.injections, self.placed.start_ns * is_alone, end_ns)
+        return striking(self.injections, self.placed.start_ns, end_ns)
 
     @cached_property
     def transfer_kinds(self) -> dict[str, list[str]]:

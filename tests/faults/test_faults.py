@@ -104,6 +104,13 @@ def test_an_abort_spares_a_job_that_has_finished():
     assert figures["step_time_s"] == exactly(13 * MS)
 
 
+def test_a_fault_that_ends_before_a_job_starts_is_not_blamed_for_its_step():
+    two = [{"placement": {"gpus": 2}}, {"placement": {"gpus": 2}, "start": "50ms"}]
+    slow = fault("straggler", job=0, rank=0, slowdown=2, until="10ms")
+    jobs = summary(PAIR, {"jobs": two, "cluster.gpus": 4} | slow)["jobs"]
+    assert ["The fault" in " ".join(job["explanation"]) for job in jobs] == [True, False]
+
+
 def test_a_fault_in_one_of_several_steps_is_averaged_over_them():
     slow = fault("straggler", rank=0, slowdown=2, at="3ms", until="9ms") | {"steps": 3}
     assert step_s(ideal(profiled(1)), slow) == exactly(4 * MS)
