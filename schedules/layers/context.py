@@ -34,7 +34,7 @@ class Microbatch(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
-    """It leaves out the step's batch, its schedule and its data parallelism."""
+    """A sublayer's view of a job, without the step's batch, its schedule or its ZeRO stage."""
 
     model: Dimensions
     hidden: int  # the width of the input, which is the model's unless a sublayer narrows it
@@ -85,5 +85,5 @@ class Context:
 
     @property
     def own_tokens(self) -> int:
-        """The same outside the tensor-parallel regions, where sequence parallelism divides them."""
+        """Its tokens outside the tensor-parallel regions, where sequence parallelism cuts them."""
         return self.tokens // self.mesh.tp if self.sequence_parallel else self.tokens

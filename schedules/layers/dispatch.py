@@ -106,7 +106,7 @@ def _deepep(ctx: Context, tokens: Tokens) -> Dispatcher:
 
 
 def _hybridep(ctx: Context, tokens: Tokens) -> Dispatcher:
-    """As DeepEP, but in 16 bits, and it writes each token straight to its expert's buffer."""
+    """HybridEP is like DeepEP in 16 bits, and writes each token straight to its expert's buffer."""
     size, exchange = _merged(ctx, tokens)
     return Dispatcher(_route(ctx, 0), *_exchanges(size, size, exchange), sorts_on_arrival=False)
 

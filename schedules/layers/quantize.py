@@ -31,6 +31,6 @@ def casts(ctx: Context, precision: str, elements: float) -> list[Elementwise]:
 
 
 def weight_casts(ctx: Context, precision: str, elements: int) -> list[Elementwise]:
-    """The same for a weight, where it is neither cached for the step nor gathered quantized."""
+    """The casts of a weight that is neither cached for the step nor gathered quantized."""
     is_cast_at_each_use = ctx.style.recasts and not ctx.gathers_quantized
     return casts(ctx, precision, elements) if is_cast_at_each_use else []

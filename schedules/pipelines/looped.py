@@ -42,7 +42,7 @@ def lagged(order: list[ScheduleItem], lag: int) -> list[ScheduleItem]:
 
 
 def one_at_a_time(ranks: Sequence[int], backwards: Sequence[str]) -> Orders:
-    """As `naive`, for stages on these ranks. Each microbatch's backward is `B`, or else `IW`."""
+    """The naive order for stages on these ranks. Each microbatch's backward is `B` or `IW`."""
     orders: list[list[ScheduleItem]] = [[] for _ in set(ranks)]
     for i, kinds in enumerate(backwards):
         for s, r in enumerate(ranks):

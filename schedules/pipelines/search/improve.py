@@ -35,7 +35,7 @@ class OrderSearch:
         self._tries = self._all_tries() if fitting else self._all_tries(1)
 
     def step(self) -> bool:
-        """It is False once there is nothing more to try."""
+        """Tries one thing, and returns False once there is nothing more to try."""
         if self.best.makespan_ns <= self.bound_ns or not (found := next(self._tries, None)):
             return False
         self.best = min(self.best, found, key=_time)

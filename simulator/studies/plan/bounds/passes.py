@@ -66,7 +66,7 @@ class Passes:
         return {layer for layer in self._layers(False) if not layer.is_end}
 
     def _list_layers(self, is_one_stage: bool) -> tuple[Layer, ...]:
-        """With the embedding, if any, and all that the last stage has after the model's layers."""
+        """The layers include any embedding, and all that follows them on the last stage."""
         count = self._job.model.layers
         if is_one_stage:
             layers = self._stack.stage(range(count), True, True)
