@@ -1,6 +1,7 @@
 """Saved activations, the loss's peak and the step's peak, against PyTorch's own on fake tensors."""
 
 import json
+from fnmatch import fnmatchcase
 
 import pytest
 from helpers import DATA
@@ -10,7 +11,44 @@ from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.jobs import simulate
 
 RECORDS = [json.loads(line) for line in (DATA / "framework-memory.jsonl").read_text().splitlines()]
-each_record = pytest.mark.parametrize("record", RECORDS, ids=[each["name"] for each in RECORDS])
+
+# The known misses: our figure over the recorded one, by a pattern of the records' names. Each is
+# held to within 0.02, so a mend fails as a regression does. Then change its line, or delete it.
+LOSS_MISSES = {
+    # The recording also counts what else is made or freed during the loss, which our figure for
+    # the loss leaves out. FSDP gathers and frees weights,
+    "transformers llama3.1-8b [28]gpu *": 1.20,
+    "torchtitan llama3.1-8b [28]gpu tp1 1x8192 *": 1.09,
+    "torchtitan llama3.1-8b 8gpu tp2 *": 1.06,
+    "torchtitan llama3.1-8b [28]gpu tp1 1x1024 *": 2.23,
+    "torchtitan qwen3-32b *": 1.26,
+    "torchtitan qwen3-235b-a22b *": 1.19,
+    "torchtitan deepseek-v3 *": 0.25,
+    # autocast frees its copies of checkpointed layers,
+    "transformers * 1gpu * master_dtype=fp32 recompute=full": 1.16,
+    # and with few tokens the head's gradient outweighs the logits.
+    "transformers * 1x512 fused master_dtype=none": 0.66,
+    "transformers * 1x512 fused master_dtype=fp32": 0.58,
+}
+PEAK_MISSES = {
+    # With three layers of experts and no ep, FSDP's buffers set the peak. Ours hold about seven
+    # layers' worth of bf16 weights, and PyTorch's buffers and temporaries about five.
+    "torchtitan qwen3-235b-a22b 8gpu tp1 1x4096 fused": 1.20,
+    "torchtitan deepseek-v3 8gpu tp1 1x4096 fused": 1.235,
+}
+
+
+def each_record_with(figure):
+    """Compiled runs recorded only what a layer saves."""
+    records = [each for each in RECORDS if each.get(figure)]
+    return pytest.mark.parametrize("record", records, ids=[each["name"] for each in records])
+
+
+def expected_ratio(record, misses, tolerance):
+    for pattern, ratio in misses.items():
+        if fnmatchcase(record["name"], pattern):
+            return pytest.approx(ratio, abs=0.02)
+    return pytest.approx(1, abs=tolerance)
 
 
 def setup_of(record):
@@ -26,7 +64,7 @@ def layers_of(job):
     return middle, head
 
 
-@each_record
+@each_record_with("layer_saved_bytes")
 def test_a_layer_saves_what_was_recorded(record):
     job = setup_of(record).job
     layer, _ = layers_of(job)
@@ -35,13 +73,7 @@ def test_a_layer_saves_what_was_recorded(record):
     assert saved == pytest.approx(record["layer_saved_bytes"], rel=0.05)
 
 
-# The other records' figures for the loss also count what is gathered or freed at that moment:
-# FSDP's weights, or autocast's copies of checkpointed layers.
-UNSHARDED = [each for each in RECORDS if each["scenario"]["parallel"]["zero"] == 0]
-AT_THE_LOSS = [each for each in UNSHARDED if each["peak_at"] == "backward loss"]
-
-
-@pytest.mark.parametrize("record", AT_THE_LOSS, ids=[each["name"] for each in AT_THE_LOSS])
+@each_record_with("loss_forward_peak_bytes")
 def test_the_loss_peaks_as_was_recorded(record):
     job = setup_of(record).job
     _, head = layers_of(job)
@@ -50,19 +82,16 @@ def test_the_loss_peaks_as_was_recorded(record):
     model = job.model
     copy = 2 * model.vocab * model.hidden * job.autocasts  # autocast's, of the head's weight
     peak = max(record["loss_forward_peak_bytes"], record["loss_backward_peak_bytes"])
-    assert loss.saved_bytes + backward.workspace_bytes + copy == pytest.approx(peak, rel=0.05)
+    ours = loss.saved_bytes + backward.workspace_bytes + copy
+    assert ours / peak == expected_ratio(record, LOSS_MISSES, 0.05)
 
 
-# With three layers of experts and no ep, prefetching sets the peak, and ours is up to 23% higher.
-WHOLE = [
-    each
-    for each in RECORDS
-    if each.get("peak_bytes")
-    and not (each["scenario"]["parallel"]["zero"] and "layer" in each["peak_at"])
-]
-
-
-@pytest.mark.parametrize("record", WHOLE, ids=[each["name"] for each in WHOLE])
+@each_record_with("peak_bytes")
 def test_the_step_peaks_as_was_recorded(record):
-    peak = sum(simulate(setup_of(record)).fullest.peak)
-    assert peak == pytest.approx(record["peak_bytes"], rel=0.1)
+    ours = sum(simulate(setup_of(record)).fullest.peak)
+    assert ours / record["peak_bytes"] == expected_ratio(record, PEAK_MISSES, 0.1)
+
+
+@pytest.mark.parametrize("pattern", [*LOSS_MISSES, *PEAK_MISSES])
+def test_a_known_miss_names_a_record(pattern):
+    assert any(fnmatchcase(each["name"], pattern) for each in RECORDS)
