@@ -33,6 +33,11 @@ def test_a_key_that_rests_on_an_idle_key_is_left_out_with_it():
     assert_runs_again(summary("classroom-1f1b", {"training": kept, "cluster.preset": "dgx-a100"}))
 
 
+def test_auto_without_a_pipeline_is_the_1f1b_that_is_stored():
+    cluster = {"preset": "dgx-h100"}
+    assert_runs_again(summary(ideal(MOE, 2, 4, ep=2, schedule="auto", cluster=cluster)))
+
+
 def test_experts_on_one_rank_draw_no_warning_when_run_again():
     first = summary(ideal(MOE))
     assert summary(first["scenario"])["warnings"] == first["warnings"] == []

@@ -7,6 +7,7 @@ from schedules.kernels import QUANTIZED
 from schedules.keys import values_of
 from schedules.layers.timed import Timed
 from schedules.models.model import Model
+from schedules.pipelines.registry import AUTO
 from schedules.training import Training
 from simulator.errors import refuse
 from simulator.scenario.resolve.layout import check_layout, resolve_mesh
@@ -22,7 +23,8 @@ def resolve_job(
     batch, parallel, training = section.batch, section.parallel, section.training
     mesh, framework = resolve_mesh(parallel, gpus), FRAMEWORKS[training.framework]
     overlap = {axis for axis, on in training.overlap if on}
-    if training.overlap.ep is None and parallel.schedule not in (None, "interleaved", "1f1b"):
+    schedule = "1f1b" if parallel.schedule == AUTO and mesh.pp == 1 else parallel.schedule
+    if training.overlap.ep is None and schedule not in (None, "interleaved", "1f1b"):
         overlap.add("ep")  # wherever the schedule pairs passes of its own accord
     if training.overlap.pp is None:
         overlap.add("pp")  # but see `with_blocking_sends`
