@@ -47,7 +47,13 @@ def run_jobs(
     try:
         system = build_system(router, jobs, conditions, fold)
     except TopologyError as error:
-        raise refuse("cluster", str(error), "add the missing link") from None
+        fix = "add the missing link"
+        if router.has_node_off_a_rail:
+            fix = (
+                "a node has no GPU on some rail, and needs one where rails do not meet:"
+                " give the cluster whole nodes, and the job fewer GPUs with placement.gpus"
+            )
+        raise refuse("cluster", str(error), fix) from None
     engine = engine_for(size_of(rank.program for rank in system.ranks), engine)
     return replay(system, engine, fuse, progress)
 

@@ -61,6 +61,13 @@ def test_traffic_for_another_rail_hops_over_nvlink_first(kind):
     assert path(cluster | {"fabric": "fat-tree"}, 0, 11)[:3] == ["gpu0", "nic0", "leaf0"]
 
 
+def test_part_of_a_node_that_cannot_reach_a_plane_is_told_so():
+    cluster = {"preset": "dgx-h100", "gpus": 12, "fabric": "multi-plane"}
+    with pytest.raises(simulator.ScenarioError, match="give the cluster whole nodes"):
+        path(cluster, 8, 7)
+    assert path(cluster | {"gpus": 16}, 8, 7)[:3] == ["gpu8", "nvswitch1", "gpu15"]
+
+
 def test_planes_never_meet_and_lose_nothing_by_it():
     """DeepSeek measured the same step time on both (arXiv:2505.09343)."""
     planes, rails = (

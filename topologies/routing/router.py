@@ -71,6 +71,11 @@ class Router:
         relay = self._relay[source, rail]
         return np.where((self.rail[source] != rail) & (relay >= 0), relay, source)
 
+    @property
+    def has_node_off_a_rail(self) -> bool:
+        """Whether some GPU has no neighbour that could pass its traffic to some rail."""
+        return bool((self._relay[:, 1:] < 0).any())
+
     def up(self, scope: int, gpus: Ints, flows: Floats) -> Sparse:
         """Put `flows` on the segment from each GPU to its port, with a row for each GPU."""
         return Sparse(np.arange(len(gpus)), 2 * scope * self._gpus + gpus, flows)
