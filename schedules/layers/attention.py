@@ -14,8 +14,9 @@ from schedules.layers.sublayer import Division, Sublayer, beyond_the_model
 from schedules.layers.tensor_parallel import column, row, tp_collective
 from schedules.parts import Part, Saved, Weight, collective, elementwise
 
-_WINDOWED = Condition(
-    lambda job: job.model.sizes_of(SelfAttention).sliding_window, "without model.sliding_window"
+_SET_APART = Condition(
+    lambda job: job.model.sizes_of(SelfAttention).sets_layers_apart,
+    "without model.sliding_window or model.full_attention",
 )
 _ANY = (when.sublayer("attention", "mla", "dsa", "lightning"),)  # they build on these keys
 _PLAIN = (when.sublayer("attention"),)
@@ -76,7 +77,7 @@ class SelfAttention(Sublayer):
     )
     sliding_window: int = key(0, "tokens that attention looks back (0, all)", least=0, applies=_ANY)
     full_attention_layers: tuple[int, ...] = key(
-        (), "layers, from 0, that have no window (none)", least=0, applies=(*_ANY, _WINDOWED)
+        (), "layers, from 0, that have no window (none)", least=0, applies=(*_ANY, _SET_APART)
     )
     full_attention: FullAttention | None = key(
         None,
@@ -90,6 +91,11 @@ class SelfAttention(Sublayer):
     # Beside an MLP, whose tensor-parallel collectives then serve both.
     shares_input: bool = False
     shares_output: bool = False
+
+    @property
+    def sets_layers_apart(self) -> bool:
+        """Whether the layers in `full_attention_layers` differ from the rest."""
+        return bool(self.sliding_window or (self.full_attention and self.full_attention_layers))
 
     def window(self, index: int) -> int:
         """How far back this layer attends, or 0 for all the way."""

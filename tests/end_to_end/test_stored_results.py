@@ -19,6 +19,8 @@ def assert_runs_again(first):
     assert len(idle) <= len(first["warnings"])
     for figures in (first, second, *first.get("jobs", ()), *second.get("jobs", ())):
         del figures["warnings"]
+    if stored.get("parallel", {}).get("schedule") != "auto":
+        first.pop("schedule_search", None)  # a named schedule won, and is stored by its name
     assert second == first
 
 
@@ -36,6 +38,13 @@ def test_a_key_that_rests_on_an_idle_key_is_left_out_with_it():
 def test_auto_without_a_pipeline_is_the_1f1b_that_is_stored():
     cluster = {"preset": "dgx-h100"}
     assert_runs_again(summary(ideal(MOE, 2, 4, ep=2, schedule="auto", cluster=cluster)))
+
+
+def test_layers_with_heads_of_their_own_are_stored_though_none_has_a_window():
+    own = {"full_attention_layers": [0], "full_attention": {"kv_heads": 1}}
+    first = summary(ideal(MOE | own))
+    assert first["warnings"] == []
+    assert_runs_again(first)
 
 
 def test_experts_on_one_rank_draw_no_warning_when_run_again():
