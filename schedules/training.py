@@ -27,7 +27,7 @@ _SHAPE_TO_SELECT = Condition(
     "use full",
     quiet=True,
 )
-_ATTENTION = when.sublayer("attention", "mla")
+_ATTENTION = when.sublayer("attention", "mla", "dsa")
 _EXPERTS = when.sublayer("experts", otherwise="without model.experts")
 _FP8 = Condition(lambda job: job.precision == "fp8", "unless precision is fp8")
 _QUANTIZED = Condition(lambda job: job.precision in QUANTIZED, "without fp8, mxfp8 or nvfp4")

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from helpers import DATA, LLAMA, MOE, ideal, profiled, summary
+from helpers import DATA, LLAMA, MLA, MOE, ideal, profiled, summary
 from hypothesis import given
 from strategies import examples, scenarios
 
@@ -44,6 +44,13 @@ def test_layers_with_heads_of_their_own_are_stored_though_none_has_a_window():
     own = {"full_attention_layers": [0], "full_attention": {"kv_heads": 1}}
     first = summary(ideal(MOE | own))
     assert first["warnings"] == []
+    assert_runs_again(first)
+
+
+def test_the_kernel_of_sparse_attention_is_stored():
+    model, kernel = MOE | {"mla": MLA, "dsa": {"top_k": 128}}, {"attention": "unfused"}
+    first = summary(ideal(model, training=kernel))
+    assert first["scenario"]["training"]["attention"] == "unfused"
     assert_runs_again(first)
 
 
