@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint wheel validate refit bench docs notebooks
+.PHONY: run test hunt lint wheel validate refit bench docs notebooks
 
 run: .venv/installed
 	$(BIN)/clustersim run gpt3-175b --out out
 
 test: .venv/installed-test
 	$(BIN)/pytest -q -n 2
+
+# The property tests, on SCALE times as many examples. To repeat a failure: make hunt SEED=123
+SCALE ?= 5
+hunt: .venv/installed-test
+	@seed=$(or $(SEED),$$(date +%s)); trap 'echo "To repeat: make hunt SEED=$$seed SCALE=$(SCALE)"' EXIT; \
+		echo "Seed $$seed"; CLUSTERSIM_SEED=$$seed CLUSTERSIM_SCALE=$(SCALE) \
+		$(BIN)/pytest -q -k 'hypothesis or test_fuzzing'
 
 lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/ruff check .

@@ -1,61 +1,84 @@
 """Random small scenarios, all of them valid.
 
-Each section has a strategy of its own. A new fabric is a name in `FABRICS`, a new schedule a row in
-`SCHEDULES`, and a new section one more entry in what `scenarios` returns.
+Names come from the registries and the schema, so a new schedule, precision, framework, fabric or
+flag is drawn as soon as it is declared. Only numbers, and what cannot go together, are written
+here. tests/properties/test_coverage.py says what is never drawn.
 """
 
 import os
+from functools import cache
+from itertools import product
 from math import gcd
 
 import networkx as nx
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 
-from topologies.collectives import plans
-from topologies.hardware import presets
+from schedules.layers.registry import SUBLAYERS
+from schedules.optimizers.registry import OPTIMIZERS
+from schedules.pipelines.actions import ScheduleError
+from schedules.pipelines.registry import AUTO, SCHEDULES, orders_of
+from simulator.scenario.schema.sections import Scenario
+from topologies.hardware.gpus import GPUS
+from topologies.hardware.presets import CLUSTERS
 
 MAX_GPUS = 24
-PRESETS = ["ideal", "dgx-a100", "dgx-h100", "h800"]
-FABRICS = ["rail", "fat-tree"]
-FRAMEWORKS = [
-    "textbook",
-    "megatron",
-    "pytorch",
-    "deepspeed",
-    "torchtitan",
-    "transformers",
-    "maxtext",
-]
+JOB_KEYS = ("model", "batch", "parallel", "training")
 
-# For p pipeline ranks: the chunks a rank, and the microbatch counts, that each schedule takes.
-SCHEDULES = {
-    "1f1b": lambda p: ([1], [p, p + 1, 2 * p]),
-    "naive": lambda p: ([1], [1, 2]),
-    "gpipe": lambda p: ([1], [1, 2, 5]),
-    "interleaved": lambda p: ([1, 2, 3], [p, 2 * p]),
-    "looped-bfs": lambda p: ([1, 2], [1, 3, p]),
-    "zb-h1": lambda p: ([1, 2], [1, p, 2 * p]),
-    "zb-h2": lambda p: ([1], [1, p, 2 * p]),
-    "zb-v": lambda p: ([2], [1, p, 2 * p]),
-    "dualpipe-v": lambda p: ([2], [2 * p, 2 * p + 1]),
-    "dualpipe": lambda p: ([1], [2 * p, 2 * p + 2] if p % 2 == 0 else []),
-}
+# `make hunt` sets these two, for a long run on other examples.
+SCALE = int(os.environ.get("CLUSTERSIM_SCALE", 1))
+SEED = os.environ.get("CLUSTERSIM_SEED", "")
 
 
 def examples(count):
     """Settings for a quick, repeatable test.
 
-    For a longer hunt, set CLUSTERSIM_EXAMPLES=2000. Shrinking a failure takes minutes, so it is
-    done only if CLUSTERSIM_SHRINK is set.
+    Shrinking a failure takes minutes, so it is done only if CLUSTERSIM_SHRINK is set.
     """
-    return settings(
-        max_examples=int(os.environ.get("CLUSTERSIM_EXAMPLES", count)),
-        derandomize=True,
+    chosen = settings(
+        max_examples=count * SCALE,
         database=None,
         deadline=None,
         phases=[Phase.generate, *[Phase.shrink] * ("CLUSTERSIM_SHRINK" in os.environ)],
         suppress_health_check=list(HealthCheck),
     )
+    return lambda test: seed(SEED + test.__name__)(chosen(test))
+
+
+def schema_under(table, tables, prefix=""):
+    """Yields each dotted key of a JSON Schema's table, with the schema of its usual form."""
+    for name, entry in table["properties"].items():
+        while "anyOf" in entry:
+            entry = entry["anyOf"][0]
+        if "$ref" in entry:
+            inner = tables[entry["$ref"].rpartition("/")[2]]
+            yield from schema_under(inner, tables, f"{prefix}{name}.")
+        else:
+            yield prefix + name, entry
+
+
+@cache
+def schema():
+    whole = Scenario.model_json_schema()
+    return dict(schema_under(whole, whole["$defs"]))
+
+
+def choices(key):
+    """The names that a key takes, alone or in a list; or false and true; or else nothing."""
+    entry = schema()[key].get("items", schema()[key])
+    return [False, True] if entry.get("type") == "boolean" else entry.get("enum", [])
+
+
+def named(key):
+    one = st.sampled_from(choices(key))
+    return st.lists(one, min_size=1, max_size=3, unique=True) if "items" in schema()[key] else one
+
+
+def table_of(section, **others):
+    """Some of a section's flags and named keys, and of the `others`. None leaves a key out."""
+    own = (key for key in schema() if key.rpartition(".")[0] == section and choices(key))
+    keys = {key.rpartition(".")[2]: named(key) for key in own} | others
+    return some_of(**{name: values for name, values in keys.items() if values is not None})
 
 
 def among(*values):
@@ -71,17 +94,28 @@ def divisors_of(number):
 
 
 @st.composite
-def clusters(draw, gpus):
-    preset, per_node = draw(among(*PRESETS)), draw(among(2, 1, 3, 4, 8))
-    fabric = some_of(
-        kind=among(*FABRICS),
+def clusters(draw, gpus, precision):
+    able = [name for name, gpu in GPUS.items() if gpu.supports(precision)]
+    preset = draw(among(*(name for name in CLUSTERS if CLUSTERS[name].gpu.supports(precision))))
+    per_node = draw(among(2, 1, 3, 4, 8))
+    fabric = table_of(
+        "cluster.fabric",
         nodes_per_leaf=among(1, 2, 3),
         nodes_per_pod=among(2, 3, 5),
         oversubscription=among(2, 7, 1.5, [2, 3]),
     )
     cluster = {"preset": preset, "gpus": gpus, "gpus_per_node": per_node, "fabric": draw(fabric)}
+    if cluster["fabric"].get("kind", CLUSTERS[preset].fabric.kind) == "multi-plane":
+        cluster["fabric"].pop("nodes_per_pod", None)
+        cluster["gpus_per_node"] = per_node = gcd(gpus, per_node)  # planes need whole nodes
+    if CLUSTERS[preset].gpus_per_domain:
+        cluster["gpus_per_domain"] = 2 * per_node
+    elif draw(st.booleans()):
+        cluster["gpu"] = {"name": draw(among(*able))}
     return cluster | draw(
-        some_of(
+        table_of(
+            "cluster",
+            preset=None,
             nics_per_node=among(1, 2, per_node),
             nic_bandwidth=among("1GB/s", "100Gb/s", "70MB/s"),
             scale_up_bandwidth=among("3GB/s", "100GB/s"),
@@ -139,128 +173,173 @@ def profiles(draw, layers):
     }
 
 
+# The sizes that a kind of sublayer needs. Every degree that `layouts` draws divides them.
+SIZES = {
+    "mla": {"q_rank": 96, "kv_rank": 64, "nope_dim": 32, "rope_dim": 16, "v_dim": 32},
+    "dsa": {"heads": 4, "head_dim": 32, "top_k": 128},
+    "mamba": {"heads": 24, "groups": 12, "state": 32},
+    "deltanet": {"key_heads": 12, "value_heads": 24, "key_dim": 32, "value_dim": 32},
+    "layer_embedding": {"width": 48},
+}
+
+
 @st.composite
-def transformers(draw, layers, experts):
+def patterns(draw):
+    """The sublayers of one or two layers, which repeat: a transformer's, or any at all."""
+    usual = among(["attention", "mlp"], ["attention", "experts"], ["mla", "experts"])
+    any_kind = among(*SUBLAYERS)
+    layer = st.tuples(any_kind, among("mlp", "experts")) | st.lists(
+        any_kind, min_size=1, max_size=3
+    )
+    return [draw(each) for each in draw(among([usual], [layer], [layer, layer]))]
+
+
+@st.composite
+def shapes(draw, layers, pattern, pp):
+    kinds = [name for layer in pattern for name in layer]
     model = {"layers": layers, "hidden": draw(among(384, 1536)), "heads": 24, "vocab": 1001}
+    model["layer_types"] = ["+".join(layer) for layer in pattern]
     model |= draw(
-        some_of(
+        table_of(
+            "model",
             kv_heads=among(12, 4),
-            gated_mlp=st.booleans(),
-            tied_embeddings=st.booleans(),
             sliding_window=among(64),
-            mla=among({"q_rank": 96, "kv_rank": 64, "nope_dim": 32, "rope_dim": 16, "v_dim": 32}),
+            full_attention_layers=among([0]),
+            full_attention=table_of("model.full_attention", kv_heads=among(4)),
+            shared_kv_layers=among(1) if pp == 1 < layers else None,
+            learned_positions=among(768),
+            mtp_layers=among(1, 2),
         )
     )
-    if experts:
+    is_usual = set(model["layer_types"]) <= {"attention+mlp", "attention+experts"}
+    if model.get("post_norms") or not is_usual:
+        model.pop("parallel_residual", None)
+    for kind in kinds:
+        for name in (kind, *SUBLAYERS[kind].builds_on):
+            if SUBLAYERS[name].has_table:
+                model[name] = SIZES.get(name, {}) | draw(table_of(f"model.{name}"))
+    if "experts" in kinds:
         routing = draw(among({}, {"groups": 4, "max_groups": 2})) | draw(
             some_of(skew=among(1.5, 4), spread=among(0.5))
         )
         model |= {"experts": 24, "top_k": draw(among(2, 4)), "routing": routing}
-        model |= draw(some_of(shared_experts=among(1), dense_layers=among(min(1, layers - 1))))
+        model |= draw(some_of(shared_experts=among(1), expert_latent=among(192)))
+    if model["layer_types"] in (["attention+experts"], ["mla+experts"]) and draw(st.booleans()):
+        del model["layer_types"]
+        model["dense_layers"] = min(1, layers - 1)
     return model
 
 
-def trainings(has_fp8):
-    flags = dict.fromkeys(("dp", "tp", "cp", "pp", "ep", "steps"), st.booleans())
-    modules = st.lists(
-        among("attention", "norm", "activation", "mla", "mlp", "moe", "shared_experts"),
-        min_size=1,
-        unique=True,
+@st.composite
+def trainings(draw, zero, accumulates, has_attention):
+    lora = table_of(
+        "training.lora",
+        rank=among(4),
+        # Queries are always among the targets, so that some weight is trained.
+        targets=named("training.lora.targets").map(lambda names: sorted({"q", *names})),
     )
-    return some_of(
-        framework=among(*FRAMEWORKS),
-        precision=among("fp16", "fp32", *["fp8"] * has_fp8),
-        attention=among("unfused", "flash2"),
-        dropout=st.booleans(),
-        recompute=among("full", "selective", "per-op"),
-        recompute_modules=modules,
-        recompute_layers=among(0, 1, 2),
-        recompute_every=among(2, 3),
-        offload=among([], ["activations"], ["optimizer"], ["activations", "optimizer"]),
-        keep=among(["q", "attention"], ["out", "mlp_out"]),
-        keep_on_host=st.booleans(),
-        offload_layers=among(1),
-        compile=st.booleans(),
-        cuda_graphs=among(["attention", "router"], ["step"]),
-        loss=among("fused", "chunked", "fused-linear"),
-        master_dtype=among("none", "bf16"),
-        reduce_dtype=among("fp32"),
-        optimizer=among("adam8bit"),
-        dispatcher=among("all-gather", "deepep", "hybridep"),
-        capacity_factor=among(1.25),
-        dispatch_sync=among("50us"),
-        overlap=some_of(**flags),
+    training = draw(
+        table_of(
+            "training",
+            bf16_layers=among(1),
+            loss_chunks=among(3),
+            recompute_layers=among(0, 1, 2),
+            recompute_every=among(2, 3),
+            offload_layers=among(1),
+            capacity_factor=among(1.25),
+            dispatch_sync=among("50us"),
+            overlap=table_of("training.overlap"),
+            lora=lora if has_attention else None,
+        )
     )
+    training["precision"] = draw(named("training.precision"))
+    barred = {"parameters"} if zero < 3 else set()
+    if not OPTIMIZERS[training.get("optimizer", "adam")].runs_on_cpu:
+        barred |= {"optimizer", "parameters"}
+    training["offload"] = [name for name in training.get("offload", []) if name not in barred]
+    if accumulates or "optimizer" in training["offload"]:
+        training.pop("optimizer_in_backward", None)
+    if training.get("fp8_scaling") == "row":
+        training.pop("fp8_gather", None)
+    return training
 
 
 @st.composite
-def layouts(draw, splits_layers):
-    """Degrees whose product is at most MAX_GPUS."""
-    choices = {"pp": (2, 1, 3, 4), "tp": (1, 2, 4), "cp": (1, 1, 2, 3), "dp": (2, 1, 3, 4, 6)}
+def layouts(draw, kinds):
+    """Degrees whose product is at most MAX_GPUS, and that these kinds of sublayer can run under."""
+    options = {"pp": (2, 1, 3, 4), "tp": (1, 2, 4), "cp": (1, 1, 2, 3), "dp": (2, 1, 3, 4, 6)}
+    for axis in ("tp", "cp"):
+        if not kinds or any(axis not in SUBLAYERS[name].axes for name in kinds):
+            options[axis] = (1,)
+    if "layer_embedding" in kinds:
+        options["pp"] = (1,)
     degrees, room = {}, MAX_GPUS
-    for axis, options in choices.items():
-        whole = axis in ("tp", "cp") and not splits_layers
-        degrees[axis] = 1 if whole else draw(among(*(n for n in options if n <= room)))
+    for axis, each in options.items():
+        degrees[axis] = draw(among(*(n for n in each if n <= room)))
         room //= degrees[axis]
     return degrees
 
 
+@cache
+def counts_of(schedule, pp):
+    """The pairs of chunks a rank and microbatches that a schedule takes under any framework."""
+    if schedule == AUTO:
+        return [(1, pp), (1, pp + 1), (2, 2)]
+
+    def takes(chunks, microbatches):
+        try:
+            for runtime, paired in product(("megatron", "pytorch"), (False, True)):
+                orders_of(schedule, pp, microbatches, chunks, runtime, paired=paired)
+        except ScheduleError:
+            return False
+        return True
+
+    entry = SCHEDULES[schedule]
+    chunks = (1, 2, 3) if entry.takes_chunks else (entry.chunks,)
+    microbatches = sorted({1, 2, pp, pp + 1, 2 * pp, 2 * pp + 1})
+    return [pair for pair in product(chunks, microbatches) if takes(*pair)]
+
+
 @st.composite
 def scenarios(draw):
-    kind = draw(among("profile", "dense", "experts"))
-    parallel = draw(layouts(splits_layers=kind != "profile"))
+    pattern = draw(patterns()) if draw(among(True, True, True, False)) else []  # or a profile
+    kinds = {name for layer in pattern for name in layer}
+    parallel = draw(layouts(kinds))
     tp, cp, dp, pp = (parallel[axis] for axis in ("tp", "cp", "dp", "pp"))
-    schedule = draw(among(*(name for name, takes in SCHEDULES.items() if takes(pp)[1])))
-    chunks, microbatches = (draw(among(*options)) for options in SCHEDULES[schedule](pp))
-    layers = pp * chunks + draw(among(0, 1, 3))
+    schedule = draw(among(*SCHEDULES, AUTO).filter(lambda name: counts_of(name, pp)))
+    chunks, microbatches = draw(among(*counts_of(schedule, pp)))
+    layers = max(pp * chunks + draw(among(0, 1, 3)), len(pattern))
     parallel |= {"schedule": schedule, "virtual_stages": chunks, "zero": draw(among(0, 1, 2, 3))}
     parallel |= draw(
-        some_of(
+        table_of(
+            "parallel",
             shard_group=divisors_of(dp * cp),
             bucket_size=among("2MB", "50MB"),
             prefetch=among(0, 2),
-            sequence_parallel=st.booleans(),
-            cp_style=among("all-gather", "ulysses"),
             order=st.permutations(["tp", "cp", "dp", "pp"]).map("-".join),
-            layer_split=among("balanced", *["ends-lighter"] * (kind != "profile")),
+            layer_split=among("balanced", *["ends-lighter"] * bool(pattern)),
         )
     )
-    if kind == "experts":
+    if "dsa" in kinds:
+        parallel["cp_style"] = "all-gather"
+    if "experts" in kinds:
         parallel["ep"] = ep = draw(
             divisors_of(gcd(24, tp * cp * dp)).map(lambda d: gcd(24, tp * cp * dp) // d)
         )
         parallel["expert_tp"] = draw(divisors_of(gcd(2, tp * cp * dp // ep)))
-    model = profiles(layers) if kind == "profile" else transformers(layers, kind == "experts")
-    cluster, micro = draw(clusters(tp * cp * dp * pp)), draw(among(1, 2))
-    training = draw(trainings(has_fp8=cluster["preset"] != "dgx-a100"))
+    training = draw(trainings(parallel["zero"], microbatches * pp > 1, "attention" in kinds))
     documents = among({"median": 100, "sigma": 1.5}, {"lengths": [50, 768]})
-    uneven = st.fixed_dictionaries(
-        {"documents": documents, "packing": among("packed", "balanced", "padded")}
-    )
-    data = draw(st.just({}) | uneven) if kind != "profile" else {}
-    offload = training.get("offload", [])
-    if kind != "profile":
-        training |= draw(
-            some_of(lora=among({"rank": 4}, {"targets": ["out", "mlp"], "base": "nf4"}))
-        )
-    if "optimizer" not in offload:
-        training |= draw(some_of(optimizer=among("muon")))
-        if microbatches == pp == 1:
-            training["optimizer_in_backward"] = draw(st.booleans())
-    if parallel["zero"] == 3 and draw(st.booleans()):
-        training["offload"] = [*offload, "parameters"]
+    uneven = st.fixed_dictionaries({"documents": documents, "packing": named("batch.packing")})
+    data, micro = draw(st.just({}) | uneven) if pattern else {}, draw(among(1, 2))
     return {
-        "model": draw(model),
-        "cluster": cluster,
+        "model": draw(shapes(layers, pattern, pp) if pattern else profiles(layers)),
+        "cluster": draw(clusters(tp * cp * dp * pp, training["precision"])),
         "batch": {"global": dp * micro * microbatches, "micro": micro, "seq_len": 768} | data,
         "parallel": parallel,
         "training": training,
         "steps": draw(among(1, 1, 2)),
         "seed": draw(among(0, 1)),
     }
-
-
-JOB_KEYS = ("model", "batch", "parallel", "training")
 
 
 @st.composite
@@ -280,7 +359,7 @@ def shared_clusters(draw):
         }
         for each in sources
     ]
-    preset, kind = draw(among(*presets.CLUSTERS)), draw(among(*presets.FABRICS))
+    preset, kind = draw(named("cluster.preset")), draw(named("cluster.fabric.kind"))
     gpus = 4 * (sum(job["placement"]["gpus"] for job in jobs) // 4 + draw(among(1, 2)))
     fabric = {
         "kind": kind,
@@ -292,10 +371,12 @@ def shared_clusters(draw):
         fabric |= draw(some_of(shape=among("2x2", f"4x{gpus // 4}")))
     cluster = {"preset": preset, "gpus": gpus, "gpus_per_node": draw(among(2, 4)), "fabric": fabric}
     cluster |= draw(
-        some_of(collective_algorithm=among(*plans.ALGORITHMS), nics_per_node=among(1, 2))
+        some_of(
+            collective_algorithm=named("cluster.collective_algorithm"), nics_per_node=among(1, 2)
+        )
     )
     cluster |= {"nic_bandwidth": draw(among("1GB/s", "100Gb/s"))}
-    if preset == "gb200-nvl72":
+    if CLUSTERS[preset].gpus_per_domain:
         cluster["gpus_per_domain"] = 8
     return {"cluster": cluster, "jobs": jobs, "seed": scenario["seed"]}
 

@@ -1,11 +1,10 @@
 """Damaged text gives an answer or a refusal, from each parser that we wrote.
 
-These runs are short and seeded. For a longer hunt, set CLUSTERSIM_EXAMPLES=20000.
+These runs are short and seeded. `make hunt` makes them longer.
 """
 
 import json
 import math
-import os
 import re
 from contextlib import contextmanager
 from fractions import Fraction
@@ -13,6 +12,7 @@ from random import Random
 
 import pytest
 from helpers import DATA, MS, ideal, profiled, summary
+from strategies import SCALE, SEED
 
 from simulator import ScenarioError, units
 from simulator.importers import printing
@@ -39,8 +39,8 @@ RARER = (
 
 def damaged(starts, pieces, count):
     """Texts with a few pieces inserted, numbers changed, or stretches cut or repeated."""
-    for seed in range(int(os.environ.get("CLUSTERSIM_EXAMPLES", count))):
-        random = Random(seed)
+    for number in range(count * SCALE):
+        random = Random(f"{SEED} {number}")
         text = random.choice(starts)
         for _ in range(random.randint(1, 3)):
             start, other = (random.randint(0, len(text)) for _ in range(2))

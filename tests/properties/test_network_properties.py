@@ -13,7 +13,7 @@ from simulator.engine import rates
 from simulator.scenario.resolve.setup import prepare
 
 
-@examples(16)
+@examples(10)
 @given(shared_clusters())
 def test_folding_and_fusing_change_nothing(scenario):
     setup = prepare(scenario)

@@ -15,7 +15,7 @@ import simulator
 from simulator.scenario.resolve.setup import prepare
 
 
-@examples(16)
+@examples(10)
 @given(scenarios())
 def test_folding_and_fusing_change_nothing(scenario):
     setup = prepare(scenario)
@@ -25,13 +25,13 @@ def test_folding_and_fusing_change_nothing(scenario):
         assert_same_on_every_rank(on_simpy(setup, fold, fuse), reference)
 
 
-@examples(18)
+@examples(10)
 @given(scenarios())
 def test_no_link_ever_exceeds_its_bandwidth(scenario):
     assert_links_keep_to_their_bandwidth(on_simpy(prepare(scenario), False, False).record)
 
 
-@examples(35)
+@examples(10)
 @given(scenarios())
 def test_time_and_memory_are_all_accounted_for(scenario):
     outcome = on_simpy(prepare(scenario))
@@ -40,7 +40,7 @@ def test_time_and_memory_are_all_accounted_for(scenario):
     assert_usage_agrees_with_the_timeline(outcome)
 
 
-@examples(15)
+@examples(10)
 @given(scenarios())
 def test_the_same_input_gives_the_same_output(scenario):
     first, second = simulator.run(scenario), simulator.run(scenario)
