@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from simulator.errors import ScenarioError, printable
-from simulator.importers.shell.unknowns import Unresolved
+from simulator.importers.shell.unknowns import Unresolved, is_unset
 from simulator.scenario.read.source import Source, load
 from simulator.scenario.resolve.setup import prepare
 from simulator.scenario.schema import sections as schema
@@ -78,7 +78,7 @@ class Draft:
         """Note words of a command that may hold flags, by why each is unknown."""
         for why in reasons:
             self.unresolved.append(why)
-            if not why.endswith(" is not set"):  # for which bash too would give no flags
+            if not is_unset(why):  # for which bash too would give no flags
                 self.not_modelled.append(f"any flags in a word that is unknown: {why}")
 
     def setting(self, key: str) -> Any:

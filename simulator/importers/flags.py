@@ -12,7 +12,15 @@ from simulator.errors import Problem, ScenarioError, refuse_file
 from simulator.importers.shell import arithmetic
 from simulator.importers.shell.interpreter import Call, read_script
 from simulator.importers.shell.scope import split
-from simulator.importers.shell.unknowns import MARK, Unresolved, is_flag, merged, reasons, unknown
+from simulator.importers.shell.unknowns import (
+    MARK,
+    Unresolved,
+    is_flag,
+    merged,
+    reasons,
+    unknown,
+    unset,
+)
 from simulator.scenario.read import yaml_text
 
 MAX_FLAGS = 2000
@@ -271,9 +279,7 @@ def _slurm_variables(directives: list[str]) -> dict[str, str]:
 
 def _yaml_words(data: Any, variables: Mapping[str, str]) -> Iterator[str]:
     def text(value: Any) -> str:
-        return _VARIABLE.sub(
-            lambda v: variables.get(v[1], v[2] or unknown(f"${v[1]} is not set")), str(value)
-        )
+        return _VARIABLE.sub(lambda v: variables.get(v[1], v[2] or unset(v[1])), str(value))
 
     if isinstance(data, list):
         yield from (text(item) for item in data if not isinstance(item, dict | list))

@@ -8,7 +8,7 @@ from simulator.importers.shell.conditions import Truth, any_of, matches, negated
 from simulator.importers.shell.scope import Variables, mentioned
 from simulator.importers.shell.state import Call, ShellState
 from simulator.importers.shell.syntax import Block, Command, Node
-from simulator.importers.shell.unknowns import MARK, unknown
+from simulator.importers.shell.unknowns import MARK, unknown, unset
 
 MAX_ROUNDS = 16  # of a loop, followed one by one; what changes after that is unknown
 
@@ -111,7 +111,7 @@ def _rounds(shell: ShellState, block: Block, run: Run, why: str) -> Callable[[in
 
 def _is_over_no_arguments(shell: ShellState, block: Block) -> bool:
     """Whether a loop goes through the script's own arguments, and it was given none."""
-    if shell.scope.get("@") not in (None, [unknown("$@ is not set")]):
+    if shell.scope.get("@") not in (None, [unset("@")]):
         return False
     if block.kind == "for":
         return "".join(block.head[1:]).replace('"', "") in ("", "in$@", "in${@}", "in$*")

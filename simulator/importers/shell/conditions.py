@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from simulator.importers.shell.unknowns import MARK, reasons
+from simulator.importers.shell.unknowns import MARK, is_unset, reasons
 
 Truth = bool | None
 
@@ -81,5 +81,5 @@ def _is_empty(text: str) -> Truth:
     if MARK not in text:
         return not text
     is_bare = not "".join(text.split(MARK)[::2])
-    is_unset = is_bare and all(re.fullmatch(r"\$\S+ is not set", why) for why in reasons(text))
-    return True if is_unset else None
+    all_unset = is_bare and all(map(is_unset, reasons(text)))
+    return True if all_unset else None

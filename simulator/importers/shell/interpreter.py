@@ -16,7 +16,7 @@ from simulator.importers.shell.quoting import MAX_DEPTH, ShellError, too_deep
 from simulator.importers.shell.scope import BLANKS, Scope
 from simulator.importers.shell.state import Call, ShellState
 from simulator.importers.shell.syntax import Block, Node, parse
-from simulator.importers.shell.unknowns import MARK, is_flag, readable, unknown
+from simulator.importers.shell.unknowns import MARK, is_flag, readable, unset
 
 __all__ = ["Call", "ShellState", "read_script"]
 
@@ -39,7 +39,7 @@ def read_script(
     for key in filter(str.isidentifier, variables):
         scope.variables |= {key: [variables[key]], f"export {key}": ["yes"]}
     if count := max((n for n in range(1, 100) if str(n) in variables), default=0):
-        given = [variables.get(str(n + 1), unknown(f"${n + 1} is not set")) for n in range(count)]
+        given = [variables.get(str(n + 1), unset(n + 1)) for n in range(count)]
         builtins.set_arguments(scope, given, True)
     shell = ShellState(scope, passes_exits)
     try:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from simulator.importers.shell.quoting import ShellError
-from simulator.importers.shell.unknowns import MARK, is_flag, merged, unknown
+from simulator.importers.shell.unknowns import MARK, is_flag, merged, unknown, unset
 
 MAX_WORK = 3_000_000  # characters; the longest real scripts take a few percent of this
 _STEP = 20  # what a step costs beyond its characters
@@ -68,7 +68,7 @@ class Scope:
         if items and not is_counted and MARK in "".join(items[:place]):
             return [unknown(f"${name} follows an argument that is unknown")]
         item = (items or [])[place - 1 : place]
-        return None if item in ([], [unknown(f"${name} is not set")]) else item
+        return None if item in ([], [unset(name)]) else item
 
     def set(self, name: str, items: list[str]) -> None:
         if f"readonly {name}" in self.variables:

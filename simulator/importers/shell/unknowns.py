@@ -6,6 +6,7 @@ They are embedded in words, between NUL characters.
 import re
 
 MARK = "\0"  # which no text file holds
+UNSET = " is not set"  # follows a variable's name in the reason why it is unknown
 _MARKED = re.compile("\0([^\0]*)\0")
 
 
@@ -16,6 +17,16 @@ class Unresolved(Exception):
 def unknown(why: str) -> str:
     """Make a placeholder for an unknown value. It stays one word through splitting and quoting."""
     return MARK + why.replace(MARK, "")[:160].encode(errors="replace").hex() + MARK
+
+
+def unset(name: object) -> str:
+    """Make the placeholder for a variable that the script never sets."""
+    return unknown(f"${name}{UNSET}")
+
+
+def is_unset(why: str) -> bool:
+    """Tell whether a reason is one that `unset` gave, so that bash would find nothing there."""
+    return why.startswith("$") and why.partition(UNSET)[1:] == (UNSET, "")
 
 
 def reasons(text: str) -> list[str]:

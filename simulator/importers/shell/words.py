@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from simulator.importers.shell import arithmetic
 from simulator.importers.shell.quoting import MAX_DEPTH, closing, too_deep
 from simulator.importers.shell.scope import BLANKS, NAME, Scope, either, mentioned, split
-from simulator.importers.shell.unknowns import MARK, is_flag, readable, reasons, unknown
+from simulator.importers.shell.unknowns import MARK, is_flag, readable, reasons, unknown, unset
 
 _VARIABLE = re.compile(rf"\$({NAME}|[0-9@*#?$!-])")
 _BRACED = re.compile(
@@ -96,7 +96,7 @@ def _derived(source: str) -> str:
 
 def _items(scope: Scope, name: str) -> list[str]:
     items = scope.get(name)
-    return [unknown(f"${name} is not set")] if items is None else items
+    return [unset(name)] if items is None else items
 
 
 def _fields(scope: Scope, value: str) -> list[str]:

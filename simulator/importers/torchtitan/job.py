@@ -15,7 +15,7 @@ from simulator.importers.draft import (
     start,
 )
 from simulator.importers.flags import Launch
-from simulator.importers.shell.unknowns import MARK
+from simulator.importers.shell.unknowns import MARK, UNSET
 from simulator.importers.torchtitan.flavors import FLAVORS
 from simulator.importers.torchtitan.forms import read_any
 from simulator.importers.torchtitan.layout import put_batch, put_degrees, put_layout
@@ -87,7 +87,7 @@ def import_torchtitan(
         draft.not_modelled += [f"--override {w}" for w in launch.flags.given.get("override", [])]
         if taken := [f"{k}={v}" for k, v in launch.defaults.items() if MARK not in v][:20]:
             draft.assumed.append(f"unset variables take their defaults: {', '.join(taken)}")
-    if any("is not set" in why for why in draft.gaps.values()):
+    if any(UNSET in why for why in draft.gaps.values()):
         draft.unresolved.append("give the script's variables with --var NAME=VALUE")
     _sort_rest(draft, settings)
     return finish(draft)
