@@ -80,7 +80,7 @@ class Load:
         self._known: dict[object, float] = {}
 
     def time_s(self, values: Mapping[str, float]) -> float:
-        """It is worked out again only if a constant that this run uses has changed."""
+        """Return the run's time, which is worked out again only if one of its constants changed."""
         key = tuple(each for each in values.items() if each[0] in self._used)
         if key not in self._known:
             trial = replace(self._cost_model, constants=CONSTANTS.replaced(values))

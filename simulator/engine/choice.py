@@ -13,7 +13,6 @@ from simulator.errors import refuse
 
 ENGINES = ("auto", "simpy", "compiled")
 INSTALL_FAST = "pip install 'clustersim[fast]'"
-LONG_WAIT = "; this will take a while"  # in a report of progress
 
 Progress = Callable[[str, float | None], None]  # what is being done, and how far it has got
 
@@ -30,6 +29,10 @@ _SAMPLE_SHARE = 0.1  # of the run, at the least, that they stand for: its start 
 _MANY_RUNS = 4  # more than one scenario takes, with its runs for comparison
 
 _lost_s: list[float] = []  # what the compiled replay would have saved in this process's runs
+
+
+class LongWait(str):
+    """A report of progress that deserves a warning where no progress is shown."""
 
 
 def no_progress(doing: str, done: float | None) -> None:
@@ -61,7 +64,8 @@ def replay(system: System, engine: str, fuse: bool, progress: Progress) -> Recor
             record = _on_simpy(system, engine, fuse, doing, progress)
     if record is None:
         if not loading.is_loaded() and not loading.is_compiled():
-            progress(f"compiling the replay, once for all later runs{LONG_WAIT}", None)
+            note = "compiling the replay, once for all later runs; this will take a while"
+            progress(LongWait(note), None)
         record = compiled.replay(system, loading.load(), lambda done: progress(doing, done))
     if not record.abort and not all(rank.finished for rank in record.ranks):
         raise deadlock_error(record)
@@ -81,11 +85,11 @@ def _on_simpy(system: System, engine: str, fuse: bool, doing: str, progress: Pro
         saving_s = simpy_s - compiled_s - _LEAST_SAVING_S
         if engine == "auto" and _is_worth_starting(saving_s - done * simpy_s):
             raise _TooSlowError
-        note = ""
+        note = doing
         if simpy_s > _SLOW_S:
             missing = "" if loading.is_installed() else f", and {INSTALL_FAST} would speed it up"
-            note = f" on SimPy{LONG_WAIT}{missing}"
-        progress(doing + note, done)
+            note = LongWait(f"{doing} on SimPy; this will take a while{missing}")
+        progress(note, done)
 
     watch(0.0, 0)
     record = on_simpy.replay(system, fuse, watch)

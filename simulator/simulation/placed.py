@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from schedules.build.workload import build_workload
-from simulator.engine.choice import LONG_WAIT, replay
+from simulator.engine.choice import LongWait, replay
 from simulator.engine.choice import Progress as Progress
 from simulator.engine.fold.classes import build_system
 from simulator.engine.inputs import Conditions, Placed, to_ns
@@ -22,8 +22,8 @@ from topologies.routing.router import Router
 
 def warn_of_long_waits(doing: str, done: float | None) -> None:
     """A `Progress` that only warns of a long wait. Python shows each warning once."""
-    if LONG_WAIT in doing:
-        warnings.warn(doing, RuntimeWarning, stacklevel=1)
+    if isinstance(doing, LongWait):
+        warnings.warn(str(doing), RuntimeWarning, stacklevel=1)
 
 
 def placed(setup: Setup) -> Placed:

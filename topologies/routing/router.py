@@ -164,7 +164,7 @@ class Router:
         is_gpu, is_switch, is_nic = ((kinds == kind)[target] for kind in ("gpu", "switch", "nic"))
 
         def only(chosen: NDArray[np.bool_]) -> tuple[Ints, Ints]:
-            """By node: its first chosen link, and that link again if it has no other; or -1."""
+            """Return each node's first chosen link, and its only chosen link; -1 for none."""
             first, links = np.full(len(kinds), -1), np.flatnonzero(chosen)[::-1]
             first[source[links]] = links
             return first, np.where(np.bincount(source[links], minlength=len(kinds)) == 1, first, -1)

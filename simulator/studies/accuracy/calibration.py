@@ -43,7 +43,7 @@ def fit_runs(runs: Sequence[Run], progress: Progress, held: Mapping[str, float])
     measured = np.log([run.measured.step_time or 0 for run in runs])
 
     def errors(points: Floats, doing: str) -> Floats:
-        """Of the logarithm: a row for each set of factors, a column for each run."""
+        """Return the log errors, with a row for each set of factors and a column for each run."""
         times_s = []
         for result in predict([(r, settings_of(p)) for p in points for r in runs], progress, doing):
             if isinstance(result, Failure):
