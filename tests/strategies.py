@@ -177,8 +177,8 @@ def profiles(draw, layers):
 SIZES = {
     "mla": {"q_rank": 96, "kv_rank": 64, "nope_dim": 32, "rope_dim": 16, "v_dim": 32},
     "dsa": {"heads": 4, "head_dim": 32, "top_k": 128},
-    "mamba": {"heads": 24, "groups": 12, "state": 32},
-    "deltanet": {"key_heads": 12, "value_heads": 24, "key_dim": 32, "value_dim": 32},
+    "mamba": {"heads": 48, "groups": 24, "state": 32},
+    "deltanet": {"key_heads": 24, "value_heads": 48, "key_dim": 32, "value_dim": 32},
     "layer_embedding": {"width": 48},
 }
 
