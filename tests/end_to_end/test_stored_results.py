@@ -54,6 +54,10 @@ def test_the_kernel_of_sparse_attention_is_stored():
     assert_runs_again(first)
 
 
+def test_a_torus_of_one_pod_draws_no_warning_of_its_nics_when_run_again():
+    assert_runs_again(summary(ideal(MOE, 4, cluster={"preset": "tpu-v5e"})))
+
+
 def test_experts_on_one_rank_draw_no_warning_when_run_again():
     first = summary(ideal(MOE))
     assert summary(first["scenario"])["warnings"] == first["warnings"] == []

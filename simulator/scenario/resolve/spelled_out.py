@@ -5,7 +5,7 @@ Running it gives the same result. Keys that can do nothing in this job are left 
 
 import json
 import os
-from math import isfinite
+from math import isfinite, prod
 from typing import Any
 
 from schedules.keys import keys_of
@@ -104,17 +104,19 @@ def _cluster(setup: Setup) -> ScenarioData:
             "memory_bandwidth": gpu.memory_bandwidth,
             **({"power_limit": gpu.power_limit_w} if gpu.power_limit_w else {}),
         }
-        rates = {
+        links = {
+            "nics_per_node": cluster.nics_per_node,
             "nic_bandwidth": cluster.nic.bandwidth,
             "scale_up_bandwidth": cluster.scale_up.bandwidth,
         }
         if cluster.gpus_per_node == 1 and not section.scale_up_bandwidth:
-            del rates["scale_up_bandwidth"]
+            del links["scale_up_bandwidth"]
+        if cluster.fabric.shape and prod(cluster.fabric.shape) == cluster.gpus:  # no NIC is used
+            del links["nics_per_node"], links["nic_bandwidth"]
         shape = {"shape": cluster.fabric.shape} if cluster.fabric.shape else {}
         return keys | {
             "gpus_per_node": cluster.gpus_per_node,
-            "nics_per_node": cluster.nics_per_node,
-            **{name: rate for name, rate in rates.items() if isfinite(rate)},
+            **{name: x for name, x in links.items() if isfinite(x)},
             "gpu": {"name": gpu.name, **{name: x for name, x in figures.items() if isfinite(x)}},
             "fabric": keys.get("fabric", {})
             | {"kind": cluster.fabric.kind, "routing": section.fabric.routing, **shape},
