@@ -34,6 +34,9 @@ _lost_s: list[float] = []  # what the compiled replay would have saved in this p
 class LongWait(str):
     """A report of progress that deserves a warning where no progress is shown."""
 
+    def __radd__(self, opening: str) -> "LongWait":
+        return LongWait(f"{opening}{self}")
+
 
 def no_progress(doing: str, done: float | None) -> None:
     """The `Progress` that reports nothing."""
