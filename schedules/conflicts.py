@@ -1,11 +1,10 @@
-"""Settings that cannot go together, and layouts that a job's framework cannot run."""
+"""Settings that cannot go together under any framework."""
 
 from collections.abc import Iterator
 
 from schedules.build.layers import distinct_layers
 from schedules.job import Job
 from schedules.keys import Flaw
-from schedules.limits.registry import broken_rules
 from schedules.optimizers.registry import OPTIMIZERS
 from schedules.policies.model_state import updates_on_cpu
 
@@ -39,19 +38,3 @@ def refusals(job: Job) -> Iterator[Flaw]:
 def trains_weights(job: Job) -> bool:
     """Whether any weight of any layer is trained."""
     return any(weight.trained for layer in distinct_layers(job) for weight in layer.weights)
-
-
-def beyond_the_framework(job: Job, schedule: str | None) -> Iterator[Flaw]:
-    """Warnings for what is simulated, but the framework cannot run. None is one's own schedule."""
-    framework, name = job.framework, job.framework.name
-    if job.mesh.pp > 1 and framework.schedules == ():
-        yield Flaw("parallel.pp", f"{name} has no pipeline parallelism", "use another framework")
-    elif job.mesh.pp > 1 and schedule and schedule not in (framework.schedules or [schedule]):
-        fix = f"it has {', '.join(framework.schedules or ())}"
-        if framework.zero_bubble_fork and schedule.startswith("zb-"):
-            fix += f"; this needs its fork, {framework.zero_bubble_fork}"
-        yield Flaw("parallel.schedule", f"{name} cannot run {schedule}", fix)
-    yield from broken_rules(job, schedule)
-    if job.mesh.pp > 1 and job.zero > (most := framework.most_zero_in_pipeline):
-        cause = f"{name} cannot run ZeRO-{job.zero} under a pipeline"
-        yield Flaw("parallel.zero", cause, f"use {most}, or pp 1")

@@ -34,6 +34,7 @@ class Job(Training):
     mtp_stage: int | None = None  # that holds multi-token prediction, if it is not the last
     seed: int = 0
     on_ideal_gpu: bool = True
+    gpu_architecture: str = ""  # some libraries run only on some
 
     @property
     def context(self) -> Context:

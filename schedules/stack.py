@@ -4,7 +4,7 @@ Each field has one meaning, and its default is the textbook's. docs/models.md sa
 seen. `schedules/frameworks/` fills them in for each framework, and says what it can run.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 MIB = 2**20
@@ -99,16 +99,18 @@ class Framework:
     sharding: Sharding = Sharding()
     costs: str = ""  # the table of its software costs in constants.toml, if that is another's
     pipeline_runtime: str = ""  # whose rules its schedules follow: megatron or pytorch
-    schedules: tuple[str, ...] | None = None  # the named ones that it can run; None for all
-    zero_bubble_fork: str = ""  # the repository that adds those schedules to it
-    most_zero_in_pipeline: int = 3
     blocks_in_1f1b: bool = False  # without interleaving, a stage waits for its sends
     real: bool = True  # it has workspace, and small bookkeeping collectives
+    borrows: bool = False  # its data parallelism is another framework's
 
     @property
     def title(self) -> str:
-        """The stack's name in a sentence."""
-        return self.name
+        """The stack's name in a sentence, such as "transformers on deepspeed"."""
+        return f"{self.name} on {self.sharding.name}" if self.borrows else self.name
+
+    def on(self, sharding: Sharding) -> "Framework":
+        """These layers on another framework's data parallelism."""
+        return replace(self, sharding=sharding, borrows=True)
 
 
 TEXTBOOK = Framework("textbook", real=False)  # the closed forms of the papers

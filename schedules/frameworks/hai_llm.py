@@ -12,7 +12,6 @@ HAI_LLM = replace(
     MEGATRON,
     name="hai-llm",
     costs="megatron",
-    schedules=None,
     layers=replace(MEGATRON.layers, grouped_gemm=True),
 )
 STATEMENT = Statement(

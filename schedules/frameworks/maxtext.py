@@ -5,7 +5,6 @@ from schedules.stack import Framework, Layers, Sharding
 
 MAXTEXT = Framework(
     "maxtext",
-    schedules=("gpipe", "looped-bfs"),
     layers=Layers(
         fused_projections=False,
         saved_input="regather",

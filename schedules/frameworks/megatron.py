@@ -1,18 +1,17 @@
-"""Megatron-LM with Transformer Engine, as of commit d98e8a6."""
+"""Megatron-LM with Transformer Engine, modelled at commit d98e8a6; its limits are 0.21's."""
 
 from collections.abc import Iterator
 
+from schedules.frameworks.settings import SETTINGS
 from schedules.frameworks.statement import EVERYTHING, NO, SOME, YES, Rule, Statement, Values
 from schedules.job import Job
-from schedules.limits.megatron import rules
+from schedules.kernels import QUANTIZED
 from schedules.stack import Buckets, Framework, Layers, Sharding
 
 MEGATRON = Framework(
     "megatron",
     pipeline_runtime="megatron",
     blocks_in_1f1b=True,
-    schedules=("1f1b", "interleaved"),
-    zero_bubble_fork="sail-sg/zero-bubble-pipeline-parallelism",
     layers=Layers(
         saved_input="regather",
         shards_kv_heads=True,
@@ -64,8 +63,9 @@ NATIVE: Values = {
     "training.dispatcher": ("all-gather", "deepep", "hybridep"),
     "training.capacity_factor": SOME,
 }
+_ORDERS = ("tp-cp-dp-pp", "tp-cp-pp-dp")
 _PLUG_INS: dict[str, Values] = {
-    "its fork sail-sg/zero-bubble-pipeline-parallelism": {
+    "its fork, sail-sg/zero-bubble-pipeline-parallelism": {
         "parallel.schedule": ("zb-h1", "zb-h2", "zb-v", "v-half", "v-min"),
         "training.overlap.steps": YES,
     },
@@ -73,9 +73,152 @@ _PLUG_INS: dict[str, Values] = {
 }
 
 
+def _layout_limits(job: Job, schedule: str | None) -> Iterator[Rule]:
+    mesh, has_experts = job.mesh, job.model.uses("experts")
+    yield (
+        "training.overlap.pp",
+        schedule == "interleaved" and mesh.pp == 2 and "pp" not in job.overlap,
+        "interleave two ranks without overlapping their transfers",
+        "set it to true",
+    )
+    yield (
+        "parallel.sequence_parallel",
+        has_experts and mesh.tp > 1 and not job.sequence_parallel,
+        "train experts under tp without sequence parallelism",
+        "set it to true",
+    )
+    yield (
+        "parallel.expert_tp",
+        has_experts and mesh.expert_tp > 1 and job.model.keys["mlp_bias"],
+        "split experts that have biases",
+        "use 1",
+    )
+    yield (
+        "parallel.zero",
+        job.zero > 1 and job.optimizer == "muon",
+        "run Muon under its FSDP",
+        "use 1",
+    )
+    yield (
+        "training.offload",
+        "activations" in job.offload and (mesh.pp > 1 or job.recompute != "none"),
+        "offload whole layers' activations under a pipeline or with recomputation",
+        "remove activations",
+    )
+    yield (
+        "training.offload",
+        "optimizer" in job.offload and not job.zero,
+        "offload an optimizer that is not sharded",
+        "set parallel.zero: 1",
+    )
+    can_delay = job.precision == "fp8" and job.fp8_scaling == "tensor" and not job.bf16_layers
+    can_delay &= not (job.recomputes("norm") or job.recomputes("activation"))
+    yield (
+        "training.fp8_gather",
+        job.fp8_gather and "optimizer" in job.offload and not can_delay,
+        "gather quantized weights from an offloaded optimizer, except under delayed scaling",
+        "remove it",
+    )
+    # These two are from its parallel_state.py.
+    is_across = mesh.pp > 1 and mesh.order[-1] != "pp"
+    yield (
+        "parallel.order",
+        has_experts and is_across and mesh.replicas(True) != mesh.dp,
+        "put dp outside pp, unless experts have as many replicas as dp",
+        "remove it",
+    )
+    yield (
+        "parallel.shard_group",
+        has_experts
+        and job.zero
+        and mesh.replicas(True) % (mesh.cp * mesh.dp // mesh.shards(False)),
+        "keep more copies of the optimizer's state than the experts' replicas divide into",
+        "use a larger group, or remove it",
+    )
+    used = [axis for axis in mesh.order if getattr(mesh, axis) > 1]
+    orders = ([axis for axis in order.split("-") if axis in used] for order in _ORDERS)
+    yield "parallel.order", used not in orders, "put the axes so", f"use {' or '.join(_ORDERS)}"
+    if "dp" not in job.overlap and mesh.replicas(False) > 1:
+        fix = "set training.overlap.dp: true"
+        yield "training.overlap.dp", job.gathers_weights, "run its FSDP without overlap", fix
+        yield "parallel.bucket_size", job.bucket_bytes, "make buckets without overlap", fix
+
+
+def _training_limits(job: Job, schedule: str | None) -> Iterator[Rule]:
+    mesh, has_experts, dtype = job.mesh, job.model.uses("experts"), job.activation_dtype
+    yield (
+        "training.recompute_modules",
+        job.recomputes("activation") and not has_experts,
+        "recompute a dense MLP's activation alone",
+        "list mlp, or remove activation",
+    )
+    yield (
+        "training.recompute_every",
+        job.recompute == "full" and job.recompute_layers and job.recompute_every > 1,
+        "checkpoint several layers together in only part of a stage",
+        "remove it, or recompute_layers",
+    )
+    yield (
+        "training.bf16_layers",
+        job.precision in QUANTIZED and job.bf16_layers > job.model.layers // mesh.pp,
+        "keep more layers in bf16 than a pipeline rank has",
+        f"use at most {job.model.layers // mesh.pp}",
+    )
+    if not job.gathers_weights:
+        cause, fix = f"keep {job.grad_dtype} gradients of {dtype} weights", "remove it"
+        yield "training.grad_dtype", job.grad_dtype not in ("fp32", dtype), cause, fix
+        is_cast = job.reduce_dtype != job.grad_dtype and mesh.replicas(False) > 1
+        cause = "cast gradients for their reduction, except under its FSDP"
+        yield "training.reduce_dtype", is_cast, cause, fix
+    yield (
+        "training.master_dtype",
+        dtype == "bf16" and job.master_dtype == "fp32" and job.moment_dtype != "fp32",
+        "keep a whole fp32 master copy beside shortened moments",
+        "remove it",
+    )
+    is_short = job.master_dtype != "fp32" and job.activation_dtype != "fp32"
+    yield (
+        "training.moment_dtype" if job.moment_dtype != "fp32" else "training.master_dtype",
+        (is_short or job.moment_dtype != "fp32") and (not job.zero or job.optimizer == "muon"),
+        "shorten the optimizer's state, except under a sharded Adam",
+        "use fp32, or Adam with parallel.zero: 1",
+    )
+    yield (
+        "training.capacity_factor",
+        job.capacity_factor and SETTINGS["training.dispatcher"].value(job, schedule) == "deepep",
+        "pad experts to a capacity under DeepEP",
+        "remove it, or use another dispatcher",
+    )
+    if "ep" in job.overlap and schedule in ("1f1b", "interleaved"):
+        obstacles = {
+            "without expert parallelism": mesh.ep == 1,
+            "with these layers recomputed": job.recompute == "full" or job.recomputes("moe"),
+            "under the all-gather dispatcher": job.dispatcher == "all-gather",
+            "in fp32": job.activation_dtype == "fp32",
+            "in a model with Mamba layers": job.model.uses("mamba"),
+            "with several MTP modules": job.model.mtp_layers > 1,
+        }
+        for when, holds in obstacles.items():
+            yield "training.overlap.ep", holds, f"overlap all-to-alls {when}", "set it to false"
+    graphs = job.cuda_graphs
+    by_layer = graphs and "step" not in graphs
+    recomputed = {name for name in ("attention", "mlp", "moe") if job.recomputes(name)}
+    obstacles_to_graphs = {
+        "parts of layers that are recomputed whole": by_layer and job.recompute == "full",
+        "parts of layers whose activations are offloaded": by_layer
+        and "activations" in job.offload,
+        "the router of a recomputed expert layer": "router" in graphs and job.recomputes("moe"),
+        "dropout that is recomputed": job.dropout and recomputed and graphs & {"step", *recomputed},
+    }
+    for what, is_there in obstacles_to_graphs.items():
+        yield "training.cuda_graphs", is_there, f"capture {what}", "remove one of them"
+
+
 def _rules(job: Job, schedule: str | None) -> Iterator[Rule]:
-    for key, is_broken, cause, fix in rules(job, schedule):
-        yield key, is_broken, f"cannot {cause}", fix
+    """These are from its `validate_args`, its configs' own checks and its expert layer."""
+    for limits in (_layout_limits, _training_limits) if job.model.has_shape else ():
+        for key, is_broken, cause, fix in limits(job, schedule):
+            yield key, is_broken, f"cannot {cause}", fix
 
 
 STATEMENT = Statement(MEGATRON, NATIVE, _PLUG_INS, (_rules,))

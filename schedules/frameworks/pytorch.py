@@ -2,17 +2,14 @@
 
 from collections.abc import Iterator
 
-from schedules.frameworks.statement import NO, SOME, YES, Rule, Statement, Values
+from schedules.frameworks import deepspeed
+from schedules.frameworks.statement import EVERYTHING, NO, SOME, YES, Rule, Statement, Values
 from schedules.job import Job
 from schedules.stack import MIB, Buckets, Framework, Layers, Sharding
 
 PYTORCH = Framework(
     "pytorch",
     pipeline_runtime="pytorch",
-    schedules=(
-        *("gpipe", "1f1b", "interleaved", "looped-bfs", "zb-h1", "zb-v", "dualpipe-v"),
-        *("v-half", "v-min", "auto"),  # it loads these from a CSV
-    ),
     layers=Layers(
         fused_projections=False,
         hides_input_gradient=False,
@@ -39,7 +36,22 @@ PYTORCH = Framework(
 )
 
 # The model's code is the user's, so this is whatever torch itself has the parts for.
+_LAYERS: Values = {
+    "training.lora": SOME,
+    "training.attention": ("unfused",),
+    "training.dropout": YES,
+    "training.compile": YES,
+    "training.fusions": ("norm", "rotary", "optimizer"),
+    "training.cuda_graphs": ("step",),
+    "training.loss": ("fused", "chunked", "fused-linear"),
+    "training.recompute": ("selective", "per-op"),
+    "training.recompute_modules": EVERYTHING["training.recompute_modules"],
+    "training.recompute_layers": SOME,
+    "training.recompute_every": SOME,
+    "training.capacity_factor": SOME,
+}
 NATIVE: Values = {
+    **_LAYERS,
     **{f"parallel.{key}": SOME for key in ("tp", "cp", "pp", "ep", "expert_tp", "order")},
     **{f"parallel.{key}": SOME for key in ("shard_group", "bucket_size", "prefetch", "mtp_stage")},
     "parallel.schedule": (
@@ -56,21 +68,10 @@ NATIVE: Values = {
     "training.moment_dtype": ("bf16", "fp16"),
     "training.optimizer": ("muon",),
     "training.optimizer_in_backward": YES,
-    "training.lora": SOME,
-    "training.attention": ("unfused",),
-    "training.dropout": YES,
-    "training.compile": YES,
-    "training.fusions": ("norm", "rotary", "optimizer"),
-    "training.cuda_graphs": ("step",),
-    "training.loss": ("fused", "chunked", "fused-linear"),
-    "training.recompute": ("per-op",),
-    "training.recompute_layers": SOME,
-    "training.recompute_every": SOME,
     "training.offload": ("activations", "optimizer", "parameters"),
     "training.offload_layers": SOME,
-    "training.capacity_factor": SOME,
 }
-PLUG_INS: dict[str, Values] = {
+_PLUG_INS: dict[str, Values] = {
     "torchao": {
         "training.precision": ("fp8", "mxfp8", "nvfp4"),
         "training.fp8_scaling": ("row", "block"),
@@ -89,12 +90,22 @@ def fsdp_rules(job: Job, schedule: str | None) -> Iterator[Rule]:
     yield "training.offload", is_alone, cause, "list optimizer and parameters, with zero 3"
 
 
-def _rules(job: Job, schedule: str | None) -> Iterator[Rule]:
-    is_eager = job.sequence_parallel and "tp" in job.overlap and not job.compile
-    cause = "overlaps tp only in compiled layers"
-    yield "training.overlap.tp", is_eager, cause, "set training.compile: true"
+def loss_rules(job: Job, schedule: str | None) -> Iterator[Rule]:
+    """A loss that is fused with the head's GEMM cannot be split by tensor parallelism."""
     is_split = job.loss == "fused-linear" and job.mesh.tp > 1
     yield "training.loss", is_split, "needs the whole vocabulary for fused-linear", "use tp 1"
 
 
-STATEMENT = Statement(PYTORCH, NATIVE, PLUG_INS, (fsdp_rules, _rules))
+def _async_tp_rules(job: Job, schedule: str | None) -> Iterator[Rule]:
+    is_eager = job.sequence_parallel and "tp" in job.overlap and not job.compile
+    cause = "overlaps tp only in compiled layers"
+    yield "training.overlap.tp", is_eager, cause, "set training.compile: true"
+
+
+STATEMENT = Statement(PYTORCH, NATIVE, _PLUG_INS, (fsdp_rules, loss_rules, _async_tp_rules))
+ON_DEEPSPEED = Statement(
+    PYTORCH.on(deepspeed.DEEPSPEED.sharding),
+    {**_LAYERS, **deepspeed.ENGINE},
+    _PLUG_INS,
+    (loss_rules, deepspeed.engine_rules),
+)

@@ -1,6 +1,7 @@
 """The frameworks that `training.framework` can name, and what each of them can run."""
 
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
 from schedules.frameworks import (
@@ -19,16 +20,38 @@ from schedules.job import Job
 from schedules.keys import Flaw
 from schedules.stack import Framework
 
+_OWN = (megatron, deepspeed, pytorch, torchtitan, transformers, maxtext, hai_llm, textbook)
+_PAIRS = (transformers.ON_DEEPSPEED, pytorch.ON_DEEPSPEED)
 _STATEMENTS: Mapping[str, Statement] = {
-    each.STATEMENT.framework.name: each.STATEMENT
-    for each in (megatron, deepspeed, pytorch, torchtitan, transformers, maxtext, hai_llm, textbook)
+    each.framework.title: each for each in (*(module.STATEMENT for module in _OWN), *_PAIRS)
 }
-FRAMEWORKS: Mapping[str, Framework] = {name: each.framework for name, each in _STATEMENTS.items()}
+FRAMEWORKS: Mapping[str, Framework] = {
+    name: each.framework for name, each in _STATEMENTS.items() if not each.framework.borrows
+}
+SHARDINGS = ("pytorch", "deepspeed", "megatron")
+
+
+@cache
+def stack_of(name: str, sharding: str | None = None) -> Framework:
+    """The layers of a framework, on its own data parallelism or on one of `SHARDINGS`."""
+    own = FRAMEWORKS[name]
+    is_own = sharding is None or sharding == own.sharding.name
+    return own if is_own else own.on(FRAMEWORKS[str(sharding)].sharding)
+
+
+def _statement(framework: Framework) -> Statement:
+    """A pair that does not exist is held to the limits of its layers' own framework."""
+    return _STATEMENTS.get(framework.title) or _STATEMENTS[framework.name]
 
 
 def beyond_the_framework(job: Job, schedule: str | None) -> Iterator[Flaw]:
     """Whatever the job's stack refuses, or needs a plug-in for. None is one's own schedule."""
-    return _STATEMENTS[job.framework.name].flaws(job, schedule)
+    stack = job.framework
+    if stack.real and stack.title not in _STATEMENTS:
+        pairs = ", ".join(each.framework.title for each in _PAIRS)
+        cause = f"{stack.name} on {stack.sharding.name}'s data parallelism is not a known stack"
+        yield Flaw("training.sharding", cause, f"remove it; the known pairs are {pairs}")
+    yield from _statement(stack).flaws(job, schedule)
 
 
 def offers(framework: Framework, key: str, value: Any) -> bool:
@@ -36,5 +59,5 @@ def offers(framework: Framework, key: str, value: Any) -> bool:
 
     The value may be a list, one item of a list, or None for the default. A misspelling raises.
     """
-    statement = _STATEMENTS[framework.name]
+    statement = _statement(framework)
     return all(statement.has(key, item) for item in listed_items(key, value))

@@ -20,7 +20,6 @@ FREE_KEYS = (
     *("training.lora.targets", "training.framework", "training.sharding"),
 )
 _FLAG = (False, True)
-_PAIRING = (None, "1f1b", "interleaved", "dualpipe", "dualpipe-v")
 
 
 class Setting(NamedTuple):
@@ -78,6 +77,12 @@ def _is_replicated(job: Job, schedule: str | None) -> bool:
     return job.model.has_weights and job.mesh.replicas(False) > 1
 
 
+def _may_pair(job: Job, schedule: str | None) -> bool:
+    """Under other schedules `overlap.ep` is on by default, and these alone act on it."""
+    pairs_anyway = schedule in ("dualpipe", "dualpipe-v")
+    return schedule in ("1f1b", "interleaved") or (pairs_anyway and job.mesh.ep > 1)
+
+
 def _is_piped(job: Job, schedule: str | None) -> bool:
     return job.mesh.pp > 1
 
@@ -128,9 +133,7 @@ SETTINGS: Mapping[str, Setting] = {
         "cp", True, lambda job, _: job.mesh.cp > 1 and job.cp_style == "ring"
     ),
     "training.overlap.pp": _overlap("pp", True, _is_piped),
-    "training.overlap.ep": _overlap(
-        "ep", False, lambda job, name: job.mesh.ep > 1 and name in _PAIRING
-    ),
+    "training.overlap.ep": _overlap("ep", False, _may_pair),
     "training.overlap.steps": _overlap("steps", False, _is_piped),
     **{
         f"training.{name}": _training(declared, *_PLAIN.get(name, ()))

@@ -7,6 +7,7 @@ from typing import Any
 from schedules.frameworks.settings import ANY, SETTINGS, listed_items
 from schedules.job import Job
 from schedules.keys import Flaw
+from schedules.pipelines.registry import AUTO
 from schedules.stack import Framework
 
 # A rule is the key to change, whether the job breaks it, the cause, and the fix. The cause follows
@@ -16,6 +17,7 @@ Rule = tuple[str, object, str, str]
 Rules = Callable[[Job, str | None], Iterator[Rule]]
 Values = Mapping[str, Collection[Any]]  # by scenario key
 
+HOPPER_AND_LATER = ("hopper", "blackwell", "blackwell-ultra")
 YES, NO, SOME = (True,), (False,), (ANY,)
 EVERYTHING: Values = {key: each.choices or SOME for key, each in SETTINGS.items()}
 
@@ -28,12 +30,17 @@ class Statement:
     native: Values  # what it has a setting of its own for
     plug_ins: Mapping[str, Values] = field(default_factory=dict)  # what each of them adds
     rules: tuple[Rules, ...] = ()  # which native values it refuses beside which others
+    release: str = ""  # is named in warnings, where releases differ in what they have
 
     def __post_init__(self) -> None:
         for values in (self.native, *self.plug_ins.values()):
             for key, listed in values.items():
                 for value in listed:
                     listed_items(key, value)
+
+    @property
+    def name(self) -> str:
+        return f"{self.framework.title} {self.release}".strip()
 
     def has(self, key: str, item: Any) -> bool:
         """Whether it has this value natively, in at least some job."""
@@ -48,23 +55,34 @@ class Statement:
                 if not (self.has(key, item) or is_moot) and setting.matters(job, schedule):
                     lacking.add(key)
                     yield self._lack(key, item)
-        for rules in self.rules:
+        for rules in (*self.rules, _common_rules):
             for key, is_broken, cause, fix in rules(job, schedule):
-                if is_broken and key not in lacking:
-                    yield Flaw(key, f"{self.framework.title} {cause}", fix)
+                if is_broken and not lacking & {key, _NEEDS.get(key)}:
+                    yield Flaw(key, f"{self.name} {cause}", fix)
 
     def _lack(self, key: str, item: Any) -> Flaw:
-        setting, name = SETTINGS[key], self.framework.title
+        setting, name = SETTINGS[key], self.name
         what = _WORDS[key].format(item) if key in _WORDS else _shown(item)
         others = [_shown(each) for each in setting.choices or setting.plain if self.has(key, each)]
         fix = f"it has {', '.join(others)}" if len(others) > 1 else "remove it"
         fix = f"use {others[0]}" if len(others) == 1 else fix
-        for plug_in, adds in self.plug_ins.items():
-            if item in adds.get(key, ()):
-                return Flaw(key, f"{name} needs {plug_in} for {what}", f"without that, {fix}")
+        needed = [plug_in for plug_in, adds in self.plug_ins.items() if item in adds.get(key, ())]
+        fix += "".join(f"; this needs {plug_in}" for plug_in in needed)
         verb = "cannot run" if key == "parallel.schedule" else "has no"
         is_named = key in _WORDS or (isinstance(item, str) and item != ANY)
         return Flaw(key, f"{name} {verb} {what if is_named else 'such setting'}", fix)
+
+
+def _common_rules(job: Job, schedule: str | None) -> Iterator[Rule]:
+    """What no real framework can run."""
+    if not job.framework.real:
+        return
+    is_alone = job.mesh.pp == 1 and schedule not in (None, "1f1b", AUTO)
+    yield "parallel.schedule", is_alone, f"runs {schedule} only in a pipeline", "remove it"
+    name = SETTINGS["training.dispatcher"].value(job, schedule)
+    is_absent = name in ("deepep", "hybridep") and job.gpu_architecture not in HOPPER_AND_LATER
+    cause = f"has {name} only on NVIDIA's Hopper and later"
+    yield "training.dispatcher", is_absent and not job.on_ideal_gpu, cause, "use all-to-all"
 
 
 def _shown(item: Any) -> str:
@@ -92,6 +110,8 @@ _WORDS = {
     "parallel.shard_group": "sharding within groups of replicas",
     "parallel.cp_style": "{} attention",
     "parallel.order": "order but tp-cp-dp-pp",
+    "training.overlap.tp": "overlap of tensor parallelism's transfers",
+    "training.overlap.ep": "paired passes that hide all-to-alls",
     "training.lora": "LoRA",
     "training.compile": "torch.compile",
     "training.loss": "{} loss",

@@ -121,7 +121,7 @@ def layout_of(setup: Setup) -> list[str]:
 def training_of(job: Job) -> list[str]:
     """Describe how a job trains: its framework, precision, adapters, optimizer and kernels."""
     precision = job.precision + f" with {job.fp8_scaling} scaling" * (job.precision == "fp8")
-    parts = [job.framework.name, precision]
+    parts = [job.framework.title, precision]
     if job.lora:
         weights = counting.weights(job.model, job.lora).items()
         trained = sum(count * weight.elements for weight, count in weights if weight.trained)

@@ -12,7 +12,7 @@ import pytest
 from helpers import summary
 
 from schedules.build.counting import parameters
-from schedules.conflicts import beyond_the_framework
+from schedules.frameworks.registry import beyond_the_framework
 from simulator.exporters.export import launch_of
 from simulator.importers.registry import import_launch
 from simulator.importers.torchtitan.flavors import FLAVORS

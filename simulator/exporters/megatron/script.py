@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from math import gcd
 from typing import Any
 
+from schedules.frameworks.registry import beyond_the_framework
 from schedules.job import Job
-from schedules.limits.registry import broken_rules
 from simulator.errors import Problem
 from simulator.exporters.megatron import training
 from simulator.exporters.megatron.layout import layout_flags
@@ -35,7 +35,7 @@ _RUN: list[Flag] = [
 def write(setup: Setup, context: dict[str, Any]) -> Written:
     """The script, with the nearest settings that Megatron accepts."""
     job, model = setup.job, setup.job.model
-    refused = {flaw.key for flaw in broken_rules(job, setup.pipeline.name)}
+    refused = {flaw.key for flaw in beyond_the_framework(job, setup.pipeline.name)}
     has_experts = model.uses("experts")
     groups: dict[str, Iterable[Flag]] = {
         "MODEL": model_flags(model, job.seq_len) if model.has_shape else _timed(job),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from schedules.limits.torchtitan import DEFAULT_REMAT
+from schedules.frameworks.torchtitan import DEFAULT_REMAT
 from simulator.importers.draft import Draft, Put, missing
 from simulator.importers.torchtitan.layout import model_keys
 from simulator.importers.torchtitan.settings import TYPE, Settings

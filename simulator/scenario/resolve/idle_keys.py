@@ -6,8 +6,9 @@ from functools import cache
 from typing import Any
 
 from schedules.build.layers import distinct_layers
-from schedules.conflicts import beyond_the_framework, trains_weights
+from schedules.conflicts import trains_weights
 from schedules.documents import PACKINGS
+from schedules.frameworks.registry import beyond_the_framework
 from schedules.job import Job, default_context
 from schedules.kernels import QUANTIZED
 from schedules.keys import Condition, Idle, keys_of, values_of
@@ -69,8 +70,9 @@ def idle_keys(
         problems.append(idle(*flaw) if isinstance(flaw, Idle) else Problem(*flaw))
     # Timed layers under the default framework are a lesson in schedules, and not a real job.
     is_real = job.model.has_shape or _given(section, "training.framework")
-    named = pipeline.name if is_real and pipeline.name in (*SCHEDULES, AUTO) else None
-    problems += [Problem(*flaw, kind="framework") for flaw in beyond_the_framework(job, named)]
+    named = pipeline.name if pipeline.name in (*SCHEDULES, AUTO) else None
+    flaws = beyond_the_framework(job, named) if is_real else ()
+    problems += [Problem(*flaw, kind="framework") for flaw in flaws]
     problems += [*_idle_items(job), *_unpaired(section, pipeline), *_slips(section, job)]
     problems += _doubts(section, job, gpu)
     return list(dict.fromkeys(problems))

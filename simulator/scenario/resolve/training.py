@@ -1,7 +1,7 @@
 """A job's sections as the Job that programs are built from."""
 
 from schedules.documents import Documents
-from schedules.frameworks.registry import FRAMEWORKS
+from schedules.frameworks.registry import stack_of
 from schedules.job import Job, default_context
 from schedules.kernels import QUANTIZED
 from schedules.keys import values_of
@@ -21,7 +21,7 @@ def resolve_job(
 ) -> Job:
     """The job that a section describes on this many GPUs, with its defaults filled in."""
     batch, parallel, training = section.batch, section.parallel, section.training
-    mesh, framework = resolve_mesh(parallel, gpus), FRAMEWORKS[training.framework]
+    mesh, framework = resolve_mesh(parallel, gpus), stack_of(training.framework, training.sharding)
     overlap = {axis for axis, on in training.overlap if on}
     schedule = "1f1b" if parallel.schedule == AUTO and mesh.pp == 1 else parallel.schedule
     if training.overlap.ep is None and schedule not in (None, "interleaved", "1f1b"):
@@ -50,6 +50,7 @@ def resolve_job(
         mtp_stage=parallel.mtp_stage if model.mtp_layers and mesh.pp > 1 else None,
         seed=seed,
         on_ideal_gpu=gpu.is_ideal,
+        gpu_architecture=gpu.architecture,
         **values_of(Training, given, context),
     )
     check_layout(section, job)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from schedules import conditions as when
 from schedules import training
 from schedules.documents import PACKINGS
-from schedules.frameworks.registry import FRAMEWORKS
+from schedules.frameworks.registry import FRAMEWORKS, SHARDINGS
 from schedules.keys import Condition
 from schedules.layers.registry import SUBLAYERS
 from schedules.layers.timed import Timed
@@ -275,6 +275,9 @@ class Overlap(Section):
 @extended(fields_of(training.Training))
 class Training(Section):
     framework: Annotated[str, one_of(*FRAMEWORKS)] = key("megatron", "whose behaviour to follow")
+    sharding: Annotated[str, one_of(*SHARDINGS)] | None = key(
+        None, "whose data parallelism (the framework's own)"
+    )
     overlap: Overlap = key(Overlap, "which traffic may run beside compute")
 
 
