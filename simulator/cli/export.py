@@ -49,7 +49,11 @@ def export(
 
 
 def note_unsaid(launch: "Launch") -> None:
-    """Lists how the launched job differs from the scenario's."""
+    """Lists what the training script must set, and how the launch differs from the scenario."""
+    if launch.in_script:
+        note("Set these in the training script:")
+    for setting in launch.in_script:
+        note(f"  - {setting}")
     if launch.unsaid:
         note(f"Could not be said to {launch.framework}:")
     for problem in launch.unsaid:

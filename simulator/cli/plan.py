@@ -176,12 +176,12 @@ def _write(found: Plan, rows: list[dict[str, Any]], folder: Path) -> list[str]:
 
 def _write_launch(winner: dict[str, Any], folder: Path) -> list[str]:
     from simulator.exporters.export import launch_of
-    from simulator.exporters.registry import EXPORTERS
+    from simulator.exporters.registry import EXPORTERS, exporter_of
     from simulator.scenario.read.files import write_text
     from simulator.scenario.resolve.setup import prepare
 
     setup = prepare(winner)
-    if (framework := setup.job.framework.name) not in EXPORTERS or not setup.job.model.has_shape:
+    if not (framework := exporter_of(setup.job.framework)) or not setup.job.model.has_shape:
         return []
     launch, name = launch_of(setup, framework), EXPORTERS[framework].file_name
     write_text(folder / name, launch.text)

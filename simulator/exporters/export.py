@@ -8,8 +8,9 @@ from typing import Any
 from schedules.layers.dispatch import dispatcher_name
 from schedules.layers.experts import Experts
 from schedules.ops import AXES
+from schedules.pipelines.actions import Pair
 from simulator.errors import Problem, ScenarioError
-from simulator.exporters.registry import EXPORTERS
+from simulator.exporters.registry import EXPORTERS, exporter_of
 from simulator.importers.draft import leaves
 from simulator.importers.registry import import_launch
 from simulator.scenario.read.source import Source
@@ -32,6 +33,7 @@ class Launch:
     text: str
     unsaid: list[Problem]  # how the launched job differs from the scenario's
     warnings: list[Problem]  # the scenario's own, under that framework
+    in_script: list[str]  # what the user's training script must set, beside this file
 
     def summary(self) -> dict[str, Any]:
         """What `clustersim export --to … --json` prints."""
@@ -39,6 +41,7 @@ class Launch:
             "to": self.framework,
             "text": self.text,
             "unsaid": list(map(str, self.unsaid)),
+            "in_script": self.in_script,
             "warnings": list(map(str, self.warnings)),
         }
 
@@ -47,13 +50,16 @@ def launch_of(setup: Setup, framework: str) -> Launch:
     """The nearest launch under one of `EXPORTERS`, whichever framework the scenario names."""
     framework = argument("--to", lambda name: choose(name, tuple(EXPORTERS)), framework)
     unsaid = []
-    if (own := setup.job.framework.name) != framework:
-        cause = f"is {own}, and the job's time and memory differ under {framework}"
+    if exporter_of(stack := setup.job.framework) != framework:
+        cause = f"is {stack.title}, and the job's time and memory differ under {framework}"
         fix = f"run it with --set training.framework={framework}"
+        fix += ", and without training.sharding" * stack.borrows
         unsaid.append(Problem("training.framework", cause, fix))
-        in_job = "framework" in setup.section.training.given() and setup.scenario.jobs
-        key = "jobs.0.training.framework" if in_job else "training.framework"
-        setup = prepare(setup.source.changed({key: framework}))
+        changes = {"framework": framework, "sharding": None}
+        given = setup.section.training.given() if setup.scenario.jobs else {}
+        places = ["training", *["jobs.0.training"] * bool(changes.keys() & given.keys())]
+        keys = {f"{place}.{name}": value for place in places for name, value in changes.items()}
+        setup = prepare(setup.source.changed(keys))
     setup = with_searched_schedules(setup)
     if setup.neighbours:
         unsaid.append(Problem("jobs", "this launches only the first job"))
@@ -65,7 +71,7 @@ def launch_of(setup: Setup, framework: str) -> Launch:
     named = tuple(f"{each.key}." for each in unsaid)
     differences = _differences(setup, framework, written.text)
     unsaid += [each for each in differences if not f"{each.key}.".startswith(named)]
-    return Launch(framework, written.text, unsaid, setup.warnings)
+    return Launch(framework, written.text, unsaid, setup.warnings, list(written.in_script))
 
 
 def _context(setup: Setup) -> dict[str, Any]:
@@ -126,10 +132,17 @@ def _job_keys(setup: Setup) -> dict[str, Any]:
         "cluster.gpus": mesh.size,
         "batch.global": job.global_batch,
         "parallel.dp": None,
+        "training.sharding": job.framework.sharding.name,
         "parallel.order": "-".join(axis for axis in mesh.order if getattr(mesh, axis) > 1),
         "training.reduce_dtype": job.reduce_dtype,
         **{f"training.overlap.{axis}": axis in job.overlap for axis in AXES},
     }
+    orders, layers = setup.pipeline.orders, job.model.layers
+    keys["training.overlap.ep"] = any(isinstance(item, Pair) for order in orders for item in order)
+    if "step" in job.cuda_graphs:  # which holds all of its parts
+        keys["training.cuda_graphs"] = ["step"]
+    if job.offload_layers == layers - 1 and not job.model.mtp_layers:  # the last one's never go
+        keys["training.offload_layers"] = None
     if keys.get("parallel.shard_group") == mesh.replicas(False):
         del keys["parallel.shard_group"]
     if job.model.uses("experts"):

@@ -11,3 +11,4 @@ class Written(NamedTuple):
 
     text: str
     unsaid: Sequence[Problem] = ()
+    in_script: Sequence[str] = ()  # settings that belong in the user's script, and not in this file

@@ -6,7 +6,10 @@ from pathlib import Path
 from unittest.mock import Mock, patch
 
 import deepspeed
+import torch
+from deepspeed.module_inject.auto_ep_config import validate_autoep_config
 from deepspeed.runtime.config import DeepSpeedConfig
+from deepspeed.runtime.engine import DeepSpeedEngine
 
 import simulator
 
@@ -14,12 +17,28 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "exporters"))
 from deepspeed_jobs import deepspeed_job
 
 
-def read(config, replicas):
+def check_dtypes(parsed, pp):
+    """The engine's choice of an optimizer wrapper, which raises where it has none."""
+    engine = Mock(pipeline_parallelism=pp > 1, _config=parsed)
+    engine.fp16_enabled.return_value = parsed.float16_config.enabled
+    engine.bfloat16_enabled.return_value = parsed.bfloat16_config.enabled
+    engine.zero_optimization.return_value = parsed.zero_enabled
+    engine.zero_optimization_stage.return_value = parsed.zero_optimization_stage
+    engine.get_data_types = lambda: DeepSpeedEngine.get_data_types(engine)
+    optimizer = torch.optim.AdamW([torch.zeros(1, requires_grad=True)])
+    with patch("deepspeed.comm.get_rank", return_value=0):
+        DeepSpeedEngine._do_optimizer_sanity_check(engine, optimizer)
+
+
+def read(config, tp, cp, pp):
     """What DeepSpeed's own parser and checks make of a config."""
+    replicas = 8 // (tp * cp * pp)
     mpu = Mock(["get_data_parallel_world_size"], get_data_parallel_world_size=lambda: replicas)
     with patch("deepspeed.comm.get_rank", return_value=0):
         parsed = DeepSpeedConfig(config, mpu)
-    zero = parsed.zero_config
+    zero, experts = parsed.zero_config, parsed.expert_parallel_config
+    check_dtypes(parsed, pp)
+    validate_autoep_config(experts, 8, pp, tp, cp, zero_stage=int(zero.stage))
     return {
         "microbatches": parsed.gradient_accumulation_steps,
         "micro": parsed.train_micro_batch_size_per_gpu,
@@ -27,6 +46,7 @@ def read(config, replicas):
         "bf16": parsed.bfloat16_config.enabled,
         "fp16": parsed.float16_config.enabled,
         "tp": parsed.tensor_parallel_config.autotp_size or 1,
+        "ep": experts.autoep_size,
         "offload": ["optimizer"] * bool(zero.offload_optimizer)
         + ["parameters"] * bool(zero.offload_param),
     }
@@ -36,7 +56,7 @@ with Path(__file__).with_name("deepspeed-exports.jsonl").open("w", encoding="utf
     for seed in range(40):
         job = deepspeed_job(seed)
         config = json.loads(simulator.export(job, to="deepspeed")["text"])
-        replicas = 8 // (job["parallel"]["tp"] * job["parallel"]["cp"] * job["parallel"]["pp"])
-        row = {"seed": seed, "release": deepspeed.__version__, "read": read(config, replicas)}
+        degrees = [job["parallel"][axis] for axis in ("tp", "cp", "pp")]
+        row = {"seed": seed, "release": deepspeed.__version__, "read": read(config, *degrees)}
         del config["clustersim"]
         print(json.dumps(row | {"config": config}), file=file)

@@ -10,7 +10,7 @@ def deepspeed_job(seed):
     zero = 1 if pp > 1 else pick([0, 1, 2, 3] if tp == 1 else [0, 1, 2])
     parallel = {"tp": tp, "cp": cp, "pp": pp, "zero": zero, "cp_style": "ulysses"}
     parallel |= {"sequence_parallel": pick([False, False, True])}
-    parallel |= pick([{}, {"bucket_size": "40MB"} if zero < 3 else {"shard_group": 2}])
+    parallel |= pick([{}, {"bucket_size": "40MB"} if zero < 3 else {}])
     training = {"framework": "deepspeed", "precision": precision}
     training |= pick([{}, {"overlap": {"dp": False}}])
     training |= pick([{}, {"recompute": "full"}, {"lora": {"rank": 4}}, {"loss": "fused-linear"}])
@@ -22,9 +22,15 @@ def deepspeed_job(seed):
         training |= pick([{}, {}, halves, halves | {"moment_dtype": "bf16"}])
     if not training["offload"]:
         training |= pick([{}, {}, {"optimizer": "muon"}])
+    model = {"preset": pick(["llama3.2-1b", "gpt2"]), "layers": 2}
+    if pp == cp == tp == 1 and pick([False, True]):
+        model, parallel["ep"] = {"preset": "qwen3-30b-a3b", "layers": 2}, pick([2, 8])
+        training["dispatcher"] = pick(["all-to-all", "deepep"])
+    if pp == 1:
+        training |= pick([{}, {}, {"framework": "transformers", "sharding": "deepspeed"}])
     return {
         "name": pick(["job", 'a "quoted"\nname $(echo x)', "日本語"]),
-        "model": {"preset": pick(["llama3.2-1b", "gpt2"]), "layers": 2},
+        "model": model,
         "cluster": {"preset": pick(["dgx-a100", "dgx-h100"]), "gpus": 8},
         "batch": {"global": 8 * micro * pick([1, 2]), "micro": micro, "seq_len": 512},
         "parallel": parallel,

@@ -29,12 +29,14 @@ def exported(job, overrides=None):
 @pytest.mark.parametrize("seed", range(25))
 def test_export_then_import_gives_the_same_time_and_memory(seed):
     job = deepspeed_job(seed)
+    if not job["parallel"]["zero"]:  # which cannot have gradients of another dtype
+        job["training"].pop("grad_dtype", None)
     launch = exported(job)
     imported = import_launch("deepspeed", launch["text"], "any name")
     ours, theirs = summary(job), summary(imported.scenario)
     for key in ("step_time_s", "peak_memory_bytes", "name"):
         assert theirs[key] == ours[key]
-    assert all("training script" in each for each in launch["unsaid"])
+    assert launch["unsaid"] == []
     assert not imported.not_modelled
 
 
@@ -53,6 +55,7 @@ def test_deepspeed_reads_each_export_as_the_job():
             "bf16": training["precision"] == "bf16",
             "fp16": training["precision"] == "fp16",
             "tp": parallel["tp"],
+            "ep": parallel.get("ep", 1),
             "offload": training["offload"],
         }
 
@@ -112,8 +115,21 @@ def test_context_parallelism_that_deepspeed_lacks_is_warned_of(layout, warned):
 
 
 def test_the_training_script_is_told_whole_values():
-    unsaid = exported(JOB, {"training.lora": {"rank": 8, "targets": ["q", "out"]}})["unsaid"]
-    assert 'training.lora.targets: set it to ["q", "out"] in the training script' in unsaid
+    launch = exported(JOB, {"training.lora": {"rank": 8, "targets": ["q", "out"]}})
+    assert 'training.lora.targets: ["q", "out"]' in launch["in_script"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "key", "absent"),
+    [
+        ({"parallel.zero": 3, "parallel.shard_group": 8}, "parallel.shard_group", "mics"),
+        ({"parallel.zero": 0, "training.grad_dtype": "fp32"}, "training.grad_dtype", "grad_accum"),
+    ],
+)
+def test_what_deepspeed_refuses_is_warned_of_left_out_and_listed(changes, key, absent):
+    launch = exported(JOB, changes)
+    assert absent not in launch["text"]
+    assert key in launch["warnings"][0] and launch["unsaid"][0].startswith(key)
 
 
 def test_a_plan_that_needs_context_parallelism_takes_ulysses():

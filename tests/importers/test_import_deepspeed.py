@@ -28,8 +28,9 @@ def test_a_printed_config_runs_as_the_scenario_that_one_would_write(capsys, tmp_
         "cluster": {"preset": "dgx-a100", "gpus": 16},
         "batch": {"global": 64, "micro": 2, "seq_len": 1024},
         "parallel": {"zero": 2, "bucket_size": "1GB"},
-        "training": {"framework": "deepspeed", "offload": "optimizer", "overlap.dp": False},
+        "training": {"offload": "optimizer", "overlap.dp": False},
     }
+    by_hand["training"] |= {"framework": "transformers", "sharding": "deepspeed"}  # it has "auto"
     assert "allgather_bucket_size" in summary(tmp_path / "job.yaml")["warnings"][0]
     unwarned = {"name": "scenario", "not_modelled": None}
     assert summary(tmp_path / "job.yaml", unwarned) == summary(by_hand)
@@ -91,3 +92,42 @@ def test_what_we_do_not_model_is_listed():
 def test_a_faulty_config_is_refused(text, said):
     with pytest.raises(simulator.ScenarioError, match=said):
         import_deepspeed(text, "ds.json")
+
+
+PLAIN = {MICRO: 1, STEPS: 1, "bf16": {"enabled": True}}
+
+
+def test_only_the_trainers_auto_brings_hugging_faces_layers():
+    def stack(config):
+        training = imported(PLAIN | config).scenario["training"]
+        return training["framework"], training.get("sharding")
+
+    assert stack({"gradient_clipping": "auto"}) == ("transformers", "deepspeed")
+    assert stack({}) == stack({"pipeline": {"stages": "auto"}}) == ("deepspeed", None)
+
+
+def test_mics_is_refused_by_name():
+    with pytest.raises(simulator.ScenarioError, match=r"mics_shard_size.*removed"):
+        imported(PLAIN | {"zero_optimization": {"stage": 3, "mics_shard_size": 4}})
+
+
+def test_cpu_checkpointing_moves_only_the_inputs_of_checkpoints():
+    config = PLAIN | {"activation_checkpointing": {"cpu_checkpointing": True}}
+    training = imported(config).scenario["training"]
+    assert (training["recompute"], training["offload"]) == ("full", ["activations"])
+    without = imported(config, REST | {"training.recompute": "none"})
+    under_trainer = imported(config | {"gradient_clipping": "auto"})
+    assert not any("offload" in each.scenario["training"] for each in (without, under_trainer))
+
+
+@pytest.mark.parametrize(("enabled", "ep"), [(True, 4), (False, None)])
+def test_autoep_gives_expert_parallelism(enabled, ep):
+    config = PLAIN | {"expert_parallel": {"enabled": enabled, "autoep_size": 4}}
+    found = imported(config, REST | {"model": "mixtral-8x7b"})
+    assert found.scenario["parallel"].get("ep") == ep
+    assert not found.not_modelled
+
+
+@pytest.mark.parametrize(("stages", "zero"), [(1, 0), (2, 1)])
+def test_stage_0_in_bf16_shards_only_under_a_pipeline(stages, zero):
+    assert imported(PLAIN | {"pipeline": {"stages": stages}}).scenario["parallel"]["zero"] == zero

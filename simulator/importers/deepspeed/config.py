@@ -15,14 +15,18 @@ from simulator.scenario.resolve.model import resolve_model
 _TOTAL, _MICRO = "train_batch_size", "train_micro_batch_size_per_gpu"
 _STEPS = "gradient_accumulation_steps"
 _ZERO = "zero_optimization."
+_MICS = f"{_ZERO}mics_shard_size"
 _DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "bfp16": "bf16"}
 _BF16 = ("bf16", "bfloat16")  # the two names of its section
 _KNOWN = re.compile(r"train_|gradient_acc|zero_optimization|b?fp?16|bfloat16|optimizer\.")
+# In other sections, such as `pipeline` and `expert_parallel`, "auto" is DeepSpeed's own value.
+_BY_TRAINER = re.compile(rf"{_KNOWN.pattern}|scheduler\.|gradient_clipping")
 _HARMLESS = re.compile(
     r"(optimizer\.params|scheduler|tensorboard|wandb|comet|csv_monitor|flops_profiler"
     r"|comms_logger|checkpoint|fp16|bf16|bfloat16)\..*|steps_per_print|wall_clock_breakdown"
     r"|gradient_clipping|dump_state|prescale_gradients|gradient_predivide_factor|memory_breakdown"
     r"|zero_allow_untested_optimizer|.*on_model_save|.*\.pin_memory|.*ignore_unused_parameters"
+    r"|expert_parallel\.(autoep_size|preset_model|comm_max_tokens_per_rank)"
 )
 # What the simulator does anyway.
 _USUAL = ("contiguous_gradients", "reduce_scatter", "allgather_partitions")
@@ -50,6 +54,10 @@ def import_deepspeed(
     if not any(map(_KNOWN.match, config.values)):
         cause = "has no DeepSpeed keys, such as train_batch_size or zero_optimization"
         raise config.refusal("", cause, "give the file that --deepspeed_config names")
+    if not config.is_auto(_MICS) and config.whole(_MICS, least=-1) > 0:
+        cause = "asks for MiCS, which DeepSpeed 0.20 has removed and refuses"
+        fix = "remove it; to simulate an older release, add --set parallel.shard_group=N"
+        raise config.refusal(_MICS, cause, fix)
     draft = start(source, overrides or {})
     if not draft.setting("model"):
         draft.put("model", lambda: missing("a preset, or the path of a Hugging Face config"))
@@ -75,6 +83,10 @@ def _put_layout(draft: Draft, config: Config) -> None:
     if put_degree("cp", "sequence_parallel_size"):
         draft.put("parallel.cp_style", lambda: "ulysses", "sequence_parallel_size")
     put_degree("pp", "pipeline.stages")
+    if config.on("expert_parallel.enabled") and put_degree("ep", "expert_parallel.autoep_size"):
+        key = "expert_parallel.comm_backend"
+        backend = config.choice(key, "comm", "comm", "deepep")
+        draft.put("training.dispatcher", lambda: backend.replace("comm", "all-to-all"), key)
 
 
 def _put_batch(draft: Draft, config: Config) -> None:
@@ -134,24 +146,42 @@ def _put_training(draft: Draft, config: Config) -> None:
             any(map(config.on, keys))  # an "auto" leaves it open
         return found.pop() if found else "fp32"
 
-    draft.put("training.framework", lambda: "deepspeed")
+    # The Trainer fills in these "auto" values, so such a config runs Hugging Face's layers.
+    if any(str(v).lower() == "auto" and _BY_TRAINER.match(k) for k, v in config.values.items()):
+        draft.put("training.framework", lambda: "transformers", 'its Trainer fills in "auto"')
+        draft.put("training.sharding", lambda: "deepspeed")
+    else:
+        draft.put("training.framework", lambda: "deepspeed")
     draft.put("training.precision", precision, "from fp16.enabled and bf16.enabled")
-    if not draft.setting("training.recompute"):
+    if _offloads_checkpoints(draft, config):
+        draft.put("training.recompute", lambda: "full", "cpu_checkpointing implies checkpoints")
+    elif not draft.setting("training.recompute"):
         draft.assumed.append(
             "no recomputation: the model's code turns it on, not this file."
             " For gradient checkpointing, set training.recompute=full"
         )
 
 
+def _offloads_checkpoints(draft: Draft, config: Config) -> bool:
+    """`cpu_checkpointing` moves the inputs of DeepSpeed's own checkpoints, and nothing else."""
+    key = "activation_checkpointing.cpu_checkpointing"
+    if config.is_auto(key) or not config.on(key):
+        return False
+    if draft.get("training.framework") == "transformers":
+        draft.assumed.append("cpu_checkpointing does nothing: the Trainer uses torch's checkpoints")
+        return False
+    return draft.setting("training.recompute") in (None, "full")
+
+
 def sharded_stage(draft: Draft, stage: int) -> int:
-    """Return the ZeRO stage that shards as DeepSpeed does at this one (its PRs 1801 and 7803)."""
+    """The ZeRO stage that shards as DeepSpeed's pipeline engine does at this one."""
     if stage or draft.setting("parallel.zero") is not None:
         return stage
     if draft.values["training.precision"] != "bf16":
         return stage
     draft.assumed.append(
-        "parallel.zero is 1: at stage 0, DeepSpeed's bf16 optimizer shards its state in the"
-        " releases of 2022-25. For a later one without a pipeline, set parallel.zero=0"
+        "parallel.zero is 1: at stage 0, the bf16 optimizer of DeepSpeed's pipeline engine"
+        " shards its state. Without that engine, set parallel.zero=0"
     )
     return 1
 
@@ -162,12 +192,9 @@ def _stage(config: Config) -> int:
 
 
 def _put_stage(draft: Draft, config: Config) -> None:
-    # What `export` wrote is for the current release, whose stage 0 shards only under a pipeline.
-    is_current = any(key.startswith(f"{KEY}.") for key in config.values)
-
     def stage() -> int:
-        is_plain = is_current and draft.get("parallel.pp", 1) == 1
-        return _stage(config) if is_plain else sharded_stage(draft, _stage(config))
+        is_piped = draft.get("parallel.pp", 1) > 1
+        return sharded_stage(draft, _stage(config)) if is_piped else _stage(config)
 
     draft.put("parallel.zero", stage, f"{_ZERO}stage")
     if draft.get("parallel.pp", 1) > 1 and draft.values["parallel.zero"] in (2, 3):
@@ -226,7 +253,7 @@ def _put_offload(draft: Draft, config: Config) -> None:
 
     def offload() -> list[str] | None:
         kept = {
-            "activations": config.on("activation_checkpointing.cpu_checkpointing"),
+            "activations": _offloads_checkpoints(draft, config),
             "optimizer": leaves_gpu("optimizer", "cpu_offload", 1),
             "parameters": leaves_gpu("param", "cpu_offload_param", 3),
         }
@@ -246,21 +273,15 @@ def _put_zero(draft: Draft, config: Config) -> None:
         dtype = draft.get("training.grad_dtype") or draft.get("training.precision")
         return elements * (4 if dtype == "fp32" else 2)
 
-    def shard_group() -> int | None:
-        key = f"{_ZERO}mics_shard_size"
-        size = 0 if config.is_auto(key) else config.whole(key, least=-1)
-        return size if size > 0 else None
-
     def overlap() -> bool | None:
         key, zero = f"{_ZERO}overlap_comm", draft.get("parallel.zero")
         if not zero:
             return None
         if not (draft.setting("parallel.zero") or _stage(config)):
-            return False  # the bf16 optimizer of stage 0 reduces after the backward
+            return False  # the pipeline's bf16 optimizer reduces after the backward
         return bool(zero == 3) if config.is_auto(key) else config.on(key, zero == 3)
 
     draft.put("parallel.bucket_size", bucket_size, "reduce_bucket_size, from elements to bytes")
-    draft.put("parallel.shard_group", shard_group, "mics_shard_size")
     draft.put("training.overlap.dp", overlap, "overlap_comm, by default only at stage 3")
 
 
