@@ -10,7 +10,7 @@ test: .venv/installed-test
 	$(BIN)/pytest -q -n 2
 
 # The property tests, on SCALE times as many examples. To repeat a failure: make hunt SEED=123
-SCALE ?= 5
+SCALE ?= 8
 hunt: .venv/installed-test
 	@seed=$(or $(SEED),$$(date +%s)); trap 'echo "To repeat: make hunt SEED=$$seed SCALE=$(SCALE)"' EXIT; \
 		echo "Seed $$seed"; CLUSTERSIM_SEED=$$seed CLUSTERSIM_SCALE=$(SCALE) \

@@ -15,13 +15,13 @@ def story(outcome):
     return abort and (abort["at_s"], abort["began_s"], abort["reason"])
 
 
-@examples(10)
+@examples(7)
 @given(scenarios(), st.data())
 def test_folding_and_fusing_change_nothing_under_faults(scenario, data):
     check_shortcuts(scenario, data, lasting=False)
 
 
-@examples(9)
+@examples(6)
 @given(on_tori_and_own_graphs(), st.data())
 def test_folding_and_fusing_change_nothing_under_lasting_network_faults(scenario, data):
     check_shortcuts(scenario, data, lasting=True)

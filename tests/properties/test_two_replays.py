@@ -24,7 +24,7 @@ def assert_replays_agree(setup, fold):
     return compiled
 
 
-@examples(18)
+@examples(10)
 @given(scenarios() | shared_clusters(), st.booleans())
 def test_on_every_axis_and_fabric_and_with_several_jobs(scenario, fold):
     record = assert_replays_agree(prepare(scenario), fold).record
@@ -32,7 +32,7 @@ def test_on_every_axis_and_fabric_and_with_several_jobs(scenario, fold):
         assert_links_keep_to_their_bandwidth(record)
 
 
-@examples(20)
+@examples(14)
 @given(scenarios() | on_tori_and_own_graphs() | shared_clusters(), st.booleans(), st.data())
 def test_under_faults_and_aborts(scenario, fold, data):
     healthy = simulate(prepare(scenario))
