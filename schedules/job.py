@@ -55,6 +55,7 @@ class Job(Training):
             adds_gradients=not framework.sharding.frees_gradients,
             style=framework.layers,
             real=framework.real,
+            merges_copies=framework.merges_copies,
             is_compiled=self.is_compiled,
             fusions=frozenset(filter(self.fuses, (*FUSED, "experts"))),
             cuda_graphs=frozenset() if self.on_ideal_gpu else self.cuda_graphs,

@@ -101,6 +101,7 @@ class Framework:
     pipeline_runtime: str = ""  # whose rules its schedules follow: megatron or pytorch
     blocks_in_1f1b: bool = False  # without interleaving, a stage waits for its sends
     real: bool = True  # it has workspace, and small bookkeeping collectives
+    merges_copies: bool = True  # DeepEP sends a token once to a rank, for all of its experts there
     borrows: bool = False  # its data parallelism is another framework's
 
     @property
@@ -113,4 +114,4 @@ class Framework:
         return replace(self, sharding=sharding, borrows=True)
 
 
-TEXTBOOK = Framework("textbook", real=False)  # the closed forms of the papers
+TEXTBOOK = Framework("textbook", real=False, merges_copies=False)  # the papers' closed forms

@@ -129,7 +129,7 @@ def _merged(ctx: Context, tokens: Tokens) -> tuple[float, Exchange]:
     if max_groups >= min(groups, top_k):  # then the groups do not limit where a token goes
         groups, max_groups = experts, top_k
     copies: float = top_k
-    if ctx.real:  # one copy serves all of a rank's experts
+    if ctx.merges_copies:
         reachable = experts * max_groups // groups if max_groups < top_k else experts
         local = min(experts // ctx.mesh.ep, reachable)
         copies = reachable / local * (1 - comb(reachable - local, top_k) / comb(reachable, top_k))
