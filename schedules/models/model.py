@@ -5,9 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from schedules.keys import keys_of
-from schedules.layers.backbone import MAX_LAYERS as MAX_LAYERS
-from schedules.layers.backbone import Backbone as Backbone
-from schedules.layers.backbone import Dimensions
+from schedules.layers.backbone import Backbone, Dimensions
 from schedules.layers.sublayer import Sublayer
 
 

@@ -10,9 +10,9 @@ from schedules import training
 from schedules.documents import PACKINGS
 from schedules.frameworks.registry import FRAMEWORKS, SHARDINGS
 from schedules.keys import Condition
+from schedules.layers.backbone import MAX_LAYERS, Backbone
 from schedules.layers.registry import SUBLAYERS
 from schedules.layers.timed import Timed
-from schedules.models.model import MAX_LAYERS, Backbone
 from schedules.pipelines.registry import AUTO, SCHEDULES
 from simulator import units
 from simulator.errors import refuse
