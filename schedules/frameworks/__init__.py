@@ -1,1 +1,1 @@
-"""Training frameworks: the policies that each uses, and the layouts that it can run."""
+"""Training frameworks: how each behaves, and the statement of what it can run."""

@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer on DDP or FSDP2, with the models of transformers 5.27 and peft 0.22."""
+"""Hugging Face's Trainer on DDP, FSDP2 or DeepSpeed, as of transformers 5.27 and peft 0.22."""
 
 from collections.abc import Iterator
 from dataclasses import replace
