@@ -24,7 +24,7 @@ MAXTEXT = Framework(
     ),
 )
 
-# These were not checked against an installed release.
+# These are assumed from its published runs, and were not checked against a release.
 _NATIVE: Values = {
     **{f"parallel.{key}": SOME for key in ("tp", "cp", "pp", "ep", "expert_tp", "order")},
     "parallel.shard_group": SOME,
@@ -39,6 +39,9 @@ _NATIVE: Values = {
     "training.attention": ("unfused",),
     "training.dropout": YES,
     "training.fusions": ("norm", "rotary", "optimizer"),
+    "training.overlap.tp": YES,
+    "training.recompute": ("selective",),
+    "training.recompute_modules": EVERYTHING["training.recompute_modules"],
     "training.loss": ("chunked",),
     "training.keep": EVERYTHING["training.keep"],
     "training.keep_on_host": YES,

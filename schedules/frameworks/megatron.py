@@ -69,6 +69,7 @@ _PLUG_INS: dict[str, Values] = {
         "parallel.schedule": ("zb-h1", "zb-h2", "zb-v", "v-half", "v-min"),
         "training.overlap.steps": YES,
     },
+    "Megatron-Bridge": {"training.fp8_attention": YES},
     "Megatron-Bridge or ms-swift": {"training.lora": SOME},
 }
 

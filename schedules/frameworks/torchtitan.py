@@ -63,6 +63,7 @@ _PLUG_INS: dict[str, Values] = {
         "training.fp8_scaling": ("row",),
         "training.fp8_gather": YES,
         "training.recompute": ("per-op",),
+        "training.recompute_layers": SOME,
     }
 }
 # Its default policy saves the outputs of GEMMs and attention, and computes the rest again.

@@ -9,14 +9,15 @@ from strategies import examples, scenarios
 
 import simulator
 from simulator.actions import B, F
+from simulator.scenario.resolve.setup import prepare
 
 
 def assert_runs_again(first):
     stored = json.loads(json.dumps(first["scenario"], allow_nan=False))
     second = summary(stored)
     # Timed layers are held to a framework's limits only once it is named, as it is when stored.
-    idle = [each for each in second["warnings"] if "megatron cannot" not in each]
-    assert len(idle) <= len(first["warnings"])
+    limits = [each for each in prepare(stored).warnings if each.kind == "framework"]
+    assert len(second["warnings"]) - len(limits) <= len(first["warnings"])
     for figures in (first, second, *first.get("jobs", ()), *second.get("jobs", ())):
         del figures["warnings"]
     if stored.get("parallel", {}).get("schedule") != "auto":

@@ -72,6 +72,9 @@ def idle_keys(
     is_real = job.model.has_shape or _given(section, "training.framework")
     named = pipeline.name if pipeline.name in (*SCHEDULES, AUTO) else None
     flaws = beyond_the_framework(job, named) if is_real else ()
+    # A shipped scenario describes a published run, which had the release of its day.
+    if source.ships("training.framework") and not source.overridden:
+        flaws = ()
     problems += [Problem(*flaw, kind="framework") for flaw in flaws]
     problems += [*_idle_items(job), *_unpaired(section, pipeline), *_slips(section, job)]
     problems += _doubts(section, job, gpu)
