@@ -122,6 +122,8 @@ def test_the_best_is_that_of_simulating_everything(name):
 def test_no_bound_is_above_the_simulation(scenario, freed, seed):
     """Of every branch on a random way down to a layout, and of that layout's op streams."""
     random = Random(seed)
+    if scenario["parallel"]["schedule"] == registry.AUTO:  # a plan searches the named ones first
+        freed = freed | {"parallel.schedule"}
     source = load(scenario, dict.fromkeys((*freed, "parallel.dp")))
     space, path = space_of(source, any_layout=True), []
     branches = [root for root in Tree(space).roots() if space.job(root.overrides)]
