@@ -37,7 +37,7 @@ def _fields() -> dict[str, Any]:
 
 @cache
 def _conditions() -> dict[str, list[Condition]]:
-    """For each key that has any, as its declaration gives them."""
+    """The conditions under which each key has an effect, as its declaration gives them."""
     found = {key: [m for m in f.metadata if isinstance(m, Applies)] for key, f in _fields().items()}
     return {key: list(applies[0].conditions) for key, applies in found.items() if applies}
 
