@@ -83,6 +83,12 @@ def _layout_limits(job: Job, schedule: str | None) -> Iterator[Rule]:
         "set it to true",
     )
     yield (
+        "training.overlap.pp",
+        schedule == "1f1b" and mesh.pp > 1 and "pp" in job.overlap,
+        "overlap a pipeline's transfers without interleaving",
+        "remove it, or use interleaved",
+    )
+    yield (
         "parallel.sequence_parallel",
         has_experts and mesh.tp > 1 and not job.sequence_parallel,
         "train experts under tp without sequence parallelism",

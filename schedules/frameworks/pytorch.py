@@ -105,7 +105,7 @@ def _async_tp_rules(job: Job, schedule: str | None) -> Iterator[Rule]:
 STATEMENT = Statement(PYTORCH, NATIVE, _PLUG_INS, (fsdp_rules, loss_rules, _async_tp_rules))
 ON_DEEPSPEED = Statement(
     PYTORCH.on(deepspeed.DEEPSPEED.sharding),
-    {**_LAYERS, **deepspeed.ENGINE},
+    {**_LAYERS, **deepspeed.ENGINE, "training.cuda_graphs": ()},
     _PLUG_INS,
     (loss_rules, deepspeed.engine_rules),
 )

@@ -78,7 +78,8 @@ def write(setup: Setup, context: dict[str, Any]) -> Written:
         unsaid.append(Problem("training.recompute", cause, "full with training.keep is exact"))
     if "norm" not in job.fusions and not job.compile:
         cause = "lacks norm, but 0.4.0 always fuses RMSNorm"
-        unsaid.append(Problem("training.fusions", cause, "add norm to simulate the launch"))
+        if job.model.norm == "rmsnorm":
+            unsaid.append(Problem("training.fusions", cause, "add norm to simulate the launch"))
         context = context | {"training.fusions": sorted(job.fusions & {"rotary"})}
     pipeline, csv = _pipeline(setup) if job.mesh.pp > 1 else ({}, "")
     body = "\n".join(_recipe(job, flavor, layers, pipeline))

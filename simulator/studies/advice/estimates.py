@@ -26,6 +26,7 @@ _PRICES = {Cost.HOST_MEMORY: 0.15, Cost.NUMERICS: 0.2, Cost.GPUS: 0.1, Cost.BATC
 _GPUS_PRICE = 0.5  # for each unit of their logarithm, so that the fewest that will do are taken
 # Memory over the limit costs ever more, until the best variant fits.
 _EXCESS_PRICES = (0.5, 2, 8, 50)
+_LEAST_EXCESS = 0.02  # is added to any excess, so that a near miss is still a miss
 _DOUBT = 0.03  # in a guess, within which the best change tries other values of its own keys
 _FEW = 3  # of the best variants, whose neighbours are tried
 _PATIENCE = 3  # times the work, for as long as nothing fits
@@ -93,7 +94,7 @@ class Estimates:
 
     @property
     def fitting(self) -> list[Estimate]:
-        """Those that fit, the best first."""
+        """The changes that fit, the best first."""
         return sorted(filter(self._fits, self.all), key=lambda each: each.price)
 
     def search(self, costs: Collection[Cost] = (), without: str = "") -> Estimate | None:
@@ -143,7 +144,8 @@ class Estimates:
         return estimate.memory_bytes <= self._limit_bytes
 
     def _excess(self, memory_bytes: float) -> float:
-        return log(max(1, memory_bytes / max(self._limit_bytes, 1)))
+        ratio = memory_bytes / max(self._limit_bytes, 1)
+        return log(ratio) + _LEAST_EXCESS if ratio > 1 else 0
 
     def _objective(self, excess_price: float, estimate: Estimate) -> float:
         return estimate.price + excess_price * self._excess(estimate.memory_bytes)

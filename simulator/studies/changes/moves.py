@@ -169,12 +169,12 @@ def _switches(setup: Setup) -> Iterator[Move]:
             yield Move(f"{loss} loss", {"training.loss": loss}, _WORKING, share)
     if job.loss == "chunked" and job.loss_chunks < _MOST_LOSS_CHUNKS:
         yield Move("more loss chunks", {"training.loss_chunks": _MOST_LOSS_CHUNKS}, _WORKING, 0.2)
-    for key, name, part in (
-        ("training.cuda_graphs", "CUDA graphs", "host"),
-        ("training.fusions", "fused experts", "compute"),
-    ):
-        if key in switches and not getattr(job, key.removeprefix("training.")):
-            yield Move(name, {key: switches[key][1]}, shortens=(part,))
+    if (graphs := switches.get("training.cuda_graphs")) and not job.cuda_graphs:
+        for scopes, name in zip(graphs[1:], ("CUDA graphs", "a CUDA graph of the step")):
+            yield Move(name, {"training.cuda_graphs": scopes}, shortens=("host",))
+    if kernels := set(switches.get("training.fusions", [None])[-1] or ()) - job.fusions:
+        name, fusions = f"fused {' and '.join(sorted(kernels))}", sorted(job.fusions | kernels)
+        yield Move(name, {"training.fusions": fusions}, shortens=("compute",))
     if job.model.has_shape and not job.compile:
         yield Move("torch.compile", {"training.compile": True}, shortens=("compute",))
     if not job.fuses("optimizer"):

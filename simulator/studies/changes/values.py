@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from schedules.frameworks.registry import beyond_the_framework
+from schedules.frameworks.registry import beyond_the_framework, offers
 from schedules.job import Job
 from simulator.scenario.read.source import Overrides
 from simulator.scenario.resolve.hardware import Hardware
@@ -74,7 +74,11 @@ def switches(job: Job, gpus: Sequence[Gpu], domain: int) -> dict[str, list[Any]]
     architectures = {gpu.architecture for gpu in gpus}
     libraries = ["hybridep", "deepep"] * (architectures <= {"hopper", *_BLACKWELL})
     scopes = ["attention", *(scope for scope, kind in _GRAPH_SCOPES.items() if model.uses(kind))]
-    fuses_experts = model.uses("experts") and architectures <= _BLACKWELL
+    graphs = [None, scopes, *[["step"]] * (not job.data or job.packing != "padded")]
+    # A fused norm costs nothing, so every layout has it if the framework can be told to.
+    is_fused = "norm" in job.framework.layers.fusions or job.is_compiled or model.norm != "rmsnorm"
+    norm = ["norm"] * (not is_fused and offers(job.framework, "training.fusions", "norm"))
+    experts = [["experts", *norm]] * (model.uses("experts") and architectures <= _BLACKWELL)
     losses = dict.fromkeys(["fused", job.framework.layers.loss, "chunked", "fused-linear"])
     values: dict[str, list[Any]] = {
         "training.dispatcher": [*libraries, "all-to-all", "all-gather"] * (mesh.ep > 1),
@@ -85,8 +89,8 @@ def switches(job: Job, gpus: Sequence[Gpu], domain: int) -> dict[str, list[Any]]
         "training.overlap.dp": [None, False],
         "training.overlap.cp": [None, False],
         "training.overlap.pp": [None, False] * (mesh.pp > 1),
-        "training.cuda_graphs": [None, scopes, ["step"]] * (not job.on_ideal_gpu),
-        "training.fusions": [None, sorted(job.fusions | {"experts"})] * fuses_experts,
+        "training.cuda_graphs": graphs * (not job.on_ideal_gpu),
+        "training.fusions": [norm or None, *experts],
     }
     unused = unused_keys(job)
     return {key: each for key, each in values.items() if each and key not in unused}

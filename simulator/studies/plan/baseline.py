@@ -55,7 +55,7 @@ def reluctance(space: Space, mesh: Overrides) -> float:
 
 
 def _layouts(search: Search, deadline_s: float) -> Iterator[Branch]:
-    """Those that the bounds leave a chance of fitting, in the order in which to try them."""
+    """Yield the layouts that the bounds leave a chance of fitting, in the order of trial."""
     space, tree = search.tree.space, search.tree
     resorts = [each for each in _RESORTS if each[0] == 3 or space.offers("parallel.zero", 1)]
     meshes = [(reluctance(space, mesh), mesh) for mesh in spaces.meshes(space)]

@@ -93,7 +93,7 @@ def _few(search: Search, roots: set[_Root], tries: int) -> Callable[[Branch], bo
 
 
 def _kinds(overrides: Overrides) -> tuple[object, object, object]:
-    """Keys that are equal for layouts of the same root, of the same pipeline, and sharded alike."""
+    """Return keys that are equal for the same root, the same pipeline, and like sharding."""
     root = _root(overrides), overrides.get("training.overlap.ep")
     pipeline = root, str(overrides["parallel.schedule"]), overrides["parallel.virtual_stages"]
     return root, pipeline, (pipeline, overrides["parallel.zero"] > 1)

@@ -96,7 +96,7 @@ def _row(plan: Plan, found: Found) -> Row:
 
 
 def _limit_cost(plan: Plan, found: Found) -> float | None:
-    """On the best row under `any_layout`: the framework's own best step, over this one."""
+    """The best row under `any_layout` gives the framework's own best step, over its own."""
     if not plan.runnable or found is not plan.best[0]:
         return None
     return plan.runnable.time_s / found.time_s if found.time_s else 1.0

@@ -30,7 +30,7 @@ class Shardings:
         self._known_gathers: dict[object, int] = {}
 
     def unlike(self, job: Job) -> list[Overrides]:
-        """For the job's mesh, the first of each set of shardings that have the same layers."""
+        """Return the first of each set of this mesh's shardings that have the same layers."""
         firsts: dict[object, Overrides] = {}
         for choice, _, layers in self._of(job):
             firsts.setdefault(layers, choice)
@@ -73,5 +73,5 @@ class Shardings:
 
 
 def _effect_on_layers(job: Job) -> object:
-    """All that the layers read of the ZeRO stage."""
+    """Return all that the layers read of the ZeRO stage."""
     return job.autocasts, job.grad_dtype, bool(job.fp8_gather and job.zero)

@@ -54,7 +54,7 @@ def fewest_gpus(space: Space, deadline_s: float, progress: Progress) -> Size | N
 
 
 def _state_bytes(job: Job) -> float:
-    """Of one copy of the model's state, which the GPUs must hold between them."""
+    """The GPUs must hold one copy of the model's state between them."""
     alone = [replace(job, mesh=Mesh(), zero=zero) for zero in range(4)]
     return counting.parameters(job.model) * min(float(weight_bytes(x).state.min()) for x in alone)
 

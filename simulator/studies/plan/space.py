@@ -170,9 +170,13 @@ def _updated(section: S, changes: Overrides) -> S:
 
 
 def _beyond(job: Job, overrides: Overrides) -> set[str]:
+    """Return the keys that the framework or a sublayer objects to."""
     name = overrides.get("parallel.schedule")
     named = name if isinstance(name, str) and name in SCHEDULES else None
-    return {key for key, *_ in beyond_the_framework(job, named)}
+    of_layers = (flaw for each in job.model.used for flaw in each.warnings(job.context))
+    keys = {flaw.key for flaw in (*beyond_the_framework(job, named), *of_layers)}
+    # A plan never turns this on, and its default is settled only with the pipeline's orders.
+    return keys - {"training.overlap.pp"} if "pp" in job.overlap else keys
 
 
 def degrees_of(overrides: Overrides) -> tuple[int, ...]:

@@ -53,7 +53,7 @@ class Plan:
 
     @property
     def winner(self) -> Row | None:
-        """As a scenario."""
+        """The best layout, as a scenario."""
         return (
             {"name": self.name} | self.search.scenario(self.best[0].overrides)
             if self.best
@@ -187,7 +187,7 @@ def _goals(search: Search, top: int, end_s: float, may_end_early: bool = False) 
     usable, start_s = search.tree.space.usable_bytes, time.monotonic()
 
     def after(share: float) -> float:
-        """Of the time that is left."""
+        """Return the moment when this share of the remaining time has passed."""
         return (1 - share) * time.monotonic() + share * end_s
 
     def quickest(_: Overrides) -> Limits:
@@ -250,7 +250,7 @@ def _check_searched(search: Search, space: Space, budget_s: float) -> None:
 
 
 def _leaner(search: Search) -> list[Found]:
-    """Those that nothing beats in both time and memory, thinned to steps of a tenth or more."""
+    """Return the layouts that none beats in both time and memory, a tenth or more apart."""
     front: list[Found] = []
     for each in sorted((each for each in search.found if each.fits), key=ranking):
         if not front or each.memory_bytes < 0.9 * front[-1].memory_bytes:

@@ -87,7 +87,7 @@ class Tree:
         self._shardings = Shardings(layouts, self._router)
 
     def roots(self) -> Iterator[Branch]:
-        """Unchecked and unpriced, so that making them is quick. Some have no children."""
+        """The roots are unchecked and unpriced, so making them is quick. Some have no children."""
         for overrides in space.meshes(self.space):
             yield _branch(overrides, 0, 0, Depth.UNPRICED, partial(self._priced, overrides))
 
@@ -110,7 +110,7 @@ class Tree:
         return _branch(overrides, 0, work.least_bytes(counts, stages, weights).min(), Depth.LAYOUT)
 
     def _priced(self, overrides: Overrides) -> Iterator[Branch]:
-        """As the job is, without recomputation unless that is set: more of it only adds work."""
+        """Price a root without recomputation unless that is set: more of it only adds work."""
         if not (job := self.space.job(overrides | {"parallel.zero": 0})):
             return
         overrides = overrides | space.usual_switches(
@@ -135,7 +135,7 @@ class Tree:
             yield _branch(overrides, *self._mean_rank(job, holds), Depth.RECOMPUTATION, children)
 
     def _mean_rank(self, job: Job, holds: bool) -> tuple[float, float]:
-        """Its share of the work and the weights; and, if it `holds` them, of one microbatch."""
+        """The mean rank has a share of the work and weights, and of a microbatch if it `holds`."""
         whole, pp = self._passes(job).stages((job.model.layers,), job.recompute_layers), job.mesh.pp
         may_pair = pp > 1 or "parallel.schedule" in self.space.fixed or "ep" in job.overlap
         may_pair |= job.mesh.ep > 1 and len(self._schedules(pp)) > 1
@@ -196,7 +196,7 @@ class Tree:
         return job.mesh.ep > 1 and self.space.scenario.training.overlap.ep is not False
 
     def _passes(self, job: Job) -> Passes:
-        """Shared by jobs whose layers are the same, on groups that lie alike."""
+        """Jobs share their passes if their layers are the same, on groups that lie alike."""
         shapes = self._shapes(job.mesh)
         lie = tuple(tuple(map(communication.signature, each)) for each in shapes.values())
         job = replace(job, recompute_layers=None)
@@ -207,7 +207,7 @@ class Tree:
         return self._known_passes[key]
 
     def _find_shapes(self, mesh: Mesh) -> dict[str, list[GroupTopology]]:
-        """Of the groups within a layer, along the first pipeline."""
+        """Find how a layer's groups lie in the network, along the first pipeline."""
         mesh = replace(mesh)  # its grids are large, and go with this copy
         groups, ranks = mesh.groups(), mesh.grid[:, 0, 0, 0]
         sizes = {"tp": mesh.tp, "cp": mesh.cp, "cp-ring": mesh.cp}
@@ -235,7 +235,7 @@ class Tree:
         return resolve_pipeline(section, job, layouts.plain.cost_model, layouts.source, []).orders
 
     def _count_passes(self, pp: int, microbatches: int, number: int) -> work.PassCounts | None:
-        """None if the schedule cannot take these numbers of ranks and microbatches."""
+        """Count a schedule's passes, or return None if it refuses these ranks and microbatches."""
         name = self._schedules(pp)[number]["parallel.schedule"]
         is_plain = isinstance(name, str) and name in SCHEDULES
         is_plain &= not self.space.scenario.parallel.microbatch_group
@@ -248,7 +248,7 @@ class Tree:
             return None
 
     def _splits(self, layers: Job, pp: int, stages: int) -> dict[tuple[int, ...], object]:
-        """The distinct ones, each under its plainest name."""
+        """Return the distinct splits of layers, each under its plainest name."""
         key = stages, pp > 1, layers
         if key not in self._known_splits:
             found = self._known_splits[key] = {}
