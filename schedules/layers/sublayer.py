@@ -1,4 +1,4 @@
-"""What every kind of sublayer provides. docs/architecture.md shows how to add one."""
+"""What every kind of sublayer provides. docs/extending.md shows how to add one."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The examples of the README and docs/ run. docs/architecture.md says how to mark one."""
+"""The examples of the README and docs/ run. docs/extending.md says how to mark one."""
 
 import io
 import re
