@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from simulator.errors import refuse, suggest
-from simulator.scenario.read.source import Source
+from simulator.scenario.read.source import Overrides, Source
 from simulator.units import shown
-
-Overrides = Mapping[str, Any]
 
 
 @dataclass(frozen=True)

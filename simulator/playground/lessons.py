@@ -1,7 +1,7 @@
 """The lessons that the playground opens on. Each is small enough to redraw as a slider moves."""
 
-from simulator.playground.controls import Control, Lesson, Overrides, each
-from simulator.scenario.read.source import load
+from simulator.playground.controls import Control, Lesson, each
+from simulator.scenario.read.source import Overrides, load
 
 SCHEDULES = {
     "Naive": "naive",

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from math import isfinite
 
 from simulator.errors import printable
-from simulator.playground.controls import Control, Lesson, Overrides, each
+from simulator.playground.controls import Control, Lesson, each
 from simulator.playground.lessons import SCHEDULES
-from simulator.scenario.read.source import Source
+from simulator.scenario.read.source import Overrides, Source
 from simulator.scenario.resolve.setup import Setup, prepare
 from simulator.units import format_bytes
 from topologies.hardware.cluster import Cluster

@@ -85,6 +85,17 @@ def test_the_switches_end_at_the_best_of_all_their_combinations():
     assert best["proven"] and best["step_time_s"] == min(times_s) < times_s[0]
 
 
+def test_a_plan_takes_cuda_graphs_for_small_kernels_and_fused_experts_only_on_blackwell():
+    parallel = {"tp": 1, "cp": 1, "pp": 1, "ep": 4, "zero": 1, "shard_group": 4}
+    scenario = small(MOE, parallel=parallel, training={"recompute": "none"})
+    hopper, blackwell = (
+        plan(scenario, {"cluster.preset": preset, "batch.micro": 1}).loc[0]
+        for preset in ("dgx-h100", "dgx-b200")
+    )
+    assert hopper["training.cuda_graphs"] and not hopper["warnings"]
+    assert (hopper["training.fusions"], blackwell["training.fusions"]) == (None, ["experts"])
+
+
 def test_the_rule_of_thumb_spreads_experts_over_the_node_and_says_when_it_is_all_there_is():
     scenario = {
         "model": "qwen3-30b-a3b",

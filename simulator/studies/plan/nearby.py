@@ -9,7 +9,7 @@ from simulator.scenario.read.source import Overrides
 from simulator.studies.changes.local_search import Neighbour, local_search
 from simulator.studies.plan.baseline import reluctance
 from simulator.studies.plan.search import Found, Goal, Limits, Search, ranking
-from simulator.studies.plan.space import MESH_KEYS, meshes, switched
+from simulator.studies.plan.space import MESH_KEYS, meshes
 from simulator.studies.plan.tree import Branch, Depth
 
 _ROOT_KEYS = (*MESH_KEYS, "batch.micro")
@@ -50,7 +50,7 @@ def switching(search: Search, few: int, until_s: float) -> Iterator[Goal]:
         return Limits(search.best_of[_root(overrides)[:-1]].time_s, space.usable_bytes)
 
     def others(found: Found) -> Iterator[Neighbour]:
-        return map(Neighbour, filter(search.is_new, switched(space, found.overrides)))
+        return map(Neighbour, search.untried_switches(found))
 
     for batch in local_search(search.best_of.values, ranking, others, few):
         leaves = [Branch(each.overrides, 0, 0, Depth.LAYOUT) for each in batch]

@@ -22,6 +22,7 @@ from simulator.studies.variants import Row, standalone
 from simulator.studies.workers import Failure, finished
 
 Result = Row | tuple[float, int] | Failure  # a summary, or bounds that rule the layout out
+_GRAPHS, _NOTABLE_WAIT = "training.cuda_graphs", 0.002  # the wait is a share of the step
 _TIME_RISE, _MEMORY_RISE = 0.04, 0.1  # guesses, for each level of the tree
 
 
@@ -143,8 +144,15 @@ class Search:
     @property
     def proven(self) -> bool:
         """No layout of the tree is quicker than the best, nor is the best with another switch."""
-        others = switched(self.tree.space, self.best.overrides) if self.best else ()
-        return self.bound_s >= self.best_s and not any(map(self.is_new, others))
+        return self.bound_s >= self.best_s and not (self.best and self.untried_switches(self.best))
+
+    def untried_switches(self, found: Found) -> list[Overrides]:
+        """Return the layouts one switch away. CUDA graphs are only for a layout that waits."""
+        waits = found.summary["breakdown_s"]["waiting"] > _NOTABLE_WAIT * found.time_s
+        others = filter(self.is_new, switched(self.tree.space, found.overrides))
+        return [
+            x for x in others if waits or x.get(_GRAPHS) in (None, found.overrides.get(_GRAPHS))
+        ]
 
     def scenario(self, overrides: Overrides) -> Row:
         space = self.tree.space
