@@ -9,7 +9,7 @@ from schedules.keys import values_of
 from schedules.layers.context import Context
 from schedules.mesh import Mesh
 from schedules.models.model import Model
-from schedules.stack import FUSED, TEXTBOOK, Framework
+from schedules.stack import FUSED, TEXTBOOK, Framework, Sharding
 from schedules.training import Training
 
 
@@ -62,6 +62,11 @@ class Job(Training):
         )
 
     @property
+    def sharding(self) -> Sharding:
+        """How its data parallelism behaves."""
+        return self.framework.sharding
+
+    @property
     def global_batch(self) -> int:
         """The sequences of one step, over all data-parallel replicas."""
         return self.micro * self.microbatches * self.mesh.dp
@@ -69,30 +74,24 @@ class Job(Training):
     @property
     def gathers_weights(self) -> bool:
         """Whether weights are stored in shards and gathered layer by layer."""
-        return self.zero >= self.framework.sharding.fsdp_from_stage
+        return self.zero >= self.sharding.fsdp_from_stage
 
     @property
     def fp32_weights(self) -> bool:
         """Whether the trained weights are stored in fp32, as their own master copy."""
-        return self.framework.sharding.fp32_weights and self.master_dtype == "fp32"
+        return self.sharding.fp32_weights and self.master_dtype == "fp32"
 
     @property
     def autocasts(self) -> bool:
         """Whether the residual stream is in fp32, and each GEMM casts its operands to 16 bits."""
         is_mixed = self.fp32_weights and self.activation_dtype != "fp32"
-        return (
-            is_mixed
-            and self.framework.sharding.autocast
-            and not self.gathers_weights
-            and not self.lora
-        )
+        return is_mixed and self.sharding.autocast and not self.gathers_weights and not self.lora
 
     @property
     def is_compiled(self) -> bool:
         """Whether a compiler fuses the layers' element-wise kernels, and drops unused work."""
-        compiles = self.framework.layers.compiled or (
-            self.compile and not self.framework.layers.fuses_all
-        )
+        style = self.framework.layers
+        compiles = style.compiled or (self.compile and not style.fuses_all)
         return compiles and self.model.has_shape
 
     def optimizer_shards(self, expert: bool) -> int:
@@ -102,7 +101,7 @@ class Job(Training):
     def fuses(self, kernel: str) -> bool:
         """Whether this kind of element-wise work, such as `norm`, runs as one kernel."""
         if kernel == "optimizer":
-            return kernel in self.fusions or self.framework.sharding.fused_optimizer
+            return kernel in self.fusions or self.sharding.fused_optimizer
         by_compiler = self.is_compiled and kernel != "experts"
         return by_compiler or kernel in self.fusions or kernel in self.framework.layers.fusions
 

@@ -1,11 +1,11 @@
 """What a sublayer is made of: parts, each with its ops, weights and saved tensors."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from schedules.kernels import Elementwise, ElementwiseKind, Kernel
 from schedules.ops import MAIN, Compute, Op, Transfer
@@ -92,16 +92,9 @@ class Layer:
     def kept_bytes(self) -> int:
         return sum(part.kept_bytes for part in self.parts)
 
-    @cached_property
-    def _elements(self) -> Counter[bool]:
-        counts = Counter[bool]()
-        for weight in self.weights:
-            counts[weight.expert] += weight.elements
-        return counts
-
     def elements(self, expert: bool) -> int:
         """How many of the experts' weights it holds, or how many of the others."""
-        return self._elements[expert]
+        return sum(weight.elements for weight in self.weights if weight.expert == expert)
 
 
 EMBEDDING = -1  # its layer number; the head's follows the last layer's
@@ -117,6 +110,25 @@ class LayerPass(NamedTuple):
     saves: bool = True  # a forward keeps what the backward needs
     checkpoint: bool = False  # a forward keeps the layer's input; a backward lets it go
     keeps: bool = True  # a forward that does not save still keeps the outputs in `Part.kept`
+
+
+def weights_of(layers: Iterable[Layer]) -> Counter[Weight]:
+    """How many of each weight these layers have."""
+    weights = Counter[Weight]()
+    for layer, count in Counter(layers).items():
+        for weight in layer.weights:
+            weights[weight] += count
+    return weights
+
+
+def kernels_of(sequence: OpSequence) -> list[Kernel]:
+    """All the kernels that these ops run."""
+    return [k for ops in sequence for op in ops if isinstance(op, Compute) for k in op.kernels]
+
+
+def with_weights(part: Part, **changes: Any) -> Part:
+    """The part with these fields changed in each of its weights."""
+    return replace(part, weights=tuple(weight._replace(**changes) for weight in part.weights))
 
 
 def with_ops(part: Part, change: Callable[[Op], Op]) -> Part:

@@ -63,17 +63,11 @@ def _master_dtype(known: Any) -> str:
 
 
 def _grad_dtype(known: Any) -> str:
-    framework, dtype = known.framework, activation_dtype_of(known.precision)
-    if known.master_dtype == "none" or (
-        framework.sharding.fp32_weights and known.master_dtype == "bf16"
-    ):
+    sharding, dtype = known.framework.sharding, activation_dtype_of(known.precision)
+    if known.master_dtype == "none" or (sharding.fp32_weights and known.master_dtype == "bf16"):
         return dtype
-    fp32_weights = (
-        framework.sharding.fp32_weights and known.zero < framework.sharding.fsdp_from_stage
-    )
-    return (
-        "fp32" if fp32_weights or (framework.sharding.fp32_gradients and dtype == "bf16") else dtype
-    )
+    fp32_weights = sharding.fp32_weights and known.zero < sharding.fsdp_from_stage
+    return "fp32" if fp32_weights or (sharding.fp32_gradients and dtype == "bf16") else dtype
 
 
 def _reduce_dtype(known: Any) -> str:

@@ -42,14 +42,10 @@ class Blocks:
 
     def _build_alone(self, layer_passes: tuple[LayerPass, ...], follows_transfer: bool) -> Block:
         instructions = InstructionList()
-        _emit(
-            instructions,
-            [item for layer_pass in layer_passes for item in self._items(layer_pass)],
-            (),
-        )
-        if (
-            not instructions.instructions
-        ):  # an embedding has no input gradient, but a block ends with an op
+        items = [item for layer_pass in layer_passes for item in self._items(layer_pass)]
+        _emit(instructions, items, ())
+        # An embedding has no input gradient, but a block ends with an op.
+        if not instructions.instructions:
             instructions.add(Op(name="nothing"))
         return Block(
             name="pass",

@@ -10,27 +10,22 @@ from schedules.build.layers import ModelLayers
 from schedules.job import Job, textbook_job
 from schedules.layers.context import Microbatch
 from schedules.models.model import Model
-from schedules.ops import Compute
-from schedules.parts import Layer, OpSequence, Weight
+from schedules.parts import Layer, OpSequence, Weight, kernels_of, weights_of
 from schedules.training import Lora
 
 
 def _layers(
     model: Model, seq_len: int, lora: Lora | None = None, documents: tuple[int, ...] = ()
-) -> Counter[Layer]:
+) -> list[Layer]:
     """The layers for one sequence on one GPU, by convention without multi-token prediction."""
     stack = ModelLayers(replace(textbook_job(replace(model, mtp_layers=0), seq_len), lora=lora))
     layers = stack.stage(range(model.layers), True, True, Microbatch(1, seq_len, documents))
-    return Counter(layer for _, layer in layers)
+    return [layer for _, layer in layers]
 
 
 def weights(model: Model, lora: Lora | None = None) -> Counter[Weight]:
     """How many of each weight the whole model has, with any adapters."""
-    found = Counter[Weight]()
-    for layer, count in _layers(model, 1, lora).items():
-        for weight in layer.weights:
-            found[weight] += count
-    return found
+    return weights_of(_layers(model, 1, lora))
 
 
 def parameters(model: Model) -> int:
@@ -48,14 +43,10 @@ def training_flops(
     """
     if not model.has_shape:
         return None
-    parts = [
-        part
-        for layer in _layers(model, seq_len, lora, documents).elements()
-        for part in layer.parts
-    ]
-    flops = 3 * _flops(part.forward for part in parts)
+    layers = _layers(model, seq_len, lora, documents)
+    flops = 3 * _flops(part.forward for layer in layers for part in layer.parts)
     if lora:
-        unfrozen = _layers(model, seq_len).elements()
+        unfrozen = _layers(model, seq_len)
         flops -= _flops(part.weight_grad for layer in unfrozen for part in layer.parts)
     return flops
 
@@ -70,11 +61,4 @@ def step_flops(job: Job) -> float | None:
 
 
 def _flops(sequences: Iterable[OpSequence]) -> float:
-    return sum(
-        kernel.flops
-        for sequence in sequences
-        for ops in sequence
-        for op in ops
-        if isinstance(op, Compute)
-        for kernel in op.kernels
-    )
+    return sum(kernel.flops for sequence in sequences for kernel in kernels_of(sequence))

@@ -102,12 +102,10 @@ class ModelLayers:
         own_table: bool | None,
     ) -> Layer:
         ctx, plain = self._for_microbatch(shape), Microbatch(shape.sequences, shape.seq_len)
-        parts = (
-            []
-            if own_table is None
-            else ends.next_token(self._context_for(plain, in_bf16), own_table)
-        )
-        parts = [frozen(ctx, part) for part in parts]
+        parts: list[Part] = []
+        if own_table is not None:
+            opening = ends.next_token(self._context_for(plain, in_bf16), own_table)
+            parts += [frozen(ctx, part) for part in opening]
         for each in as_joined(ctx, sublayers):
             parts += self._parts(each, shape if each.sees_documents else plain, in_bf16)
         input_bytes, output_bytes = sublayers[0].stream_bytes(ctx)

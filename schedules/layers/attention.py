@@ -8,11 +8,11 @@ from schedules import conditions as when
 from schedules.keys import REQUIRED, Condition, Flaw, key
 from schedules.layers.context import Context, ExpertLoad
 from schedules.layers.context_parallel import Heads, attend
-from schedules.layers.pointwise import norm, rotary
+from schedules.layers.pointwise import gate, norm, rotary
 from schedules.layers.projection import linear
 from schedules.layers.sublayer import Division, Sublayer, beyond_the_model
 from schedules.layers.tensor_parallel import column, row, tp_collective
-from schedules.parts import Part, Saved, Weight, collective, elementwise
+from schedules.parts import Part, Saved, Weight, collective, with_weights
 
 _SET_APART = Condition(
     lambda job: job.model.sizes_of(SelfAttention).sets_layers_apart,
@@ -130,16 +130,11 @@ class SelfAttention(Sublayer):
         if self.qk_norm:
             parts += self._qk_norms(ctx, made)
         if self.rotary:
-            size = ctx.tokens * sum(made) * dim * ctx.element_bytes
-            parts.append(rotary(ctx, self.name, size))
+            parts.append(rotary(ctx, self.name, ctx.bytes_of(sum(made) * dim)))
         *core, output = self.core_and_output(ctx, heads, self.sliding_window)
         if self.attention_gate:
             size = heads.bytes_of(ctx)[3]
-            core.append(
-                elementwise(
-                    self.name, "gate", 3 * size, 5 * size, Saved("gate and output", 2 * size)
-                )
-            )
+            core.append(gate(self.name, size, Saved("gate and output", 2 * size)))
         if "k" not in self.projects:  # the layer that made the keys and values saves them
             q = Saved("q", heads.bytes_of(ctx)[0])
             core = [
@@ -165,15 +160,7 @@ class SelfAttention(Sublayer):
         # Each rank has some of the heads, so they add up each token's sums of squares.
         sums = collective("all_reduce", 4 * ctx.tokens * len(heads), "tp", "tp", ctx.mesh.tp)
         norms = [norm(ctx, self.name, ctx.tokens, n * self.head_dim) for n in heads]
-        return [
-            Part(sums, sums),
-            *(
-                replace(
-                    each, weights=tuple(w._replace(on_every_tp_rank=False) for w in each.weights)
-                )
-                for each in norms
-            ),
-        ]
+        return [Part(sums, sums), *(with_weights(each, on_every_tp_rank=False) for each in norms)]
 
     def core_and_output(
         self, ctx: Context, heads: Heads, window: int, qkv_from: str = ""

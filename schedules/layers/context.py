@@ -84,7 +84,16 @@ class Context:
         """The microbatch's tokens on one context-parallel rank."""
         return self.micro * self.seq_len // self.mesh.cp
 
+    def bytes_of(self, width: int) -> int:
+        """The size of an activation of this width for each of those tokens."""
+        return self.tokens * width * self.element_bytes
+
     @property
     def own_tokens(self) -> int:
         """Its tokens outside the tensor-parallel regions, where sequence parallelism cuts them."""
         return self.tokens // self.mesh.tp if self.sequence_parallel else self.tokens
+
+    @property
+    def hidden_bytes(self) -> int:
+        """The size of a sublayer's input, for the rank's own tokens."""
+        return self.own_tokens * self.hidden * self.element_bytes

@@ -36,37 +36,32 @@ def attend(ctx: Context, heads: Heads, window: int, qkv_from: str = "") -> Part:
 
     `qkv_from` names the module that makes its inputs, if that can be recomputed.
     """
-    length, cp = ctx.seq_len, ctx.mesh.cp
-    in_fp8 = ctx.training.fp8_attention and ctx.training.precision in QUANTIZED
+    length, cp, training = ctx.seq_len, ctx.mesh.cp, ctx.training
+    in_fp8 = training.fp8_attention and training.precision in QUANTIZED
+    dtype = "tf32" if training.precision == "tf32" else training.activation_dtype
     shares = visible_by_step(ctx, window) if ctx.cp_style != "ulysses" else [visible(ctx, window)]
     kernel = Attention(
-        ctx.training.attention,
+        training.attention,
         ctx.micro * heads.query,
         length / cp,
         length,
         sum(shares) / len(shares),
         heads.key_dim,
         heads.value_dim,
-        "fp8"
-        if in_fp8
-        else "tf32"
-        if ctx.training.precision == "tf32"
-        else ctx.training.activation_dtype,
-        ctx.training.dropout,
+        "fp8" if in_fp8 else dtype,
+        training.dropout,
     )
     scores = kernel.heads * kernel.queries * kernel.keys
     qkv_bytes, output_bytes = heads.qkv_bytes(ctx), heads.bytes_of(ctx)[3]
-    if (
-        ctx.training.attention == "unfused"
-    ):  # the softmax's result; with dropout, its mask and result too
-        kept = scores * (2 * ctx.element_bytes + 1 if ctx.training.dropout else ctx.element_bytes)
+    if training.attention == "unfused":  # softmax's result; with dropout, its mask and result too
+        kept = scores * (2 * ctx.element_bytes + 1 if training.dropout else ctx.element_bytes)
         workspace = 2 * scores * ctx.element_bytes if ctx.real else 0
         if ctx.style.repeats_kv_when_unfused:
             kept, workspace = kept + 4 * scores, 8 * scores
             qkv_bytes = replace(heads, kv=heads.query).qkv_bytes(ctx)
     else:  # the softmax's statistics
         kept, workspace = 4 * ctx.tokens * heads.query, 0
-    if ctx.training.recomputes(NAME) and ctx.real:
+    if training.recomputes(NAME) and ctx.real:
         workspace += kept
     if cp > 1 and ctx.cp_style == "ring":
         part = _ring(ctx, heads, kernel, workspace, shares)
@@ -78,7 +73,7 @@ def attend(ctx: Context, heads: Heads, window: int, qkv_from: str = "") -> Part:
         qkv_bytes //= 2
     saved = [Saved("q, k and v", qkv_bytes, qkv_from), Saved("softmax", kept, NAME)]
     # The next projection saves this too, unless it saves a cast of it or is frozen.
-    if ctx.training.lora or (ctx.training.precision in QUANTIZED and not ctx.style.recasts):
+    if training.lora or (training.precision in QUANTIZED and not ctx.style.recasts):
         saved.append(Saved("attention output", output_bytes))
     part = replace(part, saved=(*part.saved, *saved), module=NAME)
     if not keeps(ctx, NAME):
@@ -120,9 +115,7 @@ def _ring(
         )
         return overlapped((shift,), computing) if "cp" in ctx.overlap else (*computing, shift)
 
-    merge = run(
-        NAME, Elementwise("sum", 3 * cp * output)
-    )  # partial results are summed step by step
+    merge = run(NAME, Elementwise("sum", 3 * cp * output))  # of each step's partial result
     forward = [ring_step(step.forward, blocks) for step, blocks in zip(steps, [1] * (cp - 1) + [0])]
     backward = [
         ring_step(step.input_grad, blocks) for step, blocks in zip(steps, [1, *[2] * (cp - 2), 1])

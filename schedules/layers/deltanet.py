@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 from schedules.kernels import Elementwise, Gemm, Kernel
 from schedules.keys import REQUIRED, Flaw, key
 from schedules.layers.context import Context
-from schedules.layers.mamba import regroup
+from schedules.layers.mamba import convolution, regroup
+from schedules.layers.pointwise import gate
 from schedules.layers.projection import linear, on_every_tp_rank
 from schedules.layers.sublayer import Division, Sublayer
 from schedules.layers.tensor_parallel import column, row
-from schedules.parts import Part, Saved, Weight, elementwise, run
+from schedules.parts import Part, Saved, Weight, run
 
 _CHUNK = 64  # tokens that flash-linear-attention's kernels take at once
 
@@ -24,6 +25,7 @@ class DeltaNet(Sublayer):
     """Gated DeltaNet: linear attention, with a key × value state for each head."""
 
     name = "deltanet"
+    label = "attention"
     sees_documents = False
 
     key_heads: int = key(REQUIRED, "heads of queries and keys")
@@ -34,10 +36,6 @@ class DeltaNet(Sublayer):
     gate_rank: int | None = key(
         None, "rank of the output gate and of a decay for each channel, as in Kimi Linear (none)"
     )
-
-    @property
-    def label(self) -> str:
-        return "attention"
 
     def body(self, ctx: Context) -> list[Part]:
         tp, hidden, name = ctx.mesh.tp, ctx.hidden, self.label
@@ -50,20 +48,14 @@ class DeltaNet(Sublayer):
             return ctx.tokens * width // tp * ctx.element_bytes
 
         saved = Saved("projection", size(projected))
-        convolve = elementwise(name, "convolution", 2 * size(convolved), 5 * size(convolved), saved)
-        filters = Weight("convolution", (convolved // tp, 1, self.conv_kernel))
-        gate = elementwise(
-            name, "gate", 3 * size(values), 5 * size(values), Saved("output", size(values))
-        )
+        scale = Weight("norm scale", (self.value_dim,), on_every_tp_rank=True)
         return [
             column(ctx, name, hidden, {"in": projected - gates if self.gate_rank else projected}),
             *self._low_rank_gates(ctx),
             regroup(ctx, size(projected)),
-            replace(convolve, weights=(filters,)),
+            convolution(ctx, name, convolved // tp, self.conv_kernel, saved),
             self._delta_rule(ctx),
-            replace(
-                gate, weights=(Weight("norm scale", (self.value_dim,), on_every_tp_rank=True),)
-            ),
+            gate(name, size(values), Saved("output", size(values)), scale),
             regroup(ctx, size(values)),
             row(ctx, name, values, {"out": hidden}),
         ]
@@ -103,9 +95,8 @@ class DeltaNet(Sublayer):
         )
         to_output = products((chunk, v, k), (chunk, chunk, k), (chunk, v, chunk))
         qkv_bytes = heads * ctx.tokens * (2 * k + v) * element
-        prepare = Elementwise(
-            "scan", 2 * qkv_bytes + 12 * batch * chunk**2, 6
-        )  # norms, and the inverse
+        # These are the norms, and the inverse.
+        prepare = Elementwise("scan", 2 * qkv_bytes + 12 * batch * chunk**2, 6)
         workspace = batch * k * v * element * ctx.real
         # The backward computes the states again, and then two gradients for each product.
         backward = [prepare, *to_states[1:], *2 * (to_states + to_output)]

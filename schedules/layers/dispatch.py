@@ -30,8 +30,8 @@ class Dispatcher(NamedTuple):
     """The parts that move one microbatch's tokens."""
 
     before: Part  # picks the experts, and sorts the copies of tokens by rank
-    dispatch: Part
-    combine: Part
+    dispatch: Part = Part()
+    combine: Part = Part()
     sorts_on_arrival: bool = True
 
     def local_sorts(self, ctx: Context, copies: float) -> tuple[Part, Part]:
@@ -61,7 +61,7 @@ def dispatcher_name(training: Training, groups: int, max_groups: int) -> str:
 def dispatcher_of(ctx: Context, tokens: Tokens) -> Dispatcher:
     """The job's dispatcher for a layer."""
     name = dispatcher_name(ctx.training, tokens.groups, tokens.max_groups)
-    moves = DISPATCHERS[name](ctx, tokens) if ctx.mesh.ep > 1 else _local(ctx)
+    moves = DISPATCHERS[name](ctx, tokens) if ctx.mesh.ep > 1 else Dispatcher(_route(ctx, 0))
     if ctx.training.capacity_factor and ctx.style.one_hot_dispatch:
         moves = _by_one_hot_products(ctx, tokens, moves)
     forward = _host_sync(ctx) + moves.dispatch.forward
@@ -70,25 +70,20 @@ def dispatcher_of(ctx: Context, tokens: Tokens) -> Dispatcher:
 
 def reads_counts(ctx: Context) -> bool:
     """Whether the host must read how many tokens each expert gets, to size its buffers."""
-    return not ctx.training.capacity_factor and not (
-        ctx.training.dispatcher == "hybridep" and ctx.mesh.ep > 1
-    )
-
-
-def _local(ctx: Context) -> Dispatcher:
-    return Dispatcher(_route(ctx, 0), Part(), Part())
+    is_on_gpu = ctx.training.dispatcher == "hybridep" and ctx.mesh.ep > 1
+    return not (ctx.training.capacity_factor or is_on_gpu)
 
 
 def _all_to_all(ctx: Context, tokens: Tokens) -> Dispatcher:
     """Megatron's and torchtitan's: every copy of a token is sent, in 16 bits."""
-    size = _token_bytes(ctx) * tokens.top_k * (ctx.training.capacity_factor or 1)
+    size = ctx.hidden_bytes * tokens.top_k * (ctx.training.capacity_factor or 1)
     exchange = Exchange(tokens.load.hot_rank, tokens.load.hot)
     return Dispatcher(_route(ctx, size), *_exchanges(size, size, exchange))
 
 
 def _all_gather(ctx: Context, tokens: Tokens) -> Dispatcher:
     """Every rank gathers all the group's tokens, and picks out those of its own experts."""
-    size = _token_bytes(ctx) * ctx.mesh.ep
+    size = ctx.hidden_bytes * ctx.mesh.ep
 
     def both(name: str, kind: str, adjoint: str) -> Part:
         return Part(_transfer(name, kind, size), _transfer(f"{name} gradient", adjoint, size))
@@ -119,10 +114,6 @@ DISPATCHERS: Mapping[str, Callable[[Context, Tokens], Dispatcher]] = {
 }
 
 
-def _token_bytes(ctx: Context) -> int:
-    return ctx.own_tokens * ctx.hidden * ctx.element_bytes
-
-
 def _merged(ctx: Context, tokens: Tokens) -> tuple[float, Exchange]:
     """The bytes and the traffic pattern when copies are merged by rank, and again by node."""
     experts, top_k, groups, max_groups, load = tokens
@@ -134,7 +125,7 @@ def _merged(ctx: Context, tokens: Tokens) -> tuple[float, Exchange]:
         local = min(experts // ctx.mesh.ep, reachable)
         copies = reachable / local * (1 - comb(reachable - local, top_k) / comb(reachable, top_k))
     exchange = Exchange(load.hot_rank, load.hot, (copies, groups, max_groups))
-    return _token_bytes(ctx) * copies * (ctx.training.capacity_factor or 1), exchange
+    return ctx.hidden_bytes * copies * (ctx.training.capacity_factor or 1), exchange
 
 
 def _route(ctx: Context, sorted_bytes: float) -> Part:

@@ -10,7 +10,17 @@ from schedules.layers.pointwise import norm
 from schedules.layers.projection import linear
 from schedules.layers.tensor_parallel import column, tp_collective
 from schedules.ops import Compute, Op
-from schedules.parts import Layer, OpSequence, Part, Saved, Weight, collective, run, with_ops
+from schedules.parts import (
+    Layer,
+    OpSequence,
+    Part,
+    Saved,
+    Weight,
+    collective,
+    kernels_of,
+    run,
+    with_ops,
+)
 
 
 def table(ctx: Context) -> Weight:
@@ -18,23 +28,26 @@ def table(ctx: Context) -> Weight:
     return Weight("embedding", (-(-ctx.model.vocab // ctx.mesh.tp), ctx.hidden))
 
 
+def lookup(ctx: Context, table: Weight) -> Part:
+    """Reads each token's row of a table."""
+    size = ctx.bytes_of(table.shape[1])
+    # The gradient is dense: it is zeroed, filled, and added to the accumulated one.
+    gradient = table.elements * 2 * (ctx.element_bytes + BYTES[ctx.training.grad_dtype])
+    reading = run("embedding", Elementwise("embedding", 2 * size))
+    filling = run("embedding", Elementwise("embedding", size + gradient))
+    return Part(reading, weight_grad=() if ctx.training.lora else filling, weights=(table,))
+
+
 def embedding(ctx: Context) -> Layer:
     """Looks up each token's vector. Tensor parallelism splits the table by vocabulary."""
-    hidden, weights = ctx.hidden, [table(ctx)]
-    size = ctx.tokens * hidden * ctx.element_bytes
-    split = ctx.sequence_parallel
+    hidden, split, part = ctx.hidden, ctx.sequence_parallel, lookup(ctx, table(ctx))
     if rows := ctx.model.learned_positions:
-        weights.append(Weight("position embedding", (rows, hidden), on_every_tp_rank=True))
-    # The gradient is dense: it is zeroed, filled, and added to the accumulated one.
-    gradient = weights[0].elements * 2 * (ctx.element_bytes + BYTES[ctx.training.grad_dtype])
-    forward = run("embedding", Elementwise("embedding", 2 * size))
-    part = Part(
-        forward + tp_collective(ctx, "reduce_scatter" if split else "all_reduce", hidden),
-        tp_collective(ctx, "all_gather", hidden) if split and not ctx.training.lora else (),
-        () if ctx.training.lora else run("embedding", Elementwise("embedding", size + gradient)),
-        weights=tuple(weights),
-    )
-    return Layer((frozen(ctx, part),), 0, ctx.own_tokens * hidden * ctx.element_bytes, is_end=True)
+        positions = Weight("position embedding", (rows, hidden), on_every_tp_rank=True)
+        part = replace(part, weights=(*part.weights, positions))
+    summing = tp_collective(ctx, "reduce_scatter" if split else "all_reduce", hidden)
+    gather = tp_collective(ctx, "all_gather", hidden) if split and not ctx.training.lora else ()
+    part = replace(part, forward=part.forward + summing, input_grad=gather)
+    return Layer((frozen(ctx, part),), 0, ctx.hidden_bytes, is_end=True)
 
 
 def head(ctx: Context, owns_table: bool) -> Layer:
@@ -61,14 +74,9 @@ def next_token(ctx: Context, owns_table: bool) -> list[Part]:
     """What opens a multi-token prediction module: it joins the state to the next token's vector."""
     hidden = ctx.hidden
     normed = norm(ctx, "embedding", ctx.own_tokens, hidden)
-    (lookup,) = embedding(ctx).parts
-    lookup = replace(lookup, weights=lookup.weights[:owns_table])
-    return [
-        lookup,
-        normed,
-        normed,
-        linear(ctx, "embedding", ctx.own_tokens, 2 * hidden, {"join": hidden}),
-    ]
+    (vectors,) = embedding(ctx).parts
+    join = linear(ctx, "embedding", ctx.own_tokens, 2 * hidden, {"join": hidden})
+    return [replace(vectors, weights=vectors.weights[:owns_table]), normed, normed, join]
 
 
 def _loss(ctx: Context, kind: Loss, logits: int) -> Part:
@@ -90,7 +98,7 @@ def _loss(ctx: Context, kind: Loss, logits: int) -> Part:
 
 def _by_chunks(project: Part, chunks: int) -> Part:
     """The head's projection, run on one piece of the tokens at a time."""
-    sums = [k for ops in project.weight_grad for op in ops for k in getattr(op, "kernels", ())]
+    sums = kernels_of(project.weight_grad)
 
     def cut(gemm: Gemm) -> Gemm:
         if not any(gemm is each for each in sums):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from random import Random
 from typing import Self
 
@@ -18,7 +19,7 @@ from schedules.layers.pointwise import activation
 from schedules.layers.projection import linear, on_every_tp_rank
 from schedules.layers.recompute import as_module
 from schedules.layers.sublayer import Division, Sublayer, beyond_the_model
-from schedules.parts import Part, Saved, collective, elementwise
+from schedules.parts import Part, Saved, collective, elementwise, with_weights
 
 _ROUTER = "router"
 _HOT_LOAD_STEP = 0.05  # each distinct pattern of an all-to-all is routed, so there must be few
@@ -161,9 +162,8 @@ class Experts(Sublayer):
             router = replace(router, saved=())  # the shared experts save the same input
             shared = feed_forward(ctx, self.name, self._shared_width, bias)
             shared += self._shared_gate(ctx)
-        load = (
-            ExpertLoad(ctx.training.capacity_factor) if ctx.training.capacity_factor else self.load
-        )
+        capacity = ctx.training.capacity_factor
+        load = ExpertLoad(capacity) if capacity else self.load
         tokens = Tokens(self.experts, self.top_k, routing.groups, routing.max_groups, load)
         # Between these two projections, all is as in a model of the latent's width.
         narrow, down, up = self._latent(ctx)
@@ -183,7 +183,7 @@ class Experts(Sublayer):
             return []
         tokens, hidden = ctx.own_tokens, ctx.hidden
         gate = linear(ctx, self.name, tokens, hidden, {"shared gate": 1}, quantized=False)
-        size = tokens * hidden * ctx.element_bytes
+        size = ctx.hidden_bytes
         scale = elementwise(self.name, "gate", 2 * size, 3 * size, Saved("shared output", size))
         return [replace(on_every_tp_rank(gate), saved=()), scale]
 
@@ -208,30 +208,18 @@ class Experts(Sublayer):
         gather = collective("all_gather", mean_bytes, "expert-tp", "tp", split)
         scatter = collective("reduce_scatter", mean_bytes, "expert-tp", "tp", split)
         sort, unsort = moves.local_sorts(ctx, tokens)
-
-        def grouped(inputs: int, outputs: dict[str, int], input_from: str) -> Part:
-            rows = tokens / local
-            part = linear(
-                ctx,
-                self.name,
-                rows,
-                inputs,
-                outputs,
-                bias=bias,
-                input_from=input_from,
-                experts=local,
-            )
-            return replace(part, weights=tuple(w._replace(expert=True) for w in part.weights))
-
+        grouped = partial(linear, ctx, self.name, tokens / local, bias=bias, experts=local)
+        first = grouped(hidden, first_projections(ctx, width))
+        down = grouped(width, {"down": hidden}, input_from="activation")
         activate = activation(ctx, self.name, tokens, width)
         if "experts" in ctx.fusions:  # it runs inside the GEMMs
             activate = Part(saved=activate.saved)
         return [
             Part(gather, scatter),
             sort,
-            grouped(hidden, first_projections(ctx, width), ""),
+            with_weights(first, expert=True),
             activate,
-            grouped(width, {"down": hidden}, "activation"),
+            with_weights(down, expert=True),
             unsort,
             Part(scatter, gather),
         ]
@@ -259,6 +247,7 @@ class Experts(Sublayer):
 
     def flaws(self) -> Iterator[Flaw]:
         experts, top_k, routing = self.experts, self.top_k, self.routing
+        least = -(-top_k * routing.groups // max(experts, 1))  # groups that hold top_k experts
         if not experts:
             yield Flaw("model.experts", "is missing", "give the routed experts a layer")
         elif not 1 <= top_k <= experts:
@@ -270,10 +259,6 @@ class Experts(Sublayer):
         elif experts % routing.groups:
             cause = f"{routing.groups} does not divide experts ({experts})"
             yield Flaw("model.routing.groups", cause, f"use a divisor of {experts}")
-        elif (
-            not (least := -(-top_k * routing.groups // experts))
-            <= routing.max_groups
-            <= routing.groups
-        ):
+        elif not least <= routing.max_groups <= routing.groups:
             cause = f"{routing.max_groups} of {routing.groups} groups cannot give {top_k} experts"
             yield Flaw("model.routing.max_groups", cause, f"give {least} to {routing.groups}")

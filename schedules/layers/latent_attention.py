@@ -14,8 +14,6 @@ from schedules.layers.sublayer import Division, Sublayer
 from schedules.layers.tensor_parallel import column
 from schedules.parts import Part, Saved, elementwise
 
-_LABEL = SelfAttention.name
-
 
 @dataclass(frozen=True, kw_only=True)
 class LatentAttention(Sublayer):
@@ -25,6 +23,7 @@ class LatentAttention(Sublayer):
     """
 
     name = "mla"
+    label = SelfAttention.name
     builds_on = ("attention",)
 
     q_rank: int = key(0, "width of the query latent; 0 for none", least=0)
@@ -33,10 +32,6 @@ class LatentAttention(Sublayer):
     rope_dim: int = key(REQUIRED, "a head's width with them", least=0)
     v_dim: int = key(REQUIRED, "a value head's width")
     window: int = 0
-
-    @property
-    def label(self) -> str:
-        return _LABEL
 
     def in_layer(self, ctx: Context, index: int, load: ExpertLoad) -> Self:
         window = ctx.model.sizes_of(SelfAttention).window(index)
@@ -56,27 +51,24 @@ class LatentAttention(Sublayer):
         latent = self.q_rank + self.kv_rank + self.rope_dim
         down = linear(
             ctx,
-            _LABEL,
+            self.label,
             ctx.own_tokens,
             hidden,
             {"latent": latent},
             bias=plain.qkv_bias,  # only this projection takes one
             input_from="norm",
         )
-        norms = [norm(ctx, _LABEL, ctx.own_tokens, r) for r in (self.q_rank, self.kv_rank) if r]
+        norms = [norm(ctx, self.label, ctx.own_tokens, r) for r in (self.q_rank, self.kv_rank) if r]
         # The rotary parts are rotated, and joined to the plain ones in a copy of queries and keys.
-        size = 2 * ctx.tokens * local * key_dim * ctx.element_bytes
+        size = 2 * ctx.bytes_of(local * key_dim)
         # In eager code the values are a view, which keeps their projection's whole output alive.
-        plain_keys = Saved(
-            "keys", ctx.tokens * local * self.nope_dim * ctx.element_bytes, self.name
-        )
+        plain_keys = Saved("keys", ctx.bytes_of(local * self.nope_dim), self.name)
         unused = [] if "activation" in ctx.fusions else [plain_keys]
+        kv_width = plain.heads * (self.nope_dim + self.v_dim)
         expand = [
-            column(ctx, _LABEL, self.q_rank or hidden, {"q up": plain.heads * key_dim}),
-            column(
-                ctx, _LABEL, self.kv_rank, {"k+v up": plain.heads * (self.nope_dim + self.v_dim)}
-            ),
-            elementwise(_LABEL, "copy", 2 * size, 2 * size, *unused),
+            column(ctx, self.label, self.q_rank or hidden, {"q up": plain.heads * key_dim}),
+            column(ctx, self.label, self.kv_rank, {"k+v up": kv_width}),
+            elementwise(self.label, "copy", 2 * size, 2 * size, *unused),
         ]
         return [
             on_every_tp_rank(down),

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from schedules.kernels import BYTES, Elementwise
 from schedules.keys import REQUIRED, Flaw, key
 from schedules.layers.context import Context
+from schedules.layers.ends import lookup
 from schedules.layers.pointwise import norm, residual
 from schedules.layers.projection import linear
 from schedules.layers.sublayer import Sublayer
-from schedules.parts import Part, Saved, Weight, elementwise, run
+from schedules.parts import Part, Saved, Weight, elementwise
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,15 +20,12 @@ class LayerEmbedding(Sublayer):
     """
 
     name = "layer_embedding"
+    label = "embedding"
     sees_documents = False
     axes = ("cp",)
 
     width: int = key(REQUIRED, "width of a layer's table")
     vocab: int = key(lambda known: known.vocab, "its rows (the model's vocab)")
-
-    @property
-    def label(self) -> str:
-        return "embedding"
 
     def parts(self, ctx: Context) -> list[Part]:
         normed = norm(ctx, self.label, ctx.tokens, ctx.hidden)  # its only norm comes last
@@ -36,22 +33,11 @@ class LayerEmbedding(Sublayer):
 
     def body(self, ctx: Context) -> list[Part]:
         name, hidden, tokens = self.label, ctx.hidden, ctx.tokens
-        size, table = tokens * self.width * ctx.element_bytes, (self.vocab, self.width)
-        # The gradient is dense, as the main table's is.
-        gradient = (
-            self.vocab * self.width * 2 * (ctx.element_bytes + BYTES[ctx.training.grad_dtype])
-        )
-        lookup = Part(
-            run(name, Elementwise("embedding", 2 * size)),
-            weight_grad=()
-            if ctx.training.lora
-            else run(name, Elementwise("embedding", size + gradient)),
-            weights=(Weight("layer embedding", table),),
-        )
+        size = ctx.bytes_of(self.width)
         # All layers project the same tensor, the main embedding's output.
         context = replace(linear(ctx, name, tokens, hidden, {"context": self.width}), saved=())
         return [
-            lookup,
+            lookup(ctx, Weight("layer embedding", (self.vocab, self.width))),
             context,
             linear(ctx, name, tokens, hidden, {"embedding gate": self.width}),
             elementwise(name, "gate", 6 * size, 10 * size, Saved("gate and embedding", 3 * size)),

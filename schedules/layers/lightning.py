@@ -1,11 +1,12 @@
 """Lightning attention, the linear attention of MiniMax-01 (arXiv:2501.08313, section 2.2)."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from schedules.kernels import Gemm
 from schedules.layers.attention import SelfAttention
 from schedules.layers.context import Context
+from schedules.layers.pointwise import gate
 from schedules.layers.sublayer import Division, Sublayer
 from schedules.layers.tensor_parallel import column, row
 from schedules.parts import Part, Saved, Weight, elementwise, run
@@ -18,19 +19,16 @@ class Lightning(Sublayer):
     """Attention within a block, and a decaying state between blocks, on self-attention's heads."""
 
     name = "lightning"
+    label = SelfAttention.name
     sees_documents = False
     has_table = False
     builds_on = ("attention",)
     axes = ("tp",)
 
-    @property
-    def label(self) -> str:
-        return SelfAttention.name
-
     def body(self, ctx: Context) -> list[Part]:
         plain, hidden, name = ctx.model.sizes_of(SelfAttention), ctx.hidden, self.label
         heads, dim, width = plain.heads // ctx.mesh.tp, plain.head_dim, plain.heads * plain.head_dim
-        size = ctx.tokens * heads * dim * ctx.element_bytes
+        size = ctx.bytes_of(heads * dim)
         # Q Kᵀ and its product with V; then Q times the state, and Kᵀ V into the state.
         shapes = (BLOCK, BLOCK, dim), (BLOCK, dim, BLOCK), (BLOCK, dim, dim), (dim, dim, BLOCK)
         blocks = heads * ctx.tokens / BLOCK
@@ -38,14 +36,14 @@ class Lightning(Sublayer):
             Gemm(*each, ctx.training.activation_dtype, blocks, one_launch=True) for each in shapes
         ]
         saved = (Saved("q, k and v", 3 * size),)
-        gate = elementwise(name, "gate", 3 * size, 5 * size, Saved("gate and output", 2 * size))
+        scale = Weight("norm scale", (heads * dim,))
         return [
             column(ctx, name, hidden, dict.fromkeys(("q", "k", "v", "output gate"), width)),
             elementwise(
                 name, "activation", 6 * size, 9 * size, Saved("activation input", 3 * size)
             ),
             Part(run(name, *products), run(name, *2 * products), saved=saved),
-            replace(gate, weights=(Weight("norm scale", (heads * dim,)),)),
+            gate(name, size, Saved("gate and output", 2 * size), scale),
             row(ctx, name, width, {"out": hidden}),
         ]
 

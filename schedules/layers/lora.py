@@ -26,12 +26,9 @@ def adapters(
     ctx: Context, rows: float, inputs: int, outputs: Mapping[str, int], count: int
 ) -> Adapters:
     """The adapters of those of these projections that `lora.targets` names."""
-    assert ctx.training.lora
-    rank, dtype, added = (
-        ctx.training.lora.rank,
-        ctx.training.activation_dtype,
-        Adapters([], [], [], [], []),
-    )
+    lora, dtype = ctx.training.lora, ctx.training.activation_dtype
+    assert lora
+    rank, added = lora.rank, Adapters([], [], [], [], [])
     stacked = (count,) if count > 1 else ()
     is_eager = ctx.style.fp32_adapters and not ctx.is_compiled
     # Without autocast, peft's adapters compute in fp32.
@@ -41,9 +38,7 @@ def adapters(
         return Gemm(m, n, k, dtype, count, one_launch=True)
 
     for name, width in outputs.items():
-        if ctx.training.lora.targets.isdisjoint(
-            _TARGETS.get(name, name).removesuffix(" up").split("+")
-        ):
+        if lora.targets.isdisjoint(_TARGETS.get(name, name).removesuffix(" up").split("+")):
             continue
         input_bytes, output_bytes = (count * rows * n * BYTES[dtype] for n in (inputs, width))
         # The result is scaled and added. peft also casts the input to fp32, and autocast back.
@@ -63,10 +58,9 @@ def adapters(
 
 def expansion(ctx: Context, elements: int) -> list[Kernel]:
     """The kernel that expands 4-bit weights to 16 bits, which runs at each of their uses."""
-    is_packed = ctx.training.lora and ctx.training.lora.base == "nf4"
-    return (
-        [Elementwise("cast", elements * (BYTES["nf4"] + ctx.element_bytes), 2)] if is_packed else []
-    )
+    if not ctx.training.lora or ctx.training.lora.base != "nf4":
+        return []
+    return [Elementwise("cast", elements * (BYTES["nf4"] + ctx.element_bytes), 2)]
 
 
 def frozen(ctx: Context, part: Part) -> Part:

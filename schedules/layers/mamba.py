@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from schedules.kernels import Elementwise, Gemm, Kernel
 from schedules.keys import REQUIRED, Flaw, key
 from schedules.layers.context import Context
+from schedules.layers.pointwise import gate
 from schedules.layers.sublayer import Division, Sublayer
 from schedules.layers.tensor_parallel import column, row
 from schedules.parts import Part, Saved, Weight, collective, elementwise, run
@@ -39,23 +40,17 @@ class Mamba(Sublayer):
         def size(width: int) -> int:
             return ctx.tokens * width // tp * ctx.element_bytes
 
-        filters = [Weight("convolution", (convolved // tp, 1, self.conv_kernel))]
-        filters += [Weight("convolution bias", (convolved // tp,))] * self.conv_bias
+        bias = [Weight("convolution bias", (convolved // tp,))] * self.conv_bias
         # Only the projection's output is saved: the backward runs the convolution again.
         saved = Saved("mamba projection", size(projected))
-        convolve = elementwise(
-            self.name, "convolution", 2 * size(convolved), 5 * size(convolved), saved
-        )
-        gate = elementwise(
-            self.name, "gate", 3 * size(inner), 5 * size(inner), Saved("scan output", size(inner))
-        )
+        scale = Weight("norm scale", (inner // tp,))
         return [
             column(ctx, self.name, hidden, {"in": projected}, bias=self.bias),
             regroup(ctx, size(projected)),
-            replace(convolve, weights=tuple(filters)),
+            convolution(ctx, self.name, convolved // tp, self.conv_kernel, saved, *bias),
             self._scan(ctx),
             regroup(ctx, size(inner)),
-            replace(gate, weights=(Weight("norm scale", (inner // tp,)),)),
+            gate(self.name, size(inner), Saved("scan output", size(inner)), scale),
             row(ctx, self.name, inner, {"mixer out": hidden}, bias=self.bias),
         ]
 
@@ -104,6 +99,14 @@ class Mamba(Sublayer):
         if self.heads % self.groups:
             cause = f"{self.groups} does not divide heads ({self.heads})"
             yield Flaw("model.mamba.groups", cause, f"use a divisor of {self.heads}")
+
+
+def convolution(
+    ctx: Context, name: str, width: int, taps: int, saved: Saved, *bias: Weight
+) -> Part:
+    """A short convolution over `taps` tokens, on each of a rank's `width` channels."""
+    part = elementwise(name, "convolution", 2 * ctx.bytes_of(width), 5 * ctx.bytes_of(width), saved)
+    return replace(part, weights=(Weight("convolution", (width, 1, taps)), *bias))
 
 
 def regroup(ctx: Context, size_bytes: float) -> Part:

@@ -46,12 +46,9 @@ class WideMlp(Sublayer):
     """An MLP of twice `model.ffn_hidden`, as in the later layers of Gemma 4's E2B."""
 
     name = "wide_mlp"
+    label = Mlp.name
     sees_documents = False
     has_table = False
-
-    @property
-    def label(self) -> str:
-        return Mlp.name
 
     def body(self, ctx: Context) -> list[Part]:
         usual = ctx.model.sizes_of(Mlp)

@@ -28,23 +28,13 @@ _NORM_WEIGHTS = {"layernorm": ("scale", "shift"), "rmsnorm": ("scale",), "plain"
 
 
 def _pointwise(
-    ctx: Context,
-    name: str,
-    kind: ElementwiseKind,
-    size_bytes: float,
-    traffic: Traffic,
-    *saved: Saved,
-    gradients_bytes: float = 0,
+    ctx: Context, name: str, kind: ElementwiseKind, size: float, traffic: Traffic, held: float = 0
 ) -> Part:
+    """The passes over a tensor of `size` bytes. The backward needs `held` bytes while it runs."""
     counted = ctx.is_compiled or traffic.forward_kernels > 1
-    backward = Elementwise(kind, traffic.backward * size_bytes, traffic.backward_kernels, counted)
-    return Part(
-        run(
-            name, Elementwise(kind, traffic.forward * size_bytes, traffic.forward_kernels, counted)
-        ),
-        run(name, backward, workspace_bytes=gradients_bytes),
-        saved=saved,
-    )
+    forward = Elementwise(kind, traffic.forward * size, traffic.forward_kernels, counted)
+    backward = Elementwise(kind, traffic.backward * size, traffic.backward_kernels, counted)
+    return Part(run(name, forward), run(name, backward, workspace_bytes=held))
 
 
 def norm(ctx: Context, name: str, tokens: float, width: int, of_stream: bool = False) -> Part:
@@ -65,16 +55,20 @@ def norm(ctx: Context, name: str, tokens: float, width: int, of_stream: bool = F
         Weight(f"norm {each}", (width,), on_every_tp_rank=True)
         for each in _NORM_WEIGHTS[model.norm]
     )
-    return replace(
-        _pointwise(ctx, name, "norm", size, traffic, *saved), weights=weights, module="norm"
-    )
+    part = _pointwise(ctx, name, "norm", size, traffic)
+    return replace(part, saved=tuple(saved), weights=weights, module="norm")
 
 
 def rotary(ctx: Context, name: str, size_bytes: float) -> Part:
     """Rotates queries and keys of this size by their positions."""
-    return _pointwise(
-        ctx, name, "rotary", size_bytes, FUSED_ROTARY if "rotary" in ctx.fusions else EAGER_ROTARY
-    )
+    traffic = FUSED_ROTARY if "rotary" in ctx.fusions else EAGER_ROTARY
+    return _pointwise(ctx, name, "rotary", size_bytes, traffic)
+
+
+def gate(name: str, size_bytes: float, saved: Saved, *weights: Weight) -> Part:
+    """Multiplies a mixer's output of this size by its gate, in one kernel with any norm."""
+    part = elementwise(name, "gate", 3 * size_bytes, 5 * size_bytes, saved)
+    return replace(part, weights=weights)
 
 
 def activation(ctx: Context, name: str, tokens: float, width: int) -> Part:
@@ -89,21 +83,12 @@ def activation(ctx: Context, name: str, tokens: float, width: int) -> Part:
         traffic, tensors = FUSED_GELU, 1
     # Under fp8, inputs that are kept only to be recomputed from are kept in fp8.
     is_cast = ctx.training.recomputes("activation") and ctx.training.precision in QUANTIZED
-    saved_bytes = (
-        tensors * tokens * width * BYTES["fp8" if is_cast else ctx.training.activation_dtype]
-    )
+    dtype = "fp8" if is_cast else ctx.training.activation_dtype
+    saved = Saved("activation input", tensors * tokens * width * BYTES[dtype])
     # Autograd holds the gradients of its output and inputs beside what was saved.
     gradients = 0 if ctx.style.fuses_all else size * (3 if ctx.model.gated_mlp else 2)
-    part = _pointwise(
-        ctx,
-        name,
-        "activation",
-        size,
-        traffic,
-        Saved("activation input", saved_bytes),
-        gradients_bytes=gradients,
-    )
-    return replace(part, module="activation")
+    part = _pointwise(ctx, name, "activation", size, traffic, held=gradients)
+    return replace(part, saved=(saved,), module="activation")
 
 
 def residual(ctx: Context, name: str) -> Part:

@@ -1,14 +1,13 @@
 """Linear projections on one rank: their GEMMs, casts, adapters and saved inputs."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from schedules.kernels import BYTES, QUANTIZED, Elementwise, Gemm, Kernel
 from schedules.layers import lora
 from schedules.layers.context import Context
 from schedules.layers.quantize import casts, weight_casts
 from schedules.layers.recompute import keeps
-from schedules.parts import Part, Saved, Weight, run
+from schedules.parts import Part, Saved, Weight, run, with_weights
 
 
 def linear(
@@ -29,19 +28,17 @@ def linear(
     makes the input, which is then not saved if that module is recomputed. A projection that is not
     `quantized`, such as a router, stays in 16 bits under fp8 and QLoRA.
     """
-    count, width = experts or 1, sum(outputs.values())
-    precision = (
-        ctx.training.precision if quantized or ctx.training.precision not in QUANTIZED else "bf16"
-    )
+    training, count, width = ctx.training, experts or 1, sum(outputs.values())
+    precision = training.precision if quantized or training.precision not in QUANTIZED else "bf16"
     label, elements = "+".join(outputs), count * inputs * width
     matrices = {label: width} if ctx.style.fused_projections or experts else outputs
     in_one_kernel = bool(experts) and "experts" in ctx.fusions  # with its casts
 
-    is_ragged = bool(experts) and not (ctx.training.capacity_factor and ctx.style.grouped_gemm)
+    is_ragged = bool(experts) and not (training.capacity_factor and ctx.style.grouped_gemm)
 
     def product(m: float, n: float, k: float, added_bytes: float = 0) -> Gemm:
         one_launch = ctx.style.grouped_gemm or in_one_kernel
-        row_scaled = precision == "fp8" and ctx.training.fp8_scaling == "row"
+        row_scaled = precision == "fp8" and training.fp8_scaling == "row"
         return Gemm(m, n, k, precision, count, added_bytes, one_launch, row_scaled, is_ragged)
 
     cast_input = [] if in_one_kernel else casts(ctx, precision, count * rows * inputs)
@@ -62,14 +59,14 @@ def linear(
             Elementwise("sum", 3 * sums * rows * inputs * ctx.element_bytes, sums, counted=True)
         )
     # A gradient that the backward makes anew is written, and not added to an earlier one.
-    added = BYTES[ctx.training.grad_dtype] if ctx.adds_gradients else 0
+    added = BYTES[training.grad_dtype] if ctx.adds_gradients else 0
     weight_grad: list[Kernel] = [product(n, inputs, rows, added) for n in matrices.values()]
     weight_grad += cast_input if ctx.style.recasts else []
     gradient_bytes = count * rows * width * BYTES[precision]
     weight_grad += [Elementwise("bias", gradient_bytes)] if bias else []
     # Under autocast, each projection of a norm's fp32 output saves a cast of its own.
     copies = len(matrices) if ctx.autocasts and input_from == "norm" else 1
-    saved_as = ctx.training.activation_dtype if ctx.style.recasts else precision
+    saved_as = training.activation_dtype if ctx.style.recasts else precision
     saved = [Saved(f"{label} input", copies * count * rows * inputs * BYTES[saved_as], input_from)]
     stacked = (count,) if count > 1 else ()
     weights = [
@@ -77,18 +74,15 @@ def linear(
         for each, n in matrices.items()
     ]
     weights += [Weight(f"{label} bias", (count * width,))] * bias
-    if ctx.training.lora:
+    if training.lora:
         added_by = lora.adapters(ctx, rows, inputs, outputs, count)
         forward, input_grad = forward + added_by.forward, input_grad + added_by.input_grad
-        weight_grad, saved, weights = (
-            added_by.weight_grad,
-            added_by.saved,
-            weights + added_by.weights,
-        )
+        weight_grad, saved = added_by.weight_grad, added_by.saved
+        weights += added_by.weights
     kept = {each: n for each, n in outputs.items() if keeps(ctx, each, bool(experts))}
     rest = {each: n for each, n in outputs.items() if each not in kept}
     expanded_bytes = (
-        elements // len(matrices) * ctx.element_bytes if ctx.training.lora and prepare else 0
+        elements // len(matrices) * ctx.element_bytes if training.lora and prepare else 0
     )
     return Part(
         run(name, *forward, workspace_bytes=expanded_bytes),
@@ -104,4 +98,4 @@ def linear(
 
 def on_every_tp_rank(part: Part) -> Part:
     """The part with weights that tensor parallelism does not split."""
-    return replace(part, weights=tuple(w._replace(on_every_tp_rank=True) for w in part.weights))
+    return with_weights(part, on_every_tp_rank=True)

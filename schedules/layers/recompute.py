@@ -48,13 +48,10 @@ def as_module(ctx: Context, module: str, parts: list[Part]) -> list[Part]:
     name = next(op.name for part in parts for ops in part.forward for op in ops)
     remade = Memory(activations=sum(part.saved_bytes for part in parts))
     again = as_recompute(tuple(ops for part in parts for ops in part.forward))
-    take, free = (
-        Compute(name=name, purpose="recompute", takes=remade),
-        Compute(name=name, frees=remade),
-    )
-    input_bytes = ctx.own_tokens * ctx.hidden * ctx.element_bytes
+    take = Compute(name=name, purpose="recompute", takes=remade)
+    free = Compute(name=name, frees=remade)
     return [
-        Part(input_grad=((free,),), saved=(Saved(f"{module} input", input_bytes, "norm"),)),
+        Part(input_grad=((free,),), saved=(Saved(f"{module} input", ctx.hidden_bytes, "norm"),)),
         *(replace(part, saved=(), module="") for part in parts),
         Part(input_grad=((take,), *again)),
     ]

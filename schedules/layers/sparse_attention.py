@@ -20,14 +20,13 @@ from schedules.layers.sublayer import Division, Sublayer, beyond_the_model
 from schedules.layers.tensor_parallel import row
 from schedules.parts import Part, Saved, Weight, collective, elementwise, run
 
-_LABEL = SelfAttention.name
-
 
 @dataclass(frozen=True, kw_only=True)
 class SparseAttention(Sublayer):
     """Sparse attention, as in DeepSeek-V3.2: an indexer picks the keys that `mla` attends to."""
 
     name = "dsa"
+    label = SelfAttention.name
     builds_on = ("attention", "mla")
 
     heads: int = key(64, "heads of the indexer")
@@ -37,10 +36,6 @@ class SparseAttention(Sublayer):
         (), "layers, from 0, that have no indexer and reuse the last choice (none)", least=0
     )
     has_indexer: bool = True  # in one layer
-
-    @property
-    def label(self) -> str:
-        return _LABEL
 
     def in_layer(self, ctx: Context, index: int, load: ExpertLoad) -> Self:
         return replace(self, has_indexer=False) if index in self.reused_in else self
@@ -59,7 +54,7 @@ class SparseAttention(Sublayer):
             *mla.projections(ctx),
             *indexer * self.has_indexer,
             core,
-            row(ctx, _LABEL, plain.heads * mla.v_dim, outputs, bias=plain.output_bias),
+            row(ctx, self.label, plain.heads * mla.v_dim, outputs, bias=plain.output_bias),
         ]
 
     def _index_projections(self, ctx: Context, q_rank: int) -> list[Part]:
@@ -67,12 +62,12 @@ class SparseAttention(Sublayer):
         hidden, dim = ctx.hidden, self.head_dim
 
         def project(inputs: int, outputs: dict[str, int]) -> Part:
-            part = on_every_tp_rank(linear(ctx, _LABEL, ctx.tokens, inputs, outputs))
+            part = on_every_tp_rank(linear(ctx, self.label, ctx.tokens, inputs, outputs))
             return replace(part, input_grad=(), saved=())  # latent attention saves these inputs
 
-        size = ctx.tokens * (self.heads + 1) * dim * ctx.element_bytes
+        size = ctx.bytes_of((self.heads + 1) * dim)
         rotate = elementwise(
-            _LABEL, "rotary", 2 * size, 2 * size, Saved("index queries and keys", size)
+            self.label, "rotary", 2 * size, 2 * size, Saved("index queries and keys", size)
         )
         norm = (
             Weight(f"norm {each}", (dim,), on_every_tp_rank=True) for each in ("scale", "shift")
@@ -100,12 +95,12 @@ class SparseAttention(Sublayer):
         learn = scores._replace(visible=fmean(visible_by_step(ctx, self.top_k)), backward=True)
         # The heads' sum is written in fp32, and read again to find the top k.
         top_k = Elementwise("top-k", 2 * 4 * ctx.tokens * length * scores.visible)
-        keys_bytes = cp * ctx.tokens * self.head_dim * ctx.element_bytes
+        keys_bytes = cp * ctx.bytes_of(self.head_dim)
         workspace = 4 * ctx.tokens * length * ctx.real
         return Part(
             collective("all_gather", keys_bytes, "cp", "cp", cp)
-            + run(_LABEL, scores, top_k, workspace_bytes=workspace),
-            run(_LABEL, learn) + collective("reduce_scatter", keys_bytes, "cp", "cp", cp),
+            + run(self.label, scores, top_k, workspace_bytes=workspace),
+            run(self.label, learn) + collective("reduce_scatter", keys_bytes, "cp", "cp", cp),
             saved=(Saved("chosen keys", 4 * ctx.tokens * min(self.top_k, length)),),
         )
 

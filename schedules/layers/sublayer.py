@@ -75,8 +75,7 @@ class Sublayer:
 
     def stream_bytes(self, ctx: Context) -> tuple[int, int]:
         """The sizes of its input and its output."""
-        size_bytes = ctx.own_tokens * ctx.hidden * ctx.element_bytes
-        return size_bytes * (2 if ctx.autocasts else 1), size_bytes
+        return ctx.hidden_bytes * (2 if ctx.autocasts else 1), ctx.hidden_bytes
 
     @property
     def has_weights(self) -> bool:

@@ -92,9 +92,7 @@ def row(
     if not ctx.sequence_parallel:
         return replace(local, forward=local.forward + tp_collective(ctx, "all_reduce", width))
     summed = (Saved(f"{label}, summed", ctx.own_tokens * width * ctx.element_bytes),)
-    if (
-        ctx.training.recompute == "per-op"
-    ):  # it keeps what each reduce-scatter gives, beside a GEMM's output
+    if ctx.training.recompute == "per-op":  # it keeps each reduce-scatter's output beside a GEMM's
         local = replace(local, kept=local.kept + summed, rerun=local.recomputed)
     elif local.kept:
         local = replace(local, kept=summed)
@@ -131,13 +129,8 @@ def _with_staging(ctx: Context, transfer: OpSequence, computing: OpSequence) -> 
         return computing
     ((moved,),), ((op,),) = transfer, computing
     assert isinstance(moved, Transfer) and isinstance(op, Compute)
-    return (
-        (
-            replace(
-                op, kernels=(*op.kernels, Elementwise("copy", 2 * moved.size_bytes, counted=True))
-            ),
-        ),
-    )
+    staging = Elementwise("copy", 2 * moved.size_bytes, counted=True)
+    return ((replace(op, kernels=(*op.kernels, staging)),),)
 
 
 def _share(computing: OpSequence, share: float) -> OpSequence:

@@ -46,10 +46,8 @@ def _newton_schulz(m: int, n: int, matrices: float) -> list[Kernel]:
     """Each m × n matrix X, with m ≤ n, takes rounds of A = X Xᵀ, B = bA + cA², X = aX + BX."""
     rounds = NEWTON_SCHULZ_STEPS * matrices
     products = [Gemm(*shape, "bf16", rounds) for shape in ((m, m, n), (m, m, m), (m, n, m))]
-    return [
-        *products,
-        Elementwise("optimizer", 10 * m * n * matrices),
-    ]  # it is cast and normalised first
+    # It is cast and normalised first.
+    return [*products, Elementwise("optimizer", 10 * m * n * matrices)]
 
 
 MUON = Optimizer("muon", _state_bytes, _further_ops, runs_on_cpu=False)

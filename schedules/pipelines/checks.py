@@ -17,10 +17,8 @@ def flaws(orders: Orders, ranks: int, microbatches: int) -> list[str]:
     found = [f"rank {rank} has no actions" for rank, order in enumerate(orders) if not order]
     for rank, order in enumerate(orders):
         for position, step in enumerate(order):
-            if isinstance(step, Pair) and step.forward.kind + step.backward.kind not in (
-                "FB",
-                "FI",
-            ):
+            kinds = "".join(action.kind for action in step.actions)
+            if isinstance(step, Pair) and kinds not in ("FB", "FI"):
                 found.append(f"{step} on rank {rank} does not pair a forward with a backward")
             for action in step.actions:
                 if action in places:
@@ -66,11 +64,8 @@ def _deadlock(orders: Orders, stages: int) -> Iterator[str]:
     def unmet(step: ScheduleItem) -> Action | None:
         for kind, stage, microbatch in step.actions:
             source = stage - 1 if kind == "F" else stage + 1
-            if (
-                kind != "W"
-                and 0 <= source < stages
-                and (kind == "F", source, microbatch) not in done
-            ):
+            has_source = kind != "W" and 0 <= source < stages
+            if has_source and (kind == "F", source, microbatch) not in done:
                 return Action(kind, source, microbatch)
         return None
 

@@ -1,7 +1,7 @@
 """Schedules in which each rank holds an early chunk, a, and a late one, b.
 
 Orders are written as in the papers: `Fa` is chunk a's next forward, `Fa+Bb` a pair, and a bare `W`
-the oldest weight gradient that is pending. Notation as in `ladders`.
+the oldest weight gradient that is pending. Notation as in `looped`.
 """
 
 from collections import Counter, deque

@@ -32,7 +32,7 @@ def bucketed(schedule: RankSchedule) -> list[AsyncOp]:
     overlaps = "dp" in job.overlap
     async_ops = []
     if job.zero:
-        in_buckets = job.framework.sharding.updated_weights == "buckets"
+        in_buckets = job.sharding.updated_weights == "buckets"
         async_ops = _gather(schedule, overlaps) if in_buckets else _gather_all(schedule)
     sharded = job.zero == 2  # then gradients leave with every microbatch, and are not kept whole
     backwards = [position for position, _ in schedule.actions("BW")]
@@ -43,9 +43,7 @@ def bucketed(schedule: RankSchedule) -> list[AsyncOp]:
         earliest = START
         if not overlaps:  # ZeRO-2 still reduces each bucket as it fills, and waits for that
             earliest = START if sharded else schedule.end - 1
-        elif (
-            job.framework.sharding.aligns_reductions and len(schedule.stages) > 1 and schedule.rank
-        ):
+        elif job.sharding.aligns_reductions and len(schedule.stages) > 1 and schedule.rank:
             # Megatron holds rank r's reduction back by r backwards, so that all start together.
             later = backwards[min(backwards.index(position) + schedule.rank, len(backwards) - 1)]
             earliest = schedule.starts[later + 1] - 1
@@ -106,7 +104,7 @@ def _buckets(schedule: RankSchedule, stage: int) -> list[_Bucket]:
             last_layer = last_layer if filled else index
             filled, size_bytes = filled + elements, size_bytes + own_bytes
             next_index, coming, _ = (*weights[position + 1 : position + 2], (index, inf, 0))[0]
-            overshoots = schedule.job.framework.sharding.buckets.overshoot
+            overshoots = schedule.job.sharding.buckets.overshoot
             if coming == inf or (filled >= limit if overshoots else filled + coming > limit):
                 ready = index if overshoots else next_index
                 buckets.append(_Bucket(filled, size_bytes, expert, index, last_layer, ready))
@@ -116,7 +114,7 @@ def _buckets(schedule: RankSchedule, stage: int) -> list[_Bucket]:
 
 def _caps(schedule: RankSchedule, stage: int) -> tuple[float, float]:
     """The most elements in a bucket, and in the first one."""
-    job, buckets = schedule.job, schedule.job.framework.sharding.buckets
+    job, buckets = schedule.job, schedule.job.sharding.buckets
     size = BYTES[job.grad_dtype]
     if job.bucket_bytes:
         return job.bucket_bytes / size, job.bucket_bytes / size

@@ -65,18 +65,18 @@ def _gathered_bytes(job: Job, layers: Sequence[Layer], expert: bool) -> int:
 
 def _defers(job: Job) -> bool:
     """Whether gradients are reduced once a step, and weights stay gathered after a backward."""
-    return job.framework.sharding.defers_in_pipeline and job.mesh.pp > 1
+    return job.sharding.defers_in_pipeline and job.mesh.pp > 1
 
 
 def _stays_gathered(job: Job, kind: str, is_root: bool) -> bool:
     """Whether a unit stays gathered from an action of this kind until its next use."""
     if kind == "F":
-        return job.zero == 2 or (is_root and job.framework.sharding.keeps_root_gathered)
-    return _defers(job) or (job.zero == 2 and job.framework.sharding.whole_weights_at_stage_2)
+        return job.zero == 2 or (is_root and job.sharding.keeps_root_gathered)
+    return _defers(job) or (job.zero == 2 and job.sharding.whole_weights_at_stage_2)
 
 
 def _overlaps(job: Job, unit: _Unit) -> bool:
-    return "dp" in job.overlap and (job.framework.sharding.prefetches_experts or not unit.expert)
+    return "dp" in job.overlap and (job.sharding.prefetches_experts or not unit.expert)
 
 
 def _units(schedule: RankSchedule) -> dict[int, list[_Unit]]:
@@ -89,7 +89,7 @@ def _units(schedule: RankSchedule) -> dict[int, list[_Unit]]:
         trained = sum(weight.elements for weight in weights if weight.trained)
         return _gathered_bytes(job, layers, expert), trained
 
-    apart = job.framework.sharding.separate_ends and not job.model.tied_embeddings
+    apart = job.sharding.separate_ends and not job.model.tied_embeddings
     units = {}
     for stage, layers in schedule.stages.items():
         root = {n: layer for n, layer in layers if layer.is_end and not (apart and n == EMBEDDING)}
@@ -106,9 +106,8 @@ def _spans(
     schedule: RankSchedule, units: dict[int, list[_Unit]], kinds: str, skipped: str = ""
 ) -> dict[_Unit, list[_Span]]:
     spans: dict[_Unit, list[_Span]] = defaultdict(list)
-    known: dict[
-        object, list[tuple[list[_Span], int, int]]
-    ] = {}  # passes repeat, but for their start
+    # Passes repeat, but for their start.
+    known: dict[object, list[tuple[list[_Span], int, int]]] = {}
     for position, action in schedule.actions(kinds):
         start, kind = schedule.starts[position], action.kind
         key = id(schedule.layer_passes(action)), type(schedule.order[position])
@@ -162,11 +161,11 @@ def _reductions(schedule: RankSchedule, units: dict[int, list[_Unit]]) -> list[A
         whole, overlaps = whole if leaves_gpu(job, unit.expert) else NOTHING, _overlaps(job, unit)
         if deferred:
             spans = [(spans[0][0], stage_ends[unit.stage], "B")]
-        elif job.framework.sharding.accumulates_unsharded:
+        elif job.sharding.accumulates_unsharded:
             spans = [(spans[0][0], spans[-1][1], "B")]
         take = Op(name="gradient", takes=whole)
         # Autograd makes the head's gradient after the loss's backward, which is often the peak.
-        comes_late = unit.layer is None and job.framework.sharding.frees_gradients
+        comes_late = unit.layer is None and job.sharding.frees_gradients
         reductions = reduce(job, unit.trained, unit.expert, START, START, whole)
         for first, last, _ in spans:
             async_ops.append(AsyncOp(take, first - (not comes_late)))

@@ -17,9 +17,7 @@ def gather(job: Job, size_bytes: float, expert: bool, takes: Memory = NOTHING) -
     if "parameters" in job.offload:
         ops.append(copy("from_host", size_bytes / shards))
     if shards > 1:
-        broadcasts = (
-            job.framework.sharding.updated_weights == "broadcast" and not job.gathers_weights
-        )
+        broadcasts = job.sharding.updated_weights == "broadcast" and not job.gathers_weights
         kind = "broadcast" if broadcasts else "all_gather"
         ops.append(_collective(kind, size_bytes, shard_role(expert)))
     return [replace(op, takes=takes) for op in ops[:1]] + ops[1:]
@@ -39,9 +37,7 @@ def reduce(
     """
     size = elements * BYTES[job.reduce_dtype]
     shards, replicas = job.mesh.shards(expert), job.mesh.replicas(expert)
-    whole = job.zero == 0 or (
-        job.framework.sharding.updated_weights != "buckets" and not job.gathers_weights
-    )
+    whole = job.zero == 0 or (job.sharding.updated_weights != "buckets" and not job.gathers_weights)
     ops = []
     if shards > 1:
         ops.append(

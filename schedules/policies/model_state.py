@@ -37,47 +37,43 @@ def gathered_bytes(job: Job, weight: Weight) -> float:
 
 def optimizer_bytes(job: Job, weight: Weight) -> float:
     """The optimizer's state for each element that it updates, with the master copy."""
-    has_master = not job.framework.sharding.fp32_weights and job.activation_dtype != "fp32"
+    has_master = not job.sharding.fp32_weights and job.activation_dtype != "fp32"
     master = BYTES.get(job.master_dtype, 0) * has_master
     return master + OPTIMIZERS[job.optimizer].state_bytes(BYTES[job.moment_dtype], weight)
 
 
 def updates_on_cpu(job: Job) -> bool:
     """Whether the optimizer runs on the CPU, as in ZeRO-Offload (arXiv:2101.06840)."""
-    return "optimizer" in job.offload and job.framework.sharding.cpu_optimizer
+    return "optimizer" in job.offload and job.sharding.cpu_optimizer
 
 
 def offloads_gradients(job: Job) -> bool:
     """Whether each shard of a gradient goes to the host as soon as it has been reduced."""
-    return updates_on_cpu(job) and job.framework.sharding.offloads_gradients and job.zero >= 2
+    return updates_on_cpu(job) and job.sharding.offloads_gradients and job.zero >= 2
 
 
 def has_passing_gradients(job: Job) -> bool:
     """Whether gradients exist for only part of the step, which then decides the peak."""
-    frees_them = (
-        job.framework.sharding.frees_gradients and job.microbatches == 1 and job.mesh.pp == 1
-    )
+    frees_them = job.sharding.frees_gradients and job.microbatches == 1 and job.mesh.pp == 1
     return frees_them or job.optimizer_in_backward
 
 
 def state_bytes(job: Job, weight: Weight) -> StateBytes:
     """What one rank keeps on its GPU for each element of a weight, when it holds the most."""
-    framework, shard = job.framework, 1 / job.mesh.shards(weight.expert)
+    shard = 1 / job.mesh.shards(weight.expert)
     parameters = stored_bytes(job, weight) * (shard if job.gathers_weights else 1)
     parameters *= "parameters" not in job.offload
     if not weight.trained:
         return StateBytes(parameters)
     gradient = 4 if job.fp32_weights else BYTES[job.grad_dtype]
     state = optimizer_bytes(job, weight)
-    if framework.sharding.fp32_gradient_copy and gradient < 4 and job.master_dtype == "fp32":
+    if job.sharding.fp32_gradient_copy and gradient < 4 and job.master_dtype == "fp32":
         if not job.gathers_weights:
             state += 4
-        elif (
-            not framework.sharding.fp32_gradient_piece
-        ):  # the fp32 shard is the only one that is kept
+        elif not job.sharding.fp32_gradient_piece:  # the fp32 shard is the only one that is kept
             gradient = 4
     buffers = job.element_bytes * job.autocasts * 1.0  # autocast's copy
-    if framework.sharding.autocast and not job.gathers_weights and job.mesh.replicas(False) > 1:
+    if job.sharding.autocast and not job.gathers_weights and job.mesh.replicas(False) > 1:
         buffers += BYTES[job.grad_dtype]  # DDP's buckets
     return StateBytes(
         parameters,

@@ -31,10 +31,8 @@ def passing_gradients(schedule: RankSchedule) -> Passing:
     job = schedule.job
     if not has_passing_gradients(job):
         return Passing([], schedule.weights(), NOTHING)
-    memory_of, update_of = (
-        cache(lambda x: _memory(job, x)),
-        cache(lambda x: update(job, Counter(x.weights))),
-    )
+    memory_of = cache(lambda layer: _memory(job, layer))
+    update_of = cache(lambda layer: update(job, Counter(layer.weights)))
     lag = _REDUCTION_SLOTS if job.mesh.replicas(False) > 1 else 0
     backwards = [
         (slot, layer_pass.layer)
@@ -64,9 +62,6 @@ def passing_gradients(schedule: RankSchedule) -> Passing:
 def _memory(job: Job, layer: Layer) -> tuple[Memory, Memory]:
     """A layer's gradients, and autocast's copies of its weights."""
     gradients = sum(w.elements * state_bytes(job, w).gradients for w in layer.weights)
-    cast = (
-        w for w in layer.weights if job.autocasts and len(w.shape) > 1 and "embedding" not in w.name
-    )
-    return Memory(gradients=round(gradients)), Memory(
-        buffers=sum(w.elements for w in cast) * job.element_bytes
-    )
+    cast = sum(w.elements for w in layer.weights if len(w.shape) > 1 and "embedding" not in w.name)
+    copies = cast * job.element_bytes if job.autocasts else 0
+    return Memory(gradients=round(gradients)), Memory(buffers=copies)

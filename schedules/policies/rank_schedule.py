@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from schedules.job import Job
 from schedules.ops import Op
-from schedules.parts import LayerPass, Stage, Weight
+from schedules.parts import LayerPass, Stage, Weight, weights_of
 from schedules.pipelines.actions import Action, ScheduleItem
 
 START = -1  # the slot before the first
@@ -74,9 +74,4 @@ class RankSchedule:
 
     def weights(self, stages: Iterable[int] | None = None) -> Counter[Weight]:
         """How many of each weight the rank holds, in these stages or in all."""
-        layers = Counter(layer for s in stages or self.stages for _, layer in self.stages[s])
-        weights = Counter[Weight]()
-        for layer, count in layers.items():
-            for weight in layer.weights:
-                weights[weight] += count
-        return weights
+        return weights_of(layer for s in stages or self.stages for _, layer in self.stages[s])

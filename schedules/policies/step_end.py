@@ -60,11 +60,8 @@ def _gradient_sums(schedule: RankSchedule, holders: Mapping[int, Sequence[int]])
         if schedule.rank not in ranks:
             continue
         if stage == _TIED_TABLE:
-            size = (
-                table(job.context).elements
-                * gradient
-                / (job.mesh.shards(False) if job.zero >= 2 else 1)
-            )
+            shards = job.mesh.shards(False) if job.zero >= 2 else 1
+            size = table(job.context).elements * gradient / shards
         else:
             size = _updated_elements(job, schedule.weights([stage])) * gradient
         op = _all_reduce("shared gradients", size, shared_role(ranks), "dp")

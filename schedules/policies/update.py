@@ -47,7 +47,7 @@ def update(job: Job, weights: Counter[Weight]) -> OpSequence:
         # It holds the square roots of all second moments at once.
         traffic, workspace = _FOREACH_PASSES * traffic, elements * BYTES[job.moment_dtype]
     if job.gathers_weights and job.master_dtype == "fp32" and BYTES[job.grad_dtype] < 4:
-        workspace += 4 * min(elements, job.framework.sharding.fp32_gradient_piece)
+        workspace += 4 * min(elements, job.sharding.fp32_gradient_piece)
     return (*further, (_running(Elementwise("optimizer", traffic), workspace),))
 
 

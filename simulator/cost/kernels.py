@@ -97,11 +97,8 @@ def _flash_s(kernel: Attention, device: Device) -> float:
         peak = device.flops("bf16") / (common.softmax_share + shortened)
     forward_s = kernel._replace(backward=False).flops / (efficiency * peak)
     forward_s *= 1 + fit.attention_half_length / (2 * kernel.keys * kernel.visible)
-    width, half_width = (
-        min(kernel.value_dim, max(FLASH_WIDTH, fit.widest_head)),
-        fit.flash_half_width,
-    )
-    forward_s *= (1 + half_width / width) / (1 + half_width / FLASH_WIDTH)
+    width = min(kernel.value_dim, max(FLASH_WIDTH, fit.widest_head))
+    forward_s *= (1 + fit.flash_half_width / width) / (1 + fit.flash_half_width / FLASH_WIDTH)
     passes = common.flash_backward if kernel.backward else 1
     return fit.overhead_s + software.attention * forward_s * passes
 

@@ -112,9 +112,7 @@ def hierarchical(kind: str, size_bytes: float, group: GroupTopology) -> Iterator
     pattern: patterns.Pattern = patterns.IntraDomainRings()
     flows, rate, hops = float(group.rings), group.scale_up_rate / group.rings, width - 1.0
     latency_s = steps_latency_s(group, SIMPLE, hops, 0)
-    if (
-        group.torus_axes
-    ):  # every flow has a link to itself, and the compiler leaves no software steps
+    if group.torus_axes:  # each flow has a link to itself; the compiler leaves no software steps
         pattern, flows = patterns.TorusRings(), sum(axis.links for axis in group.torus_axes)
         rate, hops = inf, sum(axis.hops for axis in group.torus_axes)
         latency_s = steps_latency_s(group, LL, 0, 0)
@@ -150,10 +148,8 @@ def send(size_bytes: float, group: GroupTopology) -> Phase:
 
 def all_to_all(size_bytes: float, group: GroupTopology, exchange: patterns.AllToAll) -> Phase:
     """Return the one phase in which every member sends straight to every other."""
-    near, far = (
-        group.largest_domain - 1,
-        (group.size - group.largest_domain) * exchange.crossing(group),
-    )
+    near = group.largest_domain - 1
+    far = (group.size - group.largest_domain) * exchange.crossing(group)
     rate = ALL_TO_ALL_EFFICIENCY * min(
         group.scale_up_rate / near if near and not group.periods else inf,
         group.nic_rate * group.rings / group.largest_domain / far if far else inf,

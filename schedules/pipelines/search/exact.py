@@ -12,12 +12,8 @@ class Exhaustive:
 
     def __init__(self, problem: OrderProblem, best_ns: float, least_ns: float, nodes: int) -> None:
         self.best: PassOrders | None = None
-        self._problem, self._best_ns, self._least_ns, self._nodes = (
-            problem,
-            best_ns,
-            least_ns,
-            nodes,
-        )
+        self._problem, self._nodes = problem, nodes
+        self._best_ns, self._least_ns = best_ns, least_ns
         self._ends: list[list[int]] = [[] for _ in problem.time_ns]
         self._orders: PassOrders = [[] for _ in problem.passes_of]
         self._free_ns, self._held = [0] * len(self._orders), [0] * len(self._orders)

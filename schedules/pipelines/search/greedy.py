@@ -16,12 +16,8 @@ class Rule(NamedTuple):
 
 def greedy(problem: OrderProblem, rule: Rule) -> PassOrders | None:
     """Orders that fit the memory. It is None if the rule leads to a dead end."""
-    time_ns, kept, peak, count = (
-        problem.time_ns,
-        problem.kept_bytes,
-        problem.peak_bytes,
-        problem.microbatches,
-    )
+    time_ns, kept, peak = problem.time_ns, problem.kept_bytes, problem.peak_bytes
+    count = problem.microbatches
     ends: list[list[int]] = [[] for _ in time_ns]
     orders: PassOrders = [[] for _ in problem.passes_of]
     free_ns, held = [0] * len(orders), [0] * len(orders)

@@ -50,20 +50,11 @@ def hashed(*columns: Ints | Floats) -> Hashes:
 def refine(colours: Colours, structure: Structure) -> Colours:
     """Splits the classes by the colours of their neighbours, until none splits."""
     rank, channel, link = colours
-    (
-        member_rank,
-        member_channel,
-        role,
-        flow_set_channel,
-        flow_set_kind,
-        flow_set_segments,
-        segment_links,
-    ) = structure
-    flow_set, used_segment, flows = (
-        flow_set_segments.row,
-        flow_set_segments.column,
-        _whole(flow_set_segments.value),
-    )
+    member_rank, member_channel = structure.member_rank, structure.member_channel
+    flow_set_channel, flow_set_kind = structure.flow_set_channel, structure.flow_set_kind
+    role, segment_links = structure.member_role, structure.segment_links
+    flow_set, used_segment, loads = structure.flow_set_segments
+    flows = _whole(loads)
     states = [(m.row, m.column, _whole(m.value), np.uint64(i)) for i, m in enumerate(segment_links)]
     # A segment may cross no link at all, as when a fault has emptied it.
     numbers = used_segment, *(m.row for m in segment_links)

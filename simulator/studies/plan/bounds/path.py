@@ -112,10 +112,8 @@ def path_bytes(graph: PassGraph, stages: Stages, shardings: Floats) -> Floats:
     # A forward's spike comes on top of what it leaves, and a backward's of what the last pass left.
     first, second = graph.works.T
     spikes, is_forward = stages.spikes.ravel()[first] * (second < 0), first % len(KINDS) == 0
-    late, early = (
-        spikes * is_forward,
-        spikes * (first % len(KINDS) != KINDS.index("W")) * ~is_forward,
-    )
+    late = spikes * is_forward
+    early = spikes * (first % len(KINDS) != KINDS.index("W")) * ~is_forward
     peaks = []
     for works, (own, cases, case) in zip(graph.works_of, graph.unsharded):
         spike, highest = late[works], np.zeros(len(cases))
