@@ -106,20 +106,15 @@ class Job(Training):
         return by_compiler or kernel in self.fusions or kernel in self.framework.layers.fusions
 
 
-def default_context(
+def training_values(
     given: Mapping[str, Any], framework: Framework, mesh: Mesh, zero: int, gpu_attention: str
 ) -> dict[str, Any]:
-    """What the defaults of the `training` keys may depend on, beside each other."""
-    return {
-        "given": given,
-        "framework": framework,
-        "mesh": mesh,
-        "zero": zero,
-        "gpu_attention": gpu_attention,
-    }
+    """The fields of `Training`. The defaults of keys that are not `given` depend on the rest."""
+    known = {"framework": framework, "mesh": mesh, "zero": zero, "gpu_attention": gpu_attention}
+    return values_of(Training, given, known | {"given": given})
 
 
 def textbook_job(model: Model, seq_len: int) -> Job:
     """One sequence on one GPU with default settings, from which to count weights and FLOPs."""
-    training = values_of(Training, {}, default_context({}, TEXTBOOK, Mesh(), 0, "flash3"))
+    training = training_values({}, TEXTBOOK, Mesh(), 0, "flash3")
     return Job(model=model, mesh=Mesh(), micro=1, microbatches=1, seq_len=seq_len, **training)

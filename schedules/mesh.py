@@ -28,6 +28,10 @@ class Mesh:
     def size(self) -> int:
         return self.tp * self.cp * self.dp * self.pp
 
+    def used(self, order: Sequence[str]) -> list[str]:
+        """Those of these axes that have more than one rank."""
+        return [axis for axis in order if getattr(self, axis) > 1]
+
     def replicas(self, expert: bool) -> int:
         """How many ranks of a stage hold the same weights."""
         if expert:

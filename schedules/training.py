@@ -97,7 +97,7 @@ class Lora:
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
-    """A default that is a function also sees what `schedules.job.default_context` gives."""
+    """A default that is a function also sees the arguments of `job.training_values`."""
 
     # Precision
     precision: str = key(

@@ -30,10 +30,15 @@ class Sparse(NamedTuple):
         rows = other.row[order]
         first = np.searchsorted(rows, self.column)
         counts = np.searchsorted(rows, self.column, side="right") - first
-        left = np.repeat(np.arange(len(counts)), counts)
-        right = order[np.arange(len(left)) + np.repeat(first - counts.cumsum() + counts, counts)]
+        left, right = np.repeat(np.arange(len(counts)), counts), order[ranges(first, counts)]
         values = self.value[left] * other.value[right]
         return Sparse(self.row[left], other.column[right], values).summed()
+
+
+def ranges(firsts: Ints, counts: Ints) -> Ints:
+    """The ranges with these starts and lengths, one after the other."""
+    offsets: Ints = np.repeat(firsts - counts.cumsum() + counts, counts)
+    return offsets + np.arange(len(offsets))
 
 
 def stack(parts: Sequence[Sparse]) -> Sparse:

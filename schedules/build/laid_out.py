@@ -20,7 +20,7 @@ from schedules.mesh import Ranks
 from schedules.parts import LayerPass, Stage
 from schedules.pipelines.actions import Orders
 from schedules.policies.passing_gradients import Passing, passing_gradients
-from schedules.policies.rank_schedule import RankSchedule
+from schedules.policies.rank_schedule import PassTable, RankSchedule
 from schedules.policies.step_end import shared_role, shared_weights
 
 T = TypeVar("T")
@@ -68,6 +68,7 @@ def lay_out(
     last = len(spans) - 1
     predicting = last if job.mtp_stage is None else job.mtp_stage
     stages_of = [sorted({a.stage for step in order for a in step.actions}) for order in orders]
+    kinds = {action.kind for order in orders for item in order for action in item.actions}
     holders = defaultdict(list)
     for rank, stages in enumerate(stages_of):
         for stage in stages:
@@ -83,26 +84,24 @@ def lay_out(
         return layer_passes(job, layers_of(stage, shape), kind)
 
     @cache
+    def table_of(rank: int, shape: Microbatch) -> PassTable:
+        return {(s, kind): passes_of(s, kind, shape) for s in stages_of[rank] for kind in kinds}
+
+    @cache
     def p2p_of(shapes: tuple[Microbatch, ...]) -> P2PPlan:
         sizes = {s: [layers_of(n, s)[-1][1].output_bytes for n in range(last)] for s in set(shapes)}
         return P2PPlan(orders, [sizes[shape] for shape in shapes])
 
+    def p2p_for(shapes: Shapes) -> P2PPlan:
+        return p2p_of(tuple(each.plain for each in shapes))
+
     def share_for(rank: int, shapes: Shapes, loads: tuple[Loads, ...]) -> Share:
         loaded = [shape._replace(expert_loads=own) for shape, own in zip(shapes, cycle(loads))]
         stages = {stage: layers_of(stage, loaded[0]) for stage in stages_of[rank]}
-        tables = {
-            shape: {
-                (stage, kind): passes_of(stage, kind, shape) for stage in stages for kind in kinds
-            }
-            for shape in set(loaded)
-        }
-        schedule = RankSchedule(job, rank, stages, orders[rank], [tables[s] for s in loaded])
+        tables = [table_of(rank, shape) for shape in loaded]
+        schedule = RankSchedule(job, rank, stages, orders[rank], tables)
         return Share(schedule, p2p_for(shapes), blocks, holders, by_layer)
 
-    def p2p_for(shapes: Shapes) -> P2PPlan:
-        return p2p_of(tuple(Microbatch(each.sequences, each.seq_len) for each in shapes))
-
-    kinds = {action.kind for order in orders for item in order for action in item.actions}
     replicas = _by_context_rank(job, _alike(map(tuple, data or replica_shapes(job))))
     by_layer = len({shape for shapes, _, _ in replicas for shape in shapes}) > 1
     draws = range(job.microbatches) if draws_loads(job) else [None]

@@ -88,9 +88,9 @@ class ModelLayers:
             own_table = None if index < model.layers else index == model.layers and not has_table
             layers.append((index, self._layer(sublayers, shape, in_bf16, own_table)))
         if model.has_shape and first:
-            layers.insert(0, (EMBEDDING, self._embedding(Microbatch(*shape[:2]))))
+            layers.insert(0, (EMBEDDING, self._embedding(shape.plain)))
         if model.has_shape and last:
-            head = self._head(Microbatch(*shape[:2]), not (first and model.tied_embeddings))
+            head = self._head(shape.plain, not (first and model.tied_embeddings))
             layers.append((model.layers + model.mtp_layers, head))
         return layers
 
@@ -101,7 +101,7 @@ class ModelLayers:
         in_bf16: bool,
         own_table: bool | None,
     ) -> Layer:
-        ctx, plain = self._for_microbatch(shape), Microbatch(shape.sequences, shape.seq_len)
+        ctx, plain = self._for_microbatch(shape), shape.plain
         parts: list[Part] = []
         if own_table is not None:
             opening = ends.next_token(self._context_for(plain, in_bf16), own_table)
@@ -117,9 +117,8 @@ class ModelLayers:
 
     def _context_for(self, shape: Microbatch, in_bf16: bool) -> Context:
         ctx = self._for_microbatch(shape)
-        return (
-            ctx.with_keys(precision="bf16") if in_bf16 and self._job.precision in QUANTIZED else ctx
-        )
+        departs = in_bf16 and self._job.precision in QUANTIZED
+        return ctx.with_keys(precision="bf16") if departs else ctx
 
 
 def distinct_layers(job: Job) -> list[Layer]:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from schedules.build.laid_out import Share
 from schedules.build.program import PassWriter
 from schedules.ops import MAIN, NOTHING, InstructionList, Memory
-from schedules.parts import LayerPass, OpSequence, Weight
+from schedules.parts import OpSequence, Weight
 from schedules.policies.buckets import bucketed
 from schedules.policies.fsdp import sharded
 from schedules.policies.model_state import offloads_gradients, resident
 from schedules.policies.offload import offloaded
-from schedules.policies.rank_schedule import AsyncOp
+from schedules.policies.rank_schedule import AsyncOp, PassTable
 from schedules.policies.step_end import step_end
 
 
@@ -46,17 +46,7 @@ def update(out: InstructionList, share: Share) -> Work:
 def forward_only(out: InstructionList, share: Share) -> Work:
     """The forwards of all microbatches, which save nothing and need only the weights."""
     whole, job = share.schedule, share.schedule.job
-    table_of = {
-        id(table): {
-            (stage, kind): tuple(
-                LayerPass(kind, each.number, each.layer, saves=False, keeps=False)
-                for each in passes
-            )
-            for (stage, kind), passes in table.items()
-            if kind == "F"
-        }
-        for table in whole.tables
-    }
+    table_of = {id(table): _without_saving(table) for table in whole.tables}
     order = [action for _, action in whole.actions("F")]
     schedule = replace(whole, order=order, tables=[table_of[id(each)] for each in whole.tables])
     share = replace(share, schedule=schedule, p2p=share.p2p.forwards_only())
@@ -80,6 +70,15 @@ def in_turn(out: InstructionList, sequence: OpSequence) -> Work:
         return pending
 
     return Work(write)
+
+
+def _without_saving(table: PassTable) -> PassTable:
+    """The table's forwards, with nothing saved, kept or checkpointed."""
+    return {
+        key: tuple(each._replace(saves=False, checkpoint=False, keeps=False) for each in passes)
+        for key, passes in table.items()
+        if key[1] == "F"
+    }
 
 
 def _moves_state(share: Share) -> bool:

@@ -22,8 +22,8 @@ class PassWriter:
             self._async_ops[async_op.after].append(async_op)
         # A pass is cut into blocks only where a policy's op starts or is needed.
         needed = {async_op.before for async_op in async_ops if async_op.before is not None}
-        self._cuts = sorted({async_op.after + 1 for async_op in async_ops} | needed)
-        self._cuts = list(range(schedule.end + 1)) if share.by_layer else self._cuts
+        cuts = {async_op.after + 1 for async_op in async_ops} | needed
+        self._cuts = sorted(range(schedule.end + 1) if share.by_layer else cuts)
         self._block = cache(self._build_block)
         first_alike: dict[int, int] = {}  # microbatches of one shape share their blocks
         self._alike = [first_alike.setdefault(id(t), n) for n, t in enumerate(schedule.tables)]

@@ -66,6 +66,13 @@ _PLUG_INS: dict[str, Values] = {
 }
 
 
+def offload_rules(job: Job, schedule: str | None) -> Iterator[Rule]:
+    """Its activation checkpointing can offload what it keeps, and so can Hugging Face's."""
+    is_more = "activations" in job.offload and job.recompute != "full"
+    cause = "offloads only the inputs of recomputed layers"
+    yield "training.offload", is_more, cause, "set training.recompute: full"
+
+
 def engine_rules(job: Job, schedule: str | None) -> Iterator[Rule]:
     """These are from runtime/config.py, runtime/engine.py and AutoEP's checks."""
     mesh, dtype = job.mesh, job.activation_dtype
@@ -75,9 +82,7 @@ def engine_rules(job: Job, schedule: str | None) -> Iterator[Rule]:
     yield "parallel.zero", is_sharded, "shards the optimizer of a pipeline in bf16", "use 1"
     is_both = mesh.cp > 1 and mesh.tp > 1
     yield "parallel.cp", is_both, "cannot run Ulysses beside AutoTP", "use tp 1 or cp 1"
-    is_more = "activations" in job.offload and job.recompute != "full"
-    cause = "offloads only the inputs of recomputed layers"
-    yield "training.offload", is_more, cause, "set training.recompute: full"
+    yield from offload_rules(job, schedule)
     if mesh.ep > 1 and mesh.tp > 1:
         yield "parallel.ep", mesh.pp > 1, "cannot pipeline AutoEP with AutoTP", "use tp 1 or pp 1"
         is_out = "parameters" in job.offload or ("optimizer" in job.offload and job.zero < 3)

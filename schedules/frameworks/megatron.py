@@ -142,9 +142,8 @@ def _layout_limits(job: Job, schedule: str | None) -> Iterator[Rule]:
         "keep more copies of the optimizer's state than the experts' replicas divide into",
         "use a larger group, or remove it",
     )
-    used = [axis for axis in mesh.order if getattr(mesh, axis) > 1]
-    orders = ([axis for axis in order.split("-") if axis in used] for order in _ORDERS)
-    yield "parallel.order", used not in orders, "put the axes so", f"use {' or '.join(_ORDERS)}"
+    is_other = all(mesh.used(mesh.order) != mesh.used(order.split("-")) for order in _ORDERS)
+    yield "parallel.order", is_other, "put the axes so", f"use {' or '.join(_ORDERS)}"
     if "dp" not in job.overlap and mesh.replicas(False) > 1:
         fix = "set training.overlap.dp: true"
         yield "training.overlap.dp", job.gathers_weights, "run its FSDP without overlap", fix

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from schedules import conditions as when
 from schedules.job import Job
-from schedules.keys import Declared, declared_keys
+from schedules.keys import Condition, Declared, declared_keys
 from schedules.layers.dispatch import dispatcher_name
 from schedules.layers.experts import Experts
 from schedules.mesh import Mesh
@@ -20,6 +21,8 @@ FREE_KEYS = (
     *("training.lora.targets", "training.framework", "training.sharding"),
 )
 _FLAG = (False, True)
+Matters = Callable[[Job, str | None], object]
+_REPLICATED = Condition(lambda job: job.model.has_weights and job.mesh.replicas(False) > 1, "")
 
 
 class Setting(NamedTuple):
@@ -28,7 +31,7 @@ class Setting(NamedTuple):
     value: Callable[[Job, str | None], Any]  # a frozenset if the key is a list
     plain: Collection[Any]  # the values that every framework has
     choices: Collection[Any] = ()  # all of its values; if empty, the others count as `ANY`
-    matters: Callable[[Job, str | None], object] = lambda job, schedule: True
+    matters: Matters = lambda job, schedule: True
 
     def items(self, value: Any) -> Iterable[Any]:
         """The value, or the items of a list, in the form in which a framework lists them."""
@@ -39,11 +42,15 @@ class Setting(NamedTuple):
         return (value if self.choices else ANY,)
 
 
+def _where(*conditions: Condition) -> Matters:
+    return lambda job, _: all(each.holds(job) for each in conditions)
+
+
 def _degree(axis: str) -> Setting:
     return Setting(lambda job, _: getattr(job.mesh, axis), (1,))
 
 
-def _overlap(axis: str, usual: bool, matters: Callable[[Job, str | None], object]) -> Setting:
+def _overlap(axis: str, usual: bool, matters: Matters) -> Setting:
     return Setting(lambda job, _: axis in job.overlap, (usual,), _FLAG, matters)
 
 
@@ -53,17 +60,14 @@ def _training(declared: Declared, *plain: Any) -> Setting:
         lambda job, _: getattr(job, field),
         plain or [key.default] * (not callable(key.default) and declared.type != frozenset[str]),
         _FLAG if declared.type is bool else tuple(key.choices),
-        lambda job, _: all(each.holds(job) for each in key.applies),
+        _where(*key.applies),
     )
 
 
 def _order(job: Job, schedule: str | None) -> str | None:
     """The job's order, if it differs from the usual one in the axes that the job uses."""
     mesh = job.mesh
-    if mesh.order == Mesh.order:
-        return None
-    used, usual = ([a for a in x if getattr(mesh, a) > 1] for x in (mesh.order, Mesh.order))
-    return "-".join(mesh.order) if used != usual else None
+    return "-".join(mesh.order) if mesh.used(mesh.order) != mesh.used(Mesh.order) else None
 
 
 def _dispatcher(job: Job, schedule: str | None) -> str | None:
@@ -73,18 +77,10 @@ def _dispatcher(job: Job, schedule: str | None) -> str | None:
     return dispatcher_name(job, routing.groups, routing.max_groups)
 
 
-def _is_replicated(job: Job, schedule: str | None) -> bool:
-    return job.model.has_weights and job.mesh.replicas(False) > 1
-
-
 def _may_pair(job: Job, schedule: str | None) -> bool:
     """Under other schedules `overlap.ep` is on by default, and these alone act on it."""
     pairs_anyway = schedule in ("dualpipe", "dualpipe-v")
     return schedule in ("1f1b", "interleaved") or (pairs_anyway and job.mesh.ep > 1)
-
-
-def _is_piped(job: Job, schedule: str | None) -> bool:
-    return job.mesh.pp > 1
 
 
 _TRAINING = declared_keys(Training)
@@ -101,7 +97,7 @@ _PLAIN = {
 }
 SETTINGS: Mapping[str, Setting] = {
     **{f"parallel.{axis}": _degree(axis) for axis in ("tp", "cp", "pp", "ep", "expert_tp")},
-    "parallel.schedule": Setting(lambda _, name: name, (), (*SCHEDULES, AUTO), _is_piped),
+    "parallel.schedule": Setting(lambda _, name: name, (), (*SCHEDULES, AUTO), _where(when.PP)),
     "parallel.zero": Setting(lambda job, _: job.zero, (0,), range(4)),
     "parallel.shard_group": Setting(
         lambda job, _: job.mesh.shard_group,
@@ -109,32 +105,23 @@ SETTINGS: Mapping[str, Setting] = {
         matters=lambda job, _: job.zero and job.mesh.shards(False) < job.mesh.replicas(False),
     ),
     "parallel.bucket_size": Setting(
-        lambda job, _: job.bucket_bytes,
-        (),
-        matters=lambda job, _: _is_replicated(job, None) and not job.gathers_weights,
+        lambda job, _: job.bucket_bytes, (), matters=_where(_REPLICATED, when.BUCKETS)
     ),
     "parallel.prefetch": Setting(
-        lambda job, _: job.prefetch,
-        (1,),
-        matters=lambda job, _: _is_replicated(job, None) and job.gathers_weights,
+        lambda job, _: job.prefetch, (1,), matters=_where(_REPLICATED, when.SHARDED_WEIGHTS)
     ),
     "parallel.sequence_parallel": Setting(lambda job, _: job.sequence_parallel, (False,), _FLAG),
     "parallel.cp_style": Setting(
-        lambda job, _: job.cp_style,
-        (),
-        ("ring", "all-gather", "ulysses"),
-        lambda job, _: job.mesh.cp > 1,
+        lambda job, _: job.cp_style, (), ("ring", "all-gather", "ulysses"), _where(when.CP)
     ),
     "parallel.order": Setting(_order, ("-".join(Mesh.order),)),
     "parallel.mtp_stage": Setting(lambda job, _: job.mtp_stage, ()),
-    "training.overlap.dp": _overlap("dp", True, _is_replicated),
-    "training.overlap.tp": _overlap("tp", False, lambda job, _: job.sequence_parallel),
-    "training.overlap.cp": _overlap(
-        "cp", True, lambda job, _: job.mesh.cp > 1 and job.cp_style == "ring"
-    ),
-    "training.overlap.pp": _overlap("pp", True, _is_piped),
+    "training.overlap.dp": _overlap("dp", True, _where(_REPLICATED)),
+    "training.overlap.tp": _overlap("tp", False, _where(when.SEQUENCE_PARALLEL)),
+    "training.overlap.cp": _overlap("cp", True, _where(when.RING)),
+    "training.overlap.pp": _overlap("pp", True, _where(when.PP)),
     "training.overlap.ep": _overlap("ep", False, _may_pair),
-    "training.overlap.steps": _overlap("steps", False, _is_piped),
+    "training.overlap.steps": _overlap("steps", False, _where(when.PP)),
     **{
         f"training.{name}": _training(declared, *_PLAIN.get(name, ()))
         for name, declared in _TRAINING.items()

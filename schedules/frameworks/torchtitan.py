@@ -131,12 +131,8 @@ def _dtype_rules(job: Job, schedule: str | None) -> Iterator[Rule]:
     kept = job.activation_dtype if is_pure else job.reduce_dtype
     yield "training.grad_dtype", job.grad_dtype != kept, f"keeps them in {kept} here", f"use {kept}"
     is_wider = is_pure and job.moment_dtype != job.activation_dtype
-    yield (
-        "training.moment_dtype",
-        is_wider,
-        "has fp32 moments only beside fp32 weights",
-        "remove it",
-    )
+    cause = "has fp32 moments only beside fp32 weights"
+    yield "training.moment_dtype", is_wider, cause, "remove it"
 
 
 def _shards(job: Job) -> int:

@@ -55,10 +55,7 @@ _NATIVE: Values = {
 
 
 def _checkpoint_rules(job: Job, schedule: str | None) -> Iterator[Rule]:
-    """`activation_checkpointing_kwargs` has `offload` and `every_n_layers`."""
-    is_more = "activations" in job.offload and job.recompute != "full"
-    cause = "offloads only the inputs of recomputed layers"
-    yield "training.offload", is_more, cause, "set training.recompute: full"
+    """`activation_checkpointing_kwargs` has `every_n_layers`."""
     if job.recompute == "full" and job.recompute_layers:
         layers = job.model.layers
         is_odd = all(job.recompute_layers != -(-layers // n) for n in range(1, layers + 1))
@@ -77,7 +74,8 @@ def _fsdp_rules(job: Job, schedule: str | None) -> Iterator[Rule]:
 
 
 _RULES = (_checkpoint_rules, pytorch.loss_rules)
-STATEMENT = Statement(TRANSFORMERS, _NATIVE, {}, (*_RULES, _fsdp_rules, pytorch.fsdp_rules))
+_OWN_RULES = (deepspeed.offload_rules, *_RULES, _fsdp_rules, pytorch.fsdp_rules)
+STATEMENT = Statement(TRANSFORMERS, _NATIVE, rules=_OWN_RULES)
 ON_DEEPSPEED = Statement(
     TRANSFORMERS.on(deepspeed.DEEPSPEED.sharding),
     {**_TRAINER, **deepspeed.ENGINE, "training.optimizer": ("adam8bit", "muon")},

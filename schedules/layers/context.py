@@ -31,6 +31,11 @@ class Microbatch(NamedTuple):
     cp_rank: int | None = None  # whose part of the documents it is; None for the mean rank's
     is_mean: bool = False  # it has a whole step's documents, whose mean attention it takes
 
+    @property
+    def plain(self) -> "Microbatch":
+        """Its tokens alone, which is all that most sublayers depend on."""
+        return Microbatch(self.sequences, self.seq_len)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Context:

@@ -36,9 +36,8 @@ def bucketed(schedule: RankSchedule) -> list[AsyncOp]:
         async_ops = _gather(schedule, overlaps) if in_buckets else _gather_all(schedule)
     sharded = job.zero == 2  # then gradients leave with every microbatch, and are not kept whole
     backwards = [position for position, _ in schedule.actions("BW")]
-    for position, action in (
-        schedule.actions("BW") if sharded else schedule.last_of_each_stage("BW")
-    ):
+    reducing = schedule.actions("BW") if sharded else schedule.last_of_each_stage("BW")
+    for position, action in reducing:
         slot_of = {layer_pass.number: slot for slot, layer_pass in schedule.slots(position, action)}
         earliest = START
         if not overlaps:  # ZeRO-2 still reduces each bucket as it fills, and waits for that
@@ -91,8 +90,9 @@ def _gather(schedule: RankSchedule, overlaps: bool) -> list[AsyncOp]:
 
 def _buckets(schedule: RankSchedule, stage: int) -> list[_Bucket]:
     buckets = []
+    cap, first_cap = _caps(schedule, stage)
+    overshoots = schedule.job.sharding.buckets.overshoot
     for expert in (False, True):
-        cap, first_cap = _caps(schedule, stage)
         weights = [
             (index, weight.elements, weight.elements * gathered_bytes(schedule.job, weight))
             for index, layer in reversed(schedule.stages[stage])
@@ -104,7 +104,6 @@ def _buckets(schedule: RankSchedule, stage: int) -> list[_Bucket]:
             last_layer = last_layer if filled else index
             filled, size_bytes = filled + elements, size_bytes + own_bytes
             next_index, coming, _ = (*weights[position + 1 : position + 2], (index, inf, 0))[0]
-            overshoots = schedule.job.sharding.buckets.overshoot
             if coming == inf or (filled >= limit if overshoots else filled + coming > limit):
                 ready = index if overshoots else next_index
                 buckets.append(_Bucket(filled, size_bytes, expert, index, last_layer, ready))

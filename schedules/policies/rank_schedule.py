@@ -13,6 +13,7 @@ from schedules.parts import LayerPass, Stage, Weight, weights_of
 from schedules.pipelines.actions import Action, ScheduleItem
 
 START = -1  # the slot before the first
+PassTable = Mapping[tuple[int, str], tuple[LayerPass, ...]]  # by stage and kind of action
 
 
 class AsyncOp(NamedTuple):
@@ -35,8 +36,7 @@ class RankSchedule:
     rank: int  # in the pipeline
     stages: Mapping[int, Stage]
     order: Sequence[ScheduleItem]
-    # By microbatch, then by stage and kind of action. Microbatches of one shape share a table.
-    tables: Sequence[Mapping[tuple[int, str], tuple[LayerPass, ...]]]
+    tables: Sequence[PassTable]  # by microbatch; those of one shape share a table
 
     def layer_passes(self, action: Action) -> tuple[LayerPass, ...]:
         """The layers that an action goes through, in order."""

@@ -74,13 +74,12 @@ class Ring:
     def flows(self, group: GroupTopology) -> Sparse:
         flows: list[Flow] = []
         domains = len(group.domains)
+        # A lone ring enters at a domain's first member, and leaves from its last.
+        entries = group.nic_members if group.rings > 1 else group.domains
         for d, (members, nic_members) in enumerate(zip(group.domains, group.nic_members)):
             leaving = nic_members if domains > 1 else []
             if self.closed or d + 1 < domains:
-                # A lone ring enters at a domain's first member, and leaves from its last.
-                entering = (group.nic_members if group.rings > 1 else group.domains)[
-                    (d + 1) % domains
-                ]
+                entering = entries[(d + 1) % domains]
                 flows += [(a, b, 1) for a, b in zip(leaving, entering)]
             counts = [group.rings - leaving.count(member) for member in members]
             flows += _ring_flows(group, members, counts if self.closed or leaving else counts[:-1])

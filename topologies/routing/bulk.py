@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from topologies.network import Floats, Ints, Network, TooLargeError
+from topologies.sparse import ranges
 
 MAX_ENDS = 4096
 _MAX_STEPS = 200_000_000  # ends × links
@@ -96,9 +97,7 @@ def _follow(
             return None
         node = frontier % nodes
         counts = graph.first[node + 1] - graph.first[node]
-        link = np.arange(counts.sum()) + np.repeat(
-            graph.first[node] - counts.cumsum() + counts, counts
-        )
+        link = ranges(graph.first[node], counts)
         far = np.repeat(frontier - node, counts) + graph.tail[link]
         new = np.flatnonzero(~seen[far])
         link, far, near = link[new], far[new], np.repeat(frontier, counts)[new]

@@ -123,10 +123,8 @@ class Router:
 
     def _segments(self, scope: int, flow: Ints, source: Ints, target: Ints) -> list[Sparse]:
         ones = np.ones(len(flow))
-        parts = [
-            Sparse(flow, 2 * scope * self._gpus + source, ones),
-            Sparse(flow, (2 * scope + 1) * self._gpus + target, ones),
-        ]
+        access = self.up(scope, source, ones), self.down(scope, target, ones)
+        parts = [each._replace(row=flow) for each in access]
         far = self.port[scope, source] != self.port[scope, target]
         flow, source, target = flow[far], source[far], target[far]
         nodes = len(self.network.names)
@@ -149,12 +147,10 @@ class Router:
         self, keys: list[Key], key_of: Ints, flow: Ints, share: float
     ) -> list[Sparse]:
         """Flows by segments, where each flow takes the searched segments of one key."""
-        segments = np.array([self._searched.of(key) for key in keys], np.int64).reshape(-1, 2)[
-            key_of
-        ]
+        segments = np.array([self._searched.of(key) for key in keys], np.int64).reshape(-1, 2)
         return [
             Sparse(flow, segment, np.full(len(flow), share)).where(segment >= 0)
-            for segment in segments.T
+            for segment in segments[key_of].T
         ]
 
     def _walk_to_ports(self) -> Sparse:
@@ -186,10 +182,8 @@ class Router:
             up = links[gpus]
             down = [network.out[b][a] for a, b in zip(source[up].tolist(), target[up].tolist())]
             self.port[scope, gpus], ones = target[up], np.ones(len(gpus))
-            parts.append(Sparse(2 * scope * self._gpus + gpus, up, ones))
-            parts.append(
-                Sparse((2 * scope + 1) * self._gpus + gpus, np.array(down, np.int64), ones)
-            )
+            parts.append(Sparse(self.up(scope, gpus, ones).column, up, ones))
+            parts.append(Sparse(self.down(scope, gpus, ones).column, np.array(down, int), ones))
         return stack(parts)
 
     def _rails(self) -> tuple[Ints, Ints]:

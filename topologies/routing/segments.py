@@ -104,9 +104,8 @@ class Segments:
         new: dict[Key | SharedPath, Shares] = {part: {} for part in affected}
         for key, old in self._routes.items():
             if key in affected or old.shared_path in affected:
-                stays = (
-                    key.draw != ALL_PATHS and capacity[list(old.own)].all()
-                )  # hashes ignore speed
+                # Hashes ignore speed.
+                stays = key.draw != ALL_PATHS and capacity[list(old.own)].all()
                 new[key] = (old if stays else self._search(paths, key) or old).whole()
         return new
 

@@ -9,9 +9,9 @@ from schedules.build.layers import distinct_layers
 from schedules.conflicts import trains_weights
 from schedules.documents import PACKINGS
 from schedules.frameworks.registry import beyond_the_framework
-from schedules.job import Job, default_context
+from schedules.job import Job, training_values
 from schedules.kernels import QUANTIZED
-from schedules.keys import Condition, Idle, keys_of, values_of
+from schedules.keys import Condition, Idle, keys_of
 from schedules.layers.experts import Routing
 from schedules.layers.loss import LOSSES
 from schedules.optimizers.registry import OPTIMIZERS
@@ -100,8 +100,7 @@ def _default(key: str, job: Job, gpu: Gpu) -> Any:
         return Routing.skew
     if table == "training" and _fields()[key].default is None:
         others = keys_of(job, Training) | {name: None}
-        context = default_context(others, job.framework, job.mesh, job.zero, gpu.attention)
-        return values_of(Training, others, context).get(name)
+        return training_values(others, job.framework, job.mesh, job.zero, gpu.attention).get(name)
     return PACKINGS[0] if key == "batch.packing" else _fields()[key].default
 
 

@@ -2,13 +2,11 @@
 
 from schedules.documents import Documents
 from schedules.frameworks.registry import stack_of
-from schedules.job import Job, default_context
+from schedules.job import Job, training_values
 from schedules.kernels import QUANTIZED
-from schedules.keys import values_of
 from schedules.layers.timed import Timed
 from schedules.models.model import Model
 from schedules.pipelines.registry import AUTO
-from schedules.training import Training
 from simulator.errors import refuse
 from simulator.scenario.resolve.layout import check_layout, resolve_mesh
 from simulator.scenario.schema import sections as schema
@@ -31,7 +29,6 @@ def resolve_job(
     if not framework.sharding.overlaps_at_stage_0 and parallel.zero == 0:
         overlap.discard("dp")
     given = training.model_dump(exclude={"overlap"}, exclude_unset=True, exclude_none=True)
-    context = default_context(given, framework, mesh, parallel.zero, gpu.attention)
     job = Job(
         model=model,
         mesh=mesh,
@@ -51,7 +48,7 @@ def resolve_job(
         seed=seed,
         on_ideal_gpu=gpu.is_ideal,
         gpu_architecture=gpu.architecture,
-        **values_of(Training, given, context),
+        **training_values(given, framework, mesh, parallel.zero, gpu.attention),
     )
     check_layout(section, job)
     _check_length(job)

@@ -80,8 +80,7 @@ class Passes:
         costs, spikes, elements = zip(
             *(self._stage((n,), None) for n in self._layers(is_one_stage))
         )
-        before = (np.cumsum([0 * each[0], *each], axis=0) for each in (costs, elements))
-        return next(before), np.array(spikes), next(before)
+        return _sums_before(costs), np.array(spikes), _sums_before(elements)
 
     def _stack_stages(self, split: tuple[int, ...], recompute_layers: int | None) -> Stages:
         layers = self._layers(len(split) == 1)
@@ -136,6 +135,10 @@ class Passes:
         on_host = "activations" in self._job.offload or self._job.offloads_kept
         memory = (0, 0) if on_host else (held, held_bytes(block, {})[0])
         return np.array([busy, _ROUNDING * launching, blocking, exchange, chain, *memory], float)
+
+
+def _sums_before(rows: tuple[Floats, ...]) -> Floats:
+    return np.cumsum([0 * rows[0], *rows], axis=0)
 
 
 def _part(op: Op) -> int:
