@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from simulator.cli.common import AsJson, Settings, json_text, note, print_json, print_view
+from simulator.cli.common import json_text, note, print_json, print_view, warn, write_plot
+from simulator.cli.options import AsJson, OverridesOption, parse_overrides
 from simulator.cli.progress import shown_progress
 from simulator.errors import Problem, refuse, refuse_file, suggest
 
@@ -30,13 +31,12 @@ def validate(
         Path | None,
         typer.Option("--out", metavar="DIR", help="Write validation.json and accuracy.png there."),
     ] = None,
-    settings: Settings = None,
+    overrides: OverridesOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Report the error against measured runs."""
     with shown_progress() as progress:
-        from simulator.scenario.read.files import prepare_folder, write_text, written_whole
-        from simulator.scenario.read.source import parse_settings
+        from simulator.scenario.read.files import prepare_folder, write_text
         from simulator.studies.accuracy import validation
         from simulator.studies.accuracy.run_tables import published_runs, read_runs
         from simulator.views.text.accuracy import validation_view
@@ -50,21 +50,17 @@ def validate(
                     "--family", f"the table has no family {family!r}", suggest(family, known)
                 )
         chosen = [run for run in runs if run.family in (families or known)]
-        if out:
-            prepare_folder(out)
-        report = validation.validate(chosen, parse_settings(settings or ()), progress)
-        if not table and not settings:
+        prepare_folder(out)
+        report = validation.validate(chosen, parse_overrides(overrides), progress)
+        if not table and not overrides:
             report["left_out_error"] = validation.left_out_error(report["families"])
         if out:
             write_text(out / "validation.json", json_text(report))
             from simulator.views.plots.accuracy import plot_accuracy
-            from simulator.views.plots.style import save
 
-            with written_whole(out / "accuracy.png") as partial:
-                save(plot_accuracy(report), partial)
+            write_plot(out / "accuracy.png", plot_accuracy(report))
     print_json(report) if as_json else print_view(validation_view(report))
-    for warning in warnings:
-        note(f"warning: {warning}")
+    warn(warnings)
 
 
 def calibrate(
@@ -80,13 +76,12 @@ def calibrate(
     out: Annotated[
         Path, typer.Option("--out", metavar="FILE", help="Where to write the factors.")
     ] = Path("calibration.yaml"),
-    settings: Settings = None,
+    overrides: OverridesOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Fit efficiency factors to your own runs."""
     with shown_progress() as progress:
         from simulator.scenario.read.files import prepare_folder, read_text, write_text
-        from simulator.scenario.read.source import parse_settings
         from simulator.scenario.resolve.calibration import FILE_HEADER, MAX_FILE_BYTES
         from simulator.studies.accuracy.mixed_calibration import calibrate_files
         from simulator.views.text.accuracy import calibration_view
@@ -97,8 +92,8 @@ def calibrate(
             cause = "exists, and is not a calibration"
             raise refuse_file(out, cause, "choose another --out")
         prepare_folder(out.parent)
-        overrides = parse_settings(settings or ())
-        calibrated = calibrate_files(table, scenario, overrides, progress, warnings)
+        keys = parse_overrides(overrides)
+        calibrated = calibrate_files(table, scenario, keys, progress, warnings)
         report = calibrated.report
         write_text(out, calibrated.file_text)
     if as_json:
@@ -106,5 +101,4 @@ def calibrate(
     else:
         print_view(calibration_view(report))
         note(f"Wrote {out}. To use it, add `calibration: {out}` to a scenario.")
-    for warning in warnings:
-        note(f"warning: {warning}")
+    warn(warnings)

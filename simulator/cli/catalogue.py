@@ -1,11 +1,11 @@
 """`clustersim list`, `show` and `schema`: what a scenario can say."""
 
-import sys
 from typing import Annotated
 
 import typer
 
-from simulator.cli.common import AsJson, print_json, print_view
+from simulator.cli.common import print_file, print_json, print_view
+from simulator.cli.options import AsJson
 
 
 def list_known(as_json: AsJson = False) -> None:
@@ -25,9 +25,7 @@ def show(
     from simulator.scenario.read.files import read_text
     from simulator.scenario.read.source import find
 
-    text = read_text(find(name))
-    # It is usually redirected to a file, which should be UTF-8 whatever the locale is.
-    sys.stdout.buffer.write(text.encode("utf-8"))
+    print_file(read_text(find(name)))
 
 
 def schema() -> None:

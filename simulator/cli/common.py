@@ -1,33 +1,22 @@
-"""What the commands share: options, printing, and the way they end."""
+"""What the commands share: printing, writing, and the way they end."""
 
 from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from math import isfinite
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from simulator.cli.streams import print_lookalikes
-from simulator.errors import ScenarioError
+from simulator.errors import Problem, ScenarioError
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from rich.console import RenderableType
 
-ScenarioName = Annotated[
-    str,
-    typer.Argument(metavar="SCENARIO", help="A YAML or JSON file, or a shipped scenario's name."),
-]
-Settings = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--set", metavar="KEY=VALUE", help="Change a key, as in parallel.tp=8. May be repeated."
-    ),
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 
 BAD_INPUT, CLOSED_PIPE, INTERRUPTED = 2, 1, 130
 
@@ -50,6 +39,13 @@ def print_json(document: Any) -> None:
     sys.stdout.write(json_text(document))
 
 
+def print_file(text: str) -> None:
+    """Print text that is usually redirected to a file, and so is UTF-8 whatever the locale is."""
+    from simulator.scenario.read.files import as_unicode
+
+    sys.stdout.buffer.write(as_unicode(text).encode("utf-8"))
+
+
 def print_view(view: RenderableType) -> None:
     """Print a rich renderable to standard output, without trailing spaces."""
     from rich.console import Console
@@ -64,6 +60,21 @@ def note(text: str) -> None:
     """Print a remark or a warning to standard error."""
     sys.stdout.flush()  # so that it follows the answer when both go to one file
     print(text, file=sys.stderr, flush=True)
+
+
+def warn(problems: Iterable[Problem]) -> None:
+    """Print each problem to standard error, as a warning."""
+    for problem in problems:
+        note(f"warning: {problem}")
+
+
+def write_plot(path: Path, ax: Axes) -> None:
+    """Write a plot as a PNG, which appears whole or not at all."""
+    from simulator.scenario.read.files import written_whole
+    from simulator.views.plots.style import save
+
+    with written_whole(path) as partial:
+        save(ax, partial)
 
 
 @contextmanager

@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from simulator.cli.common import AsJson, Settings, note, print_json
+from simulator.cli.common import note, print_json
+from simulator.cli.options import AsJson, OverridesOption, parse_overrides
 
 Subject = Annotated[
     str | None,
@@ -27,7 +28,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 def explore(
     scenario: Subject = None,
-    settings: Settings = None,
+    overrides: OverridesOption = None,
     port: Port = None,
     no_browser: NoBrowser = False,
     as_json: AsJson = False,
@@ -37,9 +38,8 @@ def explore(
 
     from simulator.playground.answers import offered
     from simulator.playground.server import listening
-    from simulator.scenario.read.source import parse_settings
 
-    lessons, first = offered(scenario, parse_settings(settings or ()))
+    lessons, first = offered(scenario, parse_overrides(overrides))
     with listening(lessons, first, port) as server:
         try:
             if as_json:

@@ -1,11 +1,11 @@
 """`clustersim export`."""
 
-import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from simulator.cli.common import AsJson, ScenarioName, Settings, note, print_json
+from simulator.cli.common import note, print_file, print_json, warn
+from simulator.cli.options import AsJson, OverridesOption, ScenarioName, parse_overrides
 
 if TYPE_CHECKING:
     from simulator.exporters.export import Launch
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 def export(
     scenario: ScenarioName,
-    settings: Settings = None,
+    overrides: OverridesOption = None,
     to: Annotated[
         str | None,
         typer.Option(
@@ -24,24 +24,20 @@ def export(
 ) -> None:
     """Print what launches a scenario, or without --to its pipeline schedule as PyTorch's CSV."""
     from simulator.exporters.export import launch_of
-    from simulator.scenario.read.files import as_unicode
-    from simulator.scenario.read.source import parse_settings
     from simulator.scenario.resolve.pipeline import exported
     from simulator.scenario.resolve.setup import prepare
     from simulator.simulation.auto.choice import with_searched_schedules
 
-    setup = prepare(scenario, parse_settings(settings or ()))
+    setup = prepare(scenario, parse_overrides(overrides))
     launch = None if to is None else launch_of(setup, to)
     setup = setup if launch else with_searched_schedules(setup)
     with setup.source.locating():
         text = launch.text if launch else exported(setup.pipeline)
     if as_json:
         print_json(launch.summary() if launch else {"text": text})
-    else:  # it is usually redirected to a file, which should be UTF-8 whatever the locale is
-        sys.stdout.buffer.write(as_unicode(text).encode("utf-8"))
-        sys.stdout.flush()
-    for warning in (launch or setup).warnings:
-        note(f"warning: {warning}")
+    else:
+        print_file(text)
+    warn((launch or setup).warnings)
     if launch:
         note_unsaid(launch)
     elif setup.neighbours:

@@ -1,33 +1,26 @@
 """`clustersim goodput`."""
 
-from simulator.cli.common import (
-    AsJson,
-    ScenarioName,
-    Settings,
-    json_text,
-    note,
-    print_json,
-    print_view,
-)
+from simulator.cli.common import json_text, note, print_json, print_view, write_plot
+from simulator.cli.options import AsJson, Out, OverridesOption, ScenarioName, parse_overrides
 from simulator.cli.progress import shown_progress
-from simulator.cli.run import Out
 
 
 def goodput(
-    scenario: ScenarioName, settings: Settings = None, out: Out = None, as_json: AsJson = False
+    scenario: ScenarioName,
+    overrides: OverridesOption = None,
+    out: Out = None,
+    as_json: AsJson = False,
 ) -> None:
     """Simulate a whole run under failures: how long, and how often to save."""
     with shown_progress() as progress:
-        from simulator.scenario.read.files import prepare_folder, write_text, written_whole
-        from simulator.scenario.read.source import parse_settings
+        from simulator.scenario.read.files import prepare_folder, write_text
         from simulator.scenario.resolve.setup import prepare
         from simulator.studies.goodput.result import Goodput, settings_of
         from simulator.studies.goodput.study import study_of
 
         progress("reading the scenario", None)
-        setup = prepare(scenario, parse_settings(settings or ()))
-        if out is not None:
-            prepare_folder(out)
+        setup = prepare(scenario, parse_overrides(overrides))
+        prepare_folder(out)
         study = study_of(setup, progress)
         result = Goodput(study)
         plots = {
@@ -36,13 +29,10 @@ def goodput(
             "size.png": result.plot_size,
         }
         if out is not None:
-            from simulator.views.plots.style import save
-
             write_text(out / "summary.json", json_text(result.summary()))
             for name, plot in plots.items():
                 progress(f"writing {name}", None)
-                with written_whole(out / name) as partial:
-                    save(plot(), partial)
+                write_plot(out / name, plot())
 
     if as_json:
         print_json(result.summary())

@@ -5,17 +5,9 @@ from typing import Annotated
 
 import typer
 
-from simulator.cli.common import (
-    AsJson,
-    ScenarioName,
-    Settings,
-    json_text,
-    note,
-    print_json,
-    print_view,
-)
+from simulator.cli.common import json_text, note, print_json, print_view, write_plot
+from simulator.cli.options import AsJson, Out, OverridesOption, ScenarioName, parse_overrides
 from simulator.cli.progress import shown_progress
-from simulator.cli.run import Out
 
 Vary = Annotated[
     list[str] | None,
@@ -36,28 +28,23 @@ def compare(
         list[str], typer.Argument(metavar="SCENARIO...", help="Files, or shipped scenarios' names.")
     ],
     vary: Vary = None,
-    settings: Settings = None,
+    overrides: OverridesOption = None,
     out: Out = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare a few runs side by side: what differs, and what it costs."""
     with shown_progress() as progress:
-        from simulator.scenario.read.files import prepare_folder, write_text, written_whole
-        from simulator.scenario.read.source import parse_settings
+        from simulator.scenario.read.files import prepare_folder, write_text
         from simulator.studies import compare as study
         from simulator.studies.variants import parse_vary
 
+        prepare_folder(out)
+        grid, keys = parse_vary(vary or ()), parse_overrides(overrides)
+        runs = study.compared(scenarios, grid, keys, progress)
         if out is not None:
-            prepare_folder(out)
-        grid, overrides = parse_vary(vary or ()), parse_settings(settings or ())
-        runs = study.compared(scenarios, grid, overrides, progress)
-        if out is not None:
-            from simulator.views.plots.style import save
-
             write_text(out / "summary.json", json_text(study.json_rows(runs)))
             progress("writing timeline.png", None)
-            with written_whole(out / "timeline.png") as partial:
-                save(study.Comparison(runs).plot_timeline()[0], partial)
+            write_plot(out / "timeline.png", study.Comparison(runs).plot_timeline()[0])
             progress("writing report.html", None)
             study.Comparison(runs).write_report(out / "report.html")
 
@@ -74,7 +61,7 @@ def compare(
 def sweep(
     scenario: ScenarioName,
     vary: Vary = None,
-    settings: Settings = None,
+    overrides: OverridesOption = None,
     out: Annotated[
         Path | None,
         typer.Option(
@@ -97,31 +84,27 @@ def sweep(
 ) -> None:
     """Simulate every combination of some keys' values, into a table."""
     with shown_progress() as progress:
-        from simulator.scenario.read.files import prepare_folder, written_whole
-        from simulator.scenario.read.source import parse_settings
+        from simulator.scenario.read.files import prepare_folder
         from simulator.studies.sweep import study
         from simulator.studies.variants import FIGURES, parse_vary
 
-        grid, overrides = parse_vary(vary or ()), parse_settings(settings or ())
+        grid, keys = parse_vary(vary or ()), parse_overrides(overrides)
         pictures = {"lines.png": "line"} | ({"heatmap.png": "heatmap"} if len(grid) > 1 else {})
         if plots is not None:
-            from simulator.views.plots import style
             from simulator.views.plots import sweep as sweep_plots
 
             sweep_plots.check_plot(len(grid), figure, "line", list(FIGURES))
             prepare_folder(plots)
         try:
-            swept = study.swept(scenario, grid, overrides, out, workers, dask, progress)
+            swept = study.swept(scenario, grid, keys, out, workers, dask, progress)
         except KeyboardInterrupt:
             if out is not None:
                 note(f"\nFinished rows are in {out}. The same command resumes.")
             raise
         if plots is not None:
             for name, kind in pictures.items():
-                with written_whole(plots / name) as partial:
-                    style.save(
-                        sweep_plots.plot_sweep(swept.name, swept.rows, figure, kind), partial
-                    )
+                drawn = sweep_plots.plot_sweep(swept.name, swept.rows, figure, kind)
+                write_plot(plots / name, drawn)
 
     if as_json:
         print_json(swept.rows)

@@ -3,12 +3,16 @@
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from simulator.cli.common import AsJson, Settings, note, print_json, print_view
+from simulator.cli.common import note, print_file, print_json, print_view
+from simulator.cli.options import AsJson, OverridesOption, parse_overrides
 from simulator.errors import escaped, refuse, refuse_file
+
+if TYPE_CHECKING:
+    from simulator.scenario.read.source import Overrides
 
 Variables = Annotated[
     list[str] | None,
@@ -43,7 +47,7 @@ def import_file(
             " topology and the output of ibnetdiscover and nvidia-smi topo -m.",
         ),
     ],
-    settings: Settings = None,
+    overrides: OverridesOption = None,
     variables: Variables = None,
     out: Out = None,
     hosts: Hosts = None,
@@ -52,16 +56,14 @@ def import_file(
     """Print the scenario of a launch script or a config, or save a cluster's graph."""
     from simulator.importers import printing
     from simulator.importers.registry import IMPORTERS, MAX_BYTES, import_launch
-    from simulator.scenario.read.files import as_unicode
-    from simulator.scenario.read.source import parse_settings
     from simulator.scenario.schema.fields import argument, choose
 
     kind = argument("import", lambda name: choose(name, (*IMPORTERS, "cluster")), kind)
-    overrides = parse_settings(settings or ())
+    keys = parse_overrides(overrides)
     if kind == "cluster":
         if variables:
             raise refuse("--var", "a cluster's files have no variables", "use --set KEY=VALUE")
-        _import_cluster(file, overrides, hosts, out, as_json)
+        _import_cluster(file, keys, hosts, out, as_json)
         return
     if out or hosts:
         fix = "redirect the scenario with > FILE" if out else "remove it"
@@ -69,13 +71,12 @@ def import_file(
     if len(file) > 1:
         raise refuse("import", f"{kind} takes one file", "put a command line in quotes")
     text = _text(file[0], MAX_BYTES.get(kind))
-    imported = import_launch(kind, *text, overrides, _variables(variables or []))
+    imported = import_launch(kind, *text, keys, _variables(variables or []))
 
     if as_json:
         print_json(printing.document(imported))
         return
-    # It is usually redirected to a file, which should be UTF-8 whatever the locale is.
-    sys.stdout.buffer.write(as_unicode(printing.yaml_text(imported)).encode("utf-8"))
+    print_file(printing.yaml_text(imported))
     for setting in imported.not_modelled:
         note(f"warning: not modelled: {escaped(setting)}")
     if imported.gaps:
@@ -86,7 +87,7 @@ def import_file(
 
 def _import_cluster(
     files: list[str],
-    overrides: dict[str, Any],
+    overrides: "Overrides",
     hosts: str | None,
     out: Path | None,
     as_json: bool,

@@ -7,15 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from simulator.cli.common import (
-    AsJson,
-    ScenarioName,
-    Settings,
-    json_text,
-    note,
-    print_json,
-    print_view,
-)
+from simulator.cli.common import json_text, note, print_json, print_view, write_plot
+from simulator.cli.options import AsJson, OverridesOption, ScenarioName, parse_overrides
 from simulator.cli.progress import shown_progress
 
 if TYPE_CHECKING:
@@ -51,8 +44,7 @@ def trace(path: Traces, out: Out = None, what_if: WhatIf = False, as_json: AsJso
         from simulator.studies.traces.what_if import trace_what_ifs
         from simulator.views.text.measured import trace_page
 
-        if out is not None:
-            prepare_folder(out)
+        prepare_folder(out)
         run = read_run(path, progress)
         progress("dividing up the time", None)
         summary = trace_summary(run)
@@ -68,21 +60,19 @@ def trace(path: Traces, out: Out = None, what_if: WhatIf = False, as_json: AsJso
 def diff(
     scenario: ScenarioName,
     path: Measured,
-    settings: Settings = None,
+    overrides: OverridesOption = None,
     out: Out = None,
     as_json: AsJson = False,
 ) -> None:
     """Say why a real run is slower than its simulation."""
     with shown_progress() as progress:
         from simulator.scenario.read.files import prepare_folder
-        from simulator.scenario.read.source import parse_settings
         from simulator.scenario.resolve.setup import prepare
         from simulator.studies.traces.diff.causes import diff_of, timelines_of
         from simulator.views.text.measured import diff_page
 
-        setup = prepare(scenario, parse_settings(settings or ()))
-        if out is not None:
-            prepare_folder(out)
+        setup = prepare(scenario, parse_overrides(overrides))
+        prepare_folder(out)
         found = diff_of(setup, path, progress)
         page = diff_page(found.summary)
         if out is not None:
@@ -92,9 +82,8 @@ def diff(
 
 
 def _write(folder: Path, summary: dict[str, Any], page: Page, outcomes: list[Outcome]) -> None:
-    from simulator.scenario.read.files import write_text, written_whole
+    from simulator.scenario.read.files import write_text
     from simulator.views.html.report import measured_report
-    from simulator.views.plots.pictures import png
     from simulator.views.plots.stacked import plot_stacked
     from simulator.views.plots.timeline import plot_timeline
 
@@ -102,8 +91,7 @@ def _write(folder: Path, summary: dict[str, Any], page: Page, outcomes: list[Out
     write_text(folder / "report.html", measured_report(page, outcomes))
     only = len(outcomes) == 1
     ax = plot_timeline(outcomes[0], None, (), None) if only else plot_stacked(outcomes, None)[0]
-    with written_whole(folder / "timeline.png") as partial:
-        partial.write_bytes(png(ax))
+    write_plot(folder / "timeline.png", ax)
 
 
 def _print(summary: dict[str, Any], page: Page, as_json: bool, out: Path | None) -> None:

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from simulator.cli.common import AsJson, Settings, note, print_json, print_view
+from simulator.cli.common import note, print_json, print_view, warn, write_plot
+from simulator.cli.options import AsJson, OverridesOption, parse_overrides
 from simulator.cli.progress import shown_progress
 from simulator.errors import Problem, refuse, refuse_file
 
@@ -45,7 +46,7 @@ Algorithm = Annotated[
         help="ring, tree, in-switch, pat or hierarchical. By default the quickest, as in NCCL.",
     ),
 ]
-ClusterSettings = Annotated[
+ClusterOverridesOption = Annotated[
     list[str] | None,
     typer.Option(
         "--set",
@@ -81,7 +82,7 @@ def collective(
     per_node: PerNode = None,
     algorithm: Algorithm = None,
     measured: MeasuredFile = None,
-    settings: ClusterSettings = None,
+    overrides: ClusterOverridesOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Time a collective on an empty cluster, as nccl-tests would."""
@@ -89,16 +90,14 @@ def collective(
         if sizes or per_node is not None:
             option = "--size" if sizes else "--ranks-per-node"
             raise refuse(option, "is given by the file of --measured", "leave it out")
-        _beside_measured(kind, cluster, gpus, algorithm, measured, settings, as_json)
+        _beside_measured(kind, cluster, gpus, algorithm, measured, overrides, as_json)
         return
     with shown_progress() as progress:
-        from simulator.scenario.read.source import parse_settings
         from simulator.scenario.resolve.clusters import cluster_overrides, hardware_of
         from simulator.simulation.collectives import first_of_each_node, time_collective
 
-        overrides = cluster_overrides(parse_settings(settings or ()))
         warnings: list[Problem] = []
-        sized = overrides if gpus is None else {"cluster.gpus": gpus} | overrides
+        sized = cluster_overrides(parse_overrides(overrides, gpus))
         hardware = hardware_of(cluster, sized, warnings)
         ranks = None if per_node is None else first_of_each_node(hardware, per_node)
         timings = []
@@ -112,8 +111,7 @@ def collective(
         from simulator.views.text.network import timings_view
 
         print_view(timings_view(timings, cluster))
-    for warning in warnings:
-        note(f"warning: {warning}")
+    warn(warnings)
 
 
 def _beside_measured(
@@ -122,26 +120,24 @@ def _beside_measured(
     gpus: int | None,
     algorithm: str | None,
     path: Path,
-    settings: list[str] | None,
+    overrides: list[str] | None,
     as_json: bool,
 ) -> None:
     with shown_progress() as progress:
-        from simulator.scenario.read.source import parse_settings
         from simulator.scenario.resolve.clusters import cluster_overrides, hardware_of
         from simulator.scenario.resolve.hardware import Hardware
         from simulator.studies.accuracy import measured_collectives as measured
         from simulator.views.text.network import measured_view
 
-        overrides = cluster_overrides(parse_settings(settings or ()))
-        overrides = overrides if gpus is None else {"cluster.gpus": gpus} | overrides
+        keys = cluster_overrides(parse_overrides(overrides, gpus))
         warnings: list[Problem] = []
         is_graph = Path(cluster).is_file() or "." in cluster
-        is_sized = is_graph or "cluster.gpus" in overrides
+        is_sized = is_graph or "cluster.gpus" in keys
 
         def sized(count: int) -> Hardware:
-            return hardware_of(cluster, overrides | {"cluster.gpus": count}, warnings)
+            return hardware_of(cluster, keys | {"cluster.gpus": count}, warnings)
 
-        hardware = hardware_of(cluster, overrides, warnings) if is_sized else sized(1)
+        hardware = hardware_of(cluster, keys, warnings) if is_sized else sized(1)
         tables = []
         for name, test in measured.tests_of(kind, path, warnings):
             placed = measured.place(name, test, hardware, None if is_sized else sized, path)
@@ -152,14 +148,13 @@ def _beside_measured(
     else:
         for rows in tables:
             print_view(measured_view(rows, cluster, measured.SHORT_BEYOND))
-    for warning in dict.fromkeys(warnings):
-        note(f"warning: {warning}")
+    warn(dict.fromkeys(warnings))
 
 
 def topology(
     scenario: Subject,
     gpus: Gpus = None,
-    settings: Settings = None,
+    overrides: OverridesOption = None,
     out: OutFile = None,
     as_json: AsJson = False,
 ) -> None:
@@ -167,36 +162,31 @@ def topology(
     with shown_progress() as progress:
         from simulator.scenario.read.files import prepare_folder, written_whole
         from simulator.scenario.read.graph_files import write_graph
-        from simulator.scenario.read.source import parse_settings
         from simulator.scenario.resolve.clusters import hardware_in
         from simulator.views.text.network import network_counts, network_view
 
         if out and out.suffix.lower() not in (".png", ".graphml", ".json"):
             fix = "end its name in .png, .graphml or .json"
             raise refuse_file(out, "is not a kind of file that is written", fix)
-        overrides = parse_settings(settings or ())
         warnings: list[Problem] = []
-        sized = overrides if gpus is None else {"cluster.gpus": gpus} | overrides
-        hardware = hardware_in(scenario, sized, warnings)
+        hardware = hardware_in(scenario, parse_overrides(overrides, gpus), warnings)
         progress("building the network", None)
         network = hardware.network(hosts=True)
         if out:
             prepare_folder(out.parent)
             progress(f"writing {out.name}", None)
-            with written_whole(out) as partial:
-                if out.suffix.lower() == ".png":
-                    from simulator.views.plots.style import save
-                    from simulator.views.plots.topology import plot_topology
+            if out.suffix.lower() == ".png":
+                from simulator.views.plots.topology import plot_topology
 
-                    save(plot_topology(network, None), partial)
-                else:
+                write_plot(out, plot_topology(network, None))
+            else:
+                with written_whole(out) as partial:
                     write_graph(hardware.portable_graph(), partial)
 
     if as_json:
         print_json(network_counts(network))
     else:
         print_view(network_view(network))
-    for warning in warnings:
-        note(f"warning: {warning}")
+    warn(warnings)
     if out and not as_json:
         note(f"\nWrote {out}")

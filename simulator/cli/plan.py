@@ -7,17 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from simulator.cli.common import (
-    AsJson,
-    ScenarioName,
-    Settings,
-    json_text,
-    note,
-    print_json,
-    print_view,
-)
+from simulator.cli.common import json_text, note, print_json, print_view
 from simulator.cli.export import note_unsaid
 from simulator.cli.grids import Workers
+from simulator.cli.options import AsJson, OverridesOption, ScenarioName, parse_overrides
 from simulator.cli.progress import shown_progress
 
 if TYPE_CHECKING:
@@ -31,7 +24,7 @@ _WRITING_S = 1.5  # about what --out takes, mostly to draw the picture
 
 def plan(
     scenario: ScenarioName,
-    settings: Settings = None,
+    overrides: OverridesOption = None,
     out: Annotated[
         Path | None,
         typer.Option(
@@ -76,14 +69,14 @@ def plan(
 ) -> None:
     """Search for the best layouts. Keys that the scenario sets stay fixed."""
     from simulator.scenario.read.files import prepare_folder
-    from simulator.scenario.read.source import load, parse_settings
+    from simulator.scenario.read.source import load
     from simulator.studies.plan.costs import prices_of
     from simulator.studies.plan.study import Request
     from simulator.studies.variants import parse_vary
 
     if out is not None:
         prepare_folder(out)
-    source = load(scenario, parse_settings(settings or ()))
+    source = load(scenario, parse_overrides(overrides))
     request = Request(budget, top, tokens, None, workers, any_layout)
     request = request._replace(writing_s=_WRITING_S * (out is not None))
     if vary:

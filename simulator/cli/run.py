@@ -1,19 +1,15 @@
 """`clustersim run`."""
 
 from functools import partial
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from simulator.cli.common import AsJson, ScenarioName, Settings, note, print_json, print_view
+from simulator.cli.common import note, print_json, print_view
+from simulator.cli.options import AsJson, Out, OverridesOption, ScenarioName, parse_overrides
 from simulator.cli.progress import shown_progress
 from simulator.errors import refuse
 
-Out = Annotated[
-    Path | None,
-    typer.Option("--out", metavar="DIR", help="Write report.html, plots and data to this folder."),
-]
 Ranks = Annotated[
     str | None,
     typer.Option(
@@ -49,7 +45,7 @@ WhatIf = Annotated[
 
 def run(
     scenario: ScenarioName,
-    settings: Settings = None,
+    overrides: OverridesOption = None,
     out: Out = None,
     ranks: Ranks = None,
     time: Time = None,
@@ -65,17 +61,15 @@ def run(
         from simulator.cli.outputs import RunOutput, write_outputs
         from simulator.cli.zoom import zoom_of
         from simulator.scenario.read.files import prepare_folder
-        from simulator.scenario.read.source import parse_settings
         from simulator.scenario.resolve.setup import prepare
         from simulator.simulation.jobs import simulate
         from simulator.studies.advice.fitting import fitting_advice
         from simulator.studies.advice.what_if import what_ifs
 
         progress("reading the scenario", None)
-        setup = prepare(scenario, parse_settings(settings or ()))
+        setup = prepare(scenario, parse_overrides(overrides))
         zoom = zoom_of(ranks, time, len(setup.gpus))
-        if out is not None:
-            prepare_folder(out)
+        prepare_folder(out)
         adviser = partial(fitting_advice, engine=engine, thorough=what_if)
         outcome = simulate(setup, not no_fold, progress=progress, engine=engine, adviser=adviser)
         if not all(job.fits for job in outcome.jobs):

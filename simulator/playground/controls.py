@@ -52,13 +52,13 @@ class Lesson:
                 return control.label
         return key
 
-    def overrides(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def overrides(self, values: Mapping[str, Any]) -> Overrides:
         """The scenario's keys that these values set. The faults of several controls add up."""
         chosen, overrides = self.chosen(values), dict[str, Any]()
         for control in self.controls:
             for key, value in control.options[chosen[control.name]].items():
                 overrides[key] = [*overrides.get(key, ()), *value] if key == "faults" else value
-        return overrides | dict(self.follows(overrides) if self.follows else {})
+        return overrides | (self.follows(overrides) if self.follows else {})
 
 
 def each(key: str, values: Iterable[Any], text: Callable[[Any], str] = str) -> dict[str, Overrides]:

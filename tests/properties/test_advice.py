@@ -9,7 +9,7 @@ import pytest
 from helpers import LLAMA, MOE, advice, summary
 
 import simulator
-from simulator.scenario.read.source import parse_settings
+from simulator.cli.options import parse_overrides
 from simulator.studies.advice import estimates, fitting
 from simulator.units import format_bytes, format_time
 
@@ -42,7 +42,7 @@ def random_job(seed):
 def settings_in(tip):
     words = shlex.split(tip[tip.index("--set") :])
     assert set(words[::2]) == {"--set"}
-    return parse_settings(words[1::2])
+    return parse_overrides(words[1::2])
 
 
 def new_warnings(before, after):
@@ -145,7 +145,7 @@ def test_the_flags_in_the_terminal_can_be_pasted_into_a_shell():
     assert any("\\\n" in block for block in blocks)
     for block, tip in zip(blocks, result.summary()["memory_advice"], strict=True):
         words = subprocess.check_output(["sh", "-c", f"printf '%s\\n' {block}"], text=True).split()
-        assert parse_settings(words[1::2]) == settings_in(tip)
+        assert parse_overrides(words[1::2]) == settings_in(tip)
 
 
 def test_a_comparison_or_a_sweep_does_not_search_for_advice(monkeypatch):

@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 import simulator
 from simulator import ScenarioError
 from simulator.cli import app
+from simulator.cli.options import parse_overrides
 from simulator.outcome.trust.shares import factor_shares
-from simulator.scenario.read.source import parse_settings
 from simulator.scenario.resolve.setup import prepare
 from simulator.scenario.schema.calibration import FACTORS
 from simulator.studies.accuracy.posterior import left_out_errors, posterior
@@ -76,7 +76,7 @@ def test_one_run_claims_no_error_and_tells_no_kernels_apart(fitted, tmp_path):
 
 def test_the_next_run_fits_and_joins_the_kept_measurements(fitted, tmp_path):
     path, report = fitted
-    job = JOB | parse_settings(report["next_run"]["settings"])
+    job = JOB | parse_overrides(report["next_run"]["settings"])
     assert summary(job)["fits"]
     runs = table(tmp_path / "next.csv", [job], SLOWER)
     both = calibrate(tmp_path / "both.yaml", path, runs, runs)

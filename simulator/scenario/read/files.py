@@ -121,8 +121,10 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(as_unicode(text), encoding="utf-8")
 
 
-def prepare_folder(folder: Path) -> None:
-    """Make the folder and try writing to it, so that a failure comes before the work does."""
+def prepare_folder(folder: Path | None) -> None:
+    """Make the folder, if any, and try writing to it, so that a failure comes before the work."""
+    if folder is None:
+        return
     try:
         folder.mkdir(parents=True, exist_ok=True)
         probe = folder / f".clustersim.{os.getpid()}"

@@ -1,7 +1,7 @@
 """A scenario as nested data, from a name, a path or a mapping, with overrides applied."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.resources import files
@@ -145,17 +145,6 @@ def _override(source: Source, overrides: Mapping[str, Any]) -> None:
         source.places[key] = "override"
         source.overridden.add(key)
         _put(source.data, key.split("."), _plain(value, key, 0), key, replaces=True)
-
-
-def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
-    """Parse `KEY=VALUE` arguments into overrides. Values are read as YAML."""
-    overrides = {}
-    for setting in settings:
-        key, equals, text = as_unicode(setting).partition("=")
-        if not equals or not key.strip():
-            raise refuse("", f"{shown(setting)} is not KEY=VALUE", "write it like parallel.tp=8")
-        overrides[key] = yaml_text.parse(text, f"--set {key}")[0]
-    return overrides
 
 
 def _is_summary(data: Any) -> bool:
