@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from simulator.errors import ScenarioError, printable
-from simulator.importers.shell.unknowns import Unresolved, is_unset
+from simulator.importers.shell.unknowns import Unresolved, Unset
 from simulator.scenario.read.source import Source, load
 from simulator.scenario.resolve.setup import prepare
 from simulator.scenario.schema import sections as schema
@@ -58,7 +58,7 @@ class Draft:
         try:
             value = find()
         except Unresolved as reason:
-            self.values[key], self.gaps[key] = GAP, str(reason)
+            self.values[key], self.gaps[key] = GAP, reason.args[0]
             return
         if value is not None:
             self.values[key], self.comments[key] = value, comment
@@ -78,7 +78,7 @@ class Draft:
         """Note words of a command that may hold flags, by why each is unknown."""
         for why in reasons:
             self.unresolved.append(why)
-            if not is_unset(why):  # for which bash too would give no flags
+            if not isinstance(why, Unset):  # for which bash too would give no flags
                 self.not_modelled.append(f"any flags in a word that is unknown: {why}")
 
     def setting(self, key: str) -> Any:

@@ -15,6 +15,7 @@ from simulator.importers.shell.scope import split
 from simulator.importers.shell.unknowns import (
     MARK,
     Unresolved,
+    because,
     is_flag,
     merged,
     reasons,
@@ -65,7 +66,8 @@ class Flags:
             return None
         words = self.given[name][:most]
         if any(MARK in word for word in words):
-            raise Unresolved(f"--{name}: {' and '.join(reasons(''.join(words))[:3])}")
+            whys = reasons("".join(words))[:3]
+            raise Unresolved(because(f"--{name}: {' and '.join(whys)}", whys))
         return words
 
     def on(self, *names: str) -> bool:

@@ -32,7 +32,7 @@ from simulator.importers.megatron.dialects import (
 )
 from simulator.importers.megatron.model import put_model
 from simulator.importers.megatron.other_flags import classify_unused_flags
-from simulator.importers.shell.unknowns import MARK, UNSET
+from simulator.importers.shell.unknowns import MARK, FromUnset
 from simulator.scenario.read.source import load
 from simulator.scenario.resolve.model import resolve_model
 
@@ -87,7 +87,7 @@ def import_megatron(
     put_config(draft, flags, text, variables or {})
     draft.unresolved += launch.unread
     draft.note_unknown_flags(launch.strays)
-    if any(UNSET in why for why in draft.gaps.values()):
+    if any(isinstance(why, FromUnset) for why in draft.gaps.values()):
         draft.unresolved.append("give the script's variables with --var NAME=VALUE")
     if taken := [f"{k}={v}" for k, v in launch.defaults.items() if MARK not in v and len(v) < 40]:
         draft.assumed.append(f"unset variables take their defaults: {', '.join(taken)}")

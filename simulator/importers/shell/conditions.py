@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from simulator.importers.shell.unknowns import MARK, is_unset, reasons
+from simulator.importers.shell.unknowns import MARK, Unset, reasons
 
 Truth = bool | None
 
@@ -81,5 +81,5 @@ def _is_empty(text: str) -> Truth:
     if MARK not in text:
         return not text
     is_bare = not "".join(text.split(MARK)[::2])
-    all_unset = is_bare and all(map(is_unset, reasons(text)))
+    all_unset = is_bare and all(isinstance(why, Unset) for why in reasons(text))
     return True if all_unset else None

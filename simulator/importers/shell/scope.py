@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from simulator.importers.shell.quoting import ShellError
-from simulator.importers.shell.unknowns import MARK, is_flag, merged, unknown, unset
+from simulator.importers.shell.unknowns import MARK, FromUnset, is_flag, merged, unknown, unset
 
 MAX_WORK = 3_000_000  # characters; the longest real scripts take a few percent of this
 _STEP = 20  # what a step costs beyond its characters
@@ -56,9 +56,9 @@ class Scope:
         items = self._argument(name) if name.isdecimal() else self.variables.get(name)
         self.spend(sum(len(item) + 1 for item in items or []))
         if why := self.lost.get(name) or self.lost.get("*"):
-            return _blurred(items or [], f"${name} {why}")
+            return _blurred_item(items or [], f"${name} {why}")
         if items is None and "any other" in self.variables and name.isidentifier():
-            return [unknown(f"${name} {self.variables['any other'][0]}")]
+            return [unknown(FromUnset(f"${name} {self.variables['any other'][0]}"))]
         return items
 
     def _argument(self, name: str) -> list[str] | None:
@@ -81,7 +81,7 @@ class Scope:
     def forget(self, names: Iterable[str], why: str) -> None:
         """Make variables unknown until they are next assigned."""
         for name in names:
-            self.set(name, _blurred(self.variables.get(name, []), f"${name} {why}"))
+            self.set(name, _blurred_item(self.variables.get(name, []), f"${name} {why}"))
 
     def forget_all(self, culprit: str) -> None:
         """Make every variable unknown, set or not, but for those that the user gave."""
@@ -131,7 +131,11 @@ def either(first: list[str], second: list[str], why: str) -> list[str]:
     return words if is_array else [f" {' '.join(words)}{' ' * (first + second)[0].endswith(' ')}"]
 
 
-def _blurred(items: list[str], why: str) -> list[str]:
-    """An unknown value. Flags that it held stay named, or they would pass for their defaults."""
-    words = [word.partition("=")[0] for item in items for word in split(item) if is_flag(word)]
-    return [" ".join([*(f"{flag}={unknown(why)}" for flag in words), unknown(why)])]
+def blurred(value: str, why: str) -> list[str]:
+    """Make a value's words unknown. Its flags stay named, or they would pass for their defaults."""
+    flags = [word.partition("=")[0] for word in split(value) if is_flag(word)]
+    return [*(f"{flag}={unknown(why)}" for flag in flags), unknown(why)]
+
+
+def _blurred_item(items: list[str], why: str) -> list[str]:
+    return [" ".join(blurred(" ".join(items), why))]

@@ -4,6 +4,7 @@ They are embedded in words, between NUL characters.
 """
 
 import re
+from collections.abc import Iterable
 
 MARK = "\0"  # which no text file holds
 UNSET = " is not set"  # follows a variable's name in the reason why it is unknown
@@ -14,19 +15,31 @@ class Unresolved(Exception):
     """A value that the file does not give. The message says why."""
 
 
+class FromUnset(str):
+    """A reason that goes back to a variable which the user could give with `--var`."""
+
+
+class Unset(FromUnset):
+    """The reason of a variable that the script never sets, where bash would find nothing."""
+
+
+_KINDS: list[type[str]] = [str, FromUnset, Unset]  # a placeholder's first digit says which
+
+
 def unknown(why: str) -> str:
     """Make a placeholder for an unknown value. It stays one word through splitting and quoting."""
-    return MARK + why.replace(MARK, "")[:160].encode(errors="replace").hex() + MARK
+    digits = why.replace(MARK, "")[:160].encode(errors="replace").hex()
+    return f"{MARK}{_KINDS.index(type(why))}{digits}{MARK}"
 
 
 def unset(name: object) -> str:
     """Make the placeholder for a variable that the script never sets."""
-    return unknown(f"${name}{UNSET}")
+    return unknown(Unset(f"${name}{UNSET}"))
 
 
-def is_unset(why: str) -> bool:
-    """Tell whether a reason is one that `unset` gave, so that bash would find nothing there."""
-    return why.startswith("$") and why.partition(UNSET)[1:] == (UNSET, "")
+def because(why: str, causes: Iterable[str]) -> str:
+    """Make a reason that follows from others, and keep whether any has an unset variable."""
+    return FromUnset(why) if any(isinstance(cause, FromUnset) for cause in causes) else why
 
 
 def reasons(text: str) -> list[str]:
@@ -41,8 +54,8 @@ def readable(text: str) -> str:
 
 def _decoded(digits: str) -> str:
     try:
-        return bytes.fromhex(digits).decode(errors="replace")
-    except ValueError:
+        return _KINDS[int(digits[0])](bytes.fromhex(digits[1:]).decode(errors="replace"))
+    except (ValueError, IndexError):
         return "a value that cannot be read"
 
 

@@ -6,8 +6,16 @@ from collections.abc import Iterator
 
 from simulator.importers.shell import arithmetic
 from simulator.importers.shell.quoting import MAX_DEPTH, closing, too_deep
-from simulator.importers.shell.scope import BLANKS, NAME, Scope, either, mentioned, split
-from simulator.importers.shell.unknowns import MARK, is_flag, readable, reasons, unknown, unset
+from simulator.importers.shell.scope import BLANKS, NAME, Scope, blurred, either, mentioned, split
+from simulator.importers.shell.unknowns import (
+    MARK,
+    because,
+    is_flag,
+    readable,
+    reasons,
+    unknown,
+    unset,
+)
 
 _VARIABLE = re.compile(rf"\$({NAME}|[0-9@*#?$!-])")
 _BRACED = re.compile(
@@ -91,7 +99,8 @@ def _sum(scope: Scope, code: str, depth: int) -> str:
 def _derived(source: str) -> str:
     """An unknown that is worked out from others. Unlike an unset variable, it may not be empty."""
     ending = ", in an expression"
-    return unknown(" and ".join(why.removesuffix(ending) for why in reasons(source)) + ending)
+    whys = reasons(source)
+    return unknown(because(" and ".join(why.removesuffix(ending) for why in whys) + ending, whys))
 
 
 def _items(scope: Scope, name: str) -> list[str]:
@@ -103,13 +112,8 @@ def _fields(scope: Scope, value: str) -> list[str]:
     separators = "".join(scope.variables.get("IFS") or [BLANKS])
     is_changed = separators != BLANKS or "IFS" in scope.lost
     if is_changed and value and (MARK in separators or set(value) & set(separators + BLANKS)):
-        return _respaced(value, "it is split by another $IFS")
+        return blurred(value, "it is split by another $IFS")
     return re.split(r"[ \t\n]+", value)
-
-
-def _respaced(value: str, why: str) -> list[str]:
-    flags = [word.partition("=")[0] for word in split(value) if is_flag(word)]
-    return [*(f"{flag}={unknown(why)}" for flag in flags), unknown(why)]
 
 
 def _word(pieces: list[_Piece]) -> str:
