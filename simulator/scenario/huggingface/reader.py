@@ -44,7 +44,8 @@ def read_config(given: Config) -> Reading:
         settings, read = family.read(config)
         unread.check_modelled(family, config, read)
         rule = RULES.get(family.name)
-        keys = (rule(settings, config) if rule else model_keys(settings)) | dict(family.keys)
+        own_keys = rule(settings, config) if rule else None
+        keys = (own_keys or model_keys(settings)) | dict(family.keys)
         keys = {key: value for key, value in keys.items() if _NEEDS.get(key, key) in keys}
         is_remote = "auto_map" in given or not is_its_own
         warnings = list(unread.unread_keys(family, settings, keys, config, read, is_remote))

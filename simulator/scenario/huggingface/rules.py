@@ -1,4 +1,7 @@
-"""The families whose row is not enough. A rule completes the settings and returns the keys."""
+"""The families whose row is not enough. A rule completes the settings, in place.
+
+It returns the model's keys only where they differ from those that the settings amount to.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -20,33 +23,29 @@ def _has_rope(s: Settings, layer: int) -> bool:
     return bool(s.no_rope_layers[layer] if s.no_rope_layers else (layer + 1) % s.no_rope_period)
 
 
-def _llama4(s: Settings, config: Config) -> Keys:
+def _llama4(s: Settings, config: Config) -> None:
     """Attention within chunks is treated as a window of the chunk's length."""
     _set_kinds(s, "chunked_attention", lambda i: not _has_rope(s, i))
     if s.moe_layers is not None:
         s.sparse_step, s.dense = 1, set(range(s.layers)).difference(s.moe_layers)
-    return model_keys(s)
 
 
-def _smollm3(s: Settings, config: Config) -> Keys:
+def _smollm3(s: Settings, config: Config) -> None:
     _set_kinds(s, "sliding_attention", lambda i: not s.use_window or _has_rope(s, i))
     s.use_window = True
-    return model_keys(s)
 
 
-def _qwen2_moe(s: Settings, config: Config) -> Keys:
+def _qwen2_moe(s: Settings, config: Config) -> None:
     _set_kinds(s, "sliding_attention", lambda i: i % 2 or i >= s.full_first)
-    return model_keys(s)
 
 
-def _gpt_neo(s: Settings, config: Config) -> Keys:
+def _gpt_neo(s: Settings, config: Config) -> None:
     runs = config.get("attention_types") or [[["global", "local"], 12]]
     try:
         s.layer_types = [str(x) for kinds, n in runs for x in kinds * min(n, s.layers + 1)]
     except (TypeError, ValueError):
         fix = 'write it as in [[["global", "local"], 12]]'
         raise ConfigError("attention_types should list kinds of layer with counts", fix) from None
-    return model_keys(s)
 
 
 def _falcon(s: Settings, config: Config) -> Keys:
@@ -59,20 +58,17 @@ def _falcon(s: Settings, config: Config) -> Keys:
     return model_keys(s) | {"rotary": not s.alibi}
 
 
-def _opt(s: Settings, config: Config) -> Keys:
+def _opt(s: Settings, config: Config) -> None:
     if s.word_embed_proj_dim not in (0, s.hidden):
         raise ConfigError("an embedding narrower than hidden_size is not modelled")
-    return model_keys(s)
 
 
-def _mpt(s: Settings, config: Config) -> Keys:
+def _mpt(s: Settings, config: Config) -> None:
     s.ffn_hidden = s.expansion_ratio * s.hidden
-    return model_keys(s)
 
 
-def _deepseek_v2(s: Settings, config: Config) -> Keys:
+def _deepseek_v2(s: Settings, config: Config) -> None:
     s.groups = s.groups if s.topk_method != "greedy" else 1
-    return model_keys(s)
 
 
 def _glm_dsa(s: Settings, config: Config) -> Keys:
@@ -89,14 +85,13 @@ def _glm_dsa(s: Settings, config: Config) -> Keys:
     return keys
 
 
-def _ernie_moe(s: Settings, config: Config) -> Keys:
+def _ernie_moe(s: Settings, config: Config) -> None:
     last = config.get("moe_layer_end_index", -1)
     if last != -1:
         s.dense = range(checked("moe_layer_end_index", "", last, 0) + 1, s.layers)
-    return model_keys(s)
 
 
-def _cohere2_moe(s: Settings, config: Config) -> Keys:
+def _cohere2_moe(s: Settings, config: Config) -> None:
     s.expert_width, s.ffn_hidden = s.ffn_hidden, s.prefix_dense_intermediate_size or s.ffn_hidden
     first, first_period = s.dense_first, s.prefix_dense_sliding_window_pattern
     _set_kinds(
@@ -104,12 +99,10 @@ def _cohere2_moe(s: Settings, config: Config) -> Keys:
         "sliding_attention",
         lambda i: not ((i + 1) % first_period if i < first else (i + 1 - first) % s.period),
     )
-    return model_keys(s)
 
 
-def _bamba(s: Settings, config: Config) -> Keys:
+def _bamba(s: Settings, config: Config) -> None:
     _set_kinds(s, "mamba", set(s.attn_layer_indices or ()).__contains__)
-    return model_keys(s)
 
 
 def _granite_hybrid(s: Settings, config: Config) -> Keys:
@@ -118,21 +111,19 @@ def _granite_hybrid(s: Settings, config: Config) -> Keys:
     return model_keys(s) | {"rotary": s.position_embedding_type == "rope"}
 
 
-def _nemotron_h(s: Settings, config: Config) -> Keys:
+def _nemotron_h(s: Settings, config: Config) -> None:
     """The list of its layers gives their number."""
     s.layer_types = s.layer_types or list(s.hybrid_override_pattern)
     s.layers = len(s.layer_types)
     if s.mlp_bias and "E" in layer_kinds(s):
         raise ConfigError("mlp_bias puts biases in only some of its MLPs, which is not modelled")
-    return model_keys(s)
 
 
-def _olmo_hybrid(s: Settings, config: Config) -> Keys:
+def _olmo_hybrid(s: Settings, config: Config) -> None:
     s.key_heads, s.value_heads = s.key_heads or s.heads, s.value_heads or s.heads
     s.key_dim = s.key_dim or 3 * s.hidden // (4 * s.key_heads)
     s.value_dim = s.value_dim or 2 * s.key_dim
     s.last = "F" * (s.layers < s.period)
-    return model_keys(s)
 
 
 def _kimi_linear(s: Settings, config: Config) -> Keys:
@@ -183,7 +174,7 @@ def _gemma4_full_heads(s: Settings, config: Config, full: list[int]) -> Keys:
     raise ConfigError("per_layer_config is modelled only for the heads of all full layers alike")
 
 
-RULES: Mapping[str, Callable[[Settings, Config], Keys]] = {
+RULES: Mapping[str, Callable[[Settings, Config], Keys | None]] = {
     "bamba": _bamba,
     "cohere2_moe": _cohere2_moe,
     "deepseek_v2": _deepseek_v2,
