@@ -1,7 +1,8 @@
 """How bad input is refused, and how a user's text is made safe to show."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -57,6 +58,24 @@ class ScenarioError(ValueError):
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.problems))
+
+
+@contextmanager
+def restating(change: Callable[[Problem], Problem]) -> Iterator[None]:
+    """Change each problem that is raised inside, such as to say where it is."""
+    try:
+        yield
+    except ScenarioError as error:
+        raise ScenarioError(*map(change, error.problems)) from None
+
+
+@contextmanager
+def collecting(problems: list[Problem]) -> Iterator[None]:
+    """Add the problems that are raised inside to a list, and go on."""
+    try:
+        yield
+    except ScenarioError as error:
+        problems += error.problems
 
 
 def idle(key: str, reason: str, fix: str = "", item: str = "") -> Problem:

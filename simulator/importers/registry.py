@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from simulator.errors import ScenarioError
+from simulator.errors import restating
 from simulator.importers.context import KEY, context_in
 from simulator.importers.deepspeed.config import import_deepspeed
 from simulator.importers.draft import Imported
@@ -44,13 +44,9 @@ def import_launch(
         for key, value in context_in(text, source).items()
         if key not in overrides and not f"{key}.".startswith(replaced)
     }
-    try:
+    where = f"{source}, after `{KEY}`"
+    with restating(lambda each: each._replace(where=where) if each.key in context else each):
         imported = IMPORTERS[kind](text, source, {**context, **overrides}, variables or {})
-    except ScenarioError as error:
-        where = f"{source}, after `{KEY}`"
-        raise ScenarioError(
-            *(p._replace(where=where) if p.key in context else p for p in error.problems)
-        ) from None
     if not context:
         return imported
     note = f"{kind} does not read what follows `{KEY}`, which gave {', '.join(context)}"

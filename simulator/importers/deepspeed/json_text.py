@@ -7,7 +7,7 @@ from typing import Any
 import hjson
 
 from simulator import units
-from simulator.errors import Problem, ScenarioError, refuse_file
+from simulator.errors import Problem, ScenarioError, refuse, refuse_file, restating
 from simulator.importers.shell.unknowns import Unresolved
 from simulator.scenario.read.yaml_text import MAX_DEPTH
 from simulator.scenario.schema import fields
@@ -51,35 +51,30 @@ class Config:
         return ScenarioError(Problem(key, cause, fix, self.source))
 
     def _read(self, key: str, parse: Any, value: Any) -> Any:
-        try:
+        with restating(lambda problem: problem._replace(key=key, where=self.source)):
             return parse(value)
-        except ScenarioError as error:
-            raise self.refusal(key, error.problems[0].cause, error.problems[0].fix) from None
 
 
 def _within(number: int, least: int, most: float) -> int:
     if not least <= number <= most:
-        raise ScenarioError(Problem("", f"{number:g} is out of range", f"use {least} to {most:g}"))
+        raise refuse("", f"{number:g} is out of range", f"use {least} to {most:g}")
     return number
 
 
 def read_config(text: str, source: str) -> Config:
     """Parse a DeepSpeed config, and refuse a key that is given twice."""
 
-    def refusal(cause: str, fix: str, where: str = source) -> ScenarioError:
-        return refuse_file(where, cause, fix)
-
     def table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
             if key in found:
-                raise refusal(f"{units.shown(key)} is given twice", "keep one of them")
+                raise refuse_file(source, f"{units.shown(key)} is given twice", "keep one of them")
             found[key] = value
         return found
 
     def leaves(value: Any, key: str, depth: int) -> Iterator[tuple[str, Any]]:
         if depth > MAX_DEPTH:
-            raise refusal("is nested too deeply", "flatten it")
+            raise refuse_file(source, "is nested too deeply", "flatten it")
         if isinstance(value, dict):
             for name, item in value.items():
                 yield from leaves(item, f"{key}.{name[:80]}" if depth else name[:80], depth + 1)
@@ -92,11 +87,14 @@ def read_config(text: str, source: str) -> Config:
         raise
     except hjson.HjsonDecodeError as error:
         cause = f"is not valid JSON or Hjson: {' '.join(error.msg.split())[:100]}"
-        raise refusal(cause, "check the brackets and quotes", f"{source}:{error.lineno}") from None
+        where = f"{source}:{error.lineno}"
+        raise refuse_file(where, cause, "check the brackets and quotes") from None
     except RecursionError:
-        raise refusal("is nested too deeply", "flatten it") from None
+        raise refuse_file(source, "is nested too deeply", "flatten it") from None
     except (ValueError, IndexError, OverflowError):  # hjson's, for cut-off text and huge numbers
-        raise refusal("is not valid JSON or Hjson", "check its end, and its numbers") from None
+        fix = "check its end, and its numbers"
+        raise refuse_file(source, "is not valid JSON or Hjson", fix) from None
     if not isinstance(data, dict):
-        raise refusal(f"should be a table of keys, not {units.shown(data)}", "give ds_config.json")
+        cause = f"should be a table of keys, not {units.shown(data)}"
+        raise refuse_file(source, cause, "give ds_config.json")
     return Config(source, dict(leaves(data, "", 0)))

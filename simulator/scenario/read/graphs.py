@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import networkx as nx
 
 from simulator import units
-from simulator.errors import Problem, ScenarioError, escaped, refuse, suggest
+from simulator.errors import Problem, ScenarioError, collecting, escaped, refuse, restating, suggest
 from simulator.scenario.read.graph_files import read_graph
 from simulator.scenario.read.source import Source
 from simulator.scenario.schema.chips import check_power_limit, gpu_name, power_limit_warnings
@@ -90,33 +91,23 @@ def _check_coords(graph: Graph) -> None:
 
 def _checked(given: Any) -> Graph:
     """A copy with an edge each way for every cable, and quantities as numbers."""
-    graph, problems = Graph(), []
+    graph, problems = Graph(), list[Problem]()
     if len(set(map(str, given))) < len(given):
         name = Counter(map(str, given)).most_common(1)[0][0]
         raise refuse(_KEY, f"node {name}: is named both by a number and by text", "use one of them")
     for node, data in given.nodes(data=True):
-        try:
+        with collecting(problems), _about(f"node {node}"):
             graph.add_node(str(node), **_node(_lowered(data)))
-        except ScenarioError as error:
-            problems += [
-                p._replace(key=_KEY, cause=f"node {node}: {p.cause}") for p in error.problems
-            ]
     for a, b, data in given.edges(data=True):
-        try:
+        with collecting(problems), _about(f"edge {a} – {b}"):
             if a == b or given.number_of_edges(a, b) > 1:
                 fix = "merge parallel cables into one edge, with the sum of their bandwidths"
                 raise refuse("", "is a loop, or is given twice", fix)
             graph.add_edge(str(a), str(b), **(cable := _edge(_lowered(data))))
             if not (given.is_directed() and given.has_edge(b, a)):
                 graph.add_edge(str(b), str(a), **cable)
-        except ScenarioError as error:
-            problems += [
-                p._replace(key=_KEY, cause=f"edge {a} – {b}: {p.cause}") for p in error.problems
-            ]
-    if len(problems) > _PROBLEMS_SHOWN:
-        problems[_PROBLEMS_SHOWN:] = [
-            Problem(_KEY, f"and {len(problems) - _PROBLEMS_SHOWN:,} more")
-        ]
+    if (more := len(problems) - _PROBLEMS_SHOWN) > 0:
+        problems[_PROBLEMS_SHOWN:] = [Problem(_KEY, f"and {more:,} more")]
     if problems:
         raise ScenarioError(*problems)
     gpus = [node for node, data in graph.nodes(data=True) if data["kind"] == "gpu"]
@@ -131,6 +122,10 @@ def _checked(given: Any) -> Graph:
             _KEY, f"is disconnected: no path joins {gpus[0]} and {apart[0]}", "add the missing link"
         )
     return graph
+
+
+def _about(part: str) -> AbstractContextManager[None]:
+    return restating(lambda problem: problem._replace(key=_KEY, cause=f"{part}: {problem.cause}"))
 
 
 def _lowered(data: dict[Any, Any]) -> dict[str, Any]:
@@ -167,10 +162,8 @@ def _edge(data: dict[str, Any]) -> dict[str, Any]:
         raise refuse("", "has no bandwidth", "give it one, such as 400Gb/s")
     unlimited = str(data["bandwidth"]).lower() in ("inf", "infinity", "unlimited")
     bandwidth = float("inf") if unlimited else units.bytes_per_s(data["bandwidth"])
-    latency_s, efficiency = (
-        units.seconds(data.get("latency", 0)),
-        units.share(data.get("efficiency", 1)),
-    )
+    latency_s = units.seconds(data.get("latency", 0))
+    efficiency = units.share(data.get("efficiency", 1))
     if bandwidth <= 0 or not 0 <= latency_s < 1e6 or not 0 < efficiency <= 1:
         fix = "keep bandwidth above 0, latency at 0 or more, and efficiency above 0 and up to 1"
         raise refuse("", "has a value out of range", fix)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 
 import networkx as nx
 
-from simulator.errors import Problem, ScenarioError, refuse, refuse_file, suggest
+from simulator.errors import Problem, ScenarioError, refuse, refuse_file, restating, suggest
 from simulator.scenario.read import yaml_text
 from simulator.scenario.read.files import as_path, as_unicode, read_json, read_text
 from simulator.units import shown
@@ -69,13 +69,9 @@ class Source:
             key = key.rpartition(".")[0]
         return problem._replace(where=problem.where or self.places.get(key, ""))
 
-    @contextmanager
-    def locating(self) -> Iterator[None]:
+    def locating(self) -> AbstractContextManager[None]:
         """Give every problem raised inside its file and line."""
-        try:
-            yield
-        except ScenarioError as error:
-            raise ScenarioError(*map(self.locate, error.problems)) from None
+        return restating(self.locate)
 
 
 def shipped() -> dict[str, Path]:
@@ -232,9 +228,8 @@ def _put(table: Any, path: list[str], value: Any, key: str, replaces: bool) -> N
         table[slot] = value
     elif isinstance(old, dict) and (isinstance(value, dict) or name in SHORTHANDS):
         table[slot] = old
-        for inner, item in (
-            value if isinstance(value, dict) else {SHORTHANDS[name]: value}
-        ).items():
+        given = value if isinstance(value, dict) else {SHORTHANDS[name]: value}
+        for inner, item in given.items():
             _put(old, [inner], item, f"{key}.{inner}", replaces)
     else:
         raise refuse(key, "is given twice", "keep one of them")

@@ -29,15 +29,15 @@ def parse(text: str, name: str, repeats: list[Problem] | None = None) -> tuple[A
         text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not
     try:
         with warnings.catch_warnings(action="ignore"):
-            _prescan(text)
+            _prescan(text, name)
             root = YAML(typ="safe", pure=True).compose(text)
             reader = _Reader(name, text)
             data = None if root is None else reader.read(root, "", 0)
     except RecursionError:
         cause = f"nests over {MAX_DEPTH} deep"
         raise refuse_file(name, cause, "flatten it") from None
-    except _PastLimit as error:
-        raise refuse_file(f"{name}:{error.line}", error.cause, error.fix) from None
+    except ScenarioError:
+        raise
     except (YAMLError, ValueError, AssertionError) as error:
         mark = getattr(error, "problem_mark", None)
         cause = str(getattr(error, "problem", None) or str(error).partition("\n")[0])
@@ -61,28 +61,23 @@ def dump(data: Any, width: int = 100) -> str:
     return text.getvalue()
 
 
-class _PastLimit(Exception):
-    def __init__(self, cause: str, fix: str, line: int) -> None:
-        self.cause, self.fix, self.line = cause, fix, line
-
-
-def _check_limits(values: int, depth: int, line: int) -> None:
+def _check_limits(values: int, depth: int, name: str, line: int) -> None:
     if depth > MAX_DEPTH:
         fix = "flatten it, and remove any alias inside its own anchor"
-        raise _PastLimit(f"nests over {MAX_DEPTH} deep", fix, line)
+        raise refuse_file(f"{name}:{line}", f"nests over {MAX_DEPTH} deep", fix)
     if values > MAX_VALUES:
         fix = "remove aliases that repeat, or shorten its lists"
-        raise _PastLimit(f"expands to over {MAX_VALUES:,} values", fix, line)
+        raise refuse_file(f"{name}:{line}", f"expands to over {MAX_VALUES:,} values", fix)
 
 
-def _prescan(text: str) -> None:
-    """Finds what is plainly past a limit, which the parser would take seconds to reach."""
+def _prescan(text: str, name: str) -> None:
+    """Refuse what is plainly past a limit, which the parser would take seconds to reach."""
     values = depth = 0
     for number, line in enumerate(text.split("\n"), 1):
         for token in _TOKEN.findall(line):
             values += token[0] not in "#]}"
             depth = max(0, depth + (token in "[{") - (token in "]}"))
-            _check_limits(values, depth - 1, number)
+            _check_limits(values, depth - 1, name, number)
 
 
 def _fix(text: str, cause: str) -> str:
@@ -102,7 +97,7 @@ class _Reader:
     def read(self, node: Node, key: str, depth: int) -> Any:
         letters = len(key) + (len(node.value) if isinstance(node, ScalarNode) else 0)
         self._values += 1 + letters // _LETTERS_A_VALUE
-        _check_limits(self._values, depth, node.start_mark.line + 1)
+        _check_limits(self._values, depth, self._name, node.start_mark.line + 1)
         if isinstance(node, ScalarNode):
             return _scalar(node)
         prefix = f"{key}." if key else ""

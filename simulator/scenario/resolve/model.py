@@ -8,7 +8,7 @@ from schedules.keys import Flaw, from_keys
 from schedules.layers.timed import Timed
 from schedules.models.assembly import ModelError, model_of, timed_model
 from schedules.models.model import Model
-from simulator.errors import Problem, ScenarioError, refuse, refuse_file
+from simulator.errors import Problem, ScenarioError, refuse, refuse_file, restating
 from simulator.scenario.huggingface.presets import preset, presets
 from simulator.scenario.huggingface.reader import read_config
 from simulator.scenario.huggingface.settings import ConfigError
@@ -53,17 +53,13 @@ def _named(name: str, source: Source) -> tuple[Model, list[Flaw]]:
 
 def _from_file(path: Path) -> tuple[Model, list[Flaw]]:
     config = read_json(path, MAX_CONFIG_BYTES)
+    if not isinstance(config, dict):
+        fix = f"name a config.json, or {_SHAPE_FIX}"
+        raise refuse_file(path, "is not a Hugging Face config", fix)
     try:
-        if not isinstance(config, dict):
-            raise ConfigError(
-                "is not a Hugging Face config", f"name a config.json, or {_SHAPE_FIX}"
-            )
-        keys, warnings = read_config(config)
-        return _checked(validated(schema.Model, keys).model_dump(exclude_none=True)), warnings
-    except ScenarioError as error:
-        raise ScenarioError(
-            *(p._replace(where=p.where or str(path)) for p in error.problems)
-        ) from None
+        with restating(lambda problem: problem._replace(where=problem.where or str(path))):
+            keys, warnings = read_config(config)
+            return _checked(validated(schema.Model, keys).model_dump(exclude_none=True)), warnings
     except ConfigError as error:
         raise refuse_file(path, str(error), error.fix) from None
 

@@ -1,13 +1,12 @@
 """A scenario, checked and with every choice settled."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from schedules.conflicts import refusals
 from schedules.job import Job
 from simulator.cost.model import CostModel, Factors
-from simulator.errors import Problem, ScenarioError, refuse
+from simulator.errors import Problem, ScenarioError, collecting, refuse, restating
 from simulator.scenario.read.source import Given, Overrides, Source, load
 from simulator.scenario.resolve import job_size
 from simulator.scenario.resolve.calibration import (
@@ -60,7 +59,7 @@ def prepare(given: Given | Source, overrides: Overrides | None = None) -> Setup:
     warnings: list[Problem] = []
     with source.locating():
         job_size.check_lists(source.data)
-        with _collecting(problems):
+        with collecting(problems):
             scenario = validated(schema.Scenario, source.data)
         if problems:
             raise ScenarioError(*problems, *_further_problems(source, problems))
@@ -71,12 +70,12 @@ def prepare(given: Given | Source, overrides: Overrides | None = None) -> Setup:
         ]
         # The cluster and the models do not depend on each other, so report the faults of all.
         models = []
-        with _collecting(problems):
+        with collecting(problems):
             hardware = resolve_hardware(scenario.cluster, scenario.seed, source, warnings)
-        with _collecting(problems):
+        with collecting(problems):
             factors = resolve_calibration(scenario.calibration, source)
         for prefix, section in sections.items():
-            with _collecting(problems), _under(prefix):
+            with collecting(problems), _under(prefix):
                 models.append(resolve_model(section.model, source, warnings))
         if problems:
             raise ScenarioError(*problems)
@@ -148,12 +147,12 @@ def _further_problems(source: Source, known: list[Problem]) -> list[Problem]:
         if isinstance(training := source.data.get("training"), dict):
             faulty = {".".join(problem.key.split(".")[:2]) for problem in known}
             rest["training"] = {k: v for k, v in training.items() if f"training.{k}" not in faulty}
-        with _collecting(problems):
+        with collecting(problems):
             prepare(replace(source, data=rest))
         return problems
     names = [n for n in ("model", "cluster", "calibration") if n in source.data and n not in broken]
     for name in names:
-        with _collecting(problems):
+        with collecting(problems):
             part = validated(schema.Scenario, {name: source.data[name]})
             if name == "cluster":
                 resolve_hardware(part.cluster, 0, source, [])
@@ -178,19 +177,5 @@ def _job_sections(scenario: schema.Scenario, source: Source) -> dict[str, schema
     }
 
 
-@contextmanager
-def _under(prefix: str) -> Iterator[None]:
-    try:
-        yield
-    except ScenarioError as error:
-        raise ScenarioError(
-            *(p._replace(key=p.key and prefix + p.key) for p in error.problems)
-        ) from None
-
-
-@contextmanager
-def _collecting(problems: list[Problem]) -> Iterator[None]:
-    try:
-        yield
-    except ScenarioError as error:
-        problems += error.problems
+def _under(prefix: str) -> AbstractContextManager[None]:
+    return restating(lambda problem: problem._replace(key=problem.key and prefix + problem.key))

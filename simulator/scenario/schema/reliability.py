@@ -5,7 +5,7 @@ from math import inf
 from typing import Annotated, Any
 
 from simulator import units
-from simulator.errors import ScenarioError, refuse
+from simulator.errors import refuse, restating
 from simulator.scenario.schema.faults import Fault
 from simulator.scenario.schema.fields import (
     Bandwidth,
@@ -28,10 +28,8 @@ def _word_or(parse: Callable[[Any], float], example: str, **words: float | None)
         if (word := str(value).strip().lower()) in words:
             return words[word]
         fix = f"write it like {example}, or {' or '.join(words)}"
-        try:
+        with restating(lambda problem: problem._replace(fix=fix)):
             amount = parse(value)
-        except ScenarioError as error:
-            raise refuse("", error.problems[0].cause, fix) from None
         if not 0 <= amount <= 1e9:
             raise refuse("", f"{units.shown(value)} is out of range", fix)
         return amount
