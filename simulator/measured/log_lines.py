@@ -1,7 +1,7 @@
 """Streams the lines of a log, which may be large and may hold colours or stray bytes."""
 
-import codecs
 import io
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,9 +17,9 @@ def lines_of(path: Path) -> Iterator[str]:
     """Yield each line without its colours. Each redrawing of a progress bar is a line."""
     try:
         with path.open("rb") as file:
-            is_wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            text = io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8-sig", "replace")
-            with text:
+            # `read_text` would hold the whole log. Three bytes show any byte-order mark.
+            encoding = json.detect_encoding(file.peek(3)[:3])
+            with io.TextIOWrapper(file, encoding, "replace") as text:
                 while line := text.readline(MAX_LINE):
                     yield _COLOUR.sub("", line).replace("\xa0", " ")
     except OSError as error:
