@@ -79,7 +79,7 @@ class Result:
 
         `links` are (source, target) pairs; by default, the busiest link of each tier.
         """
-        from simulator.outcome.link_series import utilization_table
+        from simulator.outcome.tables import utilization_table
 
         return utilization_table(self._simulated, links, slots)
 
@@ -165,9 +165,8 @@ class Result:
         """
         from simulator.views.trace_writers.perfetto import perfetto_trace
 
-        write_text(
-            _path(path), perfetto_trace(self._outcome, self._traced(self._outcome, ranks, time_s))
-        )
+        file, selection = _path(path), self._traced(self._outcome, ranks, time_s)
+        write_text(file, perfetto_trace(self._outcome, selection))
 
     def write_rank_traces(
         self,

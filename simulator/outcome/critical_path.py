@@ -107,13 +107,10 @@ class _Run:
         needs, counts = lowered.needs, np.diff(lowered.need_starts)
         last_need, some = np.full(len(lowered), -1), np.flatnonzero(counts)
         if len(some):
-            lateness, starts = (
-                2 * ends_ns[needs] + lowered.on_main[needs],
-                lowered.need_starts[some],
-            )
-            latest = np.flatnonzero(
-                lateness == np.maximum.reduceat(lateness, starts).repeat(counts[some])
-            )
+            lateness = 2 * ends_ns[needs] + lowered.on_main[needs]
+            starts = lowered.need_starts[some]
+            most = np.maximum.reduceat(lateness, starts).repeat(counts[some])
+            latest = np.flatnonzero(lateness == most)
             last_need[some] = needs[latest[latest.searchsorted(starts)]]
         self.last_need = last_need.data
         self.chain = cache(self._chain)

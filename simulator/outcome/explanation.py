@@ -6,7 +6,6 @@ beside it.
 """
 
 from collections.abc import Iterator
-from functools import singledispatch
 from typing import NamedTuple
 
 from schedules.build.batches import uneven_parts
@@ -47,30 +46,13 @@ def explain(outcome: SimulatedOutcome) -> list[str]:
     """How much of the step is work, then the largest losses. It suggests no changes."""
     if outcome.abort or not outcome.step_time_s:
         return []
-    shares, (of_source, remarks) = _shares(outcome), _of_source(outcome)
-    own = [
-        *_traffic_losses(shares, outcome),
-        *_work_losses(shares),
-        _host_loss(shares),
-        *_idle_losses(shares, outcome),
-    ]
-    losses = (
-        list(_outside_losses(outcome))
-        + of_source
-        + sorted((loss for loss in own if loss[0] >= _NOTABLE), reverse=True)
-    )
+    shares, uneven, remarks = _shares(outcome), [], []
+    if isinstance(outcome, DescribedOutcome):
+        uneven, remarks = _imbalance(outcome), _whole_weights(outcome.setup.job)
+    own = [*_traffic_losses(shares, outcome), *_work_losses(shares), *_idle_losses(shares, outcome)]
+    notable = sorted((loss for loss in own if loss[0] >= _NOTABLE), reverse=True)
+    losses = [*_outside_losses(outcome), *uneven, *notable]
     return [_opening(shares), *(f"{text}." for _, text in losses[:_LOSSES]), *remarks]
-
-
-@singledispatch
-def _of_source(outcome: SimulatedOutcome) -> tuple[list[Loss], list[str]]:
-    """The losses and the closing remarks that only this source of ops can give."""
-    return [], []
-
-
-@_of_source.register
-def _(outcome: DescribedOutcome) -> tuple[list[Loss], list[str]]:
-    return _imbalance(outcome), _whole_weights(outcome.setup.job)
 
 
 def _imbalance(outcome: DescribedOutcome) -> list[Loss]:
@@ -152,15 +134,10 @@ def _traffic_losses(shares: _Shares, outcome: SimulatedOutcome) -> Iterator[Loss
 
 
 def _work_losses(shares: _Shares) -> Iterator[Loss]:
-    redone, optimizer = shares.mean["recompute"], shares.mean["optimizer"]
+    redone, optimizer, host = (shares.mean[kind] for kind in ("recompute", "optimizer", "host"))
     yield redone, f"Recomputation takes {redone:.0%} of the step, and saves memory"
     yield optimizer, f"The optimizer takes {optimizer:.0%} of the step"
-
-
-def _host_loss(shares: _Shares) -> Loss:
-    share = shares.mean["host"]
-    text = f"Waiting for the host to launch kernels takes {share:.0%} of the step"
-    return share, text
+    yield host, f"Waiting for the host to launch kernels takes {host:.0%} of the step"
 
 
 def _from_slowed_gpus(shares: _Shares, outcome: SimulatedOutcome) -> float:

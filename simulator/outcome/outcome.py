@@ -163,15 +163,12 @@ class Outcome:
     def mean_overlap_s(self) -> dict[str, dict[str, float]]:
         """Each axis's time in a step with traffic in flight, and the part that is hidden."""
         step_ns = NS * self.steps
-        return {
-            axis: self._mean(
-                [
-                    {"traffic_s": traffic_ns / step_ns, "hidden_s": hidden_ns / step_ns}
-                    for traffic_ns, hidden_ns in (rank.usage.overlap[axis] for rank in self.classes)
-                ]
-            )
-            for axis in AXES
-        }
+
+        def overlap_s(rank: RankFigures, axis: str) -> dict[str, float]:
+            traffic_ns, hidden_ns = rank.usage.overlap[axis]
+            return {"traffic_s": traffic_ns / step_ns, "hidden_s": hidden_ns / step_ns}
+
+        return {axis: self._mean([overlap_s(rank, axis) for rank in self.classes]) for axis in AXES}
 
     @cached_property
     def critical_path(self) -> CriticalPath:

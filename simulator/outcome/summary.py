@@ -1,6 +1,5 @@
 """The mapping that `--json` prints. docs/results.md explains each key."""
 
-from functools import singledispatch
 from math import isfinite
 from typing import Any
 
@@ -55,17 +54,11 @@ def summary_of(outcome: SimulatedOutcome, explained: bool = True) -> dict[str, A
         "memory_advice": [],
         "warnings": [str(warning) for warning in outcome.warnings],
         "scenario": None,
-    } | _of_source(outcome, explained)
+    } | (_of_scenario(outcome, explained) if isinstance(outcome, DescribedOutcome) else {})
 
 
-@singledispatch
-def _of_source(outcome: SimulatedOutcome, explained: bool) -> dict[str, Any]:
-    """The figures that only this source of ops can give."""
-    return {}
-
-
-@_of_source.register
-def _(outcome: DescribedOutcome, explained: bool) -> dict[str, Any]:
+def _of_scenario(outcome: DescribedOutcome, explained: bool) -> dict[str, Any]:
+    """The figures that only a scenario's job has."""
     setup, search = outcome.setup, outcome.setup.pipeline.search
     chosen = {"chosen": setup.pipeline.name}
     return {
@@ -166,12 +159,10 @@ def _nearest_first(outcome: SimulatedOutcome, waits: list[Wait]) -> list[Wait]:
 
 
 def _throughput(outcome: DescribedOutcome) -> dict[str, float | None]:
-    figures: dict[str, float | None] = {}
-    step_s = outcome.step_time_s
+    job, step_s = outcome.setup.job, outcome.step_time_s
     if not step_s or outcome.abort:
-        return figures
-    job = outcome.setup.job
-    figures["tokens_per_s"] = step_tokens(job) / step_s or None
+        return {}
+    figures = {"tokens_per_s": step_tokens(job) / step_s or None}
     if flops := counting.step_flops(job):
         peak = sum(r.count * r.gpu.peak_flops(job.precision) for r in outcome.classes)
         redone = sum(r.count * r.usage.recompute_flops for r in outcome.classes) / outcome.steps

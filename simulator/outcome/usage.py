@@ -90,12 +90,8 @@ def _batches(
             for number in numbers:
                 timeline = timeline_of(record, ranks[number], expansion)
                 entry = int(timeline.outer.searchsorted(first))
-                yield _Batch(
-                    [number],
-                    whole_run(timeline),
-                    entry,
-                    _op_counts(timeline.ops, timeline.op[entry:]),
-                )
+                measured = _op_counts(timeline.ops, timeline.op[entry:])
+                yield _Batch([number], whole_run(timeline), entry, measured)
             continue
         counts = Counter(_op_counts(program.ops, program.op[first:]))
         for block, uses in zip(program.blocks, np.bincount(program.block[first:] + 1)[1:].tolist()):

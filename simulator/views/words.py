@@ -1,7 +1,6 @@
 """Names and phrases that the text and the plots share."""
 
 from collections.abc import Mapping
-from functools import singledispatch
 from math import inf
 from typing import Any, Literal, NamedTuple
 
@@ -91,15 +90,11 @@ def percent(share: float) -> str:
     return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
 
 
-@singledispatch
 def layout_note(outcome: Outcome) -> str:
     """Return a sentence on the job's layout, if its source knows one."""
+    if isinstance(outcome, DescribedOutcome):
+        return " · ".join(layout_of(outcome.setup)) + "."
     return ""
-
-
-@layout_note.register
-def _(outcome: DescribedOutcome) -> str:
-    return " · ".join(layout_of(outcome.setup)) + "."
 
 
 def layout_of(setup: Setup) -> list[str]:

@@ -20,7 +20,8 @@ def published_evidence(traits: Traits, runs: Sequence[MeasuredRun]) -> str:
     ]
     kind = f"a {model} model under {traits.framework}"
     if alike:
-        first = f"{_counted(alike)} like this job: {kind}, {_where(alike)}, {_missed(alike)}."
+        count = "1 published run is" if len(alike) == 1 else f"{len(alike)} published runs are"
+        first = f"{count} like this job: {kind}, {_where(alike)}, {_missed(alike)}."
     elif on_chip:
         first = (
             f"None of the {len(on_chip)} published runs {_where(on_chip)} is {kind},"
@@ -30,10 +31,6 @@ def published_evidence(traits: Traits, runs: Sequence[MeasuredRun]) -> str:
         first = "No published run is like this job, so its range is from other chips, and widened."
     missing = [each.what for each in unchecked(traits, runs)]
     return f"{first} No run checks {_any_of(missing)}." if missing else first
-
-
-def _counted(runs: Sequence[MeasuredRun]) -> str:
-    return "1 published run is" if len(runs) == 1 else f"{len(runs)} published runs are"
 
 
 def _where(runs: Sequence[MeasuredRun]) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import singledispatch
 from typing import Any, NamedTuple
 
 from schedules.build.batches import step_sequences
@@ -12,6 +11,7 @@ from simulator.faults.injection import named
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.simulated import SimulatedOutcome
 from simulator.outcome.summary import summary_of
+from simulator.scenario.resolve.setup import Setup
 from simulator.units import format_bytes, format_count, format_time
 from simulator.views import ranges
 from simulator.views.text.network import link_words
@@ -76,23 +76,9 @@ class Facts:
         return sorted(lost, key=lambda part: -part.share)[:2]
 
 
-class _OfSource(NamedTuple):
-    """What only some sources of ops can say."""
-
-    answers: list[Line]
-    description: dict[str, list[str]]
-    mfu_basis: str = ""
-
-
-@singledispatch
-def _of_source(outcome: SimulatedOutcome, summary: Summary) -> _OfSource:
-    return _OfSource([], {})
-
-
-@_of_source.register
-def _(outcome: DescribedOutcome, summary: Summary) -> _OfSource:
-    rows = {}
-    job = outcome.setup.job
+def _job_rows(setup: Setup, summary: Summary) -> dict[str, list[str]]:
+    """The lines of the description that only a scenario's job has."""
+    job, rows = setup.job, {}
     rows["Model"] = [counted(job.model.layers, "layer")]
     if summary["parameters"]:
         rows["Model"].insert(0, f"{format_count(summary['parameters'])} parameters")
@@ -103,23 +89,24 @@ def _(outcome: DescribedOutcome, summary: Summary) -> _OfSource:
         *([_documents(job)] if job.data else []),
         f"{counted(job.microbatches, 'microbatch')} of {job.micro:,}",
     ]
-    rows["Layout"] = layout_of(outcome.setup)
+    rows["Layout"] = layout_of(setup)
     if search := summary.get("schedule_search"):
         rows["Search"] = _search_words(search, summary["step_time_s"])
     if job.model.has_shape:
         rows["Train"] = training_of(job)
-    return _OfSource([memory_line(summary)], rows, mfu_basis(job))
+    return rows
 
 
 def facts_of(outcome: SimulatedOutcome) -> Facts:
     """Put a job's summary into words and shares."""
     summary = summary_of(outcome)
-    abort, own = summary["abort"], _of_source(outcome, summary)
+    setup = outcome.setup if isinstance(outcome, DescribedOutcome) else None
+    abort, basis = summary["abort"], mfu_basis(setup.job) if setup else ""
     return Facts(
         printable(outcome.name),
         summary,
-        [*own.answers, *_speed(outcome, summary, own.mfu_basis)],
-        list(_description(outcome, summary, own.description)),
+        [*([memory_line(summary)] if setup else []), *_speed(outcome, summary, basis)],
+        list(_description(outcome, summary, _job_rows(setup, summary) if setup else {})),
         [] if abort else list(_time(summary)),
         _waits(abort) if abort else [],
         [
@@ -128,7 +115,7 @@ def facts_of(outcome: SimulatedOutcome) -> Facts:
             if size
         ],
         verdict_words(summary).advice_title,
-        own.mfu_basis,
+        basis,
         outcome.fullest.rank,
         outcome.steps,
         printable(named(outcome.struck)) or "none strikes",
