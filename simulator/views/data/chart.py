@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from schedules.ops import AXES, MAIN, Op, Transfer
 from simulator.outcome.outcome import Outcome
+from simulator.units import format_time
 from simulator.views.data import bars
 from simulator.views.data.bars import Captions, Drawing
 from simulator.views.data.spans import Spans, Window, in_time_order, spans_of, whole_run
@@ -22,6 +23,7 @@ _MOST_ROWS = 24  # beyond this, the streams of one axis share a row
 _OP_PIXELS = 3  # the least mean width at which ops are drawn singly
 _PASS_PIXELS = 3  # the same for passes
 _GROUP_PIXELS = 10
+_NAME_LETTERS = 18
 
 
 @dataclass(frozen=True)
@@ -218,3 +220,20 @@ def _legend(rows: list[Row], passes: int, by: Captions) -> list[str]:
     if any(row.drawing.stacked for row in rows if row.stream != MAIN):
         notes.append("Brief transfers are pooled into lines, thicker where busier.")
     return notes
+
+
+def chart_of_jobs(outcome: Outcome, time_s: Window | None, pixels: float) -> Chart:
+    """One chart with a few ranks of each job on the cluster."""
+    rows, figures, notes = [], [], []
+    most = max(1, MOST_RANKS // len(outcome.jobs))
+    for number, job in enumerate(outcome.jobs):
+        ranks = representatives(job)[0]
+        chart = chart_of(job, ranks[:: -(-len(ranks) // most)], time_s, pixels)
+        for row in chart.rows:
+            title = f"{job.name[:_NAME_LETTERS]} · {row.title}" if row.stream == MAIN else row.title
+            rows.append(replace(row, title=title, job=number))
+        if not job.record.abort:
+            step, alone = format_time(job.step_time_s), format_time(job.alone_step_s or 0)
+            figures.append(f"{job.name}: {step} a step, {alone} alone.")
+        notes += chart.notes[1:]  # the first is the job's layout
+    return Chart(rows, chart.window, [*figures, *dict.fromkeys(notes)])

@@ -45,6 +45,14 @@ class Spans:
     def __len__(self) -> int:
         return len(self.op)
 
+    @property
+    def start_ns(self) -> Ints:
+        return np.rint(self.start_s * NS).astype(np.int64)
+
+    @property
+    def end_ns(self) -> Ints:
+        return np.rint(self.end_s * NS).astype(np.int64)
+
     def where(self, chosen: NDArray[Any]) -> "Spans":
         columns = {field.name: getattr(self, field.name) for field in fields(self)}
         arrays = {name: c[chosen] for name, c in columns.items() if isinstance(c, np.ndarray)}

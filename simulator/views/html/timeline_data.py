@@ -88,7 +88,8 @@ def _kinds() -> list[dict[str, Any]]:
 
 
 def _group(outcome: Outcome, chart: Chart, titled: bool) -> dict[str, Any]:
-    end_s = outcome.record.end_ns / NS if outcome.abort else _last_end_s(outcome)
+    last_ns = max(rank.last_end_ns for rank in outcome.classes)
+    end_s = (outcome.record.end_ns if outcome.abort else last_ns) / NS
     return {
         "title": _short(outcome.name) if titled else "",
         "end": end_s * NS,
@@ -102,13 +103,9 @@ def _group(outcome: Outcome, chart: Chart, titled: bool) -> dict[str, Any]:
     }
 
 
-def _last_end_s(outcome: Outcome) -> float:
-    return max(rank.last_end_ns for rank in outcome.classes) / NS
-
-
 def _row(outcome: Outcome, row: Row) -> dict[str, Any]:
     spans = in_time_order(row.spans)
-    start_ns, end_ns = (np.rint(s * NS).astype(np.int64) for s in (spans.start_s, spans.end_s))
+    start_ns, end_ns = spans.start_ns, spans.end_ns
     # Only what is used goes in, so that a shorter window always makes a smaller file.
     ops, op = np.unique(spans.op, return_inverse=True)
     used, action = np.unique(spans.action, return_inverse=True)

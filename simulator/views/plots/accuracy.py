@@ -12,6 +12,7 @@ from simulator.views.plots import style
 from simulator.views.plots.fonts import legible
 
 _BAND = 1.1
+_DOTS: dict[str, Any] = {"markersize": 4.5, "markeredgecolor": "black", "markeredgewidth": 0.3}
 
 
 @legible
@@ -21,24 +22,14 @@ def plot_accuracy(report: dict[str, Any]) -> Axes:
     rows = [row for row in report["runs"] if row["error"] is not None and row["step_time_s"]]
     times_s = [row[key] for row in rows for key in ("step_time_s", "measured_step_time_s")]
     span = np.array([min(times_s, default=1) / 1.5, max(times_s, default=1) * 1.5])
-    entries: list[Any] = [
-        (ax.fill_between(span, span / _BAND, span * _BAND, color=IDLE), "within 10%")
-    ]
+    band = ax.fill_between(span, span / _BAND, span * _BAND, color=IDLE)
+    entries: style.Entries = [(band, "within 10%")]
     ax.plot(span, span, color=MUTED, linewidth=0.6)
     looks = zip(cycle(dict.fromkeys(KINDS.values())), cycle("os^Dv"))
     for (family, scores), (colour, marker) in zip(report["families"].items(), looks):
         own = [(r["measured_step_time_s"], r["step_time_s"]) for r in rows if r["family"] == family]
         if own:
-            x, y = zip(*own)
-            (dots,) = ax.plot(
-                x,
-                y,
-                marker,
-                color=colour,
-                markersize=4.5,
-                markeredgecolor="black",
-                markeredgewidth=0.3,
-            )
+            (dots,) = ax.plot(*zip(*own), marker, color=colour, **_DOTS)
             entries.append((dots, f"{printable(family)[:30]} ({scores['median_error']:.1%})"))
     ax.set(xscale="log", yscale="log", xlim=span, ylim=span)
     ax.set(xlabel="measured step time, s", ylabel="predicted step time, s")
@@ -46,10 +37,7 @@ def plot_accuracy(report: dict[str, Any]) -> Axes:
         ax.minorticks_off()
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_formatter("{x:g}")
-    style.heading(
-        ax,
-        f"Predicted against measured, {len(rows):,} runs",
-        "The legend gives each family's median error.",
-    )
+    note = "The legend gives each family's median error."
+    style.heading(ax, f"Predicted against measured, {len(rows):,} runs", note)
     style.legend(ax, entries)
     return ax

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from math import inf
 
 import numpy as np
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
 from simulator.units import format_count, format_time
 from simulator.views.data.goodput import Curve, RunSettings, TrialProgress
@@ -39,15 +38,15 @@ def plot_progress(run: RunSettings, trials: Sequence[TrialProgress], ax: Axes | 
 
     ideal = np.array([(0, 0), (min(end_s, run.work_s),) * 2]) * scale
     others = [ax.plot(*(curve * scale).T, color=_PALE, linewidth=0.8)[0] for curve in curves[1:]]
-    entries: list[tuple[Artist, str]] = [
+    entries: style.Entries = [
         (ax.plot(*ideal.T, color=MUTED, linestyle="--", linewidth=1)[0], "nothing lost"),
         (ax.plot(*(curves[0] * scale).T, color=_LINE, linewidth=1.3)[0], "the first trial"),
         *((line, counted(len(others), "other trial")) for line in others[:1]),
     ]
     ax.set_ylim(0, 1.03 * ideal[1, 1])
-    ax.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:,g} {unit}" if x else "0"))
+    ax.xaxis.set_major_formatter(lambda x, _: f"{x:,g} {unit}" if x else "0")
     if run.step_tokens:
-        ax.yaxis.set_major_formatter(FuncFormatter(lambda tokens, _: format_count(tokens)))
+        ax.yaxis.set_major_formatter(lambda tokens, _: format_count(tokens))
     _name_axes(ax, "wall time", "tokens" if run.step_tokens else f"training kept, {unit}")
     style.legend(ax, entries)
 
@@ -101,8 +100,7 @@ def plot_size(run: RunSettings, curve: Curve, ax: Axes | None) -> Axes:
     ax = _goodput_axes(ax, f"{run.name}: goodput by cluster size", note, curve)
     ax.set_xticks([gpus for gpus, _ in curve], [f"{gpus:,}" for gpus, _ in curve])
     _name_axes(ax, "GPUs", "goodput")
-    gpus = run.gpus
-    _draw(ax, curve, gpus, counted(gpus, "GPU"))
+    _draw(ax, curve, run.gpus, counted(run.gpus, "GPU"))
     return ax
 
 
@@ -132,7 +130,7 @@ def _name_axes(ax: Axes, across: str, up: str) -> None:
 
 def _draw(ax: Axes, curve: Curve, own: float, label: str) -> None:
     (line,) = ax.plot(*zip(*curve), color=_LINE, marker="o", markersize=3.5)
-    entries: list[tuple[Artist, str]] = [(line, "simulated")]
+    entries: style.Entries = [(line, "simulated")]
     if (goodput := dict(curve).get(own)) is not None:
         (dot,) = ax.plot(own, goodput, "o", color=LIMIT, markersize=7)
         entries.append((dot, f"this run: {label}"))

@@ -1,7 +1,6 @@
 """Draws how much of each tier's links was used, and by which axis's traffic."""
 
 import numpy as np
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
@@ -76,7 +75,7 @@ def plot_links(outcome: SimulatedOutcome, ax: Axes | None, time_s: Window | None
     ax.set_xticks([tick for tick in ax.get_xticks() if tick <= min(ax.get_xlim()[1], 1)])
     ax.xaxis.set_major_formatter(PercentFormatter(1))
     ax.grid(axis="x", color=RULE, linewidth=0.6)
-    entries: list[tuple[Artist, str]] = [
+    entries: style.Entries = [
         (Patch(facecolor=KINDS[axis]), AXIS_NAMES.get(axis, axis))
         for axis, column in zip(AXES, shares.T)
         if column.max() > 0.002 * utilization.max()  # or it cannot be seen

@@ -1,6 +1,5 @@
 """Marks a run's faults on a plot whose x axis is time."""
 
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
@@ -9,6 +8,7 @@ from simulator.outcome.outcome import Outcome
 from simulator.units import format_time
 from simulator.views.data.spans import Window
 from simulator.views.palette import FAULT, INK
+from simulator.views.plots import style
 
 _LABELS_SHOWN = 5
 
@@ -25,7 +25,7 @@ def fault_note(outcome: Outcome) -> str:
     return f" Faults change the step by {change:+.1%}."
 
 
-def mark_faults(ax: Axes, outcome: Outcome, window: Window) -> list[tuple[Artist, str]]:
+def mark_faults(ax: Axes, outcome: Outcome, window: Window) -> style.Entries:
     """Draw a bracket along the top for as long as each fault lasts, with lines from its ends."""
     labels: dict[str, None] = {}
     for fault, effect in outcome.struck:
@@ -43,7 +43,7 @@ def mark_faults(ax: Axes, outcome: Outcome, window: Window) -> list[tuple[Artist
     names = list(labels)
     if len(names) > _LABELS_SHOWN:
         names[_LABELS_SHOWN - 1 :] = [f"{len(names) - _LABELS_SHOWN + 1:,} more faults"]
-    entries: list[tuple[Artist, str]] = [
+    entries: style.Entries = [
         (Line2D([], [], color=FAULT, linewidth=3), _short(name)) for name in names
     ]
     if outcome.struck and outcome.healthy_step_s and not outcome.warmup_steps:

@@ -2,7 +2,6 @@
 
 from math import isfinite
 
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter
 
@@ -42,7 +41,7 @@ def plot_memory(
     )
 
     times_s, held = thinned(curve, window, _SLOTS)
-    entries: list[tuple[Artist, str]] = []
+    entries: style.Entries = []
     for category, top, own in zip(Memory._fields, held.cumsum(axis=1).T, held.T):
         if own.any():
             area = ax.fill_between(

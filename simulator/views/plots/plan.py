@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from textwrap import fill
 
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter
 
 from simulator.errors import refuse
-from simulator.units import format_bytes, format_time
-from simulator.views.palette import INK, MUTED, RULE, ink_on
+from simulator.units import format_bytes
+from simulator.views.palette import INK, MUTED, ink_on
 from simulator.views.plots import style
 from simulator.views.plots.fonts import legible
 from simulator.views.plots.sweep import COLOURS
@@ -35,7 +33,7 @@ def plot_plan(name: str, rows: Sequence[Row], ax: Axes | None = None) -> Axes:
             front.append(row)
     sizes, times_s = ([row[key] for row in front] for key in ("peak_memory_bytes", "step_time_s"))
     ax.plot(sizes, times_s, color=MUTED, linewidth=1, drawstyle="steps-pre")
-    entries: list[tuple[Artist, str]] = []
+    entries: style.Entries = []
     for n, row in enumerate(rows):
         at, thumb = (row["peak_memory_bytes"], row["step_time_s"]), row["rule_of_thumb"]
         colour = INK if thumb else COLOURS[n % len(COLOURS)]
@@ -54,11 +52,7 @@ def plot_plan(name: str, rows: Sequence[Row], ax: Axes | None = None) -> Axes:
     for text in legend.get_texts() if (legend := ax.get_legend()) else ():
         text.set_text(fill(text.get_text(), _LEGEND_LETTERS, max_lines=3, break_on_hyphens=False))
     note = "Lower is quicker. The line joins the quickest shown within each amount of memory."
-    style.heading(ax, f"{name}: step time against memory", note * (len(front) > 1))
+    style.memory_frame(ax, name, note * (len(front) > 1))
     ax.set_xlim(0, 1.04 * ax.get_xlim()[1])
     ax.margins(y=0.08)
-    ax.grid(axis="y", color=RULE, linewidth=0.5)
-    ax.set_xlabel("peak memory of the fullest GPU", fontsize=style.TEXT_PT)
-    ax.xaxis.set_major_formatter(FuncFormatter(lambda x, _: format_bytes(x).replace(".0 ", " ")))
-    ax.yaxis.set_major_formatter(FuncFormatter(lambda time_s, _: format_time(time_s)))
     return ax

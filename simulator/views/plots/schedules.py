@@ -3,12 +3,11 @@
 from collections import defaultdict
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from schedules.pipelines.registry import SCHEDULES
 from simulator.simulation.auto.front import Front
-from simulator.units import format_bytes, format_time
-from simulator.views.palette import INK, RULE
+from simulator.views.palette import INK
 from simulator.views.plots import style
 from simulator.views.plots.fonts import legible
 from simulator.views.plots.sweep import COLOURS
@@ -28,25 +27,15 @@ def plot_schedules(front: Front, ax: Axes | None = None) -> Axes:
     (dots,) = ax.plot(*zip(*points), "o", color=INK, markersize=5)
     _label(ax, front)
 
-    note = "Lower is quicker, and further left needs less memory."
-    style.heading(ax, f"{front.name}: step time against memory", note)
-    ax.legend(
-        [line, dots],
-        ["schedule: auto", "named schedules"],
-        edgecolor="white",
-        framealpha=1,
-        fontsize=style.TEXT_PT,
-    )
     ax.set_yscale("log")
+    style.memory_frame(ax, front.name, "Lower is quicker, and further left needs less memory.")
+    names = ["schedule: auto", "named schedules"]
+    ax.legend([line, dots], names, edgecolor="white", framealpha=1, fontsize=style.TEXT_PT)
     ax.margins(y=0.09)
     ax.yaxis.set_major_locator(LogLocator(subs=(1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8)))
-    ax.yaxis.set_major_formatter(FuncFormatter(lambda time_s, _: format_time(time_s)))
     ax.yaxis.set_minor_formatter(NullFormatter())
     ax.tick_params(axis="y", which="minor", length=0)
-    ax.grid(axis="y", color=RULE, linewidth=0.5)
     ax.set_xlim(0.9 * min(sizes) - 0.02 * most_bytes, 1.15 * most_bytes or 1)
-    ax.set_xlabel("peak memory of the fullest GPU", fontsize=style.TEXT_PT)
-    ax.xaxis.set_major_formatter(FuncFormatter(lambda x, _: format_bytes(x).replace(".0 ", " ")))
     return ax
 
 

@@ -1,7 +1,6 @@
 """The look that the plots share. It is set on each Axes, and never in matplotlib's rcParams."""
 
 import textwrap
-from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,15 +9,18 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 
 from simulator.errors import printable
+from simulator.units import format_bytes, format_time
 from simulator.views.data.spans import Window
 from simulator.views.palette import INK, MUTED, RULE
 
 DPI = 150  # of saved pictures
 TEXT_PT, SMALL_PT = 9.0, 8.0
 _LETTERS_AN_INCH = 16  # at SMALL_PT
+
+Entries = list[tuple[Artist, str]]  # of a legend
 
 
 def new_axes(width_in: float, height_in: float) -> Axes:
@@ -74,7 +76,16 @@ def time_frame(ax: Axes, title: str, note: str, window: Window) -> None:
         window = min(window[0], ax.get_xlim()[0]), max(window[1], ax.get_xlim()[1])
     ax.set_xlim(*window)
     ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10]))
-    ax.xaxis.set_major_formatter(FuncFormatter(lambda time_s, _: _tick(time_s, ax.get_xlim()[1])))
+    ax.xaxis.set_major_formatter(lambda time_s, _: _tick(time_s, ax.get_xlim()[1]))
+
+
+def memory_frame(ax: Axes, name: str, note: str) -> None:
+    """Give the axes a heading, with peak memory along x and step time along y."""
+    heading(ax, f"{name}: step time against memory", note)
+    ax.grid(axis="y", color=RULE, linewidth=0.5)
+    ax.set_xlabel("peak memory of the fullest GPU", fontsize=TEXT_PT)
+    ax.xaxis.set_major_formatter(lambda size, _: format_bytes(size).replace(".0 ", " "))
+    ax.yaxis.set_major_formatter(lambda time_s, _: format_time(time_s))
 
 
 def _tick(time_s: float, latest_s: float) -> str:
@@ -83,7 +94,7 @@ def _tick(time_s: float, latest_s: float) -> str:
     return f"{time_s / size_s:.10g} {unit}" if time_s else "0"
 
 
-def legend(ax: Axes, entries: Sequence[tuple[Artist, str]]) -> None:
+def legend(ax: Axes, entries: Entries) -> None:
     """Put a legend to the right of the plot, where it hides nothing."""
     if not entries:
         return

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.lines import Line2D
@@ -59,7 +58,7 @@ def plot_sweep(
     sign = -1 if figure in _HIGHER_IS_BETTER else 1
     cells: Cells = {}
     ranked = sorted(
-        rows, key=lambda r: (not _has(r, figure), not _fits(r), sign * (r[figure] or 0))
+        rows, key=lambda r: (not _has(r, figure), not r["fits"], sign * (r[figure] or 0))
     )
     for row in ranked:
         cells.setdefault((_word(row[keys[0]]), _word(row[keys[1]]) if keys[1:] else ""), row)
@@ -105,10 +104,6 @@ def _has(row: Row, figure: str) -> bool:
     return row["status"] == "ok" and row[figure] is not None and not isnan(row[figure])
 
 
-def _fits(row: Row) -> bool:
-    return bool(row["fits"])
-
-
 def _is_marginal(row: Row | None) -> bool:
     return row is not None and row.get("memory_verdict") == "marginal"
 
@@ -125,12 +120,12 @@ def _lines(
     ax: Axes, cells: Cells, xs: list[str], ys: list[str], keys: list[str], figure: str
 ) -> str:
     places = _place(ax, xs)
-    entries: list[tuple[Artist, str]] = []
+    entries: style.Entries = []
     too_large = marginal = missing = False
     for n, y in enumerate(ys):
         rows = [cells.get((x, y)) for x in places]
         values = np.array([row[figure] if row and _has(row, figure) else np.nan for row in rows])
-        over = np.array([bool(row) and not _fits(row or {}) for row in rows]) & ~np.isnan(values)
+        over = np.array([bool(row and not row["fits"]) for row in rows]) & ~np.isnan(values)
         at = np.array(list(places.values()))
         look: Mapping[str, Any] = {
             "color": COLOURS[n % len(COLOURS)],
@@ -156,7 +151,7 @@ def _lines(
     low, high = ax.get_ylim()
     ax.set_ylim(0 if low < high / 2 else low, high)  # from zero, unless that flattens the lines
     words = _formatter(figure)
-    ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: words(value) if value else "0"))
+    ax.yaxis.set_major_formatter(lambda value, _: words(value) if value else "0")
     style.legend(ax, entries)
     return "Points that could not run are left out." * bool(missing)
 
@@ -189,7 +184,7 @@ def _heat_map(
     grid = np.full((len(ys), len(xs)), np.nan)
     columns, lines = ({word: n for n, word in enumerate(words)} for words in (xs, ys))
     for (x, y), row in cells.items():
-        if _has(row, figure) and (_fits(row) or _is_marginal(row)):
+        if _has(row, figure) and (row["fits"] or _is_marginal(row)):
             grid[lines[y], columns[x]] = row[figure]
     higher = figure in _HIGHER_IS_BETTER
     colours = colormaps["viridis" if higher else "viridis_r"].with_extremes(bad=IDLE)
@@ -198,7 +193,7 @@ def _heat_map(
     if grid.size <= _MOST_LABELLED_CELLS:
         for (x, y), row in cells.items():
             value = grid[lines[y], columns[x]]
-            why = "no value" if _fits(row) else "does not fit"
+            why = "no value" if row["fits"] else "does not fit"
             text = (
                 (why if row["status"] == "ok" else row["status"]) if isnan(value) else words(value)
             )

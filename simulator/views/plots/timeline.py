@@ -20,8 +20,7 @@ from schedules.ops import AXES, MAIN
 from simulator.errors import printable
 from simulator.outcome.outcome import Outcome
 from simulator.views.data.bars import Bar
-from simulator.views.data.chart import Chart, chart_of
-from simulator.views.data.jobs import chart_of_jobs
+from simulator.views.data.chart import Chart, chart_of, chart_of_jobs
 from simulator.views.data.path import path_lines
 from simulator.views.data.spans import Window, stuck_since_s
 from simulator.views.palette import FAULT, IDLE, INK, KINDS, MUTED, RULE, colour_of, ink_on
@@ -76,7 +75,7 @@ def plot_timeline(
 
 def _draw_path(
     ax: Axes, outcome: Outcome, chart: Chart, tops: Floats, heights: Floats, pixel_s: float
-) -> list[tuple[Artist, str]]:
+) -> style.Entries:
     """A line under the captions of the ops on it, which steps from row to row."""
     levels = tops + np.where(heights == 1, _PATH_LEVEL, heights)
     along: list[Any] = []
@@ -103,7 +102,7 @@ def _draw_path(
     return [(Line2D([], [], color=INK, linewidth=1.4), "critical path")]
 
 
-def _draw_stuck(ax: Axes, outcome: Outcome, chart: Chart, tops: Floats) -> list[tuple[Artist, str]]:
+def _draw_stuck(ax: Axes, outcome: Outcome, chart: Chart, tops: Floats) -> style.Entries:
     """Hatch each rank from its last work to the abort, which shows the stall spreading."""
     entries: dict[str, Artist] = {}
     for row, top in zip(chart.rows, tops):
@@ -204,9 +203,9 @@ def _name_rows(ax: Axes, chart: Chart, tops: Floats, heights: Floats, depth: flo
             label.set(color=FAULT, fontweight="bold")
 
 
-def _legend(chart: Chart) -> list[tuple[Artist, str]]:
+def _legend(chart: Chart) -> style.Entries:
     present = {bar.kind for row in chart.rows for bar in row.drawing.bars}
-    entries: list[tuple[Artist, str]] = [
+    entries: style.Entries = [
         (Patch(facecolor=colour), f"{kind} transfer" if kind in (*AXES, "host") else kind)
         for kind, colour in KINDS.items()
         if kind in present

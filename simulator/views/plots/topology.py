@@ -4,7 +4,6 @@ from itertools import cycle
 from typing import Any
 
 import numpy as np
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.lines import Line2D
@@ -31,20 +30,16 @@ def plot_topology(network: Network, ax: Axes | None) -> Axes:
     """Draw the network's GPUs, NICs and switches, with cables coloured by tier."""
     if "host" in network.kinds:  # they carry no traffic between GPUs, and would crowd the picture
         graph = network.graph.copy()
-        graph.remove_nodes_from(
-            n for n, kind in zip(network.names, network.kinds) if kind == "host"
-        )
+        hosts = [name for name, kind in zip(network.names, network.kinds) if kind == "host"]
+        graph.remove_nodes_from(hosts)
         network = Network(graph)
     figures = network_counts(network)
     spare = cycle(OTHER_TIERS)
     colours = {tier["tier"]: TIERS.get(tier["tier"]) or next(spare) for tier in figures["tiers"]}
-    entries: list[tuple[Artist, str]] = [
-        (
-            Line2D([], [], color=colours[tier["tier"]]),
-            f"{tier['tier']}: {tier['cables']:,} × {rates_of(tier)}",
-        )
-        for tier in reversed(figures["tiers"])
-    ]
+    entries: style.Entries = []
+    for tier in reversed(figures["tiers"]):
+        label = f"{tier['tier']}: {tier['cables']:,} × {rates_of(tier)}"
+        entries.append((Line2D([], [], color=colours[tier["tier"]]), label))
     if network.coords.shape[1] in (2, 3):
         ax = ax or style.new_axes(11, 6)
         note = _draw_pods(ax, network, colours)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from itertools import cycle
 
 import numpy as np
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
@@ -43,7 +42,7 @@ def plot_utilization(
         note += " A line is the load on whichever link of a tier is busiest just then."
     style.time_frame(ax, f"{outcome.title}: utilization", note + fault_note(outcome), window)
     area = ax.stairs(computing, edges_s, fill=True, color=_COMPUTING, linewidth=0)
-    entries: list[tuple[Artist, str]] = [(area, "GPUs computing")]
+    entries: style.Entries = [(area, "GPUs computing")]
     spare = cycle(OTHER_TIERS)
     for place, (tier, shares) in enumerate(tiers.items()):
         colour = TIERS.get(tier) or next(spare)

@@ -6,7 +6,7 @@ from math import isfinite
 from typing import Any
 
 from rich.console import Group, RenderableType
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from schedules.build import counting
@@ -74,9 +74,7 @@ def catalogue_view(known: Catalogue) -> RenderableType:
     width = max(len(entry["name"]) for entries in known.values() for entry in entries)
     parts: list[RenderableType] = []
     for section, (title, usage, describe) in _SECTIONS.items():
-        table = Table.grid(padding=(0, 2))
-        table.add_column(style="cyan", no_wrap=True)
-        table.add_column()
+        table = Table.grid(Column(style="cyan", no_wrap=True), Column(), padding=(0, 2))
         for entry in known[section]:
             table.add_row(Text(f"  {entry['name']:{width}}"), Text(describe(entry)))
         parts += [Text(), Text.assemble((title, "bold"), (f" ({usage})", "dim")), table]

@@ -35,9 +35,8 @@ def comparison_view(rows: Sequence[Row]) -> RenderableType:
     lines = []
     for row in rows:
         first, *rest = figure_cells(row)
-        lines.append(
-            [row["name"], first, f"{row['vs_best']:.2f}×" if row["vs_best"] else "", *rest]
-        )
+        vs_best = f"{row['vs_best']:.2f}×" if row["vs_best"] else ""
+        lines.append([row["name"], first, vs_best, *rest])
     named = [(row["name"], row) for row in rows]
     call = close_call(named)
     reasons: dict[bool, list[str]] = {False: [], True: []}

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rich.console import Group, RenderableType
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from simulator.errors import printable
@@ -28,9 +28,7 @@ def imported_cluster_view(summary: Mapping[str, Any], network: Network) -> Rende
     }
     parts = [network_view(network)]
     for title, lines in sections.items():
-        table = Table.grid(padding=(0, 1))
-        table.add_column()
-        table.add_column(overflow="fold")
+        table = Table.grid(Column(), Column(overflow="fold"), padding=(0, 1))
         for line in lines:
             table.add_row("-", Text(printable(line)))
         parts += [Text(), Text(title, "bold"), table] * bool(lines)

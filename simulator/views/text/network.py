@@ -28,10 +28,8 @@ def timings_view(timings: Sequence["Timing"], cluster: str) -> RenderableType:
             _binary(each.size_bytes),
             format_time(each.time_s),
             each.algorithm,
-            *(
-                "-" if rate is None else f"{rate / 1e9:,.2f}"
-                for rate in (each.algorithm_bandwidth, each.bus_bandwidth)
-            ),
+            _gigabytes(each.algorithm_bandwidth),
+            _gigabytes(each.bus_bandwidth),
             each.limiting_link or "-",
             f"{each.limiting_utilization:.0%}" if each.limiting_link else "-",
         )
@@ -50,8 +48,8 @@ def measured_view(rows: Sequence[dict[str, Any]], cluster: str, limit: float) ->
             _binary(row["size_bytes"]),
             format_time(row["time_s"]),
             format_time(row["measured_time_s"]),
-            "-" if row["bus_bandwidth"] is None else f"{row['bus_bandwidth'] / 1e9:,.2f}",
-            f"{row['measured_bus_bandwidth'] / 1e9:,.2f}",
+            _gigabytes(row["bus_bandwidth"]),
+            _gigabytes(row["measured_bus_bandwidth"]),
             f"{row['measured_time_s'] / row['time_s'] - 1:+.0%}" if row["time_s"] else "-",
             "falls short" if row["falls_short"] else "",
         )
@@ -129,11 +127,9 @@ def family(name: str, kind: str) -> str:
 
 def plural(count: int, name: str) -> str:
     """Write a count of one family of nodes, such as "8 leaves"."""
-    return (
-        f"{count:,} leaves"
-        if name == "leaf" and count > 1
-        else counted(count, NOUNS.get(name, name))
-    )
+    if name == "leaf" and count > 1:
+        return f"{count:,} leaves"
+    return counted(count, NOUNS.get(name, name))
 
 
 def gpus_of(figures: dict[str, Any]) -> str:
@@ -157,6 +153,10 @@ def rate(bytes_per_s: float) -> str:
 def rates_of(tier: dict[str, Any]) -> str:
     """Write the bandwidth of a tier's cables, as a range if they differ."""
     return " to ".join(dict.fromkeys(rate(tier[f"{end}_bandwidth"]) for end in ("least", "most")))
+
+
+def _gigabytes(bytes_per_s: float | None) -> str:
+    return "-" if bytes_per_s is None else f"{bytes_per_s / 1e9:,.2f}"
 
 
 def _binary(size_bytes: float) -> str:

@@ -6,7 +6,7 @@ from io import StringIO
 
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.padding import Padding
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from simulator.errors import printable
@@ -85,9 +85,7 @@ def _row(share: Share, colour: str) -> tuple[str, str, Bar, str]:
 
 def labelled(rows: Iterable[tuple[str, Text]]) -> Table:
     """Lay out lines of text, each after a dim label."""
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="dim", no_wrap=True)
-    table.add_column(overflow="fold")
+    table = Table.grid(Column(style="dim", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
     for label, text in rows:
         table.add_row(Text(f"{label:6}"), text)
     return table
@@ -97,11 +95,9 @@ def bars(title: str, whose: str, rows: list[tuple[str, str, Bar, str]]) -> Rende
     """Lay out a titled bar chart, or return None if it has no rows."""
     if not rows:
         return None
-    table = Table.grid(padding=(0, 1))
-    table.add_column(no_wrap=True)
-    table.add_column(no_wrap=True)
-    table.add_column(max_width=_BAR_CELLS)
-    table.add_column(style="dim", no_wrap=True)
+    words = Column(no_wrap=True), Column(no_wrap=True)
+    remark = Column(style="dim", no_wrap=True)
+    table = Table.grid(*words, Column(max_width=_BAR_CELLS), remark, padding=(0, 1))
     for name, amount, bar, note in rows:
         table.add_row(
             Text(f"  {name:18}"), Text(f"{amount:>9} {percent(bar.share):>7} "), bar, Text(note)
@@ -113,9 +109,7 @@ def notes(title: str, items: list[str], style: str) -> RenderableType | None:
     """Lay out a titled list, or return None if it has no items."""
     if not items:
         return None
-    table = Table.grid(padding=(0, 1))
-    table.add_column()
-    table.add_column(overflow="fold")
+    table = Table.grid(Column(), Column(overflow="fold"), padding=(0, 1))
     for note in items:
         lines = (printable(line.strip()) for line in note.splitlines())
         table.add_row(Text("-"), Text("\n".join(lines)))

@@ -66,8 +66,8 @@ def _trace(each: Traced, window: Window) -> str:
     ]
     events.append(json.dumps(_steps_event(each, window)))
     heads: dict[tuple[int, int], str] = {}
-    posted_ns = each.start_ns - np.rint(spans.waited_s * NS).astype(np.int64)
-    times_us = map(_us, (posted_ns, each.start_ns, each.end_ns))
+    posted_ns = spans.start_ns - np.rint(spans.waited_s * NS).astype(np.int64)
+    times_us = map(_us, (posted_ns, spans.start_ns, spans.end_ns))
     for number, kind, posted_us, start_us, end_us in zip(
         *(column.tolist() for column in (spans.op, spans.kind, *times_us))
     ):

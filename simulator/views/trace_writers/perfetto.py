@@ -72,11 +72,11 @@ def _names(title: str, place: int, pid: int, tids: dict[str, int]) -> Iterator[s
 
 def _passes(each: Traced, pid: int, tid: int) -> Iterator[str]:
     """A slice round the ops of each pass, which is what can be read before zooming in."""
-    computing = np.array([op.stream == MAIN for op in each.spans.ops], bool)[each.spans.op]
-    spans, start_ns, end_ns = each.spans.where(computing), each.start_ns, each.end_ns
+    computing = np.array([op.stream == MAIN for op in each.spans.ops], bool)
+    spans = each.spans.where(computing[each.spans.op])
     if not len(spans):
         return
-    start_ns, end_ns = start_ns[computing], end_ns[computing]
+    start_ns, end_ns = spans.start_ns, spans.end_ns
     for first, stop in pairwise([*pass_starts(spans).tolist(), len(spans)]):
         if spans.step[first] >= 0:
             actions = spans.steps[int(spans.step[first])].actions
@@ -99,7 +99,7 @@ def _ops(each: Traced, pid: int, tids: dict[str, int]) -> Iterator[str]:
     ]
     # The last entry is for -1, which is outside any pass.
     labels = [*(f'"stage":{a.stage},"microbatch":{a.microbatch},' for a in spans.actions), ""]
-    columns = spans.op, spans.kind, spans.action, spans.layer, each.start_ns, each.end_ns
+    columns = spans.op, spans.kind, spans.action, spans.layer, spans.start_ns, spans.end_ns
     for op, kind, action, layer, start_ns, end_ns in zip(*(c.tolist() for c in columns)):
         args = sizes[op] + labels[action] + (f'"layer":{layer}' if layer >= 0 else "")
         yield (
@@ -127,7 +127,7 @@ def _messages(each: Traced) -> Iterator[tuple[tuple[object, ...], Transfer, int]
 
     channels = [channel(op) for op in each.spans.ops]
     sent = np.array([row is not None for row in channels], bool)[each.spans.op]
-    for number, start_ns in zip(each.spans.op[sent].tolist(), each.start_ns[sent].tolist()):
+    for number, start_ns in zip(each.spans.op[sent].tolist(), each.spans.start_ns[sent].tolist()):
         op = each.spans.ops[number]
         assert isinstance(op, Transfer)
         yield (each.job, op.role, channels[number], start_ns), op, start_ns

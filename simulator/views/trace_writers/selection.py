@@ -2,16 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
-from simulator.engine.inputs import NS
 from simulator.outcome.outcome import Outcome
 from simulator.units import format_time
 from simulator.views.data.chart import MOST_RANKS, faulty_ranks, representatives
 from simulator.views.data.spans import Spans, Window, in_time_order, spans_of, whole_run
-from topologies.network import Ints
 
 MOST_OPS = 200_000  # about 25 MB
 
@@ -23,14 +20,6 @@ class Traced:
     job: Outcome
     rank: int
     spans: Spans  # in order of time
-
-    @cached_property
-    def start_ns(self) -> Ints:
-        return np.rint(self.spans.start_s * NS).astype(np.int64)
-
-    @cached_property
-    def end_ns(self) -> Ints:
-        return np.rint(self.spans.end_s * NS).astype(np.int64)
 
 
 @dataclass(frozen=True)
