@@ -72,12 +72,9 @@ def _checked(fault: Fault) -> Callable[[Fault, Targets], Effect]:
     kind = choose(fault.kind, KINDS)
     effect, needed = KINDS[kind]
     given = {name for name, value in fault.given().items() if value != []} - _COMMON_KEYS
-    if extra := sorted(given - set(needed.replace("|", " ").split())):
-        raise refuse(
-            extra[0],
-            f"means nothing to a {kind}",
-            suggest(extra[0], needed.replace("|", " ").split()),
-        )
+    allowed = needed.replace("|", " ").split()
+    if extra := sorted(given - set(allowed)):
+        raise refuse(extra[0], f"means nothing to a {kind}", suggest(extra[0], allowed))
     for options in (need.split("|") for need in needed.split()):
         if len(given.intersection(options)) != 1:
             raise refuse(options[0], f"a {kind} needs {' or '.join(options)}", "give one")

@@ -118,10 +118,8 @@ def _check_match(members: tuple[int, ...], posted: Mapping[int, list[Op]]) -> No
                 )
                 raise refuse("", cause, f"add the matching op to rank {rank}")
             other = posted[rank][number]
-            if op.kind not in ("send", "recv") and (op.kind, op.amount) != (
-                other.kind,
-                other.amount,
-            ):
+            differs = (op.kind, op.amount) != (other.kind, other.amount)
+            if differs and op.kind not in ("send", "recv"):
                 cause = (
                     f"posts {other.kind} of {format_bytes(other.amount)} where rank {longest}"
                     f" posts {op.kind} of {format_bytes(op.amount)}"

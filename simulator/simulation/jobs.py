@@ -14,8 +14,13 @@ from simulator.faults.injection import conditions_of, injections_of
 from simulator.outcome.described import DescribedOutcome
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.auto.choice import with_searched_schedules
-from simulator.simulation.evened import evened_workload
-from simulator.simulation.placed import gc_paused, placed, run_jobs, warn_of_long_waits
+from simulator.simulation.placed import (
+    evened_workload,
+    gc_paused,
+    placed,
+    run_jobs,
+    warn_of_long_waits,
+)
 from simulator.simulation.size import Size, engine_for, size_of
 
 

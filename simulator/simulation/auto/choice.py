@@ -107,9 +107,8 @@ class Chooser:
             if not self._may_beat(option.least_ns, best):
                 break
             tried = self.tried(option.setup())
-            if tried.over_bytes(limit_bytes) <= 0 and (
-                not best or tried.step_time_s < best.step_time_s
-            ):
+            is_quicker = not best or tried.step_time_s < best.step_time_s
+            if is_quicker and tried.over_bytes(limit_bytes) <= 0:
                 best = tried
         return best
 
@@ -126,18 +125,13 @@ def with_searched_schedules(scenario: Setup, progress: Progress = warn_of_long_w
     if all(each.pipeline.name != AUTO for each in jobs):
         return scenario
     with scenario.source.locating():
-        first, *others = (
-            _with_searched_schedule(
-                scenario, each, f"jobs.{n}." * bool(scenario.scenario.jobs), progress
-            )
-            for n, each in enumerate(jobs)
-        )
+        first, *others = (_with_searched_schedule(scenario, n, progress) for n in range(len(jobs)))
     return replace(first, neighbours=tuple(others))
 
 
-def _with_searched_schedule(
-    scenario: Setup, setup: Setup, prefix: str, progress: Progress
-) -> Setup:
+def _with_searched_schedule(scenario: Setup, job: int, progress: Progress) -> Setup:
+    setup = (scenario, *scenario.neighbours)[job]
+    prefix = f"jobs.{job}." * bool(scenario.scenario.jobs)
     if setup.pipeline.name != AUTO:
         return setup
     limit_bytes = setup.section.parallel.memory_limit

@@ -62,19 +62,13 @@ def probe_of(setup: Setup, ranks: Sequence[int], conditions: Conditions) -> Prob
     for rank in outcome.classes:
         own, held, after_ns = _read(outcome, rank)
         for key, cost in own.items():  # the slowest replica sets the pace
-            costs[key] = Cost(*map(_larger, zip(cost, costs.get(key, cost))))
+            costs[key] = Cost(*(max(pair, key=abs) for pair in zip(cost, costs.get(key, cost))))
         pp_rank = ranks[next(stage for stage, kind in own if kind == "W")]
-        other[pp_rank], usable[pp_rank] = (
-            max(other[pp_rank], held),
-            min(usable[pp_rank], usable_bytes(rank)),
-        )
+        other[pp_rank] = max(other[pp_rank], held)
+        usable[pp_rank] = min(usable[pp_rank], usable_bytes(rank))
         optimizer_ns.append(after_ns)
         compute_ns[pp_rank] = min(compute_ns[pp_rank], rank.time_ns["compute"] / len(_BACKWARDS))
     return Probe(ranks, costs, other, usable, min(optimizer_ns), mean(compute_ns))
-
-
-def _larger(pair: tuple[int, int]) -> int:
-    return max(pair, key=abs)
 
 
 def _read(

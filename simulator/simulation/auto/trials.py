@@ -11,8 +11,7 @@ from simulator.outcome.described import DescribedOutcome
 from simulator.scenario.resolve.pipeline import resolve_pipeline, with_blocking_sends
 from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.resolve.training import resolve_job
-from simulator.simulation.evened import evened_workload
-from simulator.simulation.placed import placed, run_jobs
+from simulator.simulation.placed import evened_workload, placed, run_jobs
 
 
 def with_schedule(setup: Setup, schedule: Any, chunks: int) -> Setup | None:

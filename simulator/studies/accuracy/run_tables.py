@@ -136,10 +136,8 @@ def _rows(text: str, path: Path) -> tuple[str, list[Row]]:
     for line, cells in below:
         given = {name: cell for name, cell in zip(header + [""] * len(cells), cells) if cell}
         if "" in given:
-            cause, fix = (
-                "has a value in a column with no name",
-                "put quotes round cells with commas",
-            )
+            cause = "has a value in a column with no name"
+            fix = "put quotes round cells with commas"
             raise refuse_file(f"{path}:{line}", cause, fix)
         rows.append((line, given))
     return separator_of(lines[start]), rows

@@ -130,11 +130,8 @@ def _grouped(rows: Iterable[Row], *columns: str) -> dict[str, list[Row]]:
 def _scores(rows: list[Row]) -> Row:
     timed = [row for row in rows if row["error"] is not None]
     sizes = [abs(row["error"]) for row in timed]
-    groups = [
-        g
-        for g in _grouped((r for r in timed if r["group"]), "family", "group").values()
-        if len(g) > 1
-    ]
+    grouped = _grouped((row for row in timed if row["group"]), "family", "group")
+    groups = [group for group in grouped.values() if len(group) > 1]
     judged = [row for row in rows if None not in (row["fits"], row["measured_fits"])]
     return {
         "runs": len(rows),

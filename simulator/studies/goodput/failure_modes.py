@@ -69,7 +69,8 @@ def components_of(setup: Setup, network: Network) -> Components:
         served["gpu"][gpu].add(node)
         served["node"][node].add(node)
         inside = network.neighbours(vertex, "switch")
-        for nic in network.neighbours(vertex, "nic") or _nics_of(network, inside):
+        shared = (nic for switch in inside for nic in network.neighbours(switch, "nic"))
+        for nic in network.neighbours(vertex, "nic") or shared:
             served["nic"][nic].add(node)
             for leaf in set(network.neighbours(nic, "switch")).difference(inside):
                 served["switch"][leaf].add(node)
@@ -89,10 +90,6 @@ def components_of(setup: Setup, network: Network) -> Components:
         return Loss(len(lost), any(part <= lost for node in lost for part in holders.get(node, ())))
 
     return {kind: Counter(map(loss, each.values())) for kind, each in served.items()}
-
-
-def _nics_of(network: Network, switches: list[int]) -> list[int]:
-    return [nic for switch in switches for nic in network.neighbours(switch, "nic")]
 
 
 def failure_modes_of(section: Reliability, components: Components) -> tuple[FailureMode, ...]:

@@ -28,12 +28,8 @@ def slowed_step_s(setup: Setup, progress: Progress) -> float:
     try:
         outcome = simulate(with_faults(setup, fault), progress=progress)
     except ScenarioError as error:
-        raise ScenarioError(
-            *(
-                p._replace(key=p.key.replace("faults.0", _FAULT_KEY), where="")
-                for p in error.problems
-            )
-        ) from None
+        own = (p._replace(key=p.key.replace("faults.0", _FAULT_KEY)) for p in error.problems)
+        raise ScenarioError(*(problem._replace(where="") for problem in own)) from None
     if outcome.record.abort:
         fix = "use a fault that only slows it, and put this one under reliability.failures"
         raise refuse(_FAULT_KEY, "aborts the job", fix)

@@ -51,8 +51,7 @@ class TrainingRun:
 
     @property
     def step_tokens(self) -> int:
-        job = self.job
-        return step_tokens(job)
+        return step_tokens(self.job)
 
     @property
     def shortest_interval_s(self) -> float:

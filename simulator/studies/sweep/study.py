@@ -103,13 +103,11 @@ def swept(
             if store:
                 store.add(left[index], figures)
             report()
-        rows = [done[n] for n in range(len(points))]
         if store:
             store.finish(done)
     name = str(source.data.get("name", source.name))
-    return Swept(
-        name, list(grid), [point | row for point, row in zip(points, rows)], resumed, warning
-    )
+    rows = [point | done[n] for n, point in enumerate(points)]
+    return Swept(name, list(grid), rows, resumed, warning)
 
 
 def _by_cluster(numbers: list[int], points: Sequence[Overrides]) -> list[int]:

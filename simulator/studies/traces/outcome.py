@@ -38,14 +38,11 @@ def measured_outcome(run: TracedRun) -> TracedOutcome:
     lengths_ns = {step.name: step.end_ns - step.start_ns for step in run.traces[0].steps}
     name = sorted(names, key=lengths_ns.__getitem__)[len(names) // 2]
     programs = TracedPrograms(run, [name])
-    job = programs.placed(
-        [
-            Program(
-                tuple(Instruction(programs.op(n, x, TimeFactors()), x.needs) for x in graph.nodes)
-            )
-            for n, graph in enumerate(programs.graphs)
-        ]
+    ops = (
+        tuple(Instruction(programs.op(n, node, TimeFactors()), node.needs) for node in graph.nodes)
+        for n, graph in enumerate(programs.graphs)
     )
+    job = programs.placed(list(map(Program, ops)))
     system = build_system(programs.free_links, [job], Conditions(), False)
     shifts_ns = [ns - graph.start_ns for ns, graph in zip(programs.starts_ns, programs.graphs)]
     times = {}

@@ -48,12 +48,8 @@ def _collectives(run: TracedRun) -> list[dict[str, Any]]:
             for place, entry in match.members:
                 trace, size_bytes = run.traces[place], match.collective.size_bytes
                 waiting_ns = trace.end_ns[entry] - trace.start_ns[entry] - match.transfer_ns
-                each = (
-                    1,
-                    np.nan if size_bytes is None else size_bytes,
-                    match.transfer_ns,
-                    waiting_ns,
-                )
+                size = np.nan if size_bytes is None else size_bytes
+                each = 1, size, match.transfer_ns, waiting_ns
                 totals += np.divide(each, (trace.step_count or 1) * len(run.traces))
         count, size_bytes, transfer_ns, waiting_ns = totals.tolist()
         rows.append(
