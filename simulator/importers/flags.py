@@ -39,8 +39,8 @@ _VARIABLE = re.compile(r"\$\{?(\w+)(?::-([^{}$]*))?\}?")
 # Example scripts leave <a path> for their users, which bash would take for redirections.
 _PLACEHOLDER = re.compile(r"(?<!<)<[A-Za-z][\w ./-]{0,120}(?<! )>")
 _PROMPT = re.compile(r"^[ \t]*+\$ ", re.M)  # before a pasted command
-# Options that a YAML file turns off by their own name, and the flags that do so.
-_OPPOSITES = {
+# Options that a YAML file or a wrapper turns off by their own name, and the flags that do so.
+OPPOSITES = {
     "add-bias-linear": "disable-bias-linear",
     "overlap-p2p-comm": "no-overlap-p2p-communication",
 }
@@ -293,7 +293,7 @@ def _yaml_words(data: Any, variables: Mapping[str, str]) -> Iterator[str]:
             if isinstance(value, dict) or (isinstance(value, list) and "--" in word):
                 yield from _yaml_words(value, variables)
             elif word in ("false", "no", "off"):
-                yield from [f"--{_OPPOSITES[name]}"] if name in _OPPOSITES else []
+                yield from [f"--{OPPOSITES[name]}"] if name in OPPOSITES else []
             elif word in ("true", "yes", "on") or (value is None and is_flag(key)):
                 yield f"--{name}"
             elif isinstance(value, list):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
-from simulator.errors import ScenarioError, escaped, refuse, refuse_file
+from simulator.errors import escaped, refuse, refuse_file, restating
 from simulator.importers.cluster.fabric import (
     Fabric,
     Findings,
@@ -130,10 +130,8 @@ def _group(name: Any, nodes: Any, children: Any, is_block: bool, where: str) -> 
         text = ",".join(map(str, value)) if isinstance(value, list) else str(value or "")
         return [escaped(each) for each in expand(text)]
 
-    try:
+    with restating(lambda problem: problem._replace(where=where)):
         return Group(escaped(str(name)), names(nodes), names(children), is_block, where)
-    except ScenarioError as error:
-        raise ScenarioError(error.problems[0]._replace(where=where)) from None
 
 
 def slurm_fabric(

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from simulator.importers.flags import Flags, Launch
+from simulator.importers.flags import OPPOSITES, Flags, Launch
 
 
 @dataclass(frozen=True)
@@ -86,8 +86,6 @@ UNKNOWN = Dialect(
 
 _SHAPE = ("hidden-size", "num-attention-heads")
 _TRUE, _FALSE = ("true", "yes"), ("false", "no")
-_OPPOSITES = {"overlap-p2p-comm": "no-overlap-p2p-communication"}
-_OPPOSITES |= {"add-bias-linear": "disable-bias-linear"}
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": ""}
 
 
@@ -139,8 +137,8 @@ def translate(flags: Flags, dialect: Dialect) -> dict[str, str]:
             given[name], written[name] = value.split(), ""
     for name in turned_off:
         del given[name]
-        if name in _OPPOSITES:
-            given[_OPPOSITES[name]], written[_OPPOSITES[name]] = [], name
+        if name in OPPOSITES:
+            given[OPPOSITES[name]], written[OPPOSITES[name]] = [], name
         elif name.endswith(("-fusion", "-gemm")):  # which is simulated as on
             given[f"no-{name}"] = []
         else:
