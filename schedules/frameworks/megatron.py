@@ -76,125 +76,100 @@ _PLUG_INS: dict[str, Values] = {
 
 def _layout_limits(job: Job, schedule: str | None) -> Iterator[Rule]:
     mesh, has_experts = job.mesh, job.model.uses("experts")
-    yield (
-        "training.overlap.pp",
-        schedule == "interleaved" and mesh.pp == 2 and "pp" not in job.overlap,
-        "interleave two ranks without overlapping their transfers",
-        "set it to true",
-    )
-    yield (
-        "training.overlap.pp",
-        schedule == "1f1b" and mesh.pp > 1 and "pp" in job.overlap,
-        "overlap a pipeline's transfers without interleaving",
-        "remove it, or use interleaved",
-    )
-    yield (
-        "parallel.sequence_parallel",
-        has_experts and mesh.tp > 1 and not job.sequence_parallel,
-        "train experts under tp without sequence parallelism",
-        "set it to true",
-    )
-    yield (
-        "parallel.expert_tp",
-        has_experts and mesh.expert_tp > 1 and job.model.keys["mlp_bias"],
-        "split experts that have biases",
-        "use 1",
-    )
-    yield (
-        "parallel.zero",
-        job.zero > 1 and job.optimizer == "muon",
-        "run Muon under its FSDP",
-        "use 1",
-    )
-    yield (
-        "training.offload",
-        "activations" in job.offload and (mesh.pp > 1 or job.recompute != "none"),
-        "offload whole layers' activations under a pipeline or with recomputation",
-        "remove activations",
-    )
-    yield (
-        "training.offload",
-        "optimizer" in job.offload and not job.zero,
-        "offload an optimizer that is not sharded",
-        "set parallel.zero: 1",
-    )
+    is_blocking = schedule == "interleaved" and mesh.pp == 2 and "pp" not in job.overlap
+    cause = "cannot interleave two ranks without overlapping their transfers"
+    yield "training.overlap.pp", is_blocking, cause, "set it to true"
+
+    is_overlapped = schedule == "1f1b" and mesh.pp > 1 and "pp" in job.overlap
+    cause = "cannot overlap a pipeline's transfers without interleaving"
+    yield "training.overlap.pp", is_overlapped, cause, "remove it, or use interleaved"
+
+    is_whole = has_experts and mesh.tp > 1 and not job.sequence_parallel
+    cause = "cannot train experts under tp without sequence parallelism"
+    yield "parallel.sequence_parallel", is_whole, cause, "set it to true"
+
+    has_biases = has_experts and mesh.expert_tp > 1 and job.model.keys["mlp_bias"]
+    cause = "cannot split experts that have biases"
+    yield "parallel.expert_tp", has_biases, cause, "use 1"
+
+    is_muon = job.zero > 1 and job.optimizer == "muon"
+    cause = "cannot run Muon under its FSDP"
+    yield "parallel.zero", is_muon, cause, "use 1"
+
+    is_offloaded = "activations" in job.offload and (mesh.pp > 1 or job.recompute != "none")
+    cause = "cannot offload whole layers' activations under a pipeline or with recomputation"
+    yield "training.offload", is_offloaded, cause, "remove activations"
+
+    is_unsharded = "optimizer" in job.offload and not job.zero
+    cause = "cannot offload an optimizer that is not sharded"
+    yield "training.offload", is_unsharded, cause, "set parallel.zero: 1"
+
     can_delay = job.precision == "fp8" and job.fp8_scaling == "tensor" and not job.bf16_layers
     can_delay &= not (job.recomputes("norm") or job.recomputes("activation"))
-    yield (
-        "training.fp8_gather",
-        job.fp8_gather and "optimizer" in job.offload and not can_delay,
-        "gather quantized weights from an offloaded optimizer, except under delayed scaling",
-        "remove it",
+    is_gathered = job.fp8_gather and "optimizer" in job.offload and not can_delay
+    cause = (
+        "cannot gather quantized weights from an offloaded optimizer, except under delayed scaling"
     )
+    yield "training.fp8_gather", is_gathered, cause, "remove it"
+
     # These two are from its parallel_state.py.
     is_across = mesh.pp > 1 and mesh.order[-1] != "pp"
-    yield (
-        "parallel.order",
-        has_experts and is_across and mesh.replicas(True) != mesh.dp,
-        "put dp outside pp, unless experts have as many replicas as dp",
-        "remove it",
+    is_outside = has_experts and is_across and mesh.replicas(True) != mesh.dp
+    cause = "cannot put dp outside pp, unless experts have as many replicas as dp"
+    yield "parallel.order", is_outside, cause, "remove it"
+
+    copies = mesh.cp * mesh.dp // mesh.shards(False)
+    is_uneven = has_experts and job.zero and mesh.replicas(True) % copies
+    cause = (
+        "cannot keep more copies of the optimizer's state than the experts' replicas divide into"
     )
-    yield (
-        "parallel.shard_group",
-        has_experts
-        and job.zero
-        and mesh.replicas(True) % (mesh.cp * mesh.dp // mesh.shards(False)),
-        "keep more copies of the optimizer's state than the experts' replicas divide into",
-        "use a larger group, or remove it",
-    )
+    yield "parallel.shard_group", is_uneven, cause, "use a larger group, or remove it"
+
     is_other = all(mesh.used(mesh.order) != mesh.used(order.split("-")) for order in _ORDERS)
-    yield "parallel.order", is_other, "put the axes so", f"use {' or '.join(_ORDERS)}"
+    yield "parallel.order", is_other, "cannot put the axes so", f"use {' or '.join(_ORDERS)}"
+
     if "dp" not in job.overlap and mesh.replicas(False) > 1:
-        fix = "set training.overlap.dp: true"
-        yield "training.overlap.dp", job.gathers_weights, "run its FSDP without overlap", fix
-        yield "parallel.bucket_size", job.bucket_bytes, "make buckets without overlap", fix
+        cause, fix = "cannot run its FSDP without overlap", "set training.overlap.dp: true"
+        yield "training.overlap.dp", job.gathers_weights, cause, fix
+        yield "parallel.bucket_size", job.bucket_bytes, "cannot make buckets without overlap", fix
 
 
 def _training_limits(job: Job, schedule: str | None) -> Iterator[Rule]:
     mesh, has_experts, dtype = job.mesh, job.model.uses("experts"), job.activation_dtype
-    yield (
-        "training.recompute_modules",
-        job.recomputes("activation") and not has_experts,
-        "recompute a dense MLP's activation alone",
-        "list mlp, or remove activation",
-    )
-    yield (
-        "training.recompute_every",
-        job.recompute == "full" and job.recompute_layers and job.recompute_every > 1,
-        "checkpoint several layers together in only part of a stage",
-        "remove it, or recompute_layers",
-    )
-    yield (
-        "training.bf16_layers",
-        job.precision in QUANTIZED and job.bf16_layers > job.model.layers // mesh.pp,
-        "keep more layers in bf16 than a pipeline rank has",
-        f"use at most {job.model.layers // mesh.pp}",
-    )
+    is_dense = job.recomputes("activation") and not has_experts
+    cause = "cannot recompute a dense MLP's activation alone"
+    yield "training.recompute_modules", is_dense, cause, "list mlp, or remove activation"
+
+    is_partial = job.recompute == "full" and job.recompute_layers and job.recompute_every > 1
+    cause = "cannot checkpoint several layers together in only part of a stage"
+    yield "training.recompute_every", is_partial, cause, "remove it, or recompute_layers"
+
+    is_too_many = job.precision in QUANTIZED and job.bf16_layers > job.model.layers // mesh.pp
+    cause = "cannot keep more layers in bf16 than a pipeline rank has"
+    yield "training.bf16_layers", is_too_many, cause, f"use at most {job.model.layers // mesh.pp}"
+
     if not job.gathers_weights:
-        cause, fix = f"keep {job.grad_dtype} gradients of {dtype} weights", "remove it"
+        cause, fix = f"cannot keep {job.grad_dtype} gradients of {dtype} weights", "remove it"
         yield "training.grad_dtype", job.grad_dtype not in ("fp32", dtype), cause, fix
         is_cast = job.reduce_dtype != job.grad_dtype and mesh.replicas(False) > 1
-        cause = "cast gradients for their reduction, except under its FSDP"
+        cause = "cannot cast gradients for their reduction, except under its FSDP"
         yield "training.reduce_dtype", is_cast, cause, fix
-    yield (
-        "training.master_dtype",
-        dtype == "bf16" and job.master_dtype == "fp32" and job.moment_dtype != "fp32",
-        "keep a whole fp32 master copy beside shortened moments",
-        "remove it",
-    )
-    is_short = job.master_dtype != "fp32" and job.activation_dtype != "fp32"
-    yield (
-        "training.moment_dtype" if job.moment_dtype != "fp32" else "training.master_dtype",
-        (is_short or job.moment_dtype != "fp32") and (not job.zero or job.optimizer == "muon"),
-        "shorten the optimizer's state, except under a sharded Adam",
-        "use fp32, or Adam with parallel.zero: 1",
-    )
-    yield (
-        "training.capacity_factor",
-        job.capacity_factor and SETTINGS["training.dispatcher"].value(job, schedule) == "deepep",
-        "pad experts to a capacity under DeepEP",
-        "remove it, or use another dispatcher",
-    )
+
+    is_whole_copy = dtype == "bf16" and job.master_dtype == "fp32" and job.moment_dtype != "fp32"
+    cause = "cannot keep a whole fp32 master copy beside shortened moments"
+    yield "training.master_dtype", is_whole_copy, cause, "remove it"
+
+    is_short = (job.master_dtype != "fp32" and dtype != "fp32") or job.moment_dtype != "fp32"
+    is_unsupported = is_short and (not job.zero or job.optimizer == "muon")
+    cause = "cannot shorten the optimizer's state, except under a sharded Adam"
+    key = "training.moment_dtype" if job.moment_dtype != "fp32" else "training.master_dtype"
+    yield key, is_unsupported, cause, "use fp32, or Adam with parallel.zero: 1"
+
+    dispatcher = SETTINGS["training.dispatcher"].value(job, schedule)
+    is_padded = job.capacity_factor and dispatcher == "deepep"
+    cause = "cannot pad experts to a capacity under DeepEP"
+    yield "training.capacity_factor", is_padded, cause, "remove it, or use another dispatcher"
+
     if "ep" in job.overlap and schedule in ("1f1b", "interleaved"):
         obstacles = {
             "without expert parallelism": mesh.ep == 1,
@@ -205,7 +180,9 @@ def _training_limits(job: Job, schedule: str | None) -> Iterator[Rule]:
             "with several MTP modules": job.model.mtp_layers > 1,
         }
         for when, holds in obstacles.items():
-            yield "training.overlap.ep", holds, f"overlap all-to-alls {when}", "set it to false"
+            cause = f"cannot overlap all-to-alls {when}"
+            yield "training.overlap.ep", holds, cause, "set it to false"
+
     graphs = job.cuda_graphs
     by_layer = graphs and "step" not in graphs
     recomputed = {name for name in ("attention", "mlp", "moe") if job.recomputes(name)}
@@ -217,14 +194,14 @@ def _training_limits(job: Job, schedule: str | None) -> Iterator[Rule]:
         "dropout that is recomputed": job.dropout and recomputed and graphs & {"step", *recomputed},
     }
     for what, is_there in obstacles_to_graphs.items():
-        yield "training.cuda_graphs", is_there, f"capture {what}", "remove one of them"
+        yield "training.cuda_graphs", is_there, f"cannot capture {what}", "remove one of them"
 
 
 def _rules(job: Job, schedule: str | None) -> Iterator[Rule]:
     """These are from its `validate_args`, its configs' own checks and its expert layer."""
-    for limits in (_layout_limits, _training_limits) if job.model.has_shape else ():
-        for key, is_broken, cause, fix in limits(job, schedule):
-            yield key, is_broken, f"cannot {cause}", fix
+    if job.model.has_shape:
+        yield from _layout_limits(job, schedule)
+        yield from _training_limits(job, schedule)
 
 
 STATEMENT = Statement(MEGATRON, NATIVE, _PLUG_INS, (_rules,))
