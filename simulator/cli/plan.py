@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 
 WINNER = "best.yaml"
 _WRITING_S = 1.5  # about what --out takes, mostly to draw the picture
+_OTHER_MODEL = """No launch was written, as it would train another model{stale}.
+  fix: add what is listed above to {to}'s model code, and take the other settings from
+    clustersim export {winner} --to {to}
+  or plan for a framework that has this model, as with --set training.framework=transformers"""
 
 
 def plan(
@@ -177,6 +181,10 @@ def _write_launch(winner: dict[str, Any], folder: Path) -> list[str]:
     if not (framework := exporter_of(setup.job.framework)) or not setup.job.model.has_shape:
         return []
     launch, name = launch_of(setup, framework), EXPORTERS[framework].file_name
-    write_text(folder / name, launch.text)
     note_unsaid(launch)
+    if any(each.key.startswith("model") for each in launch.unsaid):
+        stale = f"; {folder / name} is not of this plan" * (folder / name).exists()
+        note(_OTHER_MODEL.format(stale=stale, to=framework, winner=folder / WINNER))
+        return []
+    write_text(folder / name, launch.text)
     return [name]
