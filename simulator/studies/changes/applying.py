@@ -22,7 +22,7 @@ _REPAIRS: dict[str, list[Overrides]] = {
     "parallel.zero": [{"parallel.zero": stage} for stage in (1, 3)],
     "parallel.cp": [{"parallel.zero": 3}],
     "parallel.cp_style": [{"parallel.cp_style": name} for name in ("all-gather", "ulysses")],
-    "parallel.sequence_parallel": [{"parallel.sequence_parallel": on} for on in (True, False)],
+    "parallel.sequence_parallel": [{"parallel.sequence_parallel": True}],
     "training.dispatcher": [{"training.dispatcher": "all-to-all"}],
 }
 
@@ -60,11 +60,7 @@ def change_of(outcome: DescribedOutcome, overrides: Overrides) -> Change | None:
     if not is_offered(before, overrides):
         return None
     prefix = f"jobs.{outcome.job}." * bool(before.scenario.jobs)
-    whole = {
-        prefix + key: value
-        for key, value in overrides.items()
-        if value is not None or given(before.section, key) is not None
-    }
+    whole = {prefix + key: x for key, x in overrides.items() if x != given(before.section, key)}
     try:
         scenario = prepare(before.source.changed(whole))
         if "cluster.gpus" not in whole:  # so that its network is not built again
