@@ -69,3 +69,19 @@ def test_a_job_without_warnings_exports_with_nothing_unsaid(name, sharding, seed
     setup, keys = native_job(name, sharding, seed)
     assert len(keys) >= 3 and not setup.warnings
     assert launch_of(setup, exporter_of(setup.job.framework)).unsaid == [], keys
+
+
+@pytest.mark.parametrize(
+    ("training", "parallel", "splits", "style"),
+    [
+        ({"framework": "megatron"}, {"tp": 2, "cp": 2}, True, "ring"),
+        ({"framework": "transformers"}, {"tp": 2}, False, "ring"),
+        ({"framework": "pytorch", "sharding": "deepspeed"}, {"tp": 2}, False, "ulysses"),
+        ({"framework": "deepspeed"}, {"cp": 2}, False, "ulysses"),
+    ],
+)
+def test_keys_left_out_take_what_the_framework_has(training, parallel, splits, style):
+    scenario = {"model": MODELS[0], "cluster": {"preset": "dgx-h100", "gpus": 4}}
+    batch = {"global": 4, "seq_len": 1024}
+    setup = prepare(scenario | {"batch": batch, "parallel": parallel, "training": training})
+    assert (setup.job.sequence_parallel, setup.job.cp_style, setup.warnings) == (splits, style, [])

@@ -49,6 +49,7 @@ def _job(setup: Setup) -> ScenarioData:
     keys = {name: _dumped(getattr(section, name)) for name in ("batch", "parallel", "training")}
     keys["parallel"] |= {
         "sequence_parallel": job.sequence_parallel,
+        "cp_style": job.cp_style,
         "schedule": _schedule(setup),
         "virtual_stages": pipeline.chunks,
         "layer_split": pipeline.split,

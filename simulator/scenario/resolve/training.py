@@ -1,7 +1,7 @@
 """A job's sections as the Job that programs are built from."""
 
 from schedules.documents import Documents
-from schedules.frameworks.registry import stack_of
+from schedules.frameworks.registry import offers, stack_of
 from schedules.job import Job, training_values
 from schedules.kernels import QUANTIZED
 from schedules.layers.timed import Timed
@@ -29,6 +29,9 @@ def resolve_job(
     if not framework.sharding.overlaps_at_stage_0 and parallel.zero == 0:
         overlap.discard("dp")
     given = training.model_dump(exclude={"overlap"}, exclude_unset=True, exclude_none=True)
+    if (splits := parallel.sequence_parallel) is None:
+        splits = offers(framework, "parallel.sequence_parallel", True)
+    styles = [each for each in schema.CP_STYLES if offers(framework, "parallel.cp_style", each)]
     job = Job(
         model=model,
         mesh=mesh,
@@ -41,8 +44,8 @@ def resolve_job(
         zero=parallel.zero,
         bucket_bytes=parallel.bucket_size,
         prefetch=parallel.prefetch,
-        sequence_parallel=mesh.tp > 1 and parallel.sequence_parallel is not False,
-        cp_style=parallel.cp_style,
+        sequence_parallel=mesh.tp > 1 and splits,
+        cp_style=parallel.cp_style or (styles[0] if len(styles) == 1 else "ring"),
         overlap=frozenset(overlap),
         mtp_stage=parallel.mtp_stage if model.mtp_layers and mesh.pp > 1 else None,
         seed=seed,

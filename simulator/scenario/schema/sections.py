@@ -46,6 +46,7 @@ from topologies.hardware.gpus import GPUS
 from topologies.hardware.presets import CLUSTERS, FABRICS
 
 FORMAT_VERSION = 1
+CP_STYLES = ("ring", "all-gather", "ulysses")
 MAX_GPUS = 262_144
 
 Layers = Annotated[int, ranged(units.whole, 1, MAX_LAYERS, "integer")]
@@ -216,10 +217,10 @@ class Parallel(Section):
         (when.SHARDED_WEIGHTS, when.WEIGHTS, when.REPLICAS, _OVERLAPS_DP),
     )
     sequence_parallel: Flag | None = key(
-        None, "split norms and residuals too (true with TP)", (when.TP,)
+        None, "split norms and residuals too (true, if the framework can)", (when.TP,)
     )
-    cp_style: Annotated[str, one_of("ring", "all-gather", "ulysses")] = key(
-        "ring", "how context-parallel ranks share attention", (when.CP,)
+    cp_style: Annotated[str, one_of(*CP_STYLES)] | None = key(
+        None, "how context-parallel ranks share attention (ring; ulysses on DeepSpeed)", (when.CP,)
     )
     order: Annotated[str, Reads(forms.axis_order, type="string")] = key(
         "tp-cp-dp-pp", "axes, innermost first", (_SEVERAL_AXES,)
