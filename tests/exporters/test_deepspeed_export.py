@@ -135,4 +135,5 @@ def test_what_deepspeed_refuses_is_warned_of_left_out_and_listed(changes, key, a
 def test_a_plan_that_needs_context_parallelism_takes_ulysses():
     space = space_of(load(JOB, {"batch.global": 1, "cluster.gpus": 4}))
     layout = {"parallel.cp": 4, "parallel.schedule": "1f1b"}
-    assert usual_switches(space, layout, space.job(layout))["parallel.cp_style"] == "ulysses"
+    layout |= usual_switches(space, layout, space.job(layout))
+    assert space.job(layout).cp_style == "ulysses"

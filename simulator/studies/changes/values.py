@@ -10,6 +10,7 @@ from simulator.scenario.read.source import Overrides
 from simulator.scenario.resolve.hardware import Hardware
 from simulator.scenario.resolve.idle_keys import unused_keys
 from simulator.scenario.resolve.layout import divisors
+from simulator.scenario.schema.sections import CP_STYLES
 from topologies.hardware.gpus import Gpu
 
 _MOST_TP = 16  # or a whole scale-up domain
@@ -85,7 +86,7 @@ def switches(job: Job, gpus: Sequence[Gpu], domain: int) -> dict[str, list[Any]]
         "training.overlap.tp": [True, None] * (mesh.tp <= domain),  # it copies within a domain
         "training.loss": list(losses) * job.framework.real,
         "parallel.order": [None, "tp-cp-pp-dp"] * (min(mesh.pp, mesh.dp) > 1),
-        "parallel.cp_style": [None, "all-gather", "ulysses"] * (mesh.cp > 1),
+        "parallel.cp_style": [None, *(x for x in CP_STYLES if x != job.cp_style)] * (mesh.cp > 1),
         "training.overlap.dp": [None, False],
         "training.overlap.cp": [None, False],
         "training.overlap.pp": [None, False] * (mesh.pp > 1),
