@@ -24,12 +24,9 @@ def climbing(search: Search, until_s: float) -> Iterator[Goal]:
     space = search.tree.space
     every = sorted(meshes(space), key=lambda mesh: reluctance(space, mesh))
 
-    def quickest(_: Overrides) -> Limits:
-        return Limits(search.best_s, space.usable_bytes)
-
     def among(chosen: Iterable[Overrides], tries: int) -> Goal:
         admits = _few(search, set(map(_root, chosen)), tries)
-        return Goal("improving the best", quickest, until_s, among=admits)
+        return Goal("improving the best", search.to_beat, until_s, among=admits)
 
     def near(steps: int, found: Found) -> list[Neighbour]:
         centre = _root(found.overrides)

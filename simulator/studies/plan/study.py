@@ -54,11 +54,8 @@ class Plan:
     @property
     def winner(self) -> Row | None:
         """The best layout, as a scenario."""
-        return (
-            {"name": self.name} | self.search.scenario(self.best[0].overrides)
-            if self.best
-            else None
-        )
+        layout = self.search.scenario(self.best[0].overrides) if self.best else None
+        return layout and {"name": self.name} | layout
 
 
 class Request(NamedTuple):
@@ -91,9 +88,11 @@ def planned(source: Source, request: Request, progress: Progress = no_progress) 
         space = space_of(source.changed({"faults": None}))
     if searches_order := space.scenario.parallel.schedule == AUTO:
         space = space_of(space.source.changed({"parallel.schedule": None}))
-        if not request.any_layout and (flaw := _cannot_load_orders(space)):
-            searches_order = False
-            warnings.append(source.locate(flaw))
+        if not (searches_order := request.any_layout or space.offers("parallel.schedule", AUTO)):
+            name = space.plain.job.framework.name
+            cause = f"auto is left out: {name} cannot load a searched order"
+            fix = "use torchtitan, or plan with --any-layout"
+            warnings.append(source.locate(Problem("parallel.schedule", cause, fix)))
     terms = terms_of(space, request.tokens, request.price)
     usual_s = _LARGE_BUDGET_S if len(space.plain.gpus) > _LARGE_GPUS else _BUDGET_S
     budget_s = seconds_of(request.budget) or usual_s
@@ -151,13 +150,6 @@ def _search_of(space: Space) -> Search:
     return Search(tree, dict.fromkeys(roots))
 
 
-def _cannot_load_orders(space: Space) -> Problem | None:
-    if space.offers("parallel.schedule", AUTO):
-        return None
-    cause = f"auto is left out: {space.plain.job.framework.name} cannot load a searched order"
-    return Problem("parallel.schedule", cause, "use torchtitan, or plan with --any-layout")
-
-
 def _search_order(search: Search, progress: Progress) -> None:
     """Adds the best layout again, with `schedule: auto`."""
     overrides = min(search.best_of.values(), key=ranking).overrides
@@ -190,9 +182,6 @@ def _goals(search: Search, top: int, end_s: float, may_end_early: bool = False) 
         """Return the moment when this share of the remaining time has passed."""
         return (1 - share) * time.monotonic() + share * end_s
 
-    def quickest(_: Overrides) -> Limits:
-        return Limits(search.best_s, usable)
-
     def runner_up(overrides: Overrides) -> Limits:
         times_s = sorted(each.time_s for each in search.best_of.values())
         rival = search.best_of.get(degrees_of(overrides))
@@ -211,7 +200,7 @@ def _goals(search: Search, top: int, end_s: float, may_end_early: bool = False) 
         return Limits(inf, 0.9 * min((each.memory_bytes for each in search.found), default=inf))
 
     yield from climbing(search, after(0.8))
-    yield Goal("seeking the quickest", quickest, after(0.5))
+    yield Goal("seeking the quickest", search.to_beat, after(0.5))
     if search.best_of and top:
         yield Goal("seeking the runners-up", runner_up, after(0.25))
     yield from switching(search, _SWITCHED, after(0.5))
@@ -224,7 +213,7 @@ def _goals(search: Search, top: int, end_s: float, may_end_early: bool = False) 
             memory_bytes *= _MEMORY_STEP
             yield within(memory_bytes, 1 / (left if search.proven else left + _LEANER))
     for until_s in (after(0.9), end_s):  # a late winner still has its switches tried
-        yield Goal("proving the quickest", quickest, until_s, among=lambda _: True)
+        yield Goal("proving the quickest", search.to_beat, until_s, among=lambda _: True)
         yield from switching(search, 1, end_s)
     if not search.best_of:
         yield Goal("seeking the least memory", leanest, after(0.25), likely_bytes)
