@@ -87,8 +87,8 @@ def _degrees(setup: Setup) -> Iterator[Move]:
             # A rank's traffic within a layer grows with the degree, while its work shrinks.
             growth = n / now - 1 if axis in ("tp", "cp") else log2(n / now)
             yield Move(f"more {axis}", {key: n}, frees, 1 - now / n, slows * growth)
-        if now % 2 == 0:
-            shortens = ("bubble" if axis == "pp" else axis,) * job.model.has_shape
+        if now % 2 == 0 and job.model.has_shape:  # a profile may leave out what more replicas cost
+            shortens = ("bubble" if axis == "pp" else axis,)
             yield Move(f"{axis} {now // 2}", {key: now // 2}, frees, -1, -slows, shortens)
     if mesh.tp > 1 and not setup.job.sequence_parallel:
         yield Move("sequence parallelism", {"parallel.sequence_parallel": True}, _WORKING, 0.4)
