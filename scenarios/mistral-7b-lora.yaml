@@ -5,6 +5,6 @@ model: mistral-7b-v0.1
 cluster: {preset: dgx-a100, gpus: 1}  # the source names the GPU; the server is assumed
 batch: {global: 4, micro: 4, seq_len: 4096}  # the length is inferred from its tokens a second
 training:
-  framework: transformers
+  framework: transformers-4
   lora: {rank: 16, targets: [q, k, v, out]}
   recompute: full

@@ -21,7 +21,7 @@ from schedules.keys import Flaw
 from schedules.stack import Framework
 
 _OWN = (megatron, deepspeed, pytorch, torchtitan, transformers, maxtext, hai_llm, textbook)
-_PAIRS = (transformers.ON_DEEPSPEED, pytorch.ON_DEEPSPEED)
+_PAIRS = (transformers.RELEASE_4, transformers.ON_DEEPSPEED, pytorch.ON_DEEPSPEED)
 _STATEMENTS: Mapping[str, Statement] = {
     each.framework.title: each for each in (*(module.STATEMENT for module in _OWN), *_PAIRS)
 }

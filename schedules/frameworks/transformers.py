@@ -81,3 +81,6 @@ ON_DEEPSPEED = Statement(
     {**_TRAINER, **deepspeed.ENGINE, "training.optimizer": ("adam8bit", "muon")},
     rules=(*_RULES, deepspeed.engine_rules),
 )
+RELEASE_4 = Statement(
+    replace(TRANSFORMERS, name="transformers-4", costs="transformers"), _NATIVE, rules=_OWN_RULES
+)
