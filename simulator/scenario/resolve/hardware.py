@@ -14,6 +14,7 @@ from simulator.scenario.schema.chips import check_power_limit
 from topologies.fabrics import torus
 from topologies.hardware.cluster import Cluster, Fabric, Graph
 from topologies.hardware.gpus import GPUS, Gpu
+from topologies.hardware.hosts import is_card, usual_host_bytes
 from topologies.hardware.presets import CLUSTERS, build_graph, with_gpu
 from topologies.network import Network
 from topologies.routing.router import Router, Routing
@@ -27,6 +28,7 @@ class Hardware:
 
     described: Cluster | Network
     routing: Routing
+    given_host_bytes: float | None = None
 
     @cached_property
     def nodes(self) -> list[list[int]]:
@@ -50,6 +52,13 @@ class Hardware:
             if isinstance(cluster, Cluster)
             else cluster.gpu_types[int(cluster.gpu_type[index])]
         )
+
+    @property
+    def host_bytes(self) -> float:
+        """The host memory of a node. By default it is that of the GPU's usual server."""
+        cluster = self.described
+        on_pcie = cluster.wiring == "pcie" if isinstance(cluster, Cluster) else is_card(self.gpu(0))
+        return self.given_host_bytes or usual_host_bytes(self.gpu(0), on_pcie)
 
     def network(self, hosts: bool = False) -> Network:
         """Return the numbered graph. A preset's has host nodes only if `hosts` is true."""
@@ -91,11 +100,12 @@ def resolve_hardware(
     if section.graph is None:
         cluster = _cluster(section)
         warnings += cluster_warnings(section, cluster)
-        return Hardware(cluster, routing)
+        return Hardware(cluster, routing, section.host_memory)
     given = [*section.given(), *(f"fabric.{name}" for name in fabric.given())]
     usable = (
         "graph",
         "gpus",
+        "host_memory",
         "collective_algorithm",
         "fabric",
         "fabric.routing",
@@ -107,7 +117,8 @@ def resolve_hardware(
             "cannot change a graph of your own",
             "remove the key (in an override, set it to null), and edit the graph instead",
         )
-    hardware = Hardware(Network(own_graph(section.graph, source, warnings)), routing)
+    network = Network(own_graph(section.graph, source, warnings))
+    hardware = Hardware(network, routing, section.host_memory)
     types = hardware.network().gpu_types
     if section.collective_algorithm == "in-switch" and not any(map(reduces_in_switch, types)):
         reason = ": these GPUs' switches cannot reduce"

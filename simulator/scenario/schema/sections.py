@@ -126,6 +126,7 @@ class Cluster(Section):
     scale_up_bandwidth: Bandwidth | None = key(
         None, "of one GPU's NVLink or the like, per direction"
     )
+    host_memory: Capacity | None = key(None, "of a node, for what is offloaded (the preset's)")
     gpu: Annotated[Gpu, shorthand("name")] = key(Gpu, "a name, or changes to the preset's GPU")
     fabric: Annotated[Fabric, shorthand("kind")] = key(Fabric, "the network between nodes")
     collective_algorithm: Annotated[str, one_of(*ALGORITHMS, nvls="in-switch")] | None = key(
@@ -232,7 +233,7 @@ class Parallel(Section):
         "a name, `auto`, a PyTorch CSV or a list of its rows, or a function (1f1b, or interleaved)",
     )
     memory_limit: Capacity | None = key(
-        None, "the peak that `schedule: auto` must stay within (the usable memory)"
+        None, "the peak that `schedule: auto` or a plan must stay within (what fits)"
     )
     virtual_stages: Layers | None = key(
         None, "chunks a rank (2 if the schedule interleaves, else 1)"
