@@ -9,7 +9,7 @@ cluster:
 batch: {global: 16, micro: 2, seq_len: 8192}  # the length is assumed
 parallel: {zero: 3}
 training:
-  framework: torchtitan
+  framework: torchtitan-0.2
   compile: true
   recompute: per-op
   attention: flash2  # assumed

@@ -12,6 +12,7 @@ from schedules.frameworks import (
     pytorch,
     textbook,
     torchtitan,
+    torchtitan_0_2,
     transformers,
 )
 from schedules.frameworks.settings import listed_items
@@ -20,7 +21,10 @@ from schedules.job import Job
 from schedules.keys import Flaw
 from schedules.stack import Framework
 
-_OWN = (megatron, deepspeed, pytorch, torchtitan, transformers, maxtext, hai_llm, textbook)
+_OWN = (
+    *(megatron, deepspeed, pytorch, torchtitan, torchtitan_0_2),
+    *(transformers, maxtext, hai_llm, textbook),
+)
 _PAIRS = (transformers.RELEASE_4, transformers.ON_DEEPSPEED, pytorch.ON_DEEPSPEED)
 _STATEMENTS: Mapping[str, Statement] = {
     each.framework.title: each for each in (*(module.STATEMENT for module in _OWN), *_PAIRS)

@@ -16,6 +16,12 @@ from schedules.frameworks.statement import (
 )
 from schedules.job import Job
 
+FSDP = replace(
+    PYTORCH.sharding,
+    separate_ends=True,
+    frees_gradients=True,
+    fp32_gradients=True,  # it reduces in fp32 unless it is told otherwise
+)
 TORCHTITAN = replace(
     PYTORCH,
     name="torchtitan",
@@ -26,33 +32,31 @@ TORCHTITAN = replace(
         loss="plain",
         chunks_head=True,
     ),
-    sharding=replace(
-        PYTORCH.sharding,
-        separate_ends=True,
-        frees_gradients=True,
-        fp32_gradients=True,  # it reduces in nothing else
-    ),
+    sharding=FSDP,
 )
 
-_NATIVE: Values = {
+IN_EVERY_RELEASE: Values = {
     **{f"parallel.{key}": SOME for key in ("tp", "cp", "pp", "ep", "shard_group")},
     "parallel.schedule": pytorch.NATIVE["parallel.schedule"],
     "parallel.zero": (2, 3),
     "parallel.sequence_parallel": YES,
-    "parallel.cp_style": ("all-gather", "ulysses"),
     "training.overlap.tp": YES,
-    "training.precision": ("mxfp8", "nvfp4"),
     "training.master_dtype": ("none",),
     "training.moment_dtype": ("bf16",),
+    "training.fusions": ("norm", "rotary", "optimizer"),
+    "training.offload": ("optimizer", "parameters"),
+}
+_NATIVE: Values = {
+    **IN_EVERY_RELEASE,
+    "parallel.cp_style": ("all-gather", "ulysses"),
+    "training.precision": ("mxfp8", "nvfp4"),
     "training.lora": SOME,
     "training.compile": YES,
-    "training.fusions": ("norm", "rotary", "optimizer"),
     "training.cuda_graphs": ("step",),
     "training.loss": ("fused", "chunked"),
     "training.recompute": ("selective",),
     "training.recompute_modules": ("norm", "activation"),
     "training.keep": EVERYTHING["training.keep"],
-    "training.offload": ("optimizer", "parameters"),
     "training.dispatcher": ("deepep", "hybridep"),
 }
 _PLUG_INS: dict[str, Values] = {
@@ -139,12 +143,6 @@ def _shards(job: Job) -> int:
     return job.mesh.shards(False) if job.zero else 1
 
 
-_RULES = (
-    _layout_rules,
-    _expert_rules,
-    _training_rules,
-    _kernel_rules,
-    _dtype_rules,
-    pytorch.fsdp_rules,
-)
+RULES_OF_EVERY_RELEASE = (_layout_rules, _dtype_rules, pytorch.fsdp_rules)
+_RULES = (*RULES_OF_EVERY_RELEASE, _expert_rules, _training_rules, _kernel_rules)
 STATEMENT = Statement(TORCHTITAN, _NATIVE, _PLUG_INS, _RULES, release="0.4")
