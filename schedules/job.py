@@ -102,8 +102,10 @@ class Job(Training):
         """Whether this kind of element-wise work, such as `norm`, runs as one kernel."""
         if kernel == "optimizer":
             return kernel in self.fusions or self.sharding.fused_optimizer
-        by_compiler = self.is_compiled and kernel != "experts"
-        return by_compiler or kernel in self.fusions or kernel in self.framework.layers.fusions
+        if kernel == "experts":  # Transformer Engine has that kernel only for Blackwell
+            is_there = self.on_ideal_gpu or self.gpu_architecture.startswith("blackwell")
+            return is_there and kernel in self.fusions
+        return self.is_compiled or kernel in self.fusions or kernel in self.framework.layers.fusions
 
 
 def training_values(

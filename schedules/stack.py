@@ -73,6 +73,8 @@ class Layers:
     compiled: bool = False  # the whole step is one compiled program
     fusions: frozenset[str] = FUSED  # the element-wise work that it runs as single kernels
     grouped_gemm: bool = False  # all of a rank's experts run in one launch
+    dispatcher: str = "all-to-all"
+    dispatches_fp8: bool = False  # under fp8, its DeepEP sends tokens to their experts quantized
     one_hot_dispatch: bool = False  # with a capacity, matrix products route the tokens
     recasts: bool = False  # quantized GEMMs save their 16-bit operands, and cast them at each use
     repeats_kv_when_unfused: bool = False  # unfused attention does, and has an fp32 softmax

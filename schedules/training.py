@@ -240,9 +240,9 @@ class Training:
     )
 
     # Experts
-    dispatcher: str | None = key(
-        None,
-        "how tokens reach their experts (deepep with group-limited routing, else all-to-all)",
+    dispatcher: str = key(
+        lambda known: known.framework.layers.dispatcher,
+        "how tokens reach their experts (all-to-all; deepep under hai-llm)",
         choices=("all-to-all", "all-gather", "deepep", "hybridep"),
         applies=(_EXPERTS, when.EP),
     )

@@ -75,6 +75,7 @@ def _scenario(random, model):
         training |= pick([{}, {}, {"capacity_factor": 1.25}])
         overlap["ep"] = random.random() < 0.3
     on_blackwell = training.get("precision") in ("mxfp8", "nvfp4")
+    on_blackwell |= "experts" in training.get("fusions", ())
     return {
         "model": model,
         "cluster": {"preset": "dgx-b200" if on_blackwell else "dgx-h100", "gpus": 16},

@@ -22,7 +22,6 @@ MEGATRON = Framework(
         aligns_reductions=True,
         fsdp_from_stage=2,
         keeps_root_gathered=True,
-        defers_in_pipeline=True,
         whole_weights_at_stage_2=True,
         fp32_gradients=True,
         fp32_gradient_copy=True,
@@ -164,6 +163,11 @@ def _training_limits(job: Job, schedule: str | None) -> Iterator[Rule]:
     cause = "cannot shorten the optimizer's state, except under a sharded Adam"
     key = "training.moment_dtype" if job.moment_dtype != "fp32" else "training.master_dtype"
     yield key, is_unsupported, cause, "use fp32, or Adam with parallel.zero: 1"
+
+    if has_experts and "experts" in job.fusions:
+        key, fix = "training.fusions", "remove experts"
+        yield key, not job.fuses("experts"), "has fused experts only on Blackwell", fix
+        yield key, mesh.expert_tp > 1, "cannot fuse experts that expert_tp splits", fix
 
     dispatcher = SETTINGS["training.dispatcher"].value(job, schedule)
     is_padded = job.capacity_factor and dispatcher == "deepep"

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 from schedules import conditions as when
 from schedules.job import Job
 from schedules.keys import Condition, Declared, declared_keys
-from schedules.layers.dispatch import dispatcher_name
-from schedules.layers.experts import Experts
 from schedules.mesh import Mesh
 from schedules.pipelines.registry import AUTO, SCHEDULES
 from schedules.training import Lora, Training
@@ -71,10 +69,7 @@ def _order(job: Job, schedule: str | None) -> str | None:
 
 
 def _dispatcher(job: Job, schedule: str | None) -> str | None:
-    if job.mesh.ep == 1 or not job.model.uses("experts"):
-        return None
-    routing = job.model.sizes_of(Experts).routing
-    return dispatcher_name(job, routing.groups, routing.max_groups)
+    return job.dispatcher if job.mesh.ep > 1 and job.model.uses("experts") else None
 
 
 def _may_pair(job: Job, schedule: str | None) -> bool:
@@ -121,7 +116,9 @@ SETTINGS: Mapping[str, Setting] = {
     "training.overlap.cp": _overlap("cp", True, _where(when.RING)),
     "training.overlap.pp": _overlap("pp", True, _where(when.PP)),
     "training.overlap.ep": _overlap("ep", False, _may_pair),
-    "training.overlap.steps": _overlap("steps", False, _where(when.PP)),
+    "training.overlap.steps": _overlap(  # which is a part of zb-h2
+        "steps", False, lambda job, schedule: job.mesh.pp > 1 and schedule != "zb-h2"
+    ),
     **{
         f"training.{name}": _training(declared, *_PLAIN.get(name, ()))
         for name, declared in _TRAINING.items()

@@ -199,13 +199,6 @@ class SelfAttention(Sublayer):
 
     def warnings(self, ctx: Context) -> Iterator[Flaw]:
         yield from beyond_the_model(ctx, "full_attention_layers", self.full_attention_layers)
-        local, cp = max(self.kv_heads // ctx.mesh.tp, 1), ctx.mesh.cp
-        if ctx.cp_style == "ulysses" and local % cp:
-            cause = (
-                f"{cp} does not divide a rank's key-value heads ({local}). Ulysses would"
-                " repeat them, and that traffic and memory are not counted"
-            )
-            yield Flaw("parallel.cp", cause, f"use a divisor of {local}, or cp_style: ring")
 
     def flaws(self) -> Iterator[Flaw]:
         for table, each in (("model", self), ("model.full_attention", self.full_attention)):

@@ -1,6 +1,7 @@
 """The core of attention, and the three ways to split it along the sequence."""
 
 from dataclasses import dataclass, replace
+from math import lcm
 
 from schedules.kernels import QUANTIZED, Attention, Elementwise
 from schedules.layers.context import Context
@@ -37,6 +38,8 @@ def attend(ctx: Context, heads: Heads, window: int, qkv_from: str = "") -> Part:
     `qkv_from` names the module that makes its inputs, if that can be recomputed.
     """
     length, cp, training = ctx.seq_len, ctx.mesh.cp, ctx.training
+    if ctx.cp_style == "ulysses":  # it repeats key-value heads until each rank gets whole ones
+        heads = replace(heads, kv=lcm(heads.kv, cp))
     in_fp8 = training.fp8_attention and training.precision in QUANTIZED
     dtype = "tf32" if training.precision == "tf32" else training.activation_dtype
     shares = visible_by_step(ctx, window) if ctx.cp_style != "ulysses" else [visible(ctx, window)]

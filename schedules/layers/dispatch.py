@@ -9,7 +9,6 @@ from schedules.kernels import Elementwise, Gemm
 from schedules.layers.context import Context, ExpertLoad
 from schedules.ops import Compute, Exchange, Transfer
 from schedules.parts import OpSequence, Part, Saved, run
-from schedules.training import Training
 
 FP8_SCALED_BYTES = 1 + 4 / 128  # an fp32 scale for every 128 elements
 # Scores, top-k, counts and sorts: small kernels, counted in transformers 5.27's Mixtral.
@@ -53,14 +52,9 @@ def _moving(forward_bytes: float, backward_bytes: float) -> Part:
     return Part(run("experts", forward), run("experts", backward))
 
 
-def dispatcher_name(training: Training, groups: int, max_groups: int) -> str:
-    """Which dispatcher the job uses. By default it is DeepEP if routing is limited to groups."""
-    return training.dispatcher or ("deepep" if max_groups < groups else "all-to-all")
-
-
 def dispatcher_of(ctx: Context, tokens: Tokens) -> Dispatcher:
     """The job's dispatcher for a layer."""
-    name = dispatcher_name(ctx.training, tokens.groups, tokens.max_groups)
+    name = ctx.training.dispatcher
     moves = DISPATCHERS[name](ctx, tokens) if ctx.mesh.ep > 1 else Dispatcher(_route(ctx, 0))
     if ctx.training.capacity_factor and ctx.style.one_hot_dispatch:
         moves = _by_one_hot_products(ctx, tokens, moves)
@@ -93,9 +87,9 @@ def _all_gather(ctx: Context, tokens: Tokens) -> Dispatcher:
 
 
 def _deepep(ctx: Context, tokens: Tokens) -> Dispatcher:
-    """A token crosses the network once for each node that it reaches, in fp8 under fp8."""
+    """A token crosses the network once for each node that it reaches."""
     size, exchange = _merged(ctx, tokens)
-    in_fp8 = ctx.training.precision in ("fp8", "mxfp8")
+    in_fp8 = ctx.style.dispatches_fp8 and ctx.training.precision in ("fp8", "mxfp8")
     inward_size = size / ctx.element_bytes * FP8_SCALED_BYTES if in_fp8 else size
     return Dispatcher(_route(ctx, 0), *_exchanges(inward_size, size, exchange))
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from schedules.job import Job
 from schedules.kernels import BYTES
-from schedules.layers.dispatch import dispatcher_name
 from simulator.exporters.written import Written
 from simulator.importers.context import KEY
 from simulator.importers.draft import leaves
@@ -99,8 +98,7 @@ def _optimizer(job: Job) -> dict[str, Any]:
 
 
 def _experts(job: Job) -> dict[str, Any]:
-    routing = job.model.keys["routing"]
-    name = dispatcher_name(job, routing["groups"], routing["max_groups"])
+    name = job.dispatcher
     tokens = job.micro * job.seq_len // job.mesh.cp
     deepep = {"comm_backend": "deepep", "comm_max_tokens_per_rank": tokens}
     return {"enabled": True, "autoep_size": job.mesh.ep, **(deepep if name == "deepep" else {})}

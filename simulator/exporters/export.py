@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from schedules.layers.dispatch import dispatcher_name
 from schedules.layers.experts import Experts
 from schedules.ops import AXES
 from schedules.pipelines.actions import Pair
@@ -151,9 +150,7 @@ def _job_keys(setup: Setup) -> dict[str, Any]:
         width = keys.get("model.shared_expert_ffn_hidden") or experts.expert_ffn_hidden
         keys["model.shared_experts"] = None
         keys["model.shared_expert_ffn_hidden"] = experts.shared_experts * width
-        keys["training.dispatcher"] = dispatcher_name(
-            job, experts.routing.groups, experts.routing.max_groups
-        )
+        keys["training.dispatcher"] = job.dispatcher
     return keys
 
 

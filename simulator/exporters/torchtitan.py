@@ -8,7 +8,6 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from schedules.job import Job
-from schedules.layers.dispatch import dispatcher_name
 from schedules.models.model import Model
 from schedules.pipelines.actions import ScheduleError
 from schedules.pipelines.pytorch_csv import to_csv
@@ -252,7 +251,7 @@ def _transforms(job: Job) -> Iterator[str]:
         arguments = "enable_sequence_parallel=True, disable_inplace_wgrad_accum=True"
         yield f"AsyncTensorParallelTransform({arguments})"
     if mesh.ep > 1:
-        ours = dispatcher_name(job, keys["routing"]["groups"], keys["routing"]["max_groups"])
+        ours = job.dispatcher
         if ours in ("deepep", "hybridep"):
             theirs = next(name for name, each in DISPATCHERS.items() if each == ours)
             tokens = f"num_max_tokens_per_rank={job.context.own_tokens}"

@@ -6,8 +6,6 @@ from typing import Any, Literal, NamedTuple
 
 from schedules.build import counting
 from schedules.job import Job
-from schedules.layers.dispatch import dispatcher_name
-from schedules.layers.experts import Experts
 from simulator.errors import printable
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.outcome import Outcome
@@ -129,9 +127,7 @@ def training_of(job: Job) -> list[str]:
     parts += ["compiled"] * job.is_compiled
     parts += [f"{job.loss} loss"] * (job.loss != "plain")
     if job.mesh.ep > 1:
-        experts = (each for each in job.model.used if isinstance(each, Experts))
-        names = {dispatcher_name(job, x.routing.groups, x.routing.max_groups) for x in experts}
-        parts += [f"{name} dispatcher" for name in sorted(names)]
+        parts.append(f"{job.dispatcher} dispatcher")
     if job.offload:
         parts.append(f"offloads {', '.join(sorted(job.offload))}")
     return parts

@@ -174,7 +174,8 @@ def test_experts_and_latent_attention_give_deepseek_v3():
     --moe-router-group-topk 4 --moe-shared-expert-intermediate-size 2048 --kv-channels 192
     --seq-length 4096 --micro-batch-size 1 --step-batch-size-schedule '0:16 1B:64'"""
     scenario = imported(f"python train.py {flags}", {"cluster.gpus": 8}).scenario
-    assert prepare(scenario).job.model == prepare(scenario, {"model": "deepseek-v3"}).job.model
+    preset = {"model": {"preset": "deepseek-v3", "mtp_layers": 0}}
+    assert prepare(scenario).job.model == prepare(scenario, preset).job.model
     assert scenario["batch"]["global"] == 64
 
 

@@ -139,7 +139,6 @@ def test_deepspeeds_bf16_optimizer_is_sharded_at_stage_0():
         ("--fp8-recipe mxfp8", {"precision": "bf16"}),
         ("--fp4-format e2m1 --first-last-layers-bf16", {"precision": "nvfp4", "bf16_layers": 2}),
         (f"{FP8} --use-distributed-optimizer --fp8-param-gather", {"fp8_gather": True}),
-        (f"{FP8} --fp8-dot-product-attention", {"fp8_attention": True}),
         (GRAPHS, {"cuda_graphs": {"attention", "mlp"}}),
         (
             f"{MOE} {GRAPHS} --cuda-graph-scope attn moe_router moe_preprocess",
@@ -192,3 +191,10 @@ def test_what_is_only_approximated_is_listed(flags, said):
 def test_deepep_without_the_flex_dispatcher_is_refused_as_megatron_refuses_it():
     with pytest.raises(simulator.ScenarioError, match="needs the flex dispatcher"):
         megatron(f"{MOE} --moe-token-dispatcher-type alltoall --moe-enable-deepep")
+
+
+def test_fp8_attention_is_read_and_said_to_need_megatron_bridge():
+    """megatron-core 0.21 has it in its config class, and keeps it out of its parser."""
+    setup = prepare(megatron(f"{FP8} --fp8-dot-product-attention").scenario)
+    (warning,) = setup.warnings
+    assert setup.job.fp8_attention and "Megatron-Bridge" in warning.fix

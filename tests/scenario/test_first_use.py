@@ -70,12 +70,6 @@ def test_lists_of_layers_that_do_nothing_get_a_warning(model, words):
     assert words in warning
 
 
-@pytest.mark.parametrize(("tp", "cp", "warns"), [(1, 4, False), (1, 8, True), (2, 4, True)])
-def test_ulysses_warns_where_it_would_repeat_kv_heads(tp, cp, warns):
-    warnings = summary(ideal(LLAMA, tp * cp, tp=tp, cp=cp, cp_style="ulysses"))["warnings"]
-    assert ["key-value heads" in warning for warning in warnings] == [True] * warns
-
-
 def test_times_beyond_the_clock_are_refused():
     assert refusal(ideal(profiled(4, forward=1e9), 1, 8)).key == "model.profile"
     with pytest.raises(simulator.ScenarioError, match="a bare number is in seconds"):

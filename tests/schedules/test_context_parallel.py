@@ -39,6 +39,15 @@ def test_ulysses_exchanges_queries_keys_values_and_output_in_both_passes(c, t):
     assert sent_a_layer(job("ulysses", c, t)) == 2 * 2 * elements * (c - 1) / c
 
 
+@pytest.mark.parametrize(("c", "t"), [(8, 1), (4, 2)])
+def test_ulysses_costs_as_much_with_few_key_value_heads_as_with_one_for_each_rank(c, t):
+    few, repeated = job("ulysses", c, t), {"model.kv_heads": c * t}
+    assert g < c * t
+    assert summary(few)["sent_bytes"]["cp"] == summary(few, repeated)["sent_bytes"]["cp"]
+    saved = [summary(few, each)["memory_bytes"]["activations"] for each in ({}, repeated)]
+    assert saved[0] == saved[1]
+
+
 @pytest.mark.parametrize("style", STYLES)
 def test_every_rank_does_an_equal_share_of_the_work(style):
     whole_s = summary(job(style, 1), {"batch.seq_len": 8192})["step_time_s"]

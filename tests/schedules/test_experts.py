@@ -4,6 +4,7 @@ import pytest
 from helpers import MOE, SEQ_LEN, exactly, ideal, summary
 
 import simulator
+from simulator.scenario.resolve.setup import prepare
 
 LAYERS, h, TOP_K, EXPERTS = (MOE[key] for key in ("layers", "hidden", "top_k", "experts"))
 EXPERT_WEIGHTS = 3 * h * MOE["expert_ffn_hidden"]
@@ -41,7 +42,7 @@ def test_a_layer_makes_four_all_to_alls_of_one_copy_an_expert(ep):
                 "training.dispatcher": "deepep",
                 "cluster.gpus_per_node": 4,
             },
-            (1 + 4 / 128 + 2) / 4,
+            1,
         ),
         ({"training.capacity_factor": 1.25}, 1.25),
         ({"training.recompute": "selective", "training.recompute_modules": "moe"}, 6 / 4),
@@ -53,11 +54,27 @@ def test_what_changes_the_volume(overrides, share):
     assert sent(scenario, "ep", overrides) == share * sent(scenario)
 
 
+def test_only_hai_llm_dispatches_with_deepep_by_default_and_in_fp8():
+    scenario = ideal(MOE, 4, ep=4, cluster={"gpus_per_node": 4})
+
+    def fp8_share(framework):
+        keys = {"training.framework": framework, "training.dispatcher": "deepep"}
+        return sent(scenario, "ep", keys | {"training.precision": "fp8"}) / sent(
+            scenario, "ep", keys
+        )
+
+    assert fp8_share("megatron") == fp8_share("torchtitan") == 1
+    assert fp8_share("hai-llm") == pytest.approx((1 + 4 / 128 + 2) / 4, rel=1e-3)
+    for framework, name in (("megatron", "all-to-all"), ("hai-llm", "deepep")):
+        assert prepare(scenario, {"training.framework": framework}).job.dispatcher == name
+
+
 def test_node_limited_routing_halves_deepseeks_network_traffic():
     """8 experts a token on 4 of 8 nodes: 3.5 copies cross the network, where 7 would."""
     scenario = ideal(MOE | {"experts": 256, "top_k": 8}, 64, ep=64, cluster={"gpus_per_node": 8})
     limited = {"model.routing": {"groups": 8, "max_groups": 4}}
-    for overrides, copies in (({}, 7), (limited, 3.5)):
+    merged = limited | {"training.dispatcher": "deepep"}
+    for overrides, copies in (({}, 7), (limited, 7), (merged, 3.5)):
         result = simulator.run(scenario, overrides)
         expected = LAYERS * 4 * SEQ_LEN * copies * h * 2
         assert on_nics(result, "source") == pytest.approx([expected] * 64)

@@ -59,10 +59,10 @@ def test_idle_time_on_8_ranks(schedule, idle_ms, m):
 
 @pytest.mark.parametrize(("p", "m"), [(2, 3), (4, 7), (4, 12), (8, 16)])
 @pytest.mark.parametrize("steps", [1, 3])
-def test_zb_h2_has_no_bubble_once_steps_overlap(p, m, steps):
+def test_zb_h2_has_no_bubble_unless_its_steps_are_kept_apart(p, m, steps):
     scenario = pipeline("zb-h2", p, m)
-    assert step_s(scenario) == exactly((3 * m + p - 1) * MS)
-    figures = summary(scenario, {"training.overlap.steps": True, "steps": steps})
+    assert step_s(scenario, {"training.overlap.steps": False}) == exactly((3 * m + p - 1) * MS)
+    figures = summary(scenario, {"steps": steps})
     assert figures["step_time_s"] == exactly(3 * m * MS)
     assert figures["bubble_fraction"] == 0
 

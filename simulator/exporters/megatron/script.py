@@ -83,6 +83,8 @@ def _environment(names: set[str]) -> Iterator[str]:
     # overlapped all-to-alls need several.
     several = {"use-megatron-fsdp", "overlap-moe-expert-parallel-comm"} & names
     yield f"export CUDA_DEVICE_MAX_CONNECTIONS={32 if several else 1}"
+    if "use-transformer-engine-op-fuser" in names:  # or it runs the experts' kernels one by one
+        yield "export NVTE_CUTEDSL_FUSED_GROUPED_MLP=1"
     if "cuda-graph-impl" in names:
         yield "export NCCL_GRAPH_REGISTER=0"
 

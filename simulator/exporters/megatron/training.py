@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator
 
 from schedules.job import Job
 from schedules.kernels import QUANTIZED
-from schedules.layers.dispatch import dispatcher_name
 from simulator.exporters.megatron.layout import uses_fsdp
 from simulator.exporters.megatron.model import Flag
 from simulator.importers.megatron.training import RECOMPUTED
@@ -127,9 +126,7 @@ def memory_flags(job: Job, refused: Collection[str]) -> Iterator[Flag]:
 
 def dispatch_flags(job: Job) -> Iterator[Flag]:
     """How tokens reach their experts, and the experts' kernels."""
-    routing = job.model.keys["routing"]
-    name = dispatcher_name(job, routing["groups"], routing["max_groups"])
-    name = name if job.mesh.ep > 1 else "all-to-all"
+    name = job.dispatcher if job.mesh.ep > 1 else "all-to-all"
     yield "moe-token-dispatcher-type", _DISPATCHERS.get(name, "flex")
     if name not in _DISPATCHERS:
         yield "moe-flex-dispatcher-backend", name
@@ -141,5 +138,5 @@ def dispatch_flags(job: Job) -> Iterator[Flag]:
     yield ("moe-grouped-gemm",)
     yield ("moe-permute-fusion",)
     yield ("moe-router-fusion",)
-    if "experts" in job.fusions:
+    if job.fuses("experts") and job.mesh.expert_tp == 1:
         yield ("use-transformer-engine-op-fuser",)

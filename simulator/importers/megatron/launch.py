@@ -139,11 +139,11 @@ def _take_preset(draft: Draft) -> None:
     Multi-token prediction is a choice of the launch, and so is kept.
     """
     mtp_layers = draft.values.get("model.mtp_layers")
-    if mtp_layers and mtp_layers != GAP:
-        draft.overrides.setdefault("model.mtp_layers", mtp_layers)
     source = load({}, draft.overrides)
     with source.locating():
         model = resolve_model(draft.settings.model, source, [])
+    if (mtp_layers or model.mtp_layers) and mtp_layers != GAP:
+        draft.overrides.setdefault("model.mtp_layers", mtp_layers or 0)
     draft.values = {k: v for k, v in draft.values.items() if not k.startswith("model.")}
     draft.gaps = {k: v for k, v in draft.gaps.items() if not k.startswith("model.")}
     draft.values |= {key: value for key, value in leaves(model.keys, "model.") if value}

@@ -191,7 +191,7 @@ def put_recomputation(put: Put, draft: Draft, flags: Flags) -> None:
 
 
 def put_dispatcher(put: Put, draft: Draft, flags: Flags) -> None:
-    """Set the dispatcher, always: a scenario's default depends on its routing."""
+    """Set the dispatcher."""
 
     def dispatcher() -> Any:
         kind = flags.choice("moe-token-dispatcher-type", "alltoall", _DISPATCHERS)

@@ -12,7 +12,7 @@ class Flavor(NamedTuple):
 
 
 def _like(preset: str, longest: int, **changes: Any) -> Flavor:
-    return Flavor({"preset": preset, **changes}, longest)
+    return Flavor({"preset": preset, "mtp_layers": 0, **changes}, longest)
 
 
 _TINY = {"hidden": 256, "vocab": 2048}

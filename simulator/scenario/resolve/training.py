@@ -24,6 +24,8 @@ def resolve_job(
     schedule = "1f1b" if parallel.schedule == AUTO and mesh.pp == 1 else parallel.schedule
     if training.overlap.ep is None and schedule not in (None, "interleaved", "1f1b"):
         overlap.add("ep")  # wherever the schedule pairs passes of its own accord
+    if training.overlap.steps is None and schedule == "zb-h2":
+        overlap.add("steps")  # its paper's optimizer step has no barrier
     if training.overlap.pp is None:
         overlap.add("pp")  # but see `with_blocking_sends`
     if not framework.sharding.overlaps_at_stage_0 and parallel.zero == 0:

@@ -269,8 +269,10 @@ class Overlap(Section):
         (when.quiet(when.PP),),
     )
     ep: Flag | None = key(None, "paired passes hide all-to-alls (true for DualPipe, else false)")
-    steps: Flag = key(
-        False, "a stage steps its optimizer without waiting for the others", (when.PP,)
+    steps: Flag | None = key(
+        None,
+        "a stage steps its optimizer without waiting for the others (true for zb-h2, else false)",
+        (when.PP,),
     )
 
 
