@@ -82,10 +82,18 @@ class Job(Training):
         return self.sharding.fp32_weights and self.master_dtype == "fp32"
 
     @property
+    def fp32_frozen(self) -> bool:
+        """Whether the frozen weights that are not quantized are stored in fp32 too."""
+        base = self.lora.base if self.lora else ""
+        is_loaded_so = base == "nf4" and self.framework.layers.loads == "fp32"
+        return self.fp32_weights and (base == "fp32" or is_loaded_so)
+
+    @property
     def autocasts(self) -> bool:
         """Whether the residual stream is in fp32, and each GEMM casts its operands to 16 bits."""
         is_mixed = self.fp32_weights and self.activation_dtype != "fp32"
-        return is_mixed and self.sharding.autocast and not self.gathers_weights and not self.lora
+        is_mixed &= not self.lora or self.fp32_frozen
+        return is_mixed and self.sharding.autocast and not self.gathers_weights
 
     @property
     def is_compiled(self) -> bool:

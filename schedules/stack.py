@@ -80,11 +80,17 @@ class Layers:
     repeats_kv_when_unfused: bool = False  # unfused attention does, and has an fp32 softmax
     spells_out_gelu: bool = False  # GELU's tanh form runs as separate kernels
     fp32_adapters: bool = False  # each LoRA adapter casts, and saves, its own copy of its input
+    stacks_experts: bool = False  # in one tensor, which bitsandbytes leaves unquantized
+    # The dtype in which a model arrives, if the job does not build it: its checkpoint's, or fp32.
+    loads: Literal["", "16 bits", "fp32"] = ""
+    recompute: str = "none"  # the default of that key
     loss: str = "plain"
     # How `plain` upcasts the logits: in place, or to a copy that the fused loss makes too, or
     # to one that it avoids.
     logits: Literal["in place", "always copied", "copied"] = "in place"
     chunks_head: bool = False  # its chunked loss runs the head's GEMM by chunks too
+    # Its fused-linear loss runs on tiles of this many tokens and words, and recomputes each.
+    loss_tile: tuple[int, int] | None = None
 
     @property
     def fuses_all(self) -> bool:
@@ -110,6 +116,11 @@ class Framework:
     def title(self) -> str:
         """The stack's name in a sentence, such as "transformers on deepspeed"."""
         return f"{self.name} on {self.sharding.name}" if self.borrows else self.name
+
+    @property
+    def kin(self) -> str:
+        """The name that it shares with its other releases, and with what is built on it."""
+        return self.costs or self.name
 
     def on(self, sharding: Sharding) -> "Framework":
         """These layers on another framework's data parallelism."""

@@ -56,10 +56,21 @@ def activation_dtype_of(precision: str) -> str:
 
 
 def _master_dtype(known: Any) -> str:
+    sharding = known.framework.sharding
+    if known.framework.layers.loads == "16 bits" and sharding.fp32_weights:
+        # accelerate upcasts the weights under FSDP, and peft its adapters. fp16 needs fp32 ones.
+        is_upcast = known.zero >= sharding.fsdp_from_stage or known.given.get("lora") is not None
+        return "none" if known.precision == "bf16" and not is_upcast else "fp32"
     # Megatron takes 16-bit moments only in its precision-aware optimizer, which stores the master
     # copy as the 16 bits that the weight lacks.
     is_precision_aware = known.given.get("moment_dtype") not in (None, "fp32")
-    return "bf16" if known.framework.sharding.master_remainders and is_precision_aware else "fp32"
+    return "bf16" if sharding.master_remainders and is_precision_aware else "fp32"
+
+
+def _lora_base(known: Any) -> str:
+    stack = known.framework  # DeepSpeed casts the whole model to 16 bits
+    is_fp32 = stack.layers.loads == "fp32" and stack.sharding.fp32_weights
+    return "fp32" if is_fp32 and known.master_dtype == "fp32" else "bf16"
 
 
 def _grad_dtype(known: Any) -> str:
@@ -91,7 +102,9 @@ class Lora:
         aliases={"qproj": "q", "kproj": "k", "vproj": "v", "o": "out", "oproj": "out"},
     )
     base: str = key(
-        "bf16", "how the frozen weights are stored; nf4 is QLoRA", choices=("bf16", "nf4")
+        _lora_base,
+        "how the frozen weights are stored; nf4 is QLoRA (bf16; under trl, fp32)",
+        choices=("bf16", "nf4", "fp32"),
     )
 
 
@@ -129,7 +142,8 @@ class Training:
     # Model state
     master_dtype: str = key(
         _master_dtype,
-        "of the optimizer's copy of the weights (fp32; under megatron, bf16 with 16-bit moments)",
+        "of the optimizer's copy of the weights (fp32; under megatron, bf16 with 16-bit moments;"
+        " under transformers, none without FSDP, DeepSpeed or LoRA)",
         choices=("fp32", "bf16", "none"),
         aliases={**_ALIASES, "false": "none"},
         applies=(when.WEIGHTS, _HAS_MASTER),
@@ -195,8 +209,8 @@ class Training:
 
     # Recomputation and offload
     recompute: str = key(
-        "none",
-        "what the backward computes again",
+        lambda known: known.framework.layers.recompute,
+        "what the backward computes again (the framework's)",
         choices=("none", "selective", "per-op", "full"),
         aliases={"false": "none"},
         applies=(_SHAPE_TO_SELECT,),

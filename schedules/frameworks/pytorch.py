@@ -18,7 +18,6 @@ PYTORCH = Framework(
         grouped_gemm=True,
         recasts=True,
         fusions=frozenset({"norm"}),
-        loss="fused",  # the model's code is the user's; the published runs had a fused loss
         logits="copied",
     ),
     sharding=Sharding(

@@ -14,6 +14,7 @@ from schedules.frameworks import (
     torchtitan,
     torchtitan_0_2,
     transformers,
+    trl,
 )
 from schedules.frameworks.settings import listed_items
 from schedules.frameworks.statement import Statement
@@ -23,11 +24,11 @@ from schedules.stack import Framework
 
 _OWN = (
     *(megatron, deepspeed, pytorch, torchtitan, torchtitan_0_2),
-    *(transformers, maxtext, hai_llm, textbook),
+    *(transformers, trl, maxtext, hai_llm, textbook),
 )
-_PAIRS = (transformers.RELEASE_4, transformers.ON_DEEPSPEED, pytorch.ON_DEEPSPEED)
+_OTHERS = (*transformers.RELEASE_4, *(each.ON_DEEPSPEED for each in (transformers, trl, pytorch)))
 _STATEMENTS: Mapping[str, Statement] = {
-    each.framework.title: each for each in (*(module.STATEMENT for module in _OWN), *_PAIRS)
+    each.framework.title: each for each in (*(module.STATEMENT for module in _OWN), *_OTHERS)
 }
 FRAMEWORKS: Mapping[str, Framework] = {
     name: each.framework for name, each in _STATEMENTS.items() if not each.framework.borrows
@@ -52,7 +53,7 @@ def beyond_the_framework(job: Job, schedule: str | None) -> Iterator[Flaw]:
     """Whatever the job's stack refuses, or needs a plug-in for. None is one's own schedule."""
     stack = job.framework
     if stack.real and stack.title not in _STATEMENTS:
-        pairs = ", ".join(each.framework.title for each in _PAIRS)
+        pairs = ", ".join(title for title, each in _STATEMENTS.items() if each.framework.borrows)
         cause = f"{stack.name} on {stack.sharding.name}'s data parallelism is not a known stack"
         yield Flaw("training.sharding", cause, f"remove it; the known pairs are {pairs}")
     yield from _statement(stack).flaws(job, schedule)

@@ -1,24 +1,27 @@
-"""Hugging Face's Trainer on DDP, FSDP2 or DeepSpeed, as of transformers 5.27 and peft 0.22."""
+"""Hugging Face's Trainer on DDP, FSDP2 or DeepSpeed, as of transformers 5.27 and peft 0.22.
+
+`transformers-4` loads fp32 weights, steps the foreach AdamW, and has a module for each expert.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from schedules.frameworks import deepspeed, pytorch
 from schedules.frameworks.pytorch import PYTORCH
-from schedules.frameworks.statement import SOME, YES, Rule, Statement, Values
+from schedules.frameworks.statement import SOME, YES, Rule, Rules, Statement, Values
 from schedules.job import Job
+from schedules.stack import Framework
 
-TRANSFORMERS = replace(
+TRANSFORMERS_4 = replace(
     PYTORCH,
-    name="transformers",
+    name="transformers-4",
+    costs="transformers",
     layers=replace(
         PYTORCH.layers,
-        # AdamW is fused by default from PyTorch 2.8 on; `fusions: [optimizer]` gives that.
         fusions=frozenset(),
         repeats_kv_when_unfused=True,
         spells_out_gelu=True,
         fp32_adapters=True,
-        loss="plain",
         logits="always copied",
     ),
     sharding=replace(
@@ -29,24 +32,28 @@ TRANSFORMERS = replace(
         fused_optimizer=False,
     ),
 )
+TRANSFORMERS = replace(
+    TRANSFORMERS_4,
+    name="transformers",
+    layers=replace(TRANSFORMERS_4.layers, loads="16 bits", stacks_experts=True),
+    sharding=replace(TRANSFORMERS_4.sharding, fused_optimizer=True),
+)
 
 # What the models and TrainingArguments have, whoever's data parallelism they run on.
 _TRAINER: Values = {
     "training.lora": SOME,
-    "training.lora.base": ("nf4",),
     "training.attention": ("unfused",),
     "training.dropout": YES,
     "training.compile": YES,
     "training.recompute_layers": SOME,
     "training.fusions": ("norm", "rotary", "optimizer"),  # use_liger_kernel, and optim
-    "training.loss": ("fused", "fused-linear"),  # use_liger_kernel
 }
 _NATIVE: Values = {
-    **_TRAINER,
     **{f"parallel.{key}": SOME for key in ("tp", "cp", "ep", "shard_group", "bucket_size")},
     "parallel.zero": (2, 3),
     "parallel.cp_style": ("ring", "all-gather"),
     "training.precision": ("fp16", "tf32"),
+    "training.lora.base": ("nf4", "fp32"),
     "training.master_dtype": ("none",),
     "training.moment_dtype": ("bf16", "fp16"),
     "training.optimizer": ("adam8bit",),
@@ -73,14 +80,21 @@ def _fsdp_rules(job: Job, schedule: str | None) -> Iterator[Rule]:
     yield "parallel.ep", is_odd, cause, "set parallel.zero: 3, or change ep"
 
 
-_RULES = (_checkpoint_rules, pytorch.loss_rules)
-_OWN_RULES = (deepspeed.offload_rules, *_RULES, _fsdp_rules, pytorch.fsdp_rules)
-STATEMENT = Statement(TRANSFORMERS, _NATIVE, rules=_OWN_RULES)
-ON_DEEPSPEED = Statement(
-    TRANSFORMERS.on(deepspeed.DEEPSPEED.sharding),
-    {**_TRAINER, **deepspeed.ENGINE, "training.optimizer": ("adam8bit", "muon")},
-    rules=(*_RULES, deepspeed.engine_rules),
-)
-RELEASE_4 = Statement(
-    replace(TRANSFORMERS, name="transformers-4", costs="transformers"), _NATIVE, rules=_OWN_RULES
-)
+def statements(framework: Framework, losses: tuple[str, ...], *rules: Rules) -> list[Statement]:
+    """What a Trainer with these losses can run: on DDP or FSDP, and on DeepSpeed."""
+    trainer, rules = {**_TRAINER, "training.loss": losses}, (_checkpoint_rules, *rules)
+    on_pytorch = (deepspeed.offload_rules, *rules, _fsdp_rules, pytorch.fsdp_rules)
+    quantized = {"training.lora.base": ("nf4",), "training.optimizer": ("adam8bit", "muon")}
+    return [
+        Statement(framework, {**trainer, **_NATIVE}, rules=on_pytorch),
+        Statement(
+            framework.on(deepspeed.DEEPSPEED.sharding),
+            {**trainer, **deepspeed.ENGINE, **quantized},
+            rules=(*rules, deepspeed.engine_rules),
+        ),
+    ]
+
+
+_LIGER = ("fused", "fused-linear")  # use_liger_kernel
+STATEMENT, ON_DEEPSPEED = statements(TRANSFORMERS, _LIGER, pytorch.loss_rules)
+RELEASE_4 = statements(TRANSFORMERS_4, _LIGER, pytorch.loss_rules)

@@ -61,6 +61,9 @@ def head(ctx: Context, owns_table: bool) -> Layer:
     project = column(ctx, "head", hidden, {"head": vocab * tp}, quantized=False)
     if kind.chunks_head:
         project = _by_chunks(project, kind.chunks)
+    if kind.reruns_head:
+        again = run("head", *kernels_of(project.forward))
+        project = replace(project, input_grad=again + project.input_grad)
     loss = _loss(ctx, kind, ctx.tokens * vocab)
     normed = norm(ctx, "head", ctx.own_tokens, hidden, of_stream=True)
     shared = replace(project, weights=())

@@ -56,10 +56,14 @@ def adapters(
     return added
 
 
+def is_packed(ctx: Context, of_experts: bool) -> bool:
+    """Whether a layer's matrices are stored in 4 bits. bitsandbytes replaces only nn.Linear."""
+    lora = ctx.training.lora
+    return bool(lora and lora.base == "nf4" and not (of_experts and ctx.style.stacks_experts))
+
+
 def expansion(ctx: Context, elements: int) -> list[Kernel]:
     """The kernel that expands 4-bit weights to 16 bits, which runs at each of their uses."""
-    if not ctx.training.lora or ctx.training.lora.base != "nf4":
-        return []
     return [Elementwise("cast", elements * (BYTES["nf4"] + ctx.element_bytes), 2)]
 
 
@@ -67,11 +71,10 @@ def frozen(ctx: Context, part: Part) -> Part:
     """The part with all its weights frozen but its adapters, if the job trains adapters."""
     if not ctx.training.lora:
         return part
-    packed = "nf4" if ctx.training.lora.base == "nf4" else None
-    weights = (
-        weight
-        if weight.name == _ADAPTER
-        else weight._replace(trained=False, dtype=packed if weight.gemm_dtype else None)
-        for weight in part.weights
-    )
+
+    def freeze(weight: Weight) -> Weight:
+        packs = weight.gemm_dtype and is_packed(ctx, weight.expert)
+        return weight._replace(trained=False, dtype="nf4" if packs else None)
+
+    weights = (each if each.name == _ADAPTER else freeze(each) for each in part.weights)
     return replace(part, weights=tuple(weights))

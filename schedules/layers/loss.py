@@ -19,6 +19,7 @@ class Loss(NamedTuple):
     backward_traffic: float
     chunks: int = 1  # it runs on this many pieces of the microbatch, one after another
     chunks_head: bool = False  # and so does the head's GEMM
+    reruns_head: bool = False  # the backward computes the logits again
 
     @property
     def peak(self) -> float:
@@ -56,8 +57,19 @@ def _chunked(ctx: Context) -> Loss:
 
 def _fused_linear(ctx: Context) -> Loss:
     """Liger's: the head and a fused loss run by chunks whose logits are about the input's size."""
+    if ctx.style.loss_tile:
+        return _tiled(ctx, *ctx.style.loss_tile)
     chunks, size = -(-ctx.model.vocab // ctx.mesh.tp // ctx.hidden), ctx.element_bytes
     return Loss(0, size / chunks, size / chunks, 3 * size, 0, chunks, chunks_head=True)
+
+
+def _tiled(ctx: Context, tokens: int, words: int) -> Loss:
+    """TRL's: one tile of logits exists at a time, and the head's gradients are summed in fp32."""
+    vocab, size = ctx.model.vocab / ctx.mesh.tp, ctx.element_bytes
+    chunks = -(-ctx.tokens // tokens)
+    tile = size * min(1, tokens / ctx.tokens) * min(1, words / vocab)
+    sums = 4 * ctx.hidden * (1 / vocab + (0 if ctx.training.lora else 1 / ctx.tokens))
+    return Loss(0, tile, tile + sums, size, 2 * size, chunks, chunks_head=True, reruns_head=True)
 
 
 LOSSES: Mapping[str, Callable[[Context], Loss]] = {

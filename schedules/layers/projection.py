@@ -44,7 +44,8 @@ def linear(
     cast_input = [] if in_one_kernel else casts(ctx, precision, count * rows * inputs)
     cast_gradient = [] if in_one_kernel else casts(ctx, precision, count * rows * width)
     prepare: list[Kernel] = [*weight_casts(ctx, precision, elements)]
-    prepare += lora.expansion(ctx, elements) if quantized else []
+    is_packed = quantized and lora.is_packed(ctx, bool(experts))
+    prepare += lora.expansion(ctx, elements) if is_packed else []
 
     def forward_of(widths: Mapping[str, int]) -> list[Kernel]:
         return [*cast_input, *prepare, *(product(rows, n, inputs) for n in widths.values())]
@@ -79,6 +80,8 @@ def linear(
         forward, input_grad = forward + added_by.forward, input_grad + added_by.input_grad
         weight_grad, saved = added_by.weight_grad, added_by.saved
         weights += added_by.weights
+        if ctx.autocasts and quantized and not is_packed:  # the input's gradient needs it
+            saved.append(Saved(f"{label} cast weight", elements * ctx.element_bytes))
     kept = {each: n for each, n in outputs.items() if keeps(ctx, each, bool(experts))}
     rest = {each: n for each, n in outputs.items() if each not in kept}
     expanded_bytes = (

@@ -23,7 +23,7 @@ def stored_bytes(job: Job, weight: Weight) -> float:
     """The bytes of each element of a weight, as it is stored."""
     if weight.dtype:
         return BYTES[weight.dtype]
-    return 4 if job.fp32_weights and weight.trained else job.element_bytes
+    return 4 if (job.fp32_weights if weight.trained else job.fp32_frozen) else job.element_bytes
 
 
 def gathered_bytes(job: Job, weight: Weight) -> float:

@@ -62,6 +62,7 @@ def passing_gradients(schedule: RankSchedule) -> Passing:
 def _memory(job: Job, layer: Layer) -> tuple[Memory, Memory]:
     """A layer's gradients, and autocast's copies of its weights."""
     gradients = sum(w.elements * state_bytes(job, w).gradients for w in layer.weights)
-    cast = sum(w.elements for w in layer.weights if len(w.shape) > 1 and "embedding" not in w.name)
+    trained = (w for w in layer.weights if w.trained)  # autocast caches no frozen weight's copy
+    cast = sum(w.elements for w in trained if len(w.shape) > 1 and "embedding" not in w.name)
     copies = cast * job.element_bytes if job.autocasts else 0
     return Memory(gradients=round(gradients)), Memory(buffers=copies)

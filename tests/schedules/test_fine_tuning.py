@@ -50,7 +50,8 @@ def test_fsdp_gathers_frozen_weights_and_reduces_only_adapters(zero, frozen_gath
         ({"optimizer": "adam8bit"}, [2, 2, 4 + 2 + 8 / 256]),
         ({"framework": "deepspeed", "master_dtype": "bf16", "moment_dtype": "bf16"}, [2, 2, 6]),
         ({"framework": "megatron", "grad_dtype": "bf16", "moment_dtype": "bf16"}, [2, 2, 6]),
-        ({"framework": "transformers"}, [4, 4, 8]),
+        ({"framework": "transformers-4"}, [4, 4, 8]),
+        ({"framework": "transformers"}, [2, 2, 4]),
     ],
 )
 def test_bytes_for_each_parameter(training, each):

@@ -16,9 +16,9 @@ def published_evidence(traits: Traits, runs: Sequence[MeasuredRun]) -> str:
     alike = [
         run
         for run in on_chip
-        if (run.traits.framework, run.traits.has_experts) == (traits.framework, traits.has_experts)
+        if (run.traits.kin, run.traits.has_experts) == (traits.kin, traits.has_experts)
     ]
-    kind = f"a {model} model under {traits.framework}"
+    kind = f"a {model} model under {traits.kin}"
     if alike:
         count = "1 published run is" if len(alike) == 1 else f"{len(alike)} published runs are"
         first = f"{count} like this job: {kind}, {_where(alike)}, {_missed(alike)}."

@@ -54,7 +54,7 @@ def unchecked(traits: Traits, runs: Sequence[MeasuredRun]) -> list[Unchecked]:
         found.append(Unchecked(f"the {traits.gpu.upper()}", _UNCHECKED_CHIP))
     elif not any(is_same_chip(each, traits) for each in known):
         found.append(Unchecked(f"the {traits.gpu.upper()}"))
-    if all(each.framework != traits.framework for each in known):
+    if all(each.kin != traits.kin for each in known):
         found.append(Unchecked(f"the {traits.framework} framework"))
     new = traits.features.difference(*(each.features for each in known))
     found += map(Unchecked, sorted(feature.words for feature in new))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from schedules.frameworks.registry import FRAMEWORKS
 from schedules.kernels import QUANTIZED
 from schedules.ops import AXES
 from simulator.scenario.resolve.setup import Setup
@@ -52,6 +53,11 @@ class Traits:
     layout: tuple[int, ...]  # tp, cp, ep, pp and the ZeRO stage
     features: frozenset[Feature]
     slowed_links: bool = False  # by a calibration, which cannot tell NVLink from the NICs
+
+    @property
+    def kin(self) -> str:
+        """Frameworks that run the same kernels, such as two releases of one, check each other."""
+        return FRAMEWORKS[self.framework].kin
 
     @property
     def has_experts(self) -> bool:

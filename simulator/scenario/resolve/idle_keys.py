@@ -13,7 +13,6 @@ from schedules.job import Job, training_values
 from schedules.kernels import QUANTIZED
 from schedules.keys import Condition, Idle, keys_of
 from schedules.layers.experts import Routing
-from schedules.layers.loss import LOSSES
 from schedules.optimizers.registry import OPTIMIZERS
 from schedules.pipelines.actions import Pair
 from schedules.pipelines.registry import AUTO, SCHEDULES
@@ -23,10 +22,8 @@ from simulator.scenario.read.source import Source
 from simulator.scenario.resolve.pipeline import Pipeline
 from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.fields import Applies, Section, all_keys
-from simulator.units import format_bytes
 from topologies.hardware.gpus import GPUS, Gpu
 
-_NOTABLE_MEMORY = 0.1  # of the GPU's
 _MANY_MICROBATCHES = 4096  # eight times the most in the table of published runs
 
 
@@ -178,9 +175,3 @@ def _doubts(section: schema.JobSection, job: Job, gpu: Gpu) -> Iterator[Problem]
     if "step" in job.cuda_graphs and job.data and job.packing == "padded":
         cause = "step cannot be captured while microbatches differ in length"
         yield Problem("training.cuda_graphs", cause, "pack the documents")
-    if job.loss == "fused" and job.model.has_shape and not _given(section, "training.loss"):
-        each = LOSSES["plain"](job.context).peak - LOSSES["fused"](job.context).peak
-        more = each * job.context.tokens * job.model.vocab / job.mesh.tp
-        if more > _NOTABLE_MEMORY * gpu.memory_bytes:
-            cause = f"is assumed to be fused; a plain one takes up to {format_bytes(more)} more"
-            yield Problem("training.loss", cause, "say which: plain, fused or chunked")
