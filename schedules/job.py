@@ -113,7 +113,9 @@ class Job(Training):
         if kernel == "experts":  # Transformer Engine has that kernel only for Blackwell
             is_there = self.on_ideal_gpu or self.gpu_architecture.startswith("blackwell")
             return is_there and kernel in self.fusions
-        return self.is_compiled or kernel in self.fusions or kernel in self.framework.layers.fusions
+        style = self.framework.layers
+        comes_along = "norm" in self.fusions and kernel in style.with_fused_norm
+        return self.is_compiled or comes_along or kernel in self.fusions or kernel in style.fusions
 
 
 def training_values(

@@ -19,6 +19,7 @@ TRANSFORMERS_4 = replace(
     layers=replace(
         PYTORCH.layers,
         fusions=frozenset(),
+        with_fused_norm=frozenset({"activation"}),  # Liger Kernel
         repeats_kv_when_unfused=True,
         spells_out_gelu=True,
         fp32_adapters=True,
