@@ -77,6 +77,24 @@ def test_what_we_do_not_model_is_listed():
     ]
 
 
+def test_sizes_that_the_trainer_picks_draw_no_warning():
+    sizes = "reduce_bucket_size stage3_prefetch_bucket_size stage3_param_persistence_threshold"
+    zero = {"stage": 3} | dict.fromkeys(sizes.split(), "auto")
+    found = imported({MICRO: 1, "bf16": {"enabled": True}, "zero_optimization": zero})
+    assert summary(found.scenario)["warnings"] == []
+
+
+def test_a_switch_that_is_on_by_default_is_listed_when_it_is_off():
+    off = {"offload_optimizer": {"device": "cpu", "pin_memory": False}}
+    zero = {"stage": 3, "memory_efficient_linear": False, "zero_quantized_weights": False} | off
+    found = imported({MICRO: 1, "zero_optimization": zero})
+    assert found.not_modelled == [
+        "zero_optimization.memory_efficient_linear: false",
+        "zero_optimization.offload_optimizer.pin_memory: false",
+    ]
+    assert found.ignored == ["zero_optimization.zero_quantized_weights"]
+
+
 @pytest.mark.parametrize(
     ("text", "said"),
     [
@@ -87,6 +105,11 @@ def test_what_we_do_not_model_is_listed():
         ('{"bf16": {"enabled": true}, "fp16": {"enabled": true}}', "keep one"),
         ('{"zero_optimization": {"stage": 4}}', "use 0 to 3"),
         ('{"model_type": "llama"}', "has no DeepSpeed keys"),
+        (f"# a trainer's\n{TOTAL}: 8\n{STEPS}: 2\n", "opens with"),
+        ("zero_optimization:\n  stage: 3\n", "opens with"),
+        (f'{{"bf16": true, "{STEPS}": 2}}', "bf16 is a table"),
+        (f'{{"{TOTAL}": 8, "global_step": 50, "epoch": 1.0}}', "keys such as 'epoch'"),
+        (f'{{"{STEPS}": 2, "train_file": "a.jsonl"}}', "has no DeepSpeed keys"),
     ],
 )
 def test_a_faulty_config_is_refused(text, said):

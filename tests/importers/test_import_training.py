@@ -97,13 +97,20 @@ def test_16_bit_master_weights_and_moments_shrink_the_state(config, each):
     assert state_bytes(found) == pytest.approx(each)
 
 
-def test_deepspeeds_bf16_optimizer_is_sharded_at_stage_0():
-    for found in (deepspeed({"stage": 0}), megatron("--deepspeed --zero-stage 0")):
+def test_deepspeeds_bf16_optimizer_is_sharded_at_stage_0_only_in_its_pipeline_engine():
+    """runtime/engine.py's `_do_optimizer_sanity_check` picks it under `pipeline_parallelism`."""
+    piped = {"pipeline": {"stages": 2}}
+    for found in (deepspeed({"stage": 0}, piped), megatron("--deepspeed --zero-stage 0")):
         assert found.scenario["parallel"]["zero"] == 1
         assert not found.scenario["training"]["overlap"]["dp"]
         assert any("parallel.zero=0" in note for note in found.assumed)
-    in_fp16 = deepspeed({"stage": 0}, {"bf16": {}, "fp16": {"enabled": True}})
-    for found in (in_fp16, deepspeed({}, None, {"parallel.zero": 0}), megatron("")):
+    in_fp16 = deepspeed({"stage": 0}, piped | {"bf16": {}, "fp16": {"enabled": True}})
+    for found in (
+        in_fp16,
+        deepspeed({"stage": 0}),
+        deepspeed({}, piped, {"parallel.zero": 0}),
+        megatron(""),
+    ):
         assert found.scenario["parallel"]["zero"] == 0
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from schedules.training import activation_dtype_of
 from simulator.errors import refuse
 from simulator.importers.context import KEY
+from simulator.importers.deepspeed.foreign import check_is_deepspeeds
 from simulator.importers.deepspeed.json_text import Config, read_config
 from simulator.importers.draft import Draft, Imported, finish, missing, start
 from simulator.scenario.read.source import Source
@@ -18,18 +19,24 @@ _ZERO = "zero_optimization."
 _MICS = f"{_ZERO}mics_shard_size"
 _DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "bfp16": "bf16"}
 _BF16 = ("bf16", "bfloat16")  # the two names of its section
-_KNOWN = re.compile(r"train_|gradient_acc|zero_optimization|b?fp?16|bfloat16|optimizer\.")
 # In other sections, such as `pipeline` and `expert_parallel`, "auto" is DeepSpeed's own value.
-_BY_TRAINER = re.compile(rf"{_KNOWN.pattern}|scheduler\.|gradient_clipping")
+_BY_TRAINER = re.compile(
+    r"train_|gradient_|zero_optimization|b?fp?16|bfloat16|optimizer\.|scheduler\."
+)
 _HARMLESS = re.compile(
     r"(optimizer\.params|scheduler|tensorboard|wandb|comet|csv_monitor|flops_profiler"
     r"|comms_logger|checkpoint|fp16|bf16|bfloat16)\..*|steps_per_print|wall_clock_breakdown"
     r"|gradient_clipping|dump_state|prescale_gradients|gradient_predivide_factor|memory_breakdown"
-    r"|zero_allow_untested_optimizer|.*on_model_save|.*\.pin_memory|.*ignore_unused_parameters"
+    r"|zero_allow_untested_optimizer|.*on_model_save|.*ignore_unused_parameters"
+    r"|zero_force_ds_cpu_optimizer|.*load_from_fp32_weights"
     r"|expert_parallel\.(autoep_size|preset_model|comm_max_tokens_per_rank)"
 )
-# What the simulator does anyway.
-_USUAL = ("contiguous_gradients", "reduce_scatter", "allgather_partitions")
+# These switches are on by default, and are simulated so. Any other is simulated as off.
+_USUAL = (
+    *("contiguous_gradients", "reduce_scatter", "allgather_partitions", "compute_grad_norm"),
+    *("use_multi_rank_bucket_allreduce", "memory_efficient_linear", "override_module_apply"),
+    *("pin_memory", "pipe_partitioned", "grad_partitioned", "managed_gradient_accumulation"),
+)
 _DEFAULT_SIZES = {
     "allgather_bucket_size": 5e8,
     "reduce_bucket_size": 5e8,
@@ -51,9 +58,7 @@ def import_deepspeed(
     if variables:
         raise refuse("--var", "a DeepSpeed config has no variables", "use --set KEY=VALUE")
     config = read_config(text, source)
-    if not any(map(_KNOWN.match, config.values)):
-        cause = "has no DeepSpeed keys, such as train_batch_size or zero_optimization"
-        raise config.refusal("", cause, "give the file that --deepspeed_config names")
+    check_is_deepspeeds(config)
     if not config.is_auto(_MICS) and config.whole(_MICS, least=-1) > 0:
         cause = "asks for MiCS, which DeepSpeed 0.20 has removed and refuses"
         fix = "remove it; to simulate an older release, add --set parallel.shard_group=N"
@@ -294,15 +299,19 @@ def _hidden(draft: Draft) -> int:
 
 def _sort_rest(draft: Draft, config: Config) -> None:
     for key, value in config.values.items():
-        is_usual = key.removeprefix(_ZERO) in _USUAL
+        is_usual = key.rpartition(".")[2] in _USUAL
         is_off = (
             value is False or value == "none" or (key.endswith("partition_size") and value == 1)
         )
         is_adam = key == "optimizer.type" and re.fullmatch("(fused|cpu)?adamw?", str(value).lower())
-        if key in config.asked or key.endswith("16.enabled") or key.startswith(f"{KEY}."):
+        is_read = key in config.asked or key.removesuffix(".enabled") in ("fp16", *_BF16)
+        if is_read or key.startswith(f"{KEY}."):
             continue
-        is_default = _DEFAULT_SIZES.get(key.removeprefix(_ZERO)) == value
-        if _HARMLESS.fullmatch(key) or is_adam or is_default or is_off != is_usual:
+        # For "auto" the Trainer takes a size near one of a layer's matrices.
+        size = _DEFAULT_SIZES.get(key.removeprefix(_ZERO))
+        is_default = size is not None and value in (size, "auto")
+        is_idle = key.endswith(".pin_memory") and not draft.get("training.offload")
+        if _HARMLESS.fullmatch(key) or is_idle or is_adam or is_default or is_off != is_usual:
             draft.ignored.append(key)
         else:
             shown = str(value).lower() if isinstance(value, bool) else str(value)[:60]

@@ -1,5 +1,6 @@
 """A DeepSpeed config's text as values by dotted key. DeepSpeed reads it as Hjson."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,10 @@ from simulator.errors import Problem, ScenarioError, refuse, refuse_file, restat
 from simulator.importers.shell.unknowns import Unresolved
 from simulator.scenario.read.yaml_text import MAX_DEPTH
 from simulator.scenario.schema import fields
+
+WRONG_FILE_FIX = "give the JSON file that --deepspeed or --deepspeed_config names"
+# Hjson needs no outer braces, so it would read a YAML file too, and lose its nesting.
+_OPENS_AS_JSON = re.compile(r"(?:\s|(?:#|//)[^\n]*|/\*.*?\*/)*+[{\[]", re.DOTALL)
 
 
 @dataclass
@@ -81,6 +86,8 @@ def read_config(text: str, source: str) -> Config:
         elif value is not None:
             yield key, "[...]" if isinstance(value, list) else value
 
+    if not _OPENS_AS_JSON.match(text):
+        raise refuse_file(source, "is not a DeepSpeed config, which opens with {", WRONG_FILE_FIX)
     try:
         data = hjson.loads(text, object_pairs_hook=table)
     except ScenarioError:
