@@ -74,7 +74,6 @@ NEVER = ("use_cache", "return_dict", "is_", "output_", "add_cross", "use_mamba_k
 
 def nested(kind, random):
     """What a family needs beyond small values under its own top-level keys."""
-    towers = {"num_hidden_layers": 2, "num_blocks": 1}
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
     sections = {"rope_parameters": rope}
     return {
@@ -91,7 +90,6 @@ def nested(kind, random):
         "qwen2_5_vl_text": sections,
         "mamba2": {"head_dim": 64},
         "helium": {"head_dim": 32},
-        "phi4_multimodal": {"vision_config": towers, "audio_config": towers},
         "gemma4_text": {"global_head_dim": 96, "num_global_key_value_heads": 1},
         "gemma4_unified_text": {"num_global_key_value_heads": 1},
     }.get(kind, {})

@@ -17,7 +17,6 @@ from simulator.scenario.huggingface.shape import model_keys
 from simulator.scenario.huggingface.suggestion import suggestion
 from simulator.scenario.huggingface.table import Family
 
-_DECODERS = ("text_config", "llm_config", "language_config")  # where a wrapper keeps its decoder
 _NESTED = ("attn_config", "ffn_config", "linear_attn_config")
 _TIED = "tie_word_embeddings"
 # Keys of a scenario that mean something only beside another.
@@ -57,11 +56,13 @@ def read_config(given: Config) -> Reading:
 
 def _decoder(given: Config) -> Config:
     """The decoder's keys, with those of its nested tables as `table.key`."""
-    name = next((each for each in _DECODERS if given.get(each)), "")
+    name = next((each for each in unread.DECODERS if given.get(each)), "")
     text = given[name] if name else given
     if str(given.get("model_type")).endswith("_assistant"):
         cause = "a drafter, which reads another model's keys and values, is not modelled"
         raise ConfigError(cause, "give the config of the model that it assists")
+    if given.get("model_type") in ("phi4_multimodal", "phi4mm"):
+        raise ConfigError("always has vision and audio encoders, which are not modelled")
     if not isinstance(text, Mapping):
         raise ConfigError(f"{name} should be a table of keys", "mend that value")
     config: dict[str, Any] = {}

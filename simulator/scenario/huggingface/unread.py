@@ -30,6 +30,7 @@ _HARMLESS = re.compile(
 # Keys that are harmless at this value, which is what is modelled.
 _USUAL = {"moe_layer_freq": 1, "use_bidirectional_attention": "vision", "is_causal": True}
 _MTP = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+DECODERS = ("text_config", "llm_config", "language_config")  # where a wrapper keeps its decoder
 _TOWERS = ("vision_config", "audio_config")
 _ASIDE = (*_MTP, *_TOWERS, "quantization_config")
 _A_SIZE = re.compile(r"(size|dim|width|rank|heads|layers|experts)$")
@@ -105,11 +106,18 @@ def _agrees(setting: str, value: object, s: Settings, keys: Keys) -> bool:
     return value in (getattr(s, setting), (keys | built).get(setting))
 
 
+def text_only(name: str) -> Flaw:
+    """The warning that a multimodal model's figures are not the whole model's."""
+    cause = f"only the text decoder of {name} is simulated: the parameters, memory and time"
+    fix = "leave room for them, and count an image's tokens in batch.seq_len"
+    return Flaw("", f"{cause} of its vision or audio encoders are left out", fix)
+
+
 def left_out(*configs: Config) -> Iterator[Flaw]:
     """Warn of the parts of a checkpoint that are not simulated."""
     given = {key: value for config in configs for key, value in config.items() if value}
-    if towers := [key for key in _TOWERS if key in given]:
-        yield Flaw("", f"only the text decoder is simulated, without {listed(towers)}")
+    if configs[0].keys() & DECODERS or given.keys() & _TOWERS:
+        yield text_only(str(configs[0].get("model_type") or "this model")[:60])
     if "quantization_config" in given:
         cause = "quantization_config describes the checkpoint, and is not used for training"
         yield Flaw("", cause, "set training.precision, or training.lora.base for QLoRA")

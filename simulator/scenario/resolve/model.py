@@ -9,9 +9,11 @@ from schedules.layers.timed import Timed
 from schedules.models.assembly import ModelError, model_of, timed_model
 from schedules.models.model import Model
 from simulator.errors import Problem, ScenarioError, refuse, refuse_file, restating
+from simulator.scenario.huggingface import hub
 from simulator.scenario.huggingface.presets import preset, presets
 from simulator.scenario.huggingface.reader import read_config
 from simulator.scenario.huggingface.settings import ConfigError
+from simulator.scenario.huggingface.unread import text_only
 from simulator.scenario.read.files import read_json
 from simulator.scenario.read.source import Source
 from simulator.scenario.schema import sections as schema
@@ -43,12 +45,23 @@ def _named(name: str, source: Source) -> tuple[Model, list[Flaw]]:
     if squashed(name) in known:
         return preset(known[squashed(name)]), []
     path = source.file("model.preset", name)
+    if not os.path.exists(path) and hub.NAME.fullmatch(name):
+        return _from_hub(name)
     if not os.path.exists(path):
         fix = nearest_name(name, presets())
         if name.endswith(".json") or os.sep in name:
             fix = "check the path; a Hugging Face model needs its config.json on disk"
         raise refuse("model", f"{name!r} is neither a preset nor a file", fix)
     return _from_file(path / "config.json" if path.is_dir() else path)
+
+
+def _from_hub(name: str) -> tuple[Model, list[Flaw]]:
+    if cached := hub.cached_config(name):
+        return _from_file(cached)
+    if same := hub.preset_named(name):
+        return preset(same), [text_only(name)] * bool(hub.WITH_VISION.match(same))
+    fix = f"check the path, or fetch a Hugging Face model with `hf download {name} config.json`"
+    raise refuse("model", f"{name!r} is neither a preset nor a file", fix)
 
 
 def _from_file(path: Path) -> tuple[Model, list[Flaw]]:
