@@ -16,6 +16,7 @@ from simulator.outcome.simulated import SimulatedOutcome
 from simulator.outcome.trust.estimate import TIMES_GIVEN, why_no_range
 from simulator.scenario.resolve.spelled_out import resolved_scenario
 from simulator.units import format_time
+from simulator.version import VERSION
 
 SUMMARY_VERSION = 1
 _WAITS_LISTED = 200
@@ -27,6 +28,7 @@ def summary_of(outcome: SimulatedOutcome, explained: bool = True) -> dict[str, A
     usable, verdict = usable_bytes(fullest), memory_verdict(fullest)
     return {
         "version": SUMMARY_VERSION,
+        "release": VERSION,
         "name": outcome.name,
         "status": "aborted" if outcome.abort else "ok",
         "gpus": outcome.gpus,

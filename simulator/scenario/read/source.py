@@ -12,6 +12,7 @@ import networkx as nx
 
 from simulator.errors import Problem, ScenarioError, refuse, refuse_file, restating, suggest
 from simulator.scenario.read import yaml_text
+from simulator.scenario.read.earlier import as_meant
 from simulator.scenario.read.files import as_path, as_unicode, read_json, read_text
 from simulator.units import shown
 
@@ -122,7 +123,7 @@ def load(
             raise refuse("", "overrides should be a mapping", 'write {"parallel.tp": 8}')
         _check_size([data, overrides])
         if _is_summary(data):
-            data = data["scenario"]
+            data = as_meant(data["scenario"], data)
             source.places = {k.removeprefix("scenario."): v for k, v in source.places.items()}
         source.data = _nested(data, "", 0)
         _override(source, overrides or {})

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from simulator import units
 from simulator.errors import ScenarioError, refuse
+from simulator.scenario.read.earlier import as_meant
 from simulator.scenario.schema.fields import (
     Count,
     Reads,
@@ -15,6 +16,7 @@ from simulator.scenario.schema.fields import (
     ranged,
     validated,
 )
+from simulator.version import VERSION
 
 FACTORS = ("gemm", "attention", "elementwise", "launch", "network")
 FACTOR_RANGE = (0.05, 20.0)
@@ -43,12 +45,13 @@ class Basis(Section):
     covariance: Annotated[list[_Covariances], _FIVE]  # of their logarithms
     scatter: Annotated[float, ranged(units.number, 0, 100)]  # of the logarithm of a run's time
     stacks: list[Stack]
+    release: Text = VERSION  # of clustersim, in whose names the file is written
 
 
 def _basis(value: Any) -> dict[str, Any]:
     """Keep a calibration's basis as plain data, as its keys are not for users to write."""
     try:
-        return validated(Basis, value).model_dump()
+        return validated(Basis, as_meant(value, value)).model_dump()
     except ScenarioError:
         fix = "remove it, or give the file to `clustersim calibrate` to fit it again"
         raise refuse("", "is not as `clustersim calibrate` wrote it", fix) from None
