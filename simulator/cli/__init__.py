@@ -7,6 +7,7 @@ import atexit
 import gc
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Annotated
 
 import typer
@@ -25,6 +26,7 @@ from simulator.cli import (
     run,
 )
 from simulator.cli.common import exiting_cleanly
+from simulator.cli.signals import stopping_as_on_ctrl_c
 from simulator.cli.streams import guard_standard_streams
 from simulator.version import VERSION
 
@@ -83,5 +85,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)
     os.environ["MPLBACKEND"] = "agg"  # whatever the user's settings say, no command needs a display
-    with exiting_cleanly():
+    with stopping_as_on_ctrl_c() if arguments is None else nullcontext(), exiting_cleanly():
         app(args=arguments, prog_name="clustersim")

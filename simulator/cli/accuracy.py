@@ -1,15 +1,14 @@
 """`clustersim validate` and `calibrate`."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from simulator.cli.common import json_text, note, print_json, print_view, warn, write_plot
-from simulator.cli.options import AsJson, OverridesOption, parse_overrides
+from simulator.cli.common import json_text, note, picture, print_json, print_view, warn
+from simulator.cli.options import AsJson, Force, OverridesOption, parse_overrides
 from simulator.cli.progress import shown_progress
-from simulator.errors import Problem, refuse, refuse_file, suggest
+from simulator.errors import Problem, refuse, suggest
 
 _TABLE = "A table with a run in each row: dotted scenario keys, and measured.step_time."
 _MEASUREMENTS = (
@@ -32,11 +31,12 @@ def validate(
         typer.Option("--out", metavar="DIR", help="Write validation.json and accuracy.png there."),
     ] = None,
     overrides: OverridesOption = None,
+    force: Force = False,
     as_json: AsJson = False,
 ) -> None:
     """Report the error against measured runs."""
     with shown_progress() as progress:
-        from simulator.scenario.read.files import prepare_folder, write_text
+        from simulator.cli.destination import claim
         from simulator.studies.accuracy import validation
         from simulator.studies.accuracy.run_tables import published_runs, read_runs
         from simulator.views.text.accuracy import validation_view
@@ -50,15 +50,15 @@ def validate(
                     "--family", f"the table has no family {family!r}", suggest(family, known)
                 )
         chosen = [run for run in runs if run.family in (families or known)]
-        prepare_folder(out)
+        names = "validation.json", "accuracy.png"
+        folder = out and claim(out, names, [table] if table else [], force)
         report = validation.validate(chosen, parse_overrides(overrides), progress)
         if not table and not overrides:
             report["left_out_error"] = validation.left_out_error(report["families"])
-        if out:
-            write_text(out / "validation.json", json_text(report))
+        if folder:
             from simulator.views.plots.accuracy import plot_accuracy
 
-            write_plot(out / "accuracy.png", plot_accuracy(report))
+            folder.write({names[0]: json_text(report), names[1]: picture(plot_accuracy(report))})
     print_json(report) if as_json else print_view(validation_view(report))
     warn(warnings)
 
@@ -77,25 +77,21 @@ def calibrate(
         Path, typer.Option("--out", metavar="FILE", help="Where to write the factors.")
     ] = Path("calibration.yaml"),
     overrides: OverridesOption = None,
+    force: Force = False,
     as_json: AsJson = False,
 ) -> None:
     """Fit efficiency factors to your own runs."""
     with shown_progress() as progress:
-        from simulator.scenario.read.files import prepare_folder, read_text, write_text
-        from simulator.scenario.resolve.calibration import FILE_HEADER, MAX_FILE_BYTES
+        from simulator.cli.destination import claim_file
         from simulator.studies.accuracy.mixed_calibration import calibrate_files
         from simulator.views.text.accuracy import calibration_view
 
         warnings: list[Problem] = []
-        text = read_text(out, MAX_FILE_BYTES) if os.path.exists(out) else ""
-        if text and not text.startswith(FILE_HEADER):
-            cause = "exists, and is not a calibration"
-            raise refuse_file(out, cause, "choose another --out")
-        prepare_folder(out.parent)
+        write = claim_file(out, [], force)  # a calibration may be read, added to and replaced
         keys = parse_overrides(overrides)
         calibrated = calibrate_files(table, scenario, keys, progress, warnings)
         report = calibrated.report
-        write_text(out, calibrated.file_text)
+        write(calibrated.file_text)
     if as_json:
         print_json(report | {"file": str(out)})
     else:

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from math import isfinite
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from simulator.cli.streams import print_lookalikes
@@ -68,13 +67,11 @@ def warn(problems: Iterable[Problem]) -> None:
         note(f"warning: {problem}")
 
 
-def write_plot(path: Path, ax: Axes) -> None:
-    """Write a plot as a PNG, which appears whole or not at all."""
-    from simulator.scenario.read.files import written_whole
-    from simulator.views.plots.style import save
+def picture(ax: Axes) -> bytes:
+    """Return a plot as a PNG."""
+    from simulator.views.plots.pictures import png
 
-    with written_whole(path) as partial:
-        save(ax, partial)
+    return png(ax)
 
 
 @contextmanager

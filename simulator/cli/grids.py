@@ -1,12 +1,13 @@
 """`clustersim compare` and `sweep`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from simulator.cli.common import json_text, note, print_json, print_view, write_plot
-from simulator.cli.options import AsJson, Out, OverridesOption, ScenarioName, parse_overrides
+from simulator.cli.common import json_text, note, picture, print_json, print_view
+from simulator.cli.options import AsJson, Force, Out, OverridesOption, ScenarioName, parse_overrides
 from simulator.cli.progress import shown_progress
 
 Vary = Annotated[
@@ -30,23 +31,28 @@ def compare(
     vary: Vary = None,
     overrides: OverridesOption = None,
     out: Out = None,
+    force: Force = False,
     as_json: AsJson = False,
 ) -> None:
     """Compare a few runs side by side: what differs, and what it costs."""
     with shown_progress() as progress:
-        from simulator.scenario.read.files import prepare_folder, write_text
+        from simulator.cli.destination import BESIDE_A_REPORT, REPORT, claim, scenario_files
         from simulator.studies import compare as study
         from simulator.studies.variants import parse_vary
 
-        prepare_folder(out)
         grid, keys = parse_vary(vary or ()), parse_overrides(overrides)
+        folder = out and claim(out, REPORT, scenario_files(scenarios, keys), force, BESIDE_A_REPORT)
         runs = study.compared(scenarios, grid, keys, progress)
-        if out is not None:
-            write_text(out / "summary.json", json_text(study.json_rows(runs)))
-            progress("writing timeline.png", None)
-            write_plot(out / "timeline.png", study.Comparison(runs).plot_timeline()[0])
-            progress("writing report.html", None)
-            study.Comparison(runs).write_report(out / "report.html")
+        if folder:
+            progress("drawing", None)
+            comparison = study.Comparison(runs)
+            folder.write(
+                {
+                    "summary.json": json_text(study.json_rows(runs)),
+                    "timeline.png": picture(comparison.plot_timeline()[0]),
+                    "report.html": comparison.write_report,
+                }
+            )
 
     if as_json:
         print_json(study.json_rows(runs))
@@ -80,11 +86,12 @@ def sweep(
         str | None,
         typer.Option("--dask", metavar="ADDRESS", help="Run on this Dask scheduler's workers."),
     ] = None,
+    force: Force = False,
     as_json: AsJson = False,
 ) -> None:
     """Simulate every combination of some keys' values, into a table."""
     with shown_progress() as progress:
-        from simulator.scenario.read.files import prepare_folder
+        from simulator.cli.destination import claim
         from simulator.studies.sweep import study
         from simulator.studies.variants import FIGURES, parse_vary
 
@@ -94,17 +101,16 @@ def sweep(
             from simulator.views.plots import sweep as sweep_plots
 
             sweep_plots.check_plot(len(grid), figure, "line", list(FIGURES))
-            prepare_folder(plots)
+            folder = claim(plots, list(pictures), [], force, ["heatmap.png"])
         try:
-            swept = study.swept(scenario, grid, keys, out, workers, dask, progress)
+            swept = study.swept(scenario, grid, keys, out, workers, dask, progress, force)
         except KeyboardInterrupt:
             if out is not None:
                 note(f"\nFinished rows are in {out}. The same command resumes.")
             raise
         if plots is not None:
-            for name, kind in pictures.items():
-                drawn = sweep_plots.plot_sweep(swept.name, swept.rows, figure, kind)
-                write_plot(plots / name, drawn)
+            draw = partial(sweep_plots.plot_sweep, swept.name, swept.rows, figure)
+            folder.write({name: picture(draw(kind)) for name, kind in pictures.items()})
 
     if as_json:
         print_json(swept.rows)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from simulator.cli.common import note, print_file, print_json, print_view
-from simulator.cli.options import AsJson, OverridesOption, parse_overrides
+from simulator.cli.options import AsJson, Force, OverridesOption, parse_overrides
 from simulator.errors import escaped, refuse, refuse_file
 
 if TYPE_CHECKING:
@@ -51,6 +51,7 @@ def import_file(
     variables: Variables = None,
     out: Out = None,
     hosts: Hosts = None,
+    force: Force = False,
     as_json: AsJson = False,
 ) -> None:
     """Print the scenario of a launch script or a config, or save a cluster's graph."""
@@ -63,7 +64,7 @@ def import_file(
     if kind == "cluster":
         if variables:
             raise refuse("--var", "a cluster's files have no variables", "use --set KEY=VALUE")
-        _import_cluster(file, keys, hosts, out, as_json)
+        _import_cluster(file, keys, hosts, out, force, as_json)
         return
     if out or hosts:
         fix = "redirect the scenario with > FILE" if out else "remove it"
@@ -90,10 +91,11 @@ def _import_cluster(
     overrides: "Overrides",
     hosts: str | None,
     out: Path | None,
+    force: bool,
     as_json: bool,
 ) -> None:
+    from simulator.cli.destination import claim_file
     from simulator.importers.cluster.importer import MAX_FILE_BYTES, import_cluster
-    from simulator.scenario.read.files import prepare_folder, written_whole
     from simulator.scenario.read.graph_files import write_graph
     from simulator.scenario.resolve.clusters import hardware_of
     from simulator.views.text.imported_cluster import imported_cluster_view
@@ -101,14 +103,11 @@ def _import_cluster(
     if out and out.suffix.lower() not in (".graphml", ".json"):
         fix = "end its name in .graphml or .json"
         raise refuse_file(out, "is not a kind of file that is written", fix)
-    if out and os.path.realpath(out) in map(os.path.realpath, files):
-        raise refuse("--out", "is one of the files to read", "choose another path")
+    write = out and claim_file(out, files, force)
     imported = import_cluster([_text(file, MAX_FILE_BYTES) for file in files], overrides, hosts)
     network = hardware_of(imported.graph).network()  # checked as `run` will check it
-    if out:
-        prepare_folder(out.parent)
-        with written_whole(out) as partial:
-            write_graph(imported.graph, partial)
+    if write:
+        write(lambda path: write_graph(imported.graph, path))
     if as_json:
         print_json(imported.summary())
         return

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from simulator.cli.common import json_text, note, print_json, print_view, write_plot
-from simulator.cli.options import AsJson, OverridesOption, ScenarioName, parse_overrides
+from simulator.cli.common import json_text, note, picture, print_json, print_view
+from simulator.cli.options import AsJson, Force, OverridesOption, ScenarioName, parse_overrides
 from simulator.cli.progress import shown_progress
 
 if TYPE_CHECKING:
+    from simulator.cli.destination import Destination
     from simulator.outcome.outcome import Outcome
     from simulator.views.text.measured import Page
 
@@ -34,26 +35,31 @@ WhatIf = Annotated[
 ]
 
 
-def trace(path: Traces, out: Out = None, what_if: WhatIf = False, as_json: AsJson = False) -> None:
+def trace(
+    path: Traces,
+    out: Out = None,
+    what_if: WhatIf = False,
+    force: Force = False,
+    as_json: AsJson = False,
+) -> None:
     """Read a real run's profiler trace: where its time goes."""
     with shown_progress() as progress:
         from simulator.measured.traces.run import read_run
-        from simulator.scenario.read.files import prepare_folder
         from simulator.studies.traces.outcome import measured_outcome
         from simulator.studies.traces.summary import trace_summary
         from simulator.studies.traces.what_if import trace_what_ifs
         from simulator.views.text.measured import trace_page
 
-        prepare_folder(out)
+        folder = out and _claim(out, path, [], force)
         run = read_run(path, progress)
         progress("dividing up the time", None)
         summary = trace_summary(run)
         if what_if:
             summary["what_if"] = trace_what_ifs(run, progress)
         page = trace_page(summary)
-        if out is not None:
+        if folder:
             progress("drawing", None)
-            _write(out, summary, page, [measured_outcome(run)])
+            _write(folder, summary, page, [measured_outcome(run)])
     _print(summary, page, as_json, out)
 
 
@@ -62,36 +68,46 @@ def diff(
     path: Measured,
     overrides: OverridesOption = None,
     out: Out = None,
+    force: Force = False,
     as_json: AsJson = False,
 ) -> None:
     """Say why a real run is slower than its simulation."""
     with shown_progress() as progress:
-        from simulator.scenario.read.files import prepare_folder
+        from simulator.cli.destination import scenario_files
         from simulator.scenario.resolve.setup import prepare
         from simulator.studies.traces.diff.causes import diff_of, timelines_of
         from simulator.views.text.measured import diff_page
 
-        setup = prepare(scenario, parse_overrides(overrides))
-        prepare_folder(out)
+        setup = prepare(scenario, keys := parse_overrides(overrides))
+        folder = out and _claim(out, path, scenario_files([scenario], keys), force)
         found = diff_of(setup, path, progress)
         page = diff_page(found.summary)
-        if out is not None:
+        if folder:
             progress("drawing", None)
-            _write(out, found.summary, page, timelines_of(found))
+            _write(folder, found.summary, page, timelines_of(found))
     _print(found.summary, page, as_json, out)
 
 
-def _write(folder: Path, summary: dict[str, Any], page: Page, outcomes: list[Outcome]) -> None:
-    from simulator.scenario.read.files import write_text
+def _claim(out: Path, measured: Path, inputs: list[Path], force: bool) -> Destination:
+    from simulator.cli.destination import BESIDE_A_REPORT, REPORT, claim
+    from simulator.measured.traces.run import files_of
+
+    return claim(out, REPORT, [*files_of(measured), *inputs], force, BESIDE_A_REPORT)
+
+
+def _write(
+    folder: Destination, summary: dict[str, Any], page: Page, outcomes: list[Outcome]
+) -> None:
     from simulator.views.html.report import measured_report
     from simulator.views.plots.stacked import plot_stacked
     from simulator.views.plots.timeline import plot_timeline
 
-    write_text(folder / "summary.json", json_text(summary))
-    write_text(folder / "report.html", measured_report(page, outcomes))
     only = len(outcomes) == 1
     ax = plot_timeline(outcomes[0], None, (), None) if only else plot_stacked(outcomes, None)[0]
-    write_plot(folder / "timeline.png", ax)
+    report = measured_report(page, outcomes)
+    folder.write(
+        {"summary.json": json_text(summary), "report.html": report, "timeline.png": picture(ax)}
+    )
 
 
 def _print(summary: dict[str, Any], page: Page, as_json: bool, out: Path | None) -> None:

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from simulator.cli.common import note, print_json, print_view, warn, write_plot
-from simulator.cli.options import AsJson, OverridesOption, parse_overrides
+from simulator.cli.common import note, picture, print_json, print_view, warn
+from simulator.cli.options import AsJson, Force, OverridesOption, parse_overrides
 from simulator.cli.progress import shown_progress
 from simulator.errors import Problem, refuse, refuse_file
 
@@ -156,11 +156,12 @@ def topology(
     gpus: Gpus = None,
     overrides: OverridesOption = None,
     out: OutFile = None,
+    force: Force = False,
     as_json: AsJson = False,
 ) -> None:
     """Describe a cluster's network, draw it, or save it to edit."""
     with shown_progress() as progress:
-        from simulator.scenario.read.files import prepare_folder, written_whole
+        from simulator.cli.destination import claim_file, scenario_files
         from simulator.scenario.read.graph_files import write_graph
         from simulator.scenario.resolve.clusters import hardware_in
         from simulator.views.text.network import network_counts, network_view
@@ -169,19 +170,18 @@ def topology(
             fix = "end its name in .png, .graphml or .json"
             raise refuse_file(out, "is not a kind of file that is written", fix)
         warnings: list[Problem] = []
-        hardware = hardware_in(scenario, parse_overrides(overrides, gpus), warnings)
+        hardware = hardware_in(scenario, keys := parse_overrides(overrides, gpus), warnings)
+        write = out and claim_file(out, scenario_files([scenario], keys), force)
         progress("building the network", None)
         network = hardware.network(hosts=True)
-        if out:
-            prepare_folder(out.parent)
+        if out and write:
             progress(f"writing {out.name}", None)
             if out.suffix.lower() == ".png":
                 from simulator.views.plots.topology import plot_topology
 
-                write_plot(out, plot_topology(network, None))
+                write(picture(plot_topology(network, None)))
             else:
-                with written_whole(out) as partial:
-                    write_graph(hardware.portable_graph(), partial)
+                write(lambda path: write_graph(hardware.portable_graph(), path))
 
     if as_json:
         print_json(network_counts(network))

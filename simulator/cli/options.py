@@ -23,6 +23,9 @@ OverridesOption = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Let --out replace files that clustersim did not write.")
+]
 Out = Annotated[
     Path | None,
     typer.Option("--out", metavar="DIR", help="Write report.html, plots and data to this folder."),

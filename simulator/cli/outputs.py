@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from simulator.cli.common import json_text
+from simulator.cli.destination import Destination
 from simulator.cli.zoom import Zoom
 from simulator.engine.inputs import NS
 from simulator.errors import refuse
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.summary import summary_of
-from simulator.scenario.read.files import written_whole
 from simulator.simulation.jobs import Progress
 from simulator.units import format_time
 
@@ -74,6 +73,7 @@ WRITERS: Mapping[str, Writer] = {
     "report.html": _report,
     "trace.json": _trace,
 }
+NAMES = (*WRITERS, DETAIL, f"{RANK_TRACES}simulated-rank-*.json.gz")
 
 
 def _detail(outcome: DescribedOutcome, zoom: Zoom) -> dict[str, Writer]:
@@ -91,17 +91,14 @@ def _detail(outcome: DescribedOutcome, zoom: Zoom) -> dict[str, Writer]:
     return {DETAIL: lambda _: png(plot_timeline(outcome, None, ranks, time_s, critical_path=True))}
 
 
-def write_outputs(answer: RunOutput, folder: Path, progress: Progress) -> list[str]:
-    """Write a run's files to a folder, each whole or not at all, and return their names."""
-    from simulator.views.trace_writers.kineto import write_rank_traces
+def write_outputs(answer: RunOutput, folder: Destination, progress: Progress) -> list[str]:
+    """Write a run's files to a folder, and return their names."""
+    from simulator.views.trace_writers.kineto import rank_traces
 
-    writers = {**WRITERS, **_detail(answer.outcome, answer.zoom)}
-    for name, contents in writers.items():
+    files = {}
+    for name, contents in {**WRITERS, **_detail(answer.outcome, answer.zoom)}.items():
         progress(f"writing {name}", None)
-        with written_whole(folder / name) as partial:
-            partial.write_bytes(contents(answer))
-    if DETAIL not in writers and (folder / DETAIL).is_file():
-        (folder / DETAIL).unlink()  # an earlier run's would pass for this one's
+        files[name] = contents(answer)
     progress(f"writing {RANK_TRACES}", None)
-    write_rank_traces(answer.traced, folder / RANK_TRACES)
-    return [*writers, RANK_TRACES]
+    folder.write(files | {RANK_TRACES + name: data for name, data in rank_traces(answer.traced)})
+    return [*files, RANK_TRACES]

@@ -7,20 +7,21 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from simulator.cli.common import json_text, note, print_json, print_view
+from simulator.cli.common import json_text, note, picture, print_json, print_view
 from simulator.cli.export import note_unsaid
 from simulator.cli.grids import Workers
-from simulator.cli.options import AsJson, OverridesOption, ScenarioName, parse_overrides
+from simulator.cli.options import AsJson, Force, OverridesOption, ScenarioName, parse_overrides
 from simulator.cli.progress import shown_progress
 
 if TYPE_CHECKING:
+    from simulator.cli.destination import Contents, Destination
     from simulator.scenario.read.source import Source
     from simulator.studies.plan.study import Plan, Request
     from simulator.studies.variants import Grid
 
 WINNER = "best.yaml"
 _WRITING_S = 1.5  # about what --out takes, mostly to draw the picture
-_OTHER_MODEL = """No launch was written, as it would train another model{stale}.
+_OTHER_MODEL = """No launch was written, as it would train another model.
   fix: add what is listed above to {to}'s model code, and take the other settings from
     clustersim export {winner} --to {to}
   or plan for a framework that has this model, as with --set training.framework=transformers"""
@@ -69,30 +70,41 @@ def plan(
         ),
     ] = None,
     workers: Workers = None,
+    force: Force = False,
     as_json: AsJson = False,
 ) -> None:
     """Search for the best layouts. Keys that the scenario sets stay fixed."""
-    from simulator.scenario.read.files import prepare_folder
+    from simulator.cli.destination import scenario_files
     from simulator.scenario.read.source import load
     from simulator.studies.plan.costs import prices_of
     from simulator.studies.plan.study import Request
     from simulator.studies.variants import parse_vary
 
-    if out is not None:
-        prepare_folder(out)
-    source = load(scenario, parse_overrides(overrides))
+    source = load(scenario, keys := parse_overrides(overrides))
+    folder = out and _claim(out, bool(vary), scenario_files([scenario], keys), force)
     request = Request(budget, top, tokens, None, workers, any_layout)
     request = request._replace(writing_s=_WRITING_S * (out is not None))
     if vary:
-        interrupted = _plan_each(source, parse_vary(vary), request, price, out, as_json)
+        interrupted = _plan_each(source, parse_vary(vary), request, price, folder, as_json)
     else:
         request = request._replace(price=prices_of(price, 1)[0])
-        interrupted = _plan_one(source, request, out, as_json)
+        interrupted = _plan_one(source, request, folder, as_json)
     if interrupted:
         raise KeyboardInterrupt  # for the exit status
 
 
-def _plan_one(source: Source, request: Request, out: Path | None, as_json: bool) -> bool:
+def _claim(out: Path, is_varied: bool, inputs: list[Path], force: bool) -> Destination:
+    from simulator.cli.destination import claim
+    from simulator.exporters.registry import EXPORTERS
+
+    one = ["plan.json", "plan.png", WINNER, *(each.file_name for each in EXPORTERS.values())]
+    rows = [each.name for each in out.glob("*") if each.name.isdecimal()]
+    each_row = [f"{row}/{name}" for row in rows for name in one]
+    names, others = (["plan.json", *each_row], one) if is_varied else (one, each_row)
+    return claim(out, names, inputs, force, others)
+
+
+def _plan_one(source: Source, request: Request, out: Destination | None, as_json: bool) -> bool:
     """Returns whether Ctrl-C ended the search."""
     from simulator.studies.plan.rows import layout_of, rows_of
     from simulator.studies.plan.study import planned
@@ -102,7 +114,7 @@ def _plan_one(source: Source, request: Request, out: Path | None, as_json: bool)
         found = planned(source, request, progress)
         progress("writing up", None)
         rows = rows_of(found)
-        written = [] if out is None else _write(found, rows, out)
+        written = [] if out is None else out.write(_files(found, rows, out.folder))
 
     if as_json:
         print_json(rows)
@@ -113,18 +125,22 @@ def _plan_one(source: Source, request: Request, out: Path | None, as_json: bool)
     runnable = layout_words(layout_of(found, found.runnable)) if found.runnable else ""
     limit = runnable if space.any_layout else None
     print_view(plan_view(found.name, rows, list(space.fixed), warnings, space.plain.job, limit))
-    if written:
-        note(f"\nWrote {', '.join(written)} to {out}")
+    if out:
+        note(f"\nWrote {', '.join(written)} to {out.folder}")
     elif found.best:
         note(f"\n--out DIR writes the best as a scenario, {WINNER}")
     return found.interrupted
 
 
 def _plan_each(
-    source: Source, grid: Grid, request: Request, price: str | None, out: Path | None, as_json: bool
+    source: Source,
+    grid: Grid,
+    request: Request,
+    price: str | None,
+    out: Destination | None,
+    as_json: bool,
 ) -> bool:
     """Returns whether Ctrl-C ended the search."""
-    from simulator.scenario.read.files import prepare_folder, write_text
     from simulator.studies.plan.buying import planned_for_each
     from simulator.studies.plan.rows import best_row
     from simulator.views.text.buying import buying_view
@@ -134,13 +150,12 @@ def _plan_each(
         rows = [choice.row for choice in choices]
         if out is not None:
             progress("writing up", None)
-            write_text(out / "plan.json", json_text(rows))
+            files: dict[str, Contents] = {"plan.json": json_text(rows)}
             for number, (found, _) in enumerate(choices, 1):
                 if found:
-                    prepare_folder(out / str(number))
-                    _write(found, [best_row(found)], out / str(number))
-                elif (out / str(number)).exists():
-                    note(f"{out / str(number)} is not of this plan, in which that row has none")
+                    own = _files(found, [best_row(found)], out.folder / str(number))
+                    files |= {f"{number}/{name}": contents for name, contents in own.items()}
+            out.write(files)
 
     warnings = [f"{x.row['name']}: {each}" for x in choices if x.plan for each in x.plan.warnings]
     if as_json:
@@ -150,41 +165,32 @@ def _plan_each(
         return interrupted
     print_view(buying_view(name, rows, warnings))
     if out is not None:
-        note(f"\nWrote plan.json to {out}, and each row's {WINNER} to a folder with its number")
+        others = f"each row's {WINNER} to a folder with its number"
+        note(f"\nWrote plan.json to {out.folder}, and {others}")
     return interrupted
 
 
-def _write(found: Plan, rows: list[dict[str, Any]], folder: Path) -> list[str]:
+def _files(found: Plan, rows: list[dict[str, Any]], folder: Path) -> dict[str, Contents]:
     from simulator.scenario.read import yaml_text
-    from simulator.scenario.read.files import write_text, written_whole
     from simulator.views.plots.plan import plot_plan
-    from simulator.views.plots.style import save
 
-    write_text(folder / "plan.json", json_text(rows))
-    with written_whole(folder / "plan.png") as partial:
-        save(plot_plan(found.name, rows), partial)
-    if not found.winner:
-        if (folder / WINNER).is_file():
-            note(f"{folder / WINNER} is not of this plan, in which nothing fits")
-        return ["plan.json", "plan.png"]
-    write_text(folder / WINNER, yaml_text.dump(found.winner, width=200))
-    return [WINNER, *_write_launch(found.winner, folder), "plan.json", "plan.png"]
+    files: dict[str, Contents] = {}
+    if found.winner:
+        files = {WINNER: yaml_text.dump(found.winner, width=200), **_launch(found.winner, folder)}
+    return files | {"plan.json": json_text(rows), "plan.png": picture(plot_plan(found.name, rows))}
 
 
-def _write_launch(winner: dict[str, Any], folder: Path) -> list[str]:
+def _launch(winner: dict[str, Any], folder: Path) -> dict[str, str]:
     from simulator.exporters.export import launch_of
     from simulator.exporters.registry import EXPORTERS, exporter_of
-    from simulator.scenario.read.files import write_text
     from simulator.scenario.resolve.setup import prepare
 
     setup = prepare(winner)
     if not (framework := exporter_of(setup.job.framework)) or not setup.job.model.has_shape:
-        return []
+        return {}
     launch, name = launch_of(setup, framework), EXPORTERS[framework].file_name
     note_unsaid(launch)
     if any(each.key.startswith("model") for each in launch.unsaid):
-        stale = f"; {folder / name} is not of this plan" * (folder / name).exists()
-        note(_OTHER_MODEL.format(stale=stale, to=framework, winner=folder / WINNER))
-        return []
-    write_text(folder / name, launch.text)
-    return [name]
+        note(_OTHER_MODEL.format(to=framework, winner=folder / WINNER))
+        return {}
+    return {name: launch.text}

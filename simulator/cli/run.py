@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from simulator.cli.common import note, print_json, print_view
-from simulator.cli.options import AsJson, Out, OverridesOption, ScenarioName, parse_overrides
+from simulator.cli.options import AsJson, Force, Out, OverridesOption, ScenarioName, parse_overrides
 from simulator.cli.progress import shown_progress
 from simulator.errors import refuse
 
@@ -52,24 +52,25 @@ def run(
     no_fold: NoFold = False,
     engine: Engine = "auto",
     what_if: WhatIf = False,
+    force: Force = False,
     as_json: AsJson = False,
 ) -> None:
     """Simulate a step: does it fit, how fast, where the time goes."""
     if out is None and (ranks or time):
         raise refuse("--ranks" if ranks else "--time", "chooses what is drawn", "add --out DIR")
     with shown_progress() as progress:
-        from simulator.cli.outputs import RunOutput, write_outputs
+        from simulator.cli.destination import BESIDE_A_REPORT, claim, scenario_files
+        from simulator.cli.outputs import NAMES, RunOutput, write_outputs
         from simulator.cli.zoom import zoom_of
-        from simulator.scenario.read.files import prepare_folder
         from simulator.scenario.resolve.setup import prepare
         from simulator.simulation.jobs import simulate
         from simulator.studies.advice.fitting import fitting_advice
         from simulator.studies.advice.what_if import what_ifs
 
         progress("reading the scenario", None)
-        setup = prepare(scenario, parse_overrides(overrides))
+        setup = prepare(scenario, keys := parse_overrides(overrides))
         zoom = zoom_of(ranks, time, len(setup.gpus))
-        prepare_folder(out)
+        folder = out and claim(out, NAMES, scenario_files([scenario], keys), force, BESIDE_A_REPORT)
         adviser = partial(fitting_advice, engine=engine, thorough=what_if)
         outcome = simulate(setup, not no_fold, progress=progress, engine=engine, adviser=adviser)
         if not all(job.fits for job in outcome.jobs):
@@ -81,8 +82,8 @@ def run(
         if what_if:
             changes = [] if outcome.abort else what_ifs(outcome, progress, engine)
         answer = RunOutput(outcome, zoom, changes)
-        if out is not None:
-            written = write_outputs(answer, out, progress)
+        if folder:
+            written = write_outputs(answer, folder, progress)
 
     if as_json:
         print_json(answer.summary)

@@ -24,7 +24,7 @@ class _GuardedOutput(io.FileIO):
             return super().write(data)
         except OSError as error:
             # Python flushes once more as it exits, and that must not fail again.
-            _point_at_null(self.fileno(), os.O_WRONLY)
+            point_at_null(self.fileno(), os.O_WRONLY)
             if self.fileno() == _STDERR:
                 return len(data)
             if isinstance(error, BrokenPipeError):
@@ -39,7 +39,7 @@ def guard_standard_streams() -> None:
     # A closed stream's descriptor would go to the next file that is opened. Hold each one with
     # the null device, opened the wrong way round so that using it still fails.
     if sys.stdin is None:
-        _point_at_null(_STDIN, os.O_WRONLY)
+        point_at_null(_STDIN, os.O_WRONLY)
         sys.stdin = io.TextIOWrapper(io.BufferedReader(io.FileIO(_STDIN, closefd=False)))
     sys.stdout = _guarded(sys.stdout, _STDOUT)
     sys.stderr = _guarded(sys.stderr, _STDERR)
@@ -54,7 +54,7 @@ def print_lookalikes() -> None:
 
 def _guarded(stream: TextIO | None, descriptor: int) -> TextIO:
     if stream is None:
-        _point_at_null(descriptor, os.O_RDONLY)
+        point_at_null(descriptor, os.O_RDONLY)
     elif stream.isatty() or stream not in (sys.__stdout__, sys.__stderr__):
         return stream  # a terminal never fills up, and a caller's own stream is left alone
     return io.TextIOWrapper(
@@ -65,7 +65,8 @@ def _guarded(stream: TextIO | None, descriptor: int) -> TextIO:
     )
 
 
-def _point_at_null(descriptor: int, mode: int) -> None:
+def point_at_null(descriptor: int, mode: int) -> None:
+    """Make a file descriptor lead to the null device."""
     null = os.open(os.devnull, mode)
     if null != descriptor:
         os.dup2(null, descriptor)

@@ -11,7 +11,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
-from threading import Event, Thread, current_thread, main_thread
+from threading import Thread, current_thread, main_thread
 from typing import Any, TypeVar
 
 from simulator.errors import ScenarioError, refuse
@@ -21,6 +21,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 MAX_WORKERS = 1024
+# Ctrl-C, a scheduler or a closed terminal signals the whole group. Only the parent should act.
+_STOPS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 _OBJECTS_BETWEEN_COLLECTIONS = 500_000  # most of a simulation's objects live until it ends
 
 
@@ -104,37 +106,44 @@ def finished(
 
 @contextmanager
 def _interrupts_deferred() -> Iterator[None]:
-    """Hold back Ctrl-C until the block ends, here and in the processes that the block starts.
+    """Hold back Ctrl-C, TERM and HUP until the block ends, here and in the processes it starts.
 
-    A new worker inherits the blocked signal, which protects it until `_serve` ignores it.
+    A new worker inherits the blocked signals, which protects it until `_serve` ignores them.
     """
-    handler = signal.getsignal(signal.SIGINT)
-    if sys.platform == "win32" or current_thread() is not main_thread() or handler is None:
+    handlers = {each: signal.getsignal(each) for each in _STOPS}
+    if (
+        sys.platform == "win32"
+        or current_thread() is not main_thread()
+        or None in handlers.values()
+    ):
         yield
         return
     from multiprocessing import resource_tracker
 
     from loky.backend import resource_tracker as loky_tracker
 
-    interrupted = Event()
-    signal.signal(signal.SIGINT, lambda *_: interrupted.set())  # another thread may receive it
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    received: list[int] = []
+    for each in _STOPS:
+        signal.signal(each, lambda number, _: received.append(number))  # another thread may get it
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
     try:
-        # Starting either tracker unblocks the signal, so they must be running beforehand.
+        # Starting either tracker unblocks two of them, so they must be running beforehand.
         resource_tracker.ensure_running()
         loky_tracker.ensure_running()
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        signal.signal(signal.SIGINT, handler)
-        if interrupted.is_set():
-            signal.raise_signal(signal.SIGINT)
+        for each, handler in handlers.items():
+            signal.signal(each, handler)
+        for number in received:
+            signal.raise_signal(number)
 
 
 def _serve(parent: int) -> None:
     """Leave interrupts to the parent, and do not outlive it if it is killed."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for each in _STOPS:
+        signal.signal(each, signal.SIG_IGN)
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
     def watch() -> None:

@@ -12,6 +12,7 @@ import pytest
 import simulator
 from schedules.pipelines.registry import SCHEDULES
 from simulator.cli import outputs
+from simulator.cli.destination import LEDGER
 from simulator.cli.progress import shown_progress
 from simulator.ops import compute
 from simulator.scenario.huggingface.presets import presets
@@ -99,7 +100,7 @@ def test_out_needs_no_display(tmp_path):
     folder = tmp_path / "new" / "folder"
     ended = process("run", "classroom-fsdp", "--out", folder, "--json", MPLBACKEND="tkagg")
     assert ended.returncode == 0, ended.stderr
-    assert {path.name for path in folder.iterdir()} == {*outputs.WRITERS, "traces"}
+    assert {path.name for path in folder.iterdir()} == {*outputs.WRITERS, "traces", LEDGER}
     assert strict_json((folder / "summary.json").read_text()) == strict_json(ended.stdout)
     for name in ("timeline", "utilization", "memory"):
         assert (folder / f"{name}.png").read_bytes().startswith(b"\x89PNG")
@@ -119,7 +120,7 @@ def test_ctrl_c_leaves_the_old_file_whole(cli, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Path, "write_bytes", interrupted)
     (tmp_path / "summary.json").write_text("old")
-    status, out, err = cli("run", "classroom-gpipe", "--out", tmp_path)
+    status, out, err = cli("run", "classroom-gpipe", "--out", tmp_path, "--force")
     assert (status, out) == (130, "") and "Traceback" not in err
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 

@@ -143,7 +143,7 @@ def test_runs_of_different_shapes_tell_the_factors_apart(tmp_path):
 
 def test_calibrate_leaves_other_files_alone(tmp_path):
     path = table(tmp_path, (1, "6ms"))
-    with pytest.raises(ScenarioError, match="not a calibration"):
+    with pytest.raises(ScenarioError, match="no record of writing it"):
         command("calibrate", path, "--out", path)
     assert path.read_text().startswith("id,")
 

@@ -120,7 +120,7 @@ class TracedRun:
 
 def read_run(path: Path, progress: Callable[[str, float | None], None], *more: Path) -> TracedRun:
     """Read one trace, or a folder with a trace for each of some ranks, and any `more` ranks."""
-    files = [*(_files_in(path) if path.is_dir() else [path]), *more]
+    files = [*files_of(path), *more]
     traces: list[RankTrace] = []
     for number, file in enumerate(files):
         events, doing = Events(str(file)), f"reading {file.name}"
@@ -135,6 +135,11 @@ def read_run(path: Path, progress: Callable[[str, float | None], None], *more: P
             _check_one_run(other, trace)
         traces.append(trace)
     return TracedRun(path.resolve().name, sorted(traces, key=lambda trace: trace.rank or 0))
+
+
+def files_of(path: Path) -> list[Path]:
+    """List the files that are read for a path."""
+    return _files_in(path) if path.is_dir() else [path]
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -56,8 +56,17 @@ class Store:
         self.file.truncate(0)
         return kept
 
-    def saved(self) -> dict[int, Row]:
-        """The figures of the points that are done. Nothing is changed unless the file is ours."""
+    def saved(self, force: bool = False) -> dict[int, Row]:
+        """The figures of the points that are done. Only `force` empties a file that is not ours."""
+        try:
+            return self._saved()
+        except ScenarioError:
+            if not force:
+                raise
+        self.file.truncate(0)
+        return self._saved()
+
+    def _saved(self) -> dict[int, Row]:
         header = _csv_line(self._columns)
         first = self._first_line()
         if header.startswith(first) and first != header:  # empty, or cut short by a full disk
@@ -135,7 +144,7 @@ class Store:
 
     def _refusal(self, cause: str, line: int = 0) -> ScenarioError:
         where = f"{self.path}:{line}" if line else str(self.path)
-        return refuse_file(where, cause, "choose another --out, or delete it")
+        return refuse_file(where, cause, "choose another --out, or delete it, or add --force")
 
 
 @contextmanager

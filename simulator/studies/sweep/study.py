@@ -62,8 +62,12 @@ def swept(
     workers: int | None = None,
     dask: Any = None,
     progress: Progress = no_progress,
+    force: bool = False,
 ) -> Swept:
-    """Simulate every point of a grid, resuming from the file `out` if it holds some."""
+    """Simulate every point of a grid, resuming from the file `out` if it holds some.
+
+    With `force`, a file that cannot be resumed is replaced.
+    """
     grid = grid_of(vary, MAX_POINTS, "use fewer values, or split it into several sweeps")
     if not grid:
         raise refuse("vary", "names no key", "give one, as in --vary parallel.pp=2,4")
@@ -85,7 +89,7 @@ def swept(
                     f"{out} was written by another release, whose figures may differ. That table"
                     f" is now {kept.name}, and every point was simulated again"
                 )
-        done = store.saved() if store else {}
+        done = store.saved(force) if store else {}
         resumed = len(done)
 
         def report() -> None:

@@ -7,6 +7,7 @@ how long a transfer `waited_us` for its peers.
 import gzip
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,14 @@ _OFFSET_US = 10**10
 _NOT_COMPUTING = re.compile("Sync|Memcpy|Memset|Kernel|^dma")
 
 
+def rank_traces(selection: Selection) -> Iterator[tuple[str, bytes]]:
+    """Yield the name and the contents of a trace file for each selected rank of the first job."""
+    for each in selection.ranks:
+        if each.job is selection.ranks[0].job:
+            text = _trace(each, selection.window)
+            yield f"simulated-rank-{each.rank}.json.gz", gzip.compress(text.encode(), 3, mtime=0)
+
+
 def write_rank_traces(selection: Selection, folder: Path) -> None:
     """Write a trace for each selected rank of the first job.
 
@@ -37,14 +46,10 @@ def write_rank_traces(selection: Selection, folder: Path) -> None:
     """
     prepare_folder(folder)
     written = set()
-    for each in selection.ranks:
-        if each.job is selection.ranks[0].job:
-            path = folder / f"simulated-rank-{each.rank}.json.gz"
-            with written_whole(path) as partial:
-                partial.write_bytes(
-                    gzip.compress(_trace(each, selection.window).encode(), 3, mtime=0)
-                )
-            written.add(path)
+    for name, contents in rank_traces(selection):
+        with written_whole(folder / name) as partial:
+            partial.write_bytes(contents)
+        written.add(folder / name)
     for path in set(folder.iterdir()) - written:
         if _FILE.fullmatch(path.name) and path.is_file():
             path.unlink()
