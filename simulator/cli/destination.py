@@ -14,7 +14,7 @@ from pathlib import Path
 
 from simulator.cli.common import note
 from simulator.cli.unlisted import is_recognised
-from simulator.errors import ScenarioError, escaped, refuse_file
+from simulator.errors import Problem, ScenarioError, escaped, refuse_file
 from simulator.scenario.read.files import as_unicode, prepare_folder, unwritable, written_whole
 
 LEDGER = ".clustersim-written"
@@ -68,14 +68,15 @@ class Destination:
         return list(files)
 
     def _check(self, paths: Iterable[Path]) -> None:
-        ledger, problems = self._ledger(), []
+        ledger = self._ledger()
+        problems: list[Problem] = []
         for path in filter(os.path.lexists, paths):
             if not (os.path.isfile(path) or os.path.islink(path)) or path.name == LEDGER:
                 cause = "cannot be written (it is not a plain file)"
                 raise refuse_file(path, cause, "choose another --out")
-            if not self.force and (cause := self._objection(path, ledger)):
+            if not self.force and (objection := self._objection(path, ledger)):
                 fix = "move it, choose another --out, or add --force to replace it"
-                problems += refuse_file(path, cause, fix).problems
+                problems += refuse_file(path, objection, fix).problems
         if problems:
             raise ScenarioError(*problems)
 
@@ -162,8 +163,8 @@ def scenario_files(scenarios: Iterable[str], overrides: Mapping[str, object]) ->
     for scenario in scenarios:
         found.append(Path(scenario))
         with suppress(ScenarioError):  # the command will say so; a pipe can be read only once
-            given = scenario if os.path.isfile(scenario) else {}
-            found += named_files(load(given, dict(overrides))).values()
+            source = load(scenario if os.path.isfile(scenario) else {}, dict(overrides))
+            found += named_files(source).values()
     return found
 
 

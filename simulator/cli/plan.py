@@ -81,7 +81,7 @@ def plan(
     from simulator.studies.variants import parse_vary
 
     source = load(scenario, keys := parse_overrides(overrides))
-    folder = out and _claim(out, bool(vary), scenario_files([scenario], keys), force)
+    folder = _claim(out, bool(vary), scenario_files([scenario], keys), force) if out else None
     request = Request(budget, top, tokens, None, workers, any_layout)
     request = request._replace(writing_s=_WRITING_S * (out is not None))
     if vary:

@@ -19,7 +19,7 @@ _ROWS = rb'\[\n  \{\n    ".*"step_time_s": .*"fits": |\[\n  \{\n    ".*"fits": .
 _FORMS = {
     "summary.json": rb'\{\n  "version": \d+,\n  "name": .*"(\w*step_time_s|goodput)": |' + _ROWS,
     "plan.json": _ROWS,
-    "validation.json": rb'\{\n  ".*"(measured_step_time_s|mean_abs\w*|families)": ',
+    "validation.json": rb'\{\n  "version": \d+,\n  "families": .*"median_error": ',
     "trace.json": rb'\{"displayTimeUnit":"ns","otherData":\{"name":.*"gpus":\d+',
     "report.html": rb"<!doctype html>\n.*default-src 'none'; img-src data:; .*--idle: .*--pp: ",
 }

@@ -166,6 +166,11 @@ def test_a_table_of_the_first_release_is_kept_whole_and_simulated_again(tmp_path
     assert list(drawn) == old["step_time_s"].tolist()
 
 
+def test_a_worker_of_another_release_gives_no_figures():
+    with pytest.raises(RuntimeError, match=r"not 0\.1\.0"):
+        simulator.studies.sweep.study.simulate_point({}, release="0.1.0")
+
+
 def test_one_row_of_another_release_has_every_point_simulated_again(tmp_path):
     fresh = sweep(out := tmp_path / "grid.csv")
     ours = out.read_bytes()

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from os import PathLike
 from pathlib import Path
@@ -49,8 +50,10 @@ class Swept:
     warning: str | None = None
 
 
-def simulate_point(scenario: ScenarioData) -> Row:
+def simulate_point(scenario: ScenarioData, release: str = VERSION) -> Row:
     """Simulate one point, and return its summary without the explanation. Workers call this."""
+    if release != VERSION:  # the point counts as failed, so resuming tries it again
+        raise RuntimeError(f"a worker has clustersim {VERSION}, not {release}")
     return summary_of(simulate(prepare(scenario)), explained=False)
 
 
@@ -100,7 +103,7 @@ def swept(
         if client is None:
             results = pools.finished(simulate_point, scenarios, workers)
         else:
-            results = finished_on_dask(simulate_point, scenarios, client)
+            results = finished_on_dask(partial(simulate_point, release=VERSION), scenarios, client)
         report()
         for index, summary in stack.enter_context(closing(results)):
             done[left[index]] = figures = figures_of(summary) | {"release": VERSION}
