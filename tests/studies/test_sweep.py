@@ -13,7 +13,7 @@ from matplotlib import pyplot as plt
 from pandas.testing import assert_frame_equal
 
 import simulator
-from simulator.studies.sweep import store
+from simulator.studies.sweep import store, study
 from simulator.version import VERSION
 
 JOB = "classroom-gpipe"
@@ -168,7 +168,7 @@ def test_a_table_of_the_first_release_is_kept_whole_and_simulated_again(tmp_path
 
 def test_a_worker_of_another_release_gives_no_figures():
     with pytest.raises(RuntimeError, match=r"not 0\.1\.0"):
-        simulator.studies.sweep.study.simulate_point({}, release="0.1.0")
+        study.simulate_point({}, release="0.1.0")
 
 
 def test_one_row_of_another_release_has_every_point_simulated_again(tmp_path):
