@@ -16,6 +16,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 import simulator
+from simulator.engine.fold.traffic import route_pattern
 from topologies.collectives.groups import GroupTopology, topologies_of
 from topologies.collectives.patterns import Pattern
 from topologies.collectives.plans import plan
@@ -81,11 +82,9 @@ def _routed(group: Group) -> tuple[Router, GroupTopology]:
 
 @cache
 def _wire_s(group: Group, pattern: Pattern) -> float:
-    """The mean flow's latency on the wires."""
-    (router, topology), ranks = _routed(group), np.array(group.ranks)
-    source, target, flows = pattern.flows(topology)
-    flow, link, share = router.route(ranks[source], ranks[target]).times(router.links())
-    return float((flows[flow] * share * router.network.latency_s[link]).sum() / flows.sum())
+    """The wire latency of one pass."""
+    router, topology = _routed(group)
+    return float(route_pattern(router, pattern, topology, np.array([group.ranks]))[1][0])
 
 
 def _topology_with(group: Group, constants: Mapping[str, float]) -> GroupTopology:
@@ -101,7 +100,7 @@ def estimates_s(rows: Sequence[Row], constants: Mapping[str, float]) -> Floats:
     return np.array(
         [
             sum(
-                phase.estimate_s + phase.hops * _wire_s(row.group, phase.pattern)
+                phase.estimate_s + phase.passes * _wire_s(row.group, phase.pattern)
                 for phase in plan(row.kind, row.size_bytes, topologies[row.group]).phases
             )
             for row in rows

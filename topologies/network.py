@@ -66,6 +66,24 @@ class Network:
         rows = rows[:, :1] if self.coords.size else rows
         return np.unique(rows, axis=0, return_inverse=True)[1].ravel()
 
+    @cached_property
+    def is_irregular(self) -> NDArray[np.bool_]:
+        """Whether each GPU's domain is other than one switch, an even full mesh or a torus."""
+        nodes, kind = np.array(self.gpu_nodes), np.array(self.kinds)[self.target]
+
+        def total(values: Any) -> Floats:
+            return np.bincount(self.source, values, len(self.names)).astype(float)
+
+        peers, switches = total(kind == "gpu"), total(kind == "switch")
+        tiered = total((kind == "switch") & (switches[self.target] > 0))
+        star = (peers == 0) & (switches <= 1) & (tiered == 0)
+        rates = np.minimum(self.capacity, 1e30) * (kind == "gpu")
+        mean = total(rates) / np.maximum(peers, 1)
+        uneven = total((kind == "gpu") & ~np.isclose(rates, mean[self.source]))
+        is_full = peers[nodes] == np.bincount(self.domain)[self.domain] - 1
+        regular = star[nodes] | (is_full & (switches + uneven == 0)[nodes])
+        return np.isin(self.domain, self.domain[~regular]) & (self.coords.size == 0)
+
     def neighbours(self, node: int, *kinds: str) -> list[int]:
         """Return the nodes of these kinds to which a node is linked."""
         return [other for other in self.out[node] if self.kinds[other] in kinds]

@@ -53,7 +53,7 @@ class Channel:
     topology: GroupTopology
     paired: bool  # its members are a sender and a receiver
     members: list[int] = field(default_factory=list)  # indices into the system's ranks
-    # For each traffic pattern: the number of its flow set, and its mean flow's latency in seconds.
+    # For each traffic pattern: the number of its flow set, and the wire latency of one pass.
     flow_sets: dict[Pattern, tuple[int, float]] = field(default_factory=dict)
     plans: dict[Transfer, TransferPlan] = field(default_factory=dict)
 
@@ -64,7 +64,7 @@ class Channel:
             phases = []
             for phase in plan.phases:
                 flow_set, wire_s = self.flow_sets[phase.pattern]
-                latency_ns = to_ns(phase.latency_s + phase.hops * wire_s)
+                latency_ns = to_ns(phase.latency_s + phase.passes * wire_s)
                 work = round(phase.flow_bytes * WORK_PER_BYTE)
                 phases.append(TimedPhase(latency_ns, flow_set, work, phase.flow_rate))
             sent_bytes = 0.0 if op.receives else plan.sent_bytes

@@ -86,7 +86,7 @@ def test_gpus_pass_traffic_on_only_if_told_to():
     ring = nx.cycle_graph(4)
     nx.set_edge_attributes(ring, "1GB/s", "bandwidth")
     nx.set_node_attributes(ring, {n: {"kind": "gpu", "gpu": "ideal"} for n in ring})
-    assert simulator.collective("all_gather", GB, ring).time_s == exactly(0.75)
+    assert simulator.collective("all_gather", GB, ring).time_s == exactly(0.75 / 2)  # both ways
     with pytest.raises(simulator.ScenarioError, match=r"no route from 0 to 2.*forwards"):
         simulator.collective("all_to_all", GB, ring)
     nx.set_node_attributes(ring, True, "forwards")

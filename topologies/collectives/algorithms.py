@@ -46,7 +46,7 @@ def ring(kind: str, size_bytes: float, group: GroupTopology) -> Iterator[Candida
             group, protocol, steps - crossings, crossings, posted=crossings > 0
         )
         rate = protocol_rate(_member_rate(group, group.rings), group, protocol) / group.rings
-        yield f"ring{suffix}", (phase(pattern, flow_bytes, rate, group, latency_s, steps, steps),)
+        yield f"ring{suffix}", (phase(pattern, flow_bytes, rate, group, latency_s, rounds, steps),)
 
 
 def tree(kind: str, size_bytes: float, group: GroupTopology) -> Iterator[Candidate]:
@@ -60,7 +60,7 @@ def tree(kind: str, size_bytes: float, group: GroupTopology) -> Iterator[Candida
         scale = group.fit.tree_step_scale if group.fit else 0
         latency_s = steps_latency_s(group, protocol, inside, across * scale)
         rate = protocol_rate(_tree_rate(group, nics), group, protocol) / 2 / nics
-        transfer = phase(pattern, size_bytes / nics, rate, group, latency_s, inside + across)
+        transfer = phase(pattern, size_bytes / nics, rate, group, latency_s, passes=2)
         yield f"tree{suffix}", (transfer,)
 
 
@@ -80,8 +80,8 @@ def in_switch(kind: str, size_bytes: float, group: GroupTopology) -> Iterator[Ca
     latency_s = fit.in_switch_s + steps_latency_s(
         group, SIMPLE, group.largest_domain / 2, across * fit.tree_step_scale
     )
-    pattern = patterns.Trees(nics, 1)
-    transfer = phase(pattern, size_bytes / nics, rate / nics, group, latency_s, 2 + across)
+    pattern = patterns.Trees(nics, 1, in_switch=True)
+    transfer = phase(pattern, size_bytes / nics, rate / nics, group, latency_s, passes=2)
     yield "in-switch", (transfer,)
 
 
@@ -101,7 +101,7 @@ def pat(kind: str, size_bytes: float, group: GroupTopology) -> Iterator[Candidat
     flow_bytes = size_bytes * share
     estimate_s = latency_s + flow_bytes / rate
     limit = rate if group.fit else inf
-    yield "pat", (Phase(pattern, flow_bytes, latency_s, depth, limit, estimate_s),)
+    yield "pat", (Phase(pattern, flow_bytes, latency_s, 1, limit, estimate_s),)
 
 
 def hierarchical(kind: str, size_bytes: float, group: GroupTopology) -> Iterator[Candidate]:
@@ -110,18 +110,17 @@ def hierarchical(kind: str, size_bytes: float, group: GroupTopology) -> Iterator
     if kind in ("broadcast", "reduce") or width * domains != group.size:
         return
     pattern: patterns.Pattern = patterns.IntraDomainRings()
-    flows, rate, hops = float(group.rings), group.scale_up_rate / group.rings, width - 1.0
-    latency_s = steps_latency_s(group, SIMPLE, hops, 0)
+    flows, rate = float(group.rings), group.scale_up_rate / group.rings
+    latency_s = steps_latency_s(group, SIMPLE, width - 1, 0)
     if group.torus_axes:  # each flow has a link to itself; the compiler leaves no software steps
         pattern, flows = patterns.TorusRings(), sum(axis.links for axis in group.torus_axes)
-        rate, hops = inf, sum(axis.hops for axis in group.torus_axes)
-        latency_s = steps_latency_s(group, LL, 0, 0)
-    inside = phase(pattern, size_bytes * (width - 1) / width / flows, rate, group, latency_s, hops)
-    steps = (2 if kind == "all_reduce" else 1) * (domains - 1)
+        rate, latency_s = inf, steps_latency_s(group, LL, 0, 0)
+    inside = phase(pattern, size_bytes * (width - 1) / width / flows, rate, group, latency_s)
+    rounds = 2 if kind == "all_reduce" else 1
     piece_bytes = size_bytes / width * sent_share(kind, domains)
-    latency_s = steps_latency_s(group, SIMPLE, 0, steps)
+    latency_s = steps_latency_s(group, SIMPLE, 0, rounds * (domains - 1))
     across = phase(
-        patterns.InterDomainRings(), piece_bytes, group.nic_rate, group, latency_s, steps
+        patterns.InterDomainRings(), piece_bytes, group.nic_rate, group, latency_s, rounds
     )
     scatter = [inside] * (width > 1 and kind != "all_gather")
     gather = [inside] * (width > 1 and kind != "reduce_scatter")

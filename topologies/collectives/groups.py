@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from topologies.collectives.rings import Rings, find_rings
 from topologies.hardware.constants import CollectiveFit
-from topologies.network import Ints
+from topologies.network import Ints, Network
 from topologies.routing.router import Router
 
 
@@ -17,7 +18,6 @@ class TorusAxis(NamedTuple):
 
     axis: int
     links: float  # that a member can use: 2 on a closed ring, fewer where other groups interleave
-    hops: float  # to the farthest member
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +38,8 @@ class GroupTopology:
     switched: bool  # they are joined by a switch of their own, such as an NVSwitch
     coords: Ints  # each member's place in its torus; no columns if there is none
     periods: tuple[int, ...]  # the length of each axis that wraps round, else 0
+    over_pcie: bool = False
+    found_rings: tuple[Rings, ...] = ()  # by domain; none where every order is as good
 
     @property
     def size(self) -> int:
@@ -45,16 +47,37 @@ class GroupTopology:
 
     @cached_property
     def domains(self) -> list[list[int]]:
-        """The members in each domain."""
-        members: list[list[int]] = [[] for _ in range(int(self.domain.max()) + 1)]
-        for member, domain in enumerate(self.domain.tolist()):
-            members[domain].append(member)
-        return members
+        """The members in each domain, in the order of a ring."""
+        members = _by_domain(self.domain)
+        ordered = [[each[n] for n in rings.order] for each, rings in zip(members, self.found_rings)]
+        return ordered or members
+
+    @cached_property
+    def ring_hops(self) -> dict[int, list[tuple[int, float]]]:
+        """The peers to which each member's rings go, with their shares, where rings were found."""
+        hops: dict[int, list[tuple[int, float]]] = {}
+        for members, rings in zip(_by_domain(self.domain), self.found_rings):
+            for a, b, share in rings.hops:
+                hops.setdefault(members[a], []).append((members[b], share))
+        return hops
 
     @cached_property
     def nic_members(self) -> list[list[int]]:
         """The members through whose NICs the rings leave each domain. Each NIC has one ring."""
-        owners = [list({int(self.nic[m]): m for m in members}.values()) for members in self.domains]
+        return self._at_each_nic(-1)
+
+    @cached_property
+    def nic_entries(self) -> list[list[int]]:
+        """The members at which those rings enter each domain."""
+        return self._at_each_nic(0)
+
+    def _at_each_nic(self, end: int) -> list[list[int]]:
+        owners, nics = [], self.nic.tolist()
+        for members in self.domains:
+            sharing: dict[int, list[int]] = {}
+            for member in members:
+                sharing.setdefault(nics[member], []).append(member)
+            owners.append([each[end] for each in sharing.values()])
         rings = max(map(len, owners))
         return [
             [nic_members[ring % len(nic_members)] for ring in range(rings)]
@@ -83,7 +106,7 @@ class GroupTopology:
             if len(along) > 1:
                 stride = int(np.diff(along).max())
                 ways = 2 if stride * len(along) == period else 1
-                torus_axes.append(TorusAxis(axis, ways / stride, (len(along) - 1) / ways))
+                torus_axes.append(TorusAxis(axis, ways / stride))
         return torus_axes
 
 
@@ -95,25 +118,47 @@ def topologies_of(router: Router, groups: Ints) -> tuple[list[GroupTopology], In
     network = router.network
     domain, nic = _renumber(network.domain[groups]), _renumber(router.nic[groups])
     coords = network.coords[groups] - network.coords[groups].min(axis=1, keepdims=True)
+    rings = _rings_of(network, groups, domain)
+    numbers = {each: number for number, each in enumerate(dict.fromkeys(rings))}
+    wiring = np.array([numbers[each] for each in rings], np.int64)[:, None]
     rows = np.hstack(
-        [domain, nic, network.gpu_class[groups[:, :1]], coords.reshape(len(groups), -1)]
+        [domain, nic, network.gpu_class[groups[:, :1]], wiring, coords.reshape(len(groups), -1)]
     )
     keys = np.ascontiguousarray(rows).view(f"V{rows.itemsize * rows.shape[1]}").ravel()
     _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
     return [
-        _topology_of(router, groups[r].tolist(), domain[r], nic[r], coords[r]) for r in firsts
+        _topology_of(router, groups[r].tolist(), domain[r], nic[r], coords[r], rings[r])
+        for r in firsts
     ], inverse
 
 
+def _by_domain(domain: Ints) -> list[list[int]]:
+    members: list[list[int]] = [[] for _ in range(int(domain.max()) + 1)]
+    for member, number in enumerate(domain.tolist()):
+        members[number].append(member)
+    return members
+
+
+def _rings_of(network: Network, groups: Ints, domain: Ints) -> list[tuple[Rings, ...]]:
+    """Each group's rings in each of its domains. Only irregular domains need a search."""
+    found: list[tuple[Rings, ...]] = [()] * len(groups)
+    for row in np.flatnonzero(network.is_irregular[groups].any(axis=1)).tolist():
+        nodes = [network.gpu_nodes[gpu] for gpu in groups[row].tolist()]
+        found[row] = tuple(
+            find_rings(network, [nodes[m] for m in members]) for members in _by_domain(domain[row])
+        )
+    return found
+
+
 def _topology_of(
-    router: Router, gpus: list[int], domain: Ints, nic: Ints, coords: Ints
+    router: Router, gpus: list[int], domain: Ints, nic: Ints, coords: Ints, rings: tuple[Rings, ...]
 ) -> GroupTopology:
     network = router.network
     node, *others = (network.gpu_nodes[gpu] for gpu in gpus)
     attributes, switches = network.attributes[node], network.neighbours(node, "switch")
     peers = [other for other in others if other in network.out[node]]
     meshed = bool(peers) and len(peers) + 1 == np.count_nonzero(domain == 0)
-    meshed &= not switches and not attributes.get("forwards")
+    meshed &= not switches and not attributes.get("forwards") and not rings
     near = peers if meshed else network.neighbours(node, "gpu", "switch")
     nics = [nic for owner in (node, *switches) for nic in network.neighbours(owner, "nic")]
     cables = [
@@ -126,7 +171,7 @@ def _topology_of(
     return GroupTopology(
         domain,
         nic,
-        scale_up_rate,
+        min((each.rate for each in rings if each.rate), default=scale_up_rate),
         float(network.capacity[cables].sum()) or scale_up_rate,
         network.gpu_types[network.gpu_type[gpus[0]]].collectives,
         router.routing.algorithm,
@@ -134,6 +179,10 @@ def _topology_of(
         len(switches) > 0 and not any(network.neighbours(s, "switch", "nic") for s in switches),
         coords,
         tuple(attributes.get("periods", ())) if coords.size else (),
+        # A switch with a NIC or a host on it is a PCIe switch.
+        any(network.neighbours(s, "nic", "host") for s in switches)
+        and not (len(rings) == 1 and rings[0].rate),
+        rings,
     )
 
 

@@ -12,8 +12,9 @@ from typing import Protocol
 
 import numpy as np
 
+from topologies.collectives import chains
 from topologies.collectives.groups import GroupTopology
-from topologies.network import Floats
+from topologies.network import Floats, Ints
 from topologies.sparse import Sparse
 
 Flow = tuple[int, int, float]
@@ -23,6 +24,9 @@ class Pattern(Protocol):
     """Anything that can say how many flows each member of a group sends to each other."""
 
     def flows(self, group: GroupTopology) -> Sparse: ...
+
+    def chain_s(self, group: GroupTopology, flows: Sparse, flows_s: Floats) -> Floats:
+        """Return each group's wire latency for one pass, given that of each of its `flows`."""
 
     def __hash__(self) -> int: ...
 
@@ -35,16 +39,25 @@ def _matrix(flows: Iterable[Flow]) -> Sparse:
 def _ring_flows(
     group: GroupTopology, members: list[int], counts: Iterable[float]
 ) -> Iterator[Flow]:
-    """Each member's flows to the next. On a full mesh, rings in different orders use every link."""
+    """Each member's flows to the next. On a mesh, rings in different orders use every link."""
     for a, b, count in zip(members, members[1:] + members[:1], counts):
-        if group.meshed:
+        if a in group.ring_hops:
+            yield from ((a, peer, count * share) for peer, share in group.ring_hops[a])
+        elif group.meshed:
             yield from ((a, peer, count / (len(members) - 1)) for peer in members if peer != a)
         else:
             yield a, b, count
 
 
+class _Direct:
+    """Flows that all run at once."""
+
+    def chain_s(self, group: GroupTopology, flows: Sparse, flows_s: Floats) -> Floats:
+        return chains.slowest(flows_s)
+
+
 @dataclass(frozen=True)
-class PointToPoint:
+class PointToPoint(_Direct):
     """One flow from the first member to the second."""
 
     def flows(self, group: GroupTopology) -> Sparse:
@@ -52,7 +65,7 @@ class PointToPoint:
 
 
 @dataclass(frozen=True)
-class HostCopy:
+class HostCopy(_Direct):
     """One flow between a GPU and its host, which is not a member: the router finds it."""
 
     to_host: bool
@@ -74,16 +87,18 @@ class Ring:
     def flows(self, group: GroupTopology) -> Sparse:
         flows: list[Flow] = []
         domains = len(group.domains)
-        # A lone ring enters at a domain's first member, and leaves from its last.
-        entries = group.nic_members if group.rings > 1 else group.domains
         for d, (members, nic_members) in enumerate(zip(group.domains, group.nic_members)):
             leaving = nic_members if domains > 1 else []
             if self.closed or d + 1 < domains:
-                entering = entries[(d + 1) % domains]
+                entering = group.nic_entries[(d + 1) % domains]
                 flows += [(a, b, 1) for a, b in zip(leaving, entering)]
             counts = [group.rings - leaving.count(member) for member in members]
-            flows += _ring_flows(group, members, counts if self.closed or leaving else counts[:-1])
+            inside = _ring_flows(group, members, counts)
+            flows += [f for f in inside if self.closed or leaving or f[1] != members[0]]
         return _matrix((b, a, n) if self.reverse else (a, b, n) for a, b, n in flows)
+
+    def chain_s(self, group: GroupTopology, flows: Sparse, flows_s: Floats) -> Floats:
+        return chains.round_rings(group, flows, flows_s)
 
 
 @dataclass(frozen=True)
@@ -95,6 +110,9 @@ class IntraDomainRings:
             f for m in group.domains for f in _ring_flows(group, m, [group.rings] * len(m))
         )
 
+    def chain_s(self, group: GroupTopology, flows: Sparse, flows_s: Floats) -> Floats:
+        return chains.slowest(chains.through_domains(group, flows, flows_s))
+
 
 @dataclass(frozen=True)
 class InterDomainRings:
@@ -104,34 +122,51 @@ class InterDomainRings:
         following = group.domains[1:] + group.domains[:1]
         return _matrix((a, b, 1) for pair in zip(group.domains, following) for a, b in zip(*pair))
 
+    def chain_s(self, group: GroupTopology, flows: Sparse, flows_s: Floats) -> Floats:
+        return chains.round_rings(group, flows, flows_s)
+
 
 @dataclass(frozen=True)
 class Trees:
     """Two complementary binary trees over the domains, each with half the data, up and down.
 
     There is a pair for each of the first `nics` NICs. Within a domain, every member sends
-    `inside` flows for each.
+    `inside` flows for each, along a chain or else all at once to a switch that sums them.
     """
 
     nics: int
     inside: float
+    in_switch: bool = False
 
     def flows(self, group: GroupTopology) -> Sparse:
-        n = len(group.domains)
         flows = [
             flow
             for members in group.domains
             for flow in _ring_flows(group, members, [self.nics * self.inside] * len(members))
         ]
-        for child in range(1, n):
-            bit = child & -child
-            parent = child ^ bit | bit << 1
-            edge = child, parent if parent < n else child ^ bit
-            # The second tree's inner nodes are the first one's leaves.
-            for a, b in (edge, [(d + 1) % n if n % 2 else n - 1 - d for d in edge]):
+        for parents in _two_trees(len(group.domains)):
+            for a, b in enumerate(parents.tolist()):
                 for x, y in zip(group.nic_members[a][: self.nics], group.nic_members[b]):
                     flows += [(x, y, 0.5), (y, x, 0.5)]
         return _matrix(flows)
+
+    def chain_s(self, group: GroupTopology, flows: Sparse, flows_s: Floats) -> Floats:
+        inside_s = flows_s[:, group.domain[flows.row] == group.domain[flows.column]]
+        if not self.in_switch:
+            inside_s = chains.through_domains(group, flows, flows_s)
+        pairs = chains.between_domains(group, flows, flows_s)
+        trees_s = [chains.up_tree(parents, *pairs) for parents in _two_trees(len(group.domains))]
+        return np.asarray(chains.slowest(inside_s) + np.maximum(*trees_s))
+
+
+def _two_trees(n: int) -> tuple[Ints, Ints]:
+    """Each domain's parent in two trees. The second's inner nodes are the first one's leaves."""
+    child = np.arange(n)
+    bit = child & -child
+    parent = child ^ bit | bit << 1
+    first = np.where(parent < n, parent, child ^ bit)
+    moved = (child + 1) % n if n % 2 else n - 1 - child
+    return first, moved[first][np.argsort(moved)]
 
 
 @dataclass(frozen=True)
@@ -150,6 +185,14 @@ class BinomialTrees:
         source = np.repeat(np.arange(n), len(distances))
         target = (source + np.tile(-distances if self.reverse else distances, n)) % n
         return Sparse(source, target, np.tile(pieces / (n - 1), n))
+
+    def chain_s(self, group: GroupTopology, flows: Sparse, flows_s: Floats) -> Floats:
+        rounds = len(flows.row) // group.size
+        arrived_s = np.zeros((len(flows_s), group.size))
+        for sent in (slice(each, None, rounds) for each in range(rounds)):
+            target = flows.column[sent]
+            arrived_s[:, target] = np.maximum(arrived_s[:, target], arrived_s + flows_s[:, sent])
+        return chains.slowest(arrived_s)
 
 
 @dataclass(frozen=True)
@@ -170,6 +213,17 @@ class TorusRings:
                 for order in (members, members[::-1]):
                     flows += _ring_flows(group, order, [spanned.links / 2] * len(order))
         return _matrix(flows)
+
+    def chain_s(self, group: GroupTopology, flows: Sparse, flows_s: Floats) -> Floats:
+        total_s = np.zeros(len(flows_s))
+        for axis, _ in group.torus_axes:
+            places = np.column_stack([group.domain, np.delete(group.coords, axis, axis=1)])
+            line = np.unique(places, axis=0, return_inverse=True)[1].ravel()
+            along = line[flows.row] == line[flows.column]
+            # A line has two rings, and its farthest member is half of one ring away.
+            lines_s = chains.reduced(np.add, line[flows.row[along]], flows_s[:, along])[1]
+            total_s += chains.slowest(lines_s) / 4
+        return total_s
 
 
 @dataclass(frozen=True)
@@ -194,6 +248,12 @@ class AllToAll:
             flows = self._merged(group, flows)
         flows = flows.where((flows.row != flows.column) & (flows.value > 0))
         return Sparse(flows.column, flows.row, flows.value) if self.reverse else flows
+
+    def chain_s(self, group: GroupTopology, flows: Sparse, flows_s: Floats) -> Floats:
+        if not self.limit:
+            return chains.slowest(flows_s)
+        inside = group.domain[flows.row] == group.domain[flows.column]
+        return chains.slowest(flows_s[:, ~inside]) + chains.slowest(flows_s[:, inside])
 
     def loads(self, members: int) -> Floats:
         """The flows that each member receives from each other one, before `reverse`."""

@@ -19,7 +19,7 @@ class Phase:
     pattern: Pattern
     flow_bytes: float  # what each flow of the pattern moves
     latency_s: float = 0.0  # in software
-    hops: float = 1.0  # how many times in a row the latency of a flow's links is paid
+    passes: int = 1  # how often the data follows the pattern's longest chain of flows
     flow_rate: float = inf  # the most that the protocol lets a flow move, bytes/s
     estimate_s: float = 0.0  # on an empty fabric of full bandwidth
 
@@ -53,7 +53,9 @@ def sent_share(kind: str, size: int) -> float:
 def protocols(group: GroupTopology) -> Iterator[tuple[Protocol, str]]:
     """Yield each protocol that a group can use, with the suffix for the algorithm's name."""
     if group.fit:
-        yield from ((protocol, f" {protocol.name}") for protocol in (LL, LL128, SIMPLE))
+        # LL128 needs stores of 128 bytes to arrive whole, which PCIe does not promise.
+        usable = (LL, SIMPLE) if group.over_pcie else (LL, LL128, SIMPLE)
+        yield from ((protocol, f" {protocol.name}") for protocol in usable)
     else:
         yield SIMPLE, ""
 
@@ -88,7 +90,7 @@ def phase(
     flow_rate: float,
     group: GroupTopology,
     latency_s: float,
-    hops: float,
+    passes: int = 1,
     steps: float = inf,
 ) -> Phase:
     """Build a phase, adding the local copy and the pipeline fill that every algorithm pays.
@@ -96,9 +98,9 @@ def phase(
     `flow_rate` is what idle links would allow.
     """
     if (fit := group.fit) is None:
-        return Phase(pattern, flow_bytes, 0.0, hops, inf, flow_bytes / flow_rate)
+        return Phase(pattern, flow_bytes, 0.0, passes, inf, flow_bytes / flow_rate)
     if len(group.domains) == 1:
         flow_rate /= 1 + fit.local_copy / steps
     transfer_s = flow_bytes / flow_rate
     latency_s += fit.pipeline_fill * sqrt(latency_s * transfer_s)
-    return Phase(pattern, flow_bytes, latency_s, hops, flow_rate, latency_s + transfer_s)
+    return Phase(pattern, flow_bytes, latency_s, passes, flow_rate, latency_s + transfer_s)

@@ -62,4 +62,6 @@ def plan(
     candidates = forced or [c for way in usual for c in ALGORITHMS[way](kind, size_bytes, group)]
     name, phases = min(candidates, key=lambda each: sum(phase.estimate_s for phase in each[1]))
     sms = SMS_ON_SCALE_UP if group.largest_domain > 1 else SMS_ON_ONE_NIC
+    if name == "in-switch" and (fit := group.fit):
+        sms = int(fit.in_switch_sms_across if len(group.domains) > 1 else fit.in_switch_sms)
     return CollectivePlan(name, phases, size_bytes * sent_share(kind, group.size), sms)

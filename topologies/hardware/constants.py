@@ -16,6 +16,8 @@ class CollectiveFit:
     low_latency_rate: float  # the most that the LL protocol moves, bytes/s
     in_switch: float  # share of the scale-up rate that in-switch reduction reaches; 0 if absent
     in_switch_s: float  # the fixed cost of in-switch reduction
+    in_switch_sms: float  # the SMs that it borrows within one domain
+    in_switch_sms_across: float  # and where it joins several
     tree_step_scale: float  # the latency of a tree's network step, divided by a ring's
     chain_efficiency: float  # share of the scale-up rate that a tree reaches within a domain
     posting_s: float  # the time for the CPU to hand a message to a NIC

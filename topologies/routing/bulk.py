@@ -39,8 +39,11 @@ def route_demand(
     relays: NDArray[np.bool_],
     demand: Demand,
     hashing: Hashing | None = None,
-) -> Floats | None:
-    """Return the flows that a traffic matrix puts on each link, or None if some have no route."""
+) -> tuple[Floats, float] | None:
+    """Return the flows that a traffic matrix puts on each link, and its slowest path's latency.
+
+    Return None if some flows have no route.
+    """
     usable = relays.copy()
     usable[demand.ends] = True
     links = np.flatnonzero(usable[network.source] & usable[network.target] & (weight > 0))
@@ -49,21 +52,22 @@ def route_demand(
     links = links[np.argsort(network.target[links], kind="stable")]
     number = np.cumsum(usable) - 1  # of the usable nodes among themselves
     tail, head = number[network.source[links]], number[network.target[links]]
-    graph = _Links(tail, np.searchsorted(head, np.arange(number[-1] + 2)), weight[links])
-    ends, loads = number[demand.ends], np.zeros(len(weight))
+    firsts = np.searchsorted(head, np.arange(number[-1] + 2))
+    graph = _Links(tail, firsts, weight[links], network.latency_s[links])
+    ends, loads, latency_s = number[demand.ends], np.zeros(len(weight)), 0.0
     batch = max(1, _STEPS_AT_ONCE // max(len(links), len(graph.first)))
     draws = (np.random.default_rng([hashing.seed, *demand.ends]), hashing) if hashing else None
     for first in range(0, len(ends), batch):
         rows = slice(first, first + batch)
         flows = np.zeros((len(ends[rows]), number[-1] + 1))
         flows[:, ends] = demand.flows[rows]
-        carried = _follow(graph, relays[usable], ends[rows], flows, draws)
-        if carried is None:
+        if not (followed := _follow(graph, relays[usable], ends[rows], flows, draws)):
             return None
-        loads[links] += carried
+        loads[links] += followed[0]
+        latency_s = max(latency_s, followed[1])
     # Sums taken in different orders differ in their last bits, which would defeat folding.
     mantissa, exponent = np.frexp(loads)
-    return np.asarray(np.ldexp(np.round(mantissa * 2**40) / 2**40, exponent))
+    return np.asarray(np.ldexp(np.round(mantissa * 2**40) / 2**40, exponent)), latency_s
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +77,7 @@ class _Links:
     tail: Ints
     first: Ints  # by node, and one more
     weight: Floats
+    latency_s: Floats
 
 
 def _follow(
@@ -81,7 +86,7 @@ def _follow(
     targets: Ints,
     flows: Floats,
     draws: tuple[np.random.Generator, Hashing] | None,
-) -> Floats | None:
+) -> tuple[Floats, float] | None:
     """Search outwards from each target, then push the flows back along the shortest paths.
 
     A *slot* is one node in the search from one target: an index into the flattened `flows`.
@@ -91,7 +96,7 @@ def _follow(
     paths, seen = np.zeros(len(held)), np.zeros(len(held), bool)  # weight of those to the target
     paths[frontier], seen[frontier] = 1.0, True
     missing = np.count_nonzero(held) - np.count_nonzero(held[frontier])
-    layers = []
+    layers, slowest_s = [], np.zeros(len(held))
     while missing:
         if not len(frontier):
             return None
@@ -103,13 +108,14 @@ def _follow(
         link, far, near = link[new], far[new], np.repeat(frontier, counts)[new]
         ways = paths[near] * graph.weight[link]
         np.add.at(paths, far, ways)
+        np.maximum.at(slowest_s, far, slowest_s[near] + graph.latency_s[link])
         frontier = far[_last_of_each(far, len(held))]
         seen[frontier] = True
         missing -= np.count_nonzero(held[frontier])
         frontier = frontier[relays[frontier % nodes]]
         layers.append((link, far, near, ways / paths[far]))
 
-    carried = np.zeros(len(graph.tail))
+    carried, latency_s = np.zeros(len(graph.tail)), float(slowest_s[held > 0].max(initial=0))
     for link, far, near, share in reversed(layers):
         if draws:  # a Dirichlet draw, which has a multinomial's mean and nearly its variance
             generator, hashing = draws
@@ -119,7 +125,7 @@ def _follow(
         moved = held[far] * share
         np.add.at(held, near, moved)
         carried += np.bincount(link, moved, len(carried))
-    return carried
+    return carried, latency_s
 
 
 def _last_of_each(slots: Ints, size: int) -> NDArray[np.bool_]:

@@ -29,6 +29,7 @@ class _Search:
 
     outward: bool  # of a source, or else of a target
     layers: list[Layer]
+    latency_s: dict[int, float]  # of the slowest of the paths to each node
 
 
 @dataclass(eq=False)
@@ -44,10 +45,20 @@ class Route(NamedTuple):
     """Each link's share of a flow between two nodes."""
 
     own: Shares
+    latency_s: float  # of the slowest path that it takes
     shared_path: SharedPath | None = None  # the rest, which other pairs of nodes may take too
 
     def whole(self) -> Shares:
         return self.own | self.shared_path.shares if self.shared_path else self.own
+
+
+class _Meeting(NamedTuple):
+    """Where the searches from two ends meet."""
+
+    ahead: int  # the depth of the source's search
+    behind: int
+    middle: Layer  # the weight of the paths at each node
+    latency_s: float
 
 
 class Paths:
@@ -58,10 +69,11 @@ class Paths:
         self._weight: list[float] = np.minimum(capacity / widest, 1.0).tolist()
         self._network, self._out = network, network.out
         self._relays = relays
+        self._latency_s: list[float] = network.latency_s.tolist()
         self._steps: dict[tuple[int, bool], Layer] = {}
         self._searches: dict[tuple[int, bool], _Search] = {}
         self._alike: dict[object, _Search] = {}
-        self._meetings: dict[tuple[_Search, _Search], tuple[int, int, Layer] | None] = {}
+        self._meetings: dict[tuple[_Search, _Search], _Meeting | None] = {}
         self._shared_paths: dict[tuple[_Search, _Search], SharedPath] = {}
 
     def route(self, a: int, b: int, pick: Random | None = None) -> Route | None:
@@ -71,14 +83,14 @@ class Paths:
         """
         direct = self._out[a].get(b)
         if direct is not None and self._weight[direct]:
-            return Route({direct: 1.0})
+            return Route({direct: 1.0}, self._latency_s[direct])
         near, far = pair = self._search_from(a, True), self._search_from(b, False)
         if pair not in self._meetings:
             self._meetings[pair] = self._meet(near, far)
         if not (meeting := self._meetings[pair]):
             return None
         if pick or not (shared_path := self._shared_paths.get(pair)):
-            ahead, behind, middle = meeting
+            ahead, behind, middle, _ = meeting
             middle = _divide(middle, 1.0, pick)
             shares: Shares = {}
             entries = self._retrace(near, ahead, middle, pick, shares)
@@ -87,17 +99,20 @@ class Paths:
             )
         own = {self._out[a][node]: share for node, share in shared_path.entries.items()}
         own |= {self._out[node][b]: share for node, share in shared_path.exits.items()}
-        if pick or not shared_path.shares:
-            return Route(own | shared_path.shares)
-        return Route(own, self._shared_paths.setdefault(pair, shared_path))
+        if pick:
+            own |= shared_path.shares
+            return Route(own, sum(self._latency_s[link] for link in own))
+        if not shared_path.shares:
+            return Route(own, meeting.latency_s)
+        return Route(own, meeting.latency_s, self._shared_paths.setdefault(pair, shared_path))
 
     def loads(self, demand: Demand, hashing: Hashing | None) -> Route | None:
         """The flows on each link, for many pairs at once."""
-        loads = route_demand(self._network, *self._arrays, demand, hashing)
-        if loads is None:
+        if not (routed := route_demand(self._network, *self._arrays, demand, hashing)):
             return None
+        loads, latency_s = routed
         links = np.flatnonzero(loads)
-        return Route(dict(zip(links.tolist(), loads[links].tolist())))
+        return Route(dict(zip(links.tolist(), loads[links].tolist())), latency_s)
 
     @cached_property
     def _arrays(self) -> tuple[Floats, NDArray[np.bool_]]:
@@ -119,29 +134,34 @@ class Paths:
     def _search_from(self, end: int, outward: bool) -> _Search:
         if (end, outward) not in self._searches:
             first = self._relay_neighbours(end, outward)
-            search = self._alike.setdefault((outward, *first.items()), _Search(outward, [first]))
-            self._searches[end, outward] = search
+            first_s = {node: self._latency_s[self._link(end, node, outward)] for node in first}
+            self._searches[end, outward] = self._alike.setdefault(
+                (outward, *first.items(), *first_s.values()), _Search(outward, [first], first_s)
+            )
         return self._searches[end, outward]
 
     def _layer(self, search: _Search, depth: int) -> Layer:
         while len(search.layers) <= depth:
             seen = set().union(*search.layers)
             layer: Layer = {}
+            known_s = search.latency_s
             for node, weight in search.layers[-1].items():
                 for other, step in self._relay_neighbours(node, search.outward).items():
                     if other not in seen:
                         layer[other] = layer.get(other, 0.0) + weight * step
+                        hop_s = self._latency_s[self._link(node, other, search.outward)]
+                        known_s[other] = max(known_s.get(other, 0.0), known_s[node] + hop_s)
             search.layers.append(layer)
         return search.layers[depth]
 
-    def _meet(self, near: _Search, far: _Search) -> tuple[int, int, Layer] | None:
-        """The depths at which two searches meet, and the weight of the paths at each node."""
+    def _meet(self, near: _Search, far: _Search) -> _Meeting | None:
         ahead = behind = 0
         while (out := self._layer(near, ahead)) and (back := self._layer(far, behind)):
             if middle := {
                 node: weight * back[node] for node, weight in out.items() if node in back
             }:
-                return ahead, behind, middle
+                latency_s = max(near.latency_s[node] + far.latency_s[node] for node in middle)
+                return _Meeting(ahead, behind, middle, latency_s)
             ahead, behind = (ahead + 1, behind) if ahead <= behind else (ahead, behind + 1)
         return None
 

@@ -41,6 +41,8 @@ class Router:
         self.port = np.zeros((2, gpus), np.int64)
         self.nic = np.full(gpus, -1)
         self._access = self._walk_to_ports()
+        segment, link, _ = self._access
+        self._latency_s = np.bincount(segment, network.latency_s[link], 4 * gpus).astype(float)
         self.rail, self._relay = self._rails()
         hashing = Hashing(routing.seed, routing.queue_pairs)
         self._searched = Segments(network, hashing, (self._relays_inside, self._relays), 4 * gpus)
@@ -104,6 +106,13 @@ class Router:
             keys.append(Key(INSIDE, a, b))
         flow = np.arange(len(keys))
         return stack(self._searched_segments(keys, flow, flow, 1.0))
+
+    def latency_s(self, routes: Sparse, flows: int) -> Floats:
+        """Return each flow's latency on the wires, given the matrix of flows by segments."""
+        if new := self._searched.latencies_s[len(self._latency_s) - 4 * self._gpus :]:
+            self._latency_s = np.append(self._latency_s, new)
+        segments_s = routes.value * self._latency_s[routes.column]
+        return np.bincount(routes.row, segments_s, flows).astype(float)
 
     @property
     def segment_count(self) -> int:

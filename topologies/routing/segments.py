@@ -40,6 +40,7 @@ class Segments:
         first: int,
     ) -> None:
         self.count = first
+        self.latencies_s: list[float] = []  # a shared path's is counted in the segments that use it
         self._network, self._hashing, self._relays = network, hashing, relays
         self._paths = self._searchers(network.capacity)
         self._routes: dict[Key, Route] = {}  # on the healthy network
@@ -113,6 +114,7 @@ class Segments:
         if part not in self._numbers:
             self._numbers[part] = self.count
             self.count += 1
+            self.latencies_s.append(self._routes[part].latency_s if isinstance(part, Key) else 0.0)
         return self._numbers[part]
 
     def _searchers(self, capacity: Floats) -> list[Paths]:

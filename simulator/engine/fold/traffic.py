@@ -42,7 +42,7 @@ class Traffic(NamedTuple):
     patterns: list[Pattern]
     flow_set_channel: Ints
     flow_set_pattern: Ints
-    flow_set_latency_s: Floats  # on the wires, for its mean flow
+    flow_set_latency_s: Floats  # on the wires, along its longest chain of flows
     segments: Sparse  # flows, as flow sets by route segments
 
 
@@ -56,7 +56,7 @@ def route_traffic(router: Router, jobs: Sequence[Placed]) -> Traffic:
     """Finds the channels that the jobs use, and routes each of their flow sets."""
     roles: list[Role] = []
     patterns: dict[Pattern, int] = {}
-    flow_sets: list[Sparse] = []  # channel, pattern, number of flows
+    flow_sets: list[Sparse] = []  # channel, pattern, latency
     segments: list[Sparse] = []
     ranks = channels = flow_set_count = 0
     for job in jobs:
@@ -70,43 +70,40 @@ def route_traffic(router: Router, jobs: Sequence[Placed]) -> Traffic:
                 for pattern, programs in _patterns(users, topology).items():
                     senders = program_of[members[:, :1] if paired else members]
                     rows = np.flatnonzero(np.isin(senders, list(programs)).any(axis=1))
-                    used, flows = route_pattern(router, pattern, topology, job.gpus[members[rows]])
+                    used, wire_s = route_pattern(router, pattern, topology, job.gpus[members[rows]])
                     segments.append(used._replace(row=used.row + flow_set_count))
                     number = np.full(len(rows), patterns.setdefault(pattern, len(patterns)))
-                    flow_sets.append(Sparse(rows + channels, number, np.full(len(rows), flows)))
+                    flow_sets.append(Sparse(rows + channels, number, wire_s))
                     flow_set_count += len(rows)
                 roles.append(Role(name, topology, paired, members + ranks))
                 channels += len(members)
         ranks += len(job.gpus)
 
-    channel, pattern_of, flow_counts = stack(flow_sets)
-    all_segments, links = stack(segments), router.links()
-    link_s = links.value * router.network.latency_s[links.column]
-    segment_s = np.bincount(links.row, link_s, router.segment_count)
-    total_s = np.bincount(
-        all_segments.row, all_segments.value * segment_s[all_segments.column], flow_set_count
-    )
-    latency_s = np.round(total_s / np.maximum(flow_counts, 1e-9), 13)
-    return Traffic(roles, list(patterns), channel, pattern_of, latency_s, all_segments)
+    channel, pattern_of, latency_s = stack(flow_sets)
+    latency_s = np.round(latency_s, 13)
+    return Traffic(roles, list(patterns), channel, pattern_of, latency_s, stack(segments))
 
 
 def route_pattern(
     router: Router, pattern: Pattern, topology: GroupTopology, gpus: Ints
-) -> tuple[Sparse, float]:
-    """Groups (rows of `gpus`) by route segments, and the number of flows in one group."""
+) -> tuple[Sparse, Floats]:
+    """Groups (rows of `gpus`) by route segments, and the wire latency of one pass in each group."""
     if isinstance(pattern, HostCopy):
-        return router.route_host(gpus[:, 0], pattern.to_host), 1.0
+        used = router.route_host(gpus[:, 0], pattern.to_host)
+        return used, router.latency_s(used, len(gpus))
     if isinstance(pattern, AllToAll) and topology.size > _most_paired(router, pattern, topology):
         return _route_exchanges(router, pattern, gpus)
     flows = pattern.flows(topology)
-    parts = []
-    batch = max(1, _FLOWS_AT_ONCE // max(len(gpus), 1))
-    for first in range(0, len(flows.row), batch):
-        source, target, weight = flows.where(slice(first, first + batch))
-        used = router.route(gpus[:, source].ravel(), gpus[:, target].ravel())
-        group, flow = np.divmod(used.row, len(weight))
-        parts.append(Sparse(group, used.column, used.value * weight[flow]).summed())
-    return stack(parts), float(flows.value.sum())
+    parts, chains_s = [], [np.zeros(0)]
+    batch = max(1, _FLOWS_AT_ONCE // max(len(flows.row), 1))
+    for first in range(0, len(gpus), batch):
+        some = gpus[first : first + batch]
+        used = router.route(some[:, flows.row].ravel(), some[:, flows.column].ravel())
+        group, flow = np.divmod(used.row, len(flows.row))
+        parts.append(Sparse(first + group, used.column, used.value * flows.value[flow]).summed())
+        flows_s = router.latency_s(used, len(some) * len(flows.row)).reshape(len(some), -1)
+        chains_s.append(pattern.chain_s(topology, flows, flows_s))
+    return stack(parts), np.concatenate(chains_s)
 
 
 def _most_paired(router: Router, pattern: AllToAll, topology: GroupTopology) -> int:
@@ -118,7 +115,7 @@ def _most_paired(router: Router, pattern: AllToAll, topology: GroupTopology) -> 
     return 256 if router.routing.kind == "ecmp" else 128
 
 
-def _route_exchanges(router: Router, pattern: AllToAll, gpus: Ints) -> tuple[Sparse, float]:
+def _route_exchanges(router: Router, pattern: AllToAll, gpus: Ints) -> tuple[Sparse, Floats]:
     size = gpus.shape[1]
     weights = np.ones(size), pattern.loads(size)
     sends, takes = weights[::-1] if pattern.reverse else weights
@@ -129,8 +126,8 @@ def _route_exchanges(router: Router, pattern: AllToAll, gpus: Ints) -> tuple[Spa
     except TooLargeError as error:
         cause = f"an all-to-all among {size:,} GPUs is too large to route here: {error}"
         raise refuse("", cause, "use fewer GPUs in the group") from None
-    segments = stack([part._replace(row=part.row + row) for row, part in enumerate(parts)])
-    return segments, float(size * (size - 1))
+    segments = stack([part._replace(row=part.row + row) for row, (part, _) in enumerate(parts)])
+    return segments, np.array([part.latency_s for part in parts])
 
 
 def _uses(programs: Sequence[Program]) -> dict[str, dict[Transfer, set[int]]]:

@@ -75,12 +75,7 @@ def matrix_inside(matrix: GpuMatrix, cluster: Cluster, findings: Findings) -> In
     if len(linked) == len(pairs):
         return Inside(links)
     if all(counts) and nx.is_connected(nx.Graph(linked)):
-        findings.warnings.append(
-            "Some GPUs have no NVLink to each other, so their traffic passes through a third."
-            " Simulated rings follow the order of ranks, while NCCL finds rings that use every"
-            " link, so a collective within this node comes out several times too slow. Import"
-            " without the matrix to join the GPUs by a switch instead."
-        )
+        findings.assumed.append("Traffic between GPUs with no NVLink passes through a third.")
         return Inside(links, forwards=True)
     findings.assumed.append(
         "Not all GPUs are joined by NVLink. They and the NICs share one PCIe switch, with no cost"
