@@ -140,6 +140,7 @@ class Program:
     instructions: tuple[Instruction, ...]
     resident: Memory = NOTHING  # held from start to end
     step_ends: tuple[int, ...] = ()  # the number of issues up to the end of each training step
+    host_bytes: int = 0  # the most that it keeps in host memory
 
 
 @dataclass(frozen=True, eq=False)

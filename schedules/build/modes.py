@@ -11,8 +11,9 @@ from schedules.ops import MAIN, NOTHING, InstructionList, Memory
 from schedules.parts import OpSequence, Weight
 from schedules.policies.buckets import bucketed
 from schedules.policies.fsdp import sharded
+from schedules.policies.host_state import host_state_bytes
 from schedules.policies.model_state import offloads_gradients, resident
-from schedules.policies.offload import offloaded
+from schedules.policies.offload import most_offloaded_bytes, offloaded
 from schedules.policies.rank_schedule import AsyncOp, PassTable
 from schedules.policies.step_end import step_end
 
@@ -23,6 +24,7 @@ class Work(NamedTuple):
     # Adds the ops behind these instructions, and returns those that the next phase must wait for.
     write: Callable[[list[int]], list[int]]
     resident: Memory = NOTHING  # the model state that it needs
+    host_bytes: int = 0  # the most that it keeps in host memory
 
 
 Mode = Callable[[InstructionList, Share], Work]
@@ -34,8 +36,10 @@ def train(out: InstructionList, share: Share) -> Work:
     async_ops: list[AsyncOp] = []
     if _moves_state(share):
         async_ops += sharded(schedule) if job.gathers_weights else bucketed(schedule)
-    async_ops += offloaded(schedule) + share.passing.async_ops
-    return Work(PassWriter(out, share, async_ops).write, resident(job, schedule.weights()))
+    copies, weights = offloaded(schedule), schedule.weights()
+    async_ops += copies + share.passing.async_ops
+    on_host = host_state_bytes(job, weights) + most_offloaded_bytes(copies)
+    return Work(PassWriter(out, share, async_ops).write, resident(job, weights), on_host)
 
 
 def update(out: InstructionList, share: Share) -> Work:
@@ -54,7 +58,8 @@ def forward_only(out: InstructionList, share: Share) -> Work:
     frozen = Counter[Weight]()
     for weight, count in schedule.weights().items():
         frozen[weight._replace(trained=False)] += count
-    return Work(PassWriter(out, share, gathers).write, resident(job, frozen))
+    write = PassWriter(out, share, gathers).write
+    return Work(write, resident(job, frozen), host_state_bytes(job, frozen))
 
 
 def in_turn(out: InstructionList, sequence: OpSequence) -> Work:

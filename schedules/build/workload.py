@@ -68,9 +68,12 @@ def _program(
                     out.instructions[start:] = [i._replace(op=renamed(i.op)) for i in written]
         step_ends.append(len(out.instructions))
     held: dict[LaidOut, Memory] = {}  # each model holds the most that any of its phases needs
+    on_host: dict[LaidOut, int] = {}
     for phase, work in zip(phases, works):
+        on_host[phase.model] = max(work.host_bytes, on_host.get(phase.model, 0))
         held[phase.model] = Memory(*map(max, work.resident, held.get(phase.model, work.resident)))
-    return Program(tuple(out.instructions), reduce(Memory.plus, held.values()), tuple(step_ends))
+    resident = reduce(Memory.plus, held.values())
+    return Program(tuple(out.instructions), resident, tuple(step_ends), sum(on_host.values()))
 
 
 def _joined_groups(models: Sequence[LaidOut]) -> tuple[dict[str, Ranks], dict[LaidOut, Renaming]]:

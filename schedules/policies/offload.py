@@ -1,6 +1,7 @@
 """Activations kept in host memory between a layer's forward and its backward."""
 
 from functools import cache
+from itertools import accumulate
 
 from schedules.ops import NOTHING, Memory, Transfer
 from schedules.policies.rank_schedule import AsyncOp, RankSchedule
@@ -58,3 +59,13 @@ def offloaded(schedule: RankSchedule) -> list[AsyncOp]:
                     out, back = copies(size)
                     async_ops += [AsyncOp(out, forward, forward + 2), AsyncOp(back, slot - 2, slot)]
     return async_ops
+
+
+def most_offloaded_bytes(copies: list[AsyncOp]) -> int:
+    """The most that these copies leave on the host at once."""
+    changes = sorted(
+        (start, op.frees.activations) if op.kind == "to_host" else (end, -op.takes.activations)
+        for op, start, end, *_ in copies
+        if isinstance(op, Transfer)
+    )
+    return max(accumulate((size for _, size in changes), initial=0))

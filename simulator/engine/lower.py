@@ -74,6 +74,13 @@ class Lowered:
         return len(self.op)
 
     @cached_property
+    def axes(self) -> frozenset[str]:
+        """The axes on which it or its blocks communicate with other GPUs."""
+        transfers = (op for op in self.ops if isinstance(op, Transfer))
+        own = frozenset(op.axis for op in transfers if op.kind not in ("to_host", "from_host"))
+        return own.union(*(block.axes for block in self.blocks))
+
+    @cached_property
     def op_count(self) -> int:
         """The number of instructions, where a block's count once for each use of it."""
         return len(self) + int(np.array([*map(len, self.blocks), 0])[self.block].sum())

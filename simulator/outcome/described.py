@@ -1,6 +1,6 @@
 """What only a job described by a scenario knows: its model, its layout and how far to trust it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -11,6 +11,7 @@ from simulator.engine.inputs import Placed
 from simulator.engine.record import Record
 from simulator.errors import Problem
 from simulator.faults.injection import late_faults
+from simulator.outcome.memory_verdict import HostMemory, fullest_host_bytes
 from simulator.outcome.simulated import SimulatedOutcome
 from simulator.outcome.trust.estimate import Trust, trust_of
 from simulator.scenario.resolve.setup import Setup
@@ -25,6 +26,7 @@ class DescribedOutcome(SimulatedOutcome):
 
     setup: Setup
     adviser: Callable[["DescribedOutcome"], list[str]] | None = None  # finds changes that fit
+    cluster_jobs: Sequence[Placed] = ()  # all those on the cluster, which may share its hosts
 
     @classmethod
     def of(cls, setup: Setup, record: Record, placed: Placed, **more: Any) -> Self:
@@ -60,6 +62,12 @@ class DescribedOutcome(SimulatedOutcome):
         """The scenario's warnings, and those about faults that came after the run had ended."""
         late = [] if self.job else late_faults(self.injections, self.record.end_ns)
         return [*self.setup.warnings, *map(self.setup.source.locate, late)]
+
+    @cached_property
+    def host_memory(self) -> HostMemory:
+        hardware = self.setup.hardware
+        held = fullest_host_bytes(self.placed, self.cluster_jobs, hardware.nodes)
+        return HostMemory(held, hardware.host_bytes)
 
     @cached_property
     def memory_advice(self) -> list[str]:

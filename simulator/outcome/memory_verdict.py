@@ -1,14 +1,55 @@
-"""What the allocator reserves on a rank, and how sure it is that the rank's peak fits."""
+"""How sure it is that a job's memory fits, on its GPUs and on their hosts."""
 
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from math import inf
+from typing import Literal, NamedTuple
 
-from simulator.cost.memory import reserved_on
-from simulator.outcome.outcome import usable_bytes
+import numpy as np
+
+from simulator.cost.memory import reserved_on, unfragmented_on
+from simulator.engine.inputs import Placed
 from simulator.outcome.ranks import RankFigures
+from topologies.hardware.gpus import Gpu
+from topologies.network import Floats
 
 Verdict = Literal["fits", "marginal", "over"]
+_BEST_FIRST: tuple[Verdict, ...] = ("fits", "marginal", "over")
 
-MARGIN = 0.08  # of the usable memory. Assumed: it is about the error of a predicted peak
+# Both are shares of the usable memory, and are assumed.
+ROOM = 0.05  # is kept for the error of a predicted peak
+_DOUBT = 0.08  # may be won back by a run whose allocator fragments less than most do
+
+
+class HostMemory(NamedTuple):
+    """What is offloaded to one node, and what the node has."""
+
+    held_bytes: int = 0
+    capacity_bytes: float = inf
+
+    @property
+    def verdict(self) -> Verdict:
+        """The room is for the operating system and the training processes themselves."""
+        if self.held_bytes > self.capacity_bytes:
+            return "over"
+        return "fits" if self.held_bytes <= (1 - ROOM) * self.capacity_bytes else "marginal"
+
+
+def fullest_host_bytes(job: Placed, jobs: Sequence[Placed], nodes: list[list[int]]) -> int:
+    """The most that all the jobs offload to a node on which this one offloads anything."""
+    if not any(program.host_bytes for program in job.workload.programs):
+        return 0
+    node_of = np.empty(sum(map(len, nodes)), np.int64)
+    node_of[np.concatenate(nodes)] = np.repeat(range(len(nodes)), [len(gpus) for gpus in nodes])
+
+    def by_node(placed: Placed) -> Floats:
+        sizes = np.array([program.host_bytes for program in placed.workload.programs], float)
+        held = np.zeros(len(nodes))
+        np.add.at(held, node_of[placed.gpus], sizes[placed.workload.program_of])
+        return held
+
+    own = by_node(job)
+    others = sum(by_node(each) for each in jobs if each is not job)
+    return round(float((own + others)[own > 0].max()))
 
 
 def reserved_bytes(rank: RankFigures) -> int:
@@ -16,9 +57,18 @@ def reserved_bytes(rank: RankFigures) -> int:
     return reserved_on(rank.gpu, sum(rank.peak), sum(rank.program.resident))
 
 
-def memory_verdict(rank: RankFigures) -> Verdict:
+def with_room(gpu: Gpu, usable_bytes: float) -> float:
+    """The largest peak whose verdict is `fits`."""
+    return usable_bytes if gpu.is_ideal else (1 - ROOM) * usable_bytes
+
+
+def gpu_verdict(rank: RankFigures) -> Verdict:
     """Whether the rank's peak fits, or is so near the limit that a real run could go either way."""
-    peak, usable = sum(rank.peak), usable_bytes(rank)
-    if not rank.gpu.is_ideal and abs(peak - usable) <= MARGIN * usable:
-        return "marginal"
-    return "fits" if peak <= usable else "over"
+    peak, usable = sum(rank.peak), rank.usable_bytes
+    if peak <= with_room(rank.gpu, usable):
+        return "fits"
+    return "marginal" if peak <= min((1 + _DOUBT) * usable, unfragmented_on(rank.gpu)) else "over"
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return max(verdicts, key=_BEST_FIRST.index)

@@ -8,7 +8,6 @@ from typing import Self
 import numpy as np
 
 from schedules.ops import AXES, Transfer
-from simulator.cost.memory import usable_on
 from simulator.engine.inputs import NS, Placed
 from simulator.engine.record import Abort, Record
 from simulator.faults.injection import Injection, striking
@@ -189,8 +188,3 @@ class Outcome:
 
     def timeline(self, rank: int) -> Timeline:
         return self.figures(rank).timeline()
-
-
-def usable_bytes(rank: RankFigures) -> float:
-    """The memory that a job can use on this rank's GPU."""
-    return usable_on(rank.gpu)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
 
 from schedules.ops import Memory
+from simulator.cost.memory import usable_on
 from simulator.engine.record import RankRecord, Record
 from simulator.outcome.breakdown import Span, Totals, breakdowns
 from simulator.outcome.timeline import Expansion, Timeline, timeline_of
@@ -64,6 +65,12 @@ class RankFigures:
     @property
     def peak(self) -> Memory:
         return self.usage.peak
+
+    @property
+    def usable_bytes(self) -> float:
+        """The highest peak that its GPU has room for."""
+        axes = self.record.representative.lowered.axes
+        return usable_on(self.gpu, sum(self.program.resident), axes)
 
     def timeline(self) -> Timeline:
         expansion = self._job.expansion(self.record.representative.lowered)

@@ -6,7 +6,8 @@ from functools import cached_property
 from simulator.errors import Problem
 from simulator.outcome.links import LinkTraffic
 from simulator.outcome.memory import MemoryCurve, memory_curve
-from simulator.outcome.outcome import Outcome, usable_bytes
+from simulator.outcome.memory_verdict import HostMemory, Verdict, gpu_verdict, worst
+from simulator.outcome.outcome import Outcome
 from simulator.outcome.ranks import RankFigures
 
 
@@ -25,11 +26,21 @@ class SimulatedOutcome(Outcome):
     @cached_property
     def fullest(self) -> RankFigures:
         """The rank with the least memory to spare."""
-        return max(self.classes, key=lambda r: (sum(r.peak) - usable_bytes(r), sum(r.peak)))
+        return max(self.classes, key=lambda r: (sum(r.peak) - r.usable_bytes, sum(r.peak)))
 
     @property
     def fits(self) -> bool:
-        return sum(self.fullest.peak) <= usable_bytes(self.fullest)
+        fits_gpu = sum(self.fullest.peak) <= self.fullest.usable_bytes
+        return fits_gpu and self.host_memory.verdict != "over"
+
+    @property
+    def memory_verdict(self) -> Verdict:
+        return worst([gpu_verdict(self.fullest), self.host_memory.verdict])
+
+    @cached_property
+    def host_memory(self) -> HostMemory:
+        """The fullest node's host memory. Only a described job says what it keeps there."""
+        return HostMemory()
 
     def memory(self, rank: int) -> MemoryCurve:
         return memory_curve(self.timeline(rank), self.figures(rank).program.resident)

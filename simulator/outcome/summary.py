@@ -10,8 +10,7 @@ from simulator.engine.inputs import NS, to_ns
 from simulator.engine.waits import Wait, waits_of
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.explanation import explain
-from simulator.outcome.memory_verdict import memory_verdict, reserved_bytes
-from simulator.outcome.outcome import usable_bytes
+from simulator.outcome.memory_verdict import reserved_bytes
 from simulator.outcome.simulated import SimulatedOutcome
 from simulator.outcome.trust.estimate import TIMES_GIVEN, why_no_range
 from simulator.scenario.resolve.spelled_out import resolved_scenario
@@ -25,7 +24,7 @@ _WAITS_LISTED = 200
 def summary_of(outcome: SimulatedOutcome, explained: bool = True) -> dict[str, Any]:
     """A job's figures as plain data. Without `explained`, the critical path is not searched for."""
     step_s, fullest = outcome.step_time_s, outcome.fullest
-    usable, verdict = usable_bytes(fullest), memory_verdict(fullest)
+    usable, host = fullest.usable_bytes, outcome.host_memory
     return {
         "version": SUMMARY_VERSION,
         "release": VERSION,
@@ -38,6 +37,7 @@ def summary_of(outcome: SimulatedOutcome, explained: bool = True) -> dict[str, A
         "step_time_range_s": None,
         "evidence": TIMES_GIVEN,
         **dict.fromkeys(("tokens_per_s", "mfu", "hfu")),
+        **dict.fromkeys(("tokens_per_s_per_gpu", "flops_per_s_per_gpu")),
         "breakdown_s": dict(outcome.mean_breakdown_s),
         "bubble_fraction": outcome.mean_breakdown_s["bubble"] / step_s if step_s else 0.0,
         "sent_bytes": outcome.mean_sent_bytes,
@@ -46,9 +46,11 @@ def summary_of(outcome: SimulatedOutcome, explained: bool = True) -> dict[str, A
         "explanation": explain(outcome) if explained else [],
         "peak_memory_bytes": sum(fullest.peak),
         "reserved_memory_bytes": reserved_bytes(fullest),
-        "usable_memory_bytes": round(usable) if isfinite(usable) else None,
+        "usable_memory_bytes": _limit(usable),
+        "host_memory_bytes": host.held_bytes,
+        "host_capacity_bytes": _limit(host.capacity_bytes),
         "fits": outcome.fits,
-        "memory_verdict": verdict,
+        "memory_verdict": outcome.memory_verdict,
         "memory_bytes": fullest.peak._asdict(),
         "busiest_link": _busiest_link(outcome),
         **_comparisons(outcome),
@@ -57,6 +59,10 @@ def summary_of(outcome: SimulatedOutcome, explained: bool = True) -> dict[str, A
         "warnings": [str(warning) for warning in outcome.warnings],
         "scenario": None,
     } | (_of_scenario(outcome, explained) if isinstance(outcome, DescribedOutcome) else {})
+
+
+def _limit(size_bytes: float) -> int | None:
+    return round(size_bytes) if isfinite(size_bytes) else None
 
 
 def _of_scenario(outcome: DescribedOutcome, explained: bool) -> dict[str, Any]:
@@ -165,9 +171,11 @@ def _throughput(outcome: DescribedOutcome) -> dict[str, float | None]:
     if not step_s or outcome.abort:
         return {}
     figures = {"tokens_per_s": step_tokens(job) / step_s or None}
+    figures["tokens_per_s_per_gpu"] = step_tokens(job) / step_s / outcome.gpus or None
     if flops := counting.step_flops(job):
         peak = sum(r.count * r.gpu.peak_flops(job.precision) for r in outcome.classes)
         redone = sum(r.count * r.usage.recompute_flops for r in outcome.classes) / outcome.steps
+        figures["flops_per_s_per_gpu"] = flops / step_s / outcome.gpus
         figures["mfu"] = flops / (peak * step_s)
         figures["hfu"] = (flops + redone) / (peak * step_s)
     return figures

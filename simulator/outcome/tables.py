@@ -12,7 +12,7 @@ from simulator.engine.inputs import NS
 from simulator.engine.lower import PHASES
 from simulator.errors import refuse
 from simulator.outcome.critical_path import CAUSES
-from simulator.outcome.outcome import Outcome, usable_bytes
+from simulator.outcome.outcome import Outcome
 from simulator.outcome.simulated import SimulatedOutcome
 from simulator.outcome.timeline import NO_LAYER, labels_of
 from simulator.units import shown
@@ -36,7 +36,7 @@ def ranks_table(outcome: SimulatedOutcome) -> pd.DataFrame:
                 "sent_bytes": sum(rank.usage.sent_bytes.values()) / outcome.steps,
                 "peak_memory_bytes": sum(rank.peak),
                 **{f"{category}_bytes": size for category, size in rank.peak._asdict().items()},
-                "fits": sum(rank.peak) <= usable_bytes(rank),
+                "fits": sum(rank.peak) <= rank.usable_bytes,
             }
         )
     table = pd.DataFrame(rows).iloc[outcome.class_of].reset_index(drop=True)

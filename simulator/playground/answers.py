@@ -162,6 +162,9 @@ def _figures(outcome: DescribedOutcome, lesson: Lesson) -> Message:
     faults = [printable(fault["what"]) for fault in summary.get("faults", ())]
     if len(faults) > _MOST_FAULTS:
         faults = [f"{len(faults):,} faults"]
+    where = f" in {format_bytes(max(usable, 0))}" if usable else ""
+    if outcome.host_memory.verdict != "fits":
+        where = " in host memory"
     return {
         **{key: summary[key] for key in (*_SUMMARY_KEYS, "usable_memory_bytes")},
         "step": "aborted" if outcome.abort else format_time(summary["step_time_s"]),
@@ -174,7 +177,7 @@ def _figures(outcome: DescribedOutcome, lesson: Lesson) -> Message:
         },
         "time": [share._asdict() for share in facts.time],
         "peak": format_bytes(summary["peak_memory_bytes"]),
-        "verdict": verdict.name + (f" in {format_bytes(max(usable, 0))}" if usable else ""),
+        "verdict": verdict.name + where,
         "tone": verdict.tone,
         "memory": [share._asdict() for share in facts.memory],
         "layout": " · ".join([counted(outcome.gpus, "GPU"), *layout_of(outcome.setup), *faults]),

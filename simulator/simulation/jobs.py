@@ -85,6 +85,7 @@ def simulate(
                 even_step_s=part_of(even, job=0).step_time_s if even else None,
                 neighbours=() if n else tuple(outcomes),
                 adviser=adviser,
+                cluster_jobs=jobs,
             )
             _read(outcome, progress)
             outcomes.insert(0, outcome)

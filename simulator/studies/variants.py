@@ -20,7 +20,8 @@ from simulator.scenario.read.source import SHORTHANDS, ScenarioData, Source, loa
 from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.fields import validated
 from simulator.studies.workers import Failure
-from simulator.units import format_bytes, shown
+from simulator.units import shown
+from simulator.views.words import memory_needs
 
 Vary = Mapping[str, Iterable[Any]]
 Grid = dict[str, list[Any]]
@@ -68,10 +69,9 @@ def figures_of(summary: Mapping[str, Any] | Failure) -> Row:
     if summary["abort"]:
         reason = _one_line(summary["abort"]["reason"])
     elif not summary["fits"]:
-        peak, usable = summary["peak_memory_bytes"], max(0, summary["usable_memory_bytes"])
         is_marginal = summary["memory_verdict"] == "marginal"
         verdict = "marginal, and probably does not fit" if is_marginal else "does not fit"
-        reason = f"{verdict}: peak {format_bytes(peak)} of {format_bytes(usable)} usable"
+        reason = f"{verdict}: {memory_needs(summary)}"
     row = {
         "status": summary["status"],
         "reason": reason,

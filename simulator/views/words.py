@@ -1,7 +1,6 @@
 """Names and phrases that the text and the plots share."""
 
 from collections.abc import Mapping
-from math import inf
 from typing import Any, Literal, NamedTuple
 
 from schedules.build import counting
@@ -45,19 +44,18 @@ def verdict_words(row: Mapping[str, Any]) -> VerdictWords:
     return VERDICTS[row.get("memory_verdict") or ("fits" if row["fits"] else "over")]
 
 
-def reserved_words(row: Mapping[str, Any]) -> str:
-    """Say what the allocator reserves, or nothing if that is only the peak.
-
-    A reserve above the usable memory would seem not to fit, so the words then say why it can.
-    """
-    reserved = row["reserved_memory_bytes"]
-    cached = reserved - row["peak_memory_bytes"]
-    if cached <= 0:
-        return ""
-    text = f"{format_bytes(reserved)} reserved"
-    if reserved > (row["usable_memory_bytes"] or inf):
-        text += f", of which {format_bytes(cached)} is cache that can be freed"
-    return text
+def memory_needs(summary: Mapping[str, Any]) -> str:
+    """Say what a job needs and what there is: on a GPU, and on a host if it offloads."""
+    peak, usable = summary["peak_memory_bytes"], summary["usable_memory_bytes"]
+    if usable is None:
+        needs = [f"peak {format_bytes(peak)}; " * bool(peak) + "the GPU has no limit"]
+    else:
+        needs = [f"peak {format_bytes(peak)} of {format_bytes(max(usable, 0))} usable"]
+    if held := summary.get("host_memory_bytes"):
+        capacity = summary["host_capacity_bytes"]
+        host = f"host {format_bytes(held)}" + (f" of {format_bytes(capacity)}" if capacity else "")
+        needs.insert(0 if capacity and held > capacity else 1, host)
+    return "; ".join(needs)
 
 
 def shortened(text: str, most_letters: int) -> str:

@@ -11,7 +11,6 @@ from simulator.cost.memory import usable_on
 from simulator.engine.choice import Progress
 from simulator.engine.inputs import NS
 from simulator.errors import Problem, refuse
-from simulator.outcome.outcome import usable_bytes
 from simulator.scenario.resolve.pipeline import SearchReport
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.auto.candidates import Candidate, Candidates
@@ -49,7 +48,7 @@ class Chooser:
             self.progress(f"searching for a schedule: trying {setup.pipeline.name}", None)
             outcome = replayed(setup, self.candidates.conditions)
             peak = max(sum(rank.peak) for rank in outcome.classes)
-            usable = usable_bytes(outcome.fullest) + peak - sum(outcome.fullest.peak)
+            usable = outcome.fullest.usable_bytes + peak - sum(outcome.fullest.peak)
             time_s = inf if outcome.abort else outcome.step_time_s
             self._tried[id(setup)] = Tried(setup, time_s, peak, usable)
         return self._tried[id(setup)]

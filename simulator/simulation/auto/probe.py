@@ -14,7 +14,6 @@ from schedules.pipelines.looped import one_at_a_time
 from schedules.pipelines.search.problem import Cost, OrderProblem, problem_of
 from simulator.engine.inputs import Conditions
 from simulator.outcome.described import DescribedOutcome
-from simulator.outcome.outcome import usable_bytes
 from simulator.outcome.ranks import RankFigures
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.auto.trials import replayed
@@ -65,7 +64,7 @@ def probe_of(setup: Setup, ranks: Sequence[int], conditions: Conditions) -> Prob
             costs[key] = Cost(*(max(pair, key=abs) for pair in zip(cost, costs.get(key, cost))))
         pp_rank = ranks[next(stage for stage, kind in own if kind == "W")]
         other[pp_rank] = max(other[pp_rank], held)
-        usable[pp_rank] = min(usable[pp_rank], usable_bytes(rank))
+        usable[pp_rank] = min(usable[pp_rank], rank.usable_bytes)
         optimizer_ns.append(after_ns)
         compute_ns[pp_rank] = min(compute_ns[pp_rank], rank.time_ns["compute"] / len(_BACKWARDS))
     return Probe(ranks, costs, other, usable, min(optimizer_ns), mean(compute_ns))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from simulator.errors import Problem, ScenarioError
-from simulator.outcome.memory_verdict import memory_verdict, reserved_bytes
+from simulator.outcome.memory_verdict import reserved_bytes
 from simulator.outcome.trust.measured_runs import measured_runs
 from simulator.scenario.read.files import as_unicode
 from simulator.simulation.jobs import Progress, simulate
@@ -30,7 +30,7 @@ def predicted(job: tuple[Run, dict[str, Any]]) -> Row:
         "peak_memory_bytes": sum(outcome.fullest.peak),
         "reserved_memory_bytes": reserved_bytes(outcome.fullest),
         "fits": outcome.fits,
-        "memory_verdict": memory_verdict(outcome.fullest),
+        "memory_verdict": outcome.memory_verdict,
         "breakdown_s": outcome.mean_breakdown_s,
     }
 

@@ -10,7 +10,9 @@ from schedules.ops import Memory
 from schedules.pipelines.registry import AUTO
 from simulator.errors import ScenarioError
 from simulator.outcome.described import DescribedOutcome
+from simulator.outcome.memory_verdict import ROOM, fullest_host_bytes, with_room
 from simulator.scenario.read.source import Overrides
+from simulator.simulation.placed import placed
 from simulator.studies.advice.work import READING_WORK, estimate_work
 from simulator.studies.changes.applying import Change, change_of, is_offered
 from simulator.studies.changes.local_search import Neighbour, key_of, local_search
@@ -78,12 +80,12 @@ class Estimates:
         self._outcome, self._work, self._spent, self.was_cut_short = outcome, work, 0.0, False
         peak, change = outcome.fullest.peak, Change({}, outcome.setup, 0)
         self._start = _estimate({}, change, dict(zip(Memory._fields, peak)), Memory._fields)
-        self._tried: dict[str, Estimate | None] = {key_of({}): self._start}
         # The bytes freed and the time added by a move's last trial, over the catalogue's guesses.
         self._scales: dict[str, tuple[float, float]] = {}
         # The bound leaves out what overlapping transfers hold, so the limit shrinks in proportion.
-        self._true_limit_bytes = limit_bytes
         self._limit_bytes = limit_bytes * self._start.memory_bytes / sum(peak)
+        self._start = self._with_host(self._start)
+        self._tried: dict[str, Estimate | None] = {key_of({}): self._start}
         self._lower_limit = {"parallel.memory_limit": written_bytes(limit_bytes, floor)}
         if outcome.setup.pipeline.search:  # its order may fit as it is, if told to leave room
             self._try(self._lower_limit, self._start, Memory._fields)
@@ -132,13 +134,14 @@ class Estimates:
             return estimate.change
         return change_of(self._outcome, estimate.overrides | self._lower_limit) or estimate.change
 
-    def discard(self, estimate: Estimate, peak_bytes: int | None) -> None:
+    def discard(self, estimate: Estimate, after: DescribedOutcome | None) -> None:
         """Forget a change that did not fit, and lower the limit by what its bound missed."""
         self._tried[key_of(estimate.overrides)] = None
         self._spent = min(self._spent, self._work / 2)
-        if peak_bytes:
-            share = estimate.memory_bytes / peak_bytes
-            self._limit_bytes = min(self._limit_bytes, self._true_limit_bytes * share)
+        if after and (peak_bytes := sum(after.fullest.peak)):
+            room_bytes = with_room(after.fullest.gpu, after.fullest.usable_bytes)
+            limit_bytes = room_bytes * estimate.memory_bytes / peak_bytes
+            self._limit_bytes = min(self._limit_bytes, limit_bytes)
 
     def _fits(self, estimate: Estimate) -> bool:
         return estimate.memory_bytes <= self._limit_bytes
@@ -182,8 +185,20 @@ class Estimates:
         if change := change_of(self._outcome, overrides):
             self._spent += estimate_work(change.setup)
             with suppress(ScenarioError, TopologyError):  # as for offload with no hosts
-                self._tried[key] = _estimate(overrides, change, here.parts, frees)
+                self._tried[key] = self._with_host(_estimate(overrides, change, here.parts, frees))
         return self._tried[key]
+
+    def _with_host(self, estimate: Estimate) -> Estimate:
+        """Count a host that is overfull as a GPU that is overfull in the same proportion."""
+        setup = estimate.change.setup
+        if not setup.job.uses_host_memory:
+            return estimate
+        held = fullest_host_bytes(placed(setup), (), setup.hardware.nodes)
+        share = held / ((1 - ROOM) * setup.hardware.host_bytes)
+        if share <= 1 or (size := share * self._limit_bytes) <= estimate.memory_bytes:
+            return estimate
+        offloaded = estimate.parts["optimizer"] + size - estimate.memory_bytes
+        return replace(estimate, memory_bytes=size, parts=estimate.parts | {"optimizer": offloaded})
 
 
 def _without(overrides: Overrides, key: str) -> Overrides:

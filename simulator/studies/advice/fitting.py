@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from simulator.outcome.advice import as_flags
 from simulator.outcome.described import DescribedOutcome
-from simulator.outcome.memory_verdict import MARGIN, memory_verdict
-from simulator.outcome.outcome import usable_bytes
+from simulator.outcome.memory_verdict import with_room
 from simulator.scenario.read.source import Overrides
 from simulator.simulation.placed import gc_paused
 from simulator.studies.advice.estimates import Estimate, Estimates
@@ -23,7 +22,7 @@ _SLOW = 1.5  # times the first tip's step, beyond which another is not worth giv
 _CAVEATS = {
     Cost.NUMERICS: "changes the numerics",
     Cost.BATCH: "enlarges the batch",
-    Cost.HOST_MEMORY: "needs host memory, which is not checked",
+    Cost.HOST_MEMORY: "offloads to the host",
 }
 _FURTHER = "`clustersim run --what-if` searches further"
 _NOT_SEARCHED = (
@@ -42,15 +41,15 @@ def fitting_advice(
     outcome: DescribedOutcome, engine: str = "auto", thorough: bool = False
 ) -> list[str]:
     """Find the quickest changes that make a job fit, for about the work of the run itself."""
-    if outcome.abort or memory_verdict(outcome.fullest) == "fits":
+    if outcome.abort or outcome.memory_verdict == "fits":
         return []
     pipelines = len(outcome.classes) / outcome.setup.job.mesh.pp
     own_work = replay_work(outcome.setup, pipelines)
     if outcome.fits and own_work > _SMALL_WORK and not thorough:
         return [_NOT_SEARCHED]
     work = (_STARTING_WORK + own_work) * (_THOROUGH if thorough else 1)
-    usable = usable_bytes(outcome.fullest)
-    limit_bytes = usable * (1 if outcome.fullest.gpu.is_ideal else 1 - MARGIN)
+    usable = outcome.fullest.usable_bytes
+    limit_bytes = with_room(outcome.fullest.gpu, usable)
     estimates = Estimates(outcome, limit_bytes, work)
     _explore(estimates, outcome.step_time_s)
 
@@ -62,11 +61,11 @@ def fitting_advice(
         if (work := work - replay_work(estimate.change.setup, pipelines)) < 0 and tips:
             break
         after = replayed(change := estimates.leaving_room(estimate), engine)
-        if after and memory_verdict(after.fullest) == "fits":
+        if after and after.memory_verdict == "fits":
             tips.append(_Tip(estimate, change, after))
             continue
         failures += 1  # the bounds were too hopeful, so ask more of them
-        estimates.discard(estimate, sum(after.fullest.peak) if after else None)
+        estimates.discard(estimate, after)
         if not tips:
             _explore(estimates, outcome.step_time_s)
     if tips:
@@ -118,7 +117,7 @@ def _candidates(estimates: Estimates, tips: list[_Tip]) -> Iterator[Estimate]:
 
 def _worded(before: DescribedOutcome, tip: _Tip) -> str:
     after = tip.after
-    text = "Fits" if memory_verdict(after.fullest) == "fits" else "Barely fits"
+    text = "Fits" if after.memory_verdict == "fits" else "Barely fits"
     text += f" on {after.gpus:,} GPUs" * (after.gpus != before.gpus)
     text += f" in {format_bytes(sum(after.fullest.peak))}"
     text += f", with a step of {format_time(after.step_time_s)}"

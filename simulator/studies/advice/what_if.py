@@ -10,7 +10,6 @@ from simulator.engine.choice import no_progress
 from simulator.errors import ScenarioError, refuse
 from simulator.outcome.advice import ADVICE, EXPERIMENT, NO_HELP
 from simulator.outcome.described import DescribedOutcome
-from simulator.outcome.memory_verdict import memory_verdict
 from simulator.scenario.read.source import Overrides
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.jobs import Progress, simulate
@@ -79,7 +78,7 @@ def _row(
 ) -> dict[str, Any]:
     saving = 1 - after.step_time_s / before.step_time_s if before.step_time_s else 0.0
     helps = saving >= _LEAST_SAVING and _has_room(before, after)
-    verdict = memory_verdict(after.fullest)
+    verdict = after.memory_verdict
     return {
         "change": name,
         "step_time_s": after.step_time_s,
@@ -99,7 +98,7 @@ def _has_room(before: DescribedOutcome, after: DescribedOutcome) -> bool:
         return False
     if not after.fits:
         return not before.fits and sum(after.fullest.peak) <= sum(before.fullest.peak)
-    return memory_verdict(after.fullest) == "fits" or memory_verdict(before.fullest) != "fits"
+    return after.memory_verdict == "fits" or before.memory_verdict != "fits"
 
 
 def _experiments(outcome: DescribedOutcome) -> Iterator[_Experiment]:

@@ -33,6 +33,7 @@ PERCENTILES = (5, 50, 95)
 _OF_THE_STEP = (
     *("step_time_range_s", "evidence", "fits", "memory_verdict"),
     *("peak_memory_bytes", "reserved_memory_bytes", "usable_memory_bytes"),
+    *("host_memory_bytes", "host_capacity_bytes"),
 )
 _CURVES_KEPT = 20
 _ALL_INCIDENTS = 500_000  # no further trial begins after this many: about ten seconds' worth

@@ -9,7 +9,6 @@ from schedules.build.batches import step_tokens
 from schedules.job import Job
 from simulator.errors import Problem, idle, refuse
 from simulator.outcome.described import DescribedOutcome
-from simulator.outcome.memory_verdict import memory_verdict
 from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.schema.reliability import Reliability
 from simulator.simulation.jobs import Progress
@@ -208,7 +207,7 @@ def _keys_without_effect(run: TrainingRun) -> Iterator[Problem]:
 
 
 def _not_simulated(setup: Setup, healthy: DescribedOutcome) -> Iterator[Problem]:
-    if (verdict := memory_verdict(healthy.fullest)) == "marginal":
+    if (verdict := healthy.memory_verdict) == "marginal":
         yield Problem("", "the job is marginal in memory", "`clustersim run` says what would help")
     elif verdict == "over":
         yield Problem("", "the job does not fit in memory", "`clustersim run` says what would")

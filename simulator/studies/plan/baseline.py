@@ -8,7 +8,7 @@ from math import inf, log2
 from schedules.job import Job
 from simulator.scenario.read.source import Overrides
 from simulator.studies.plan import space as spaces
-from simulator.studies.plan.search import Found, Limits, Search, Trial, try_layout
+from simulator.studies.plan.search import Found, Limits, Search, try_layout
 from simulator.studies.plan.space import Space, degrees_of
 from simulator.studies.plan.tree import Branch
 from simulator.studies.workers import attempt
@@ -26,11 +26,11 @@ def rule_of_thumb(search: Search, deadline_s: float = inf) -> Found | None:
 
     The first few are tried however late it is, so that even a short budget has an answer.
     """
-    limits = Limits(inf, search.tree.space.usable_bytes)
+    limits = Limits(inf, search.tree.space.limit_bytes)
     for leaf in islice(_layouts(search, deadline_s), _MOST_TRIES):
         before = len(search.found)
-        search.learn(leaf, attempt(try_layout, Trial(search.scenario(leaf.overrides), limits)))
-        if len(search.found) > before and search.found[-1].fits:
+        search.learn(leaf, attempt(try_layout, search.trial(leaf, limits)))
+        if len(search.found) > before and search.admits(search.found[-1]):
             return search.found[-1]
     return None
 
@@ -71,7 +71,7 @@ def _layouts(search: Search, deadline_s: float) -> Iterator[Branch]:
             return
         leaves = map(tree.layout, _usual_overrides(space, mesh, job, zero, recompute))
         leaf = next(filter(None, leaves), None)
-        if leaf and leaf.memory_bytes <= space.usable_bytes and leaf.overrides not in seen:
+        if leaf and leaf.memory_bytes <= space.limit_bytes and leaf.overrides not in seen:
             seen.append(leaf.overrides)
             yield leaf
 

@@ -44,7 +44,7 @@ def switching(search: Search, few: int, until_s: float) -> Iterator[Goal]:
     space = search.tree.space
 
     def quicker(overrides: Overrides) -> Limits:
-        return Limits(search.best_of[_root(overrides)[:-1]].time_s, space.usable_bytes)
+        return Limits(search.best_of[_root(overrides)[:-1]].time_s, space.limit_bytes)
 
     def others(found: Found) -> Iterator[Neighbour]:
         return map(Neighbour, search.untried_switches(found))
@@ -83,7 +83,7 @@ def _few(search: Search, roots: set[_Root], tries: int) -> Callable[[Branch], bo
             shortfalls.update((_kinds(each)[2], size) for each, size in search.overfull)
         root, pipeline, sharding = _kinds(branch.overrides)
         short_bytes = shortfalls.get(sharding, 0) if branch.depth == Depth.LAYOUT else 0
-        may_fit = branch.memory_bytes + short_bytes <= search.tree.space.usable_bytes
+        may_fit = branch.memory_bytes + short_bytes <= search.tree.space.limit_bytes
         return may_fit and counts[root] < tries and not counts[pipeline]
 
     return admits

@@ -15,7 +15,7 @@ from simulator.studies.plan.study import Plan
 from simulator.studies.variants import Row, figures_of
 from simulator.studies.workers import Failure
 from simulator.units import format_bytes, format_time
-from simulator.views.words import AXIS_NAMES, counted, value_words
+from simulator.views.words import AXIS_NAMES, counted, memory_needs, value_words
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -125,12 +125,12 @@ def _rounded(time_s: float) -> str:
 
 def _nothing_fits(plan: Plan, nearest: Found) -> str:
     summary, space = nearest.summary, plan.search.tree.space
-    text = (
-        f"Nothing fits on {counted(summary['gpus'], 'GPU')}: the leanest layout found needs"
-        f" {format_bytes(nearest.memory_bytes)} of {format_bytes(max(0, space.usable_bytes))}."
-    )
-    if summary["memory_verdict"] == "marginal":
-        text += " That is marginal, so a real run of it may fit."
+    asked = space.scenario.parallel.memory_limit
+    how = f" within {format_bytes(asked)}" if asked else " with room to spare" * summary["fits"]
+    text = f"Nothing fits on {counted(summary['gpus'], 'GPU')}{how}"
+    text += f": the leanest layout found has {memory_needs(summary)}."
+    if summary["memory_verdict"] == "marginal" and not asked:
+        text += " That is marginal; to accept such layouts, set parallel.memory_limit."
     if plan.size and plan.size.is_fewest:
         return f"{text} The fewest GPUs that would do are {plan.size.gpus:,}."
     if plan.size:

@@ -9,6 +9,7 @@ from itertools import count
 from math import inf
 from typing import NamedTuple
 
+from schedules.pipelines.registry import AUTO
 from simulator.outcome.summary import summary_of
 from simulator.scenario.read.source import Overrides
 from simulator.scenario.resolve.setup import prepare
@@ -65,6 +66,7 @@ class Trial(NamedTuple):
     scenario: Row
     limits: Limits
     deadline_s: float = inf
+    keeps_room: bool = False  # its memory then includes what this layout alone cannot use
 
 
 class _OutOfTime(BaseException):
@@ -86,10 +88,6 @@ class Found:
     def memory_bytes(self) -> int:
         return int(self.summary["peak_memory_bytes"])
 
-    @property
-    def fits(self) -> bool:
-        return bool(self.summary["fits"])
-
 
 def try_layout(trial: Trial) -> Result:
     """The layout's summary, or its bounds if they already rule it out."""
@@ -99,7 +97,7 @@ def try_layout(trial: Trial) -> Result:
             raise _OutOfTime
 
     setup = prepare(trial.scenario)
-    bounds = program_bounds(setup, trial.limits.memory_bytes)
+    bounds = program_bounds(setup, trial.limits.memory_bytes, trial.keeps_room)
     if not trial.limits.admit(*bounds):
         return bounds
     check()
@@ -127,6 +125,12 @@ class Search:
     def best(self) -> Found | None:
         return min(self.best_of.values(), key=ranking, default=None)
 
+    def admits(self, found: Found) -> bool:
+        """Whether a layout may be chosen: it fits with room, or else within the user's limit."""
+        if asked := self.tree.space.scenario.parallel.memory_limit:
+            return bool(found.summary["fits"]) and found.memory_bytes <= asked
+        return bool(found.summary["memory_verdict"] == "fits")
+
     def is_new(self, overrides: Overrides) -> bool:
         return key_of(overrides) not in self.answered
 
@@ -137,7 +141,7 @@ class Search:
     @property
     def bound_s(self) -> float:
         """No layout that fits is quicker than this."""
-        usable = self.tree.space.usable_bytes
+        usable = self.tree.space.limit_bytes
         doubts = [*self.unopened, *(leaf for leaf, why in self.failures if not why.refused)]
         return min([self.best_s, *(b.time_s for b in doubts if b.memory_bytes <= usable)])
 
@@ -148,7 +152,7 @@ class Search:
 
     def to_beat(self, _: Overrides) -> Limits:
         """Return the limits within which any layout would be the new best."""
-        return Limits(self.best_s, self.tree.space.usable_bytes)
+        return Limits(self.best_s, self.tree.space.limit_bytes)
 
     def untried_switches(self, found: Found) -> list[Overrides]:
         """Return the layouts one switch away. CUDA graphs are only for a layout that waits."""
@@ -161,7 +165,15 @@ class Search:
     def scenario(self, overrides: Overrides) -> Row:
         space = self.tree.space
         chosen = {k: v for k, v in overrides.items() if k not in space.fixed and v is not None}
+        if chosen.get("parallel.schedule") != AUTO:  # only a searched order has a use for it
+            chosen["parallel.memory_limit"] = None
         return standalone(space.source.changed(chosen))
+
+    def trial(self, leaf: Branch, limits: Limits, deadline_s: float = inf) -> Trial:
+        space = self.tree.space
+        is_default = not space.scenario.parallel.memory_limit
+        keeps_room = is_default and limits.memory_bytes == space.limit_bytes
+        return Trial(self.scenario(leaf.overrides), limits, deadline_s, keeps_room)
 
     def run(
         self,
@@ -181,9 +193,9 @@ class Search:
                     busy.add(leaf)
                     self.timed[key_of(leaf.overrides)] = leaf.overrides
                     self.changes += 1
-                    scenario, limits = self.scenario(leaf.overrides), goal.limits(leaf.overrides)
+                    limits = goal.limits(leaf.overrides)
                     # A worker is killed at the deadline, but this process has to watch the clock.
-                    yield Trial(scenario, limits, deadline_s if workers == 1 else inf)
+                    yield self.trial(leaf, limits, deadline_s if workers == 1 else inf)
                 # The next goal depends on whether anything fits, and a local one on what is best.
                 while busy and (goal.among or goal.leaves or not self.best_of):
                     yield None
@@ -203,7 +215,7 @@ class Search:
         elif isinstance(result, tuple):
             bounds = max(leaf.time_s, result[0]), max(leaf.memory_bytes, result[1])
             self.unopened[Branch(leaf.overrides, *bounds, Depth.LAYOUT)] = None
-            if result[1] > self.tree.space.usable_bytes:
+            if result[1] > self.tree.space.limit_bytes:
                 self.timed.pop(key, None)
                 if leaf.memory_bytes:
                     self.overfull.append((leaf.overrides, result[1] - leaf.memory_bytes))
@@ -219,7 +231,7 @@ class Search:
         self.found.append(found)
         self.answered.add(key_of(found.overrides))
         rival = self.best_of.get(degrees_of(found.overrides))
-        if found.fits and not (rival and ranking(rival) <= ranking(found)):
+        if self.admits(found) and not (rival and ranking(rival) <= ranking(found)):
             self.best_of[degrees_of(found.overrides)] = found
 
     def _leaves(

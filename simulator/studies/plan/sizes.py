@@ -32,7 +32,7 @@ def fewest_gpus(space: Space, deadline_s: float, progress: Progress) -> Size | N
         return None
     now = len(space.plain.gpus)
     node = getattr(space.plain.hardware.described, "gpus_per_node", space.node_gpus)
-    least = max(now + 1, int(_state_bytes(space.plain.job) / max(space.usable_bytes, 1)))
+    least = max(now + 1, int(_state_bytes(space.plain.job) / max(space.limit_bytes, 1)))
     most = max(MOST_GPUS, 4 * now)
     sizes = [n for n in range(least, most + 1) if n < node or n % node == 0]
     tried: dict[int, bool | None] = {}
@@ -72,7 +72,7 @@ def _fits(space: Space, gpus: int, deadline_s: float) -> bool | None:
     rule_of_thumb(search, deadline_s)  # which is quick, and often settles it
 
     def limits(_: object) -> Limits:
-        return Limits(0 if search.best_of else inf, tree.space.usable_bytes)
+        return Limits(0 if search.best_of else inf, tree.space.limit_bytes)
 
     search.run([Goal("", limits, deadline_s, likely_bytes)], 1, deadline_s)
     return bool(search.best_of) or (False if search.bound_s == inf else None)

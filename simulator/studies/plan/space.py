@@ -13,6 +13,7 @@ from schedules.pipelines.registry import SCHEDULES
 from simulator.cost.memory import usable_on
 from simulator.cost.model import CostModel
 from simulator.errors import ScenarioError, refuse
+from simulator.outcome.memory_verdict import with_room
 from simulator.scenario.read.source import Overrides, Source
 from simulator.scenario.resolve.hardware import resolve_hardware
 from simulator.scenario.resolve.layout import divisors
@@ -110,9 +111,12 @@ class Space:
     def cost_models(self) -> list[CostModel]:
         return list(map(self.plain.cost_model.on, self.gpu_types))
 
-    @property
-    def usable_bytes(self) -> float:
-        return max(map(usable_on, self.gpu_types))
+    @cached_property
+    def limit_bytes(self) -> float:
+        """No layout with a higher peak is chosen. Unless the user sets it, it leaves room."""
+        if asked := self.scenario.parallel.memory_limit:
+            return min(asked, max(map(usable_on, self.gpu_types)))
+        return max(with_room(gpu, usable_on(gpu)) for gpu in self.gpu_types)
 
     @cached_property
     def node_gpus(self) -> int:
@@ -194,9 +198,6 @@ def space_of(source: Source, any_layout: bool = False) -> Space:
         gpus = len(place(scenario.placement, hardware.nodes, set(), scenario.seed))
         if scenario.parallel.mtp_stage is not None:
             raise refuse("parallel.mtp_stage", "a plan chooses its own stages", "remove it")
-        if scenario.parallel.memory_limit:
-            fix = "remove it; to plan for less memory, lower cluster.gpu.memory"
-            raise refuse("parallel.memory_limit", "a plan uses all of the GPU's memory", fix)
         if scenario.batch.global_ is None:
             raise refuse("batch.global", "is missing", "give the sequences a step, such as 512")
     changes = {"parallel": None, "batch.global": gpus, "batch.micro": 1}

@@ -3,13 +3,14 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from math import inf
+from math import floor, inf
 from typing import NamedTuple
 
 from schedules.pipelines.registry import AUTO
 from simulator import units
 from simulator.engine.choice import no_progress
 from simulator.errors import Problem, ScenarioError, refuse
+from simulator.outcome.memory_verdict import with_room
 from simulator.outcome.summary import summary_of
 from simulator.scenario.read.source import Overrides, Source
 from simulator.scenario.resolve.setup import prepare
@@ -130,7 +131,7 @@ def planned(source: Source, request: Request, progress: Progress = no_progress) 
         except KeyboardInterrupt:
             interrupted = True
     if search.tree.space.any_layout:  # the wider search may have found a better one that can run
-        fitting = sorted((each for each in search.found if each.fits), key=ranking)
+        fitting = sorted((each for each in search.found if search.admits(each)), key=ranking)
         runnable = next((each for each in fitting if space.allows(each.overrides)), None)
     if failed := [each.reason for _, each in search.failures]:
         cause = f"{counted(len(failed), 'layout')} could not be simulated: {failed[0]}"
@@ -152,8 +153,12 @@ def _search_of(space: Space) -> Search:
 
 def _search_order(search: Search, progress: Progress) -> None:
     """Adds the best layout again, with `schedule: auto`."""
-    overrides = min(search.best_of.values(), key=ranking).overrides
+    best, space = min(search.best_of.values(), key=ranking), search.tree.space
+    overrides, usable = best.overrides, best.summary["usable_memory_bytes"]
     if overrides["parallel.pp"] > 1:
+        if usable and not space.scenario.parallel.memory_limit:  # or it would fill the GPU
+            limit = units.written_bytes(with_room(space.gpu_types[0], usable), floor)
+            overrides = overrides | {"parallel.memory_limit": limit}
         overrides = overrides | {"parallel.schedule": AUTO, "parallel.virtual_stages": None}
         outcome = simulate(prepare(search.scenario(overrides)), progress=progress)
         search.add(Found(overrides, summary_of(outcome)))
@@ -176,7 +181,7 @@ def seconds_of(given: float | str | None) -> float | None:
 
 def _goals(search: Search, top: int, end_s: float, may_end_early: bool = False) -> Iterator[Goal]:
     """The quickest comes first, and also gets whatever time the others leave. `top` may be 0."""
-    usable, start_s = search.tree.space.usable_bytes, time.monotonic()
+    usable, start_s = search.tree.space.limit_bytes, time.monotonic()
 
     def after(share: float) -> float:
         """Return the moment when this share of the remaining time has passed."""
@@ -241,7 +246,7 @@ def _check_searched(search: Search, space: Space, budget_s: float) -> None:
 def _leaner(search: Search) -> list[Found]:
     """Return the layouts that none beats in both time and memory, a tenth or more apart."""
     front: list[Found] = []
-    for each in sorted((each for each in search.found if each.fits), key=ranking):
+    for each in sorted((each for each in search.found if search.admits(each)), key=ranking):
         if not front or each.memory_bytes < 0.9 * front[-1].memory_bytes:
             front.append(each)
     return [each for each in front[1:] if each.time_s <= 2 * front[0].time_s]

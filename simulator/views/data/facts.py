@@ -20,8 +20,8 @@ from simulator.views.words import (
     Tone,
     counted,
     layout_of,
+    memory_needs,
     mfu_basis,
-    reserved_words,
     training_of,
     verdict_words,
 )
@@ -123,22 +123,13 @@ def facts_of(outcome: SimulatedOutcome) -> Facts:
 
 
 def memory_line(summary: Summary) -> Line:
-    """Say whether the job fits, and by how much."""
-    peak, usable = summary["peak_memory_bytes"], summary["usable_memory_bytes"]
+    """Say whether the job fits, with what it needs and what there is."""
     if summary.get("abort") and summary["fits"]:
-        return Line("Memory", f"peak {format_bytes(peak)} until the abort")
-    if usable is None:
-        held = f"peak {format_bytes(peak)}; " if peak else ""
-        return Line("Memory", f": {held}the GPU has no limit", "fits", "good")
-    margin = format_bytes(abs(usable - peak))
-    sizes = f"peak {format_bytes(peak)} of {format_bytes(max(usable, 0))} usable"
-    if reserved := reserved_words(summary):
-        sizes += f"; {reserved}"
-    text = f"{margin} {'to spare' if summary['fits'] else 'over'} ({sizes})"
+        return Line("Memory", f"peak {format_bytes(summary['peak_memory_bytes'])} until the abort")
+    words, text = verdict_words(summary), f": {memory_needs(summary)}"
     if summary["memory_verdict"] == "marginal":
-        text = f"it could go either way, with an estimated {text}"
-    words = verdict_words(summary)
-    return Line("Memory", f": {text}", words.name, words.tone)
+        text = f", and probably {'fits' if summary['fits'] else 'does not fit'}{text}"
+    return Line("Memory", text, words.name, words.tone)
 
 
 def _speed(outcome: SimulatedOutcome, summary: Summary, basis: str) -> Iterator[Line]:

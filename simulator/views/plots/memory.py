@@ -7,8 +7,7 @@ from matplotlib.ticker import EngFormatter
 
 from schedules.ops import Memory
 from simulator.engine.inputs import NS
-from simulator.outcome.memory_verdict import memory_verdict
-from simulator.outcome.outcome import usable_bytes
+from simulator.outcome.memory_verdict import gpu_verdict
 from simulator.outcome.ranks import RankFigures
 from simulator.outcome.simulated import SimulatedOutcome
 from simulator.units import format_bytes
@@ -31,7 +30,7 @@ def plot_memory(
     """Plot one rank's memory over time, stacked by category."""
     ax = ax or style.new_axes(11, 4)
     window = time_s or whole_run(outcome)
-    curve, usable = outcome.memory(rank), usable_bytes(outcome.figures(rank))
+    curve, usable = outcome.memory(rank), outcome.figures(rank).usable_bytes
     peak, peak_s = sum(curve.peak), curve.time_ns[curve.peak_index] / NS
     note = (
         f"It peaks at {format_bytes(peak)}." if outcome.abort else _verdict(outcome.figures(rank))
@@ -70,11 +69,11 @@ def plot_memory(
 
 
 def _verdict(rank: RankFigures) -> str:
-    peak, usable = sum(rank.peak), usable_bytes(rank)
+    peak, usable = sum(rank.peak), rank.usable_bytes
     if not peak:
         return "It holds nothing: no parameters or saved activations were given."
     if not isfinite(usable):
         return f"It peaks at {format_bytes(peak)}. The GPU has no limit."
     margin = f"{format_bytes(abs(usable - peak))} {'under' if peak <= usable else 'over'}"
-    verdict = _VERDICTS[memory_verdict(rank)]
+    verdict = _VERDICTS[gpu_verdict(rank)]
     return f"{verdict}: the peak is {margin} the {format_bytes(max(usable, 0))} that is usable."

@@ -13,7 +13,6 @@ from matplotlib.text import Text
 
 from schedules.ops import MAIN
 from simulator.errors import printable
-from simulator.outcome.memory_verdict import memory_verdict
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.simulated import SimulatedOutcome
 from simulator.units import format_bytes, format_time
@@ -113,6 +112,6 @@ def _verdict(outcome: Outcome) -> str:
         return "aborted"
     text = f"{format_time(outcome.step_time_s)} a step"
     if isinstance(outcome, SimulatedOutcome) and (peak_bytes := sum(outcome.fullest.peak)):
-        over = VERDICTS[memory_verdict(outcome.fullest)].mark
+        over = VERDICTS[outcome.memory_verdict].mark
         text += f", peak memory {format_bytes(peak_bytes)}{over}"
     return text

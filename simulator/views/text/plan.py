@@ -14,8 +14,8 @@ from simulator.views.text.compare import Row, close_call, columns
 from simulator.views.text.run import labelled, notes, spaced
 from simulator.views.words import (
     counted,
+    memory_needs,
     mfu_basis,
-    reserved_words,
     value_words,
     verdict_words,
 )
@@ -84,15 +84,14 @@ def plan_view(
     kept = [("Fixed", ", ".join(fixed))] * bool(fixed)
     title = Text(printable(name), "bold")
     warned = notes("Warnings", [*warnings, *filter(None, [best["warnings"]])], "bold yellow")
-    if not best["fits"]:
+    if not best["among_best"]:
         facts = [("Leanest", layout_words(best)), *kept]
         return spaced(title, Text(best["why"], "bold red"), _facts(facts), warned)
     facts = [("Best", layout_words(best)), ("Step", _step(best, job)), *_run(best)]
     if best["step_time_range_s"]:
         facts.insert(2, ("Range", range_words(best)))
         facts.append(("Basis", best["evidence"]))
-    if best["memory_verdict"] == "marginal":
-        facts.append(("Memory", "marginal: a real run could go either way"))
+    facts.append(("Memory", f"{verdict_words(best).name}: {memory_needs(best)}"))
     if runnable is not None:
         facts.append(("Limit", _limit(best, runnable, job.framework.name)))
     facts += [("Search", search_words(best)), *kept]
@@ -125,11 +124,6 @@ def _step(row: Row, job: Job) -> str:
         parts.append(f"{ranges.tokens_per_s(row)} tokens/s")
     if row["mfu"]:
         parts.append(f"MFU {row['mfu']:.1%} {mfu_basis(job)}")
-    usable = row["usable_memory_bytes"]
-    limit = f" of {format_bytes(usable)} usable" if usable else ""
-    parts.append(format_bytes(row["peak_memory_bytes"]) + limit + verdict_words(row).mark)
-    if reserved := reserved_words(row):
-        parts.append(reserved)
     return " · ".join(parts)
 
 

@@ -11,18 +11,26 @@ import numpy as np
 
 from schedules.build.workload import build_workload
 from schedules.ops import Workload
+from simulator.cost.memory import usable_on
 from simulator.engine.host import NO_SYNC
 from simulator.engine.inputs import NS
 from simulator.engine.longest_path import block_ends, earliest_ends
 from simulator.engine.lower import Endpoint, Lowered, Lowering, split
+from simulator.outcome.memory_verdict import with_room
 from simulator.scenario.resolve.setup import Setup
 from simulator.studies.plan.bounds import communication
 from simulator.studies.plan.bounds.memory import held_bytes
 from topologies.network import Ints
 
 
-def program_bounds(setup: Setup, most_bytes: float = inf) -> tuple[float, int]:
-    """Seconds and bytes that the step cannot be under. Beyond `most_bytes` it is not timed."""
+def program_bounds(
+    setup: Setup, most_bytes: float = inf, keeps_room: bool = False
+) -> tuple[float, int]:
+    """Seconds and bytes that the step cannot be under. Beyond `most_bytes` it is not timed.
+
+    With `keeps_room`, the bytes include what this layout's communicators and fragmentation take
+    from the room that the best layout would have.
+    """
     job, steps, gpus = setup.job, setup.scenario.steps, np.array(setup.gpus)
     workload = build_workload(job, setup.pipeline.orders, setup.pipeline.split, steps)
     ranks = job.mesh.grid[:, 0, 0, 0]
@@ -30,9 +38,13 @@ def program_bounds(setup: Setup, most_bytes: float = inf) -> tuple[float, int]:
     lowering = cache(lambda gpu: Lowering(setup.cost_model.on(gpu)))
     lowered = [lowering(setup.hardware.gpu(gpu)).of(p) for gpu, p in zip(gpus[ranks], programs)]
     known: dict[Lowered, tuple[int, int]] = {}
-    memory_bytes = max(
-        sum(p.resident) + held_bytes(each, known)[0] for p, each in zip(programs, lowered)
-    )
+    memory_bytes = 0
+    for gpu, program, each in zip(map(setup.hardware.gpu, gpus[ranks]), programs, lowered):
+        resident = sum(program.resident)
+        held = resident + held_bytes(each, known)[0]
+        if keeps_room and not gpu.is_ideal:
+            held += int(with_room(gpu, usable_on(gpu) - usable_on(gpu, resident, each.axes)))
+        memory_bytes = max(memory_bytes, held)
     # The period of steps that overlap is shorter than any one of them.
     if setup.warmup_steps or memory_bytes > most_bytes:
         return 0.0, memory_bytes
