@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from simulator.cost.memory import reserved_on, unfragmented_on
+from simulator.cost.memory import reserved_on, unfragmented_on, usable_on
 from simulator.engine.inputs import Placed
 from simulator.outcome.ranks import RankFigures
 from topologies.hardware.gpus import Gpu
@@ -15,9 +15,9 @@ from topologies.network import Floats
 Verdict = Literal["fits", "marginal", "over"]
 _BEST_FIRST: tuple[Verdict, ...] = ("fits", "marginal", "over")
 
-# Both are shares of the usable memory, and are assumed.
-ROOM = 0.05  # is kept for the error of a predicted peak
-_DOUBT = 0.08  # may be won back by a run whose allocator fragments less than most do
+# Both shares are assumed.
+MARGIN = 0.08  # is about the error of a predicted peak
+ROOM = 0.05  # is still kept where fragmentation has already been allowed for
 
 
 class HostMemory(NamedTuple):
@@ -59,7 +59,9 @@ def reserved_bytes(rank: RankFigures) -> int:
 
 def with_room(gpu: Gpu, usable_bytes: float) -> float:
     """The largest peak whose verdict is `fits`."""
-    return usable_bytes if gpu.is_ideal else (1 - ROOM) * usable_bytes
+    if gpu.is_ideal:
+        return usable_bytes
+    return min((1 - MARGIN) * usable_on(gpu), (1 - ROOM) * usable_bytes)
 
 
 def gpu_verdict(rank: RankFigures) -> Verdict:
@@ -67,7 +69,7 @@ def gpu_verdict(rank: RankFigures) -> Verdict:
     peak, usable = sum(rank.peak), rank.usable_bytes
     if peak <= with_room(rank.gpu, usable):
         return "fits"
-    return "marginal" if peak <= min((1 + _DOUBT) * usable, unfragmented_on(rank.gpu)) else "over"
+    return "marginal" if peak <= min((1 + MARGIN) * usable, unfragmented_on(rank.gpu)) else "over"
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:

@@ -11,7 +11,7 @@ import simulator
 from simulator.studies.accuracy.run_tables import PUBLISHED, read_runs
 from simulator.studies.accuracy.validation import validate
 
-USABLE = 100e9 * 0.94 - 1.3e9
+USABLE = (100e9 - 1.3e9) / 1.125  # when nothing stays from step to step
 
 
 def holding(size_bytes, preset="dgx-h100"):
@@ -21,7 +21,7 @@ def holding(size_bytes, preset="dgx-h100"):
 
 
 @pytest.mark.parametrize(
-    ("share", "verdict"), [(0.91, "fits"), (0.93, "marginal"), (1.07, "marginal"), (1.09, "over")]
+    ("share", "verdict"), [(0.94, "fits"), (0.96, "marginal"), (1.07, "marginal"), (1.09, "over")]
 )
 def test_a_peak_near_the_limit_is_marginal_on_either_side(share, verdict):
     figures = summary(holding(share * USABLE))
@@ -61,15 +61,37 @@ def test_a_job_that_ran_out_of_memory_near_the_limit_is_not_said_to_fit():
 
 
 @pytest.mark.parametrize(
-    ("peak", "words"),
+    ("peak", "line"),
     [
-        (40e9, "usable; 50.0 GB reserved)"),
-        (78e9, "92.7 GB usable; 97.5 GB reserved, of which 19.5 GB is cache that can be freed)"),
+        (40e9, "fits: peak 40.0 GB of 87.7 GB usable"),
+        (86e9, "marginal, and probably fits: peak 86.0 GB of 87.7 GB usable"),
+        (90e9, "marginal, and probably does not fit: peak 90.0 GB of 87.7 GB usable"),
+        (99e9, "does not fit: peak 99.0 GB of 87.7 GB usable"),
     ],
 )
-def test_a_reserve_above_the_usable_memory_says_why_the_job_fits(peak, words):
-    text = " ".join(repr(simulator.run(holding(peak))).split())
-    assert "Memory fits" in text and words in text
+def test_the_verdict_is_one_line(peak, line):
+    assert f"Memory  {line}" in repr(simulator.run(holding(peak))).splitlines()
+
+
+@pytest.mark.parametrize("preset", ["gb300-nvl72", "tpu-v5p"])
+def test_a_peak_beyond_the_gpus_memory_is_never_marginal(preset):
+    job = holding(0, preset) | {"model": profiled(1, saved=100_100_000_000)}
+    assert summary(job)["memory_verdict"] == "over"
+
+
+def test_pipelines_and_further_communicators_leave_less_memory():
+    job = {
+        "model": "llama3.1-8b",
+        "cluster": {"preset": "dgx-a100", "gpus": 8},
+        "batch": {"global": 8, "seq_len": 512},
+    }
+    one, two, piped = (
+        summary(job, {"model": {"preset": "llama3.1-8b", "layers": 2}, "parallel": layout})
+        for layout in ({"zero": 3}, {"zero": 3, "tp": 2}, {"zero": 3, "pp": 2})
+    )
+    assert one["usable_memory_bytes"] > two["usable_memory_bytes"] > piped["usable_memory_bytes"]
+    # Fujii et al. (arXiv:2411.06465) saw no pipeline fail below 80% of the GPU's memory.
+    assert piped["usable_memory_bytes"] > 0.8 * 85.1e9
 
 
 def test_reserved_peaks_match_torchtitans_logs_and_nvidia_smi():
@@ -92,7 +114,7 @@ def test_reserved_peaks_match_torchtitans_logs_and_nvidia_smi():
 def test_every_view_says_marginal_and_not_yes_or_no(tmp_path):
     job = holding(0.97 * USABLE)
     result, runs = simulator.run(job), simulator.compare([job])
-    assert "marginal: it could go either way" in repr(result) and "98.7 GB" in repr(result)
+    assert "marginal, and probably fits" in repr(result)
     assert "To leave more room" in repr(result) and "(marginal)" in repr(runs)
     for shown in (result, runs):
         shown.write_report(page := tmp_path / "report.html")
@@ -102,7 +124,7 @@ def test_every_view_says_marginal_and_not_yes_or_no(tmp_path):
 
 def test_a_sweep_counts_marginal_points(capsys, tmp_path):
     (path := tmp_path / "job.json").write_text(str(holding(1)).replace("'", '"'))
-    vary = "model.profile.saved=1GB,95GB,200GB"
+    vary = "model.profile.saved=1GB,90GB,200GB"
     out = command(
         capsys, "sweep", path, "--vary", vary, "--workers", 1, "--out", tmp_path / "s.csv"
     )

@@ -71,7 +71,7 @@ def test_memory_advice_makes_a_random_job_fit_as_it_said(seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_speed_advice_gains_what_it_said_and_still_fits(seed):
     job, _ = random_job(seed)
-    tight = {"cluster.gpu.memory": round(summary(job)["peak_memory_bytes"] * 1.3 + 2e9)}
+    tight = {"cluster.gpu.memory": round(summary(job)["peak_memory_bytes"] * 1.4 + 3e9)}
     result = simulator.run(job, tight)
     before, rows = result.summary(), result.what_if()
     assert set(rows["kind"][rows["settings"].isna()]) == {"thought experiment"}

@@ -64,7 +64,7 @@ SMALL_SPACES = {
     "degrees": (
         on_two_nodes(
             WIDE,
-            "3.85GB",
+            "5.2GB",
             parallel={"schedule": "1f1b", "layer_split": "even", "zero": 1, "shard_group": 1},
             training={"recompute": "none"},
         ),
@@ -84,7 +84,7 @@ SMALL_SPACES = {
     "experts": (
         on_two_nodes(
             MOE | {"hidden": 2048, "expert_ffn_hidden": 2048},
-            "3.95GB",
+            "4.8GB",
             parallel={"cp": 1, "pp": 1, "zero": 1, "shard_group": 1},
             training={"recompute": "none"},
         ),
@@ -111,10 +111,21 @@ SMALL_SPACES = {
 def test_the_best_is_that_of_simulating_everything(name):
     scenario, grid = SMALL_SPACES[name]
     runs = sorted(everything(scenario, grid), key=lambda run: run["step_time_s"])
-    assert not runs[0]["fits"], "memory should decide something"
+    assert runs[0]["memory_verdict"] != "fits", "memory should decide something"
     table = plan(scenario, any_layout=name == "experts")  # Megatron cannot run its quickest
-    assert table.loc[0, "step_time_s"] == next(run for run in runs if run["fits"])["step_time_s"]
-    assert table.loc[0, "proven"] and table["fits"].all()
+    best = next(run for run in runs if run["memory_verdict"] == "fits")
+    assert table.loc[0, "step_time_s"] == best["step_time_s"]
+    assert table.loc[0, "proven"] and set(table["memory_verdict"]) == {"fits"}
+
+
+def test_a_plan_stays_within_a_memory_limit():
+    scenario, grid = SMALL_SPACES["sharding"]
+    runs = sorted(everything(scenario, grid), key=lambda run: run["step_time_s"])
+    limit = plan(scenario).loc[0, "peak_memory_bytes"] - 1
+    best = next(run for run in runs if run["fits"] and run["peak_memory_bytes"] <= limit)
+    table = plan(scenario | {"parallel": scenario["parallel"] | {"memory_limit": int(limit)}})
+    assert table.loc[0, "step_time_s"] == best["step_time_s"]
+    assert table["peak_memory_bytes"].max() <= limit and table["warnings"].isna().all()
 
 
 @examples(30)

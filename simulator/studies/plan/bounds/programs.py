@@ -5,7 +5,7 @@ It leaves out only what can lengthen a step: shared links, borrowed SMs, and wai
 
 from functools import cache
 from itertools import accumulate, pairwise
-from math import inf
+from math import inf, isfinite
 
 import numpy as np
 
@@ -13,10 +13,10 @@ from schedules.build.workload import build_workload
 from schedules.ops import Workload
 from simulator.cost.memory import usable_on
 from simulator.engine.host import NO_SYNC
-from simulator.engine.inputs import NS
+from simulator.engine.inputs import NS, Placed
 from simulator.engine.longest_path import block_ends, earliest_ends
 from simulator.engine.lower import Endpoint, Lowered, Lowering, split
-from simulator.outcome.memory_verdict import with_room
+from simulator.outcome.memory_verdict import HostMemory, fullest_host_bytes, with_room
 from simulator.scenario.resolve.setup import Setup
 from simulator.studies.plan.bounds import communication
 from simulator.studies.plan.bounds.memory import held_bytes
@@ -29,7 +29,7 @@ def program_bounds(
     """Seconds and bytes that the step cannot be under. Beyond `most_bytes` it is not timed.
 
     With `keeps_room`, the bytes include what this layout's communicators and fragmentation take
-    from the room that the best layout would have.
+    from the room that the best layout would have, and pass `most_bytes` if its hosts are too full.
     """
     job, steps, gpus = setup.job, setup.scenario.steps, np.array(setup.gpus)
     workload = build_workload(job, setup.pipeline.orders, setup.pipeline.split, steps)
@@ -43,8 +43,13 @@ def program_bounds(
         resident = sum(program.resident)
         held = resident + held_bytes(each, known)[0]
         if keeps_room and not gpu.is_ideal:
-            held += int(with_room(gpu, usable_on(gpu) - usable_on(gpu, resident, each.axes)))
+            own = with_room(gpu, usable_on(gpu, resident, each.axes))
+            held += int(with_room(gpu, usable_on(gpu)) - own)
         memory_bytes = max(memory_bytes, held)
+    if keeps_room and job.uses_host_memory and isfinite(most_bytes):
+        on_host = fullest_host_bytes(Placed(workload, gpus), (), setup.hardware.nodes)
+        if HostMemory(on_host, setup.hardware.host_bytes).verdict != "fits":
+            memory_bytes = max(memory_bytes, int(most_bytes) + 1)
     # The period of steps that overlap is shorter than any one of them.
     if setup.warmup_steps or memory_bytes > most_bytes:
         return 0.0, memory_bytes
