@@ -3,12 +3,14 @@
 import gzip
 import json
 import random
+import tarfile
 
 import pytest
 
 import simulator
 from simulator.cli import main
 from simulator.measured.traces import file
+from simulator.measured.traces.labels import label_of
 
 US = 1e-6
 GEMM, FLASH, ADD = "nvjet_tst_128x256", "flash_fwd_kernel<cutlass::half>", "triton_poi_fused_mm_0"
@@ -155,6 +157,46 @@ def test_a_file_that_is_cut_short_is_refused(unzipped, tmp_path):
     raw = gzip.decompress(path.read_bytes()) if unzipped else path.read_bytes()
     path.write_bytes(raw[:-30])
     assert "is cut short" in refusal(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "axis", "kind"),
+    [
+        ("void deep_ep::intranode::notify_dispatch<8>(int const*)", "ep", "all_to_all"),
+        ("void deep_ep::legacy::internode_ll::combine<false, 7168>(void*)", "ep", "all_to_all"),
+        ("void deep_ep::elastic::dispatch_impl<true>(ncclDevComm)", "ep", "all_to_all"),
+        ("void hybrid_ep::device_sync_kernel(unsigned int*)", "ep", "all_to_all"),
+        ("void userbuffers_fp16_sum_inplace_gpu_mc_rs_oop<8>(int)", "tp", "reduce_scatter"),
+        ("void userbuffers_fp16_sum_inplace_gpu_rw_ag<4>(int)", "tp", "all_gather"),
+        ("kuserbuffers_pushsend(int*, int4*)", "tp", "send_recv"),
+        ("void (anonymous namespace)::two_shot_all_reduce_kernel<float>()", "tp", "all_reduce"),
+        ("c10d::nvshmem_extension::allToAllV(void*)", "ep", "all_to_all"),
+        ("void nvshmemi_signal_wait_until_on_stream_kernel(long*)", "ep", "other"),
+        ("mscclKernel_Sum_half_Simple(ncclDevComm*)", "dp", "other"),
+        ("rccl_main_kernel(ncclDevComm*)", "dp", "other"),
+    ],
+)
+def test_each_librarys_kernels_are_traffic_on_its_axis(name, axis, kind):
+    found = label_of("kernel", name, {}).collective
+    assert (found.axis, found.kind) == (axis, kind)
+
+
+def test_kernels_named_after_a_collective_still_compute():
+    for name in ("triton_poi_fused_all_gather_0", "deep_ep::layout::get_dispatch_layout<256>()"):
+        assert label_of("kernel", name, {}).shares == (0, 0, 1)
+    assert label_of("kernel", "bmm_E4m3_Fp32_t64x8", {}).shares == (1, 0, 0)
+
+
+def test_an_archive_and_a_bare_array_read_as_their_files_do(tmp_path):
+    (folder := tmp_path / "ranks").mkdir()
+    paths = [write(folder, rank, rank_events(rank)) for rank in (0, 1)]
+    with tarfile.open(archive := tmp_path / "run.tar.gz", "w:gz") as tar:
+        tar.add(folder, "../ranks")
+    assert simulator.trace(archive).summary()["ranks"] == simulator.trace(folder).summary()["ranks"]
+    archive.write_bytes(archive.read_bytes()[:400])
+    assert "cut short" in refusal(archive)
+    (bare := tmp_path / "bare.json").write_text(json.dumps(rank_events(0)))
+    assert simulator.trace(bare).summary()["ranks"] == simulator.trace(paths[0]).summary()["ranks"]
 
 
 @pytest.mark.parametrize(

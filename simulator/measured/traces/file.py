@@ -2,18 +2,22 @@
 
 import codecs
 import gzip
+import tarfile
 import zlib
 from collections.abc import Callable, Iterator
-from itertools import tee
+from contextlib import contextmanager
+from io import BufferedReader
+from itertools import chain, tee
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import ijson
 
-from simulator.errors import ScenarioError, refuse_file
+from simulator.errors import ScenarioError, printable, refuse_file
 from simulator.scenario.read.files import unreadable
 
 MAX_TRACE_BYTES = 4 * 10**9  # of one file, after decompression
+SUFFIXES, ARCHIVES = (".json", ".json.gz"), (".tar", ".tar.gz", ".tgz")
 _PIECE_BYTES = 2**16
 _GZIP = b"\x1f\x8b"
 # The profiler leaves control characters in names as they are, which JSON forbids.
@@ -27,20 +31,72 @@ def refusal(path: Path | str, cause: str, fix: str = _EXPORT) -> ScenarioError:
     return refuse_file(path, cause, fix)
 
 
-def read_events(
-    path: Path, take: Callable[[Any], None], progress: Callable[[float], None]
-) -> dict[str, Any]:
+class TraceFile(NamedTuple):
+    """A trace, as two readings of its JSON: one finds the header, and one the events."""
+
+    path: Path
+    header: list[Iterator[bytes]]  # taken out when read, or a pipe's `tee` would keep it all
+    body: Iterator[bytes]
+
+
+def is_trace_name(path: Path, suffixes: tuple[str, ...] = SUFFIXES) -> bool:
+    """Tell whether a file in a folder or an archive is to be read."""
+    return path.name.lower().endswith(suffixes) and not path.name.startswith(".")
+
+
+def traces_in(path: Path, progress: Callable[[float], None]) -> Iterator[TraceFile]:
+    """Yield a file's trace, or each trace of an archive. Nothing is extracted to disk."""
+    with _refusing(path), path.open("rb") as raw:
+        size_bytes = max(path.stat().st_size, 1)
+
+        def report() -> None:
+            progress(min(raw.tell() / size_bytes, 1) if raw.seekable() else 0)
+
+        if not path.is_file():  # a pipe can be read only once
+            readings: list[Iterator[bytes]] = list(tee(_pieces(path, raw, report)))
+            yield TraceFile(path, readings, readings.pop())
+            return
+        with path.open("rb") as again:
+            pairs = [(path, again, raw)]
+            is_archive = path.name.lower().endswith(ARCHIVES)
+            for name, first, second in _members(path, again, raw) if is_archive else pairs:
+                yield TraceFile(name, [_pieces(name, first, report)], _pieces(name, second, report))
+
+
+def _members(
+    path: Path, *readers: BufferedReader
+) -> Iterator[tuple[Path, BufferedReader, BufferedReader]]:
+    """Stream an archive twice over, side by side, since going back in gzip starts it again."""
+    with (
+        tarfile.open(fileobj=readers[0], mode="r|*") as one,
+        tarfile.open(fileobj=readers[1], mode="r|*") as other,
+    ):
+        count = 0
+        for member, twin in zip(one, other):
+            if member.isfile() and is_trace_name(Path(member.name)):
+                count += 1
+                files = cast(
+                    list[BufferedReader], [one.extractfile(member), other.extractfile(twin)]
+                )
+                yield path / printable(member.name).lstrip("/"), files[0], files[1]
+    if not count:
+        raise refusal(path, "has no .json or .json.gz file", "archive the traces themselves")
+
+
+def read_events(file: TraceFile, take: Callable[[Any], None]) -> dict[str, Any]:
     """Pass each event to `take`, and return the header's `distributedInfo`.
 
     Nothing else of the header is kept: it may hold the user's environment.
     """
-    header: Iterator[bytes] = _pieces(path, lambda done: None)
-    body = _pieces(path, progress)
-    if not path.is_file():  # a pipe can be read only once
-        header, body = tee(body)
-    distributed = next(_items(path, header, "distributedInfo"), None)
-    del header  # or `tee` would keep the rest of the file for it
-    for event in _items(path, body, "traceEvents.item"):
+    first = next(file.body)
+    is_bare_array = first.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
+    header = file.header.pop()
+    distributed = (
+        None if is_bare_array else next(_items(file.path, header, "distributedInfo"), None)
+    )
+    del header
+    place = "item" if is_bare_array else "traceEvents.item"
+    for event in _items(file.path, chain([first], file.body), place):
         take(event)
     return distributed if isinstance(distributed, dict) else {}
 
@@ -67,20 +123,26 @@ def _items(path: Path, pieces: Iterator[bytes], prefix: str) -> Iterator[Any]:
         raise refusal(path, cause, fix) from None
 
 
-def _pieces(path: Path, progress: Callable[[float], None]) -> Iterator[bytes]:
+def _pieces(path: Path, raw: BufferedReader, report: Callable[[], None]) -> Iterator[bytes]:
+    with _refusing(path):
+        file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP) else raw
+        read_bytes = 0
+        while piece := file.read(_PIECE_BYTES):
+            if (read_bytes := read_bytes + len(piece)) > MAX_TRACE_BYTES:
+                cause = f"is over the limit of {MAX_TRACE_BYTES / 1e9:g} GB of JSON"
+                raise refusal(path, cause, "profile fewer steps, or turn off with_stack")
+            yield piece
+            report()
+    if not read_bytes:
+        raise refusal(path, "is empty")
+
+
+@contextmanager
+def _refusing(path: Path) -> Iterator[None]:
     try:
-        with path.open("rb") as raw:
-            size_bytes = max(path.stat().st_size, 1)
-            file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP) else raw
-            read_bytes = 0
-            while piece := file.read(_PIECE_BYTES):
-                if (read_bytes := read_bytes + len(piece)) > MAX_TRACE_BYTES:
-                    cause = f"is over the limit of {MAX_TRACE_BYTES / 1e9:g} GB of JSON"
-                    raise refusal(path, cause, "profile fewer steps, or turn off with_stack")
-                yield piece
-                progress(min(raw.tell() / size_bytes, 1) if raw.seekable() else 0)
-            if not read_bytes:
-                raise refusal(path, "is empty")
+        yield
+    except tarfile.TarError:
+        raise refusal(path, "is cut short, or is not a tar archive", "copy it again") from None
     except EOFError:
         raise _cut_short(path) from None
     except (gzip.BadGzipFile, zlib.error):

@@ -12,11 +12,22 @@ KERNEL_KINDS = ("gemm", "attention", "elementwise")
 KERNEL, COPY, COLLECTIVE = range(3)
 
 _MOST_LETTERS = 200  # of a kernel's name
-_COMMUNICATES = re.compile(r"[nr]ccl|ep::int(er|ra)node", re.I)
-_POINTWISE = re.compile(r"^triton_(poi|red|per)")  # these are named after every op that they fuse
+# Kernels that communicate, by their function's name, and the axis that each library serves.
+_EXPERT_LIBRARIES = re.compile(r"(deep|hybrid)_?ep::|ep::int(er|ra)node", re.I)
+_LOCAL = re.compile(r"dispatch_layout|permute(_preprocessing)?_kernel")  # these send nothing
+_TENSOR_LIBRARIES = re.compile(
+    r"userbuffers|multimem_|(one|two)_?shot_?(all_?)?reduce|symmetric_memory|cross_device_reduce",
+    re.I,
+)
+_SHMEM = re.compile(r"(nv|roc)shmem", re.I)
+_COMMUNICATES = re.compile(r"(n|r|ms)ccl|all_?(reduce|gather|to_?all)|reduce_?scatter", re.I)
+_POINTWISE = re.compile(
+    r"^triton_(poi|red|per|for)"
+)  # these are named after every op that they fuse
 _ATTENTION = re.compile(r"flash|fmha|sdpa|attn|attention", re.I)
 _GEMM = re.compile(
-    r"(?<!fb)gemm|gemv|nvjet|cutlass|cublas|Cijk_|xmma|matmul|^triton_(tem|mm)|fprop|[dw]grad|convolve",
+    r"(?<!fb)gemm|gemv|nvjet|cutlass|cublas|Cijk_|xmma|matmul|^triton_(tem|mm)|fprop|[dw]grad|convolve"
+    r"|(?<![a-z])bmm_",
     re.I,
 )
 _KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
@@ -67,19 +78,46 @@ def _by_name(category: str, name: str) -> Label:
     shown = name[:_MOST_LETTERS]
     if category != "kernel":
         return Label(shown, COPY)
-    if _COMMUNICATES.search(name):
+    if _communicates(name):
         return Label(shown, COLLECTIVE, collective=Collective("other", "dp"))
     if _POINTWISE.search(name) or not (_ATTENTION.search(name) or _GEMM.search(name)):
         return Label(shown, KERNEL, (0, 0, 1))
     return Label(shown, KERNEL, (0, 1, 0) if _ATTENTION.search(name) else (1, 0, 0))
 
 
+def _function(name: str) -> str:
+    """Take a kernel's name without its template's and its own arguments."""
+    return re.split(r"[<(]", name.replace("(anonymous namespace)", ""), maxsplit=1)[0]
+
+
+def _communicates(name: str) -> bool:
+    function = _function(name)
+    if name.startswith("triton_") or _LOCAL.search(function):
+        return False
+    if any(each.search(function) for each in (_EXPERT_LIBRARIES, _TENSOR_LIBRARIES, _SHMEM)):
+        return True
+    # A GEMM that gathers its own input still computes.
+    is_named = _COMMUNICATES.search(function) and not _GEMM.search(function)
+    return bool(is_named or re.search(r"[nr]ccl(Dev|Work|Coll)", name))
+
+
+def _usual_axis(name: str, kind: str) -> str:
+    """Guess the axis of a collective whose group has no description."""
+    function = _function(name)
+    if name[-3:] in [f"_{axis}" for axis in AXES]:
+        return name[-2:]
+    if _TENSOR_LIBRARIES.search(function):
+        return "tp"
+    if kind == "all_to_all" or (_SHMEM.search(function) and kind in ("other", "send_recv")):
+        return "ep"
+    return "pp" if kind == "send_recv" else "dp"
+
+
 def described(name: str, args: Mapping[str, Any]) -> Collective:
     """The collective of a kernel, a `record_param_comms` operator or an `nccl:` annotation."""
     kind = _kind(str(args.get("Collective name", name)))
     words = str(args.get("Process Group Description", "")).lower()
-    usual = {"send_recv": "pp", "all_to_all": "ep"}.get(kind, "dp")
-    usual = name[-2:] if name[-3:] in [f"_{axis}" for axis in AXES] else usual
+    usual = _usual_axis(name, kind)
     axis = next((axis for axis, word in _AXIS_WORDS.items() if re.search(word, words)), usual)
     group = str(args.get("Process Group Name", "")), str(args.get("Process Group Ranks", ""))
     size = args.get("Group size")
@@ -87,9 +125,15 @@ def described(name: str, args: Mapping[str, Any]) -> Collective:
 
 
 def _kind(name: str) -> str:
-    letters = re.sub(r"[^a-z]", "", name.partition("<")[0].lower())
-    if letters.endswith(("nodedispatch", "nodecombine")):  # DeepEP's
+    function = _function(name)
+    letters = re.sub(r"[^a-z]", "", function.lower())
+    if _EXPERT_LIBRARIES.search(function):
         return "all_to_all"
+    if "userbuffers_fp16_sum" in function:
+        suffixes = {"_rs": "reduce_scatter", "_ag": "all_gather"}
+        return next((kind for mark, kind in suffixes.items() if mark in function), "all_reduce")
+    if "cross_device_reduce" in function:
+        return "all_reduce"
     other = "send_recv" if "send" in letters or "recv" in letters else "other"
     return next((kind for kind in _KINDS if kind.replace("_", "") in letters), other)
 

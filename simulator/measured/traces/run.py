@@ -9,13 +9,19 @@ from pathlib import Path
 import numpy as np
 
 from simulator.measured.traces.events import Events
-from simulator.measured.traces.file import read_events, refusal
+from simulator.measured.traces.file import (
+    ARCHIVES,
+    SUFFIXES,
+    is_trace_name,
+    read_events,
+    refusal,
+    traces_in,
+)
 from simulator.measured.traces.matching import Match, clock_offsets_ns, matches_of
 from simulator.measured.traces.parts import WAITS, Figures, figures_of
 from simulator.measured.traces.rank_trace import RankTrace
 from topologies.network import Ints
 
-_SUFFIXES = (".json", ".json.gz")
 _MOST_APART_US = 60e6  # far more than hosts' clocks differ
 _NOTABLE = 0.01  # of a step: the least wait for which a rank is named
 _ONE_RUN = "put only one run's ranks in the folder, or name one file"
@@ -119,21 +125,23 @@ class TracedRun:
 
 
 def read_run(path: Path, progress: Callable[[str, float | None], None], *more: Path) -> TracedRun:
-    """Read one trace, or a folder with a trace for each of some ranks, and any `more` ranks."""
+    """Read one trace, or a folder or archive with a trace for each of some ranks, and `more`."""
     files = [*files_of(path), *more]
     traces: list[RankTrace] = []
     for number, file in enumerate(files):
-        events, doing = Events(str(file)), f"reading {file.name}"
+        doing = f"reading {file.name}"
 
         def report(done: float, number: int = number, doing: str = doing) -> None:
             progress(doing, (number + done) / len(files))
 
-        trace = events.trace(read_events(file, events.take, report))
-        if trace.rank is None and (named := re.search(r"rank[-_]?(\d{1,7})", file.name)):
-            trace = replace(trace, rank=int(named[1]))
-        for other in traces:
-            _check_one_run(other, trace)
-        traces.append(trace)
+        for each in traces_in(file, report):
+            events = Events(str(each.path))
+            trace = events.trace(read_events(each, events.take))
+            if trace.rank is None and (named := re.search(r"rank[-_]?(\d{1,7})", each.path.name)):
+                trace = replace(trace, rank=int(named[1]))
+            for other in traces:
+                _check_one_run(other, trace)
+            traces.append(trace)
     return TracedRun(path.resolve().name, sorted(traces, key=lambda trace: trace.rank or 0))
 
 
@@ -146,11 +154,12 @@ def _files_in(folder: Path) -> list[Path]:
     if (folder / "summary.json").is_file() and (folder / "traces").is_dir():
         folder = folder / "traces"  # as `run --out` leaves them
     try:
-        files = [each for each in sorted(folder.iterdir()) if each.name.lower().endswith(_SUFFIXES)]
+        files = sorted(filter(Path.is_file, folder.iterdir()))
     except OSError as error:
         raise refusal(folder, f"cannot be read ({error.strerror})", "check the path") from None
-    if files := [each for each in files if each.is_file() and not each.name.startswith(".")]:
-        return files
+    for suffixes in (SUFFIXES, ARCHIVES):
+        if found := [each for each in files if is_trace_name(each, suffixes)]:
+            return found
     raise refusal(folder, "has no .json or .json.gz file", "name the folder that holds the traces")
 
 
