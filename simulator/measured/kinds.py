@@ -23,7 +23,8 @@ _MARKS: dict[Kind, re.Pattern[str]] = {
     ),
     "log": re.compile(
         r"time\s+per\s+iteration|using\s+world\s+size:|\[titan\]|\s[tw]ps:\s+\d"
-        r"|\*\s+Running\s+training|train_(runtime|s\w+_per_second)|\{'loss':|\d%\|"
+        r"|\*\s+Running\s+training|train_(runtime|s\w+_per_second)|\{['\"]loss['\"]:|\d%\|"
+        r'|"current_steps":|global_step/max_steps'
     ),
 }
 
@@ -31,10 +32,10 @@ _MARKS: dict[Kind, re.Pattern[str]] = {
 def kind_of(path: Path) -> Kind:
     """Tell what a file holds from the first line that shows it.
 
-    A folder or a gzip file is a trace. A pipe, which can be read only once, is taken for a table
-    of runs, as is a file that shows nothing.
+    A folder, an archive or a gzip file is a trace. A pipe, which can be read only once, is
+    taken for a table of runs, as is a file that shows nothing.
     """
-    if os.path.isdir(path) or path.suffix.lower() == ".gz":
+    if os.path.isdir(path) or path.suffix.lower() in (".gz", ".tgz", ".tar"):
         return "trace"
     if os.path.exists(path) and not os.path.isfile(path):
         return "table"

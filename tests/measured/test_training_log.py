@@ -1,4 +1,6 @@
 import gzip
+from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
@@ -6,6 +8,8 @@ from simulator.errors import ScenarioError
 from simulator.measured.kinds import kind_of
 from simulator.measured.training_log import read_log, read_log_of
 from simulator.scenario.resolve.setup import prepare
+
+DATA = Path(__file__).parents[1] / "data"
 
 
 def megatron(times_ms, batch=64):
@@ -80,6 +84,61 @@ def test_trainer_by_its_clock_then_its_bar_then_its_final_rate(written):
     for text, step_s in ((clocked, 3), ("".join(bars.values()) + evaluation, 3.2), ("", 4)):
         log = read_log(written(text + final))
         assert (log.format, log.step_time_s) == ("transformers", pytest.approx(step_s))
+
+
+@pytest.mark.parametrize("name", ["trainer", "trl"])
+@pytest.mark.parametrize("share", [1, 0.5], ids=["finished", "stopped"])
+def test_real_logs_give_the_step_that_the_run_slept_for(written, name, share):
+    """transformers 5.27.1 and TRL 1.21.0 wrote these. Each step slept 0.4 s, but the first 3 s.
+
+    A 1.8 s evaluation, with as many batches as the run has steps, followed every fourth step.
+    """
+    text = gzip.decompress((DATA / f"{name}.log.gz").read_bytes()).decode()
+    log = read_log(written(text[: int(len(text) * share)]))
+    assert log.step_time_s == pytest.approx(0.41, rel=0.04)
+
+
+def test_a_slow_loading_bar_is_not_training(written):
+    def loading(label):
+        return "".join(f"\r{label}: {bar(n, 4, f'0{n}:00', '60.00s/it')[1:]}" for n in range(1, 5))
+
+    steps = "".join(bar(n, 900, f"00:{5 * n:02}", "5.00s/it") for n in range(1, 5))
+    for label in ("Loading checkpoint shards", "Quantizing"):
+        text = loading(label) + steps + "\n{'loss': '1.2'}\n"
+        assert read_log(written(text)).step_time_s == pytest.approx(5)
+        with pytest.raises(ScenarioError, match="no loss shows"):
+            read_log(written(loading(label)))
+
+
+def test_llama_factory_without_its_first_steps_or_evaluations(written):
+    line = '{{"current_steps": {}, "total_steps": 99, "{}": 1.0, "elapsed_time": "{}"}}\n'.format
+    text = "".join(
+        line(5 * n, "loss", timedelta(seconds=86300 + 70 * n))
+        + line(5 * n, "eval_loss", timedelta(seconds=86350 + 70 * n))
+        for n in range(1, 5)
+    )
+    assert (kind_of(path := written(text)), read_log(path).step_time_s) == ("log", 4)
+
+
+def test_swift_by_a_clock_of_whole_seconds(written):
+    text = "".join(
+        f"{{'loss': '1.1', 'global_step/max_steps': '{n}/80', 'memory(GiB)': '{n}', "
+        f"'elapsed_time': '{(50 + 3 * n // 2) // 60}m {(50 + 3 * n // 2) % 60}s'}}\n"
+        for n in range(1, 22)
+    )
+    log = read_log(written(text))
+    assert (log.step_time_s, log.reserved_memory_bytes) == (1.5, 21 * 2**30)
+
+
+def test_bridge_reports_memory_in_decimal_gigabytes(written):
+    memory = "memory (GB) | mem-max-allocated-gigabytes: 12.5 | mem-max-reserved-gigabytes: 14\n"
+    log = read_log(written(megatron([900, 700]) + memory))
+    assert (log.peak_memory_bytes, log.reserved_memory_bytes) == (12.5e9, 14e9)
+
+
+def test_the_first_step_alone_is_refused(written):
+    with pytest.raises(ScenarioError, match="after the first step"):
+        read_log(written(megatron([9000])))
 
 
 def test_a_log_without_steps_is_refused(written):
