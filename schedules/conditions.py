@@ -20,6 +20,15 @@ SEQUENCE_PARALLEL = Condition(lambda job: job.sequence_parallel, "without sequen
 RING = Condition(lambda job: job.mesh.cp > 1 and job.cp_style == "ring", "without ring attention")
 SHARDED_WEIGHTS = Condition(lambda job: job.gathers_weights, "unless weights are sharded")
 BUCKETS = Condition(lambda job: not job.gathers_weights, "where each layer is its own bucket")
+GATHERS_BUCKETS = Condition(
+    lambda job: (
+        job.zero
+        and not job.gathers_weights
+        and job.sharding.updated_weights == "buckets"
+        and "dp" in job.overlap
+    ),
+    "unless ZeRO gathers updated weights in buckets, with overlap.dp",
+)
 SELECTIVE = Condition(lambda job: job.recompute == "selective", "without recompute: selective")
 FULL_RECOMPUTE = Condition(lambda job: job.recompute == "full", "without recompute: full")
 

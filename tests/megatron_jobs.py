@@ -39,6 +39,7 @@ _PRECISIONS = [{}, {}, {"precision": "fp16"}, {"precision": "fp8", "bf16_layers"
 _PRECISIONS += [{"precision": "fp8", "fp8_scaling": "block", "fp8_gather": True}]
 _PRECISIONS += [{"precision": "mxfp8"}, {"precision": "nvfp4"}, {"grad_dtype": "bf16"}]
 _STATE = [{}, {}, {}, {"moment_dtype": "bf16"}, {"optimizer": "muon"}, {"offload": ["optimizer"]}]
+_STATE += [{"optimizer": "sgd"}]
 _MEMORY = [
     {},
     {"recompute": "selective"},
@@ -69,6 +70,8 @@ def _scenario(random, model):
     overlap = {"dp": parallel.get("zero", 0) > 1 or random.random() < 0.8}
     overlap |= {"tp": parallel["tp"] > 1 and random.random() < 0.5}
     overlap |= {"pp": interleaves and random.random() < 0.7} if "pp" in parallel else {}
+    if parallel.get("zero") == 1 and overlap["dp"]:
+        overlap["weights"] = random.random() < 0.7
     if "experts" in model:
         parallel |= {"ep": pick([2, 4]), "expert_tp": pick([1, parallel["tp"]])}
         training |= {"dispatcher": pick(["all-to-all", "all-gather", "deepep", "hybridep"])}

@@ -38,6 +38,7 @@ NATIVE: Values = {
     "parallel.sequence_parallel": YES,
     "parallel.cp_style": ("ring", "all-gather", "ulysses"),
     "training.overlap.dp": NO,
+    "training.overlap.weights": NO,
     "training.overlap.pp": NO,
     "training.overlap.tp": YES,
     "training.overlap.ep": YES,
@@ -47,7 +48,7 @@ NATIVE: Values = {
     "training.bf16_layers": SOME,
     "training.master_dtype": ("bf16",),
     "training.moment_dtype": ("bf16", "fp16", "fp8"),
-    "training.optimizer": ("muon",),
+    "training.optimizer": ("muon", "sgd"),
     "training.attention": ("unfused",),
     "training.dropout": YES,
     "training.fusions": ("norm", "rotary", "experts", "optimizer"),
@@ -98,6 +99,9 @@ def _layout_limits(job: Job, schedule: str | None) -> Iterator[Rule]:
     is_offloaded = "activations" in job.offload and (mesh.pp > 1 or job.recompute != "none")
     cause = "cannot offload whole layers' activations under a pipeline or with recomputation"
     yield "training.offload", is_offloaded, cause, "remove activations"
+
+    is_sgd = "optimizer" in job.offload and job.optimizer == "sgd"
+    yield "training.offload", is_sgd, "cannot offload SGD", "remove optimizer, or use Adam"
 
     is_unsharded = "optimizer" in job.offload and not job.zero
     cause = "cannot offload an optimizer that is not sharded"
@@ -159,7 +163,7 @@ def _training_limits(job: Job, schedule: str | None) -> Iterator[Rule]:
     yield "training.master_dtype", is_whole_copy, cause, "remove it"
 
     is_short = (job.master_dtype != "fp32" and dtype != "fp32") or job.moment_dtype != "fp32"
-    is_unsupported = is_short and (not job.zero or job.optimizer == "muon")
+    is_unsupported = is_short and (not job.zero or job.optimizer in ("muon", "sgd"))
     cause = "cannot shorten the optimizer's state, except under a sharded Adam"
     key = "training.moment_dtype" if job.moment_dtype != "fp32" else "training.master_dtype"
     yield key, is_unsupported, cause, "use fp32, or Adam with parallel.zero: 1"

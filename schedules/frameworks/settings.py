@@ -112,6 +112,9 @@ SETTINGS: Mapping[str, Setting] = {
     "parallel.order": Setting(_order, ("-".join(Mesh.order),)),
     "parallel.mtp_stage": Setting(lambda job, _: job.mtp_stage, ()),
     "training.overlap.dp": _overlap("dp", True, _where(_REPLICATED)),
+    "training.overlap.weights": _overlap(
+        "weights", True, _where(_REPLICATED, when.GATHERS_BUCKETS)
+    ),
     "training.overlap.tp": _overlap("tp", False, _where(when.SEQUENCE_PARALLEL)),
     "training.overlap.cp": _overlap("cp", True, _where(when.RING)),
     "training.overlap.pp": _overlap("pp", True, _where(when.PP)),

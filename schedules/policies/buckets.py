@@ -33,7 +33,8 @@ def bucketed(schedule: RankSchedule) -> list[AsyncOp]:
     async_ops = []
     if job.zero:
         in_buckets = job.sharding.updated_weights == "buckets"
-        async_ops = _gather(schedule, overlaps) if in_buckets else _gather_all(schedule)
+        prefetches = overlaps and "weights" in job.overlap
+        async_ops = _gather(schedule, prefetches) if in_buckets else _gather_all(schedule)
     sharded = job.zero == 2  # then gradients leave with every microbatch, and are not kept whole
     backwards = [position for position, _ in schedule.actions("BW")]
     reducing = schedule.actions("BW") if sharded else schedule.last_of_each_stage("BW")

@@ -11,4 +11,4 @@ class Written(NamedTuple):
 
     text: str
     unsaid: Sequence[Problem] = ()
-    in_script: Sequence[str] = ()  # settings that belong in the user's script, and not in this file
+    in_script: Sequence[str] = ()  # settings that the user must add, to a script or to this file

@@ -39,11 +39,6 @@ _VARIABLE = re.compile(r"\$\{?(\w+)(?::-([^{}$]*))?\}?")
 # Example scripts leave <a path> for their users, which bash would take for redirections.
 _PLACEHOLDER = re.compile(r"(?<!<)<[A-Za-z][\w ./-]{0,120}(?<! )>")
 _PROMPT = re.compile(r"^[ \t]*+\$ ", re.M)  # before a pasted command
-# Options that a YAML file or a wrapper turns off by their own name, and the flags that do so.
-OPPOSITES = {
-    "add-bias-linear": "disable-bias-linear",
-    "overlap-p2p-comm": "no-overlap-p2p-communication",
-}
 
 
 @dataclass
@@ -136,6 +131,7 @@ class Launch:
     defaults: dict[str, str]  # of variables that were not set
     words: list[str]  # the whole command, or just the flags of a YAML file
     environment: dict[str, str]  # exported or assigned before the command; values may be unknown
+    document: Any = None  # a YAML file's contents
 
     @property
     def command(self) -> list[str]:
@@ -155,9 +151,12 @@ def read_launch(
     directives = _PLACEHOLDER.sub(_placeholder, " ".join(_SBATCH.findall(text)))
     slurm = _slurm_words(split(directives.replace("\r", "")))
     calls, unread, defaults = [], [], {}
-    environment = dict(variables)
+    environment, document = dict(variables), None
     if is_yaml and not text.lstrip().startswith("#!"):
-        words = list(_yaml_words(yaml_text.parse(text, source)[0], variables))
+        document = yaml_text.parse(text, source)[0]
+        words = list(_yaml_words(document, variables))
+        if isinstance(document, dict) and isinstance(document.get("ENV_VARS"), dict):
+            environment |= {name: str(value) for name, value in document["ENV_VARS"].items()}
     else:
         code = _PLACEHOLDER.sub(_placeholder, text)
         given = _slurm_variables(slurm) | dict(variables)
@@ -199,7 +198,7 @@ def read_launch(
         if MARK not in value and not re.fullmatch(r"-?[0-9.]*", value):  # a placeholder or a range
             value = unknown(f"{value} is not a number")
         given_to_slurm.given[name] = [value] if value else []
-    return Launch(flags, given_to_slurm, unread, strays, defaults, words, environment)
+    return Launch(flags, given_to_slurm, unread, strays, defaults, words, environment, document)
 
 
 def _placeholder(found: re.Match[str]) -> str:
@@ -293,7 +292,7 @@ def _yaml_words(data: Any, variables: Mapping[str, str]) -> Iterator[str]:
             if isinstance(value, dict) or (isinstance(value, list) and "--" in word):
                 yield from _yaml_words(value, variables)
             elif word in ("false", "no", "off"):
-                yield from [f"--{OPPOSITES[name]}"] if name in OPPOSITES else []
+                yield from (f"--{name}", "false")
             elif word in ("true", "yes", "on") or (value is None and is_flag(key)):
                 yield f"--{name}"
             elif isinstance(value, list):

@@ -14,6 +14,7 @@ import simulator
 from simulator.exporters.export import launch_of
 from simulator.exporters.megatron.script import write
 from simulator.importers.registry import import_launch
+from simulator.scenario.huggingface.presets import presets
 from simulator.scenario.resolve.setup import prepare
 
 JOB = {
@@ -135,3 +136,32 @@ def test_a_plain_1f1b_pipeline_leaves_nothing_unsaid():
         "overlap.pp"
         in simulator.export(job, {"training.overlap.pp": True}, to="megatron")["unsaid"][0]
     )
+
+
+def test_a_configs_router_norm_and_rope_are_carried_and_the_rest_is_listed(tmp_path):
+    config = presets()["qwen3-30b-a3b"] | {"num_hidden_layers": 2, "rms_norm_eps": 1e-6}
+    config |= {"rope_parameters": {"rope_theta": 1e6}, "router_aux_loss_coef": 0.001}
+    (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    launch = launch_of(prepare(JOB | {"model": str(tmp_path)}), "megatron")
+    flags = {line.strip() for line in launch.text.splitlines()}
+    assert {"--norm-epsilon 1e-06", "--rotary-base 1000000", "--moe-aux-loss-coeff 0.001"} <= flags
+    assert "--moe-router-force-load-balancing" in flags
+    listed = [each.split(":")[0] for each in launch.in_script]
+    assert listed == ["--moe-router-score-function", "--moe-router-topk-scaling-factor"]
+
+
+@pytest.mark.parametrize(("cluster", "fuses"), [("dgx-h200", False), ("dgx-b200", True)])
+def test_fused_experts_need_blackwell_and_their_variable(cluster, fuses):
+    keys = EXPERTS | {"cluster.preset": cluster}
+    fused = keys | {"training.fusions": "experts"}
+    launch = launch_of(prepare(JOB, fused), "megatron")
+    assert ("NVTE_CUTEDSL_FUSED_GROUPED_MLP=1" in launch.text) == fuses
+    assert any("Blackwell" in each.cause for each in launch.warnings) != fuses
+    assert (summary(JOB, fused)["step_time_s"] < summary(JOB, keys)["step_time_s"]) == fuses
+
+
+def test_each_stage_of_megatrons_fsdp_saves_memory_in_a_pipeline_too():
+    """It reduces after every backward (`_process_post_backward_gradients`, in 0.21)."""
+    keys = {"model.layers": 16, "model.hidden": 2048, "cluster.gpus": 8, "parallel.pp": 2}
+    peaks = [summary(JOB, keys | {"parallel.zero": z})["peak_memory_bytes"] for z in (1, 2, 3)]
+    assert peaks[0] > peaks[1] > peaks[2]

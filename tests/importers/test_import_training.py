@@ -17,7 +17,7 @@ CPU = {"device": "cpu"}
 LAUNCH = """torchrun --nproc_per_node 8 pretrain_gpt.py --num-layers 4 --hidden-size 256
  --num-attention-heads 8 --vocab-size 1024 --seq-length 128 --max-position-embeddings 128
  --micro-batch-size 1 --global-batch-size 32 --bf16""".replace("\n", "")
-MOE = "--num-experts 8 --expert-model-parallel-size 4"
+MOE = "--num-experts 8 --expert-model-parallel-size 4 --moe-permute-fusion --moe-router-fusion"
 FLEX = f"{MOE} --moe-token-dispatcher-type flex"
 FP8 = "--fp8-format hybrid"
 AWARE = "--use-distributed-optimizer --use-precision-aware-optimizer"
@@ -187,7 +187,9 @@ def test_megatrons_flags_reach_the_job_and_leave_nothing_unsaid(flags, expected)
         (f"{MOE} --moe-expert-capacity-factor 1.5", "without padding"),
         (f"{AWARE} --optimizer-cpu-offload --optimizer-offload-fraction 0.5", "simulated as 1"),
         (f"{MOE} {GRAPHS} --cuda-graph-scope moe", "only routers"),
-        ("--optimizer sgd", "simulated as Adam"),
+        ("--num-experts 8 --moe-router-fusion", "no --moe-permute-fusion"),
+        ("--cross-entropy-fusion-impl liger", "simulated as native"),
+        ("--log-params-norm --timing-log-level 0", "--log-params-norm"),
     ],
 )
 def test_what_is_only_approximated_is_listed(flags, said):

@@ -49,6 +49,7 @@ CHANGES = {
     "training.overlap.dp": False,
     "training.overlap.tp": True,
     "training.overlap.cp": False,
+    "training.overlap.weights": False,
     "training.overlap.ep": True,
 }
 

@@ -98,7 +98,7 @@ def _data_parallel(job: Job, refused: Collection[str]) -> Iterator[Flag]:
         yield "ckpt-format", "fsdp_dtensor"
     if "dp" in job.overlap:
         yield ("overlap-grad-reduce",)
-        if job.zero:
+        if job.zero and (job.gathers_weights or "weights" in job.overlap):
             yield ("overlap-param-gather",)
         if job.bucket_bytes:
             yield "ddp-bucket-size", max(1, round(job.bucket_bytes / BYTES[job.grad_dtype]))

@@ -104,8 +104,6 @@ def expert_flags(model: Model) -> Iterator[Flag]:
     keys = model.keys
     yield "num-experts", keys["experts"]
     yield "moe-router-topk", keys["top_k"]
-    if keys["top_k"] == 1:  # a softmax over one score would give the router no gradient
-        yield ("moe-router-pre-softmax",)
     yield "moe-ffn-hidden-size", keys["expert_ffn_hidden"]
     sparse = ["experts" in layer for layer in layer_kinds(model)[: model.layers]]
     if not all(sparse) and not is_hybrid(model):

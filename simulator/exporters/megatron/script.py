@@ -11,14 +11,17 @@ from simulator.errors import Problem
 from simulator.exporters.megatron import training
 from simulator.exporters.megatron.layout import layout_flags
 from simulator.exporters.megatron.model import Flag, expert_flags, is_hybrid, model_flags
+from simulator.exporters.megatron.objective import objective
 from simulator.exporters.written import Written
 from simulator.importers.context import comment_line
+from simulator.scenario.resolve.model import config_of
 from simulator.scenario.resolve.setup import Setup
 
 _HEADER = """\
 #!/bin/bash
 # Run this on each node, from the root of a Megatron-LM checkout (megatron-core 0.21).
 # It trains on mock data: replace RUN_ARGS with your data, tokenizer and schedule."""
+_TO_FILL_IN = "# To train the real model, add these to MODEL_ARGS:"
 _RUN: list[Flag] = [
     ("mock-data",),
     ("tokenizer-type", "NullTokenizer"),
@@ -37,16 +40,20 @@ def write(setup: Setup, context: dict[str, Any]) -> Written:
     job, model = setup.job, setup.job.model
     refused = {flaw.key for flaw in beyond_the_framework(job, setup.pipeline.name)}
     has_experts = model.uses("experts")
+    carried, lacking = objective(model, config_of(setup.section.model, setup.source))
+    # Mock data would leave a new router uneven, where the simulated one is balanced.
+    balanced: list[Flag] = [("moe-router-force-load-balancing",)] * has_experts
     groups: dict[str, Iterable[Flag]] = {
         "MODEL": model_flags(model, job.seq_len) if model.has_shape else _timed(job),
         "MOE": [*expert_flags(model), *training.dispatch_flags(job)] if has_experts else [],
+        "CONFIG": carried,
         "BATCH": _batch(job),
         "PARALLEL": layout_flags(setup, refused),
         "PRECISION": training.precision_flags(job, refused),
         "OPTIMIZER": training.optimizer_flags(job),
         "KERNEL": training.kernel_flags(job, setup.hardware.gpu(setup.gpus[0]).attention, refused),
         "MEMORY": training.memory_flags(job, refused),
-        "RUN": _RUN,
+        "RUN": [*_RUN, *balanced],
     }
     arrays = {f"{name}_ARGS": flags for name, each in groups.items() if (flags := list(each))}
     entry = "pretrain_hybrid.py" if is_hybrid(model) else "pretrain_gpt.py"
@@ -54,10 +61,11 @@ def write(setup: Setup, context: dict[str, Any]) -> Written:
     parts = [
         f"{_HEADER}\n{comment_line(context).rstrip()}",
         "\n".join(_environment({flag[0] for flags in arrays.values() for flag in flags})),
+        *["\n#   ".join([_TO_FILL_IN, *lacking])] * bool(lacking),
         *(_array(name, flags) for name, flags in arrays.items()),
         " \\\n  ".join(command),
     ]
-    return Written("\n\n".join(parts) + "\n", list(_unsaid(job)))
+    return Written("\n\n".join(parts) + "\n", list(_unsaid(job)), lacking)
 
 
 def _timed(job: Job) -> list[Flag]:

@@ -56,8 +56,8 @@ def precision_flags(job: Job, refused: Collection[str]) -> Iterator[Flag]:
 
 def optimizer_flags(job: Job) -> Iterator[Flag]:
     """The optimizer, the dtypes of its state, and where that is kept."""
-    if job.optimizer == "muon":
-        yield "optimizer", "muon"
+    if job.optimizer in ("muon", "sgd"):
+        yield "optimizer", job.optimizer
         return
     if not job.zero:  # all that follows is in the distributed optimizer
         return

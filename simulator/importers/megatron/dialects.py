@@ -7,7 +7,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from simulator.importers.flags import OPPOSITES, Flags, Launch
+from simulator.importers.flags import Flags, Launch
+from simulator.importers.megatron.foreign import is_foreign
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,27 @@ UNKNOWN = Dialect(
         *("training.precision", "training.recompute", "training.dropout", "training.dispatcher"),
     ),
 )
+MODEL_DEFAULTS = (
+    *("model.kv_heads", "model.gated_mlp", "model.ffn_hidden", "model.tied_embeddings"),
+    *("model.mlp_bias", "model.norm", "model.rotary"),
+)
+# A config may give any of these under a name of its own, or in a file that it extends.
+UNKNOWN_CONFIG = Dialect(
+    "this config's program",
+    unsure=(
+        *UNKNOWN.unsure,
+        *MODEL_DEFAULTS,
+        *("parallel.tp", "parallel.cp", "parallel.pp", "parallel.ep", "training.overlap.dp"),
+    ),
+)
 
+# Options that a YAML file or a wrapper turns off by their own name, and the flags that do so.
+_OPPOSITES = {
+    "add-bias-linear": "disable-bias-linear",
+    "add-position-embedding": "no-position-embedding",
+    "overlap-p2p-comm": "no-overlap-p2p-communication",
+    "share-embeddings-and-output-weights": "untie-embeddings-and-output-weights",
+}
 _SHAPE = ("hidden-size", "num-attention-heads")
 _TRUE, _FALSE = ("true", "yes"), ("false", "no")
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": ""}
@@ -100,14 +121,21 @@ def dialect_of(launch: Launch) -> Dialect:
     given, entry = launch.flags.given, entry_script(launch)
     if re.search(r"(^|[ /])(megatron|swift)[ /](pt|sft|rlhf)\b", " ".join(launch.words[:40])):
         return MS_SWIFT
-    for dialect in (MS_SWIFT, SLIME, MEGATRON_DEEPSPEED):
-        if any(re.fullmatch(dialect.telling, name) for name in given):
+    is_config = is_foreign(launch.document) or "yaml-cfg" in given
+    for dialect in (MS_SWIFT,) if is_config else (MS_SWIFT, SLIME, MEGATRON_DEEPSPEED):
+        if any(re.fullmatch(dialect.telling, name) for name in given if _is_set(launch, name)):
             return dialect
+    if is_config:
+        return UNKNOWN_CONFIG
     if entry.startswith("pretrain_") or not launch.command:
         return MEGATRON_LM
     # Megatron-LM's own parser needs the model's shape, and takes no `true` after a switch.
     is_parsed = all(name in given for name in _SHAPE) and not any(map(_truth, given.values()))
     return MEGATRON_LM if is_parsed else UNKNOWN
+
+
+def _is_set(launch: Launch, name: str) -> bool:
+    return launch.document is None or _truth(launch.flags.given[name]) not in _FALSE
 
 
 def _truth(words: list[str]) -> str:
@@ -135,10 +163,10 @@ def translate(flags: Flags, dialect: Dialect) -> dict[str, str]:
     for name, value in implied.items():
         if name not in given:
             given[name], written[name] = value.split(), ""
-    for name in turned_off:
+    for name in sorted(turned_off):
         del given[name]
-        if name in OPPOSITES:
-            given[OPPOSITES[name]], written[OPPOSITES[name]] = [], name
+        if name in _OPPOSITES:
+            given[_OPPOSITES[name]], written[_OPPOSITES[name]] = [], name
         elif name.endswith(("-fusion", "-gemm")):  # which is simulated as on
             given[f"no-{name}"] = []
         else:

@@ -23,13 +23,17 @@ from simulator.importers.megatron import layout, training, wrappers
 from simulator.importers.megatron.deepspeed_config import put_config
 from simulator.importers.megatron.dialects import (
     MEGATRON_LM,
+    MODEL_DEFAULTS,
     MS_SWIFT,
     UNKNOWN,
+    UNKNOWN_CONFIG,
     Dialect,
     dialect_of,
     entry_script,
     translate,
 )
+from simulator.importers.megatron.environment import put_remaining_variables, variables_of
+from simulator.importers.megatron.foreign import refuse_other_programs
 from simulator.importers.megatron.model import put_model
 from simulator.importers.megatron.other_flags import classify_unused_flags
 from simulator.importers.shell.unknowns import MARK, FromUnset
@@ -48,6 +52,8 @@ def import_megatron(
     `source` names the text in messages, and `variables` stand for the script's environment.
     """
     launch = read_launch(text, source, variables or {})
+    refuse_other_programs(launch.document, source)
+    environment = variables_of(launch.environment, source)
     flags, dialect, overrides = launch.flags, dialect_of(launch), dict(overrides or {})
     written = translate(flags, dialect)
     has_shape = "hidden-size" in flags.given or any(k.split(".")[0] == "model" for k in overrides)
@@ -76,7 +82,9 @@ def import_megatron(
         assume_cluster(draft, "dgx-b200")  # the first with those precisions
     training.put_model_state(put, draft, flags)
     wrappers.put_lora(put, draft, flags)
-    training.put_kernels(put, draft, flags)
+    training.put_kernels(put, draft, flags, environment)
+    if "training.fusions" in draft.values:
+        assume_cluster(draft, "dgx-b200")  # fused experts need Blackwell
     layout.put_layout(put, draft, flags)
     training.put_recomputation(put, draft, flags)
     if draft.may_exceed_one("ep"):
@@ -93,6 +101,7 @@ def import_megatron(
         draft.assumed.append(f"unset variables take their defaults: {', '.join(taken)}")
     wrappers.wrapper_notes(draft, flags, dialect, launch.command)
     classify_unused_flags(draft, flags, dialect, written)
+    put_remaining_variables(draft, environment)
     if draft.setting("model.preset") or (dialect is MS_SWIFT and not has_shape):
         draft.values = {k: v for k, v in draft.values.items() if not k.startswith("model.")}
         if not draft.setting("model.preset"):
@@ -111,8 +120,12 @@ def _putter(draft: Draft, flags: Flags, dialect: Dialect, written: dict[str, str
     def if_sure(key: str, find: Callable[[], Any]) -> Any:
         before = len(flags.asked)
         value = find()
-        if key in dialect.unsure and not cite(flags.asked[before:]):
+        if cite(flags.asked[before:]):
+            return value
+        if key in dialect.unsure:
             missing(f"no flag gives it, and the default of {dialect.name} is not known")
+        if key in MODEL_DEFAULTS and flags.on("use-checkpoint-args"):
+            missing("--use-checkpoint-args takes it from the checkpoint")
         return value
 
     put = citing(draft, flags.asked, cite, f"{dialect.name}'s default")
@@ -121,7 +134,7 @@ def _putter(draft: Draft, flags: Flags, dialect: Dialect, written: dict[str, str
 
 def _note_dialect(draft: Draft, launch: Launch, dialect: Dialect) -> None:
     entry = entry_script(launch)[:60]
-    if dialect is UNKNOWN:
+    if dialect in (UNKNOWN, UNKNOWN_CONFIG):
         draft.assumed.append("the launcher is not known, and its flags mean what Megatron's do")
     elif dialect is not MEGATRON_LM:
         draft.assumed.append(f"the flags and their defaults are those of {dialect.name}")

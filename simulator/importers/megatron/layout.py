@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from simulator.importers.deepspeed.config import sharded_stage
-from simulator.importers.draft import Draft, Put
+from simulator.importers.draft import Draft, Put, missing
 from simulator.importers.flags import Flags
 from simulator.importers.megatron import pipeline as megatron_pipeline
 
@@ -33,6 +33,8 @@ def put_layout(put: Put, draft: Draft, flags: Flags) -> None:
             return 3
         if flags.on(*_FSDP):
             return flags.choice("data-parallel-sharding-strategy", "optim_grads_params", _SHARDING)
+        if "".join(flags.given.get("deepspeed", ())).endswith(".json"):
+            missing("the stage is in DeepSpeed's config, which is not read")
         is_sharded = flags.on("use-distributed-optimizer") or flags.text("optimizer") == "dist_muon"
         stage = flags.whole("zero-stage", int(is_sharded), least=0)
         return sharded_stage(draft, stage) if flags.on("deepspeed") else stage
@@ -91,6 +93,9 @@ def _interleaves(draft: Draft) -> bool:
 def put_overlap(put: Put, draft: Draft, flags: Flags) -> None:
     """Set which traffic runs beside compute."""
     put("training.overlap.dp", lambda: flags.on("overlap-grad-reduce", "use-torch-fsdp2", *_FSDP))
+    is_own = draft.values["training.framework"] == "megatron" and not flags.given.keys() & _FSDP
+    if is_own and draft.values.get("parallel.zero") == 1 and draft.values["training.overlap.dp"]:
+        put("training.overlap.weights", lambda: flags.on("overlap-param-gather"))
     if draft.values.get("parallel.sequence_parallel"):
         put("training.overlap.tp", lambda: flags.on("tp-comm-overlap"))
     if draft.may_exceed_one("pp"):

@@ -115,7 +115,7 @@ def _mlp_width(draft: Draft, flags: Flags) -> int:
 
 def _vocabulary(draft: Draft, flags: Flags) -> int:
     """The vocabulary's size, padded as Megatron allocates it."""
-    if padded := flags.whole("padded-vocab-size", 0):
+    if padded := flags.whole("padded-vocab-size", 0) or flags.whole("pad-vocab-size-to", 0):
         return padded
     if not (size := flags.whole("vocab-size", 0)):
         flags.asked.append("merge-file")

@@ -11,7 +11,7 @@ from simulator.importers.shell.unknowns import MARK, Unresolved, readable, reaso
 _HARMLESS = re.compile(
     r"""(no-)?(
     (min-|decoupled-)*lr(-.*)? | (start-|end-)?weight-decay.* | adam-.* | clip-grad | seed
-    | (override|use-checkpoint)-opt.* | .*init-method.* | .*loss-scale.* | hysteresis
+    | (override|use-checkpoint)-opt.* | .*init-method.* | .*loss-scale.* | hysteresis | sgd-momentum
     | train-(iters|samples|tokens|data.*) | (eval|exit)-.*
     | (async-)?(save|load)(-.*)? | finetune | (use-|auto-detect-)?(dist-)?ckpt.*
     | pretrained-checkpoint | log-.* | .*(tensorboard|wandb|one-logger).* | timing-log-.*
@@ -34,6 +34,11 @@ _HARMLESS = re.compile(
     )""",
     re.VERBOSE,
 )
+# These have harmless names, and add kernels or barriers to a step.
+_ADDS_WORK = re.compile(
+    r"--(log-(params-norm|num-zeros-in-grad|max-attention-logit)\b|timing-log-level [12]"
+    r"|(dsa-indexer-loss-coeff|mtp-kd-loss-scale) (?!0(\.0*)?$))"
+)
 # The simulated kernels are fused and grouped already, so these change nothing.
 _AS_MODELLED = re.compile(
     r"use-flash-attn|moe-(grouped-gemm|permute-fusion|router-fusion)|cross-entropy-loss-fusion"
@@ -46,7 +51,8 @@ _IDLE = re.compile(
     r"|use-distributed-optimizer|data-parallel-sharding-strategy|disable-bias-linear"
     r"|position-embedding-type|no-position-embedding|num-layers-per-virtual-pipeline-stage"
     r"|fp[48]-recipe|cuda-graph-scope|moe-(enable-deepep|flex-dispatcher-backend)"
-    r"|cuda-graph-modules|te-rng-tracker|lora-(rank|dropout)|target-modules|num-layers-at-(start|end)-in-bf16|overlap-moe-expert-parallel-comm"
+    r"|overlap-param-gather|cuda-graph-modules|te-rng-tracker|lora-(rank|dropout)|target-modules"
+    r"|num-layers-at-(start|end)-in-bf16|overlap-moe-expert-parallel-comm"
 )
 _OF_UNFUSED_ATTENTION = re.compile(r"attention-softmax-in-fp32|no-masked-softmax-fusion")
 _USUAL_SPEC = re.compile(r" megatron\.core\.\S+ (hybrid|mamba)_stack_spec$")
@@ -71,6 +77,12 @@ def classify_unused_flags(
     harmless = [_HARMLESS, _IDLE, re.compile(dialect.harmless)]
     if draft.values.get("training.attention") not in ("unfused", GAP):
         harmless.append(_OF_UNFUSED_ATTENTION)
+
+    def is_harmless(name: str) -> bool:
+        return any(re.fullmatch(each, name[:100]) for each in harmless)
+
+    for name in sorted(written.keys() - flags.given.keys() - used):  # which were set to false
+        (draft.ignored if is_harmless(name) else draft.not_modelled).append(f"--{written[name]}")
     for name, words in flags.given.items():
         shown = readable(" ".join([f"--{written.get(name, name)}", *words[:4]]))[:200]
         if (
@@ -79,7 +91,7 @@ def classify_unused_flags(
             or (name == "spec" and _USUAL_SPEC.search(shown))
         ):
             continue
-        if any(re.fullmatch(each, name[:100]) for each in harmless):
+        if is_harmless(name) and not _ADDS_WORK.match(shown):
             unknowns = reasons("".join(words))[:3]
             draft.ignored.append(" ".join([f"--{name}", *(f"({why})" for why in unknowns)]))
             draft.note_unknown_flags(filter(_HOLDS_FLAGS.search, unknowns))
@@ -98,10 +110,12 @@ def _approximations(draft: Draft, flags: Flags) -> None:
     with suppress(Unresolved):
         if any(rates := dropout_rates(flags)) and not all(rates):
             notes.append("only one of --hidden-dropout and --attention-dropout: simulated as both")
-    with suppress(Unresolved):
-        gathers = flags.on("overlap-param-gather")
-        if draft.get("parallel.zero") == 1 and draft.get("training.overlap.dp") and not gathers:
-            notes.append("no --overlap-param-gather: the gathers are simulated as overlapped too")
+    if "model.experts" in draft.values and draft.values["training.framework"] == "megatron":
+        for name in ("moe-permute-fusion", "moe-router-fusion"):
+            if not given.keys() & {name, f"no-{name}"}:
+                notes.append(f"no --{name}: simulated with it")
+    if given.get("moe-router-load-balancing-type") == ["sinkhorn"]:
+        notes.append("the iterations of --moe-router-load-balancing-type sinkhorn")
     if "model.dsa.heads" in draft.values:
         flags.asked.append("no-rope-fusion")  # which sparse attention needs
     if "training.lora.rank" in draft.values:

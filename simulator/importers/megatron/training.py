@@ -8,6 +8,7 @@ from simulator.importers.megatron.other_flags import dropout_rates
 
 RECOMPUTED = {"core_attn": "attention", "layernorm": "norm", "moe_act": "activation"}
 RECOMPUTED |= {"mla_up_proj": "mla"} | {name: name for name in ("mlp", "moe", "shared_experts")}
+_OPTIMIZERS = {"adam": None, "sgd": "sgd", "muon": "muon", "dist_muon": "muon"}
 _GRANULARITIES = {"": "none", "selective": "selective", "full": "full"}
 _BACKENDS = dict.fromkeys(("auto", "flash", "fused")) | dict.fromkeys(("unfused", "local"), True)
 _FP8_RECIPES = {"delayed": "tensor", "tensorwise": "tensor", "blockwise": "block"}
@@ -87,9 +88,9 @@ def put_model_state(put: Put, draft: Draft, flags: Flags) -> None:
 
     def optimizer() -> str | None:
         name = flags.text("optimizer", "adam")
-        if name not in ("adam", "muon", "dist_muon"):
-            draft.not_modelled.append(f"--optimizer {name}: simulated as Adam")
-        return "muon" if name in ("muon", "dist_muon") else None
+        if name not in _OPTIMIZERS:
+            missing(f"--optimizer {name[:40]} is not modelled")
+        return _OPTIMIZERS[name]
 
     put("training.grad_dtype", gradients)
     on_wire = "megatron-fsdp-grad-comm-dtype"
@@ -99,7 +100,7 @@ def put_model_state(put: Put, draft: Draft, flags: Flags) -> None:
     put("training.optimizer", optimizer)
 
 
-def put_kernels(put: Put, draft: Draft, flags: Flags) -> None:
+def put_kernels(put: Put, draft: Draft, flags: Flags, environment: Flags) -> None:
     """Set the attention kernel, dropout, the loss and CUDA graphs."""
 
     def attention() -> str | None:
@@ -107,17 +108,28 @@ def put_kernels(put: Put, draft: Draft, flags: Flags) -> None:
         unfused = flags.choice("attention-backend", "auto", _BACKENDS) or local
         if unfused or draft.get("training.precision") == "fp32":
             return "unfused"
+        kernels = "NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN"
+        if [environment.text(name) for name in kernels] == ["0", "0"]:
+            note = f"attention is unfused, by {' and '.join(kernels)}"
+            draft.assumed.append(f"{note}; 0.21 also needs --attention-backend unfused")
+            return "unfused"
         version = flags.whole("flash-attention-version", 0)
         return None if not version else "flash2" if version == 2 else "flash3"
 
     def fusions() -> list[str] | None:
-        has_experts = "model.experts" in draft.values
-        return ["experts"] if has_experts and flags.on("use-transformer-engine-op-fuser") else None
+        if "model.experts" not in draft.values or not flags.on("use-transformer-engine-op-fuser"):
+            return None
+        if environment.text("NVTE_CUTEDSL_FUSED_GROUPED_MLP", "0") in ("", "0"):
+            draft.assumed.append("experts are not fused without NVTE_CUTEDSL_FUSED_GROUPED_MLP=1")
+            return None
+        return ["experts"]
 
     def loss() -> str | None:
         # Only Transformer Engine's kernel does without the fp32 copy of the logits.
-        is_te = flags.text("cross-entropy-fusion-impl") == "te"
-        return "fused" if is_te and flags.on("cross-entropy-loss-fusion") else None
+        kernel = flags.text("cross-entropy-fusion-impl", "native")
+        if kernel not in ("native", "te"):
+            draft.not_modelled.append(f"--cross-entropy-fusion-impl {kernel}: simulated as native")
+        return "fused" if kernel == "te" and flags.on("cross-entropy-loss-fusion") else None
 
     def cuda_graphs() -> list[str] | None:
         how = flags.text("cuda-graph-impl", "none")

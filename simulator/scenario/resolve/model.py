@@ -12,7 +12,7 @@ from simulator.errors import Problem, ScenarioError, refuse, refuse_file, restat
 from simulator.scenario.huggingface import hub
 from simulator.scenario.huggingface.presets import preset, presets
 from simulator.scenario.huggingface.reader import read_config
-from simulator.scenario.huggingface.settings import ConfigError
+from simulator.scenario.huggingface.settings import Config, ConfigError
 from simulator.scenario.huggingface.unread import text_only
 from simulator.scenario.read.files import read_json
 from simulator.scenario.read.source import Source
@@ -40,10 +40,30 @@ def resolve_model(section: schema.Model, source: Source, warnings: list[Problem]
     return _checked(shape)
 
 
+def config_of(section: schema.Model, source: Source) -> Config:
+    """The Hugging Face config that a valid section starts from. It is empty if there is none."""
+    if not section.preset:
+        return {}
+    found = _found(section.preset, source)
+    config: Config = (
+        presets()[found] if isinstance(found, str) else read_json(found, MAX_CONFIG_BYTES)
+    )
+    return config
+
+
 def _named(name: str, source: Source) -> tuple[Model, list[Flaw]]:
+    found = _found(name, source)
+    if isinstance(found, Path):
+        return _from_file(found)
+    has_vision = hub.NAME.fullmatch(name) and hub.WITH_VISION.match(found)
+    return preset(found), [text_only(name)] * bool(has_vision)
+
+
+def _found(name: str, source: Source) -> str | Path:
+    """The name of a preset, or the path of a config."""
     known = {squashed(each): each for each in presets()}
     if squashed(name) in known:
-        return preset(known[squashed(name)]), []
+        return known[squashed(name)]
     path = source.file("model.preset", name)
     if not os.path.exists(path) and hub.NAME.fullmatch(name):
         return _from_hub(name)
@@ -52,14 +72,12 @@ def _named(name: str, source: Source) -> tuple[Model, list[Flaw]]:
         if name.endswith(".json") or os.sep in name:
             fix = "check the path; a Hugging Face model needs its config.json on disk"
         raise refuse("model", f"{name!r} is neither a preset nor a file", fix)
-    return _from_file(path / "config.json" if path.is_dir() else path)
+    return path / "config.json" if path.is_dir() else path
 
 
-def _from_hub(name: str) -> tuple[Model, list[Flaw]]:
-    if cached := hub.cached_config(name):
-        return _from_file(cached)
-    if same := hub.preset_named(name):
-        return preset(same), [text_only(name)] * bool(hub.WITH_VISION.match(same))
+def _from_hub(name: str) -> str | Path:
+    if found := hub.cached_config(name) or hub.preset_named(name):
+        return found
     fix = f"check the path, or fetch a Hugging Face model with `hf download {name} config.json`"
     raise refuse("model", f"{name!r} is neither a preset nor a file", fix)
 

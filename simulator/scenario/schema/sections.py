@@ -257,6 +257,11 @@ class Overlap(Section):
         "gathers and reductions run beside compute",
         (_CAN_OVERLAP_DP, when.WEIGHTS, when.REPLICAS),
     )
+    weights: Flag = key(
+        True,
+        "ZeRO-1's gathers of the updated weights do too",
+        (when.GATHERS_BUCKETS, when.WEIGHTS, when.REPLICAS),
+    )
     tp: Flag = key(
         False,
         "sequence-parallel gathers and scatters run beside their GEMMs",

@@ -1,0 +1,63 @@
+"""Tells a YAML file of Megatron-LM's flags from another program's config with some like keys."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from simulator.errors import refuse_file
+from simulator.importers.shell.unknowns import is_flag
+
+# Keys at the top of each program's config, none of which is a flag of Megatron-LM's or ms-swift's.
+_PROGRAMS = {
+    "axolotl": ("base_model", "sequence_len"),
+    "LLaMA-Factory": ("finetuning_type", "cutoff_len"),
+    "Primus": ("work_group", "modules"),
+    "NeMo": ("exp_manager", "trainer"),
+    "MaxText": ("base_emb_dim", "ici_fsdp_parallelism", "max_target_length"),
+    "GPT-NeoX": ("pipe_parallel_size", "train_micro_batch_size_per_gpu"),
+}
+# Other programs' names for what Megatron's flags would say.
+_OTHER_NAMES = {
+    "gradient_accumulation_steps",
+    "gradient_checkpointing",
+    "fsdp",
+    "zero_optimization",
+}
+_OTHER_NAMES |= {"precision", "mixed_precision", "dtype", "per_device_train_batch_size", "_target_"}
+_OTHER_NAMES |= {
+    "activations_checkpoint_granularity",
+    "params_dtype",
+    "extends",
+    "defaults",
+    "fsdp",
+}
+
+
+def refuse_other_programs(document: Any, source: str) -> None:
+    """Refuse the config of a program whose keys and defaults are not read."""
+    top = {key.replace("-", "_") for key in document} if isinstance(document, dict) else set()
+    for program, keys in _PROGRAMS.items():
+        if found := [key for key in keys if key in top]:
+            cause = f"has {found[0]}, as a config of {program} does, and is not Megatron-LM's flags"
+            raise refuse_file(
+                source, cause, "describe the job in a scenario, or give a launch script"
+            )
+
+
+def is_foreign(document: Any) -> bool:
+    """Whether a YAML document has keys that are not written as flags, and may be any program's."""
+    if not isinstance(document, dict) or "MODEL_ARGS" in document:
+        return False
+    keys = set(_keys(document))
+    if any(map(is_flag, keys)):
+        return False
+    names = {key.replace("-", "_") for key in keys}
+    return bool(names & _OTHER_NAMES) or not {"hidden_size", "num_attention_heads"} <= names
+
+
+def _keys(table: dict[str, Any]) -> Iterator[str]:
+    for key, value in table.items():
+        yield key
+        if isinstance(value, dict):
+            yield from _keys(value)
+        elif isinstance(value, list):
+            yield from (item for item in value if isinstance(item, str) and is_flag(item))
