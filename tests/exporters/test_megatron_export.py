@@ -11,6 +11,7 @@ from helpers import DATA, summary
 from megatron_jobs import preset_jobs, random_jobs
 
 import simulator
+from schedules.frameworks.registry import offers
 from simulator.exporters.export import launch_of
 from simulator.exporters.megatron.script import write
 from simulator.importers.registry import import_launch
@@ -165,3 +166,45 @@ def test_each_stage_of_megatrons_fsdp_saves_memory_in_a_pipeline_too():
     keys = {"model.layers": 16, "model.hidden": 2048, "cluster.gpus": 8, "parallel.pp": 2}
     peaks = [summary(JOB, keys | {"parallel.zero": z})["peak_memory_bytes"] for z in (1, 2, 3)]
     assert peaks[0] > peaks[1] > peaks[2]
+
+
+def test_our_defaults_are_those_of_megatrons_parser():
+    """For a new release, run tests/data/record_megatron_defaults.py again."""
+    record = json.loads((DATA / "megatron-defaults.json").read_text(encoding="utf-8"))
+    theirs = record["defaults"]
+    grouped = EXPERTS | {"model.routing": {"groups": 2, "max_groups": 1}}
+    launch = launch_of(setup := prepare(JOB, grouped), "megatron")
+    assert f"megatron-core {record['version'].rpartition('.')[0]})" in launch.text
+    assert f"--moe-token-dispatcher-type {theirs['moe_token_dispatcher_type']}" in launch.text
+    assert (
+        offers(setup.job.framework, "training.fp8_attention", True) == record["has_fp8_attention"]
+    )
+    for name in ("moe_permute_fusion", "moe_router_fusion", "moe_grouped_gemm"):  # as simulated
+        assert theirs[name] or f"--{name.replace('_', '-')}" in launch.text
+    epsilon, base, loss, function, scale = (each.split()[-1] for each in launch.in_script)
+    assert (float(epsilon), float(base)) == (theirs["layernorm_epsilon"], theirs["rotary_base"])
+    assert (float(loss), function) == (
+        theirs["moe_aux_loss_coeff"],
+        theirs["moe_router_score_function"],
+    )
+    assert float(scale) == (theirs["moe_router_topk_scaling_factor"] or 1)
+
+    bare = "--num-layers 2 --hidden-size 64 --num-attention-heads 4 --vocab-size 64 --seq-length 8"
+    bare += " --max-position-embeddings 8 --micro-batch-size 1 --num-experts 4"
+    bare += " --expert-model-parallel-size 2 --moe-token-dispatcher-type flex"
+    bare += " --use-distributed-optimizer"
+    job, reducing = (
+        prepare(import_launch("megatron", text, "run.sh", {"cluster.gpus": 2}).scenario).job
+        for text in (bare, f"{bare} --overlap-grad-reduce")
+    )
+    ours = {
+        "moe_flex_dispatcher_backend": job.dispatcher,
+        "use_transformer_engine_op_fuser": "experts" in job.fusions,
+        "moe_router_topk": job.model.keys["top_k"],
+        "overlap_grad_reduce": "dp" in job.overlap,
+        "overlap_param_gather": "weights" in reducing.overlap,
+        "optimizer": job.optimizer,
+    }
+    assert ours == {name: theirs[name] for name in ours}
+    assert job.dropout == bool(theirs["hidden_dropout"])
+    assert job.model.norm == theirs["normalization"].lower()

@@ -60,7 +60,7 @@ def has(found, expected):
     ],
 )
 def test_flags_that_change_the_layers_change_the_model(flags, expected):
-    found = imported(f"{GPT} {flags}")
+    found = imported(f"{GPT} --moe-permute-fusion --moe-router-fusion {flags}")
     has(found, expected)
     assert not found.not_modelled
 

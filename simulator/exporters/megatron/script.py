@@ -39,6 +39,8 @@ def write(setup: Setup, context: dict[str, Any]) -> Written:
     """The script, with the nearest settings that Megatron accepts."""
     job, model = setup.job, setup.job.model
     refused = {flaw.key for flaw in beyond_the_framework(job, setup.pipeline.name)}
+    # The launch pairs passes by interleaving, whichever schedule the scenario has.
+    refused |= {"training.overlap.ep"} & {x.key for x in beyond_the_framework(job, "interleaved")}
     has_experts = model.uses("experts")
     carried, lacking = objective(model, config_of(setup.section.model, setup.source))
     # Mock data would leave a new router uneven, where the simulated one is balanced.

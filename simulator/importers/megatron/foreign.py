@@ -17,18 +17,9 @@ _PROGRAMS = {
 }
 # Other programs' names for what Megatron's flags would say.
 _OTHER_NAMES = {
-    "gradient_accumulation_steps",
-    "gradient_checkpointing",
-    "fsdp",
-    "zero_optimization",
-}
-_OTHER_NAMES |= {"precision", "mixed_precision", "dtype", "per_device_train_batch_size", "_target_"}
-_OTHER_NAMES |= {
-    "activations_checkpoint_granularity",
-    "params_dtype",
-    "extends",
-    "defaults",
-    "fsdp",
+    *("gradient_accumulation_steps", "per_device_train_batch_size", "fsdp", "zero_optimization"),
+    *("gradient_checkpointing", "activations_checkpoint_granularity", "extends", "defaults"),
+    *("precision", "mixed_precision", "dtype", "params_dtype", "_target_"),
 }
 
 
