@@ -15,7 +15,9 @@ from simulator.faults.injection import named
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.ranks import RankFigures
 from simulator.outcome.simulated import SimulatedOutcome
+from simulator.scenario.resolve.setup import Setup
 from simulator.units import format_time
+from topologies.hardware.cluster import Cluster
 
 _NOTABLE, _VISIBLE = 0.03, 0.005  # of the step
 _LOSSES = 3
@@ -49,6 +51,7 @@ def explain(outcome: SimulatedOutcome) -> list[str]:
     shares, uneven, remarks = _shares(outcome), [], []
     if isinstance(outcome, DescribedOutcome):
         uneven, remarks = _imbalance(outcome), _whole_weights(outcome.setup.job)
+        remarks += _across_racks(outcome.setup)
     own = [*_traffic_losses(shares, outcome), *_work_losses(shares), *_idle_losses(shares, outcome)]
     notable = sorted((loss for loss in own if loss[0] >= _NOTABLE), reverse=True)
     losses = [*_outside_losses(outcome), *uneven, *notable]
@@ -78,6 +81,19 @@ def _whole_weights(job: Job) -> list[str]:
         f"ZeRO-{job.zero} can take more memory here than ZeRO-1: under a pipeline,"
         f" {job.framework.name} keeps a stage's whole weights and gradients between microbatches,"
         " beside their shards."
+    ]
+
+
+def _across_racks(setup: Setup) -> list[str]:
+    """Which of the busiest groups leave their scale-up domain, where that is a whole rack."""
+    cluster = setup.hardware.described
+    if not isinstance(cluster, Cluster) or (cluster.gpus_per_domain or 0) <= cluster.gpus_per_node:
+        return []
+    if not (axes := [axis for axis in ("tp", "cp", "ep") if axis in setup.axes_across_domains]):
+        return []
+    return [
+        f"Some {' and '.join(axes)} groups span racks, so part of their traffic crosses the NICs:"
+        f" the job has at most {cluster.gpus_per_domain} GPUs in each rack's NVLink domain."
     ]
 
 

@@ -270,7 +270,7 @@ def test_a_gpu_with_fewer_nvlinks_is_degraded(imported):
 
 def test_a_partial_mesh_forwards(imported):
     cluster = imported(matrix(4, lambda a, b: "NV3" if (b - a) % 2 else "SYS"))
-    assert "passes through a third" in " ".join(imported.summary()["assumed"])
+    assert "passes through a third" in said(cluster, "assumed")
     near, far = (simulator.collective("send_recv", "1TB", cluster.graph, [0, n]) for n in (1, 2))
     assert far.time_s == pytest.approx(near.time_s / 2, rel=0.01)  # it goes both ways round
 

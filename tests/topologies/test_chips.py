@@ -25,6 +25,11 @@ def job(cluster, **training):
         ("a100", "tf32", 156),
         ("h100", "fp32", 67),
         ("h100", "fp8", 1979),
+        ("h100-pcie", "fp8", 1513),
+        ("a6000", "fp32", 38.7),
+        ("rtx3090", "fp32", 35.6),
+        ("mi350x", "fp8", 4600),
+        ("rubin", "fp8", 17_500),
         ("gb200", "nvfp4", 10_000),
         ("b300", "nvfp4", 13_500),
         ("gb300", "nvfp4", 15_000),
@@ -44,8 +49,8 @@ def test_which_chips_have_which_precisions():
     def having(precision):
         return {name for name, gpu in GPUS.items() if gpu.supports(precision)}
 
-    assert having("nvfp4") == {"b200", "gb200", "b300", "gb300", "rtx5090", "ideal"}
-    assert having("mxfp8") == having("nvfp4") | {"mi355x"}
+    assert having("nvfp4") == {"b200", "gb200", "b300", "gb300", "rtx5090", "rubin", "ideal"}
+    assert having("mxfp8") == having("nvfp4") | {"mi350x", "mi355x"}
     assert having("bf16") == having("tf32") == GPUS.keys() - {"v100"}
 
 
@@ -73,6 +78,19 @@ def test_a_pcie_card_never_gets_a_presets_faster_links(preset, name, link):
     assert link / 2 < simulator.collective("all_gather", "1GiB", cluster).bus_bandwidth < link
     hardware_of(cluster, None, warnings)
     assert ["only PCIe" in each.cause for each in warnings] == [True] * (preset != "pcie")
+
+
+def test_an_h100_in_a_pcie_node_is_the_pcie_card():
+    card = gpu_of("pcie", name="h100")
+    assert (card.flops, card.memory_bandwidth) == (756e12, 2e12)
+    assert gpu_of("pcie", name="h100", flops="800 TFLOP/s").flops == 800e12
+
+
+def test_rubin_fills_a_rack_and_is_said_to_be_announced():
+    cluster, warnings = {"preset": "gb300-nvl72", "gpus": 72, "gpu": "rubin"}, []
+    assert 900e9 < simulator.collective("all_gather", "64GiB", cluster).bus_bandwidth < 1800e9
+    hardware_of(cluster, None, warnings)
+    assert ["announced" in each.cause for each in warnings] == [True]
 
 
 def test_a_v100_has_six_nvlinks():
@@ -108,12 +126,12 @@ def test_saved_graphs_and_scenarios_keep_the_power_limit():
     assert simulator.run(job(cluster)).summary()["scenario"]["cluster"]["gpu"]["power_limit"] == 500
 
 
-@pytest.mark.parametrize("name", ["h10", "a10", "a800", "gh200", "mi250x", "h100-pcie", "tpu-v3"])
+@pytest.mark.parametrize("name", ["h10", "a10", "a30", "gh100", "mi250x", "tpu-v3"])
 def test_an_unknown_chip_is_not_taken_for_another(name):
     graph = nx.Graph()
     graph.add_node("a", kind="gpu", gpu=name)
     clusters = [{"preset": "dgx-h100", "gpus": 8, "gpu": name}, graph]
-    for cluster in clusters + [{"preset": f"dgx-{name}", "gpus": 8}] * (name != "h100-pcie"):
+    for cluster in [*clusters, {"preset": f"dgx-{name}", "gpus": 8}]:
         with pytest.raises(simulator.ScenarioError, match="memory_bandwidth") as refusal:
             hardware_of(cluster)
         assert "did you mean" not in str(refusal.value)

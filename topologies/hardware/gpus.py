@@ -44,6 +44,7 @@ class Gpu:
     attention: str = "flash3"  # its best attention kernel
     compiled: bool = False  # the step is one fused program, whatever the framework
     power_limit_w: float | None = None
+    announced: bool = False  # its figures are its maker's, from before any shipped
 
     @property
     def is_ideal(self) -> bool:
@@ -95,13 +96,20 @@ _B300 = Gpu("b300", 2250e12, 288.4e9, 7700e9, _B200.peaks._replace(nvfp4=6),
             148, 1100, "blackwell-ultra", _BLACKWELL)
 _MI300X = Gpu("mi300x", 1307e12, 206.1e9, 5300e9, Peaks(163.4 / 1307, fp8=2),
               304, 750, "cdna3", _RCCL, "flash2")
+_MI355X = Gpu("mi355x", 2500e12, 309.2e9, 8000e9, Peaks(157.3 / 2500, tf32=1 / 3, fp8=2, mxfp8=2),
+              256, 1400, "cdna4", _RCCL)
+_H100_PCIE = Gpu("h100-pcie", 756e12, 85.05e9, 2000e9, Peaks(51.2 / 756, fp8=2),
+                 114, 350, "hopper", _HOPPER)
 
 GPUS: Mapping[str, Gpu] = {gpu.name: gpu for gpu in (
     Gpu("v100", 125e12, 34.09e9, 900e9, Peaks(15.7 / 125, tf32=0, bf16=0),
         80, 300, "volta", _AMPERE, "unfused"),
     _A100,
     replace(_A100, name="a100-40gb", memory_bytes=42.5e9, memory_bandwidth=1555e9),
+    replace(_A100, name="a800"),
     _H100,
+    _H100_PCIE,
+    replace(_H100, name="gh200", memory_bytes=102.0e9, memory_bandwidth=4000e9),
     replace(_H100, name="h200", memory_bytes=150.1e9, memory_bandwidth=4800e9),
     replace(_H100, name="h800", memory_bytes=84.94e9),
     Gpu("h20", 148e12, 102.0e9, 4000e9, Peaks(44 / 148, fp8=2),
@@ -111,8 +119,14 @@ GPUS: Mapping[str, Gpu] = {gpu.name: gpu for gpu in (
     _B300,
     replace(_B300, name="gb300", flops=2500e12, memory_bytes=298.0e9, memory_bandwidth=8000e9,
             rated_power_w=1400),
+    Gpu("rubin", 4000e12, 288e9, 22e12, Peaks(130 / 4000, fp8=4.375, mxfp8=4.375, nvfp4=8.75),
+        224, None, "blackwell-ultra", _BLACKWELL, announced=True),
+    Gpu("a6000", 154.8e12, 51.0e9, 768e9, Peaks(0.25),
+        84, 300, "l40s", _AMPERE, "flash2"),
     Gpu("l40s", 362e12, 47.7e9, 864e9, Peaks(91.6 / 362, fp8=2),
         142, 350, "l40s", _AMPERE, "flash2"),
+    Gpu("rtx3090", 71e12, 25.4e9, 936e9, Peaks(0.5),
+        82, 350, "geforce", _AMPERE, "flash2"),
     Gpu("rtx4090", 165e12, 25.4e9, 1008e9, Peaks(0.5, fp8=2),
         128, 450, "geforce", _AMPERE, "flash2"),
     Gpu("rtx5090", 210e12, 33.7e9, 1792e9, Peaks(0.5, fp8=2, mxfp8=2, nvfp4=8),
@@ -120,8 +134,8 @@ GPUS: Mapping[str, Gpu] = {gpu.name: gpu for gpu in (
     _MI300X,
     replace(_MI300X, name="mi325x", memory_bytes=274.9e9, memory_bandwidth=6000e9,
             rated_power_w=1000, architecture="mi325x"),
-    Gpu("mi355x", 2500e12, 309.2e9, 8000e9, Peaks(157.3 / 2500, tf32=1 / 3, fp8=2, mxfp8=2),
-        256, 1400, "cdna4", _RCCL),
+    replace(_MI355X, name="mi350x", flops=2300e12, rated_power_w=1000),
+    _MI355X,
     _tpu("tpu-v4", 275e12, 32, 1200e9, 0, "tpu"),
     _tpu("tpu-v5e", 197e12, 16, 820e9, 0, "tpu"),
     _tpu("tpu-v5p", 459e12, 95, 2760e9, 0, "tpu"),
@@ -129,4 +143,15 @@ GPUS: Mapping[str, Gpu] = {gpu.name: gpu for gpu in (
     _tpu("tpu-v7", 2307e12, 192, 7380e9, 2, "tpu-256"),
     Gpu("ideal", 100e12, inf, inf),
 )}
+
+# The PCIe cards that are sold under the name of an SXM module.
+PCIE_PARTS: Mapping[str, Gpu] = {
+    "v100": replace(GPUS["v100"], flops=112e12, rated_power_w=250),
+    "a100": replace(_A100, memory_bandwidth=1935e9, rated_power_w=300),
+    "a100-40gb": replace(GPUS["a100-40gb"], rated_power_w=250),
+    "a800": replace(GPUS["a800"], memory_bandwidth=1935e9, rated_power_w=300),
+    "h100": _H100_PCIE,
+    "h800": replace(_H100_PCIE, name="h800"),
+    "h200": replace(GPUS["h200"], flops=835e12, rated_power_w=600),
+}
 # fmt: on

@@ -110,7 +110,7 @@ CLUSTERS: Mapping[str, Cluster] = {
 
 
 class OwnLinks(NamedTuple):
-    """The links of a GPU that has no preset, and is slower to connect than the presets' GPUs."""
+    """The links of a GPU that has no preset, and is not connected as the presets' GPUs are."""
 
     wiring: str
     scale_up: Cable
@@ -120,6 +120,13 @@ class OwnLinks(NamedTuple):
 _THROUGH_HOST = 0.6  # GeForce cards have no peer-to-peer copies, so NCCL stages data in the host
 OWN_LINKS: Mapping[str, OwnLinks] = {
     "v100": OwnLinks("switch", _scale_up(150e9, "ampere"), _PCIE3),
+    "a800": OwnLinks("switch", _scale_up(200e9, "ampere"), _PCIE4),
+    "gh200": OwnLinks("mesh", _DGX_H100.scale_up, Cable(450e9, 0.0, 0.89)),
+    "rubin": OwnLinks("switch", _scale_up(1800e9, "blackwell"), Cable(450e9, 0.0, 0.89)),
+    "mi350x": OwnLinks("mesh", CLUSTERS["mi355x"].scale_up, _PCIE5),
+    "h100-pcie": OwnLinks("pcie", _PCIE5, _PCIE5),
+    "a6000": OwnLinks("pcie", _PCIE4, _PCIE4),
+    "rtx3090": OwnLinks("pcie", replace(_PCIE4, efficiency=_THROUGH_HOST), _PCIE4),
     "l40s": OwnLinks("pcie", _PCIE4, _PCIE4),
     "rtx4090": OwnLinks("pcie", replace(_PCIE4, efficiency=_THROUGH_HOST), _PCIE4),
     "rtx5090": OwnLinks("pcie", replace(_PCIE5, efficiency=_THROUGH_HOST), _PCIE5),
@@ -132,9 +139,13 @@ def with_gpu(preset: Cluster, gpu: Gpu) -> Cluster:
     if own is None or preset.gpu.is_ideal:
         return replace(preset, gpu=gpu)
     if preset.wiring == "pcie" and own.wiring != "pcie":  # the PCIe version of an NVLink GPU
-        own = OwnLinks("pcie", own.host_link, own.host_link)
+        slot = min(own.host_link, _PCIE5, key=lambda cable: cable.bandwidth)
+        own = OwnLinks("pcie", slot, slot)
+    # Only a chip with the preset's generation of NVLink, or a later one, can fill its racks.
+    fills_rack = own.wiring == "switch" and own.scale_up.bandwidth >= preset.scale_up.bandwidth
+    rack = preset.gpus_per_domain if fills_rack else None
     fabric = Fabric("fat-tree") if preset.fabric.kind == "torus" else preset.fabric
-    return replace(preset, gpu=gpu, gpus_per_domain=None, fabric=fabric, **own._asdict())
+    return replace(preset, gpu=gpu, gpus_per_domain=rack, fabric=fabric, **own._asdict())
 
 
 def build_graph(cluster: Cluster, hosts: bool = False) -> Graph:

@@ -48,4 +48,5 @@ def cluster_overrides(overrides: Mapping[str, Any]) -> dict[str, Any]:
 def _resolved(source: Source, warnings: list[Problem]) -> Hardware:
     with source.locating():
         scenario = validated(schema.Scenario, source.data)
-        return resolve_hardware(scenario.cluster, scenario.seed, source, warnings)
+        layouts = [job.parallel for job in scenario.jobs or [scenario]]
+        return resolve_hardware(scenario.cluster, scenario.seed, source, warnings, layouts)

@@ -1,5 +1,6 @@
 """The `cluster` section as hardware: a preset's description, or a user's own graph."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import inf, prod
@@ -9,17 +10,16 @@ from simulator.scenario.read.graphs import own_graph, portable
 from simulator.scenario.read.source import Source
 from simulator.scenario.resolve import job_size
 from simulator.scenario.resolve.hardware_warnings import cluster_warnings, reduces_in_switch
+from simulator.scenario.resolve.racks import segment_gpus
 from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.chips import check_power_limit
 from topologies.fabrics import torus
 from topologies.hardware.cluster import Cluster, Fabric, Graph
-from topologies.hardware.gpus import GPUS, Gpu
+from topologies.hardware.gpus import GPUS, PCIE_PARTS, Gpu
 from topologies.hardware.hosts import is_card, usual_host_bytes
 from topologies.hardware.presets import CLUSTERS, build_graph, with_gpu
-from topologies.network import Network
+from topologies.network import Ints, Network
 from topologies.routing.router import Router, Routing
-
-_RACK_SEGMENT = 64  # the GPUs of an NVL72 rack that schedulers give a job which spans racks
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +60,16 @@ class Hardware:
         on_pcie = cluster.wiring == "pcie" if isinstance(cluster, Cluster) else is_card(self.gpu(0))
         return self.given_host_bytes or usual_host_bytes(self.gpu(0), on_pcie)
 
+    def spans_domains(self, groups: Ints) -> bool:
+        """Whether any of these groups, a row of GPUs each, needs more than scale-up links."""
+        cluster = self.described
+        if isinstance(cluster, Cluster):
+            pod = prod(cluster.fabric.shape) if cluster.fabric.shape else None
+            domains = groups // (pod or cluster.gpus_per_domain or cluster.gpus_per_node)
+        else:
+            domains = cluster.domain[groups]
+        return bool((domains != domains[:, :1]).any())
+
     def network(self, hosts: bool = False) -> Network:
         """Return the numbered graph. A preset's has host nodes only if `hosts` is true."""
         cluster = self.described
@@ -87,9 +97,16 @@ def _cached_router(cluster: Cluster, hosts: bool, routing: Routing) -> Router:
 
 
 def resolve_hardware(
-    section: schema.Cluster, seed: int, source: Source, warnings: list[Problem]
+    section: schema.Cluster,
+    seed: int,
+    source: Source,
+    warnings: list[Problem],
+    layouts: Sequence[schema.Parallel] = (),
 ) -> Hardware:
-    """Turn the `cluster` section into hardware, and warn of its keys that have no effect."""
+    """Turn the `cluster` section into hardware, and warn of its keys that have no effect.
+
+    The jobs' `layouts` decide how much of each rack they are given.
+    """
     fabric = section.fabric
     hashed = fabric.routing == "ecmp"
     routing = Routing(
@@ -98,7 +115,7 @@ def resolve_hardware(
     if fabric.queue_pairs > 1 and not hashed:
         warnings.append(idle("cluster.fabric.queue_pairs", "without routing: ecmp"))
     if section.graph is None:
-        cluster = _cluster(section)
+        cluster = _cluster(section, layouts)
         warnings += cluster_warnings(section, cluster)
         return Hardware(cluster, routing, section.host_memory)
     given = [*section.given(), *(f"fabric.{name}" for name in fabric.given())]
@@ -129,19 +146,19 @@ def resolve_hardware(
     return hardware
 
 
-def _cluster(section: schema.Cluster) -> Cluster:
+def _cluster(section: schema.Cluster, layouts: Sequence[schema.Parallel]) -> Cluster:
     if section.preset is None:
         raise refuse("cluster.preset", "is missing", f"use one of {', '.join(CLUSTERS)}")
     if section.gpus is None:
         raise refuse("cluster.gpus", "is missing", "add it, as in {preset: dgx-h100, gpus: 64}")
     preset = CLUSTERS[section.preset]
-    preset = with_gpu(preset, _gpu(section.gpu, preset.gpu))
+    preset = with_gpu(preset, _gpu(section.gpu, preset))
     per_node = section.gpus_per_node or preset.gpus_per_node
     nics = max(1, per_node * preset.nics_per_node // preset.gpus_per_node)
-    domain = preset.gpus_per_domain
-    if domain and section.gpus > domain and section.gpus % domain:
-        domain = _RACK_SEGMENT
-    domain = section.gpus_per_domain or domain
+    rack = preset.gpus_per_domain
+    domain = section.gpus_per_domain or (
+        rack and segment_gpus(rack, per_node, section.gpus, layouts)
+    )
     if domain and (domain % per_node or preset.wiring != "switch"):
         cause = (
             f"{domain} GPUs under one switch cannot be made of this preset's nodes of {per_node}"
@@ -166,8 +183,10 @@ def _cluster(section: schema.Cluster) -> Cluster:
     return cluster
 
 
-def _gpu(section: schema.Gpu, default: Gpu) -> Gpu:
-    gpu = GPUS[section.name] if section.name else default
+def _gpu(section: schema.Gpu, preset: Cluster) -> Gpu:
+    gpu = GPUS[section.name] if section.name else preset.gpu
+    if preset.wiring == "pcie":
+        gpu = PCIE_PARTS.get(gpu.name, gpu)
     gpu = replace(
         gpu,
         flops=section.flops or gpu.flops,

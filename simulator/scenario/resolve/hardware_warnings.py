@@ -23,6 +23,9 @@ def cluster_warnings(section: schema.Cluster, cluster: Cluster) -> Iterator[Prob
     """Yield a warning for each doubtful key of a preset's `cluster` section."""
     fabric = cluster.fabric
     yield from power_limit_warnings(cluster.gpu, "cluster.gpu.power_limit")
+    if cluster.gpu.announced:
+        cause = f"the {cluster.gpu.name} is only announced: its figures are its maker's claims"
+        yield Problem("cluster.gpu", cause)
     if cluster.wiring == "pcie" and CLUSTERS[str(section.preset)].wiring != "pcie":
         cause = (
             f"the {cluster.gpu.name} has only PCIe, which joins a node's GPUs in place of the links"

@@ -2,9 +2,13 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
 
 from schedules.conflicts import refusals
 from schedules.job import Job
+from schedules.mesh import replica_role, shard_role
 from simulator.cost.model import CostModel, Factors
 from simulator.errors import Problem, ScenarioError, collecting, refuse, restating
 from simulator.scenario.read.source import Given, Overrides, Source, load
@@ -46,6 +50,19 @@ class Setup:
     calibration: Calibration  # with the keys of its file
     neighbours: tuple["Setup", ...] = ()
 
+    @cached_property
+    def axes_across_domains(self) -> frozenset[str]:
+        """The axes whose traffic leaves a scale-up domain."""
+        mesh, gpus = self.job.mesh, np.array(self.gpus)
+        groups = mesh.groups() | {"pp": mesh.across(range(mesh.pp))}
+        roles = {axis: [axis] for axis in ("tp", "cp", "ep", "pp")}
+        roles["dp"] = [shard_role(False), replica_role(False)]
+        return frozenset(
+            axis
+            for axis, own in roles.items()
+            if any(self.hardware.spans_domains(gpus[groups[role]]) for role in own)
+        )
+
     @property
     def warmup_steps(self) -> int:
         """When steps overlap, the first one is not yet steady and is left out of the figures."""
@@ -71,7 +88,8 @@ def prepare(given: Given | Source, overrides: Overrides | None = None) -> Setup:
         # The cluster and the models do not depend on each other, so report the faults of all.
         models = []
         with collecting(problems):
-            hardware = resolve_hardware(scenario.cluster, scenario.seed, source, warnings)
+            layouts = [section.parallel for section in sections.values()]
+            hardware = resolve_hardware(scenario.cluster, scenario.seed, source, warnings, layouts)
         with collecting(problems):
             factors = resolve_calibration(scenario.calibration, source)
         for prefix, section in sections.items():

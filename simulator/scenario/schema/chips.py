@@ -46,7 +46,8 @@ def _preset_fix(given: str) -> str:
     if presets := [name for name, cluster in CLUSTERS.items() if cluster.gpu.name == gpu]:
         return f"did you mean {presets[0]}?"
     wiring = OWN_LINKS[gpu].wiring if gpu in OWN_LINKS else "switch"
-    preset = "pcie" if wiring == "pcie" else "dgx-h100"
+    nearest = {"rubin": "gb300-nvl72", "mi350x": "mi355x", "a800": "dgx-a100"}
+    preset = "pcie" if wiring == "pcie" else nearest.get(gpu, "dgx-h100")
     return f"{gpu} is a GPU without a preset: use {preset}, and set cluster.gpu to {gpu}"
 
 
