@@ -3,8 +3,11 @@
 from itertools import chain
 from math import lcm
 
+import numpy as np
+from numpy.typing import NDArray
+
 from schedules import documents
-from schedules.documents import Sequence
+from schedules.documents import Ints, Sample, Sequence
 from schedules.job import Job
 from schedules.layers.context import Microbatch
 from schedules.layers.experts import Experts
@@ -12,57 +15,74 @@ from schedules.layers.experts import Experts
 Shapes = tuple[Microbatch, ...]  # of one replica's microbatches
 
 
-def step_sequences(job: Job) -> tuple[Sequence, ...]:
-    """The documents of each of a step's sequences. Every step has the same."""
-    count = job.global_batch
+def sample_of(job: Job) -> Sample:
+    """The documents of many of the job's steps."""
     assert job.data
-    return documents.sequences(job.data, count, job.seq_len, job.seed, job.packing == "padded")
+    padded = job.packing == "padded"
+    return documents.sample(job.data, job.global_batch, job.seq_len, job.seed, padded)
 
 
 def step_tokens(job: Job) -> int:
-    """The tokens that a step trains on, without padding."""
+    """The tokens that the mean step trains on, without padding."""
     if job.data is None:
         return job.global_batch * job.seq_len
-    return sum(map(sum, step_sequences(job)))
+    return round(float(sample_of(job).tokens.mean()) * job.global_batch)
 
 
-def replica_shapes(job: Job) -> list[Shapes]:
-    """The shapes of each data-parallel replica's microbatches."""
-    if job.data is None:
-        return [(Microbatch(job.micro, job.seq_len),) * job.microbatches] * job.mesh.dp
+def dealt(job: Job, pairs: NDArray[np.float64]) -> Ints:
+    """The places of each microbatch's sequences, by step and replica."""
     deal = documents.dealt_by_work if job.packing == "balanced" else documents.dealt_in_turn
     # Taking every m-th spreads a replica's heavy sequences over its microbatches.
-    hands = [
-        [hand[first :: job.microbatches] for first in range(job.microbatches)]
-        for hand in deal(step_sequences(job), job.mesh.dp)
+    return deal(pairs, job.mesh.dp).reshape(len(pairs), job.mesh.dp, job.micro, -1).swapaxes(2, 3)
+
+
+def replica_shapes(job: Job, step: int = 0) -> list[Shapes]:
+    """The shapes of each data-parallel replica's microbatches, in a step of the sample."""
+    if job.data is None:
+        return [(Microbatch(job.micro, job.seq_len),) * job.microbatches] * job.mesh.dp
+    sample = sample_of(job)
+    step %= sample.steps
+    (places,) = dealt(job, sample.pairs[[step]])
+    if job.packing == "padded":
+        lengths = _longest(job, sample.tokens[step, places]).tolist()
+        return [tuple(padded_shape(job, length) for length in each) for each in lengths]
+    return [
+        tuple(_packed(job, [sample.sequence(step, n) for n in each]) for each in hand)
+        for hand in places.tolist()
     ]
-    if job.packing != "padded":
-        return [tuple(_packed(job, each) for each in hand) for hand in hands]
-    lengths = [[max(chain(*each)) for each in hand] for hand in hands]
+
+
+def _longest(job: Job, tokens: Ints) -> Ints:
+    """The length that each microbatch is padded to. The last axes are those of `dealt`."""
+    longest: Ints = tokens.max(axis=-1)
     if job.mesh.ep * job.mesh.expert_tp > 1:  # replicas exchange tokens, in buffers of one size
-        lengths = [list(map(max, zip(*lengths)))] * job.mesh.dp
-    return [tuple(_padded(job, length) for length in each) for each in lengths]
+        return np.broadcast_to(longest.max(axis=-2, keepdims=True), longest.shape)
+    return longest
 
 
 def mean_shape(job: Job) -> Microbatch:
-    """A microbatch with the mean of the step's tokens and of its attention."""
-    shapes = list(chain(*replica_shapes(job)))
-    lengths = [each.seq_len for each in shapes]
-    length = _padded(job, round(sum(lengths) / len(lengths))).seq_len
-    mix = tuple(n for each in shapes for n in each.documents or (each.seq_len,) * job.micro)
+    """A microbatch with the mean of the run's tokens and of its attention."""
+    if job.data is None:
+        return Microbatch(job.micro, job.seq_len, is_mean=True)
+    sample = sample_of(job)
+    length, mix = job.seq_len, sample.mix
+    if job.packing == "padded":
+        lengths = _longest(job, sample.tokens.reshape(sample.steps, job.mesh.dp, -1, job.micro))
+        length = padded_shape(job, round(lengths.mean())).seq_len
+        spaced = documents.evenly_spaced(np.sort(lengths, axis=None), len(mix))
+        mix = tuple(padded_shape(job, each).seq_len for each in spaced.tolist())
     return Microbatch(job.micro, length, mix if set(mix) != {length} else (), is_mean=True)
 
 
 def lightest_shape(job: Job) -> Microbatch:
-    """A shape that takes no more time or memory than any of the step's, under any layout."""
+    """A shape that takes no more time or memory than any of the sample's, under any layout."""
     if job.data is None:
         return Microbatch(job.micro, job.seq_len)
-    lightest = min(step_sequences(job), key=documents.attended_pairs)
-    return (
-        _padded(job, lightest[0])
-        if job.packing == "padded"
-        else _packed(job, [lightest] * job.micro)
-    )
+    sample = sample_of(job)
+    lightest = sample.sequence(0, int(sample.pairs.argmin()))
+    if job.packing == "padded":
+        return padded_shape(job, lightest[0])
+    return _packed(job, [lightest] * job.micro)
 
 
 def _packed(job: Job, sequences: list[Sequence]) -> Microbatch:
@@ -70,7 +90,7 @@ def _packed(job: Job, sequences: list[Sequence]) -> Microbatch:
     return Microbatch(job.micro, job.seq_len, lengths if len(lengths) > job.micro else ())
 
 
-def _padded(job: Job, longest: int) -> Microbatch:
+def padded_shape(job: Job, longest: int) -> Microbatch:
     """Context and sequence parallelism pad further, until their pieces are equal."""
     cp = job.mesh.cp
     pieces = cp * (job.mesh.tp if job.sequence_parallel else 1)
@@ -80,9 +100,12 @@ def _padded(job: Job, longest: int) -> Microbatch:
 
 def uneven_parts(job: Job) -> list[str]:
     """What differs from one microbatch to the next, in the words of the explanation."""
-    shapes = {shape for each in replica_shapes(job) for shape in each} if job.data else set()
-    splits = job.mesh.cp > 1 and job.cp_style != "ulysses" and any(s.documents for s in shapes)
-    return ["documents"] * (len(shapes) > 1 or splits) + ["expert loads"] * draws_loads(job)
+    differ = False
+    if job.data:
+        sample = sample_of(job)
+        splits = job.mesh.cp > 1 and job.cp_style != "ulysses"
+        differ = bool(np.ptp(sample.pairs)) or (splits and len(sample.lengths) > sample.pairs.size)
+    return ["documents"] * differ + ["expert loads"] * draws_loads(job)
 
 
 def draws_loads(job: Job) -> bool:

@@ -3,9 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import chain
 
-from schedules.build.batches import step_sequences
+from schedules.build.batches import sample_of, step_tokens
 from schedules.build.layers import ModelLayers
 from schedules.job import Job, textbook_job
 from schedules.layers.context import Microbatch
@@ -52,12 +51,13 @@ def training_flops(
 
 
 def step_flops(job: Job) -> float | None:
-    """The FLOPs that a step's tokens need, which leaves out any padding."""
+    """The FLOPs that the mean step's tokens need, which leaves out any padding."""
     if job.data is None:
         each = training_flops(job.model, job.seq_len, job.lora)
         return each and each * job.global_batch
-    documents = tuple(chain(*step_sequences(job)))
-    return training_flops(job.model, sum(documents), job.lora, documents)
+    mix = sample_of(job).mix
+    flops = training_flops(job.model, sum(mix), job.lora, mix)
+    return flops and flops / sum(mix) * step_tokens(job)
 
 
 def _flops(sequences: Iterable[OpSequence]) -> float:

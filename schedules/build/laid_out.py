@@ -12,6 +12,7 @@ import numpy as np
 from schedules.build.batches import Shapes, draws_loads, replica_shapes
 from schedules.build.blocks import Blocks
 from schedules.build.layers import ModelLayers
+from schedules.build.loads import worst_loads
 from schedules.build.p2p import P2PPlan
 from schedules.build.passes import layer_passes
 from schedules.job import Job
@@ -50,6 +51,7 @@ class LaidOut:
     share_of: Ranks  # each rank's position in `shares`
     groups: Mapping[str, Ranks]  # as in `Workload`
     pipelined: bool
+    weights_of: "LaidOut | None" = None  # the same model, where only the data differs
 
 
 def lay_out(
@@ -57,13 +59,17 @@ def lay_out(
     orders: Orders,
     split: Sequence[int],
     data: Sequence[Sequence[Microbatch]] | None = None,
+    step: int = 0,
+    worst_of: int = 0,
 ) -> LaidOut:
     """Every rank's share, given the pipeline's orders and the number of layers in each stage.
 
     `data` has the shape of each microbatch of each data-parallel replica. By default they
-    follow from the job's documents. Ranks with the same layers and shapes have one share.
+    are those of this `step` of the job's sample, as are the experts' loads. With `worst_of`, those
+    loads are a run's worst for so many microbatches in flight.
+    Ranks with the same layers and shapes have one share.
     """
-    mesh, model_layers, blocks = job.mesh, ModelLayers(job), Blocks("ep" in job.overlap)
+    mesh, model_layers, blocks = job.mesh, ModelLayers(job, step), Blocks("ep" in job.overlap)
     spans = [range(a, b) for a, b in pairwise(accumulate(split, initial=0))]
     last = len(spans) - 1
     predicting = last if job.mtp_stage is None else job.mtp_stage
@@ -102,8 +108,9 @@ def lay_out(
         schedule = RankSchedule(job, rank, stages, orders[rank], tables)
         return Share(schedule, p2p_for(shapes), blocks, holders, by_layer)
 
-    replicas = _by_context_rank(job, _alike(map(tuple, data or replica_shapes(job))))
+    replicas = _by_context_rank(job, _alike(map(tuple, data or replica_shapes(job, step))))
     by_layer = len({shape for shapes, _, _ in replicas for shape in shapes}) > 1
+    by_layer |= draws_loads(job)
     draws = range(job.microbatches) if draws_loads(job) else [None]
     shares: list[Share] = []
     share_of = np.zeros(mesh.size, np.int64)
@@ -114,7 +121,9 @@ def lay_out(
             n for stage in stages for n in model_layers.numbers(spans[stage], stage == predicting)
         ]
         by_loads = _alike(
-            tuple(model_layers.expert_loads(numbers, each, draw) for draw in draws)
+            (worst_loads(job, numbers, each, worst_of),)
+            if worst_of and draws_loads(job)
+            else tuple(model_layers.expert_loads(numbers, each, draw) for draw in draws)
             for each in range(mesh.ep)
         )
         load_class = np.zeros(mesh.ep, np.int64)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from schedules.build.batches import lightest_shape
+from schedules.build.loads import step_loads
 from schedules.job import Job
 from schedules.kernels import QUANTIZED
 from schedules.layers import ends
@@ -21,13 +22,11 @@ _EVEN = ExpertLoad()
 class ModelLayers:
     """Builds each distinct layer once, so that equal layers are one object."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, step: int = 0) -> None:
         self._job, self._context = job, job.context
         self._for_microbatch = cache(self._context.for_microbatch)
         self._usual = lightest_shape(job)
-        self._drawn_loads = cache(
-            lambda experts, *where: experts.drawn_loads(job.mesh.ep, job.seed, *where)
-        )
+        self._drawn_loads = cache(lambda experts, index: step_loads(job, experts, index, step))
         self._layer = cache(self._build_layer)
         self._parts = cache(self._build_parts)
         self._embedding = cache(lambda shape: ends.embedding(self._for_microbatch(shape)))
@@ -51,7 +50,7 @@ class ModelLayers:
                 if not isinstance(each, Experts):
                     continue
                 if each.routing.spread and microbatch is not None and job.mesh.ep > 1:
-                    loads.append((index, self._drawn_loads(each, index, microbatch)[expert_rank]))
+                    loads.append((index, self._drawn_loads(each, index)[microbatch][expert_rank]))
                 elif each.routing.skew > 1:
                     loads.append(
                         (index, each.skewed_load(job.mesh.ep, job.seed, index, expert_rank))

@@ -33,10 +33,21 @@ def build_workload(
     split: Sequence[int],
     steps: int = 1,
     data: Sequence[Sequence[Microbatch]] | None = None,
+    drawn: Sequence[int] = (0,),
+    worst_of: int = 0,
 ) -> Workload:
-    """A training job's programs for this many steps. `lay_out` describes the other arguments."""
-    model = lay_out(job, orders, split, data)
-    return workload_of([Phase(model, modes.train), Phase(model, modes.update)], steps)
+    """A training job's programs for this many steps, which take the `drawn` steps' data in turn.
+
+    `lay_out` describes the other arguments.
+    """
+    first, *others = (lay_out(job, orders, split, data, step, worst_of) for step in drawn)
+    models = [first, *(replace(each, weights_of=first) for each in others)]
+    phases = [
+        Phase(model, mode, len(models), number)
+        for number, model in enumerate(models)
+        for mode in (modes.train, modes.update)
+    ]
+    return workload_of(phases, steps)
 
 
 def workload_of(phases: Sequence[Phase], steps: int) -> Workload:
@@ -46,8 +57,10 @@ def workload_of(phases: Sequence[Phase], steps: int) -> Workload:
     """
     models = list(dict.fromkeys(phase.model for phase in phases))
     groups, renamings = _joined_groups(models)
-    alike = np.ravel_multi_index([m.share_of for m in models], [len(m.shares) for m in models])
-    _, ranks, program_of = np.unique(alike, return_index=True, return_inverse=True)
+    program_of = np.zeros_like(models[0].share_of)
+    for model in models:
+        alike = program_of * len(model.shares) + model.share_of
+        _, ranks, program_of = np.unique(alike, return_index=True, return_inverse=True)
     programs = tuple(_program(phases, steps, rank, renamings) for rank in ranks)
     return Workload(programs, program_of, groups, any(model.pipelined for model in models))
 
@@ -70,8 +83,9 @@ def _program(
     held: dict[LaidOut, Memory] = {}  # each model holds the most that any of its phases needs
     on_host: dict[LaidOut, int] = {}
     for phase, work in zip(phases, works):
-        on_host[phase.model] = max(work.host_bytes, on_host.get(phase.model, 0))
-        held[phase.model] = Memory(*map(max, work.resident, held.get(phase.model, work.resident)))
+        model = phase.model.weights_of or phase.model
+        held[model] = Memory(*map(max, work.resident, held.get(model, work.resident)))
+        on_host[model] = max(work.host_bytes, on_host.get(model, 0))
     resident = reduce(Memory.plus, held.values())
     return Program(tuple(out.instructions), resident, tuple(step_ends), sum(on_host.values()))
 

@@ -43,6 +43,14 @@ _LIMITED = Condition(
 _SPREAD = when.quiet(when.EP)  # on one rank, it does not matter which experts get the tokens
 
 
+def loads_of(by_rank: NDArray[np.float64]) -> list[ExpertLoad]:
+    """What each expert rank knows of these loads."""
+    hot_rank = int(by_rank.argmax())
+    rounded = round(by_rank[hot_rank] / _HOT_LOAD_STEP) * _HOT_LOAD_STEP
+    hot = max(1.0, min(rounded, len(by_rank)))
+    return [ExpertLoad(own, hot_rank * (hot > 1), hot) for own in by_rank.tolist()]
+
+
 def _capped(loads: NDArray[np.float64], most: float) -> NDArray[np.float64]:
     """The loads scaled to a mean of 1. What exceeds `most` is shared among the others."""
     loads = loads / loads.mean()
@@ -120,21 +128,22 @@ class Experts(Sublayer):
         hot_rank = expert * ep // self.experts
         return ExpertLoad(hot if expert_rank == hot_rank else cool, hot_rank, hot)
 
-    def drawn_loads(self, ep: int, seed: int, index: int, microbatch: int) -> list[ExpertLoad]:
-        """Each expert rank's load in one layer and microbatch, under `routing.spread`.
+    def drawn_loads(
+        self, ep: int, seed: int, index: int, step: int, microbatches: int
+    ) -> NDArray[np.float64]:
+        """One layer's loads under `routing.spread`, by microbatch and expert rank.
 
         Experts' loads follow a gamma distribution, times any skew, and add up to all the tokens.
         No expert gets a token twice, which caps its load.
         """
-        shape = max(self.routing.spread or 0, 1e-6) ** -2
-        loads = np.random.default_rng([seed, index, microbatch]).gamma(shape, size=self.experts)
-        loads = loads.reshape(ep, -1) + 1e-9
+        shape, size = (
+            max(self.routing.spread or 0, 1e-6) ** -2,
+            (microbatches, ep, self.experts // ep),
+        )
+        loads = np.random.default_rng([seed, index, step]).gamma(shape, size=size) + 1e-9
         if self.routing.skew > 1:
             loads *= [[self.skewed_load(ep, seed, index, rank).own] for rank in range(ep)]
-        by_rank = _capped(loads, self.experts / self.top_k).mean(axis=1)
-        hot_rank = int(by_rank.argmax())
-        hot = max(1.0, min(round(by_rank[hot_rank] / _HOT_LOAD_STEP) * _HOT_LOAD_STEP, ep))
-        return [ExpertLoad(own, hot_rank * (hot > 1), hot) for own in by_rank.tolist()]
+        return np.array([_capped(each, self.experts / self.top_k).mean(axis=1) for each in loads])
 
     def in_layer(self, ctx: Context, index: int, load: ExpertLoad) -> Self:
         return self if load == self.load else replace(self, load=load)

@@ -15,7 +15,7 @@ _HANDED_ON = Condition(
 
 @dataclass(frozen=True, kw_only=True)
 class Timed(Sublayer):
-    """One layer's measurements, for one microbatch."""
+    """One layer's measurements, for a microbatch of `micro` sequences."""
 
     name = "layer"
     axes = ()
@@ -40,6 +40,7 @@ class Timed(Sublayer):
         0, "bytes that it hands on", name="output", unit="size", applies=(_HANDED_ON,)
     )
     saved_bytes: float = key(0, "bytes that it keeps for the backward", name="saved", unit="size")
+    micro: int = key(1, "sequences in that microbatch; times and sizes scale to `batch.micro`")
     input_bytes: int = 0
 
     @property
@@ -56,19 +57,22 @@ class Timed(Sublayer):
         return self.parameters > 0
 
     def parts(self, ctx: Context) -> list[Part]:
+        scale = ctx.micro / self.micro
+
         def timed(time_s: float) -> OpSequence:
-            return ((Compute(name=self.name, time_s=time_s),),)
+            return ((Compute(name=self.name, time_s=time_s * scale),),)
 
         elements = round(self.parameters)
         part = Part(
             timed(self.forward_s),
             timed(self.backward_input_s),
             timed(self.backward_weight_s),
-            saved=(Saved("activations", self.saved_bytes),),
-            deferred_bytes=self.saved_bytes,
+            saved=(Saved("activations", self.saved_bytes * scale),),
+            deferred_bytes=self.saved_bytes * scale,
             weights=(Weight("parameters", (elements,)),) if elements else (),
         )
         return [part]
 
     def stream_bytes(self, ctx: Context) -> tuple[int, int]:
-        return self.input_bytes, round(self.output_bytes)
+        scale = ctx.micro / self.micro
+        return round(self.input_bytes * scale), round(self.output_bytes * scale)

@@ -86,7 +86,7 @@ def _usual_attention(tables: Keys) -> str:
 def timed_model(layers: Sequence[Timed]) -> Model:
     """A model of layers that someone has measured. Each takes the output of the one before it."""
     joined = tuple(
-        replace(layer, input_bytes=round(before.output_bytes))
+        replace(layer, input_bytes=round(before.output_bytes * layer.micro / before.micro))
         for before, layer in zip([layers[0], *layers], layers)
     )
     shapeless = values_of(Backbone, {"layers": len(layers), "hidden": 0, "vocab": 0}, {})

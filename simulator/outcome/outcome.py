@@ -1,6 +1,7 @@
 """What every source of ops tells about one job: when each of its ops ran."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -17,6 +18,7 @@ from simulator.outcome.ranks import RankFigures, rank_figures
 from simulator.outcome.timeline import Timeline
 from topologies.network import Ints
 
+Figures = dict[str, float]
 _SCALAR_BYTES = 8  # the all-reduce of a gradient norm is not worth a mention
 _KIND_NAMES = {"send_recv": "send and receive", "to_host": "offload", "from_host": "offload"}
 
@@ -39,6 +41,8 @@ class Outcome:
     healthy: Self | None = None  # the same run without its faults
     alone_step_s: float | None = None  # of the same job without the others
     even_step_s: float | None = None  # of the same job with even microbatches, alone and healthy
+    # Replays on other data, each with its share of a run's steps. Figures are then their mean.
+    draws: tuple[tuple[float, Self], ...] = ()
     neighbours: tuple[Self, ...] = ()  # the other jobs, held by the first
 
     @property
@@ -123,23 +127,39 @@ class Outcome:
         """The length of all the measured steps."""
         return max(rank.end_ns - rank.start_ns for rank in self.classes)
 
-    @property
+    def _over_draws(self, figure: Callable[[Self], Figures]) -> Figures:
+        return _weighted([(share, figure(draw)) for share, draw in self.draws or [(1, self)]])
+
+    def _a_step(self, rank: RankFigures, total: Callable[[Self, RankFigures], Figures]) -> Figures:
+        """A class's totals for one step. Other draws divide its ranks into other classes."""
+
+        def in_draw(draw: Self) -> Figures:
+            own = [(1, rank)]
+            if draw.class_of is not self.class_of:
+                members = draw.class_of[self.class_of == self.class_of[rank.rank]]
+                own = [(n, draw.classes[c]) for c, n in Counter(members.tolist()).items()]
+            totals = _weighted([(count, total(draw, each)) for count, each in own])
+            return {key: each / draw.steps for key, each in totals.items()}
+
+        return self._over_draws(in_draw)
+
+    @cached_property
     def step_time_s(self) -> float:
-        return self.span_ns / NS / self.steps
+        return self._over_draws(lambda draw: {"step": draw.span_ns / NS / draw.steps})["step"]
 
     def breakdown_s(self, rank: RankFigures) -> dict[str, float]:
         """Where a rank's step goes. In a pipeline, the time after its last op is bubble."""
+        return self._a_step(rank, Outcome._times_s)
+
+    def _times_s(self, rank: RankFigures) -> Figures:
         time_ns = {category: rank.time_ns[category] for category in CATEGORIES}
         time_ns["waiting"] += rank.time_ns["host"]
         rest = "bubble" if self.placed.workload.pipelined else "waiting"
         time_ns[rest] += self.span_ns - (rank.end_ns - rank.start_ns)
-        return {category: each / NS / self.steps for category, each in time_ns.items()}
+        return {category: each / NS for category, each in time_ns.items()}
 
     def _mean(self, tables: list[dict[str, float]]) -> dict[str, float]:
-        counts = [rank.count for rank in self.classes]
-        return {
-            key: sum(t[key] * n for t, n in zip(tables, counts)) / self.gpus for key in tables[0]
-        }
+        return _weighted([(rank.count, table) for rank, table in zip(self.classes, tables)])
 
     @cached_property
     def mean_breakdown_s(self) -> dict[str, float]:
@@ -147,27 +167,36 @@ class Outcome:
 
     def host_wait_s(self, rank: RankFigures) -> float:
         """The part of a step's `waiting` in which the GPU waits for its own host."""
-        return rank.time_ns["host"] / NS / self.steps
+        return self._a_step(rank, lambda _, each: {"host": each.time_ns["host"] / NS})["host"]
 
     @property
     def mean_host_wait_s(self) -> float:
         return self._mean([{"host": self.host_wait_s(rank)} for rank in self.classes])["host"]
 
+    def sent_bytes(self, rank: RankFigures) -> dict[str, float]:
+        """What a rank sends in a step, on each axis."""
+        return self._a_step(rank, lambda _, each: {a: each.usage.sent_bytes[a] for a in AXES})
+
     @property
     def mean_sent_bytes(self) -> dict[str, float]:
-        mean = self._mean([rank.usage.sent_bytes for rank in self.classes])
-        return {axis: mean[axis] / self.steps for axis in AXES}
+        return self._mean([self.sent_bytes(rank) for rank in self.classes])
+
+    def recompute_flops(self, rank: RankFigures) -> float:
+        """The FLOPs that a rank does a second time in a step."""
+        return self._a_step(rank, lambda _, each: {"redone": each.usage.recompute_flops})["redone"]
 
     @cached_property
     def mean_overlap_s(self) -> dict[str, dict[str, float]]:
         """Each axis's time in a step with traffic in flight, and the part that is hidden."""
-        step_ns = NS * self.steps
 
-        def overlap_s(rank: RankFigures, axis: str) -> dict[str, float]:
-            traffic_ns, hidden_ns = rank.usage.overlap[axis]
-            return {"traffic_s": traffic_ns / step_ns, "hidden_s": hidden_ns / step_ns}
+        def mean_s(axis: str) -> Figures:
+            def overlap_s(_: Self, rank: RankFigures) -> Figures:
+                traffic_ns, hidden_ns = rank.usage.overlap[axis]
+                return {"traffic_s": traffic_ns / NS, "hidden_s": hidden_ns / NS}
 
-        return {axis: self._mean([overlap_s(rank, axis) for rank in self.classes]) for axis in AXES}
+            return self._mean([self._a_step(rank, overlap_s) for rank in self.classes])
+
+        return {axis: mean_s(axis) for axis in AXES}
 
     @cached_property
     def critical_path(self) -> CriticalPath:
@@ -180,11 +209,20 @@ class Outcome:
     @cached_property
     def critical_path_s(self) -> dict[str, float]:
         """One step's time on the critical path, by cause."""
-        time_ns = self.critical_path.time_ns
-        return {cause: each / NS / self.steps for cause, each in time_ns.items()}
+        return self._over_draws(
+            lambda draw: {c: ns / NS / draw.steps for c, ns in draw.critical_path.time_ns.items()}
+        )
 
     def figures(self, rank: int) -> RankFigures:
         return self.classes[int(self.class_of[rank])]
 
     def timeline(self, rank: int) -> Timeline:
         return self.figures(rank).timeline()
+
+
+def _weighted(tables: Sequence[tuple[float, Figures]]) -> Figures:
+    """The mean of tables, each with its weight."""
+    if len(tables) == 1:
+        return tables[0][1]
+    whole = sum(weight for weight, _ in tables)
+    return {key: sum(w * table[key] for w, table in tables) / whole for key in tables[0][1]}

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 from simulator.errors import Problem
 from simulator.outcome.links import LinkTraffic
@@ -11,9 +12,11 @@ from simulator.outcome.outcome import Outcome
 from simulator.outcome.ranks import RankFigures
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class SimulatedOutcome(Outcome):
     """Ops that were replayed on a cluster. Handwritten ops have this, and no more."""
+
+    worst: Self | None = None  # the step of a run that takes the most memory, if steps differ
 
     @property
     def warnings(self) -> list[Problem]:
@@ -24,9 +27,15 @@ class SimulatedOutcome(Outcome):
         return LinkTraffic(self.record)
 
     @cached_property
+    def at_worst(self) -> Self:
+        """The replay on which memory is judged."""
+        replays = [self.worst, self] if self.worst and not self.abort else [self]
+        return max(replays, key=lambda each: max(map(_fullness, each.classes)))
+
+    @cached_property
     def fullest(self) -> RankFigures:
         """The rank with the least memory to spare."""
-        return max(self.classes, key=lambda r: (sum(r.peak) - r.usable_bytes, sum(r.peak)))
+        return max(self.at_worst.classes, key=_fullness)
 
     @property
     def fits(self) -> bool:
@@ -48,3 +57,7 @@ class SimulatedOutcome(Outcome):
     def traffic_name(self, axis: str) -> str:
         """What a sentence calls the traffic on this axis."""
         return f"traffic on {axis}"
+
+
+def _fullness(rank: RankFigures) -> tuple[float, int]:
+    return sum(rank.peak) - rank.usable_bytes, sum(rank.peak)

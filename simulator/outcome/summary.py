@@ -174,7 +174,7 @@ def _throughput(outcome: DescribedOutcome) -> dict[str, float | None]:
     figures["tokens_per_s_per_gpu"] = step_tokens(job) / step_s / outcome.gpus or None
     if flops := counting.step_flops(job):
         peak = sum(r.count * r.gpu.peak_flops(job.precision) for r in outcome.classes)
-        redone = sum(r.count * r.usage.recompute_flops for r in outcome.classes) / outcome.steps
+        redone = sum(r.count * outcome.recompute_flops(r) for r in outcome.classes)
         figures["flops_per_s_per_gpu"] = flops / step_s / outcome.gpus
         figures["mfu"] = flops / (peak * step_s)
         figures["hfu"] = (flops + redone) / (peak * step_s)

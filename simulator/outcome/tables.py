@@ -25,7 +25,7 @@ def ranks_table(outcome: SimulatedOutcome) -> pd.DataFrame:
     """A row for every rank: where its time goes, and its peak memory."""
     rows = []
     for rank in outcome.classes:
-        breakdown = outcome.breakdown_s(rank)
+        breakdown, worst = outcome.breakdown_s(rank), outcome.at_worst.figures(rank.rank)
         busy_s = breakdown["compute"] + breakdown["recompute"] + breakdown["optimizer"]
         rows.append(
             {
@@ -33,10 +33,10 @@ def ranks_table(outcome: SimulatedOutcome) -> pd.DataFrame:
                 "end_s": rank.end_ns / NS,
                 "busy_s": busy_s,
                 **{f"{category}_s": time_s for category, time_s in breakdown.items()},
-                "sent_bytes": sum(rank.usage.sent_bytes.values()) / outcome.steps,
-                "peak_memory_bytes": sum(rank.peak),
-                **{f"{category}_bytes": size for category, size in rank.peak._asdict().items()},
-                "fits": sum(rank.peak) <= rank.usable_bytes,
+                "sent_bytes": sum(outcome.sent_bytes(rank).values()),
+                "peak_memory_bytes": sum(worst.peak),
+                **{f"{category}_bytes": size for category, size in worst.peak._asdict().items()},
+                "fits": sum(worst.peak) <= rank.usable_bytes,
             }
         )
     table = pd.DataFrame(rows).iloc[outcome.class_of].reset_index(drop=True)

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 from schedules.build.batches import uneven_parts
+from schedules.build.draws import draws_of
 from schedules.ops import Workload
 from simulator.engine.choice import Progress as Progress
 from simulator.engine.choice import check_engine
@@ -18,8 +18,10 @@ from simulator.simulation.placed import (
     evened_workload,
     gc_paused,
     placed,
+    repeating_workload,
     run_jobs,
     warn_of_long_waits,
+    worst_workload,
 )
 from simulator.simulation.size import Size, engine_for, size_of
 
@@ -36,6 +38,7 @@ def simulate(
     """The first job's outcome, which holds those of any others.
 
     Jobs that share a cluster are also run alone, and a run with faults is also run without.
+    Uneven data takes a replay for each draw, and one of the worst step for its memory.
     `rewrite` may change the first job's op streams before they are replayed.
     """
     check_engine(engine)
@@ -51,8 +54,11 @@ def simulate(
             engine_for(Size(sum(len(each.gpus) for each in setups), *[passes] * 3), engine)
         progress("writing the op streams", None)
         jobs = [placed(each) for each in setups]
-        if rewrite:
-            jobs[0] = replace(jobs[0], workload=rewrite(jobs[0].workload))
+
+        def with_ops(n: int, workload: Workload) -> Placed:
+            return replace(jobs[n], workload=rewrite(workload) if rewrite and not n else workload)
+
+        jobs[0] = with_ops(0, jobs[0].workload)
         if keeps_all:
             programs = [job.workload.programs[n] for job in jobs for n in job.workload.program_of]
             engine_for(size_of(programs), engine)
@@ -66,23 +72,50 @@ def simulate(
                 router, jobs, conditions, fold, fuse, lambda s, x: progress(why + s, x), engine
             )
 
-        record = run(jobs, conditions)
+        def by_itself(n: int, workload: Workload, why: str) -> DescribedOutcome:
+            job = with_ops(n, workload)
+            record = run([job], Conditions(), why)
+            return replace(DescribedOutcome.of(setups[n], record, job), steps=1)
+
+        def over_draws(
+            n: int, among: Sequence[int], conditions: Conditions, record: Record
+        ) -> DescribedOutcome:
+            """Job n's part of a record of the jobs `among`, with its draws replayed likewise."""
+            each, place = setups[n], among.index(n)
+            shown = DescribedOutcome.of(each, record, jobs[n], job=place)
+            draws, steps = draws_of(each.job, each.pipeline.orders), each.scenario.steps
+            if "documents" not in uneven_parts(each.job) or shown.abort or len(draws) == steps == 1:
+                return shown
+            steps = steps if injections or len(among) > 1 else 1  # only they make steps differ
+            found = [(draws[0].share, shown)] if each.scenario.steps == 1 else []
+            for step, share in draws[len(found) :]:
+                job = with_ops(n, repeating_workload(each, step, steps))
+                record = run(
+                    [job if k == n else jobs[k] for k in among], conditions, "on other data, "
+                )
+                outcome = replace(DescribedOutcome.of(each, record, job, job=place), steps=steps)
+                found += [] if outcome.abort else [(share, outcome)]
+            return replace(shown, draws=tuple(found))
+
+        everyone, record = range(len(jobs)), run(jobs, conditions)
         healthy = run(jobs, Conditions(), "without faults, ") if injections else None
         outcomes: list[DescribedOutcome] = []
-        for n, (each, job) in reversed(list(enumerate(zip(setups, jobs)))):
-            alone = run([job], conditions, f"for job {n} alone, ") if setup.neighbours else None
-            even = None
+        for n, each in reversed(list(enumerate(setups))):
+            alone = even = None
+            if setup.neighbours:
+                alone_record = run([jobs[n]], conditions, f"for job {n} alone, ")
+                alone = over_draws(n, [n], conditions, alone_record)
             if uneven_parts(each.job) and not rewrite:
-                steps = each.scenario.steps + each.warmup_steps
-                evened = replace(job, workload=evened_workload(each, steps))
-                even = run([evened], Conditions(), "with even microbatches, ")
-            part_of = partial(DescribedOutcome.of, each, placed=job, job=n)
-            outcome = part_of(
-                record,
+                evened = evened_workload(each, 1 + each.warmup_steps)
+                even = by_itself(n, evened, "with even microbatches, ")
+            worst = worst_workload(each)
+            outcome = replace(
+                over_draws(n, everyone, conditions, record),
                 injections=injections,
-                healthy=part_of(healthy) if healthy else None,
-                alone_step_s=part_of(alone, job=0).step_time_s if alone else None,
-                even_step_s=part_of(even, job=0).step_time_s if even else None,
+                healthy=over_draws(n, everyone, Conditions(), healthy) if healthy else None,
+                alone_step_s=alone.step_time_s if alone else None,
+                even_step_s=even.step_time_s if even else None,
+                worst=by_itself(n, worst, "for the worst step, ") if worst else None,
                 neighbours=() if n else tuple(outcomes),
                 adviser=adviser,
                 cluster_jobs=jobs,

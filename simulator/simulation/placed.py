@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from schedules.build.batches import mean_shape
+from schedules.build.batches import draws_loads, mean_shape, replica_shapes, uneven_parts
+from schedules.build.draws import draws_of, in_flight, longest_shapes
 from schedules.build.workload import build_workload
 from schedules.layers.experts import Experts
 from schedules.ops import Workload
@@ -23,6 +24,8 @@ from simulator.simulation.size import engine_for, size_of
 from topologies.network import TopologyError
 from topologies.routing.router import Router
 
+_MOST_DISTINCT_STEPS = 8  # each has its own ops, so a longer run repeats them
+
 
 def warn_of_long_waits(doing: str, done: float | None) -> None:
     """A `Progress` that only warns of a long wait. Python shows each warning once."""
@@ -31,9 +34,12 @@ def warn_of_long_waits(doing: str, done: float | None) -> None:
 
 
 def placed(setup: Setup) -> Placed:
-    """The job's op streams, on its GPUs."""
-    steps = setup.scenario.steps + setup.warmup_steps
-    workload = build_workload(setup.job, setup.pipeline.orders, setup.pipeline.split, steps)
+    """The job's op streams, on its GPUs. With uneven data, the first measured step is typical."""
+    job, orders, warmup = setup.job, setup.pipeline.orders, setup.warmup_steps
+    steps, typical = setup.scenario.steps + warmup, draws_of(job, orders)[0].step
+    distinct = min(setup.scenario.steps, _MOST_DISTINCT_STEPS) if uneven_parts(job) else 1
+    drawn = [typical + (n - warmup) % distinct for n in range(distinct)]
+    workload = build_workload(job, orders, setup.pipeline.split, steps, drawn=drawn)
     return Placed(workload, np.array(setup.gpus), to_ns(setup.section.start), setup.cost_model)
 
 
@@ -74,8 +80,26 @@ def gc_paused() -> Iterator[None]:
             gc.enable()
 
 
+def repeating_workload(setup: Setup, step: int, steps: int) -> Workload:
+    """The job's op streams, if every step had the data of this step of its sample."""
+    orders, split = setup.pipeline.orders, setup.pipeline.split
+    return build_workload(setup.job, orders, split, steps + setup.warmup_steps, drawn=[step])
+
+
+def worst_workload(setup: Setup) -> Workload | None:
+    """The step of a run that takes the most memory, or None if all take the same."""
+    job, orders = setup.job, setup.pipeline.orders
+    pads = job.packing == "padded" and "documents" in uneven_parts(job)
+    if not (pads or draws_loads(job)):
+        return None
+    held = in_flight(orders)
+    data = [longest_shapes(job, held) if pads else replica_shapes(job)[0]] * job.mesh.dp
+    steps = 1 + setup.warmup_steps
+    return build_workload(job, orders, setup.pipeline.split, steps, data, worst_of=held)
+
+
 def evened_workload(setup: Setup, steps: int) -> Workload:
-    """Every microbatch has the step's mean tokens, attention and expert loads."""
+    """Every microbatch has the run's mean tokens, attention and expert loads."""
     job, model = setup.job, setup.job.model
     even = {
         id(each): replace(each, routing=replace(each.routing, spread=None))

@@ -115,7 +115,7 @@ def test_any_encoding_and_line_ends(name, tmp_path):
 @pytest.mark.parametrize("text", ["length\n5.12E+02\n1024\n", "\tlength\n0\t512\n1\t1024\n"])
 def test_the_first_length_is_not_taken_for_a_header(text, tmp_path):
     (path := tmp_path / "lengths.csv").write_text(text)
-    assert read_lengths(path) == (512, 1024)
+    assert read_lengths(path).tolist() == [512, 1024]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

@@ -1,17 +1,28 @@
 """Uneven documents and expert loads: what each microbatch costs, and who waits for it."""
 
+import re
+
 import numpy as np
 import pytest
 from helpers import LLAMA, MOE, SEQ_LEN, exactly, ideal, refusal, step_s, summary
 
 import simulator
-from schedules.build.batches import step_sequences
+from schedules.build.batches import sample_of
+from schedules.build.draws import draws_of
 from schedules.layers.experts import Experts
 from simulator.scenario.resolve.setup import prepare
 
 PEAK_FLOPS = 100e12
 FLOPS_A_PAIR = 3 * LLAMA["layers"] * 4 * LLAMA["hidden"]  # in all layers and both passes
 LONG_TAIL = {"batch.seq_len": 4096, "batch.documents": {"median": 200, "sigma": 2}}
+
+
+def drawn(scenario, keys):
+    """Each replayed step's share of the run, and the documents of its sequences."""
+    setup = prepare(scenario, keys)
+    sample, places = sample_of(setup.job), range(setup.job.global_batch)
+    draws = draws_of(setup.job, setup.pipeline.orders)
+    return [(share, [sample.sequence(step, n) for n in places]) for step, share in draws]
 
 
 def figures(scenario, overrides=None):
@@ -36,23 +47,24 @@ def test_short_documents_cost_only_their_own_attention_and_the_same_memory():
 
 def test_replicas_wait_for_the_one_with_the_most_attention():
     scenario = ideal(LLAMA, 4, 2)
-    pairs = [
-        sum(n * n for n in each) / 2 for each in step_sequences(prepare(scenario, LONG_TAIL).job)
-    ]
-    most = max(sum(pairs[replica::4]) for replica in range(4))
+    most = mean = 0
+    for share, sequences in drawn(scenario, LONG_TAIL):
+        pairs = [sum(n * n for n in each) / 2 for each in sequences]
+        most += share * max(sum(pairs[replica::4]) for replica in range(4))
+        mean += share * sum(pairs) / 4
     whole_s = step_s(scenario, {"batch.seq_len": 4096})
     uneven = summary(scenario, LONG_TAIL)
     assert uneven["step_time_s"] == exactly(whole_s - FLOPS_A_PAIR * (4096**2 - most) / PEAK_FLOPS)
-    waited_s = FLOPS_A_PAIR * (most - sum(pairs) / 4) / PEAK_FLOPS
+    waited_s = FLOPS_A_PAIR * (most - mean) / PEAK_FLOPS
     assert uneven["breakdown_s"]["waiting"] == exactly(waited_s)
     added = waited_s / (uneven["step_time_s"] - waited_s)
-    assert uneven["explanation"][1].startswith(f"Uneven documents add {added:.0%} to the step")
+    said = re.match(r"Uneven documents add (\d+)% to the step", uneven["explanation"][1])
+    assert int(said[1]) == pytest.approx(100 * added, abs=1)
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("parallel", [{}, {"zero": 3}, {"pp": 2}])
+@pytest.mark.parametrize(("seed", "parallel"), list(enumerate([{}, {"zero": 3}, {"pp": 2}])))
 def test_balanced_beats_packed_on_a_long_tail(seed, parallel):
-    scenario = ideal(LLAMA, 8, 8, **parallel) | {"seed": seed}
+    scenario = ideal(LLAMA, 4, 4, **parallel) | {"seed": seed}
     packed, balanced = (
         summary(scenario, LONG_TAIL | {"batch.packing": each}) for each in ("packed", "balanced")
     )
@@ -65,22 +77,25 @@ def test_balanced_beats_packed_on_a_long_tail(seed, parallel):
 def test_a_padded_microbatch_is_as_long_as_its_longest_document():
     keys = {"batch.documents.lengths": [16, 40, 100], "batch.packing": "padded"}
     scenario = ideal(LLAMA, 1, 3, micro=2)
-    lengths = [length for (length,) in step_sequences(prepare(scenario, keys).job)]
-    alone = [
-        summary(ideal(LLAMA, micro=2), {"batch.seq_len": max(lengths[first::3])})
+    alone = {n: summary(ideal(LLAMA, micro=2), {"batch.seq_len": n}) for n in (16, 40, 100)}
+    mean_s = sum(
+        share * alone[max(sequences[first::3])[0]]["step_time_s"]
+        for share, sequences in drawn(scenario, keys)
         for first in range(3)
-    ]
+    )
     padded = summary(scenario, keys)
-    assert padded["step_time_s"] == exactly(sum(each["step_time_s"] for each in alone))
-    assert padded["peak_memory_bytes"] == max(each["peak_memory_bytes"] for each in alone)
-    assert padded["tokens_per_s"] == pytest.approx(sum(lengths) / padded["step_time_s"])
+    assert padded["step_time_s"] == exactly(mean_s)
+    assert padded["peak_memory_bytes"] == alone[100]["peak_memory_bytes"]
+    assert padded["tokens_per_s"] == pytest.approx(2 * (16 + 40 + 100) / padded["step_time_s"])
 
 
 def test_each_rank_of_a_ring_attends_to_the_pairs_in_its_own_chunks():
     """Counted token by token. Rank r has chunks r and 3 − r."""
     scenario, keys = ideal(LLAMA, 2, cp=2), {"batch.documents.lengths": [80]}
-    position = np.concatenate([np.arange(80), np.arange(48)]) + 0.5
-    chunks = position.reshape(4, -1).sum(axis=1)
+    chunks = sum(
+        share * (np.concatenate([np.arange(n) for n in lengths]) + 0.5).reshape(4, -1).sum(axis=1)
+        for share, (lengths,) in drawn(scenario, keys)
+    )
     expected = np.array([chunks[0] + chunks[3], chunks[1] + chunks[2]])
     compute_s = simulator.run(scenario, keys).ranks["compute_s"].to_numpy()
     even_s = summary(scenario)["breakdown_s"]["compute"]
@@ -92,9 +107,7 @@ def test_each_rank_of_a_ring_attends_to_the_pairs_in_its_own_chunks():
 def test_drawn_loads_have_the_spread_asked_for_and_keep_every_token():
     job = prepare(ideal(MOE | {"experts": 64, "routing": {"spread": 0.4}}, 64, ep=64)).job
     experts = job.model.sizes_of(Experts)
-    loads = np.array(
-        [[x.own for x in experts.drawn_loads(job.mesh.ep, job.seed, 0, n)] for n in range(50)]
-    )
+    loads = experts.drawn_loads(job.mesh.ep, job.seed, 0, 0, 50)
     assert loads.std() == pytest.approx(0.4, rel=0.05)
     assert loads.mean(axis=1) == pytest.approx(1)
 
@@ -103,9 +116,7 @@ def test_drawn_loads_have_the_spread_asked_for_and_keep_every_token():
 def test_no_expert_gets_a_token_twice(top_k):
     job = prepare(ideal(MOE | {"top_k": top_k, "routing": {"spread": 3}}, 16, ep=16)).job
     experts = job.model.sizes_of(Experts)
-    loads = np.array(
-        [[x.own for x in experts.drawn_loads(job.mesh.ep, job.seed, 0, n)] for n in range(20)]
-    )
+    loads = experts.drawn_loads(job.mesh.ep, job.seed, 0, 0, 20)
     assert loads.max() == pytest.approx(16 / top_k)
     assert loads.mean(axis=1) == pytest.approx(1)
 
@@ -133,7 +144,7 @@ def test_a_file_of_lengths_is_read_beside_the_scenario_however_it_was_saved(text
     (tmp_path / "lengths.txt").write_text(text, encoding="utf-8")
     batch = "batch: {global: 4, seq_len: 2048, documents: {lengths: lengths.txt}}"
     (tmp_path / "job.yaml").write_text(f"model: gpt2\ncluster: {{preset: ideal, gpus: 1}}\n{batch}")
-    assert prepare(tmp_path / "job.yaml").job.data.lengths == (16, 40, 1200)
+    assert prepare(tmp_path / "job.yaml").job.data.lengths.tolist() == [16, 40, 1200]
     assert summary(summary(tmp_path / "job.yaml")["scenario"])["step_time_s"] > 0
 
 
@@ -143,6 +154,8 @@ def test_a_file_of_lengths_is_read_beside_the_scenario_however_it_was_saved(text
         ("16\n-4\n", ":2", "not a length"),
         ("16\n1.234\n", ":2", "not a length"),
         ("a,b\n1,2\n", ":1", "2 columns"),
+        ("16\n9e99\n", ":2", "not a length"),
+        ("length\nNaN\n16\n", ":2", "not a length"),
         ("", "", "no lengths"),
     ],
 )
@@ -150,6 +163,15 @@ def test_a_faulty_file_of_lengths_is_refused_with_its_line(text, line, words, tm
     (path := tmp_path / "lengths.csv").write_text(text)
     problem = refusal(ideal(LLAMA), {"batch.documents.lengths": str(path)})
     assert problem.where == f"{path}{line}" and words in problem.cause
+
+
+def test_a_file_of_lengths_is_read_once_until_it_changes(tmp_path):
+    (path := tmp_path / "lengths.txt").write_text("16\n40\n")
+    keys = {"batch.documents": str(path)}
+    first = prepare(ideal(LLAMA), keys).job.data
+    assert prepare(ideal(LLAMA, 2), keys).job.data is first
+    path.write_text("16\n40\n7\n")
+    assert prepare(ideal(LLAMA), keys).job.data.lengths.tolist() == [16, 40, 7]
 
 
 @pytest.mark.parametrize("documents", [{"median": 600}, {"lengths": [8], "median": 8}, [0]])

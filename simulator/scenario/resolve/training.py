@@ -66,7 +66,11 @@ def resolve_job(
 
 def _check_length(job: Job) -> None:
     timed = [each for each in job.model.sizes if isinstance(each, Timed)]
-    total_s = job.microbatches * sum(max(each.alone_s, each.paired_s or 0) for each in timed)
+    total_s = (
+        job.microbatches
+        * job.micro
+        * sum(max(each.alone_s, each.paired_s or 0) / each.micro for each in timed)
+    )
     if total_s > MAX_TIME_S:
         cause = f"makes a step of {format_time(total_s)} of computing"
         raise refuse("model.profile", cause, "check the units: a bare number is in seconds")

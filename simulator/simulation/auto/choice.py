@@ -47,7 +47,7 @@ class Chooser:
         if id(setup) not in self._tried:
             self.progress(f"searching for a schedule: trying {setup.pipeline.name}", None)
             outcome = replayed(setup, self.candidates.conditions)
-            peak = max(sum(rank.peak) for rank in outcome.classes)
+            peak = max(sum(rank.peak) for rank in outcome.at_worst.classes)
             usable = outcome.fullest.usable_bytes + peak - sum(outcome.fullest.peak)
             time_s = inf if outcome.abort else outcome.step_time_s
             self._tried[id(setup)] = Tried(setup, time_s, peak, usable)

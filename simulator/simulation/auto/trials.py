@@ -11,7 +11,7 @@ from simulator.outcome.described import DescribedOutcome
 from simulator.scenario.resolve.pipeline import resolve_pipeline, with_blocking_sends
 from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.resolve.training import resolve_job
-from simulator.simulation.placed import evened_workload, placed, run_jobs
+from simulator.simulation.placed import evened_workload, placed, run_jobs, worst_workload
 
 
 def with_schedule(setup: Setup, schedule: Any, chunks: int) -> Setup | None:
@@ -46,6 +46,10 @@ def lasting_conditions(scenario: Setup, setup: Setup) -> Conditions:
 def replayed(setup: Setup, conditions: Conditions, even: bool = False) -> DescribedOutcome:
     """The job alone on its cluster. With `even`, all microbatches have the mean shape."""
     job, router = placed(setup), setup.hardware.router(setup.job.uses_host_memory)
+    worst = None
     if even and uneven_parts(setup.job):
         job = replace(job, workload=evened_workload(setup, 1))
-    return DescribedOutcome.of(setup, run_jobs(router, [job], conditions), job)
+    elif workload := worst_workload(setup):
+        fullest = replace(job, workload=workload)
+        worst = DescribedOutcome.of(setup, run_jobs(router, [fullest], conditions), fullest)
+    return DescribedOutcome.of(setup, run_jobs(router, [job], conditions), job, worst=worst)

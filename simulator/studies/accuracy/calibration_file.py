@@ -58,8 +58,8 @@ def scenario_of(setup: Setup) -> ScenarioData:
     """A scenario that needs no other file for its model, cluster or documents."""
     keys = with_graph(resolved_scenario(setup), setup.source)
     for job, each in zip(keys.get("jobs", [keys]), (setup, *setup.neighbours)):
-        if each.job.data and each.job.data.lengths:
-            job["batch"]["documents"] = {"lengths": list(each.job.data.lengths)}
+        if each.job.data and each.job.data.lengths is not None:
+            job["batch"]["documents"] = {"lengths": each.job.data.lengths.tolist()}
     return {name: value for name, value in keys.items() if name != "calibration"}
 
 

@@ -94,7 +94,7 @@ def _row(
 def _has_room(before: DescribedOutcome, after: DescribedOutcome) -> bool:
     """Say whether a change leaves the job as likely to fit as it was, and within its limit."""
     asked = before.setup.pipeline.search and before.setup.pipeline.search.memory_limit_bytes
-    if asked and before.fits and max(sum(rank.peak) for rank in after.classes) > asked:
+    if asked and before.fits and max(sum(rank.peak) for rank in after.at_worst.classes) > asked:
         return False
     if not after.fits:
         return not before.fits and sum(after.fullest.peak) <= sum(before.fullest.peak)

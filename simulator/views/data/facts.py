@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from schedules.build.batches import step_sequences
+from schedules.build.batches import sample_of
 from schedules.job import Job
 from simulator.errors import printable
 from simulator.faults.injection import named
@@ -238,5 +238,6 @@ def _time(summary: Summary) -> Iterator[Share]:
 
 
 def _documents(job: Job) -> str:
-    lengths = [length for sequence in step_sequences(job) for length in sequence]
-    return f"{counted(len(lengths), 'document')}, {job.packing}; the longest has {max(lengths):,}"
+    sample = sample_of(job)
+    documents = counted(round(len(sample.lengths) / sample.steps), "document")
+    return f"{documents} in the mean step, {job.packing}; the longest has {sample.lengths.max():,}"

@@ -29,6 +29,8 @@ def plot_memory(
 ) -> Axes:
     """Plot one rank's memory over time, stacked by category."""
     ax = ax or style.new_axes(11, 4)
+    step = "" if outcome.at_worst is outcome else ", in a run's worst step"
+    outcome = outcome.at_worst
     window = time_s or whole_run(outcome)
     curve, usable = outcome.memory(rank), outcome.figures(rank).usable_bytes
     peak, peak_s = sum(curve.peak), curve.time_ns[curve.peak_index] / NS
@@ -36,7 +38,7 @@ def plot_memory(
         f"It peaks at {format_bytes(peak)}." if outcome.abort else _verdict(outcome.figures(rank))
     )
     style.time_frame(
-        ax, f"{outcome.name}: memory of rank {rank}", note + fault_note(outcome), window
+        ax, f"{outcome.name}: memory of rank {rank}{step}", note + fault_note(outcome), window
     )
 
     times_s, held = thinned(curve, window, _SLOTS)

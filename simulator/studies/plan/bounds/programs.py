@@ -9,7 +9,7 @@ from math import inf, isfinite
 
 import numpy as np
 
-from schedules.build.workload import build_workload
+from schedules.build.draws import draws_of
 from schedules.ops import Workload
 from simulator.cost.memory import usable_on
 from simulator.engine.host import NO_SYNC
@@ -18,6 +18,7 @@ from simulator.engine.longest_path import block_ends, earliest_ends
 from simulator.engine.lower import Endpoint, Lowered, Lowering, split
 from simulator.outcome.memory_verdict import HostMemory, fullest_host_bytes, with_room
 from simulator.scenario.resolve.setup import Setup
+from simulator.simulation.placed import repeating_workload, worst_workload
 from simulator.studies.plan.bounds import communication
 from simulator.studies.plan.bounds.memory import held_bytes
 from topologies.network import Ints
@@ -31,8 +32,20 @@ def program_bounds(
     With `keeps_room`, the bytes include what this layout's communicators and fragmentation take
     from the room that the best layout would have, and pass `most_bytes` if its hosts are too full.
     """
-    job, steps, gpus = setup.job, setup.scenario.steps, np.array(setup.gpus)
-    workload = build_workload(job, setup.pipeline.orders, setup.pipeline.split, steps)
+    worst, steps = worst_workload(setup), 1 if setup.job.data else setup.scenario.steps
+    time_s, memory_bytes = 0.0, _bounds(setup, worst, most_bytes, keeps_room)[1] if worst else 0
+    for step, share in draws_of(setup.job, setup.pipeline.orders):
+        if memory_bytes <= most_bytes:
+            workload = repeating_workload(setup, step, steps)
+            own_s, own_bytes = _bounds(setup, workload, most_bytes, keeps_room)
+            time_s, memory_bytes = time_s + share * own_s, memory_bytes or own_bytes
+    return time_s, memory_bytes
+
+
+def _bounds(
+    setup: Setup, workload: Workload, most_bytes: float, keeps_room: bool
+) -> tuple[float, int]:
+    job, steps, gpus = setup.job, len(workload.programs[0].step_ends), np.array(setup.gpus)
     ranks = job.mesh.grid[:, 0, 0, 0]
     programs = [workload.programs[n] for n in workload.program_of[ranks]]
     lowering = cache(lambda gpu: Lowering(setup.cost_model.on(gpu)))
