@@ -64,8 +64,8 @@ def test_a_job_that_ran_out_of_memory_near_the_limit_is_not_said_to_fit():
     ("peak", "line"),
     [
         (40e9, "fits: peak 40.0 GB of 87.7 GB usable"),
-        (86e9, "marginal, and probably fits: peak 86.0 GB of 87.7 GB usable"),
-        (90e9, "marginal, and probably does not fit: peak 90.0 GB of 87.7 GB usable"),
+        (86e9, "marginal: probably fits; peak 86.0 GB of 87.7 GB usable"),
+        (90e9, "marginal: probably does not fit; peak 90.0 GB of 87.7 GB usable"),
         (99e9, "does not fit: peak 99.0 GB of 87.7 GB usable"),
     ],
 )
@@ -114,7 +114,7 @@ def test_reserved_peaks_match_torchtitans_logs_and_nvidia_smi():
 def test_every_view_says_marginal_and_not_yes_or_no(tmp_path):
     job = holding(0.97 * USABLE)
     result, runs = simulator.run(job), simulator.compare([job])
-    assert "marginal, and probably fits" in repr(result)
+    assert "marginal: probably fits" in repr(result)
     assert "To leave more room" in repr(result) and "(marginal)" in repr(runs)
     for shown in (result, runs):
         shown.write_report(page := tmp_path / "report.html")

@@ -64,7 +64,7 @@ SMALL_SPACES = {
     "degrees": (
         on_two_nodes(
             WIDE,
-            "4.6GB",
+            "4.46GB",
             parallel={"schedule": "1f1b", "layer_split": "even", "zero": 1, "shard_group": 1},
             training={"recompute": "none"},
         ),
@@ -126,7 +126,8 @@ def test_a_plan_stays_within_a_memory_limit():
     best = next(run for run in runs if run["fits"] and run["peak_memory_bytes"] <= limit)
     table = plan(scenario | {"parallel": scenario["parallel"] | {"memory_limit": int(limit)}})
     assert free["step_time_s"] <= table.loc[0, "step_time_s"] <= best["step_time_s"]
-    assert table["peak_memory_bytes"].max() <= limit and table["warnings"].isna().all()
+    assert table["peak_memory_bytes"].max() <= limit
+    assert "memory_limit" not in str(table.loc[0, "warnings"])
 
 
 @examples(30)

@@ -126,10 +126,10 @@ def memory_line(summary: Summary) -> Line:
     """Say whether the job fits, with what it needs and what there is."""
     if summary.get("abort") and summary["fits"]:
         return Line("Memory", f"peak {format_bytes(summary['peak_memory_bytes'])} until the abort")
-    words, text = verdict_words(summary), f": {memory_needs(summary)}"
+    words, text = verdict_words(summary), memory_needs(summary)
     if summary["memory_verdict"] == "marginal":
-        text = f", and probably {'fits' if summary['fits'] else 'does not fit'}{text}"
-    return Line("Memory", text, words.name, words.tone)
+        text = f"probably {'fits' if summary['fits'] else 'does not fit'}; {text}"
+    return Line("Memory", f": {text}", words.name, words.tone)
 
 
 def _speed(outcome: SimulatedOutcome, summary: Summary, basis: str) -> Iterator[Line]:
