@@ -278,15 +278,14 @@ def test_the_command_writes_a_winner_that_runs(tmp_path, capsys):
 
 @pytest.mark.parametrize(("preset", "is_written"), [("llama3.1-8b", True), ("gemma2-9b", False)])
 def test_no_launch_of_another_model_is_written(tmp_path, capsys, preset, is_written):
-    from simulator.cli.plan import _write_launch
+    from simulator.cli.plan import _launch
 
     winner = {
         "model": {"preset": preset, "layers": 2},
         "cluster": {"preset": "dgx-h100", "gpus": 1},
         "batch": {"global": 1, "seq_len": 1024},
     }
-    assert _write_launch(winner, tmp_path) == ["launch.sh"] * is_written
-    assert (tmp_path / "launch.sh").exists() == is_written
+    assert list(_launch(winner, tmp_path)) == ["launch.sh"] * is_written
     assert ("another model" in capsys.readouterr().err) != is_written
 
 
