@@ -48,7 +48,10 @@ def passing_gradients(schedule: RankSchedule) -> Passing:
             until = backwards[0][0] - 1 if job.recompute == "full" and not layer.is_end else slot
             async_ops.append(AsyncOp(Op(name="cast weights", takes=copies), START))
             async_ops.append(AsyncOp(Op(name="free cast weights", frees=copies), until))
-        async_ops.append(AsyncOp(Op(name="gradient", takes=gradients), slot))
+        # The head's backward, which comes first, already makes a tied table's gradient.
+        is_tied = layer.is_end and job.model.tied_embeddings and job.mesh.pp == 1
+        made_at = backwards[0][0] if is_tied else slot
+        async_ops.append(AsyncOp(Op(name="gradient", takes=gradients), made_at))
         ops = [op for each in update_of(layer) for op in each] if job.optimizer_in_backward else []
         if ops and slot + lag < schedule.end and all(op.stream == MAIN for op in ops):
             ops.append(Op(name="free gradient", frees=gradients))
