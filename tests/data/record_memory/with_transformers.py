@@ -38,13 +38,14 @@ def build(job, mesh):
     """The model, its layers, its last norm and head, and a function from tokens to the loss."""
     training = job["training"]
     mixed = training["master_dtype"] == "fp32"
+    base = training["lora"].get("base") if "lora" in training else "fp32"
     config = hf.AutoConfig.for_model(**PRESETS[job["model"]["preset"]])
     config.num_hidden_layers, config.use_cache = job["model"]["layers"], False
     config.attn_pdrop = config.resid_pdrop = config.embd_pdrop = 0.0  # GPT-2's
     with no_init_weights():
         model = hf.AutoModelForCausalLM.from_config(
             config,
-            dtype=torch.float32 if mixed and "lora" not in training else torch.bfloat16,
+            dtype=torch.float32 if mixed and base == "fp32" else torch.bfloat16,
             attn_implementation="eager" if training.get("attention") == "unfused" else "unmasked",
         )
     model.tie_weights()
