@@ -19,7 +19,8 @@ from simulator.scenario.read.source import load
 from simulator.scenario.resolve.setup import prepare
 from simulator.studies.plan.bounds import work
 from simulator.studies.plan.bounds.programs import program_bounds
-from simulator.studies.plan.space import KEYS, space_of
+from simulator.studies.plan.search import Search
+from simulator.studies.plan.space import KEYS, MESH_KEYS, space_of
 from simulator.studies.plan.tree import Tree
 
 DAY_S = 86_400
@@ -305,3 +306,14 @@ def test_bad_input_is_refused_by_name(overrides, options, key):
     with pytest.raises(simulator.ScenarioError) as caught:
         plan(classroom(), overrides, **options)
     assert [problem.key for problem in caught.value.problems] == [key]
+
+
+@pytest.mark.parametrize(("gain", "ep"), [(1.05, 64), (1.2, 128)])
+def test_experts_leave_a_rack_only_for_a_clear_gain(gain, ep):
+    cluster = {"preset": "gb300-nvl72", "gpus": 128}
+    job = {"model": "qwen3-30b-a3b", "cluster": cluster, "batch": {"global": 128, "seq_len": 512}}
+    search = Search(Tree(space_of(load(job))), {})
+    for degree, time_s in ((64, gain), (128, 1)):
+        figures = {"step_time_s": time_s, "peak_memory_bytes": 1, "memory_verdict": "fits"}
+        search.add(search.found_of(dict(zip(MESH_KEYS, (1, 1, 1, degree))), figures))
+    assert search.best.overrides["parallel.ep"] == ep

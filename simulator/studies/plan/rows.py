@@ -8,7 +8,7 @@ from simulator.outcome.trust.ranking import too_close
 from simulator.outcome.trust.traits import traits_of
 from simulator.scenario.resolve.setup import prepare
 from simulator.studies.plan.costs import whole_run
-from simulator.studies.plan.search import Found, key_of, ranking
+from simulator.studies.plan.search import RACK_GAIN, Found, key_of, ranking
 from simulator.studies.plan.sizes import MOST_GPUS
 from simulator.studies.plan.space import KEYS
 from simulator.studies.plan.study import Plan
@@ -75,6 +75,7 @@ def layout_of(plan: Plan, found: Found) -> Row:
 
 def _row(plan: Plan, found: Found) -> Row:
     search, best = plan.search, plan.best[0] if plan.best else None
+    quickest_s = [each.time_s for each in search.best_of.values()]
     row = layout_of(plan, found) | figures_of(found.summary)
     return (
         row
@@ -88,7 +89,7 @@ def _row(plan: Plan, found: Found) -> Row:
             "framework_cost": _limit_cost(plan, found),
             "why": _why(found, best) if best else None,
             "proven": found is best and search.proven,
-            "lower_bound_s": search.bound_s if best else None,
+            "lower_bound_s": min(search.bound_s, *quickest_s) if best else None,
             "simulated": len(search.found),
             "fewest_gpus": plan.size.gpus if plan.size else None,
         }
@@ -109,6 +110,8 @@ def _plain(value: Any) -> Any:
 def _why(found: Found, best: Found) -> str:
     if found is best:
         return " ".join(found.summary["explanation"])
+    if found.crosses_racks and found.time_s < best.time_s:
+        return f"Its experts cross racks for a gain of under {RACK_GAIN:.0%}, which is too unsure."
     ours, theirs = found.summary["breakdown_s"], best.summary["breakdown_s"]
     changes = sorted(((ours[name] - theirs[name], _CAUSES[name]) for name in ours), reverse=True)
     least_s = _NOTABLE * best.time_s

@@ -25,6 +25,8 @@ from simulator.studies.workers import Failure, finished
 Result = Row | tuple[float, int] | Failure  # a summary, or bounds that rule the layout out
 _GRAPHS, _NOTABLE_WAIT = "training.cuda_graphs", 0.002  # the wait is a share of the step
 _TIME_RISE, _MEMORY_RISE = 0.04, 0.1  # guesses, for each level of the tree
+# What experts must gain by leaving an NVLink rack. It is about our error on mixtures of experts.
+RACK_GAIN = 0.1
 
 
 class Limits(NamedTuple):
@@ -79,6 +81,12 @@ class Found:
 
     overrides: Overrides
     summary: Row
+    crosses_racks: bool = False  # its experts' all-to-alls do, though the plan could avoid that
+
+    @property
+    def ranked_s(self) -> float:
+        """The time by which it is compared with other layouts."""
+        return self.time_s * (1 + RACK_GAIN * self.crosses_racks)
 
     @property
     def time_s(self) -> float:
@@ -136,11 +144,11 @@ class Search:
 
     @property
     def best_s(self) -> float:
-        return min((each.time_s for each in self.best_of.values()), default=inf)
+        return min((each.ranked_s for each in self.best_of.values()), default=inf)
 
     @property
     def bound_s(self) -> float:
-        """No layout that fits is quicker than this."""
+        """No layout that fits is ranked as quicker than this."""
         usable = self.tree.space.limit_bytes
         doubts = [*self.unopened, *(leaf for leaf, why in self.failures if not why.refused)]
         return min([self.best_s, *(b.time_s for b in doubts if b.memory_bytes <= usable)])
@@ -222,10 +230,15 @@ class Search:
         elif result["status"] != "ok":
             self.failures.append((leaf, Failure(result["abort"]["reason"], refused=True)))
         else:
-            self.add(Found(leaf.overrides, result))
+            self.add(self.found_of(leaf.overrides, result))
         self.answered.add(key)
         self.changes += 1
         self.unopened.pop(leaf, None)  # last, so that Ctrl-C never loses a layout from the proof
+
+    def found_of(self, overrides: Overrides, summary: Row) -> Found:
+        space = self.tree.space
+        is_choice = space.node_gpus < space.domain_gpus and "parallel.ep" not in space.fixed
+        return Found(overrides, summary, is_choice and overrides["parallel.ep"] > space.domain_gpus)
 
     def add(self, found: Found) -> None:
         self.found.append(found)
@@ -286,4 +299,4 @@ def key_of(overrides: Overrides) -> str:
 
 def ranking(found: Found) -> tuple[float, int]:
     """The key that sorts layouts: the quickest first, and then the one with less memory."""
-    return found.time_s, found.memory_bytes
+    return found.ranked_s, found.memory_bytes

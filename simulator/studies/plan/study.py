@@ -161,7 +161,7 @@ def _search_order(search: Search, progress: Progress) -> None:
             overrides = overrides | {"parallel.memory_limit": limit}
         overrides = overrides | {"parallel.schedule": AUTO, "parallel.virtual_stages": None}
         outcome = simulate(prepare(search.scenario(overrides)), progress=progress)
-        search.add(Found(overrides, summary_of(outcome)))
+        search.add(search.found_of(overrides, summary_of(outcome)))
 
 
 def _writing_s(space: Space, request: Request, simulation_s: float) -> float:
@@ -188,7 +188,7 @@ def _goals(search: Search, top: int, end_s: float, may_end_early: bool = False) 
         return (1 - share) * time.monotonic() + share * end_s
 
     def runner_up(overrides: Overrides) -> Limits:
-        times_s = sorted(each.time_s for each in search.best_of.values())
+        times_s = sorted(each.ranked_s for each in search.best_of.values())
         rival = search.best_of.get(degrees_of(overrides))
         return Limits(
             _NEAR * min([*times_s[top - 1 : top], rival.time_s if rival else inf]), usable
