@@ -38,6 +38,7 @@ class Sharding:
     fp32_reduction_under_cp: bool = False
     # Data parallelism with sharded weights
     fsdp_from_stage: int = 3  # from this ZeRO stage on, weights are gathered layer by layer
+    only_fsdp: bool = False  # stage 3 is the default, and stage 0 is FSDP in groups of one rank
     keeps_root_gathered: bool = False  # the head, from its forward until its backward
     separate_ends: bool = False  # the embedding is a unit of its own, and not part of the root
     defers_in_pipeline: bool = False  # in a pipeline it reduces and reshards once a step
@@ -55,6 +56,10 @@ class Sharding:
     cpu_optimizer: bool = False  # an offloaded optimizer runs on the CPU, not on the GPU in pieces
     offloads_gradients: bool = False  # their shards then go to the host as they are reduced
     fused_optimizer: bool = True  # if not, Adam runs as foreach kernels
+
+    @property
+    def default_stage(self) -> int:
+        return 3 if self.only_fsdp else 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +85,12 @@ class Layers:
     recasts: bool = False  # quantized GEMMs save their 16-bit operands, and cast them at each use
     repeats_kv_when_unfused: bool = False  # unfused attention does, and has an fp32 softmax
     spells_out_gelu: bool = False  # GELU's tanh form runs as separate kernels
+    counts_on_gpu: bool = False  # without ep, the host need not read the experts' token counts
+    fp32_expert_outputs: bool = True  # eager code saves them so, for the router's gradient
+    remakes_expert_gates: bool = False  # recomputing their activation reruns the GEMM before it
+    captures_step: bool = False  # in a CUDA graph, by default, wherever there is no ep
+    recompute_modules: frozenset[str] = frozenset({"attention"})  # the default of that key
+    compiles_chunks: bool = False  # each piece of a chunked loss is fused
     fp32_adapters: bool = False  # each LoRA adapter casts, and saves, its own copy of its input
     stacks_experts: bool = False  # in one tensor, which bitsandbytes leaves unquantized
     # The dtype in which a model arrives, if the job does not build it: its checkpoint's, or fp32.

@@ -86,6 +86,10 @@ def _reduce_dtype(known: Any) -> str:
     return "fp32" if in_fp32 else str(known.grad_dtype)
 
 
+def _cuda_graphs(known: Any) -> frozenset[str]:
+    return frozenset(["step"] * (known.framework.layers.captures_step and known.mesh.ep == 1))
+
+
 def _moment_dtype(known: Any) -> str:
     return activation_dtype_of(known.precision) if known.master_dtype == "none" else "fp32"
 
@@ -194,8 +198,8 @@ class Training:
         choices=("norm", "rotary", "experts", "optimizer"),
     )
     cuda_graphs: frozenset[str] = key(
-        frozenset(),
-        "what is replayed from CUDA graphs",
+        _cuda_graphs,
+        "what is replayed from CUDA graphs (none; under torchtitan without ep, step)",
         choices=("attention", "mlp", "router", "mamba", "step"),
         applies=(when.SHAPE, _LAUNCHED),
     )
@@ -216,8 +220,8 @@ class Training:
         applies=(_SHAPE_TO_SELECT,),
     )
     recompute_modules: frozenset[str] = key(
-        frozenset({"attention"}),
-        "what `selective` recomputes",
+        lambda known: known.framework.layers.recompute_modules,
+        "what `selective` recomputes (attention; under torchtitan, norm and activation)",
         choices=("attention", "norm", "activation", "mla", "mlp", "moe", "shared_experts"),
         applies=(when.SELECTIVE, when.quiet(when.SHAPE)),
     )

@@ -1,4 +1,4 @@
-"""torchtitan, on PyTorch's FSDP2 and pipelining. Its kernels are 0.2.2's, its limits 0.4.0's."""
+"""torchtitan 0.5, on PyTorch's FSDP2 and pipelining, as its own recipes set it up."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -27,12 +27,20 @@ TORCHTITAN = replace(
     name="torchtitan",
     layers=replace(
         PYTORCH.layers,
-        # Its published runs predate the fused RMSNorm of PyTorch 2.9; `fusions: [norm]` gives that.
-        fusions=frozenset(),
-        loss="plain",
+        fused_projections=True,
+        fusions=frozenset({"norm", "rotary", "activation"}),  # the last two are compiled regions
+        counts_on_gpu=True,
+        fp32_expert_outputs=False,
+        captures_step=True,
+        # Its default policy saves the outputs of GEMMs and attention, and computes the rest again.
+        recompute="selective",
+        recompute_modules=frozenset({"norm", "activation"}),
+        remakes_expert_gates=True,
+        loss="chunked",
         chunks_head=True,
+        compiles_chunks=True,
     ),
-    sharding=FSDP,
+    sharding=replace(FSDP, only_fsdp=True),
 )
 
 IN_EVERY_RELEASE: Values = {
@@ -51,7 +59,6 @@ _NATIVE: Values = {
     "parallel.cp_style": ("all-gather", "ulysses"),
     "training.precision": ("mxfp8", "nvfp4"),
     "training.lora": SOME,
-    "training.compile": YES,
     "training.cuda_graphs": ("step",),
     "training.loss": ("fused", "chunked"),
     "training.recompute": ("selective",),
@@ -60,18 +67,17 @@ _NATIVE: Values = {
     "training.dispatcher": ("deepep", "hybridep"),
 }
 _PLUG_INS: dict[str, Values] = {
-    "release 0.2": {
+    "torchtitan-0.2": {
         "parallel.expert_tp": SOME,
         "parallel.cp_style": ("ring",),
         "training.precision": ("fp8",),
         "training.fp8_scaling": ("row",),
         "training.fp8_gather": YES,
+        "training.compile": YES,
         "training.recompute": ("per-op",),
         "training.recompute_layers": SOME,
     }
 }
-# Its default policy saves the outputs of GEMMs and attention, and computes the rest again.
-DEFAULT_REMAT = frozenset({"norm", "activation"})
 
 
 def _layout_rules(job: Job, schedule: str | None) -> Iterator[Rule]:
@@ -85,11 +91,12 @@ def _layout_rules(job: Job, schedule: str | None) -> Iterator[Rule]:
     yield "parallel.pp", has_mtp, "cannot pipeline multi-token prediction", "use pp 1"
     if model.uses("attention"):
         keys, is_ulysses = model.keys, mesh.cp > 1 and job.cp_style == "ulysses"
-        heads = keys.get("kv_heads") or keys["heads"]
+        heads, ranks = keys.get("kv_heads") or keys["heads"], mesh.tp * mesh.cp
         cause = f"does not repeat the {heads} key-value heads"
         yield "parallel.tp", heads % mesh.tp, cause, "use a tp that divides them"
-        is_split = is_ulysses and heads % (mesh.tp * mesh.cp)
-        yield "parallel.cp_style", is_split, cause, "use all-gather, or a lower tp × cp"
+        is_split = is_ulysses and heads % ranks and ranks % heads
+        cause = f"cannot share {heads} key-value heads among {ranks} ranks"
+        yield "parallel.cp_style", is_split, cause, "use all-gather"
         has_sinks = is_ulysses and keys.get("attention_sinks")
         yield "parallel.cp_style", has_sinks, "has no Ulysses for attention sinks", "use all-gather"
 
@@ -101,18 +108,24 @@ def _expert_rules(job: Job, schedule: str | None) -> Iterator[Rule]:
     yield "parallel.ep", mesh.ep < mesh.tp, "needs ep to be at least tp", "raise ep, or lower tp"
     if mesh.ep == 1:
         return
+    cause = "captures a step under ep only where HybridEP may drop tokens"
+    is_captured = "step" in job.cuda_graphs and job.dispatcher == "hybridep"
+    yield "training.cuda_graphs", is_captured, cause, "remove it"
     region = _shards(job) * mesh.tp
     cause = f"takes ep from the ranks that share one copy of the weights, here {region}"
     yield "parallel.ep", region % mesh.ep, cause, "use zero 2 or 3, over more ranks"
 
 
 def _training_rules(job: Job, schedule: str | None) -> Iterator[Rule]:
-    is_other = job.recompute == "selective" and job.recompute_modules != DEFAULT_REMAT
-    cause, fix = "selects only the norms and activations", "list those in recompute_modules"
+    usual = TORCHTITAN.layers.recompute_modules
+    is_other = job.recompute == "selective" and job.recompute_modules != usual
+    cause, fix = "selects only the norms and activations", "remove recompute_modules"
     yield "training.recompute", is_other, cause, fix
     is_alone = job.mesh.tp > 1 and "tp" in job.overlap and not job.sequence_parallel
     cause = "overlaps tp only with sequence parallelism"
     yield "training.overlap.tp", is_alone, cause, "turn that on"
+    is_split = job.offload - {"activations"} and job.mesh.tp * job.mesh.cp > 1
+    yield "training.offload", is_split, "cannot offload under tp or cp", "remove it"
 
 
 def _kernel_rules(job: Job, schedule: str | None) -> Iterator[Rule]:
@@ -145,4 +158,4 @@ def _shards(job: Job) -> int:
 
 RULES_OF_EVERY_RELEASE = (_layout_rules, _dtype_rules, pytorch.fsdp_rules)
 _RULES = (*RULES_OF_EVERY_RELEASE, _expert_rules, _training_rules, _kernel_rules)
-STATEMENT = Statement(TORCHTITAN, _NATIVE, _PLUG_INS, _RULES, release="0.4")
+STATEMENT = Statement(TORCHTITAN, _NATIVE, _PLUG_INS, _RULES, release="0.5")

@@ -40,9 +40,8 @@ class Dispatcher(NamedTuple):
         if "routing" in ctx.fusions:
             return sort, _moving(3 * size, 3 * size)
         # Eager code scales each output in fp32, and saves it for the router's gradient.
-        return sort, replace(
-            _moving(8 * size, 15 * size), saved=(Saved("expert outputs", 2 * size),)
-        )
+        saved = Saved("expert outputs", size * (2 if ctx.style.fp32_expert_outputs else 1))
+        return sort, replace(_moving(8 * size, 15 * size), saved=(saved,))
 
 
 def _moving(forward_bytes: float, backward_bytes: float) -> Part:
@@ -64,7 +63,9 @@ def dispatcher_of(ctx: Context, tokens: Tokens) -> Dispatcher:
 
 def reads_counts(ctx: Context) -> bool:
     """Whether the host must read how many tokens each expert gets, to size its buffers."""
-    is_on_gpu = ctx.training.dispatcher == "hybridep" and ctx.mesh.ep > 1
+    is_on_gpu = (
+        ctx.training.dispatcher == "hybridep" if ctx.mesh.ep > 1 else ctx.style.counts_on_gpu
+    )
     return not (ctx.training.capacity_factor or is_on_gpu)
 
 
@@ -72,7 +73,11 @@ def _all_to_all(ctx: Context, tokens: Tokens) -> Dispatcher:
     """Megatron's and torchtitan's: every copy of a token is sent, in 16 bits."""
     size = ctx.hidden_bytes * tokens.top_k * (ctx.training.capacity_factor or 1)
     exchange = Exchange(tokens.load.hot_rank, tokens.load.hot)
-    return Dispatcher(_route(ctx, size), *_exchanges(size, size, exchange))
+    dispatch, combine = _exchanges(size, size, exchange)
+    if ctx.training.recompute == "per-op":  # it keeps what an all-to-all brings, and sends once
+        dispatch = replace(dispatch, kept=(Saved("dispatched", size * tokens.load.own),), rerun=())
+        combine = replace(combine, kept=(Saved("combined", size),), rerun=())
+    return Dispatcher(_route(ctx, size), dispatch, combine)
 
 
 def _all_gather(ctx: Context, tokens: Tokens) -> Dispatcher:

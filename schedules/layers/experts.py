@@ -17,7 +17,7 @@ from schedules.layers.dispatch import Dispatcher, Tokens, dispatcher_of, reads_c
 from schedules.layers.mlp import Mlp, feed_forward, first_projections
 from schedules.layers.pointwise import activation
 from schedules.layers.projection import linear, on_every_tp_rank
-from schedules.layers.recompute import as_module
+from schedules.layers.recompute import as_module, with_input_remade
 from schedules.layers.sublayer import Division, Sublayer, beyond_the_model
 from schedules.parts import Part, Saved, collective, elementwise, with_weights
 
@@ -223,6 +223,8 @@ class Experts(Sublayer):
         activate = activation(ctx, self.name, tokens, width)
         if "experts" in ctx.fusions:  # it runs inside the GEMMs
             activate = Part(saved=activate.saved)
+        if ctx.style.remakes_expert_gates:
+            activate = with_input_remade(ctx, activate, first)
         return [
             Part(gather, scatter),
             sort,

@@ -49,7 +49,8 @@ def _fused(ctx: Context) -> Loss:
 
 def _chunked(ctx: Context) -> Loss:
     """The plain loss, on one piece of the microbatch at a time."""
-    plain, chunks, size = _plain(ctx), min(ctx.training.loss_chunks, ctx.tokens), ctx.element_bytes
+    plain = _fused(ctx) if ctx.style.compiles_chunks else _plain(ctx)
+    chunks, size = min(ctx.training.loss_chunks, ctx.tokens), ctx.element_bytes
     saved, piece = (0, plain.peak) if ctx.style.chunks_head else (size, plain.peak - size)
     traffic = plain.forward_traffic, plain.backward_traffic
     return Loss(saved, piece / chunks, piece / chunks, *traffic, chunks, ctx.style.chunks_head)

@@ -29,6 +29,13 @@ def _selective(ctx: Context, part: Part) -> Part:
     return replace(part, input_grad=again + part.input_grad, whole_backward=again + part.backward)
 
 
+def with_input_remade(ctx: Context, part: Part, maker: Part) -> Part:
+    """If this part is recomputed, so is the one that makes its input, which is then not saved."""
+    if not ctx.training.recomputes(part.module):
+        return part
+    return replace(part, saved=(), input_grad=as_recompute(maker.forward) + part.input_grad)
+
+
 def _without_unused_tail(ctx: Context, parts: Sequence[Part]) -> tuple[Part, ...]:
     """A compiler recomputes a layer only as far as the input of the last part that saves any."""
     last = max((n for n, part in enumerate(parts) if part.saved_bytes), default=0)

@@ -1,4 +1,4 @@
-"""A scenario as a script that writes a recipe for torchtitan 0.4.0, and launches it."""
+"""A scenario as a script that writes a recipe for torchtitan 0.5.0, and launches it."""
 
 import json
 import re
@@ -8,28 +8,23 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from schedules.job import Job
-from schedules.models.model import Model
 from schedules.pipelines.actions import ScheduleError
 from schedules.pipelines.pytorch_csv import to_csv
 from schedules.pipelines.registry import orders_of
-from simulator.errors import Problem, ScenarioError, refuse
+from simulator.errors import Problem, refuse
+from simulator.exporters.torchtitan_model import Built, built_by_torchtitan, call
 from simulator.exporters.written import Written
 from simulator.importers.context import comment_line
 from simulator.importers.draft import GAP, leaves
-from simulator.importers.torchtitan.flavors import FLAVORS
+from simulator.importers.torchtitan.flavors import OWN_MODULE
 from simulator.importers.torchtitan.layout import SCHEDULES
 from simulator.importers.torchtitan.training import (
     BESIDE_ROUTER,
     DISPATCHERS,
     LORA_TARGETS,
-    PER_OP_REGIONS,
     REGIONS,
 )
-from simulator.scenario.read.source import Source
-from simulator.scenario.resolve.model import resolve_model
 from simulator.scenario.resolve.setup import Setup
-from simulator.scenario.schema import sections as schema
-from simulator.scenario.schema.fields import validated
 
 MODULE, CSV_FILE = "clustersim_recipe", "clustersim_schedule.csv"
 _NAMES = {ours: theirs for theirs, ours in SCHEDULES.items()}
@@ -40,18 +35,20 @@ _MODULES = {
     "torchtitan.components.data.text_datasets": "DATASETS",
     "torchtitan.components.loss": "ChunkedLossWrapper CrossEntropyLoss",
     "torchtitan.components.optim": "AdamW Optim OptimizersContainer",
-    "torchtitan.config": "DebugConfig TrainingConfig",
+    "torchtitan.config": "DebugConfig PrecisionConfig TrainingConfig",
     "torchtitan.config.parallelism": "ParallelismConfig",
     "torchtitan.config.transform": "AsyncTensorParallelTransform ContextParallelTransform"
-    " LoRATransform MXFP8GroupedLinearConverter MXFP8LinearConverter NVFP4GroupedLinearConverter"
-    " NVFP4LinearConverter TokenDispatcherTransform transform_model_config_",
+    " LoRATransform MXFP8GroupedLinearTransform MXFP8LinearTransform NVFP4GroupedLinearTransform"
+    " NVFP4LinearTransform TokenDispatcherTransform transform_model_config_",
     "torchtitan.distributed.activation_remat": "ActivationRematConfig"
     " DefaultActivationRematConfig FullActivationRematConfig",
     "torchtitan.distributed.context_parallel": "HeadTailCPLoadBalancer",
     _ATTENTION: "FlexInnerAttention MLAAttention SlidingWindowFlexInnerAttention"
-    " VarlenInnerAttention",
+    " SlidingWindowVarlenInnerAttention VarlenInnerAttention",
     f"{_ATTENTION}.cp_attention": "AllGatherKVFlexInnerAttention"
-    " AllGatherKVSlidingWindowFlexInnerAttention UlyssesVarlenInnerAttention",
+    " AllGatherKVSlidingWindowFlexInnerAttention AllGatherKVSlidingWindowVarlenInnerAttention"
+    " AllGatherKVVarlenInnerAttention UlyssesSlidingWindowVarlenInnerAttention"
+    " UlyssesVarlenInnerAttention",
     f"{_ATTENTION}.cp_mla": "AllGatherKVMLAFlexAttention UlyssesMLAAttention",
     "torchtitan.models.common.moe.token_dispatcher": " ".join(DISPATCHERS),
     "torchtitan.trainer": "Trainer",
@@ -63,84 +60,51 @@ def write(setup: Setup, context: dict[str, Any]) -> Written:
     job, unsaid = setup.job, list[Problem]()
     if not job.model.has_shape:
         raise refuse("model.profile", "torchtitan cannot build a model from times", "give a shape")
-    family, flavor, layers = _flavor(job.model)
-    if flavor == GAP:
-        cause = "torchtitan 0.4.0 has no flavor of this shape that is known here"
-        fix = f"add one to torchtitan, and put it in place of {GAP} in the recipe"
+    if not (built := built_by_torchtitan(job.model, job.seq_len)):
+        cause = "is not like Llama, Qwen, Mixtral, DeepSeek-V3 or gpt-oss, which we can write out"
+        fix = f"add it to torchtitan, and put its flavor in place of {GAP} in the recipe"
         unsaid.append(Problem("model", cause, fix))
+        built = Built("qwen3", GAP)
+    if built.module or built.flavor == GAP:
         context = context | dict(leaves(job.model.keys, "model."))
-    elif job.seq_len > (longest := FLAVORS[family][flavor].longest):
-        cause = f"torchtitan refuses over {longest} for {family} {flavor}"
-        unsaid.append(Problem("batch.seq_len", cause, "raise the limit in its MODEL_FLAVORS"))
-    if job.recompute == "per-op":
-        cause = "per-op is 0.2.2's: the recipe saves every second GEMM too, but 0.4.0's are fused"
-        unsaid.append(Problem("training.recompute", cause, "full with training.keep is exact"))
-    if "norm" not in job.fusions and not job.compile:
-        cause = "lacks norm, but 0.4.0 always fuses RMSNorm"
-        if job.model.norm == "rmsnorm":
-            unsaid.append(Problem("training.fusions", cause, "add norm to simulate the launch"))
-        context = context | {"training.fusions": sorted(job.fusions & {"rotary"})}
     pipeline, csv = _pipeline(setup) if job.mesh.pp > 1 else ({}, "")
-    body = "\n".join(_recipe(job, flavor, layers, pipeline))
+    body = "\n".join(_recipe(job, built, pipeline))
     lines = [
         "#!/bin/bash",
-        "# For torchtitan 0.4.0. Run it on every node. The tokenizer and data are yours to set.",
+        "# For torchtitan 0.5.0. Run it on every node. The tokenizer and data are yours to set.",
         comment_line(context),
         "set -e",
         *([f"cat > {CSV_FILE} <<'CSV'", csv + "CSV"] if csv else []),
+        *([f"cat > {OWN_MODULE}.py <<'MODEL'", built.module + "MODEL"] if built.module else []),
         f"cat > {MODULE}.py <<'RECIPE'",
-        *_imports(body, family),
+        *_imports(body, OWN_MODULE if built.module else f"torchtitan.models.{built.family}"),
         f"\n\n{body}\nRECIPE",
         _torchrun(setup),
     ]
-    return Written("\n".join(lines) + "\n", unsaid)
-
-
-def _flavor(model: Model) -> tuple[str, str, int | None]:
-    """The family, its flavor, and how many of its layers to keep if not all."""
-
-    def shape(each: Model) -> dict[str, Any]:
-        keys = dict(leaves(each.keys, ""))
-        for name in ("dense_layers", "full_attention_layers"):
-            keys[name] = [layer for layer in keys.get(name, ()) if layer < model.layers]
-        idle = {"layers", "mtp_layers", "routing.skew", "routing.spread"}
-        idle |= set() if each.uses("mlp") else {"ffn_hidden"}
-        return {key: value for key, value in keys.items() if key not in idle and value}
-
-    wanted, found = shape(model), []
-    for family, flavors in FLAVORS.items():
-        for name, flavor in flavors.items():
-            with suppress(ScenarioError):
-                built = resolve_model(validated(schema.Model, dict(flavor.keys)), Source(), [])
-                has_mtp = family == "deepseek_v3" or not model.mtp_layers
-                if flavor.longest and has_mtp and shape(built) == wanted:
-                    found.append((built.layers - model.layers, family, name))
-    for spare, family, name in sorted(found):
-        if spare >= 0:
-            return family, name, model.layers if spare else None
-    return (
-        "deepseek_v3" if model.uses("mla") else "qwen3" if model.uses("experts") else "llama3",
-        GAP,
-        None,
+    borrowed = (
+        f"in {OWN_MODULE}.py, the RoPE base, norm epsilon and any router's function, scale and"
+        f" balancing loss, which are those of {built.family} {built.flavor}"
     )
+    return Written("\n".join(lines) + "\n", unsaid, [borrowed] * bool(built.module))
 
 
-def _call(name: str, arguments: dict[str, Any], depth: int) -> str:
-    """A call with an argument on each line. The values are Python already, and None is left out."""
-    pad = "    " * depth
-    lines = [f"{pad}    {key}={value},\n" for key, value in arguments.items() if value is not None]
-    return f"{name}(\n{''.join(lines)}{pad})"
+def _backend(job: Job) -> str:
+    """Only FlexAttention gathers latent keys, or trains attention sinks without FA4."""
+    is_gathered = job.mesh.cp > 1 and job.cp_style != "ulysses"
+    is_flex = job.model.keys.get("attention_sinks") or (is_gathered and job.model.uses("mla"))
+    return "Flex" if is_flex else "Varlen"
 
 
-def _recipe(job: Job, flavor: str, layers: int | None, pipeline: dict[str, Any]) -> Iterator[str]:
+def _recipe(job: Job, built: Built, pipeline: dict[str, Any]) -> Iterator[str]:
     mesh, is_gathered = job.mesh, job.mesh.cp > 1 and job.cp_style != "ulysses"
-    shards = mesh.shards(False) // mesh.cp if job.zero else 1
-    shards = shards if shards and mesh.dp % shards == 0 else mesh.dp
+    shards = max(1, mesh.shards(False) // mesh.cp)
+    shards = shards if mesh.dp % shards == 0 else mesh.dp
     copies = mesh.dp // shards
     parallelism = {
         "data_parallel_replicate_degree": copies,
-        "data_parallel_shard_degree": -1 if job.zero and mesh.dp == 1 else shards,
+        "data_parallel_shard_degree": shards,
         "fsdp_reshard_after_forward": '"never"' if job.zero in (1, 2) else None,
+        "fsdp_enable_cpu_offloading": _offloads(job) or None,
         "tensor_parallel_degree": mesh.tp,
         "enable_sequence_parallel": job.sequence_parallel if mesh.tp > 1 else None,
         "context_parallel_degree": mesh.cp,
@@ -152,45 +116,47 @@ def _recipe(job: Job, flavor: str, layers: int | None, pipeline: dict[str, Any])
         **pipeline,
     }
     model = {
-        "flavor": f'"{flavor}"',
+        "flavor": None if built.module else f'"{built.flavor}"',
         "seq_len": job.seq_len,
         "parallelism": "parallelism",
-        "attn_backend": '"flex"' if is_gathered else None,
+        "attn_backend": '"flex"' if _backend(job) == "Flex" else None,
         "num_mtp_layers": job.model.mtp_layers or None,
-        "converters": _converters(job),
     }
     yield "def job() -> Trainer.Config:"
-    yield f"    parallelism = {_call('ParallelismConfig', parallelism, 1)}"
-    yield f"    model = {_call('build_model_config', model, 1)}"
-    if layers:
-        yield f"    model.layers = model.layers[:{layers}]"
-    regions = ["loss"] * (job.loss != "plain") + ["fused_binary_activation"] * job.compile
-    regions += ["rope"] * job.fuses("rotary")
-    yield f"    model.local_compile_regions = {json.dumps(regions)}"
+    yield f"    parallelism = {call('ParallelismConfig', parallelism, 1)}"
+    yield f"    model = {call('build_model_config', model, 1)}"
+    if built.layers:
+        yield f"    model.layers = model.layers[:{built.layers}]"
+    if job.loss == "plain":
+        yield '    model.local_compile.regions = ["fused_binary_activation", "rope"]'
     # The config checks itself when it is made, and cp needs its kernels in place by then.
     if transforms := list(_transforms(job)):
         yield "    transforms = ["
         yield from (f"        {each}," for each in transforms)
         yield "    ]"
         yield "    model = transform_model_config_(model, transforms)"
-    yield f"    return {_call('Trainer.Config', _trainer(job), 1)}"
+    yield f"    return {call('Trainer.Config', _trainer(job), 1)}"
+
+
+def _offloads(job: Job) -> bool:
+    return bool(job.offload - {"activations"})
 
 
 def _trainer(job: Job) -> dict[str, Any]:
-    tokens, offloads = job.micro * job.seq_len, bool(job.offload - {"activations"})
+    tokens, offloads = job.micro * job.seq_len, _offloads(job)
     training = {
-        "max_context_length": job.seq_len,
         "num_tokens_per_microbatch_per_dp_rank": tokens,
         "num_tokens_per_train_step": tokens * job.microbatches * job.mesh.dp,
+        "disable_accelerator_graphs": "step" not in job.cuda_graphs or job.mesh.ep > 1,
+    }
+    precision = {
         "dtype": '"bfloat16"' if job.master_dtype == "none" else None,
-        "mixed_precision_param": '"float32"' if job.activation_dtype == "fp32" else None,
-        "mixed_precision_reduce": '"float32"' if job.reduce_dtype == "fp32" else '"bfloat16"',
-        "enable_cpu_offload": offloads or None,
-        "disable_cuda_graphs": "step" not in job.cuda_graphs or job.mesh.ep > 1,
+        "param_dtype": '"float32"' if job.activation_dtype == "fp32" else None,
+        "reduce_dtype": '"float32"' if job.reduce_dtype == "fp32" else '"bfloat16"',
     }
     loss = f"CrossEntropyLoss.Config(global_vocab_size={job.model.vocab})"
     if job.loss in ("chunked", "fused-linear"):
-        loss = _call(
+        loss = call(
             "ChunkedLossWrapper.Config", {"num_chunks": job.loss_chunks, "loss_fn": loss}, 2
         )
     moments = ', moment_dtype="bfloat16"' * (job.moment_dtype != "fp32")
@@ -203,46 +169,32 @@ def _trainer(job: Job) -> dict[str, Any]:
     return {
         "model": "model",
         "parallelism": "parallelism",
-        "training": _call("TrainingConfig", training, 2),
+        "training": call("TrainingConfig", training, 2),
+        "precision": call("PrecisionConfig", precision, 2),
         "activation_remat": _remat(job),
         "loss": loss,
-        "optim": _call("Optim.Config", {"optimizer": optimizer}, 2),
+        "optim": call("Optim.Config", {"optimizer": optimizer}, 2),
         "debug": 'DebugConfig(distinct_seed_mesh_axes=["pp", "dp_shard"])' if offloads else None,
         "hf_assets_path": '"./assets/hf/tokenizer"',
-        "dataloader": _call("GrainDataLoader.Config", data, 2),
+        "dataloader": call("GrainDataLoader.Config", data, 2),
     }
 
 
 def _remat(job: Job) -> str:
-    if job.recompute in ("none", "selective"):
+    if job.recompute != "full":
         return "None" if job.recompute == "none" else "DefaultActivationRematConfig()"
-    kept = [region for region, names in REGIONS.items() if job.keep & set(names)]
-    if saved := PER_OP_REGIONS if job.recompute == "per-op" else kept:
-        return _call("ActivationRematConfig", {"save_regions": json.dumps(saved)}, 2)
+    if saved := [region for region, names in REGIONS.items() if job.keep & set(names)]:
+        return call("ActivationRematConfig", {"save_regions": json.dumps(saved)}, 2)
     return "FullActivationRematConfig()"
-
-
-def _converters(job: Job) -> str | None:
-    if job.precision not in ("mxfp8", "nvfp4"):
-        return None
-    kind = job.precision.upper()
-    if not job.model.uses("experts"):
-        return f'[{kind}LinearConverter.Config(fqns=["layers."])]'
-    fqns = json.dumps(BESIDE_ROUTER)
-    return f"[{kind}LinearConverter.Config(fqns={fqns}), {kind}GroupedLinearConverter.Config()]"
 
 
 def _transforms(job: Job) -> Iterator[str]:
     mesh, keys = job.mesh, job.model.keys
     if mesh.cp > 1:
-        is_ulysses = job.cp_style == "ulysses"
-        kernels = ["FlexInnerAttention: AllGatherKVFlexInnerAttention"]
-        if is_ulysses:
-            kernels = ["VarlenInnerAttention: UlyssesVarlenInnerAttention"]
-        elif keys.get("sliding_window"):
-            kernels += [
-                "SlidingWindowFlexInnerAttention: AllGatherKVSlidingWindowFlexInnerAttention"
-            ]
+        is_ulysses = job.cp_style == "ulysses" and _backend(job) == "Varlen"
+        masks = ["", "SlidingWindow"] if keys.get("sliding_window") else [""]
+        plain = [f"{mask}{_backend(job)}InnerAttention" for mask in masks]
+        kernels = [f"{each}: {'Ulysses' if is_ulysses else 'AllGatherKV'}{each}" for each in plain]
         if job.model.uses("mla"):
             mla = "UlyssesMLAAttention" if is_ulysses else "AllGatherKVMLAFlexAttention"
             kernels = [f"MLAAttention: {mla}"]
@@ -256,6 +208,11 @@ def _transforms(job: Job) -> Iterator[str]:
             theirs = next(name for name, each in DISPATCHERS.items() if each == ours)
             tokens = f"num_max_tokens_per_rank={job.context.own_tokens}"
             yield f"TokenDispatcherTransform(dispatcher={theirs}, {tokens})"
+    if job.precision in ("mxfp8", "nvfp4"):
+        kind, has_experts = job.precision.upper(), job.model.uses("experts")
+        fqns = BESIDE_ROUTER if has_experts else ["layers."]
+        yield f"{kind}LinearTransform(fqns={json.dumps(fqns)})"
+        yield from [f"{kind}GroupedLinearTransform()"] * has_experts
     if job.lora:
         names = [name for name, ours in LORA_TARGETS.items() if job.lora.targets & set(ours)]
         yield f"LoRATransform(rank={job.lora.rank}, target_modules={json.dumps(names)})"
@@ -290,9 +247,9 @@ def _pipeline(setup: Setup) -> tuple[dict[str, Any], str]:
     return settings, csv
 
 
-def _imports(body: str, family: str) -> list[str]:
+def _imports(body: str, model_module: str) -> list[str]:
     words = set(re.findall(r"\w+", body))
-    modules = _MODULES | {f"torchtitan.models.{family}": "build_model_config"}
+    modules = _MODULES | {model_module: "build_model_config"}
     used = {module: [n for n in names.split() if n in words] for module, names in modules.items()}
     return [
         f"from {module} import {', '.join(used[module])}" for module in sorted(used) if used[module]

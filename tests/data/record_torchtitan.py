@@ -1,7 +1,8 @@
-"""Writes torchtitan-launches.jsonl.gz. Needs torchtitan 0.4.0 beside this project, and no GPU.
+"""Writes torchtitan-launches.jsonl.gz. Needs torchtitan 0.5.0 beside this project, and no GPU.
 
 Each random job's exported script is run by bash, with a `torchrun` that only prints its arguments.
 torchtitan then loads and checks the recipe, and PyTorch builds the schedule on stub stages.
+It also records the defaults, what its own recipes resolve to, and the models that exports build.
 """
 
 import gzip
@@ -14,10 +15,10 @@ import re
 import subprocess
 import sys
 import tempfile
-from contextlib import chdir, suppress
+from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
 from random import Random
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import torch
 from torch.distributed import pipelining
@@ -26,13 +27,15 @@ from torch.distributed.pipelining import schedules
 from simulator.errors import ScenarioError
 from simulator.exporters.export import launch_of
 from simulator.exporters.torchtitan import MODULE
-from simulator.importers.torchtitan.flavors import FLAVORS
+from simulator.importers.torchtitan.flavors import FLAVORS, OWN_MODULE
+from simulator.scenario.huggingface.presets import presets
 from simulator.scenario.resolve.setup import prepare
 
 # torchtitan imports these from a PyTorch nightly, for Dist-MoE, which no export uses.
 for missing in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):
     vars(pipelining).setdefault(missing, object)
 
+from torchtitan.config.format import format_config  # noqa: E402
 from torchtitan.config.loader import ConfigLoader  # noqa: E402
 from torchtitan.config.parallelism import ParallelismConfig  # noqa: E402
 from torchtitan.distributed import pipeline_parallel  # noqa: E402
@@ -42,17 +45,26 @@ from torchtitan.distributed.parallelism_context import (  # noqa: E402
 )
 
 JOBS = 60
-MODELS = ["llama3.1-8b", "llama3.2-1b", "qwen3-8b", "qwen3-30b-a3b", "gpt-oss-20b", "deepseek-v3"]
+RECIPES = {
+    "llama3": ["llama3_8b", "llama3_70b", "llama3_8b_activation_offload"],
+    "qwen3": ["qwen3_14b"],
+    "deepseek_v3": ["deepseek_v3_671b"],
+}
+MODELS = ["llama3.1-8b", "llama3.2-1b", "qwen3-8b", "mistral-7b-v0.1"]
+MODELS += ["qwen3-30b-a3b", "gpt-oss-20b", "deepseek-v3", "glm-4.5-air"]
+RESIZED = [
+    {"preset": "gpt-oss-20b", "experts": 16, "hidden": 1024},
+    {"preset": "kimi-k2", "layers": 4, "mtp_layers": 1},
+]
 NAMED = ["1f1b", "gpipe", "interleaved", "looped-bfs", "zb-h1", "zb-v", "dualpipe-v", "zb-h2"]
 TRAINING = [
-    [{}, {}, {"compile": True}, {"fusions": ["norm", "rotary"]}],
-    [{}, {"loss": "fused"}, {"loss": "chunked", "loss_chunks": 4}],
+    [{}, {"loss": "fused"}, {"loss": "plain"}, {"loss": "chunked", "loss_chunks": 4}],
     [{}, {}, {"grad_dtype": "bf16"}, {"master_dtype": "none"}, {"moment_dtype": "bf16"}],
     [
         {},
         {"recompute": "full"},
         {"recompute": "full", "keep": ["attention", "out"]},
-        {"recompute": "selective", "recompute_modules": ["norm", "activation"]},
+        {"recompute": "none"},
     ],
     [
         *[{}] * 8,
@@ -78,14 +90,14 @@ def random_job(random):
         parallel["cp_style"] = pick(["all-gather", "ulysses"])
     if pp > 1:
         parallel |= {"schedule": pick(NAMED), "layer_split": pick(["even", "ends-lighter"])}
-    if model in MODELS[3:]:
+    if model in MODELS[4:]:
         parallel["ep"] = pick([1, 2, 2, 4])
         if parallel["ep"] > 1:
             training["dispatcher"] = pick(["all-to-all", "deepep", "hybridep"])
             if parallel.get("schedule") == "dualpipe-v":
                 training["overlap"]["ep"] = False
     elif pick([0, 0, 1]):
-        training["cuda_graphs"] = ["step"]
+        training["cuda_graphs"] = []
     micro = pick([1, 2])
     return {
         "model": {"preset": model, "layers": 24 if model == "gpt-oss-20b" else 6},
@@ -124,23 +136,53 @@ def pipeline(config):
     return {"split": split, "orders": orders}
 
 
-def loaded(script):
+def digest(script):
+    return hashlib.sha256(re.sub(r"(?m)^#.*\n", "", script).encode()).hexdigest()
+
+
+@contextmanager
+def launched(script):
+    """The config that torchtitan loads from a script's launch, and its number of ranks."""
     stub = 'torchrun() { printf "%s\\n" "$@"; }\n'
     env = os.environ | {"MASTER_ADDR": "first"}
-    words = subprocess.check_output(["bash", "-c", stub + script], text=True, env=env).split()
-    sys.modules.pop(MODULE, None)
-    importlib.invalidate_caches()
-    config = ConfigLoader().load(words[words.index("torchtitan.train") + 1 :])
-    topology = DistributedTopology(int(words[1]) * int(words[3]))
-    context = ParallelismContext.from_config(config.parallelism, topology, dump_folder=".")
-    found = {
-        "dp": context.dp_replicate * context.dp_shard,
-        "tokens": config.training.num_tokens_per_train_step,
-        "saved": without_sharding(config.to_dict()),
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        words = subprocess.check_output(["bash", "-c", stub + script], text=True, env=env).split()
+        for name in MODULE, OWN_MODULE:
+            sys.modules.pop(name, None)
+        with patch.object(sys, "path", [folder, *sys.path]):
+            config = ConfigLoader().load(words[words.index("torchtitan.train") + 1 :])
+        yield config, int(words[1]) * int(words[3])
+
+
+def loaded(script):
+    with launched(script) as (config, ranks):
+        topology = DistributedTopology(ranks)
+        context = ParallelismContext.from_config(config.parallelism, topology, dump_folder=".")
+        found = {
+            "dp": context.dp_replicate * context.dp_shard,
+            "tokens": config.training.num_tokens_per_train_step,
+            "saved": without_sharding(config.to_dict()),
+            "printed": printed(config),
+        }
+        with suppress(ImportError):  # of DeepEP, which needs a GPU
+            parameters(config.model)  # which runs the checks of each module
+        return found | (pipeline(config) if context.pp > 1 else {})
+
+
+def printed(config):
+    """What `--print-config` prints, less the parts that are long."""
+    table = json.loads(format_config(config))
+    dropped = r"sharding_config|dataloader|param_init\.(?!sinks)"
+    return {key: value for key, value in table.items() if not re.search(dropped, key)}
+
+
+def bare_job(model):
+    return {
+        "model": model,
+        "cluster": {"preset": "dgx-h100", "gpus": 8},
+        "batch": {"global": 8, "seq_len": 2048},
+        "training": {"framework": "torchtitan"},
     }
-    with suppress(ImportError):  # of DeepEP, which needs a GPU
-        parameters(config.model)  # which runs the checks of each module
-    return found | (pipeline(config) if context.pp > 1 else {})
 
 
 def without_sharding(value):
@@ -160,6 +202,20 @@ def records():
             model = module.build_model_config(flavor, parallelism=ParallelismConfig(), seq_len=64)
             longest = module.MODEL_FLAVORS[flavor][1]
             yield {"model": [family, flavor], "parameters": parameters(model), "longest": longest}
+    for family, names in RECIPES.items():
+        module = importlib.import_module(f"torchtitan_recipes.models.{family}")
+        for name in names:
+            yield {"recipe": [module.__name__, name], "printed": printed(getattr(module, name)())}
+    with launched(launch_of(prepare(bare_job("llama3.1-8b")), "torchtitan").text) as (config, _):
+        # Only the loss, the optimizer and the data have no default that can train.
+        needed = {name: getattr(config, name) for name in ("loss", "optim", "dataloader", "model")}
+        yield {"defaults": printed(type(config)(**needed))}
+    for model in [*presets(), *RESIZED]:
+        launch = launch_of(prepare(bare_job(model)), "torchtitan")
+        if not launch.unsaid:
+            with launched(launch.text) as (config, _):
+                count = parameters(config.model)
+            yield {"bare": bare_job(model), "sha256": digest(launch.text), "parameters": count}
     random, count = Random(0), 0
     while count < JOBS:
         try:
@@ -167,15 +223,11 @@ def records():
         except ScenarioError:
             continue
         count += 1
-        code = re.sub(r"(?m)^#.*\n", "", text)
-        record = {"scenario": scenario, "sha256": hashlib.sha256(code.encode()).hexdigest()}
-        with tempfile.TemporaryDirectory() as folder, chdir(folder):
-            sys.path.insert(0, folder)
-            try:
-                record |= loaded(text)
-            except (ValueError, NotImplementedError) as error:
-                record["refused"] = repr(error)
-            sys.path.remove(folder)
+        record = {"scenario": scenario, "sha256": digest(text)}
+        try:
+            record |= loaded(text)
+        except (ValueError, NotImplementedError) as error:
+            record["refused"] = repr(error)
         yield record
 
 

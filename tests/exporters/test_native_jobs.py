@@ -49,8 +49,7 @@ def native_job(name, sharding, seed):
         and value != "auto"
         and (value not in setting.plain or "dtype" in key)
     ]
-    # torchtitan's kernels are still 0.2.2's, and the release that is exported fuses its norms.
-    keys = {"training.fusions": ["norm"]} if name == "torchtitan" else {}
+    keys = {}
     setup = prepare(base, keys)
     for key, value in random.choices(changes, k=40):
         value = [*keys.get(key, []), value] if key.endswith(LISTS) else value

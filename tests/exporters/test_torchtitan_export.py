@@ -1,10 +1,11 @@
-"""Exports to torchtitan, against what 0.4.0 made of them (data/record_torchtitan.py)."""
+"""Exports to torchtitan, against what 0.5.0 made of them (data/record_torchtitan*.py)."""
 
 import gzip
 import hashlib
 import json
 import re
 import subprocess
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -12,7 +13,9 @@ import pytest
 from helpers import summary
 
 from schedules.build.counting import parameters
+from schedules.build.layers import ModelLayers
 from schedules.frameworks.registry import beyond_the_framework
+from simulator.errors import ScenarioError
 from simulator.exporters.export import launch_of
 from simulator.importers.registry import import_launch
 from simulator.importers.torchtitan.flavors import FLAVORS
@@ -25,9 +28,19 @@ BASE = {
     "model": "llama3.1-8b",
     "cluster": {"preset": "dgx-h100", "gpus": 8},
     "batch": {"global": 8, "seq_len": 1024},
-    "parallel": {"zero": 3},
-    "training": {"framework": "torchtitan", "fusions": ["norm"]},
+    "training": {"framework": "torchtitan"},
 }
+STEPS = list(map(json.loads, RECORD.with_name("torchtitan-steps.jsonl").read_text().splitlines()))
+
+
+def assert_was_recorded(text, record):
+    digest = hashlib.sha256(re.sub(r"(?m)^#.*\n", "", text).encode()).hexdigest()
+    assert digest == record["sha256"], "the export changed: run both record_torchtitan scripts"
+
+
+def printed(record):
+    """As the terminal shows it, after torchtitan's first line of log."""
+    return "[titan] 2026-12-01 - INFO - torchtitan version: 0.5.0\n" + json.dumps(record, indent=2)
 
 
 @cache
@@ -52,9 +65,67 @@ def test_flavors_have_the_parameters_that_torchtitan_builds():
 
 def test_exports_are_those_that_torchtitan_checked():
     for number, record in enumerate(JOBS):
-        code = re.sub(r"(?m)^#.*\n", "", exported(number)[1].text)
-        digest = hashlib.sha256(code.encode()).hexdigest()
-        assert digest == record["sha256"], "the export changed: run record_torchtitan.py"
+        assert_was_recorded(exported(number)[1].text, record)
+
+
+def test_a_bare_job_has_no_warning_and_builds_its_own_parameters():
+    records = [each for each in RECORDS if "bare" in each]
+    assert len(records) >= 35
+    for record in records:
+        setup = prepare(record["bare"])
+        assert not [
+            each for each in setup.warnings if each.key.startswith(("training", "parallel"))
+        ]
+        # A model's own count leaves out multi-token prediction, but its stage holds that too.
+        stage = ModelLayers(setup.job).stage(range(setup.job.model.layers), first=True, last=True)
+        held = sum(layer.elements(False) + layer.elements(True) for _, layer in stage)
+        ours = held if setup.job.model.mtp_layers else parameters(setup.job.model)
+        assert ours == pytest.approx(record["parameters"], rel=1e-6)
+    for record in records[::4]:
+        assert_was_recorded(launch_of(prepare(record["bare"]), "torchtitan").text, record)
+
+
+def test_keys_left_out_are_torchtitans_defaults():
+    (defaults,) = (each["defaults"] for each in RECORDS if "defaults" in each)
+    back = import_launch("torchtitan", printed(defaults), "printed", {"cluster.gpus": 8})
+    assert not (back.gaps or back.not_modelled)
+    theirs = prepare(back.scenario).job
+    assert (
+        theirs
+        == prepare(BASE, {"model": back.scenario["model"], "batch": back.scenario["batch"]}).job
+    )
+    assert {"fused_binary_activation", "rope"} <= set(defaults["model.local_compile.regions"])
+    assert defaults["activation_remat.recompute_regions"] == ["*routed_experts.w13.*"]
+
+
+def test_its_own_recipes_import_as_they_resolve():
+    for record in (each for each in RECORDS if "recipe" in each):
+        command = "torchrun -m torchtitan.train --module {} --config {}".format(*record["recipe"])
+        resolved = import_launch(
+            "torchtitan", printed(record["printed"]), "x", {"cluster.gpus": 64}
+        )
+        if "offload" in command:
+            assert any("offload_block_input" in each for each in resolved.not_modelled)
+            with pytest.raises(ScenarioError, match="--print-config"):
+                import_launch("torchtitan", command, "x")
+            continue
+        named = import_launch("torchtitan", command, "x", {"cluster.gpus": 64})
+        ours, theirs = prepare(named.scenario).job, prepare(resolved.scenario).job
+        assert parameters(ours.model) == parameters(theirs.model)
+        assert replace(ours, model=theirs.model) == theirs
+        assert named.not_modelled == resolved.not_modelled == []
+
+
+@pytest.mark.parametrize("record", STEPS, ids=[each["name"] for each in STEPS])
+def test_torchtitan_trains_the_export_and_its_layers_save_what_ours_do(record):
+    setup = prepare(record["scenario"])
+    assert_was_recorded(launch_of(setup, "torchtitan").text, record)
+    first, second, third = record["losses"]
+    assert first > second > third > 0
+    _, layer = ModelLayers(setup.job).stage(range(4), first=True, last=True)[3]
+    is_whole = setup.job.recompute == "full"
+    saved = layer.input_bytes + layer.kept_bytes if is_whole else layer.saved_bytes
+    assert saved == pytest.approx(record["layer_saved_bytes"], rel=0.1)
 
 
 def test_torchtitan_accepts_every_job_that_has_no_warning():
@@ -72,8 +143,7 @@ def test_torchtitan_accepts_every_job_that_has_no_warning():
 
 
 def test_export_then_import_is_the_same_job():
-    unsaid = {n: {each.key for each in exported(n)[1].unsaid} for n in runnable()}
-    said = [number for number, keys in unsaid.items() if keys <= {"training.fusions"}]
+    said = [number for number in runnable() if not exported(number)[1].unsaid]
     assert len(said) >= 0.95 * len(runnable())
     for number in said[::5]:
         back = import_launch("torchtitan", exported(number)[1].text, "any name")
@@ -83,14 +153,15 @@ def test_export_then_import_is_the_same_job():
             assert theirs[key] == pytest.approx(ours[key], rel=1e-9), number
 
 
-def test_the_json_that_torchtitan_saves_imports_as_the_same_job():
-    for number in runnable():
+@pytest.mark.parametrize("form", ["saved", "printed"])
+def test_the_config_that_torchtitan_resolves_imports_as_the_same_job(form):
+    for number in runnable()[form == "saved" :: 2]:
         job = exported(number)[0].job
-        text = json.dumps(JOBS[number]["saved"])
+        text = json.dumps(JOBS[number][form])
         given = {"cluster.gpus": job.mesh.size, "cluster.preset": "dgx-b200"}
         back = import_launch("torchtitan", text, "saved", given)
         if back.gaps:  # which the JSON leaves to the names of classes, or to another file
-            open_keys = {"cp_style", "precision", "schedule", "virtual_stages", "ep"}
+            open_keys = {"schedule", "virtual_stages", "ep", *["cp_style"] * (form == "saved")}
             assert {key.rpartition(".")[2] for key in back.gaps} <= open_keys
             continue
         theirs = prepare(back.scenario).job
@@ -105,11 +176,11 @@ def test_the_json_that_torchtitan_saves_imports_as_the_same_job():
     ("changes", "key"),
     [
         ({"parallel.zero": 1}, "parallel.zero"),
-        ({"parallel.cp": 2}, "parallel.cp_style"),
-        ({"model": "mixtral-8x7b"}, "model"),
+        ({"parallel.cp": 2, "parallel.cp_style": "ring"}, "parallel.cp_style"),
+        ({"model": "gemma2-9b"}, "model"),
         ({"training.precision": "fp8"}, "training.precision"),
         ({"training.recompute": "per-op"}, "training.recompute"),
-        ({"batch.seq_len": 2**18}, "batch.seq_len"),
+        ({"training.compile": True}, "training.compile"),
     ],
 )
 def test_what_cannot_be_said_is_listed(changes, key):
@@ -126,16 +197,6 @@ def test_the_script_writes_an_own_schedule_and_runs_no_text_of_the_user(tmp_path
     back = import_launch("torchtitan", launch.text, "x").scenario
     assert (back["name"], back["parallel"]["schedule"]) == ("a RECIPE $(touch x)", rows)
     assert not launch.unsaid
-
-
-def test_an_eager_norm_is_listed_and_the_bare_recipe_has_a_fused_one():
-    launch = launch_of(prepare(BASE, {"training.fusions": []}), "torchtitan")
-    assert [each.key for each in launch.unsaid] == ["training.fusions"]
-    bare = re.sub(r"(?m)^# clustersim.*", "", launch.text)
-    for text, is_fused in ((launch.text, False), (bare, True)):
-        job = prepare(import_launch("torchtitan", text, "x").scenario).job
-        assert ("norm" in job.fusions) == is_fused
-    assert "fusions" not in launch_of(prepare(BASE), "torchtitan").text
 
 
 @pytest.mark.parametrize("name", ["a b.yaml", "x.YML", "x.toml", "x.json", "x.py"])

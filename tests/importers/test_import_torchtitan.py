@@ -121,20 +121,54 @@ def test_a_recipe_is_read_alone_or_through_its_launch(tmp_path):
 @pytest.mark.parametrize(
     "line",
     [
-        "if big(): config.training.max_context_length = 8",
+        "if big(): config.model.max_context_length = 8",
         "change(config)",
         "other = change(config)",
-        "config.training.max_context_length = open('x', 'w')",
-        "config.training = elsewhere()",
+        "config.model = elsewhere()",
+        "config.model_spec = model_registry('70B')",  # as 0.3 named its model
     ],
 )
-def test_python_that_is_not_followed_leaves_gaps(line):
-    assert "batch.seq_len" in read(RECIPE.format(line))[1].gaps
+def test_a_recipe_that_is_not_followed_is_refused_with_the_way_to_resolve_it(line):
+    with pytest.raises(ScenarioError, match="--print-config"):
+        read(RECIPE.format(line))
+
+
+@pytest.mark.parametrize(
+    ("line", "key"),
+    [
+        ("config.model.max_context_length = open('x', 'w')", "batch.seq_len"),
+        ("config.training = elsewhere()", "batch.micro"),
+        ("config.precision = elsewhere()", "training.precision"),
+        ("config.model.vocab_size = 1000", "model.preset"),
+        ("config.activation_remat = elsewhere()", "training.recompute"),
+    ],
+)
+def test_a_value_that_is_not_followed_is_a_gap(line, key):
+    assert key in read(RECIPE.format(line))[1].gaps
+
+
+def test_each_form_names_its_release():
+    assert read(TOML)[0]["training.framework"] == "torchtitan-0.2"
+    assert read(RECIPE.format(""))[0]["training.framework"] == "torchtitan"
+
+
+def test_an_unset_variable_is_to_be_given():
+    assert any("--var" in each for each in launched("--training.seq_len $LENGTH")[1].unresolved)
 
 
 @pytest.mark.parametrize(
     "text",
-    ["", "ls", "{}", '{"training": ', "[model]\nname =", TOML.replace("4096", "-1"), RECIPE + "("],
+    [
+        "",
+        "ls",
+        "{}",
+        '{"training": ',
+        "[model]\nname =",
+        TOML.replace("4096", "-1"),
+        RECIPE + "(",
+        '{"__class__": "Trainer.Config", "a": 1, "a.b": 2}',
+        '{"__class__": "FluxTrainer.Config"}',
+    ],
 )
 def test_bad_input_is_refused(text):
     with pytest.raises(ScenarioError):

@@ -37,7 +37,7 @@ def test_a_checkpoint_holds_what_is_trained_and_its_optimizers_state(training, s
 
 
 def test_the_terminal_and_the_report_name_how_the_job_trains(tmp_path):
-    training = {"framework": "torchtitan", "precision": "fp8", "compile": True}
+    training = {"framework": "torchtitan-0.2", "precision": "fp8", "compile": True}
     training |= {"lora": LORA, "optimizer": "adam8bit", "dispatcher": "deepep"}
     model = LLAMA | {"experts": 4, "top_k": 2}
     result = simulator.run(ideal(model, 2, training=training, cluster={"preset": "dgx-h100"}, ep=2))

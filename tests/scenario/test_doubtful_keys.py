@@ -14,7 +14,7 @@ JOB = {
     "cluster": {"preset": "dgx-h100", "gpus": 8},
     "batch": {"global": 8, "seq_len": 128},
 }
-TITAN = {"training.framework": "torchtitan", "parallel.zero": 3}
+TITAN = {"training.framework": "torchtitan-0.2", "parallel.zero": 3}
 FP8 = {"training.precision": "fp8"}
 
 

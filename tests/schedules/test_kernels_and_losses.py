@@ -72,7 +72,11 @@ def test_kept_outputs_and_chosen_layers_go_to_the_host():
 def test_compiling_gains_what_torchtitan_measured():
     """16% on Llama 3 8B under per-op recomputation (its benchmarks of December 2024)."""
     scenario = LLAMA_8B | {"model": "llama3.1-8b"}
-    scenario["training"] = {"framework": "torchtitan", "recompute": "per-op", "attention": "flash2"}
+    scenario["training"] = {
+        "framework": "torchtitan-0.2",
+        "recompute": "per-op",
+        "attention": "flash2",
+    }
     eager, compiled = (summary(scenario, {"training.compile": on}) for on in (False, True))
     assert eager["step_time_s"] / compiled["step_time_s"] == pytest.approx(1.16, abs=0.06)
     assert compiled["peak_memory_bytes"] < eager["peak_memory_bytes"]

@@ -10,7 +10,7 @@ TITAN = {
     "cluster": {"preset": "dgx-h100", "gpus": 8},
     "batch": {"global": 16, "micro": 2, "seq_len": 8192},
     "parallel": {"zero": 3},
-    "training": {"framework": "torchtitan", "compile": True, "loss": "fused"},
+    "training": {"framework": "torchtitan-0.2", "compile": True, "loss": "fused"},
 }
 
 

@@ -18,12 +18,12 @@ LOSS_MISSES = {
     # The recording also counts what else is made or freed during the loss, which our figure for
     # the loss leaves out. FSDP gathers and frees weights,
     "transformers llama3.1-8b [28]gpu *": 1.20,
-    "torchtitan llama3.1-8b [28]gpu tp1 1x8192 *": 1.09,
-    "torchtitan llama3.1-8b 8gpu tp2 *": 1.06,
-    "torchtitan llama3.1-8b [28]gpu tp1 1x1024 *": 2.23,
-    "torchtitan qwen3-32b *": 1.26,
-    "torchtitan qwen3-235b-a22b *": 1.19,
-    "torchtitan deepseek-v3 *": 0.25,
+    "torchtitan-0.2 llama3.1-8b [28]gpu tp1 1x8192 *": 1.09,
+    "torchtitan-0.2 llama3.1-8b 8gpu tp2 *": 1.06,
+    "torchtitan-0.2 llama3.1-8b [28]gpu tp1 1x1024 *": 2.23,
+    "torchtitan-0.2 qwen3-32b *": 1.26,
+    "torchtitan-0.2 qwen3-235b-a22b *": 1.19,
+    "torchtitan-0.2 deepseek-v3 *": 0.25,
     # autocast frees its copies of checkpointed layers,
     "transformers * 1gpu * master_dtype=fp32 recompute=full": 1.16,
     # and with few tokens the head's gradient outweighs the logits.
@@ -33,8 +33,8 @@ LOSS_MISSES = {
 PEAK_MISSES = {
     # With three layers of experts and no ep, FSDP's buffers set the peak. Ours hold about seven
     # layers' worth of bf16 weights, and PyTorch's buffers and temporaries about five.
-    "torchtitan qwen3-235b-a22b 8gpu tp1 1x4096 fused": 1.20,
-    "torchtitan deepseek-v3 8gpu tp1 1x4096 fused": 1.235,
+    "torchtitan-0.2 qwen3-235b-a22b 8gpu tp1 1x4096 fused": 1.20,
+    "torchtitan-0.2 deepseek-v3 8gpu tp1 1x4096 fused": 1.235,
 }
 
 
@@ -55,7 +55,7 @@ def setup_of(record):
     """With the fused kernels that the recorded releases have."""
     training = record["scenario"]["training"]
     fusions = ["optimizer"] * (record["adam"] == "fused")
-    fusions += ["norm"] * (training["framework"] == "torchtitan")
+    fusions += ["norm"] * (training["framework"] == "torchtitan-0.2")
     return prepare(record["scenario"], {"training.fusions": fusions})
 
 

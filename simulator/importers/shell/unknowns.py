@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterable
 
 MARK = "\0"  # which no text file holds
-UNSET = " is not set"  # follows a variable's name in the reason why it is unknown
 _MARKED = re.compile("\0([^\0]*)\0")
 
 
@@ -34,7 +33,7 @@ def unknown(why: str) -> str:
 
 def unset(name: object) -> str:
     """Make the placeholder for a variable that the script never sets."""
-    return unknown(Unset(f"${name}{UNSET}"))
+    return unknown(Unset(f"${name} is not set"))
 
 
 def because(why: str, causes: Iterable[str]) -> str:

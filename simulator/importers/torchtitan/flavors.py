@@ -3,9 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+OWN_MODULE = "clustersim_model"  # in which an export builds a model that has no flavor
+MLA_NAMES = {"q_rank": "q_lora_rank", "kv_rank": "kv_lora_rank", "v_dim": "v_head_dim"}
+MLA_NAMES |= {"nope_dim": "qk_nope_head_dim", "rope_dim": "qk_rope_head_dim"}
+
 
 class Flavor(NamedTuple):
-    """A preset with any changes, and the longest context that 0.4.0 builds it for."""
+    """A preset with any changes, and the longest context that 0.5.0 builds it for."""
 
     keys: Mapping[str, Any]
     longest: int  # 0 if only 0.2.2 has it

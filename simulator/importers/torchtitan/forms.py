@@ -10,27 +10,35 @@ from typing import Any
 from simulator.errors import ScenarioError, refuse_file
 from simulator.importers.context import KEY
 from simulator.importers.flags import Launch, read_launch
-from simulator.importers.shell.unknowns import MARK, Unresolved, is_flag, reasons
+from simulator.importers.shell.unknowns import MARK, Unresolved, because, is_flag, reasons
 from simulator.importers.torchtitan.flavors import FLAVORS
 from simulator.importers.torchtitan.recipe import read_recipe, shipped_recipe
-from simulator.importers.torchtitan.saved_model import settings_of_model
-from simulator.importers.torchtitan.settings import Settings, Unknown, flattened, renamed
+from simulator.importers.torchtitan.saved_model import settings_of_model, unfolded
+from simulator.importers.torchtitan.settings import TYPE, Settings, Unknown, flattened, renamed
 from simulator.scenario.read.files import MAX_SCENARIO_BYTES, parse_json, read_text
 
 _SECTIONS = "job|model|model_spec|training|parallelism|activation_checkpoint|optimizer|compile"
 _TOML = re.compile(rf"^[ \t]*+(\[ *({_SECTIONS}) *\]|({_SECTIONS})(\.\w+ *=| *= *\{{))", re.M)
+_PRINTED = re.compile(r'\{\s*+"__class__"')
 _PYTHON = re.compile(r"^(from|import) torchtitan", re.M)
 _TELLING = re.compile(rf"--({_SECTIONS})\.|torchtitan[./]train|\S*run_train\.sh$")
 _HERE_DOCUMENT = re.compile(r"^[^#\n]*?(?<!<)<<-? *+(['\"]?)(\w+)\1", re.M)
 _TARGET = re.compile(r"(?:>|\btee) *+['\"]?([^\s'\"<>|;&]+)")
 _OPTION = re.compile(r"--([a-z][\w-]*+(?:\.[\w-]++)++)(?:=(.*))?", re.S)
-_HINT = "give torchtitan's TOML, its saved JSON, a recipe, or the script that launches it"
+_HINT = "give what torchtitan's --print-config prints, its TOML, a recipe, or its launch script"
+RESOLVE = (
+    "import what `python -m torchtitan.train --module MODULE --config NAME --print-config` prints;"
+    " before 0.5, the JSON that debug.save_config_file saves"
+)
 
 
 def read_any(
     text: str, source: str, variables: Mapping[str, str]
 ) -> tuple[Settings, Launch | None]:
     """The settings in a text, and its launch if it is a script or a command line."""
+    if printed := _PRINTED.search(text):  # which follows a few lines of the log
+        table = parse_json("".join(text[printed.start() :].partition("\n}")[:2]), source)
+        return _from_json(unfolded(table, source), source), None
     if re.match(r'\s*+\{\s*+["}]', text):
         return _from_json(parse_json(text, source), source), None
     if len(text) > MAX_SCENARIO_BYTES:
@@ -98,6 +106,9 @@ def _from_toml(text: str, source: str) -> Settings:
 
 def _from_json(data: dict[str, Any], source: str) -> Settings:
     data.pop(KEY, None)
+    if (kind := data.get(TYPE, "Trainer")) != "Trainer":
+        cause = f"is the config of a {str(kind)[:60]}, which is not simulated"
+        raise refuse_file(source, cause, "give that of torchtitan's Trainer")
     if not data.keys() & {"training", "parallelism", "model_spec", "job"}:
         raise refuse_file(source, "holds no torchtitan settings", _HINT)
     model, spec = data.get("model"), data.pop("model_spec", None)
@@ -106,9 +117,12 @@ def _from_json(data: dict[str, Any], source: str) -> Settings:
             key: spec.get(key) or Unknown("is not given") for key in ("name", "flavor")
         }
         return Settings(source, flattened(data, source), "between")
-    if isinstance(model, dict) and "layers" in model:
-        data |= settings_of_model(model)
-        return Settings(source, flattened(data, source), "current")
+    if (
+        isinstance(model, dict)
+        and not model.keys() & {"name", "flavor"}
+        and "activation_remat" in data
+    ):
+        return Settings(source, flattened(data | settings_of_model(model), source), "current")
     return Settings(source, flattened(data, source), "toml")
 
 
@@ -116,7 +130,7 @@ def _from_recipe(text: str | None, function: str | None, source: str) -> Setting
     try:
         table = read_recipe(text, source, function) if text else shipped_recipe(function or "")
     except Unresolved as why:
-        return Settings(source, {}, "current", str(why))
+        raise refuse_file(source, str(why), RESOLVE) from None
     return Settings(source, flattened(table, source), "current")
 
 
@@ -127,7 +141,7 @@ def _named_config(launch: Launch, source: str, files: Mapping[str, str]) -> Sett
     def named(flag: str, variable: str) -> str:
         value = flags.text(flag) or (launch.environment.get(variable, "") if is_wrapped else "")
         if MARK in value:
-            raise Unresolved(f"{variable}: {' and '.join(reasons(value)[:3])}")
+            raise Unresolved(_why(value, f"{variable}: "))
         return value
 
     is_recipe = "config" in flags.given or (is_wrapped and "CONFIG" in launch.environment)
@@ -141,25 +155,13 @@ def _named_config(launch: Launch, source: str, files: Mapping[str, str]) -> Sett
             return Settings(source, {}, "toml")
         module, function = named("module", "MODULE"), named("config", "CONFIG")
         if options or module in FLAVORS:  # which 0.4 does not take
-            return _between(function, source)
+            raise refuse_file(source, "launches a recipe of 0.3, which is not at hand", RESOLVE)
         if module.startswith("torchtitan_recipes.models."):
             return _from_recipe(None, function, source)
         text = named_file(module.replace(".", "/") + ".py", source, files)
         return _from_recipe(text, function, source)
     except Unresolved as why:
-        return Settings(source, {}, "current" if is_recipe else "toml", str(why))
-
-
-def _between(function: str, source: str) -> Settings:
-    """Read the model from a recipe's name, for releases whose recipes are not known here."""
-    why = f"the recipe {function[:60]} of a release before 0.4 is not at hand; give its saved JSON"
-    for family, flavors in FLAVORS.items():
-        for flavor in flavors:
-            if function == f"{family}_{flavor}".lower():
-                return Settings(
-                    source, {"model.name": family, "model.flavor": flavor}, "between", why
-                )
-    return Settings(source, {}, "between", why)
+        return Settings(source, {}, "current" if is_recipe else "toml", why.args[0])
 
 
 def _options(words: list[str]) -> dict[str, Any]:
@@ -177,9 +179,12 @@ def _options(words: list[str]) -> dict[str, Any]:
             values.append(word)
     texts = {key: " ".join(values) or "true" for key, values in found.items()}
     return {
-        key: Unknown(" and ".join(reasons(text)[:3])) if MARK in text else _plain(text)
-        for key, text in texts.items()
+        key: Unknown(_why(text)) if MARK in text else _plain(text) for key, text in texts.items()
     }
+
+
+def _why(text: str, prefix: str = "") -> str:
+    return because(prefix + " and ".join(reasons(text)[:3]), reasons(text))
 
 
 def _plain(text: str) -> Any:

@@ -15,14 +15,18 @@ from simulator.importers.draft import (
     start,
 )
 from simulator.importers.flags import Launch
-from simulator.importers.shell.unknowns import MARK, UNSET
+from simulator.importers.shell.unknowns import MARK, FromUnset
 from simulator.importers.torchtitan.flavors import FLAVORS
-from simulator.importers.torchtitan.forms import read_any
+from simulator.importers.torchtitan.forms import RESOLVE, read_any
 from simulator.importers.torchtitan.layout import put_batch, put_degrees, put_layout
 from simulator.importers.torchtitan.settings import TYPE, Settings, Unknown
 from simulator.importers.torchtitan.training import put_training
 
 _VARIANT = re.compile(r"_(flex(_attn)?|varlen(_attn)?|irope)$")
+_OF_A_FLAVOR = re.compile(
+    r"model\.(name|flavor|layers$|num_mtp|max_context|local_compile|converters|attn_back|\w+_path"
+    r"|print_after|norm_type)"
+)
 _HARMLESS = re.compile(
     r"(job|profiling|profiler|metrics|lr_scheduler|optim\.lr_scheduler|checkpoint|checkpointer"
     r"|validation|validator|tokenizer|dataloader|training\.dataloader|garbage_collector"
@@ -33,6 +37,7 @@ _HARMLESS = re.compile(
     r"|debug\.(seed|distinct.*|print_config|save_config_file|enable_structured.*|moe_force.*)"
     r"|activation_\w+\.(preserve_rng_state|determinism_check|per_op.*|early_stop|memory_budget)"
     r"|model\.(print_after.*|max_context_length)|.*\.(save_parallelism_folder|num_max_tokens.*)"
+    r"|transforms\.(DisableMoELoadBalancingTransform|\w+\.(pad_multiple|linears_saving)).*"
     r"|transforms\.AsyncTensorParallelTransform\..*"
     # These are read wherever their axis is in use.
     r"|parallelism\.(num_pp_|context_parallel_(rot|load)|expert_parallel_comm|enable_(seq|async)"
@@ -81,13 +86,15 @@ def import_torchtitan(
         assume_cluster(draft, "dgx-b200")  # the first with those precisions
     if settings.unread:
         draft.not_modelled.append(f"{settings.unread}, so what else it sets is left out")
+    if settings.era == "current" and draft.gaps.keys() - {"cluster.gpus", "batch.global"}:
+        draft.unresolved += [RESOLVE] * ("model.shape" not in settings.values)
     if launch:
         draft.unresolved += launch.unread
         draft.note_unknown_flags(launch.strays)
         draft.not_modelled += [f"--override {w}" for w in launch.flags.given.get("override", [])]
         if taken := [f"{k}={v}" for k, v in launch.defaults.items() if MARK not in v][:20]:
             draft.assumed.append(f"unset variables take their defaults: {', '.join(taken)}")
-    if any(UNSET in why for why in draft.gaps.values()):
+    if any(isinstance(why, FromUnset) for why in draft.gaps.values()):
         draft.unresolved.append("give the script's variables with --var NAME=VALUE")
     _sort_rest(draft, settings)
     return finish(draft)
@@ -97,6 +104,8 @@ def _put_model(put: Put, draft: Draft, settings: Settings) -> None:
     def keys() -> dict[str, Any]:
         if shape := settings.get("model.shape"):
             return dict(shape) if settings.era == "current" else missing("model.shape is not read")
+        if changed := [key for key in settings.under("model") if not _OF_A_FLAVOR.match(key)]:
+            missing(f"{changed[0][:60]} changes the flavor's shape, and is not followed")
         name = str(settings.get("model.name", "llama3"))
         flavor = str(settings.get("model.flavor", "debugmodel"))
         if not (known := FLAVORS.get(name, {}).get(_VARIANT.sub("", flavor))):

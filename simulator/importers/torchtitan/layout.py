@@ -133,10 +133,9 @@ def _put_sharding(put: Put, draft: Draft, settings: Settings) -> None:
         stage = settings.choice(key, "default", policies)
         if settings.get(key) == "always":
             draft.not_modelled.append(f"{key}: always, which is simulated as default")
-        is_stated = settings.whole(shard, -1, least=-1) > 0
-        # Since 0.4, FSDP wraps the layers even on one rank.
-        is_sized = settings.era != "current" or settings.whole(replicate, 1) > 1
-        is_whole = (is_stated or (is_sized and "cluster.gpus" not in draft.gaps)) and shards() == 1
+        is_known = settings.whole(shard, -1, least=-1) > 0 or "cluster.gpus" not in draft.gaps
+        # Since 0.4, FSDP wraps the layers even where it shards nothing.
+        is_whole = settings.era != "current" and is_known and shards() == 1
         return 0 if is_whole else int(stage)
 
     def shard_group() -> int | None:

@@ -8,11 +8,12 @@ import ast
 import operator
 import warnings
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 from simulator.errors import refuse_file
 from simulator.importers.shell.unknowns import Unresolved
-from simulator.importers.torchtitan.flavors import FLAVORS
+from simulator.importers.torchtitan.flavors import FLAVORS, OWN_MODULE
 from simulator.importers.torchtitan.settings import TYPE, Unknown
 
 _MAX_NODES = 20000
@@ -25,7 +26,7 @@ _OPERATORS = {
     ast.FloorDiv: operator.floordiv,
 }
 _HARMLESS = (ast.Import, ast.ImportFrom, ast.Pass, ast.Assert, ast.ClassDef)
-# The recipes of 0.4.0: model, flavor, sequences a microbatch, full recomputation, and layout.
+# The recipes of 0.4 and 0.5: model, flavor, sequences a microbatch, full recomputation, and layout.
 _SHIPPED: dict[str, tuple[str, str, int, bool, dict[str, Any]]] = {
     "llama3_8b": ("llama3", "8B", 1, False, {}),
     "llama3_70b": ("llama3", "70B", 8, True, {"tensor_parallel_degree": 8}),
@@ -42,14 +43,13 @@ Table = dict[str, Any]
 def shipped_recipe(name: str, seq_len: Any = None) -> Table:
     """The config that one of torchtitan's own recipes returns."""
     if name not in _SHIPPED:
-        raise Unresolved(f"the recipe {name[:60]} is not at hand; give its Python or saved JSON")
+        raise Unresolved(f"the recipe {name[:60]} is not at hand")
     family, flavor, sequences, is_full, layout = _SHIPPED[name]
     model = _model(family, flavor, seq_len=seq_len)
     length = model["max_context_length"]
     training = {
         "num_tokens_per_microbatch_per_dp_rank": _arithmetic(ast.Mult(), sequences, length),
-        "max_context_length": length,
-        "disable_cuda_graphs": "expert_parallel_degree" in layout,
+        "disable_accelerator_graphs": "expert_parallel_degree" in layout,
     }
     return {
         TYPE: "Trainer",
@@ -85,13 +85,12 @@ def read_recipe(text: str, source: str, function: str | None) -> Table:
     if not isinstance(config, dict) or config.get(TYPE) != "Trainer":
         why = config.why if isinstance(config, Unknown) else "it returns no Trainer.Config"
         raise Unresolved(f"{function[:60]} is not followed: {why}")
+    if config.keys() & {"model_spec", "activation_checkpoint"}:
+        raise Unresolved(f"{function[:60]} is a recipe of torchtitan 0.3, which is not read")
     model = config.get("model")
-    of_model = model.pop("transforms", None) if isinstance(model, dict) else None
-    return config | {"transforms": [*_list(of_model), *_list(config.get("transforms"))]}
-
-
-def _list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
+    if not isinstance(model, dict) or "flavor" not in model:
+        raise Unresolved(f"the model of {function[:60]} does not come from build_model_config")
+    return config | {"transforms": model.pop("transforms", [])}
 
 
 def _model(family: str, flavor: Any = None, **given: Any) -> Table:
@@ -200,16 +199,17 @@ class _Reader:
         is_theirs, last = path[0].startswith("torchtitan"), path[-1]
         if path == ["typing", "cast"] and len(args) == 2:
             return args[1]
-        if is_theirs and last == "build_model_config":
+        if (is_theirs or path[0] == OWN_MODULE) and last == "build_model_config":
             family = path[path.index("models") + 1] if "models" in path[:-1] else ""
             return _model(family, **{"flavor": args[0] if args else None} | given)
-        if is_theirs and last in _SHIPPED:
+        if path[:2] == ["torchtitan_recipes", "models"] and last in _SHIPPED:
             return shipped_recipe(last, args[0] if args else given.get("seq_len"))
         is_transform = last in ("apply_transforms", "transform_model_config_")
         if is_theirs and is_transform and [*map(type, args)] == [dict, list]:
-            table = dict(args[0]) if last == "apply_transforms" else args[0]
-            table["transforms"] = [*_list(table.get("transforms")), *args[1]]
-            return table
+            table = deepcopy(args[0]) if last == "apply_transforms" else args[0]
+            if isinstance(model := table.get("model", table), dict):
+                model["transforms"] = [*model.get("transforms", ()), *args[1]]
+                return table
         if is_theirs and last[0].isupper() and not args:
             return {**given, TYPE: last}
         is_pure = last in ("decoder_vocab_size", "len")

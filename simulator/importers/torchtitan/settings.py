@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from simulator import units
 from simulator.errors import Problem, ScenarioError, refuse_file
-from simulator.importers.shell.unknowns import Unresolved
+from simulator.importers.shell.unknowns import Unresolved, because
 from simulator.scenario.read.yaml_text import MAX_DEPTH
 from simulator.scenario.schema import fields
 
@@ -16,7 +16,17 @@ TYPE = "class"  # the key under which a recipe's object keeps the name of its cl
 _MAX_KEYS = 5000
 _BATCH = "training.batch_size"
 _MOVED = re.compile(r"^(training|experimental)\.(?=\w*parallel|fsdp_reshard)")
-# Where the file that holds these is not at hand, their defaults would be a guess.
+# Keys that 0.5 moved. The importer asks for each by its earlier name.
+_SINCE_0_5 = {
+    "training.max_context_length": "model.max_context_length",
+    "training.dtype": "precision.dtype",
+    "training.mixed_precision_param": "precision.param_dtype",
+    "training.mixed_precision_reduce": "precision.reduce_dtype",
+    "training.enable_cpu_offload": "parallelism.fsdp_enable_cpu_offloading",
+    "training.disable_cuda_graphs": "training.disable_accelerator_graphs",
+    "model.local_compile_regions": "model.local_compile.regions",
+}
+# Where the TOML that holds these is not at hand, their defaults would be a guess.
 _DECISIVE = re.compile(
     r"model\.(name|flavor)|parallelism\.(?!expert_tensor)\w+_degree|activation_\w+\.mode"
     r"|training\.(seq_len|max_context_length|\w+_batch_size|num_tokens_\w+)"
@@ -47,9 +57,11 @@ class Settings:
         parts = key.split(".")
         for end in range(1, len(parts) + 1):
             if isinstance(value := self.values.get(".".join(parts[:end])), Unknown):
-                raise Unresolved(f"{key}: {value.why}")
-        if key not in self.values and self.unread and _DECISIVE.fullmatch(key):
+                raise Unresolved(because(f"{key}: {value.why}", [value.why]))
+        if self.unread and value is None and (self.era != "toml" or _DECISIVE.fullmatch(key)):
             raise Unresolved(self.unread)
+        if value is None and self.era == "current" and key in _SINCE_0_5:
+            return self.get(_SINCE_0_5[key], default)
         return default if value is None else value
 
     def on(self, key: str, default: bool = False) -> bool:

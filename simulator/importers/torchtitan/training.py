@@ -1,8 +1,8 @@
 """torchtitan's precision, kernels, optimizer and recomputation as `training` keys."""
 
+from collections.abc import Callable
 from typing import Any
 
-from schedules.frameworks.torchtitan import DEFAULT_REMAT
 from simulator.importers.draft import Draft, Put, missing
 from simulator.importers.torchtitan.layout import model_keys
 from simulator.importers.torchtitan.settings import TYPE, Settings
@@ -14,8 +14,6 @@ REGIONS = {
     "attention.wo.*": ("out",),
     "feed_forward.w2.*": ("mlp_out",),
 }
-# Attention, reduce-scatters and every second GEMM, which is how 0.2.2 chose per op.
-PER_OP_REGIONS = ["attention.inner_attention*", "*.tp_reduce", "*.wo.linear", "*.w2.linear"]
 BESIDE_ROUTER = ["attention", "feed_forward.w", "shared_experts"]  # a layer's other dense GEMMs
 LORA_TARGETS = {"wqkv": ("q", "k", "v"), "wo": ("out",), "w13": ("mlp",), "w2": ("mlp",)}
 DISPATCHERS = {
@@ -23,6 +21,7 @@ DISPATCHERS = {
     "DeepEPTokenDispatcher": "deepep",
     "HybridEPTokenDispatcher": "hybridep",
 }
+_EXPERTS_FIRST_GEMM = "*routed_experts.w13.*"
 _DTYPES = {"bfloat16": "bf16", "float32": "fp32"}
 _FP8 = ("float8", "quantize.linear.float8")
 _MX = ("mx", "quantize.linear.mx")
@@ -31,10 +30,11 @@ _GROUPED = ("quantize.grouped_mm.float8", "quantize.grouped_mm.mx")
 
 def put_training(put: Put, draft: Draft, settings: Settings) -> None:
     """Set every `training` key that the settings speak of."""
-    draft.put("training.framework", lambda: "torchtitan")
+    is_current = settings.era == "current"
+    draft.put("training.framework", lambda: "torchtitan" if is_current else "torchtitan-0.2")
     _put_precision(put, draft, settings)
     _put_model_state(put, draft, settings)
-    _put_kernels(put, draft, settings)
+    (_put_kernels if is_current else _put_older_kernels)(put, draft, settings)
     _put_recomputation(put, draft, settings)
     _put_overlap_and_dispatch(put, draft, settings)
     _put_lora(put, draft, settings)
@@ -53,6 +53,7 @@ def _put_precision(put: Put, draft: Draft, settings: Settings) -> None:
                 for name, precision in kinds.items()
                 for part in ("Linear", "GroupedLinear")
                 if settings.get(f"model.converters.{name}{part}Converter.{TYPE}")
+                or _has(settings, f"{name}{part}Transform")
             ]
         else:
             if settings.under("model_converters.converters"):
@@ -100,7 +101,7 @@ def _put_precision(put: Put, draft: Draft, settings: Settings) -> None:
             names = map(str, value) if isinstance(value, list) else str(value).split(",")
             if others := [name for name in names if name not in ("output", "router.gate")]:
                 draft.not_modelled.append(f"{key}: {', '.join(others)[:80]}")
-    for key in settings.under("model.converters"):
+    for key in settings.under("model.converters") + settings.under("transforms"):
         if key.endswith(".fqns") and settings.values[key] in (["layers."], BESIDE_ROUTER):
             settings.asked.append(key)  # which is what is simulated
 
@@ -154,46 +155,46 @@ def _put_model_state(put: Put, draft: Draft, settings: Settings) -> None:
     put("training.optimizer_in_backward", lambda: settings.on(in_backward) or None)
 
 
-def _put_kernels(put: Put, draft: Draft, settings: Settings) -> None:
+def _put_older_kernels(put: Put, draft: Draft, settings: Settings) -> None:
     def compiled() -> list[str]:
-        if settings.era != "current":
-            parts = settings.names("compile.components", ("model", "loss"))
-            is_on = settings.on("compile.enable") or settings.on("training.compile")
-            return parts if is_on else []
-        usual = ("loss", "fused_binary_activation", "rope")
-        regions = settings.names("model.local_compile_regions", usual)
-        if usual[1] in regions and "rope" not in regions:
-            draft.not_modelled.append("a compiled activation in an otherwise eager layer")
-        return regions + ["model"] * set(usual[1:]).issubset(regions)
-
-    def loss() -> str | None:
-        if settings.get("loss.num_chunks") or settings.get(f"loss.{TYPE}") == "ChunkedLossWrapper":
-            return "chunked"
-        return "fused" if "loss" in compiled() else None
-
-    def fusions() -> list[str] | None:
-        # The current release needs a PyTorch that has a fused RMSNorm.
-        return ["norm"] * (settings.era == "current") + ["rotary"] * ("rope" in compiled()) or None
-
-    def graphs() -> list[str] | None:
-        return None if settings.on("training.disable_cuda_graphs") else ["step"]
+        parts = settings.names("compile.components", ("model", "loss"))
+        return parts if settings.on("compile.enable") or settings.on("training.compile") else []
 
     put("training.compile", lambda: "model" in compiled() or None)
     if not draft.values.get("training.compile"):
-        put("training.fusions", fusions)
-        if settings.era != "current":
-            note = "RMSNorm is eager, as before PyTorch 2.9"
-            draft.assumed.append(f"{note}. For a later one, add norm to training.fusions")
+        note = "RMSNorm is eager, as before PyTorch 2.9"
+        draft.assumed.append(f"{note}. For a later one, add norm to training.fusions")
+    _put_loss(put, draft, settings, lambda: "loss" in compiled())
+
+
+def _put_kernels(put: Put, draft: Draft, settings: Settings) -> None:
+    def compiles_loss() -> bool:
+        key, usual = "model.local_compile_regions", ("loss", "fused_binary_activation", "rope")
+        regions = settings.names(key, usual)
+        if eager := [name for name in usual[1:] if name not in regions]:
+            draft.not_modelled.append(f"an uncompiled {' and '.join(eager)}")
+        return "loss" in regions
+
+    _put_loss(put, draft, settings, compiles_loss)
+    disables = "training.disable_cuda_graphs"
+    put("training.cuda_graphs", lambda: [] if settings.on(disables) else ["step"])
+    if not draft.setting("batch.documents"):
+        draft.assumed.append(
+            "each sequence is one document. torchtitan masks attention between packed ones,"
+            " so give their lengths in batch.documents"
+        )
+
+
+def _put_loss(put: Put, draft: Draft, settings: Settings, is_compiled: Callable[[], bool]) -> None:
+    def loss() -> str | None:
+        whole = "fused" if is_compiled() else "plain"
+        if settings.get("loss.num_chunks") or settings.get(f"loss.{TYPE}") == "ChunkedLossWrapper":
+            return "chunked"
+        return whole if settings.era != "current" or settings.under("loss") else None
+
     put("training.loss", loss)
     if draft.values.get("training.loss") == "chunked":
         put("training.loss_chunks", lambda: settings.whole("loss.num_chunks", 8))
-    if settings.era == "current":
-        put("training.cuda_graphs", graphs)
-        if not draft.setting("batch.documents"):
-            draft.assumed.append(
-                "each sequence is one document. torchtitan masks attention between packed ones,"
-                " so give their lengths in batch.documents"
-            )
 
 
 def _put_recomputation(put: Put, draft: Draft, settings: Settings) -> None:
@@ -232,21 +233,18 @@ def _checkpointing(draft: Draft, settings: Settings) -> dict[str, Any]:
 def _remat(draft: Draft, settings: Settings) -> dict[str, Any]:
     key = "activation_remat"
     kind = settings.get(f"{key}.{TYPE}")
-    if settings.unread:
-        missing(settings.unread)
     if settings.values.get(key, True) is None:
         return {"recompute": "none"}
-    saved = settings.names(f"{key}.save_regions", () if str(kind).startswith("Full") else ("*",))
-    again = settings.names(f"{key}.recompute_regions", ("*routed_experts.w13.*",) * (not kind))
-    if str(kind).startswith("Default"):
-        again = ["*routed_experts.w13.*"]
-    is_idle = again == ["*routed_experts.w13.*"] and not _has_experts(draft)
-    if again and not is_idle:
-        draft.not_modelled.append(f"{key}: {', '.join(again)[:80]} is computed again too")
+    is_default = not kind or str(kind).startswith("Default")
+    saved = settings.names(f"{key}.save_regions", ("*",) * is_default)
+    again = settings.names(f"{key}.recompute_regions", (_EXPERTS_FIRST_GEMM,) * is_default)
+    modelled = {_EXPERTS_FIRST_GEMM} if "*" in saved else set()
+    if others := sorted(set(again) - modelled):
+        missing(f"{key} computes {others[0][:60]} again, which has no counterpart")
     if "*" in saved:
-        return {"recompute": "selective", "recompute_modules": sorted(DEFAULT_REMAT)}
-    if saved == PER_OP_REGIONS:
-        return {"recompute": "per-op"}
+        if not again and _has_experts(draft):
+            draft.not_modelled.append(f"{key} saves the experts' first GEMM too")
+        return {"recompute": "selective"}
     if others := [region for region in saved if region not in REGIONS]:
         missing(f"{key} saves {others[0][:60]}, which has no counterpart")
     kept = [name for region in saved for name in REGIONS[region]]

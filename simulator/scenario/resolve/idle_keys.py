@@ -93,6 +93,8 @@ def _default(key: str, job: Job, gpu: Gpu) -> Any:
     table, _, name = key.rpartition(".")
     if table == "cluster.gpu":
         return getattr(GPUS[gpu.name], name, None)
+    if key == "parallel.zero":
+        return job.sharding.default_stage
     if key == "model.routing.skew":
         return Routing.skew
     if table == "training" and _fields()[key].default is None:

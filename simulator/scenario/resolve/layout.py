@@ -28,7 +28,7 @@ def either(values: list[int]) -> str:
     return " or ".join(map(str, values))
 
 
-def resolve_mesh(parallel: schema.Parallel, gpus: int) -> Mesh:
+def resolve_mesh(parallel: schema.Parallel, gpus: int, shard_group: int | None) -> Mesh:
     """The rank mesh of a layout. Data parallelism takes the GPUs that the other axes leave."""
     degrees = {"tp": parallel.tp, "cp": parallel.cp, "pp": parallel.pp}
     replica = parallel.tp * parallel.cp * parallel.pp
@@ -53,7 +53,6 @@ def resolve_mesh(parallel: schema.Parallel, gpus: int) -> Mesh:
         cause = f"is {parallel.dp}, but {gpus} GPUs over {product} leave {dp}"
         raise refuse("parallel.dp", cause, f"remove it, or use {replica * (parallel.dp or 1)} GPUs")
     order = tuple(parallel.order.split("-"))
-    shard_group = parallel.shard_group if parallel.zero else None
     return Mesh(
         parallel.tp,
         parallel.cp,

@@ -48,6 +48,8 @@ def _job(setup: Setup) -> ScenarioData:
     section, job, pipeline = setup.section, setup.job, setup.pipeline
     keys = {name: _dumped(getattr(section, name)) for name in ("batch", "parallel", "training")}
     keys["parallel"] |= {
+        "zero": job.zero,
+        **({"shard_group": job.mesh.shard_group} if job.mesh.shard_group else {}),
         "sequence_parallel": job.sequence_parallel,
         "cp_style": job.cp_style,
         "schedule": _schedule(setup),

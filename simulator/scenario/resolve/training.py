@@ -19,7 +19,12 @@ def resolve_job(
 ) -> Job:
     """The job that a section describes on this many GPUs, with its defaults filled in."""
     batch, parallel, training = section.batch, section.parallel, section.training
-    mesh, framework = resolve_mesh(parallel, gpus), stack_of(training.framework, training.sharding)
+    framework = stack_of(training.framework, training.sharding)
+    zero = framework.sharding.default_stage if parallel.zero is None else parallel.zero
+    group = parallel.shard_group if zero else None
+    if framework.sharding.only_fsdp and not zero:
+        zero, group = 3, 1 if gpus > parallel.tp * parallel.pp else None
+    mesh = resolve_mesh(parallel, gpus, group)
     overlap = {axis for axis, on in training.overlap if on}
     schedule = "1f1b" if parallel.schedule == AUTO and mesh.pp == 1 else parallel.schedule
     if training.overlap.ep is None and schedule not in (None, "interleaved", "1f1b"):
@@ -28,9 +33,11 @@ def resolve_job(
         overlap.add("steps")  # its paper's optimizer step has no barrier
     if training.overlap.pp is None:
         overlap.add("pp")  # but see `with_blocking_sends`
-    if not framework.sharding.overlaps_at_stage_0 and parallel.zero == 0:
+    if not framework.sharding.overlaps_at_stage_0 and zero == 0:
         overlap.discard("dp")
     given = training.model_dump(exclude={"overlap"}, exclude_unset=True, exclude_none=True)
+    if batch.packing == "padded":  # no graph fits microbatches of several lengths
+        given.setdefault("cuda_graphs", [])
     if (splits := parallel.sequence_parallel) is None:
         splits = offers(framework, "parallel.sequence_parallel", True)
     styles = [each for each in schema.CP_STYLES if offers(framework, "parallel.cp_style", each)]
@@ -43,17 +50,17 @@ def resolve_job(
         data=data if model.has_shape else None,
         packing=batch.packing or "packed",
         framework=framework,
-        zero=parallel.zero,
+        zero=zero,
         bucket_bytes=parallel.bucket_size,
         prefetch=parallel.prefetch,
         sequence_parallel=mesh.tp > 1 and splits,
-        cp_style=parallel.cp_style or (styles[0] if len(styles) == 1 else "ring"),
+        cp_style=parallel.cp_style or (styles[0] if styles else "ring"),
         overlap=frozenset(overlap),
         mtp_stage=parallel.mtp_stage if model.mtp_layers and mesh.pp > 1 else None,
         seed=seed,
         on_ideal_gpu=gpu.is_ideal,
         gpu_architecture=gpu.architecture,
-        **training_values(given, framework, mesh, parallel.zero, gpu.attention),
+        **training_values(given, framework, mesh, zero, gpu.attention),
     )
     check_layout(section, job)
     _check_length(job)

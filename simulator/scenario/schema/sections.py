@@ -199,8 +199,8 @@ class Parallel(Section):
     ep: Gpus = key(1, "expert parallelism; it reuses a stage's ranks")
     expert_tp: Gpus = key(1, "tensor parallelism within an expert")
     dp: Gpus | None = key(None, "data parallelism; checked if given (gpus / (tp × cp × pp))")
-    zero: Annotated[int, ranged(units.whole, 0, 3, "integer")] = key(
-        0, "ZeRO stage: 0 is DDP, 3 FSDP", (when.WEIGHTS, _SHARDS)
+    zero: Annotated[int, ranged(units.whole, 0, 3, "integer")] | None = key(
+        None, "ZeRO stage: 0 is DDP, 3 FSDP (0; under torchtitan, 3)", (when.WEIGHTS, _SHARDS)
     )
     shard_group: Gpus | None = key(
         None,

@@ -66,7 +66,7 @@ def transformers_jobs():
 
 def torchtitan_jobs():
     def one(preset="llama3.1-8b", gpus=8, **options):
-        return job("torchtitan", preset, gpus, **options)
+        return job("torchtitan-0.2", preset, gpus, **options)
 
     for options in {}, {"compile": True}:
         for recompute in "none", "per-op", "full":
@@ -83,7 +83,7 @@ def torchtitan_jobs():
 
 
 def record(name, scenario, adam, explain=False):
-    stack = import_module(f"with_{scenario['training']['framework']}")
+    stack = import_module(f"with_{scenario['training']['framework'].partition('-')[0]}")
     print(name, file=sys.stderr)
     figures = measure(scenario, stack, adam, explain)
     versions = {library: version(library) for library in stack.LIBRARIES}
