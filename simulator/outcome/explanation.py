@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from schedules.build.batches import uneven_parts
+from schedules.documents import RUN_STEPS
 from schedules.job import Job
 from schedules.ops import AXES
+from simulator.engine.inputs import NS
 from simulator.faults.injection import named
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.ranks import RankFigures
@@ -50,7 +52,8 @@ def explain(outcome: SimulatedOutcome) -> list[str]:
         return []
     shares, uneven, remarks = _shares(outcome), [], []
     if isinstance(outcome, DescribedOutcome):
-        uneven, remarks = _imbalance(outcome), _whole_weights(outcome.setup.job)
+        uneven = _imbalance(outcome)
+        remarks = _whole_weights(outcome.setup.job) + _which_steps(outcome)
         remarks += _across_racks(outcome.setup)
     own = [*_traffic_losses(shares, outcome), *_work_losses(shares), *_idle_losses(shares, outcome)]
     notable = sorted((loss for loss in own if loss[0] >= _NOTABLE), reverse=True)
@@ -70,6 +73,17 @@ def _imbalance(outcome: DescribedOutcome) -> list[Loss]:
     even = format_time(outcome.even_step_s)
     text = f"Uneven {what} add {added:.0%} to the step, which would take {even} with even work"
     return [(added, text)]
+
+
+def _which_steps(outcome: DescribedOutcome) -> list[str]:
+    """Which step each figure belongs to, where steps differ."""
+    said = []
+    if outcome.draws:
+        shown = format_time(outcome.span_ns / NS / outcome.steps)
+        said.append(f"Times are the mean step's. The timeline shows a sample, at {shown} a step.")
+    if outcome.at_worst is not outcome:
+        said.append(f"Memory is that of the worst step in a run of {RUN_STEPS:,}.")
+    return [" ".join(said)] if said else []
 
 
 def _whole_weights(job: Job) -> list[str]:

@@ -28,6 +28,7 @@ def test_a_rare_long_document_sets_the_memory_and_its_share_of_the_time(keys):
     assert found["peak_memory_bytes"] == long["peak_memory_bytes"]
     assert found["step_time_s"] == pytest.approx(mean_s, rel=0.03)
     assert found["tokens_per_s"] * mean_s == pytest.approx(8 * (199 * 64 + 4096) / 200, rel=0.03)
+    assert "worst step in a run of 10,000" in found["explanation"][-1]
     for parts in ("breakdown_s", "critical_path_s"):
         assert sum(found[parts].values()) == pytest.approx(found["step_time_s"])
 
