@@ -6,6 +6,7 @@ import pytest
 from helpers import LLAMA, summary
 
 from simulator.scenario.resolve.setup import prepare
+from simulator.studies.accuracy.calibration_file import read_measurements
 
 NAMES = pytest.mark.parametrize(
     ("bare", "meant"), [("transformers", "transformers-4"), ("torchtitan", "torchtitan-0.2")]
@@ -58,3 +59,4 @@ def test_a_calibration_vouches_for_the_release_that_it_measured(bare, meant, tmp
         assert "on 3 runs" in first["evidence"]
         assert "on 3 runs" not in second["evidence"]
         assert summary(first)["evidence"] == first["evidence"]
+        assert read_measurements(path)[0].scenario["training"]["framework"] == covered

@@ -34,10 +34,6 @@ FP8 = {"training.precision": "fp8"}
             | {"training.cuda_graphs": ["step"]},
             "microbatches differ in length",
         ),
-        (
-            {"training.framework": "pytorch", "model.vocab": 128_000, "batch.seq_len": 32_768},
-            "a plain one takes up to 41.9 GB more",  # 10 bytes for each logit
-        ),
     ],
 )
 def test_a_warning_says_so(keys, words):

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from simulator.errors import ScenarioError, refuse_file
 from simulator.scenario.read import yaml_text
+from simulator.scenario.read.earlier import as_meant
 from simulator.scenario.read.graph_files import node_link_data
 from simulator.scenario.read.graphs import own_graph, portable
 from simulator.scenario.read.source import ScenarioData, Source
@@ -87,7 +88,7 @@ def file_text(basis: Basis, measurements: Sequence[Measurement]) -> str:
 
 def read_measurements(path: Path) -> list[Measurement]:
     """The measurements of a calibration file. One that has none is refused."""
-    text = split_file(path)[1]
+    head, text = split_file(path)
     try:
         items = [json.loads(line.removeprefix("- ")) for line in text.strip().split("\n")[1:]]
     except (ValueError, RecursionError):  # it was laid out anew, which is slower to read
@@ -97,6 +98,8 @@ def read_measurements(path: Path) -> list[Measurement]:
     again = "calibrate from the files that it was made from"
     if not items or not isinstance(items, list):
         raise refuse_file(path, "is a calibration that keeps no measurements", again)
+    keys = yaml_text.parse(head, str(path))[0]
+    basis = keys.get("basis") if isinstance(keys, dict) else None
     measurements = []
     for number, item in enumerate(items):
         key = f"measurements.{number}"
@@ -104,7 +107,7 @@ def read_measurements(path: Path) -> list[Measurement]:
         if kind is None:
             raise refuse_file(path, f"{key} is not one of {', '.join(_KINDS)}", again)
         try:
-            measurements.append(validated(kind, item, key))
+            measurements.append(validated(kind, as_meant(item, basis), key))
         except ScenarioError as error:
             raise ScenarioError(error.problems[0]._replace(fix=again, where=str(path))) from None
     return measurements
