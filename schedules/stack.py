@@ -43,6 +43,7 @@ class Sharding:
     separate_ends: bool = False  # the embedding is a unit of its own, and not part of the root
     defers_in_pipeline: bool = False  # in a pipeline it reduces and reshards once a step
     accumulates_unsharded: bool = False  # only the last microbatch reduces its gradients
+    widens_at_reduction: bool = False  # until then, a layer's gradient has its weights' dtype
     whole_weights_at_stage_2: bool = False  # so they are gathered once a step
     prefetches_experts: bool = True  # if not, compute waits for their gathers and reductions
     # Model state

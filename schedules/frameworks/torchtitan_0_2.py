@@ -16,7 +16,7 @@ TORCHTITAN_0_2 = replace(
         loss="plain",
         chunks_head=True,
     ),
-    sharding=torchtitan.FSDP,
+    sharding=replace(torchtitan.FSDP, widens_at_reduction=True),
 )
 _NATIVE: Values = {
     **torchtitan.IN_EVERY_RELEASE,

@@ -6,6 +6,7 @@ Rajbhandari et al., 2020 (arXiv:1910.02054); Zhao et al., 2023 (arXiv:2304.11277
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from operator import itemgetter
 from typing import NamedTuple
@@ -163,10 +164,16 @@ def _reductions(schedule: RankSchedule, units: dict[int, list[_Unit]]) -> list[A
             spans = [(spans[0][0], stage_ends[unit.stage], "B")]
         elif job.sharding.accumulates_unsharded:
             spans = [(spans[0][0], spans[-1][1], "B")]
-        take = Op(name="gradient", takes=whole)
+        made = whole.buffers
+        if job.sharding.widens_at_reduction and not deferred:
+            made = min(made, unit.trained * job.element_bytes)
+        take, widening = Op(name="gradient", takes=Memory(buffers=made)), whole.buffers - made
         # Autograd makes the head's gradient after the loss's backward, which is often the peak.
         comes_late = unit.layer is None and job.sharding.frees_gradients
         reductions = reduce(job, unit.trained, unit.expert, START, START, whole)
+        if widening:
+            wide = replace(reductions[0].op, takes=Memory(buffers=widening))
+            reductions[0] = reductions[0]._replace(op=wide)
         for first, last, _ in spans:
             async_ops.append(AsyncOp(take, first - (not comes_late)))
             # One reduction is in flight at a time, so it has one layer's backward to hide behind.

@@ -30,12 +30,6 @@ LOSS_MISSES = {
     "transformers * 1x512 fused master_dtype=none": 0.66,
     "transformers * 1x512 fused master_dtype=fp32": 0.58,
 }
-PEAK_MISSES = {
-    # With three layers of experts and no ep, FSDP's buffers set the peak. Ours hold about seven
-    # layers' worth of bf16 weights, and PyTorch's buffers and temporaries about five.
-    "torchtitan-0.2 qwen3-235b-a22b 8gpu tp1 1x4096 fused": 1.20,
-    "torchtitan-0.2 deepseek-v3 8gpu tp1 1x4096 fused": 1.235,
-}
 
 
 def each_record_with(figure):
@@ -89,9 +83,9 @@ def test_the_loss_peaks_as_was_recorded(record):
 @each_record_with("peak_bytes")
 def test_the_step_peaks_as_was_recorded(record):
     ours = sum(simulate(setup_of(record)).fullest.peak)
-    assert ours / record["peak_bytes"] == expected_ratio(record, PEAK_MISSES, 0.1)
+    assert ours / record["peak_bytes"] == pytest.approx(1, abs=0.1)
 
 
-@pytest.mark.parametrize("pattern", [*LOSS_MISSES, *PEAK_MISSES])
+@pytest.mark.parametrize("pattern", LOSS_MISSES)
 def test_a_known_miss_names_a_record(pattern):
     assert any(fnmatchcase(each["name"], pattern) for each in RECORDS)
