@@ -15,11 +15,12 @@ from simulator.measured.traces.events import SIMULATED_STEPS
 from simulator.scenario.resolve.calibration import FILE_HEADER
 
 _HEAD_BYTES = 2**14
+_VERSION = rb'\{\n  "version": \d+,\n  (?:"release": "[^"]*",\n  )?'
 _ROWS = rb'\[\n  \{\n    ".*"step_time_s": .*"fits": |\[\n  \{\n    ".*"fits": .*"step_time_s": '
 _FORMS = {
-    "summary.json": rb'\{\n  "version": \d+,\n  "name": .*"(\w*step_time_s|goodput)": |' + _ROWS,
+    "summary.json": _VERSION + rb'"name": .*"(\w*step_time_s|goodput)": |' + _ROWS,
     "plan.json": _ROWS,
-    "validation.json": rb'\{\n  "version": \d+,\n  "families": .*"median_error": ',
+    "validation.json": _VERSION + rb'"families": .*"median_error": ',
     "trace.json": rb'\{"displayTimeUnit":"ns","otherData":\{"name":.*"gpus":\d+',
     "report.html": rb"<!doctype html>\n.*default-src 'none'; img-src data:; .*--idle: .*--pp: ",
 }
