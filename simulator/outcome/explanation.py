@@ -92,7 +92,7 @@ def _whole_weights(job: Job) -> list[str]:
     if not (is_sharded and job.mesh.pp > 1 and job.framework.sharding.defers_in_pipeline):
         return []
     return [
-        f"ZeRO-{job.zero} can take more memory here than ZeRO-1: under a pipeline,"
+        f"ZeRO-{job.zero} saves less memory here than usual: under a pipeline,"
         f" {job.framework.name} keeps a stage's whole weights and gradients between microbatches,"
         " beside their shards."
     ]

@@ -19,7 +19,7 @@ AXIS_NAMES = {
     "dp": "data-parallel",
 }
 
-_OPTIMIZERS = {"adam": "Adam", "adam8bit": "8-bit Adam", "muon": "Muon"}
+_OPTIMIZERS = {"adam": "Adam", "adam8bit": "8-bit Adam", "muon": "Muon", "sgd": "SGD"}
 Tone = Literal["", "good", "doubtful", "bad"]
 
 

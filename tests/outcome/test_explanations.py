@@ -107,11 +107,12 @@ def test_the_explanation_gives_the_bubbles_cause_and_no_advice(schedule):
     assert lines[1].endswith("all from filling and draining.")
 
 
-def test_zero_3_under_a_pipeline_is_said_to_take_more_memory_than_zero_1():
-    job = ideal(LLAMA, 4, 4, pp=2, training={"framework": "megatron"})
+def test_zero_3_under_a_pipeline_is_said_to_keep_whole_weights_where_it_does():
+    job = ideal(LLAMA, 4, 4, pp=2, training={"framework": "pytorch"})
     one, three = (summary(job, {"parallel.zero": zero}) for zero in (1, 3))
-    assert three["peak_memory_bytes"] > one["peak_memory_bytes"]
-    assert "more memory here than ZeRO-1" in three["explanation"][-1]
+    assert "keeps a stage's whole weights" in three["explanation"][-1]
+    resharding = summary(job, {"parallel.zero": 3, "training.framework": "megatron"})
+    assert "whole weights" not in " ".join(resharding["explanation"])
     assert "ZeRO" not in " ".join(one["explanation"])
 
 

@@ -30,7 +30,7 @@ CLUSTER = {"preset": "ideal", "gpus": 2}
         ("parallel.bucket_size", 25, "25MB"),
         ("cluster.nic_bandwidth", 400, "400Gb/s"),
         ("batch.seq_len", "8k", "plain digits"),
-        ("training.overlap", False, "its keys are dp, tp"),
+        ("training.overlap", False, "its keys are dp, weights, tp"),
     ],
 )
 def test_the_fix_leads_to_what_was_meant(key, value, fix):

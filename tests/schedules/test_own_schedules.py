@@ -77,7 +77,8 @@ def test_an_exported_schedule_runs_the_same_with_every_other_feature(schedule, t
     )
     named, path = simulator.run(scenario), tmp_path / "schedule.csv"
     path.write_text(named.schedule_csv())
-    from_file = summary(scenario, {"parallel.schedule": path})
+    own = {"parallel.schedule": path, "training.overlap.steps": schedule == "zb-h2"}
+    from_file = summary(scenario, own)
     assert from_file | {"scenario": None} == named.summary() | {"scenario": None}
 
 

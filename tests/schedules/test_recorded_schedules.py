@@ -66,7 +66,8 @@ def test_makespans_and_live_activations_are_the_recorded_ones(family, costs):
     for record in records(*family):
         if costs not in record["makespan"]:
             continue
-        outcome = simulator.run(scenario_of(record, costs))._outcome
+        alone = {"training.overlap.steps": False}  # a makespan is that of one step
+        outcome = simulator.run(scenario_of(record, costs), alone)._outcome
         makespan = outcome.step_time_s / MS / record["divisor"]
         assert makespan == pytest.approx(record["makespan"][costs], rel=1e-6), label(record)
         live = [outcome.figures(rank).peak.activations for rank in range(record["p"])]

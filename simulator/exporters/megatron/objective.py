@@ -49,7 +49,8 @@ def objective(model: Model, config: Config) -> tuple[list[Flag], list[str]]:
     if is_scaled and model.keys.get("rotary"):
         lacking.append("--use-rope-scaling or --rope-type: the config's scaling of RoPE")
     if model.uses("experts"):
-        flags += _router(given, dict(flags).get("moe-router-score-function"), model.keys["top_k"])
+        is_softmax = not any(value in _SCORE_FUNCTIONS[1:] for _, value in flags)
+        flags += _router(given, is_softmax, model.keys["top_k"])
     return flags, lacking
 
 
@@ -70,8 +71,7 @@ def _is_valid(flag: str, value: Any) -> bool:
     return type(value) in (int, float) and 0 <= value < 1e18
 
 
-def _router(config: Config, score_function: str | None, top_k: int) -> Iterator[Flag]:
-    is_softmax = score_function in (None, "softmax")
+def _router(config: Config, is_softmax: bool, top_k: int) -> Iterator[Flag]:
     if config.get("seq_aux"):
         yield "moe-router-load-balancing-type", "seq_aux_loss"
     if config.get("topk_method") == "noaux_tc" and not is_softmax:
