@@ -66,7 +66,9 @@ class DescribedOutcome(SimulatedOutcome):
     @cached_property
     def host_memory(self) -> HostMemory:
         hardware = self.setup.hardware
-        held = fullest_host_bytes(self.placed, self.cluster_jobs, hardware.nodes)
+        others = [job for job in self.cluster_jobs if job is not self.placed]
+        replays = filter(None, (self, self.worst))
+        held = max(fullest_host_bytes(each.placed, others, hardware.nodes) for each in replays)
         return HostMemory(held, hardware.host_bytes)
 
     @cached_property

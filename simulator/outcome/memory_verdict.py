@@ -34,8 +34,8 @@ class HostMemory(NamedTuple):
         return "fits" if self.held_bytes <= (1 - ROOM) * self.capacity_bytes else "marginal"
 
 
-def fullest_host_bytes(job: Placed, jobs: Sequence[Placed], nodes: list[list[int]]) -> int:
-    """The most that all the jobs offload to a node on which this one offloads anything."""
+def fullest_host_bytes(job: Placed, others: Sequence[Placed], nodes: list[list[int]]) -> int:
+    """The most that the jobs offload together to a node on which the first offloads anything."""
     if not any(program.host_bytes for program in job.workload.programs):
         return 0
     node_of = np.empty(sum(map(len, nodes)), np.int64)
@@ -48,8 +48,7 @@ def fullest_host_bytes(job: Placed, jobs: Sequence[Placed], nodes: list[list[int
         return held
 
     own = by_node(job)
-    others = sum(by_node(each) for each in jobs if each is not job)
-    return round(float((own + others)[own > 0].max()))
+    return round(float(sum(map(by_node, others), own)[own > 0].max()))
 
 
 def reserved_bytes(rank: RankFigures) -> int:

@@ -62,6 +62,9 @@ def test_advice_finds_room_for_a_host_that_is_too_full():
 def test_a_graph_of_ones_own_has_host_memory():
     scenario = job(offload=BOTH)
     graph = simulator.topology(scenario["cluster"])
+    graph.nodes["host0"]["memory"] = "1TB"
+    assert summary(scenario | {"cluster": {"graph": graph}})["host_capacity_bytes"] == 1e12
+    del graph.nodes["host0"]["memory"]
     assert summary(scenario | {"cluster": {"graph": graph}})["host_capacity_bytes"] == 2**41
     assert not summary(scenario | {"cluster": {"graph": graph, "host_memory": "30GB"}})["fits"]
 

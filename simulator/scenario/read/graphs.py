@@ -140,6 +140,10 @@ def _node(data: dict[str, Any]) -> dict[str, Any]:
         raise refuse("", "has no kind", f"give it one of {', '.join(KINDS)}{edge}")
     node: dict[str, Any] = {n: escaped(str(data[n])) for n in ("node", "rail") if n in data}
     node["kind"] = choose(data["kind"], KINDS)
+    if node["kind"] == "host" and "memory" in data:
+        node["memory"] = units.size_bytes(data["memory"])
+        if node["memory"] < 1:
+            raise refuse("", "has a memory that is not above zero", "remove or mend it")
     if node["kind"] == "gpu":
         if "gpu" not in data:
             raise refuse("", "has no gpu type", f"give it gpu: one of {', '.join(GPUS)}")

@@ -53,12 +53,16 @@ class Hardware:
             else cluster.gpu_types[int(cluster.gpu_type[index])]
         )
 
-    @property
+    @cached_property
     def host_bytes(self) -> float:
         """The host memory of a node. By default it is that of the GPU's usual server."""
         cluster = self.described
-        on_pcie = cluster.wiring == "pcie" if isinstance(cluster, Cluster) else is_card(self.gpu(0))
-        return self.given_host_bytes or usual_host_bytes(self.gpu(0), on_pcie)
+        if self.given_host_bytes:
+            return self.given_host_bytes
+        if isinstance(cluster, Cluster):
+            return usual_host_bytes(cluster.gpu, cluster.wiring == "pcie")
+        stated: list[float] = [x["memory"] for x in cluster.attributes if "memory" in x]
+        return min(stated, default=usual_host_bytes(self.gpu(0), is_card(self.gpu(0))))
 
     def spans_domains(self, groups: Ints) -> bool:
         """Whether any of these groups, a row of GPUs each, needs more than scale-up links."""
@@ -78,11 +82,13 @@ class Hardware:
     def portable_graph(self) -> Graph:
         """Return a new graph, with hosts, whose attributes GraphML and JSON can hold."""
         cluster = self.described
-        return portable(
-            build_graph(cluster, hosts=True)
-            if isinstance(cluster, Cluster)
-            else cluster.graph.copy()
-        )
+        if not isinstance(cluster, Cluster):
+            return portable(cluster.graph.copy())
+        graph = build_graph(cluster, hosts=True)
+        for _, data in graph.nodes(data=True):
+            if data["kind"] == "host" and self.host_bytes < inf:
+                data["memory"] = self.host_bytes
+        return portable(graph)
 
     def router(self, hosts: bool = False) -> Router:
         if isinstance(self.described, Cluster):
