@@ -100,6 +100,10 @@ def engine_rules(job: Job, schedule: str | None) -> Iterator[Rule]:
     }
     for key, (is_asked, what) in needs_zero.items():
         yield key, is_asked and not job.zero, f"{what} only under ZeRO", "set parallel.zero: 1"
+    is_on_gpu = is_short and job.zero and "optimizer" not in job.offload
+    cause = "keeps a 16-bit master copy on the GPU only beside bf16 moments"
+    fix = "set training.moment_dtype: bf16, or offload the optimizer"
+    yield "training.master_dtype", is_on_gpu and job.moment_dtype != "bf16", cause, fix
     is_alone = job.moment_dtype == "bf16" and not (is_short and dtype == "bf16")
     cause = "keeps bf16 moments only beside bf16 weights and a bf16 master copy"
     yield "training.moment_dtype", is_alone, cause, "set training.master_dtype: bf16"

@@ -1,7 +1,9 @@
 """Writes deepspeed-exports.jsonl. Needs deepspeed and torch beside clustersim, and no GPU."""
 
 import json
+import os
 import sys
+from copy import deepcopy
 from pathlib import Path
 from unittest.mock import Mock, patch
 
@@ -15,6 +17,8 @@ import simulator
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "exporters"))
 from deepspeed_jobs import deepspeed_job
+
+SEVERAL_RANKS = ("tensor_parallel", "sequence_parallel_size", "pipeline", "expert_parallel")
 
 
 def check_dtypes(parsed, pp):
@@ -52,11 +56,42 @@ def read(config, tp, cp, pp):
     }
 
 
+def takes_a_step(config):
+    """Whether the engine changes a tiny model's weights, as the only rank of a job on a CPU."""
+    micro, steps = config["train_micro_batch_size_per_gpu"], config["gradient_accumulation_steps"]
+    alone = {name: deepcopy(value) for name, value in config.items() if name not in SEVERAL_RANKS}
+    alone["train_batch_size"] = micro * steps
+    alone["optimizer"]["params"]["torch_adam"] = True  # its own Adam needs a compiler
+    model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Linear(16, 16))
+    engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=alone)[0]
+    inputs = torch.ones(micro, 16, dtype=engine.get_data_types()[0])
+    losses = []
+    for _ in range(2 * steps):
+        losses.append(engine(inputs).float().square().mean())
+        engine.backward(losses[-1])
+        engine.step()
+    engine.destroy()
+    return losses[-1].item() != losses[0].item()
+
+
+patch("deepspeed.comm.torch.build_shm_op", return_value=None).start()  # it needs a compiler too
+torch.manual_seed(0)
+torch.distributed.init_process_group(
+    "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+)
+os.environ["LOCAL_RANK"] = "0"
 with Path(__file__).with_name("deepspeed-exports.jsonl").open("w", encoding="utf-8") as file:
     for seed in range(40):
         job = deepspeed_job(seed)
         config = json.loads(simulator.export(job, to="deepspeed")["text"])
         degrees = [job["parallel"][axis] for axis in ("tp", "cp", "pp")]
         row = {"seed": seed, "release": deepspeed.__version__, "read": read(config, *degrees)}
+        # A CPU has no fp16. Muon, and a 16-bit master copy on the host, need compiled kernels.
+        training = job["training"]
+        is_compiled = "optimizer" in training or (
+            training["offload"] and "master_dtype" in training
+        )
+        if "fp16" not in config and not is_compiled:
+            row["stepped"] = takes_a_step(config)
         del config["clustersim"]
         print(json.dumps(row | {"config": config}), file=file)

@@ -19,7 +19,8 @@ def deepspeed_job(seed):
     training["offload"] = offload[: 2 if zero == 3 else 1]
     if precision == "bf16" and zero:
         halves = {"master_dtype": "bf16"}
-        training |= pick([{}, {}, halves, halves | {"moment_dtype": "bf16"}])
+        both = halves | {"moment_dtype": "bf16"}
+        training |= pick([{}, {}, halves if training["offload"] else both, both])
     if not training["offload"]:
         training |= pick([{}, {}, {"optimizer": "muon"}])
     model = {"preset": pick(["llama3.2-1b", "gpt2"]), "layers": 2}

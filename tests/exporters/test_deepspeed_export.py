@@ -41,12 +41,15 @@ def test_export_then_import_gives_the_same_time_and_memory(seed):
 
 
 def test_deepspeed_reads_each_export_as_the_job():
-    for row in map(json.loads, RECORD.read_text().splitlines()):
+    rows = [json.loads(line) for line in RECORD.read_text().splitlines()]
+    assert {row["read"]["zero"] for row in rows if "stepped" in row} == {0, 1, 2, 3}
+    for row in rows:
         job = deepspeed_job(row["seed"])
         config = json.loads(exported(job)["text"])
         del config["clustersim"]
         assert config == row["config"], "run tests/data/record_deepspeed_exports.py again"
         parallel, training, batch = job["parallel"], job["training"], job["batch"]
+        assert row.get("stepped", True)  # where a CPU can, its engine trained a tiny model with it
         replicas = 8 // (parallel["tp"] * parallel["cp"] * parallel["pp"])
         assert row["read"] == {
             "microbatches": batch["global"] // (replicas * batch["micro"]),
