@@ -19,7 +19,6 @@ from simulator.outcome.trust.measured_runs import measured_runs
 from simulator.outcome.trust.shares import factor_shares
 from simulator.outcome.trust.spread import published_spread
 from simulator.outcome.trust.traits import Traits, traffic_share, traits_of
-from simulator.scenario.schema.calibration import FACTORS
 from simulator.studies.accuracy.calibration import stacks_of
 from simulator.studies.accuracy.posterior import posterior, scaled
 from simulator.studies.accuracy.run_tables import published_runs
@@ -72,9 +71,7 @@ def scores(family: list[Sample], is_left_out: bool) -> list[float]:
             stack = stacks.get((traits.gpu, traits.framework))
             if stack and all(each.words in stack.features for each in traits.features):
                 own = shares[n] * factors / np.exp(longer[n])
-                low, high = spread_after(
-                    own, covariance, scatter, factors[FACTORS.index("network")], traits.gpus, stack
-                ).factors
+                low, high = spread_after(own, covariance, scatter, traits.gpus, stack).factors
                 ranges.append(
                     (low <= np.exp(left[n]) <= high, (high - low) / 2, family[n].half_width)
                 )

@@ -141,6 +141,8 @@ def _beside_measured(
         tables = []
         for name, test in measured.tests_of(kind, path, warnings):
             placed = measured.place(name, test, hardware, None if is_sized else sized, path)
+            if problem := measured.check_hardware(placed, path, warnings):
+                warnings.append(problem)
             tables.append(measured.compared(placed, algorithm, progress))
 
     if as_json:

@@ -29,6 +29,9 @@ _START = re.compile(r"#\s*(nThread\s|Collective\s+test\s+starting)")
 _RANK = re.compile(
     r"#\s*Rank\s+(\d{1,9})\s+(?:Group\s+(\d{1,9})\s+)?Pid\s+\d+\s+on\s+(\S+)\s+device"
 )
+# The model in a device's name, as in "NVIDIA A100-SXM4-80GB" or "GeForce RTX 4090".
+_CHIP = re.compile(r"\b(rtx ?\d{4}|(?:g?[abhltv]|mi)\d{1,4}[a-z]?)\b")
+_FORMS = {"pcie": "PCIe", "sxm": "SXM"}
 _ROW = re.compile(
     r"(?<![\w.])(\d{1,15})\s+(\d{1,15})\s+(u?int\d+|half|float|double|bfloat16|f8e\dm\d)\s+"
     r"(?:([a-z]+)\s+)?(.*)"
@@ -47,6 +50,7 @@ class NcclTest:
     ranks_per_host: tuple[int, ...]
     times_s: tuple[tuple[int, float], ...]  # the whole buffer's bytes, and the out-of-place time
     notes: tuple[str, ...]
+    gpus: tuple[tuple[str, str], ...] = ()  # each model that it names, and PCIe or SXM if it says
 
 
 class _Row(NamedTuple):
@@ -66,6 +70,7 @@ class _Draft:
 
     program: str | None = None
     ranks: dict[int, tuple[str, str]] = field(default_factory=dict)  # the group and host of each
+    devices: set[str] = field(default_factory=set)  # their names
     heading: list[str] = field(default_factory=list)
     rows: list[_Row] = field(default_factory=list)
     unread: int = 0
@@ -98,6 +103,7 @@ def _from_text(lines: Iterable[str]) -> Iterator[_Draft]:
             draft.program = _program(line) or draft.program
         elif found := _RANK.search(line):
             draft.ranks[int(found[1])] = found[2] or "0", found[3]
+            draft.devices.add(line[found.end() :].partition("]")[2][:60])
         elif "algbw" in line and {"size", "type", "algbw"} <= set(words := line.split()):
             draft.heading = words
         elif draft.heading and (found := _ROW.search(line)):
@@ -155,6 +161,7 @@ def _from_json(path: Path) -> _Draft:
         draft = _Draft(_program(" ".join(data.get("args", [])[:1])))
         for rank, device in enumerate(data.get("config", data).get("devices", [])):
             draft.ranks[rank] = str(device.get("group", 0)), str(device["hostname"])
+            draft.devices.add(str(device.get("device_info", ""))[:60])
         for result in data["results"]:
             if int(result["size"]):
                 row = _json_row(result)
@@ -208,7 +215,13 @@ def _finished(draft: _Draft, path: Path, file_notes: list[str]) -> NcclTest:
         tuple(hosts.values()),
         tuple((row.size_bytes, row.time_s) for row in draft.rows),
         (*file_notes, *(note for note, holds in doubts.items() if holds)),
+        tuple(sorted({gpu for name in draft.devices if (gpu := _gpu(name.lower()))})),
     )
+
+
+def _gpu(name: str) -> tuple[str, str] | None:
+    form = next((form for word, form in _FORMS.items() if word in name), "")
+    return (found[1].replace(" ", ""), form) if (found := _CHIP.search(name)) else None
 
 
 def _likely_kinds(draft: _Draft, ranks: int) -> tuple[str, ...]:

@@ -20,28 +20,28 @@ JOB = {
 }
 
 
-def output(heading, rows, program=None, hosts=(2, 2), groups=1):
+def output(heading, rows, program=None, hosts=(2, 2), groups=1, gpu="Some GPU"):
     names = [f"host{n}" for n, count in enumerate(hosts) for _ in range(count)]
     lines = [f"# Collective test starting: {program}_perf"] if program else []
     lines += ["# nThread 1 nGpus 1 minBytes 8", "host0:1:1 [0] NCCL INFO TOKEN=secret"]
     lines += [
-        f"#  Rank {n:2} Group {n % groups:2} Pid 7 on {name} device  0 [0x10] Some GPU"
+        f"#  Rank {n:2} Group {n % groups:2} Pid 7 on {name} device  0 [0x10] {gpu}"
         for n, name in enumerate(names)
     ]
     lines += [f"#   size  count  type  {heading}", *rows, "# Avg bus bandwidth : 1"]
     return "".join(f" 0: {line}\n" for line in lines)
 
 
-def simulated(factor, hosts=(8, 8), slow=None):
+def simulated(factor, hosts=(8, 8), slow=None, scale_up=1, gpu="NVIDIA A100-SXM4-80GB"):
     """An all-reduce on links slowed by the factor, with one size three times slower still."""
-    hardware = prepare(JOB, {"calibration.network": factor}).hardware
+    hardware = prepare(JOB, {"calibration": {"network": factor, "scale_up": scale_up}}).hardware
     gpus = [gpu for node, count in zip(hardware.nodes, hosts) for gpu in node[:count]]
     rows = []
     for size in (2**power for power in range(20, 33, 2)):
         time_s = time_collective("all_reduce", size, hardware, gpus).time_s
         half = f"{time_s * (3e6 if size == slow else 1e6):.1f} 1.00 1.00 0"
         rows.append(f"{size} {size // 4} float sum -1 {half} {half}")
-    return output(NEW, rows, "all_reduce", hosts)
+    return output(NEW, rows, "all_reduce", hosts, gpu=gpu)
 
 
 @pytest.fixture
@@ -144,7 +144,7 @@ def test_collective_flags_the_size_that_falls_short(cli, written):
 @pytest.mark.parametrize("scenario", ["job.json", "dgx-a100"])
 @pytest.mark.parametrize("planted", [1.2, 2.5])
 def test_a_planted_network_factor_is_recovered_alone(cli, written, scenario, planted):
-    path = written(simulated(planted, slow=2**26))
+    path = written(simulated(planted, (2, 2), slow=2**26))
     report = json.loads(cli("calibrate", path, "--scenario", scenario, "--json").out)
     assert report["factors"].pop("network") == pytest.approx(planted, rel=0.01)
     assert set(report["factors"].values()) == {1}
@@ -152,6 +152,38 @@ def test_a_planted_network_factor_is_recovered_alone(cli, written, scenario, pla
     path.unlink()
     again = json.loads(cli("calibrate", "calibration.yaml", "--json").out)
     assert again["collectives"] == report["collectives"]
+
+
+def test_each_tier_is_fitted_from_the_tests_that_cross_it(cli, written):
+    nics = written(simulated(1.7, (1, 1)), "nics.log")
+    ended = cli("calibrate", nics, "--scenario", "dgx-a100")
+    assert "left 7 idle" in ended.err
+    one_node = JOB | {"cluster": {"preset": "dgx-a100", "gpus": 8}, "parallel": {"tp": 4}}
+    calibrated = summary(one_node, {"calibration": "calibration.yaml"})
+    assert calibrated["step_time_s"] == summary(one_node)["step_time_s"]
+    nvlink = written(simulated(1, (8,), scale_up=1.3), "nvlink.log")
+    factors = json.loads(cli("calibrate", nics, nvlink, "--scenario", "dgx-a100", "--json").out)[
+        "factors"
+    ]
+    assert (factors["network"], factors["scale_up"]) == pytest.approx((1.7, 1.3), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("NVIDIA H100 80GB HBM3", "H100"),
+        ("NVIDIA A100 80GB PCIe", "A100 PCIe"),
+        ("NVIDIA GeForce RTX 4090", "RTX4090"),
+        ("NVIDIA A10G", "A10G"),
+        ("AMD Instinct MI300X", "MI300X"),
+    ],
+)
+def test_a_log_of_another_gpu_is_warned_of_and_never_calibrated_to(cli, written, name, said):
+    path = written(simulated(1, gpu=name))
+    compared = cli("collective", "all_reduce", "--cluster", "dgx-a100", "--measured", path)
+    assert compared.out and f"ran on {said} GPUs" in compared.err
+    assert f"ran on {said} GPUs" in cli("calibrate", path, "--scenario", "dgx-a100").err
+    assert not path.with_name("calibration.yaml").exists()
 
 
 def test_timings_above_the_line_rate_are_warned_of(cli, written):
@@ -167,7 +199,7 @@ def test_a_log_fits_the_kernels_while_the_network_is_held(cli, written):
     log = written("".join(line.format(n, step_ms * (n > 1 or 9)) for n in range(1, 6)), "run.log")
     assert "add --scenario" in cli("calibrate", log).err
     ended = cli("calibrate", log, written(simulated(3)), "--scenario", "job.json")
-    assert ended.out.count("step times") == 4
+    assert ended.out.count("step times") == 5
     stored = dict(
         row.split(": ") for row in log.with_name("calibration.yaml").read_text().splitlines()[2:7]
     )

@@ -108,6 +108,21 @@ def test_only_measurements_of_a_like_job_narrow_the_range(fitted, tmp_path):
         calibrate(tmp_path / "c.yaml", old)
 
 
+def test_a_calibration_with_one_factor_for_all_links_keeps_its_answers(tmp_path):
+    job = JOB | {"cluster.gpus": 16, "parallel.tp": 2, "batch.global": 32}
+    stack = {"gpu": "a100", "framework": "megatron", "features": [], "runs": 3}
+    basis = {"factors": [1, 1, 1, 1, 2], "covariance": (0.01 * np.eye(5)).tolist(), "scatter": 0.03}
+    basis["stacks"] = [stack | {"least_gpus": 16, "most_gpus": 16}]
+    (old := tmp_path / "old.yaml").write_text(f"version: 2\nnetwork: 2\nbasis: {json.dumps(basis)}")
+    stored = summary(job, {"calibration": str(old)})
+    both = summary(job, {"calibration": {"network": 2, "scale_up": 2}})
+    assert stored["step_time_s"] == both["step_time_s"]
+    assert stored["step_time_s"] > summary(job, {"calibration.network": 2})["step_time_s"]
+    assert "from your calibration on 3 runs" in stored["evidence"]
+    del both["release"], both["scenario"]["calibration"]["scale_up"]  # as a summary was then
+    assert summary(both)["step_time_s"] == stored["step_time_s"]
+
+
 def test_a_summary_runs_again_to_the_same_range(fitted):
     first = summary(JOB, {"calibration": str(fitted[0])})
     assert summary(first)["step_time_range_s"] == first["step_time_range_s"]
@@ -178,7 +193,7 @@ def test_the_evidence_says_when_a_job_is_far_larger_than_the_measured_ones(fitte
 
 
 def test_an_odd_run_moves_little_and_shows_when_left_out():
-    shares = np.tile([0.7, 0.1, 0.1, 0, 0.1], (4, 1))
+    shares = np.tile([0.7, 0.1, 0.1, 0, 0.1, 0], (4, 1))
     misses = np.log([1.2, 1.2, 1.2, 2.4])
     assert shares[0] @ posterior(shares, misses).factors == pytest.approx(1.2, rel=0.02)
     assert left_out_errors(shares, misses)[-1] == pytest.approx(-0.5, abs=0.01)

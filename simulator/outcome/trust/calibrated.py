@@ -1,7 +1,7 @@
 """The range of a calibrated job: narrower only as far as the calibration's runs reach."""
 
 from collections.abc import Mapping
-from math import hypot, log, log2, sqrt
+from math import hypot, log2, sqrt
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from simulator.outcome.trust.shares import factor_shares
 from simulator.outcome.trust.spread import Spread
 from simulator.outcome.trust.traits import Traits
 from simulator.scenario.resolve.setup import Setup
-from simulator.scenario.schema.calibration import FACTORS, Basis, Stack
+from simulator.scenario.schema.calibration import FACTORS, LINK_FACTORS, Basis, Stack
 from topologies.network import Floats
 
 # These were chosen with benchmarks/calibrate_three.py, so that the range holds four runs in five.
@@ -40,9 +40,7 @@ def calibrated_spread(
         return _either_way(published, shares, factors), f"{said} not applying."
 
     covariance = np.array(basis.covariance)
-    spread = spread_after(
-        shares, covariance, basis.scatter, setup.calibration.network, traits.gpus, stack
-    )
+    spread = spread_after(shares, covariance, basis.scatter, traits.gpus, stack)
     runs = "1 run" if stack.runs == 1 else f"{stack.runs:,} runs"
     said = f"The range is from your calibration on {runs} with this chip and framework"
     doubts = shares * (covariance @ shares)
@@ -56,17 +54,13 @@ def calibrated_spread(
 
 
 def spread_after(
-    shares: Floats, covariance: Floats, scatter: float, network: float, gpus: int, stack: Stack
+    shares: Floats, covariance: Floats, scatter: float, gpus: int, stack: Stack
 ) -> Spread:
     """What the factors leave open for this job, with how runs scatter around any factors."""
-    waiting = shares[FACTORS.index("launch")] + shares[FACTORS.index("network")]
+    waiting = sum(shares[FACTORS.index(name)] for name in ("launch", *LINK_FACTORS))
     doublings = _doublings(gpus, stack)
     of_factors = sqrt(max(0, float(shares @ covariance @ shares)))
-    # One factor slows NVLink and the NICs alike, though perhaps only one of them was slow.
-    of_links = shares[FACTORS.index("network")] * log(network) / 2
-    deviation = hypot(
-        of_factors, of_links, scatter, _TRAFFIC_SCATTER * waiting, _SCALE_SCATTER * doublings
-    )
+    deviation = hypot(of_factors, scatter, _TRAFFIC_SCATTER * waiting, _SCALE_SCATTER * doublings)
     return Spread(0, _BELOW * deviation, _ABOVE * deviation)
 
 

@@ -1,7 +1,7 @@
 """How much of a step each calibration factor scales, judged without another replay."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +11,7 @@ from schedules.build.layers import ModelLayers
 from schedules.kernels import Kernel
 from schedules.ops import AXES, Compute
 from simulator.scenario.resolve.setup import Setup
-from simulator.scenario.schema.calibration import FACTORS
+from simulator.scenario.schema.calibration import FACTORS, LINK_FACTORS
 from topologies.network import Floats
 
 _PROBE = 1.2  # a factor is raised by this, to see how much of the kernels' time follows it
@@ -32,14 +32,22 @@ def factor_shares(setup: Setup, breakdown_s: Mapping[str, float]) -> Floats:
     times_s["elementwise"] += breakdown_s["optimizer"]
     costs = setup.cost_model
     is_launched = not (costs.gpu.compiled or costs.captured)
-    times_s["network"] = sum(breakdown_s[axis] for axis in AXES)
+    times_s |= by_link_factor(setup, (breakdown_s[axis] for axis in AXES))
     waiting_s = breakdown_s["waiting"] * is_launched
     paced_s = min(busy_s, _PACED * waiting_s)
     unpaced = (busy_s - paced_s) / (busy_s - waiting_s or 1)
     times_s = {name: time_s * unpaced for name, time_s in times_s.items()} | {"launch": paced_s}
     if costs.gpu.is_ideal or not setup.job.model.has_shape:
-        times_s = {"network": times_s["network"]}
+        times_s = {name: times_s[name] for name in LINK_FACTORS}
     return np.array([times_s.get(name, 0) / (busy_s or 1) for name in FACTORS])
+
+
+def by_link_factor(setup: Setup, axes_s: Iterable[float]) -> dict[str, float]:
+    """Put the time of each of AXES down to the slowest tier of links that its groups use."""
+    times_s = dict.fromkeys(LINK_FACTORS, 0.0)
+    for axis, time_s in zip(AXES, axes_s, strict=True):
+        times_s["network" if axis in setup.axes_across_domains else "scale_up"] += time_s
+    return times_s
 
 
 def _kernel_shares(setup: Setup) -> dict[str, float]:

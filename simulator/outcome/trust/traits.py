@@ -13,7 +13,7 @@ from topologies.hardware.gpus import GPUS
 _COMMON_SUBLAYERS = {"attention", "mlp", "wide_mlp", "experts", "layer_embedding"}
 # The ratio of peaks within which two GPUs are one chip, as a B200 and a GB200 are.
 _SAME_CHIP = 1.15
-_SLOWED_LINKS = 1.15  # a calibration's `network` factor beyond this is more than noise
+_SLOWED_LINKS = 1.15  # a calibration's factor on links beyond this is more than noise
 
 
 # The kinds of feature, each with its words. Calibrations store the words, so they must not change.
@@ -90,7 +90,7 @@ def traits_of(setup: Setup) -> Traits:
         len(setup.gpus),
         (mesh.tp, mesh.cp, mesh.ep, mesh.pp, job.zero),
         frozenset(feature for feature, is_used in uses.items() if is_used),
-        setup.calibration.network > _SLOWED_LINKS,
+        max(setup.calibration.network, setup.calibration.scale_up) > _SLOWED_LINKS,
     )
 
 

@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import networkx as nx
+
 from schedules.job import Job
 from simulator.errors import Problem, idle, refuse
 from simulator.scenario.read import yaml_text
+from simulator.scenario.read.earlier import by_tier
 from simulator.scenario.read.files import read_text
 from simulator.scenario.read.source import Source, load
-from simulator.scenario.schema.calibration import FACTORS, Calibration
+from simulator.scenario.schema.calibration import FACTORS, LINK_FACTORS, Calibration
 from simulator.scenario.schema.fields import validated
 from topologies.hardware.cluster import Cluster
 from topologies.hardware.gpus import Gpu
@@ -24,17 +27,23 @@ _MEASUREMENTS = re.compile(r"^measurements:.*(?:\n(?:[-#\s].*)?$)*+", re.M)
 def resolve_calibration(section: Calibration, source: Source) -> Calibration:
     """The factors of a `calibration` section, with those of the file that it names."""
     if section.file is None:
-        return section
+        return _on_both_tiers(section) if section.basis else section
     path = source.file("calibration.file", section.file)
     data, lines = yaml_text.parse(split_file(path)[0], str(path))
     places = {"": str(path)} | {name: f"{path}:{line}" for name, line in lines.items()}
     with Source(places=places).locating():
         keys = load(data).data if isinstance(data, dict) else None
-        if keys is None or str(keys.pop("version", 1)) not in ("1", "2") or "file" in keys:
+        version = str((keys or {}).pop("version", 1))
+        if keys is None or version not in ("1", "2", "3") or "file" in keys:
             fix = "write it with `clustersim calibrate`"
-            raise refuse("", "is not a calibration of version 1 or 2", fix)
+            raise refuse("", "is not a calibration of version 1, 2 or 3", fix)
         stored = validated(Calibration, keys)
+    stored = stored if version == "3" else _on_both_tiers(stored)
     return stored.model_copy(update=section.given() | {"file": None})
+
+
+def _on_both_tiers(stored: Calibration) -> Calibration:
+    return stored.model_copy(update=by_tier(stored.given()))
 
 
 def split_file(path: Path) -> tuple[str, str]:
@@ -51,27 +60,30 @@ def split_file(path: Path) -> tuple[str, str]:
 
 def idle_factors(factors: Calibration, job: Job, gpu: Gpu) -> Iterator[Problem]:
     """Kernel factors need kernels, and a GPU that falls short of its peaks."""
-    changed = [name for name in FACTORS if name != "network" and getattr(factors, name) != 1]
+    changed = [name for name in FACTORS if name not in LINK_FACTORS and getattr(factors, name) != 1]
     if changed and (not job.model.has_shape or gpu.is_ideal):
         reason = "on a profiled model's layers, or on the ideal GPU"
         yield idle(f"calibration.{changed[0]}", reason)
 
 
 def calibrated_links(described: Cluster | Network, factors: Calibration) -> Cluster | Network:
-    """The cluster with its links slowed by the `network` factor."""
-
-    def slowed(efficiency: float) -> float:
-        return min(1.0, efficiency / factors.network)
-
-    if factors.network == 1:
+    """The cluster with its scale-up links and the others slowed, each by their own factor."""
+    if factors.network == factors.scale_up == 1:
         return described
     if isinstance(described, Cluster):
-        scale_up, nic = (
-            replace(c, efficiency=slowed(c.efficiency)) for c in (described.scale_up, described.nic)
+        scale_up, nic = described.scale_up, described.nic
+        return replace(
+            described,
+            scale_up=replace(scale_up, efficiency=min(1.0, scale_up.efficiency / factors.scale_up)),
+            nic=replace(nic, efficiency=min(1.0, nic.efficiency / factors.network)),
         )
-        return replace(described, scale_up=scale_up, nic=nic)
     graph = described.graph.copy()
+    kinds = dict(zip(described.names, described.kinds))
+    near = graph.subgraph(name for name in graph if kinds[name] in ("gpu", "switch"))
+    domains = [d for d in nx.weakly_connected_components(near) if "gpu" in map(kinds.get, d)]
+    inside = set[str]().union(*domains)
     for a, b, cable in graph.edges(data=True):
-        if "host" not in (graph.nodes[a]["kind"], graph.nodes[b]["kind"]):  # as on a preset
-            cable["efficiency"] = slowed(cable["efficiency"])
+        if "host" not in (kinds[a], kinds[b]):  # as on a preset
+            factor = factors.scale_up if {a, b} <= inside else factors.network
+            cable["efficiency"] = min(1.0, cable["efficiency"] / factor)
     return Network(graph)

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from simulator import units
 from simulator.errors import ScenarioError, refuse
-from simulator.scenario.read.earlier import as_meant
+from simulator.scenario.read.earlier import as_meant, basis_by_tier
 from simulator.scenario.schema.fields import (
     Count,
     Reads,
@@ -18,13 +18,14 @@ from simulator.scenario.schema.fields import (
 )
 from simulator.version import VERSION
 
-FACTORS = ("gemm", "attention", "elementwise", "launch", "network")
+LINK_FACTORS = ("network", "scale_up")
+FACTORS = ("gemm", "attention", "elementwise", "launch", *LINK_FACTORS)
 FACTOR_RANGE = (0.05, 20.0)
 Multiplier = Annotated[float, ranged(units.number, *FACTOR_RANGE)]
 
 
-_FIVE = Field(min_length=len(FACTORS), max_length=len(FACTORS))
-_Covariances = Annotated[list[Annotated[float, ranged(units.number, -100, 100)]], _FIVE]
+_EACH = Field(min_length=len(FACTORS), max_length=len(FACTORS))
+_Covariances = Annotated[list[Annotated[float, ranged(units.number, -100, 100)]], _EACH]
 
 
 class Stack(Section):
@@ -41,8 +42,8 @@ class Stack(Section):
 class Basis(Section):
     """What a fit rests on, and how well it knows the factors."""
 
-    factors: Annotated[list[Multiplier], _FIVE]  # as fitted; the rest is void if they are changed
-    covariance: Annotated[list[_Covariances], _FIVE]  # of their logarithms
+    factors: Annotated[list[Multiplier], _EACH]  # as fitted; the rest is void if they are changed
+    covariance: Annotated[list[_Covariances], _EACH]  # of their logarithms
     scatter: Annotated[float, ranged(units.number, 0, 100)]  # of the logarithm of a run's time
     stacks: list[Stack]
     release: Text = VERSION  # of clustersim, in whose names the file is written
@@ -51,7 +52,7 @@ class Basis(Section):
 def _basis(value: Any) -> dict[str, Any]:
     """Keep a calibration's basis as plain data, as its keys are not for users to write."""
     try:
-        return validated(Basis, as_meant(value, value)).model_dump()
+        return validated(Basis, as_meant(basis_by_tier(value), value)).model_dump()
     except ScenarioError:
         fix = "remove it, or give the file to `clustersim calibrate` to fit it again"
         raise refuse("", "is not as `clustersim calibrate` wrote it", fix) from None
@@ -65,7 +66,8 @@ class Calibration(Section):
     attention: Multiplier = key(1, "multiplies attention's")
     elementwise: Multiplier = key(1, "multiplies that of memory-bound kernels")
     launch: Multiplier = key(1, "multiplies the host's time")
-    network: Multiplier = key(1, "divides what links deliver, which never exceeds their line rate")
+    network: Multiplier = key(1, "divides what links between nodes deliver, up to their line rate")
+    scale_up: Multiplier = key(1, "the same, for NVLink and its like")
     basis: Annotated[dict[str, Any], Reads(_basis, type="object")] | None = key(
         None, "written by `clustersim calibrate`: how well the factors are known, for the range"
     )

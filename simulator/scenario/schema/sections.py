@@ -119,7 +119,7 @@ class Cluster(Section):
     gpus: Gpus | None = key(None, "its size, which may be part of a node")
     gpus_per_node: PerNode | None = key(None, "(the preset's)")
     gpus_per_domain: Gpus | None = key(
-        None, "under one NVLink switch (a node; on NVL72 72, or 64 if that does not divide them)"
+        None, "under one NVLink switch (a node; on NVL72, enough of a rack for whole groups)"
     )
     nics_per_node: PerNode | None = key(None, "(in the preset's proportion to GPUs)")
     nic_bandwidth: Bandwidth | None = key(None, "line rate of one NIC, per direction")

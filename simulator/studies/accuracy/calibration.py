@@ -8,7 +8,7 @@ import numpy as np
 
 from simulator.errors import Problem, ScenarioError
 from simulator.outcome.trust.traits import Traits
-from simulator.scenario.schema.calibration import FACTOR_RANGE, FACTORS, Stack
+from simulator.scenario.schema.calibration import FACTOR_RANGE, FACTORS, LINK_FACTORS, Stack
 from simulator.simulation.jobs import Progress
 from simulator.studies.accuracy.posterior import Posterior, left_out_errors, posterior, scaled
 from simulator.studies.accuracy.run_tables import Run
@@ -90,7 +90,7 @@ def fit_runs(runs: Sequence[Run], progress: Progress, held: Mapping[str, float])
 
 def _mended(shares: Floats, step: Floats, surprise: Floats) -> Floats:
     """Broyden's update. Most of a surprise is put down to the parts that can be hidden."""
-    blame = step * [1 if name in ("launch", "network") else 0.1 for name in FACTORS]
+    blame = step * [1 if name in ("launch", *LINK_FACTORS) else 0.1 for name in FACTORS]
     return np.asarray(np.clip(shares + np.outer(surprise, blame / (blame @ step)), 0, 1))
 
 

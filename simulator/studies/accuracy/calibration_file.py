@@ -77,7 +77,7 @@ def file_text(basis: Basis, measurements: Sequence[Measurement]) -> str:
     """A calibration file. Each measurement is a line of JSON, which is YAML too."""
     names = {kind: name for name, kind in _KINDS.items()}
     lines = [
-        "version: 2",
+        "version: 3",
         *(f"{name}: {factor}" for name, factor in zip(FACTORS, basis.factors)),
         f"basis: {json.dumps(basis.model_dump())}",
         "measurements:",

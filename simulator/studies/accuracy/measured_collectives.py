@@ -1,17 +1,13 @@
-"""Sets nccl-tests' timings beside the prediction, and measures the `network` factor from them."""
+"""Sets nccl-tests' timings beside the prediction, and chooses those to calibrate to."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from math import exp, log
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 from simulator.errors import Problem, refuse_file
 from simulator.measured.nccl_tests import NcclTest, read_nccl_tests
-from simulator.scenario.resolve.calibration import calibrated_links
 from simulator.scenario.resolve.hardware import Hardware
-from simulator.scenario.schema.calibration import FACTOR_RANGE, Calibration
 from simulator.scenario.schema.fields import argument, choose
 from simulator.simulation.collectives import Timing, time_collective
 from simulator.simulation.jobs import Progress
@@ -21,9 +17,6 @@ from topologies.hardware.cluster import Cluster
 SHORT_BEYOND = 1.25  # times the predicted time; nine in ten published timings are nearer
 LEAST_FITTED_BYTES = 2**24  # below it latency rules, which the factor does not change
 _FITTED_SIZES = 5  # the largest of each test
-_ROUNDS = 8
-_CONVERGED = 0.002  # of the logarithm of the time
-_LEAST_SLOPE = 0.05  # of the time against the factor; less means that links are at their line rate
 
 Grow = Callable[[int], Hardware]  # builds the same cluster with this many GPUs
 
@@ -58,6 +51,32 @@ def place(
     if kind == "send_recv" and len(members) > 1:  # the slowest hop of its ring is between nodes
         members = [members[0][-1:], members[1][:1]]
     return PlacedTest(kind, test, hardware, [gpu for node in members for gpu in node])
+
+
+def check_hardware(placed: PlacedTest, path: Path, warnings: list[Problem]) -> Problem | None:
+    """Warn if the test used only part of each node, and return a problem if its GPU differs."""
+    test, hardware = placed.test, placed.hardware
+    ranks, width = max(test.ranks_per_host), max(map(len, hardware.nodes))
+    if ranks < width:
+        cause = (
+            f"ran on {ranks} of each node's GPUs, and is taken to have left {width - ranks} idle"
+        )
+        fix = f"if its nodes have only {ranks}, set cluster.gpus_per_node and their NICs"
+        warnings.append(Problem("", cause, fix, str(path)))
+    cluster, ours = hardware.described, hardware.gpu(placed.gpus[0]).name
+    chips = {hardware.gpu(gpu).name.partition("-")[0] for gpu in placed.gpus}
+    for chip, form in test.gpus:
+        on_pcie = cluster.wiring == "pcie" if isinstance(cluster, Cluster) else form == "PCIe"
+        if chip not in chips or (form and (form == "PCIe") != on_pcie):
+            theirs = f"{chip.upper()} {form}".strip()
+            joined = " on PCIe" * on_pcie
+            cause = (
+                f"ran on {theirs} GPUs, {ranks} a node, but the cluster's are {ours}{joined},"
+                f" {width} a node"
+            )
+            fix = "give the cluster on which it ran, with its cluster.gpu and gpus_per_node"
+            return Problem("", cause, fix, str(path))
+    return None
 
 
 def tests_of(kind: str, path: Path, warnings: list[Problem]) -> list[tuple[str, NcclTest]]:
@@ -120,48 +139,3 @@ def _why_unfit(test: NcclTest, has_large_sizes: bool) -> str | None:
     if sum(test.ranks_per_host) < 2:
         return "ran on one GPU"
     return None if has_large_sizes else f"has no size from {LEAST_FITTED_BYTES // 2**20} MiB up"
-
-
-def fit_network(
-    tests: Sequence[PlacedTest], progress: Progress, warnings: list[Problem]
-) -> tuple[float, list[dict[str, Any]]]:
-    """Find the factor at which the median size has no error, and each test's error with it."""
-
-    def errors(factor: float) -> list[list[float]]:
-        """Return the log errors, with a row for each test and a column for each size."""
-        progress("fitting the network", None)
-        rows = []
-        for each in tests:
-            links = calibrated_links(each.hardware.described, Calibration(network=factor))
-            slowed = replace(each, hardware=replace(each.hardware, described=links))
-            times_s = each.test.times_s
-            rows.append([log(max(slowed.timing(n).time_s, 1e-9) / t) for n, t in times_s])
-        return rows
-
-    def middle(rows: list[list[float]]) -> float:
-        return median(error for row in rows for error in row)
-
-    before = after = errors(1.0)
-    factor, slope = 1.0, 1.0
-    for _ in range(_ROUNDS):  # the secant method, on logarithms
-        step = min(max(-middle(after) / slope, -1), 1)
-        moved = round(min(max(factor * exp(step), FACTOR_RANGE[0]), FACTOR_RANGE[1]), 3)
-        if abs(middle(after)) < _CONVERGED or moved == factor:
-            break
-        tried = errors(moved)
-        if (slope := (middle(tried) - middle(after)) / log(moved / factor)) < _LEAST_SLOPE:
-            break
-        factor, after = moved, tried
-    if abs(left := middle(after)) > 10 * _CONVERGED:
-        side = "faster" if left > 0 else "slower"
-        cause = f"nccl-tests ran {side} than any factor makes this cluster's links"
-        warnings.append(Problem("", cause, "check the cluster's NICs and bandwidths"))
-    return factor, [
-        {
-            "kind": each.kind,
-            "ranks": len(each.gpus),
-            "error_before": exp(median(old)) - 1,
-            "error_after": exp(median(new)) - 1,
-        }
-        for each, old, new in zip(tests, before, after)
-    ]

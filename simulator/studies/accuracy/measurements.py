@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from simulator.errors import Problem, refuse_file
+from simulator.errors import Problem, ScenarioError, refuse_file
 from simulator.measured.kinds import kind_of
 from simulator.measured.nccl_tests import NcclTest
 from simulator.measured.training_log import read_log_of
@@ -18,7 +18,12 @@ from simulator.scenario.resolve.hardware import Hardware
 from simulator.scenario.resolve.setup import Setup, prepare
 from simulator.simulation.jobs import Progress
 from simulator.studies.accuracy import calibration_file as stored
-from simulator.studies.accuracy.measured_collectives import PlacedTest, place, tests_to_fit
+from simulator.studies.accuracy.measured_collectives import (
+    PlacedTest,
+    check_hardware,
+    place,
+    tests_to_fit,
+)
 from simulator.studies.accuracy.run_tables import Measured, Run, read_runs
 from simulator.studies.traces.diff.factors import factors_from_trace
 from topologies.hardware.cluster import Cluster
@@ -142,6 +147,8 @@ class Measurements:
             source = load(scenario, self.overrides)
         for kind, test in tests_to_fit(path, self.warnings):
             placed = place(kind, test, hardware, sized, path)
+            if problem := check_hardware(placed, path, self.warnings):
+                raise ScenarioError(problem)
             grown = placed.hardware.described
             size = {"cluster.gpus": grown.gpus} if isinstance(grown, Cluster) else {}
             self._add_test(placed, _cluster_keys(source.changed(size)))

@@ -15,7 +15,7 @@ from simulator.scenario.schema.calibration import FACTORS, Basis
 from simulator.simulation.jobs import Progress
 from simulator.studies.accuracy.calibration import fit_runs, stacks_of
 from simulator.studies.accuracy.calibration_file import file_text
-from simulator.studies.accuracy.measured_collectives import fit_network
+from simulator.studies.accuracy.link_factors import fit_links
 from simulator.studies.accuracy.measurements import Measurements
 from simulator.studies.accuracy.next_run import next_run, undetermined
 
@@ -51,8 +51,9 @@ def calibrate_files(
     sources = dict.fromkeys(FACTORS, "step times" if runs else None) | dict.fromkeys(held, "traces")
     collectives: list[dict[str, Any]] = []
     if found.tests:  # they have the links to themselves, which a trace's collectives do not
-        held["network"], collectives = fit_network(found.tests, progress, warnings)
-        sources["network"] = "nccl-tests"
+        links, collectives = fit_links(found.tests, progress, warnings)
+        held |= links
+        sources |= dict.fromkeys(links, "nccl-tests")
 
     (factors, covariance, scatter), shares, rows = fit_runs(runs, progress, held)
     basis = Basis(

@@ -68,9 +68,10 @@ def next_run(
             settings = [f"{key}={value}" for key, value in changes.items()]
             offer: dict[str, Any] = {"kind": "run", "like": run.id, "settings": settings}
             options.append((factor_shares(variant, result["breakdown_s"]), offer))
-    if "network" not in held and len(setup.gpus) > 1:
+    tier = "network" if setup.axes_across_domains else "scale_up"
+    if tier not in held and len(setup.gpus) > 1:
         offer = {"kind": "nccl-tests", "command": NCCL_TEST, "gpus": len(setup.gpus)}
-        options.append((np.eye(len(FACTORS))[FACTORS.index("network")], offer))
+        options.append((np.eye(len(FACTORS))[FACTORS.index(tier)], offer))
 
     best, most = None, _WORTHWHILE * doubts.sum()
     for own, offer in options:

@@ -18,14 +18,18 @@ from topologies.network import Floats
 # Each prior has a probability, and standard deviations of the logarithms: of each of FACTORS by
 # itself, and last of all of them together. They were tuned with benchmarks/calibrate_three.py.
 _PRIORS = (
-    (0.97, (0.02, 0.12, 0.08, 0.07, 0.15, 0.035)),  # a stack that is much like the published ones
-    (0.007, (0.01, 0.02, 0.02, 0.02, 0.03, 0.25)),  # one that is slower or faster throughout
-    (0.001, (0.2, 0.4, 0.4, 0.6, 0.6, 0.2)),  # one that differs in everything
-    (0.0005, (0.4, 0.01, 0.01, 0.01, 0.01, 0.005)),  # and those that differ in one thing
-    (0.004, (0.01, 0.5, 0.01, 0.01, 0.01, 0.005)),
-    (0.001, (0.01, 0.01, 0.5, 0.01, 0.01, 0.005)),
-    (0.0005, (0.01, 0.01, 0.01, 0.8, 0.01, 0.005)),
-    (0.018, (0.01, 0.01, 0.01, 0.01, 0.8, 0.005)),
+    (
+        0.97,
+        (0.02, 0.12, 0.08, 0.07, 0.15, 0.15, 0.035),
+    ),  # a stack that is much like the published ones
+    (0.007, (0.01, 0.02, 0.02, 0.02, 0.03, 0.03, 0.25)),  # one that is slower or faster throughout
+    (0.001, (0.2, 0.4, 0.4, 0.6, 0.6, 0.6, 0.2)),  # one that differs in everything
+    (0.0005, (0.4, 0.01, 0.01, 0.01, 0.01, 0.01, 0.005)),  # and those that differ in one thing
+    (0.004, (0.01, 0.5, 0.01, 0.01, 0.01, 0.01, 0.005)),
+    (0.001, (0.01, 0.01, 0.5, 0.01, 0.01, 0.01, 0.005)),
+    (0.0005, (0.01, 0.01, 0.01, 0.8, 0.01, 0.01, 0.005)),
+    (0.018, (0.01, 0.01, 0.01, 0.01, 0.8, 0.01, 0.005)),
+    (0.004, (0.01, 0.01, 0.01, 0.01, 0.01, 0.8, 0.005)),
 )
 # What no factor describes in a run: a probability, a scale, and the degrees of freedom of its t.
 _NOISE = ((0.25, 0.003, 6), (0.75, 0.04, 1))
@@ -62,7 +66,7 @@ def posterior(shares: Floats, misses: Floats, held: Collection[str] = ()) -> Pos
     chance, noise, degrees, deviations = np.hsplit(np.array(cases), [1, 2, 3])
     if len(misses) < 3:  # too few to say which of them is odd
         degrees[:] = degrees.max()
-    # Under each prior, the factors' logarithms are `root` times six standard normal variables.
+    # Under each prior, the factors' logarithms are `root` times seven standard normal variables.
     root = np.hstack([np.eye(len(FACTORS)), np.ones((len(FACTORS), 1))]) * deviations[:, None]
     logs, covariances, evidence = _fits(root * is_free[:, None], noise, degrees, shares, misses)
 

@@ -126,7 +126,7 @@ def _limits(report: dict[str, Any]) -> Iterator[str]:
         yield f"Measure next, mainly for {offer['measures']}: {run}"
     elif offer:
         where = f"on the job's {counted(offer['gpus'], 'GPU')}"
-        yield f"Measure next, for the network: nccl-tests' `{offer['command']}` {where}."
+        yield f"Measure next, for the links: nccl-tests' `{offer['command']}` {where}."
 
 
 def _errors(

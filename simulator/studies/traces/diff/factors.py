@@ -8,6 +8,7 @@ import numpy as np
 
 from simulator.errors import Problem
 from simulator.measured.traces.run import read_run
+from simulator.outcome.trust.shares import by_link_factor
 from simulator.scenario.resolve.setup import Setup, prepare
 from simulator.scenario.schema.calibration import FACTOR_RANGE
 from simulator.simulation.jobs import Progress, simulate
@@ -35,7 +36,7 @@ def factors_from_trace(
         progress(f"fitting to the trace, round {number + 1}", None)
         keys = {f"calibration.{name}": factor for name, factor in factors.items()}
         pairing = paired(run, simulate(prepare(setup.source.changed(keys))))
-        times_s = _times_s(pairing)
+        times_s = _times_s(pairing, setup)
         least_s = _LEAST_SHARE * run.step_time_s
         factors = factors or {name: 1.0 for name, pair in times_s.items() if pair[0] > least_s}
         factors = {name: factor for name, factor in factors.items() if name in times_s}
@@ -61,15 +62,18 @@ def factors_from_trace(
     return {name: round(factor, 3) for name, factor in factors.items()}
 
 
-def _times_s(pairing: Pairing) -> dict[str, tuple[float, float]]:
+def _times_s(pairing: Pairing, setup: Setup) -> dict[str, tuple[float, float]]:
     """The measured and the simulated time of each factor's part, if the trace has that part."""
     found = pairing.typical_s(
         lambda x: (
-            x.kernels_s | {"launch": x.parts_s["host"], "network": sum(x.transfers_s.values())}
+            x.kernels_s
+            | {"launch": x.parts_s["host"]}
+            | by_link_factor(setup, x.transfers_s.values())
         )
     )
     if not all(match.is_exact for match in pairing.measured.matches):
-        del found["network"]  # with ranks missing, a transfer may include the wait for them
+        # With ranks missing, a transfer may include the wait for them.
+        del found["network"], found["scale_up"]
     if pairing.stragglers:
         del found["launch"]  # a host gains a lead while its GPU waits for one
     return found
