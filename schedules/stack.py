@@ -71,8 +71,8 @@ class Layers:
     fused_projections: bool = True  # Q, K and V are one matrix, and so are gate and up
     hides_input_gradient: bool = True  # its collective runs beside the weight gradient's GEMM
     # How a sequence-parallel input is kept for the weight gradient: the rank's shard at no cost,
-    # the shard and a second all-gather, or all of it.
-    saved_input: Literal["shard", "regather", "whole"] = "shard"
+    # the shard and a second all-gather, all of it, or all of it even if its norm is recomputed.
+    saved_input: Literal["shard", "regather", "whole", "always whole"] = "shard"
     stages_overlapped: bool = False  # overlapped transfers are copied through a buffer of their own
     shards_kv_heads: bool = False  # where tp exceeds them, and not repeat them
     # Kernels

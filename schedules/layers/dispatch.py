@@ -74,8 +74,11 @@ def _all_to_all(ctx: Context, tokens: Tokens) -> Dispatcher:
     size = ctx.hidden_bytes * tokens.top_k * (ctx.training.capacity_factor or 1)
     exchange = Exchange(tokens.load.hot_rank, tokens.load.hot)
     dispatch, combine = _exchanges(size, size, exchange)
+    arrived = (Saved("dispatched", size * tokens.load.own),)
+    if ctx.style.remakes_expert_gates and ctx.training.recomputes("activation"):
+        dispatch = replace(dispatch, saved=arrived)  # beside their sorted copy
     if ctx.training.recompute == "per-op":  # it keeps what an all-to-all brings, and sends once
-        dispatch = replace(dispatch, kept=(Saved("dispatched", size * tokens.load.own),), rerun=())
+        dispatch = replace(dispatch, kept=arrived, rerun=())
         combine = replace(combine, kept=(Saved("combined", size),), rerun=())
     return Dispatcher(_route(ctx, size), dispatch, combine)
 

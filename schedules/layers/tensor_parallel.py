@@ -31,6 +31,8 @@ def column(
 ) -> Part:
     """Column-parallel projections of one input: each rank computes 1/tp of every output."""
     tp = ctx.mesh.tp
+    if ctx.sequence_parallel and ctx.style.saved_input == "always whole":
+        input_from = ""
     local = linear(
         ctx,
         name,
@@ -62,7 +64,7 @@ def column(
     last = scatter + local.weight_grad
     if hides:
         last = overlapped(scatter, _with_staging(ctx, scatter, local.weight_grad))
-    shards = 1 if ctx.style.saved_input == "whole" else tp
+    shards = 1 if ctx.style.saved_input in ("whole", "always whole") else tp
     return replace(
         local,
         forward=_transfer_then_gemm(ctx, gather, local.forward),

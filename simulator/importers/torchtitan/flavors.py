@@ -16,7 +16,8 @@ class Flavor(NamedTuple):
 
 
 def _like(preset: str, longest: int, **changes: Any) -> Flavor:
-    return Flavor({"preset": preset, "mtp_layers": 0, **changes}, longest)
+    unasked = {"mtp_layers": 0} if preset == "deepseek-v3" else {}  # a recipe must ask for them
+    return Flavor({"preset": preset, **unasked, **changes}, longest)
 
 
 _TINY = {"hidden": 256, "vocab": 2048}

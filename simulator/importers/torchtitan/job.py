@@ -37,7 +37,7 @@ _HARMLESS = re.compile(
     r"|debug\.(seed|distinct.*|print_config|save_config_file|enable_structured.*|moe_force.*)"
     r"|activation_\w+\.(preserve_rng_state|determinism_check|per_op.*|early_stop|memory_budget)"
     r"|model\.(print_after.*|max_context_length)|.*\.(save_parallelism_folder|num_max_tokens.*)"
-    r"|transforms\.(DisableMoELoadBalancingTransform|\w+\.(pad_multiple|linears_saving)).*"
+    r"|transforms\.(DisableMoELoadBalancingTransform|\w+\.(kwargs\.)?(pad_mult|linears_sav)).*"
     r"|transforms\.AsyncTensorParallelTransform\..*"
     # These are read wherever their axis is in use.
     r"|parallelism\.(num_pp_|context_parallel_(rot|load)|expert_parallel_comm|enable_(seq|async)"
