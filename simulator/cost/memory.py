@@ -14,7 +14,7 @@ CACHED_SHARE = 0.25
 # A full GPU gets back only the cached segments in which no tensor lives. These shares of what comes
 # and goes within a step stay stranded. Without a pipeline, tensors are freed in the reverse order
 # of their making. A pipeline frees its oldest microbatch first, from between the newer ones.
-STRANDED_SHARE, PIPELINE_STRANDED_SHARE = 0.125, 0.4
+STRANDED_SHARE, PIPELINE_STRANDED_SHARE = 0.125, 1 / 3
 MOST_STRANDED_BYTES = 14e9  # the gaps follow the sizes of tensors, and not of the GPU
 
 
@@ -34,7 +34,8 @@ def usable_on(gpu: Gpu, resident_bytes: float | None = None, axes: Collection[st
     if gpu.is_ideal or gpu.compiled:  # XLA lays out every buffer beforehand, so nothing fragments
         return free
     free -= COMMUNICATOR_BYTES * max(0, len(axes) - 1)
-    share = PIPELINE_STRANDED_SHARE if "pp" in axes else STRANDED_SHARE
+    # Experts' tensors vary in size, so such jobs are assumed to use expandable segments.
+    share = PIPELINE_STRANDED_SHARE if "pp" in axes and "ep" not in axes else STRANDED_SHARE
     stranded = 0 if resident_bytes is None else (free - resident_bytes) * share / (1 + share)
     return free - max(ALLOCATOR_SLACK * gpu.memory_bytes, min(stranded, MOST_STRANDED_BYTES))
 
