@@ -165,7 +165,7 @@ def test_export_then_import_is_the_same_job():
 def test_the_config_that_torchtitan_resolves_imports_as_the_same_job(form):
     for number in runnable()[form == "saved" :: 2]:
         job = exported(number)[0].job
-        text = json.dumps(JOBS[number][form])
+        text = json.dumps(JOBS[number][form], sort_keys=True)
         given = {"cluster.gpus": job.mesh.size, "cluster.preset": "dgx-b200"}
         back = import_launch("torchtitan", text, "saved", given)
         if back.gaps:  # which the JSON leaves to the names of classes, or to another file

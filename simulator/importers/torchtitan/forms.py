@@ -19,7 +19,7 @@ from simulator.scenario.read.files import MAX_SCENARIO_BYTES, parse_json, read_t
 
 _SECTIONS = "job|model|model_spec|training|parallelism|activation_checkpoint|optimizer|compile"
 _TOML = re.compile(rf"^[ \t]*+(\[ *({_SECTIONS}) *\]|({_SECTIONS})(\.\w+ *=| *= *\{{))", re.M)
-_PRINTED = re.compile(r'\{\s*+"__class__"')
+_PRINTED = re.compile(r'\{\s*+"')
 _PYTHON = re.compile(r"^(from|import) torchtitan", re.M)
 _TELLING = re.compile(rf"--({_SECTIONS})\.|torchtitan[./]train|\S*run_train\.sh$")
 _HERE_DOCUMENT = re.compile(r"^[^#\n]*?(?<!<)<<-? *+(['\"]?)(\w+)\1", re.M)
@@ -36,7 +36,7 @@ def read_any(
     text: str, source: str, variables: Mapping[str, str]
 ) -> tuple[Settings, Launch | None]:
     """The settings in a text, and its launch if it is a script or a command line."""
-    if printed := _PRINTED.search(text):  # which follows a few lines of the log
+    if '"__class__":' in text and (printed := _PRINTED.search(text)):  # after lines of its log
         table = parse_json("".join(text[printed.start() :].partition("\n}")[:2]), source)
         return _from_json(unfolded(table, source), source), None
     if re.match(r'\s*+\{\s*+["}]', text):
