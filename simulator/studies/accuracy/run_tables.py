@@ -26,7 +26,8 @@ from simulator.studies.accuracy.cells import has_decimal_commas, value_of
 from simulator.units import shown
 
 PUBLISHED = tuple(
-    Path(__file__).with_name(name) for name in ("published_runs.csv", "published_runs_2026.csv")
+    Path(__file__).with_name(name)
+    for name in ("published_runs.csv", "published_runs_2026.csv", "h100_runs.csv")
 )
 MAX_TABLE_BYTES = 2**24
 _LABELS = ("id", "family", "group", "inferred", "notes", "source")
@@ -101,7 +102,7 @@ def read_runs(path: Path, warnings: list[Problem] | None = None) -> list[Run]:
 
 
 def published_runs() -> list[Run]:
-    """The runs that the package holds: those of 2021-25, then those of 2025-26."""
+    """The runs that the package holds: of 2021-25, of 2025-26, and our own on an H100."""
     return [run for path in PUBLISHED for run in read_runs(path)]
 
 
