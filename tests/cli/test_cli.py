@@ -44,7 +44,7 @@ def test_the_summary_answers_fit_then_speed_then_where_the_time_goes(cli):
 def test_a_job_that_does_not_fit_is_an_answer_with_advice(cli):
     status, out, _ = cli("run", "classroom-gpipe", "--set", "cluster.gpu.memory=5GB")
     assert status == 0
-    assert "does not fit: 3.0 GB over" in out
+    assert "does not fit: peak 8.0 GB of 5.0 GB usable" in out
     assert "\n    --set parallel.schedule=1f1b\n" in out
 
 

@@ -25,7 +25,7 @@ CLUSTER = {"preset": "ideal", "gpus": 2}
         ("cluster.nodes", 2, "cluster.gpus: the nodes times"),
         ("cluster.preset", "h100", "dgx-h100?"),
         ("parallel.schedule", "ScheduleGPipe", "gpipe?"),
-        ("model", "meta-llama/Llama-3.1-8B", "config.json on disk"),
+        ("model", "acme/Unheard-Of-9B", "config.json"),
         ("cluster.gpu.memory", 80, "80GiB"),
         ("parallel.bucket_size", 25, "25MB"),
         ("cluster.nic_bandwidth", 400, "400Gb/s"),
