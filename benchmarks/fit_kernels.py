@@ -10,7 +10,6 @@ and the results go into simulator/outcome/trust/left_out.csv, from which the ran
 """
 
 import json
-import re
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -22,7 +21,7 @@ import numpy as np
 
 from schedules.build.workload import build_workload
 from schedules.ops import Block, Program
-from simulator.cost.constants import CONSTANTS, ENTRIES, FILE, ORIGINS
+from simulator.cost.constants import CONSTANTS, ENTRIES, ORIGINS, write_values
 from simulator.cost.memory import CACHED_SHARE
 from simulator.cost.model import CostModel
 from simulator.engine.host import NO_SYNC
@@ -202,7 +201,7 @@ def main(report: Path, writes: bool) -> None:
     write_measured_runs(left_out)
     _write_probes(left_out, rows)
     if writes:
-        _write(best)
+        write_values(best)
 
 
 def _write_probes(runs: Sequence[MeasuredRun], rows: Sequence[Row]) -> None:
@@ -216,16 +215,6 @@ def _write_probes(runs: Sequence[MeasuredRun], rows: Sequence[Row]) -> None:
     steps_s = {runs[n].id: float(f"{rows[n]['step_time_s']:.5g}") for n in smallest.values()}
     path = Path(__file__).parents[1] / "tests/data/left_out_probes.json"
     path.write_text(json.dumps(steps_s, indent=1, sort_keys=True) + "\n", encoding="utf-8")
-
-
-def _write(values: Mapping[str, float]) -> None:
-    """Puts the values into constants.toml, and leaves all else in it as it is."""
-    lines, table = FILE.read_text(encoding="utf-8").splitlines(keepends=True), ""
-    for number, line in enumerate(lines):
-        table = line.strip("[]\n") if line.startswith("[") else table
-        if value := values.get(f"{table}.{line.partition(' ')[0]}"):
-            lines[number] = re.sub(r"value = [^,]+", f"value = {value:.3g}", line)
-    FILE.write_text("".join(lines), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ class Gemm(NamedTuple):
     row_scaled: bool = False  # an fp8 product with a scale for each row and column
     of_experts: bool = False  # the batch is a rank's experts, whose sizes only the GPU knows
     of_scan: bool = False  # a small product inside a chunked scan, as Mamba's Triton kernels run
+    misaligned: bool = False  # a side of its weight is no multiple of 8, as fast kernels need
 
     @property
     def flops(self) -> float:

@@ -79,6 +79,7 @@ class Layers:
     compiled: bool = False  # the whole step is one compiled program
     fusions: frozenset[str] = FUSED  # the element-wise work that it runs as single kernels
     with_fused_norm: frozenset[str] = frozenset()  # what the library with that kernel also fuses
+    pads_weights: bool = True  # so that an odd vocabulary does not get a slow GEMM kernel
     grouped_gemm: bool = False  # all of a rank's experts run in one launch
     dispatcher: str = "all-to-all"
     dispatches_fp8: bool = False  # under fp8, its DeepEP sends tokens to their experts quantized

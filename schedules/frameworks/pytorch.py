@@ -15,6 +15,7 @@ PYTORCH = Framework(
         hides_input_gradient=False,
         saved_input="whole",
         stages_overlapped=True,  # async TP, through symmetric memory
+        pads_weights=False,
         grouped_gemm=True,
         recasts=True,
         fusions=frozenset({"norm"}),

@@ -35,11 +35,13 @@ def linear(
     in_one_kernel = bool(experts) and "experts" in ctx.fusions  # with its casts
 
     is_ragged = bool(experts) and not (training.capacity_factor and ctx.style.grouped_gemm)
+    is_odd = bool(inputs % 8 or width % 8) and not (ctx.style.pads_weights or ctx.is_compiled)
 
     def product(m: float, n: float, k: float, added_bytes: float = 0) -> Gemm:
         one_launch = ctx.style.grouped_gemm or in_one_kernel
         row_scaled = precision == "fp8" and training.fp8_scaling == "row"
-        return Gemm(m, n, k, precision, count, added_bytes, one_launch, row_scaled, is_ragged)
+        gemm = Gemm(m, n, k, precision, count, added_bytes, one_launch, row_scaled, is_ragged)
+        return gemm._replace(misaligned=True) if is_odd else gemm
 
     cast_input = [] if in_one_kernel else casts(ctx, precision, count * rows * inputs)
     cast_gradient = [] if in_one_kernel else casts(ctx, precision, count * rows * width)

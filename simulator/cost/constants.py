@@ -1,5 +1,6 @@
 """The constants of the cost model, as read from constants.toml."""
 
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,10 +15,22 @@ class Common:
     """What holds for every GPU and framework."""
 
     flash_backward: float  # flash attention's backward time over its forward time
+    flash_bytes: float  # that the kernels around that backward move, for each element of a query
+    attention_tail: float  # the waves of tiles that attention loses while its last ones finish
     blocking_launches: float  # the host's work for a blocking collective, in kernel launches
     overlapped_launches: float  # the same for one issued together with the kernel beside it
     reserved_sms: float  # for the all-to-alls of a paired pass, whose other kernels use the rest
-    elementwise: float  # the time of element-wise kernels, over that of streaming their bytes
+    gap_s: float  # between one kernel's end and the start of the next, which is already launched
+    small_kernel_s: float  # the time of an element-wise kernel beyond that of its bytes
+    norm: float  # the time of a norm's kernels, over that of streaming their bytes
+    strided: float  # the same, for kernels that read slices or transposes
+    loss: float  # the same, for softmax over a vocabulary and its casts
+    optimizer: float  # the same, for kernels that walk lists of tensors
+    elementwise: float  # the bytes of kernels that were not counted, over those of perfect fusion
+    roofline_power: float  # a GEMM's time is this norm of its times for arithmetic and for memory
+    misaligned_flops: float  # the most FLOP/s of a GEMM with a side that is no multiple of 8
+    fp32_gemm: float  # share of the fp32 peak, without tensor cores, that a large GEMM reaches
+    ragged_rows: float  # that a grouped GEMM wastes on each expert's last tile, and in starting it
     scan: float  # the time of a chunked scan's products, over that of plain batched GEMMs
     expert_launches: float  # the host's work for each further expert of a loop, in kernel launches
     row_scaled_gemm: float  # the speed of an fp8 GEMM with a scale for each row, over one with one
@@ -30,16 +43,19 @@ class Common:
 class KernelFit:
     """How close kernels come to the peaks of one GPU architecture."""
 
-    gemm: float  # share of the peak that a large 16-bit GEMM sustains
+    gemm: float  # share of the peak that a large 16-bit GEMM reaches at the full clock
     gemm_fp8: float  # the same, of the fp8 peak
-    gemm_half_depth: float  # the k at which a GEMM runs at half speed
+    gemm_half_depth: float  # the k at which a 16-bit GEMM runs at half speed
     wave_exponent: float  # how much of a part-filled last wave of tiles is lost
     flash2: float  # share of the peak, forward, on long sequences
     flash3: float
     flash_half_width: float  # the head width at which attention runs at half a wide head's speed
     attention_half_length: float  # the sequence length at which attention runs at half speed
     streaming: float  # share of the memory bandwidth that element-wise kernels reach
-    overhead_s: float  # added to every kernel
+    overhead_s: float  # added to every GEMM and attention kernel
+    # The share of the peak that its rated power feeds at the full clock. With 0, the shares above
+    # are those that it sustains.
+    powered_share: float = 0
     widest_head: float = 0  # up to which wider heads run faster, if that is beyond 128
     gemm_fp4: float = 0.0  # as `gemm`, of the fp4 peak, where it has one
 
@@ -50,6 +66,7 @@ class Software:
 
     launch_s: float = 0.0  # the host's time for one kernel
     handover_s: float = 0.0  # the host's time to take over a pipeline transfer
+    expert_streams: float = 1  # on which its loop over experts runs their GEMMs side by side
     gemm: float = 1.0
     attention: float = 1.0
     flash2: float = 1.0  # its kernels of that generation, over FlashAttention-2's own
@@ -106,6 +123,16 @@ def _entries(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 def _origin(name: str) -> str:
     entry = _GIVEN[name]
     return _origin(entry) if isinstance(entry, str) else name
+
+
+def write_values(values: Mapping[str, float]) -> None:
+    """Puts fitted values into constants.toml, and leaves all else in it as it is."""
+    lines, table = FILE.read_text(encoding="utf-8").splitlines(keepends=True), ""
+    for number, line in enumerate(lines):
+        table = line.strip("[]\n") if line.startswith("[") else table
+        if value := values.get(f"{table}.{line.partition(' ')[0]}"):
+            lines[number] = re.sub(r"value = [^,]+", f"value = {value:.3g}", line)
+    FILE.write_text("".join(lines), encoding="utf-8")
 
 
 FILE = Path(__file__).with_suffix(".toml")

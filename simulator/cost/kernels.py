@@ -13,6 +13,9 @@ from topologies.hardware.gpus import Gpu
 
 TILE = 128  # a GEMM's output is cut into square tiles, one for each SM at a time
 FLASH_WIDTH = 128  # the head width at which attention's efficiency is quoted
+# The kinds of element-wise kernel that are slower than plain streaming, with the constant for each.
+_ACCESS = {"norm": "norm", "loss": "loss", "optimizer": "optimizer"}
+_ACCESS |= dict.fromkeys(("rotary", "copy", "bias", "permute", "embedding"), "strided")
 
 
 class Device(NamedTuple):
@@ -22,11 +25,12 @@ class Device(NamedTuple):
     fit: KernelFit
     software: Software
     common: Common
-    ranks_per_host: int
+    ranks_per_host: int = 1
+    clock: float = 1.0  # the share of the full clock that its power allows
 
     def flops(self, precision: str) -> float:
-        """The peak at the clock that the GPU's power limit allows."""
-        return self.gpu.peak_flops(precision) * self.gpu.clock_share
+        """The peak at the clock that the GPU sustains."""
+        return self.gpu.peak_flops(precision) * self.clock
 
     def stream_s(self, size_bytes: float) -> float:
         """The time to read or write this many bytes of the GPU's memory."""
@@ -51,8 +55,9 @@ def _elementwise_s(kernel: Elementwise, device: Device) -> float:
     if not kernel.size_bytes:
         return 0.0
     factor = device.software.counted if kernel.counted else device.software.elementwise
+    factor *= getattr(device.common, _ACCESS[kernel.kind]) if kernel.kind in _ACCESS else 1
     streaming_s = factor * device.stream_s(kernel.size_bytes)
-    return kernel.kernels * device.fit.overhead_s + streaming_s
+    return kernel.kernels * device.common.small_kernel_s + streaming_s
 
 
 @kernel_s.register
@@ -62,23 +67,40 @@ def _host_update_s(kernel: HostUpdate, device: Device) -> float:
 
 @kernel_s.register
 def _gemm_s(gemm: Gemm, device: Device) -> float:
-    gpu, fit, software, common, _ = device
+    gpu, fit, software, common = device[:4]
     m, n, k, precision, batch, added_bytes = gemm[:6]
     if not gemm.flops:
         return 0.0
-    efficiency = fit.gemm_fp8 if precision in QUANTIZED else fit.gemm
-    efficiency = (precision == "nvfp4" and fit.gemm_fp4) or efficiency
-    efficiency *= common.row_scaled_gemm if gemm.row_scaled else 1
-    efficiency /= software.experts if gemm.of_experts else 1
-    waves = ceil(m / TILE) * ceil(n / TILE) * max(batch, 1) / max(gpu.sms, 1)
-    math_s = gemm.flops / (efficiency * device.flops(precision))
-    math_s *= (1 + fit.gemm_half_depth / k) * (ceil(waves) / waves) ** fit.wave_exponent
+    # A loop runs its products one after another, or a few at once on streams of their own.
+    streams = software.expert_streams if gemm.of_experts else 1
+    together = max(1, batch if gemm.one_launch else min(batch, streams))
+    tile = TILE / 2 if precision == "fp32" else TILE
+    waves = ceil(m / tile) * ceil(n / tile) * together / max(gpu.sms, 1)
+    math_s = gemm.flops / (_gemm_share(gemm, device) * device.flops(precision))
+    half_depth = fit.gemm_half_depth * gpu.peak_flops(precision) / gpu.flops
+    math_s *= (1 + half_depth / k) * (ceil(waves) / waves) ** fit.wave_exponent
+    if gemm.of_experts and gemm.one_launch:
+        math_s *= software.experts * (1 + common.ragged_rows / min(m, k))
     size_bytes = batch * (BYTES[precision] * (m + n) * k + max(2, BYTES[precision]) * m * n)
     adding_s = device.stream_s(batch * m * n * 2 * added_bytes)
-    bound_s = max(software.gemm * math_s, device.stream_s(size_bytes))
-    return (
-        fit.overhead_s * min(batch, 1) + bound_s * (common.scan if gemm.of_scan else 1) + adding_s
-    )
+    less_s, more_s = sorted((software.gemm * math_s, device.stream_s(size_bytes)))
+    power = common.roofline_power
+    bound_s: float = more_s * (1 + (less_s / more_s) ** power) ** (1 / power)
+    bound_s *= common.scan if gemm.of_scan else 1
+    return fit.overhead_s * batch / together + bound_s + adding_s
+
+
+def _gemm_share(gemm: Gemm, device: Device) -> float:
+    """The share of its precision's peak that the kernel for this GEMM reaches on large sizes."""
+    fit, common = device.fit, device.common
+    if gemm.precision == "fp32" and device.gpu.sms:
+        return common.fp32_gemm
+    share = fit.gemm_fp8 if gemm.precision in QUANTIZED else fit.gemm
+    share = (gemm.precision == "nvfp4" and fit.gemm_fp4) or share
+    share *= common.row_scaled_gemm if gemm.row_scaled else 1
+    if gemm.misaligned:  # an old kernel runs, which newer tensor cores do not speed up
+        return min(share / 2, common.misaligned_flops / device.gpu.flops)
+    return share
 
 
 @kernel_s.register
@@ -87,7 +109,7 @@ def _attention_s(kernel: Attention, device: Device) -> float:
 
 
 def _flash_s(kernel: Attention, device: Device) -> float:
-    _, fit, software, common, _ = device
+    fit, software, common = device.fit, device.software, device.common
     if not kernel.visible:  # a ring's step in which no document spans the two ranks
         return fit.overhead_s
     efficiency = fit.flash2 / software.flash2 if kernel.style == "flash2" else fit.flash3
@@ -97,10 +119,15 @@ def _flash_s(kernel: Attention, device: Device) -> float:
         peak = device.flops("bf16") / (common.softmax_share + shortened)
     forward_s = kernel._replace(backward=False).flops / (efficiency * peak)
     forward_s *= 1 + fit.attention_half_length / (2 * kernel.keys * kernel.visible)
+    tiles = kernel.heads * ceil(kernel.queries / TILE)
+    forward_s *= 1 + common.attention_tail * device.gpu.sms / tiles
     width = min(kernel.value_dim, max(FLASH_WIDTH, fit.widest_head))
     forward_s *= (1 + fit.flash_half_width / width) / (1 + fit.flash_half_width / FLASH_WIDTH)
-    passes = common.flash_backward if kernel.backward else 1
-    return fit.overhead_s + software.attention * forward_s * passes
+    if not kernel.backward:
+        return fit.overhead_s + software.attention * forward_s
+    # Kernels of their own sum the output times its gradient, and round the queries' gradient.
+    around_s = device.stream_s(common.flash_bytes * kernel.heads * kernel.queries * kernel.key_dim)
+    return fit.overhead_s + software.attention * (forward_s * common.flash_backward + around_s)
 
 
 def _unfused_s(kernel: Attention, device: Device) -> float:

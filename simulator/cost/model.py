@@ -1,15 +1,17 @@
 """The cost model: how long a job's ops take on its GPUs, and the host to launch them."""
 
 import reprlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import log, sqrt
 from typing import Any, NamedTuple
 
-from schedules.kernels import Gemm, Kernel
+from schedules.job import Job
+from schedules.kernels import Attention, Gemm, Kernel
 from schedules.ops import MAIN, Block, Compute, Op, Transfer
 from simulator.cost.constants import CONSTANTS, Common, Constants, KernelFit, Software
 from simulator.cost.kernels import Device, ideal_s, kernel_s
+from simulator.cost.mix import kernel_counts
 from topologies.hardware.gpus import GPUS, Gpu
 
 
@@ -37,6 +39,7 @@ class CostModel:
     constants: Constants = CONSTANTS
     ranks_per_host: int = 1  # that share a node's CPUs
     captured: bool = False  # the whole step is one CUDA graph
+    job: Job | None = field(default=None, repr=False)  # whose kernels decide the power drawn
 
     def state(self) -> dict[str, Any]:
         """The model's attributes, without those that it has worked out from the others."""
@@ -63,15 +66,20 @@ class CostModel:
         return self.constants.table(Common, "common")
 
     @cached_property
-    def software(self) -> Software:
+    def _plain_software(self) -> Software:
+        """The framework's costs before any calibration."""
         plain = self.constants.table(Software, f"framework.{self.framework}")
-        host = 0 if self.captured else self.factors.launch
+        return replace(plain, elementwise=plain.elementwise or self.common.elementwise)
+
+    @cached_property
+    def software(self) -> Software:
+        plain, host = self._plain_software, 0 if self.captured else self.factors.launch
         return replace(
             plain,
             gemm=plain.gemm * self.factors.gemm,
             attention=plain.attention * self.factors.attention,
-            counted=self.common.elementwise * self.factors.elementwise,
-            elementwise=(plain.elementwise or self.common.elementwise) * self.factors.elementwise,
+            counted=self.factors.elementwise,
+            elementwise=plain.elementwise * self.factors.elementwise,
             launch_s=plain.launch_s * host,
             handover_s=plain.handover_s * host,
         )
@@ -79,7 +87,23 @@ class CostModel:
     @cached_property
     def _device(self) -> Device:
         fit = self.constants.table(KernelFit, f"gpu.{self.gpu.architecture}")
-        return Device(self.gpu, fit, self.software, self.common, self.ranks_per_host)
+        device = Device(self.gpu, fit, self._plain_software, self.common, self.ranks_per_host)
+        load = self._tensor_share(device) / fit.powered_share if fit.powered_share else 1.0
+        return device._replace(software=self.software, clock=self.gpu.clock_under(load))
+
+    def _tensor_share(self, device: Device) -> float:
+        """The share of the peak that the job's layers would reach at the full clock.
+
+        Power follows it, so layers that are bound by memory or by the host keep their clock.
+        """
+        peak_s = gpu_s = launches = 0.0
+        for kernel, count in kernel_counts(self.job).items() if self.job else ():
+            gpu_s += count * kernel_s(kernel, device)
+            launches += count * self._launches(kernel)
+            if isinstance(kernel, Gemm | Attention):
+                peak_s += count * kernel.flops / self.gpu.peak_flops(kernel.precision)
+        host_s = 0 if self.captured else launches * device.software.launch_s
+        return peak_s and peak_s / max(gpu_s, host_s)
 
     @property
     def _is_eager(self) -> bool:
@@ -129,4 +153,5 @@ class CostModel:
         """The time for which an op keeps the GPU busy. A transfer's is the network's business."""
         if not isinstance(op, Compute):
             return 0.0
-        return op.time_s + sum(map(self.kernel_s, op.kernels)) * self.slowest_gpu
+        gaps_s = self.common.gap_s * sum(map(self._launches, op.kernels)) * self._is_eager
+        return op.time_s + sum(map(self.kernel_s, op.kernels)) * self.slowest_gpu + gaps_s

@@ -61,14 +61,19 @@ class Gpu:
 
     @property
     def clock_share(self) -> float:
-        """The clock that it sustains under its power limit, over the clock at its rating.
+        """The clock that its power limit leaves to work that would just draw its rating."""
+        return self.clock_under(1.0)
+
+    def clock_under(self, load: float) -> float:
+        """The share of its clock that it sustains, under work that needs `load` times the
+        switching power that its rating allows.
 
         Switching power is proportional to the clock times the square of the voltage. The voltage
         falls with the clock until it reaches its floor.
         """
-        if not self.power_limit_w or not self.rated_power_w:
-            return 1.0
-        switching = (self.power_limit_w / self.rated_power_w - STATIC_POWER) / (1 - STATIC_POWER)
+        limit_w, rated_w = self.power_limit_w, self.rated_power_w
+        allowed = min(1.0, limit_w / rated_w) if limit_w and rated_w else 1.0
+        switching = (allowed - STATIC_POWER) / (1 - STATIC_POWER) / load if load else 1.0
         return min(1.0, float(switching ** (1 / 3)), switching / LOWEST_VOLTAGE**2)
 
 

@@ -1,15 +1,12 @@
 """How much of a step each calibration factor scales, judged without another replay."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from schedules.build.batches import mean_shape
-from schedules.build.layers import ModelLayers
-from schedules.kernels import Kernel
-from schedules.ops import AXES, Compute
+from schedules.ops import AXES
+from simulator.cost.mix import kernel_counts
 from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.schema.calibration import FACTORS, LINK_FACTORS
 from topologies.network import Floats
@@ -52,15 +49,7 @@ def by_link_factor(setup: Setup, axes_s: Iterable[float]) -> dict[str, float]:
 
 def _kernel_shares(setup: Setup) -> dict[str, float]:
     """Each kind of kernel's share of the time of the whole model's forward and backward pass."""
-    job, costs = setup.job, setup.cost_model
-    shape = mean_shape(job) if job.data else None
-    layers = ModelLayers(job).stage(range(job.model.layers), True, True, shape)
-    kernels: Counter[Kernel] = Counter()
-    for layer, count in Counter(layer for _, layer in layers).items():
-        for part in layer.parts:
-            for op in (op for ops in part.forward + part.backward for op in ops):
-                for kernel in op.kernels if isinstance(op, Compute) else ():
-                    kernels[kernel] += count
+    kernels, costs = kernel_counts(setup.job), setup.cost_model
 
     def total_s(**factors: float) -> float:
         trial = replace(costs, factors=costs.factors._replace(**factors))

@@ -187,7 +187,7 @@ def split_of(parallel: schema.Parallel, job: Job, cost_model: CostModel, stages:
 
 @lru_cache(16)  # a plan balances the same layers over many numbers of stages
 def _layer_times_s(job: Job, cost_model: CostModel) -> list[float]:
-    cost_model = cost_model.replaced(ranks=1)  # so that a split holds on any number of replicas
+    cost_model = cost_model.replaced(ranks=1, job=job)  # a split holds on any number of replicas
 
     @cache
     def time_s(layer: Layer) -> float:

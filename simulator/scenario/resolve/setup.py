@@ -126,6 +126,7 @@ def prepare(given: Given | Source, overrides: Overrides | None = None) -> Setup:
                     factors=kernel_factors,
                     ranks_per_host=min(len(gpus), len(hardware.nodes[0])),
                     captured="step" in job.cuda_graphs,
+                    job=job,
                 )
                 job_size.check_passes(
                     job, job_size.expected_chunks(section.parallel), scenario.steps

@@ -55,7 +55,7 @@ class Passes:
     ) -> None:
         self._job, self._transfer_ns = job, transfer_ns
         self._stack, self._blocks = ModelLayers(job), Blocks(False)
-        self._lowerings = list(map(Lowering, cost_models))
+        self._lowerings = [Lowering(each.replaced(job=job)) for each in cost_models]
         self._cost, self._stage = cache(self._price), cache(self._sum_stage)
         self._elements = cache(lambda layer: (layer.elements(False), layer.elements(True)))
         self._layers, self._by_layer = cache(self._list_layers), cache(self._stack_layers)
