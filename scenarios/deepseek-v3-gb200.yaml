@@ -1,7 +1,7 @@
 # NVIDIA-NeMo/Megatron-Bridge's docs/performance-summary-archive.md (at 067f987), release 26.04 in
 # mxfp8, with routing forced to balance: 15.63 s a step.
 name: DeepSeek-V3 on 256 GB200s
-model: deepseek-v3
+model: {preset: deepseek-v3, routing: {spread: 0}}
 cluster: {preset: gb200-nvl72, gpus: 256}
 batch: {global: 4096, micro: 1, seq_len: 4096}
 parallel:

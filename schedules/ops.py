@@ -53,6 +53,8 @@ class Compute(Op):
     time_s: float = 0.0  # beyond the kernels' own
     purpose: str = "compute"  # or recompute, optimizer
     workspace_bytes: int = 0  # held only while it runs
+    # The busiest expert rank's kernels, each with this rank's. The op waits out the difference.
+    awaited: tuple[tuple[Kernel, Kernel], ...] = ()
 
 
 class Exchange(NamedTuple):
@@ -62,6 +64,7 @@ class Exchange(NamedTuple):
     hot_load: float = 1.0
     limit: tuple[float, int, int] | None = None
     reverse: bool = False
+    pace: float = 1.0
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

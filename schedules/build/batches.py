@@ -10,7 +10,6 @@ from schedules import documents
 from schedules.documents import Ints, Sample, Sequence
 from schedules.job import Job
 from schedules.layers.context import Microbatch
-from schedules.layers.experts import Experts
 
 Shapes = tuple[Microbatch, ...]  # of one replica's microbatches
 
@@ -98,17 +97,9 @@ def padded_shape(job: Job, longest: int) -> Microbatch:
     return Microbatch(job.micro, -(-longest // pieces) * pieces)
 
 
-def uneven_parts(job: Job) -> list[str]:
-    """What differs from one microbatch to the next, in the words of the explanation."""
-    differ = False
-    if job.data:
-        sample = sample_of(job)
-        splits = job.mesh.cp > 1 and job.cp_style != "ulysses"
-        differ = bool(np.ptp(sample.pairs)) or (splits and len(sample.lengths) > sample.pairs.size)
-    return ["documents"] * differ + ["expert loads"] * draws_loads(job)
-
-
-def draws_loads(job: Job) -> bool:
-    """Whether the experts' loads are drawn anew for each microbatch."""
-    spreads = any(isinstance(each, Experts) and each.routing.spread for each in job.model.used)
-    return spreads and job.mesh.ep > 1 and not job.capacity_factor
+def has_uneven_documents(job: Job) -> bool:
+    """Whether the documents make one microbatch's work differ from another's."""
+    if not job.data:
+        return False
+    sample, splits = sample_of(job), job.mesh.cp > 1 and job.cp_style != "ulysses"
+    return bool(np.ptp(sample.pairs)) or (splits and len(sample.lengths) > sample.pairs.size)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, reduce
-from itertools import groupby, zip_longest
+from itertools import groupby, product, zip_longest
 from typing import NamedTuple
 
 from schedules.build.passes import ops_of
@@ -120,15 +120,15 @@ def _emit(
 
 
 def _joined(items: list[_Item]) -> list[_Item]:
-    """Join each run of computes of one name into an op that recomputes and an op that computes."""
+    """Join each run of computes of one name into one op for each purpose, and one for its wait."""
     joined: list[_Item] = []
     for key, run in groupby(items, _run_key):
         if key is None:
             joined += run
             continue
         ops = [op for item in run for op in item.ops if isinstance(op, Compute)]
-        for purpose in ("recompute", "compute"):
-            if alike := [op for op in ops if op.purpose == purpose]:
+        for kind in product(("recompute", "compute"), (False, True)):
+            if alike := [op for op in ops if (op.purpose, bool(op.awaited)) == kind]:
                 joined.append(_Item(key[0], key[1], (reduce(_join, alike),)))
     return joined
 
@@ -142,6 +142,7 @@ def _join(a: Compute, b: Compute) -> Compute:
     return replace(
         a,
         kernels=a.kernels + b.kernels,
+        awaited=a.awaited + b.awaited,
         time_s=a.time_s + b.time_s,
         syncs_host=a.syncs_host or b.syncs_host,
         takes=a.takes.plus(b.takes),

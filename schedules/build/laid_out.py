@@ -4,15 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import accumulate, cycle, pairwise
+from itertools import accumulate, pairwise
 from typing import TypeVar
 
 import numpy as np
 
-from schedules.build.batches import Shapes, draws_loads, replica_shapes
+from schedules.build.batches import Shapes, replica_shapes
 from schedules.build.blocks import Blocks
 from schedules.build.layers import ModelLayers
-from schedules.build.loads import worst_loads
 from schedules.build.p2p import P2PPlan
 from schedules.build.passes import layer_passes
 from schedules.job import Job
@@ -60,16 +59,14 @@ def lay_out(
     split: Sequence[int],
     data: Sequence[Sequence[Microbatch]] | None = None,
     step: int = 0,
-    worst_of: int = 0,
 ) -> LaidOut:
     """Every rank's share, given the pipeline's orders and the number of layers in each stage.
 
     `data` has the shape of each microbatch of each data-parallel replica. By default they
-    are those of this `step` of the job's sample, as are the experts' loads. With `worst_of`, those
-    loads are a run's worst for so many microbatches in flight.
+    are those of this `step` of the job's sample.
     Ranks with the same layers and shapes have one share.
     """
-    mesh, model_layers, blocks = job.mesh, ModelLayers(job, step), Blocks("ep" in job.overlap)
+    mesh, model_layers, blocks = job.mesh, ModelLayers(job), Blocks("ep" in job.overlap)
     spans = [range(a, b) for a, b in pairwise(accumulate(split, initial=0))]
     last = len(spans) - 1
     predicting = last if job.mtp_stage is None else job.mtp_stage
@@ -101,8 +98,8 @@ def lay_out(
     def p2p_for(shapes: Shapes) -> P2PPlan:
         return p2p_of(tuple(each.plain for each in shapes))
 
-    def share_for(rank: int, shapes: Shapes, loads: tuple[Loads, ...]) -> Share:
-        loaded = [shape._replace(expert_loads=own) for shape, own in zip(shapes, cycle(loads))]
+    def share_for(rank: int, shapes: Shapes, loads: Loads) -> Share:
+        loaded = [shape._replace(expert_loads=loads) for shape in shapes]
         stages = {stage: layers_of(stage, loaded[0]) for stage in stages_of[rank]}
         tables = [table_of(rank, shape) for shape in loaded]
         schedule = RankSchedule(job, rank, stages, orders[rank], tables)
@@ -110,8 +107,6 @@ def lay_out(
 
     replicas = _by_context_rank(job, _alike(map(tuple, data or replica_shapes(job, step))))
     by_layer = len({shape for shapes, _, _ in replicas for shape in shapes}) > 1
-    by_layer |= draws_loads(job)
-    draws = range(job.microbatches) if draws_loads(job) else [None]
     shares: list[Share] = []
     share_of = np.zeros(mesh.size, np.int64)
     expert_rank = np.zeros(mesh.size, np.int64)
@@ -120,12 +115,7 @@ def lay_out(
         numbers = [
             n for stage in stages for n in model_layers.numbers(spans[stage], stage == predicting)
         ]
-        by_loads = _alike(
-            (worst_loads(job, numbers, each, worst_of),)
-            if worst_of and draws_loads(job)
-            else tuple(model_layers.expert_loads(numbers, each, draw) for draw in draws)
-            for each in range(mesh.ep)
-        )
+        by_loads = _alike(model_layers.expert_loads(numbers, each) for each in range(mesh.ep))
         load_class = np.zeros(mesh.ep, np.int64)
         for number, expert_ranks in enumerate(by_loads.values()):
             load_class[expert_ranks] = number

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from functools import cache
 
 from schedules.build.batches import lightest_shape
-from schedules.build.loads import step_loads
+from schedules.build.loads import spread_load
 from schedules.job import Job
 from schedules.kernels import QUANTIZED
 from schedules.layers import ends
-from schedules.layers.context import Context, ExpertLoad, Loads, Microbatch
+from schedules.layers.context import Context, Loads, Microbatch
 from schedules.layers.experts import Experts
 from schedules.layers.lora import frozen
 from schedules.layers.parallel_residual import as_joined
@@ -16,17 +16,15 @@ from schedules.layers.recompute import recomputable
 from schedules.layers.sublayer import Sublayer
 from schedules.parts import EMBEDDING, Layer, Part
 
-_EVEN = ExpertLoad()
-
 
 class ModelLayers:
     """Builds each distinct layer once, so that equal layers are one object."""
 
-    def __init__(self, job: Job, step: int = 0) -> None:
+    def __init__(self, job: Job) -> None:
         self._job, self._context = job, job.context
         self._for_microbatch = cache(self._context.for_microbatch)
         self._usual = lightest_shape(job)
-        self._drawn_loads = cache(lambda experts, index: step_loads(job, experts, index, step))
+        self._spread = spread_load(job)
         self._layer = cache(self._build_layer)
         self._parts = cache(self._build_parts)
         self._embedding = cache(lambda shape: ends.embedding(self._for_microbatch(shape)))
@@ -37,25 +35,15 @@ class ModelLayers:
         model = self._job.model
         return [*indices, *range(model.layers, model.layers + model.mtp_layers * predicts)]
 
-    def expert_loads(
-        self, numbers: Sequence[int], expert_rank: int, microbatch: int | None = None
-    ) -> Loads:
-        """One expert rank's loads, in those of these layers in which they are uneven.
-
-        Without a microbatch, only the skew counts, which is the same in all.
-        """
-        job, loads = self._job, []
-        for index in numbers if job.model.uses("experts") and not job.capacity_factor else ():
-            for each in job.model.sublayers[index]:
-                if not isinstance(each, Experts):
-                    continue
-                if each.routing.spread and microbatch is not None and job.mesh.ep > 1:
-                    loads.append((index, self._drawn_loads(each, index)[microbatch][expert_rank]))
-                elif each.routing.skew > 1:
-                    loads.append(
-                        (index, each.skewed_load(job.mesh.ep, job.seed, index, expert_rank))
-                    )
-        return tuple(loads)
+    def expert_loads(self, numbers: Sequence[int], expert_rank: int) -> Loads:
+        """One expert rank's loads, in those of these layers that have a skew."""
+        job = self._job
+        return tuple(
+            (index, each.skewed_load(job.mesh.ep, job.seed, index, expert_rank))
+            for index in (numbers if job.model.uses("experts") and not job.capacity_factor else ())
+            for each in job.model.sublayers[index]
+            if isinstance(each, Experts) and each.routing.skew > 1
+        )
 
     def stage(
         self,
@@ -78,7 +66,9 @@ class ModelLayers:
         loads, shape = dict(shape.expert_loads), shape._replace(expert_loads=())
         has_table = not far_from_embedding or (last and model.tied_embeddings)
         for index in numbers:
-            load = loads.get(index, _EVEN)
+            load = self._spread
+            if skewed := loads.get(index):
+                load = load._replace(own=skewed.own, hot_rank=skewed.hot_rank, hot=skewed.hot)
             sublayers = tuple(
                 [each.in_layer(self._context, index, load) for each in model.sublayers[index]]
             )

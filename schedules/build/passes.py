@@ -69,7 +69,7 @@ def _holding(sequence: OpSequence, change_bytes: int, recomputing: bool = False)
         (b, i)
         for b, ops in enumerate(sequence)
         for i, op in enumerate(ops)
-        if isinstance(op, Compute) and op.stream == MAIN
+        if isinstance(op, Compute) and op.stream == MAIN and not op.awaited
     ]
     if not spots:
         marker = Compute(name="memory", purpose="recompute" if recomputing else "compute")

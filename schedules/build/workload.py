@@ -34,13 +34,12 @@ def build_workload(
     steps: int = 1,
     data: Sequence[Sequence[Microbatch]] | None = None,
     drawn: Sequence[int] = (0,),
-    worst_of: int = 0,
 ) -> Workload:
     """A training job's programs for this many steps, which take the `drawn` steps' data in turn.
 
     `lay_out` describes the other arguments.
     """
-    first, *others = (lay_out(job, orders, split, data, step, worst_of) for step in drawn)
+    first, *others = (lay_out(job, orders, split, data, step) for step in drawn)
     models = [first, *(replace(each, weights_of=first) for each in others)]
     phases = [
         Phase(model, mode, len(models), number)

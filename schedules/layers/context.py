@@ -15,6 +15,10 @@ class ExpertLoad(NamedTuple):
     own: float = 1.0  # on the rank whose ops are being built
     hot_rank: int = 0
     hot: float = 1.0  # on that rank
+    # The rest multiply those, and come from the spread of the experts' loads.
+    busiest: float = 1.0  # in the mean microbatch, on the rank that all wait for
+    saved: float = 1.0  # in what a rank has saved at a run's worst moment
+    kept: float = 1.0  # likewise, in what its checkpointed layers keep
 
 
 Loads = tuple[tuple[int, ExpertLoad], ...]  # with their layers' numbers

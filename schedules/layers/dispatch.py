@@ -72,9 +72,9 @@ def reads_counts(ctx: Context) -> bool:
 def _all_to_all(ctx: Context, tokens: Tokens) -> Dispatcher:
     """Megatron's and torchtitan's: every copy of a token is sent, in 16 bits."""
     size = ctx.hidden_bytes * tokens.top_k * (ctx.training.capacity_factor or 1)
-    exchange = Exchange(tokens.load.hot_rank, tokens.load.hot)
+    exchange = Exchange(tokens.load.hot_rank, tokens.load.hot, pace=tokens.load.busiest)
     dispatch, combine = _exchanges(size, size, exchange)
-    arrived = (Saved("dispatched", size * tokens.load.own),)
+    arrived = (Saved("dispatched", size * tokens.load.own * tokens.load.kept),)
     if ctx.style.remakes_expert_gates and ctx.training.recomputes("activation"):
         dispatch = replace(dispatch, saved=arrived)  # beside their sorted copy
     if ctx.training.recompute == "per-op":  # it keeps what an all-to-all brings, and sends once
@@ -121,12 +121,15 @@ def _merged(ctx: Context, tokens: Tokens) -> tuple[float, Exchange]:
     experts, top_k, groups, max_groups, load = tokens
     if max_groups >= min(groups, top_k):  # then the groups do not limit where a token goes
         groups, max_groups = experts, top_k
-    copies: float = top_k
+    copies, pace = float(top_k), load.busiest
     if ctx.merges_copies:
         reachable = experts * max_groups // groups if max_groups < top_k else experts
         local = min(experts // ctx.mesh.ep, reachable)
         copies = reachable / local * (1 - comb(reachable - local, top_k) / comb(reachable, top_k))
-    exchange = Exchange(load.hot_rank, load.hot, (copies, groups, max_groups))
+        # More of the copies merge on the busiest rank, which gets each token once at most.
+        reached = min(copies / ctx.mesh.ep, 1)
+        pace = (1 - (1 - reached) ** pace) / reached if pace > 1 else 1
+    exchange = Exchange(load.hot_rank, load.hot, (copies, groups, max_groups), pace=pace)
     return ctx.hidden_bytes * copies * (ctx.training.capacity_factor or 1), exchange
 
 

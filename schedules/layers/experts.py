@@ -6,9 +6,6 @@ from functools import partial
 from random import Random
 from typing import Self
 
-import numpy as np
-from numpy.typing import NDArray
-
 from schedules import conditions as when
 from schedules.keys import Condition, Flaw, Idle, key
 from schedules.layers.context import Context, ExpertLoad
@@ -19,10 +16,10 @@ from schedules.layers.pointwise import activation
 from schedules.layers.projection import linear, on_every_tp_rank
 from schedules.layers.recompute import as_module, with_input_remade
 from schedules.layers.sublayer import Division, Sublayer, beyond_the_model
+from schedules.layers.uneven import under_load
 from schedules.parts import Part, Saved, collective, elementwise, with_weights
 
 _ROUTER = "router"
-_HOT_LOAD_STEP = 0.05  # each distinct pattern of an all-to-all is routed, so there must be few
 _USED = (when.sublayer("experts", otherwise="without model.experts"),)
 _PLACED = Condition(lambda job: job.model.sizes_of(Experts).experts, "without model.experts")
 _SHARED = Condition(
@@ -43,24 +40,6 @@ _LIMITED = Condition(
 _SPREAD = when.quiet(when.EP)  # on one rank, it does not matter which experts get the tokens
 
 
-def loads_of(by_rank: NDArray[np.float64]) -> list[ExpertLoad]:
-    """What each expert rank knows of these loads."""
-    hot_rank = int(by_rank.argmax())
-    rounded = round(by_rank[hot_rank] / _HOT_LOAD_STEP) * _HOT_LOAD_STEP
-    hot = max(1.0, min(rounded, len(by_rank)))
-    return [ExpertLoad(own, hot_rank * (hot > 1), hot) for own in by_rank.tolist()]
-
-
-def _capped(loads: NDArray[np.float64], most: float) -> NDArray[np.float64]:
-    """The loads scaled to a mean of 1. What exceeds `most` is shared among the others."""
-    loads = loads / loads.mean()
-    while loads.max() > most * (1 + 1e-9):
-        full = loads >= most
-        left = loads.size - most * full.sum()
-        loads = np.where(full, most, loads * left / (loads[~full].sum() or 1))
-    return loads
-
-
 @dataclass(frozen=True, kw_only=True)
 class Routing:
     """How tokens spread over the experts."""
@@ -70,7 +49,8 @@ class Routing:
     )
     spread: float | None = key(
         None,
-        "the coefficient of variation of the experts' loads, for each layer and microbatch (0)",
+        "the coefficient of variation of the experts' loads; 0 is forced balance"
+        " (0.2; 0 with a skew, on the ideal GPU and under textbook)",
         least=0,
         most=3,
         applies=(_SPREAD,),
@@ -128,23 +108,6 @@ class Experts(Sublayer):
         hot_rank = expert * ep // self.experts
         return ExpertLoad(hot if expert_rank == hot_rank else cool, hot_rank, hot)
 
-    def drawn_loads(
-        self, ep: int, seed: int, index: int, step: int, microbatches: int
-    ) -> NDArray[np.float64]:
-        """One layer's loads under `routing.spread`, by microbatch and expert rank.
-
-        Experts' loads follow a gamma distribution, times any skew, and add up to all the tokens.
-        No expert gets a token twice, which caps its load.
-        """
-        shape, size = (
-            max(self.routing.spread or 0, 1e-6) ** -2,
-            (microbatches, ep, self.experts // ep),
-        )
-        loads = np.random.default_rng([seed, index, step]).gamma(shape, size=size) + 1e-9
-        if self.routing.skew > 1:
-            loads *= [[self.skewed_load(ep, seed, index, rank).own] for rank in range(ep)]
-        return np.array([_capped(each, self.experts / self.top_k).mean(axis=1) for each in loads])
-
     def in_layer(self, ctx: Context, index: int, load: ExpertLoad) -> Self:
         return self if load == self.load else replace(self, load=load)
 
@@ -177,10 +140,14 @@ class Experts(Sublayer):
         # Between these two projections, all is as in a model of the latent's width.
         narrow, down, up = self._latent(ctx)
         moves = dispatcher_of(narrow, tokens)
+
+        def local(times: float) -> list[Part]:
+            return self._local_experts(narrow, ctx.own_tokens * self.top_k * times, moves, bias)
+
         parts = [
             *captured(ctx, _ROUTER, [on_every_tp_rank(router), *down, moves.before]),
             moves.dispatch,
-            *self._local_experts(narrow, ctx.own_tokens * self.top_k * load.own, moves, bias),
+            *under_load(load, local),
             *captured(ctx, _ROUTER, as_module(ctx, "shared_experts", shared)),
             moves.combine,
             *up,

@@ -153,5 +153,7 @@ class CostModel:
         """The time for which an op keeps the GPU busy. A transfer's is the network's business."""
         if not isinstance(op, Compute):
             return 0.0
+        if op.awaited:
+            return max(0, sum(self.kernel_s(busy) - self.kernel_s(own) for busy, own in op.awaited))
         gaps_s = self.common.gap_s * sum(map(self._launches, op.kernels)) * self._is_eager
         return op.time_s + sum(map(self.kernel_s, op.kernels)) * self.slowest_gpu + gaps_s

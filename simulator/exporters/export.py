@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from schedules.build.loads import spread_matters, spread_of
 from schedules.layers.experts import Experts
 from schedules.ops import AXES
 from schedules.pipelines.actions import Pair
@@ -67,6 +68,10 @@ def launch_of(setup: Setup, framework: str) -> Launch:
     with setup.source.locating():
         written = EXPORTERS[framework].write(setup, _context(setup))
     unsaid += written.unsaid
+    is_forced = spread_matters(setup.job) and setup.job.model.sizes_of(Experts).routing.spread == 0
+    if is_forced and framework != "megatron":
+        cause = "is 0, but this launch does not force the router to balance"
+        unsaid.append(Problem("model.routing.spread", cause))
     named = tuple(f"{each.key}." for each in unsaid)
     differences = _differences(setup, framework, written.text)
     unsaid += [each for each in differences if not f"{each.key}.".startswith(named)]
@@ -150,6 +155,7 @@ def _job_keys(setup: Setup) -> dict[str, Any]:
         width = keys.get("model.shared_expert_ffn_hidden") or experts.expert_ffn_hidden
         keys["model.shared_experts"] = None
         keys["model.shared_expert_ffn_hidden"] = experts.shared_experts * width
+        keys["model.routing.spread"] = spread_of(job)
         keys["training.dispatcher"] = job.dispatcher
     return keys
 

@@ -3,6 +3,7 @@
 A rank that is not computing is charged to an axis while the transfer that it needs is in flight.
 Before that transfer starts, the time is `bubble` if a pipeline peer is late, and else `waiting`.
 Time in which an op has all that it needs but its launch is `host`, which users see in `waiting`.
+So do they see `experts`, the wait for the busiest expert rank.
 All the runs of one program or block are worked out together.
 """
 
@@ -13,15 +14,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from schedules.ops import AXES, Transfer
+from schedules.ops import AXES, Compute, Transfer
 from simulator.engine.lower import ACTIVITIES, BLOCK, COMPUTE, TRANSFER, Lowered
 from simulator.engine.record import NEVER, RankRecord, Record, Times
 from topologies.network import Ints
 
 CATEGORIES = ("compute", "recompute", "optimizer", "bubble", "waiting", *AXES)
 
-_COLUMNS = (*ACTIVITIES, "bubble", "waiting", "host")
-_BUBBLE, _WAITING, _HOST = range(len(ACTIVITIES), len(_COLUMNS))
+_COLUMNS = (*ACTIVITIES, "bubble", "waiting", "host", "experts")
+_BUBBLE, _WAITING, _HOST, _EXPERTS = range(len(ACTIVITIES), len(_COLUMNS))
 _ALIVE = 2**62  # the time of death of a GPU that does not die
 _TIMES_AT_ONCE = 2**20  # bounds the memory that the working arrays take
 
@@ -128,6 +129,8 @@ class _Batch:
         # A GPU that dies in a compute waits from then on.
         stop = np.where(kind == COMPUTE, np.clip(self._runs.died_ns[:, None], start, end), end)
         column = np.where(activity >= 0, activity, _WAITING)
+        awaits = [isinstance(op, Compute) and bool(op.awaited) for op in self._lowered.ops]
+        column = np.where(np.array(awaits)[self._lowered.op[index]], _EXPERTS, column)
         one_hot = np.eye(len(_COLUMNS), dtype=np.int64)
         self._totals += (stop - start) @ one_hot[column]
         self._totals[:, _WAITING] += (end - stop).sum(axis=1)

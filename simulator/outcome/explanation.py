@@ -8,9 +8,10 @@ beside it.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from schedules.build.batches import uneven_parts
+from schedules.build.loads import is_balanced, spread_load, spread_of
 from schedules.documents import RUN_STEPS
 from schedules.job import Job
+from schedules.layers.experts import Experts
 from schedules.ops import AXES
 from simulator.engine.inputs import NS
 from simulator.faults.injection import named
@@ -35,11 +36,12 @@ class _Shares(NamedTuple):
     path: dict[str, float]
     busiest: int
     most_work: float  # which is the busiest rank's
+    experts: float  # waiting for the busiest expert rank, which computes on the path
 
     @property
     def fill(self) -> float:
         """The path's compute beyond the busiest rank's, done while that rank waits for others."""
-        return _work(self.path) - self.most_work
+        return _work(self.path) - self.most_work - self.experts
 
     @property
     def uneven(self) -> float:
@@ -53,7 +55,7 @@ def explain(outcome: SimulatedOutcome) -> list[str]:
     shares, uneven, remarks = _shares(outcome), [], []
     if isinstance(outcome, DescribedOutcome):
         uneven = _imbalance(outcome)
-        remarks = _whole_weights(outcome.setup.job) + _which_steps(outcome)
+        remarks = _routing(outcome) + _whole_weights(outcome.setup.job) + _which_steps(outcome)
         remarks += _across_racks(outcome.setup)
     own = [*_traffic_losses(shares, outcome), *_work_losses(shares), *_idle_losses(shares, outcome)]
     notable = sorted((loss for loss in own if loss[0] >= _NOTABLE), reverse=True)
@@ -62,17 +64,43 @@ def explain(outcome: SimulatedOutcome) -> list[str]:
 
 
 def _imbalance(outcome: DescribedOutcome) -> list[Loss]:
-    """What uneven documents and expert loads cost, against the same work spread evenly."""
+    """What uneven documents cost, against the same work spread evenly."""
     if not outcome.even_step_s:
         return []
-    job = outcome.setup.job
     step_s = outcome.healthy_step_s or outcome.alone_step_s or outcome.step_time_s
-    added, what = step_s / outcome.even_step_s - 1, " and ".join(uneven_parts(job))
+    added = step_s / outcome.even_step_s - 1
     if added < _VISIBLE:
-        return [(added, f"Uneven {what} add under 1% to the step")]
+        return [(added, "Uneven documents add under 1% to the step")]
     even = format_time(outcome.even_step_s)
-    text = f"Uneven {what} add {added:.0%} to the step, which would take {even} with even work"
+    text = f"Uneven documents add {added:.0%} to the step, which would take {even} with even work"
     return [(added, text)]
+
+
+def _routing(outcome: DescribedOutcome) -> list[str]:
+    """What the answer takes the experts' loads to be, and what waiting for them costs."""
+    job, share = outcome.setup.job, outcome.mean_expert_wait_s / outcome.step_time_s
+    if not job.model.uses("experts") or job.mesh.ep == 1:
+        return []
+    cost = f"{share:.0%}" if share >= 0.01 else "under 1%"
+    waiting = f" Waiting for its experts takes {cost} of the step." * (share > 0)
+    return [routing_words(job) + waiting]
+
+
+def routing_words(job: Job) -> str:
+    """The experts' loads, in a sentence that says whether they were assumed."""
+    routing, spread = job.model.sizes_of(Experts).routing, spread_of(job)
+    if job.capacity_factor:
+        return f"Every expert is padded or cut to {job.capacity_factor:g} times the mean load."
+    if is_balanced(job):
+        return "Routing is taken to be balanced, which a real router is not unless it is forced."
+    said = [f"the hottest expert gets {routing.skew:g} times the mean load"] * (routing.skew > 1)
+    said += [f"the experts' loads vary by {spread:.0%}"] * bool(spread)
+    if (busiest := spread_load(job).busiest) > 1 and routing.skew == 1:
+        said.append(f"the busiest of {job.mesh.ep} ranks gets {busiest:.2f} times the mean")
+    how = "uneven"
+    if spread and routing.spread is None:
+        how = "assumed to be uneven (model.routing.spread; 0 is forced balance)"
+    return f"Routing is {how}: {', and '.join(said)}."
 
 
 def _which_steps(outcome: DescribedOutcome) -> list[str]:
@@ -121,10 +149,10 @@ def _shares(outcome: SimulatedOutcome) -> _Shares:
     busiest = max(outcome.classes, key=work_s)
     most_work = work_s(busiest) / outcome.step_time_s
     mean = of_step(outcome.mean_breakdown_s | {"host": outcome.mean_host_wait_s})
-    mean["waiting"] -= mean["host"]
+    mean["waiting"] -= mean["host"] + (experts := outcome.mean_expert_wait_s / outcome.step_time_s)
     path = of_step(outcome.critical_path_s)
     path["host"] = path.pop("waiting")
-    return _Shares(mean, path, busiest.rank, most_work)
+    return _Shares(mean, path, busiest.rank, most_work, experts)
 
 
 def _work(parts: dict[str, float]) -> float:

@@ -153,7 +153,7 @@ class Outcome:
 
     def _times_s(self, rank: RankFigures) -> Figures:
         time_ns = {category: rank.time_ns[category] for category in CATEGORIES}
-        time_ns["waiting"] += rank.time_ns["host"]
+        time_ns["waiting"] += rank.time_ns["host"] + rank.time_ns["experts"]
         rest = "bubble" if self.placed.workload.pipelined else "waiting"
         time_ns[rest] += self.span_ns - (rank.end_ns - rank.start_ns)
         return {category: each / NS for category, each in time_ns.items()}
@@ -172,6 +172,15 @@ class Outcome:
     @property
     def mean_host_wait_s(self) -> float:
         return self._mean([{"host": self.host_wait_s(rank)} for rank in self.classes])["host"]
+
+    @property
+    def mean_expert_wait_s(self) -> float:
+        """The part of a step's `waiting` that is for the busiest expert rank."""
+
+        def wait_s(_: Self, rank: RankFigures) -> Figures:
+            return {"experts": rank.time_ns["experts"] / NS}
+
+        return self._mean([self._a_step(rank, wait_s) for rank in self.classes])["experts"]
 
     def sent_bytes(self, rank: RankFigures) -> dict[str, float]:
         """What a rank sends in a step, on each axis."""

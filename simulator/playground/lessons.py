@@ -152,6 +152,7 @@ _EXPERTS = Lesson(
     load(
         {
             "model": {"preset": "qwen3-235b-a22b", "layers": 1, "vocab": 8192},
+            "model.routing.spread": 0,
             "cluster": _TWO_NODES,
             "batch": {"global": 64, "seq_len": 8192},
             "parallel": {"ep": 16, "zero": 1},

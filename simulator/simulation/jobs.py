@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from schedules.build.batches import uneven_parts
+from schedules.build.batches import has_uneven_documents
 from schedules.build.draws import draws_of
 from schedules.ops import Workload
 from simulator.engine.choice import Progress as Progress
@@ -84,7 +84,7 @@ def simulate(
             each, place = setups[n], among.index(n)
             shown = DescribedOutcome.of(each, record, jobs[n], job=place)
             draws, steps = draws_of(each.job, each.pipeline.orders), each.scenario.steps
-            if "documents" not in uneven_parts(each.job) or shown.abort or len(draws) == steps == 1:
+            if not has_uneven_documents(each.job) or shown.abort or len(draws) == steps == 1:
                 return shown
             steps = steps if injections or len(among) > 1 else 1  # only they make steps differ
             found = [(draws[0].share, shown)] if each.scenario.steps == 1 else []
@@ -105,7 +105,7 @@ def simulate(
             if setup.neighbours:
                 alone_record = run([jobs[n]], conditions, f"for job {n} alone, ")
                 alone = over_draws(n, [n], conditions, alone_record)
-            if uneven_parts(each.job) and not rewrite:
+            if has_uneven_documents(each.job) and not rewrite:
                 evened = evened_workload(each, 1 + each.warmup_steps)
                 even = by_itself(n, evened, "with even microbatches, ")
             worst = worst_workload(each)

@@ -4,14 +4,12 @@ import gc
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 
-from schedules.build.batches import draws_loads, mean_shape, replica_shapes, uneven_parts
+from schedules.build.batches import has_uneven_documents, mean_shape
 from schedules.build.draws import draws_of, in_flight, longest_shapes
 from schedules.build.workload import build_workload
-from schedules.layers.experts import Experts
 from schedules.ops import Workload
 from simulator.engine.choice import LongWait, replay
 from simulator.engine.choice import Progress as Progress
@@ -37,7 +35,7 @@ def placed(setup: Setup) -> Placed:
     """The job's op streams, on its GPUs. With uneven data, the first measured step is typical."""
     job, orders, warmup = setup.job, setup.pipeline.orders, setup.warmup_steps
     steps, typical = setup.scenario.steps + warmup, draws_of(job, orders)[0].step
-    distinct = min(setup.scenario.steps, _MOST_DISTINCT_STEPS) if uneven_parts(job) else 1
+    distinct = min(setup.scenario.steps, _MOST_DISTINCT_STEPS) if has_uneven_documents(job) else 1
     drawn = [typical + (n - warmup) % distinct for n in range(distinct)]
     workload = build_workload(job, orders, setup.pipeline.split, steps, drawn=drawn)
     return Placed(workload, np.array(setup.gpus), to_ns(setup.section.start), setup.cost_model)
@@ -89,26 +87,14 @@ def repeating_workload(setup: Setup, step: int, steps: int) -> Workload:
 def worst_workload(setup: Setup) -> Workload | None:
     """The step of a run that takes the most memory, or None if all take the same."""
     job, orders = setup.job, setup.pipeline.orders
-    pads = job.packing == "padded" and "documents" in uneven_parts(job)
-    if not (pads or draws_loads(job)):
+    if job.packing != "padded" or not has_uneven_documents(job):
         return None
-    held = in_flight(orders)
-    data = [longest_shapes(job, held) if pads else replica_shapes(job)[0]] * job.mesh.dp
-    steps = 1 + setup.warmup_steps
-    return build_workload(job, orders, setup.pipeline.split, steps, data, worst_of=held)
+    data = [longest_shapes(job, in_flight(orders))] * job.mesh.dp
+    return build_workload(job, orders, setup.pipeline.split, 1 + setup.warmup_steps, data)
 
 
 def evened_workload(setup: Setup, steps: int) -> Workload:
-    """Every microbatch has the run's mean tokens, attention and expert loads."""
-    job, model = setup.job, setup.job.model
-    even = {
-        id(each): replace(each, routing=replace(each.routing, spread=None))
-        for each in model.used
-        if isinstance(each, Experts)
-    }
-    sublayers = tuple(
-        tuple(even.get(id(each), each) for each in layer) for layer in model.sublayers
-    )
+    """Every microbatch has the run's mean tokens and attention."""
+    job = setup.job
     data = [[mean_shape(job)] * job.microbatches] * job.mesh.dp
-    job = replace(job, model=replace(model, sublayers=sublayers))
     return build_workload(job, setup.pipeline.orders, setup.pipeline.split, steps, data)

@@ -146,7 +146,6 @@ def test_a_configs_router_norm_and_rope_are_carried_and_the_rest_is_listed(tmp_p
     launch = launch_of(prepare(JOB | {"model": str(tmp_path)}), "megatron")
     flags = {line.strip() for line in launch.text.splitlines()}
     assert {"--norm-epsilon 1e-06", "--rotary-base 1000000", "--moe-aux-loss-coeff 0.001"} <= flags
-    assert "--moe-router-force-load-balancing" in flags
     listed = [each.split(":")[0] for each in launch.in_script]
     assert listed == ["--moe-router-score-function", "--moe-router-topk-scaling-factor"]
 

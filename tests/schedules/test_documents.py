@@ -1,15 +1,14 @@
-"""Uneven documents and expert loads: what each microbatch costs, and who waits for it."""
+"""Uneven documents: what each microbatch costs, and who waits for it."""
 
 import re
 
 import numpy as np
 import pytest
-from helpers import LLAMA, MOE, SEQ_LEN, exactly, ideal, refusal, step_s, summary
+from helpers import LLAMA, SEQ_LEN, exactly, ideal, refusal, step_s, summary
 
 import simulator
 from schedules.build.batches import sample_of
 from schedules.build.draws import draws_of
-from schedules.layers.experts import Experts
 from simulator.scenario.resolve.setup import prepare
 
 PEAK_FLOPS = 100e12
@@ -102,32 +101,6 @@ def test_each_rank_of_a_ring_attends_to_the_pairs_in_its_own_chunks():
     saved_s = FLOPS_A_PAIR * (SEQ_LEN**2 / 4 - expected) / PEAK_FLOPS
     assert compute_s == exactly(even_s - saved_s, 30)
     assert summary(scenario, keys)["breakdown_s"]["waiting"] > 0
-
-
-def test_drawn_loads_have_the_spread_asked_for_and_keep_every_token():
-    job = prepare(ideal(MOE | {"experts": 64, "routing": {"spread": 0.4}}, 64, ep=64)).job
-    experts = job.model.sizes_of(Experts)
-    loads = experts.drawn_loads(job.mesh.ep, job.seed, 0, 0, 50)
-    assert loads.std() == pytest.approx(0.4, rel=0.05)
-    assert loads.mean(axis=1) == pytest.approx(1)
-
-
-@pytest.mark.parametrize("top_k", [4, 8, 16])
-def test_no_expert_gets_a_token_twice(top_k):
-    job = prepare(ideal(MOE | {"top_k": top_k, "routing": {"spread": 3}}, 16, ep=16)).job
-    experts = job.model.sizes_of(Experts)
-    loads = experts.drawn_loads(job.mesh.ep, job.seed, 0, 0, 20)
-    assert loads.max() == pytest.approx(16 / top_k)
-    assert loads.mean(axis=1) == pytest.approx(1)
-
-
-def test_uneven_expert_loads_make_ranks_wait_and_add_no_work():
-    scenario = ideal(MOE, 4, 4, ep=4)
-    even, uneven = (summary(scenario, {"model.routing.spread": cv}) for cv in (0, 1))
-    assert uneven["breakdown_s"]["compute"] == exactly(even["breakdown_s"]["compute"], 100)
-    assert uneven["breakdown_s"]["waiting"] > even["breakdown_s"]["waiting"] == 0
-    assert uneven["peak_memory_bytes"] > even["peak_memory_bytes"]
-    assert uneven["explanation"][1].startswith("Uneven expert loads add")
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,8 @@
 
 import numpy as np
 import pytest
-from helpers import LLAMA, MOE, exactly, ideal, step_s, summary
+from helpers import LLAMA, exactly, ideal, step_s, summary
 
-from schedules.build import layers
-from schedules.build.loads import worst_loads
-from schedules.layers.experts import Experts, loads_of
 from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.jobs import simulate
 from simulator.studies.plan.bounds.programs import program_bounds
@@ -77,35 +74,6 @@ def test_the_planners_bounds_hold_for_the_mean_and_the_worst(keys):
     outcome, (time_s, memory_bytes) = simulate(setup), program_bounds(setup)
     assert 0 < time_s <= outcome.step_time_s * (1 + 1e-9)
     assert 0.9 < memory_bytes / sum(outcome.fullest.peak) <= 1
-
-
-def test_one_step_of_expert_loads_takes_the_mean_of_many_raw_draws(monkeypatch):
-    scenario = ideal(MOE | {"routing": {"spread": 1}}, 4, 2, ep=4)
-    found = [summary(scenario | {"seed": seed}) for seed in range(3)]
-
-    def raw(job, experts, index, step):
-        return list(map(loads_of, experts.drawn_loads(4, job.seed, index, step, job.microbatches)))
-
-    monkeypatch.setattr(layers, "step_loads", raw)
-    drawn = [simulate(prepare(scenario | {"seed": seed, "steps": 8})) for seed in range(4)]
-    mean_s = np.mean([each.step_time_s for each in drawn])
-    for each in found:
-        assert each["step_time_s"] == pytest.approx(mean_s, rel=0.03)
-        assert each["peak_memory_bytes"] > max(sum(r.peak) for x in drawn for r in x.classes)
-
-
-@pytest.mark.parametrize(("ep", "spread"), [(2, 0.5), (4, 1), (16, 0.3)])
-def test_the_worst_loads_are_the_highest_of_a_run(ep, spread):
-    setup = prepare(ideal(MOE | {"routing": {"spread": spread}}, ep, 1, ep=ep))
-    job = setup.job
-    count, experts = job.model.layers, job.model.sizes_of(Experts)
-    drawn = np.random.default_rng(0).gamma(
-        spread**-2, size=(10_000, count, ep, experts.experts // ep)
-    )
-    drawn = drawn.sum(axis=3) / drawn.sum(axis=(2, 3))[..., None] * ep
-    worst = [load.own for _, load in worst_loads(job, range(count), 0, 1)]
-    assert max(worst) == pytest.approx(drawn.max(), rel=0.12)
-    assert sum(worst) == pytest.approx(drawn.sum(axis=1).max(), rel=0.08)
 
 
 def test_a_profiled_layer_takes_as_long_for_a_sequence_in_any_microbatch():

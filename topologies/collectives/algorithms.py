@@ -147,6 +147,7 @@ def send(size_bytes: float, group: GroupTopology) -> Phase:
 
 def all_to_all(size_bytes: float, group: GroupTopology, exchange: patterns.AllToAll) -> Phase:
     """Return the one phase in which every member sends straight to every other."""
+    size_bytes *= exchange.pace
     near = group.largest_domain - 1
     far = (group.size - group.largest_domain) * exchange.crossing(group)
     rate = ALL_TO_ALL_EFFICIENCY * min(

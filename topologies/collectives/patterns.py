@@ -239,6 +239,7 @@ class AllToAll:
     hot_load: float = 1.0
     limit: tuple[float, int, int] | None = None  # copies a token, expert groups, groups a token
     reverse: bool = False
+    pace: float = 1.0  # any member may get this many times the mean, so all flows take that long
 
     def flows(self, group: GroupTopology) -> Sparse:
         n = group.size

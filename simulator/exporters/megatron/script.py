@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from math import gcd
 from typing import Any
 
+from schedules.build.loads import is_balanced
 from schedules.frameworks.registry import beyond_the_framework
 from schedules.job import Job
 from simulator.errors import Problem
@@ -43,8 +44,8 @@ def write(setup: Setup, context: dict[str, Any]) -> Written:
     refused |= {"training.overlap.ep"} & {x.key for x in beyond_the_framework(job, "interleaved")}
     has_experts = model.uses("experts")
     carried, lacking = objective(model, config_of(setup.section.model, setup.source))
-    # Mock data would leave a new router uneven, where the simulated one is balanced.
-    balanced: list[Flag] = [("moe-router-force-load-balancing",)] * has_experts
+    balanced: list[Flag] = [("moe-router-force-load-balancing",)]
+    balanced *= has_experts and is_balanced(job)
     groups: dict[str, Iterable[Flag]] = {
         "MODEL": model_flags(model, job.seq_len) if model.has_shape else _timed(job),
         "MOE": [*expert_flags(model), *training.dispatch_flags(job)] if has_experts else [],

@@ -176,5 +176,6 @@ def _put_experts(put: Put, draft: Draft, flags: Flags) -> None:
     put("model.shared_expert_gate", lambda: flags.on("moe-shared-expert-gate") or None)
     put("model.expert_latent", lambda: flags.whole("moe-latent-size", 0) or None)
     put("model.dense_layers", dense)
+    put("model.routing.spread", lambda: 0 if flags.on("moe-router-force-load-balancing") else None)
     put("model.routing.groups", lambda: flags.whole("moe-router-num-groups", 0) or None)
     put("model.routing.max_groups", lambda: flags.whole("moe-router-group-topk", 0) or None)

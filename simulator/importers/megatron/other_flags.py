@@ -23,7 +23,7 @@ _HARMLESS = re.compile(
     | mtp-loss-scaling-factor | calculate-per-token-loss | (apply-)?query-key-layer-scaling
     | profile(-step-start|-step-end|-ranks)? | use-pytorch-profiler
     | moe-router-(load-balancing-type|score-function|pre-softmax|topk-scaling-factor)
-    | moe-router-(enable-expert-bias|bias-update-rate|force-load-balancing)
+    | moe-router-(enable-expert-bias|bias-update-rate)
     | distributed-(backend|timeout-.*) | check-for-nan-in-loss-and-grad
     | master-(addr|port) | node-rank | rdzv-.* | max-restarts
     | standalone | tee | redirects | role | use-env | hostfile | local-rank | use-mcore-models

@@ -27,6 +27,7 @@ _OF_A_FLAVOR = re.compile(
     r"model\.(name|flavor|layers$|num_mtp|max_context|local_compile|converters|attn_back|\w+_path"
     r"|print_after|norm_type)"
 )
+_DEBUG_TABLES = ("debug.", "training.debug_")
 _HARMLESS = re.compile(
     r"(job|profiling|profiler|metrics|lr_scheduler|optim\.lr_scheduler|checkpoint|checkpointer"
     r"|validation|validator|tokenizer|dataloader|training\.dataloader|garbage_collector"
@@ -34,7 +35,7 @@ _HARMLESS = re.compile(
     r"|comm\.(?!mode|backend).*|fault_tolerance\.(?!enable).*|(.*\.)?(hf_assets|tokenizer)_path"
     r"|dump_folder|training\.(dataset.*|steps|max_norm|gc_.*|seed|warmup_steps)|optim\.max_norm"
     r"|optim.*\.(lr|betas?\d?|eps|weight_decay|pattern)|.*\.(global_vocab_size|alpha|debug)"
-    r"|debug\.(seed|distinct.*|print_config|save_config_file|enable_structured.*|moe_force.*)"
+    r"|debug\.(seed|distinct.*|print_config|save_config_file|enable_structured.*)"
     r"|activation_\w+\.(preserve_rng_state|determinism_check|per_op.*|early_stop|memory_budget)"
     r"|model\.(print_after.*|max_context_length)|.*\.(save_parallelism_folder|num_max_tokens.*)"
     r"|transforms\.(DisableMoELoadBalancingTransform|\w+\.(kwargs\.)?(pad_mult|linears_sav)).*"
@@ -127,6 +128,7 @@ def _put_model(put: Put, draft: Draft, settings: Settings) -> None:
         return found
 
     found: dict[str, Any] = {}
+    forced = [settings.get(f"{table}moe_force_load_balance", False) for table in _DEBUG_TABLES]
     if draft.setting("model.preset") or draft.setting("model.hidden"):
         settings.asked += ["model.name", "model.flavor", "model.shape", "model.layers"]
         return
@@ -135,6 +137,8 @@ def _put_model(put: Put, draft: Draft, settings: Settings) -> None:
         for name, item in value.items() if isinstance(value, dict) else [("", value)]:
             if key != "preset":
                 draft.put(f"model.{key}.{name}".rstrip("."), lambda item=item: item)  # type: ignore[misc]
+    if True in forced:
+        draft.put("model.routing.spread", lambda: 0)
 
 
 def _gpus(draft: Draft, settings: Settings, launch: Launch | None) -> int:

@@ -35,6 +35,8 @@ def basis_by_tier(basis: Any) -> Any:
 def _renamed(value: Any, key: str = "") -> Any:
     if key in ("calibration", "factors") and isinstance(value, Mapping):
         return by_tier(value)
+    if key == "model" and isinstance(value, Mapping) and value.get("experts"):
+        return _balanced(value)
     if key == "framework" and isinstance(value, str):
         return _FRAMEWORKS.get(value, value)
     if key not in ("", "scenario", "jobs", "training", "stacks"):
@@ -42,3 +44,11 @@ def _renamed(value: Any, key: str = "") -> Any:
     if isinstance(value, Mapping):
         return {name: _renamed(item, str(name) or "?") for name, item in value.items()}
     return [_renamed(item, key) for item in value] if isinstance(value, list) else value
+
+
+def _balanced(model: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The experts' loads were even unless they were given."""
+    routing = model.get("routing") or {}
+    if not isinstance(routing, Mapping) or routing.get("spread") is not None:
+        return model
+    return {**model, "routing": {**routing, "spread": 0}}

@@ -97,6 +97,8 @@ def _default(key: str, job: Job, gpu: Gpu) -> Any:
         return job.sharding.default_stage
     if key == "model.routing.skew":
         return Routing.skew
+    if key == "model.routing.spread":
+        return 0  # forced balance is no slip where the loads do not matter
     if table == "training" and _fields()[key].default is None:
         others = keys_of(job, Training) | {name: None}
         return training_values(others, job.framework, job.mesh, job.zero, gpu.attention).get(name)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from schedules.build.batches import uneven_parts
+from schedules.build.batches import has_uneven_documents
 from simulator.engine.inputs import Conditions
 from simulator.errors import ScenarioError
 from simulator.faults.injection import conditions_of, injections_of
@@ -47,7 +47,7 @@ def replayed(setup: Setup, conditions: Conditions, even: bool = False) -> Descri
     """The job alone on its cluster. With `even`, all microbatches have the mean shape."""
     job, router = placed(setup), setup.hardware.router(setup.job.uses_host_memory)
     worst = None
-    if even and uneven_parts(setup.job):
+    if even and has_uneven_documents(setup.job):
         job = replace(job, workload=evened_workload(setup, 1))
     elif workload := worst_workload(setup):
         fullest = replace(job, workload=workload)

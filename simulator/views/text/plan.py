@@ -6,8 +6,8 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from schedules.job import Job
-from schedules.layers.experts import Experts
 from simulator.errors import printable
+from simulator.outcome.explanation import routing_words
 from simulator.units import format_bytes, format_time
 from simulator.views import ranges
 from simulator.views.data.facts import range_words
@@ -94,7 +94,7 @@ def plan_view(
         facts.append(("Basis", best["evidence"]))
     facts.append(("Memory", f"{verdict_words(best).name}: {memory_needs(best)}"))
     if job.model.uses("experts"):
-        facts.append(("Routing", _routing(job)))
+        facts.append(("Routing", routing_words(job)))
     if runnable is not None:
         facts.append(("Limit", _limit(best, runnable, job.framework.name)))
     facts += [("Search", search_words(best)), *kept]
@@ -119,14 +119,6 @@ def plan_view(
 
 def _facts(facts: Sequence[tuple[str, str]]) -> RenderableType:
     return labelled((label, Text(printable(text))) for label, text in facts)
-
-
-def _routing(job: Job) -> str:
-    routing = job.model.sizes_of(Experts).routing
-    uneven = [f"the hottest expert gets {routing.skew:g} times the mean load"] * (routing.skew > 1)
-    if routing.spread:
-        uneven.append(f"the experts' loads vary by {routing.spread:.0%}")
-    return ", and ".join(uneven) or "assumed to be balanced; model.routing sets uneven loads"
 
 
 def _step(row: Row, job: Job) -> str:
