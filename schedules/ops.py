@@ -144,6 +144,7 @@ class Program:
     resident: Memory = NOTHING  # held from start to end
     step_ends: tuple[int, ...] = ()  # the number of issues up to the end of each training step
     host_bytes: int = 0  # the most that it keeps in host memory
+    chunks: int = 1  # the pipeline stages that it runs
 
 
 @dataclass(frozen=True, eq=False)

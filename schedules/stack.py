@@ -97,6 +97,8 @@ class Layers:
     stacks_experts: bool = False  # in one tensor, which bitsandbytes leaves unquantized
     # The dtype in which a model arrives, if the job does not build it: its checkpoint's, or fp32.
     loads: Literal["", "16 bits", "fp32"] = ""
+    # When it trains, unasked, the multi-token prediction that a model comes with.
+    predicts: Literal["always", "unpipelined", "never"] = "always"
     recompute: str = "none"  # the default of that key
     loss: str = "plain"
     # How `plain` upcasts the logits: in place, or to a copy that the fused loss makes too, or

@@ -33,7 +33,12 @@ _PIPELINES = [
     {"pp": 4, "virtual_stages": 2, "layer_split": "balanced", "microbatch_group": 8},
     {"pp": 2, "order": "tp-cp-pp-dp"},
 ]
-_SHARDING = [{}, {"zero": 1}, {"zero": 1, "bucket_size": "8MB"}, {"zero": 1, "shard_group": 2}]
+_SHARDING = [
+    {"zero": 0},
+    {"zero": 1},
+    {"zero": 1, "bucket_size": "8MB"},
+    {"zero": 1, "shard_group": 2},
+]
 _SHARDING += [{"zero": 2}, {"zero": 3}]
 _PRECISIONS = [{}, {}, {"precision": "fp16"}, {"precision": "fp8", "bf16_layers": 1}]
 _PRECISIONS += [{"precision": "fp8", "fp8_scaling": "block", "fp8_gather": True}]

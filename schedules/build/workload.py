@@ -68,7 +68,8 @@ def _program(
     phases: Sequence[Phase], steps: int, rank: int, renamings: Mapping[LaidOut, Renaming]
 ) -> Program:
     out = InstructionList()
-    works = [phase.mode(out, phase.model.shares[phase.model.share_of[rank]]) for phase in phases]
+    shares = [phase.model.shares[phase.model.share_of[rank]] for phase in phases]
+    works = [phase.mode(out, share) for phase, share in zip(phases, shares)]
     waits: list[int] = []
     step_ends = []
     for step in range(steps):
@@ -86,7 +87,9 @@ def _program(
         held[model] = Memory(*map(max, work.resident, held.get(model, work.resident)))
         on_host[model] = max(work.host_bytes, on_host.get(model, 0))
     resident = reduce(Memory.plus, held.values())
-    return Program(tuple(out.instructions), resident, tuple(step_ends), sum(on_host.values()))
+    chunks = max(len(share.schedule.stages) for share in shares)
+    host_bytes = sum(on_host.values())
+    return Program(tuple(out.instructions), resident, tuple(step_ends), host_bytes, chunks)
 
 
 def _joined_groups(models: Sequence[LaidOut]) -> tuple[dict[str, Ranks], dict[LaidOut, Renaming]]:

@@ -13,6 +13,7 @@ DEEPSPEED = Framework(
         saved_input="regather",
         fusions=frozenset(),
         fp32_adapters=True,
+        predicts="never",
     ),
     sharding=Sharding(
         name="deepspeed",

@@ -13,6 +13,7 @@ TORCHTITAN_0_2 = replace(
         pytorch.PYTORCH.layers,
         # Its published runs predate the fused RMSNorm of PyTorch 2.9; `fusions: [norm]` gives that.
         fusions=frozenset(),
+        predicts="never",
         loss="plain",
         chunks_head=True,
     ),

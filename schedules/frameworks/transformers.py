@@ -23,6 +23,7 @@ TRANSFORMERS_4 = replace(
         repeats_kv_when_unfused=True,
         spells_out_gelu=True,
         fp32_adapters=True,
+        predicts="never",
         logits="always copied",
     ),
     sharding=replace(

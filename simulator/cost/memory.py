@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from topologies.hardware.gpus import Gpu
 
+# The first two sizes are assumed.
 RUNTIME_BYTES = 1.3e9  # the CUDA context, its kernels, cuBLAS's workspaces and one communicator
 COMMUNICATOR_BYTES = 0.5e9  # NCCL's buffers for each further axis of parallelism
 XLA_RUNTIME_BYTES = 2**28  # a TPU v5e's 16 GiB leave 15.75 for a program
@@ -14,6 +15,7 @@ CACHED_SHARE = 0.25
 # A full GPU gets back only the cached segments in which no tensor lives. These shares of what comes
 # and goes within a step stay stranded. Without a pipeline, tensors are freed in the reverse order
 # of their making. A pipeline frees its oldest microbatch first, from between the newer ones.
+# All three figures are assumed, and only bounded by published runs that fitted.
 STRANDED_SHARE, PIPELINE_STRANDED_SHARE = 0.125, 1 / 3
 MOST_STRANDED_BYTES = 14e9  # the gaps follow the sizes of tensors, and not of the GPU
 
@@ -25,7 +27,9 @@ def unfragmented_on(gpu: Gpu) -> float:
     return gpu.memory_bytes - (XLA_RUNTIME_BYTES if gpu.compiled else RUNTIME_BYTES)
 
 
-def usable_on(gpu: Gpu, resident_bytes: float | None = None, axes: Collection[str] = ()) -> float:
+def usable_on(
+    gpu: Gpu, resident_bytes: float | None = None, axes: Collection[str] = (), chunks: int = 1
+) -> float:
     """The highest peak that a rank can reach, if it communicates on these axes.
 
     Without the bytes that it holds throughout a step, this is the most that any rank can reach.
@@ -35,7 +39,9 @@ def usable_on(gpu: Gpu, resident_bytes: float | None = None, axes: Collection[st
         return free
     free -= COMMUNICATOR_BYTES * max(0, len(axes) - 1)
     # Experts' tensors vary in size, so such jobs are assumed to use expandable segments.
-    share = PIPELINE_STRANDED_SHARE if "pp" in axes and "ep" not in axes else STRANDED_SHARE
+    share = STRANDED_SHARE
+    if "pp" in axes and "ep" not in axes:  # what is freed out of turn is one chunk's
+        share += (PIPELINE_STRANDED_SHARE - STRANDED_SHARE) / chunks
     stranded = 0 if resident_bytes is None else (free - resident_bytes) * share / (1 + share)
     return free - max(ALLOCATOR_SLACK * gpu.memory_bytes, min(stranded, MOST_STRANDED_BYTES))
 

@@ -70,7 +70,7 @@ class RankFigures:
     def usable_bytes(self) -> float:
         """The highest peak that its GPU has room for."""
         axes = self.record.representative.lowered.axes
-        return usable_on(self.gpu, sum(self.program.resident), axes)
+        return usable_on(self.gpu, sum(self.program.resident), axes, self.program.chunks)
 
     def timeline(self) -> Timeline:
         expansion = self._job.expansion(self.record.representative.lowered)

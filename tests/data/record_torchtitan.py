@@ -99,8 +99,9 @@ def random_job(random):
     elif pick([0, 0, 1]):
         training["cuda_graphs"] = []
     micro = pick([1, 2])
+    predicts = {"mtp_layers": 1} if model == "deepseek-v3" else {}
     return {
-        "model": {"preset": model, "layers": 24 if model == "gpt-oss-20b" else 6},
+        "model": {"preset": model, "layers": 24 if model == "gpt-oss-20b" else 6, **predicts},
         "cluster": {"preset": "dgx-b200", "gpus": tp * cp * pp * dp},
         "batch": {"global": dp * micro * (4 if pp > 1 else 2), "micro": micro, "seq_len": 2048},
         "parallel": parallel,

@@ -77,7 +77,7 @@ def test_presets_come_back_whole_unless_megatron_lacks_their_layers():
     [
         ({"parallel.pp": 2, "parallel.schedule": "zb-v"}, "parallel.schedule", "zero-bubble"),
         ({"parallel.pp": 2, "training.offload": "activations"}, "training.offload", "offloading"),
-        ({"training.moment_dtype": "bf16"}, "training.moment_dtype", "exp-avg"),
+        ({"training.moment_dtype": "bf16", "parallel.zero": 0}, "training.moment_dtype", "exp-avg"),
         ({"parallel.zero": 3, "training.optimizer": "muon"}, "parallel.zero", "fsdp"),
         (
             {"training.recompute": "full", "training.cuda_graphs": "mlp"},

@@ -115,7 +115,7 @@ def test_a_large_marginal_job_says_that_it_was_not_searched(monkeypatch):
 
 def test_the_trainer_is_told_of_context_parallelism_only_with_fsdp():
     training = {"framework": "transformers", "lora": {"rank": 16}}
-    tips = advice(on_h100s("llama3.1-8b", 2, 2, 16384, training=training))
+    tips = advice(on_h100s("llama3.1-8b", 2, 2, 16384, training=training, parallel={"zero": 0}))
     with_cp = [settings_in(tip) for tip in tips if "parallel.cp" in tip]
     assert with_cp and all(settings.get("parallel.zero", 0) >= 2 for settings in with_cp)
 

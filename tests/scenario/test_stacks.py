@@ -27,8 +27,8 @@ def test_a_plain_job_is_native_everywhere(name):
 @pytest.mark.parametrize(
     ("name", "keys", "key", "words"),
     [
-        ("transformers", EXPERTS, "parallel.ep", "FSDP"),
-        ("transformers", {"parallel.cp": 2}, "parallel.cp", "only under FSDP"),
+        ("transformers", EXPERTS | {"parallel.zero": 0}, "parallel.ep", "FSDP"),
+        ("transformers", {"parallel.cp": 2, "parallel.zero": 0}, "parallel.cp", "only under FSDP"),
         ("transformers", {"parallel.pp": 2}, "parallel.pp", "no pipeline parallelism"),
         ("transformers", {"parallel.zero": 1}, "parallel.zero", "no ZeRO-1"),
         ("deepspeed", {"training.loss": "fused-linear"}, "training.loss", "needs Liger"),

@@ -92,7 +92,6 @@ def test_a_suggestion_owns_up_to_the_sizes_that_it_could_not_place(tmp_path):
         ({"model_type": "deepseek_v3", "moe_layer_freq": 2}, "does not read moe_layer_freq"),
         ({"quantization_config": {"bits": 4}}, "describes the checkpoint"),
         ({"vision_config": {"depth": 2}}, "only the text decoder"),
-        ({"num_nextn_predict_layers": 1}, "set model.mtp_layers"),
     ],
 )
 def test_a_key_that_is_left_out_draws_a_warning(changes, said, tmp_path):
@@ -113,9 +112,18 @@ def test_keys_that_agree_or_do_not_matter_draw_none(changes, tmp_path):
     assert summary(ideal(saved(tmp_path, TINY | changes)))["warnings"] == []
 
 
-def test_choosing_on_multi_token_prediction_ends_its_warning(tmp_path):
-    path = saved(tmp_path, TINY | {"num_nextn_predict_layers": 1})
-    assert summary(ideal({"preset": path, "mtp_layers": 0}))["warnings"] == []
+@pytest.mark.parametrize(
+    ("framework", "asked", "trained"),
+    [("megatron", None, 2), ("megatron", 0, 0), ("transformers", None, 0), ("transformers", 1, 1)],
+)
+def test_a_configs_prediction_is_trained_where_the_framework_builds_it(
+    framework, asked, trained, tmp_path
+):
+    path = saved(tmp_path, TINY | {"num_nextn_predict_layers": 2})
+    model = {"preset": path} | ({} if asked is None else {"mtp_layers": asked})
+    figures = summary(ideal(model), {"training.framework": framework})
+    assert figures["scenario"]["model"].get("mtp_layers", 0) == trained
+    assert figures["warnings"] == []
 
 
 @pytest.mark.parametrize(

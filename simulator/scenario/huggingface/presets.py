@@ -4,7 +4,6 @@ import json
 from functools import cache
 from pathlib import Path
 
-from schedules.models.assembly import model_of
 from schedules.models.model import Model
 from simulator.scenario.huggingface.reader import from_config
 from simulator.scenario.huggingface.settings import Config
@@ -18,7 +17,5 @@ def presets() -> dict[str, Config]:
 
 @cache
 def preset(name: str) -> Model:
-    """One of those models, with the multi-token prediction that it was trained with."""
-    config = presets()[name]
-    model, modules = from_config(config), config.get("num_nextn_predict_layers")
-    return model_of(model.keys | {"mtp_layers": modules}) if modules else model
+    """One of those models."""
+    return from_config(presets()[name])

@@ -31,7 +31,7 @@ class Reading(NamedTuple):
 
 
 def from_config(given: Config) -> Model:
-    """The model that transformers would build from a config."""
+    """The model that a config describes."""
     return model_of(read_config(given).keys)
 
 
@@ -46,12 +46,23 @@ def read_config(given: Config) -> Reading:
         own_keys = rule(settings, config) if rule else None
         keys = (own_keys or model_keys(settings)) | dict(family.keys)
         keys = {key: value for key, value in keys.items() if _NEEDS.get(key, key) in keys}
+        keys |= _prediction({**given, **config})
         is_remote = "auto_map" in given or not is_its_own
         warnings = list(unread.unread_keys(family, settings, keys, config, read, is_remote))
     except ConfigError as error:
         error.fix = error.fix or suggestion(config)
         raise
     return Reading(keys, [*warnings, *unread.left_out(given, config)])
+
+
+def _prediction(config: Config) -> Keys:
+    """The modules of multi-token prediction that the checkpoint has."""
+    name = next((each for each in unread.MTP if config.get(each)), None)
+    if not name or config.get("use_mtp") is False:
+        return {}
+    if type(config[name]) is not int or config[name] < 0:
+        raise ConfigError(f"{name} should be a whole number", "correct it, or remove it")
+    return {"mtp_layers": config[name]}
 
 
 def _decoder(given: Config) -> Config:

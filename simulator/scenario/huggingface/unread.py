@@ -29,10 +29,10 @@ _HARMLESS = re.compile(
 )
 # Keys that are harmless at this value, which is what is modelled.
 _USUAL = {"moe_layer_freq": 1, "use_bidirectional_attention": "vision", "is_causal": True}
-_MTP = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+MTP = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 DECODERS = ("text_config", "llm_config", "language_config")  # where a wrapper keeps its decoder
 _TOWERS = ("vision_config", "audio_config")
-_ASIDE = (*_MTP, *_TOWERS, "quantization_config")
+_ASIDE = (*MTP, *_TOWERS, "quantization_config")
 _A_SIZE = re.compile(r"(size|dim|width|rank|heads|layers|experts)$")
 _SETTING_OF = {name: setting for setting, each in SETTINGS.items() for name in each.names}
 
@@ -121,9 +121,6 @@ def left_out(*configs: Config) -> Iterator[Flaw]:
     if "quantization_config" in given:
         cause = "quantization_config describes the checkpoint, and is not used for training"
         yield Flaw("", cause, "set training.precision, or training.lora.base for QLoRA")
-    if name := next((key for key in _MTP if key in given), None):
-        cause = f"{name} is left out: multi-token prediction is trained only on request"
-        yield Flaw("mtp_layers", cause, "set model.mtp_layers, to 0 if you do not train it")
 
 
 def listed(names: list[str]) -> str:

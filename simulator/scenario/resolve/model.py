@@ -34,7 +34,7 @@ def resolve_model(section: schema.Model, source: Source, warnings: list[Problem]
     if section.preset:
         named, doubts = _named(given.pop("preset"), source)
         shape = named.keys
-        warnings += [Problem("model", d.cause, d.fix) for d in doubts if d.key not in given]
+        warnings += [Problem("model", d.cause, d.fix) for d in doubts]
     for name, value in given.items():
         shape[name] = shape.get(name, {}) | value if isinstance(value, dict) else value
     return _checked(shape)

@@ -1,11 +1,12 @@
 """The pipeline's orders, and the layers of its stages."""
 
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from schedules.build.batches import mean_shape
 from schedules.build.layers import ModelLayers
+from schedules.frameworks.registry import offers
 from schedules.job import Job
 from schedules.parts import Layer
 from schedules.pipelines import splits
@@ -51,9 +52,7 @@ def resolve_pipeline(
 ) -> Pipeline:
     """The job's schedule, its orders and its split of layers into stages."""
     parallel, pp = section.parallel, job.mesh.pp
-    given: Any = parallel.schedule or (
-        "interleaved" if (parallel.virtual_stages or 1) > 1 else "1f1b"
-    )
+    given: Any = parallel.schedule or _default_schedule(job, parallel.virtual_stages or 1)
     if given == AUTO and pp == 1:
         given = "1f1b"
         warnings.append(Problem(own_schedule.KEY, "auto has no order to search for without pp"))
@@ -98,6 +97,13 @@ def resolve_pipeline(
     if parallel.microbatch_group and not (entry and entry.takes_group):
         warnings.append(idle("parallel.microbatch_group", f"under {name}"))
     return Pipeline(name, chunks, orders, split)
+
+
+def _default_schedule(job: Job, chunks: int) -> str:
+    """This is 1F1B, unless the framework has only the order that runs all forwards first."""
+    usual, other = ("interleaved", "looped-bfs") if chunks > 1 else ("1f1b", "gpipe")
+    has = partial(offers, job.framework, "parallel.schedule")
+    return other if job.mesh.pp > 1 and has(other) and not has(usual) else usual
 
 
 def with_blocking_sends(section: schema.JobSection, job: Job, pipeline: Pipeline) -> Job:

@@ -1,12 +1,16 @@
 """A job's sections as the Job that programs are built from."""
 
+from functools import partial
+
 from schedules.documents import Documents
-from schedules.frameworks.registry import offers, stack_of
+from schedules.frameworks.registry import beyond_the_framework, offers, stack_of
 from schedules.job import Job, training_values
 from schedules.kernels import QUANTIZED
 from schedules.layers.timed import Timed
+from schedules.models.assembly import model_of
 from schedules.models.model import Model
 from schedules.pipelines.registry import AUTO
+from schedules.stack import Framework
 from simulator.errors import refuse
 from simulator.scenario.resolve.layout import check_layout, resolve_mesh
 from simulator.scenario.schema import sections as schema
@@ -17,10 +21,43 @@ from topologies.hardware.gpus import Gpu
 def resolve_job(
     section: schema.JobSection, model: Model, gpu: Gpu, gpus: int, seed: int, data: Documents | None
 ) -> Job:
-    """The job that a section describes on this many GPUs, with its defaults filled in."""
+    """The job that a section describes on this many GPUs, with its defaults filled in.
+
+    The ZeRO stage is by default the framework's, or a higher one that the other settings need.
+    """
+    framework = stack_of(section.training.framework, section.training.sharding)
+    predicts = framework.layers.predicts
+    is_dropped = predicts == "never" or (predicts == "unpipelined" and section.parallel.pp > 1)
+    if model.mtp_layers and section.model.mtp_layers is None and is_dropped:
+        model = model_of(model.keys | {"mtp_layers": 0})
+    at_stage = partial(_job_at_stage, section, framework, model, gpu, gpus, seed, data)
+    if (zero := section.parallel.zero) is not None:
+        return at_stage(zero)
+    job = at_stage(framework.sharding.default_stage)
+    if "parameters" in job.offload:
+        return at_stage(3)
+    if job.zero or not (flaws := _flaws(job)):
+        return job
+    sharded = at_stage(1 if offers(framework, "parallel.zero", 1) else 3)
+    return sharded if _flaws(sharded) < flaws else job
+
+
+def _flaws(job: Job) -> int:
+    """The number of a job's settings, its schedule aside, that its framework cannot run."""
+    return len([*beyond_the_framework(job, "1f1b")])
+
+
+def _job_at_stage(
+    section: schema.JobSection,
+    framework: Framework,
+    model: Model,
+    gpu: Gpu,
+    gpus: int,
+    seed: int,
+    data: Documents | None,
+    zero: int,
+) -> Job:
     batch, parallel, training = section.batch, section.parallel, section.training
-    framework = stack_of(training.framework, training.sharding)
-    zero = framework.sharding.default_stage if parallel.zero is None else parallel.zero
     group = parallel.shard_group if zero else None
     if framework.sharding.only_fsdp and not zero:
         zero, group = 3, 1 if gpus > parallel.tp * parallel.pp else None

@@ -200,7 +200,9 @@ class Parallel(Section):
     expert_tp: Gpus = key(1, "tensor parallelism within an expert")
     dp: Gpus | None = key(None, "data parallelism; checked if given (gpus / (tp × cp × pp))")
     zero: Annotated[int, ranged(units.whole, 0, 3, "integer")] | None = key(
-        None, "ZeRO stage: 0 is DDP, 3 FSDP (0; under torchtitan, 3)", (when.WEIGHTS, _SHARDS)
+        None,
+        "ZeRO stage: 0 is DDP, 3 FSDP (the lowest that the framework needs)",
+        (when.WEIGHTS, _SHARDS),
     )
     shard_group: Gpus | None = key(
         None,

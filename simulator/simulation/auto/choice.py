@@ -7,10 +7,10 @@ from math import ceil, inf, isfinite
 from typing import NamedTuple
 
 from schedules.pipelines.registry import AUTO
-from simulator.cost.memory import usable_on
 from simulator.engine.choice import Progress
 from simulator.engine.inputs import NS
 from simulator.errors import Problem, refuse
+from simulator.outcome.memory_verdict import with_room
 from simulator.scenario.resolve.pipeline import SearchReport
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.auto.candidates import Candidate, Candidates
@@ -29,10 +29,10 @@ class Tried(NamedTuple):
     setup: Setup
     step_time_s: float
     peak_bytes: int
-    usable_bytes: float
+    room_bytes: float  # the largest peak whose verdict would be `fits`
 
     def over_bytes(self, limit_bytes: float | None) -> float:
-        return self.peak_bytes - (limit_bytes or self.usable_bytes)
+        return self.peak_bytes - (limit_bytes or self.room_bytes)
 
 
 @dataclass
@@ -48,9 +48,10 @@ class Chooser:
             self.progress(f"searching for a schedule: trying {setup.pipeline.name}", None)
             outcome = replayed(setup, self.candidates.conditions)
             peak = max(sum(rank.peak) for rank in outcome.at_worst.classes)
-            usable = outcome.fullest.usable_bytes + peak - sum(outcome.fullest.peak)
+            fullest = outcome.fullest
+            room = with_room(fullest.gpu, fullest.usable_bytes) + peak - sum(fullest.peak)
             time_s = inf if outcome.abort else outcome.step_time_s
-            self._tried[id(setup)] = Tried(setup, time_s, peak, usable)
+            self._tried[id(setup)] = Tried(setup, time_s, peak, room)
         return self._tried[id(setup)]
 
     def best(self, limit_bytes: float | None) -> tuple[Tried, SearchReport]:
@@ -74,7 +75,7 @@ class Chooser:
             best = min(leanest, key=lambda each: each.over_bytes(limit_bytes))
         if bound_ns < inf and best.step_time_s * NS < bound_ns * (1 - _ROUNDING):
             bound_ns = self.candidates.compute_bound_ns  # DualPipe is outside what was searched
-        limit = limit_bytes or usable_on(best.setup.cost_model.gpu)
+        limit = limit_bytes or best.room_bytes
         search = SearchReport(
             limit if isfinite(limit) else None,
             min(round(bound_ns) / NS, best.step_time_s) if isfinite(bound_ns) else None,
@@ -139,7 +140,8 @@ def _with_searched_schedule(scenario: Setup, job: int, progress: Progress) -> Se
     warnings = list(setup.warnings)
     if best.over_bytes(limit_bytes) > 0:
         least = format_bytes(best.peak_bytes)
-        cause = f"no order fits: one microbatch at a time needs the least memory, {least}"
+        fits = "fits" if limit_bytes else "fits with room to spare"
+        cause = f"no order {fits}: one microbatch at a time needs the least memory, {least}"
         if limit_bytes:
             fix = f"raise it to {written_bytes(best.peak_bytes, ceil)}, or use recomputation"
             raise refuse(f"{prefix}parallel.memory_limit", cause, fix)

@@ -14,6 +14,7 @@ from schedules.pipelines.looped import one_at_a_time
 from schedules.pipelines.search.problem import Cost, OrderProblem, problem_of
 from simulator.engine.inputs import Conditions
 from simulator.outcome.described import DescribedOutcome
+from simulator.outcome.memory_verdict import with_room
 from simulator.outcome.ranks import RankFigures
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.auto.trials import replayed
@@ -29,7 +30,7 @@ class Probe:
     ranks: Sequence[int]  # of each stage
     costs: dict[tuple[int, str], Cost]  # by stage and kind of action
     other_bytes: list[int]  # by pipeline rank: what it holds beside its passes' memory
-    usable_bytes: list[float]  # likewise
+    room_bytes: list[float]  # likewise: the largest peak whose verdict is `fits`
     optimizer_ns: int  # the least over the ranks
     compute_ns: float  # of a microbatch, on the mean rank
 
@@ -37,10 +38,7 @@ class Probe:
         """With `whole` backwards, the weight gradient is part of the input gradient's pass."""
         kinds, stages = "FB-" if whole else "FIW", range(len(self.ranks))
         costs = [self.costs.get((stage, kind), Cost(0)) for stage in stages for kind in kinds]
-        room = [
-            (limit_bytes or usable) - other
-            for usable, other in zip(self.usable_bytes, self.other_bytes)
-        ]
+        room = [(limit_bytes or own) - held for own, held in zip(self.room_bytes, self.other_bytes)]
         return problem_of(self.ranks, costs, microbatches, room)
 
 
@@ -55,7 +53,7 @@ def probe_of(setup: Setup, ranks: Sequence[int], conditions: Conditions) -> Prob
     )
     outcome = replayed(setup, conditions, even=True)
     costs: dict[tuple[int, str], Cost] = {}
-    other, usable = [0] * setup.job.mesh.pp, [inf] * setup.job.mesh.pp
+    other, room = [0] * setup.job.mesh.pp, [inf] * setup.job.mesh.pp
     optimizer_ns = []
     compute_ns = [inf] * setup.job.mesh.pp
     for rank in outcome.classes:
@@ -64,10 +62,10 @@ def probe_of(setup: Setup, ranks: Sequence[int], conditions: Conditions) -> Prob
             costs[key] = Cost(*(max(pair, key=abs) for pair in zip(cost, costs.get(key, cost))))
         pp_rank = ranks[next(stage for stage, kind in own if kind == "W")]
         other[pp_rank] = max(other[pp_rank], held)
-        usable[pp_rank] = min(usable[pp_rank], rank.usable_bytes)
+        room[pp_rank] = min(room[pp_rank], with_room(rank.gpu, rank.usable_bytes))
         optimizer_ns.append(after_ns)
         compute_ns[pp_rank] = min(compute_ns[pp_rank], rank.time_ns["compute"] / len(_BACKWARDS))
-    return Probe(ranks, costs, other, usable, min(optimizer_ns), mean(compute_ns))
+    return Probe(ranks, costs, other, room, min(optimizer_ns), mean(compute_ns))
 
 
 def _read(

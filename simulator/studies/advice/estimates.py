@@ -87,7 +87,8 @@ class Estimates:
         self._start = self._with_host(self._start)
         self._tried: dict[str, Estimate | None] = {key_of({}): self._start}
         self._lower_limit = {"parallel.memory_limit": written_bytes(limit_bytes, floor)}
-        if outcome.setup.pipeline.search:  # its order may fit as it is, if told to leave room
+        # A searched order may fit as it is, if its limit leaves room.
+        if outcome.setup.pipeline.search and outcome.setup.section.parallel.memory_limit:
             self._try(self._lower_limit, self._start, Memory._fields)
 
     @property
@@ -127,10 +128,9 @@ class Estimates:
         return next((each for each in self.fitting if allows(each.overrides)), None)
 
     def leaving_room(self, estimate: Estimate) -> Change:
-        """Without a lower limit, `schedule: auto` would fill whatever the change frees."""
+        """Under the user's own limit, `schedule: auto` would fill whatever the change frees."""
         setup = estimate.change.setup
-        is_exact = self._outcome.fullest.gpu.is_ideal and not setup.section.parallel.memory_limit
-        if setup.pipeline.name != AUTO or is_exact:
+        if setup.pipeline.name != AUTO or not setup.section.parallel.memory_limit:
             return estimate.change
         return change_of(self._outcome, estimate.overrides | self._lower_limit) or estimate.change
 

@@ -3,14 +3,13 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from math import floor, inf
+from math import inf
 from typing import NamedTuple
 
 from schedules.pipelines.registry import AUTO
 from simulator import units
 from simulator.engine.choice import no_progress
 from simulator.errors import Problem, ScenarioError, refuse
-from simulator.outcome.memory_verdict import with_room
 from simulator.outcome.summary import summary_of
 from simulator.scenario.read.source import Overrides, Source
 from simulator.scenario.resolve.setup import prepare
@@ -153,12 +152,8 @@ def _search_of(space: Space) -> Search:
 
 def _search_order(search: Search, progress: Progress) -> None:
     """Adds the best layout again, with `schedule: auto`."""
-    best, space = min(search.best_of.values(), key=ranking), search.tree.space
-    overrides, usable = best.overrides, best.summary["usable_memory_bytes"]
+    overrides = min(search.best_of.values(), key=ranking).overrides
     if overrides["parallel.pp"] > 1:
-        if usable and not space.scenario.parallel.memory_limit:  # or it would fill the GPU
-            limit = units.written_bytes(with_room(space.gpu_types[0], usable), floor)
-            overrides = overrides | {"parallel.memory_limit": limit}
         overrides = overrides | {"parallel.schedule": AUTO, "parallel.virtual_stages": None}
         outcome = simulate(prepare(search.scenario(overrides)), progress=progress)
         search.add(search.found_of(overrides, summary_of(outcome)))

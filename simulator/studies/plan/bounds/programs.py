@@ -56,7 +56,7 @@ def _bounds(
         resident = sum(program.resident)
         held = resident + held_bytes(each, known)[0]
         if keeps_room and not gpu.is_ideal:
-            own = with_room(gpu, usable_on(gpu, resident, each.axes))
+            own = with_room(gpu, usable_on(gpu, resident, each.axes, program.chunks))
             held += int(with_room(gpu, usable_on(gpu)) - own)
         memory_bytes = max(memory_bytes, held)
     if keeps_room and job.uses_host_memory and isfinite(most_bytes):
