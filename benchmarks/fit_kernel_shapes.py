@@ -117,8 +117,10 @@ def _kernel(op: str, operands: Operands, count: int, run: Any) -> tuple[str, Ker
         return "gemm misaligned" if is_odd else "gemm bf16", Gemm(m, n, k, misaligned=is_odd)
     if op == "_grouped_mm" and operands[0][1] == 2:
         (m, k), (*stacked, _, n), (experts,) = shapes
-        sides = (m / experts, n, k) if stacked else (m, n, k / experts)
-        return "gemm grouped", Gemm(*sides, batch=experts, one_launch=True, of_experts=True)
+        gemm = Gemm(m, n, k, batch=experts, one_launch=True, of_experts=True)
+        return "gemm grouped", gemm._replace(m=m / experts) if stacked else gemm._replace(
+            k=k / experts
+        )
     if op.startswith("_cudnn_attention"):
         batch, heads, length, _ = shapes[0]
         widths, backward = [shape[-1] for shape in shapes], op.endswith("backward")

@@ -133,8 +133,8 @@ def _flash_s(kernel: Attention, device: Device) -> float:
 def _unfused_s(kernel: Attention, device: Device) -> float:
     """Two batched GEMMs, with the whole score matrix passing through memory between them."""
     _, heads, queries, keys, _, key_dim, value_dim, precision, dropout, backward = kernel
-    scores = Gemm(queries, keys, key_dim, precision, heads)
-    weighted = Gemm(queries, value_dim, keys, precision, heads)
+    scores = Gemm(queries, keys, key_dim, precision, heads, one_launch=True)
+    weighted = Gemm(queries, value_dim, keys, precision, heads, one_launch=True)
     gemms_s = (_gemm_s(scores, device) + _gemm_s(weighted, device)) * (2 if backward else 1)
     # Softmax reads and writes the scores, and their gradient; dropout does too, with a mask.
     size_bytes = heads * queries * keys * BYTES[precision] * (2 + backward + 2.5 * dropout)
