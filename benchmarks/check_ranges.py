@@ -12,7 +12,9 @@ from simulator.outcome.trust.spread import published_spread
 def scored(run: MeasuredRun) -> tuple[bool, float]:
     """Whether the run's range holds it, and the range's half-width over the prediction."""
     others = [each for each in measured_runs() if each.family != run.family]
-    low, high = published_spread(run.traits, run.traffic_share, run.predicted_s, others).factors
+    low, high = published_spread(
+        run.traits, run.traffic_share, run.predicted_s, others, run.host_share
+    ).factors
     return low <= run.measured_s / run.predicted_s <= high, (high - low) / 2
 
 

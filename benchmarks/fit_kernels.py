@@ -173,6 +173,7 @@ def _replayed(job: tuple[Run, Mapping[str, float]]) -> MeasuredRun:
         traffic_share(outcome.mean_breakdown_s),
         outcome.step_time_s,
         run.measured.step_time or 0,
+        outcome.mean_host_wait_s / outcome.step_time_s,
     )
 
 

@@ -81,7 +81,9 @@ class DescribedOutcome(SimulatedOutcome):
     @cached_property
     def trust(self) -> Trust | None:
         """How far a real run's step time may differ. An aborted job has no step time."""
-        return None if self.abort else trust_of(self.setup, self.mean_breakdown_s)
+        if self.abort:
+            return None
+        return trust_of(self.setup, self.mean_breakdown_s, self.mean_host_wait_s)
 
     def traffic_name(self, axis: str) -> str:
         job = self.setup.job

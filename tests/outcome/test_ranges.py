@@ -10,10 +10,12 @@ from statistics import NormalDist, mean, median
 import pytest
 
 import simulator
+from simulator.outcome.trust.evidence import published_evidence
 from simulator.outcome.trust.measured_runs import measured_runs
 from simulator.outcome.trust.ranking import margin, too_close
 from simulator.outcome.trust.spread import published_spread
-from simulator.outcome.trust.traits import traits_of
+from simulator.outcome.trust.traits import Feature, traits_of
+from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.jobs import simulate
 from simulator.studies.accuracy.run_tables import published_runs
 
@@ -37,7 +39,9 @@ def test_a_familys_range_from_the_others_holds_four_runs_in_five():
     held, widths = [], []
     for run in measured_runs():
         others = [each for each in measured_runs() if each.family != run.family]
-        low, high = published_spread(run.traits, run.traffic_share, run.predicted_s, others).factors
+        low, high = published_spread(
+            run.traits, run.traffic_share, run.predicted_s, others, run.host_share
+        ).factors
         held.append(low <= run.measured_s / run.predicted_s <= high)
         widths.append((high - low) / 2)
     assert 0.75 <= mean(held) <= 0.85
@@ -50,8 +54,8 @@ def test_the_range_of_normal_errors_is_their_quantiles():
         replace(like, measured_s=like.predicted_s * exp(error)) for error in errors.quantiles(1000)
     ]
     low, high = published_spread(like.traits, 0.3, 1.0, runs).factors
-    assert low == pytest.approx(exp(errors.inv_cdf(0.1)), rel=0.01)
-    assert high == pytest.approx(exp(errors.inv_cdf(0.9)), rel=0.01)
+    assert low == pytest.approx(exp(errors.inv_cdf(0.09)), rel=0.01)
+    assert high == pytest.approx(exp(errors.inv_cdf(0.91)), rel=0.01)
 
 
 def test_the_table_of_left_out_runs_is_of_the_published_runs():
@@ -100,6 +104,55 @@ def test_what_no_run_checks_is_named_and_widens_the_range(change, named):
 def test_a_chip_is_not_checked_by_another_generation_that_shares_its_constants(preset, is_checked):
     evidence = summary(cluster__preset=preset)["evidence"]
     assert (f"No run checks the {preset.upper()}" not in evidence) == is_checked
+
+
+def test_a_range_widens_where_the_host_sets_the_pace():
+    like = measured_runs()[0]
+    runs = [replace(run, host_share=0) for run in measured_runs()]
+    free, bound = (published_spread(like.traits, 0, 1, runs, host).factors for host in (0, 0.5))
+    assert bound[0] < 0.9 * free[0]
+    assert bound[1] > 1.05 * free[1]
+
+
+def test_runs_are_not_like_a_job_that_differs_in_what_decides_its_step():
+    run = measured_runs()[0]
+    runs, traits = [replace(run, traffic_share=0, host_share=0)], run.traits
+    assert "like this job" in published_evidence(traits, 0.1, 0.05, runs)
+    offloads = replace(traits, features=frozenset({Feature("offload", "optimizer")}))
+    elsewhere = replace(run, traits=replace(offloads, framework="deepspeed"))
+    for job, named in (
+        ((traits, 0.6, 0), "whether the network sets the pace"),
+        ((traits, 0, 0.5), "whether the host sets the pace"),
+        ((offloads, 0, 0), "offloaded optimizer"),
+    ):
+        evidence = published_evidence(*job, [*runs, elsewhere])
+        assert "like this job" not in evidence
+        assert named in evidence
+
+
+@pytest.mark.parametrize(
+    ("link", "named"),
+    [({"latency": 0.03}, "distant sites"), ({"bandwidth": 1.25e9}, "links under 40 Gb/s")],
+)
+def test_no_run_is_like_a_job_on_far_or_slow_links(link, named):
+    graph = prepare(JOB, {"cluster.gpus": 16, "batch.global": 16}).hardware.portable_graph()
+    for *_, edge in graph.edges(data=True):
+        edge |= link if edge["tier"] == "nic" else {}
+    job = JOB | {"cluster": {"graph": graph}}
+    evidence = simulator.run(job, {"batch.global": 16}).summary()["evidence"]
+    assert "like this job" not in evidence
+    assert named in evidence
+
+
+def test_the_range_of_natural_routing_reaches_a_step_measured_on_real_data():
+    """Megatron-Bridge's card for Qwen3-30B-A3B gives 12.36 s on eight GB200s."""
+    job = {"model": "qwen3-30b-a3b", "cluster": {"preset": "gb200-nvl72", "gpus": 8}}
+    job |= {"batch": {"global": 512, "micro": 4, "seq_len": 4096}, "parallel": {"ep": 8, "zero": 1}}
+    job["training"] = {"dispatcher": "hybridep", "precision": "mxfp8", "fp8_gather": True}
+    natural = simulator.run(job).summary()
+    forced = simulator.run(job, {"model.routing.spread": 0}).summary()
+    assert max(1.15 * forced["step_time_range_s"][1], 12.36) < natural["step_time_range_s"][1]
+    assert "natural routing" in natural["evidence"]
 
 
 def test_nothing_is_uncertain_with_ideal_gpus_or_given_times():

@@ -33,7 +33,9 @@ def calibrated_spread(
         return published, "Its calibration has no timed step, so it does not narrow the range."
     same = (traits.gpu, traits.framework)
     stack = next((each for each in basis.stacks if (each.gpu, each.framework) == same), None)
-    new = sorted({each.words for each in traits.features} - {*stack.features}) if stack else []
+    # The doubt about its links is in the network factor's covariance.
+    used = {each.words for each in traits.features if each.kind != "slow"}
+    new = sorted(used - {*stack.features}) if stack else []
     if stack is None or new:
         what = f"has {' or '.join(new)}" if new else f"is on the {same[0]} under {same[1]}"
         said = f"None of its calibration's runs {what}, so the range allows for the factors"

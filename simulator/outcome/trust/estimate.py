@@ -34,13 +34,14 @@ def why_no_range(setup: Setup) -> str | None:
     return None
 
 
-def trust_of(setup: Setup, breakdown_s: Mapping[str, float]) -> Trust | None:
+def trust_of(setup: Setup, breakdown_s: Mapping[str, float], host_wait_s: float) -> Trust | None:
     """How far to trust a step with this breakdown. It is None where nothing is uncertain."""
     step_s = sum(breakdown_s.values())
     if why_no_range(setup) or step_s <= 0:
         return None
     traits, runs = traits_of(setup), measured_runs()
-    spread = published_spread(traits, traffic_share(breakdown_s), step_s, runs)
+    traffic, host = traffic_share(breakdown_s), host_wait_s / step_s
+    spread = published_spread(traits, traffic, step_s, runs, host)
     spread, on_calibration = calibrated_spread(setup, traits, breakdown_s, spread)
-    evidence = f"{published_evidence(traits, runs)} {on_calibration}".strip()
+    evidence = f"{published_evidence(traits, traffic, host, runs)} {on_calibration}".strip()
     return Trust(*spread.factors, evidence, traits)

@@ -8,20 +8,34 @@ from simulator.outcome.trust.measured_runs import MeasuredRun
 from simulator.outcome.trust.spread import unchecked
 from simulator.outcome.trust.traits import Traits
 
+# The shares of the step beyond which waiting for the network, or for the host, sets its pace.
+_TRAFFIC_BOUND, _HOST_BOUND = 0.4, 0.15
 
-def published_evidence(traits: Traits, runs: Sequence[MeasuredRun]) -> str:
-    """Say which runs share a job's chip generation, framework and kind of model."""
+
+def published_evidence(
+    traits: Traits, traffic_share: float, host_share: float, runs: Sequence[MeasuredRun]
+) -> str:
+    """Say which runs are like a job, or how the nearest ones differ from it."""
     model = "mixture-of-experts" if traits.has_experts else "dense"
     on_chip = [run for run in runs if run.traits.architecture == traits.architecture]
-    alike = [
+    near = [
         run
         for run in on_chip
         if (run.traits.kin, run.traits.has_experts) == (traits.kin, traits.has_experts)
     ]
-    kind = f"a {model} model under {traits.kin}"
+    kind, missing = f"a {model} model under {traits.kin}", unchecked(traits, runs)
+    own = _conditions(traits, traffic_share, host_share)
+    theirs = {run: _conditions(run.traits, run.traffic_share, run.host_share) for run in near}
+    new = traits.features.difference(*(run.traits.features for run in near))
+    alike = [run for run in near if theirs[run] == own and not new and not missing]
     if alike:
-        count = "1 published run is" if len(alike) == 1 else f"{len(alike)} published runs are"
-        first = f"{count} like this job: {kind}, {_where(alike)}, {_missed(alike)}."
+        first = f"{_count(alike)} like this job: {kind}, {_where(alike)}, {_missed(alike)}."
+    elif near:
+        first = f"{_count(near)} of {kind}, {_where(near)}, {_missed(near)}."
+        differences = min((each ^ own for each in theirs.values()), key=len)
+        differences |= {feature.words for feature in new}
+        if said := sorted(differences - {each.what for each in missing}):
+            first += f" The nearest differs from this job in {' and '.join(said)}."
     elif on_chip:
         first = (
             f"None of the {len(on_chip)} published runs {_where(on_chip)} is {kind},"
@@ -29,8 +43,20 @@ def published_evidence(traits: Traits, runs: Sequence[MeasuredRun]) -> str:
         )
     else:
         first = "No published run is like this job, so its range is from other chips, and widened."
-    missing = [each.what for each in unchecked(traits, runs)]
-    return f"{first} No run checks {_any_of(missing)}." if missing else first
+    if missing:
+        return f"{first} No run checks {_any_of([each.what for each in missing])}."
+    return first
+
+
+def _conditions(traits: Traits, traffic_share: float, host_share: float) -> set[str]:
+    """What decides a step's time, beyond the chip, the framework and the kind of model."""
+    paces = {"the network": traffic_share > _TRAFFIC_BOUND, "the host": host_share > _HOST_BOUND}
+    bounds = {f"whether {what} sets the pace" for what, is_bound in paces.items() if is_bound}
+    return bounds | {feature.words for feature in traits.decisive}
+
+
+def _count(runs: Sequence[MeasuredRun]) -> str:
+    return "1 published run is" if len(runs) == 1 else f"{len(runs)} published runs are"
 
 
 def _where(runs: Sequence[MeasuredRun]) -> str:

@@ -13,10 +13,8 @@ from pathlib import Path
 from simulator.outcome.trust.traits import Feature, Traits
 
 _FILE = Path(__file__).with_name("left_out.csv")
-_COLUMNS = (
-    "id family group gpu architecture framework gpus layout features traffic_share predicted_s"
-    " measured_s"
-)
+_FIGURES = ("traffic_share", "predicted_s", "measured_s", "host_share")
+_COLUMNS = "id family group gpu architecture framework gpus layout features"
 
 
 @dataclass(frozen=True)
@@ -30,6 +28,7 @@ class MeasuredRun:
     traffic_share: float
     predicted_s: float
     measured_s: float
+    host_share: float = 0.0  # of the predicted step, in which the GPUs wait for their hosts
 
     @property
     def log_ratio(self) -> float:
@@ -53,15 +52,15 @@ def _run(row: dict[str, str]) -> MeasuredRun:
         tuple(map(int, row["layout"].split())),
         frozenset(Feature(*each.split(":")) for each in row["features"].split(";") if each),
     )
-    figures = (float(row[name]) for name in ("traffic_share", "predicted_s", "measured_s"))
-    return MeasuredRun(row["id"], row["family"], row["group"], traits, *figures)
+    figures = {name: float(row[name]) for name in _FIGURES if name in row}
+    return MeasuredRun(row["id"], row["family"], row["group"], traits, **figures)
 
 
 def write_measured_runs(runs: Iterable[MeasuredRun]) -> None:
     """Replace the table."""
     with _FILE.open("w", encoding="utf-8", newline="") as file:
         table = csv.writer(file, lineterminator="\n")
-        table.writerow(_COLUMNS.split())
+        table.writerow([*_COLUMNS.split(), *_FIGURES])
         for run in runs:
             kind = run.traits
             table.writerow(
@@ -71,5 +70,6 @@ def write_measured_runs(runs: Iterable[MeasuredRun]) -> None:
                     " ".join(map(str, kind.layout)),
                     ";".join(sorted(":".join(filter(None, each)) for each in kind.features)),
                     *(f"{run.traffic_share:.3f}", f"{run.predicted_s:.5g}", run.measured_s),
+                    f"{run.host_share:.3f}",
                 ]
             )

@@ -8,13 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from simulator.outcome.trust.measured_runs import MeasuredRun
-from simulator.outcome.trust.traits import Traits, is_same_chip
+from simulator.outcome.trust.shares import PACED
+from simulator.outcome.trust.traits import Feature, Traits, is_same_chip
 from topologies.network import Floats
 
-_TAIL = 0.1  # the share of runs on each side of the range
+# The share of runs on each side of the range. It is under a tenth because our mechanisms were
+# chosen with these runs in sight: with a tenth, it held only 72% of runs that we had never seen.
+_TAIL = 0.09
 # How alike runs are. These were chosen by how well the ranges of families left out held their runs.
 _OTHER_KIND = 0.2  # the weight of a run that differs in having experts, or in being quantized
-_TRAFFIC_SCALE = 0.1  # a run counts half if its share of exposed traffic differs by this
+_SHARE_SCALE = 0.1  # a run counts half if its share of traffic or of host waits differs by this
 _STEP_SCALE = 1.5  # or the logarithm of its step time by this
 _LEAST = 0.03  # the range always reaches this far to either side of the prediction
 
@@ -23,6 +26,11 @@ _LEAST = 0.03  # the range always reaches this far to either side of the predict
 _UNCHECKED_CHIP = 0.15
 _UNCHECKED_OTHER = 0.07
 _FAR_LARGER = 2  # times the GPUs of the largest measured run
+# Hosts differ in speed, by an assumed 20%, in the part of the step whose pace they set.
+_HOSTS = 0.2
+# Megatron-Bridge's card for Qwen3-30B-A3B has steps on real data that are 1.5 and 1.9 times those
+# on mock data. A router can be far less even than we assume, and hardly more.
+_NATURAL_ROUTING = 0.35
 
 
 class Spread(NamedTuple):
@@ -64,17 +72,22 @@ def unchecked(traits: Traits, runs: Sequence[MeasuredRun]) -> list[Unchecked]:
 
 
 def published_spread(
-    traits: Traits, traffic_share: float, step_s: float, runs: Sequence[MeasuredRun]
+    traits: Traits,
+    traffic_share: float,
+    step_s: float,
+    runs: Sequence[MeasuredRun],
+    host_share: float = 0,
 ) -> Spread:
     """Quantiles of the runs' errors. Families count alike, and runs like this job count most."""
     sizes = Counter(run.family for run in runs)
-    family_size, experts, quantized, traffic, predicted_s, errors = np.array(
+    family_size, experts, quantized, traffic, host, predicted_s, errors = np.array(
         [
             (
                 sizes[run.family],
                 run.traits.has_experts != traits.has_experts,
                 run.traits.is_quantized != traits.is_quantized,
                 run.traffic_share,
+                run.host_share,
                 run.predicted_s,
                 run.log_ratio,
             )
@@ -82,11 +95,14 @@ def published_spread(
         ]
     ).T
     weights = _OTHER_KIND ** (experts + quantized) / family_size
-    weights /= 1 + ((traffic - traffic_share) / _TRAFFIC_SCALE) ** 2
+    weights /= 1 + ((traffic - traffic_share) / _SHARE_SCALE) ** 2
+    weights /= 1 + ((host - host_share) / _SHARE_SCALE) ** 2
     weights /= 1 + (np.log(predicted_s / step_s) / _STEP_SCALE) ** 2
     low, centre, high = weighted_quantiles(errors, weights, [_TAIL, 0.5, 1 - _TAIL])
     extra = [each.widening for each in unchecked(traits, runs)]
-    return Spread(centre, hypot(centre - low, *extra), hypot(high - centre, *extra))
+    extra.append(_HOSTS * min(1, PACED * host_share))
+    slower = _NATURAL_ROUTING * (Feature("routing") in traits.features)
+    return Spread(centre, hypot(centre - low, *extra), hypot(high - centre, *extra, slower))
 
 
 def weighted_quantiles(values: Floats, weights: Floats, shares: Sequence[float]) -> list[float]:

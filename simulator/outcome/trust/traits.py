@@ -2,18 +2,23 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import inf
 from typing import NamedTuple
 
+from schedules.build.loads import is_balanced, spread_matters
 from schedules.frameworks.registry import FRAMEWORKS
 from schedules.kernels import QUANTIZED
 from schedules.ops import AXES
 from simulator.scenario.resolve.setup import Setup
+from topologies.hardware.cluster import Cluster
 from topologies.hardware.gpus import GPUS
 
 _COMMON_SUBLAYERS = {"attention", "mlp", "wide_mlp", "experts", "layer_embedding"}
 # The ratio of peaks within which two GPUs are one chip, as a B200 and a GB200 are.
 _SAME_CHIP = 1.15
 _SLOWED_LINKS = 1.15  # a calibration's factor on links beyond this is more than noise
+_FAR_S = 100e-6  # the latency of 20 km of fibre
+_SLOW_BYTES_PER_S = 5e9
 
 
 # The kinds of feature, each with its words. Calibrations store the words, so they must not change.
@@ -28,7 +33,12 @@ _WORDS = {
     "offload": "offloaded {}",
     "sublayer": "{} layers",
     "flops": "a peak FLOP/s of your own",
+    "routing": "natural routing",
+    "far": "links between distant sites",
+    "slow": "links under 40 Gb/s",
 }
+# The features that can decide a step's time alone, so that runs must agree in them to be alike.
+_DECISIVE = ("offload", "routing", "far", "slow")
 
 
 class Feature(NamedTuple):
@@ -64,6 +74,10 @@ class Traits:
         return Feature("experts") in self.features
 
     @property
+    def decisive(self) -> frozenset[Feature]:
+        return frozenset(each for each in self.features if each.kind in _DECISIVE)
+
+    @property
     def is_quantized(self) -> bool:
         return any(Feature("precision", name) in self.features for name in QUANTIZED)
 
@@ -71,7 +85,11 @@ class Traits:
 def traits_of(setup: Setup) -> Traits:
     """The kind of this job."""
     job, gpu, mesh = setup.job, setup.cost_model.gpu, setup.job.mesh
+    latency_s, bandwidth = _worst_link(setup)
     uses = {
+        Feature("routing"): spread_matters(job) and not is_balanced(job),
+        Feature("far"): latency_s > _FAR_S,
+        Feature("slow"): bandwidth < _SLOW_BYTES_PER_S,
         Feature("experts"): job.model.uses("experts"),
         Feature("precision", job.precision): job.precision not in ("bf16", "fp16"),
         Feature("optimizer", job.optimizer): job.optimizer != "adam",
@@ -92,6 +110,16 @@ def traits_of(setup: Setup) -> Traits:
         frozenset(feature for feature, is_used in uses.items() if is_used),
         max(setup.calibration.network, setup.calibration.scale_up) > _SLOWED_LINKS,
     )
+
+
+def _worst_link(setup: Setup) -> tuple[float, float]:
+    """The highest latency and the lowest bandwidth between the cluster's scale-up domains."""
+    cluster = setup.hardware.described
+    if not setup.axes_across_domains:
+        return 0, inf
+    if isinstance(cluster, Cluster):
+        return cluster.nic.latency_s, cluster.nic.bandwidth
+    return cluster.latency_s.max(), cluster.bandwidth.min()
 
 
 def is_same_chip(a: Traits, b: Traits) -> bool:
