@@ -51,6 +51,8 @@ class Job(Training):
             overlap=self.overlap,
             training=self,
             autocasts=self.autocasts,
+            under_autocast=self.autocasts
+            or (framework.layers.autocasts and self.sharding.autocast and self.element_bytes < 4),
             gathers_quantized=self.fp8_gather and self.zero > 0,
             adds_gradients=not framework.sharding.frees_gradients,
             style=framework.layers,

@@ -54,7 +54,9 @@ class Attention(NamedTuple):
 
     @property
     def launches(self) -> float:
-        return 6 + self.dropout if self.style == "unfused" else 2  # with the copies around it
+        if self.style == "unfused":
+            return 6 + self.dropout
+        return 4 if self.backward else 1  # cuDNN's backward is three, or five with grouped queries
 
 
 ElementwiseKind = Literal[
@@ -70,6 +72,7 @@ class Elementwise(NamedTuple):
     size_bytes: float
     kernels: float = 1  # that it is made of, where it is not fused
     counted: bool = False  # these kernels really run, and are no perfectly fused stand-in
+    indexed: float = 0  # elements that kernels handle one by one, as they cannot vectorize
 
     @property
     def flops(self) -> float:

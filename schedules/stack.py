@@ -86,6 +86,9 @@ class Layers:
     one_hot_dispatch: bool = False  # with a capacity, matrix products route the tokens
     recasts: bool = False  # quantized GEMMs save their 16-bit operands, and cast them at each use
     repeats_kv_when_unfused: bool = False  # unfused attention does, and has an fp32 softmax
+    autocasts: bool = False  # the forward runs under torch.autocast, even with 16-bit weights
+    masks_windows: bool = False  # its fused attention takes a window as a dense mask
+    stops_early: bool = False  # a recomputed layer ends once its last saved tensor is remade
     spells_out_gelu: bool = False  # GELU's tanh form runs as separate kernels
     counts_on_gpu: bool = False  # without ep, the host need not read the experts' token counts
     fp32_expert_outputs: bool = True  # eager code saves them so, for the router's gradient

@@ -21,6 +21,8 @@ TRANSFORMERS_4 = replace(
         fusions=frozenset(),
         with_fused_norm=frozenset({"activation"}),  # Liger Kernel
         repeats_kv_when_unfused=True,
+        autocasts=True,
+        masks_windows=True,
         spells_out_gelu=True,
         fp32_adapters=True,
         predicts="never",
@@ -37,7 +39,7 @@ TRANSFORMERS_4 = replace(
 TRANSFORMERS = replace(
     TRANSFORMERS_4,
     name="transformers",
-    layers=replace(TRANSFORMERS_4.layers, loads="16 bits", stacks_experts=True),
+    layers=replace(TRANSFORMERS_4.layers, loads="16 bits", stacks_experts=True, stops_early=True),
     sharding=replace(TRANSFORMERS_4.sharding, fused_optimizer=True),
 )
 

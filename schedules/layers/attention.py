@@ -175,6 +175,7 @@ class SelfAttention(Sublayer):
             local = width // ctx.mesh.tp
             alone = linear(ctx, self.name, ctx.tokens, local, outputs, input_from=source)
             output = replace(alone, weights=output.weights)
+        heads = replace(heads, has_sinks=self.attention_sinks)
         return [*sinks, attend(ctx, heads, window, qkv_from), output]
 
     def head_divisions(self, ctx: Context) -> Iterator[Division]:

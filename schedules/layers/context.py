@@ -60,6 +60,7 @@ class Context:
     # Precision
     training: Training  # the scenario's `training` keys
     autocasts: bool  # the residual stream is in fp32, and each GEMM casts its operands
+    under_autocast: bool  # LayerNorm and powers run in fp32, whatever the stream's dtype
     gathers_quantized: bool  # weights arrive quantized, and need no cast
     adds_gradients: bool  # a weight's gradient is added to a buffer, and not written anew
     # Kernels
@@ -83,6 +84,11 @@ class Context:
     def with_keys(self, **changes: Any) -> Self:
         """The same context, for a layer that departs from some `training` keys."""
         return replace(self, training=replace(self.training, **changes))
+
+    @property
+    def is_eager(self) -> bool:
+        """Whether the model is plain PyTorch code, with a kernel for each of its operations."""
+        return not (self.style.fuses_all or self.is_compiled)
 
     @property
     def element_bytes(self) -> int:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 from math import lcm
 
-from schedules.kernels import QUANTIZED, Attention, Elementwise
+from schedules.kernels import QUANTIZED, Attention, Elementwise, Gemm, Kernel
+from schedules.layers import eager
 from schedules.layers.context import Context
 from schedules.layers.masks import visible, visible_by_step
 from schedules.layers.recompute import keeps
@@ -21,6 +22,7 @@ class Heads:
     kv: int
     key_dim: int
     value_dim: int
+    has_sinks: bool = False
 
     def bytes_of(self, ctx: Context) -> tuple[int, int, int, int]:
         """The sizes of this rank's queries, keys, values and output."""
@@ -40,9 +42,12 @@ def attend(ctx: Context, heads: Heads, window: int, qkv_from: str = "") -> Part:
     length, cp, training = ctx.seq_len, ctx.mesh.cp, ctx.training
     if ctx.cp_style == "ulysses":  # it repeats key-value heads until each rank gets whole ones
         heads = replace(heads, kv=lcm(heads.kv, cp))
+    # PyTorch's own attention has no window. Given a mask instead, it skips no block of scores.
+    is_masked = ctx.style.masks_windows and training.attention == "flash3" and 0 < window < length
     in_fp8 = training.fp8_attention and training.precision in QUANTIZED
     dtype = "tf32" if training.precision == "tf32" else training.activation_dtype
     shares = visible_by_step(ctx, window) if ctx.cp_style != "ulysses" else [visible(ctx, window)]
+    shares = [1.0] * len(shares) if is_masked else shares
     kernel = Attention(
         training.attention,
         ctx.micro * heads.query,
@@ -85,10 +90,28 @@ def attend(ctx: Context, heads: Heads, window: int, qkv_from: str = "") -> Part:
 
 
 def _local(ctx: Context, heads: Heads, kernel: Attention, workspace: float) -> Part:
-    return Part(
-        run(NAME, kernel, workspace_bytes=workspace),
-        run(NAME, kernel._replace(backward=True), workspace_bytes=workspace),
-    )
+    passes: list[list[Kernel]] = [[kernel], [kernel._replace(backward=True)]]
+    if kernel.style == "unfused" and ctx.style.repeats_kv_when_unfused and ctx.is_eager:
+        passes = _spelled_out(ctx, heads, kernel)
+    return Part(*(run(NAME, *each, workspace_bytes=workspace) for each in passes))
+
+
+def _spelled_out(ctx: Context, heads: Heads, kernel: Attention) -> list[list[Kernel]]:
+    """The two passes of transformers' eager attention."""
+    _, count, queries, keys, _, key_dim, value_dim, precision, dropout = kernel[:9]
+    scores = Gemm(queries, keys, key_dim, precision, count, one_launch=True)
+    weighted = scores._replace(n=value_dim, k=keys)
+    passes: list[list[Kernel]] = [
+        [scores, weighted],
+        [scores._replace(k=value_dim), weighted, *[weighted._replace(n=key_dim)] * 2],
+    ]
+    # Keys and values are repeated for each query head, and the output is transposed.
+    copies = eager.strided(4) * (3 if heads.kv < heads.query else 1)
+    for kernels, softmax, cap in zip(passes, eager.softmax(heads.has_sinks), eager.SOFT_CAP):
+        each = softmax + eager.DROPOUT * dropout + cap * bool(ctx.model.logit_cap)
+        kernels += each.over("activation", count * queries * keys)
+        kernels += copies.over("copy", count * keys * value_dim)
+    return passes
 
 
 def _ring(

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from schedules.kernels import BYTES, Elementwise, Gemm
+from schedules.layers import eager
 from schedules.layers.context import Context
 from schedules.layers.lora import frozen
 from schedules.layers.loss import LOSSES, Loss
@@ -22,6 +23,9 @@ from schedules.parts import (
     with_ops,
 )
 
+# The forward also makes the positions, the mask and the rotary tables. The backward sorts tokens.
+_EAGER_LOOKUP_KERNELS = 27, 20
+
 
 def table(ctx: Context) -> Weight:
     """One rank's share of the embedding table. The vocabulary is padded until TP divides it."""
@@ -33,8 +37,12 @@ def lookup(ctx: Context, table: Weight) -> Part:
     size = ctx.bytes_of(table.shape[1])
     # The gradient is dense: it is zeroed, filled, and added to the accumulated one.
     gradient = table.elements * 2 * (ctx.element_bytes + BYTES[ctx.training.grad_dtype])
-    reading = run("embedding", Elementwise("embedding", 2 * size))
-    filling = run("embedding", Elementwise("embedding", size + gradient))
+    if not ctx.adds_gradients:  # it is only added to a tied head's
+        gradient = table.elements * BYTES[ctx.training.grad_dtype]
+        gradient *= 4 if ctx.model.tied_embeddings else 1
+    forward, backward = _EAGER_LOOKUP_KERNELS if ctx.is_eager else (1, 1)
+    reading = run("embedding", Elementwise("embedding", 2 * size, forward))
+    filling = run("embedding", Elementwise("embedding", size + gradient, backward))
     return Part(reading, weight_grad=() if ctx.training.lora else filling, weights=(table,))
 
 
@@ -83,8 +91,12 @@ def next_token(ctx: Context, owns_table: bool) -> list[Part]:
 
 
 def _loss(ctx: Context, kind: Loss, logits: int) -> Part:
-    def running(traffic: float, workspace: float) -> OpSequence:
+    def running(traffic: float, workspace: float, number: int) -> OpSequence:
         kernels = [Elementwise("loss", traffic * logits, kind.chunks)] if traffic else []
+        each = kind.passes[number] if kind.passes else eager.NONE
+        if ctx.model.logit_cap and ctx.is_eager and not kind.chunks_head:
+            each += eager.SOFT_CAP[number]
+        kernels += (each * kind.chunks).over("loss", logits / kind.chunks)
         return run("head", *kernels, workspace_bytes=workspace * logits * ctx.real)
 
     # Each rank has a slice of the vocabulary: they agree on the maximum, the target and the sum.
@@ -93,8 +105,8 @@ def _loss(ctx: Context, kind: Loss, logits: int) -> Part:
     if ctx.model.logit_cap and not ctx.is_compiled:
         saved.append(Saved("capped logits", ctx.element_bytes * logits / kind.chunks))
     return Part(
-        running(kind.forward_traffic, kind.forward_workspace) + agree,
-        running(kind.backward_traffic, kind.backward_workspace),
+        running(kind.forward_traffic, kind.forward_workspace, 0) + agree,
+        running(kind.backward_traffic, kind.backward_workspace, 1),
         saved=tuple(saved),
     )
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from schedules.kernels import BYTES, Elementwise, Gemm, Kernel
+from schedules.layers import eager
 from schedules.layers.context import Context
 from schedules.parts import Part, Saved, Weight
 
@@ -40,13 +41,18 @@ def adapters(
     for name, width in outputs.items():
         if lora.targets.isdisjoint(_TARGETS.get(name, name).removesuffix(" up").split("+")):
             continue
-        input_bytes, output_bytes = (count * rows * n * BYTES[dtype] for n in (inputs, width))
-        # The result is scaled and added. peft also casts the input to fp32, and autocast back.
-        passes = Elementwise("sum", 3 * output_bytes)
-        if is_eager:
-            passes = Elementwise("sum", 6 * input_bytes + 5 * output_bytes, 6, counted=True)
-        added.forward.extend([product(rows, rank, inputs), product(rows, width, rank), passes])
-        added.input_grad.extend([product(rows, rank, width), product(rows, inputs, rank), passes])
+        # The result is scaled and added.
+        forward = backward = [Elementwise("sum", 3 * count * rows * width * BYTES[dtype])]
+        if is_eager:  # peft also casts the input to its adapters' fp32, and autocast back
+            casts = eager.UP + eager.DOWN + eager.SMALL * 2
+            forward = casts.over("cast", count * rows * inputs)
+            forward += eager.plain(4, 6).over("sum", count * rows * width)
+            backward = (casts + eager.plain(6)).over("cast", count * rows * inputs)
+            backward += eager.plain(4).over("sum", count * rows * width)
+        added.forward.extend([product(rows, rank, inputs), product(rows, width, rank), *forward])
+        added.input_grad.extend(
+            [product(rows, rank, width), product(rows, inputs, rank), *backward]
+        )
         added.weight_grad.extend([product(rank, inputs, rows), product(width, rank, rows)])
         if is_eager or not added.saved:  # else they share one saved input
             added.saved.append(Saved(f"{name} adapter input", count * rows * inputs * element))

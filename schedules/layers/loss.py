@@ -6,6 +6,7 @@ Sizes are bytes for each logit. The plain loss's were recorded from transformers
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from schedules.layers import eager
 from schedules.layers.context import Context
 
 
@@ -20,6 +21,7 @@ class Loss(NamedTuple):
     chunks: int = 1  # it runs on this many pieces of the microbatch, one after another
     chunks_head: bool = False  # and so does the head's GEMM
     reruns_head: bool = False  # the backward computes the logits again
+    passes: eager.Passes | None = None  # PyTorch's own kernels, in place of that traffic
 
     @property
     def peak(self) -> float:
@@ -36,7 +38,7 @@ def _plain(ctx: Context) -> Loss:
         return Loss(4, 12, 12, 42, 34)
     # The forward holds the logits, their fp32 copy and the log-softmax, which it saves. The
     # backward holds that and two fp32 gradients.
-    return Loss(4, 6, 8, 18, 22)
+    return Loss(4, 6, 8, 0, 0, passes=eager.CROSS_ENTROPY)
 
 
 def _fused(ctx: Context) -> Loss:
@@ -52,15 +54,22 @@ def _chunked(ctx: Context) -> Loss:
     plain = _fused(ctx) if ctx.style.compiles_chunks else _plain(ctx)
     chunks, size = min(ctx.training.loss_chunks, ctx.tokens), ctx.element_bytes
     saved, piece = (0, plain.peak) if ctx.style.chunks_head else (size, plain.peak - size)
-    traffic = plain.forward_traffic, plain.backward_traffic
-    return Loss(saved, piece / chunks, piece / chunks, *traffic, chunks, ctx.style.chunks_head)
+    return plain._replace(
+        saved=saved,
+        forward_workspace=piece / chunks,
+        backward_workspace=piece / chunks,
+        chunks=chunks,
+        chunks_head=ctx.style.chunks_head,
+    )
 
 
 def _fused_linear(ctx: Context) -> Loss:
     """Liger's: the head and a fused loss run by chunks whose logits are about the input's size."""
     if ctx.style.loss_tile:
         return _tiled(ctx, *ctx.style.loss_tile)
-    chunks, size = -(-ctx.model.vocab // ctx.mesh.tp // ctx.hidden), ctx.element_bytes
+    ratio, size = -(-ctx.model.vocab // ctx.mesh.tp // ctx.hidden), ctx.element_bytes
+    rows = 1 << (-(-ctx.tokens // ratio) - 1).bit_length()  # rounded up to a power of two
+    chunks = -(-ctx.tokens // rows)
     return Loss(0, size / chunks, size / chunks, 3 * size, 0, chunks, chunks_head=True)
 
 

@@ -1,68 +1,74 @@
 """Norms, rotary positions, activations and residual sums. Each costs the bytes that it moves."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from schedules.kernels import BYTES, QUANTIZED, Elementwise, ElementwiseKind
+from schedules.layers import eager
 from schedules.layers.context import Context
-from schedules.parts import Part, Saved, Weight, elementwise, run
+from schedules.parts import Part, Saved, Weight, elementwise, kernels_of, run
 
-
-class Traffic(NamedTuple):
-    """The bytes that a pass reads and writes, in tensors of 16 bits, and its number of kernels."""
-
-    forward: float
-    backward: float
-    forward_kernels: int = 1
-    backward_kernels: int = 1
-
-
-# The eager figures count the kernels that transformers 5.27's Llama dispatches.
+# The tensors that one fused kernel reads and writes, in the forward and in the backward.
 # A fused norm's backward reads the input and the gradient twice: for the input, and the weights.
-FUSED_NORM, EAGER_RMSNORM = Traffic(2, 5), Traffic(18, 46, 8, 16)
-FUSED_ROTARY, EAGER_ROTARY = Traffic(2, 2), Traffic(10, 17, 10, 16)
-FUSED_GATE, EAGER_GATE = Traffic(3, 5), Traffic(5, 9, 2, 3)
-FUSED_GELU, EAGER_TANH_GELU = Traffic(2, 3), Traffic(18, 30, 8, 12)
-
+_FUSED_NORM, _FUSED_ROTARY, _FUSED_GATE, _FUSED_GELU = (2, 5), (2, 2), (3, 5), (2, 3)
 _NORM_WEIGHTS = {"layernorm": ("scale", "shift"), "rmsnorm": ("scale",), "plain": ()}
 
 
-def _pointwise(
-    ctx: Context, name: str, kind: ElementwiseKind, size: float, traffic: Traffic, held: float = 0
+def _fused(
+    ctx: Context, name: str, kind: ElementwiseKind, size: float, tensors: tuple[int, int]
 ) -> Part:
-    """The passes over a tensor of `size` bytes. The backward needs `held` bytes while it runs."""
-    counted = ctx.is_compiled or traffic.forward_kernels > 1
-    forward = Elementwise(kind, traffic.forward * size, traffic.forward_kernels, counted)
-    backward = Elementwise(kind, traffic.backward * size, traffic.backward_kernels, counted)
-    return Part(run(name, forward), run(name, backward, workspace_bytes=held))
+    """One kernel in each pass, over tensors of `size` bytes."""
+    forward, backward = (Elementwise(kind, n * size, 1, ctx.is_compiled) for n in tensors)
+    return Part(run(name, forward), run(name, backward))
+
+
+def unfused(name: str, kind: ElementwiseKind, elements: float, passes: eager.Passes) -> Part:
+    """PyTorch's separate kernels, over a tensor of this many elements."""
+    forward, backward = (run(name, *each.over(kind, elements)) for each in passes)
+    return Part(forward, backward)
+
+
+def _sized(ctx: Context, passes: eager.Passes) -> eager.Passes:
+    return passes[0].in_bytes(ctx.element_bytes), passes[1].in_bytes(ctx.element_bytes)
 
 
 def norm(ctx: Context, name: str, tokens: float, width: int, of_stream: bool = False) -> Part:
     """The model's kind of norm, over `tokens` vectors of this width."""
-    elements, model = tokens * width, ctx.model
+    elements, model, trained = tokens * width, ctx.model, not ctx.training.lora
     size = elements * ctx.element_bytes
-    in_fp32 = of_stream and ctx.autocasts
+    in_fp32 = (of_stream and ctx.autocasts) or ctx.element_bytes == 4
     saved = [Saved("norm statistics", 4 * tokens)] if model.norm == "rmsnorm" else []
-    if model.norm != "rmsnorm" or "norm" in ctx.fusions:
-        traffic = FUSED_NORM
-        saved.append(Saved("norm input", 4 * elements if in_fp32 else size))
-    else:
-        traffic = EAGER_RMSNORM
+    if model.norm == "rmsnorm" and "norm" not in ctx.fusions:
+        scales_in_fp32 = model.post_norms or ctx.autocasts  # Gemma's kind always does
+        part = unfused(name, "norm", elements, eager.rms_norm(in_fp32, scales_in_fp32, trained))
         saved.append(Saved("norm input", 4 * elements))
-        if not ctx.training.lora:  # only the scale's gradient needs it. Gemma's kind scales in fp32
+        if trained:  # only the scale's gradient needs it
             saved.append(Saved("normalised", 4 * elements if in_fp32 or model.post_norms else size))
+    elif has_fp32_norms(ctx) and model.norm != "rmsnorm":
+        part = unfused(name, "norm", elements, eager.layer_norm(in_fp32, trained))
+        saved.append(Saved("norm input", 4 * elements))
+    else:
+        part = _fused(ctx, name, "norm", size, _FUSED_NORM)
+        saved.append(Saved("norm input", 4 * elements if in_fp32 else size))
     weights = tuple(
         Weight(f"norm {each}", (width,), on_every_tp_rank=True)
         for each in _NORM_WEIGHTS[model.norm]
     )
-    part = _pointwise(ctx, name, "norm", size, traffic)
     return replace(part, saved=tuple(saved), weights=weights, module="norm")
+
+
+def has_fp32_norms(ctx: Context) -> bool:
+    """Whether a norm's output is in fp32, so that each projection of it starts with a cast."""
+    is_widened = ctx.under_autocast and ctx.model.norm != "rmsnorm" and "norm" not in ctx.fusions
+    return ctx.autocasts or is_widened
 
 
 def rotary(ctx: Context, name: str, size_bytes: float) -> Part:
     """Rotates queries and keys of this size by their positions."""
-    traffic = FUSED_ROTARY if "rotary" in ctx.fusions else EAGER_ROTARY
-    return _pointwise(ctx, name, "rotary", size_bytes, traffic)
+    if "rotary" in ctx.fusions:
+        return _fused(ctx, name, "rotary", size_bytes, _FUSED_ROTARY)
+    forward, backward = _sized(ctx, eager.rotary(ctx.autocasts))
+    # Queries and keys each have their own kernels.
+    return unfused(name, "rotary", size_bytes / ctx.element_bytes / 2, (forward * 2, backward * 2))
 
 
 def gate(name: str, size_bytes: float, saved: Saved, *weights: Weight) -> Part:
@@ -71,31 +77,42 @@ def gate(name: str, size_bytes: float, saved: Saved, *weights: Weight) -> Part:
     return replace(part, weights=weights)
 
 
-def activation(ctx: Context, name: str, tokens: float, width: int) -> Part:
-    """An MLP's activation function, with its gate if it has one."""
-    size = tokens * width * ctx.element_bytes
-    is_eager = "activation" not in ctx.fusions
-    if ctx.model.gated_mlp:
-        traffic, tensors = (EAGER_GATE, 3) if is_eager else (FUSED_GATE, 2)
-    elif is_eager and ctx.model.tanh_gelu and ctx.style.spells_out_gelu:
-        traffic, tensors = EAGER_TANH_GELU, 7 if ctx.autocasts else 4
+def activation(
+    ctx: Context, name: str, tokens: float, width: int, passes: eager.Passes | None = None
+) -> Part:
+    """An MLP's activation function, with its gate if it has one. Eager code may give its kernels."""
+    elements, is_gated = tokens * width, ctx.model.gated_mlp
+    size = elements * ctx.element_bytes
+    if "activation" in ctx.fusions:
+        part = _fused(ctx, name, "activation", size, _FUSED_GATE if is_gated else _FUSED_GELU)
+        tensors = 2 if is_gated else 1
     else:
-        traffic, tensors = FUSED_GELU, 1
+        usual, tensors = (eager.GATE, 3) if is_gated else (eager.GELU, 1)
+        if not is_gated and ctx.model.tanh_gelu and ctx.style.spells_out_gelu:
+            usual, tensors = eager.tanh_gelu(ctx.under_autocast), 7 if ctx.under_autocast else 4
+        part = unfused(name, "activation", elements, _sized(ctx, passes or usual))
     # Under fp8, inputs that are kept only to be recomputed from are kept in fp8.
     is_cast = ctx.training.recomputes("activation") and ctx.training.precision in QUANTIZED
     dtype = "fp8" if is_cast else ctx.training.activation_dtype
-    saved = Saved("activation input", tensors * tokens * width * BYTES[dtype])
+    saved = Saved("activation input", tensors * elements * BYTES[dtype])
     # Autograd holds the gradients of its output and inputs beside what was saved.
-    gradients = 0 if ctx.style.fuses_all else size * (3 if ctx.model.gated_mlp else 2)
-    part = _pointwise(ctx, name, "activation", size, traffic, held=gradients)
-    return replace(part, saved=(saved,), module="activation")
+    gradients = 0 if ctx.style.fuses_all else size * (3 if is_gated else 2)
+    backward = run(name, *kernels_of(part.input_grad), workspace_bytes=gradients)
+    return replace(part, input_grad=backward, saved=(saved,), module="activation")
 
 
 def residual(ctx: Context, name: str) -> Part:
     """Adds a sublayer's output to the residual stream, after dropout if there is any."""
     elements = ctx.own_tokens * ctx.hidden
-    size = elements * (4 if ctx.autocasts else ctx.element_bytes)
     mask = elements if ctx.training.dropout else 0
-    dropout_backward = 2 * size + mask if ctx.training.dropout else 0
-    saved = [Saved("dropout mask", mask)] if mask else []
+    saved = (Saved("dropout mask", mask),) if mask else ()
+    if ctx.is_eager:
+        forward = backward = eager.plain(3 * ctx.element_bytes)
+        if ctx.autocasts:
+            forward, backward = eager.strided(10), eager.plain(12) + eager.DOWN
+        dropout = eager.DROPOUT * ctx.training.dropout
+        part = unfused(name, "residual", elements, (forward + dropout, backward + dropout))
+        return replace(part, saved=saved)
+    size = elements * (4 if ctx.autocasts else ctx.element_bytes)
+    dropout_backward = 2 * size + mask if mask else 0
     return elementwise(name, "residual", 3 * size + mask, 3 * size + dropout_backward, *saved)

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 
 from schedules.kernels import BYTES, QUANTIZED, Elementwise, Gemm, Kernel
-from schedules.layers import lora
+from schedules.layers import eager, lora
 from schedules.layers.context import Context
+from schedules.layers.pointwise import has_fp32_norms
 from schedules.layers.quantize import casts, weight_casts
 from schedules.layers.recompute import keeps
 from schedules.parts import Part, Saved, Weight, run, with_weights
@@ -49,26 +50,36 @@ def linear(
     is_packed = quantized and lora.is_packed(ctx, bool(experts))
     prepare += lora.expansion(ctx, elements) if is_packed else []
 
+    # Autocast narrows each GEMM's fp32 operands, and autograd widens their gradients again.
+    narrows_input = input_from == "norm" and has_fp32_norms(ctx)
+    input_casts = len(matrices) * (narrows_input and ctx.is_eager)
+    narrows_weights = ctx.autocasts and ctx.is_eager and not is_packed
+
+    def autocasts(cast: eager.Kernels) -> list[Elementwise]:
+        of_weights = (cast + eager.SMALL * bias) * len(matrices) * narrows_weights
+        return of_weights.over("cast", elements / len(matrices))
+
     def forward_of(widths: Mapping[str, int]) -> list[Kernel]:
-        return [*cast_input, *prepare, *(product(rows, n, inputs) for n in widths.values())]
+        narrowed = (eager.DOWN * input_casts).over("cast", rows * inputs) + autocasts(eager.DOWN)
+        products = (product(rows, n, inputs) for n in widths.values())
+        return [*narrowed, *cast_input, *prepare, *products]
 
     forward = forward_of(matrices)
     if bias and experts and ctx.real and not in_one_kernel:  # a grouped GEMM cannot add it
         forward.append(Elementwise("bias", 2 * count * rows * width * ctx.element_bytes))
     input_grad = [*cast_gradient, *prepare, *(product(rows, inputs, n) for n in matrices.values())]
-    if len(matrices) > 1 and not ctx.is_compiled:  # autograd sums their input gradients
-        sums = len(matrices) - 1
-        input_grad.append(
-            Elementwise("sum", 3 * sums * rows * inputs * ctx.element_bytes, sums, counted=True)
-        )
+    if not ctx.is_compiled:  # autograd sums their input gradients
+        sums = eager.plain(3 * (4 if narrows_input else ctx.element_bytes)) * (len(matrices) - 1)
+        input_grad += (eager.UP * input_casts + sums).over("sum", rows * inputs)
     # A gradient that the backward makes anew is written, and not added to an earlier one.
     added = BYTES[training.grad_dtype] if ctx.adds_gradients else 0
     weight_grad: list[Kernel] = [product(n, inputs, rows, added) for n in matrices.values()]
     weight_grad += cast_input if ctx.style.recasts else []
     gradient_bytes = count * rows * width * BYTES[precision]
-    weight_grad += [Elementwise("bias", gradient_bytes)] if bias else []
+    weight_grad += [Elementwise("bias", gradient_bytes, len(matrices))] if bias else []
+    weight_grad += autocasts(eager.UP)
     # Under autocast, each projection of a norm's fp32 output saves a cast of its own.
-    copies = len(matrices) if ctx.autocasts and input_from == "norm" else 1
+    copies = len(matrices) if narrows_input else 1
     saved_as = training.activation_dtype if ctx.style.recasts else precision
     saved = [Saved(f"{label} input", copies * count * rows * inputs * BYTES[saved_as], input_from)]
     stacked = (count,) if count > 1 else ()

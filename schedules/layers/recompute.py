@@ -12,7 +12,9 @@ def recomputable(ctx: Context, parts: Sequence[Part]) -> tuple[Part, ...]:
     """A layer's parts, as the job's kind of recomputation leaves them."""
     if ctx.training.recompute == "selective":
         return tuple(_selective(ctx, part) for part in parts)
-    return _without_unused_tail(ctx, parts) if ctx.is_compiled else tuple(parts)
+    if ctx.is_compiled or ctx.style.stops_early:
+        return _without_unused_tail(ctx, parts)
+    return tuple(parts)
 
 
 def _selective(ctx: Context, part: Part) -> Part:
@@ -37,8 +39,11 @@ def with_input_remade(ctx: Context, part: Part, maker: Part) -> Part:
 
 
 def _without_unused_tail(ctx: Context, parts: Sequence[Part]) -> tuple[Part, ...]:
-    """A compiler recomputes a layer only as far as the input of the last part that saves any."""
+    """The layer is recomputed only as far as the input of the last part that saves any."""
     last = max((n for n, part in enumerate(parts) if part.saved_bytes), default=0)
+    if not ctx.is_compiled:  # a norm or an adapter saves its last tensor near its own end
+        saves_input = parts[last].weight_grad and not ctx.training.lora
+        last += not saves_input
     # It also drops what `per-op` would have kept of the rest. What `keep` names stays.
     rest = (
         replace(p, rerun=(), kept=p.kept if ctx.training.recompute == "full" else ())

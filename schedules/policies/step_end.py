@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from schedules.job import Job
-from schedules.kernels import BYTES
+from schedules.kernels import BYTES, Elementwise
 from schedules.layers.ends import table
 from schedules.ops import Op, Transfer
-from schedules.parts import OpSequence, Weight
+from schedules.parts import OpSequence, Weight, run
+from schedules.policies.model_state import gathered_bytes
 from schedules.policies.passing_gradients import Passing
 from schedules.policies.rank_schedule import RankSchedule
 from schedules.policies.update import update
@@ -45,7 +46,26 @@ def step_end(
     """What follows the data-parallel reduction. `holders` has each stage's pipeline ranks."""
     sums = tuple((op,) for op in _gradient_sums(schedule, holders))
     *updating, (last,) = update(schedule.job, passing.left)
-    return (*sums, *updating, (replace(last, frees=last.frees.plus(passing.held)),))
+    return (
+        *_accumulation(schedule),
+        *sums,
+        *updating,
+        (replace(last, frees=last.frees.plus(passing.held)),),
+    )
+
+
+def _accumulation(schedule: RankSchedule) -> OpSequence:
+    """Autograd writes each later microbatch's gradients anew, and then adds them to the first's.
+
+    All microbatches share one backward, so these sums stand together at the end.
+    """
+    job = schedule.job
+    if not job.sharding.frees_gradients or job.microbatches == 1:
+        return ()
+    trained = [(weight, n) for weight, n in schedule.weights().items() if weight.trained]
+    size = sum(n * weight.elements * gathered_bytes(job, weight) for weight, n in trained)
+    later, tensors = job.microbatches - 1, sum(n for _, n in trained)
+    return run("accumulate", Elementwise("sum", 3 * later * size, later * tensors, counted=True))
 
 
 def _gradient_sums(schedule: RankSchedule, holders: Mapping[int, Sequence[int]]) -> Iterator[Op]:

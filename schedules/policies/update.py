@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from math import ceil
 
 from schedules.job import Job
 from schedules.kernels import BYTES, Elementwise, HostUpdate, Kernel
@@ -17,6 +18,7 @@ _OFFLOAD_PIECES = 16  # offloaded state passes through the GPU in this many piec
 # to write it from the master copy.
 _BYTES_BESIDE_STATE = 3 * 4 + 8
 _FOREACH_PASSES = 2  # PyTorch's foreach Adam moves twice the bytes of a fused one
+_ELEMENTS_A_LAUNCH, _TENSORS_A_LAUNCH = 320 * 65536, 48  # of its multi-tensor kernels
 
 
 def update(job: Job, weights: Counter[Weight]) -> OpSequence:
@@ -39,16 +41,29 @@ def update(job: Job, weights: Counter[Weight]) -> OpSequence:
         return further + _on_cpu(
             job, gradients, elements * 10 + 2 * state, total(model_state.stored_bytes)
         )
-    traffic += model_state.resident(job, weights).gradients  # which are cleared
+    kernel = Elementwise("optimizer", traffic + model_state.resident(job, weights).gradients)
+    if job.sharding.fp32_weights:
+        stored = total(model_state.stored_bytes)
+        kernel = _without_master(elements, stored, state, trained.total())
     if elements and "optimizer" in job.offload:
-        return further + _in_pieces(state, traffic)
+        return further + _in_pieces(state, kernel.size_bytes)
     workspace = 0.0
     if not job.fuses("optimizer") and not optimizer.always_fused:
         # It holds the square roots of all second moments at once.
-        traffic, workspace = _FOREACH_PASSES * traffic, elements * BYTES[job.moment_dtype]
+        kernel = kernel._replace(size_bytes=_FOREACH_PASSES * kernel.size_bytes)
+        workspace = elements * BYTES[job.moment_dtype]
     if job.gathers_weights and job.master_dtype == "fp32" and BYTES[job.grad_dtype] < 4:
         workspace += 4 * min(elements, job.sharding.fp32_gradient_piece)
-    return (*further, (_running(Elementwise("optimizer", traffic), workspace),))
+    return (*further, (_running(kernel, workspace),))
+
+
+def _without_master(elements: float, stored: float, state: float, tensors: int) -> Elementwise:
+    """PyTorch's: a norm reads the gradients, clipping rewrites them, and Adam reads them again.
+
+    Gradients have the dtype of the weights, which Adam rewrites with its state.
+    """
+    launches = 3 * ceil(max(elements / _ELEMENTS_A_LAUNCH, tensors / _TENSORS_A_LAUNCH))
+    return Elementwise("optimizer", 6 * stored + 2 * state, launches, True, 2 * elements)
 
 
 def _on_cpu(job: Job, gradient_bytes: float, traffic: float, weight_bytes: float) -> OpSequence:
