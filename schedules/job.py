@@ -54,6 +54,7 @@ class Job(Training):
             under_autocast=self.autocasts
             or (framework.layers.autocasts and self.sharding.autocast and self.element_bytes < 4),
             gathers_quantized=self.fp8_gather and self.zero > 0,
+            gathers_modules=self.gathers_weights and self.sharding.gathers_modules,
             adds_gradients=not framework.sharding.frees_gradients,
             style=framework.layers,
             real=framework.real,

@@ -72,7 +72,8 @@ class Elementwise(NamedTuple):
     size_bytes: float
     kernels: float = 1  # that it is made of, where it is not fused
     counted: bool = False  # these kernels really run, and are no perfectly fused stand-in
-    indexed: float = 0  # elements that kernels handle one by one, as they cannot vectorize
+    # Elements that its kernels handle one by one, as they cannot vectorize. None is not known.
+    indexed: float | None = None
 
     @property
     def flops(self) -> float:

@@ -45,6 +45,7 @@ class Sharding:
     accumulates_unsharded: bool = False  # only the last microbatch reduces its gradients
     widens_at_reduction: bool = False  # until then, a layer's gradient has its weights' dtype
     whole_weights_at_stage_2: bool = False  # so they are gathered once a step
+    gathers_modules: bool = False  # hooks gather and free each module's weights, not a layer's
     prefetches_experts: bool = True  # if not, compute waits for their gathers and reductions
     # Model state
     fp32_weights: bool = False  # the stored weights are the master copy
@@ -97,6 +98,7 @@ class Layers:
     recompute_modules: frozenset[str] = frozenset({"attention"})  # the default of that key
     compiles_chunks: bool = False  # each piece of a chunked loss is fused
     fp32_adapters: bool = False  # each LoRA adapter casts, and saves, its own copy of its input
+    loops_experts: bool = False  # without ep, Python calls each expert's own modules in turn
     stacks_experts: bool = False  # in one tensor, which bitsandbytes leaves unquantized
     # The dtype in which a model arrives, if the job does not build it: its checkpoint's, or fp32.
     loads: Literal["", "16 bits", "fp32"] = ""

@@ -14,6 +14,7 @@ DEEPSPEED = Framework(
         fusions=frozenset(),
         fp32_adapters=True,
         predicts="never",
+        loops_experts=True,
     ),
     sharding=Sharding(
         name="deepspeed",
@@ -22,6 +23,7 @@ DEEPSPEED = Framework(
         updated_weights="all_gather",
         fp32_reduction_under_cp=True,
         separate_ends=True,
+        gathers_modules=True,
         fp32_gradient_copy=True,
         fp32_gradient_piece=1_000_000_000,  # its sub_group_size
         cpu_optimizer=True,

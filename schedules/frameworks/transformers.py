@@ -21,6 +21,8 @@ TRANSFORMERS_4 = replace(
         fusions=frozenset(),
         with_fused_norm=frozenset({"activation"}),  # Liger Kernel
         repeats_kv_when_unfused=True,
+        grouped_gemm=False,
+        loops_experts=True,
         autocasts=True,
         masks_windows=True,
         spells_out_gelu=True,
@@ -39,7 +41,15 @@ TRANSFORMERS_4 = replace(
 TRANSFORMERS = replace(
     TRANSFORMERS_4,
     name="transformers",
-    layers=replace(TRANSFORMERS_4.layers, loads="16 bits", stacks_experts=True, stops_early=True),
+    layers=replace(
+        TRANSFORMERS_4.layers,
+        loads="16 bits",
+        grouped_gemm=True,
+        loops_experts=False,
+        stacks_experts=True,
+        counts_on_gpu=True,
+        stops_early=True,
+    ),
     sharding=replace(TRANSFORMERS_4.sharding, fused_optimizer=True),
 )
 

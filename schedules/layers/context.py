@@ -62,6 +62,7 @@ class Context:
     autocasts: bool  # the residual stream is in fp32, and each GEMM casts its operands
     under_autocast: bool  # LayerNorm and powers run in fp32, whatever the stream's dtype
     gathers_quantized: bool  # weights arrive quantized, and need no cast
+    gathers_modules: bool  # the host gathers each module's weights as it is called
     adds_gradients: bool  # a weight's gradient is added to a buffer, and not written anew
     # Kernels
     style: Layers
@@ -89,6 +90,11 @@ class Context:
     def is_eager(self) -> bool:
         """Whether the model is plain PyTorch code, with a kernel for each of its operations."""
         return not (self.style.fuses_all or self.is_compiled)
+
+    @property
+    def has_fp32_experts(self) -> bool:
+        """Whether routed experts run in their weights' fp32. Autocast skips the grouped GEMM."""
+        return self.autocasts and self.style.stacks_experts
 
     @property
     def element_bytes(self) -> int:

@@ -93,7 +93,8 @@ def _local(ctx: Context, heads: Heads, kernel: Attention, workspace: float) -> P
     passes: list[list[Kernel]] = [[kernel], [kernel._replace(backward=True)]]
     if kernel.style == "unfused" and ctx.style.repeats_kv_when_unfused and ctx.is_eager:
         passes = _spelled_out(ctx, heads, kernel)
-    return Part(*(run(NAME, *each, workspace_bytes=workspace) for each in passes))
+    forward, backward = (run(NAME, *each, workspace_bytes=workspace) for each in passes)
+    return Part(forward, backward)
 
 
 def _spelled_out(ctx: Context, heads: Heads, kernel: Attention) -> list[list[Kernel]]:

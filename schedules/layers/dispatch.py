@@ -40,7 +40,8 @@ class Dispatcher(NamedTuple):
         if "routing" in ctx.fusions:
             return sort, _moving(3 * size, 3 * size)
         # Eager code scales each output in fp32, and saves it for the router's gradient.
-        saved = Saved("expert outputs", size * (2 if ctx.style.fp32_expert_outputs else 1))
+        is_widened = ctx.style.fp32_expert_outputs and ctx.element_bytes < 4
+        saved = Saved("expert outputs", size * (2 if is_widened else 1))
         return sort, replace(_moving(8 * size, 15 * size), saved=(saved,))
 
 
@@ -66,7 +67,7 @@ def reads_counts(ctx: Context) -> bool:
     is_on_gpu = (
         ctx.training.dispatcher == "hybridep" if ctx.mesh.ep > 1 else ctx.style.counts_on_gpu
     )
-    return not (ctx.training.capacity_factor or is_on_gpu)
+    return ctx.has_fp32_experts or not (ctx.training.capacity_factor or is_on_gpu)
 
 
 def _all_to_all(ctx: Context, tokens: Tokens) -> Dispatcher:

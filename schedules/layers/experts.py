@@ -8,11 +8,12 @@ from typing import Self
 
 from schedules import conditions as when
 from schedules.keys import Condition, Flaw, Idle, key
+from schedules.layers import eager_experts
 from schedules.layers.context import Context, ExpertLoad
 from schedules.layers.cuda_graphs import captured
 from schedules.layers.dispatch import Dispatcher, Tokens, dispatcher_of, reads_counts
 from schedules.layers.mlp import Mlp, feed_forward, first_projections
-from schedules.layers.pointwise import activation
+from schedules.layers.pointwise import activation, sized, unfused
 from schedules.layers.projection import linear, on_every_tp_rank
 from schedules.layers.recompute import as_module, with_input_remade
 from schedules.layers.sublayer import Division, Sublayer, beyond_the_model
@@ -177,6 +178,7 @@ class Experts(Sublayer):
         self, ctx: Context, copies: float, moves: Dispatcher, bias: bool
     ) -> list[Part]:
         """This rank's experts as grouped GEMMs, over the `copies` of tokens that reach it."""
+        ctx = eager_experts.in_own_precision(ctx)
         split, local, hidden = ctx.mesh.expert_tp, self.experts // ctx.mesh.ep, ctx.hidden
         width, tokens = self.expert_ffn_hidden // split, copies * split
         mean_copies = ctx.own_tokens * self.top_k * (ctx.training.capacity_factor or 1)
@@ -184,10 +186,15 @@ class Experts(Sublayer):
         gather = collective("all_gather", mean_bytes, "expert-tp", "tp", split)
         scatter = collective("reduce_scatter", mean_bytes, "expert-tp", "tp", split)
         sort, unsort = moves.local_sorts(ctx, tokens)
+        if work := eager_experts.work(ctx, local, tokens, bias):
+            sort, unsort = (
+                replace(unfused(self.name, "permute", tokens * hidden, sized(ctx, each)), saved=x)
+                for each, x in ((work.sort, sort.saved), (work.unsort, unsort.saved))
+            )
         grouped = partial(linear, ctx, self.name, tokens / local, bias=bias, experts=local)
         first = grouped(hidden, first_projections(ctx, width))
         down = grouped(width, {"down": hidden}, input_from="activation")
-        activate = activation(ctx, self.name, tokens, width)
+        activate = activation(ctx, self.name, tokens, width, work.activation if work else None)
         if "experts" in ctx.fusions:  # it runs inside the GEMMs
             activate = Part(saved=activate.saved)
         if ctx.style.remakes_expert_gates:

@@ -27,7 +27,8 @@ def unfused(name: str, kind: ElementwiseKind, elements: float, passes: eager.Pas
     return Part(forward, backward)
 
 
-def _sized(ctx: Context, passes: eager.Passes) -> eager.Passes:
+def sized(ctx: Context, passes: eager.Passes) -> eager.Passes:
+    """Kernels that were written for 16 bits, in the job's precision."""
     return passes[0].in_bytes(ctx.element_bytes), passes[1].in_bytes(ctx.element_bytes)
 
 
@@ -66,7 +67,7 @@ def rotary(ctx: Context, name: str, size_bytes: float) -> Part:
     """Rotates queries and keys of this size by their positions."""
     if "rotary" in ctx.fusions:
         return _fused(ctx, name, "rotary", size_bytes, _FUSED_ROTARY)
-    forward, backward = _sized(ctx, eager.rotary(ctx.autocasts))
+    forward, backward = sized(ctx, eager.rotary(ctx.autocasts))
     # Queries and keys each have their own kernels.
     return unfused(name, "rotary", size_bytes / ctx.element_bytes / 2, (forward * 2, backward * 2))
 
@@ -80,7 +81,7 @@ def gate(name: str, size_bytes: float, saved: Saved, *weights: Weight) -> Part:
 def activation(
     ctx: Context, name: str, tokens: float, width: int, passes: eager.Passes | None = None
 ) -> Part:
-    """An MLP's activation function, with its gate if it has one. Eager code may give its kernels."""
+    """An MLP's activation function, with any gate. `passes` replaces the usual eager kernels."""
     elements, is_gated = tokens * width, ctx.model.gated_mlp
     size = elements * ctx.element_bytes
     if "activation" in ctx.fusions:
@@ -90,7 +91,7 @@ def activation(
         usual, tensors = (eager.GATE, 3) if is_gated else (eager.GELU, 1)
         if not is_gated and ctx.model.tanh_gelu and ctx.style.spells_out_gelu:
             usual, tensors = eager.tanh_gelu(ctx.under_autocast), 7 if ctx.under_autocast else 4
-        part = unfused(name, "activation", elements, _sized(ctx, passes or usual))
+        part = unfused(name, "activation", elements, sized(ctx, passes or usual))
     # Under fp8, inputs that are kept only to be recomputed from are kept in fp8.
     is_cast = ctx.training.recomputes("activation") and ctx.training.precision in QUANTIZED
     dtype = "fp8" if is_cast else ctx.training.activation_dtype

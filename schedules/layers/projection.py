@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from schedules.kernels import BYTES, QUANTIZED, Elementwise, Gemm, Kernel
 from schedules.layers import eager, lora
 from schedules.layers.context import Context
+from schedules.layers.eager_experts import BIAS
 from schedules.layers.pointwise import has_fp32_norms
 from schedules.layers.quantize import casts, weight_casts
 from schedules.layers.recompute import keeps
@@ -65,7 +66,12 @@ def linear(
         return [*narrowed, *cast_input, *prepare, *products]
 
     forward = forward_of(matrices)
-    if bias and experts and ctx.real and not in_one_kernel:  # a grouped GEMM cannot add it
+    gradient_bytes = count * rows * width * BYTES[precision]
+    bias_grad = [Elementwise("bias", gradient_bytes, len(matrices))] * bias
+    if bias and experts and ctx.style.stacks_experts and ctx.is_eager:
+        adding, bias_grad = (each.over("bias", count * rows * width) for each in BIAS)
+        forward += adding
+    elif bias and experts and ctx.real and not in_one_kernel:  # a grouped GEMM cannot add it
         forward.append(Elementwise("bias", 2 * count * rows * width * ctx.element_bytes))
     input_grad = [*cast_gradient, *prepare, *(product(rows, inputs, n) for n in matrices.values())]
     if not ctx.is_compiled:  # autograd sums their input gradients
@@ -75,9 +81,7 @@ def linear(
     added = BYTES[training.grad_dtype] if ctx.adds_gradients else 0
     weight_grad: list[Kernel] = [product(n, inputs, rows, added) for n in matrices.values()]
     weight_grad += cast_input if ctx.style.recasts else []
-    gradient_bytes = count * rows * width * BYTES[precision]
-    weight_grad += [Elementwise("bias", gradient_bytes, len(matrices))] if bias else []
-    weight_grad += autocasts(eager.UP)
+    weight_grad += bias_grad + autocasts(eager.UP)
     # Under autocast, each projection of a norm's fp32 output saves a cast of its own.
     copies = len(matrices) if narrows_input else 1
     saved_as = training.activation_dtype if ctx.style.recasts else precision

@@ -141,7 +141,11 @@ def _share(computing: OpSequence, share: float) -> OpSequence:
     kernels = [
         k._replace(batch=k.batch * share)
         if isinstance(k, Gemm)
-        else k._replace(size_bytes=k.size_bytes * share, kernels=k.kernels * share)
+        else k._replace(
+            size_bytes=k.size_bytes * share,
+            kernels=k.kernels * share,
+            indexed=k.indexed and k.indexed * share,
+        )
         for k in op.kernels
         if isinstance(k, Gemm | Elementwise)
     ]

@@ -22,6 +22,7 @@ class Common:
     reserved_sms: float  # for the all-to-alls of a paired pass, whose other kernels use the rest
     gap_s: float  # between one kernel's end and the start of the next, which is already launched
     small_kernel_s: float  # the time of an element-wise kernel beyond that of its bytes
+    indexing_s: float  # an SM's further time for each element of a kernel that is not vectorized
     norm: float  # the time of a norm's kernels, over that of streaming their bytes
     strided: float  # the same, for kernels that read slices or transposes
     loss: float  # the same, for softmax over a vocabulary and its casts

@@ -4,7 +4,7 @@ A new kind is a class in `schedules.kernels`, and one function registered here.
 """
 
 from functools import singledispatch
-from math import ceil
+from math import ceil, inf
 from typing import NamedTuple
 
 from schedules.kernels import BYTES, QUANTIZED, Attention, Elementwise, Gemm, HostUpdate, Kernel
@@ -55,8 +55,10 @@ def _elementwise_s(kernel: Elementwise, device: Device) -> float:
     if not kernel.size_bytes:
         return 0.0
     factor = device.software.counted if kernel.counted else device.software.elementwise
-    factor *= getattr(device.common, _ACCESS[kernel.kind]) if kernel.kind in _ACCESS else 1
-    streaming_s = factor * device.stream_s(kernel.size_bytes)
+    if kernel.indexed is None and kernel.kind in _ACCESS:
+        factor *= getattr(device.common, _ACCESS[kernel.kind])
+    indexing_s = (kernel.indexed or 0) * device.common.indexing_s / (device.gpu.sms or inf)
+    streaming_s = factor * (device.stream_s(kernel.size_bytes) + indexing_s)
     return kernel.kernels * device.common.small_kernel_s + streaming_s
 
 
