@@ -8,7 +8,7 @@ eager attention counts as GEMMs and element-wise work. The count of kernels leav
 """
 
 import csv
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median
@@ -38,9 +38,9 @@ def step_kernels(setup: Setup) -> Counter[Kernel]:
     return Counter(kernels_in(program.instructions[:end]))
 
 
-def totals(setup: Setup) -> Counter[str]:
+def totals(setup: Setup) -> dict[str, float]:
     """Our figures for the columns of gpu_kernels.csv."""
-    sums = Counter[str]()
+    sums = defaultdict[str, float](float)
     for kernel, count in step_kernels(setup).items():
         column = {Gemm: "gemm_ms", Attention: "attention_ms"}.get(type(kernel), "elementwise_ms")
         sums[column] += count * setup.cost_model.kernel_s(kernel) * 1e3

@@ -90,6 +90,7 @@ class Layers:
     autocasts: bool = False  # the forward runs under torch.autocast, even with 16-bit weights
     masks_windows: bool = False  # its fused attention takes a window as a dense mask
     stops_early: bool = False  # a recomputed layer ends once its last saved tensor is remade
+    complex_rotary: bool = False  # eager code rotates by one product of complex numbers
     spells_out_gelu: bool = False  # GELU's tanh form runs as separate kernels
     counts_on_gpu: bool = False  # without ep, the host need not read the experts' token counts
     fp32_expert_outputs: bool = True  # eager code saves them so, for the router's gradient

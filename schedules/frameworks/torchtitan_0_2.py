@@ -14,6 +14,7 @@ TORCHTITAN_0_2 = replace(
         # Its published runs predate the fused RMSNorm of PyTorch 2.9; `fusions: [norm]` gives that.
         fusions=frozenset(),
         predicts="never",
+        complex_rotary=True,
         loss="plain",
         chunks_head=True,
     ),

@@ -87,6 +87,7 @@ def tanh_gelu(under_autocast: bool) -> Passes:
     return forward, UP + strided(10) + plain(12, 12, 8, 8, 8, 8, 12, 4, 6, 6) + DOWN * 3
 
 
+COMPLEX_ROTARY = (UP + strided(8) + DOWN,) * 2
 GATE = plain(4, 6), plain(6, 6, 6)
 GELU = plain(4), plain(6)
 SOFT_CAP = plain(4, 4, 4), plain(4, 6, 4)

@@ -67,7 +67,8 @@ def rotary(ctx: Context, name: str, size_bytes: float) -> Part:
     """Rotates queries and keys of this size by their positions."""
     if "rotary" in ctx.fusions:
         return _fused(ctx, name, "rotary", size_bytes, _FUSED_ROTARY)
-    forward, backward = sized(ctx, eager.rotary(ctx.autocasts))
+    passes = eager.COMPLEX_ROTARY if ctx.style.complex_rotary else eager.rotary(ctx.autocasts)
+    forward, backward = sized(ctx, passes)
     # Queries and keys each have their own kernels.
     return unfused(name, "rotary", size_bytes / ctx.element_bytes / 2, (forward * 2, backward * 2))
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 
 aten = torch.ops.aten
-plain_rms_norm, plain_pow = F.rms_norm, torch.pow
+plain_rms_norm, plain_layer_norm, plain_pow = F.rms_norm, F.layer_norm, torch.pow
 
 
 @torch.library.custom_op("recorded::rms_norm", mutates_args=())
@@ -55,5 +55,12 @@ def power(x, exponent):
     return plain_pow(x.float() if torch.is_autocast_enabled("cpu") else x, exponent)
 
 
+def layer_norm(x, shape, weight=None, bias=None, eps=1e-5):
+    """CUDA's autocast runs this in fp32 too."""
+    if torch.is_autocast_enabled("cpu"):
+        x, weight, bias = (each if each is None else each.float() for each in (x, weight, bias))
+    return plain_layer_norm(x, shape, weight, bias, eps)
+
+
 def install():
-    F.rms_norm, F.scaled_dot_product_attention = rms_norm, attention
+    F.rms_norm, F.layer_norm, F.scaled_dot_product_attention = rms_norm, layer_norm, attention

@@ -69,7 +69,7 @@ def build(job, mesh):
     model.train()
 
     def forward(tokens):
-        autocast = torch.autocast("cpu", torch.bfloat16) if mixed else nullcontext()
+        autocast = torch.autocast("cpu", torch.bfloat16, enabled=mixed or not lora)
         with autocast, patch.object(torch, "pow", power):
             return model(input_ids=tokens, labels=tokens).loss
 
