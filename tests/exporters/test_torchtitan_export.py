@@ -128,6 +128,8 @@ def test_torchtitan_trains_the_export_and_its_layers_save_what_ours_do(record):
     assert_was_recorded(launch_of(setup, "torchtitan").text, record)
     first, second, third = record["losses"]
     assert first > second > third > 0
+    if setup.job.mesh.ep > 1:  # the record is of one step, and not of a run's worst
+        setup = prepare(record["scenario"], {"model.routing.spread": 0})
     _, layer = ModelLayers(setup.job).stage(range(4), first=True, last=True)[3]
     is_whole = setup.job.recompute == "full"
     saved = layer.input_bytes + layer.kept_bytes if is_whole else layer.saved_bytes

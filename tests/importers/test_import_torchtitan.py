@@ -147,6 +147,11 @@ def test_a_value_that_is_not_followed_is_a_gap(line, key):
     assert key in read(RECIPE.format(line))[1].gaps
 
 
+def test_forced_balance_is_read():
+    assert "model.routing.spread" not in read(TOML)[0]
+    assert read(f"{TOML}\n[debug]\nmoe_force_load_balance = true")[0]["model.routing.spread"] == 0
+
+
 def test_each_form_names_its_release():
     assert read(TOML)[0]["training.framework"] == "torchtitan-0.2"
     assert read(RECIPE.format(""))[0]["training.framework"] == "torchtitan"

@@ -27,7 +27,6 @@ _OF_A_FLAVOR = re.compile(
     r"model\.(name|flavor|layers$|num_mtp|max_context|local_compile|converters|attn_back|\w+_path"
     r"|print_after|norm_type)"
 )
-_DEBUG_TABLES = ("debug.", "training.debug_")
 _HARMLESS = re.compile(
     r"(job|profiling|profiler|metrics|lr_scheduler|optim\.lr_scheduler|checkpoint|checkpointer"
     r"|validation|validator|tokenizer|dataloader|training\.dataloader|garbage_collector"
@@ -128,7 +127,7 @@ def _put_model(put: Put, draft: Draft, settings: Settings) -> None:
         return found
 
     found: dict[str, Any] = {}
-    forced = [settings.get(f"{table}moe_force_load_balance", False) for table in _DEBUG_TABLES]
+    put("model.routing.spread", lambda: 0 if _forces_balance(settings) else None)
     if draft.setting("model.preset") or draft.setting("model.hidden"):
         settings.asked += ["model.name", "model.flavor", "model.shape", "model.layers"]
         return
@@ -137,8 +136,11 @@ def _put_model(put: Put, draft: Draft, settings: Settings) -> None:
         for name, item in value.items() if isinstance(value, dict) else [("", value)]:
             if key != "preset":
                 draft.put(f"model.{key}.{name}".rstrip("."), lambda item=item: item)  # type: ignore[misc]
-    if True in forced:
-        draft.put("model.routing.spread", lambda: 0)
+
+
+def _forces_balance(settings: Settings) -> bool:
+    tables = ["debug.", *["training.debug_"] * (settings.era != "current")]
+    return True in [settings.get(f"{table}moe_force_load_balance") for table in tables]
 
 
 def _gpus(draft: Draft, settings: Settings, launch: Launch | None) -> int:
