@@ -100,6 +100,7 @@ class Layers:
     compiles_chunks: bool = False  # each piece of a chunked loss is fused
     fp32_adapters: bool = False  # each LoRA adapter casts, and saves, its own copy of its input
     loops_experts: bool = False  # without ep, Python calls each expert's own modules in turn
+    lora_targets: frozenset[str] = frozenset({"q", "v"})  # the default of that key
     stacks_experts: bool = False  # in one tensor, which bitsandbytes leaves unquantized
     # The dtype in which a model arrives, if the job does not build it: its checkpoint's, or fp32.
     loads: Literal["", "16 bits", "fp32"] = ""

@@ -100,8 +100,8 @@ class Lora:
 
     rank: int = key(8, "of each adapter")
     targets: frozenset[str] = key(
-        frozenset({"q", "v"}),
-        "the projections that get adapters (q, v)",
+        lambda known: known.framework.layers.lora_targets,
+        "the projections that get adapters (q, v; under torchtitan, k too)",
         choices=("q", "k", "v", "out", "mlp"),
         aliases={"qproj": "q", "kproj": "k", "vproj": "v", "o": "out", "oproj": "out"},
     )

@@ -28,6 +28,7 @@ TORCHTITAN = replace(
     layers=replace(
         PYTORCH.layers,
         fused_projections=True,
+        lora_targets=frozenset({"q", "k", "v"}),  # they are one matrix
         predicts="unpipelined",
         saved_input="always whole",
         fusions=frozenset({"norm", "rotary", "activation"}),  # the last two are compiled regions

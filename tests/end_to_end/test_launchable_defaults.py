@@ -23,6 +23,8 @@ JOB = {
         ("megatron", {"training.offload": ["optimizer"]}, 1, "1f1b"),
         ("transformers", {"parallel.cp": 2}, 3, "1f1b"),
         ("trl", {"model": "qwen3-30b-a3b", "parallel.ep": 4}, 3, "1f1b"),
+        ("torchtitan", {"training.lora.rank": 8}, 3, "1f1b"),
+        ("torchtitan", {"model": "deepseek-v3", "parallel.pp": 2, "model.layers": 4}, 3, "1f1b"),
         ("maxtext", {"parallel.pp": 2}, 0, "gpipe"),
         ("maxtext", {"parallel.pp": 2, "parallel.virtual_stages": 2}, 0, "looped-bfs"),
     ],

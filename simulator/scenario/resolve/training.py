@@ -28,7 +28,7 @@ def resolve_job(
     framework = stack_of(section.training.framework, section.training.sharding)
     predicts = framework.layers.predicts
     is_dropped = predicts == "never" or (predicts == "unpipelined" and section.parallel.pp > 1)
-    if model.mtp_layers and is_dropped and "mtp_layers" not in section.model.given():
+    if model.mtp_layers and is_dropped and section.model.given().get("mtp_layers") is None:
         model = model_of(model.keys | {"mtp_layers": 0})
     at_stage = partial(_job_at_stage, section, framework, model, gpu, gpus, seed, data)
     if (zero := section.parallel.zero) is not None:
