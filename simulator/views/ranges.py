@@ -42,14 +42,22 @@ def span(ends: Range | None, shown: Shown, between: str = " to ") -> str:
     """
     if not ends:
         return ""
-    low, high = (rounded(shown(end), _digits(ends)) for end in ends)
+    low, high = (estimate(end, ends, shown) for end in ends)
     number, _, unit = low.partition(" ")
     return (number if unit == high.partition(" ")[2] else low) + between + high
 
 
 def estimate(value: float, ends: Range | None, shown: Shown) -> str:
-    """Write a figure with no more digits than its range has."""
-    return rounded(shown(value), _digits(ends)) if ends else shown(value)
+    """Write a figure with no more digits than its range has.
+
+    >>> estimate(0.998, (0.9, 1.4), format_time)
+    '1 s'
+    """
+    if not ends:
+        return shown(value)
+    if value < 1:  # rounding may carry it into the next unit
+        value = float(f"{value:.{_digits(ends)}g}")
+    return rounded(shown(value), _digits(ends))
 
 
 def with_range(value: float, ends: Range | None, shown: Shown, unit: str = "") -> str:
