@@ -16,6 +16,8 @@ from simulator.units import format_bytes, format_time
 FRAMEWORKS = ("megatron", "deepspeed", "pytorch", "torchtitan", "transformers", "maxtext")
 WIDE = {"layers": 4, "hidden": 4096, "heads": 32, "ffn_hidden": 14336, "vocab": 32000}
 
+BALANCED_MIXTRAL = {"preset": "mixtral-8x7b", "routing": {"spread": 0}}
+
 
 def on_h100s(model, gpus, sequences, seq_len, **keys):
     batch = {"global": sequences, "seq_len": seq_len}
@@ -90,7 +92,7 @@ def test_a_moe_job_far_over_memory_is_told_to_raise_ep():
 @pytest.mark.parametrize(
     ("model", "parallel", "by_hand"),
     [
-        ("mixtral-8x7b", {"zero": 1}, {"ep": 8, "tp": 2, "pp": 2}),
+        (BALANCED_MIXTRAL, {"zero": 1}, {"ep": 8, "tp": 2, "pp": 2}),
         ("qwen3-32b", {"zero": 1}, {"tp": 8, "pp": 2, "zero": 0}),
     ],
 )
