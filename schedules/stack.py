@@ -45,6 +45,7 @@ class Sharding:
     accumulates_unsharded: bool = False  # only the last microbatch reduces its gradients
     widens_at_reduction: bool = False  # until then, a layer's gradient has its weights' dtype
     whole_weights_at_stage_2: bool = False  # so they are gathered once a step
+    packs_units: bool = False  # weights are copied out of a gather, and gradients into a reduction
     gathers_modules: bool = False  # hooks gather and free each module's weights, not a layer's
     prefetches_experts: bool = True  # if not, compute waits for their gathers and reductions
     # Model state

@@ -30,6 +30,7 @@ PYTORCH = Framework(
         cpu_optimizer=True,
         offloads_gradients=True,
         fsdp_from_stage=2,
+        packs_units=True,
         defers_in_pipeline=True,
         autocast=True,
     ),

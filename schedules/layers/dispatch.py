@@ -67,7 +67,7 @@ def reads_counts(ctx: Context) -> bool:
     is_on_gpu = (
         ctx.training.dispatcher == "hybridep" if ctx.mesh.ep > 1 else ctx.style.counts_on_gpu
     )
-    return ctx.has_fp32_experts or not (ctx.training.capacity_factor or is_on_gpu)
+    return not (ctx.training.capacity_factor or is_on_gpu)
 
 
 def _all_to_all(ctx: Context, tokens: Tokens) -> Dispatcher:

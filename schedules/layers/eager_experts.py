@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from schedules.layers.context import Context
 from schedules.layers.eager import CAT, NONE, SMALL, Kernels, Passes, plain, strided
+from schedules.parts import Part, with_ops
 
 _MASKED = plain(4) + strided(4)  # a copy, in which the rows of other ranks' experts are zeroed
 # gpt-oss clamps the gate and the other half, which are interleaved.
@@ -45,6 +46,11 @@ def in_own_precision(ctx: Context) -> Context:
         return ctx
     style = replace(ctx.style, grouped_gemm=False)
     return replace(ctx.with_keys(precision="fp32"), autocasts=False, style=style)
+
+
+def with_host_syncs(ctx: Context, part: Part) -> Part:
+    """A part ahead of a GEMM. The loop in fp32 reads the experts' counts for each product."""
+    return with_ops(part, lambda op: replace(op, syncs_host=True)) if ctx.has_fp32_experts else part
 
 
 def _stacked(ctx: Context, has_bias: bool) -> Work:

@@ -178,6 +178,7 @@ class Experts(Sublayer):
         self, ctx: Context, copies: float, moves: Dispatcher, bias: bool
     ) -> list[Part]:
         """This rank's experts as grouped GEMMs, over the `copies` of tokens that reach it."""
+        synced = partial(eager_experts.with_host_syncs, ctx)
         ctx = eager_experts.in_own_precision(ctx)
         split, local, hidden = ctx.mesh.expert_tp, self.experts // ctx.mesh.ep, ctx.hidden
         width, tokens = self.expert_ffn_hidden // split, copies * split
@@ -201,11 +202,11 @@ class Experts(Sublayer):
             activate = with_input_remade(ctx, activate, first)
         return [
             Part(gather, scatter),
-            sort,
+            synced(sort),
             with_weights(first, expert=True),
-            activate,
+            synced(activate),
             with_weights(down, expert=True),
-            unsort,
+            synced(unsort),
             Part(scatter, gather),
         ]
 

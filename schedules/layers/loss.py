@@ -70,7 +70,11 @@ def _fused_linear(ctx: Context) -> Loss:
     ratio, size = -(-ctx.model.vocab // ctx.mesh.tp // ctx.hidden), ctx.element_bytes
     rows = 1 << (-(-ctx.tokens // ratio) - 1).bit_length()  # rounded up to a power of two
     chunks = -(-ctx.tokens // rows)
-    return Loss(0, size / chunks, size / chunks, 3 * size, 0, chunks, chunks_head=True)
+    loss = Loss(0, size / chunks, size / chunks, 3 * size, 0, chunks, chunks_head=True)
+    if ctx.is_eager:  # its one kernel, and a few small ones for each chunk
+        passes = eager.plain(3 * size) + eager.SMALL * 3, eager.NONE
+        return loss._replace(forward_traffic=0, passes=passes)
+    return loss
 
 
 def _tiled(ctx: Context, tokens: int, words: int) -> Loss:

@@ -17,7 +17,9 @@ def _fused(
     ctx: Context, name: str, kind: ElementwiseKind, size: float, tensors: tuple[int, int]
 ) -> Part:
     """One kernel in each pass, over tensors of `size` bytes."""
-    forward, backward = (Elementwise(kind, n * size, 1, ctx.is_compiled) for n in tensors)
+    counted = ctx.is_compiled or ctx.is_eager
+    indexed = 0 if ctx.is_eager and kind == "rotary" else None  # a library's kernel takes views
+    forward, backward = (Elementwise(kind, n * size, 1, counted, indexed) for n in tensors)
     return Part(run(name, forward), run(name, backward))
 
 

@@ -12,8 +12,8 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from schedules.job import Job
-from schedules.kernels import BYTES
-from schedules.ops import NOTHING, Memory, Op, Transfer
+from schedules.kernels import BYTES, Elementwise
+from schedules.ops import NOTHING, Compute, Memory, Op, Transfer
 from schedules.parts import EMBEDDING, Layer, Weight
 from schedules.policies.gradients import gather, leaves_gpu, reduce
 from schedules.policies.model_state import gathered_bytes
@@ -80,6 +80,13 @@ def _overlaps(job: Job, unit: _Unit) -> bool:
     return "dp" in job.overlap and (job.sharding.prefetches_experts or not unit.expert)
 
 
+def _copies(job: Job, unit: _Unit, name: str, size_bytes: float) -> list[Compute]:
+    """The copy between a collective's one buffer and a unit's tensors, on the main stream."""
+    if not job.sharding.packs_units or job.on_ideal_gpu or job.mesh.shards(unit.expert) == 1:
+        return []
+    return [Compute(name=name, kernels=(Elementwise("copy", size_bytes, 1, True, 0),))]
+
+
 def _units(schedule: RankSchedule) -> dict[int, list[_Unit]]:
     """The units that each layer uses, by its number."""
     job = schedule.job
@@ -132,11 +139,13 @@ def _gathers(schedule: RankSchedule, units: dict[int, list[_Unit]]) -> list[Asyn
         if not (fetch := gather(job, unit.gathered_bytes, unit.expert, memory)):
             continue
         release, overlaps = Op(name="reshard", frees=memory), _overlaps(job, unit)
+        unpack = _copies(job, unit, "unpack weights", 2 * unit.gathered_bytes)
         released: int | None = START
         kept = {kind for kind in "FBI" if _stays_gathered(job, kind, unit.layer is None)}
         for (first, last, kind), following in zip(spans, [*spans[1:], None]):
             if released is not None:
                 wanted.append((first, released, overlaps, fetch))
+                async_ops += [AsyncOp(op, first - 1) for op in unpack]
             released = None if following and (following[0] <= last or kind in kept) else last
             if released is not None:
                 async_ops.append(AsyncOp(release, last))
@@ -174,7 +183,10 @@ def _reductions(schedule: RankSchedule, units: dict[int, list[_Unit]]) -> list[A
         if widening:
             wide = replace(reductions[0].op, takes=Memory(buffers=widening))
             reductions[0] = reductions[0]._replace(op=wide)
+        size = unit.trained * (job.element_bytes + BYTES[job.reduce_dtype])
+        pack = _copies(job, unit, "pack gradients", size)
         for first, last, _ in spans:
+            async_ops += [AsyncOp(op, last) for op in pack]
             async_ops.append(AsyncOp(take, first - (not comes_late)))
             # One reduction is in flight at a time, so it has one layer's backward to hide behind.
             before = end if deferred and overlaps else min(last + 1 + overlaps, end)

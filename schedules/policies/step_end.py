@@ -47,25 +47,27 @@ def step_end(
     sums = tuple((op,) for op in _gradient_sums(schedule, holders))
     *updating, (last,) = update(schedule.job, passing.left)
     return (
-        *_accumulation(schedule),
+        *_gradient_passes(schedule),
         *sums,
         *updating,
         (replace(last, frees=last.frees.plus(passing.held)),),
     )
 
 
-def _accumulation(schedule: RankSchedule) -> OpSequence:
-    """Autograd writes each later microbatch's gradients anew, and then adds them to the first's.
+def _gradient_passes(schedule: RankSchedule) -> OpSequence:
+    """PyTorch's passes over whole gradients. All microbatches share one backward, so they are here.
 
-    All microbatches share one backward, so these sums stand together at the end.
+    Autograd writes each later microbatch's gradients anew, and then adds them to the first's.
+    DDP copies them into its buckets, and back once they are reduced.
     """
     job = schedule.job
-    if not job.sharding.frees_gradients or job.microbatches == 1:
-        return ()
+    sums = (job.microbatches - 1) * job.sharding.frees_gradients
+    copies = 2 * (job.sharding.autocast and job.zero < 2 and job.mesh.replicas(False) > 1)
     trained = [(weight, n) for weight, n in schedule.weights().items() if weight.trained]
     size = sum(n * weight.elements * gathered_bytes(job, weight) for weight, n in trained)
-    later, tensors = job.microbatches - 1, sum(n for _, n in trained)
-    return run("accumulate", Elementwise("sum", 3 * later * size, later * tensors, counted=True))
+    kernels = (sums + copies) * sum(n for _, n in trained)
+    work = Elementwise("sum", (3 * sums + 2 * copies) * size, kernels, counted=True)
+    return run("gradients", work) if kernels else ()
 
 
 def _gradient_sums(schedule: RankSchedule, holders: Mapping[int, Sequence[int]]) -> Iterator[Op]:

@@ -83,6 +83,8 @@ def _gemm_s(gemm: Gemm, device: Device) -> float:
     math_s *= (1 + half_depth / k) * (ceil(waves) / waves) ** fit.wave_exponent
     if gemm.of_experts and gemm.one_launch:
         math_s *= software.experts * (1 + common.ragged_rows / min(m, k))
+    elif gemm.of_experts and precision == "fp32":  # as much of each last tile is wasted
+        math_s *= 1 + common.ragged_rows * tile / TILE / min(m, k)
     size_bytes = batch * (BYTES[precision] * (m + n) * k + max(2, BYTES[precision]) * m * n)
     adding_s = device.stream_s(batch * m * n * 2 * added_bytes)
     less_s, more_s = sorted((software.gemm * math_s, device.stream_s(size_bytes)))

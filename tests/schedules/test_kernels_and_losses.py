@@ -71,7 +71,10 @@ def test_kept_outputs_and_chosen_layers_go_to_the_host():
 
 def test_compiling_gains_what_torchtitan_measured():
     """16% on Llama 3 8B under per-op recomputation (its benchmarks of December 2024)."""
-    scenario = LLAMA_8B | {"model": "llama3.1-8b"}
+    gpu = {"memory": "95GiB", "memory_bandwidth": "2400GB/s", "power_limit": "500W"}
+    cluster = {"preset": "dgx-h100", "gpus": 8, "gpu": gpu}
+    batch = {"global": 16, "micro": 2, "seq_len": 8192}
+    scenario = LLAMA_8B | {"model": "llama3.1-8b", "cluster": cluster, "batch": batch}
     scenario["training"] = {
         "framework": "torchtitan-0.2",
         "recompute": "per-op",
