@@ -9,7 +9,7 @@ from schedules.keys import REQUIRED, Condition, Flaw, key
 from schedules.layers.context import Context, ExpertLoad
 from schedules.layers.context_parallel import Heads, attend
 from schedules.layers.pointwise import gate, norm, rotary
-from schedules.layers.projection import linear
+from schedules.layers.projection import joined, linear
 from schedules.layers.sublayer import Division, Sublayer, beyond_the_model
 from schedules.layers.tensor_parallel import column, row, tp_collective
 from schedules.parts import Part, Saved, Weight, collective, with_weights
@@ -21,6 +21,10 @@ _SET_APART = Condition(
 _ANY = (when.sublayer("attention", "mla", "dsa", "lightning"),)  # they build on these keys
 _PLAIN = (when.sublayer("attention"),)
 _NORMED = Condition(lambda job: job.model.sizes_of(SelfAttention).qk_norm, "without model.qk_norm")
+_EAGER_ROTARY = Condition(
+    lambda job: job.model.sizes_of(SelfAttention).rotary and not job.fuses("rotary"),
+    "where rotary positions are absent or fused",
+)
 _SOME_FULL = Condition(
     lambda job: job.model.sizes_of(SelfAttention).full_attention_layers,
     "without model.full_attention_layers",
@@ -74,6 +78,13 @@ class SelfAttention(Sublayer):
     )
     rotary: bool = key(
         lambda known: known.gated_mlp, "rotary positions (true with a gated MLP)", applies=_ANY
+    )
+    rotary_share: float | None = key(
+        None,
+        "the share of each head that they rotate, as in GPT-NeoX (1)",
+        least=0.01,
+        most=1,
+        applies=(*_PLAIN, _EAGER_ROTARY),
     )
     sliding_window: int = key(0, "tokens that attention looks back (0, all)", least=0, applies=_ANY)
     full_attention_layers: tuple[int, ...] = key(
@@ -130,7 +141,9 @@ class SelfAttention(Sublayer):
         if self.qk_norm:
             parts += self._qk_norms(ctx, made)
         if self.rotary:
-            parts.append(rotary(ctx, self.name, ctx.bytes_of(sum(made) * dim)))
+            parts.append(
+                rotary(ctx, self.name, ctx.bytes_of(sum(made) * dim), self.rotary_share or 1)
+            )
         *core, output = self.core_and_output(ctx, heads, self.sliding_window)
         if self.attention_gate:
             size = heads.bytes_of(ctx)[3]
@@ -145,6 +158,7 @@ class SelfAttention(Sublayer):
 
     def _project_input(self, ctx: Context, widths: dict[str, int]) -> Part:
         hidden = ctx.hidden
+        widths = joined(ctx, widths) if ctx.model.joined_qkv else widths
         if not self.shares_input:
             return column(ctx, self.name, hidden, widths, bias=self.qkv_bias)
         local = {each: width // ctx.mesh.tp for each, width in widths.items()}

@@ -14,6 +14,10 @@ _SPELLED_OUT = Condition(
     ),
     "where the activation is one kernel",
 )
+_NORMED_AFTER = Condition(lambda job: job.model.post_norms, "without model.post_norms")
+_APART = Condition(
+    lambda job: not job.framework.layers.fused_projections, "where the framework always joins them"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +35,9 @@ class Backbone:
         choices=("layernorm", "rmsnorm", "plain"),
     )
     post_norms: bool = key(False, "a norm after each sublayer too")
+    pre_norms: bool | None = key(
+        None, "a norm before each sublayer, which OLMo 2 lacks (true)", applies=(_NORMED_AFTER,)
+    )
     parallel_residual: str | None = key(
         None,
         "attention and the MLP read the same input, through one norm or two (none)",
@@ -42,6 +49,12 @@ class Backbone:
     )
     tanh_gelu: bool | None = key(
         None, "the activation is GELU's tanh form, as in GPT-2 (false)", applies=(_SPELLED_OUT,)
+    )
+    joined_qkv: bool | None = key(
+        None, "Q, K and V are one matrix, as in GPT-2 (false)", applies=(_APART,)
+    )
+    joined_gate: bool | None = key(
+        None, "an MLP's gate and up are one matrix, as in Phi-3 (false)", applies=(_APART,)
     )
     layer_types: tuple[str, ...] | None = key(
         None,

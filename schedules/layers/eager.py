@@ -79,6 +79,16 @@ def rotary(in_fp32: bool) -> Passes:
     return forward + strided(4, 4, 6), slices + strided(4, 4)
 
 
+def in_part(passes: Passes, share: float) -> Passes:
+    """Kernels on a slice of each head, which is then joined to the rest again."""
+    if share == 1:
+        return passes
+    forward, backward = (
+        Kernels(x.element_bytes * share, x.count, x.indexed * share) for x in passes
+    )
+    return forward + CAT, backward + plain(2, 2, 6) + Kernels(4, 2, 1)
+
+
 def tanh_gelu(under_autocast: bool) -> Passes:
     """GPT-2's, spelled out. Autocast runs its cube in fp32, and all that follows stays so."""
     if not under_autocast:

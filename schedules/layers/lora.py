@@ -10,7 +10,8 @@ from schedules.layers.context import Context
 from schedules.parts import Part, Saved, Weight
 
 _ADAPTER = "adapter"
-_TARGETS = {"gate": "mlp", "up": "mlp", "down": "mlp", "q up": "q"}  # the rest go by their names
+# The other projections go by their names.
+_TARGETS = dict.fromkeys(("gate", "up", "gate+up", "down"), "mlp") | {"q up": "q"}
 
 
 class Adapters(NamedTuple):

@@ -7,6 +7,7 @@ from schedules import conditions as when
 from schedules.keys import key
 from schedules.layers.context import Context
 from schedules.layers.pointwise import activation
+from schedules.layers.projection import joined
 from schedules.layers.recompute import as_module
 from schedules.layers.sublayer import Division, Sublayer
 from schedules.layers.tensor_parallel import column, row
@@ -60,9 +61,11 @@ class WideMlp(Sublayer):
 
 def feed_forward(ctx: Context, name: str, width: int, bias: bool) -> list[Part]:
     """An MLP of this width under tensor parallelism."""
-    hidden = ctx.hidden
+    hidden, first = ctx.hidden, first_projections(ctx, width)
     return [
-        column(ctx, name, hidden, first_projections(ctx, width), bias=bias),
+        column(
+            ctx, name, hidden, joined(ctx, first) if ctx.model.joined_gate else first, bias=bias
+        ),
         activation(ctx, name, ctx.tokens, width // ctx.mesh.tp),
         row(ctx, name, width, {"down": hidden}, bias=bias, input_from="activation"),
     ]

@@ -65,12 +65,12 @@ def has_fp32_norms(ctx: Context) -> bool:
     return ctx.autocasts or is_widened
 
 
-def rotary(ctx: Context, name: str, size_bytes: float) -> Part:
-    """Rotates queries and keys of this size by their positions."""
+def rotary(ctx: Context, name: str, size_bytes: float, share: float = 1) -> Part:
+    """Rotates this share of queries and keys of this size by their positions."""
     if "rotary" in ctx.fusions:
         return _fused(ctx, name, "rotary", size_bytes, _FUSED_ROTARY)
     passes = eager.COMPLEX_ROTARY if ctx.style.complex_rotary else eager.rotary(ctx.autocasts)
-    forward, backward = sized(ctx, passes)
+    forward, backward = sized(ctx, eager.in_part(passes, share))
     # Queries and keys each have their own kernels.
     return unfused(name, "rotary", size_bytes / ctx.element_bytes / 2, (forward * 2, backward * 2))
 

@@ -116,6 +116,13 @@ def linear(
     )
 
 
+def joined(ctx: Context, outputs: Mapping[str, int]) -> dict[str, int]:
+    """Projections that a model's own code holds as one matrix, which then has one adapter."""
+    if ctx.style.fused_projections:
+        return dict(outputs)
+    return {"+".join(outputs): sum(outputs.values())}
+
+
 def on_every_tp_rank(part: Part) -> Part:
     """The part with weights that tensor parallelism does not split."""
     return with_weights(part, on_every_tp_rank=True)

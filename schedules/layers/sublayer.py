@@ -51,6 +51,8 @@ class Sublayer:
         tokens, hidden = ctx.own_tokens, ctx.hidden
         after = [norm(ctx, self.label, tokens, hidden)] if ctx.model.post_norms else []
         before = norm(ctx, norm_label, tokens, hidden, of_stream=True)
+        if after and ctx.model.pre_norms is False:
+            before = Part()
         return [before, *body, *after, residual(ctx, self.label)]
 
     def in_layer(self, ctx: Context, index: int, load: ExpertLoad) -> Self:
