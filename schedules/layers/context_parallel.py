@@ -43,7 +43,7 @@ def attend(ctx: Context, heads: Heads, window: int, qkv_from: str = "") -> Part:
     if ctx.cp_style == "ulysses":  # it repeats key-value heads until each rank gets whole ones
         heads = replace(heads, kv=lcm(heads.kv, cp))
     # PyTorch's own attention has no window. Given a mask instead, it skips no block of scores.
-    is_masked = ctx.style.masks_windows and training.attention == "flash3" and 0 < window < length
+    is_masked = ctx.style.masks_windows and training.attention == "flash3" and 0 < window <= length
     in_fp8 = training.fp8_attention and training.precision in QUANTIZED
     dtype = "tf32" if training.precision == "tf32" else training.activation_dtype
     shares = visible_by_step(ctx, window) if ctx.cp_style != "ulysses" else [visible(ctx, window)]

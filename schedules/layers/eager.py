@@ -62,12 +62,13 @@ def rms_norm(input_in_fp32: bool, scales_in_fp32: bool, trained: bool) -> Passes
     return forward + casts + SMALL * 2 * scales_in_fp32, backward + casts
 
 
-def layer_norm(input_in_fp32: bool, trained: bool) -> Passes:
+def layer_norm(input_in_fp32: bool, weights: int, trained: bool) -> Passes:
     """Autocast runs it in fp32. The gradients of its weights take a slow kernel of their own."""
+    trained &= weights > 0
     forward, backward = plain(8) + Kernels(indexed=1), plain(12) + Kernels(8, 1, 3) * trained
     if input_in_fp32:
         return forward, backward
-    return forward + UP + SMALL * 2, backward + DOWN + SMALL * 2 * trained
+    return forward + UP + SMALL * weights, backward + DOWN + SMALL * weights * trained
 
 
 def rotary(in_fp32: bool) -> Passes:

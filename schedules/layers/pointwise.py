@@ -47,7 +47,8 @@ def norm(ctx: Context, name: str, tokens: float, width: int, of_stream: bool = F
         if trained:  # only the scale's gradient needs it
             saved.append(Saved("normalised", 4 * elements if in_fp32 or model.post_norms else size))
     elif has_fp32_norms(ctx) and model.norm != "rmsnorm":
-        part = unfused(name, "norm", elements, eager.layer_norm(in_fp32, trained))
+        passes = eager.layer_norm(in_fp32, len(_NORM_WEIGHTS[model.norm]), trained)
+        part = unfused(name, "norm", elements, passes)
         saved.append(Saved("norm input", 4 * elements))
     else:
         part = _fused(ctx, name, "norm", size, _FUSED_NORM)
