@@ -124,8 +124,9 @@ def _kernel(op: str, operands: Operands, count: int, run: Any) -> tuple[str, Ker
     if op.startswith("_cudnn_attention"):
         batch, heads, length, _ = shapes[0]
         widths, backward = [shape[-1] for shape in shapes], op.endswith("backward")
+        dropout = config["model_type"] == "gpt2"
         sizes = batch * heads, length, length, 0.5, max(widths), min(widths)
-        return op.removeprefix("_cudnn_"), Attention("flash3", *sizes, backward=backward)
+        return op.removeprefix("_cudnn_"), Attention("flash3", *sizes, "bf16", dropout, backward)
     passes = {"_fused_adamw_": 7, "_foreach_norm": 1, "_foreach_mul_": 2}.get(op)
     if passes and not run.get("lora") and run["scenario"]["cluster.gpus"] == 1:
         size = passes * run["parameters"] * (4 if run["weights"] == "fp32" else 2)

@@ -40,10 +40,11 @@ from topologies.network import Floats
 
 # By name: what was believed before any training run was looked at, and its logarithm's spread.
 PRIORS = {name: (each.prior, each.spread) for name, each in ENTRIES.items() if each.prior}
-# Families count alike, but for the best documented one, an unusually slow stack, and
+# Families count alike, but for the two best documented, an unusually slow stack, and
 # small families of fast-changing MoE stacks.
 WEIGHTS = {
     "megatron-2022": 2.56,
+    "h100-trainer": 2.56,
     "simumax-b200": 0.0,
     "nemo-moe": 0.16,
     "hybrid": 0.5,
@@ -67,8 +68,8 @@ class Load:
         workload = build_workload(job, setup.pipeline.orders, setup.pipeline.split)
         ranks = job.mesh.grid[[0, job.mesh.pp // 2, -1], 0, 0, 0]
         router, groups = setup.hardware.router(job.uses_host_memory), workload.groups
-        self._transfer_ns = communication.least_ns(
-            cache(lambda role: communication.shapes_near(router, gpus, groups[role], ranks))
+        self._shapes = cache(
+            lambda role: communication.shapes_near(router, gpus, groups[role], ranks)
         )
         programs = (workload.programs[n] for n in np.unique(workload.program_of[ranks]))
         bursts = [_bursts(program, self._cost_model) for program in programs]
@@ -87,13 +88,14 @@ class Load:
         return self._known[key]
 
     def _time_s(self, bursts: Bursts, cost_model: CostModel) -> float:
-        lowering, total_ns = Lowering(cost_model), 0.0
+        lowering, total_ns = Lowering(cost_model), NS * cost_model.software.step_s
+        transfer_ns = communication.least_ns(self._shapes, cost_model)
 
         @cache
         def run(block: Block, lead_ns: float) -> tuple[float, float]:
             """The block's time, and the host's lead after it."""
             lowered = lowering.of(block)
-            times_ns = communication.durations_ns(lowered, self._transfer_ns).tolist()
+            times_ns = communication.durations_ns(lowered, transfer_ns).tolist()
             ends_ns, host_ns = block_ends(lowered, times_ns, lead_ns)
             return max(ends_ns), max(ends_ns) - host_ns
 

@@ -17,6 +17,7 @@ class Common:
     flash_backward: float  # flash attention's backward time over its forward time
     flash_bytes: float  # that the kernels around that backward move, for each element of a query
     attention_tail: float  # the waves of tiles that attention loses while its last ones finish
+    flash_dropout: float  # flash attention's time with dropout, over that without
     blocking_launches: float  # the host's work for a blocking collective, in kernel launches
     overlapped_launches: float  # the same for one issued together with the kernel beside it
     reserved_sms: float  # for the all-to-alls of a paired pass, whose other kernels use the rest
@@ -27,7 +28,7 @@ class Common:
     strided: float  # the same, for kernels that read slices or transposes
     loss: float  # the same, for softmax over a vocabulary and its casts
     optimizer: float  # the same, for kernels that walk lists of tensors
-    elementwise: float  # the bytes of kernels that were not counted, over those of perfect fusion
+    uncounted: float  # the bytes of kernels that were not counted, over those of perfect fusion
     roofline_power: float  # a GEMM's time is this norm of its times for arithmetic and for memory
     misaligned_flops: float  # the most FLOP/s of a GEMM with a side that is no multiple of 8
     fp32_gemm: float  # share of the fp32 peak, without tensor cores, that a large GEMM reaches
@@ -37,7 +38,9 @@ class Common:
     row_scaled_gemm: float  # the speed of an fp8 GEMM with a scale for each row, over one with one
     softmax_share: float  # of flash attention's time in 16 bits, which fp8 does not shorten
     host_bandwidth: float  # bytes/s that a node's CPUs stream through while they run Adam
+    shared_host: float  # what is left of that to several ranks, whose threads cross the sockets
     speed_spread: float  # the standard deviation of speed between GPUs
+    power_spread: float  # the same, of the power that they draw for the same work
 
 
 @dataclass(frozen=True)
@@ -54,9 +57,9 @@ class KernelFit:
     attention_half_length: float  # the sequence length at which attention runs at half speed
     streaming: float  # share of the memory bandwidth that element-wise kernels reach
     overhead_s: float  # added to every GEMM and attention kernel
-    # The share of the peak that its rated power feeds at the full clock. With 0, the shares above
+    # The 16-bit FLOP/s that a watt of its rating feeds at the full clock. With 0, the shares above
     # are those that it sustains.
-    powered_share: float = 0
+    flops_per_watt: float = 0
     widest_head: float = 0  # up to which wider heads run faster, if that is beyond 128
     gemm_fp4: float = 0.0  # as `gemm`, of the fp4 peak, where it has one
 
@@ -66,15 +69,19 @@ class Software:
     """What a framework costs beyond the bare kernels. The factors multiply times."""
 
     launch_s: float = 0.0  # the host's time for one kernel
+    backward_launch: float = 1.0  # the share of that in a backward, which C++ runs, and not Python
     handover_s: float = 0.0  # the host's time to take over a pipeline transfer
+    step_s: float = 0.0  # the host's time between steps, to log and to fetch the next batch
+    # A blocking tensor-parallel collective waits for its last member for this share of its own
+    # time, for each doubling of the group.
+    lateness: float = 0.0
     expert_streams: float = 1  # on which its loop over experts runs their GEMMs side by side
     gemm: float = 1.0
     attention: float = 1.0
     flash2: float = 1.0  # its kernels of that generation, over FlashAttention-2's own
-    counted: float = 1.0  # element-wise kernels whose bytes were counted
-    elementwise: float = 0.0  # the others, over perfectly fused kernels; 0 for the same
+    elementwise: float = 1.0
     experts: float = 1.0  # its grouped GEMMs, over the same products one by one
-    softmax: float = 1.0  # the same, for the passes over unfused attention's scores
+    softmax: float = 1.0  # the passes over unfused attention's scores
 
 
 class Entry(NamedTuple):

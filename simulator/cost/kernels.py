@@ -54,7 +54,7 @@ def kernel_s(kernel: Kernel, device: Device) -> float:
 def _elementwise_s(kernel: Elementwise, device: Device) -> float:
     if not kernel.size_bytes:
         return 0.0
-    factor = device.software.counted if kernel.counted else device.software.elementwise
+    factor = device.software.elementwise * (1 if kernel.counted else device.common.uncounted)
     if kernel.indexed is None and kernel.kind in _ACCESS:
         factor *= getattr(device.common, _ACCESS[kernel.kind])
     indexing_s = (kernel.indexed or 0) * device.common.indexing_s / (device.gpu.sms or inf)
@@ -64,7 +64,9 @@ def _elementwise_s(kernel: Elementwise, device: Device) -> float:
 
 @kernel_s.register
 def _host_update_s(kernel: HostUpdate, device: Device) -> float:
-    return kernel.size_bytes * device.ranks_per_host / device.common.host_bandwidth
+    bandwidth = device.common.host_bandwidth
+    bandwidth *= device.common.shared_host if device.ranks_per_host > 1 else 1
+    return kernel.size_bytes * device.ranks_per_host / bandwidth
 
 
 @kernel_s.register
@@ -127,6 +129,7 @@ def _flash_s(kernel: Attention, device: Device) -> float:
     forward_s *= 1 + common.attention_tail * device.gpu.sms / tiles
     width = min(kernel.value_dim, max(FLASH_WIDTH, fit.widest_head))
     forward_s *= (1 + fit.flash_half_width / width) / (1 + fit.flash_half_width / FLASH_WIDTH)
+    forward_s *= common.flash_dropout if kernel.dropout else 1
     if not kernel.backward:
         return fit.overhead_s + software.attention * forward_s
     # Kernels of their own sum the output times its gradient, and round the queries' gradient.

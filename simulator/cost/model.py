@@ -3,7 +3,7 @@
 import reprlib
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from math import log, sqrt
+from math import log, log2, sqrt
 from typing import Any, NamedTuple
 
 from schedules.job import Job
@@ -12,7 +12,8 @@ from schedules.ops import MAIN, Block, Compute, Op, Transfer
 from simulator.cost.constants import CONSTANTS, Common, Constants, KernelFit, Software
 from simulator.cost.kernels import Device, ideal_s, kernel_s
 from simulator.cost.mix import kernel_counts
-from topologies.hardware.gpus import GPUS, Gpu
+from topologies.collectives.plans import CollectivePlan
+from topologies.hardware.gpus import GPUS, Gpu, powered_flops
 
 
 class Factors(NamedTuple):
@@ -68,8 +69,7 @@ class CostModel:
     @cached_property
     def _plain_software(self) -> Software:
         """The framework's costs before any calibration."""
-        plain = self.constants.table(Software, f"framework.{self.framework}")
-        return replace(plain, elementwise=plain.elementwise or self.common.elementwise)
+        return self.constants.table(Software, f"framework.{self.framework}")
 
     @cached_property
     def software(self) -> Software:
@@ -78,9 +78,9 @@ class CostModel:
             plain,
             gemm=plain.gemm * self.factors.gemm,
             attention=plain.attention * self.factors.attention,
-            counted=self.factors.elementwise,
-            elementwise=plain.elementwise * self.factors.elementwise,
+            elementwise=self.factors.elementwise,
             launch_s=plain.launch_s * host,
+            step_s=plain.step_s * host,
             handover_s=plain.handover_s * host,
         )
 
@@ -88,7 +88,9 @@ class CostModel:
     def _device(self) -> Device:
         fit = self.constants.table(KernelFit, f"gpu.{self.gpu.architecture}")
         device = Device(self.gpu, fit, self._plain_software, self.common, self.ranks_per_host)
-        load = self._tensor_share(device) / fit.powered_share if fit.powered_share else 1.0
+        powered = powered_flops(self.gpu, fit.flops_per_watt)
+        hottest = 1 + self.common.power_spread * self._extreme
+        load = hottest * self._tensor_share(device) * self.gpu.flops / powered if powered else 1.0
         return device._replace(software=self.software, clock=self.gpu.clock_under(load))
 
     def _tensor_share(self, device: Device) -> float:
@@ -134,6 +136,15 @@ class CostModel:
         kernels = op.kernels if isinstance(op, Compute) else ()
         return self.software.launch_s * sum(map(self._launches, kernels))
 
+    def lateness_s(self, op: Transfer, members: int, plan: CollectivePlan) -> float:
+        """The time for which a blocking tensor-parallel collective waits for its last member.
+
+        A replay's ranks arrive together. Real ones do not, as each has a host of its own.
+        """
+        if op.axis != "tp" or op.stream != MAIN or not self._is_eager:
+            return 0.0
+        return self.software.lateness * log2(members) * sum(p.estimate_s for p in plan.phases)
+
     def _launches(self, kernel: Kernel) -> float:
         """A loop over experts runs in C++, so it costs less than as many calls from Python."""
         if isinstance(kernel, Gemm) and kernel.of_experts and kernel.launches > 1:
@@ -144,10 +155,15 @@ class CostModel:
         """The time of one kernel on a typical GPU."""
         return ideal_s(kernel, self.gpu) if self.gpu.is_ideal else kernel_s(kernel, self._device)
 
+    @property
+    def _extreme(self) -> float:
+        """The standard deviations by which the worst of the job's GPUs lies from their mean."""
+        return sqrt(2 * log(self.ranks)) * self._is_eager
+
     @cached_property
     def slowest_gpu(self) -> float:
         """The factor on kernels' times. GPUs differ a little, and the slowest sets the pace."""
-        return 1 + self.common.speed_spread * sqrt(2 * log(self.ranks)) * self._is_eager
+        return 1 + self.common.speed_spread * self._extreme
 
     def op_s(self, op: Op) -> float:
         """The time for which an op keeps the GPU busy. A transfer's is the network's business."""

@@ -6,13 +6,12 @@ at each forward, at each pass that follows a pipeline transfer, and after an op 
 Ops outside blocks cost the host nothing.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from schedules.ops import Instruction
+from schedules.ops import Program
 from topologies.network import Ints
 
 ENTRY = -1  # the anchor that is the host's clock on entering the block
@@ -39,15 +38,20 @@ def launches_of(launch_ns: Ints, duration_ns: Ints, syncs: NDArray[np.bool_]) ->
     return Launches(anchor, before_ns - before_ns[anchor + 1] + own_ns)
 
 
-def syncs_of(instructions: Sequence[Instruction], block: Ints, handovers_ns: list[int]) -> Ints:
+def syncs_of(program: Program, block: Ints, handovers_ns: list[int], step_ns: int) -> Ints:
     """Return the host's work after it synchronises at each instruction, or NO_SYNC.
 
     `block` says which block each instruction runs, and `handovers_ns` has each block's own value.
+    A step's first pass follows `step_ns` of other work, unless it waits for an earlier stage.
     """
     sync_ns: Ints = np.array([*handovers_ns, NO_SYNC])[block]
     uses = np.flatnonzero(block >= 0)
-    passes = [instructions[use].step for use in uses.tolist()]
+    passes = [program.instructions[use].step for use in uses.tolist()]
     for use, step, before in zip(uses.tolist(), passes, [None, *passes]):
         if step != before and step and step.actions[0].kind == "F" and sync_ns[use] == NO_SYNC:
             sync_ns[use] = 0
+    firsts = uses.searchsorted([0, *program.step_ends[:-1]])
+    for use in uses[firsts[firsts < len(uses)]].tolist():
+        if handovers_ns[block[use]] == NO_SYNC:
+            sync_ns[use] = step_ns
     return sync_ns

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from schedules.ops import Program, Transfer
+from schedules.ops import MAIN, Program, Transfer
+from simulator.cost.model import CostModel
 from simulator.engine.fold.traffic import plan_of
 from simulator.engine.inputs import NS, Conditions, to_ns
 from simulator.engine.lower import Endpoint, Lowered
@@ -36,13 +37,14 @@ class TransferPlan(NamedTuple):
     sent_bytes: float
 
 
-Terms = tuple[float, float, bool, str, str, str]
+Terms = tuple[float, float, bool, bool, str, str, str]
 
 
 @lru_cache(4096)
 def terms_of(op: Transfer) -> Terms:
     """All that decides how a transfer runs. If its members' terms differ, the greatest hold."""
-    return op.size_bytes, op.delay_s, op.on_reserved_sms, op.kind, op.axis, str(op.exchange)
+    blocks = op.stream == MAIN
+    return op.size_bytes, op.delay_s, op.on_reserved_sms, blocks, op.kind, op.axis, str(op.exchange)
 
 
 @dataclass(eq=False)
@@ -52,6 +54,7 @@ class Channel:
     role: str
     topology: GroupTopology
     paired: bool  # its members are a sender and a receiver
+    cost_model: CostModel = field(default_factory=CostModel)  # of its job
     members: list[int] = field(default_factory=list)  # indices into the system's ranks
     # For each traffic pattern: the number of its flow set, and the wire latency of one pass.
     flow_sets: dict[Pattern, tuple[int, float]] = field(default_factory=dict)
@@ -69,7 +72,8 @@ class Channel:
                 phases.append(TimedPhase(latency_ns, flow_set, work, phase.flow_rate))
             sent_bytes = 0.0 if op.receives else plan.sent_bytes
             sms = 0 if op.on_reserved_sms else plan.sms
-            self.plans[op] = TransferPlan(tuple(phases), to_ns(op.delay_s), sms, sent_bytes)
+            delay_ns = to_ns(op.delay_s + self.cost_model.lateness_s(op, self.topology.size, plan))
+            self.plans[op] = TransferPlan(tuple(phases), delay_ns, sms, sent_bytes)
         return self.plans[op]
 
 

@@ -160,3 +160,13 @@ PCIE_PARTS: Mapping[str, Gpu] = {
     "h200": replace(GPUS["h200"], flops=835e12, rated_power_w=600),
 }
 # fmt: on
+
+
+def powered_flops(gpu: Gpu, flops_per_watt: float) -> float:
+    """The FLOP/s that its rated power feeds at the full clock, or 0 if that is not known.
+
+    A GPU whose peak was changed is taken to be that much more efficient, and not starved of power.
+    """
+    parts = (each for each in (GPUS.get(gpu.name), PCIE_PARTS.get(gpu.name)) if each)
+    shipped = next((each for each in parts if each.rated_power_w == gpu.rated_power_w), gpu)
+    return flops_per_watt * (gpu.rated_power_w or 0) * gpu.flops / shipped.flops

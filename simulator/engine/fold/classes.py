@@ -61,6 +61,7 @@ def build_system(
         channel = channels[channel_class[member_channel[member]]]
         representatives[number].channels[channel.role, bool(receives[member])] = channel
         channel.members.append(number)
+        channel.cost_model = jobs[representatives[number].job].cost_model
     flow_set_channels = [
         channels[c] for c in channel_class[traffic.flow_set_channel[kept_flow_sets]].tolist()
     ]

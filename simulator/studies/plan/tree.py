@@ -202,7 +202,7 @@ class Tree:
         job = replace(job, recompute_layers=None)
         key = _layers_key(job), lie
         if key not in self._known_passes:
-            transfer_ns = communication.least_ns(shapes.__getitem__)
+            transfer_ns = communication.least_ns(shapes.__getitem__, self.space.plain.cost_model)
             self._known_passes[key] = Passes(job, self.space.cost_models, transfer_ns)
         return self._known_passes[key]
 

@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 
 from schedules.ops import Transfer
+from simulator.cost.model import CostModel
 from simulator.engine.fold.traffic import plan_of
 from simulator.engine.inputs import NS
 from simulator.engine.lower import Lowered
@@ -26,16 +27,20 @@ def signature(shape: GroupTopology) -> tuple[object, ...]:
     return *arrays, shape.scale_up_rate, shape.nic_rate, id(shape.fit), *wiring
 
 
-def least_ns(shapes_in: Callable[[str], Iterable[GroupTopology]]) -> Callable[[Transfer], int]:
+def least_ns(
+    shapes_in: Callable[[str], Iterable[GroupTopology]], cost_model: CostModel | None = None
+) -> Callable[[Transfer], int]:
     """A function for a transfer's least time, given the topologies of each role's groups."""
     known: dict[object, int] = {}
 
     def on(shape: GroupTopology, op: Transfer) -> float:
-        return sum(p.latency_s + p.flow_bytes / p.flow_rate for p in plan_of(op, shape).phases)
+        plan = plan_of(op, shape)
+        late_s = cost_model.lateness_s(op, shape.size, plan) if cost_model else 0.0
+        return late_s + sum(p.latency_s + p.flow_bytes / p.flow_rate for p in plan.phases)
 
     @cache
     def time_ns(op: Transfer) -> int:
-        key = op.role, op.kind, op.size_bytes, op.exchange, op.delay_s
+        key = op.role, op.kind, op.size_bytes, op.exchange, op.delay_s, op.stream
         if key not in known:
             least_s = op.delay_s + min(on(shape, op) for shape in shapes_in(op.role))
             known[key] = max(0, int(least_s * NS) - 4)  # the engine rounds each phase

@@ -69,7 +69,8 @@ def _bounds(
 
     router = setup.hardware.router(hosts=job.uses_host_memory)
     transfer_ns = communication.least_ns(
-        cache(lambda role: communication.shapes_near(router, gpus, workload.groups[role], ranks))
+        cache(lambda role: communication.shapes_near(router, gpus, workload.groups[role], ranks)),
+        setup.cost_model,
     )
 
     @cache
