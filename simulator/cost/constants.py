@@ -17,7 +17,7 @@ class Common:
     flash_backward: float  # flash attention's backward time over its forward time
     flash_bytes: float  # that the kernels around that backward move, for each element of a query
     attention_tail: float  # the waves of tiles that attention loses while its last ones finish
-    flash_dropout: float  # flash attention's time with dropout, over that without
+    flash_dropout: float  # the time to draw dropout's mask in each pass, over the forward's
     blocking_launches: float  # the host's work for a blocking collective, in kernel launches
     overlapped_launches: float  # the same for one issued together with the kernel beside it
     reserved_sms: float  # for the all-to-alls of a paired pass, whose other kernels use the rest
@@ -69,7 +69,7 @@ class Software:
     """What a framework costs beyond the bare kernels. The factors multiply times."""
 
     launch_s: float = 0.0  # the host's time for one kernel
-    backward_launch: float = 1.0  # the share of that in a backward, which C++ runs, and not Python
+    checkpointed: float = 1.0  # the factor on that where Python hooks see each saved tensor
     handover_s: float = 0.0  # the host's time to take over a pipeline transfer
     step_s: float = 0.0  # the host's time between steps, to log and to fetch the next batch
     # A blocking tensor-parallel collective waits for its last member for this share of its own

@@ -129,12 +129,13 @@ def _flash_s(kernel: Attention, device: Device) -> float:
     forward_s *= 1 + common.attention_tail * device.gpu.sms / tiles
     width = min(kernel.value_dim, max(FLASH_WIDTH, fit.widest_head))
     forward_s *= (1 + fit.flash_half_width / width) / (1 + fit.flash_half_width / FLASH_WIDTH)
-    forward_s *= common.flash_dropout if kernel.dropout else 1
-    if not kernel.backward:
-        return fit.overhead_s + software.attention * forward_s
-    # Kernels of their own sum the output times its gradient, and round the queries' gradient.
-    around_s = device.stream_s(common.flash_bytes * kernel.heads * kernel.queries * kernel.key_dim)
-    return fit.overhead_s + software.attention * (forward_s * common.flash_backward + around_s)
+    passes = (
+        common.flash_backward if kernel.backward else 1
+    ) + common.flash_dropout * kernel.dropout
+    # A backward also sums the output times its gradient, and rounds the queries' gradient.
+    elements = kernel.heads * kernel.queries * kernel.key_dim * kernel.backward
+    around_s = device.stream_s(common.flash_bytes * elements)
+    return fit.overhead_s + software.attention * (forward_s * passes + around_s)
 
 
 def _unfused_s(kernel: Attention, device: Device) -> float:

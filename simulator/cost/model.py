@@ -74,12 +74,13 @@ class CostModel:
     @cached_property
     def software(self) -> Software:
         plain, host = self._plain_software, 0 if self.captured else self.factors.launch
+        hooks = plain.checkpointed if self.job and self.job.recompute in ("full", "per-op") else 1
         return replace(
             plain,
             gemm=plain.gemm * self.factors.gemm,
             attention=plain.attention * self.factors.attention,
             elementwise=self.factors.elementwise,
-            launch_s=plain.launch_s * host,
+            launch_s=plain.launch_s * hooks * host,
             step_s=plain.step_s * host,
             handover_s=plain.handover_s * host,
         )

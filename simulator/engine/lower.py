@@ -204,11 +204,12 @@ class Lowering:
         implied = [_previous(stream_of), _previous(endpoint)]
         launches = sync_ns = None
         if has_host and isinstance(source, Block):
-            launches = self._launches(source, list(numbers), op, duration_ns)
+            launches = self._launches(list(numbers), op, duration_ns)
             implied.append(launches.anchor[:-1])
         elif has_host and isinstance(source, Program):
             handovers_ns = [self._handover_ns(each) for each in numbers if isinstance(each, Block)]
-            sync_ns = syncs_of(source, block, handovers_ns, to_ns(self._cost_model.software.step_s))
+            step_ns = to_ns(self._cost_model.software.step_s)
+            sync_ns = syncs_of(source, block, handovers_ns, step_ns)
         return Lowered(
             instructions,
             tuple(numbers),
@@ -226,15 +227,11 @@ class Lowering:
             sync_ns,
         )
 
-    def _launches(self, block: Block, ops: list[Op], op: Ints, duration_ns: Ints) -> Launches:
+    def _launches(self, ops: list[Op], op: Ints, duration_ns: Ints) -> Launches:
         most_ns = _MAX_NS // len(op)
         launch_ns = np.array([min(to_ns(self._launch_s(each)), most_ns) for each in ops], np.int64)
         syncs = np.array([each.syncs_host for each in ops])
-        in_backward = np.array([each.phase in ("B", "I", "W") for each in block.instructions])
-        backward_ns = (launch_ns * self._cost_model.software.backward_launch).astype(np.int64)
-        return launches_of(
-            np.where(in_backward, backward_ns[op], launch_ns[op]), duration_ns, syncs[op]
-        )
+        return launches_of(launch_ns[op], duration_ns, syncs[op])
 
     def _handover_ns(self, block: Block) -> int:
         return to_ns(self._cost_model.software.handover_s) if block.follows_transfer else NO_SYNC
