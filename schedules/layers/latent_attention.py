@@ -8,7 +8,7 @@ from schedules.keys import REQUIRED, Flaw, Idle, key
 from schedules.layers.attention import SelfAttention
 from schedules.layers.context import Context, ExpertLoad
 from schedules.layers.context_parallel import Heads
-from schedules.layers.pointwise import norm
+from schedules.layers.pointwise import norm, rotary
 from schedules.layers.projection import linear, on_every_tp_rank
 from schedules.layers.sublayer import Division, Sublayer
 from schedules.layers.tensor_parallel import column
@@ -70,6 +70,8 @@ class LatentAttention(Sublayer):
             column(ctx, self.label, self.kv_rank, {"k+v up": kv_width}),
             elementwise(self.label, "copy", 2 * size, 2 * size, *unused),
         ]
+        if "rotary" not in ctx.fusions:
+            expand.append(rotary(ctx, self.label, ctx.bytes_of((local + 1) * self.rope_dim)))
         return [
             on_every_tp_rank(down),
             *norms,

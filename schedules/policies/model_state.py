@@ -35,6 +35,11 @@ def gathered_bytes(job: Job, weight: Weight) -> float:
     return job.element_bytes if job.gathers_weights else stored_bytes(job, weight)
 
 
+def cast_bytes(job: Job, weight: Weight) -> float:
+    """The bytes of autocast's cached copy. A frozen weight has none, nor has one used in fp32."""
+    return job.element_bytes * (job.autocasts and weight.trained and weight.gemm_dtype != "fp32")
+
+
 def optimizer_bytes(job: Job, weight: Weight) -> float:
     """The optimizer's state for each element that it updates, with the master copy."""
     has_master = not job.sharding.fp32_weights and job.activation_dtype != "fp32"
@@ -72,7 +77,7 @@ def state_bytes(job: Job, weight: Weight) -> StateBytes:
             state += 4
         elif not job.sharding.fp32_gradient_piece:  # the fp32 shard is the only one that is kept
             gradient = 4
-    buffers = job.element_bytes * job.autocasts * 1.0  # autocast's copy
+    buffers = cast_bytes(job, weight)
     if job.sharding.autocast and not job.gathers_weights and job.mesh.replicas(False) > 1:
         buffers += BYTES[job.grad_dtype]  # DDP's buckets
     return StateBytes(
@@ -88,7 +93,7 @@ def resident_bytes(job: Job, weight: Weight) -> StateBytes:
     state = state_bytes(job, weight)
     if not has_passing_gradients(job):
         return state
-    copy_bytes = job.element_bytes * (job.autocasts and weight.trained)
+    copy_bytes = cast_bytes(job, weight)
     return state._replace(gradients=0, buffers=state.buffers - copy_bytes)
 
 

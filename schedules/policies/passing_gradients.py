@@ -11,7 +11,7 @@ from typing import NamedTuple
 from schedules.job import Job
 from schedules.ops import MAIN, NOTHING, Memory, Op
 from schedules.parts import Layer, Weight
-from schedules.policies.model_state import has_passing_gradients, state_bytes
+from schedules.policies.model_state import cast_bytes, has_passing_gradients, state_bytes
 from schedules.policies.rank_schedule import START, AsyncOp, RankSchedule
 from schedules.policies.update import update
 
@@ -65,7 +65,6 @@ def passing_gradients(schedule: RankSchedule) -> Passing:
 def _memory(job: Job, layer: Layer) -> tuple[Memory, Memory]:
     """A layer's gradients, and autocast's copies of its weights."""
     gradients = sum(w.elements * state_bytes(job, w).gradients for w in layer.weights)
-    trained = (w for w in layer.weights if w.trained)  # autocast caches no frozen weight's copy
-    cast = sum(w.elements for w in trained if len(w.shape) > 1 and "embedding" not in w.name)
-    copies = cast * job.element_bytes if job.autocasts else 0
+    cast = (w for w in layer.weights if len(w.shape) > 1 and "embedding" not in w.name)
+    copies = round(sum(w.elements * cast_bytes(job, w) for w in cast))
     return Memory(gradients=round(gradients)), Memory(buffers=copies)

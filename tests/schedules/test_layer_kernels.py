@@ -9,6 +9,7 @@ import pytest
 from schedules.build.layers import ModelLayers
 from schedules.kernels import Attention, Elementwise, Gemm
 from schedules.parts import kernels_of
+from schedules.policies.model_state import state_bytes
 from simulator.scenario.huggingface.reader import read_config
 from simulator.scenario.read.source import load
 from simulator.scenario.resolve.setup import prepare
@@ -85,3 +86,10 @@ def test_a_loop_launches_for_each_expert_and_zero_3_for_each_of_their_modules():
 def test_pytorchs_attention_skips_nothing_under_a_window(attention, visible):
     job = job_of({"preset": "mistral-7b-v0.1", "layers": 1}, 16384, attention=attention)
     assert {k.visible for k in kernels(job) if isinstance(k, Attention)} == {visible}
+
+
+def test_autocast_keeps_no_copy_of_experts_that_run_in_fp32():
+    job = job_of(MOE, master_dtype="fp32")
+    ((_, layer),) = ModelLayers(job).stage(range(1), False, False)
+    copies = {w.expert: state_bytes(job, w).buffers for w in layer.weights}
+    assert copies == {True: 0, False: 2}
