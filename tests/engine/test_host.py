@@ -44,6 +44,7 @@ def block(kind, microbatch, *ops, **keys):
 def outcome_of(blocks, fuse):
     setup = prepare(ONE_GPU)
     host = {"framework.megatron.launch_s": 1 * MS, "framework.megatron.handover_s": 7 * MS}
+    host |= {"framework.megatron.step_s": 0, "common.gap_s": 0}
     cost_model = replace(setup.cost_model, constants=setup.cost_model.constants.replaced(host))
     workload = Workload((Program(tuple(blocks)),), np.zeros(1, int), {})
     job = Placed(workload, np.zeros(1, int), cost_model=cost_model)
