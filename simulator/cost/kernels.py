@@ -44,6 +44,15 @@ def ideal_s(kernel: Kernel, gpu: Gpu) -> float:
     return kernel.flops / gpu.flops
 
 
+def peak_s(kernel: Gemm | Attention, device: Device) -> float:
+    """A kernel's time at the peak of its precision. Attention's softmax gains nothing from fp8."""
+    time_s = kernel.flops / device.flops(kernel.precision)
+    if isinstance(kernel, Attention) and kernel.precision == "fp8":
+        share = device.common.softmax_share
+        return (1 - share) * time_s + share * kernel.flops / device.flops("bf16")
+    return time_s
+
+
 @singledispatch
 def kernel_s(kernel: Kernel, device: Device) -> float:
     """A kernel's time on a real GPU, from the function that is registered for its kind."""
@@ -80,7 +89,7 @@ def _gemm_s(gemm: Gemm, device: Device) -> float:
     together = max(1, batch if gemm.one_launch else min(batch, streams))
     tile = TILE / 2 if precision == "fp32" else TILE
     waves = ceil(m / tile) * ceil(n / tile) * together / max(gpu.sms, 1)
-    math_s = gemm.flops / (_gemm_share(gemm, device) * device.flops(precision))
+    math_s = peak_s(gemm, device) / _gemm_share(gemm, device)
     half_depth = fit.gemm_half_depth * gpu.peak_flops(precision) / gpu.flops
     math_s *= (1 + half_depth / k) * (ceil(waves) / waves) ** fit.wave_exponent
     if gemm.of_experts and gemm.one_launch:
@@ -119,11 +128,7 @@ def _flash_s(kernel: Attention, device: Device) -> float:
     if not kernel.visible:  # a ring's step in which no document spans the two ranks
         return fit.overhead_s
     efficiency = fit.flash2 / software.flash2 if kernel.style == "flash2" else fit.flash3
-    peak = device.flops(kernel.precision)
-    if kernel.precision == "fp8":
-        shortened = (1 - common.softmax_share) * device.flops("bf16") / peak
-        peak = device.flops("bf16") / (common.softmax_share + shortened)
-    forward_s = kernel._replace(backward=False).flops / (efficiency * peak)
+    forward_s = peak_s(kernel._replace(backward=False), device) / efficiency
     forward_s *= 1 + fit.attention_half_length / (2 * kernel.keys * kernel.visible)
     tiles = kernel.heads * ceil(kernel.queries / TILE)
     forward_s *= 1 + common.attention_tail * device.gpu.sms / tiles

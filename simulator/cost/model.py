@@ -10,7 +10,7 @@ from schedules.job import Job
 from schedules.kernels import Attention, Gemm, Kernel
 from schedules.ops import MAIN, Block, Compute, Op, Transfer
 from simulator.cost.constants import CONSTANTS, Common, Constants, KernelFit, Software
-from simulator.cost.kernels import Device, ideal_s, kernel_s
+from simulator.cost.kernels import Device, ideal_s, kernel_s, peak_s
 from simulator.cost.mix import kernel_counts
 from topologies.collectives.plans import CollectivePlan
 from topologies.hardware.gpus import GPUS, Gpu, powered_flops
@@ -99,14 +99,14 @@ class CostModel:
 
         Power follows it, so layers that are bound by memory or by the host keep their clock.
         """
-        peak_s = gpu_s = launches = 0.0
+        tensor_s = gpu_s = launches = 0.0
         for kernel, count in kernel_counts(self.job).items() if self.job else ():
             gpu_s += count * kernel_s(kernel, device)
             launches += count * self._launches(kernel)
             if isinstance(kernel, Gemm | Attention):
-                peak_s += count * kernel.flops / self.gpu.peak_flops(kernel.precision)
+                tensor_s += count * peak_s(kernel, device)
         host_s = 0 if self.captured else launches * device.software.launch_s
-        return peak_s and peak_s / max(gpu_s, host_s)
+        return tensor_s and tensor_s / max(gpu_s, host_s)
 
     @property
     def _is_eager(self) -> bool:

@@ -45,7 +45,8 @@ def test_each_last_layer_in_bf16_costs_the_same_and_all_of_them_make_it_bf16():
         for n in (0, 4, 8)
     ]
     assert times_s[2] == step_s(TITAN, {"cluster.gpus": 1})
-    assert times_s[1] == pytest.approx((times_s[0] + times_s[2]) / 2, rel=1e-3)
+    # All layers share one clock, which follows their mix, so the sum is not exactly linear.
+    assert times_s[1] == pytest.approx((times_s[0] + times_s[2]) / 2, rel=3e-3)
 
 
 def test_fp8_attention_gains_less_than_its_peak_would():

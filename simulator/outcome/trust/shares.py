@@ -36,7 +36,8 @@ def factor_shares(setup: Setup, breakdown_s: Mapping[str, float]) -> Floats:
     is_launched = not (costs.gpu.compiled or costs.captured)
     times_s |= by_link_factor(setup, (breakdown_s[axis] for axis in AXES))
     waiting_s = (breakdown_s["waiting"] - awaited_s) * is_launched
-    paced_s = min(busy_s, PACED * waiting_s)
+    between_s = min(waiting_s, costs.software.step_s / setup.job.mesh.pp)  # which paces no kernels
+    paced_s = min(busy_s, between_s + PACED * (waiting_s - between_s))
     unpaced = (busy_s - paced_s) / (busy_s - waiting_s or 1)
     times_s = {name: time_s * unpaced for name, time_s in times_s.items()} | {"launch": paced_s}
     if costs.gpu.is_ideal or not setup.job.model.has_shape:
