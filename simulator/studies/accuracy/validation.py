@@ -58,12 +58,12 @@ def validate(runs: Sequence[Run], overrides: dict[str, Any], progress: Progress)
     return report([_row(run, result) for run, result in zip(runs, results)])
 
 
-def left_out_error(families: Collection[str]) -> float:
+def left_out_error(families: Collection[str]) -> float | None:
     """Over these published families, the mean of their median errors when left out of the fit."""
-    return mean(
-        median(abs(r.predicted_s / r.measured_s - 1) for r in measured_runs() if r.family == name)
-        for name in families
-    )
+    errors = defaultdict(list)
+    for run in measured_runs():
+        errors[run.family].append(abs(run.predicted_s / run.measured_s - 1))
+    return _of(mean, (_of(median, errors[name]) for name in families))
 
 
 def report(rows: list[Row]) -> Row:

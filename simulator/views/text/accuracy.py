@@ -61,7 +61,7 @@ def validation_view(report: dict[str, Any]) -> RenderableType:
         for name, scores in tables.items():
             if (own := scores["mean_of_family_medians"]) is not None:
                 lines.append(f"  in {printable(name)}: {own:.1%}")
-        if "left_out_error" in report:
+        if report.get("left_out_error"):
             lines.append(
                 "The constants were fitted to these runs."
                 f" With each family left out of the fit: {report['left_out_error']:.1%}"
