@@ -145,6 +145,9 @@ class Program:
     step_ends: tuple[int, ...] = ()  # the number of issues up to the end of each training step
     host_bytes: int = 0  # the most that it keeps in host memory
     chunks: int = 1  # the pipeline stages that it runs
+    # In a program without blocks: the host's time to launch each instruction, or None if it waits
+    # for no launch.
+    launch_s: tuple[float | None, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

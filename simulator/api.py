@@ -13,7 +13,8 @@ import numpy as np
 from simulator.cost.model import CostModel as CostModel
 from simulator.engine.choice import check_engine, no_progress
 from simulator.engine.inputs import Conditions, Placed
-from simulator.exporters.export import launch_of
+from simulator.exporters.chakra import ChakraFiles
+from simulator.exporters.export import launch_of, target_of
 from simulator.importers.cluster import importer
 from simulator.measured.traces.run import read_run
 from simulator.outcome.simulated import SimulatedOutcome
@@ -21,14 +22,16 @@ from simulator.result import Result
 from simulator.scenario.read.files import read_text
 from simulator.scenario.read.source import Given, Overrides, load
 from simulator.scenario.resolve.clusters import hardware_of
+from simulator.scenario.resolve.hardware import Hardware
 from simulator.scenario.resolve.setup import prepare
 from simulator.scenario.schema import forms
 from simulator.scenario.schema.fields import argument
 from simulator.simulation.auto.front import front_of
 from simulator.simulation.collectives import Timing, time_collective
-from simulator.simulation.handwritten import Programs, workload_of
+from simulator.simulation.handwritten import Programs, written_workload
 from simulator.simulation.jobs import simulate
-from simulator.simulation.placed import run_jobs
+from simulator.simulation.placed import gc_paused, run_jobs
+from simulator.simulation.streams import JobPrograms, programs_of
 from simulator.studies.advice.fitting import fitting_advice
 from simulator.studies.compare import Comparison, compared
 from simulator.studies.goodput.result import Goodput
@@ -229,10 +232,15 @@ def diff(
 def export(scenario: Given, overrides: Overrides | None = None, *, to: str) -> dict[str, Any]:
     """What launches a scenario under megatron, torchtitan or deepspeed: its `text`, and `unsaid`.
 
+    With `to="chakra"` it has `files`, which maps each name to bytes that are made when read.
+
     >>> export("gpt3-175b", to="deepspeed")["text"].splitlines()[1]
     '  "train_batch_size": 64,'
     """
-    return launch_of(prepare(scenario, overrides), to).summary()
+    setup = prepare(scenario, overrides)
+    if target_of(to) == "chakra":
+        return {"files": ChakraFiles(setup.name, _warned(programs_of(setup)))}
+    return launch_of(setup, to).summary()
 
 
 def topology(cluster: ClusterLike) -> Graph:
@@ -287,9 +295,25 @@ def collective(
     return time_collective(kind, size, hardware_of(cluster), ranks, algorithm)
 
 
+def programs(scenario: Given, overrides: Overrides | None = None) -> JobPrograms:
+    """Each rank's ops, to read, change and give to `replay` with their `cluster`.
+
+    >>> job = programs("classroom-gpipe")
+    >>> replay(job, job.cluster).summary()["step_time_s"]
+    0.033
+    """
+    return _warned(programs_of(prepare(scenario, overrides)))
+
+
+def _warned(found: JobPrograms) -> JobPrograms:
+    for problem in found.warnings:
+        warnings.warn(str(problem), stacklevel=3)
+    return found
+
+
 def replay(
     programs: Programs,
-    topology: ClusterLike,
+    topology: ClusterLike | Hardware,
     *,
     engine: str = "auto",
     cost_model: CostModel | type[CostModel] = CostModel,
@@ -304,9 +328,12 @@ def replay(
     2.0
     """
     check_engine(engine)
-    router = hardware_of(topology).router()
-    workload = workload_of(programs, len(router.network.gpu_nodes))
+    hardware = topology if isinstance(topology, Hardware) else hardware_of(topology)
     costs = argument("cost_model", forms.cost_model, cost_model)
-    job = Placed(workload, np.arange(len(workload.programs)), cost_model=costs)
-    record = run_jobs(router, [job], Conditions(), engine=engine)
-    return Result(SimulatedOutcome("replay", record, job))
+    with gc_paused():
+        workload, steps, warmup_steps, _ = written = written_workload(programs, hardware.gpus)
+        job = Placed(
+            workload, np.arange(len(workload.program_of)), cost_model=written.priced_by(costs)
+        )
+        record = run_jobs(hardware.router(written.uses_hosts), [job], Conditions(), engine=engine)
+    return Result(SimulatedOutcome("replay", record, job, steps=steps, warmup_steps=warmup_steps))

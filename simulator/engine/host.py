@@ -3,7 +3,7 @@
 Each rank has a host clock, which carries from block to block, so cutting a pass changes nothing.
 An op is not posted before the host has launched it. The host *synchronises*, and so loses its lead,
 at each forward, at each pass that follows a pipeline transfer, and after an op with `syncs_host`.
-Ops outside blocks cost the host nothing.
+Ops outside blocks cost the host nothing, unless their program states its own `launch_s`.
 """
 
 from typing import NamedTuple
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from schedules.ops import Program
+from simulator.engine.inputs import to_ns
 from topologies.network import Ints
 
 ENTRY = -1  # the anchor that is the host's clock on entering the block
@@ -36,6 +37,15 @@ def launches_of(launch_ns: Ints, duration_ns: Ints, syncs: NDArray[np.bool_]) ->
     # A compute runs while its later kernels are launched, but cannot end before the last is.
     own_ns = np.append(np.maximum(launch_ns - duration_ns, 0), 0)
     return Launches(anchor, before_ns - before_ns[anchor + 1] + own_ns)
+
+
+def stated_launches(program: Program, duration_ns: Ints) -> Launches:
+    """Work out the launches of a program that states the host's time for each instruction."""
+    launch_ns = np.array([to_ns(each or 0) for each in program.launch_s], np.int64)
+    syncs = np.array([each.op.syncs_host for each in program.instructions])
+    anchor, offset_ns = launches_of(launch_ns, duration_ns, syncs)
+    waits = np.array([each is not None for each in (*program.launch_s, 0)])
+    return Launches(np.where(waits, anchor, ENTRY), offset_ns * waits)
 
 
 def syncs_of(program: Program, block: Ints, handovers_ns: list[int], step_ns: int) -> Ints:

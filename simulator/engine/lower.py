@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from schedules.ops import AXES, MAIN, Block, Compute, Instruction, Memory, Op, Program, Transfer
 from schedules.pipelines.actions import ScheduleItem
 from simulator.cost.model import CostModel
-from simulator.engine.host import NO_SYNC, Launches, launches_of, syncs_of
+from simulator.engine.host import NO_SYNC, Launches, launches_of, stated_launches, syncs_of
 from simulator.engine.inputs import to_ns
 from simulator.errors import refuse
 from topologies.network import Ints
@@ -67,7 +67,7 @@ class Lowered:
     # Instruction i waits for the instructions needs[need_starts[i] : need_starts[i + 1]].
     need_starts: Ints
     needs: Ints
-    launches: Launches | None  # of a block on which the host spends time
+    launches: Launches | None  # of a block or program on which the host spends time
     sync_ns: Ints | None  # of a program with such blocks; see `syncs_of`
 
     def __len__(self) -> int:
@@ -205,11 +205,14 @@ class Lowering:
         launches = sync_ns = None
         if has_host and isinstance(source, Block):
             launches = self._launches(list(numbers), op, duration_ns)
-            implied.append(launches.anchor[:-1])
         elif has_host and isinstance(source, Program):
             handovers_ns = [self._handover_ns(each) for each in numbers if isinstance(each, Block)]
             step_ns = to_ns(self._cost_model.software.step_s)
             sync_ns = syncs_of(source, block, handovers_ns, step_ns)
+        elif isinstance(source, Program) and source.launch_s:
+            launches = stated_launches(source, duration_ns)
+        if launches:
+            implied.append(launches.anchor[:-1])
         return Lowered(
             instructions,
             tuple(numbers),

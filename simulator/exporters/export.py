@@ -46,6 +46,11 @@ class Launch:
         }
 
 
+def target_of(to: str) -> str:
+    """What `--to` names: a framework, or Chakra's traces."""
+    return argument("--to", lambda name: choose(name, (*EXPORTERS, "chakra")), to)
+
+
 def launch_of(setup: Setup, framework: str) -> Launch:
     """The nearest launch under one of `EXPORTERS`, whichever framework the scenario names."""
     framework = argument("--to", lambda name: choose(name, tuple(EXPORTERS)), framework)

@@ -1,0 +1,215 @@
+"""A job's ops as MLCommons Chakra execution traces, a file for each rank, as ASTRA-sim takes them.
+
+The network is left to the reader, so a transfer has a size and no duration. The host's launches
+are a chain of CPU nodes. Chakra counts whole microseconds, so each duration is the difference of
+two rounded running totals, and errors do not add up.
+"""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import cache
+from importlib.util import find_spec
+from io import BytesIO
+from typing import Any, NamedTuple
+
+from simulator.engine.inputs import to_ns
+from simulator.errors import refuse
+from simulator.ops import Groups, Op
+from simulator.simulation.streams import JobPrograms, Ops
+from simulator.units import format_bytes
+
+_BYTES_PER_OP = 130  # with its launch; the shipped scenarios take less
+_MOST_BYTES = 50e9
+_VERSION = "0.0.4"  # of the schema, as ASTRA-sim's own examples state it
+_TYPES = {
+    "compute": "COMP_NODE",
+    "send": "COMM_SEND_NODE",
+    "recv": "COMM_RECV_NODE",
+    "to_host": "MEM_STORE_NODE",
+    "from_host": "MEM_LOAD_NODE",
+}
+
+Needs = tuple[int, ...]  # the ids of nodes
+
+
+class _Transfer(NamedTuple):
+    """A node that is finished for each rank, as it names the rank's group."""
+
+    node: bytes
+    kind: str
+    groups: Groups
+    number: int  # among the rank's transfers at this end of the group
+
+
+class ChakraFiles(Mapping[str, bytes]):
+    """The contents of each file by its name. A file is made when it is read."""
+
+    def __init__(self, name: str, programs: JobPrograms) -> None:
+        if find_spec("chakra") is None:
+            cause = "chakra needs MLCommons' package, mlc-chakra"
+            raise refuse("--to", cause, "pip install 'clustersim[chakra]'")
+        from chakra.schema.protobuf import et_def_pb2
+        from chakra.src.third_party.utils.protolib import encodeMessage
+
+        self.stem = re.sub(r"[^\w.-]+", "-", name).strip(".-")[:50] or "job"
+        self.programs, self._schema, self._encode = programs, et_def_pb2, encodeMessage
+        self.groups_file = f"{self.stem}.groups.json"
+        self._ranks = {f"{self.stem}.{rank}.et": rank for rank in range(len(programs))}
+        self._pieces, self._sizes = cache(self._pieces_of), cache(self._sizes_of)
+        self._greatest = cache(self._greatest_of)
+        # ASTRA-sim reads 0 as the group of all ranks.
+        self._first_ids, first = {}, 1
+        for groups in programs.groups:
+            self._first_ids[groups], first = first, first + len(groups.rows)
+
+    def check_room(self, free_bytes: float) -> None:
+        """Refuse files that would take half of the free space, or a long time to write."""
+        size_bytes = self.programs.op_count * _BYTES_PER_OP
+        if size_bytes > min(free_bytes / 2, _MOST_BYTES):
+            limit = f"half of the {format_bytes(free_bytes)} that is free there"
+            if free_bytes / 2 > _MOST_BYTES:
+                limit = f"the limit of {format_bytes(_MOST_BYTES)}"
+            cause = (
+                f"{len(self.programs):,} ranks with {self.programs.op_count:,} ops would take up to"
+                f" {format_bytes(size_bytes)}, which is over {limit}"
+            )
+            raise refuse("--out", cause, "export fewer GPUs, microbatches, layers or steps")
+
+    def __len__(self) -> int:
+        return len(self._ranks) + 1
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self._ranks, self.groups_file])
+
+    def __getitem__(self, name: str) -> bytes:
+        return self._groups_text() if name == self.groups_file else self._trace(self._ranks[name])
+
+    def _groups_text(self) -> bytes:
+        distinct = {each.shared for each in self.programs}
+        used = {end[0] for each in distinct for end in self._sizes(each) if end[1] == "group"}
+        lines = (
+            f'  "{number}": {json.dumps(row)}'
+            for groups, first in self._first_ids.items()
+            if groups in used
+            for number, row in enumerate(groups.rows.tolist(), first)
+        )
+        return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+
+    def _trace(self, rank: int) -> bytes:
+        out = BytesIO()
+        self._encode(out, self._schema.GlobalMetadata(version=_VERSION))
+
+        @cache
+        def place(groups: Groups, kind: str) -> tuple[int, list[int], list[float]]:
+            row = groups.places[kind == "recv"][rank]
+            members = groups.rows[row].tolist()
+            return row, members, self._greatest(groups, row, kind in ("send", "recv"))
+
+        for piece in self._pieces(self.programs[rank].shared):
+            if isinstance(piece, bytes):
+                out.write(piece)
+                continue
+            node, kind, groups, number = piece
+            row, members, sizes = place(groups, kind)
+            message = self._schema.Node.FromString(node)
+            add = message.attr.add
+            # Chakra's size is the collective's input, which for a gather is one shard.
+            shards = len(members) if kind == "all_gather" else 1
+            add(name="comm_size", int64_val=max(1, round(sizes[number] / shards)))
+            if kind in ("send", "recv"):
+                add(name="comm_src", int32_val=members[0])
+                add(name="comm_dst", int32_val=members[1])
+                roles = self.programs.groups
+                add(name="comm_tag", int32_val=number * len(roles) + roles.index(groups))
+            else:
+                add(name="pg_name", string_val=str(self._first_ids[groups] + row))
+            self._encode(out, message)
+        return out.getvalue()
+
+    def _sizes_of(self, shared: Any) -> dict[tuple[Groups, str], list[float]]:
+        """The sizes of a program's transfers at each end of each role, in order."""
+        sizes = defaultdict(list)
+        for op in shared():
+            if isinstance(op.ranks, Groups) and not op.kind.endswith("_host"):
+                sizes[op.ranks, _end(op)].append(op.size_bytes)
+        return sizes
+
+    def _greatest_of(self, groups: Groups, row: int, is_pair: bool) -> list[float]:
+        """Uneven data gives members different sizes. As in a replay, the greatest holds."""
+        shared = [self.programs[rank].shared for rank in groups.rows[row].tolist()]
+        ends = zip(shared, ("send", "recv")) if is_pair else ((x, "group") for x in set(shared))
+        return list(map(max, zip(*(self._sizes(each)[groups, end] for each, end in ends))))
+
+    def _pieces_of(self, shared: Any) -> list[bytes | _Transfer]:
+        """A program's nodes. Those that are the same on all its ranks are already encoded."""
+        pieces: list[bytes | _Transfer] = []
+        out, counts = BytesIO(), defaultdict[object, int](int)
+        for number, (name, op, time_us, needs) in enumerate(_nodes(shared())):
+            kind = op.kind if op else "compute"
+            node = self._schema.Node(id=number, name=name, duration_micros=time_us, data_deps=needs)
+            node.type = getattr(self._schema, _TYPES.get(kind, "COMM_COLL_NODE"))
+            node.attr.add(name="is_cpu_op", bool_val=op is None)
+            if kind not in _TYPES:
+                node.attr.add(name="comm_type", int64_val=getattr(self._schema, kind.upper()))
+            if op and kind.endswith("_host"):
+                node.attr.add(name="tensor_size", uint64_val=round(op.size_bytes))
+            elif op and isinstance(op.ranks, Groups):
+                end = op.ranks, _end(op)
+                own = _Transfer(node.SerializeToString(), kind, op.ranks, counts[end])
+                pieces += [out.getvalue(), own]
+                out, counts[end] = BytesIO(), counts[end] + 1
+                continue
+            self._encode(out, node)
+        return [*pieces, out.getvalue()]
+
+
+def _end(op: Op) -> str:
+    return op.kind if op.kind in ("send", "recv") else "group"
+
+
+def _us(time_ns: int) -> int:
+    return (time_ns + 500) // 1000
+
+
+def _nodes(ops: Ops) -> list[tuple[str, Op | None, int, Needs]]:
+    """Each node's name, op (None on the host), microseconds and needs, with every wait spelt out.
+
+    An op that takes no time has no node, and passes its needs on.
+    """
+    nodes: list[tuple[str, Op | None, int, Needs]] = []
+
+    def added(name: str, op: Op | None, time_us: int, needs: Needs) -> Needs:
+        nodes.append((name, op, time_us, needs))
+        return (len(nodes) - 1,)
+
+    ends: dict[Op, Needs] = {}
+    last: dict[object, Needs] = {}  # on each stream, and at each end of each role
+    host: Needs = ()
+    gpu_ns = host_ns = host_us = delay_ns = 0
+    for op in ops:
+        queues = [op.stream, *[(op.ranks, _end(op))] * op.is_transfer]
+        waits = [*(last.get(queue, ()) for queue in queues), *(ends[each] for each in op.after)]
+        time_ns = to_ns(op.time_s)
+        if op.launch_s is not None:
+            # A compute runs while its later kernels are launched.
+            launch_ns = to_ns(op.launch_s)
+            ready_us = _us(host_ns + max(launch_ns - time_ns, 0))
+            if ready_us > host_us:
+                host, host_us = added("launch", None, ready_us - host_us, host), ready_us
+            host_ns += launch_ns
+            waits.append(host)
+        needs = tuple(sorted(set().union(*waits)))
+        if op.transfer and op.transfer.delay_s:
+            before_us, delay_ns = _us(delay_ns), delay_ns + to_ns(op.transfer.delay_s)
+            needs = added(f"before {op.name}", None, _us(delay_ns) - before_us, needs)
+        time_us, gpu_ns = _us(gpu_ns + time_ns) - _us(gpu_ns), gpu_ns + time_ns
+        if time_us or op.is_transfer:
+            where = f" ({op.action})" if op.action else ""
+            needs = added(op.name + where, op, time_us, needs)
+        ends[op] = needs
+        last |= dict.fromkeys(queues, needs)
+        if op.syncs_host:
+            host, host_us = needs, _us(host_ns)
+    return nodes
