@@ -203,8 +203,8 @@ def main(report: Path, writes: bool) -> None:
     assert len(left_out) == len(runs), "some runs could not be simulated"
     write_measured_runs(left_out)
     _write_probes(left_out, rows)
-    if writes:
-        write_values(best)
+    if writes:  # only half of the way, or the host's constants swing about where its waits begin
+        write_values({name: (CONSTANTS.values[name] * x) ** 0.5 for name, x in best.items()})
 
 
 def _write_probes(runs: Sequence[MeasuredRun], rows: Sequence[Row]) -> None:
