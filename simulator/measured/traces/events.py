@@ -52,7 +52,8 @@ class Events:
             label = label_of(_ON_GPU[category], event["name"], args)
             number = self._labels.setdefault(label, len(self._labels))
             times = float(event["ts"]), float(event.get("dur", 0)), args.get("waited_us", UNKNOWN)
-            self._work.extend((*times, number, self._lane(event), args.get("correlation", UNKNOWN)))
+            correlation = args.get("correlation", args.get("op", UNKNOWN))
+            self._work.extend((*times, number, self._lane(event), correlation))
         elif event.get("name") == SIMULATED_STEPS:
             self._simulated = float(event["ts"]), float(args["dur"]), int(args["steps"])
         elif event.get("ph") != "X":
@@ -128,6 +129,7 @@ class Events:
             start_ns,
             end_ns,
             launch_ns,
+            work[order, 5].astype(np.int64),
             np.where(work[order, 2] >= 0, duration_ns, UNKNOWN),
             step,
             steps,

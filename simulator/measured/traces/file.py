@@ -101,6 +101,12 @@ def read_events(file: TraceFile, take: Callable[[Any], None]) -> dict[str, Any]:
     return distributed if isinstance(distributed, dict) else {}
 
 
+def header_value(path: Path, key: str) -> Any:
+    """The value of one top-level key of a trace, or None."""
+    with _refusing(path), path.open("rb") as raw:
+        return next(_items(path, _pieces(path, raw, lambda: None), key), None)
+
+
 def _items(path: Path, pieces: Iterator[bytes], prefix: str) -> Iterator[Any]:
     """The values at one place in the JSON. Fractions are `Decimal`, or large ids would overflow."""
     has_ended = False

@@ -113,12 +113,15 @@ def _usual_axis(name: str, kind: str) -> str:
     return "pp" if kind == "send_recv" else "dp"
 
 
+def described_axis(words: str) -> str:
+    """The axis that a group's description names, or nothing."""
+    return next((axis for axis, word in _AXIS_WORDS.items() if re.search(word, words.lower())), "")
+
+
 def described(name: str, args: Mapping[str, Any]) -> Collective:
     """The collective of a kernel, a `record_param_comms` operator or an `nccl:` annotation."""
     kind = _kind(str(args.get("Collective name", name)))
-    words = str(args.get("Process Group Description", "")).lower()
-    usual = _usual_axis(name, kind)
-    axis = next((axis for axis, word in _AXIS_WORDS.items() if re.search(word, words)), usual)
+    axis = described_axis(str(args.get("Process Group Description", ""))) or _usual_axis(name, kind)
     group = str(args.get("Process Group Name", "")), str(args.get("Process Group Ranks", ""))
     size = args.get("Group size")
     return Collective(kind, axis, _size_bytes(kind, args), group, int(size) if size else None)

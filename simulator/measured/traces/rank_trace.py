@@ -40,6 +40,7 @@ class RankTrace:
     start_ns: Ints
     end_ns: Ints
     launch_ns: Ints  # or UNKNOWN
+    correlation: Ints  # of its launch call, or a simulated op's number; or UNKNOWN
     transfer_ns: Ints  # of a collective without its wait, which only a simulated trace states
     step: Ints  # an index into `steps`: the one that launched it; or UNKNOWN
     steps: list[Step]
