@@ -29,8 +29,8 @@ from simulator.scenario.schema.fields import argument
 from simulator.simulation.auto.front import front_of
 from simulator.simulation.collectives import Timing, time_collective
 from simulator.simulation.handwritten import Programs, written_workload
-from simulator.simulation.jobs import simulate
 from simulator.simulation.placed import gc_paused, run_jobs
+from simulator.simulation.sources import prepare_any, simulate_any
 from simulator.simulation.streams import JobPrograms, programs_of
 from simulator.studies.advice.fitting import fitting_advice
 from simulator.studies.compare import Comparison, compared
@@ -68,7 +68,9 @@ def run(
     0.021
     """
     adviser = partial(fitting_advice, engine=engine)
-    return Result(simulate(prepare(scenario, overrides), fold, engine=engine, adviser=adviser))
+    return Result(
+        simulate_any(prepare_any(scenario, overrides), fold, engine=engine, adviser=adviser)
+    )
 
 
 def explore(scenario: Given | None = None, overrides: Overrides | None = None) -> "Playground":
@@ -207,7 +209,7 @@ def goodput(scenario: Given, overrides: Overrides | None = None) -> Goodput:
     >>> round(goodput("classroom-ddp", {"reliability": saves}).summary()["goodput"], 3)
     0.9
     """
-    return Goodput(study_of(prepare(scenario, overrides)))
+    return Goodput(study_of(prepare_any(scenario, overrides)))
 
 
 def trace(path: str | PathLike[str]) -> Trace:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from simulator.errors import refuse
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.outcome import Outcome
+from simulator.outcome.recorded import RecordedOutcome
 from simulator.outcome.simulated import SimulatedOutcome
 from simulator.outcome.summary import summary_of
 from simulator.scenario.read.files import write_text
@@ -97,7 +98,8 @@ class Result:
         from simulator.studies.advice.what_if import what_ifs
 
         columns = ["change", "step_time_s", "saving", "fits", "kind", "settings"]
-        return pd.DataFrame(what_ifs(self._described), columns=columns)
+        outcome = self._outcome if isinstance(self._outcome, RecordedOutcome) else self._described
+        return pd.DataFrame(what_ifs(outcome), columns=columns)
 
     def schedule_csv(self) -> str:
         """The pipeline schedule in the CSV form that PyTorch loads as `compute_only`."""
@@ -131,6 +133,8 @@ class Result:
         """Memory over time by category; by default on the rank with the least to spare."""
         from simulator.views.plots.memory import plot_memory
 
+        if not self._simulated.follows_memory:
+            raise refuse("", "a recording has no memory over time", "read its peak in summary()")
         chosen = self._checked(None if rank is None else [rank]) or [self._simulated.fullest.rank]
         return plot_memory(self._simulated, ax, chosen[0], _window(time_s))
 

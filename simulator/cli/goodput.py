@@ -17,12 +17,12 @@ def goodput(
     """Simulate a whole run under failures: how long, and how often to save."""
     with shown_progress() as progress:
         from simulator.cli.destination import Contents, claim, scenario_files
-        from simulator.scenario.resolve.setup import prepare
+        from simulator.simulation.sources import prepare_any
         from simulator.studies.goodput.result import Goodput, settings_of
         from simulator.studies.goodput.study import study_of
 
         progress("reading the scenario", None)
-        setup = prepare(scenario, keys := parse_overrides(overrides))
+        setup = prepare_any(scenario, keys := parse_overrides(overrides))
         folder = out and claim(out, _FILES, scenario_files([scenario], keys), force)
         study = study_of(setup, progress)
         result = Goodput(study)

@@ -12,9 +12,9 @@ from simulator.cli.destination import Destination
 from simulator.cli.zoom import Zoom
 from simulator.engine.inputs import NS
 from simulator.errors import refuse
-from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.summary import summary_of
 from simulator.simulation.jobs import Progress
+from simulator.simulation.sources import AnyOutcome
 from simulator.units import format_time
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ DETAIL, RANK_TRACES = "timeline-detail.png", "traces/"
 class RunOutput:
     """What `run` found, and the parts that several of its files share."""
 
-    outcome: DescribedOutcome
+    outcome: AnyOutcome
     zoom: Zoom
     what_ifs: list[dict[str, Any]] | None = None
 
@@ -76,7 +76,7 @@ WRITERS: Mapping[str, Writer] = {
 NAMES = (*WRITERS, DETAIL, f"{RANK_TRACES}simulated-rank-*.json.gz")
 
 
-def _detail(outcome: DescribedOutcome, zoom: Zoom) -> dict[str, Writer]:
+def _detail(outcome: AnyOutcome, zoom: Zoom) -> dict[str, Writer]:
     """A zoomed timeline, if one is asked for or the whole one is too dense to read."""
     from simulator.views.data.detail import detail_ranks, detail_window
     from simulator.views.plots.pictures import png
@@ -97,6 +97,8 @@ def write_outputs(answer: RunOutput, folder: Destination, progress: Progress) ->
 
     files = {}
     for name, contents in {**WRITERS, **_detail(answer.outcome, answer.zoom)}.items():
+        if name == "memory.png" and not answer.outcome.follows_memory:
+            continue
         progress(f"writing {name}", None)
         files[name] = contents(answer)
     progress(f"writing {RANK_TRACES}", None)

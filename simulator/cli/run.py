@@ -62,22 +62,24 @@ def run(
         from simulator.cli.destination import BESIDE_A_REPORT, claim, scenario_files
         from simulator.cli.outputs import NAMES, RunOutput, write_outputs
         from simulator.cli.zoom import zoom_of
-        from simulator.scenario.resolve.setup import prepare
-        from simulator.simulation.jobs import simulate
+        from simulator.outcome.described import DescribedOutcome
+        from simulator.simulation.sources import prepare_any, simulate_any
         from simulator.studies.advice.fitting import fitting_advice
         from simulator.studies.advice.what_if import what_ifs
 
         progress("reading the scenario", None)
-        setup = prepare(scenario, keys := parse_overrides(overrides))
+        setup = prepare_any(scenario, keys := parse_overrides(overrides))
         zoom = zoom_of(ranks, time, len(setup.gpus))
         folder = out and claim(out, NAMES, scenario_files([scenario], keys), force, BESIDE_A_REPORT)
         adviser = partial(fitting_advice, engine=engine, thorough=what_if)
-        outcome = simulate(setup, not no_fold, progress=progress, engine=engine, adviser=adviser)
+        outcome = simulate_any(
+            setup, not no_fold, progress=progress, engine=engine, adviser=adviser
+        )
         if not all(job.fits for job in outcome.jobs):
             progress("looking for changes that would fit", None)
         else:
             progress("summing up", None)
-        _ = [job.memory_advice for job in outcome.jobs]
+        _ = [job.memory_advice for job in outcome.jobs if isinstance(job, DescribedOutcome)]
         changes = None
         if what_if:
             changes = [] if outcome.abort else what_ifs(outcome, progress, engine)

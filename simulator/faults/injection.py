@@ -11,6 +11,7 @@ from simulator.engine.inputs import Conditions, Period, to_ns
 from simulator.errors import Problem, ScenarioError, idle, refuse, suggest
 from simulator.faults.kinds import KINDS, Effect
 from simulator.faults.targets import Targets
+from simulator.measured.recordings.setup import RecordedSetup
 from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.schema.faults import Fault
 from simulator.scenario.schema.fields import choose
@@ -28,10 +29,12 @@ class Injection(NamedTuple):
     effect: Effect
 
 
-def injections_of(setup: Setup, network: Network | None) -> list[Injection]:
+def injections_of(setup: Setup | RecordedSetup, network: Network | None) -> list[Injection]:
     """Checks the scenario's faults and finds their effects. Without a network it only checks."""
-    setups, injections, problems = (setup, *setup.neighbours), [], []
-    steps = setup.scenario.steps + max(each.warmup_steps for each in setups)
+    setups: list[Setup | RecordedSetup] = [setup, *setup.neighbours]
+    injections, problems = [], []
+    steps = setup.scenario.steps if isinstance(setup, Setup) else setup.steps
+    steps += max(each.warmup_steps for each in setups)
     for number, fault in enumerate(setup.scenario.faults):
         try:
             if fault.job >= len(setups):
@@ -51,14 +54,14 @@ def injections_of(setup: Setup, network: Network | None) -> list[Injection]:
     return injections
 
 
-def _slack(setup: Setup, targets: Targets) -> Floats | None:
+def _slack(setup: Setup | RecordedSetup, targets: Targets) -> Floats | None:
     """How much quicker each GPU is in each step than the slowest healthy one. NaN for other jobs'.
 
     The cost model runs every GPU at the slowest one's pace. Jitter must use up this slack before it
     slows a GPU, or stragglers would be counted twice.
     """
     costs = setup.cost_model
-    if costs.slowest_gpu == 1 or not setup.job.model.has_shape:
+    if not isinstance(setup, Setup) or costs.slowest_gpu == 1 or not setup.job.model.has_shape:
         return None
     slack = np.full((len(targets.network.gpu_nodes), targets.steps), np.nan)
     # The same draws for every fault of the job, and apart from the faults' own.

@@ -22,6 +22,16 @@ class SimulatedOutcome(Outcome):
     def warnings(self) -> list[Problem]:
         return []
 
+    @property
+    def follows_memory(self) -> bool:
+        """Whether its ops say what they take and free, so that memory has a curve and parts."""
+        return True
+
+    @property
+    def knows_peak(self) -> bool:
+        """Whether there is a peak of memory to judge."""
+        return True
+
     @cached_property
     def links(self) -> LinkTraffic:
         return LinkTraffic(self.record)

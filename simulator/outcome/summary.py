@@ -1,5 +1,6 @@
 """The mapping that `--json` prints. docs/results.md explains each key."""
 
+import os
 from math import isfinite
 from typing import Any
 
@@ -8,12 +9,14 @@ from schedules.build.batches import step_tokens
 from schedules.ops import AXES
 from simulator.engine.inputs import NS, to_ns
 from simulator.engine.waits import Wait, waits_of
+from simulator.measured.recordings.setup import RecordedSetup
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.explanation import explain
 from simulator.outcome.memory_verdict import reserved_bytes
+from simulator.outcome.recorded import RecordedOutcome
 from simulator.outcome.simulated import SimulatedOutcome
 from simulator.outcome.trust.estimate import TIMES_GIVEN, why_no_range
-from simulator.scenario.resolve.spelled_out import resolved_scenario
+from simulator.scenario.resolve.spelled_out import resolved_around, resolved_scenario
 from simulator.units import format_time
 from simulator.version import VERSION
 
@@ -58,7 +61,40 @@ def summary_of(outcome: SimulatedOutcome, explained: bool = True) -> dict[str, A
         "memory_advice": [],
         "warnings": [str(warning) for warning in outcome.warnings],
         "scenario": None,
-    } | (_of_scenario(outcome, explained) if isinstance(outcome, DescribedOutcome) else {})
+    } | _of_source(outcome, explained)
+
+
+def _of_source(outcome: SimulatedOutcome, explained: bool) -> dict[str, Any]:
+    if isinstance(outcome, RecordedOutcome):
+        return _of_recording(outcome)
+    return _of_scenario(outcome, explained) if isinstance(outcome, DescribedOutcome) else {}
+
+
+def _of_recording(outcome: RecordedOutcome) -> dict[str, Any]:
+    """A recording has at most a peak of memory, and no count of FLOPs."""
+    setup, header = outcome.setup, outcome.setup.recording.header
+    finished = outcome.step_time_s and not outcome.abort
+    rate = setup.step_tokens / outcome.step_time_s if finished and setup.step_tokens else None
+    reserved = min(header.peak_reserved_bytes or 0, outcome.fullest.gpu.memory_bytes)
+    unknown = ("peak_memory_bytes", "reserved_memory_bytes", "fits", "memory_verdict")
+    return {
+        "parameters": header.parameters and round(header.parameters),
+        "step_time_range_s": outcome.range_s,
+        "evidence": outcome.evidence,
+        "tokens_per_s": rate,
+        "tokens_per_s_per_gpu": rate and rate / outcome.gpus,
+        "reserved_memory_bytes": max(round(reserved), sum(outcome.fullest.peak)),
+        "memory_bytes": {},
+        "scenario": recorded_scenario(setup),
+    } | dict.fromkeys(() if outcome.knows_peak else unknown)
+
+
+def recorded_scenario(setup: RecordedSetup) -> dict[str, Any]:
+    """The scenario that a recorded job's summary stores."""
+    given: dict[str, Any] = {
+        key: setup.source.data[key] for key in ("placement", "start") if key in setup.source.data
+    }
+    return resolved_around(setup, {"recording": os.path.abspath(setup.recording.file), **given})
 
 
 def _limit(size_bytes: float) -> int | None:

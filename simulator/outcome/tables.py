@@ -34,9 +34,9 @@ def ranks_table(outcome: SimulatedOutcome) -> pd.DataFrame:
                 "busy_s": busy_s,
                 **{f"{category}_s": time_s for category, time_s in breakdown.items()},
                 "sent_bytes": sum(outcome.sent_bytes(rank).values()),
-                "peak_memory_bytes": sum(worst.peak),
+                "peak_memory_bytes": sum(worst.peak) if outcome.knows_peak else None,
                 **{f"{category}_bytes": size for category, size in worst.peak._asdict().items()},
-                "fits": sum(worst.peak) <= rank.usable_bytes,
+                "fits": sum(worst.peak) <= rank.usable_bytes if outcome.knows_peak else None,
             }
         )
     table = pd.DataFrame(rows).iloc[outcome.class_of].reset_index(drop=True)

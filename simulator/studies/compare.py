@@ -14,12 +14,14 @@ from simulator.engine.choice import no_progress
 from simulator.errors import ScenarioError, refuse
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.summary import summary_of
+from simulator.outcome.trust.estimate import Trust
 from simulator.outcome.trust.ranking import too_close
 from simulator.result import Result, Window, _path, _window
 from simulator.scenario.read.files import write_text
 from simulator.scenario.read.source import SHORTHANDS, Given, Overrides, Source, load
-from simulator.scenario.resolve.setup import prepare
-from simulator.simulation.jobs import Progress, simulate
+from simulator.scenario.resolve.setup import Setup
+from simulator.simulation.jobs import Progress
+from simulator.simulation.sources import AnyOutcome, AnySetup, prepare_any, simulate_any
 from simulator.studies.variants import Row, Vary, check_keys, figures_of, grid_of, leaves
 from simulator.studies.workers import Failure
 from simulator.views.words import is_order, value_words
@@ -37,7 +39,7 @@ class Compared:
 
     name: str
     differing: Overrides  # of the keys in which the runs differ
-    outcome: DescribedOutcome | None
+    outcome: AnyOutcome | None
     refusal: str = ""
 
 
@@ -127,7 +129,9 @@ def compared(
     for name, source, differing in zip(names, sources, _differences(sources)):
         progress(f"simulating run {len(runs) + 1} of {len(names)}", len(runs) / len(names))
         try:
-            runs.append(Compared(name, differing, simulate(replace(prepare(source), name=name))))
+            runs.append(
+                Compared(name, differing, simulate_any(replace(prepare_any(source), name=name)))
+            )
         except ScenarioError as error:
             errors.append(error)
             refusal = ScenarioError(*(problem._replace(where="") for problem in error.problems))
@@ -177,17 +181,25 @@ def flat_rows(runs: Sequence[Compared]) -> list[Row]:
         row |= {"vs_best": None, "too_close_to_call": False}
         if best is not None and n in ran and times_s[best]:
             row["vs_best"] = times_s[n] / times_s[best]
-            if n != best and n in rivals and (a := ran[n].trust) and (b := ran[best].trust):
+            if n != best and n in rivals and (a := _trust(ran[n])) and (b := _trust(ran[best])):
                 row["too_close_to_call"] = too_close(a.traits, b.traits, row["vs_best"])
     return rows
 
 
-def _times_for_equal_work(outcomes: Sequence[DescribedOutcome]) -> list[float]:
-    """Step times, scaled to the largest batch. It counts in tokens, or else in sequences."""
-    jobs = [outcome.setup.job for outcome in outcomes]
-    work = list(map(step_tokens, jobs))
-    if not all(work):
-        work = [job.global_batch for job in jobs]
+def _trust(outcome: AnyOutcome) -> Trust | None:
+    return outcome.trust if isinstance(outcome, DescribedOutcome) else None
+
+
+def _work(setup: AnySetup) -> tuple[int, int, int]:
+    """A step's tokens, its sequences and its GPUs. What is not known is 0."""
+    if isinstance(setup, Setup):
+        return step_tokens(setup.job), setup.job.global_batch, len(setup.gpus)
+    return setup.step_tokens, 0, len(setup.gpus)
+
+
+def _times_for_equal_work(outcomes: Sequence[AnyOutcome]) -> list[float]:
+    """Step times, scaled to the largest batch, by the first measure of work that all have."""
+    work = next(filter(all, zip(*(_work(outcome.setup) for outcome in outcomes))), ())
     return [outcome.step_time_s * (max(work) / each) for outcome, each in zip(outcomes, work)]
 
 

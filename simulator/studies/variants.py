@@ -30,6 +30,7 @@ Row = dict[str, Any]
 _FILE_KEYS = (
     "model.preset",
     "cluster.graph",
+    "recording",
     "calibration.file",
     "parallel.schedule",
     "batch.documents",
@@ -68,7 +69,7 @@ def figures_of(summary: Mapping[str, Any] | Failure) -> Row:
     reason = None
     if summary["abort"]:
         reason = _one_line(summary["abort"]["reason"])
-    elif not summary["fits"]:
+    elif summary["fits"] is False:
         is_marginal = summary["memory_verdict"] == "marginal"
         verdict = "marginal, and probably does not fit" if is_marginal else "does not fit"
         reason = f"{verdict}: {memory_needs(summary)}"
@@ -81,7 +82,9 @@ def figures_of(summary: Mapping[str, Any] | Failure) -> Row:
         **{f"memory_{name}_bytes": x for name, x in summary["memory_bytes"].items()},
         "warnings": _one_line("\n".join(summary["warnings"])) or None,
     }
-    return {name: None if row[name] is None else kind(row[name]) for name, kind in FIGURES.items()}
+    return {
+        name: None if row.get(name) is None else kind(row[name]) for name, kind in FIGURES.items()
+    }
 
 
 def named_rows(table: Any, maker: str) -> tuple[str, list[Row]]:

@@ -41,6 +41,8 @@ VERDICTS = {
 
 def verdict_words(row: Mapping[str, Any]) -> VerdictWords:
     """Return the words for the verdict of a summary or a row. An older table has only `fits`."""
+    if row["fits"] is None:  # a trace has no peak to judge
+        return VerdictWords("unknown", "", "", "")
     return VERDICTS[row.get("memory_verdict") or ("fits" if row["fits"] else "over")]
 
 

@@ -22,7 +22,6 @@ class Launch(NamedTuple):
     stream: Any
     start_us: float
     end_us: float
-    is_collective: bool
     standin_id: int | None = None
 
 
@@ -75,7 +74,9 @@ def _from_sync_records(marks: Marks) -> Iterator[_Event]:
     Events are numbered as they are first recorded, and most waits are for the newest one. That
     ties the numbers to the record calls. An event is taken to follow the latest launch.
     """
-    records = sorted((call.time_us, n) for n, call in marks.calls.items() if "EventRecord" in call.name)
+    records = sorted(
+        (call.time_us, n) for n, call in marks.calls.items() if "EventRecord" in call.name
+    )
     waits = sorted((marks.calls[n].time_us, n) for n in marks.stream_waits if n in marks.calls)
     ahead = [marks.stream_waits[n][1] - (bisect_left(records, (t, n)) - 1) for t, n in waits]
     first = max(ahead[:16], default=0)
@@ -85,7 +86,9 @@ def _from_sync_records(marks: Marks) -> Iterator[_Event]:
         if record not in marks.calls and 0 <= event - first < len(records):
             record = records[event - first][1]
         if record in marks.calls:
-            yield _Event(marks.calls[record].time_us, "record", record, None if source < 0 else source)
+            yield _Event(
+                marks.calls[record].time_us, "record", record, None if source < 0 else source
+            )
             yield _Event(time_us, "wait", record, stream)
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 from schedules.ops import AXES
@@ -11,9 +12,8 @@ from simulator.measured.traces import labels
 from simulator.measured.traces.file import refusal
 from topologies.collectives.plans import KINDS
 
-# A reduce, a gather and a scatter move as much through their root as these do through each rank.
-_ALIKE = {"reduce": "broadcast", "gather": "all_gather", "scatter": "reduce_scatter"}
-_ALIKE |= {"barrier": "all_reduce"}
+# A gather and a scatter move as much through their root as these do through each rank.
+_ALIKE = {"gather": "all_gather", "scatter": "reduce_scatter", "barrier": "all_reduce"}
 _PAIRED = ("send", "recv", "send_recv")
 
 
@@ -40,17 +40,19 @@ class Groups:
         assert each
         name, spelled = each.group
         listed = [int(n) for n in re.findall(r"\d{1,9}", spelled.partition("...")[0])]
-        strides = {b - a for a, b in zip(listed, listed[1:])} or {1}
+        strides = {b - a for a, b in pairwise(listed)} or {1}
         size = each.group_size or len(listed) or self._gpus
         if len(strides) > 1 and each.kind not in _PAIRED:
             raise self._irregular(name)
         if each.size_bytes is None and size > 1 and each.kind not in _PAIRED:
             cause = f"does not give the size of its collective {label.name[:60]}"
-            fix = "profile with PyTorch 2.3 or later and NCCL's collectives, or use `clustersim record`"
+            fix = "profile NCCL under PyTorch 2.3 or later, or use `clustersim record`"
             raise refusal(self._file, cause, fix)
         is_named = each.axis != "dp" or label.name.endswith("_dp")
         axis = each.axis if is_named else labels.described_axis(self._described.get(name, ""))
-        return self._made(each.kind, each.size_bytes or 0, (name, size, min(strides)), axis, on_main)
+        return self._made(
+            each.kind, each.size_bytes or 0, (name, size, min(strides)), axis, on_main
+        )
 
     def _made(
         self, kind: str, size_bytes: float, place: tuple[str, int, int], axis: str, on_main: bool

@@ -14,7 +14,6 @@ from simulator.measured.recordings.recording import Work
 PROFILER_US = 4.0
 _LEAST_SHARE = 0.3  # of the host's time that is its own, however many operators it runs. Assumed
 _CLOSE = 0.01  # steps vary by about this much, so a smaller difference says nothing of the host
-_SCALES = 0.25, 4.0
 
 
 def own_times_s(
@@ -27,7 +26,9 @@ def own_times_s(
             edges_us += [start_us, end_us]
             waited_us += [waited_us[-1], waited_us[-1] + end_us - start_us]
     busy_us = np.diff(np.array(times_us) - np.interp(times_us, edges_us, waited_us)).clip(0)
-    counts = [bisect_right(operators_us, b) - bisect_left(operators_us, a) for a, b in pairwise(times_us)]
+    counts = [
+        bisect_right(operators_us, b) - bisect_left(operators_us, a) for a, b in pairwise(times_us)
+    ]
     # An operator's cost falls before and after its launch, so what a gap cannot give is owed.
     own_s, owed_us = [], 0.0
     for gap_us, count in zip(busy_us.tolist(), counts):
@@ -38,9 +39,9 @@ def own_times_s(
     return own_s
 
 
-def scaled_to(steps: Sequence[Sequence[Work]], step_s: float) -> list[list[Work]]:
-    """The steps with the host's times scaled, so that they last as long as the unprofiled one."""
-    scale, (low, high) = 1.0, _SCALES
+def scaled_to(steps: Sequence[Sequence[Work]], step_s: float, most: float = 4) -> list[list[Work]]:
+    """The steps with the host's times scaled, so that they last `step_s` if they can."""
+    scale, low, high = 1.0, _LEAST_SHARE, most
     for _ in range(12):
         ratio = sum(_length_s(step, scale) for step in steps) / len(steps) / step_s
         if abs(ratio - 1) < _CLOSE:

@@ -55,7 +55,9 @@ class Marks:
         self.stream_waits: dict[int, tuple[Any, int, int, int]] = {}  # see `_stream_wait`
         self.streams: dict[int, Any] = {}  # that each call launched on, by correlation
         self.blocks: dict[int, int] = {}  # of NCCL's kernels, each of which holds an SM
-        self.stated: dict[int, tuple[tuple[int, ...], float]] = {}  # a simulated op's needs and time
+        self.stated: dict[
+            int, tuple[tuple[int, ...], float]
+        ] = {}  # a simulated op's needs and time
         self._spans: dict[tuple[str, Any], list[Span]] = defaultdict(list)
 
     def take(self, event: Any) -> None:

@@ -41,7 +41,7 @@ def _read(path: Path, *_identity: int) -> Recording:
         events.take(event)
         marks.take(event)
 
-    distributed = [read_events(each, take) for each in traces_in(path, lambda _: None)][0]
+    (distributed,) = [read_events(each, take) for each in traces_in(path, lambda _: None)]
     marks.close()
     if own and not marks.streams:
         cause = "was recorded without a GPU, so it has no kernels to replay"
@@ -55,6 +55,10 @@ def _read(path: Path, *_identity: int) -> Recording:
         raise refusal(file, "does not say how many ranks ran", "profile with a later PyTorch")
     groups, sms = Groups(file, trace.world_size or 1, distributed), device.get("numSms")
     origin: Origin = "stand-in" if own or any(marks.spans("standin")) else "profiler"
+    # A real job's trace stands for the run that was traced, profiler and all.
+    is_real_job = origin == "profiler" and any(label.collective for label in trace.labels)
+    if keeps_profiler := is_real_job and trace.has_launches:
+        marks.operators_us.clear()
     if trace.has_launches:
         steps = list(real_steps(trace, marks, groups, sms if type(sms) is int else 0))
     elif trace.step_count and set(trace.correlation.tolist()) <= marks.stated.keys():
@@ -65,6 +69,10 @@ def _read(path: Path, *_identity: int) -> Recording:
         raise refusal(file, cause, fix)
     if not steps:
         raise refusal(file, "has no step that launches any work", "profile a whole step")
+    if header.step_s:
+        steps = scaled_to(steps, header.step_s)
+    elif keeps_profiler:  # a host that began ahead of its GPU may take longer than the steps did
+        steps = scaled_to(steps, trace.step_time_s, most=1)
     return Recording(
         file,
         origin,
@@ -72,9 +80,10 @@ def _read(path: Path, *_identity: int) -> Recording:
         trace.rank or 0,
         str(own.get("device") or device.get("name") or "")[:80],
         header,
-        tuple(map(tuple, scaled_to(steps, header.step_s) if header.step_s else steps)),
+        tuple(map(tuple, steps)),
         trace.step_count if origin == "simulator" else len(steps),
         trace.step_time_s,
+        keeps_profiler,
     )
 
 

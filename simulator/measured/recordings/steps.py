@@ -30,7 +30,9 @@ def real_steps(trace: RankTrace, marks: Marks, groups: Groups, sms: int) -> Iter
         if own := [n for n, each in enumerate(steps) if each == number]:
             start_us = marks.step_starts_us.get(step.name, launches[own[0]].call.time_us)
             span_us = start_us, trace.origin_us + step.host_end_ns / 1000
-            yield _with_host([(n, launches[n], work[n], needs[n]) for n in own], span_us, trace, marks)
+            yield _with_host(
+                [(n, launches[n], work[n], needs[n]) for n in own], span_us, trace, marks
+            )
 
 
 def _stream_names(trace: RankTrace) -> tuple[dict[int, str], int]:
@@ -73,12 +75,14 @@ def _launched(
     steps: list[int] = []
     latest: Span | None = None
     entries = trace.launched(np.flatnonzero(trace.step != UNKNOWN))
-    starts_us, ends_us = (trace.origin_us + x[entries] / 1000 for x in (trace.start_ns, trace.end_ns))
+    starts_us, ends_us = (
+        trace.origin_us + x[entries] / 1000 for x in (trace.start_ns, trace.end_ns)
+    )
     columns = (trace.correlation, trace.label, trace.stream, trace.step, alone_s)
     rows = zip(*(x[entries].tolist() for x in columns), starts_us.tolist(), ends_us.tolist())
     for correlation, number, lane, step, time_s, start_us, end_us in rows:
         call, label, stream = marks.calls[correlation], trace.labels[number], names[lane]
-        launch = Launch(call, marks.streams.get(correlation), start_us, end_us, False)
+        launch = Launch(call, marks.streams.get(correlation), start_us, end_us)
         purpose = "optimizer" if marks.around("optimizer", call) else "compute"
         each = Work(label.name, stream, time_s, shares=label.shares, purpose=purpose)
         if span := marks.around("standin", call):
@@ -87,11 +91,10 @@ def _launched(
                 work[-1] = work[-1]._replace(time_s=work[-1].time_s + time_s)
                 continue
             said, latest = marks.standin(span), span
-            launch = launch._replace(is_collective=True, standin_id=said["id"])
+            launch = launch._replace(standin_id=said["id"])
             collective = groups.of_standin(said, stream == MAIN)
             each = Work(said["kind"], stream, time_s * bool(collective), collective=collective)
         elif label.collective and (collective := groups.of_kernel(label, stream == MAIN)):
-            launch = launch._replace(is_collective=True)
             each = Work(collective.kind, stream, collective=collective, purpose=purpose)
         elif (named := marks.around("stream", call)) and named.name[7:].isdecimal():
             continue
@@ -164,9 +167,13 @@ def simulated_steps(trace: RankTrace, marks: Marks, groups: Groups) -> Iterator[
         ready_ns = max([free_ns.get(stream, trace.steps[0].start_ns), *(ends_ns[n] for n in needs)])
         gap_s = max(int(trace.start_ns[entry]) - ready_ns, 0) / 1e9  # the host's delay
         purpose = next((p for p in ("optimizer", "recompute") if label.name.endswith(p)), "compute")
-        work = Work(label.name, stream, alone_us / 1e6, gap_s, 0, needs, label.shares, None, purpose)
+        work = Work(
+            label.name, stream, alone_us / 1e6, gap_s, 0, needs, label.shares, None, purpose
+        )
         if label.collective and (collective := groups.of_kernel(label, stream == MAIN)):
-            work = work._replace(name=collective.kind, collective=collective)
+            work = work._replace(
+                name=collective.kind, gap_s=gap_s + work.time_s, collective=collective
+            )
         elif not alone_us:
             work = work._replace(time_s=max(int(trace.transfer_ns[entry]), 0) / 1e9)
         places[number] = len(found)

@@ -73,8 +73,17 @@ def prepare(given: Given | Source, overrides: Overrides | None = None) -> Setup:
     """Read and check a scenario, and settle its defaults. Bad input raises `ScenarioError`."""
     problems: list[Problem] = []
     source = given if isinstance(given, Source) else load(given, overrides, problems)
+    return prepare_loaded(source, problems)
+
+
+def prepare_loaded(source: Source, problems: list[Problem]) -> Setup:
+    """As `prepare`, given the scenario's data and the problems that reading it found."""
     warnings: list[Problem] = []
     with source.locating():
+        if "recording" in source.data:
+            cause = "has no model or layout to search, export or check, as this needs"
+            fix = "describe the job instead; run, compare, sweep and goodput take a recording"
+            raise ScenarioError(*problems or [Problem("recording", cause, fix)])
         job_size.check_lists(source.data)
         with collecting(problems):
             scenario = validated(schema.Scenario, source.data)

@@ -6,25 +6,45 @@ Running it gives the same result. Keys that can do nothing in this job are left 
 import json
 import os
 from math import isfinite, prod
-from typing import Any
+from typing import Any, Protocol
 
 from schedules.keys import keys_of
 from schedules.training import Training
 from simulator.scenario.read.graph_files import node_link_data
 from simulator.scenario.read.graphs import own_graph, portable
-from simulator.scenario.read.source import ScenarioData
+from simulator.scenario.read.source import ScenarioData, Source
+from simulator.scenario.resolve.hardware import Hardware
 from simulator.scenario.resolve.idle_keys import unused_keys
 from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.schema import sections as schema
+from simulator.scenario.schema.calibration import Calibration
 from topologies.hardware.cluster import Cluster
+
+
+class OnCluster(Protocol):
+    """What a setup has, whether its job is described or recorded."""
+
+    @property
+    def scenario(self) -> schema.Scenario: ...
+    @property
+    def source(self) -> Source: ...
+    @property
+    def hardware(self) -> Hardware: ...
+    @property
+    def calibration(self) -> Calibration: ...
 
 
 def resolved_scenario(setup: Setup) -> ScenarioData:
     """The scenario that a summary stores."""
-    scenario, source = setup.scenario, setup.source
     jobs = [_job(each) for each in (setup, *setup.neighbours)]
+    return resolved_around(setup, {"jobs": jobs} if setup.scenario.jobs else jobs[0])
+
+
+def resolved_around(setup: OnCluster, job_keys: ScenarioData) -> ScenarioData:
+    """A job's own keys, among those of its cluster and its run."""
+    scenario, source = setup.scenario, setup.source
     keys: ScenarioData = {"version": schema.FORMAT_VERSION, "name": scenario.name or source.name}
-    keys |= {"cluster": _cluster(setup), **({"jobs": jobs} if scenario.jobs else jobs[0])}
+    keys |= {"cluster": _cluster(setup), **job_keys}
     keys |= {"steps": scenario.steps, "seed": scenario.seed}
     if scenario.calibration.given():
         keys["calibration"] = setup.calibration.model_dump(exclude_none=True)
@@ -94,7 +114,7 @@ def _schedule(setup: Setup) -> Any:
     return setup.pipeline.name
 
 
-def _cluster(setup: Setup) -> ScenarioData:
+def _cluster(setup: OnCluster) -> ScenarioData:
     section, cluster = setup.scenario.cluster, setup.hardware.described
     keys: ScenarioData = section.model_dump(exclude_unset=True, exclude={"graph"}, warnings=False)
     if not section.fabric.oversubscription:

@@ -109,3 +109,13 @@ def lengths(value: Any) -> Any:
     if min(found, default=0) < 1:
         raise refuse("", "should be lengths of 1 or more", "write it like [512, 600, 8192]")
     return found
+
+
+def recording(value: Any) -> Any:
+    """The path of one recording."""
+    if isinstance(value, list):
+        fix = "give one path; describe a pipeline with model, batch and parallel"
+        raise refuse("", "a pipeline, with a recording for each stage, cannot be replayed", fix)
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise refuse("", f"{units.shown(value)} is not a path", "write it like job.rec")
+    return value

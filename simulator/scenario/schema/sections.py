@@ -307,6 +307,9 @@ class JobSection(Section):
 class Scenario(JobSection):
     version: Annotated[int, Reads(_version, type="integer")] = key(1, "of the format")
     cluster: Annotated[Cluster, shorthand("preset")] = key(Cluster, "the hardware")
+    recording: Annotated[Any, Reads(forms.recording, type="string")] = key(
+        None, "a recording or one rank's trace, in place of model, batch, parallel and training"
+    )
     steps: Count = key(1, "training steps to simulate")
     calibration: Annotated[Calibration, shorthand("file")] = key(
         Calibration, "factors on predicted times: a file's path, or a table"

@@ -10,9 +10,11 @@ from simulator.engine.choice import no_progress
 from simulator.errors import ScenarioError, refuse
 from simulator.outcome.advice import ADVICE, EXPERIMENT, NO_HELP
 from simulator.outcome.described import DescribedOutcome
+from simulator.outcome.recorded import RecordedOutcome
 from simulator.scenario.read.source import Overrides
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.jobs import Progress, simulate
+from simulator.simulation.sources import AnyOutcome, simulate_any
 from simulator.studies.changes.applying import change_of, replayed
 from simulator.studies.changes.moves import Move, moves
 from topologies.hardware.cluster import Cluster
@@ -32,12 +34,14 @@ class _Experiment(NamedTuple):
 
 
 def what_ifs(
-    outcome: DescribedOutcome, progress: Progress = no_progress, engine: str = "auto"
+    outcome: AnyOutcome, progress: Progress = no_progress, engine: str = "auto"
 ) -> list[dict[str, Any]]:
     """Return a row for each change that applies to this job, the quickest first."""
     if outcome.job or outcome.abort:
         fix = "use the result of simulator.run; with several jobs, it speaks for the first"
         raise refuse("", "what-ifs need a scenario's first job, run to its end", fix)
+    if isinstance(outcome, RecordedOutcome):
+        return _of_recording(outcome, progress, engine)
     rows = []
     for name, setup, rewrite, caveat in _experiments(outcome):
         progress(f"what if: {name}", None)
@@ -52,6 +56,26 @@ def what_ifs(
         if change and replay and replay.span_ns != outcome.span_ns:
             row = _row(move.name, outcome, replay, change.overrides)
             rows += [row] * (row["kind"] == ADVICE or move.is_usual)
+    return sorted(rows, key=lambda row: row["step_time_s"])
+
+
+def _of_recording(
+    outcome: RecordedOutcome, progress: Progress, engine: str
+) -> list[dict[str, Any]]:
+    """A recording has no settings, so its what-ifs are all experiments."""
+    setup, recording = outcome.setup, outcome.setup.recording
+    experiments = {}
+    if outcome.links.busiest is not None:
+        faster = replace(setup.hardware, described=_doubled(setup.hardware.described))
+        experiments["links twice as fast"] = replace(setup, hardware=faster)
+    if recording.host_s:
+        steps = tuple(tuple(work._replace(host_s=0) for work in step) for step in recording.steps)
+        experiments["no host delays"] = replace(setup, recording=replace(recording, steps=steps))
+    rows = []
+    for name, changed in experiments.items():
+        progress(f"what if: {name}", None)
+        with suppress(ScenarioError):  # a fault may name a rate that the change has done away with
+            rows.append(_row(name, outcome, simulate_any(changed, engine=engine), None))
     return sorted(rows, key=lambda row: row["step_time_s"])
 
 
@@ -71,29 +95,32 @@ def _speedups(outcome: DescribedOutcome) -> Iterator[Move]:
 
 def _row(
     name: str,
-    before: DescribedOutcome,
-    after: DescribedOutcome,
+    before: AnyOutcome,
+    after: AnyOutcome,
     overrides: Overrides | None,
     caveat: str = "",
 ) -> dict[str, Any]:
     saving = 1 - after.step_time_s / before.step_time_s if before.step_time_s else 0.0
     helps = saving >= _LEAST_SAVING and _has_room(before, after)
-    verdict = after.memory_verdict
+    verdict = after.memory_verdict if after.knows_peak else None
     return {
         "change": name,
         "step_time_s": after.step_time_s,
         "saving": saving,
-        "fits": after.fits,
+        "fits": after.fits if verdict else None,
         "memory_verdict": verdict,
         "kind": EXPERIMENT if overrides is None else ADVICE if helps else NO_HELP,
         "settings": overrides,
-        "caveat": {"marginal": "marginal in memory", "over": "does not fit"}.get(verdict, caveat),
+        "caveat": {"marginal": "marginal in memory", "over": "does not fit"}.get(
+            verdict or "", caveat
+        ),
     }
 
 
-def _has_room(before: DescribedOutcome, after: DescribedOutcome) -> bool:
+def _has_room(before: AnyOutcome, after: AnyOutcome) -> bool:
     """Say whether a change leaves the job as likely to fit as it was, and within its limit."""
-    asked = before.setup.pipeline.search and before.setup.pipeline.search.memory_limit_bytes
+    search = before.setup.pipeline.search if isinstance(before, DescribedOutcome) else None
+    asked = search and search.memory_limit_bytes
     if asked and before.fits and max(sum(rank.peak) for rank in after.at_worst.classes) > asked:
         return False
     if not after.fits:

@@ -3,10 +3,8 @@
 from math import inf, log1p
 from typing import NamedTuple
 
-from schedules.build import counting
-from schedules.job import Job
-from schedules.policies.model_state import optimizer_bytes, stored_bytes
 from simulator.scenario.schema.reliability import Checkpoint
+from simulator.studies.goodput.extent import Extent
 
 _TO_HOST = 52e9  # bytes/s from one H100, in Azure's ND H100 v5 benchmarks
 # Published saves take about this much longer than their bytes do at the default bandwidth: BLOOM's
@@ -29,15 +27,10 @@ def gives_bandwidth(section: Checkpoint) -> bool:
     return bool({"storage_bandwidth", "bandwidth_per_gpu"} & set(section.given()))
 
 
-def costs_of(section: Checkpoint, job: Job) -> CheckpointCosts:
+def costs_of(section: Checkpoint, job: Extent) -> CheckpointCosts:
     """Work out a job's checkpoint costs. Each shard is written once and read once."""
-    size_bytes = sum(
-        count * weight.elements * (stored_bytes(job, weight) + optimizer_bytes(job, weight))
-        for weight, count in counting.weights(job.model, job.lora).items()
-        if weight.trained  # frozen weights are on disk already
-    )
-    mesh = job.mesh
-    split = max(mesh.tp * (mesh.shards(False) if job.zero else 1), mesh.ep * mesh.expert_tp)
+    size_bytes, mesh = job.state_bytes, job.mesh
+    split = max(mesh.tp * (mesh.shards(False) if job.is_sharded else 1), mesh.ep * mesh.expert_tp)
     shard_bytes = size_bytes / (mesh.pp * split)
     move_s = max(size_bytes / section.storage_bandwidth, shard_bytes / section.bandwidth_per_gpu)
     if not gives_bandwidth(section):

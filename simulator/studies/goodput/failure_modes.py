@@ -7,8 +7,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.schema.reliability import Reliability
+from simulator.simulation.sources import AnySetup
+from simulator.studies.goodput.extent import extent_of
 from topologies.network import Network
 
 Effect = Literal["stop", "software", "slow", "corrupt"]  # `software` stops it, but takes no node
@@ -60,7 +61,7 @@ class FailureMode:
 Components = dict[str, Counter[Loss]]
 
 
-def components_of(setup: Setup, network: Network) -> Components:
+def components_of(setup: AnySetup, network: Network) -> Components:
     """Count the job's GPUs, nodes, NICs and leaf switches, by the loss that each would cause."""
     node_of = {gpu: node for node, gpus in enumerate(setup.hardware.nodes) for gpu in gpus}
     served: dict[str, dict[int, set[int]]] = {kind: defaultdict(set) for kind in LLAMA3_COMPONENTS}
@@ -80,7 +81,7 @@ def components_of(setup: Setup, network: Network) -> Components:
 
     # The nodes that hold each part of the model, found by any one of them.
     nodes = np.array([node_of[gpu] for gpu in setup.gpus])
-    mesh = setup.job.mesh
+    mesh = extent_of(setup).mesh
     holders = defaultdict(set)
     for grid in (mesh.grid.reshape(mesh.pp, -1, mesh.tp), *[mesh.expert_grid] * (mesh.ep > 1)):
         for row in np.moveaxis(nodes[grid], 1, -1).reshape(-1, grid.shape[1]).tolist():

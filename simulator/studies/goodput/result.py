@@ -19,7 +19,7 @@ def settings_of(study: Study) -> RunSettings:
     """Collect the settings of a study that its text and plots show."""
     run, recovery = study.run, study.run.section.recovery
     return RunSettings(
-        name=study.name + _MARKS[study.step["memory_verdict"]],
+        name=study.name + _MARKS.get(study.step["memory_verdict"], ""),
         gpus=run.job.mesh.size,
         step_s=run.step_s,
         step_tokens=run.step_tokens,

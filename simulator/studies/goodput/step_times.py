@@ -5,28 +5,30 @@ from dataclasses import replace
 from functools import cache
 
 from simulator.errors import ScenarioError, refuse
-from simulator.outcome.described import DescribedOutcome
+from simulator.measured.recordings.setup import RecordedSetup
 from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.schema.faults import Fault
 from simulator.scenario.schema.fields import validated
-from simulator.simulation.jobs import Progress, simulate
+from simulator.simulation.jobs import Progress
+from simulator.simulation.sources import AnyOutcome, AnySetup, simulate_any
+from simulator.studies.goodput.extent import extent_of
 
 _FAULT_KEY = "reliability.slowdowns.fault"
 _STRAGGLER = {"kind": "straggler", "rank": 0, "slowdown": 1.5}
 
 
-def with_faults(setup: Setup, *faults: Fault) -> Setup:
+def with_faults(setup: AnySetup, *faults: Fault) -> AnySetup:
     """Return the setup with these faults in place of its own."""
     return replace(setup, scenario=setup.scenario.model_copy(update={"faults": list(faults)}))
 
 
-def slowed_step_s(setup: Setup, progress: Progress) -> float:
+def slowed_step_s(setup: AnySetup, progress: Progress) -> float:
     """Simulate a step under the scenario's recurring slowdown, and return its time."""
     fault = setup.scenario.reliability.slowdowns.fault or validated(Fault, _STRAGGLER)
     for name in {"at", "until"} & set(fault.given()):
         raise refuse(f"{_FAULT_KEY}.{name}", "a slowdown's times are drawn", "remove it")
     try:
-        outcome = simulate(with_faults(setup, fault), progress=progress)
+        outcome = simulate_any(with_faults(setup, fault), progress=progress)
     except ScenarioError as error:
         own = (p._replace(key=p.key.replace("faults.0", _FAULT_KEY)) for p in error.problems)
         raise ScenarioError(*(problem._replace(where="") for problem in own)) from None
@@ -45,15 +47,18 @@ class ElasticSpeeds:
     the step time is interpolated between them.
     """
 
-    def __init__(self, setup: Setup, healthy: DescribedOutcome, progress: Progress) -> None:
+    def __init__(self, setup: AnySetup, healthy: AnyOutcome, progress: Progress) -> None:
         self._setup, self._healthy, self._progress = with_faults(setup), healthy, progress
-        mesh = setup.job.mesh
+        mesh = self._mesh = extent_of(setup).mesh
         self._sizes = [
             dp
             for dp in range(1, mesh.dp + 1)
             if mesh.tp * mesh.cp * dp % (mesh.ep * mesh.expert_tp) == 0
             and mesh.cp * dp % (mesh.shard_group or 1) == 0
         ]
+        if isinstance(setup, RecordedSetup):
+            resized = (replace(setup.resizing, gpus=mesh.tp * dp) for dp in self._sizes)
+            self._sizes = [each.gpus // mesh.tp for each in resized if not each.obstacle]
         places = [n for n in range(len(self._sizes)) if n < 8 or n.bit_count() == 1]
         self._simulated = sorted({self._sizes[0], *(self._sizes[-1 - n] for n in places)})
         self._step_s = cache(self._simulate)
@@ -81,9 +86,11 @@ class ElasticSpeeds:
     def _simulate(self, dp: int) -> float | None:
         """Return the step time on `dp` replicas, or None if the larger shards no longer fit."""
         setup = self._setup
-        if dp == setup.job.mesh.dp:
+        if dp == self._mesh.dp:
             return self._healthy.step_time_s
-        mesh = replace(setup.job.mesh, dp=dp)
-        smaller = replace(setup, gpus=setup.gpus[: mesh.size], job=replace(setup.job, mesh=mesh))
-        outcome = simulate(smaller, progress=lambda s, x: self._progress(f"{s}, dp {dp}", x))
+        mesh = replace(self._mesh, dp=dp)
+        smaller = replace(setup, gpus=setup.gpus[: mesh.size])
+        if isinstance(smaller, Setup):
+            smaller = replace(smaller, job=replace(smaller.job, mesh=mesh))
+        outcome = simulate_any(smaller, progress=lambda s, x: self._progress(f"{s}, dp {dp}", x))
         return outcome.step_time_s if outcome.fits or not self._healthy.fits else None

@@ -10,11 +10,10 @@ import numpy as np
 
 from simulator.engine.choice import no_progress
 from simulator.errors import Problem
-from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.summary import summary_of as step_summary
-from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.schema.sections import MAX_GPUS
-from simulator.simulation.jobs import Progress, simulate
+from simulator.simulation.jobs import Progress
+from simulator.simulation.sources import AnyOutcome, AnySetup, simulate_any
 from simulator.studies.goodput import step_times
 from simulator.studies.goodput.training_run import TrainingRun, tokens_to_finish, training_run_of
 from simulator.studies.goodput.trial import (
@@ -51,11 +50,11 @@ class Study:
     warnings: list[Problem]
 
 
-def study_of(setup: Setup, progress: Progress = no_progress) -> Study:
+def study_of(setup: AnySetup, progress: Progress = no_progress) -> Study:
     """Simulate a healthy step, and then run the scenario's trials."""
     with setup.source.locating():
         tokens_to_finish(setup)  # refuses before the step is simulated, rather than after
-        healthy = simulate(step_times.with_faults(setup), progress=progress)
+        healthy = simulate_any(step_times.with_faults(setup), progress=progress)
         # A searched schedule stays as it is when something slows down.
         setup = replace(healthy.setup, scenario=setup.scenario)
         run, warnings = training_run_of(setup, healthy, progress)
@@ -65,7 +64,7 @@ def study_of(setup: Setup, progress: Progress = no_progress) -> Study:
     return Study(setup.name, run, trials, step, [*located, *setup.warnings])
 
 
-def quick_goodput(healthy: DescribedOutcome) -> float:
+def quick_goodput(healthy: AnyOutcome) -> float:
     """Estimate goodput from a step simulated without faults, in about a tenth of a second."""
     with healthy.setup.source.locating():
         return _estimate(training_run_of(healthy.setup, healthy, no_progress)[0])

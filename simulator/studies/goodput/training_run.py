@@ -5,13 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil, inf
 
-from schedules.build.batches import step_tokens
-from schedules.job import Job
 from simulator.errors import Problem, idle, refuse
-from simulator.outcome.described import DescribedOutcome
-from simulator.scenario.resolve.setup import Setup
+from simulator.measured.recordings.setup import RecordedSetup
 from simulator.scenario.schema.reliability import Reliability
 from simulator.simulation.jobs import Progress
+from simulator.simulation.sources import AnyOutcome, AnySetup
 from simulator.studies.goodput import step_times
 from simulator.studies.goodput.checkpoints import (
     CheckpointCosts,
@@ -19,6 +17,7 @@ from simulator.studies.goodput.checkpoints import (
     costs_of,
     gives_bandwidth,
 )
+from simulator.studies.goodput.extent import Extent, extent_of
 from simulator.studies.goodput.failure_modes import (
     LLAMA3_DURATION_S,
     Components,
@@ -34,7 +33,7 @@ class TrainingRun:
     """Everything that a trial needs. Work is counted in seconds of healthy training."""
 
     section: Reliability
-    job: Job
+    job: Extent
     seed: int
     step_s: float
     duration_s: float  # infinite if there is work to finish
@@ -50,7 +49,7 @@ class TrainingRun:
 
     @property
     def step_tokens(self) -> int:
-        return step_tokens(self.job)
+        return self.job.step_tokens
 
     @property
     def shortest_interval_s(self) -> float:
@@ -94,7 +93,7 @@ class TrainingRun:
     def resized(self, dp: int) -> "TrainingRun":
         """Return the run with `dp` replicas. The step time stays, and failures and spares scale."""
         factor = dp / self.job.mesh.dp
-        job = replace(self.job, mesh=replace(self.job.mesh, dp=dp))
+        job = self.job.resized(dp)
         return replace(
             self,
             job=job,
@@ -110,10 +109,10 @@ class TrainingRun:
 
 
 def training_run_of(
-    setup: Setup, healthy: DescribedOutcome, progress: Progress
+    setup: AnySetup, healthy: AnyOutcome, progress: Progress
 ) -> tuple[TrainingRun, list[Problem]]:
     """Build the training run from a scenario and its healthy step, and return it with warnings."""
-    section, job, step_s = setup.scenario.reliability, setup.job, healthy.step_time_s
+    section, job, step_s = setup.scenario.reliability, extent_of(setup), healthy.step_time_s
     if not step_s:
         raise refuse("model.profile", "a step takes no time", "give the layers' times")
     components = components_of(setup, healthy.record.system.network)
@@ -144,7 +143,7 @@ def training_run_of(
     return run, [*warnings, *_not_simulated(setup, healthy)]
 
 
-def tokens_to_finish(setup: Setup) -> float | None:
+def tokens_to_finish(setup: AnySetup) -> float | None:
     """Return the tokens to train on, or None if the run has a fixed duration instead.
 
     If the file sets one of the two and an override sets the other, the override wins.
@@ -156,8 +155,9 @@ def tokens_to_finish(setup: Setup) -> float | None:
             raise refuse("reliability.tokens", "is given beside a duration", "keep one of them")
         if "reliability.duration" in overridden:
             return None
-    if section.tokens and not setup.job.seq_len:
-        raise refuse("reliability.tokens", "a step has no count of tokens", "set batch.seq_len")
+    if section.tokens and not extent_of(setup).step_tokens:
+        fix = "give a duration instead" if isinstance(setup, RecordedSetup) else "set batch.seq_len"
+        raise refuse("reliability.tokens", "a step has no count of tokens", fix)
     return section.tokens
 
 
@@ -173,7 +173,9 @@ def _warnings(run: TrainingRun, components: Components, can_shrink: bool) -> Ite
     if policy == "redundant" and all(loss.every_copy for loss in components["node"]):
         cause = "redundant cannot replace a lost node: no other holds the same part of the model"
         yield Problem(key, cause, "spread the replicas over several nodes")
-    elif policy == "redundant" and run.job.zero and mesh.shards(False) == mesh.replicas(False):
+    elif (
+        policy == "redundant" and run.job.is_sharded and mesh.shards(False) == mesh.replicas(False)
+    ):
         cause = "ZeRO leaves no replica of the state, so a peer is assumed to keep a copy for free"
         yield Problem(key, cause, "parallel.shard_group makes real replicas")
     for kind, name in (("nic", "NICs"), ("switch", "leaf switches")):
@@ -206,8 +208,8 @@ def _keys_without_effect(run: TrainingRun) -> Iterator[Problem]:
                 yield idle(f"{table}.{name}", reason)
 
 
-def _not_simulated(setup: Setup, healthy: DescribedOutcome) -> Iterator[Problem]:
-    if (verdict := healthy.memory_verdict) == "marginal":
+def _not_simulated(setup: AnySetup, healthy: AnyOutcome) -> Iterator[Problem]:
+    if (verdict := healthy.knows_peak and healthy.memory_verdict) == "marginal":
         yield Problem("", "the job is marginal in memory", "`clustersim run` says what would help")
     elif verdict == "over":
         yield Problem("", "the job does not fit in memory", "`clustersim run` says what would")

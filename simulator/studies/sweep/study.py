@@ -16,8 +16,8 @@ from simulator.engine.choice import no_progress
 from simulator.errors import refuse
 from simulator.outcome.summary import summary_of
 from simulator.scenario.read.source import Given, Overrides, ScenarioData, load
-from simulator.scenario.resolve.setup import prepare
-from simulator.simulation.jobs import Progress, simulate
+from simulator.simulation.jobs import Progress
+from simulator.simulation.sources import prepare_any, simulate_any
 from simulator.studies import workers as pools
 from simulator.studies.dask_workers import dask_client, finished_on_dask
 from simulator.studies.sweep.fingerprint import fingerprint_of
@@ -54,7 +54,7 @@ def simulate_point(scenario: ScenarioData, release: str = VERSION) -> Row:
     """Simulate one point, and return its summary without the explanation. Workers call this."""
     if release != VERSION:  # the point counts as failed, so resuming tries it again
         raise RuntimeError(f"a worker has clustersim {VERSION}, not {release}")
-    return summary_of(simulate(prepare(scenario)), explained=False)
+    return summary_of(simulate_any(prepare_any(scenario)), explained=False)
 
 
 def swept(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from schedules.build.batches import sample_of
@@ -9,6 +10,7 @@ from schedules.job import Job
 from simulator.errors import printable
 from simulator.faults.injection import named
 from simulator.outcome.described import DescribedOutcome
+from simulator.outcome.recorded import RecordedOutcome
 from simulator.outcome.simulated import SimulatedOutcome
 from simulator.outcome.summary import summary_of
 from simulator.scenario.resolve.setup import Setup
@@ -97,16 +99,47 @@ def _job_rows(setup: Setup, summary: Summary) -> dict[str, list[str]]:
     return rows
 
 
+def _recording_rows(outcome: RecordedOutcome) -> dict[str, list[str]]:
+    """The lines of the description that only a recorded job has."""
+    recording, resizing = outcome.setup.recording, outcome.setup.resizing
+    source = [Path(recording.file).name, f"rank {recording.rank:,} of {recording.gpus:,}"]
+    source += [recording.device] * bool(recording.device)
+    step = [counted(round(recording.launches), "kernel")]
+    step.append(counted(round(sum(recording.collectives.values())), "collective"))
+    if parameters := recording.header.parameters:
+        step.insert(0, f"{format_count(parameters)} parameters")
+    if resizing.gpus != recording.gpus:
+        step.append(
+            f"data parallelism × {resizing.gpus / recording.gpus:g}, at the same batch a GPU"
+        )
+    return {"Source": source, "Job": step}
+
+
+def _recorded_memory(outcome: RecordedOutcome, summary: Summary) -> Line:
+    if not outcome.knows_peak and outcome.setup.recording.header.peak_allocated_bytes:
+        return Line(
+            "Memory", f": shards are smaller than recorded; record {outcome.gpus:,} GPUs", "unknown"
+        )
+    line = memory_line(summary)
+    is_bound = outcome.knows_peak and outcome.peak_is_bound
+    return line._replace(
+        text=line.text + ", or less, as shards are smaller than recorded" * is_bound
+    )
+
+
 def facts_of(outcome: SimulatedOutcome) -> Facts:
     """Put a job's summary into words and shares."""
     summary = summary_of(outcome)
     setup = outcome.setup if isinstance(outcome, DescribedOutcome) else None
     abort, basis = summary["abort"], mfu_basis(setup.job) if setup else ""
+    memory, rows = ([memory_line(summary)], _job_rows(setup, summary)) if setup else ([], {})
+    if isinstance(outcome, RecordedOutcome):
+        memory, rows = [_recorded_memory(outcome, summary)], _recording_rows(outcome)
     return Facts(
         printable(outcome.name),
         summary,
-        [*([memory_line(summary)] if setup else []), *_speed(outcome, summary, basis)],
-        list(_description(outcome, summary, _job_rows(setup, summary) if setup else {})),
+        [*memory, *_speed(outcome, summary, basis)],
+        list(_description(outcome, summary, rows)),
         [] if abort else list(_time(summary)),
         _waits(abort) if abort else [],
         [
@@ -124,6 +157,8 @@ def facts_of(outcome: SimulatedOutcome) -> Facts:
 
 def memory_line(summary: Summary) -> Line:
     """Say whether the job fits, with what it needs and what there is."""
+    if summary["fits"] is None:
+        return Line("Memory", ": a profiler's trace has no peak", "unknown")
     if summary.get("abort") and summary["fits"]:
         return Line("Memory", f"peak {format_bytes(summary['peak_memory_bytes'])} until the abort")
     words, text = verdict_words(summary), memory_needs(summary)

@@ -41,6 +41,7 @@ class Spans:
     action: Ints  # the pass, or -1
     layer: Ints  # negative for the embedding, and outside the layers
     waited_s: Floats  # by a transfer, for its peers, before its start
+    entry: Ints  # its place in the rank's timeline
 
     def __len__(self) -> int:
         return len(self.op)
@@ -106,7 +107,7 @@ def spans_of(outcome: Outcome, rank: int, window: Window, instant_sends: bool = 
     chunks = sorted({each.stage for done in passes for each in done.actions})
     columns = start_s, end_s, timeline.op, kind, step, action, layer
     waited_s = start_s - np.clip(timeline.posted_ns / NS, *window)
-    spans = Spans(timeline.ops, steps, actions, chunks, *columns, waited_s)
+    spans = Spans(timeline.ops, steps, actions, chunks, *columns, waited_s, np.arange(len(kind)))
     kept = end_s > start_s
     if instant_sends:  # and receives, as on an unlimited link
         sends = [isinstance(op, Transfer) and op.kind == "send_recv" for op in timeline.ops]

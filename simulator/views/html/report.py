@@ -5,9 +5,9 @@ from itertools import islice
 from typing import Any
 
 from simulator.errors import printable
-from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.summary import summary_of
+from simulator.simulation.sources import AnyOutcome
 from simulator.views.data.facts import facts_of
 from simulator.views.html.component import embedded
 from simulator.views.html.render import render
@@ -42,14 +42,16 @@ def run_report(pictures: Pictures, what_ifs: Sequence[Row] | None = None) -> str
         what_ifs=[{**row, "remark": remark_on(row)} for row in what_ifs or ()],
         timeline=embedded(timeline),
         overview=None if timeline["whole"] else pictures.timeline,
-        memories=[each.memory for each in (pictures, *map(Pictures, jobs[1:]))],
+        memories=[
+            each.memory for each in (pictures, *map(Pictures, jobs[1:])) if outcome.follows_memory
+        ],
         utilization=pictures.utilization,
         links=pictures.links if summary["busiest_link"] else None,
         scenario=scenario_text(summary["scenario"], _SCENARIO_LETTERS),
     )
 
 
-def comparison_report(rows: Sequence[Row], outcomes: Sequence[DescribedOutcome | None]) -> str:
+def comparison_report(rows: Sequence[Row], outcomes: Sequence[AnyOutcome | None]) -> str:
     """Return the HTML report of a comparison's `rows`. A run that was refused has no outcome."""
     facts = [facts_of(outcome) if outcome else None for outcome in outcomes]
     letters = _SCENARIO_LETTERS // min(len(rows), 6)

@@ -29,7 +29,7 @@ def scenario_text(scenario: Mapping[str, Any] | None, most_letters: int) -> Scen
 
 def _files(scenario: Mapping[str, Any]) -> list[str]:
     """A model's or a calibration's file is spelled out, so only these keys can name one."""
-    values = [scenario["cluster"].get("graph")]
-    for job in scenario.get("jobs", [scenario]):
+    values = [scenario["cluster"].get("graph"), scenario.get("recording")]
+    for job in [] if "recording" in scenario else scenario.get("jobs", [scenario]):
         values += [job["parallel"]["schedule"], job["batch"].get("documents", {}).get("lengths")]
     return list(dict.fromkeys(v for v in values if isinstance(v, str) and os.path.isabs(v)))

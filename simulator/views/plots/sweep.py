@@ -58,7 +58,7 @@ def plot_sweep(
     sign = -1 if figure in _HIGHER_IS_BETTER else 1
     cells: Cells = {}
     ranked = sorted(
-        rows, key=lambda r: (not _has(r, figure), not r["fits"], sign * (r[figure] or 0))
+        rows, key=lambda r: (not _has(r, figure), r["fits"] is False, sign * (r[figure] or 0))
     )
     for row in ranked:
         cells.setdefault((_word(row[keys[0]]), _word(row[keys[1]]) if keys[1:] else ""), row)
@@ -125,7 +125,7 @@ def _lines(
     for n, y in enumerate(ys):
         rows = [cells.get((x, y)) for x in places]
         values = np.array([row[figure] if row and _has(row, figure) else np.nan for row in rows])
-        over = np.array([bool(row and not row["fits"]) for row in rows]) & ~np.isnan(values)
+        over = np.array([bool(row and row["fits"] is False) for row in rows]) & ~np.isnan(values)
         at = np.array(list(places.values()))
         look: Mapping[str, Any] = {
             "color": COLOURS[n % len(COLOURS)],
@@ -184,7 +184,7 @@ def _heat_map(
     grid = np.full((len(ys), len(xs)), np.nan)
     columns, lines = ({word: n for n, word in enumerate(words)} for words in (xs, ys))
     for (x, y), row in cells.items():
-        if _has(row, figure) and (row["fits"] or _is_marginal(row)):
+        if _has(row, figure) and (row["fits"] is not False or _is_marginal(row)):
             grid[lines[y], columns[x]] = row[figure]
     higher = figure in _HIGHER_IS_BETTER
     colours = colormaps["viridis" if higher else "viridis_r"].with_extremes(bad=IDLE)
@@ -193,7 +193,7 @@ def _heat_map(
     if grid.size <= _MOST_LABELLED_CELLS:
         for (x, y), row in cells.items():
             value = grid[lines[y], columns[x]]
-            why = "no value" if row["fits"] else "does not fit"
+            why = "no value" if row["fits"] is not False else "does not fit"
             text = (
                 (why if row["status"] == "ok" else row["status"]) if isnan(value) else words(value)
             )

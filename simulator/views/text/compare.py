@@ -65,7 +65,7 @@ def close_call(named_rows: Sequence[tuple[str, Row]]) -> str:
         return ""
     best, _ = min(
         ((name, row) for name, row in named_rows if row["vs_best"] == 1),
-        key=lambda each: not each[1]["fits"],
+        key=lambda each: each[1]["fits"] is False,
     )
     between = "; " if any("," in name for name in close) else ", "
     return (
@@ -85,7 +85,9 @@ def figure_cells(row: Row) -> list[str]:
         f"{row['mfu']:.1%}" if row["mfu"] else "",
         f"{row['bubble_fraction']:.1%}",
         f"{exposed_s / (row['step_time_s'] or 1):.1%}",
-        format_bytes(row["peak_memory_bytes"]) + verdict_words(row).mark,
+        "unknown"
+        if row["fits"] is None
+        else format_bytes(row["peak_memory_bytes"]) + verdict_words(row).mark,
     ]
 
 

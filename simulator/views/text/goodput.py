@@ -42,7 +42,7 @@ def goodput_view(run: RunSettings, summary: Summary) -> RenderableType:
 
 
 def _answers(run: RunSettings, summary: Summary) -> Iterator[tuple[str, Text]]:
-    if summary["memory_verdict"] != "fits":
+    if summary["memory_verdict"] not in ("fits", None):
         memory = memory_line(summary)
         yield "Memory", Text.assemble((memory.lead, TONES[memory.tone]), memory.text)
     if summary["status"] == "no_progress":

@@ -1,7 +1,8 @@
 """A trace for each rank, in the form of PyTorch's profiler, for Holistic Trace Analysis (HTA).
 
 Further arguments let `clustersim trace` read it back: an op's `shares` of each kind of kernel, and
-how long a transfer `waited_us` for its peers.
+how long a transfer `waited_us` for its peers. A whole run's ops also say what they come `after`,
+so that the trace can serve as a `recording`.
 """
 
 import gzip
@@ -17,10 +18,12 @@ from schedules.kernels import Attention, Gemm
 from schedules.ops import MAIN, Compute, Op, Transfer
 from simulator.engine.inputs import NS
 from simulator.errors import printable
+from simulator.measured.recordings.programs import RecordedKernel
 from simulator.measured.traces.events import SIMULATED_STEPS
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.read.files import prepare_folder, written_whole
 from simulator.views.data.spans import KIND_NAMES, Window, whole_run
+from simulator.views.trace_writers.needs import stated_arguments
 from simulator.views.trace_writers.selection import Selection, Traced, traced
 
 _FILE = re.compile(r"simulated-rank-\d+\.json\.gz")
@@ -69,25 +72,32 @@ def _trace(each: Traced, window: Window) -> str:
         json.dumps({"ph": "M", "name": "thread_name", "pid": 0, "tid": tid, "args": {"name": name}})
         for name, tid in streams.items()
     ]
-    events.append(json.dumps(_steps_event(each, window)))
+    events.append(json.dumps(steps := _steps_event(each, window)))
+    stated = {}
+    if steps["args"]["steps"]:
+        is_sent = np.array([isinstance(op, Transfer) for op in spans.ops])[spans.op]
+        written = spans.entry[is_sent | (_us(spans.end_ns) > _us(spans.start_ns))]
+        stated = stated_arguments(each.job.timeline(each.rank).expansion, set(written.tolist()))
     heads: dict[tuple[int, int], str] = {}
     posted_ns = spans.start_ns - np.rint(spans.waited_s * NS).astype(np.int64)
     times_us = map(_us, (posted_ns, spans.start_ns, spans.end_ns))
-    for number, kind, posted_us, start_us, end_us in zip(
-        *(column.tolist() for column in (spans.op, spans.kind, *times_us))
+    for entry, number, kind, posted_us, start_us, end_us in zip(
+        *(column.tolist() for column in (spans.entry, spans.op, spans.kind, *times_us))
     ):
         op = spans.ops[number]
         if (number, kind) not in heads:
             heads[number, kind] = _head(each, op, KIND_NAMES[kind], streams[op.stream])
         waited = f', "waited_us": {start_us - posted_us}' * isinstance(op, Transfer)
-        head = f'{heads[number, kind]}{waited}}}, "ts": {start_us}'
+        head = f'{heads[number, kind]}{waited}{stated.get(entry, "")}}}, "ts": {start_us}'
         if end_us > start_us:
             events.append(f'{head}, "ph": "X", "dur": {end_us - start_us}}}')
         elif waited:
             events.append(f'{head}, "ph": "i"}}')
     # HTA finds the rank with a pattern that needs the space after the colon.
     about = json.dumps({"backend": "nccl", "rank": each.rank, "world_size": each.job.gpus})
-    head = f'{{"schemaVersion": 1, "distributedInfo": {about},\n"traceEvents": [\n'
+    device = json.dumps([{"id": 0, "name": each.job.figures(each.rank).gpu.name}])
+    head = f'{{"schemaVersion": 1, "distributedInfo": {about}, "deviceProperties": {device},\n'
+    head += '"traceEvents": [\n'
     return head + ",\n".join(events) + "\n]}\n"
 
 
@@ -123,6 +133,11 @@ def _head(each: Traced, op: Op, kind: str, stream: int) -> str:
         among = groups[:, int(op.receives), None] if op.kind == "send_recv" else groups
         group = int((among == each.rank).any(axis=1).argmax())
         args |= {"Process Group Name": f"{op.role} {group}", "Group size": groups.shape[1]}
+        if op.is_collective:
+            ranks = groups[group].tolist()
+            is_even = len(ranks) > 3 and len(set(np.diff(ranks))) == 1
+            shown = f"[{ranks[0]}, {ranks[1]}, ..., {ranks[-1]}]" if is_even else str(ranks)
+            args["Process Group Ranks"] = shown
     if isinstance(op, Transfer):
         args["bytes"] = round(op.size_bytes)
     event = {"cat": category, "name": name, "pid": 0, "tid": stream, "args": args}
@@ -131,6 +146,8 @@ def _head(each: Traced, op: Op, kind: str, stream: int) -> str:
 
 def _shares(each: Traced, op: Op) -> list[float]:
     """The op's shares of GEMMs, attention and element-wise work. A given time counts as GEMMs."""
+    if isinstance(op, RecordedKernel):
+        return list(op.shares)
     times_s = [op.time_s if isinstance(op, Compute) else 0, 0.0, 0.0]
     if isinstance(op, Compute):
         costs = each.job.placed.cost_model.on(each.job.figures(each.rank).gpu)

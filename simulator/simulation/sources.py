@@ -1,0 +1,53 @@
+"""Prepares and simulates a scenario, whether it describes its job or names a recording."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from simulator.engine.choice import check_engine
+from simulator.engine.inputs import Conditions
+from simulator.errors import Problem
+from simulator.faults.injection import conditions_of, injections_of
+from simulator.measured.recordings.setup import RecordedSetup, prepare_recorded
+from simulator.outcome.described import DescribedOutcome
+from simulator.outcome.recorded import RecordedOutcome
+from simulator.scenario.read.source import Given, Overrides, Source, load
+from simulator.scenario.resolve.setup import Setup, prepare_loaded
+from simulator.simulation.jobs import Progress, simulate
+from simulator.simulation.placed import gc_paused, run_jobs, warn_of_long_waits
+
+AnySetup = Setup | RecordedSetup
+AnyOutcome = DescribedOutcome | RecordedOutcome
+
+
+def prepare_any(given: Given | Source, overrides: Overrides | None = None) -> AnySetup:
+    """As `prepare`, but it also takes a scenario with a `recording`."""
+    repeats: list[Problem] = []
+    source = given if isinstance(given, Source) else load(given, overrides, repeats)
+    if "recording" in source.data and not repeats:
+        return prepare_recorded(source)
+    return prepare_loaded(source, repeats)
+
+
+def simulate_any(
+    setup: AnySetup,
+    fold: bool = True,
+    progress: Progress = warn_of_long_waits,
+    engine: str = "auto",
+    adviser: Callable[[DescribedOutcome], list[str]] | None = None,
+) -> AnyOutcome:
+    """As `simulate`, but it also takes a recorded job, which has no settings to advise on."""
+    if isinstance(setup, Setup):
+        return simulate(setup, fold, progress=progress, engine=engine, adviser=adviser)
+    check_engine(engine)
+    with gc_paused(), setup.source.locating():
+        progress("building the network", None)
+        job, router = setup.placed(), setup.hardware.router()
+        injections = injections_of(setup, router.network)
+
+        def under(conditions: Conditions) -> RecordedOutcome:
+            record = run_jobs(router, [job], conditions, fold, True, progress, engine)
+            return RecordedOutcome.of(setup, record, job)
+
+        outcome = under(conditions_of(injections, setup.scenario.timeout))
+        healthy = under(Conditions()) if injections else None
+        return replace(outcome, injections=injections, healthy=healthy)
