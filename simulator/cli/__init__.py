@@ -23,6 +23,7 @@ from simulator.cli import (
     measured,
     network,
     plan,
+    record,
     run,
 )
 from simulator.cli.common import exiting_cleanly
@@ -39,6 +40,7 @@ COMMANDS: Mapping[str, Callable[..., None]] = {
     "goodput": goodput.goodput,
     "collective": network.collective,
     "topology": network.topology,
+    "record": record.record,
     "trace": measured.trace,
     "diff": measured.diff,
     "validate": accuracy.validate,

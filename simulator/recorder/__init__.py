@@ -1,0 +1,1 @@
+"""Makes recordings. `launch` runs the user's script with `inside`, and `stored` writes the file."""
