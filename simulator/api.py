@@ -239,10 +239,10 @@ def export(scenario: Given, overrides: Overrides | None = None, *, to: str) -> d
     >>> export("gpt3-175b", to="deepspeed")["text"].splitlines()[1]
     '  "train_batch_size": 64,'
     """
-    setup = prepare(scenario, overrides)
     if target_of(to) == "chakra":
+        setup = prepare_any(scenario, overrides)
         return {"files": ChakraFiles(setup.name, _warned(programs_of(setup)))}
-    return launch_of(setup, to).summary()
+    return launch_of(prepare(scenario, overrides), to).summary()
 
 
 def topology(cluster: ClusterLike) -> Graph:
@@ -304,7 +304,7 @@ def programs(scenario: Given, overrides: Overrides | None = None) -> JobPrograms
     >>> replay(job, job.cluster).summary()["step_time_s"]
     0.033
     """
-    return _warned(programs_of(prepare(scenario, overrides)))
+    return _warned(programs_of(prepare_any(scenario, overrides)))
 
 
 def _warned(found: JobPrograms) -> JobPrograms:

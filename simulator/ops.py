@@ -97,7 +97,7 @@ class Op:
         return replace(self, original=self.original or self, **_checked(fields))
 
     def __repr__(self) -> str:
-        words = [self.kind, repr(self.name)]
+        words = [self.kind, repr(self.name[:60])]
         if self.is_transfer:
             words += [units.format_bytes(self.size_bytes)] * bool(self.size_bytes)
             words += [f"({self.axis})", f"on {self.stream!r}"]

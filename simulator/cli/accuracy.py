@@ -12,7 +12,7 @@ from simulator.errors import Problem, refuse, suggest
 
 _TABLE = "A table with a run in each row: dotted scenario keys, and measured.step_time."
 _MEASUREMENTS = (
-    "Tables of runs, training logs, nccl-tests output, traces or calibrations, in any mix."
+    "Any mix of tables of runs, logs, nccl-tests output, traces, recordings and calibrations."
 )
 Families = Annotated[
     list[str] | None,
@@ -70,7 +70,7 @@ def calibrate(
         typer.Option(
             "--scenario",
             metavar="S",
-            help="What a log or a trace ran. For nccl-tests, a preset or a graph file will do.",
+            help="The job that was measured. For nccl-tests, a preset or a graph file will do.",
         ),
     ] = None,
     out: Annotated[

@@ -69,10 +69,10 @@ def _export_chakra(
     with shown_progress() as progress:
         from simulator.cli.destination import claim, scenario_files
         from simulator.exporters.chakra import ChakraFiles
-        from simulator.scenario.resolve.setup import prepare
+        from simulator.simulation.sources import prepare_any
         from simulator.simulation.streams import programs_of
 
-        setup = prepare(scenario, keys)
+        setup = prepare_any(scenario, keys)
         files = ChakraFiles(setup.name, programs_of(setup))
         nearest = next(each for each in (out, *out.absolute().parents) if os.path.exists(each))
         files.check_room(shutil.disk_usage(nearest).free)

@@ -14,13 +14,16 @@ from importlib.util import find_spec
 from io import BytesIO
 from typing import Any, NamedTuple
 
+from schedules.ops import MAIN
 from simulator.engine.inputs import to_ns
 from simulator.errors import refuse
 from simulator.ops import Groups, Op
+from simulator.scenario.read.files import as_unicode
 from simulator.simulation.streams import JobPrograms, Ops
 from simulator.units import format_bytes
 
-_BYTES_PER_OP = 130  # with its launch; the shipped scenarios take less
+_BYTES_PER_OP = 140  # with its launch and a long name
+_LONGEST_NAME = 60  # a recorded kernel's may run to thousands of characters
 _MOST_BYTES = 50e9
 _VERSION = "0.0.4"  # of the schema, as ASTRA-sim's own examples state it
 _TYPES = {
@@ -132,7 +135,7 @@ class ChakraFiles(Mapping[str, bytes]):
         """The sizes of a program's transfers at each end of each role, in order."""
         sizes = defaultdict(list)
         for op in shared():
-            if isinstance(op.ranks, Groups) and not op.kind.endswith("_host"):
+            if op.is_transfer and not op.kind.endswith("_host"):
                 sizes[op.ranks, _end(op)].append(op.size_bytes)
         return sizes
 
@@ -155,7 +158,7 @@ class ChakraFiles(Mapping[str, bytes]):
                 node.attr.add(name="comm_type", int64_val=getattr(self._schema, kind.upper()))
             if op and kind.endswith("_host"):
                 node.attr.add(name="tensor_size", uint64_val=round(op.size_bytes))
-            elif op and isinstance(op.ranks, Groups):
+            elif op and op.is_transfer and isinstance(op.ranks, Groups):
                 end = op.ranks, _end(op)
                 own = _Transfer(node.SerializeToString(), kind, op.ranks, counts[end])
                 pieces += [out.getvalue(), own]
@@ -187,7 +190,13 @@ def _nodes(ops: Ops) -> list[tuple[str, Op | None, int, Needs]]:
     ends: dict[Op, Needs] = {}
     last: dict[object, Needs] = {}  # on each stream, and at each end of each role
     host: Needs = ()
-    gpu_ns = host_ns = host_us = delay_ns = 0
+    host_ns = host_us = 0
+    totals_ns: dict[str, int] = defaultdict(int)
+
+    def rounded_us(stream: str, time_ns: int) -> int:
+        totals_ns[stream] += time_ns
+        return _us(totals_ns[stream]) - _us(totals_ns[stream] - time_ns)
+
     for op in ops:
         queues = [op.stream, *[(op.ranks, _end(op))] * op.is_transfer]
         waits = [*(last.get(queue, ()) for queue in queues), *(ends[each] for each in op.after)]
@@ -195,19 +204,19 @@ def _nodes(ops: Ops) -> list[tuple[str, Op | None, int, Needs]]:
         if op.launch_s is not None:
             # A compute runs while its later kernels are launched.
             launch_ns = to_ns(op.launch_s)
-            ready_us = _us(host_ns + max(launch_ns - time_ns, 0))
+            ready_us = _us(host_ns + max(launch_ns - time_ns * (op.stream == MAIN), 0))
             if ready_us > host_us:
                 host, host_us = added("launch", None, ready_us - host_us, host), ready_us
             host_ns += launch_ns
             waits.append(host)
         needs = tuple(sorted(set().union(*waits)))
-        if op.transfer and op.transfer.delay_s:
-            before_us, delay_ns = _us(delay_ns), delay_ns + to_ns(op.transfer.delay_s)
-            needs = added(f"before {op.name}", None, _us(delay_ns) - before_us, needs)
-        time_us, gpu_ns = _us(gpu_ns + time_ns) - _us(gpu_ns), gpu_ns + time_ns
+        if op.is_transfer and op.transfer and op.transfer.delay_s:
+            delay_us = rounded_us(op.stream, to_ns(op.transfer.delay_s))
+            needs = added(f"before {op.name}", None, delay_us, needs)
+        time_us = rounded_us(op.stream, time_ns)
         if time_us or op.is_transfer:
             where = f" ({op.action})" if op.action else ""
-            needs = added(op.name + where, op, time_us, needs)
+            needs = added(as_unicode(op.name[:_LONGEST_NAME]) + where, op, time_us, needs)
         ends[op] = needs
         last |= dict.fromkeys(queues, needs)
         if op.syncs_host:

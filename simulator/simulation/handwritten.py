@@ -167,7 +167,7 @@ def _program(alike: _Alike, transfers: Iterator[Transfer]) -> Program:
     for op in alike.ops:
         common: dict[str, Any] = {"takes": op.takes, "frees": op.frees, "syncs_host": op.syncs_host}
         made: plain.Op
-        if op.is_transfer:
+        if op.is_transfer or op.transfer:
             made = replace(next(transfers), **common)
         elif op.kind == "compute":
             made = Compute(name=op.name, time_s=op.time_s, purpose=op.purpose, **common)
@@ -261,6 +261,8 @@ def _check_match(
 
 def _transfer(op: Op, role: str, first: Op) -> Transfer:
     """`first` is the first member's op: for a receive, the send that it meets."""
+    if op.transfer and op.kind == "compute":  # the engine's GPU computes on only one stream
+        return replace(op.transfer, name=op.name, delay_s=op.time_s)
     fields: dict[str, Any] = {
         "name": op.name,
         "stream": op.stream,

@@ -23,6 +23,7 @@ from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.auto.choice import with_searched_schedules
 from simulator.simulation.placed import gc_paused, placed
 from simulator.simulation.size import size_of
+from simulator.simulation.sources import AnySetup
 
 Ops = tuple[Op, ...]
 _SHOWN = 40  # ops, when a program is printed
@@ -108,11 +109,13 @@ class JobPrograms(list[SharedProgram]):
         return f"<the programs of {len(self):,} ranks, {kinds:,} of them distinct>"
 
 
-def programs_of(setup: Setup) -> JobPrograms:
+def programs_of(setup: AnySetup) -> JobPrograms:
     """The first job's ops, priced for its GPUs. A rank takes the number of its GPU."""
     with gc_paused(), setup.source.locating():
-        setup = with_searched_schedules(setup)
-        job = placed(setup)
+        if isinstance(setup, Setup):
+            job, steps = placed(with_searched_schedules(setup)), setup.scenario.steps
+        else:
+            job, steps = setup.placed(), setup.steps
     workload, gpus = job.workload, job.gpus.tolist()
     groups = {
         role: Groups(role, job.gpus[rows], job.cost_model) for role, rows in workload.groups.items()
@@ -122,7 +125,7 @@ def programs_of(setup: Setup) -> JobPrograms:
     def flat(program: Program, kind: Any) -> Ops:
         with gc_paused():
             writer = _Writer(groups, job.cost_model.on(kind))
-            return writer.write(program, lowering(kind).of(program), setup.warmup_steps)
+            return writer.write(program, lowering(kind).of(program), setup.warmup_steps, steps)
 
     shared = cache(lambda *key: cache(partial(flat, *key)))
     own = [workload.programs[number] for number in workload.program_of.tolist()]
@@ -149,10 +152,12 @@ class _Writer:
         self._last: dict[str, Op] = {}  # on each stream
         self._draining: Ops = ()  # the main stream waits for these, with which a block ended
 
-    def write(self, program: Program, lowered: Lowered, warmup_steps: int) -> Ops:
+    def write(self, program: Program, lowered: Lowered, warmup_steps: int, steps: int) -> Ops:
         self._add({"kind": "memory", "name": "resident", "takes": program.resident})
         in_blocks = {op.stream for block in lowered.blocks for op in block.ops} - {MAIN}
-        marks = program.step_ends if len(program.step_ends) > 1 else ()
+        kinds = [WARMUP_END] * warmup_steps + [STEP_END] * steps
+        # A trace that we wrote holds all its steps in one, so they share its end.
+        marks = [*program.step_ends, *program.step_ends[-1:] * len(kinds)]
         ends: list[Ops] = []
         for index, (op, after, action, *_) in enumerate(program.instructions):
             needs = [need for each in after for need in ends[each]]
@@ -168,9 +173,9 @@ class _Writer:
                 more = {"stream": stream, "launch_s": launch_s}
                 more["syncs_host"] = op.syncs_host and bool(program.launch_s)
                 ends.append((self._add(fields | more, needs, action),))
-            if index + 1 in marks:
-                kind = WARMUP_END if marks.index(index + 1) < warmup_steps else STEP_END
-                self._add({"kind": kind, "name": kind.replace("_", " ")})
+            if index + 1 in program.step_ends and len(kinds) > 1:
+                for kind in (kind for kind, end in zip(kinds, marks) if end == index + 1):
+                    self._add({"kind": kind, "name": kind.replace("_", " ")})
         return tuple(self._ops)
 
     def _block(self, use: Instruction, block: Lowered, needs: list[Op], sync_ns: int) -> Ops:
@@ -220,7 +225,10 @@ class _Writer:
         if isinstance(op, Compute):
             return fields | {"kind": "compute", "time_s": time_ns / NS, "purpose": op.purpose}
         if not isinstance(op, Transfer):
-            return fields | {"kind": "memory"}
+            return fields | {"kind": "memory" if any(op.takes + op.frees) else "host"}
+        groups = self._groups[op.role]
+        fields |= {"ranks": groups, "transfer": op}
+        if groups.rows.shape[1] == 1 and not op.size_bytes:  # a recording's kernel on a side stream
+            return fields | {"kind": "compute", "time_s": op.delay_s}
         kind = ("send", "recv")[op.receives] if op.kind == "send_recv" else op.kind
-        fields |= {"kind": kind, "size_bytes": op.size_bytes, "axis": op.axis, "transfer": op}
-        return fields | {"ranks": self._groups[op.role]}
+        return fields | {"kind": kind, "size_bytes": op.size_bytes, "axis": op.axis}

@@ -41,6 +41,7 @@ class Work(NamedTuple):
     collective: Collective | None = None
     purpose: str = "compute"  # or recompute, optimizer
     syncs_host: bool = False  # the host launches nothing more until this has ended
+    beside_standin_s: float = 0.0  # of its time, in which the stand-in copied on another stream
 
 
 class Header(NamedTuple):

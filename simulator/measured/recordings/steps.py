@@ -25,7 +25,7 @@ def real_steps(trace: RankTrace, marks: Marks, groups: Groups, sms: int) -> Iter
     names, main = _stream_names(trace)
     launches, work, steps = _launched(trace, marks, groups, names, _alone_s(trace, marks, sms))
     needs = needs_of(launches, marks, marks.streams.get(int(trace.correlation[main])))
-    work = _with_gaps(work, launches)
+    work = _with_standins_beside(_with_gaps(work, launches), launches)
     for number, step in enumerate(trace.steps):
         if own := [n for n, each in enumerate(steps) if each == number]:
             start_us = marks.step_starts_us.get(step.name, launches[own[0]].call.time_us)
@@ -115,6 +115,20 @@ def _with_gaps(work: list[Work], launches: list[Launch]) -> list[Work]:
     return [
         each._replace(gap_s=(gap if gap < _QUEUED_US else usual_us) / 1e6 * (not each.collective))
         for each, gap in zip(work, gaps_us)
+    ]
+
+
+def _with_standins_beside(work: list[Work], launches: list[Launch]) -> list[Work]:
+    """Notes for how long each launch shared the GPU with the stand-in's copies."""
+    start_us, end_us = np.array([(x.start_us, x.end_us) for x in launches]).reshape(-1, 2).T
+    beside_us = np.zeros(len(work))
+    for each, launch in zip(work, launches):
+        if launch.standin_id is not None and each.stream != MAIN:
+            both_us = np.minimum(end_us, launch.end_us) - np.maximum(start_us, launch.start_us)
+            beside_us += both_us.clip(0, each.time_s * 1e6)
+    return [
+        each._replace(beside_standin_s=min(us / 1e6, each.time_s)) if us else each
+        for each, us in zip(work, beside_us.tolist())
     ]
 
 

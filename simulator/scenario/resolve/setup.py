@@ -82,7 +82,9 @@ def prepare_loaded(source: Source, problems: list[Problem]) -> Setup:
     with source.locating():
         if "recording" in source.data:
             cause = "has no model or layout to search, export or check, as this needs"
-            fix = "describe the job instead; run, compare, sweep and goodput take a recording"
+            fix = (
+                "describe the job instead; run, compare, sweep, goodput and chakra take a recording"
+            )
             raise ScenarioError(*problems or [Problem("recording", cause, fix)])
         job_size.check_lists(source.data)
         with collecting(problems):

@@ -24,6 +24,7 @@ from simulator.studies.accuracy.measured_collectives import (
     place,
     tests_to_fit,
 )
+from simulator.studies.accuracy.recorded_factors import factors_from_recording, recording_in
 from simulator.studies.accuracy.run_tables import Measured, Run, read_runs
 from simulator.studies.traces.diff.factors import factors_from_trace
 from topologies.hardware.cluster import Cluster
@@ -63,7 +64,10 @@ class Measurements:
         """Add what these files measure. `scenario` says what ran, where a file does not."""
         kinds = [kind_of(path) for path in paths]
         # A folder is a run of its own. Loose traces are the ranks of one run.
-        ranks = [path for path, kind in zip(paths, kinds) if kind == "trace" and not path.is_dir()]
+        loose = [path for path, kind in zip(paths, kinds) if kind == "trace" and not path.is_dir()]
+        progress("reading the files", None)
+        recordings = {path: recording_in(path) for path in loose if scenario is not None}
+        ranks = [path for path in loose if not recordings.get(path)]
         if scenario is not None and set(kinds).isdisjoint(_NOUNS):
             self.warnings.append(Problem("--scenario", "is not used, as the files say what ran"))
         for path, kind in zip(paths, kinds):
@@ -85,6 +89,9 @@ class Measurements:
                 self._add_step(as_unicode(path.name), log.step_time_s, setup, path)
             elif kind == "nccl-tests":
                 self._read_tests(path, scenario)
+            elif recording := recordings.get(path):
+                setup = prepare(scenario, self._uncalibrated)
+                self._add_trace(factors_from_recording(setup, recording, self.warnings), setup)
             elif path.is_dir() or path == ranks[0]:
                 setup = prepare(scenario, self._uncalibrated)
                 files = [path] if path.is_dir() else ranks
