@@ -123,7 +123,7 @@ def _refusal(launch: Launch, outcome: str, facts: dict[str, Any]) -> ScenarioErr
     cause, fix = {
         "launcher": ("starts its own training processes", _NAME_SCRIPT),
         "failed": (
-            f"failed in step {steps + 1} with {facts.get('error')}",
+            f"failed {f'in step {steps + 1} ' if steps else ''}with {facts.get('error')}",
             "mend that, and record again; docs/recording.md lists what the stand-in cannot do",
         ),
         "died": (

@@ -103,6 +103,7 @@ def test_rotating_checkpoints_changes_no_file(work, tmp_path):
     before = files(work)
     (tmp_path / "scratch").mkdir()
     added = {"PYTHONPATH": str(ROOT), "CLUSTERSIM_RECORDING_FOLDER": str(tmp_path / "scratch")}
+    added["TRITON_CACHE_DIR"] = added["HF_HUB_CACHE"] = str(work)
     subprocess.run([sys.executable, "-c", ROTATION], env=os.environ | added, check=True)
     assert files(work) == before
 

@@ -24,11 +24,13 @@ SAVERS = {
     "deepspeed.runtime.engine": "DeepSpeedEngine.save_checkpoint DeepSpeedEngine.save_16bit_model",
     "megatron.training.checkpointing": "save_checkpoint",
     "torchtitan.components.checkpoint": "CheckpointManager.save",
+    "torchtitan.components.checkpointer.base": "BaseCheckpointManager.save",
 }
 HUB_CHANGES = (
     "create_commit upload_file upload_folder upload_large_folder preupload_lfs_files create_branch "
     "create_tag delete_file delete_folder delete_repo super_squash_history"
 )
+_ONLY_A_CACHE = re.compile("cache|triton|inductor|extensions|hub|huggingface", re.IGNORECASE)
 LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch", "mpirun", "srun"}
 REMOVERS = {"rm", "mv", "unlink", "-delete", "--delete"}
 COPIERS = {"cp", "ln", "tar", "rsync", "scp", "aws", "s5cmd", "gsutil", "gcloud", "azcopy"}
@@ -64,7 +66,14 @@ def _caches() -> list[str]:
         "HF_DATASETS_CACHE": os.path.join(hub, "datasets"),
         "HF_MODULES_CACHE": os.path.join(hub, "modules"),
     }
-    return [os.environ.get(name) or folder for name, folder in defaults.items()]
+    folders = []
+    for name, default in defaults.items():
+        folder = os.environ.get(name) or default
+        if folder == default or _ONLY_A_CACHE.search(os.path.basename(os.path.realpath(folder))):
+            folders.append(folder)
+        elif not name.startswith("HF_"):  # such as /scratch, which may hold checkpoints too
+            os.environ[name] = scratch("tmp")
+    return folders
 
 
 def _saved_already(*_: Any, **__: Any) -> "Future[None]":

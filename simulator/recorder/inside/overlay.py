@@ -41,7 +41,7 @@ class Overlay:
         for name, replacement in replacements.items():
             setattr(os, name, _routed(getattr(os, name), replacement))
         builtins.open = io.open = _routed(self.open, self._open)
-        shutil.rmtree = _routed(shutil.rmtree, self._alter)  # type: ignore[assignment]
+        shutil.rmtree = _routed(shutil.rmtree, self._alter)
 
     def shadow(self, path: Any) -> str:
         """Return where a path lies in the scratch folder, and make its parents there."""
@@ -147,6 +147,7 @@ class Overlay:
     def _link(self, call: Function, src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
         if self._guarded(dst) and (self.sealed or not self._may_change(dst)):
             return None  # a link in the scratch folder would let writes through to its target
+        self.made.discard(_whole(dst))  # and so would a hard link here
         return call(src, dst, *args, **kwargs)
 
 

@@ -261,4 +261,7 @@ def _copying(pairs: Sequence[tuple[Any, Any]]) -> Callable[[], None]:
 def _invent(tensors: Tensors) -> None:
     """Fill what only a peer could know. Zeros would send every token to one expert."""
     for tensor in tensors:
-        tensor.normal_() if tensor.is_floating_point() and tensor.itemsize > 1 else tensor.zero_()
+        if tensor.is_floating_point() and tensor.itemsize > 1:
+            tensor.normal_()
+        else:
+            tensor.fill_(1)  # to PyTorch's pipelines, this says that the peer knows its shapes
