@@ -4,7 +4,7 @@ A recording marks its events. A trace with `cuda_sync` records says which stream
 which event. Any other trace shows only that the host asked for some wait, so its times must tell.
 """
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from math import inf
@@ -69,27 +69,42 @@ def _marked(marks: Marks) -> Iterator[_Event]:
 
 
 def _from_sync_records(marks: Marks) -> Iterator[_Event]:
-    """Under CUDA 13 a wait names only its event's number.
-
-    Events are numbered as they are first recorded, and most waits are for the newest one. That
-    ties the numbers to the record calls. An event is taken to follow the latest launch.
-    """
-    records = sorted(
-        (call.time_us, n) for n, call in marks.calls.items() if "EventRecord" in call.name
-    )
-    waits = sorted((marks.calls[n].time_us, n) for n in marks.stream_waits if n in marks.calls)
-    ahead = [marks.stream_waits[n][1] - (bisect_left(records, (t, n)) - 1) for t, n in waits]
-    first = max(ahead[:16], default=0)
-    for (time_us, number), own in zip(waits, ahead):
-        stream, event, source, record = marks.stream_waits[number]
-        first = max(first, own)
-        if record not in marks.calls and 0 <= event - first < len(records):
-            record = records[event - first][1]
-        if record in marks.calls:
+    """A wait names its record call, or under CUDA 13 only its event's number."""
+    numbered = _records_by_number(marks)
+    for call, (stream, event, source, record) in marks.stream_waits.items():
+        record = record if record in marks.calls else numbered.get(event, -1)
+        if call in marks.calls and record in marks.calls:
             yield _Event(
                 marks.calls[record].time_us, "record", record, None if source < 0 else source
             )
-            yield _Event(time_us, "wait", record, stream)
+            yield _Event(marks.calls[call].time_us, "wait", record, stream)
+
+
+def _records_by_number(marks: Marks) -> dict[int, int]:
+    """The call that recorded each event.
+
+    Events are numbered as they are first recorded, though some calls record an old one again. A
+    wait for a new number, with no launch since the last record, is for that record, as in
+    `wait_stream`. The numbers after it go to the records after it.
+    """
+    records: list[int] = []
+    anchors: dict[int, int] = {}  # an event's place among the records
+    newest, is_fresh = -1, False
+    for number, call in sorted(marks.calls.items(), key=lambda item: item[1].time_us):
+        if "EventRecord" in call.name:
+            records.append(number)
+            is_fresh = True
+        elif number in marks.streams:
+            is_fresh = False
+        elif number in marks.stream_waits and (event := marks.stream_waits[number][1]) > newest:
+            newest = event
+            anchors |= {event: len(records) - 1} if is_fresh else {}
+    known, found = list(anchors), {}
+    for _, event, _, _ in marks.stream_waits.values():
+        if before := bisect_right(known, event):
+            place = anchors[known[before - 1]] + event - known[before - 1]
+            found[event] = records[min(place, len(records) - 1)]
+    return found
 
 
 def _standin_waits(marks: Marks, main: Any) -> Iterator[_Event]:

@@ -17,6 +17,10 @@ from simulator.scenario.read.files import unreadable
 from simulator.units import shown
 
 FORMAT_VERSION = 1
+# A real job keeps the pace of its slowest host, which one rank's trace does not show. So the host's
+# times are scaled towards the traced step, but by no more than this. The eight hosts of
+# modded-nanogpt's public trace lie within about 10% of their mean.
+_SLOWEST_HOST = 1.1
 _AGAIN = "record it again with `clustersim record`"
 
 
@@ -71,8 +75,8 @@ def _read(path: Path, *_identity: int) -> Recording:
         raise refusal(file, "has no step that launches any work", "profile a whole step")
     if header.step_s:
         steps = scaled_to(steps, header.step_s)
-    elif keeps_profiler:  # a host that began ahead of its GPU may take longer than the steps did
-        steps = scaled_to(steps, trace.step_time_s, most=1)
+    elif keeps_profiler:
+        steps = scaled_to(steps, trace.step_time_s, most=_SLOWEST_HOST)
     return Recording(
         file,
         origin,
