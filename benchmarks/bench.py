@@ -4,7 +4,9 @@ import os
 import shlex
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import simpy
@@ -61,6 +63,7 @@ CASES = (
         " --set batch.global=256",
         10,
     ),
+    Case("a recording, 4,096 GPUs", "run {recorded} --set cluster.gpus=4096", 5),
     Case("deepseek-v3", "run deepseek-v3", 5),
     Case("deepseek-v3, skew 1.5", "run deepseek-v3 --set model.routing.skew=1.5", 8),
     Case("olmo-7b, FSDP with 4,096 microbatches", "run olmo-7b --set batch.global=2097152", 8),
@@ -154,12 +157,29 @@ def best_of_few(arguments: str) -> tuple[float, float, float]:
     return min(tries)
 
 
+def recorded_scenario(folder: Path) -> str:
+    """Write one rank's trace of Llama 70B under FSDP, and return a scenario that replays it."""
+    job = (
+        "{model: llama3.1-70b, cluster: {preset: dgx-h100, gpus: 64}, parallel: {zero: 3},"
+        " batch: {global: 256, seq_len: 4096}, training: {framework: torchtitan, recompute: full}}"
+    )
+    described, recorded = folder / "described.yaml", folder / "recorded.yaml"
+    described.write_text(job)
+    measure(shlex.join(["run", str(described), "--ranks", "0", "--out", str(folder / "out")]))
+    recorded.write_text("{recording: out/traces/simulated-rank-0.json.gz, cluster: dgx-h100}")
+    return shlex.quote(str(recorded))
+
+
 def main(words: list[str]) -> None:
     measure("run classroom-1f1b --engine compiled")  # fills the cache
     print("| case | time, s | memory, MB | ratio to SimPy | target |\n|---|--:|--:|--:|--:|")
     for case in CASES:
         if all(word in case.name for word in words):
-            time_s, megabytes, ratio = best_of_few(case.arguments)
+            with tempfile.TemporaryDirectory() as folder:
+                arguments = case.arguments
+                if "{recorded}" in arguments:
+                    arguments = arguments.replace("{recorded}", recorded_scenario(Path(folder)))
+                time_s, megabytes, ratio = best_of_few(arguments)
             figures = f"{time_s:.1f} | {megabytes:,.0f} | {ratio:.1f}"
             target = f"{case.target_s:g} s" + (f", {case.target_mb:,} MB" if case.target_mb else "")
             print(f"| {case.name} | {figures} | {target} |", flush=True)

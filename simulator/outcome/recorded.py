@@ -95,7 +95,7 @@ class RecordedOutcome(SimulatedOutcome):
             said.append("The host's times are scaled to the unprofiled step.")
         elif recording.keeps_profiler:
             said.append("The host's times include the profiler's, as they did in that run.")
-        elif recording.host_s:
+        elif recording.origin != "simulator":
             said.append("The host's times are without an estimate of the profiler's own cost.")
         if recording.collectives:
             said.append("Collectives are simulated, and every rank runs as the recorded one did.")

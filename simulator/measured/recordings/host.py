@@ -39,7 +39,7 @@ def own_times_s(
     return own_s
 
 
-def scaled_to(steps: Sequence[Sequence[Work]], step_s: float, most: float = 4) -> list[list[Work]]:
+def scaled_to(steps: Sequence[Sequence[Work]], step_s: float, most: float = 2) -> list[list[Work]]:
     """The steps with the host's times scaled, so that they last `step_s` if they can."""
     scale, low, high = 1.0, _LEAST_SHARE, most
     for _ in range(12):

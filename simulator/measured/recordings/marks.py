@@ -43,6 +43,15 @@ class Call(NamedTuple):
     name: str
 
 
+class Stated(NamedTuple):
+    """What an op of a trace that we wrote says of itself."""
+
+    needs: tuple[int, ...]
+    alone_s: float  # with nothing beside it; or a transfer's delay before its data moves
+    host_s: float
+    synced: tuple[int, ...] | None  # the ops for which the host waits first, if it waits
+
+
 class Marks:
     """A collector of one file's marks, which may come in any order."""
 
@@ -55,9 +64,7 @@ class Marks:
         self.stream_waits: dict[int, tuple[Any, int, int, int]] = {}  # see `_stream_wait`
         self.streams: dict[int, Any] = {}  # that each call launched on, by correlation
         self.blocks: dict[int, int] = {}  # of NCCL's kernels, each of which holds an SM
-        self.stated: dict[
-            int, tuple[tuple[int, ...], float]
-        ] = {}  # a simulated op's needs and time
+        self.stated: dict[int, Stated] = {}  # by a simulated op's number
         self._spans: dict[tuple[str, Any], list[Span]] = defaultdict(list)
 
     def take(self, event: Any) -> None:
@@ -77,8 +84,10 @@ class Marks:
         elif category == "cuda_sync" and event["name"] == "Stream Wait Event":
             self.stream_waits[int(args["correlation"])] = _stream_wait(args)
         elif category in ("kernel", "gpu_memcpy", "gpu_memset") and "op" in args:
+            synced = tuple(map(int, args["sync_after"])) if "sync_after" in args else None
+            alone_s, host_s = (max(float(args.get(x, 0)), 0) / 1e6 for x in ("alone_us", "host_us"))
             needs = tuple(map(int, args.get("after", ())))
-            self.stated[int(args["op"])] = needs, float(args.get("alone_us", 0))
+            self.stated[int(args["op"])] = Stated(needs, alone_s, host_s, synced)
         elif category in ("kernel", "gpu_memcpy", "gpu_memset") and "correlation" in args:
             self.streams[int(args["correlation"])] = event.get("tid")
             if "grid" in args and "nccl" in event["name"]:

@@ -98,9 +98,10 @@ def workload_of(recording: Recording, resizing: Resizing, repeats: int, warmup: 
 def _block(step: Sequence[Work], resizing: Resizing, groups: dict[str, Ints]) -> Block:
     instructions: list[Instruction] = []
     places: list[int] = []
+    is_real = resizing.recording.origin != "simulator"
     for work in map(resizing.work, step):
         # The engine lets a compute run while the host is still launching it, and a kernel cannot.
-        if work.stream == MAIN and min(work.host_s, work.time_s) > _LONG_S:
+        if is_real and work.stream == MAIN and min(work.host_s, work.time_s) > _LONG_S:
             instructions.append(Instruction(Launched(name="launch", host_s=work.host_s)))
             work = work._replace(host_s=0)
         places.append(len(instructions))

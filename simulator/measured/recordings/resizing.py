@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import lcm
 
+from schedules.ops import MAIN
 from simulator.errors import refuse
 from simulator.measured.recordings.recording import Collective, Group, Recording, Work
 
@@ -33,6 +34,19 @@ class Resizing:
         """Whether the groups that change divide the model's state among their ranks."""
         return any(map(self._moves_shards, self._outer))
 
+    @property
+    def _may_split_layers(self) -> bool:
+        """Whether a large collective of the outer groups blocks the stream before some attention."""
+        blocks = False
+        for work in self.recording.steps[0] if self.recording.origin != "simulator" else ():
+            if (each := work.collective) and work.stream == MAIN and each in self._outer:
+                blocks |= (
+                    each.kind != "broadcast" and each.size_bytes > _FEW_BYTES * each.group.size
+                )
+            elif blocks and work.shares[1]:
+                return True
+        return False
+
     @cached_property
     def unit(self) -> int:
         """The fewest GPUs that hold every inner group whole."""
@@ -50,6 +64,8 @@ class Resizing:
             return "it has no data-parallel group that spans the job, and could grow or shrink"
         if any(each.kind == "all_to_all" for each in self._outer):
             return "its all-to-alls span the job, so each rank's share of the model would change"
+        if self._may_split_layers:
+            return "its layers wait for collectives that span the job, as in tensor parallelism"
         if self.gpus % self.unit:
             return f"its inner groups need a multiple of {self.unit:,} GPUs"
         if self.is_sharded and self.gpus < recording.gpus:

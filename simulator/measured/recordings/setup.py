@@ -65,8 +65,9 @@ class RecordedSetup:
     def warmup_steps(self) -> int:
         """A host that never waits for its GPU enters a step ahead of it, except the first."""
         recording = self.recording
-        runs_ahead = recording.host_s and not any(work.syncs_host for work in recording.work)
-        return int(bool(runs_ahead))
+        return int(
+            recording.origin != "simulator" and not any(x.syncs_host for x in recording.work)
+        )
 
     @property
     def steps(self) -> int:
@@ -85,7 +86,7 @@ def prepare_recorded(source: Source) -> RecordedSetup:
     """Check a scenario that has a `recording`, and read that."""
     with source.locating():
         job_size.check_lists(source.data)
-        for key in _SETTLED.keys() & source.data.keys():
+        for key in filter(source.data.__contains__, _SETTLED):
             cause = f"cannot be given with a recording: {_SETTLED[key]}"
             raise refuse(key, cause, "remove it; to change the job, record it again")
         scenario = validated(schema.Scenario, source.data)

@@ -172,26 +172,23 @@ def simulated_steps(trace: RankTrace, marks: Marks, groups: Groups) -> Iterator[
     entries = np.flatnonzero(trace.step != UNKNOWN)
     found: list[Work] = []
     places: dict[int, int] = {}
-    ends_ns: list[int] = []
-    free_ns: dict[str, int] = {}
+
+    def known(numbers: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(places[each] for each in numbers if each in places)
+
     for entry in entries[trace.correlation[entries].argsort()].tolist():
         label, stream = trace.labels[trace.label[entry]], names[trace.stream[entry]]
-        stated, alone_us = marks.stated[number := int(trace.correlation[entry])]
-        needs = tuple(places[need] for need in stated if need in places)
-        ready_ns = max([free_ns.get(stream, trace.steps[0].start_ns), *(ends_ns[n] for n in needs)])
-        gap_s = max(int(trace.start_ns[entry]) - ready_ns, 0) / 1e9  # the host's delay
+        needs, alone_s, host_s, synced = marks.stated[number := int(trace.correlation[entry])]
+        if synced is not None:
+            found.append(Work("synchronise", needs=known(synced), syncs_host=True))
         purpose = next((p for p in ("optimizer", "recompute") if label.name.endswith(p)), "compute")
         work = Work(
-            label.name, stream, alone_us / 1e6, gap_s, 0, needs, label.shares, None, purpose
+            label.name, stream, alone_s, 0, host_s, known(needs), label.shares, None, purpose
         )
         if label.collective and (collective := groups.of_kernel(label, stream == MAIN)):
-            work = work._replace(
-                name=collective.kind, gap_s=gap_s + work.time_s, collective=collective
-            )
-        elif not alone_us:
-            work = work._replace(time_s=max(int(trace.transfer_ns[entry]), 0) / 1e9)
+            work = work._replace(name=collective.kind, gap_s=alone_s, collective=collective)
+        elif trace.transfer_ns[entry] != UNKNOWN:  # a copy, or a collective in a group of one
+            work = work._replace(time_s=int(trace.transfer_ns[entry]) / 1e9)
         places[number] = len(found)
         found.append(work)
-        ends_ns.append(int(trace.end_ns[entry]))
-        free_ns[stream] = ends_ns[-1]
     yield found

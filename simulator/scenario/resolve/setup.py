@@ -80,12 +80,8 @@ def prepare_loaded(source: Source, problems: list[Problem]) -> Setup:
     """As `prepare`, given the scenario's data and the problems that reading it found."""
     warnings: list[Problem] = []
     with source.locating():
-        if "recording" in source.data:
-            cause = "has no model or layout to search, export or check, as this needs"
-            fix = (
-                "describe the job instead; run, compare, sweep, goodput and chakra take a recording"
-            )
-            raise ScenarioError(*problems or [Problem("recording", cause, fix)])
+        if not problems:
+            check_described(source)
         job_size.check_lists(source.data)
         with collecting(problems):
             scenario = validated(schema.Scenario, source.data)
@@ -168,10 +164,20 @@ def prepare_loaded(source: Source, problems: list[Problem]) -> Setup:
     return replace(setups[0], neighbours=tuple(setups[1:]))
 
 
+def check_described(source: Source) -> None:
+    """Refuse a recording where a job's own description is needed."""
+    if "recording" in source.data:
+        cause = "has no model or layout, which this command needs"
+        fix = "describe the job instead; run, compare, sweep, goodput and chakra take a recording"
+        raise refuse("recording", cause, fix)
+
+
 def _further_problems(source: Source, known: list[Problem]) -> list[Problem]:
     """Find the problems that do not depend on the keys that could not be read."""
     broken = {problem.key.partition(".")[0] for problem in known}
     problems: list[Problem] = []
+    if "recording" in source.data:
+        return problems
     if broken <= _ASIDE | {"training"}:
         rest = {name: value for name, value in source.data.items() if name not in broken}
         if isinstance(training := source.data.get("training"), dict):

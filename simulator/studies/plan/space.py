@@ -18,7 +18,7 @@ from simulator.scenario.read.source import Overrides, Source
 from simulator.scenario.resolve.hardware import resolve_hardware
 from simulator.scenario.resolve.layout import divisors
 from simulator.scenario.resolve.placement import place
-from simulator.scenario.resolve.setup import Setup, prepare
+from simulator.scenario.resolve.setup import Setup, check_described, prepare
 from simulator.scenario.resolve.training import resolve_job
 from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.fields import Section, validated
@@ -191,6 +191,7 @@ def degrees_of(overrides: Overrides) -> tuple[int, ...]:
 def space_of(source: Source, any_layout: bool = False) -> Space:
     """The layouts that a scenario leaves open."""
     with source.locating():
+        check_described(source)
         scenario = validated(schema.Scenario, source.data)
         if scenario.jobs:
             raise refuse("jobs", "a plan is for one job", "plan each in a scenario of its own")

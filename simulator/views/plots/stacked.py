@@ -111,7 +111,11 @@ def _verdict(outcome: Outcome) -> str:
     if outcome.abort:
         return "aborted"
     text = f"{format_time(outcome.step_time_s)} a step"
-    if isinstance(outcome, SimulatedOutcome) and (peak_bytes := sum(outcome.fullest.peak)):
+    if (
+        isinstance(outcome, SimulatedOutcome)
+        and outcome.knows_peak
+        and (peak_bytes := sum(outcome.fullest.peak))
+    ):
         over = VERDICTS[outcome.memory_verdict].mark
         text += f", peak memory {format_bytes(peak_bytes)}{over}"
     return text

@@ -77,7 +77,8 @@ def _trace(each: Traced, window: Window) -> str:
     if steps["args"]["steps"]:
         is_sent = np.array([isinstance(op, Transfer) for op in spans.ops])[spans.op]
         written = spans.entry[is_sent | (_us(spans.end_ns) > _us(spans.start_ns))]
-        stated = stated_arguments(each.job.timeline(each.rank).expansion, set(written.tolist()))
+        expansion, costs = each.job.timeline(each.rank).expansion, each.job.placed.cost_model
+        stated = stated_arguments(expansion, set(written.tolist()), costs)
     heads: dict[tuple[int, int], str] = {}
     posted_ns = spans.start_ns - np.rint(spans.waited_s * NS).astype(np.int64)
     times_us = map(_us, (posted_ns, spans.start_ns, spans.end_ns))

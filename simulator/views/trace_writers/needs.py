@@ -1,38 +1,54 @@
 """What each op of a trace waits for, so that the trace can be replayed on another network."""
 
+import json
 from collections.abc import Iterable
 
-import numpy as np
-
 from schedules.ops import Transfer
+from simulator.cost.model import CostModel
+from simulator.engine.host import NO_SYNC
 from simulator.engine.lower import Lowered
 from simulator.outcome.timeline import Expansion
 
 Latest = dict[str, int]  # an entry for each stream
 
 
-def stated_arguments(expansion: Expansion, written: set[int]) -> dict[int, str]:
-    """The JSON of each written entry's number, its needs, and its time with nothing beside it.
+def stated_arguments(expansion: Expansion, written: set[int], costs: CostModel) -> dict[int, str]:
+    """The JSON of each written entry's number, needs, time alone, and time on the host.
 
-    An op that is not written, such as one that only frees memory, passes its own needs on.
+    An op that is not written, such as one that only frees memory, passes its needs and its time on
+    the host to the next. `sync_after` lists the ops for which the host waits before a launch.
     """
     stated: dict[int, str] = {}
     entries = iter(range(len(expansion.outer)))
+    host_us, synced = 0.0, list[Latest]()
 
     def walk(part: Lowered, before: Latest) -> Latest:
+        nonlocal host_us
         done: list[Latest] = []
-        times_us = np.round(part.duration_ns / 1000, 3).tolist()
-        for (op, *_), needs, block, time_us in zip(
-            part.instructions, part.need_lists(), part.block.tolist(), times_us
-        ):
+        for index, needs in enumerate(part.need_lists()):
+            op, block = part.instructions[index].op, part.block[index]
             after = _latest(done[need] for need in needs) if needs else before
             if block >= 0:
-                after = walk(part.blocks[block], after)
-            elif (entry := next(entries)) in written:
+                if part.sync_ns is not None and part.sync_ns[index] != NO_SYNC:
+                    host_us = float(part.sync_ns[index]) / 1000
+                    synced.append(after)
+                done.append(walk(part.blocks[block], after))
+                continue
+            host_us += costs.launch_s(op) * 1e6 if part.launches else 0
+            if (entry := next(entries)) in written:
+                time_us = (
+                    op.delay_s * 1e6 if isinstance(op, Transfer) else part.duration_ns[index] / 1e3
+                )
                 others = sorted(need for stream, need in after.items() if stream != op.stream)
-                alone_us = round(op.delay_s * 1e6, 3) if isinstance(op, Transfer) else time_us
-                stated[entry] = f', "op": {entry}, "after": {others}, "alone_us": {alone_us}'
+                args = {"op": entry, "after": others, "alone_us": round(time_us, 3)}
+                args |= {"host_us": round(host_us, 3)} if host_us else {}
+                if synced and part.launches:
+                    args["sync_after"] = sorted(_latest(synced).values())
+                    synced.clear()
+                stated[entry], host_us = ", " + json.dumps(args)[1:-1], 0
                 after = {op.stream: entry}
+            if op.syncs_host and part.launches:
+                synced.append(after)
             done.append(after)
         return _latest([before, *done])
 
