@@ -96,7 +96,7 @@ class RecordedOutcome(SimulatedOutcome):
         elif recording.keeps_profiler:
             said.append("The host's times include the profiler's, as they did in that run.")
         elif recording.origin != "simulator":
-            said.append("The host's times are without an estimate of the profiler's own cost.")
+            said.append("An estimate of the profiler's cost is taken out of the host's times.")
         if recording.collectives:
             said.append("Collectives are simulated, and every rank runs as the recorded one did.")
         if self.range_s:

@@ -60,7 +60,8 @@ def _read(path: Path, *_identity: int) -> Recording:
     groups, sms = Groups(file, trace.world_size or 1, distributed), device.get("numSms")
     origin: Origin = "stand-in" if own or any(marks.spans("standin")) else "profiler"
     # A real job's trace stands for the run that was traced, profiler and all.
-    is_real_job = origin == "profiler" and any(label.collective for label in trace.labels)
+    used_nccl = distributed.get("backend") == "nccl" or any(x.collective for x in trace.labels)
+    is_real_job = origin == "profiler" and used_nccl
     if keeps_profiler := is_real_job and trace.has_launches:
         marks.operators_us.clear()
     if trace.has_launches:
@@ -76,7 +77,9 @@ def _read(path: Path, *_identity: int) -> Recording:
     if header.step_s:
         steps = scaled_to(steps, header.step_s)
     elif keeps_profiler:
-        steps = scaled_to(steps, trace.step_time_s, most=_SLOWEST_HOST)
+        steps = scaled_to(
+            steps, trace.step_time_s, most=_SLOWEST_HOST if trace.world_size != 1 else 1
+        )
     return Recording(
         file,
         origin,

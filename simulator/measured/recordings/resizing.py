@@ -36,7 +36,7 @@ class Resizing:
 
     @property
     def _may_split_layers(self) -> bool:
-        """Whether a large collective of the outer groups blocks the stream before some attention."""
+        """Whether a large collective of an outer group blocks the stream before some attention."""
         blocks = False
         for work in self.recording.steps[0] if self.recording.origin != "simulator" else ():
             if (each := work.collective) and work.stream == MAIN and each in self._outer:
