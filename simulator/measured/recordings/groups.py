@@ -25,6 +25,7 @@ class Groups:
         configs = distributed.get("pg_config")
         listed = [x for x in configs if isinstance(x, dict)] if isinstance(configs, list) else []
         self._described = {str(x.get("pg_name")): str(x.get("pg_desc")) for x in listed}
+        self._members = {str(x.get("pg_name")): str(x.get("ranks", "")) for x in listed}
         self._known: dict[tuple[str, int, int], Group] = {}
 
     def of_standin(self, said: Mapping[str, Any], on_main: bool) -> Collective | None:
@@ -32,6 +33,8 @@ class Groups:
         place = said["group"], said["ranks"], said["stride"]
         words = f"{said.get('description', '')} {self._described.get(said['group'], '')}"
         axis = labels.described_axis(words)
+        if place not in self._known and len(_strides(self._members.get(said["group"], ""))) > 1:
+            raise self._irregular(said["group"])
         return self._made(said["kind"], said["bytes"], place, axis, on_main)
 
     def of_kernel(self, label: labels.Label, on_main: bool) -> Collective | None:
@@ -39,9 +42,7 @@ class Groups:
         each = label.collective
         assert each
         name, spelled = each.group
-        listed = [int(n) for n in re.findall(r"\d{1,9}", spelled.partition("...")[0])]
-        strides = {b - a for a, b in pairwise(listed)} or {1}
-        size = each.group_size or len(listed) or self._gpus
+        strides, size = _strides(spelled), each.group_size or self._gpus
         if len(strides) > 1 and each.kind not in _PAIRED:
             raise self._irregular(name)
         if each.size_bytes is None and size > 1 and each.kind not in _PAIRED:
@@ -78,3 +79,9 @@ class Groups:
     def _irregular(self, name: str) -> ScenarioError:
         cause = f"has a group ({name[:40]}) that does not divide its {self._gpus:,} ranks evenly"
         return refusal(self._file, cause, "other ranks' groups are unknown, so describe the job")
+
+
+def _strides(spelled: str) -> set[int]:
+    """The steps between a list's ranks, up to where it is cut short."""
+    ranks = map(int, re.findall(r"\d{1,9}", spelled.partition("...")[0]))
+    return {b - a for a, b in pairwise(ranks)} or {1}

@@ -51,7 +51,8 @@ def _read(path: Path, *_identity: int) -> Recording:
         cause = "was recorded without a GPU, so it has no kernels to replay"
         raise refusal(file, cause, "record it on one GPU")
     own = own or {}
-    distributed |= {"world_size": own["gpus"], "rank": own.get("rank")} if "gpus" in own else {}
+    distributed |= {"world_size": int(own["gpus"])} if own.get("gpus") else {}
+    distributed |= {"rank": int(own["rank"])} if own.get("rank") else {}
     trace, device = events.trace(distributed), _device(path)
     if len(trace.label) > MOST_OPS:
         raise refusal(file, f"has over {MOST_OPS:,} kernels", "record fewer steps or microbatches")
@@ -101,7 +102,7 @@ def _header(file: str, own: Any) -> Header:
         version = shown(own.get("version") if isinstance(own, dict) else own)
         fix = f"this release reads version {FORMAT_VERSION}; a later version needs a later release"
         raise refusal(file, f"is a recording of format version {version}", fix)
-    for name in ("gpus", *Header._fields):
+    for name in ("gpus", "rank", *Header._fields):
         value = own.get(name)
         if value is not None and not (type(value) in (int, Decimal) and 0 <= value < 1e16):
             raise refusal(file, f"has {shown(value)} for its {name}", _AGAIN)
