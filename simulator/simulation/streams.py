@@ -113,7 +113,8 @@ def programs_of(setup: AnySetup) -> JobPrograms:
     """The first job's ops, priced for its GPUs. A rank takes the number of its GPU."""
     with gc_paused(), setup.source.locating():
         if isinstance(setup, Setup):
-            job, steps = placed(with_searched_schedules(setup)), setup.scenario.steps
+            setup = with_searched_schedules(setup)  # which may add a warm-up step
+            job, steps = placed(setup), setup.scenario.steps
         else:
             job, steps = setup.placed(), setup.steps
     workload, gpus = job.workload, job.gpus.tolist()

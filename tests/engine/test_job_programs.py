@@ -44,6 +44,17 @@ def test_so_it_is_where_the_host_sets_the_pace(engine):
     assert_replays_as_run(REAL, engine=engine)
 
 
+def test_so_it_is_when_a_searched_schedule_overlaps_its_steps():
+    scenario = {
+        "model": {"layers": 2, "hidden": 384, "heads": 6, "vocab": 1001},
+        "cluster": {"preset": "dgx-a100", "gpus": 2},
+        "batch": {"global": 2, "micro": 1, "seq_len": 256},
+        "parallel": {"pp": 2, "schedule": "auto", "virtual_stages": 1},
+    }
+    assert "warmup_end" in [op.kind for op in simulator.programs(scenario)[0]]
+    assert_replays_as_run(scenario)
+
+
 def test_so_it_is_on_chosen_nodes_with_calibrated_links():
     keys = {"placement.gpus": 16, "placement.nodes": [3, 1], "calibration.network": 3}
     assert_replays_as_run(REAL, keys)
