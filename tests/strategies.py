@@ -105,7 +105,7 @@ def clusters(draw, gpus, precision):
         oversubscription=among(2, 7, 1.5, [2, 3]),
     )
     cluster = {"preset": preset, "gpus": gpus, "gpus_per_node": per_node, "fabric": draw(fabric)}
-    if cluster["fabric"].get("kind", CLUSTERS[preset].fabric.kind) == "multi-plane":
+    if cluster["fabric"].get("kind", CLUSTERS[preset].fabric.kind) in ("multi-plane", "rail-only"):
         cluster["fabric"].pop("nodes_per_pod", None)
         cluster["gpus_per_node"] = per_node = gcd(gpus, per_node)  # planes need whole nodes
     if CLUSTERS[preset].gpus_per_domain:

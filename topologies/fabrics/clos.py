@@ -2,87 +2,141 @@
 
 from dataclasses import replace
 from math import ceil
+from typing import NamedTuple
 
-from topologies.hardware.cluster import Cluster, Fabric, Graph, connect
+from topologies.hardware.cluster import Cable, Cluster, Fabric, Graph, connect
 
-RADIX = 64  # ports of a switch; a leaf turns half of them to the nodes
+DRAGONFLIES = ("dragonfly", "dragonfly+")
+SEPARATE_RAILS = ("multi-plane", "rail-only")  # no switch joins two rails
+
+
+class Spines(NamedTuple):
+    """The spines of a fabric, which are numbered tree by tree and pod by pod."""
+
+    trees: int  # networks that never meet
+    pods: int  # in each tree
+    per_pod: int
+    cable: Cable  # to a leaf
+    cables_up: float  # from each spine
 
 
 def rail(graph: Graph, cluster: Cluster) -> None:
     """Add a rail-optimised fabric: NIC i of every node goes to a leaf of rail i."""
-    _clos(graph, cluster, rails=cluster.nics_per_node)
+    _clos(graph, cluster)
+
+
+def rail_only(graph: Graph, cluster: Cluster) -> None:
+    """Add rails that no switch joins. Each is one switch, or a tree if it needs more ports."""
+    _clos(graph, cluster)
 
 
 def fat_tree(graph: Graph, cluster: Cluster) -> None:
     """Add a fat tree in which all the NICs of a node go to one leaf."""
-    _clos(graph, cluster, rails=1)
+    _clos(graph, cluster)
 
 
 def multi_plane(graph: Graph, cluster: Cluster) -> None:
     """Add a separate two-tier fat tree for each rail, as in DeepSeek's cluster."""
-    _clos(graph, cluster, rails=cluster.nics_per_node, planes=cluster.nics_per_node)
+    _clos(graph, cluster)
+
+
+def rails_of(cluster: Cluster) -> int:
+    """Return the number of leaves over which a node's NICs are spread, in each plane."""
+    return cluster.nics_per_node if cluster.fabric.kind in ("rail", *SEPARATE_RAILS) else 1
 
 
 def sizes(cluster: Cluster) -> tuple[int, int]:
-    """Return the nodes under a leaf and in a pod: as given, or as `RADIX` ports allow."""
-    fabric = cluster.fabric
-    rails = cluster.nics_per_node if fabric.kind in ("rail", "multi-plane") else 1
-    per_leaf = fabric.nodes_per_leaf or max(1, RADIX // 2 * rails // cluster.nics_per_node)
+    """Return the nodes under a leaf and in a pod: as given, or as the switches' ports allow."""
+    fabric, rails, nodes = cluster.fabric, rails_of(cluster), cluster.nodes
+    ports = fabric.switch_ports
+    down = ports // (4 if fabric.kind == "dragonfly" else 2)
+    if fabric.kind == "rail-only" and nodes <= ports and not fabric.nodes_per_pod:
+        down = ports  # a rail's only switch needs no uplinks
+    per_leaf = fabric.nodes_per_leaf or max(1, down * rails // cluster.nics_per_node)
     if fabric.nodes_per_pod:
         return min(per_leaf, fabric.nodes_per_pod), fabric.nodes_per_pod
-    if ceil(cluster.nodes / per_leaf) * rails <= RADIX or fabric.kind == "multi-plane":
-        return per_leaf, cluster.nodes
-    return per_leaf, max(1, RADIX // 2 // rails) * per_leaf
+    leaves, joined = ceil(nodes / per_leaf), 1 if fabric.kind in SEPARATE_RAILS else rails
+    if fabric.kind in DRAGONFLIES:  # the fewest groups, of equal size
+        return per_leaf, ceil(leaves / ceil(leaves / (ports // 2))) * per_leaf
+    if leaves * joined <= ports or fabric.kind == "multi-plane":
+        return per_leaf, nodes
+    return per_leaf, max(1, ports // 2 // joined) * per_leaf
 
 
 def top_tier_is_leaves(fabric: Fabric) -> bool:
     """Tell whether, in a fabric of one pod, a lone oversubscription ratio applies to the leaves.
 
-    If the fabric sets a pod size, that ratio applies between pods instead.
+    If the fabric sets a pod size, or is a dragonfly, that ratio applies between pods instead.
     """
-    return len(fabric.oversubscription) == 1 and not fabric.nodes_per_pod
+    between_pods = fabric.nodes_per_pod or fabric.kind in DRAGONFLIES
+    return len(fabric.oversubscription) == 1 and not between_pods
 
 
-def _clos(graph: Graph, cluster: Cluster, rails: int, planes: int = 1) -> None:
+def ratios_of(cluster: Cluster) -> tuple[float, float]:
+    """Return the oversubscription inside a pod, and that between pods."""
+    inside, between = (1.0, 1.0, *cluster.fabric.oversubscription)[-2:]
+    one_pod = cluster.nodes <= sizes(cluster)[1]
+    return between if one_pod and top_tier_is_leaves(cluster.fabric) else inside, between
+
+
+def nic_cable(cluster: Cluster) -> Cable:
+    """Return the cable from a NIC to the leaf of one plane."""
+    return replace(cluster.nic, bandwidth=cluster.nic.bandwidth / cluster.fabric.planes)
+
+
+def add_leaves(graph: Graph, cluster: Cluster) -> dict[tuple[int, int], list[str]]:
+    """Add the leaves with their NICs' cables, and return the leaves of each tree and pod."""
     per_leaf, per_pod = sizes(cluster)
-    nics = cluster.nics_per_node
+    nics, rails, fabric = cluster.nics_per_node, rails_of(cluster), cluster.fabric
+    apart = rails if fabric.kind in SEPARATE_RAILS else 1
     leaves_per_pod = ceil(per_pod / per_leaf) * rails
-    pods: dict[int, dict[str, None]] = {}
+    leaves_per_plane = ceil(cluster.nodes / per_pod) * leaves_per_pod
+    pods: dict[tuple[int, int], dict[str, None]] = {}
     cables = []
-    for nic in range(cluster.nodes * nics):
-        pod, node = divmod(nic // nics, per_pod)
-        leaf = f"leaf{pod * leaves_per_pod + node // per_leaf * rails + nic % rails}"
-        pods.setdefault(pod * planes + nic % planes, {})[leaf] = None
-        cables.append((f"nic{nic}", leaf))
-        if rails > 1:
-            graph.nodes[f"nic{nic}"]["rail"] = nic % rails
+    for plane in range(fabric.planes):
+        for nic in range(cluster.nodes * nics):
+            pod, node = divmod(nic // nics, per_pod)
+            place = pod * leaves_per_pod + node // per_leaf * rails + nic % rails
+            leaf = f"leaf{plane * leaves_per_plane + place}"
+            pods.setdefault((plane * apart + nic % apart, pod), {})[leaf] = None
+            cables.append((f"nic{nic}", leaf))
+            if rails > 1:
+                graph.nodes[f"nic{nic}"]["rail"] = nic % rails
     graph.add_nodes_from((leaf for leaves in pods.values() for leaf in leaves), kind="switch")
-    connect(graph, cables, cluster.nic, "nic")
-    one_pod = len(pods) == planes  # spines join a plane's leaves just as they do a pod's
-    if one_pod and len(pods[0]) == 1:
-        return
+    connect(graph, cables, nic_cable(cluster), "nic")
+    return {key: list(pods[key]) for key in sorted(pods)}
 
-    ratios = (1.0, 1.0, *cluster.fabric.oversubscription)
-    leaf_ratio, spine_ratio = ratios[-2:]
-    if one_pod and top_tier_is_leaves(cluster.fabric):
-        leaf_ratio = spine_ratio
-    uplinks = per_leaf * nics / rails / leaf_ratio
+
+def add_pods(graph: Graph, cluster: Cluster) -> Spines | None:
+    """Add the leaves, and the spines of each pod. Return the spines, unless one pod is all."""
+    pods = add_leaves(graph, cluster)
+    trees, count = (last + 1 for last in max(pods))
+    if count == 1 and len(pods[0, 0]) == 1:
+        return None
+    per_leaf, per_pod = sizes(cluster)
+    rails, cable = rails_of(cluster), nic_cable(cluster)
+    leaf_ratio, spine_ratio = ratios_of(cluster)
+    uplinks = per_leaf * cluster.nics_per_node / rails / leaf_ratio
     spines = max(1, round(uplinks))
-    uplink = replace(cluster.nic, bandwidth=cluster.nic.bandwidth * uplinks / spines)
+    uplink = replace(cable, bandwidth=cable.bandwidth * uplinks / spines)
     graph.add_nodes_from((f"spine{s}" for s in range(len(pods) * spines)), kind="switch")
-    for pod, leaves in pods.items():
+    for pod, leaves in enumerate(pods.values()):
         pairs = [(leaf, f"spine{pod * spines + s}") for leaf in leaves for s in range(spines)]
         connect(graph, pairs, uplink, "leaf-spine")
-    if one_pod:
-        return
+    below = ceil(per_pod / per_leaf) * rails * cluster.fabric.planes // trees
+    return Spines(trees, count, spines, uplink, below / spine_ratio) if count > 1 else None
 
+
+def _clos(graph: Graph, cluster: Cluster) -> None:
+    if not (spines := add_pods(graph, cluster)):
+        return
     # Spine s of every pod meets the others at its own set of cores, over bundles of cables.
-    cables_up = leaves_per_pod / spine_ratio
-    cores = max(1, min(ceil(len(pods) * cables_up / RADIX), int(cables_up)))
-    graph.add_nodes_from((f"core{c}" for c in range(spines * cores)), kind="switch")
+    trees, pods, per_pod, uplink, cables_up = spines
+    cores = max(1, min(ceil(pods * cables_up / cluster.fabric.switch_ports), int(cables_up)))
+    graph.add_nodes_from((f"core{c}" for c in range(trees * per_pod * cores)), kind="switch")
     pairs = [
-        (f"spine{s}", f"core{s % spines * cores + c}")
-        for s in range(len(pods) * spines)
+        (f"spine{s}", f"core{(s // (pods * per_pod) * per_pod + s % per_pod) * cores + c}")
+        for s in range(trees * pods * per_pod)
         for c in range(cores)
     ]
     bundle = replace(uplink, bandwidth=uplink.bandwidth * cables_up / cores)

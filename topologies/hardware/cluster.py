@@ -29,7 +29,9 @@ class Fabric:
     kind: str = "rail"
     oversubscription: tuple[float, ...] = ()  # by tier, ending with the top one
     nodes_per_leaf: int | None = None
-    nodes_per_pod: int | None = None
+    nodes_per_pod: int | None = None  # or in a group of a dragonfly
+    switch_ports: int = 64
+    planes: int = 1  # copies of the fabric, over which each NIC's rate is split
     shape: tuple[int, ...] = ()  # of one pod of a torus
     largest_pod: tuple[int, ...] = ()  # where the chip's own links set a limit
     wraps_at: int = 1  # a torus closes its rings only at multiples of this length

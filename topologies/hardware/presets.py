@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
-from topologies.fabrics import clos, torus
+from topologies.fabrics import clos, dragonfly, torus
 from topologies.hardware.cluster import Cable, Cluster, Fabric, Graph
 from topologies.hardware.constants import collective_fit
 from topologies.hardware.gpus import GPUS, Gpu
@@ -15,6 +15,9 @@ FABRICS: Mapping[str, Callable[[Graph, Cluster], None]] = {
     "rail": clos.rail,
     "fat-tree": clos.fat_tree,
     "multi-plane": clos.multi_plane,
+    "rail-only": clos.rail_only,
+    "dragonfly": dragonfly.dragonfly,
+    "dragonfly+": dragonfly.dragonfly_plus,
     "torus": torus.torus,
 }
 

@@ -11,9 +11,10 @@ from simulator.scenario.read.source import Source
 from simulator.scenario.resolve import job_size
 from simulator.scenario.resolve.hardware_warnings import cluster_warnings, reduces_in_switch
 from simulator.scenario.resolve.racks import segment_gpus
+from simulator.scenario.resolve.switches import check_switches
 from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.chips import check_power_limit
-from topologies.fabrics import torus
+from topologies.fabrics import clos, torus
 from topologies.hardware.cluster import Cluster, Fabric, Graph
 from topologies.hardware.gpus import GPUS, PCIE_PARTS, Gpu
 from topologies.hardware.hosts import is_card, usual_host_bytes
@@ -186,6 +187,7 @@ def _cluster(section: schema.Cluster, layouts: Sequence[schema.Parallel]) -> Clu
     )
     cluster = replace(cluster, fabric=_fabric(section.fabric, cluster, section.preset == "ideal"))
     job_size.check_cables(cluster)
+    check_switches(section.fabric, cluster)
     return cluster
 
 
@@ -216,13 +218,16 @@ def _fabric(section: schema.Fabric, cluster: Cluster, ideal: bool) -> Fabric:
             "cluster.fabric.nodes_per_pod", "planes have two tiers, and no pods", "remove it"
         )
     # Unless it is given a hierarchy, the ideal cluster is one switch.
-    one_switch = ideal and not (ratios or section.nodes_per_pod)
+    tiered = ratios or section.nodes_per_pod or "switch_ports" in section.given()
+    one_switch = ideal and not (tiered or kind in clos.DRAGONFLIES)
     return replace(
         cluster.fabric,
         kind=kind,
         oversubscription=ratios,
         nodes_per_leaf=section.nodes_per_leaf or (cluster.nodes if one_switch else None),
         nodes_per_pod=section.nodes_per_pod,
+        switch_ports=section.switch_ports,
+        planes=section.planes,
         shape=_pod_shape(tuple(section.shape or ()), cluster) if kind == "torus" else (),
     )
 

@@ -47,7 +47,8 @@ def cluster_warnings(section: schema.Cluster, cluster: Cluster) -> Iterator[Prob
     per_leaf, per_pod = clos.sizes(cluster)
     if prod(fabric.shape) == cluster.gpus and fabric.shape:
         unused = ["fabric.routing"] * (section.fabric.routing == "ecmp")
-        unused += [f"fabric.{k}" for k in section.fabric.given() if k.startswith("nodes_per")]
+        of_switches = ("nodes_per_leaf", "nodes_per_pod", "switch_ports", "planes")
+        unused += [f"fabric.{k}" for k in section.fabric.given() if k in of_switches]
         unused += ["nics_per_node"] * bool(section.nics_per_node)
         unused += ["nic_bandwidth"] * bool(section.nic_bandwidth and not cluster.gpu.is_ideal)
         for name in unused:

@@ -47,6 +47,11 @@ def check_cables(cluster: Cluster) -> None:
     peers = min(cluster.gpus, cluster.gpus_per_node) - 1 if meshed else 0
     for key, count, what in (
         ("nics_per_node", cluster.nodes * cluster.nics_per_node, "NICs"),
+        (
+            "fabric.planes",
+            cluster.nodes * cluster.nics_per_node * cluster.fabric.planes,
+            "NIC ports",
+        ),
         ("gpus_per_node", cluster.gpus * peers // 2, "cables between GPUs"),
     ):
         if count > MAX_CABLES:

@@ -99,9 +99,15 @@ class Fabric(Section):
     oversubscription: Annotated[list[Factor], Listed] | None = key(
         None, "of the top tier, or a list for leaves and spines (1)"
     )
-    nodes_per_leaf: Gpus | None = key(None, "(what 32 ports allow: 32 on rails, 4 on a fat tree)")
+    switch_ports: Annotated[int, ranged(units.whole, 4, 4096, "integer")] = key(
+        64, "a switch's radix, from which leaves, pods and groups follow"
+    )
+    planes: Annotated[int, ranged(units.whole, 1, 16, "integer")] = key(
+        1, "ways that each NIC is split, each to its own copy of the fabric"
+    )
+    nodes_per_leaf: Gpus | None = key(None, "(what the ports allow: 32 on rails, 4 on a fat tree)")
     nodes_per_pod: Gpus | None = key(
-        None, "nodes under one set of spines (all, up to 64 leaves; beyond that, 32 leaves' worth)"
+        None, "nodes under one set of spines, or in a dragonfly's group (what the ports allow)"
     )
     shape: Annotated[Any, Reads(forms.torus_shape, type=["array", "string"])] = key(
         None, "of one pod of a torus, as in 8x16x32; more GPUs make more pods (near a cube)"
