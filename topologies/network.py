@@ -55,6 +55,16 @@ class Network:
         self.coords = np.array(places if regular else [()] * len(places), dtype=np.int64)
 
     @cached_property
+    def site(self) -> Ints:
+        """Each GPU's site."""
+        return np.array([self.attributes[node].get("site", 0) for node in self.gpu_nodes], np.int64)
+
+    @cached_property
+    def flow_limit(self) -> float:
+        """The most that one flow gets between sites, in bytes/s."""
+        return float(min(data.get("flow_limit", np.inf) for data in self.attributes))
+
+    @cached_property
     def gpu_class(self) -> Ints:
         """Each GPU's class: a number that it shares with GPUs of the same type and link rates."""
         nodes, finite = len(self.names), np.minimum(self.capacity, 1e30)

@@ -38,6 +38,8 @@ class GroupTopology:
     switched: bool  # they are joined by a switch of their own, such as an NVSwitch
     coords: Ints  # each member's place in its torus; no columns if there is none
     periods: tuple[int, ...]  # the length of each axis that wraps round, else 0
+    site: Ints  # each member's site, numbered in order of appearance
+    flow_limit: float  # between sites
     over_pcie: bool = False
     found_rings: tuple[Rings, ...] = ()  # by domain; none where every order is as good
 
@@ -121,9 +123,9 @@ def topologies_of(router: Router, groups: Ints) -> tuple[list[GroupTopology], In
     rings = _rings_of(network, groups, domain)
     numbers = {each: number for number, each in enumerate(dict.fromkeys(rings))}
     wiring = np.array([numbers[each] for each in rings], np.int64)[:, None]
-    rows = np.hstack(
-        [domain, nic, network.gpu_class[groups[:, :1]], wiring, coords.reshape(len(groups), -1)]
-    )
+    sites = [_renumber(network.site[groups])] if network.site.any() else []
+    first = network.gpu_class[groups[:, :1]]
+    rows = np.hstack([domain, nic, first, wiring, coords.reshape(len(groups), -1), *sites])
     keys = np.ascontiguousarray(rows).view(f"V{rows.itemsize * rows.shape[1]}").ravel()
     _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
     return [
@@ -179,6 +181,8 @@ def _topology_of(
         len(switches) > 0 and not any(network.neighbours(s, "switch", "nic") for s in switches),
         coords,
         tuple(attributes.get("periods", ())) if coords.size else (),
+        _renumber(network.site[gpus][None])[0],
+        network.flow_limit,
         # A switch with a NIC or a host on it is a PCIe switch.
         any(network.neighbours(s, "nic", "host") for s in switches)
         and not (len(rings) == 1 and rings[0].rate),

@@ -3,9 +3,11 @@
 Like NCCL, we estimate every algorithm and protocol on an empty fabric and take the quickest.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import inf
 
 from topologies.collectives import algorithms
+from topologies.collectives.across_sites import limited
 from topologies.collectives.algorithms import ALGORITHMS
 from topologies.collectives.groups import GroupTopology
 from topologies.collectives.patterns import AllToAll, HostCopy
@@ -44,6 +46,15 @@ def plan(
 
     The group's own `algorithm`, if it has one, is used wherever it applies.
     """
+    chosen = _quickest(kind, size_bytes, group, exchange)
+    if group.flow_limit == inf or not group.site.any():
+        return chosen
+    return replace(chosen, phases=tuple(limited(phase, group) for phase in chosen.phases))
+
+
+def _quickest(
+    kind: str, size_bytes: float, group: GroupTopology, exchange: AllToAll | None
+) -> CollectivePlan:
     if kind in ("to_host", "from_host"):
         return CollectivePlan("copy", (Phase(HostCopy(kind == "to_host"), size_bytes),))
     if group.size == 1:
@@ -58,7 +69,9 @@ def plan(
         )
     forced = list(ALGORITHMS[group.algorithm](kind, size_bytes, group)) if group.algorithm else []
     # Without a library's latencies there is nothing to choose by, and the textbook's ring stands.
-    usual = ("ring", "tree", "in-switch", "pat") if group.fit and not group.periods else ("ring",)
+    # It does between sites too, where it enters and leaves each site only once.
+    chooses = group.fit and not group.periods and not group.site.any()
+    usual = ("ring", "tree", "in-switch", "pat") if chooses else ("ring",)
     candidates = forced or [c for way in usual for c in ALGORITHMS[way](kind, size_bytes, group)]
     name, phases = min(candidates, key=lambda each: sum(phase.estimate_s for phase in each[1]))
     sms = SMS_ON_SCALE_UP if group.largest_domain > 1 else SMS_ON_ONE_NIC

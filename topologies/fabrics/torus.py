@@ -30,7 +30,7 @@ def torus(graph: Graph, cluster: Cluster) -> None:
         cables = 2 if wraps[axis] and length == 2 else 1
         cable = replace(cluster.scale_up, bandwidth=cluster.scale_up.bandwidth * cables / links)
         connect(graph, [(f"gpu{a}", f"gpu{b}") for a, b in zip(here, there)], cable, "torus")
-    if cluster.gpus > prod(shape):
+    if cluster.has_several_pods:
         clos.fat_tree(graph, cluster)
 
 

@@ -1,6 +1,7 @@
 """The description of a cluster, and the helper with which builders add cables to its graph."""
 
 from dataclasses import dataclass
+from math import inf, prod
 from typing import TYPE_CHECKING, TypeAlias
 
 import networkx as nx
@@ -38,6 +39,15 @@ class Fabric:
 
 
 @dataclass(frozen=True)
+class Sites:
+    """Equal sites, with one link between each two."""
+
+    count: int = 1
+    link: Cable = Cable(inf)
+    flow_limit: float = inf  # the most that one flow gets on such a link, in bytes/s
+
+
+@dataclass(frozen=True)
 class Cluster:
     """Identical nodes on a fabric."""
 
@@ -50,11 +60,21 @@ class Cluster:
     nics_per_node: int = 8
     wiring: str = "switch"  # of a node's GPUs; see `servers.WIRINGS`
     gpus_per_domain: int | None = None  # under one scale-up switch, where that is more than a node
-    fabric: Fabric = Fabric()
+    fabric: Fabric = Fabric()  # of each site
+    sites: Sites = Sites()
 
     @property
     def nodes(self) -> int:
         return -(-self.gpus // self.gpus_per_node)
+
+    @property
+    def site_gpus(self) -> int:
+        return self.gpus // self.sites.count
+
+    @property
+    def has_several_pods(self) -> bool:
+        """Whether a torus is joined to others, at its own site or at another."""
+        return self.gpus > prod(self.fabric.shape) or self.sites.count > 1
 
     def gpus_of(self, node: int) -> range:
         first = node * self.gpus_per_node

@@ -10,6 +10,7 @@ from topologies.hardware.cluster import Cable, Cluster, Fabric, Graph
 from topologies.hardware.constants import collective_fit
 from topologies.hardware.gpus import GPUS, Gpu
 from topologies.hardware.servers import add_hosts, add_servers
+from topologies.sites import joined
 
 FABRICS: Mapping[str, Callable[[Graph, Cluster], None]] = {
     "rail": clos.rail,
@@ -154,8 +155,11 @@ def with_gpu(preset: Cluster, gpu: Gpu) -> Cluster:
 def build_graph(cluster: Cluster, hosts: bool = False) -> Graph:
     """Build the cluster's graph. It has a node for each host's memory only if `hosts` is true."""
     graph = Graph()
-    add_servers(graph, cluster)
-    FABRICS[cluster.fabric.kind](graph, cluster)
+    site = replace(cluster, gpus=cluster.site_gpus)
+    add_servers(graph, site)
+    FABRICS[cluster.fabric.kind](graph, site)
+    if cluster.sites.count > 1:
+        graph = joined(graph, cluster.sites)
     if hosts:
         add_hosts(graph, cluster)
     return graph

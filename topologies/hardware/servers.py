@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import combinations
-from math import prod
 
 from topologies.hardware.cluster import Cable, Cluster, Graph, connect
 
@@ -15,7 +14,7 @@ def add_servers(graph: Graph, cluster: Cluster) -> None:
         graph.add_nodes_from(names, kind="gpu", gpu=cluster.gpu, node=node)
     if cluster.fabric.kind != "torus":
         WIRINGS[cluster.wiring](graph, cluster)
-    elif cluster.gpus > prod(cluster.fabric.shape):  # a torus needs NICs only to join its pods
+    elif cluster.has_several_pods:  # a torus needs NICs only to join them
         _add_nics(graph, cluster)
 
 

@@ -31,6 +31,7 @@ _GPU_FIGURES = {
     "power_limit": ("power_limit_w", units.watts),
 }
 _NODE_NAMES = {"kind", "gpu", "node", "rail", "forwards", "coords", "periods", *_GPU_FIGURES}
+_NODE_NAMES |= {"site", "flow_limit"}
 _EDGE_NAMES = {"bandwidth", "latency", "efficiency", "tier"}
 _DECORATIONS = {"id", "key", "label", "name", "x", "y", "pos", "color", "shape_type"}  # of editors
 _SLOWEST_LINK = 1e5  # bytes/s; anything slower has probably lost its unit
@@ -140,6 +141,14 @@ def _node(data: dict[str, Any]) -> dict[str, Any]:
         raise refuse("", "has no kind", f"give it one of {', '.join(KINDS)}{edge}")
     node: dict[str, Any] = {n: escaped(str(data[n])) for n in ("node", "rail") if n in data}
     node["kind"] = choose(data["kind"], KINDS)
+    if "site" in data:
+        node["site"] = units.whole(data["site"])
+        if not 0 <= node["site"] < MAX_GPUS:
+            raise refuse("", "has a site that is out of range", "number the sites from 0")
+    if "flow_limit" in data:
+        node["flow_limit"] = units.bytes_per_s(data["flow_limit"])
+        if node["flow_limit"] < 1:
+            raise refuse("", "has a flow_limit that is not above zero", "remove or mend it")
     if node["kind"] == "host" and "memory" in data:
         node["memory"] = units.size_bytes(data["memory"])
         if node["memory"] < 1:

@@ -11,6 +11,7 @@ from simulator.scenario.read.source import Source
 from simulator.scenario.resolve import job_size
 from simulator.scenario.resolve.hardware_warnings import cluster_warnings, reduces_in_switch
 from simulator.scenario.resolve.racks import segment_gpus
+from simulator.scenario.resolve.sites import at_every_site, one_site
 from simulator.scenario.resolve.switches import check_switches
 from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.chips import check_power_limit
@@ -65,12 +66,18 @@ class Hardware:
         stated: list[float] = [x["memory"] for x in cluster.attributes if "memory" in x]
         return min(stated, default=usual_host_bytes(self.gpu(0), is_card(self.gpu(0))))
 
+    def sites_of(self, gpus: Ints) -> Ints:
+        """The site of each of these GPUs."""
+        cluster = self.described
+        return gpus // cluster.site_gpus if isinstance(cluster, Cluster) else cluster.site[gpus]
+
     def spans_domains(self, groups: Ints) -> bool:
         """Whether any of these groups, a row of GPUs each, needs more than scale-up links."""
         cluster = self.described
         if isinstance(cluster, Cluster):
             pod = prod(cluster.fabric.shape) if cluster.fabric.shape else None
-            domains = groups // (pod or cluster.gpus_per_domain or cluster.gpus_per_node)
+            size = pod or cluster.gpus_per_domain or cluster.gpus_per_node
+            domains = groups - groups % cluster.site_gpus % size  # as their first GPUs
         else:
             domains = cluster.domain[groups]
         return bool((domains != domains[:, :1]).any())
@@ -122,9 +129,10 @@ def resolve_hardware(
     if fabric.queue_pairs > 1 and not hashed:
         warnings.append(idle("cluster.fabric.queue_pairs", "without routing: ecmp"))
     if section.graph is None:
+        section = one_site(section, warnings)
         cluster = _cluster(section, layouts)
         warnings += cluster_warnings(section, cluster)
-        return Hardware(cluster, routing, section.host_memory)
+        return Hardware(at_every_site(cluster, section.sites), routing, section.host_memory)
     given = [*section.given(), *(f"fabric.{name}" for name in fabric.given())]
     usable = (
         "graph",

@@ -5,7 +5,7 @@ Running it gives the same result. Keys that can do nothing in this job are left 
 
 import json
 import os
-from math import isfinite, prod
+from math import isfinite
 from typing import Any, Protocol
 
 from schedules.keys import keys_of
@@ -134,7 +134,7 @@ def _cluster(setup: OnCluster) -> ScenarioData:
         }
         if cluster.gpus_per_node == 1 and not section.scale_up_bandwidth:
             del links["scale_up_bandwidth"]
-        if cluster.fabric.shape and prod(cluster.fabric.shape) == cluster.gpus:  # no NIC is used
+        if cluster.fabric.shape and not cluster.has_several_pods:  # no NIC is used
             del links["nics_per_node"], links["nic_bandwidth"]
         shape = {"shape": cluster.fabric.shape} if cluster.fabric.shape else {}
         return keys | {

@@ -118,6 +118,15 @@ class Fabric(Section):
     queue_pairs: PerNode = key(1, "pieces of a flow that ecmp hashes separately")
 
 
+class Sites(Section):
+    count: Annotated[int, ranged(units.whole, 1, 64, "integer")] = key(
+        1, "equal sites, among which `gpus` is divided"
+    )
+    bandwidth: Bandwidth | None = key(None, "the whole rate between two sites, in each direction")
+    latency: Time = key(0, "one way; fibre adds 4.9 us a km")
+    flow_limit: Bandwidth | None = key(None, "the most that one flow gets between sites (no limit)")
+
+
 class Cluster(Section):
     preset: Annotated[str, Reads(chips.preset_name, enum=list(CLUSTERS))] | None = key(
         None, "the kind of node and fabric"
@@ -135,6 +144,7 @@ class Cluster(Section):
     host_memory: Capacity | None = key(None, "of a node, for what is offloaded (the preset's)")
     gpu: Annotated[Gpu, shorthand("name")] = key(Gpu, "a name, or changes to the preset's GPU")
     fabric: Annotated[Fabric, shorthand("kind")] = key(Fabric, "the network between nodes")
+    sites: Sites = key(Sites, "several data centres, each with this fabric")
     collective_algorithm: Annotated[str, one_of(*ALGORITHMS, nvls="in-switch")] | None = key(
         None, "to use wherever it applies (the quickest, as NCCL chooses)"
     )

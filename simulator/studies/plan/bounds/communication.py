@@ -22,7 +22,7 @@ def shapes_near(router: Router, gpus: Ints, groups: Ints, ranks: Ints) -> list[G
 
 def signature(shape: GroupTopology) -> tuple[object, ...]:
     """A key that is equal for topologies on which every transfer is planned alike."""
-    arrays = (array.tobytes() for array in (shape.domain, shape.nic, shape.coords))
+    arrays = (array.tobytes() for array in (shape.domain, shape.nic, shape.coords, shape.site))
     wiring = shape.meshed, shape.switched, shape.over_pcie
     return *arrays, shape.scale_up_rate, shape.nic_rate, id(shape.fit), *wiring
 
