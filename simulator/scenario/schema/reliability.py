@@ -49,6 +49,9 @@ class Failures(Rates):
     node_mtbf: Mtbf | None = key(None, "mean time between failures of one node (never)")
     nic_mtbf: Mtbf | None = key(None, "the same for one NIC with its cable (never)")
     switch_mtbf: Mtbf | None = key(None, "the same for one leaf, which takes its nodes (never)")
+    rack_mtbf: Mtbf | None = key(
+        None, "the same for a whole NVLink domain of several nodes (with llama3, 176d for NVL72)"
+    )
     weibull_shape: Annotated[float, ranged(units.number, 0.2, 10)] = key(
         1, "of the gaps between incidents: 1 is exponential, and less comes in bursts"
     )
@@ -86,7 +89,7 @@ class Recovery(Section):
     detect: Time | None = key(None, "from a failure until it is noticed (the scenario's `timeout`)")
     restart: Time = key(300, "to start the processes again, before loading")
     spares: Annotated[float, _word_or(units.whole, "8", unlimited=inf)] | None = key(
-        None, "spare nodes, or `unlimited` (unlimited)"
+        None, "spare nodes outside the job's racks, or `unlimited` (unlimited)"
     )
     repair: Time = key(20 * 3600, "from a node's failure until it is a spare again")
 

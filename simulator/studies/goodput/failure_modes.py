@@ -1,8 +1,9 @@
 """What can go wrong in a job, how often, and which nodes it takes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from simulator.scenario.schema.reliability import Reliability
 from simulator.simulation.sources import AnySetup
 from simulator.studies.goodput.extent import extent_of
+from simulator.studies.goodput.racks import Rack
 from topologies.network import Network
 
 Effect = Literal["stop", "software", "slow", "corrupt"]  # `software` stops it, but takes no node
@@ -39,6 +41,10 @@ LLAMA3: Mapping[str, tuple[int, str, Effect]] = {
     "system memory": (2, "node", "stop"),
 }
 _CAUSES = {"job": "failure", "gpu": "GPU", "node": "node", "nic": "NIC", "switch": "switch"}
+# No rate is published for racks. Each of their switch trays is assumed to fail as a leaf does.
+_SWITCH_TRAY_MTBF_S = (
+    LLAMA3_DURATION_S * LLAMA3_COMPONENTS["switch"] / LLAMA3["network switch or cable"][0]
+)
 
 
 class Loss(NamedTuple):
@@ -46,6 +52,7 @@ class Loss(NamedTuple):
 
     nodes: int
     every_copy: bool  # of some part of the model, so that no peer has it
+    is_rack: bool = False  # the rack's spare nodes go with it
 
 
 @dataclass(frozen=True)
@@ -61,8 +68,8 @@ class FailureMode:
 Components = dict[str, Counter[Loss]]
 
 
-def components_of(setup: AnySetup, network: Network) -> Components:
-    """Count the job's GPUs, nodes, NICs and leaf switches, by the loss that each would cause."""
+def components_of(setup: AnySetup, network: Network, racks: Iterable[frozenset[int]]) -> Components:
+    """Count the job's GPUs, nodes, NICs, leaves and racks, by the loss that each would cause."""
     node_of = {gpu: node for node, gpus in enumerate(setup.hardware.nodes) for gpu in gpus}
     served: dict[str, dict[int, set[int]]] = {kind: defaultdict(set) for kind in LLAMA3_COMPONENTS}
     for gpu in setup.gpus:
@@ -90,13 +97,16 @@ def components_of(setup: AnySetup, network: Network) -> Components:
     def loss(lost: set[int]) -> Loss:
         return Loss(len(lost), any(part <= lost for node in lost for part in holders.get(node, ())))
 
-    return {kind: Counter(map(loss, each.values())) for kind, each in served.items()}
+    components = {kind: Counter(map(loss, each.values())) for kind, each in served.items()}
+    return components | {"rack": Counter(loss({*rack})._replace(is_rack=True) for rack in racks)}
 
 
-def failure_modes_of(section: Reliability, components: Components) -> tuple[FailureMode, ...]:
+def failure_modes_of(
+    section: Reliability, components: Components, racks: tuple[Rack, ...]
+) -> tuple[FailureMode, ...]:
     """List the failure modes of a scenario, with their rates for the job's components."""
     failure_modes = []
-    for cause, effect, kind, mtbf_s in _rows(section):
+    for cause, effect, kind, mtbf_s in _rows(section, racks):
         losses = components["node" if kind == "job" else kind]
         if count := 1 if kind == "job" else losses.total():
             taken = {Loss(0, False): 1} if effect == "software" else losses
@@ -104,13 +114,26 @@ def failure_modes_of(section: Reliability, components: Components) -> tuple[Fail
     return tuple(failure_modes)
 
 
-def _rows(section: Reliability) -> Iterator[tuple[str, Effect, str, float]]:
+def uses_preset(section: Reliability) -> bool:
+    """Whether Llama 3's rates apply: they do if they are named, or if no rate is given."""
+    failures = section.failures
+    is_given = any(getattr(failures, f"{kind}_mtbf") for kind in (*_CAUSES, "rack"))
+    return failures.preset == "llama3" or not (failures.preset or is_given)
+
+
+def _rows(
+    section: Reliability, racks: tuple[Rack, ...]
+) -> Iterator[tuple[str, Effect, str, float]]:
     """A cause, its effect, its kind of component, and the MTBF of one of those."""
     failures = section.failures
     own = {kind: mtbf_s for kind in _CAUSES if (mtbf_s := getattr(failures, f"{kind}_mtbf"))}
-    if failures.preset == "llama3" or not (failures.preset or own):
+    if uses_preset(section):
         for cause, (count, kind, effect) in LLAMA3.items():
             yield cause, effect, kind, LLAMA3_DURATION_S * LLAMA3_COMPONENTS[kind] / count
+    if failures.rack_mtbf:
+        yield "rack", "stop", "rack", failures.rack_mtbf
+    elif racks and uses_preset(section):
+        yield "rack", "stop", "rack", _SWITCH_TRAY_MTBF_S / fmean(r.switch_trays for r in racks)
     for kind, mtbf_s in own.items():
         yield _CAUSES[kind], "stop", kind, mtbf_s
     for kind in ("job", "gpu"):

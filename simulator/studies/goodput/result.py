@@ -31,6 +31,7 @@ def settings_of(study: Study) -> RunSettings:
         restart_s=recovery.restart,
         repair_s=recovery.repair,
         spares=run.spares,
+        racks=[(rack.used, rack.free) for rack in run.racks],
     )
 
 

@@ -25,6 +25,7 @@ from simulator.studies.goodput.failure_modes import (
     components_of,
     failure_modes_of,
 )
+from simulator.studies.goodput.racks import Rack, racks_of, resized
 from simulator.units import format_time
 
 
@@ -39,6 +40,7 @@ class TrainingRun:
     duration_s: float  # infinite if there is work to finish
     work_s: float  # infinite if there is a duration
     nodes: int
+    racks: tuple[Rack, ...]  # empty on plain nodes
     failure_modes: tuple[FailureMode, ...]
     costs: CheckpointCosts
     asked_interval_s: float | None
@@ -80,8 +82,10 @@ class TrainingRun:
         checkpoint, recovery = self.section.checkpoint, self.section.recovery
         fails, is_derived = bool(self.failure_modes), not gives_bandwidth(checkpoint)
         saves = self.interval_s < inf
+        racks_fail = any(loss.is_rack for mode in self.failure_modes for loss in mode.losses)
         matters = {
             "failures": not self.section.failures.given(),
+            "failures.rack_mtbf": racks_fail and not self.section.failures.rack_mtbf,
             "checkpoint.save": saves and is_derived and checkpoint.save is None,
             "checkpoint.stall": saves and checkpoint.asynchronous and checkpoint.stall is None,
             "checkpoint.load": fails and is_derived and checkpoint.load is None,
@@ -93,12 +97,13 @@ class TrainingRun:
     def resized(self, dp: int) -> "TrainingRun":
         """Return the run with `dp` replicas. The step time stays, and failures and spares scale."""
         factor = dp / self.job.mesh.dp
-        job = self.job.resized(dp)
+        job, nodes = self.job.resized(dp), ceil(self.nodes * factor)
         return replace(
             self,
             job=job,
             work_s=self.work_s / factor,
-            nodes=ceil(self.nodes * factor),
+            nodes=nodes,
+            racks=self.racks if factor == 1 else resized(self.racks, nodes),
             failure_modes=tuple(
                 replace(h, rate_per_s=h.rate_per_s * factor) for h in self.failure_modes
             ),
@@ -115,8 +120,10 @@ def training_run_of(
     section, job, step_s = setup.scenario.reliability, extent_of(setup), healthy.step_time_s
     if not step_s:
         raise refuse("model.profile", "a step takes no time", "give the layers' times")
-    components = components_of(setup, healthy.record.system.network)
-    failure_modes = failure_modes_of(section, components)
+    network = healthy.record.system.network
+    by_nodes = racks_of(setup, network)
+    components, racks = components_of(setup, network, by_nodes), tuple(by_nodes.values())
+    failure_modes = failure_modes_of(section, components, racks)
     elastic = step_times.ElasticSpeeds(setup, healthy, progress)
     slows = any(mode.effect == "slow" for mode in failure_modes)
     recovery = section.recovery
@@ -128,6 +135,7 @@ def training_run_of(
         duration_s=section.duration or LLAMA3_DURATION_S,
         work_s=inf,
         nodes=components["node"].total(),
+        racks=racks,
         failure_modes=failure_modes,
         costs=costs_of(section.checkpoint, job),
         asked_interval_s=section.checkpoint.interval,
@@ -178,9 +186,14 @@ def _warnings(run: TrainingRun, components: Components, can_shrink: bool) -> Ite
     ):
         cause = "ZeRO leaves no replica of the state, so a peer is assumed to keep a copy for free"
         yield Problem(key, cause, "parallel.shard_group makes real replicas")
-    for kind, name in (("nic", "NICs"), ("switch", "leaf switches")):
+    for kind, name in (("nic", "NICs"), ("switch", "leaf switches"), ("rack", "racks")):
         if getattr(section.failures, f"{kind}_mtbf") and not components[kind]:
             yield idle(f"failures.{kind}_mtbf", f": the job has no {name}")
+    if run.racks and 0 < run.spares < (used := max(run.racks).used):
+        reason = f": nodes outside the job's racks help only as a whole rack, of {used}"
+        yield idle(
+            "recovery.spares", reason, f"give a multiple of {used}, or use less of each rack"
+        )
     asked_s, least_s = run.asked_interval_s, run.shortest_interval_s
     if asked_s is not None and asked_s < least_s:
         what = "a step" if least_s == run.step_s else "the upload"

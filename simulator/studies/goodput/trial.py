@@ -12,6 +12,7 @@ import simpy
 
 from simulator.studies.goodput.failure_modes import FailureMode, Loss
 from simulator.studies.goodput.segment import Segment
+from simulator.studies.goodput.spares import Repair, pool_of
 from simulator.studies.goodput.training_run import TrainingRun
 
 LOSSES = (
@@ -98,7 +99,7 @@ class _Job:
         self._incidents = _incidents(run, random)
         self._next: _Incident | None
         self._gap_s, self._next = next(self._incidents) if run.failure_modes else (inf, None)
-        self._working_nodes = run.nodes + run.spares
+        self._pool = pool_of(run, random)
         self._repaired = self.env.event()
         self._speed = self._exposure = 1.0  # both are less on fewer replicas
         self._saved_s = 0.0  # the work in the last checkpoint
@@ -178,9 +179,7 @@ class _Job:
             mode, loss = incident
             trial.interruptions[mode.cause] += 1
             if loss.nodes and run.spares < inf:
-                nodes = min(loss.nodes, run.nodes, self._working_nodes)
-                self._working_nodes -= nodes
-                env.process(self._repair(nodes))
+                env.process(self._repair(self._pool.fail(loss)))
             if mode.effect == "slow":
                 self._slowdown = _Undetected()
             elif mode.effect == "corrupt":
@@ -194,6 +193,7 @@ class _Job:
                 yield from self._idle("detect", run.detect_s)
         while not (speed := self._possible_speed()):
             yield from self._idle("spares", inf)
+        self._pool.place()
         self._speed, self._exposure = speed, self._replicas() / run.job.mesh.dp
         yield from self._idle("restart", self._recovery.restart)
 
@@ -202,18 +202,19 @@ class _Job:
         self.trial.work_s = to_s
         self._record_progress()
 
-    def _repair(self, nodes: float) -> Process[None]:
+    def _repair(self, repairs: list[Repair]) -> Process[None]:
         yield self.env.timeout(self._recovery.repair)
-        self._working_nodes += nodes
+        for repair in repairs:
+            repair()
         repaired, self._repaired = self._repaired, self.env.event()
         repaired.succeed()
 
     def _replicas(self) -> int:
         nodes, dp = self._campaign.nodes, self._campaign.job.mesh.dp
-        return int(min(self._working_nodes, nodes)) * dp // nodes
+        return self._pool.usable_nodes() * dp // nodes
 
     def _possible_speed(self) -> float:
-        if self._working_nodes >= self._campaign.nodes:
+        if self._pool.usable_nodes() >= self._campaign.nodes:
             return 1.0
         is_elastic = self._recovery.policy == "elastic"
         return self._campaign.speed_with(self._replicas()) if is_elastic else 0.0

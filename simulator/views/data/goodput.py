@@ -22,6 +22,7 @@ class RunSettings:
     restart_s: float
     repair_s: float
     spares: float
+    racks: list[tuple[int, int]]  # the nodes that the job uses in each, and those that are free
 
 
 class TrialProgress(NamedTuple):

@@ -123,9 +123,16 @@ def _given(run: RunSettings, summary: Summary) -> Iterator[tuple[str, list[str]]
     yield "Saves", saves
     times_s = {"detect": run.detect_s, "restart": run.restart_s, "load": load_s}
     yield "Outage", [f"{name} {format_time(time_s)}" for name, time_s in times_s.items()]
-    spares = ["unlimited spares"]
+    size, noun = 1, "spare node"
+    if run.racks:
+        (size, free), noun = max(run.racks), "spare rack"
+        yield (
+            "Racks",
+            [f"{len(run.racks):,}", f"{counted(size, 'node')} used and {free} spare in each"],
+        )
+    spares = ["unlimited spare racks" if run.racks else "unlimited spares"]
     if run.spares < inf:
-        spares = [counted(int(run.spares), "spare node")]
+        spares = [counted(int(run.spares) // size, noun)]
         spares.append(f"repair {format_time(run.repair_s)}")
     yield "Policy ", [run.policy, *spares]
 
