@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
+import simulator
 from simulator.cli import main
+from simulator.measured.recordings.reader import read_recording
 from simulator.recorder import stored
 from simulator.recorder.inside.steps import Steps
 
@@ -106,6 +108,14 @@ def test_rotating_checkpoints_changes_no_file(work, tmp_path):
     added["TRITON_CACHE_DIR"] = added["HF_HUB_CACHE"] = str(work)
     subprocess.run([sys.executable, "-c", ROTATION], env=os.environ | added, check=True)
     assert files(work) == before
+
+
+def test_a_recording_of_version_1_still_opens_and_runs():
+    path = DATA / "recording-1.json.gz"
+    header = read_recording(path).header
+    assert (header.parameters, header.tokens, header.peak_allocated_bytes) == (11584, 24, 2**20)
+    result = simulator.run({"recording": str(path), "cluster": {"preset": "dgx-h100", "gpus": 8}})
+    assert result.summary()["step_time_s"] == pytest.approx(header.step_s, rel=0.05)
 
 
 def test_nothing_private_is_stored():
