@@ -159,6 +159,24 @@ def test_a_script_that_does_not_train_is_refused(work, capfd, script, said):
     assert said in capfd.readouterr().err and files(work) == before
 
 
+COMPILED = """
+import torch
+torch.distributed.init_process_group("nccl")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
+optimizer, forward = torch.optim.SGD(model.parameters()), torch.compile(model, backend="aot_eager")
+while True:
+    forward(torch.ones(2, 8)).sum().backward()
+    optimizer.step()
+"""
+
+
+@needs_torch
+def test_a_compiled_model_is_recorded(work):
+    Path("train.py").write_text(COMPILED)
+    assert record("--python", TORCH, "--", "train.py") == 0
+    assert f"'bytes': {4 * (8 * 8 + 8)}," in gzip.decompress(Path("job.rec").read_bytes()).decode()
+
+
 @needs_torch
 def test_savers_write_nothing_and_mocked_streams_are_marked(work):
     before = files(work)

@@ -6,6 +6,7 @@ Every call is marked in the trace, in the form that docs/recording.md gives.
 
 import json
 from collections.abc import Callable, Sequence
+from inspect import isfunction
 from itertools import count
 from typing import Any
 
@@ -237,6 +238,13 @@ class StandIn(dist.ProcessGroup):
     _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
+
+
+# NCCL's methods are C++, which torch.compile does not trace. It must not trace these either.
+for _kind in (Work, StandIn):
+    for _name, _method in list(vars(_kind).items()):
+        if isfunction(_method) and _name != "__init__":
+            setattr(_kind, _name, torch._disable_dynamo(_method))
 
 
 def _listed(tensors: Any) -> Tensors:
