@@ -10,7 +10,7 @@ from schedules.layers.context import Context
 from schedules.mesh import Mesh
 from schedules.models.model import Model
 from schedules.stack import FUSED, TEXTBOOK, Framework, Sharding
-from schedules.training import Training
+from schedules.training import Sync, Training
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +32,7 @@ class Job(Training):
     cp_style: str = "ring"
     overlap: frozenset[str] = frozenset()  # axes, and "steps"
     mtp_stage: int | None = None  # that holds multi-token prediction, if it is not the last
+    sites: int = 1  # that its GPUs are at
     seed: int = 0
     on_ideal_gpu: bool = True
     gpu_architecture: str = ""  # some libraries run only on some
@@ -68,6 +69,11 @@ class Job(Training):
     def sharding(self) -> Sharding:
         """How its data parallelism behaves."""
         return self.framework.sharding
+
+    @property
+    def diloco(self) -> Sync | None:
+        """How its sites synchronise, unless they sum their gradients in every step."""
+        return self.sync if self.mesh.islands > 1 else None
 
     @property
     def global_batch(self) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ranks = NDArray[np.int64]
+ISLAND_ORDER = ("tp", "cp", "pp", "dp")  # each island has whole replicas
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Mesh:
     expert_tp: int = 1
     shard_group: int | None = None
     order: tuple[str, ...] = ("tp", "cp", "dp", "pp")  # from the innermost
+    islands: int = 1  # equal parts of dp that share no gradients, as DiLoCo's sites
 
     @property
     def size(self) -> int:
@@ -33,10 +35,10 @@ class Mesh:
         return [axis for axis in order if getattr(self, axis) > 1]
 
     def replicas(self, expert: bool) -> int:
-        """How many ranks of a stage hold the same weights."""
+        """How many ranks of a stage hold the same weights, on one island."""
         if expert:
-            return self.tp * self.cp * self.dp // (self.ep * self.expert_tp)
-        return self.cp * self.dp
+            return self.tp * self.cp * self.dp // (self.ep * self.expert_tp * self.islands)
+        return self.cp * self.dp // self.islands
 
     def shards(self, expert: bool) -> int:
         """Among how many of those ZeRO divides them."""
@@ -72,6 +74,11 @@ class Mesh:
             )
             groups[shard_role(expert)] = _along(split, 2)
             groups[replica_role(expert)] = _along(split, 1)
+            if self.islands > 1:
+                by_island = split.reshape(-1, self.islands, self.replicas(expert))
+                groups[outer_role(expert)] = _along(by_island, 1)
+                for inner in (shard_role(expert), replica_role(expert)):
+                    groups[outer_role(expert, inner)] = groups[inner]
         return groups
 
     def across(self, pipeline_ranks: Sequence[int]) -> Ranks:
@@ -87,6 +94,11 @@ def shard_role(expert: bool) -> str:
 def replica_role(expert: bool) -> str:
     """The role of the group of ranks that hold the same shard."""
     return f"{shard_role(expert)}-replicas"
+
+
+def outer_role(expert: bool, inner: str = "") -> str:
+    """The role that joins the islands, or a copy of an `inner` role that can run beside it."""
+    return f"outer {inner}" if inner else f"{shard_role(expert)}-sites"
 
 
 def _along(grid: Ranks, axis: int) -> Ranks:

@@ -11,6 +11,9 @@ from schedules.optimizers.registry import OPTIMIZERS
 _ALIASES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _DTYPES = {"choices": ("bf16", "fp16", "fp8", "fp32"), "aliases": _ALIASES}
 
+_WIRE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1, "fp4": 0.5}
+OUTER_STATE_BYTES = 8  # DiLoCo's last common weights and their momentum, in fp32
+
 _TIMED_AS_THEY_ARE = Condition(
     lambda job: job.model.has_shape or job.precision not in QUANTIZED,
     "on a profiled model, whose GEMMs were timed as they are",
@@ -44,6 +47,13 @@ _SIZED_MOMENTS = Condition(lambda job: job.optimizer != "adam8bit", "under adam8
 _UNPACKED = Condition(lambda job: not job.lora or job.lora.base != "nf4", "on nf4 weights")
 _CHUNKED = Condition(lambda job: job.loss == "chunked", "without loss: chunked")
 _KEEPS = Condition(lambda job: job.keep, "without training.keep")
+_SITES = Condition(lambda job: job.sites > 1, "unless the job spans cluster.sites")
+_PERIODIC = Condition(
+    lambda job: job.diloco,
+    "with every: 1, which is plain data parallelism",
+    "raise training.sync.every",
+    quiet=True,
+)
 _OFFLOADS = Condition(
     lambda job: "activations" in job.offload or (job.offloads_kept and job.model.has_shape),
     "unless activations are offloaded",
@@ -110,6 +120,27 @@ class Lora:
         "how the frozen weights are stored; nf4 is QLoRA (bf16; under trl, fp32)",
         choices=("bf16", "nf4", "fp32"),
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sync:
+    """DiLoCo: each site trains by itself, and the sites average their progress now and then."""
+
+    every: int = key(1, "steps between synchronisations; 1 is plain data parallelism (1)")
+    fragments: int = key(1, "pieces of the model that are sent in turn", applies=(_PERIODIC,))
+    delay: int = key(0, "steps for which one may stay in flight", least=0, applies=(_PERIODIC,))
+    dtype: str = key(
+        "fp32", "on the wire", choices=tuple(_WIRE_BYTES), aliases=_ALIASES, applies=(_PERIODIC,)
+    )
+
+    @property
+    def interval(self) -> int:
+        """The steps from one fragment to the next."""
+        return self.every // self.fragments
+
+    @property
+    def wire_bytes(self) -> float:
+        return _WIRE_BYTES[self.dtype]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -277,6 +308,11 @@ class Training:
         name="dispatch_sync",
         unit="time",
         applies=(when.EP,),
+    )
+
+    # Sites
+    sync: Sync | None = key(
+        None, "DiLoCo: the sites synchronise only now and then", applies=(when.WEIGHTS, _SITES)
     )
 
     @property

@@ -41,8 +41,8 @@ def joined(site: Graph, sites: Sites) -> Graph:
 
 def _exits(site: Graph) -> list[str]:
     """The switches that lead to the gateway, which must be no short cut within the site."""
-    nics = [name for name, kind in site.nodes(data="kind") if kind == "nic"]
-    fabric = site.subgraph(name for name, kind in site.nodes(data="kind") if kind != "gpu")
+    nics = [name for name in site if site.nodes[name]["kind"] == "nic"]
+    fabric = site.subgraph(name for name in site if site.nodes[name]["kind"] != "gpu")
     *lower, top = nx.bfs_layers(fabric, nics)
     if len(lower) > 1:
         return top

@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 from schedules.build.laid_out import Share
 from schedules.build.program import PassWriter
 from schedules.ops import MAIN, NOTHING, InstructionList, Memory
 from schedules.parts import OpSequence, Weight
+from schedules.policies import outer_step
 from schedules.policies.buckets import bucketed
 from schedules.policies.fsdp import sharded
 from schedules.policies.host_state import host_state_bytes
@@ -16,6 +18,7 @@ from schedules.policies.model_state import offloads_gradients, resident
 from schedules.policies.offload import most_offloaded_bytes, offloaded
 from schedules.policies.rank_schedule import AsyncOp, PassTable
 from schedules.policies.step_end import step_end
+from schedules.training import Sync
 
 
 class Work(NamedTuple):
@@ -60,6 +63,35 @@ def forward_only(out: InstructionList, share: Share) -> Work:
         frozen[weight._replace(trained=False)] += count
     write = PassWriter(out, share, gathers).write
     return Work(write, resident(job, frozen), host_state_bytes(job, frozen))
+
+
+def start_sync(sync: Sync, out: InstructionList, share: Share) -> Work:
+    """Sends a fragment's progress to the other sites. Only `finish_sync` waits for it."""
+    job, weights = share.schedule.job, share.schedule.weights()
+    before = in_turn(out, outer_step.difference(job, sync, weights))
+    transfers = outer_step.averaging(job, sync, weights)
+
+    def write(waits: list[int]) -> list[int]:
+        before.write(waits)
+        for op in transfers:
+            out.add(op, out.here())
+        return []
+
+    return Work(write)
+
+
+def finish_sync(sync: Sync, out: InstructionList, share: Share) -> Work:
+    """Waits for the fragment that is in flight, and applies it."""
+    after = in_turn(
+        out, outer_step.outer_update(share.schedule.job, sync, share.schedule.weights())
+    )
+
+    def write(waits: list[int]) -> list[int]:
+        latest = reversed(range(len(out.instructions)))
+        sent = (n for n in latest if out.instructions[n].op.stream == outer_step.STREAM)
+        return after.write([*waits, *islice(sent, 1)])
+
+    return Work(write)
 
 
 def in_turn(out: InstructionList, sequence: OpSequence) -> Work:

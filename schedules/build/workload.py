@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -34,9 +34,11 @@ def build_workload(
     steps: int = 1,
     data: Sequence[Sequence[Microbatch]] | None = None,
     drawn: Sequence[int] = (0,),
+    first_sync: int | None = None,
 ) -> Workload:
     """A training job's programs for this many steps, which take the `drawn` steps' data in turn.
 
+    Under DiLoCo the first fragment leaves after step `first_sync`; with None, all are inner steps.
     `lay_out` describes the other arguments.
     """
     first, *others = (lay_out(job, orders, split, data, step) for step in drawn)
@@ -46,6 +48,11 @@ def build_workload(
         for number, model in enumerate(models)
         for mode in (modes.train, modes.update)
     ]
+    if (sync := job.diloco) and first_sync is not None:
+        phases += [
+            Phase(first, partial(modes.start_sync, sync), sync.interval, first_sync),
+            Phase(first, partial(modes.finish_sync, sync), sync.interval, first_sync + sync.delay),
+        ]
     return workload_of(phases, steps)
 
 

@@ -72,7 +72,9 @@ NATIVE: Values = {
     "training.offload": ("activations", "optimizer", "parameters"),
     "training.offload_layers": SOME,
 }
+TORCHFT: dict[str, Values] = {"torchft": {"training.sync": SOME, "training.sync.dtype": ("fp8",)}}
 _PLUG_INS: dict[str, Values] = {
+    **TORCHFT,
     "torchao": {
         "training.precision": ("fp8", "mxfp8", "nvfp4"),
         "training.fp8_scaling": ("row", "block"),

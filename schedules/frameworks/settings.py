@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from schedules import conditions as when
 from schedules.job import Job
 from schedules.keys import Condition, Declared, declared_keys
-from schedules.mesh import Mesh
+from schedules.mesh import ISLAND_ORDER, Mesh
 from schedules.pipelines.registry import AUTO, SCHEDULES
-from schedules.training import Lora, Training
+from schedules.training import Lora, Sync, Training
 
 ANY = "any"  # stands for every number, order or table but the key's plain one
 # Every framework can be told these, or they do not describe the launch.
@@ -17,6 +17,7 @@ FREE_KEYS = (
     *("parallel.virtual_stages", "parallel.microbatch_group", "parallel.memory_limit"),
     *("training.loss_chunks", "training.dispatch_sync", "training.lora.rank"),
     *("training.lora.targets", "training.framework", "training.sharding"),
+    *("training.sync.every", "training.sync.fragments", "training.sync.delay"),
 )
 _FLAG = (False, True)
 Matters = Callable[[Job, str | None], object]
@@ -65,7 +66,8 @@ def _training(declared: Declared, *plain: Any) -> Setting:
 def _order(job: Job, schedule: str | None) -> str | None:
     """The job's order, if it differs from the usual one in the axes that the job uses."""
     mesh = job.mesh
-    return "-".join(mesh.order) if mesh.used(mesh.order) != mesh.used(Mesh.order) else None
+    usual = Mesh.order if mesh.islands == 1 else ISLAND_ORDER  # each island is a launch of its own
+    return "-".join(mesh.order) if mesh.used(mesh.order) != mesh.used(usual) else None
 
 
 def _dispatcher(job: Job, schedule: str | None) -> str | None:
@@ -127,6 +129,12 @@ SETTINGS: Mapping[str, Setting] = {
         for name, declared in _TRAINING.items()
         if f"training.{name}" not in FREE_KEYS
     },
+    "training.sync": Setting(lambda job, _: job.diloco, ()),
+    "training.sync.dtype": Setting(
+        lambda job, _: job.diloco and job.diloco.dtype,
+        ("fp32",),
+        tuple(declared_keys(Sync)["dtype"].key.choices),
+    ),
     "training.lora.base": Setting(
         lambda job, _: job.lora and job.lora.base,
         ("bf16",),

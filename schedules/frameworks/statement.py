@@ -98,6 +98,7 @@ _NEEDS = {
     "training.recompute_modules": "training.recompute",
     "training.fp8_scaling": "training.precision",
     "training.lora.base": "training.lora",
+    "training.sync.dtype": "training.sync",
 }
 _WORDS = {
     "parallel.tp": "tensor parallelism",
@@ -113,6 +114,8 @@ _WORDS = {
     "training.overlap.tp": "overlap of tensor parallelism's transfers",
     "training.overlap.ep": "paired passes that hide all-to-alls",
     "training.lora": "LoRA",
+    "training.sync": "DiLoCo",
+    "training.sync.dtype": "synchronisation in {}",
     "training.compile": "torch.compile",
     "training.loss": "{} loss",
     "training.dispatcher": "{} dispatcher",

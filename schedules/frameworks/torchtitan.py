@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from schedules.frameworks import pytorch
-from schedules.frameworks.pytorch import PYTORCH
+from schedules.frameworks.pytorch import PYTORCH, TORCHFT
 from schedules.frameworks.statement import (
     EVERYTHING,
     HOPPER_AND_LATER,
@@ -70,6 +70,7 @@ _NATIVE: Values = {
     "training.dispatcher": ("deepep", "hybridep"),
 }
 _PLUG_INS: dict[str, Values] = {
+    **TORCHFT,
     "torchtitan-0.2": {
         "parallel.expert_tp": SOME,
         "parallel.cp_style": ("ring",),
@@ -79,7 +80,7 @@ _PLUG_INS: dict[str, Values] = {
         "training.compile": YES,
         "training.recompute": ("per-op",),
         "training.recompute_layers": SOME,
-    }
+    },
 }
 
 

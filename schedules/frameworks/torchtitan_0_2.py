@@ -35,4 +35,4 @@ _NATIVE: Values = {
     "training.recompute_layers": SOME,
     "training.dispatcher": ("deepep",),
 }
-STATEMENT = Statement(TORCHTITAN_0_2, _NATIVE, rules=torchtitan.RULES_OF_EVERY_RELEASE)
+STATEMENT = Statement(TORCHTITAN_0_2, _NATIVE, pytorch.TORCHFT, torchtitan.RULES_OF_EVERY_RELEASE)

@@ -5,7 +5,12 @@ from collections import Counter
 from schedules.job import Job
 from schedules.kernels import BYTES
 from schedules.parts import Weight
-from schedules.policies.model_state import optimizer_bytes, stored_bytes, updates_on_cpu
+from schedules.policies.model_state import (
+    optimizer_bytes,
+    outer_bytes,
+    stored_bytes,
+    updates_on_cpu,
+)
 
 
 def host_state_bytes(job: Job, weights: Counter[Weight]) -> int:
@@ -20,5 +25,6 @@ def _element_bytes(job: Job, weight: Weight) -> float:
     if "optimizer" in job.offload and weight.trained:
         # An optimizer on the CPU reads its gradients from a pinned buffer of their own.
         gradient = BYTES["fp32"] * updates_on_cpu(job)
-        size += (optimizer_bytes(job, weight) + gradient) / job.optimizer_shards(weight.expert)
+        state = optimizer_bytes(job, weight) + outer_bytes(job)
+        size += (state + gradient) / job.optimizer_shards(weight.expert)
     return size

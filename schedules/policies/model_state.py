@@ -8,6 +8,7 @@ from schedules.kernels import BYTES, QUANTIZED
 from schedules.ops import Memory
 from schedules.optimizers.registry import OPTIMIZERS
 from schedules.parts import Weight
+from schedules.training import OUTER_STATE_BYTES
 
 
 class StateBytes(NamedTuple):
@@ -47,6 +48,11 @@ def optimizer_bytes(job: Job, weight: Weight) -> float:
     return master + OPTIMIZERS[job.optimizer].state_bytes(BYTES[job.moment_dtype], weight)
 
 
+def outer_bytes(job: Job) -> float:
+    """DiLoCo's state for each element that a rank updates. It is kept with the optimizer's."""
+    return OUTER_STATE_BYTES if job.diloco else 0
+
+
 def updates_on_cpu(job: Job) -> bool:
     """Whether the optimizer runs on the CPU, as in ZeRO-Offload (arXiv:2101.06840)."""
     return "optimizer" in job.offload and job.sharding.cpu_optimizer
@@ -71,7 +77,7 @@ def state_bytes(job: Job, weight: Weight) -> StateBytes:
     if not weight.trained:
         return StateBytes(parameters)
     gradient = 4 if job.fp32_weights else BYTES[job.grad_dtype]
-    state = optimizer_bytes(job, weight)
+    state = optimizer_bytes(job, weight) + outer_bytes(job)
     if job.sharding.fp32_gradient_copy and gradient < 4 and job.master_dtype == "fp32":
         if not job.gathers_weights:
             state += 4
@@ -80,6 +86,8 @@ def state_bytes(job: Job, weight: Weight) -> StateBytes:
     buffers = cast_bytes(job, weight)
     if job.sharding.autocast and not job.gathers_weights and job.mesh.replicas(False) > 1:
         buffers += BYTES[job.grad_dtype]  # DDP's buckets
+    if sync := job.diloco:  # the fragment that is being averaged
+        buffers += sync.wire_bytes / sync.fragments / job.optimizer_shards(weight.expert)
     return StateBytes(
         parameters,
         0 if offloads_gradients(job) else gradient * (shard if job.zero >= 2 else 1),

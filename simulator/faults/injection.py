@@ -33,8 +33,7 @@ def injections_of(setup: Setup | RecordedSetup, network: Network | None) -> list
     """Checks the scenario's faults and finds their effects. Without a network it only checks."""
     setups: list[Setup | RecordedSetup] = [setup, *setup.neighbours]
     injections, problems = [], []
-    steps = setup.scenario.steps if isinstance(setup, Setup) else setup.steps
-    steps += max(each.warmup_steps for each in setups)
+    steps = setup.steps + max(each.warmup_steps for each in setups)
     for number, fault in enumerate(setup.scenario.faults):
         try:
             if fault.job >= len(setups):

@@ -31,7 +31,7 @@ class DescribedOutcome(SimulatedOutcome):
     @classmethod
     def of(cls, setup: Setup, record: Record, placed: Placed, **more: Any) -> Self:
         """The outcome that takes its name and its steps from the setup."""
-        more |= {"steps": setup.scenario.steps, "warmup_steps": setup.warmup_steps}
+        more |= {"steps": setup.steps, "warmup_steps": setup.warmup_steps}
         return cls(setup.name, record, placed, setup=setup, **more)
 
     @property

@@ -15,6 +15,7 @@ from schedules.layers.experts import Experts
 from schedules.ops import AXES
 from simulator.engine.inputs import NS
 from simulator.faults.injection import named
+from simulator.outcome.across_sites import across_sites
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.ranks import RankFigures
 from simulator.outcome.simulated import SimulatedOutcome
@@ -56,7 +57,7 @@ def explain(outcome: SimulatedOutcome) -> list[str]:
     if isinstance(outcome, DescribedOutcome):
         uneven = _imbalance(outcome)
         remarks = _routing(outcome) + _whole_weights(outcome.setup.job) + _which_steps(outcome)
-        remarks += _across_racks(outcome.setup)
+        remarks += across_sites(outcome) + _across_racks(outcome.setup)
     own = [*_traffic_losses(shares, outcome), *_work_losses(shares), *_idle_losses(shares, outcome)]
     notable = sorted((loss for loss in own if loss[0] >= _NOTABLE), reverse=True)
     losses = [*_outside_losses(outcome), *uneven, *notable]
@@ -108,7 +109,8 @@ def _which_steps(outcome: DescribedOutcome) -> list[str]:
     said = []
     if outcome.draws:
         shown = format_time(outcome.span_ns / NS / outcome.steps)
-        said.append(f"Times are the mean step's. The timeline shows a sample, at {shown} a step.")
+        part = "a synchronisation" if outcome.setup.job.diloco else "a sample"
+        said.append(f"Times are the mean step's. The timeline shows {part}, at {shown} a step.")
     if outcome.at_worst is not outcome:
         said.append(f"Memory is that of the worst step in a run of {RUN_STEPS:,}.")
     return [" ".join(said)] if said else []

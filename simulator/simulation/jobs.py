@@ -83,15 +83,18 @@ def simulate(
             """Job n's part of a record of the jobs `among`, with its draws replayed likewise."""
             each, place = setups[n], among.index(n)
             shown = DescribedOutcome.of(each, record, jobs[n], job=place)
-            draws, steps = draws_of(each.job, each.pipeline.orders), each.scenario.steps
-            if not has_uneven_documents(each.job) or shown.abort or len(draws) == steps == 1:
+            kinds = _kinds_of_step(each)
+            is_first = each.steps == 1 or not has_uneven_documents(each.job)
+            if shown.abort or (is_first and len(kinds) == 1):
                 return shown
-            steps = steps if injections or len(among) > 1 else 1  # only they make steps differ
-            found = [(draws[0].share, shown)] if each.scenario.steps == 1 else []
-            for step, share in draws[len(found) :]:
-                job = with_ops(n, repeating_workload(each, step, steps))
+            found = [(kinds[0][0], shown)] if is_first else []
+            for share, own, step in kinds[len(found) :]:
+                # Only these make steps differ.
+                differ = injections or len(among) > 1 or own.first_sync is not None
+                steps = each.steps if differ else 1
+                job = with_ops(n, repeating_workload(own, step, steps))
                 record = run(
-                    [job if k == n else jobs[k] for k in among], conditions, "on other data, "
+                    [job if k == n else jobs[k] for k in among], conditions, "for other steps, "
                 )
                 outcome = replace(DescribedOutcome.of(each, record, job, job=place), steps=steps)
                 found += [] if outcome.abort else [(share, outcome)]
@@ -105,7 +108,7 @@ def simulate(
             if setup.neighbours:
                 alone_record = run([jobs[n]], conditions, f"for job {n} alone, ")
                 alone = over_draws(n, [n], conditions, alone_record)
-            if has_uneven_documents(each.job) and not rewrite:
+            if has_uneven_documents(each.job) and not (rewrite or each.job.diloco):
                 evened = evened_workload(each, 1 + each.warmup_steps)
                 even = by_itself(n, evened, "with even microbatches, ")
             worst = worst_workload(each)
@@ -125,6 +128,17 @@ def simulate(
         return outcomes[0]
 
 
+def _kinds_of_step(setup: Setup) -> list[tuple[float, Setup, int]]:
+    """Each kind of step, as its share of a run, its setup, and the step whose data it has.
+
+    DiLoCo's inner steps are all alike, so one replay stands for the rest of the period.
+    """
+    share, orders = setup.replayed_share, setup.pipeline.orders
+    parts = [(share, setup), *[(1 - share, replace(setup, syncs=False))] * (share < 1)]
+    draws = draws_of(setup.job, orders)
+    return [(part * draw.share, own, draw.step) for part, own in parts for draw in draws]
+
+
 def _read(outcome: DescribedOutcome, progress: Progress) -> None:
     """Works out what every summary needs now, while progress is shown and the collector paused."""
     for done, rank in enumerate(outcome.classes):
@@ -135,4 +149,4 @@ def _read(outcome: DescribedOutcome, progress: Progress) -> None:
 def _passes(setup: Setup) -> int:
     """The number of passes of all ranks together. Their transfers come on top."""
     replicas = len(setup.gpus) // setup.job.mesh.pp
-    return sum(map(len, setup.pipeline.orders)) * replicas * setup.scenario.steps
+    return sum(map(len, setup.pipeline.orders)) * replicas * setup.steps

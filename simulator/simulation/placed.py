@@ -34,10 +34,12 @@ def warn_of_long_waits(doing: str, done: float | None) -> None:
 def placed(setup: Setup) -> Placed:
     """The job's op streams, on its GPUs. With uneven data, the first measured step is typical."""
     job, orders, warmup = setup.job, setup.pipeline.orders, setup.warmup_steps
-    steps, typical = setup.scenario.steps + warmup, draws_of(job, orders)[0].step
-    distinct = min(setup.scenario.steps, _MOST_DISTINCT_STEPS) if has_uneven_documents(job) else 1
+    steps, typical = setup.steps + warmup, draws_of(job, orders)[0].step
+    distinct = min(setup.steps, _MOST_DISTINCT_STEPS) if has_uneven_documents(job) else 1
     drawn = [typical + (n - warmup) % distinct for n in range(distinct)]
-    workload = build_workload(job, orders, setup.pipeline.split, steps, drawn=drawn)
+    workload = build_workload(
+        job, orders, setup.pipeline.split, steps, None, drawn, setup.first_sync
+    )
     return Placed(workload, np.array(setup.gpus), to_ns(setup.section.start), setup.cost_model)
 
 
@@ -81,7 +83,8 @@ def gc_paused() -> Iterator[None]:
 def repeating_workload(setup: Setup, step: int, steps: int) -> Workload:
     """The job's op streams, if every step had the data of this step of its sample."""
     orders, split = setup.pipeline.orders, setup.pipeline.split
-    return build_workload(setup.job, orders, split, steps + setup.warmup_steps, drawn=[step])
+    steps += setup.warmup_steps
+    return build_workload(setup.job, orders, split, steps, None, [step], setup.first_sync)
 
 
 def worst_workload(setup: Setup) -> Workload | None:

@@ -114,7 +114,7 @@ def programs_of(setup: AnySetup) -> JobPrograms:
     with gc_paused(), setup.source.locating():
         if isinstance(setup, Setup):
             setup = with_searched_schedules(setup)  # which may add a warm-up step
-            job, steps = placed(setup), setup.scenario.steps
+            job, steps = placed(setup), setup.steps
         else:
             job, steps = setup.placed(), setup.steps
     workload, gpus = job.workload, job.gpus.tolist()

@@ -11,6 +11,10 @@ from simulator.outcome.trust.traits import Traits, traffic_share, traits_of
 from simulator.scenario.resolve.setup import Setup
 
 TIMES_GIVEN = "The times of the ops were given, so the step time is as good as they are."
+_ACROSS_SITES = (
+    "Traffic between sites was checked apart, against runs with an added delay or a shaped rate,"
+    " and the range takes the link's rate and delay as given."
+)
 
 
 @dataclass(frozen=True)
@@ -44,4 +48,6 @@ def trust_of(setup: Setup, breakdown_s: Mapping[str, float], host_wait_s: float)
     spread = published_spread(traits, traffic, step_s, runs, host)
     spread, on_calibration = calibrated_spread(setup, traits, breakdown_s, spread)
     evidence = f"{published_evidence(traits, traffic, host, runs)} {on_calibration}".strip()
+    if setup.axes_across_sites:
+        evidence += f" {_ACROSS_SITES}"
     return Trust(*spread.factors, evidence, traits)

@@ -115,8 +115,11 @@ def traits_of(setup: Setup) -> Traits:
 def _worst_link(setup: Setup) -> tuple[float, float]:
     """The highest latency and the lowest bandwidth between the cluster's scale-up domains."""
     cluster = setup.hardware.described
-    if not setup.axes_across_domains:
+    if not setup.axes_across_domains and not setup.axes_across_sites:
         return 0, inf
+    if isinstance(cluster, Cluster) and setup.axes_across_sites:
+        link, limit = cluster.sites.link, cluster.sites.flow_limit
+        return link.latency_s, min(link.bandwidth, limit, cluster.nic.bandwidth)
     if isinstance(cluster, Cluster):
         return cluster.nic.latency_s, cluster.nic.bandwidth
     return cluster.latency_s.max(), cluster.bandwidth.min()

@@ -1,5 +1,6 @@
 """A scenario, checked and with every choice settled."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -24,10 +25,12 @@ from simulator.scenario.resolve.idle_keys import idle_keys
 from simulator.scenario.resolve.model import resolve_model
 from simulator.scenario.resolve.pipeline import Pipeline, resolve_pipeline, with_blocking_sends
 from simulator.scenario.resolve.placement import place
+from simulator.scenario.resolve.sites import check_islands
 from simulator.scenario.resolve.training import resolve_job
 from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.calibration import Calibration
 from simulator.scenario.schema.fields import validated
+from topologies.network import Ints
 
 # Sections that have no say in whether a layout divides.
 _ASIDE = {"name", "steps", "seed", "timeout", "start", "calibration", "faults", "reliability"}
@@ -49,19 +52,47 @@ class Setup:
     warnings: list[Problem]
     calibration: Calibration  # with the keys of its file
     neighbours: tuple["Setup", ...] = ()
+    syncs: bool = True  # if false, only DiLoCo's inner steps are replayed
 
     @cached_property
     def axes_across_domains(self) -> frozenset[str]:
         """The axes whose traffic leaves a scale-up domain."""
+        return self._axes_where(self.hardware.spans_domains)
+
+    @cached_property
+    def axes_across_sites(self) -> frozenset[str]:
+        """The axes whose traffic leaves a site."""
+        if self.job.diloco or self.job.sites == 1:
+            return frozenset(["dp"] * bool(self.job.diloco))
+        return self._axes_where(lambda gpus: bool(np.diff(self.hardware.sites_of(gpus)).any()))
+
+    def _axes_where(self, spans: Callable[[Ints], bool]) -> frozenset[str]:
         mesh, gpus = self.job.mesh, np.array(self.gpus)
         groups = mesh.groups() | {"pp": mesh.across(range(mesh.pp))}
         roles = {axis: [axis] for axis in ("tp", "cp", "ep", "pp")}
         roles["dp"] = [shard_role(False), replica_role(False)]
         return frozenset(
-            axis
-            for axis, own in roles.items()
-            if any(self.hardware.spans_domains(gpus[groups[role]]) for role in own)
+            axis for axis, own in roles.items() if any(spans(gpus[groups[role]]) for role in own)
         )
+
+    @property
+    def steps(self) -> int:
+        """The steps to measure: the scenario's, and more until the last fragment has arrived."""
+        asked, sync = self.scenario.steps, self.syncs and self.job.diloco
+        if not sync:
+            return asked
+        return max(asked, (asked - 1) // sync.interval * sync.interval + sync.delay + 1)
+
+    @property
+    def first_sync(self) -> int | None:
+        """The step after which DiLoCo's first fragment leaves, if any does."""
+        return self.warmup_steps if self.syncs and self.job.diloco else None
+
+    @property
+    def replayed_share(self) -> float:
+        """The share of a run's steps that `steps` stand for. The rest are DiLoCo's inner steps."""
+        sync = self.syncs and self.job.diloco
+        return self.steps / (-(-self.steps // sync.interval) * sync.interval) if sync else 1
 
     @property
     def warmup_steps(self) -> int:
@@ -122,7 +153,10 @@ def prepare_loaded(source: Source, problems: list[Problem]) -> Setup:
             gpu = hardware.gpu(gpus[0])
             with _under(prefix):
                 data = resolve_documents(section.batch, source)
-                job = resolve_job(section, model, gpu, len(gpus), scenario.seed, data)
+                site_of = hardware.sites_of(np.array(gpus))
+                sites = len(np.unique(site_of))
+                job = resolve_job(section, model, gpu, len(gpus), scenario.seed, data, sites)
+                check_islands(job, site_of)
                 for flaw in refusals(job):
                     raise refuse(*flaw)
                 kernel_factors = Factors(*(getattr(factors, name) for name in Factors._fields))
@@ -135,12 +169,11 @@ def prepare_loaded(source: Source, problems: list[Problem]) -> Setup:
                     captured="step" in job.cuda_graphs,
                     job=job,
                 )
-                job_size.check_passes(
-                    job, job_size.expected_chunks(section.parallel), scenario.steps
-                )
+                steps = scenario.steps + (job.diloco.delay if job.diloco else 0)
+                job_size.check_passes(job, job_size.expected_chunks(section.parallel), steps)
                 pipeline = resolve_pipeline(section, job, costs, source, own)
                 job = with_blocking_sends(section, job, pipeline)
-                job_size.check_passes(job, pipeline.chunks, scenario.steps)
+                job_size.check_passes(job, pipeline.chunks, steps)
             own += idle_keys(section, job, pipeline, gpu, source)
             own = [w._replace(key=prefix + w.key) for w in own]
             own += idle_factors(factors, job, gpu)

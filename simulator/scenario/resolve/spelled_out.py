@@ -69,6 +69,7 @@ def _job(setup: Setup) -> ScenarioData:
     keys = {name: _dumped(getattr(section, name)) for name in ("batch", "parallel", "training")}
     keys["parallel"] |= {
         "zero": job.zero,
+        "order": "-".join(job.mesh.order),
         **({"shard_group": job.mesh.shard_group} if job.mesh.shard_group else {}),
         "sequence_parallel": job.sequence_parallel,
         "cp_style": job.cp_style,

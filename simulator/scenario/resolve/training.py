@@ -13,13 +13,20 @@ from schedules.pipelines.registry import AUTO
 from schedules.stack import Framework
 from simulator.errors import refuse
 from simulator.scenario.resolve.layout import check_layout, resolve_mesh
+from simulator.scenario.resolve.sites import check_sync, with_islands
 from simulator.scenario.schema import sections as schema
 from simulator.units import MAX_TIME_S, format_time
 from topologies.hardware.gpus import Gpu
 
 
 def resolve_job(
-    section: schema.JobSection, model: Model, gpu: Gpu, gpus: int, seed: int, data: Documents | None
+    section: schema.JobSection,
+    model: Model,
+    gpu: Gpu,
+    gpus: int,
+    seed: int,
+    data: Documents | None,
+    sites: int = 1,
 ) -> Job:
     """The job that a section describes on this many GPUs, with its defaults filled in.
 
@@ -30,7 +37,7 @@ def resolve_job(
     is_dropped = predicts == "never" or (predicts == "unpipelined" and section.parallel.pp > 1)
     if model.mtp_layers and is_dropped and section.model.given().get("mtp_layers") is None:
         model = model_of(model.keys | {"mtp_layers": 0})
-    at_stage = partial(_job_at_stage, section, framework, model, gpu, gpus, seed, data)
+    at_stage = partial(_job_at_stage, section, framework, model, gpu, gpus, seed, data, sites)
     if (zero := section.parallel.zero) is not None:
         return at_stage(zero)
     job = at_stage(framework.sharding.default_stage)
@@ -55,6 +62,7 @@ def _job_at_stage(
     gpus: int,
     seed: int,
     data: Documents | None,
+    sites: int,
     zero: int,
 ) -> Job:
     batch, parallel, training = section.batch, section.parallel, section.training
@@ -73,6 +81,8 @@ def _job_at_stage(
     if not framework.sharding.overlaps_at_stage_0 and zero == 0:
         overlap.discard("dp")
     given = training.model_dump(exclude={"overlap"}, exclude_unset=True, exclude_none=True)
+    if sites > 1 and given.get("sync", {}).get("every", 1) > 1 and model.has_weights:
+        mesh = with_islands(mesh, sites, parallel)
     if batch.packing == "padded":  # no graph fits microbatches of several lengths
         given.setdefault("cuda_graphs", [])
     if (splits := parallel.sequence_parallel) is None:
@@ -94,12 +104,14 @@ def _job_at_stage(
         cp_style=parallel.cp_style or (styles[0] if styles else "ring"),
         overlap=frozenset(overlap),
         mtp_stage=parallel.mtp_stage if model.mtp_layers and mesh.pp > 1 else None,
+        sites=sites,
         seed=seed,
         on_ideal_gpu=gpu.is_ideal,
         gpu_architecture=gpu.architecture,
         **training_values(given, framework, mesh, zero, gpu.attention),
     )
     check_layout(section, job)
+    check_sync(job)
     _check_length(job)
     if not gpu.supports(job.precision):
         nearest = ["fp8"] * (job.precision in QUANTIZED) + ["bf16"]

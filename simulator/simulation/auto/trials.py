@@ -22,7 +22,7 @@ def with_schedule(setup: Setup, schedule: Any, chunks: int) -> Setup | None:
     section, job = setup.section.model_copy(update={"parallel": parallel}), setup.job
     try:
         job = resolve_job(
-            section, job.model, setup.cost_model.gpu, job.mesh.size, job.seed, job.data
+            section, job.model, setup.cost_model.gpu, job.mesh.size, job.seed, job.data, job.sites
         )
         pipeline = resolve_pipeline(section, job, setup.cost_model, setup.source, [])
     except ScenarioError:
@@ -45,6 +45,7 @@ def lasting_conditions(scenario: Setup, setup: Setup) -> Conditions:
 
 def replayed(setup: Setup, conditions: Conditions, even: bool = False) -> DescribedOutcome:
     """The job alone on its cluster. With `even`, all microbatches have the mean shape."""
+    setup = replace(setup, syncs=False)  # DiLoCo's outer step takes as long under any schedule
     job, router = placed(setup), setup.hardware.router(setup.job.uses_host_memory)
     worst = None
     if even and has_uneven_documents(setup.job):

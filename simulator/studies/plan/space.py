@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from schedules.conflicts import refusals
 from schedules.frameworks.registry import beyond_the_framework, offers
 from schedules.job import Job
+from schedules.mesh import ISLAND_ORDER
 from schedules.pipelines.registry import SCHEDULES
 from simulator.cost.memory import usable_on
 from simulator.cost.model import CostModel
@@ -157,7 +158,13 @@ class Space:
         plain, section = self.plain.job, self.section(overrides)
         try:
             return resolve_job(
-                section, plain.model, self.gpu_types[0], plain.mesh.size, plain.seed, plain.data
+                section,
+                plain.model,
+                self.gpu_types[0],
+                plain.mesh.size,
+                plain.seed,
+                plain.data,
+                plain.sites,
             )
         except ScenarioError:
             return None
@@ -226,7 +233,16 @@ def meshes(space: Space) -> Iterator[Overrides]:
         if space.plain.job.optimizer_in_backward:  # which cannot accumulate
             micros = [sequences // dp] * (pp == 1)
         for micro in space.values("batch.micro", micros):
-            yield dict(zip(MESH_KEYS, degrees)) | {"batch.micro": micro}
+            for order in _crossings(space, pp, dp):
+                yield dict(zip(MESH_KEYS, degrees)) | {"batch.micro": micro} | order
+
+
+def _crossings(space: Space, pp: int, dp: int) -> list[Overrides]:
+    """The axis that crosses sites decides too much to be left to a switch, so both are tried."""
+    job, key = space.plain.job, "parallel.order"
+    if job.sites == 1 or job.diloco or min(pp, dp) == 1 or key in space.fixed:
+        return [{}]
+    return [{}, *({key: order} for order in space.values(key, ["-".join(ISLAND_ORDER)]))]
 
 
 def usual_switches(space: Space, mesh: Overrides, job: Job) -> Overrides:
@@ -308,6 +324,8 @@ def shardings(space: Space, job: Job) -> Iterator[Overrides]:
     mesh = job.mesh
     replicas = mesh.replicas(False)
     sizes = [nodes * space.node_gpus // mesh.tp for nodes in _SHARD_NODES]
+    if job.sites > 1 and mesh.used(mesh.order)[-1] == "dp":  # so that only gradients cross
+        sizes = sorted({*sizes, replicas // job.sites})
     groups = [None, *(n for n in sizes if 1 < n < replicas and replicas % n == 0)]
     shared = max(replicas, mesh.replicas(bool(space.experts))) > 1
     stages = [3] if "parameters" in job.offload else [1, 3, 2, 0] if shared else [0]

@@ -121,7 +121,7 @@ def link_words(link: dict[str, Any]) -> list[str]:
 def family(name: str, kind: str) -> str:
     """Name a switch's role, going by a name such as leaf12. Other nodes go by their kind."""
     stem = name.rpartition("/")[2].rstrip("0123456789")
-    known = stem in ("nvswitch", "leaf", "spine", "core")
+    known = stem in ("nvswitch", "leaf", "spine", "core", "gateway")
     return stem if kind == "switch" and known else kind
 
 

@@ -3,6 +3,7 @@
 It leaves out only what can lengthen a step: shared links, borrowed SMs, and waits for other ranks.
 """
 
+from dataclasses import replace
 from functools import cache
 from itertools import accumulate, pairwise
 from math import inf, isfinite
@@ -36,7 +37,7 @@ def program_bounds(
     time_s, memory_bytes = 0.0, _bounds(setup, worst, most_bytes, keeps_room)[1] if worst else 0
     for step, share in draws_of(setup.job, setup.pipeline.orders):
         if memory_bytes <= most_bytes:
-            workload = repeating_workload(setup, step, steps)
+            workload = repeating_workload(replace(setup, syncs=False), step, steps)
             own_s, own_bytes = _bounds(setup, workload, most_bytes, keeps_room)
             time_s, memory_bytes = time_s + share * own_s, memory_bytes or own_bytes
     return time_s, memory_bytes
