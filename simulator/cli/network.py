@@ -161,12 +161,13 @@ def topology(
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
-    """Describe a cluster's network, draw it, or save it to edit."""
+    """Count a cluster's parts, power and cost, draw its network, or save it to edit."""
     with shown_progress() as progress:
         from simulator.cli.destination import claim_file, scenario_files
         from simulator.scenario.read.graph_files import write_graph
         from simulator.scenario.resolve.clusters import hardware_in
-        from simulator.views.text.network import network_counts, network_view
+        from simulator.studies.parts import bill_of
+        from simulator.views.text.network import bill_view, network_counts, network_view
 
         if out and out.suffix.lower() not in (".png", ".graphml", ".json"):
             fix = "end its name in .png, .graphml or .json"
@@ -176,6 +177,7 @@ def topology(
         write = out and claim_file(out, scenario_files([scenario], keys), force)
         progress("building the network", None)
         network = hardware.network(hosts=True)
+        bill = bill_of(hardware, network)
         if out and write:
             progress(f"writing {out.name}", None)
             if out.suffix.lower() == ".png":
@@ -186,9 +188,10 @@ def topology(
                 write(lambda path: write_graph(hardware.portable_graph(), path))
 
     if as_json:
-        print_json(network_counts(network))
+        print_json(network_counts(network) | bill)
     else:
         print_view(network_view(network))
+        print_view(bill_view(bill))
     warn(warnings)
     if out and not as_json:
         note(f"\nWrote {out}")

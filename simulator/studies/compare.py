@@ -22,6 +22,7 @@ from simulator.scenario.read.source import SHORTHANDS, Given, Overrides, Source,
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.jobs import Progress
 from simulator.simulation.sources import AnyOutcome, AnySetup, prepare_any, simulate_any
+from simulator.studies.parts import bill_of
 from simulator.studies.variants import Row, Vary, check_keys, figures_of, grid_of, leaves
 from simulator.studies.workers import Failure
 from simulator.views.words import is_order, value_words
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 MAX_RUNS = 24
+_OF_THE_CLUSTER = ("switches", "cables", "power_w", "network_power_w", "cost")
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +43,14 @@ class Compared:
     differing: Overrides  # of the keys in which the runs differ
     outcome: AnyOutcome | None
     refusal: str = ""
+
+    @cached_property
+    def bill(self) -> Row:
+        """The parts, power and cost of its cluster, if the runs differ in theirs."""
+        if not (self.outcome and any(key.startswith("cluster") for key in self.differing)):
+            return {}
+        bill = bill_of(self.outcome.setup.hardware, self.outcome.record.system.network)
+        return {key: bill[key] for key in _OF_THE_CLUSTER if key in bill}
 
 
 class Comparison:
@@ -183,7 +193,13 @@ def flat_rows(runs: Sequence[Compared]) -> list[Row]:
             row["vs_best"] = times_s[n] / times_s[best]
             if n != best and n in rivals and (a := _trust(ran[n])) and (b := _trust(ran[best])):
                 row["too_close_to_call"] = too_close(a.traits, b.traits, row["vs_best"])
-    return rows
+    return [row | bill for row, bill in zip(rows, _bills(runs))]
+
+
+def _bills(runs: Sequence[Compared]) -> list[Row]:
+    """Return each run's bill, with a None for what only others have."""
+    keys = [key for key in _OF_THE_CLUSTER if any(key in run.bill for run in runs)]
+    return [{key: run.bill.get(key) for key in keys} for run in runs]
 
 
 def _trust(outcome: AnyOutcome) -> Trust | None:
@@ -208,6 +224,7 @@ def json_rows(runs: Sequence[Compared]) -> list[Row]:
     return [
         {"name": run.name, **run.differing}
         | {key: row[key] for key in ("status", "reason", "vs_best", "too_close_to_call")}
+        | bill
         | (summary_of(run.outcome) if run.outcome else {})
-        for run, row in zip(runs, flat_rows(runs))
+        for run, row, bill in zip(runs, flat_rows(runs), _bills(runs))
     ]

@@ -30,7 +30,17 @@ _GPU_FIGURES = {
     "memory_bandwidth": ("memory_bandwidth", units.bytes_per_s),
     "power_limit": ("power_limit_w", units.watts),
 }
-_NODE_NAMES = {"kind", "gpu", "node", "rail", "forwards", "coords", "periods", *_GPU_FIGURES}
+_NODE_NAMES = {
+    "kind",
+    "gpu",
+    "node",
+    "rail",
+    "pooled",
+    "forwards",
+    "coords",
+    "periods",
+    *_GPU_FIGURES,
+}
 _NODE_NAMES |= {"site", "flow_limit"}
 _EDGE_NAMES = {"bandwidth", "latency", "efficiency", "tier"}
 _DECORATIONS = {"id", "key", "label", "name", "x", "y", "pos", "color", "shape_type"}  # of editors
@@ -149,6 +159,8 @@ def _node(data: dict[str, Any]) -> dict[str, Any]:
         node["flow_limit"] = units.bytes_per_s(data["flow_limit"])
         if node["flow_limit"] < 1:
             raise refuse("", "has a flow_limit that is not above zero", "remove or mend it")
+    if "pooled" in data:
+        node["pooled"] = flag(data["pooled"])
     if node["kind"] == "host" and "memory" in data:
         node["memory"] = units.size_bytes(data["memory"])
         if node["memory"] < 1:

@@ -30,7 +30,7 @@ class Hardware:
 
     described: Cluster | Network
     routing: Routing
-    given_host_bytes: float | None = None
+    section: schema.Cluster
 
     @cached_property
     def nodes(self) -> list[list[int]]:
@@ -59,8 +59,8 @@ class Hardware:
     def host_bytes(self) -> float:
         """The host memory of a node. By default it is that of the GPU's usual server."""
         cluster = self.described
-        if self.given_host_bytes:
-            return self.given_host_bytes
+        if self.section.host_memory:
+            return self.section.host_memory
         if isinstance(cluster, Cluster):
             return usual_host_bytes(cluster.gpu, cluster.wiring == "pcie")
         stated: list[float] = [x["memory"] for x in cluster.attributes if "memory" in x]
@@ -96,6 +96,8 @@ class Hardware:
         for _, data in graph.nodes(data=True):
             if data["kind"] == "host" and self.host_bytes < inf:
                 data["memory"] = self.host_bytes
+            if data["kind"] == "switch":
+                data["pooled"] = True
         return portable(graph)
 
     def router(self, hosts: bool = False) -> Router:
@@ -132,14 +134,16 @@ def resolve_hardware(
         section = one_site(section, warnings)
         cluster = _cluster(section, layouts)
         warnings += cluster_warnings(section, cluster)
-        return Hardware(at_every_site(cluster, section.sites), routing, section.host_memory)
+        return Hardware(at_every_site(cluster, section.sites), routing, section)
     given = [*section.given(), *(f"fabric.{name}" for name in fabric.given())]
     usable = (
         "graph",
         "gpus",
         "host_memory",
         "collective_algorithm",
+        "prices",
         "fabric",
+        "fabric.switch_ports",
         "fabric.routing",
         "fabric.queue_pairs",
     )
@@ -150,7 +154,7 @@ def resolve_hardware(
             "remove the key (in an override, set it to null), and edit the graph instead",
         )
     network = Network(own_graph(section.graph, source, warnings))
-    hardware = Hardware(network, routing, section.host_memory)
+    hardware = Hardware(network, routing, section)
     types = hardware.network().gpu_types
     if section.collective_algorithm == "in-switch" and not any(map(reduces_in_switch, types)):
         reason = ": these GPUs' switches cannot reduce"

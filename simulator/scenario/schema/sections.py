@@ -127,6 +127,15 @@ class Sites(Section):
     flow_limit: Bandwidth | None = key(None, "the most that one flow gets between sites (no limit)")
 
 
+Price = Annotated[float, ranged(units.amount, 0, 1e12)]
+
+
+class Prices(Section):
+    gpu: Price | None = key(None, "of one, with its share of the server and its NICs (left out)")
+    switch_port: Price | None = key(None, "of a switch, divided by its ports (left out)")
+    cable: Price | None = key(None, "of one, with the optics at both ends (left out)")
+
+
 class Cluster(Section):
     preset: Annotated[str, Reads(chips.preset_name, enum=list(CLUSTERS))] | None = key(
         None, "the kind of node and fabric"
@@ -145,6 +154,7 @@ class Cluster(Section):
     gpu: Annotated[Gpu, shorthand("name")] = key(Gpu, "a name, or changes to the preset's GPU")
     fabric: Annotated[Fabric, shorthand("kind")] = key(Fabric, "the network between nodes")
     sites: Sites = key(Sites, "several data centres, each with this fabric")
+    prices: Prices = key(Prices, "to buy, in any one currency, for `topology` and `compare`")
     collective_algorithm: Annotated[str, one_of(*ALGORITHMS, nvls="in-switch")] | None = key(
         None, "to use wherever it applies (the quickest, as NCCL chooses)"
     )

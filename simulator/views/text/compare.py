@@ -13,6 +13,7 @@ from schedules.ops import AXES
 from simulator.errors import printable
 from simulator.units import format_bytes, format_time
 from simulator.views import ranges
+from simulator.views.text import parts
 from simulator.views.text.run import notes, spaced
 from simulator.views.words import is_order, shortened, value_words, verdict_words
 
@@ -49,6 +50,7 @@ def comparison_view(rows: Sequence[Row]) -> RenderableType:
         _NamedRows(["run", step, "vs best", *others], lines),
         Text(printable(call), "bold yellow") if call else None,
         Text(f"{VS_BEST} {LEGEND}", "dim"),
+        _clusters(rows),
         _ranges(rows),
         notes("Basis", ranges.evidence_of(named), "bold"),
         _differences(rows),
@@ -125,6 +127,11 @@ class _NamedRows:
         for name, row in zip(names, rows):
             yield name
             yield from row
+
+
+def _clusters(rows: Sequence[Row]) -> RenderableType | None:
+    heads, lines = parts.bills_table(rows)
+    return Group(_NamedRows(heads, lines), Text(parts.legend(rows), "dim")) if lines else None
 
 
 def _ranges(rows: Sequence[Row]) -> RenderableType | None:

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from simulator.errors import printable
 from simulator.units import format_time
+from simulator.views.text import parts
 from simulator.views.words import counted, verdict_words
 from topologies.network import Network
 
@@ -85,15 +86,22 @@ def network_counts(network: Network) -> dict[str, Any]:
 
 
 def network_view(network: Network) -> RenderableType:
-    """Lay out a network's counts of nodes and cables."""
+    """Lay out a graph's counts of nodes and links."""
     figures = network_counts(network)
     nodes = " · ".join(plural(count, name) for name, count in figures["nodes"].items())
     rows = [
         (tier["tier"], f"{tier['cables']:,}", rates_of(tier), rate(tier["total_bandwidth"]))
         for tier in figures["tiers"]
     ]
-    table = _table(("<tier", ">cables", ">each, one way", ">in all"), rows)
+    table = _table(("<tier", ">links", ">each, one way", ">in all"), rows)
     return Group(Text(printable(gpus_of(figures)), "bold"), Text(printable(nodes)), Text(), table)
+
+
+def bill_view(bill: dict[str, Any]) -> RenderableType:
+    """Lay out the real parts that a graph stands for, with their power and cost."""
+    heads = ("<real parts", ">count", ">power", ">cost" if "cost" in bill else ">")
+    table = _table(heads, parts.bill_lines(bill))
+    return Group(Text(), table, Text(), Text(parts.legend([bill]), "dim"))
 
 
 def jobs_view(summaries: Sequence[dict[str, Any]]) -> RenderableType:

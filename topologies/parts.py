@@ -1,0 +1,126 @@
+"""The switches and cables that a graph stands for, and the power that a cluster draws."""
+
+from collections import Counter
+from dataclasses import dataclass
+from math import ceil, isfinite
+
+import numpy as np
+from numpy.typing import NDArray
+
+from topologies.network import Floats, Network
+
+# NVIDIA's specifications. docs/constants.md names the products.
+_PORT_RATE = 400e9 / 8
+_NIC_W, _TRANSCEIVER_W = 24.9, 8.5  # at that rate, and taken to be in proportion to the rate
+_SWITCH_W = {0: 0.0, 64: 747.0, 128: 940.0}  # without optics, by capacity in such ports
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What a cluster is built from. What joins the GPUs of one server or rack comes with them."""
+
+    gpus: int
+    nics: int
+    switches: int
+    switch_ports: int  # used or not
+    cables_by_tier: dict[str, int]
+    power_w: dict[str, float | None]  # by kind of part; None where no figure is known
+
+    @property
+    def cables(self) -> int:
+        return sum(self.cables_by_tier.values())
+
+
+def parts_of(network: Network, radix: int, is_pooled: bool) -> Parts:
+    """Count the parts of a network whose switches have `radix` ports.
+
+    A graph has at least the parts that it shows, unless it is pooled, as a preset's is. It then
+    shows every uplink and spine of a full fabric, of which a small cluster needs only some.
+    """
+    kinds, tiers = np.array(network.kinds), np.array(network.tiers, dtype=str)
+    source, target = network.source, network.target
+    is_fabric = _in_fabric(network, kinds, tiers)
+    if is_pooled and not network.domain.any():  # one scale-up domain needs no fabric
+        is_fabric[:] = False
+    is_access = is_fabric & (kinds[source] != "switch")
+    rates = Counter(network.bandwidth[is_access].tolist())
+    rate = max(rates, key=lambda each: (rates[each], each), default=_PORT_RATE)
+    cables = is_fabric.astype(float)
+    if isfinite(rate):
+        is_trunk = is_fabric & (kinds[source] == "switch") & (kinds[target] == "switch")
+        is_trunk &= np.isfinite(network.bandwidth)
+        cables[is_trunk] = np.maximum(1, network.bandwidth[is_trunk] / rate)
+    if is_pooled:
+        cables *= _needed_share(network, cables, tiers)
+    ports = np.bincount(source, cables, len(kinds)) * (kinds == "switch")
+    switches = _switches(network, ports, radix, is_pooled)
+
+    optics = cables * np.minimum(network.bandwidth, rate, where=is_fabric, out=0 * cables)
+    forwards = np.array([bool(data.get("forwards")) for data in network.attributes])
+    cables[forwards[source] & forwards[target]] = 1  # a torus's short links need no optics
+    from_nics = is_access & (kinds[source] == "nic")
+    ratings = [
+        min(filter(None, (g.power_limit_w, g.rated_power_w)), default=np.nan)
+        for g in network.gpu_types
+    ]
+    power_w = {
+        "gpus": np.array(ratings)[network.gpu_type].sum(),
+        "nics": network.bandwidth[from_nics].sum() / _PORT_RATE * _NIC_W,
+        "switches": switches and switches * _switch_w(radix * rate / _PORT_RATE),
+        "optics": optics.sum() / _PORT_RATE * _TRANSCEIVER_W,
+    }
+    by_tier = {
+        tier: _whole(cables[tiers == tier].sum() / 2) for tier in dict.fromkeys(network.tiers)
+    }
+    return Parts(
+        gpus=len(network.gpu_nodes),
+        nics=len(np.unique(source[from_nics])),
+        switches=switches,
+        switch_ports=switches * radix,
+        cables_by_tier={tier: count for tier, count in by_tier.items() if count},
+        power_w={part: float(w) if isfinite(w) else None for part, w in power_w.items()},
+    )
+
+
+def _in_fabric(
+    network: Network, kinds: NDArray[np.str_], tiers: NDArray[np.str_]
+) -> NDArray[np.bool_]:
+    """Mark the links between servers. A site's links to its gateway are no real cables."""
+    source, target = network.source, network.target
+    inside = kinds == "host"
+    if "nic" in network.kinds:
+        inside |= kinds == "gpu"
+        inside[target[(kinds[source] == "gpu") & (kinds[target] == "switch")]] = True
+    is_unreal = np.isin(tiers, ("scale-up", "pcie", "torus", "gateway"))
+    is_fabric: NDArray[np.bool_] = ~(inside[source] | inside[target] | is_unreal)
+    return is_fabric
+
+
+def _needed_share(network: Network, cables: Floats, tiers: NDArray[np.str_]) -> Floats:
+    """Return the share of each link's cables to lay: a leaf needs no more up than it has down."""
+    source, target, nodes = network.source, network.target, len(network.names)
+    down = np.bincount(source, cables * (tiers == "nic"), nodes)
+    is_uplink = tiers == "leaf-spine"
+    up = np.bincount(source, cables * is_uplink, nodes)
+    share = np.where(down > 0, np.minimum(1, down / np.maximum(up, 1)), 1)
+    return np.where(is_uplink, share[source] * share[target], 1)
+
+
+def _switches(network: Network, ports: Floats, radix: int, is_pooled: bool) -> int:
+    """Count real switches. Pooled spines that have the same neighbours can share one."""
+    shared: dict[object, float] = {}
+    for node in np.flatnonzero(ports).tolist():
+        can_share = is_pooled and not network.neighbours(node, "nic")
+        key = frozenset(network.out[node]) if can_share else node
+        shared[key] = shared.get(key, 0.0) + ports[node]
+    return sum(_whole(count / radix) for count in shared.values())
+
+
+def _switch_w(capacity: float) -> float:
+    """Interpolate between the known switches. A larger one draws in proportion to its capacity."""
+    known_w = np.interp(capacity, list(_SWITCH_W), list(_SWITCH_W.values()))
+    return float(known_w) * max(1, capacity / max(_SWITCH_W))
+
+
+def _whole(count: float) -> int:
+    return ceil(round(count, 6))
