@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from os import PathLike
@@ -25,7 +26,8 @@ from simulator.scenario.resolve.clusters import hardware_of
 from simulator.scenario.resolve.hardware import Hardware
 from simulator.scenario.resolve.setup import prepare
 from simulator.scenario.schema import forms
-from simulator.scenario.schema.fields import argument
+from simulator.scenario.schema.fields import argument, validated
+from simulator.scenario.schema.sections import Scenario
 from simulator.simulation.auto.front import front_of
 from simulator.simulation.collectives import Timing, time_collective
 from simulator.simulation.handwritten import Programs, written_workload
@@ -319,10 +321,12 @@ def replay(
     *,
     engine: str = "auto",
     cost_model: CostModel | type[CostModel] = CostModel,
+    seed: int | None = None,
 ) -> Result:
     """Replay your own op streams on a networkx graph, or on a `cluster` section.
 
-    `programs` has a list of ops for each rank; rank i runs on the graph's i-th GPU.
+    `programs` has a list of ops for each rank; rank i runs on the graph's i-th GPU. `seed` draws
+    the hashes of `ecmp`.
 
     >>> from simulator.ops import recv, send
     >>> cluster = {"preset": "ideal", "gpus": 2, "nic_bandwidth": "1GB/s"}
@@ -331,6 +335,9 @@ def replay(
     """
     check_engine(engine)
     hardware = topology if isinstance(topology, Hardware) else hardware_of(topology)
+    if seed is not None:
+        drawn = validated(Scenario, {"cluster": "ideal", "seed": seed}).seed
+        hardware = replace(hardware, routing=replace(hardware.routing, seed=drawn))
     costs = argument("cost_model", forms.cost_model, cost_model)
     with gc_paused():
         workload, steps, warmup_steps, _ = written = written_workload(programs, hardware.gpus)

@@ -13,6 +13,8 @@ from topologies.hardware.gpus import Gpu
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
+PACKET_BYTES = 4096  # the largest payload on InfiniBand and RoCE
+
 
 class TopologyError(ValueError):
     """A graph that cannot carry the job."""
@@ -50,6 +52,8 @@ class Network:
         self.gpu_nodes = [node for node, kind in enumerate(self.kinds) if kind == "gpu"]
         self.gpu_types, self.gpu_type = self._gpu_types()
         self.domain = self._domains()
+        if all(gpu.is_ideal for gpu in self.gpu_types):  # NCCL's fitted latencies hold this wait
+            self.latency_s += self._forwarding_s()
         places = [self.attributes[node].get("coords", ()) for node in self.gpu_nodes]
         regular = len(set(map(len, places))) == 1
         self.coords = np.array(places if regular else [()] * len(places), dtype=np.int64)
@@ -63,6 +67,14 @@ class Network:
     def flow_limit(self) -> float:
         """The most that one flow gets between sites, in bytes/s."""
         return float(min(data.get("flow_limit", np.inf) for data in self.attributes))
+
+    @cached_property
+    def cable_count(self) -> Floats:
+        """The parallel cables for which each link stands: one, unless it is wider than any NIC."""
+        kinds, rates = np.array(self.kinds), np.minimum(self.bandwidth, 1e30)
+        access = kinds[self.source] == ("nic" if "nic" in self.kinds else "gpu")
+        cable = rates[access & (kinds[self.target] != "gpu")].max(initial=0) or np.inf
+        return np.asarray(np.maximum(rates / cable, 1.0))
 
     @cached_property
     def gpu_class(self) -> Ints:
@@ -104,6 +116,11 @@ class Network:
     def cables(self, pairs: Iterable[tuple[int, int]]) -> list[int]:
         """The links, both ways, between each pair of nodes."""
         return [link for a, b in pairs for link in (self.out[a][b], self.out[b][a])]
+
+    def _forwarding_s(self) -> Floats:
+        """A switch takes in a whole packet before it passes it on. An ideal pipe has no packets."""
+        waits = (np.array(self.kinds)[self.target] == "switch") & (self.capacity < self.bandwidth)
+        return np.where(waits, PACKET_BYTES / self.capacity, 0.0)
 
     def _gpu_types(self) -> tuple[list[Gpu], Ints]:
         given = [self.attributes[node]["gpu"] for node in self.gpu_nodes]

@@ -19,6 +19,7 @@ Progress = Callable[[str, float | None], None]  # what is being done, and how fa
 # Seconds, measured on the machine of docs/speed.md. Only their ratios matter.
 _SIMPY_INSTRUCTION_S = 9e-6  # of a program: a transfer between stages, or a fused block
 _SIMPY_OP_S = 8e-6  # of a block that is not fused
+_SIMPY_RATE_S = 8e-6  # of one flow set, each time that its rivals change
 _COMPILED_INSTRUCTION_S, _COMPILED_OP_S = 8e-7, 8e-8
 _LEAST_SAVING_S = 0.02
 _LOADING_S = 1.0  # with a margin, as a near tie should stay on SimPy
@@ -80,11 +81,12 @@ def _on_simpy(system: System, engine: str, fuse: bool, doing: str, progress: Pro
     compiled_s = instructions * _COMPILED_INSTRUCTION_S + system.op_count * _COMPILED_OP_S
     saving_s = 0.0
 
-    def watch(done: float, unfused_ops: int) -> None:
+    def watch(done: float, unfused_ops: int, rates: int) -> None:
         nonlocal saving_s
         if unfused_ops > _SAMPLE_OPS:
             unfused_ops = min(round(unfused_ops / max(done, _SAMPLE_SHARE)), system.op_count)
         simpy_s = instructions * _SIMPY_INSTRUCTION_S + unfused_ops * _SIMPY_OP_S
+        simpy_s += rates * _SIMPY_RATE_S / max(done, _SAMPLE_SHARE)
         saving_s = simpy_s - compiled_s - _LEAST_SAVING_S
         if engine == "auto" and _is_worth_starting(saving_s - done * simpy_s):
             raise _TooSlowError
@@ -94,7 +96,7 @@ def _on_simpy(system: System, engine: str, fuse: bool, doing: str, progress: Pro
             note = LongWait(f"{doing} on SimPy; this will take a while{missing}")
         progress(note, done)
 
-    watch(0.0, 0)
+    watch(0.0, 0, 0)
     record = on_simpy.replay(system, fuse, watch)
     if saving_s > 0:
         _lost_s.append(saving_s)

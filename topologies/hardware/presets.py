@@ -28,8 +28,11 @@ def _scale_up(bandwidth: float, architecture: str) -> Cable:
     return Cable(bandwidth, 0.0, collective_fit(architecture).scale_up_efficiency)
 
 
+HOP_LATENCY_S: Mapping[str, float] = {"infiniband": 0.45e-6, "roce": 1e-6, "efa": 10e-6}
+
+
 def _infiniband(gigabits: float) -> Cable:
-    return Cable(gigabits * 1e9 / 8, 0.45e-6, 0.97)
+    return Cable(gigabits * 1e9 / 8, HOP_LATENCY_S["infiniband"], 0.97)
 
 
 _PCIE3 = Cable(15.75e9, 1e-6, 0.82)

@@ -1,7 +1,7 @@
 """Shortest paths between two nodes, and how a flow divides among them.
 
-A path's weight is the product of its links' capacities. A link of twice the capacity thus counts as
-two cables, and a link at a quarter of its rate draws a quarter of its usual traffic.
+A path's weight is the product of its links' capacities, so a link at a quarter of its rate draws a
+quarter of its usual traffic. Under a hash, a link's count of cables stands in for its capacity.
 
 Nodes with the same neighbours, such as a pod's leaves, share their search. Everything between the
 first and the last hop, the *shared path*, is then found once for each pair of pods.

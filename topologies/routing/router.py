@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from topologies.network import Floats, Ints, Network, TopologyError
 from topologies.routing.bulk import Demand, Hashing
+from topologies.routing.packets import sustained_share
 from topologies.routing.segments import ALL_PATHS, Key, Segments
 from topologies.sparse import Sparse, stack
 
@@ -27,6 +28,12 @@ class Routing:
     algorithm: str | None = None  # for collectives, in place of the quickest
     queue_pairs: int = 1
     seed: int = 0
+    lossless: bool = True
+
+    @property
+    def pauses(self) -> bool:
+        """Whether congestion spreads by pauses, as on plain RoCE, which hashes and never drops."""
+        return self.kind == "ecmp" and self.lossless
 
 
 class Router:
@@ -45,8 +52,10 @@ class Router:
         self._latency_s = np.bincount(segment, network.latency_s[link], 4 * gpus).astype(float)
         self.rail, self._relay = self._rails()
         hashing = Hashing(routing.seed, routing.queue_pairs)
-        self._searched = Segments(network, hashing, (self._relays_inside, self._relays), 4 * gpus)
         self._flat = "nic" not in network.kinds and not network.coords.size
+        scopes = (self._relays_inside, self._hashes(INSIDE)), (self._relays, self._hashes(ACROSS))
+        self._searched = Segments(network, hashing, scopes, 4 * gpus)
+        self.sustained = sustained_share(network, routing.kind)
 
     def route(self, source: Ints, target: Ints) -> Sparse:
         """Return the matrix of flows by segments, for a flow from each source to its target GPU."""

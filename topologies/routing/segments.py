@@ -29,19 +29,19 @@ class Key(NamedTuple):
 class Segments:
     """The segments that have been searched for, numbered from `first` on.
 
-    `relays` says, for each scope, which nodes pass traffic on.
+    `scopes` says, for each scope, which nodes pass traffic on, and whether flows are hashed.
     """
 
     def __init__(
         self,
         network: Network,
         hashing: Hashing,
-        relays: Sequence[Callable[[int], bool]],
+        scopes: Sequence[tuple[Callable[[int], bool], bool]],
         first: int,
     ) -> None:
         self.count = first
         self.latencies_s: list[float] = []  # a shared path's is counted in the segments that use it
-        self._network, self._hashing, self._relays = network, hashing, relays
+        self._network, self._hashing, self._scopes = network, hashing, scopes
         self._paths = self._searchers(network.capacity)
         self._routes: dict[Key, Route] = {}  # on the healthy network
         self._numbers: dict[Key | SharedPath, int] = {}
@@ -105,7 +105,6 @@ class Segments:
         new: dict[Key | SharedPath, Shares] = {part: {} for part in affected}
         for key, old in self._routes.items():
             if key in affected or old.shared_path in affected:
-                # Hashes ignore speed.
                 stays = key.draw != ALL_PATHS and capacity[list(old.own)].all()
                 new[key] = (old if stays else self._search(paths, key) or old).whole()
         return new
@@ -118,7 +117,12 @@ class Segments:
         return self._numbers[part]
 
     def _searchers(self, capacity: Floats) -> list[Paths]:
-        return [Paths(self._network, capacity, relays) for relays in self._relays]
+        """A hash knows which cables are up, but not how fast they are."""
+        network = self._network
+        return [
+            Paths(network, network.cable_count * (capacity > 0) if hashed else capacity, relays)
+            for relays, hashed in self._scopes
+        ]
 
     def _search(self, paths: list[Paths], key: Key) -> Route | None:
         scope, a, b, draw = key

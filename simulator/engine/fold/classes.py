@@ -10,6 +10,7 @@ from functools import cache
 import numpy as np
 
 from simulator.engine.fold.colours import Colours, Hashes, Structure, classes_of, hashed, refine
+from simulator.engine.fold.pauses import without_dead_holds
 from simulator.engine.fold.traffic import Role, route_traffic
 from simulator.engine.inputs import Conditions, Placed
 from simulator.engine.lower import Lowering
@@ -29,6 +30,7 @@ def build_system(
     used = np.zeros(router.segment_count, bool)
     used[traffic.segments.column] = True
     segment_links = [links.where(used[links.row]) for links in map(router.links, capacities)]
+    capacities = [capacity * router.sustained for capacity in capacities]
 
     role_of = np.repeat(np.arange(len(traffic.roles)), [len(r.members) for r in traffic.roles])
     member_rank, member_channel, receives = _memberships(traffic.roles)
@@ -74,7 +76,8 @@ def build_system(
     for capacity, links in zip(capacities, segment_links):
         kept = links.where(kept_links[link_class[links.column]] == links.column)
         loads = class_segments.times(kept._replace(column=link_class[kept.column]))
-        states.append(LinkState(capacity[kept_links], loads))
+        left = capacity[kept_links]
+        states.append(LinkState(left, loads if left.all() else without_dead_holds(loads, left)))
     by_job = np.split(class_of, np.cumsum([len(job.gpus) for job in jobs])[:-1])
     return System(
         network,

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from schedules.ops import Block, Program, Transfer
+from simulator.engine.fold.pauses import held_loads
 from simulator.engine.inputs import Placed
 from simulator.errors import refuse
 from topologies.collectives import plans
@@ -58,6 +59,8 @@ def route_traffic(router: Router, jobs: Sequence[Placed]) -> Traffic:
     patterns: dict[Pattern, int] = {}
     flow_sets: list[Sparse] = []  # channel, pattern, latency
     segments: list[Sparse] = []
+    sends: list[Sparse] = []  # source GPU, target GPU, bytes
+    sending = [np.zeros(0, np.int64)]  # their flow sets
     ranks = channels = flow_set_count = 0
     for job in jobs:
         program_of = job.workload.program_of
@@ -74,6 +77,11 @@ def route_traffic(router: Router, jobs: Sequence[Placed]) -> Traffic:
                     segments.append(used._replace(row=used.row + flow_set_count))
                     number = np.full(len(rows), patterns.setdefault(pattern, len(patterns)))
                     flow_sets.append(Sparse(rows + channels, number, wire_s))
+                    if paired and router.routing.pauses:
+                        source, target = job.gpus[members[rows]].T
+                        longest = max(op.size_bytes for op in users)
+                        sends.append(Sparse(source, target, np.full(len(rows), longest)))
+                        sending.append(flow_set_count + np.arange(len(rows)))
                     flow_set_count += len(rows)
                 roles.append(Role(name, topology, paired, members + ranks))
                 channels += len(members)
@@ -81,7 +89,10 @@ def route_traffic(router: Router, jobs: Sequence[Placed]) -> Traffic:
 
     channel, pattern_of, latency_s = stack(flow_sets)
     latency_s = np.round(latency_s, 13)
-    return Traffic(roles, list(patterns), channel, pattern_of, latency_s, stack(segments))
+    routed = stack(segments)
+    if sends:
+        routed = stack([routed, held_loads(router, routed, stack(sends), np.concatenate(sending))])
+    return Traffic(roles, list(patterns), channel, pattern_of, latency_s, routed)
 
 
 def route_pattern(

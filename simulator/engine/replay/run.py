@@ -12,11 +12,14 @@ from simulator.engine.replay.state import ProgramState, RankState, initial_state
 from simulator.engine.replay.streams import Streams
 from simulator.engine.system import System
 
+Watch = Callable[[float, int, int], None]
 
-def replay(system: System, fuse: bool, progress: Callable[[float, int], None]) -> Record:
+
+def replay(system: System, fuse: bool, progress: Watch) -> Record:
     """Runs a system until it ends, aborts or deadlocks.
 
-    `progress` is told the share that is done, and the ops so far of blocks that were not fused.
+    `progress` is told the share that is done, the ops so far of blocks that were not fused, and
+    the rates worked out so far.
     """
     return _Replay(system, fuse).run(progress)
 
@@ -30,7 +33,7 @@ class _Replay:
         self._abort: Abort | None = None
         self._expired: list[tuple[int, int | None]] = []  # when each began, and its flow set
         self._first_timeout_ns = inf  # no timeout can expire before this
-        contention = Contention(system)
+        self._contention = contention = Contention(system)
         self._streams = streams = Streams(contention, system.state_of[0])
         self._clock = streams.clock
         self._fuser = Fuser(system, contention, streams, self._states) if fuse else None
@@ -43,12 +46,16 @@ class _Replay:
             self._watch_step(state)
             self._clock.at(state.rank.representative.start_ns, streams.begin, state, None)
 
-    def run(self, progress: Callable[[float, int], None]) -> Record:
+    def run(self, progress: Watch) -> Record:
         states, streams, sharing = self._states, self._streams, self._streams.sharing
         total = max(sum(state.left for state in states), 1)
-        self._clock.run(
-            lambda: progress(1 - sum(t.left for t in states) / total, streams.unfused_ops)
-        )
+
+        def report() -> None:
+            done = 1 - sum(state.left for state in states) / total
+            progress(done, streams.unfused_ops, self._contention.rates_found)
+
+        self._contention.on_much_work = report
+        self._clock.run(report)
         sharing.log_all()
         check_duration(self._clock.now)
         timings = self._fuser.timings if self._fuser else []

@@ -12,6 +12,7 @@ from topologies.network import Floats
 from topologies.sparse import Sparse
 
 _REMEMBERED_SETS = 100_000
+_MANY_RIVALS = 256  # an event that reaches more takes long enough to report progress
 
 
 class FlowInterval(NamedTuple):
@@ -40,6 +41,8 @@ class Contention:
         self.rivals = cache(self._find_rivals)
         self.certain_ns = cache(self._certain_ns)
         self._rates: dict[object, dict[int, int]] = {}
+        self.rates_found = 0  # a measure of the work so far
+        self.on_much_work: Callable[[], None] = lambda: None
 
     def _add_state(self, alone: Floats, loads: Sparse) -> None:
         shared: list[dict[int, float]] = [{} for _ in alone]
@@ -69,6 +72,9 @@ class Contention:
             if len(self._rates) > _REMEMBERED_SETS:
                 self._rates.clear()
             flow_sets = sorted(limits)
+            self.rates_found += len(limits)
+            if len(limits) > _MANY_RIVALS:
+                self.on_much_work()
             rates = max_min(
                 [min(limits[flow_set], self.alone[state][flow_set]) for flow_set in flow_sets],
                 [self._shared[state][flow_set] for flow_set in flow_sets],

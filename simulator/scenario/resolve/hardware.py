@@ -126,10 +126,16 @@ def resolve_hardware(
     fabric = section.fabric
     hashed = fabric.routing == "ecmp"
     routing = Routing(
-        fabric.routing, section.collective_algorithm, fabric.queue_pairs, seed * hashed
+        fabric.routing,
+        section.collective_algorithm,
+        fabric.queue_pairs,
+        seed * hashed,
+        fabric.lossless,
     )
     if fabric.queue_pairs > 1 and not hashed:
         warnings.append(idle("cluster.fabric.queue_pairs", "without routing: ecmp"))
+    if not fabric.lossless and not hashed:
+        warnings.append(idle("cluster.fabric.lossless", "without routing: ecmp"))
     if section.graph is None:
         section = one_site(section, warnings)
         cluster = _cluster(section, layouts)
@@ -146,6 +152,7 @@ def resolve_hardware(
         "fabric.switch_ports",
         "fabric.routing",
         "fabric.queue_pairs",
+        "fabric.lossless",
     )
     if unusable := [name for name in given if name not in usable]:
         raise refuse(
@@ -200,7 +207,16 @@ def _cluster(section: schema.Cluster, layouts: Sequence[schema.Parallel]) -> Clu
     cluster = replace(cluster, fabric=_fabric(section.fabric, cluster, section.preset == "ideal"))
     job_size.check_cables(cluster)
     check_switches(section.fabric, cluster)
-    return cluster
+    return _with_latency(cluster, section.fabric.latency)
+
+
+def _with_latency(cluster: Cluster, hop_s: float | None) -> Cluster:
+    """A fabric's cables are like its NICs', but a torus's are the chips' own links."""
+    if hop_s is None:
+        return cluster
+    if cluster.fabric.kind == "torus":
+        return replace(cluster, scale_up=replace(cluster.scale_up, latency_s=hop_s))
+    return replace(cluster, nic=replace(cluster.nic, latency_s=hop_s))
 
 
 def _gpu(section: schema.Gpu, preset: Cluster) -> Gpu:

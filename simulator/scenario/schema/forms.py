@@ -11,6 +11,7 @@ from simulator import units
 from simulator.cost.model import CostModel
 from simulator.errors import refuse
 from simulator.scenario.schema.fields import choose
+from topologies.hardware.presets import HOP_LATENCY_S
 
 
 def cost_model(value: Any) -> CostModel:
@@ -24,6 +25,15 @@ def cost_model(value: Any) -> CostModel:
         fix = "give a subclass of simulator.CostModel from Python, or remove the key"
         raise refuse("", f"{units.shown(value)} is not a CostModel", fix)
     return value
+
+
+def hop_latency(value: Any) -> float:
+    """The time of one hop, or the name of a kind of network."""
+    if isinstance(value, str) and value[:1].isalpha():
+        return HOP_LATENCY_S[choose(value, HOP_LATENCY_S)]
+    if not 0 <= (hop_s := units.seconds(value)) < 1:
+        raise refuse("", f"{units.shown(value)} is out of range", "write it like 2us")
+    return hop_s
 
 
 def schedule(value: Any) -> Any:

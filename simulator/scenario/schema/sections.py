@@ -116,6 +116,10 @@ class Fabric(Section):
         "adaptive", "spread each flow over equal paths, or hash it onto one"
     )
     queue_pairs: PerNode = key(1, "pieces of a flow that ecmp hashes separately")
+    lossless: Flag = key(True, "under ecmp, an incast pauses the links that feed it, as on RoCE")
+    latency: Annotated[float, Reads(forms.hop_latency, type=["number", "string"])] | None = key(
+        None, "of one hop: a time, or `infiniband`, `roce` or `efa` (the preset's)"
+    )
 
 
 class Sites(Section):
