@@ -73,7 +73,8 @@ def test_the_shipped_jobs_contend_only_on_a_thin_spine():
         return [job["slowdown_vs_alone"] for job in summary("two-jobs", overrides)["jobs"]]
 
     assert min(slowdowns()) > 1.03
-    assert slowdowns({"cluster.fabric.oversubscription": 1}) == pytest.approx([1, 1])
+    # Sprayed uplinks sustain a little less than the NICs below them.
+    assert slowdowns({"cluster.fabric.oversubscription": 1}) == pytest.approx([1, 1], abs=2e-4)
 
 
 @pytest.mark.parametrize(
