@@ -14,7 +14,7 @@ import simpy
 
 class Case(NamedTuple):
     name: str
-    arguments: str  # of clustersim
+    arguments: str  # of clustersim, or `-c` and Python code
     target_s: float
     target_mb: float | None = None
 
@@ -84,6 +84,11 @@ CASES = (
         4,
     ),
     Case(
+        "4,032 concurrent sends under ECMP",
+        "-c 'from benchmarks.packets import many_sends; many_sends()'",
+        5,
+    ),
+    Case(
         "schedule: auto, 16 ranks and 64 microbatches",
         "run classroom-interleaved --set cluster.gpus=16 --set batch.global=64"
         " --set model.layers=32 --set model.profile.backward_input=0.6ms"
@@ -137,7 +142,8 @@ def bare_simpy_s() -> float:
 
 def measure(arguments: str) -> tuple[float, float]:
     """Seconds, and peak megabytes of the largest process."""
-    command = [sys.executable, "-m", "simulator", *shlex.split(arguments)]
+    is_code = arguments.startswith("-c ")
+    command = [sys.executable, *["-m", "simulator"] * (not is_code), *shlex.split(arguments)]
     start = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)

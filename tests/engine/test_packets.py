@@ -51,7 +51,10 @@ def test_a_send_after_an_incast_is_not_held():
 
 def test_a_hash_sends_its_share_of_flows_over_a_slow_spine():
     graph = tree(INCAST._replace(group="degraded", hosts=2, per_leaf=1, spines=2))
-    cluster, programs = {"graph": graph, "fabric": {"routing": "ecmp"}}, [[send(2**24, 1)], [recv(0)]]
+    cluster, programs = (
+        {"graph": graph, "fabric": {"routing": "ecmp"}},
+        [[send(2**24, 1)], [recv(0)]],
+    )
 
     def time_s(seed):
         return simulator.replay(programs, cluster, seed=seed).summary()["step_time_s"]

@@ -6,7 +6,7 @@ link, but max-min sharing stops its rate from rising when the link is full, in e
 
 import numpy as np
 
-from topologies.network import PACKET_BYTES, Floats, Ints
+from topologies.network import PACKET_BYTES, Floats
 from topologies.routing.router import ACROSS, Router
 from topologies.sparse import Sparse, stack
 
@@ -15,15 +15,15 @@ _PORT_BUFFER_BYTES = 100 * PACKET_BYTES  # a port holds a shorter message withou
 _INCAST_SENDERS = 2  # an incast is offered more than this many senders' whole traffic
 
 
-def held_loads(router: Router, segments: Sparse, sends: Sparse, flow_set: Ints) -> Sparse:
+def held_loads(router: Router, segments: Sparse, sends: Sparse) -> Sparse:
     """Return the bystanders' loads, as flow sets by segments.
 
-    `sends` has each send's source GPU, target GPU and bytes, and `flow_set` its flow set.
-    A collective makes no incast, as all its flows keep the pace of the slowest.
+    `sends` has each flow set's source GPU, target GPU and bytes. A collective counts no bytes: it
+    makes no incast, as all its flows keep the pace of the slowest.
     """
     network, domain = router.network, router.network.domain
     is_long = (sends.value > _PORT_BUFFER_BYTES) & (domain[sends.row] != domain[sends.column])
-    sends, flow_set = sends.where(is_long), flow_set[is_long]
+    sends, flow_set = sends.where(is_long), np.flatnonzero(is_long)
     offered = np.bincount(
         sends.column, sends.value / np.bincount(sends.row, sends.value)[sends.row]
     )

@@ -57,10 +57,10 @@ def route_traffic(router: Router, jobs: Sequence[Placed]) -> Traffic:
     """Finds the channels that the jobs use, and routes each of their flow sets."""
     roles: list[Role] = []
     patterns: dict[Pattern, int] = {}
-    flow_sets: list[Sparse] = []  # channel, pattern, latency
-    segments: list[Sparse] = []
-    sends: list[Sparse] = []  # source GPU, target GPU, bytes
-    sending = [np.zeros(0, np.int64)]  # their flow sets
+    flow_sets: list[Sparse] = []  # channel, pattern, and the bytes of its longest send
+    # Flow sets and their GPUs. All sends are routed together, as each may have a role of its own.
+    any_pair: GroupTopology | None = None
+    batches: dict[tuple[Pattern, GroupTopology], list[tuple[Ints, Ints]]] = defaultdict(list)
     ranks = channels = flow_set_count = 0
     for job in jobs:
         program_of = job.workload.program_of
@@ -68,31 +68,37 @@ def route_traffic(router: Router, jobs: Sequence[Placed]) -> Traffic:
             groups, paired = job.workload.groups[name], next(iter(users)).kind == "send_recv"
             groups = groups[np.isin(program_of[groups[:, 0]], list(set().union(*users.values())))]
             topologies, topology_of = topologies_of(router, job.gpus[groups])
+            send_bytes = paired * max(op.size_bytes for op in users)
             for index, topology in enumerate(topologies):
                 members = groups[topology_of == index]
+                routed_as = (any_pair := any_pair or topology) if paired else topology
                 for pattern, programs in _patterns(users, topology).items():
                     senders = program_of[members[:, :1] if paired else members]
                     rows = np.flatnonzero(np.isin(senders, list(programs)).any(axis=1))
-                    used, wire_s = route_pattern(router, pattern, topology, job.gpus[members[rows]])
-                    segments.append(used._replace(row=used.row + flow_set_count))
+                    numbers = flow_set_count + np.arange(len(rows))
+                    batches[pattern, routed_as].append((numbers, job.gpus[members[rows]]))
                     number = np.full(len(rows), patterns.setdefault(pattern, len(patterns)))
-                    flow_sets.append(Sparse(rows + channels, number, wire_s))
-                    if paired and router.routing.pauses:
-                        source, target = job.gpus[members[rows]].T
-                        longest = max(op.size_bytes for op in users)
-                        sends.append(Sparse(source, target, np.full(len(rows), longest)))
-                        sending.append(flow_set_count + np.arange(len(rows)))
+                    flow_sets.append(
+                        Sparse(rows + channels, number, np.full(len(rows), send_bytes))
+                    )
                     flow_set_count += len(rows)
                 roles.append(Role(name, topology, paired, members + ranks))
                 channels += len(members)
         ranks += len(job.gpus)
 
-    channel, pattern_of, latency_s = stack(flow_sets)
-    latency_s = np.round(latency_s, 13)
-    routed = stack(segments)
-    if sends:
-        routed = stack([routed, held_loads(router, routed, stack(sends), np.concatenate(sending))])
-    return Traffic(roles, list(patterns), channel, pattern_of, latency_s, routed)
+    channel, pattern_of, sizes_bytes = stack(flow_sets)
+    latency_s, ends = np.zeros(flow_set_count), np.zeros((2, flow_set_count), np.int64)
+    parts = []
+    for (pattern, topology), batch in batches.items():
+        numbers, gpus = map(np.concatenate, zip(*batch))
+        used, latency_s[numbers] = route_pattern(router, pattern, topology, gpus)
+        parts.append(used._replace(row=numbers[used.row]))
+        ends[:, numbers] = gpus[:, 0], gpus[:, -1]
+    segments = stack(parts)
+    if router.routing.pauses:
+        sends = Sparse(ends[0], ends[1], sizes_bytes)
+        segments = stack([segments, held_loads(router, segments, sends)])
+    return Traffic(roles, list(patterns), channel, pattern_of, np.round(latency_s, 13), segments)
 
 
 def route_pattern(

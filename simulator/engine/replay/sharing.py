@@ -62,7 +62,7 @@ class Contention:
         """How long its bytes take, if no rival and no fault can change that."""
         _, flow_set, work, limit = phase
         rate = whole_rate(min(limit, self.alone[0][flow_set]))
-        is_certain = rate and len(self.alone) == 1 and not self.rivals(flow_set)
+        is_certain = rate and len(self.alone) == 1 and not self._shared[0][flow_set]
         return duration_ns(work, rate) if is_certain else None
 
     def rates(self, state: int, limits: dict[int, float]) -> dict[int, int]:
