@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 from random import Random
 from statistics import mean, median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import networkx as nx
 
@@ -96,7 +96,7 @@ def flows(case: Case) -> dict[str, list[tuple[int, int, int]]]:
 
 def once_s(case: Case, seed: int = 0, engine: str = "auto") -> float:
     """When the last timed flow arrives in one replay."""
-    programs = defaultdict(list)
+    programs: dict[int, list[Any]] = defaultdict(list)
     if case.pattern == "all_to_all":
         members = list(range(case.members))
         op = collective("all_to_all", case.flow_bytes * case.members, members, name="timed")

@@ -37,7 +37,9 @@ def test_leaving_out_implied_links_changes_nothing(scenario):
 @pytest.mark.parametrize(("oversubscription", "left"), [(1, {"nic"}), (2, {"nic", "spine"})])
 def test_a_leafs_uplinks_are_implied_unless_they_are_oversubscribed(oversubscription, left):
     fabric = {"kind": "fat-tree", "nodes_per_leaf": 2, "oversubscription": oversubscription}
-    cluster = {"preset": "dgx-h100", "gpus": 64, "fabric": fabric}
+    # These links are ideal pipes. Where uplinks carry packets, they fill before the NICs do.
+    cluster = {"preset": "ideal", "gpus": 64, "gpus_per_node": 8, "fabric": fabric}
+    cluster |= {"nic_bandwidth": "400Gb/s"}
     system = on_simpy(
         prepare(ideal(GPT | {"layers": 4}, 64, 4, cluster=cluster, tp=8, pp=4)), False
     ).record.system
