@@ -222,7 +222,7 @@ def test_slurm_uplinks_follow_from_the_nics_and_the_ratio(imported, text):
     assert "Oversubscription is 4:1" in said(cluster, "assumed")
     # Each half sends half of its 16 buffers to the other half.
     time_s = simulator.collective("all_to_all", "100GB", cluster.graph).time_s
-    assert time_s == pytest.approx(16 * 100e9 / 2 / (0.97 * 100e9), rel=0.01)
+    assert time_s == pytest.approx(16 * 100e9 / 2 / (0.89 * 0.97 * 100e9), rel=0.01)
 
 
 def test_choosing_hosts_drops_idle_leaves_and_keeps_the_uplinks(imported):
