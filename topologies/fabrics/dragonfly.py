@@ -8,7 +8,7 @@ from math import ceil
 from topologies.fabrics import clos
 from topologies.hardware.cluster import Cable, Cluster, Graph, connect
 
-GLOBAL = "global"  # the tier by which routing knows the cables between groups
+LOCAL, GLOBAL = "local", "global"  # the tiers by which routing knows the groups
 
 
 def dragonfly(graph: Graph, cluster: Cluster) -> None:
@@ -26,7 +26,7 @@ def dragonfly(graph: Graph, cluster: Cluster) -> None:
     ]
     # A balanced dragonfly has about two local cables for each NIC, so a small group has bundles.
     bundle = max(1, (2 * nics - 1) // max(1, size - 1)) / local_ratio
-    connect(graph, pairs, _times(cluster.nic, bundle), "local")
+    connect(graph, pairs, _times(cluster.nic, bundle), LOCAL)
     _join_groups(graph, "leaf", groups, size, size * nics / global_ratio, cluster.nic)
 
 
