@@ -77,6 +77,21 @@ CASES = (
         "collective all_to_all --cluster dgx-h100 --gpus 16384 --size 1GiB",
         10,
     ),
+    *(
+        Case(
+            f"llama3-405b on {name}",
+            f"run llama3-405b --set cluster.fabric.kind={fabric}"
+            " --set cluster.fabric.nodes_per_leaf=null --set cluster.fabric.nodes_per_pod=null"
+            " --set cluster.fabric.oversubscription=null",
+            10,
+        )
+        for name, fabric in (
+            ("rail-only", "rail-only"),
+            ("a dragonfly", "dragonfly"),
+            ("a dragonfly+", "dragonfly+"),
+            ("8 planes", "rail --set cluster.fabric.planes=8 --set cluster.fabric.switch_ports=512"),
+        )
+    ),
     Case(
         "gpt3-175b, 1,024 GPUs under ECMP",
         "run gpt3-175b --set cluster.gpus=1024 --set batch.global=1024"

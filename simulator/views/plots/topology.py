@@ -16,11 +16,13 @@ from simulator.views.plots import style
 from simulator.views.plots.fonts import legible
 from simulator.views.text.network import gpus_of, network_counts, plural, rates_of
 from simulator.views.words import counted
+from topologies.fabrics.dragonfly import GLOBAL
 from topologies.network import Floats, Network
 
 _GPU_COLOURS = ("#bfe0f5", "#fbdca0", "#b5e6d5", "#e8c9dc", "#dcd2f5")
 _OTHER_COLOUR = "#eeeeee"
 _BOX_HEIGHT, _WIDEST_BOX = 0.26, 0.07
+_ARCH = 0.8  # the height of the longest global cable, in rows
 _DEPTH = np.array([0.42, 0.32])  # where a step along a torus's third axis leads on the page
 _PODS_DRAWN = 4
 
@@ -48,12 +50,12 @@ def plot_topology(network: Network, ax: Axes | None) -> Axes:
         sketch = sketch_of(network)
         ax = ax or style.new_axes(13, 1.2 + 0.95 * min(len(sketch.rows), 12))
         for tier, lines in sketch.lines.items():
-            _draw_lines(ax, lines, colours[tier])
+            _draw_lines(ax, lines, colours[tier], above=tier == GLOBAL)
         for row in sketch.rows:
             _draw_row(ax, network, row)
         levels = [row.level for row in sketch.rows]
         ax.set_yticks(levels, [row.title for row in sketch.rows], parse_math=False)
-        ax.set(xlim=(0, 1), ylim=(levels[0] - 0.5, levels[-1] + 0.3))
+        ax.set(xlim=(0, 1), ylim=(levels[0] - 0.5, levels[-1] + 0.3 + _ARCH * (GLOBAL in colours)))
         note = ""
         if any(len(row.boxes[0]) > 1 for row in sketch.rows):
             note = "A box of several nodes shows the first one's number. A line stands for all the"
@@ -70,12 +72,15 @@ def plot_topology(network: Network, ax: Axes | None) -> Axes:
     return ax
 
 
-def _draw_lines(ax: Axes, lines: Floats, colour: str) -> None:
-    """Draw lines from each lower box's top to the upper one's foot, or as arcs within a row."""
+def _draw_lines(ax: Axes, lines: Floats, colour: str, above: bool) -> None:
+    """Draw lines between rows, and arcs within a row: under it, or else `above` it."""
     along = np.linspace(0, 1, 17)
     paths = []
     for xa, ya, xb, yb in lines.tolist():
-        if ya == yb:
+        if ya == yb and above:
+            rise = _ARCH * abs(xb - xa) ** 0.7 * 4 * along * (1 - along)
+            paths.append(np.column_stack([xa + (xb - xa) * along, ya + _BOX_HEIGHT / 2 + rise]))
+        elif ya == yb:
             sag = (0.1 + 0.25 * min(4 * abs(xb - xa), 1)) * 4 * along * (1 - along)
             paths.append(np.column_stack([xa + (xb - xa) * along, ya - _BOX_HEIGHT / 2 - sag]))
         else:
