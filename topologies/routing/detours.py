@@ -74,7 +74,8 @@ class Dragonfly:
 
         A load of `floor`, in flows over capacity, is reached elsewhere whatever the routes.
         """
-        ours = (self._group[source] >= 0) & (self._group[target] >= 0)
+        g, h = self._group[source], self._group[target]
+        ours = (g >= 0) & (h >= 0) & ((g == h) | self._groups.reaches[g, h])
         capacity = self._network.capacity
 
         def busy(detours: Detours) -> Floats:

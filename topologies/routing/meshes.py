@@ -68,6 +68,7 @@ class Mesh:
     def __init__(self, capacity: Floats, healthy: Floats) -> None:
         self.capacity = capacity
         self._round = capacity @ capacity
+        self.reaches = capacity + self._round > 0
         self._health = np.minimum(_over(capacity, healthy), 1)
 
     def divide(
@@ -79,7 +80,7 @@ class Mesh:
         `flows` is the part `at` of the matrix of members by members, or broadcasts against it.
         """
         capacity, round_ = self.capacity[at], self._round[at]
-        if (flows * (capacity + round_ == 0)).any():
+        if (flows * ~self.reaches[at]).any():
             raise NoWayError
         direct = np.where(round_ > 0, (1 - detour) * self._health[at], 1)
         return flows * _over(direct, capacity), flows * _over(1 - direct, round_)
