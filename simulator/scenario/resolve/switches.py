@@ -1,6 +1,5 @@
 """Refuses a fabric that cannot be built from its switches."""
 
-from dataclasses import replace
 from math import ceil
 
 from simulator.errors import refuse
@@ -15,8 +14,7 @@ def check_switches(section: schema.Fabric, cluster: Cluster) -> None:
     if fabric.planes > 1 and fabric.kind in clos.DRAGONFLIES:
         cause = f"a {fabric.kind} has one plane"
         raise refuse("cluster.fabric.planes", cause, "remove it, or use kind: fat-tree")
-    site = replace(cluster, gpus=cluster.site_gpus)
-    if "switch_ports" in section.given() and (needed := _ports(site)) > fabric.switch_ports:
+    if "switch_ports" in section.given() and (needed := _ports(cluster)) > fabric.switch_ports:
         cause = f"is {fabric.switch_ports}, but a switch of this {fabric.kind} needs {needed:,}"
         fix = "raise it, or use fewer GPUs, or a lower nodes_per_leaf or nodes_per_pod"
         raise refuse("cluster.fabric.switch_ports", cause, fix)
