@@ -89,7 +89,10 @@ CASES = (
             ("rail-only", "rail-only"),
             ("a dragonfly", "dragonfly"),
             ("a dragonfly+", "dragonfly+"),
-            ("8 planes", "rail --set cluster.fabric.planes=8 --set cluster.fabric.switch_ports=512"),
+            (
+                "8 planes",
+                "rail --set cluster.fabric.planes=8 --set cluster.fabric.switch_ports=512",
+            ),
         )
     ),
     Case(

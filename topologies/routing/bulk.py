@@ -24,6 +24,11 @@ class Demand:
     ends: Ints  # nodes
     flows: Floats  # to each end (a row) from each end
 
+    def pairs(self) -> tuple[Ints, Ints, Floats]:
+        """Return the source, the target and the flows of each pair that has any."""
+        target, source = np.nonzero(self.flows)
+        return self.ends[source], self.ends[target], self.flows[target, source]
+
 
 @dataclass(frozen=True)
 class Hashing:
@@ -65,9 +70,13 @@ def route_demand(
             return None
         loads[links] += followed[0]
         latency_s = max(latency_s, followed[1])
-    # Sums taken in different orders differ in their last bits, which would defeat folding.
+    return rounded(loads), latency_s
+
+
+def rounded(loads: Floats) -> Floats:
+    """Drop the last bits, in which sums taken in different orders differ and defeat folding."""
     mantissa, exponent = np.frexp(loads)
-    return np.asarray(np.ldexp(np.round(mantissa * 2**40) / 2**40, exponent)), latency_s
+    return np.asarray(np.ldexp(np.round(mantissa * 2**40) / 2**40, exponent))
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,7 +28,7 @@ class Detours(NamedTuple):
     between: float = 0.0  # groups
 
 
-MINIMAL, VALIANT = Detours(), Detours(between=1.0)
+MINIMAL = Detours()
 
 
 class _Stage(NamedTuple):
@@ -48,12 +48,17 @@ class Dragonfly:
     def __init__(self, network: Network, groups: list[list[int]], capacity: Floats) -> None:
         self._network = network
         count, size = len(groups), max(map(len, groups))
+        # Valiant's routing goes by a random group, which may be that of either end.
+        self.valiant = Detours(between=max(0.0, 1 - 2 / count))
         self._group, self._place = np.full((2, len(network.names)), -1)
         for number, nodes in enumerate(groups):
             self._group[nodes], self._place[nodes] = number, range(len(nodes))
         g, h = self._group[network.source], self._group[network.target]
         i, j = self._place[network.source], self._place[network.target]
-        near, far = np.flatnonzero((g == h) & (g >= 0)), np.flatnonzero((g != h) & (g >= 0) & (h >= 0))
+        near, far = (
+            np.flatnonzero((g == h) & (g >= 0)),
+            np.flatnonzero((g != h) & (g >= 0) & (h >= 0)),
+        )
         widest = network.capacity[np.isfinite(network.capacity)].max(initial=1.0)
         now, healthy = (np.minimum(each / widest, 1.0) for each in (capacity, network.capacity))
 
@@ -80,11 +85,12 @@ class Dragonfly:
 
         def busy(detours: Detours) -> Floats:
             stages = self._stages(source[ours], target[ours], flows[ours], detours)
-            return _total(stages, len(capacity)) / capacity
+            loads = sum(np.bincount(each.links, each.loads, len(capacity)) for each in stages)
+            return np.asarray(loads / capacity)
 
         with suppress(NoWayError):
             if (minimal := busy(MINIMAL)).max() > floor * _NEAR_BEST:
-                changes = [busy(each) - minimal for each in (Detours(inside=1.0), VALIANT)]
+                changes = [busy(each) - minimal for each in (Detours(1.0, 0.0), Detours(0.0, 1.0))]
                 table = np.column_stack([minimal, *changes]) / minimal.max()
                 table = np.unique(table.round(3), axis=0) * minimal.max()
                 choices = sorted(product(_SHARES, repeat=2), key=sum)
@@ -133,7 +139,12 @@ class Dragonfly:
 
     def _stages(self, source: Ints, target: Ints, flows: Floats, detours: Detours) -> list[_Stage]:
         """Return the flows within groups, and then each stage of the flows between them."""
-        g, h, i, j = self._group[source], self._group[target], self._place[source], self._place[target]
+        g, h, i, j = (
+            self._group[source],
+            self._group[target],
+            self._place[source],
+            self._place[target],
+        )
         every, far = slice(None), flows * (g != h)
         local = _summed(self._link.shape, (g, i, j), flows * (g == h))
         sent = _summed(self._exits.shape, (g, i, h), far)
@@ -193,10 +204,6 @@ class Dragonfly:
 def _summed(shape: tuple[int, ...], index: tuple[Ints, ...], values: Floats) -> Floats:
     cells = np.bincount(np.ravel_multi_index(index, shape), values, int(np.prod(shape)))
     return cells.reshape(shape).astype(float)
-
-
-def _total(stages: list[_Stage], links: int) -> Floats:
-    return np.asarray(sum(np.bincount(stage.links, stage.loads, links) for stage in stages))
 
 
 def _merged(stages: list[_Stage]) -> Route:

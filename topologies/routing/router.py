@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from topologies.network import Floats, Ints, Network, TopologyError
 from topologies.routing.bulk import Demand, Hashing
+from topologies.routing.detours import MINIMAL, Detours
 from topologies.routing.packets import sustained_share
 from topologies.routing.segments import ALL_PATHS, Key, Segments
 from topologies.sparse import Sparse, stack
@@ -57,7 +58,7 @@ class Router:
         self._searched = Segments(network, hashing, scopes, 4 * gpus)
         self.sustained = sustained_share(network, routing.kind)
 
-    def route(self, source: Ints, target: Ints) -> Sparse:
+    def route(self, source: Ints, target: Ints, detours: Detours = MINIMAL) -> Sparse:
         """Return the matrix of flows by segments, for a flow from each source to its target GPU."""
         flow = np.arange(len(source))
         domain = self.network.domain
@@ -67,11 +68,31 @@ class Router:
         inside = ~across & (source != target)
         return stack(
             [
-                *self._segments(INSIDE, flow[inside], source[inside], target[inside]),
-                *self._segments(INSIDE, flow[hops], source[hops], sender[hops]),
-                *self._segments(ACROSS, flow[across], sender[across], target[across]),
+                *self._segments(INSIDE, flow[inside], source[inside], target[inside], detours),
+                *self._segments(INSIDE, flow[hops], source[hops], sender[hops], MINIMAL),
+                *self._segments(ACROSS, flow[across], sender[across], target[across], detours),
             ]
         )
+
+    @property
+    def can_detour(self) -> bool:
+        return self._searched.dragonfly is not None and self.routing.kind != "ecmp"
+
+    def detours(self, source: Ints, target: Ints, flows: Floats) -> Detours:
+        """Return the detours that suit these flows between GPUs, when all of them run at once."""
+        network, scope = self.network, INSIDE if self._flat else ACROSS
+        far = (source != target) & (self._flat | (network.domain[source] != network.domain[target]))
+        source, target, flows = self.sender(source, self.rail[target])[far], target[far], flows[far]
+        _, segment, load = stack([self.up(scope, source, flows), self.down(scope, target, flows)])
+        access = np.bincount(segment, load, 4 * self._gpus)[self._access.row]
+        busy = np.bincount(self._access.column, access, len(network.capacity)) / network.capacity
+        return self._detours(self.port[scope, source], self.port[scope, target], flows, busy.max())
+
+    def _detours(self, a: Ints, b: Ints, flows: Floats, floor: float) -> Detours:
+        dragonfly = self._searched.dragonfly
+        if dragonfly and self.routing.kind == "adaptive":
+            return dragonfly.detours(a, b, flows, floor)
+        return dragonfly.valiant if dragonfly else MINIMAL
 
     def sender(self, source: Ints, rail: Ints) -> Ints:
         """Return the GPU whose NIC sends each flow.
@@ -99,7 +120,8 @@ class Router:
         """One segment that stands for all these flows between ports."""
         if len(demand.ends) == 1:
             return stack([])
-        segment = self._searched.of_demand(scope, demand, self._hashes(scope))
+        detours = self._detours(*demand.pairs(), 0.0) if self.can_detour else MINIMAL
+        segment = self._searched.of_demand(scope, demand, self._hashes(scope), detours)
         return Sparse(np.zeros(1, np.int64), np.array([segment]), np.ones(1))
 
     def route_host(self, gpus: Ints, to_host: bool) -> Sparse:
@@ -139,7 +161,9 @@ class Router:
         """Scale-up links never hash. In a graph without NICs, the switches are the fabric."""
         return self.routing.kind == "ecmp" and (scope == ACROSS or self._flat)
 
-    def _segments(self, scope: int, flow: Ints, source: Ints, target: Ints) -> list[Sparse]:
+    def _segments(
+        self, scope: int, flow: Ints, source: Ints, target: Ints, detours: Detours
+    ) -> list[Sparse]:
         ones = np.ones(len(flow))
         access = self.up(scope, source, ones), self.down(scope, target, ones)
         parts = [each._replace(row=flow) for each in access]
@@ -157,7 +181,7 @@ class Router:
             distinct, inverse = np.unique(packed, return_inverse=True)
             both, bucket = np.divmod(distinct, _HASH_BUCKETS + 1)
             columns = (both // nodes).tolist(), (both % nodes).tolist(), (bucket - 1).tolist()
-            keys = [Key(scope, *each) for each in zip(*columns)]
+            keys = [Key(scope, a, b, bucket, detours) for a, b, bucket in zip(*columns)]
             parts += self._searched_segments(keys, inverse, flow, 1 / pairs)
         return parts
 
@@ -192,7 +216,9 @@ class Router:
         passes = beyond >= 0
         needed = target[is_nic & np.isin(source, nodes[~passes])]  # some GPU must search through
         self._passed = set(self.nic[passes].tolist()) - set(needed.tolist())
-        leaves = np.where(passes, to_nic, np.where(first_nic < 0, inside, -1))
+        # A NIC that is split over planes is a port itself, so that NICs alike share their searches.
+        split = (to_nic >= 0) & (only(is_switch)[0][self.nic] >= 0)
+        leaves = np.where(passes | split, to_nic, np.where(first_nic < 0, inside, -1))
         self.port[:] = nodes
         parts = []
         for scope, links in ((INSIDE, inside), (ACROSS, leaves), (ACROSS, beyond)):

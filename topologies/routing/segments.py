@@ -10,6 +10,8 @@ import numpy as np
 
 from topologies.network import Floats, Network, TopologyError
 from topologies.routing.bulk import Demand, Hashing
+from topologies.routing.detours import MINIMAL, Detours, Dragonfly
+from topologies.routing.meshes import switch_groups
 from topologies.routing.paths import Paths, Route, SharedPath, Shares
 from topologies.sparse import Sparse, stack
 
@@ -18,12 +20,13 @@ _BULK = -1  # in place of a segment's first node: the second numbers a demand
 
 
 class Key(NamedTuple):
-    """What identifies a segment: its scope, the nodes at its ends, and its ECMP hash bucket."""
+    """What identifies a segment: its scope, the nodes at its ends, and how it chooses paths."""
 
     scope: int
     a: int
     b: int
-    draw: int = ALL_PATHS
+    draw: int = ALL_PATHS  # its ECMP hash bucket
+    detours: Detours = MINIMAL
 
 
 class Segments:
@@ -43,6 +46,8 @@ class Segments:
         self.latencies_s: list[float] = []  # a shared path's is counted in the segments that use it
         self._network, self._hashing, self._scopes = network, hashing, scopes
         self._paths = self._searchers(network.capacity)
+        self._groups = switch_groups(network)
+        self.dragonfly = self._dragonfly(network.capacity)
         self._routes: dict[Key, Route] = {}  # on the healthy network
         self._numbers: dict[Key | SharedPath, int] = {}
         self._demands: dict[int, Demand] = {}  # by a digest
@@ -51,19 +56,19 @@ class Segments:
     def of(self, key: Key) -> tuple[int, int]:
         """Return the numbers of a key's own segment and of its shared path (-1 if it has none)."""
         if key not in self._routes:
-            route = self._search(self._paths, key)
+            route = self._search(self._paths, self.dragonfly, key)
             if route is None:
                 raise self._no_route(key)
             self._routes[key] = route
         shared_path = self._routes[key].shared_path
         return self._number(key), self._number(shared_path) if shared_path else -1
 
-    def of_demand(self, scope: int, demand: Demand, hashed: bool) -> int:
+    def of_demand(self, scope: int, demand: Demand, hashed: bool, detours: Detours) -> int:
         """Return the number of one segment that stands for a whole traffic matrix."""
         digest = blake2b(demand.ends.tobytes(), digest_size=16)
         digest.update(demand.flows.data)
         self._demands.setdefault(number := int.from_bytes(digest.digest()), demand)
-        return self.of(Key(scope, _BULK, number, 0 if hashed else ALL_PATHS))[0]
+        return self.of(Key(scope, _BULK, number, 0 if hashed else ALL_PATHS, detours))[0]
 
     def links(self, capacity: Floats | None) -> Sparse:
         """Return the matrix of segments by links, rerouted if `capacity` has changed."""
@@ -102,11 +107,12 @@ class Segments:
             if route.shared_path and key in affected
         }
         paths = self._searchers(capacity) if affected else []
+        dragonfly = self._dragonfly(capacity) if affected else None
         new: dict[Key | SharedPath, Shares] = {part: {} for part in affected}
         for key, old in self._routes.items():
             if key in affected or old.shared_path in affected:
                 stays = key.draw != ALL_PATHS and capacity[list(old.own)].all()
-                new[key] = (old if stays else self._search(paths, key) or old).whole()
+                new[key] = (old if stays else self._search(paths, dragonfly, key) or old).whole()
         return new
 
     def _number(self, part: Key | SharedPath) -> int:
@@ -124,17 +130,26 @@ class Segments:
             for relays, hashed in self._scopes
         ]
 
-    def _search(self, paths: list[Paths], key: Key) -> Route | None:
-        scope, a, b, draw = key
+    def _dragonfly(self, capacity: Floats) -> Dragonfly | None:
+        return Dragonfly(self._network, self._groups, capacity) if self._groups else None
+
+    def _search(self, paths: list[Paths], dragonfly: Dragonfly | None, key: Key) -> Route | None:
+        """Route by a dragonfly's rules where they apply, and else by the shortest paths."""
+        scope, a, b, draw, detours = key
         if a == _BULK:
-            return paths[scope].loads(
-                self._demands[b], None if draw == ALL_PATHS else self._hashing
-            )
+            demand, hashing = self._demands[b], None if draw == ALL_PATHS else self._hashing
+            route = dragonfly.loads(demand, detours) if dragonfly else None
+            return route or paths[scope].loads(demand, hashing)
         pick = None if draw == ALL_PATHS else Random(hash((self._hashing.seed, a, b, draw)))
-        return paths[scope].route(a, b, pick)
+        if not dragonfly:
+            return paths[scope].route(a, b, pick)
+        route = (
+            dragonfly.hashed(a, b, paths[scope], pick) if pick else dragonfly.route(a, b, detours)
+        )
+        return route or paths[scope].route(a, b, pick)
 
     def _no_route(self, key: Key) -> TopologyError:
-        scope, a, b, _ = key
+        scope, a, b, *_ = key
         if a == _BULK:
             ends, flows = self._demands[b].ends, self._demands[b].flows
             pairs = (ends[pair[::-1]].tolist() for pair in np.argwhere(flows))

@@ -19,6 +19,7 @@ from topologies.collectives.groups import GroupTopology, topologies_of
 from topologies.collectives.patterns import AllToAll, HostCopy, Pattern
 from topologies.network import Floats, Ints, TooLargeError
 from topologies.routing.all_to_all import route_exchange
+from topologies.routing.detours import MINIMAL
 from topologies.routing.router import Router
 from topologies.sparse import Sparse, stack
 
@@ -111,11 +112,15 @@ def route_pattern(
     if isinstance(pattern, AllToAll) and topology.size > _most_paired(router, pattern, topology):
         return _route_exchanges(router, pattern, gpus)
     flows = pattern.flows(topology)
+    detours = MINIMAL
+    if router.can_detour:
+        ends = gpus[:, flows.row].ravel(), gpus[:, flows.column].ravel()
+        detours = router.detours(*ends, np.tile(flows.value, len(gpus)))
     parts, chains_s = [], [np.zeros(0)]
     batch = max(1, _FLOWS_AT_ONCE // max(len(flows.row), 1))
     for first in range(0, len(gpus), batch):
         some = gpus[first : first + batch]
-        used = router.route(some[:, flows.row].ravel(), some[:, flows.column].ravel())
+        used = router.route(some[:, flows.row].ravel(), some[:, flows.column].ravel(), detours)
         group, flow = np.divmod(used.row, len(flows.row))
         parts.append(Sparse(first + group, used.column, used.value * flows.value[flow]).summed())
         flows_s = router.latency_s(used, len(some) * len(flows.row)).reshape(len(some), -1)

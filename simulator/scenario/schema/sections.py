@@ -112,8 +112,9 @@ class Fabric(Section):
     shape: Annotated[Any, Reads(forms.torus_shape, type=["array", "string"])] = key(
         None, "of one pod of a torus, as in 8x16x32; more GPUs make more pods (near a cube)"
     )
-    routing: Annotated[str, one_of("adaptive", "ecmp")] = key(
-        "adaptive", "spread each flow over equal paths, or hash it onto one"
+    routing: Annotated[str, one_of("adaptive", "ecmp", "valiant")] = key(
+        "adaptive",
+        "spread each flow over paths, hash it onto one, or on a dragonfly go by a random group",
     )
     queue_pairs: PerNode = key(1, "pieces of a flow that ecmp hashes separately")
     lossless: Flag = key(True, "under ecmp, an incast pauses the links that feed it, as on RoCE")
