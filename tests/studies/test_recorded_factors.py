@@ -64,8 +64,9 @@ def recording(path, kernels_us, host_us=4000, copy_us=100, device="NVIDIA H100 8
 def calibrate(cli, tmp_path, kernels_us):
     (tmp_path / "job.yaml").write_text(json.dumps(JOB))
 
-    def call(*settings, **recorded):
-        files = recording(tmp_path / "job.rec", kernels_us, **recorded), "--scenario"
+    def call(*settings, planted=PLANTED, **recorded):
+        times_us = {kind: us * planted[kind] / PLANTED[kind] for kind, us in kernels_us.items()}
+        files = recording(tmp_path / "job.rec", times_us, **recorded), "--scenario"
         out = "--out", tmp_path / "calibration.yaml", "--json"
         return cli("calibrate", *files, tmp_path / "job.yaml", *out, *settings)
 
@@ -77,9 +78,15 @@ def test_planted_factors_are_found_and_the_stand_in_reaches_none(calibrate):
     assert {kind: first["factors"][kind] for kind in PLANTED} == pytest.approx(PLANTED, rel=0.03)
     assert first["sources"]["network"] is first["sources"]["scale_up"] is None
     assert first["factors"]["network"] == first["factors"]["scale_up"] == 1
-    other = json.loads(calibrate(host_us=8000, copy_us=10_000).out)["factors"]
-    doubled = first["factors"] | {"launch": 2 * first["factors"]["launch"]}
-    assert other == pytest.approx(doubled, rel=0.01)
+    other = json.loads(calibrate(host_us=2000, copy_us=10_000).out)["factors"]
+    halved = first["factors"] | {"launch": first["factors"]["launch"] / 2}
+    assert other == pytest.approx(halved, rel=0.01)
+
+
+def test_one_jobs_usual_miss_moves_no_factor(calibrate):
+    usual = {"gemm": 0.96, "attention": 0.9, "elementwise": 1.08}
+    factors = json.loads(calibrate(planted=usual).out)["factors"]
+    assert [factors[kind] for kind in usual] == [1, 1, 1]
 
 
 def test_the_time_of_sharding_is_not_taken_for_launches(calibrate):

@@ -5,6 +5,7 @@ No link is measured, so the stand-in's collectives and the copies that fake them
 
 from collections import Counter
 from contextlib import suppress
+from math import log, sqrt
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,9 @@ from simulator.simulation.placed import placed
 _ROUNDS = 4  # a factor scales only most of its part
 _LEAST_SHARE = 0.01  # of the kernels' time; a smaller part says too little about its factor
 _UNLIKE = 2.0  # a ratio of GEMM times that suggests another job
+# On the machine that the constants were fitted to, one job's parts still miss by this much, mostly
+# in opposite directions. These are root mean squares of log ratios, over five steps on an H100.
+_USUAL_MISS = {"gemm": 0.06, "attention": 0.13, "elementwise": 0.08, "launch": 0.12, "all": 0.025}
 
 
 def recording_in(path: Path) -> Recording | None:
@@ -47,7 +51,7 @@ def recording_in(path: Path) -> Recording | None:
 def factors_from_recording(
     setup: Setup, recording: Recording, warnings: list[Problem]
 ) -> dict[str, float]:
-    """The factors with which an uncalibrated scenario's rank takes the recorded times."""
+    """The factors that bring an uncalibrated scenario's rank towards the recorded times."""
     _check_same_job(setup, recording)
     workload = placed(with_searched_schedules(setup)).workload
     program = workload.programs[workload.program_of[recording.rank]]
@@ -56,6 +60,7 @@ def factors_from_recording(
     costs = setup.cost_model.replaced(gpu=gpu, ranks=1)
     measured_s, ours_s = _recorded_s(recording), _simulated_s(program, costs)
     busy_s = sum(measured_s.values()) - measured_s["launch"]
+    whole = busy_s / (sum(ours_s.values()) - ours_s["launch"])
     least_s = _LEAST_SHARE * busy_s
     if setup.job.zero == 3 and measured_s["launch"] < busy_s:
         # That time grows with the layers and not with the kernels, so it would mislead other jobs.
@@ -80,7 +85,20 @@ def factors_from_recording(
         cause = f"no {name} factor gives the recorded time, so it is not fitted"
         warnings.append(Problem("", cause, check, recording.file))
         del factors[name]
-    return {name: round(factor, 3) for name, factor in factors.items()}
+    host = {name: factors.pop(name) for name in ["launch"] if name in factors}
+    shrunk = _shrunk(factors | {"all": whole}) | _shrunk(host)
+    return {name: round(shrunk[name], 3) for name in factors | host}
+
+
+def _shrunk(ratios: dict[str, float]) -> dict[str, float]:
+    """The ratios, moved to 1 as far as the usual miss explains them all.
+
+    That miss comes from this job's shapes and clocks, so it would make other jobs worse.
+    """
+    surprise = sum((log(ratio) / _USUAL_MISS[name]) ** 2 for name, ratio in ratios.items())
+    usual = len(ratios) + 2 * sqrt(2 * len(ratios))  # chi-squared is below this 19 times in 20
+    weight = 1 - (usual / surprise) ** 2 if surprise > usual else 0
+    return {name: ratio**weight for name, ratio in ratios.items()}
 
 
 def _check_same_job(setup: Setup, recording: Recording) -> None:
