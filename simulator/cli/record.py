@@ -55,5 +55,10 @@ def record(
         print(f"  collectives           {calls:,}")
         if facts["peak_allocated_bytes"]:
             print(f"  peak memory           {format_bytes(facts['peak_allocated_bytes'])}")
+    if stored.has_sends(recording["traceEvents"]):
+        note(
+            "warning: the job has sends and receives, as a pipeline or ring attention has, so `run`"
+            " and `calibrate` will refuse this recording; record the job without them"
+        )
     if not facts["gpu_times"]:
         note("warning: no kernel ran on a GPU, so this recording has collectives but no GPU times")

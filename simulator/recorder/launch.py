@@ -149,7 +149,7 @@ def _refusal(launch: Launch, outcome: str, facts: dict[str, Any]) -> ScenarioErr
         ),
         "objects": (
             "waits for a Python object from another rank, which the stand-in cannot invent",
-            "if this is a pipeline, give each PipelineStage the shapes of its inputs and outputs",
+            "if this is a pipeline, record the job without one, as a pipeline cannot be replayed",
         ),
     }[outcome]
     return refuse_file(launch.command[0], cause, fix)

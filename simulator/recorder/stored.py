@@ -27,6 +27,7 @@ _ANNOTATION = re.compile(
     r"|ProfilerStep#\d+|(Optimizer\.\w+|enumerate\(DataLoader\))#[\w.]+"
     r"|DistributedDataParallel\.forward|FSDP::\w+( for [\w.]+)?( \([\w., ]*\))?"
 )
+_PAIRED = re.compile(r"standin \{.*'kind': '(send|recv)'")
 _OP = re.compile(r"(autograd::engine::evaluate_function: )?[\w:.<>]+")
 
 
@@ -35,7 +36,7 @@ def recording_of(trace: dict[str, Any], facts: dict[str, Any]) -> dict[str, Any]
     events = [_stripped(event) for event in trace["traceEvents"] if _is_kept(event)]
     header = {"version": VERSION, **facts, "tokens": _tokens(events)}
     header["gpu_times"] = any(event["cat"] == "kernel" for event in events)
-    if any("'kind': 'send'" in each["name"] or "'kind': 'recv'" in each["name"] for each in events):
+    if has_sends(events):
         header["parameters"] = None  # a stage of a pipeline does not see the whole model
     named = {
         each.get("pg_name"): each.get("pg_desc", "")
@@ -60,6 +61,11 @@ def recording_of(trace: dict[str, Any], facts: dict[str, Any]) -> dict[str, Any]
         "distributedInfo": world | {"pg_count": len(groups), "pg_config": groups},
         "traceEvents": events,
     }
+
+
+def has_sends(events: list[dict[str, Any]]) -> bool:
+    """Say whether the rank sent to one peer or received from one, which cannot be replayed."""
+    return any(_PAIRED.match(event["name"]) for event in events)
 
 
 def packed(recording: dict[str, Any]) -> bytes:

@@ -118,6 +118,16 @@ def test_a_recording_of_version_1_still_opens_and_runs():
     assert result.summary()["step_time_s"] == pytest.approx(header.step_s, rel=0.05)
 
 
+@pytest.mark.parametrize("kind", ["send", "recv", "all_reduce"])
+def test_record_says_that_sends_cannot_be_replayed(work, capfd, monkeypatch, kind):
+    mark = {"cat": "user_annotation", "name": "standin " + str({"group": "0", "kind": kind})}
+    facts = {"gpus": 4, "rank": 0, "parameters": 5, "groups": {}, "device": "cpu", "step_s": 1}
+    made = stored.recording_of({"traceEvents": [mark]}, facts | {"peak_allocated_bytes": None})
+    monkeypatch.setattr("simulator.recorder.launch.record", lambda _: made)
+    assert record("--", "train.py") == 0
+    assert ("pipeline" in capfd.readouterr().err) == (kind != "all_reduce")
+
+
 def test_nothing_private_is_stored():
     label = {"cat": "user_annotation", "name": "load /home/secret"}
     kernel = {"cat": "kernel", "name": "gemm", "args": {"stream": 7, "kernel_file": "/secret.py"}}
