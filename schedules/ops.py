@@ -84,6 +84,11 @@ class Transfer(Op):
     delay_s: float = 0.0  # spent in the host before the data moves
 
     @property
+    def activity(self) -> str:
+        """What its time counts as."""
+        return self.axis
+
+    @property
     def is_collective(self) -> bool:
         return self.kind not in ("send_recv", "to_host", "from_host")
 

@@ -60,7 +60,7 @@ class Lowered:
     op: Ints  # an index into `ops`
     kind: Ints
     on_main: NDArray[np.bool_]  # whether it is on the stream that computes
-    activity: Ints  # an index into ACTIVITIES: a compute's purpose, or a transfer's axis
+    activity: Ints  # an index into ACTIVITIES: a compute's purpose, or a transfer's activity
     duration_ns: Ints  # of a compute at full speed; 0 for other kinds
     endpoint: Ints  # an index into `endpoints`
     block: Ints  # an index into `blocks`
@@ -192,7 +192,7 @@ class Lowering:
                 rows.append((COMPUTE, stream, activity, time_ns, -1, -1))
             elif isinstance(each, Transfer):
                 number = endpoints.setdefault((each.role, each.receives), len(endpoints))
-                rows.append((TRANSFER, stream, ACTIVITIES.index(each.axis), 0, number, -1))
+                rows.append((TRANSFER, stream, ACTIVITIES.index(each.activity), 0, number, -1))
             elif isinstance(each, Block):
                 rows.append((BLOCK, stream, -1, 0, -1, len(blocks)))
                 blocks.append(self._lowered(each, has_host))

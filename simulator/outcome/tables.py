@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from schedules.ops import AXES, Compute, Transfer
+from schedules.ops import AXES, Compute, Op, Transfer
 from simulator.engine.inputs import NS
 from simulator.engine.lower import PHASES
 from simulator.errors import refuse
@@ -64,6 +64,12 @@ def links_table(outcome: SimulatedOutcome) -> pd.DataFrame:
     )
 
 
+def _purpose(op: Op) -> str | None:
+    if isinstance(op, Transfer):
+        return op.activity
+    return op.purpose if isinstance(op, Compute) else None
+
+
 def ops_table(outcome: Outcome, ranks: Iterable[int]) -> pd.DataFrame:
     """A row for every compute and transfer of these ranks."""
 
@@ -73,8 +79,8 @@ def ops_table(outcome: Outcome, ranks: Iterable[int]) -> pd.DataFrame:
         kinds = pd.DataFrame(
             [
                 (op.name, op.kind, op.axis, float(op.size_bytes))
-                if isinstance(op, Transfer)
-                else (op.name, op.purpose if isinstance(op, Compute) else None, None, 0.0)
+                if isinstance(op, Transfer) and op.activity in AXES
+                else (op.name, _purpose(op), None, 0.0)
                 for op in timeline.ops
             ],
             columns=["name", "kind", "axis", "size_bytes"],

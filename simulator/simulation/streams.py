@@ -229,7 +229,7 @@ class _Writer:
             return fields | {"kind": "memory" if any(op.takes + op.frees) else "host"}
         groups = self._groups[op.role]
         fields |= {"ranks": groups, "transfer": op}
-        if groups.rows.shape[1] == 1 and not op.size_bytes:  # a recording's kernel on a side stream
+        if op.activity == "compute":  # a recording's kernel on a side stream
             return fields | {"kind": "compute", "time_s": op.delay_s}
         kind = ("send", "recv")[op.receives] if op.kind == "send_recv" else op.kind
         return fields | {"kind": kind, "size_bytes": op.size_bytes, "axis": op.axis}

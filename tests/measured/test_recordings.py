@@ -116,6 +116,19 @@ def test_a_collective_takes_the_networks_time_beside_the_compute(tmp_path, how):
     assert step_ms(path, LINKS | {"gpus": 2}) == 10 + 2 * 1 / 2 * 20 + 4
 
 
+def test_a_copy_on_another_stream_is_not_traffic(tmp_path):
+    script = Script()
+    script.kernel("gemm", 10_000)
+    for number, (source, stream, name) in enumerate([(MAIN, SIDE, "copy"), (SIDE, MAIN, "gemm")]):
+        script.event("record", number, source)
+        script.event("wait", number, stream)
+        script.kernel(name, 3000, stream, after=source)
+    result = simulator.run({"recording": script.save(tmp_path, True), "cluster": LINKS})
+    breakdown_s = result.summary()["breakdown_s"]
+    assert (breakdown_s["compute"], breakdown_s["dp"]) == (approx(0.016, abs=1e-4), 0)
+    assert set(result.ops()["kind"]) == {"compute"}
+
+
 def test_a_recording_as_plain_data(tmp_path):
     recording = read_recording(tmp_path / overlapped("events").save(tmp_path, True))
     assert recording.kernels_s == approx({"gemm": 0.02, "attention": 0, "elementwise": 0.004})

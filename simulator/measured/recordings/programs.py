@@ -37,7 +37,16 @@ class RecordedKernel(Launched, Compute):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class RecordedTransfer(Launched, Transfer):
-    """A collective; or work beside the main stream, which is a delay in a group of one."""
+    """A collective."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SideWork(RecordedTransfer):
+    """A kernel or a copy beside the main stream, which is replayed as a delay in a group of one."""
+
+    @property
+    def activity(self) -> str:
+        return "compute"
 
 
 @dataclass(frozen=True)
@@ -131,7 +140,7 @@ def _op(work: Work, gpus: int, groups: dict[str, Ints]) -> Op:
     if (role := f"{group.axis} group {group.name} of {group.size}") not in groups:
         ranks = np.arange(gpus).reshape(-1, group.size, group.stride)
         groups[role] = ranks.transpose(0, 2, 1).reshape(-1, group.size)
-    return RecordedTransfer(
+    return (RecordedTransfer if work.collective else SideWork)(
         name=name,
         stream=stream,
         kind=kind,

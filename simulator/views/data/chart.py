@@ -160,7 +160,7 @@ def _row_name(op: Op, merges: bool) -> str:
     if op.kind in ("to_host", "from_host"):
         return "host" if merges else op.stream
     if merges:
-        return op.axis
+        return op.axis if op.activity in AXES else "other"
     if op.axis == "pp" and op.stream.startswith(("send ", "receive ")):
         return f"pp {op.stream.split()[0]}"  # there is a stream for each peer
     return op.stream

@@ -144,5 +144,5 @@ def busy_until(start_s: Floats, end_s: Floats, times_s: Floats) -> Floats:
 
 def _own_kind(op: Op) -> int:
     if isinstance(op, Transfer):
-        return KIND_NAMES.index("host" if op.kind in ("to_host", "from_host") else op.axis)
+        return KIND_NAMES.index("host" if op.kind in ("to_host", "from_host") else op.activity)
     return KIND_NAMES.index(op.purpose if isinstance(op, Compute) else "compute")

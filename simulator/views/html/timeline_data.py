@@ -138,8 +138,9 @@ def _action(action: Action, shade: float) -> tuple[str, int, int, float]:
 
 
 def _op(op: Op) -> tuple[str, str]:
-    moved = f"{format_bytes(op.size_bytes)} on {op.axis}" if isinstance(op, Transfer) else ""
-    return _short(op.name), moved
+    if isinstance(op, Transfer) and op.activity in AXES:
+        return _short(op.name), f"{format_bytes(op.size_bytes)} on {op.axis}"
+    return _short(op.name), ""
 
 
 def _short(text: str) -> str:

@@ -128,6 +128,8 @@ def _head(each: Traced, op: Op, kind: str, stream: int) -> str:
         args["shares"] = _shares(each, op)
     elif op.kind in _COPIES:
         category, name = "gpu_memcpy", _COPIES[op.kind]
+    elif op.activity == "compute":  # a recording's work on another stream
+        category, name = "gpu_memcpy", "Memcpy DtoD (Device -> Device)"
     else:
         name = f"ncclDevKernel_{op.kind.title().replace('_', '')}_{op.axis}"
         groups = each.job.placed.workload.groups[op.role]
