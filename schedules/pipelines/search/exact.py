@@ -13,7 +13,7 @@ class Exhaustive:
     def __init__(self, problem: OrderProblem, best_ns: float, least_ns: float, nodes: int) -> None:
         self.best: PassOrders | None = None
         self._problem, self._nodes = problem, nodes
-        self._best_ns, self._least_ns = best_ns, least_ns
+        self.best_ns, self._least_ns = best_ns, least_ns
         self._ends: list[list[int]] = [[] for _ in problem.time_ns]
         self._orders: PassOrders = [[] for _ in problem.passes_of]
         self._free_ns, self._held = [0] * len(self._orders), [0] * len(self._orders)
@@ -24,11 +24,11 @@ class Exhaustive:
     def _visit(self, put_off: frozenset[int]) -> None:
         """The passes in `put_off` may not be the next on their ranks."""
         self._nodes -= 1
-        if self._nodes <= 0 or self._best_ns <= self._least_ns or self._bound_ns() >= self._best_ns:
+        if self._nodes <= 0 or self.best_ns <= self._least_ns or self._bound_ns() >= self.best_ns:
             return
         problem = self._problem
         if all(len(ends) == problem.microbatches for ends in self._ends):
-            self.best, self._best_ns = [list(order) for order in self._orders], max(self._free_ns)
+            self.best, self.best_ns = [list(order) for order in self._orders], max(self._free_ns)
             return
         ready = {
             n: at for n in problem.chain if (at := self._start_ns(n)) >= 0 and n not in put_off

@@ -3,7 +3,7 @@
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-from schedules.pipelines.search.problem import OrderProblem, PassOrders
+from schedules.pipelines.search.problem import OrderProblem, Outputs, PassOrders
 
 
 class Rule(NamedTuple):
@@ -19,6 +19,7 @@ def greedy(problem: OrderProblem, rule: Rule) -> PassOrders | None:
     time_ns, kept, peak = problem.time_ns, problem.kept_bytes, problem.peak_bytes
     count = problem.microbatches
     ends: list[list[int]] = [[] for _ in time_ns]
+    outputs = Outputs(problem, ends)
     orders: PassOrders = [[] for _ in problem.passes_of]
     free_ns, held = [0] * len(orders), [0] * len(orders)
     woken = [
@@ -47,7 +48,8 @@ def greedy(problem: OrderProblem, rule: Rule) -> PassOrders | None:
                 need, delay_ns = problem.needs[n][0]
                 if len(ends[need]) <= microbatch:
                     continue
-                start = max(start, ends[need][microbatch] + delay_ns)
+                sent = outputs.leave_ns if delay_ns else ends
+                start = max(start, sent[need][microbatch] + delay_ns)
             elif microbatch == count or microbatch - len(ends[1]) >= rule.in_flight:
                 continue
             has_room = held[rank] + peak[n] <= problem.room_bytes[rank]
@@ -79,6 +81,8 @@ def greedy(problem: OrderProblem, rule: Rule) -> PassOrders | None:
         rank, changed = problem.rank[n], woken[n]
         free_ns[rank], chosen[rank] = start + time_ns[n], None
         ends[n].append(free_ns[rank])
+        if n in problem.queued:
+            outputs.queue(n, free_ns[rank])
         orders[rank].append(n)
         held[rank] += kept[n]
 

@@ -53,7 +53,8 @@ class OrderSearch:
         if self.passes <= _EXHAUSTIVE_PASSES:
             every = Exhaustive(problem, self.best.makespan_ns, self.bound_ns, _EXHAUSTIVE_NODES)
             found = self._timed(every.best) if every.best else self.best
-            self.bound_ns = found.makespan_ns if every.is_complete else self.bound_ns
+            if every.is_complete:  # it takes no queue into account, so its time is a bound
+                self.bound_ns = round(every.best_ns)
             yield found
 
     def _justifying(self, schedule: Timed) -> Iterator[Timed]:

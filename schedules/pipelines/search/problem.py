@@ -38,6 +38,20 @@ class OrderProblem:
     peak_bytes: list[int]
     needs: list[list[tuple[int, int]]]  # the passes that come before it, each with a delay
     room_bytes: list[float]
+    in_turn: bool = False  # a rank's transfers to another wait for each other, as on a stream
+
+    @cached_property
+    def queued(self) -> dict[int, tuple[tuple[int, int], int]]:
+        """The passes whose output may have to queue, each with its two ranks and its delay."""
+        sent = {
+            need: ((self.rank[need], self.rank[n]), delay_ns)
+            for n, own in enumerate(self.needs)
+            for need, delay_ns in own
+            if delay_ns and self.in_turn
+        }
+        shortest_ns = min((self.time_ns[n] for n in sent), default=0)
+        slow = {ranks for ranks, delay_ns in sent.values() if delay_ns > shortest_ns}
+        return {n: each for n, each in sent.items() if each[0] in slow}
 
     @cached_property
     def passes_of(self) -> list[list[int]]:
@@ -89,6 +103,20 @@ class OrderProblem:
         """The order that needs the least memory."""
         once = as_passes(looped.one_at_a_time(self.rank[::3], ["IW"]))
         return [order * self.microbatches for order in once]
+
+
+class Outputs:
+    """When each pass's outputs leave for another rank. A slow link sends one at a time."""
+
+    def __init__(self, problem: OrderProblem, ends_ns: list[list[int]]) -> None:
+        self._queued, self._free_ns = problem.queued, Counter[tuple[int, int]]()
+        self.leave_ns = [[] if n in self._queued else ends for n, ends in enumerate(ends_ns)]
+
+    def queue(self, n: int, end_ns: int) -> None:
+        """Send the output of a pass that is in `problem.queued`."""
+        ranks, delay_ns = self._queued[n]
+        self.leave_ns[n].append(leaves_ns := max(end_ns, self._free_ns[ranks]))
+        self._free_ns[ranks] = leaves_ns + delay_ns
 
 
 def problem_of(

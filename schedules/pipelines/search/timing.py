@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
-from schedules.pipelines.search.problem import OrderProblem, PassOrders
+from schedules.pipelines.search.problem import OrderProblem, Outputs, PassOrders
 
 
 class Timed(NamedTuple):
@@ -19,7 +19,8 @@ def timed(problem: OrderProblem, orders: PassOrders) -> Timed | None:
     time_ns, needs = problem.time_ns, problem.needs
     of_pass: list[list[int]] = [[] for _ in time_ns]
     of_rank: list[list[int]] = [[] for _ in orders]
-    left = sum(map(len, orders))
+    outputs, queued = Outputs(problem, of_pass), problem.queued
+    leave_ns, left = outputs.leave_ns, sum(map(len, orders))
     while left:
         before = left
         for order, ends in zip(orders, of_rank):
@@ -30,12 +31,15 @@ def timed(problem: OrderProblem, orders: PassOrders) -> Timed | None:
                 for need, delay_ns in needs[n]:  # a pass has one, but the first has none
                     if len(of_pass[need]) <= microbatch:
                         break
-                    if (ready := of_pass[need][microbatch] + delay_ns) > now:
+                    ready = (leave_ns if delay_ns else of_pass)[need][microbatch] + delay_ns
+                    if ready > now:
                         now = ready
                 else:
                     now += time_ns[n]
                     of_pass[n].append(now)
                     ends.append(now)
+                    if n in queued:
+                        outputs.queue(n, now)
                     left -= 1
                     continue
                 break
@@ -51,7 +55,11 @@ def justified(problem: OrderProblem, schedule: Timed) -> Timed:
     gaps that the passes after it can use.
     """
     late = moved_up(problem.mirrored, _reversed(problem, schedule))
-    return moved_up(problem, _reversed(problem, late))
+    early = moved_up(problem, _reversed(problem, late))
+    if not problem.queued:
+        return early
+    queuing = timed(problem, early.orders) or schedule  # those moves take no queue into account
+    return min(queuing, schedule, key=lambda each: each.makespan_ns)
 
 
 def _reversed(problem: OrderProblem, schedule: Timed) -> Timed:

@@ -39,7 +39,7 @@ class Probe:
         kinds, stages = "FB-" if whole else "FIW", range(len(self.ranks))
         costs = [self.costs.get((stage, kind), Cost(0)) for stage in stages for kind in kinds]
         room = [(limit_bytes or own) - held for own, held in zip(self.room_bytes, self.other_bytes)]
-        return problem_of(self.ranks, costs, microbatches, room)
+        return replace(problem_of(self.ranks, costs, microbatches, room), in_turn=True)
 
 
 def probe_of(setup: Setup, ranks: Sequence[int], conditions: Conditions) -> Probe:

@@ -181,8 +181,9 @@ def _speed(outcome: SimulatedOutcome, summary: Summary, basis: str) -> Iterator[
         rates.append(f"MFU {summary['mfu']:.1%} {basis}")
         if summary["hfu"] - summary["mfu"] >= 0.001:
             rates.append(f"HFU {summary['hfu']:.1%}")
-    if outcome.steps > 1:
-        rates.append(f"mean of {outcome.steps:,} steps")
+    sync = isinstance(outcome, DescribedOutcome) and outcome.setup.job.diloco
+    if (steps := sync.every if sync else outcome.steps) > 1:
+        rates.append(f"mean of {steps:,} steps")
     yield Line("Step", "".join(f" · {rate}" for rate in rates), format_time(summary["step_time_s"]))
     yield from _faults(summary)
     if summary["step_time_range_s"]:
