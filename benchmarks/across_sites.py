@@ -1,4 +1,4 @@
-"""Pipelines and DiLoCo across sites, against measured runs. tests/data/README.md has the sources."""
+"""Pipelines and DiLoCo across sites, against measured runs. tests/data/README.md credits them."""
 
 import csv
 from functools import cache
@@ -22,7 +22,7 @@ def summary_of(job: dict[str, Any], overrides: dict[str, Any] | None = None) -> 
 
 
 def pipeline(row: Row, pass_s: float, blocks: bool = True) -> dict[str, Any]:
-    """One of CrossPipe's runs. A GPU stands for a tensor group, and F, I and W take equally long."""
+    """One of CrossPipe's runs. A GPU stands for a tensor group. F, I and W take equally long."""
     layer = dict.fromkeys(("forward", "backward_input", "backward_weight"), pass_s)
     link = {"bandwidth": f"{row['link_gbps']}Gb/s", "latency": f"{row['latency_ms']}ms"}
     sites = {"count": 2, **link} if row["link_gbps"] else {}
@@ -48,11 +48,15 @@ def pipeline_s(row: Row, blocks: bool = True) -> float:
     return float(summary_of(job)["step_time_s"])
 
 
-def searched_s(row: Row) -> float:
+def searched_s(row: Row, chunks: int | None = None) -> float:
     """The step under `auto`, which like the authors' search has ZBV's memory and never blocks."""
     job = pipeline(row, pass_s("zb-v", row["recompute"]), blocks=False)
     limit = summary_of(job)["peak_memory_bytes"]
-    keys = {"parallel.schedule": "auto", "parallel.memory_limit": limit}
+    keys = {
+        "parallel.schedule": "auto",
+        "parallel.memory_limit": limit,
+        "parallel.virtual_stages": chunks,
+    }
     return float(summary_of(job, keys)["step_time_s"])
 
 

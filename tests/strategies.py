@@ -301,7 +301,31 @@ def counts_of(schedule, pp):
 
 
 @st.composite
+def at_two_sites(draw, scenario):
+    """The scenario on two halves of its cluster, under DiLoCo if each can hold whole replicas."""
+    cluster, parallel, training = (
+        dict(scenario[key]) for key in ("cluster", "parallel", "training")
+    )
+    cluster["gpus_per_node"] = gcd(cluster["gpus"] // 2, cluster["gpus_per_node"])
+    limit = draw(some_of(flow_limit=among("300MB/s")))
+    cluster["sites"] = {"count": 2, "bandwidth": "2GB/s", "latency": "1ms"} | limit
+    experts = parallel.get("ep", 1) * parallel.get("expert_tp", 1) * parallel["pp"]
+    if parallel["dp"] % 2 == cluster["gpus"] // 2 % experts == 0:
+        dtype, delay = draw(named("training.sync.dtype")), draw(among(0, 1))
+        training["sync"] = {"every": 6, "fragments": 2, "delay": delay, "dtype": dtype}
+        parallel = {k: v for k, v in parallel.items() if k not in ("order", "shard_group")}
+    return scenario | {"cluster": cluster, "parallel": parallel, "training": training}
+
+
+@st.composite
 def scenarios(draw):
+    scenario = draw(at_one_site())
+    is_split = scenario["cluster"]["gpus"] % 2 == 0 and draw(among(False, False, False, True))
+    return draw(at_two_sites(scenario)) if is_split else scenario
+
+
+@st.composite
+def at_one_site(draw):
     pattern = draw(patterns()) if draw(among(True, True, True, False)) else []  # or a profile
     kinds = {name for layer in pattern for name in layer}
     parallel = draw(layouts(kinds))

@@ -36,7 +36,7 @@ TIERS: Mapping[str, str] = {
     "leaf-spine": "#0072b2",
     "spine-core": "#222222",
     "gateway": "#999933",
-    "site-site": "#009e73",
+    "site-site": "#9467e0",
 }
 OTHER_TIERS = ("#009e73", "#e69f00", "#9467e0", "#cc79a7", "#999933")
 LIMIT = "#d55e00"

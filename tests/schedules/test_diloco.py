@@ -3,12 +3,12 @@
 from statistics import median
 
 import pytest
+from helpers import MOE, MS, ideal, profiled, step_s, summary
 
 import simulator
 from benchmarks import across_sites
 from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.jobs import simulate
-from tests.helpers import MOE, MS, ideal, profiled, step_s, summary
 
 WEIGHTS, RATE, LATENCY_S, STEP_S = 2e6, 1e8, 5 * MS, 6 * MS
 

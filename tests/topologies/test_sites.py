@@ -4,13 +4,13 @@ from statistics import median
 
 import networkx as nx
 import pytest
+from helpers import GB, LLAMA, MS, ideal, profiled, step_s, summary
 
 import simulator
 from benchmarks import across_sites
 from simulator.scenario.resolve.clusters import hardware_of
 from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.jobs import simulate
-from tests.helpers import GB, LLAMA, MS, ideal, profiled, step_s, summary
 from topologies.hardware.presets import FABRICS
 
 LINK = {"count": 2, "bandwidth": "1GB/s", "latency": "10ms"}
@@ -47,11 +47,13 @@ def test_the_link_takes_faults_and_keeps_its_figures_in_an_exported_graph():
 @pytest.mark.parametrize("kind", FABRICS)
 def test_a_gateway_is_no_short_cut_within_its_site(kind):
     fabric = {"kind": kind} | ({} if kind == "torus" else {"switch_ports": 16})
-    alone = {"preset": "dgx-h100", "gpus": 64, "fabric": fabric}
-    graphs = (hardware_of(x).network().graph for x in (alone, alone | {"gpus": 128, "sites": LINK}))
+    cluster = {"preset": "dgx-h100", "gpus": 128, "fabric": fabric, "sites": LINK}
+    whole = hardware_of(cluster).network().graph
+    graphs = whole.subgraph(set(whole) - {"gateway0"}), whole
     one, two = (nx.single_source_shortest_path_length(graph, "gpu0") for graph in graphs)
     assert "gpu127" in two
-    assert all(two[f"gpu{n}"] == one[f"gpu{n}"] for n in range(64))
+    assert "gpu64" not in one
+    assert all(two[name] == hops for name, hops in one.items())
 
 
 @pytest.mark.parametrize("order", ["tp-cp-dp-pp", "tp-cp-pp-dp", "dp-pp-tp-cp", "cp-dp-pp-tp"])
@@ -67,7 +69,7 @@ def test_the_outermost_axis_crosses_and_folding_changes_nothing(order):
 
 def test_the_explanation_says_what_crosses():
     said = " ".join(summary(two_stages())["explanation"])
-    assert "pipeline-parallel traffic must cross between the 2 sites: 100 MB a step" in said
+    assert "pipeline-parallel traffic must cross between the 2 sites: 100.0 MB a step" in said
 
 
 @pytest.mark.parametrize(
@@ -91,7 +93,7 @@ def test_crosspipes_runs_and_zbv_going_from_quickest_to_slowest():
 
 def test_auto_comes_near_crosspipes_own_search_on_a_narrow_link():
     row = next(x for x in CROSSPIPE if x["link_gbps"] == "7.06" and x["schedule"] == "zb-v")
-    assert across_sites.searched_s(row) < float(row["searched_step_s"])
+    assert across_sites.searched_s(row, chunks=1) < float(row["searched_step_s"])
 
 
 @pytest.mark.parametrize(
@@ -100,4 +102,6 @@ def test_auto_comes_near_crosspipes_own_search_on_a_narrow_link():
 )
 def test_a_plan_sends_the_lighter_traffic_across(sizes, order):
     job = ideal(profiled(2, **sizes), 4, 2, pp=2, cluster={"sites": LINK}, schedule="1f1b", zero=0)
-    assert prepare(simulator.plan(job).scenario).axes_across_sites == {order}
+    assert prepare(simulator.plan(job, workers=1, top=1).attrs["scenario"]).axes_across_sites == {
+        order
+    }

@@ -12,8 +12,8 @@ from simulator.scenario.resolve.setup import Setup
 
 TIMES_GIVEN = "The times of the ops were given, so the step time is as good as they are."
 _ACROSS_SITES = (
-    "Traffic between sites was checked apart, against runs with an added delay or a shaped rate,"
-    " and the range takes the link's rate and delay as given."
+    "The range takes the rate and delay between sites as given; the model of that link was tested"
+    " separately, on runs whose links were slowed in software."
 )
 
 

@@ -45,7 +45,9 @@ def plot_topology(network: Network, ax: Axes | None) -> Axes:
     if network.coords.shape[1] in (2, 3):
         ax = ax or style.new_axes(11, 6)
         note = _draw_pods(ax, network, colours)
-        entries = [each for each in entries if each[1].startswith(("torus:", "nic:"))] or entries
+        entries = [
+            each for each in entries if each[1].startswith(("torus:", "nic:", "site-"))
+        ] or entries
     else:
         sketch = sketch_of(network)
         ax = ax or style.new_axes(13, 1.2 + 0.95 * min(len(sketch.rows), 12))
