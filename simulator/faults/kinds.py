@@ -44,16 +44,16 @@ def _slow_link(fault: Fault, targets: Targets) -> Effect:
         raise refuse(
             "bandwidth", f"{name} is unlimited", "give a rate, or set cluster.nic_bandwidth"
         )
-    capacity = {}
+    capacity, planes = {}, len(links) // 2  # a split NIC's rate is that of all its cables
     for link in links:
-        line, payload = network.bandwidth[link], network.capacity[link]
+        line, payload = planes * network.bandwidth[link], network.capacity[link]
         share = amount if is_share else amount / line
         if share > 1:
             raise refuse(
                 "bandwidth", f"{name} has only {format_bytes(line)}/s", "give less, or a share"
             )
         if share < 1:
-            capacity[link] = float(amount if line == inf else payload * share)
+            capacity[link] = float(amount / planes if line == inf else payload * share)
     left = f"{100 * amount:g}%" if is_share else f"{format_bytes(amount)}/s"
     return Effect(f"{name} at {left}", {}, capacity, gpus=gpus_at(network, links))
 

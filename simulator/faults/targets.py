@@ -65,6 +65,7 @@ def cable_of(fault: Fault, targets: Targets) -> tuple[str, list[int]]:
             fix = f"name a link instead: {network.names[gpu]} is joined to {near}"
             raise refuse("nic", f"rank {fault.nic} has no NIC", fix)
         a, b = cables[0]
+        cables = [cable for cable in cables if cable[0] == a]  # one for each plane
     else:
         if len(fault.link or ()) != 2:
             raise refuse("link", "should name two nodes", "write it like [leaf0, spine3]")
@@ -75,7 +76,9 @@ def cable_of(fault: Fault, targets: Targets) -> tuple[str, list[int]]:
             near = _ranges([network.names[other] for other in network.out[a]])
             cause = f"no cable joins {network.names[a]} and {network.names[b]}"
             raise refuse("link", cause, f"{network.names[a]} is joined to {near}")
-    return f"{network.names[a]} – {network.names[b]}", network.cables([(a, b)])
+        cables = [(a, b)]
+    ends = ", ".join(network.names[far] for _, far in cables)
+    return f"{network.names[a]} – {ends}", network.cables(cables)
 
 
 def gpus_at(network: Network, links: list[int]) -> list[int]:

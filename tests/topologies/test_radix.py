@@ -97,3 +97,18 @@ def test_rails_and_planes_never_meet_and_carry_what_one_tree_does(fabric, trees)
 def test_a_fabric_that_its_switches_cannot_make_is_refused(fabric, message):
     with pytest.raises(simulator.ScenarioError, match=message):
         simulator.topology({"preset": "dgx-h100", "gpus": 128, "fabric": fabric})
+
+
+@pytest.mark.parametrize("bandwidth", ["25%", "0.25GB/s"])
+def test_a_slow_nic_is_as_slow_however_it_is_split(bandwidth):
+    def step_s(planes):
+        cluster = {"preset": "ideal", "gpus": 4, "nic_bandwidth": "1GB/s"}
+        scenario = {
+            "model": {"preset": "llama3.1-8b", "layers": 1},
+            "cluster": cluster | {"fabric": {"planes": planes}},
+            "batch": {"global": 4, "seq_len": 512},
+            "faults": [{"kind": "slow_link", "nic": 0, "bandwidth": bandwidth}],
+        }
+        return simulator.run(scenario).summary()["step_time_s"]
+
+    assert step_s(4) == pytest.approx(step_s(1), rel=1e-6)
