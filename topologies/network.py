@@ -14,6 +14,7 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
 PACKET_BYTES = 4096  # the largest payload on InfiniBand and RoCE
+_QUEUED_PACKETS = 2  # ahead of each on a link between switches, as in an M/D/1 queue at 80% load
 
 
 class TopologyError(ValueError):
@@ -119,8 +120,9 @@ class Network:
 
     def _forwarding_s(self) -> Floats:
         """A switch takes in a whole packet before it passes it on. An ideal pipe has no packets."""
-        waits = (np.array(self.kinds)[self.target] == "switch") & (self.capacity < self.bandwidth)
-        return np.where(waits, PACKET_BYTES / self.capacity, 0.0)
+        is_switch = np.array(self.kinds) == "switch"
+        packets = is_switch[self.target] * (1 + _QUEUED_PACKETS * is_switch[self.source])
+        return np.where(self.capacity < self.bandwidth, packets * PACKET_BYTES / self.capacity, 0.0)
 
     def _gpu_types(self) -> tuple[list[Gpu], Ints]:
         given = [self.attributes[node]["gpu"] for node in self.gpu_nodes]

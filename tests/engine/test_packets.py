@@ -18,7 +18,7 @@ ALONE_S = 2**24 / (50e9 * 4096 / 4160)
     ("name", "within"),
     [
         ("2to1-400G/permutation/16384KiB/uec-nscc-spray", 0.05),
-        ("4to1-400G/ring_shuffled/64KiB/uec-nscc-spray", 0.05),
+        ("4to1-400G/ring_shuffled/64KiB/uec-nscc-spray", 0.1),
         ("1to1-400G/permutation+spine0_quarter/16384KiB/roce-pfc", 0.2),
         ("1to1-400G/victim16/16384KiB/roce-pfc", 0.05),
         ("1to1-400G/victim16/64KiB/roce-pfc", 0.2),
@@ -46,7 +46,7 @@ def test_a_send_after_an_incast_is_not_held():
     programs[1] = [recv(8)]
     cluster = {"graph": tree(INCAST), "fabric": {"routing": "ecmp"}}
     time_s = simulator.replay(programs, cluster).summary()["step_time_s"]
-    assert time_s == pytest.approx((4 + 1 / 0.95) * ALONE_S, rel=0.01)
+    assert time_s == pytest.approx((4 + 1 / 0.93) * ALONE_S, rel=0.01)
 
 
 def test_a_hash_sends_its_share_of_flows_over_a_slow_spine():

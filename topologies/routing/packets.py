@@ -11,7 +11,7 @@ from topologies.network import Floats, Network
 
 # The share of its payload rate that a link between switches sustains. Sprayed packets never divide
 # evenly, and hashed flows that meet lose time to pauses or to congestion control.
-SUSTAINED = {"adaptive": 0.89, "valiant": 0.89, "ecmp": 0.95}
+SUSTAINED = {"adaptive": 0.89, "valiant": 0.89, "ecmp": 0.93}
 
 
 def sustained_share(network: Network, routing: str) -> Floats:
