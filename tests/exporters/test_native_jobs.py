@@ -28,6 +28,7 @@ NUMBERS = {
     "training.recompute_every": [2],
     "training.offload_layers": [2],
     "training.capacity_factor": [1.25],
+    "training.sync": [{"every": 10}],
 }
 LISTS = ("fusions", "cuda_graphs", "recompute_modules", "keep", "offload")
 
