@@ -38,12 +38,17 @@ def _a_layer_for_each_chunk(keys: Overrides) -> Overrides:
     return {"model.layers": layers, **times, "model.profile.saved": f"{6000 // layers}MB"}
 
 
+def _no_overlap_without_traffic(keys: Overrides) -> Overrides:
+    """A degree of 1 sends nothing, so the overlap would only draw a warning."""
+    return {"training.overlap.tp": False} if keys["parallel.tp"] == 1 else {}
+
+
 _BUBBLES = Lesson(
     "bubbles",
     "Pipeline bubbles",
     "One model, cut into equal stages on ideal GPUs",
     "The gaps are the bubble: stages wait while the pipeline fills and drains. Add microbatches "
-    "and its share shrinks. 1F1B has GPipe's bubble, but needs less memory.",
+    "and its share shrinks. When nothing is sent, 1F1B has GPipe's bubble in less memory.",
     load({"cluster": {"preset": "ideal", "nic_bandwidth": "25GB/s", "gpu": {"memory": "20GB"}}}),
     (
         Control(
@@ -141,6 +146,7 @@ _TENSOR = Lesson(
         _switch("overlap", "Overlap with the GEMMs", "training.overlap.tp", "Off"),
     ),
     focus="tp",
+    follows=_no_overlap_without_traffic,
 )
 
 _EXPERTS = Lesson(
