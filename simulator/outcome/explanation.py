@@ -109,8 +109,10 @@ def _which_steps(outcome: DescribedOutcome) -> list[str]:
     said = []
     if outcome.draws:
         shown = format_time(outcome.span_ns / NS / outcome.steps)
-        part = "a synchronisation" if outcome.setup.job.diloco else "a sample"
-        said.append(f"Times are the mean step's. The timeline shows {part}, at {shown} a step.")
+        part = "shows a sample"
+        if outcome.setup.job.diloco:
+            part = "and the links' use show a synchronisation"
+        said.append(f"Times are the mean step's. The timeline {part}, at {shown} a step.")
     if outcome.at_worst is not outcome:
         said.append(f"Memory is that of the worst step in a run of {RUN_STEPS:,}.")
     return [" ".join(said)] if said else []
