@@ -71,6 +71,11 @@ def amount(value: object) -> float:
     return _scaled(value, _DECIMAL | {"b": 1e9}, "a count", "7B, 15T or 1e9")
 
 
+def price(value: object) -> float:
+    """Read a sum of money, in whatever currency the user thinks in."""
+    return _scaled(value, _DECIMAL, "a price", "30000 or 30k, with no currency or commas")
+
+
 def flops(value: object) -> float:
     """Read a rate in FLOP/s, such as 989 TFLOP/s."""
     units = {p + u: x for p, x in _DECIMAL.items() for u in ("", "flop/s", "flops", "flop")}

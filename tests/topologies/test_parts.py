@@ -88,3 +88,9 @@ def test_compare_gives_power_and_cost_where_clusters_differ(tmp_path):
     for text in (repr(runs), (tmp_path / "report.html").read_text(encoding="utf-8")):
         assert "network power" in text and "531,200" in text
     assert "power_w" not in simulator.compare(job, {"batch.global": [16, 32]}).table
+
+
+def test_a_price_may_be_in_thousands_but_has_no_currency():
+    assert bill(8, prices={"gpu": "30k"}) == bill(8, prices={"gpu": 30_000})
+    with pytest.raises(simulator.ScenarioError, match="no currency or commas"):
+        bill(8, prices={"gpu": "$30,000"})

@@ -81,6 +81,24 @@ def test_sites_are_equal_and_have_a_rate(cluster, key):
         hardware_of({"preset": "dgx-h100"} | cluster)
 
 
+def test_milliseconds_without_their_unit_are_not_taken_for_seconds():
+    with pytest.raises(simulator.ScenarioError, match=r"latency.*a bare number is in seconds"):
+        hardware_of({"preset": "dgx-h100", "gpus": 16, "sites": LINK | {"latency": 5}})
+
+
+@pytest.mark.parametrize(
+    ("far_site", "limit", "cause"), [(0, "2Gb/s", "at one site"), (1, 2, "bytes a second")]
+)
+def test_a_graphs_idle_or_unitless_flow_limit_draws_a_warning(far_site, limit, cause):
+    graph = nx.Graph()
+    graph.add_node("gateway", kind="switch", flow_limit=limit)
+    for name, site in (("near", 0), ("far", far_site)):
+        graph.add_node(name, kind="gpu", gpu="h100", site=site)
+        graph.add_edge(name, "gateway", bandwidth="10Gb/s")
+    job = {"model": profiled(2), "cluster": {"graph": graph}, "batch": {"global": 2}}
+    assert any(cause in str(warning) for warning in prepare(job).warnings)
+
+
 def test_crosspipes_runs_and_zbv_going_from_quickest_to_slowest():
     rows = [row for row in CROSSPIPE if row["link_gbps"]]
     ours = [across_sites.pipeline_s(row) for row in rows]

@@ -83,6 +83,13 @@ def _warnings(given: Any, graph: Graph) -> Iterator[Problem]:
     gpus = dict.fromkeys(data["gpu"] for _, data in graph.nodes(data=True) if "gpu" in data)
     for gpu in list(gpus)[:_PROBLEMS_SHOWN]:
         yield from power_limit_warnings(gpu, _KEY)
+    if limits := [data["flow_limit"] for _, data in graph.nodes(data=True) if "flow_limit" in data]:
+        if len({data.get("site", 0) for _, data in graph.nodes(data=True) if "gpu" in data}) == 1:
+            cause = "flow_limit has no effect, as all the GPUs are at one site"
+            yield Problem(_KEY, cause, "give each GPU its site")
+        elif (limit := min(limits)) < _SLOWEST_LINK:
+            cause = f"flow_limit: a bare {limit:g} is in bytes a second"
+            yield Problem(_KEY, cause, f"write its unit, as in {limit:g}Gb/s")
     for a, b, cable in graph.edges(data=True):
         if (bandwidth := cable["bandwidth"]) < _SLOWEST_LINK:
             cause = f"edge {a} – {b}: a bare {bandwidth:g} is in bytes a second"

@@ -92,6 +92,9 @@ def ranged(parse: Callable[[Any], float], least: float, most: float, kind: str =
         if quantity < least:
             floor = "above zero" if quantity <= 0 < least < 1 else f"at least {least:g}"
             raise refuse("", f"{shown(value)} is too small", f"make it {floor}")
+        if quantity > most and parse is units.seconds and isinstance(value, int | float):
+            cause = f"{value} is too large: a bare number is in seconds"
+            raise refuse("", cause, f"add a unit, as in 5ms, and keep to {most:,.10g} s")
         if quantity > most:
             raise refuse("", f"{shown(value)} is too large", f"make it at most {most:,.10g}")
         return quantity

@@ -128,11 +128,14 @@ class Sites(Section):
         1, "equal sites, among which `gpus` is divided"
     )
     bandwidth: Bandwidth | None = key(None, "the whole rate between two sites, in each direction")
-    latency: Time = key(0, "one way; fibre adds 4.9 us a km")
+    # The bound is twice a geostationary hop, and stops a bare 5 from meaning five seconds.
+    latency: Annotated[float, ranged(units.seconds, 0, 0.5)] = key(
+        0, "one way; fibre adds 4.9 us a km"
+    )
     flow_limit: Bandwidth | None = key(None, "the most that one flow gets between sites (no limit)")
 
 
-Price = Annotated[float, ranged(units.amount, 0, 1e12)]
+Price = Annotated[float, ranged(units.price, 0, 1e12)]
 
 
 class Prices(Section):
