@@ -317,3 +317,16 @@ def test_experts_leave_a_rack_only_for_a_clear_gain(gain, ep):
         figures = {"step_time_s": time_s, "peak_memory_bytes": 1, "memory_verdict": "fits"}
         search.add(search.found_of(dict(zip(MESH_KEYS, (1, 1, 1, degree))), figures))
     assert search.best.overrides["parallel.ep"] == ep
+
+
+def test_a_framework_that_recomputes_by_default_is_bounded_without_recomputation():
+    scenario = {
+        "model": {"layers": 4, "hidden": 1024, "heads": 8, "vocab": 1024},
+        "cluster": {"preset": "dgx-h100", "gpus": 1},
+        "batch": {"global": 4, "micro": 4, "seq_len": 4096},
+        "training": {"framework": "trl"},
+    }
+    (root,) = Tree(space_of(load(scenario))).roots()
+    mesh = next(root.children())
+    plain = summary(scenario, mesh.overrides | {"training.recompute": "none"})
+    assert 0 < mesh.time_s <= plain["step_time_s"]

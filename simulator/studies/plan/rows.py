@@ -133,7 +133,7 @@ def _nothing_fits(plan: Plan, nearest: Found) -> str:
     text = f"Nothing fits on {counted(summary['gpus'], 'GPU')}{how}"
     text += f": the leanest layout found has {memory_needs(summary)}."
     if summary["memory_verdict"] == "marginal" and not asked:
-        text += " That is marginal; to accept such layouts, set parallel.memory_limit."
+        return f"{text} That is marginal; to accept such layouts, set parallel.memory_limit."
     if plan.size and plan.size.is_fewest:
         return f"{text} The fewest GPUs that would do are {plan.size.gpus:,}."
     if plan.size:

@@ -125,8 +125,11 @@ def planned(source: Source, request: Request, progress: Progress = no_progress) 
         interrupted = True
     if not search.best_of:
         _check_searched(search, space, budget_s)
+        # A job that probably fits does not call for a larger cluster, unless the user set a limit.
+        is_marginal = any(each.summary["fits"] for each in search.found)
         try:
-            size = fewest_gpus(search.tree.space, end_s, progress)
+            if space.scenario.parallel.memory_limit or not is_marginal:
+                size = fewest_gpus(search.tree.space, end_s, progress)
         except KeyboardInterrupt:
             interrupted = True
     if search.tree.space.any_layout:  # the wider search may have found a better one that can run

@@ -116,10 +116,10 @@ class Tree:
         overrides = overrides | space.usual_switches(
             self.space, overrides | {"parallel.zero": 0}, job
         )
+        lightest = {"training.recompute": self.space.fixed.get("training.recompute", "none")}
         for choice in self._shardings.unlike(job):
-            if own := self.space.job(
-                below := overrides | {"parallel.zero": choice["parallel.zero"]}
-            ):
+            below = overrides | {"parallel.zero": choice["parallel.zero"]}
+            if own := self.space.job(below | lightest):
                 children = partial(self._recomputations, below, own)
                 yield _branch(below, *self._mean_rank(own, holds=False), Depth.MESH, children)
 
