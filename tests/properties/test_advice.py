@@ -155,3 +155,15 @@ def test_a_comparison_or_a_sweep_does_not_search_for_advice(monkeypatch):
     vary = {"cluster.gpu.memory": ["5GB"]}
     assert not simulator.compare("classroom-gpipe", vary).table["fits"].any()
     assert not simulator.sweep("classroom-gpipe", vary, workers=1)["fits"].any()
+
+
+def test_what_ifs_offer_pytorchs_tp_overlap_with_the_compiler_that_it_needs():
+    scenario = {
+        "model": {"preset": "llama3.1-8b", "layers": 2},
+        "cluster": {"preset": "dgx-h100", "gpus": 8},
+        "batch": {"global": 8, "micro": 8, "seq_len": 8192},
+        "parallel": {"tp": 8},
+        "training": {"framework": "pytorch"},
+    }
+    offered = list(simulator.run(scenario).what_if()["settings"])
+    assert {"training.overlap.tp": True, "training.compile": True} in offered

@@ -24,6 +24,7 @@ _REPAIRS: dict[str, list[Overrides]] = {
     "parallel.cp_style": [{"parallel.cp_style": name} for name in ("all-gather", "ulysses")],
     "parallel.sequence_parallel": [{"parallel.sequence_parallel": True}],
     "training.dispatcher": [{"training.dispatcher": "all-to-all"}],
+    "training.overlap.tp": [{"training.compile": True}],
 }
 
 
