@@ -17,7 +17,7 @@ def implied_links(system: System, state: LinkState, asked: NDArray[np.bool_]) ->
     If each flow set puts at most a share s of its load on those links onto this one, then this one
     never carries more than s times their capacity.
     """
-    network, link_class, (capacity, loads) = system.network, system.link_class, state
+    network, link_class, (capacity, loads, _) = system.network, system.link_class, state
     numbers = {tier: number for number, tier in enumerate(dict.fromkeys(network.tiers))}
     tier = np.fromiter(map(numbers.__getitem__, network.tiers), np.int64)
     real = np.unique(link_class, return_index=True)[1]

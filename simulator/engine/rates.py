@@ -41,7 +41,7 @@ def bottlenecks_of(system: System) -> list[Bottlenecks]:
     )
     found = []
     for state in system.states:
-        capacity, loads = state
+        capacity, loads, _ = state
         flow_set, link, flows = loads
         alone = np.full(len(channel_of), float(UNLIMITED))
         np.minimum.at(alone, flow_set, capacity[link] / flows)

@@ -26,6 +26,7 @@ class TimedPhase(NamedTuple):
     flow_set: int
     work: int  # bytes of one flow, times WORK_PER_BYTE
     flow_rate: float
+    passes: int  # how often it pays the latency of the wires
 
 
 class TransferPlan(NamedTuple):
@@ -69,7 +70,7 @@ class Channel:
                 flow_set, wire_s = self.flow_sets[phase.pattern]
                 latency_ns = to_ns(phase.latency_s + phase.passes * wire_s)
                 work = round(phase.flow_bytes * WORK_PER_BYTE)
-                phases.append(TimedPhase(latency_ns, flow_set, work, phase.flow_rate))
+                phases.append(TimedPhase(latency_ns, flow_set, work, phase.flow_rate, phase.passes))
             sent_bytes = 0.0 if op.receives else plan.sent_bytes
             sms = 0 if op.on_reserved_sms else plan.sms
             delay_ns = to_ns(op.delay_s + self.cost_model.lateness_s(op, self.topology.size, plan))
@@ -97,6 +98,7 @@ class LinkState(NamedTuple):
 
     capacity: Floats
     loads: Sparse  # kept flow sets by kept links, with the flows of all the sets of each class
+    detour_ns: Ints  # what each kept flow set's wire latency gains, on its way round dead links
 
 
 @dataclass(frozen=True, eq=False)

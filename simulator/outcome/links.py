@@ -23,7 +23,7 @@ class LinkTraffic:
         """Turn one flow's bytes, a row for each flow set in each state, into each kept link's."""
         states = self._system.states
         total = np.zeros((len(states[0].capacity), by_flow_set.shape[1]))
-        for number, (_, (flow_set, link, flows)) in enumerate(states):
+        for number, (_, (flow_set, link, flows), _) in enumerate(states):
             for column, moved in enumerate(by_flow_set[number * self._flow_sets :].T):
                 total[:, column] += np.bincount(link, flows * moved[flow_set], len(total))
         return total

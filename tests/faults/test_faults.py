@@ -227,3 +227,22 @@ def test_a_fault_after_the_end_is_warned_of_once_and_leaves_the_setup_as_it_was(
     for _ in range(2):
         assert [each.key for each in simulation.simulate(setup).warnings] == ["faults.0.at"]
     assert not setup.warnings
+
+
+@pytest.mark.parametrize("engine", ["simpy", "compiled"])
+@pytest.mark.parametrize(
+    ("at_ms", "until_ms", "detours"), [(0, 140, 2), (0, 10, 1), (50, 110, 1), (10, 50, 0)]
+)
+def test_traffic_pays_the_delay_of_its_way_round_a_dead_link(engine, at_ms, until_ms, detours):
+    """The activation takes the link at 1 ms, and its gradient at 95. The way round adds a hop."""
+    sites = {"count": 3, "bandwidth": "400Gb/s", "latency": "30ms"}
+    scenario = {
+        "model": {"layers": 3, "profile": {"forward": "1ms", "backward_input": "1ms", "output": 8}},
+        "cluster": {"preset": "dgx-h100", "gpus": 3, "gpus_per_node": 1, "sites": sites},
+        "batch": {"global": 1},
+        "parallel": {"pp": 3},
+    }
+    fault = {"kind": "link_down", "link": ["gateway0", "gateway1"]}
+    faults = [fault | {"at": at_ms * MS, "until": until_ms * MS}]
+    cut = simulator.run(scenario, {"faults": faults}, engine=engine).summary()
+    assert cut["step_time_s"] - step_s(scenario) == pytest.approx(0.03 * detours, abs=1e-4)

@@ -5,6 +5,7 @@ and down to the other GPU. Each segment is searched for once however many flows 
 traffic is two small sparse matrices: flows by segments, and segments by links.
 """
 
+from collections.abc import Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,7 +41,8 @@ class Routing:
 class Router:
     """Finds the route segments that flows take, and the links that those segments cross."""
 
-    def __init__(self, network: Network, routing: Routing) -> None:
+    def __init__(self, network: Network, routing: Routing, dead: Set[int] = frozenset()) -> None:
+        """With `dead` links, a flow's latency is that of its way round them."""
         self.network = network
         self.routing = routing
         self._gpus = gpus = len(network.gpu_nodes)
@@ -55,7 +57,7 @@ class Router:
         hashing = Hashing(routing.seed, routing.queue_pairs)
         self._flat = "nic" not in network.kinds and not network.coords.size
         scopes = (self._relays_inside, self._hashes(INSIDE)), (self._relays, self._hashes(ACROSS))
-        self._searched = Segments(network, hashing, scopes, 4 * gpus)
+        self._searched = Segments(network, hashing, scopes, 4 * gpus, dead)
         self.sustained = sustained_share(network, routing.kind)
 
     def route(self, source: Ints, target: Ints, detours: Detours = MINIMAL) -> Sparse:

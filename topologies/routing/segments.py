@@ -1,6 +1,7 @@
 """Route segments that need a search. Each is found once, and again when its links change."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
+from functools import cached_property
 from hashlib import blake2b
 from itertools import chain, islice
 from random import Random
@@ -33,6 +34,7 @@ class Segments:
     """The segments that have been searched for, numbered from `first` on.
 
     `scopes` says, for each scope, which nodes pass traffic on, and whether flows are hashed.
+    Latencies are those of the routes that avoid the `dead` links.
     """
 
     def __init__(
@@ -41,6 +43,7 @@ class Segments:
         hashing: Hashing,
         scopes: Sequence[tuple[Callable[[int], bool], bool]],
         first: int,
+        dead: Set[int],
     ) -> None:
         self.count = first
         self.latencies_s: list[float] = []  # a shared path's is counted in the segments that use it
@@ -48,6 +51,7 @@ class Segments:
         self._paths = self._searchers(network.capacity)
         self._groups = switch_groups(network)
         self.dragonfly = self._dragonfly(network.capacity)
+        self._dead = dead
         self._routes: dict[Key, Route] = {}  # on the healthy network
         self._numbers: dict[Key | SharedPath, int] = {}
         self._demands: dict[int, Demand] = {}  # by a digest
@@ -119,8 +123,20 @@ class Segments:
         if part not in self._numbers:
             self._numbers[part] = self.count
             self.count += 1
-            self.latencies_s.append(self._routes[part].latency_s if isinstance(part, Key) else 0.0)
+            self.latencies_s.append(self._latency_s(part) if isinstance(part, Key) else 0.0)
         return self._numbers[part]
+
+    def _latency_s(self, key: Key) -> float:
+        route = self._routes[key]
+        if self._dead and not self._dead.isdisjoint(route.whole()):
+            route = self._search(*self._around_the_dead, key) or route
+        return route.latency_s
+
+    @cached_property
+    def _around_the_dead(self) -> tuple[list[Paths], Dragonfly | None]:
+        capacity = self._network.capacity.copy()
+        capacity[list(self._dead)] = 0
+        return self._searchers(capacity), self._dragonfly(capacity)
 
     def _searchers(self, capacity: Floats) -> list[Paths]:
         """A hash knows which cables are up, but not how fast they are."""

@@ -42,10 +42,16 @@ def is_certain(s: State, phase: Records) -> bool:
 
 
 @inlined
+def _begin_ns(s: State, phase: Records, start_ns: int) -> int:
+    """Returns when a phase has paid its latency, on the routes that are open at its start."""
+    return later(start_ns, phase.latency_ns + phase.passes * _route(s, phase.flow_set).detour_ns)
+
+
+@inlined
 def run_alone(s: State, phase: Records, axis: int, start_ns: int) -> int:
     """Logs a phase that is certain, and returns its end."""
     rate = _whole_rate(min(phase.limit, _route(s, phase.flow_set).alone))
-    begin_ns = later(start_ns, phase.latency_ns)
+    begin_ns = _begin_ns(s, phase, start_ns)
     end_ns = later(begin_ns, duration_ns(phase.work, phase.work_low, rate))
     s.flows[phase.flow_set].axis = axis
     _log(s, phase.flow_set, begin_ns, end_ns, phase.work)
@@ -55,7 +61,7 @@ def run_alone(s: State, phase: Records, axis: int, start_ns: int) -> int:
 @inlined
 def start_phase(s: State, phase: Records, axis: int, start_ns: int) -> None:
     """Pays the latency and moves the bytes. Then the channel advances."""
-    flow, begin_ns = s.flows[phase.flow_set], later(start_ns, phase.latency_ns)
+    flow, begin_ns = s.flows[phase.flow_set], _begin_ns(s, phase, start_ns)
     flow.left, flow.left_low, flow.limit, flow.axis = phase.work, phase.work_low, phase.limit, axis
     flow.rate, flow.since_ns, flow.end_ns, flow.stalled_ns = 0, begin_ns, NEVER, NEVER
     at(s, begin_ns, BEGIN_FLOW, phase.flow_set, NONE, False)

@@ -219,8 +219,8 @@ def _channels(
         for number, op in sorted(ops.items()):
             plan, first = channel.plan(op), len(phases)
             phases += [
-                (min(latency_ns, FAR_NS), flow_set, work, limit, work % 2**64)
-                for latency_ns, flow_set, work, limit in plan.phases
+                (min(latency_ns, FAR_NS), passes, flow_set, work, limit, work % 2**64)
+                for latency_ns, flow_set, work, limit, passes in plan.phases
             ]
             delay_ns, axis = min(plan.delay_ns, FAR_NS), AXES.index(op.axis)
             plans.append((delay_ns, number, plan.sms, axis, first, len(phases)))
@@ -248,7 +248,8 @@ def _links(system: System) -> dict[str, Records]:
     for state, (alone, shared) in zip(system.states, bottlenecks_of(system)):
         used, link, users = np.unique(shared.column, return_inverse=True, return_counts=True)
         bounds = load_count + shared.row.searchsorted(np.arange(flow_sets + 1))
-        routes.append(filled("routes", alone=alone, first_load=bounds[:-1], stop_load=bounds[1:]))
+        spans = {"first_load": bounds[:-1], "stop_load": bounds[1:]}
+        routes.append(filled("routes", alone=alone, detour_ns=state.detour_ns, **spans))
         loads.append(
             filled("loads", flows=shared.value, link=link_count + link, flow_set=shared.row)
         )

@@ -11,13 +11,16 @@ import numpy as np
 
 from simulator.engine.fold.colours import Colours, Hashes, Structure, classes_of, hashed, refine
 from simulator.engine.fold.pauses import without_dead_holds
-from simulator.engine.fold.traffic import Role, route_traffic
-from simulator.engine.inputs import Conditions, Placed
+from simulator.engine.fold.traffic import Role, Traffic, route_traffic
+from simulator.engine.inputs import NS, Conditions, Placed
 from simulator.engine.lower import Lowering
 from simulator.engine.system import Channel, LinkState, RepresentativeRank, System
 from topologies.network import Floats, Ints, Network
 from topologies.routing.router import Router
 from topologies.sparse import Sparse, stack
+
+# Without a link this long, a detour adds only microseconds, which are not worth routing again.
+_LONG_LINK_S = 50e-6
 
 
 def build_system(
@@ -34,7 +37,8 @@ def build_system(
 
     role_of = np.repeat(np.arange(len(traffic.roles)), [len(r.members) for r in traffic.roles])
     member_rank, member_channel, receives = _memberships(traffic.roles)
-    flow_set_kind = hashed(traffic.flow_set_pattern, traffic.flow_set_latency_s)
+    detours_ns = [_detours_ns(router, jobs, traffic, capacity) for capacity in capacities]
+    flow_set_kind = hashed(traffic.flow_set_pattern, traffic.flow_set_latency_s, *detours_ns)
     structure = Structure(
         member_rank,
         member_channel,
@@ -73,11 +77,12 @@ def build_system(
 
     class_segments = traffic.segments._replace(row=flow_set_class[traffic.segments.row]).summed()
     states = []
-    for capacity, links in zip(capacities, segment_links):
+    for capacity, links, detour_ns in zip(capacities, segment_links, detours_ns):
         kept = links.where(kept_links[link_class[links.column]] == links.column)
         loads = class_segments.times(kept._replace(column=link_class[kept.column]))
         left = capacity[kept_links]
-        states.append(LinkState(left, loads if left.all() else without_dead_holds(loads, left)))
+        loads = loads if left.all() else without_dead_holds(loads, left)
+        states.append(LinkState(left, loads, detour_ns[kept_flow_sets]))
     by_job = np.split(class_of, np.cumsum([len(job.gpus) for job in jobs])[:-1])
     return System(
         network,
@@ -103,6 +108,15 @@ def _capacities(network: Network, conditions: Conditions) -> tuple[list[Floats],
         for link, left in changes:
             capacity[link] = left
     return capacities, state_of
+
+
+def _detours_ns(router: Router, jobs: Sequence[Placed], traffic: Traffic, capacity: Floats) -> Ints:
+    """Return what each flow set's latency gains, on its way round the links that are down."""
+    network, latency_s = router.network, traffic.flow_set_latency_s
+    if not capacity.all() and network.latency_s.max() >= _LONG_LINK_S:
+        around = Router(network, router.routing, set(np.flatnonzero(capacity == 0).tolist()))
+        latency_s = route_traffic(around, jobs).flow_set_latency_s
+    return np.rint(NS * (latency_s - traffic.flow_set_latency_s)).astype(np.int64)
 
 
 def _memberships(roles: Sequence[Role]) -> Sparse:

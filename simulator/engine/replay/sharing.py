@@ -32,6 +32,7 @@ class Contention:
     def __init__(self, system: System) -> None:
         self._channels = system.flow_set_channels
         self._capacity = [state.capacity.tolist() for state in system.states]
+        self.detours_ns: list[list[int]] = [state.detour_ns.tolist() for state in system.states]
         self.alone: list[list[float]] = []  # by link state and flow set: the rate with no rivals
         # By link state and flow set: its load on each link that rivals could fill.
         self._shared: list[list[dict[int, float]]] = []
@@ -60,7 +61,7 @@ class Contention:
 
     def _certain_ns(self, phase: TimedPhase) -> int | None:
         """How long its bytes take, if no rival and no fault can change that."""
-        _, flow_set, work, limit = phase
+        _, flow_set, work, limit, _ = phase
         rate = whole_rate(min(limit, self.alone[0][flow_set]))
         is_certain = rate and len(self.alone) == 1 and not self._shared[0][flow_set]
         return duration_ns(work, rate) if is_certain else None
@@ -112,9 +113,9 @@ class Sharing:
         self, phase: TimedPhase, axis: str, done: Callable[[Any, Any], None], a: Any, b: Any
     ) -> None:
         """Pay the latency, move the bytes, then call `done(a, b)`."""
-        latency_ns, flow_set, work, limit = phase
-        clock = self._clock
-        begin_ns = clock.now + latency_ns
+        latency_ns, flow_set, work, limit, passes = phase
+        clock, detour_ns = self._clock, self._contention.detours_ns[self.link_state][flow_set]
+        begin_ns = clock.now + latency_ns + passes * detour_ns
         if (certain_ns := self._contention.certain_ns(phase)) is not None:
             end_ns = begin_ns + certain_ns
             self.intervals.append(
