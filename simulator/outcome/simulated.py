@@ -44,7 +44,7 @@ class SimulatedOutcome(Outcome):
 
     @cached_property
     def fullest(self) -> RankFigures:
-        """The rank with the least memory to spare."""
+        """The rank that fills its GPU most, among those with the worst verdict."""
         return max(self.at_worst.classes, key=_fullness)
 
     @property
@@ -69,5 +69,7 @@ class SimulatedOutcome(Outcome):
         return f"traffic on {axis}"
 
 
-def _fullness(rank: RankFigures) -> tuple[float, int]:
-    return sum(rank.peak) - rank.usable_bytes, sum(rank.peak)
+def _fullness(rank: RankFigures) -> tuple[float, ...]:
+    peak, verdict = sum(rank.peak), gpu_verdict(rank)
+    is_doubtful = verdict == "over", peak > rank.usable_bytes, verdict == "marginal"
+    return *is_doubtful, peak - rank.gpu.memory_bytes, peak

@@ -147,3 +147,15 @@ def test_tables_are_scored_apart_and_together(tmp_path):
     apart = {name: each["mean_of_family_medians"] for name, each in report["tables"].items()}
     assert apart == pytest.approx({"old.csv": 0, "new.csv": 0.5})
     assert report["overall"]["mean_of_family_medians"] == pytest.approx(0.25)
+
+
+def test_the_peak_is_the_highest_though_a_light_stage_has_less_usable_memory():
+    model = {"layers": 4, "hidden": 1536, "heads": 24, "vocab": 1001, "experts": 24, "top_k": 2}
+    scenario = {
+        "model": model | {"layer_types": ["attention", "attention+experts"]},
+        "cluster": {"preset": "dgx-a100", "gpus": 8},
+        "batch": {"global": 8, "seq_len": 768},
+        "parallel": {"pp": 4, "ep": 2, "layer_split": "even"},
+    }
+    figures = simulator.run(scenario).summary()
+    assert figures["peak_memory_bytes"] >= 16 * figures["parameters"] / 8  # the mean rank's state
