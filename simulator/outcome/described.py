@@ -3,16 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
 
 import numpy as np
 
 from simulator.engine.inputs import Placed
-from simulator.engine.record import Record
-from simulator.errors import Problem
-from simulator.faults.injection import late_faults
 from simulator.outcome.memory_verdict import HostMemory, fullest_host_bytes
-from simulator.outcome.simulated import SimulatedOutcome
+from simulator.outcome.of_scenario import ScenarioOutcome
 from simulator.outcome.trust.estimate import Trust, trust_of
 from simulator.scenario.resolve.setup import Setup
 from topologies.network import Ints
@@ -21,22 +17,11 @@ _TRAFFIC = {"tp": "tensor", "cp": "context", "ep": "expert", "pp": "pipeline", "
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class DescribedOutcome(SimulatedOutcome):
+class DescribedOutcome(ScenarioOutcome[Setup]):
     """A replay of the ops that we wrote for a scenario's job."""
 
-    setup: Setup
     adviser: Callable[["DescribedOutcome"], list[str]] | None = None  # finds changes that fit
     cluster_jobs: Sequence[Placed] = ()  # all those on the cluster, which may share its hosts
-
-    @classmethod
-    def of(cls, setup: Setup, record: Record, placed: Placed, **more: Any) -> Self:
-        """The outcome that takes its name and its steps from the setup."""
-        more |= {"steps": setup.steps, "warmup_steps": setup.warmup_steps}
-        return cls(setup.name, record, placed, setup=setup, **more)
-
-    @property
-    def scenario_name(self) -> str:
-        return self.setup.scenario.name or self.setup.source.name
 
     @property
     def title(self) -> str:
@@ -56,12 +41,6 @@ class DescribedOutcome(SimulatedOutcome):
     @property
     def microbatches(self) -> int:
         return self.setup.job.microbatches
-
-    @property
-    def warnings(self) -> list[Problem]:
-        """The scenario's warnings, and those about faults that came after the run had ended."""
-        late = [] if self.job else late_faults(self.injections, self.record.end_ns)
-        return [*self.setup.warnings, *map(self.setup.source.locate, late)]
 
     @cached_property
     def host_memory(self) -> HostMemory:

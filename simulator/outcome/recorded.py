@@ -3,14 +3,9 @@
 from dataclasses import dataclass
 from functools import cached_property
 from math import exp, hypot, log2
-from typing import Any, Self
 
-from simulator.engine.inputs import Placed
-from simulator.engine.record import Record
-from simulator.errors import Problem
-from simulator.faults.injection import late_faults
 from simulator.measured.recordings.setup import RecordedSetup
-from simulator.outcome.simulated import SimulatedOutcome
+from simulator.outcome.of_scenario import ScenarioOutcome
 from simulator.outcome.trust.traits import traffic_share
 
 # How far each part of a step may be off. All are assumed, and they add in quadrature.
@@ -26,25 +21,8 @@ _ORIGINS = {
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class RecordedOutcome(SimulatedOutcome):
+class RecordedOutcome(ScenarioOutcome[RecordedSetup]):
     """A replay of one rank's recording on every rank of a cluster."""
-
-    setup: RecordedSetup
-
-    @classmethod
-    def of(cls, setup: RecordedSetup, record: Record, placed: Placed, **more: Any) -> Self:
-        """The outcome that takes its name and its steps from the setup."""
-        more |= {"steps": setup.steps, "warmup_steps": setup.warmup_steps}
-        return cls(setup.name, record, placed, setup=setup, **more)
-
-    @property
-    def scenario_name(self) -> str:
-        return self.setup.scenario.name or self.setup.source.name
-
-    @property
-    def warnings(self) -> list[Problem]:
-        late = late_faults(self.injections, self.record.end_ns)
-        return [*self.setup.warnings, *map(self.setup.source.locate, late)]
 
     @property
     def follows_memory(self) -> bool:
