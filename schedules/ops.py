@@ -143,6 +143,15 @@ class InstructionList:
         return self._last_main
 
 
+class PhaseOps(NamedTuple):
+    """Where one run of a named phase lies in a program."""
+
+    name: str
+    step: int
+    place: int  # in the step's list of phases
+    instructions: slice
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     instructions: tuple[Instruction, ...]
@@ -153,6 +162,7 @@ class Program:
     # In a program without blocks: the host's time to launch each instruction, or None if it waits
     # for no launch.
     launch_s: tuple[float | None, ...] = ()
+    phases: tuple[PhaseOps, ...] = ()  # in order, where its steps have named phases
 
 
 @dataclass(frozen=True, eq=False)

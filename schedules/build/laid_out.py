@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import accumulate, pairwise
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -43,14 +43,15 @@ class Share:
 
 
 @dataclass(frozen=True, eq=False)
-class LaidOut:
+class LaidOut(Generic[T]):
     """A model on a mesh. Phases that use the same one use the same copy of its weights."""
 
-    shares: Sequence[Share]
+    shares: Sequence[T]  # what the modes of its phases make a rank's ops from
     share_of: Ranks  # each rank's position in `shares`
     groups: Mapping[str, Ranks]  # as in `Workload`
     pipelined: bool
-    weights_of: "LaidOut | None" = None  # the same model, where only the data differs
+    weights_of: "LaidOut[Any] | None" = None  # the same model, where only the data differs
+    first_rank: int = 0  # the job's rank that is the mesh's rank 0, where it has a pool of its own
 
 
 def lay_out(
@@ -59,7 +60,7 @@ def lay_out(
     split: Sequence[int],
     data: Sequence[Sequence[Microbatch]] | None = None,
     step: int = 0,
-) -> LaidOut:
+) -> LaidOut[Share]:
     """Every rank's share, given the pipeline's orders and the number of layers in each stage.
 
     `data` has the shape of each microbatch of each data-parallel replica. By default they

@@ -3,28 +3,31 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from schedules.build import modes
-from schedules.build.laid_out import LaidOut, lay_out
+from schedules.build.laid_out import LaidOut, Share, lay_out
 from schedules.job import Job
 from schedules.layers.context import Microbatch
 from schedules.mesh import Ranks
-from schedules.ops import Block, InstructionList, Memory, Op, Program, Transfer, Workload
+from schedules.ops import Block, InstructionList, Memory, Op, PhaseOps, Program, Transfer, Workload
 from schedules.pipelines.actions import Orders
 
 Renaming = Callable[[Op], Op]
+Model = LaidOut[Any]
+_ABSENT = -1  # the share of a rank that is not on a model's mesh
 
 
 class Phase(NamedTuple):
     """One part of a step. It runs in step `first`, counted from 0, and in each `every`-th after."""
 
-    model: LaidOut
-    mode: modes.Mode
+    model: Model
+    mode: Callable[[InstructionList, Any], modes.Work]  # given a rank's share of the model
     every: int = 1
     first: int = 0
+    name: str = ""  # under which results give its time; several phases may have one name
 
 
 def build_workload(
@@ -57,59 +60,75 @@ def build_workload(
 
 
 def workload_of(phases: Sequence[Phase], steps: int) -> Workload:
-    """The programs that run these phases in order. All their meshes have the same ranks.
+    """The programs that run these phases in order. A rank skips those of meshes that it is not on.
 
     Ranks whose shares of all the models are alike have one program.
     """
     models = list(dict.fromkeys(phase.model for phase in phases))
     groups, renamings = _joined_groups(models)
-    program_of = np.zeros_like(models[0].share_of)
+    size = max(model.first_rank + len(model.share_of) for model in models)
+    program_of, share_of = np.zeros(size, np.int64), {}
     for model in models:
-        alike = program_of * len(model.shares) + model.share_of
+        own = share_of[model] = np.full(size, _ABSENT)
+        own[model.first_rank :][: len(model.share_of)] = model.share_of
+        alike = program_of * (len(model.shares) + 1) + own
         _, ranks, program_of = np.unique(alike, return_index=True, return_inverse=True)
-    programs = tuple(_program(phases, steps, rank, renamings) for rank in ranks)
+    programs = tuple(
+        _program(phases, steps, {m: share_of[m][rank] for m in models}, renamings) for rank in ranks
+    )
     return Workload(programs, program_of, groups, any(model.pipelined for model in models))
 
 
 def _program(
-    phases: Sequence[Phase], steps: int, rank: int, renamings: Mapping[LaidOut, Renaming]
+    every_phase: Sequence[Phase],
+    steps: int,
+    share_of: Mapping[Model, int],
+    renamings: Mapping[Model, Renaming],
 ) -> Program:
     out = InstructionList()
-    shares = [phase.model.shares[phase.model.share_of[rank]] for phase in phases]
+    places = [n for n, phase in enumerate(every_phase) if share_of[phase.model] != _ABSENT]
+    phases = [every_phase[n] for n in places]
+    shares = [phase.model.shares[share_of[phase.model]] for phase in phases]
     works = [phase.mode(out, share) for phase, share in zip(phases, shares)]
     waits: list[int] = []
-    step_ends = []
+    step_ends, named = [], []
     for step in range(steps):
-        for phase, work in zip(phases, works):
+        for place, phase, work in zip(places, phases, works):
             if step in range(phase.first, steps, phase.every):
                 start, waits = len(out.instructions), work.write(waits)
+                ops = slice(start, len(out.instructions))
                 if renamed := renamings.get(phase.model):
-                    written = out.instructions[start:]
-                    out.instructions[start:] = [i._replace(op=renamed(i.op)) for i in written]
+                    written = out.instructions[ops]
+                    out.instructions[ops] = [i._replace(op=renamed(i.op)) for i in written]
+                if phase.name:
+                    named.append(PhaseOps(phase.name, step, place, ops))
         step_ends.append(len(out.instructions))
-    held: dict[LaidOut, Memory] = {}  # each model holds the most that any of its phases needs
-    on_host: dict[LaidOut, int] = {}
+    held: dict[Model, Memory] = {}  # each model holds the most that any of its phases needs
+    on_host: dict[Model, int] = {}
     for phase, work in zip(phases, works):
         model = phase.model.weights_of or phase.model
         held[model] = Memory(*map(max, work.resident, held.get(model, work.resident)))
         on_host[model] = max(work.host_bytes, on_host.get(model, 0))
     resident = reduce(Memory.plus, held.values())
-    chunks = max(len(share.schedule.stages) for share in shares)
+    chunks = max((len(s.schedule.stages) for s in shares if isinstance(s, Share)), default=1)
     host_bytes = sum(on_host.values())
-    return Program(tuple(out.instructions), resident, tuple(step_ends), host_bytes, chunks)
+    return Program(
+        tuple(out.instructions), resident, tuple(step_ends), host_bytes, chunks, (), tuple(named)
+    )
 
 
-def _joined_groups(models: Sequence[LaidOut]) -> tuple[dict[str, Ranks], dict[LaidOut, Renaming]]:
+def _joined_groups(models: Sequence[Model]) -> tuple[dict[str, Ranks], dict[Model, Renaming]]:
     """The groups of all the meshes. A role that other ranks play on a later mesh is renamed."""
     groups: dict[str, Ranks] = {}
     renamings = {}
     for number, model in enumerate(models, 1):
+        own = {role: ranks + model.first_rank for role, ranks in model.groups.items()}
         names = {
             role: f"{role} of model {number}"
-            for role, ranks in model.groups.items()
+            for role, ranks in own.items()
             if role in groups and not np.array_equal(ranks, groups[role])
         }
-        groups |= {names.get(role, role): ranks for role, ranks in model.groups.items()}
+        groups |= {names.get(role, role): ranks for role, ranks in own.items()}
         if names:
             renamings[model] = _renaming(names)
     return groups, renamings

@@ -14,6 +14,7 @@ from simulator.engine.record import Abort, Record
 from simulator.faults.injection import Injection, striking
 from simulator.outcome.breakdown import CATEGORIES
 from simulator.outcome.critical_path import CriticalPath
+from simulator.outcome.phases import PhaseSpan, job_spans
 from simulator.outcome.ranks import RankFigures, rank_figures
 from simulator.outcome.timeline import Timeline
 from topologies.network import Ints
@@ -146,6 +147,25 @@ class Outcome:
     @cached_property
     def step_time_s(self) -> float:
         return self._over_draws(lambda draw: {"step": draw.span_ns / NS / draw.steps})["step"]
+
+    @cached_property
+    def phases(self) -> list[PhaseSpan]:
+        """When the job as a whole ran each named phase of its measured steps."""
+        spans = job_spans(rank.phases for rank in self.classes)
+        return [span for span in spans if span.step >= self.warmup_steps]
+
+    @cached_property
+    def phases_s(self) -> dict[str, float]:
+        """Each named phase's time in a step. Plain training names none."""
+        names = dict.fromkeys(span.name for span in self.phases)
+
+        def in_draw(draw: Self) -> Figures:
+            spans_ns = Counter[str]()
+            for span in draw.phases:
+                spans_ns[span.name] += span.end_ns - span.start_ns
+            return {name: spans_ns[name] / NS / draw.steps for name in names}
+
+        return self._over_draws(in_draw)
 
     def breakdown_s(self, rank: RankFigures) -> dict[str, float]:
         """Where a rank's step goes. In a pipeline, the time after its last op is bubble."""

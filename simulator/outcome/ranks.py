@@ -7,6 +7,7 @@ from schedules.ops import Memory
 from simulator.cost.memory import usable_on
 from simulator.engine.record import RankRecord, Record
 from simulator.outcome.breakdown import Span, Totals, breakdowns
+from simulator.outcome.phases import PhaseSpan, rank_spans
 from simulator.outcome.timeline import Expansion, Timeline, timeline_of
 from simulator.outcome.usage import Usage, usages
 
@@ -61,6 +62,11 @@ class RankFigures:
     def last_end_ns(self) -> int:
         """When the last of its ops to end did so, on any stream."""
         return int(self._job.record.program_times(self.record).end_ns.max(initial=0))
+
+    @cached_property
+    def phases(self) -> list[PhaseSpan]:
+        """When it ran each named phase, in all steps. It idles between them."""
+        return rank_spans(self._job.record, self.record)
 
     @property
     def peak(self) -> Memory:

@@ -76,6 +76,16 @@ def test_each_model_communicates_on_its_own_mesh(fold):
     assert found["sent_bytes"]["tp"] == pytest.approx(summed * 2 * (1 / 2 + 3 / 4))
 
 
+def test_named_phases_add_up_to_the_step_in_a_pipeline():
+    scenario = ideal(profiled(4), 4, 6, pp=4)
+    model = laid_out(scenario)
+    phases = [Phase(model, modes.forward_only, name="reference")]
+    phases += [each._replace(name="update") for each in training(model)]
+    found = run(scenario, phases, steps=2)
+    assert found["phases_s"]["reference"] <= (6 + 4 - 1) * MS + 1e-9
+    assert sum(found["phases_s"].values()) == exactly(found["step_time_s"])
+
+
 def test_a_pipelined_model_follows_one_that_is_not():
     flat, deep = ideal(profiled(4), 2, 3), ideal(profiled(4), 2, 3, pp=2)
     found = run(flat, [Phase(laid_out(flat), modes.forward_only), *training(laid_out(deep))])
