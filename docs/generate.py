@@ -15,8 +15,8 @@ from simulator.scenario.schema.sections import Scenario
 
 MARK = re.compile(r"<!-- The rest is written by `make docs`.*-->\n")
 
-# Their keys are those of the top level, and those of `faults`.
-_REPEATS = ("jobs.", "reliability.slowdowns.fault.")
+# Their keys are those of the top level, of `faults` and of `model`.
+_REPEATS = ("jobs.", "reliability.slowdowns.fault.", "post_training.teacher.")
 _QUANTITIES = {
     get_args(getattr(fields, alias))[1]: word
     for word, aliases in {

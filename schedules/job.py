@@ -1,7 +1,7 @@
 """A training job with every choice made: what the programs are built from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from schedules.documents import Documents
@@ -9,6 +9,7 @@ from schedules.keys import values_of
 from schedules.layers.context import Context
 from schedules.mesh import Mesh
 from schedules.models.model import Model
+from schedules.post_training_keys import PostTraining
 from schedules.stack import FUSED, TEXTBOOK, Framework, Sharding
 from schedules.training import Sync, Training
 
@@ -36,6 +37,7 @@ class Job(Training):
     seed: int = 0
     on_ideal_gpu: bool = True
     gpu_architecture: str = ""  # some libraries run only on some
+    post_training: PostTraining | None = None
 
     @property
     def context(self) -> Context:
@@ -110,6 +112,11 @@ class Job(Training):
         style = self.framework.layers
         compiles = style.compiled or (self.compile and not style.fuses_all)
         return compiles and self.model.has_shape
+
+    def of_model(self, model: Model) -> "Job":
+        """Another model on the same GPUs. A dense one leaves out the axes of experts."""
+        mesh = self.mesh if model.uses("experts") else replace(self.mesh, ep=1, expert_tp=1)
+        return replace(self, model=model, mesh=mesh, mtp_stage=None)
 
     def optimizer_shards(self, expert: bool) -> int:
         """Among how many ranks a weight's update and optimizer state are divided."""

@@ -21,14 +21,25 @@ def resolve_documents(batch: schema.Batch, source: Source) -> Documents | None:
     section = batch.documents
     if section is None:
         return None
+    documents = lengths_of(section, KEY, source)
+    length = batch.seq_len or 1
+    each = 1 if batch.packing == "padded" else length / documents.mean(length)
+    if (count := (batch.global_ or 1) * each) > MAX_DOCUMENTS:
+        cause = f"makes some {count:,.0f} documents a step, over the limit of {MAX_DOCUMENTS:,}"
+        raise refuse(KEY, cause, "lengths are in tokens: check them, or lower batch.global")
+    return documents
+
+
+def lengths_of(section: schema.Documents, key: str, source: Source) -> Documents:
+    """The lengths that the section at this key lists, names or describes."""
     if section.lengths is not None and (section.median or section.sigma is not None):
         raise refuse(
-            KEY, "has both lengths and a distribution", "keep lengths, or median and sigma"
+            key, "has both lengths and a distribution", "keep lengths, or median and sigma"
         )
     if isinstance(section.lengths, list):
         documents = _listed(tuple(section.lengths))
     elif section.lengths is not None:
-        path = source.file(f"{KEY}.lengths", section.lengths)
+        path = source.file(f"{key}.lengths", section.lengths)
         try:
             status = path.stat()
         except (OSError, ValueError) as error:
@@ -38,12 +49,7 @@ def resolve_documents(batch: schema.Batch, source: Source) -> Documents | None:
         documents = _log_normal(section.median, section.sigma)
     else:
         cause = "has a median but no sigma" if section.median else "needs lengths, or a median"
-        raise refuse(KEY, cause, "write it like {median: 600, sigma: 1.2}")
-    length = batch.seq_len or 1
-    each = 1 if batch.packing == "padded" else length / documents.mean(length)
-    if (count := (batch.global_ or 1) * each) > MAX_DOCUMENTS:
-        cause = f"makes some {count:,.0f} documents a step, over the limit of {MAX_DOCUMENTS:,}"
-        raise refuse(KEY, cause, "lengths are in tokens: check them, or lower batch.global")
+        raise refuse(key, cause, "write it like {median: 600, sigma: 1.2}")
     return documents
 
 

@@ -46,6 +46,9 @@ def unused_keys(job: Job) -> dict[str, Condition]:
         # A model has either a shape or a profile.
         if key.startswith("model.") and key.startswith("model.profile") == job.model.has_shape:
             continue
+        # The conditions on a model's keys ask about the model that is trained.
+        if key.startswith("post_training.teacher." if job.post_training else "post_training."):
+            continue
         failed = next((each for each in conditions if not each.holds(job)), None)
         if failed and key.rpartition(".")[0] not in unused:
             unused[key] = failed

@@ -25,6 +25,7 @@ from simulator.scenario.resolve.idle_keys import idle_keys
 from simulator.scenario.resolve.model import resolve_model
 from simulator.scenario.resolve.pipeline import Pipeline, resolve_pipeline, with_blocking_sends
 from simulator.scenario.resolve.placement import place
+from simulator.scenario.resolve.post_training import trainer_gpus, with_post_training
 from simulator.scenario.resolve.sites import check_islands
 from simulator.scenario.resolve.training import resolve_job
 from simulator.scenario.schema import sections as schema
@@ -45,7 +46,7 @@ class Setup:
     scenario: schema.Scenario
     section: schema.JobSection  # the scenario itself, or an item of its `jobs`
     hardware: Hardware
-    gpus: list[int]  # of each rank
+    gpus: list[int]  # of each rank: the trainer's, and then any that only generate
     job: Job
     pipeline: Pipeline
     cost_model: CostModel
@@ -153,9 +154,11 @@ def prepare_loaded(source: Source, problems: list[Problem]) -> Setup:
             gpu = hardware.gpu(gpus[0])
             with _under(prefix):
                 data = resolve_documents(section.batch, source)
-                site_of = hardware.sites_of(np.array(gpus))
+                ranks = trainer_gpus(section, len(gpus))
+                site_of = hardware.sites_of(np.array(gpus[:ranks]))
                 sites = len(np.unique(site_of))
-                job = resolve_job(section, model, gpu, len(gpus), scenario.seed, data, sites)
+                job = resolve_job(section, model, gpu, ranks, scenario.seed, data, sites)
+                job = with_post_training(section, job, gpu, source, own)
                 check_islands(job, site_of)
                 for flaw in refusals(job):
                     raise refuse(*flaw)
@@ -163,9 +166,9 @@ def prepare_loaded(source: Source, problems: list[Problem]) -> Setup:
                 costs = (scenario.cost_model or CostModel()).replaced(
                     gpu=gpu,
                     framework=job.framework.kin,
-                    ranks=len(gpus),
+                    ranks=ranks,
                     factors=kernel_factors,
-                    ranks_per_host=min(len(gpus), len(hardware.nodes[0])),
+                    ranks_per_host=min(ranks, len(hardware.nodes[0])),
                     captured="step" in job.cuda_graphs,
                     job=job,
                 )

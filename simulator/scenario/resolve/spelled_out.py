@@ -80,9 +80,14 @@ def _job(setup: Setup) -> ScenarioData:
     keys["training"] |= keys_of(job, Training)
     if job.reduce_dtype == job.grad_dtype and "reduce_dtype" not in section.training.given():
         del keys["training"]["reduce_dtype"]  # so that it still follows a change to grad_dtype
-    if (documents := section.batch.documents) and isinstance(documents.lengths, str | os.PathLike):
-        path = setup.source.file("batch.documents.lengths", documents.lengths)
-        keys["batch"]["documents"] = {"lengths": os.path.abspath(path)}
+    if documents := section.batch.documents:
+        keys["batch"]["documents"] = _lengths(documents, "batch.documents", setup.source)
+    if (post := job.post_training) and (given := section.post_training):
+        own = keys["post_training"] = keys_of(post)
+        if given.responses:
+            own["responses"] = _lengths(given.responses, "post_training.responses", setup.source)
+        if post.teacher:
+            own["teacher"] = post.teacher.keys if post.teacher.has_shape else _dumped(given.teacher)
     model = job.model.keys if job.model.has_shape else _dumped(section.model)
     keys = {"name": setup.name, "model": model, **keys}
     for key, condition in unused_keys(job).items():
@@ -91,6 +96,12 @@ def _job(setup: Setup) -> ScenarioData:
     if section.placement.given():
         keys["placement"] = _dumped(section.placement)
     return keys | ({"start": section.start} if section.start else {})
+
+
+def _lengths(section: schema.Documents, key: str, source: Source) -> Any:
+    if isinstance(section.lengths, str | os.PathLike):
+        return {"lengths": os.path.abspath(source.file(f"{key}.lengths", section.lengths))}
+    return _dumped(section)
 
 
 def _remove(keys: Any, key: str) -> None:

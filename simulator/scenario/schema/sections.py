@@ -6,7 +6,7 @@ The keys of `model` and `training` are declared in `schedules`, beside the code 
 from typing import Annotated, Any
 
 from schedules import conditions as when
-from schedules import training
+from schedules import post_training_keys, training
 from schedules.documents import PACKINGS
 from schedules.frameworks.registry import FRAMEWORKS, SHARDINGS
 from schedules.keys import Condition
@@ -326,6 +326,22 @@ class Training(Section):
     overlap: Overlap = key(Overlap, "which traffic may run beside compute")
 
 
+class Responses(Documents):
+    mean: Annotated[float, ranged(units.number, 1, 1e9)] | None = key(
+        None, "of the lengths, in place of the other keys; a tail is assumed"
+    )
+
+
+@extended(fields_of(post_training_keys.PostTraining))
+class PostTraining(Section):
+    responses: Annotated[Responses, Loosely(forms.documents)] | None = key(
+        None, "their lengths without the prompt, cut to fit seq_len (all fill it)"
+    )
+    teacher: Annotated[Model, shorthand("preset")] | None = key(
+        None, "as `model`; it is laid out as the student is", (post_training_keys.DISTILS,)
+    )
+
+
 class JobSection(Section):
     name: Text | None = key(None, "a title for tables and plots")
     model: Annotated[Model, shorthand("preset")] = key(
@@ -334,6 +350,9 @@ class JobSection(Section):
     batch: Batch = key(Batch, "microbatches a step = global / (dp × micro)")
     parallel: Parallel = key(Parallel, "the layout")
     training: Training = key(Training, "the software")
+    post_training: Annotated[PostTraining, shorthand("method")] | None = key(
+        None, "DPO, distillation or RL, in place of plain training"
+    )
     placement: Annotated[Placement, shorthand("nodes")] = key(Placement, "which GPUs the job gets")
     start: Time = key(0, "when the job begins")
 
