@@ -1,7 +1,7 @@
 """Joins a setup's op streams to its network, and replays them."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from schedules.build.batches import has_uneven_documents
 from schedules.build.draws import draws_of
@@ -10,7 +10,7 @@ from simulator.engine.choice import Progress as Progress
 from simulator.engine.choice import check_engine
 from simulator.engine.inputs import Conditions, Placed
 from simulator.engine.record import Record
-from simulator.faults.injection import conditions_of, injections_of
+from simulator.faults.injection import Injection, conditions_of, injections_of
 from simulator.outcome.described import DescribedOutcome
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.auto.choice import with_searched_schedules
@@ -24,6 +24,9 @@ from simulator.simulation.placed import (
     worst_workload,
 )
 from simulator.simulation.size import Size, engine_for, size_of
+from topologies.routing.router import Router
+
+Rewrite = Callable[[Workload], Workload]
 
 
 def simulate(
@@ -31,7 +34,7 @@ def simulate(
     fold: bool = True,
     fuse: bool = True,
     progress: Progress = warn_of_long_waits,
-    rewrite: Callable[[Workload], Workload] | None = None,
+    rewrite: Rewrite | None = None,
     engine: str = "auto",
     adviser: Callable[[DescribedOutcome], list[str]] | None = None,
 ) -> DescribedOutcome:
@@ -46,86 +49,113 @@ def simulate(
         injections_of(setup, None)
         setup = with_searched_schedules(setup, progress)
         setups = (setup, *setup.neighbours)
-        jitters = any(fault.sigma for fault in setup.scenario.faults)
-        # If nothing will fold, the size is known before long programs or a large network are built.
-        keeps_all = not fold or jitters or setup.scenario.cluster.fabric.routing == "ecmp"
-        if keeps_all:
-            passes = sum(map(_passes, setups))
-            engine_for(Size(sum(len(each.gpus) for each in setups), *[passes] * 3), engine)
-        progress("writing the op streams", None)
-        jobs = [placed(each) for each in setups]
-
-        def with_ops(n: int, workload: Workload) -> Placed:
-            return replace(jobs[n], workload=rewrite(workload) if rewrite and not n else workload)
-
-        jobs[0] = with_ops(0, jobs[0].workload)
-        if keeps_all:
-            programs = [job.workload.programs[n] for job in jobs for n in job.workload.program_of]
-            engine_for(size_of(programs), engine)
+        jobs = _written(setups, rewrite, fold, engine, progress)
         progress("building the network", None)
         router = setup.hardware.router(hosts=any(each.job.uses_host_memory for each in setups))
         injections = injections_of(setup, router.network)
-        conditions = conditions_of(injections, setup.scenario.timeout)
+        replays = _Replays(setups, jobs, router, injections, rewrite, fold, fuse, progress, engine)
+        first, *others = (replace(each, adviser=adviser) for each in replays.outcomes())
+        first = replace(first, neighbours=tuple(others))
+        for outcome in (first, *others):
+            _read(outcome, progress)
+        return first
 
-        def run(jobs: Sequence[Placed], conditions: Conditions, why: str = "") -> Record:
-            return run_jobs(
-                router, jobs, conditions, fold, fuse, lambda s, x: progress(why + s, x), engine
-            )
 
-        def by_itself(n: int, workload: Workload, why: str) -> DescribedOutcome:
-            job = with_ops(n, workload)
-            record = run([job], Conditions(), why)
-            return replace(DescribedOutcome.of(setups[n], record, job), steps=1)
+def _written(
+    setups: Sequence[Setup], rewrite: Rewrite | None, fold: bool, engine: str, progress: Progress
+) -> list[Placed]:
+    """Every job's op streams. If nothing will fold, a run that is too large is refused early."""
+    scenario = setups[0].scenario
+    jitters = any(fault.sigma for fault in scenario.faults)
+    keeps_all = not fold or jitters or scenario.cluster.fabric.routing == "ecmp"
+    if keeps_all:
+        passes = sum(map(_passes, setups))
+        engine_for(Size(sum(len(each.gpus) for each in setups), *[passes] * 3), engine)
+    progress("writing the op streams", None)
+    jobs = [placed(each) for each in setups]
+    if rewrite:
+        jobs[0] = replace(jobs[0], workload=rewrite(jobs[0].workload))
+    if keeps_all:
+        programs = [job.workload.programs[n] for job in jobs for n in job.workload.program_of]
+        engine_for(size_of(programs), engine)
+    return jobs
 
-        def over_draws(
-            n: int, among: Sequence[int], conditions: Conditions, record: Record
-        ) -> DescribedOutcome:
-            """Job n's part of a record of the jobs `among`, with its draws replayed likewise."""
-            each, place = setups[n], among.index(n)
-            shown = DescribedOutcome.of(each, record, jobs[n], job=place)
-            kinds = _kinds_of_step(each)
-            is_first = each.steps == 1 or not has_uneven_documents(each.job)
-            if shown.abort or (is_first and len(kinds) == 1):
-                return shown
-            found = [(kinds[0][0], shown)] if is_first else []
-            for share, own, step in kinds[len(found) :]:
-                # Only these make steps differ.
-                differ = injections or len(among) > 1 or own.first_sync is not None
-                steps = each.steps if differ else 1
-                job = with_ops(n, repeating_workload(own, step, steps))
-                record = run(
-                    [job if k == n else jobs[k] for k in among], conditions, "for other steps, "
-                )
-                outcome = replace(DescribedOutcome.of(each, record, job, job=place), steps=steps)
-                found += [] if outcome.abort else [(share, outcome)]
-            return replace(shown, draws=tuple(found))
 
-        everyone, record = range(len(jobs)), run(jobs, conditions)
-        healthy = run(jobs, Conditions(), "without faults, ") if injections else None
-        outcomes: list[DescribedOutcome] = []
-        for n, each in reversed(list(enumerate(setups))):
+@dataclass(frozen=True)
+class _Replays:
+    """The replays of one scenario's jobs. Its methods take a job by its number, `n`."""
+
+    setups: Sequence[Setup]
+    jobs: Sequence[Placed]
+    router: Router
+    injections: Sequence[Injection]
+    rewrite: Rewrite | None
+    fold: bool
+    fuse: bool
+    progress: Progress
+    engine: str
+
+    def outcomes(self) -> Iterator[DescribedOutcome]:
+        """Each job's outcome, with the other replays that it is compared with."""
+        jobs, everyone = self.jobs, range(len(self.jobs))
+        conditions = conditions_of(self.injections, self.setups[0].scenario.timeout)
+        record = self._run(jobs, conditions)
+        healthy = self._run(jobs, Conditions(), "without faults, ") if self.injections else None
+        for n, setup in enumerate(self.setups):
             alone = even = None
-            if setup.neighbours:
-                alone_record = run([jobs[n]], conditions, f"for job {n} alone, ")
-                alone = over_draws(n, [n], conditions, alone_record)
-            if has_uneven_documents(each.job) and not (rewrite or each.job.diloco):
-                evened = evened_workload(each, 1 + each.warmup_steps)
-                even = by_itself(n, evened, "with even microbatches, ")
-            worst = worst_workload(each)
-            outcome = replace(
-                over_draws(n, everyone, conditions, record),
-                injections=injections,
-                healthy=over_draws(n, everyone, Conditions(), healthy) if healthy else None,
+            if len(jobs) > 1:
+                alone_record = self._run([jobs[n]], conditions, f"for job {n} alone, ")
+                alone = self._over_draws(n, [n], conditions, alone_record)
+            if has_uneven_documents(setup.job) and not (self.rewrite or setup.job.diloco):
+                evened = evened_workload(setup, 1 + setup.warmup_steps)
+                even = self._by_itself(n, evened, "with even microbatches, ")
+            worst = worst_workload(setup)
+            yield replace(
+                self._over_draws(n, everyone, conditions, record),
+                injections=self.injections,
+                healthy=self._over_draws(n, everyone, Conditions(), healthy) if healthy else None,
                 alone_step_s=alone.step_time_s if alone else None,
                 even_step_s=even.step_time_s if even else None,
-                worst=by_itself(n, worst, "for the worst step, ") if worst else None,
-                neighbours=() if n else tuple(outcomes),
-                adviser=adviser,
+                worst=self._by_itself(n, worst, "for the worst step, ") if worst else None,
                 cluster_jobs=jobs,
             )
-            _read(outcome, progress)
-            outcomes.insert(0, outcome)
-        return outcomes[0]
+
+    def _run(self, jobs: Sequence[Placed], conditions: Conditions, why: str = "") -> Record:
+        def progress(doing: str, done: float | None) -> None:
+            self.progress(why + doing, done)
+
+        return run_jobs(self.router, jobs, conditions, self.fold, self.fuse, progress, self.engine)
+
+    def _with_ops(self, n: int, workload: Workload) -> Placed:
+        rewritten = self.rewrite(workload) if self.rewrite and not n else workload
+        return replace(self.jobs[n], workload=rewritten)
+
+    def _by_itself(self, n: int, workload: Workload, why: str) -> DescribedOutcome:
+        job = self._with_ops(n, workload)
+        record = self._run([job], Conditions(), why)
+        return replace(DescribedOutcome.of(self.setups[n], record, job), steps=1)
+
+    def _over_draws(
+        self, n: int, among: Sequence[int], conditions: Conditions, record: Record
+    ) -> DescribedOutcome:
+        """Job n's part of a record of the jobs `among`, with its draws replayed likewise."""
+        setup, place = self.setups[n], among.index(n)
+        shown = DescribedOutcome.of(setup, record, self.jobs[n], job=place)
+        kinds = _kinds_of_step(setup)
+        is_first = setup.steps == 1 or not has_uneven_documents(setup.job)
+        if shown.abort or (is_first and len(kinds) == 1):
+            return shown
+        found = [(kinds[0][0], shown)] if is_first else []
+        for share, own, step in kinds[len(found) :]:
+            # Only these make steps differ.
+            differ = self.injections or len(among) > 1 or own.first_sync is not None
+            steps = setup.steps if differ else 1
+            job = self._with_ops(n, repeating_workload(own, step, steps))
+            jobs = [job if k == n else self.jobs[k] for k in among]
+            record = self._run(jobs, conditions, "for other steps, ")
+            outcome = replace(DescribedOutcome.of(setup, record, job, job=place), steps=steps)
+            found += [] if outcome.abort else [(share, outcome)]
+        return replace(shown, draws=tuple(found))
 
 
 def _kinds_of_step(setup: Setup) -> list[tuple[float, Setup, int]]:
