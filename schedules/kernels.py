@@ -84,6 +84,14 @@ class Elementwise(NamedTuple):
         return self.kernels
 
 
+class CacheRead(NamedTuple):
+    """The attention of newly decoded tokens to their cache, summed over some launches."""
+
+    size_bytes: float
+    flops: float
+    launches: float
+
+
 class HostUpdate(NamedTuple):
     """An optimizer's update on the CPU, which reads and writes `size_bytes` of host memory."""
 
@@ -98,4 +106,4 @@ class HostUpdate(NamedTuple):
         return 0
 
 
-Kernel = Gemm | Attention | Elementwise | HostUpdate
+Kernel = Gemm | Attention | Elementwise | CacheRead | HostUpdate

@@ -55,6 +55,15 @@ class Compute(Op):
     workspace_bytes: int = 0  # held only while it runs
     # The busiest expert rank's kernels, each with this rank's. The op waits out the difference.
     awaited: tuple[tuple[Kernel, Kernel], ...] = ()
+    repeats: tuple[tuple["Compute", float], ...] = ()  # ops that it also runs, and how often
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Passes(Compute):
+    """A generator's forward passes, one after another, with its host's work between them."""
+
+    passes: int
+    tokens: float  # that they draw
 
 
 class Exchange(NamedTuple):
@@ -82,6 +91,7 @@ class Transfer(Op):
     exchange: Exchange | None = None
     on_reserved_sms: bool = False  # its block sets SMs aside for it throughout
     delay_s: float = 0.0  # spent in the host before the data moves
+    times: int = 1  # it stands for this many in turn, which share its bytes and each pay a latency
 
     @property
     def activity(self) -> str:

@@ -38,6 +38,17 @@ class Saved(NamedTuple):
     made_by: str = ""  # a module: if that is recomputed, the tensor need not be kept
 
 
+class Cache(NamedTuple):
+    """What a part keeps of each sequence in generation. Decoding reads it, and runs no forward."""
+
+    token_bytes: int = 0
+    token_flops: int = 0  # for a new token to attend to one cached token
+    window: int = 0  # the last tokens that it keeps, if not all
+    chosen: int = 0  # the most of those that a new token reads, if not all
+    is_own: bool = True  # if not, it reads what an earlier layer keeps
+    state_bytes: int = 0  # of a recurrent state, which each token reads and writes
+
+
 @dataclass(frozen=True)
 class Part:
     """A norm, a projection, an all-to-all: anything with a forward and a backward."""
@@ -52,6 +63,7 @@ class Part:
     module: str = ""  # the name by which `training.recompute_modules` picks it
     kept: tuple[Saved, ...] = ()  # outputs that even a checkpointed layer keeps
     rerun: OpSequence | None = None  # what such a layer runs again, if that is not all the forward
+    cache: Cache | None = None
 
     @property
     def backward(self) -> OpSequence:

@@ -151,7 +151,11 @@ class SelfAttention(Sublayer):
         if "k" not in self.projects:  # the layer that made the keys and values saves them
             q = Saved("q", heads.bytes_of(ctx)[0])
             core = [
-                replace(part, saved=tuple(q if t.name == "q, k and v" else t for t in part.saved))
+                replace(
+                    part,
+                    saved=tuple(q if t.name == "q, k and v" else t for t in part.saved),
+                    cache=part.cache and part.cache._replace(is_own=False),
+                )
                 for part in core
             ]
         return [*parts, *core, output]

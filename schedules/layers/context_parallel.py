@@ -9,7 +9,7 @@ from schedules.layers.context import Context
 from schedules.layers.masks import visible, visible_by_step
 from schedules.layers.recompute import keeps
 from schedules.ops import Transfer
-from schedules.parts import OpSequence, Part, Saved, collective, overlapped, run
+from schedules.parts import Cache, OpSequence, Part, Saved, collective, overlapped, run
 
 NAME = "attention"
 
@@ -32,6 +32,11 @@ class Heads:
 
     def qkv_bytes(self, ctx: Context) -> int:
         return sum(self.bytes_of(ctx)[:3])
+
+    def cache(self, ctx: Context, window: int = 0) -> Cache:
+        """The keys and values that generation keeps."""
+        width = self.key_dim + self.value_dim
+        return Cache(self.kv * width * ctx.element_bytes, 2 * self.query * width, window)
 
 
 def attend(ctx: Context, heads: Heads, window: int, qkv_from: str = "") -> Part:
@@ -83,7 +88,7 @@ def attend(ctx: Context, heads: Heads, window: int, qkv_from: str = "") -> Part:
     # The next projection saves this too, unless it saves a cast of it or is frozen.
     if training.lora or (training.precision in QUANTIZED and not ctx.style.recasts):
         saved.append(Saved("attention output", output_bytes))
-    part = replace(part, saved=(*part.saved, *saved), module=NAME)
+    part = replace(part, saved=(*part.saved, *saved), module=NAME, cache=heads.cache(ctx, window))
     if not keeps(ctx, NAME):
         return part
     return replace(part, kept=(Saved(NAME, output_bytes), Saved("softmax", kept)), rerun=())

@@ -15,7 +15,7 @@ from schedules.layers.pointwise import gate
 from schedules.layers.projection import linear, on_every_tp_rank
 from schedules.layers.sublayer import Division, Sublayer
 from schedules.layers.tensor_parallel import column, row
-from schedules.parts import Part, Saved, Weight, run
+from schedules.parts import Cache, Part, Saved, Weight, run
 
 _CHUNK = 64  # tokens that flash-linear-attention's kernels take at once
 
@@ -105,6 +105,7 @@ class DeltaNet(Sublayer):
             run(self.label, *backward, workspace_bytes=2 * workspace),
             saved=(Saved("q, k and v", qkv_bytes), Saved("inverse", batch * chunk**2 * element)),
             weights=(Weight("decay", (heads,)), Weight("dt bias", (self._decays // ctx.mesh.tp,))),
+            cache=Cache(state_bytes=heads * k * v * element),
         )
 
     def divisions(self, ctx: Context) -> Iterator[Division]:

@@ -12,7 +12,7 @@ from schedules.layers.pointwise import norm, rotary
 from schedules.layers.projection import linear, on_every_tp_rank
 from schedules.layers.sublayer import Division, Sublayer
 from schedules.layers.tensor_parallel import column
-from schedules.parts import Part, Saved, elementwise
+from schedules.parts import Cache, Part, Saved, elementwise
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +41,15 @@ class LatentAttention(Sublayer):
         plain = ctx.model.sizes_of(SelfAttention)
         local = plain.heads // ctx.mesh.tp
         heads = Heads(local, local, self.nope_dim + self.rope_dim, self.v_dim)
-        rest = plain.core_and_output(ctx, heads, self.window, qkv_from=self.name)
-        return [*self.projections(ctx), *rest]
+        *sinks, core, output = plain.core_and_output(ctx, heads, self.window, qkv_from=self.name)
+        core = replace(core, cache=self.cache(ctx)._replace(window=self.window))
+        return [*self.projections(ctx), *sinks, core, output]
+
+    def cache(self, ctx: Context) -> Cache:
+        """Generation keeps only the latent, whole on every rank, and all heads attend to that."""
+        local = ctx.model.sizes_of(SelfAttention).heads // ctx.mesh.tp
+        width = self.kv_rank + self.rope_dim
+        return Cache(width * ctx.element_bytes, 2 * local * (width + self.kv_rank))
 
     def projections(self, ctx: Context) -> list[Part]:
         """The parts that make queries, keys and values, by way of their latents."""

@@ -9,7 +9,7 @@ from schedules.layers.context import Context
 from schedules.layers.pointwise import gate
 from schedules.layers.sublayer import Division, Sublayer
 from schedules.layers.tensor_parallel import column, row
-from schedules.parts import Part, Saved, Weight, elementwise, run
+from schedules.parts import Cache, Part, Saved, Weight, elementwise, run
 
 BLOCK = 256  # tokens that it takes at once
 
@@ -36,13 +36,14 @@ class Lightning(Sublayer):
             Gemm(*each, ctx.training.activation_dtype, blocks, one_launch=True) for each in shapes
         ]
         saved = (Saved("q, k and v", 3 * size),)
+        cache = Cache(state_bytes=heads * dim * dim * ctx.element_bytes)
         scale = Weight("norm scale", (heads * dim,))
         return [
             column(ctx, name, hidden, dict.fromkeys(("q", "k", "v", "output gate"), width)),
             elementwise(
                 name, "activation", 6 * size, 9 * size, Saved("activation input", 3 * size)
             ),
-            Part(run(name, *products), run(name, *2 * products), saved=saved),
+            Part(run(name, *products), run(name, *2 * products), saved=saved, cache=cache),
             gate(name, size, Saved("gate and output", 2 * size), scale),
             row(ctx, name, width, {"out": hidden}),
         ]

@@ -12,7 +12,7 @@ from schedules.layers.context import Context
 from schedules.layers.pointwise import gate
 from schedules.layers.sublayer import Division, Sublayer
 from schedules.layers.tensor_parallel import column, row
-from schedules.parts import Part, Saved, Weight, collective, elementwise, run
+from schedules.parts import Cache, Part, Saved, Weight, collective, elementwise, run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +79,7 @@ class Mamba(Sublayer):
             run(self.name, *to_states, *to_output, workspace_bytes=workspace),
             run(self.name, *backward, workspace_bytes=2 * workspace),
             weights=tuple(Weight(each, (heads,)) for each in ("A", "D", "dt bias")),
+            cache=Cache(state_bytes=heads * dim * state * ctx.element_bytes),
         )
 
     def divisions(self, ctx: Context) -> Iterator[Division]:

@@ -18,7 +18,7 @@ from schedules.layers.masks import visible_by_step
 from schedules.layers.projection import linear, on_every_tp_rank
 from schedules.layers.sublayer import Division, Sublayer, beyond_the_model
 from schedules.layers.tensor_parallel import row
-from schedules.parts import Part, Saved, Weight, collective, elementwise, run
+from schedules.parts import Cache, Part, Saved, Weight, collective, elementwise, run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +48,7 @@ class SparseAttention(Sublayer):
         # Query i sees min(i, top_k) keys of its document: as many as under a window.
         core = attend(ctx, heads, self.top_k, qkv_from=mla.name)
         core = replace(core, saved=(*core.saved, Saved("latent output", heads.bytes_of(ctx)[3])))
+        core = replace(core, cache=mla.cache(ctx)._replace(chosen=self.top_k))
         outputs = {"out": ctx.hidden}
         indexer = [*self._index_projections(ctx, mla.q_rank), self._choose_keys(ctx)]
         return [
@@ -102,6 +103,7 @@ class SparseAttention(Sublayer):
             + run(self.label, scores, top_k, workspace_bytes=workspace),
             run(self.label, learn) + collective("reduce_scatter", keys_bytes, "cp", "cp", cp),
             saved=(Saved("chosen keys", 4 * ctx.tokens * min(self.top_k, length)),),
+            cache=Cache(self.head_dim, 2 * self.heads * self.head_dim),  # its keys are in fp8
         )
 
     def divisions(self, ctx: Context) -> Iterator[Division]:

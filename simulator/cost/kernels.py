@@ -7,7 +7,16 @@ from functools import singledispatch
 from math import ceil, inf
 from typing import NamedTuple
 
-from schedules.kernels import BYTES, QUANTIZED, Attention, Elementwise, Gemm, HostUpdate, Kernel
+from schedules.kernels import (
+    BYTES,
+    QUANTIZED,
+    Attention,
+    CacheRead,
+    Elementwise,
+    Gemm,
+    HostUpdate,
+    Kernel,
+)
 from simulator.cost.constants import Common, KernelFit, Software
 from topologies.hardware.gpus import Gpu
 
@@ -41,6 +50,8 @@ def ideal_s(kernel: Kernel, gpu: Gpu) -> float:
     """A kernel's time on a GPU that reaches its peaks."""
     if isinstance(kernel, Elementwise):
         return kernel.size_bytes / gpu.memory_bandwidth
+    if isinstance(kernel, CacheRead):
+        return max(kernel.size_bytes / gpu.memory_bandwidth, kernel.flops / gpu.flops)
     return kernel.flops / gpu.flops
 
 
@@ -69,6 +80,13 @@ def _elementwise_s(kernel: Elementwise, device: Device) -> float:
     indexing_s = (kernel.indexed or 0) * device.common.indexing_s / (device.gpu.sms or inf)
     streaming_s = factor * (device.stream_s(kernel.size_bytes) + indexing_s)
     return kernel.kernels * device.common.small_kernel_s + streaming_s
+
+
+@kernel_s.register
+def _cache_read_s(kernel: CacheRead, device: Device) -> float:
+    math_s = kernel.flops / (device.fit.flash3 * device.flops("bf16"))
+    reading_s = device.common.paged * device.stream_s(kernel.size_bytes)
+    return kernel.launches * device.fit.overhead_s + max(math_s, reading_s)
 
 
 @kernel_s.register

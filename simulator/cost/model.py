@@ -1,14 +1,15 @@
 """The cost model: how long a job's ops take on its GPUs, and the host to launch them."""
 
 import reprlib
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import log, log2, sqrt
 from typing import Any, NamedTuple
 
 from schedules.job import Job
 from schedules.kernels import Attention, Gemm, Kernel
-from schedules.ops import MAIN, Block, Compute, Op, Transfer
+from schedules.ops import MAIN, Block, Compute, Op, Passes, Transfer
 from simulator.cost.constants import CONSTANTS, Common, Constants, KernelFit, Software
 from simulator.cost.kernels import Device, ideal_s, kernel_s, peak_s
 from simulator.cost.mix import kernel_counts
@@ -142,7 +143,7 @@ class CostModel:
 
         A replay's ranks arrive together. Real ones do not, as each has a host of its own.
         """
-        if op.axis != "tp" or op.stream != MAIN or not self._is_eager:
+        if op.axis != "tp" or op.stream != MAIN or op.times > 1 or not self._is_eager:
             return 0.0
         return self.software.lateness * log2(members) * sum(p.estimate_s for p in plan.phases)
 
@@ -173,4 +174,24 @@ class CostModel:
         if op.awaited:
             return max(0, sum(self.kernel_s(busy) - self.kernel_s(own) for busy, own in op.awaited))
         gaps_s = self.common.gap_s * sum(map(self._launches, op.kernels)) * self._is_eager
-        return op.time_s + sum(map(self.kernel_s, op.kernels)) * self.slowest_gpu + gaps_s
+        time_s = op.time_s + sum(map(self.kernel_s, op.kernels)) * self.slowest_gpu + gaps_s
+        for inner, times in op.repeats:
+            time_s += times * self._repeated_s(inner)
+        return self._with_host_s(op, time_s) if isinstance(op, Passes) else time_s
+
+    @cached_property
+    def _repeated_s(self) -> Callable[[Op], float]:
+        return lru_cache(4096)(self.op_s)
+
+    def _with_host_s(self, op: Passes, gpu_s: float) -> float:
+        """The time of a generator's passes. Without CUDA graphs, they wait for their launches."""
+        if self.gpu.is_ideal:
+            return gpu_s
+        if op.captured:
+            return gpu_s + op.passes * self.common.pass_s + op.tokens * self.common.token_s
+        launch_s = self.constants.values["framework.transformers.launch_s"] * self.factors.launch
+        return max(gpu_s, launch_s * self._all_launches(op))
+
+    def _all_launches(self, op: Compute) -> float:
+        inside = sum(times * self._all_launches(inner) for inner, times in op.repeats)
+        return sum(map(self._launches, op.kernels)) + inside

@@ -38,14 +38,14 @@ class TransferPlan(NamedTuple):
     sent_bytes: float
 
 
-Terms = tuple[float, float, bool, bool, str, str, str]
+Terms = tuple[float, float, bool, bool, str, str, str, int]
 
 
 @lru_cache(4096)
 def terms_of(op: Transfer) -> Terms:
     """All that decides how a transfer runs. If its members' terms differ, the greatest hold."""
-    blocks = op.stream == MAIN
-    return op.size_bytes, op.delay_s, op.on_reserved_sms, blocks, op.kind, op.axis, str(op.exchange)
+    blocks, way = op.stream == MAIN, (op.kind, op.axis, str(op.exchange), op.times)
+    return op.size_bytes, op.delay_s, op.on_reserved_sms, blocks, *way
 
 
 @dataclass(eq=False)

@@ -38,6 +38,22 @@ class CollectivePlan:
     sent_bytes: float = 0.0  # by the mean member; a ring's volume, whatever the algorithm
     sms: int = 0  # borrowed from each member while it runs
 
+    def repeated(self, times: int) -> "CollectivePlan":
+        """The plan of this many such collectives, one after another."""
+        if times == 1:
+            return self
+        phases = tuple(
+            replace(
+                each,
+                flow_bytes=times * each.flow_bytes,
+                latency_s=times * each.latency_s,
+                passes=times * each.passes,
+                estimate_s=times * each.estimate_s,
+            )
+            for each in self.phases
+        )
+        return CollectivePlan(self.algorithm, phases, times * self.sent_bytes, self.sms)
+
 
 def plan(
     kind: str, size_bytes: float, group: GroupTopology, exchange: AllToAll | None = None

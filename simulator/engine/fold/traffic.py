@@ -51,7 +51,7 @@ class Traffic(NamedTuple):
 def plan_of(op: Transfer, topology: GroupTopology) -> plans.CollectivePlan:
     """The algorithm and phases of a transfer in a group with this topology."""
     exchange = AllToAll(*op.exchange) if op.exchange else None
-    return _plan(op.kind, op.size_bytes, topology, exchange)
+    return _plan(op.kind, op.size_bytes / op.times, topology, exchange).repeated(op.times)
 
 
 def route_traffic(router: Router, jobs: Sequence[Placed]) -> Traffic:
@@ -165,7 +165,7 @@ def _uses(programs: Sequence[Program]) -> dict[str, dict[Transfer, set[int]]]:
     alike: dict[object, Transfer] = {}
     for index, program in enumerate(programs):
         for op in transfers(program):
-            first = alike.setdefault((op.role, op.kind, op.size_bytes, op.exchange), op)
+            first = alike.setdefault((op.role, op.kind, op.size_bytes / op.times, op.exchange), op)
             uses[op.role].setdefault(first, set()).add(index)
     return uses
 

@@ -40,7 +40,7 @@ def least_ns(
 
     @cache
     def time_ns(op: Transfer) -> int:
-        key = op.role, op.kind, op.size_bytes, op.exchange, op.delay_s, op.stream
+        key = op.role, op.kind, op.size_bytes, op.times, op.exchange, op.delay_s, op.stream
         if key not in known:
             least_s = op.delay_s + min(on(shape, op) for shape in shapes_in(op.role))
             known[key] = max(0, int(least_s * NS) - 4)  # the engine rounds each phase

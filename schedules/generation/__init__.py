@@ -1,0 +1,1 @@
+"""Generation: the lengths of responses, and the passes in which a replica writes them."""
