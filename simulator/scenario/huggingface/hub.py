@@ -18,6 +18,8 @@ _MAKERS = {
 # These parts of a name tell apart checkpoints of one shape.
 _VARIANT = re.compile(r"^(meta|nvidia)-|-(instruct|thinking|chat|base|it|pt|hf|bf16|\d{4})(?=-|$)")
 _SHORT_NAMES = {
+    "llama-3-8b": "llama3.1-8b",
+    "llama-3-70b": "llama3.1-70b",
     "llama-4-scout-17b-16e": "llama4-scout",
     "llama-4-maverick-17b-128e": "llama4-maverick",
     "mixtral-8x7b-v0.1": "mixtral-8x7b",
