@@ -19,8 +19,8 @@ from pathlib import Path
 
 import numpy as np
 
-from schedules.build.workload import build_workload
 from schedules.ops import Block, Program
+from schedules.step import build_workload
 from simulator.cost.constants import CONSTANTS, ENTRIES, ORIGINS, write_values
 from simulator.cost.memory import CACHED_SHARE
 from simulator.cost.model import CostModel

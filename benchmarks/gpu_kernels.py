@@ -13,9 +13,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median
 
-from schedules.build.workload import build_workload
 from schedules.kernels import Attention, Gemm, Kernel
 from schedules.ops import Block, Compute, Instruction
+from schedules.step import build_workload
 from simulator.scenario.resolve.setup import Setup
 from simulator.studies.accuracy.run_tables import Run, published_runs
 from simulator.studies.accuracy.validation import predicted

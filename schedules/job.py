@@ -38,6 +38,7 @@ class Job(Training):
     on_ideal_gpu: bool = True
     gpu_architecture: str = ""  # some libraries run only on some
     post_training: PostTraining | None = None
+    scalar_head: bool = False  # its head gives each token a value, as a critic's does
 
     @property
     def context(self) -> Context:
@@ -60,6 +61,7 @@ class Job(Training):
             gathers_modules=self.gathers_weights and self.sharding.gathers_modules,
             adds_gradients=not framework.sharding.frees_gradients,
             style=framework.layers,
+            scalar_head=self.scalar_head,
             real=framework.real,
             merges_copies=framework.merges_copies,
             is_compiled=self.is_compiled,

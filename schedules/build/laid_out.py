@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import accumulate, pairwise
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -35,6 +35,7 @@ class Share:
     blocks: Blocks
     holders: Mapping[int, Sequence[int]]  # the pipeline ranks of each stage
     by_layer: bool  # each layer's pass is a block, and those repeat even if microbatches differ
+    shapes: Shapes  # of its microbatches
 
     @cached_property
     def passing(self) -> Passing:
@@ -52,6 +53,18 @@ class LaidOut(Generic[T]):
     pipelined: bool
     weights_of: "LaidOut[Any] | None" = None  # the same model, where only the data differs
     first_rank: int = 0  # the job's rank that is the mesh's rank 0, where it has a pool of its own
+
+
+class Layout(NamedTuple):
+    """The arguments of `lay_out` that all the models of one step have in common."""
+
+    orders: Orders
+    split: Sequence[int]
+    data: Sequence[Sequence[Microbatch]] | None = None
+    step: int = 0
+
+    def of(self, job: Job) -> LaidOut[Share]:
+        return lay_out(job, *self)
 
 
 def lay_out(
@@ -104,7 +117,7 @@ def lay_out(
         stages = {stage: layers_of(stage, loaded[0]) for stage in stages_of[rank]}
         tables = [table_of(rank, shape) for shape in loaded]
         schedule = RankSchedule(job, rank, stages, orders[rank], tables)
-        return Share(schedule, p2p_for(shapes), blocks, holders, by_layer)
+        return Share(schedule, p2p_for(shapes), blocks, holders, by_layer, shapes)
 
     replicas = _by_context_rank(job, _alike(map(tuple, data or replica_shapes(job, step))))
     by_layer = len({shape for shapes, _, _ in replicas for shape in shapes}) > 1

@@ -1,7 +1,7 @@
 """What a rank can do with its share of a job in one phase of a step."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
@@ -33,10 +33,10 @@ class Work(NamedTuple):
 Mode = Callable[[InstructionList, Share], Work]
 
 
-def train(out: InstructionList, share: Share) -> Work:
+def train(out: InstructionList, share: Share, beside: Sequence[AsyncOp] = ()) -> Work:
     """The forwards and backwards of all microbatches, with the reduction of their gradients."""
     schedule, job = share.schedule, share.schedule.job
-    async_ops: list[AsyncOp] = []
+    async_ops = list(beside)
     if _moves_state(share):
         async_ops += sharded(schedule) if job.gathers_weights else bucketed(schedule)
     copies, weights = offloaded(schedule), schedule.weights()
@@ -51,7 +51,7 @@ def update(out: InstructionList, share: Share) -> Work:
 
 
 def forward_only(out: InstructionList, share: Share) -> Work:
-    """The forwards of all microbatches, which save nothing and need only the weights."""
+    """The forwards of all microbatches, which need only the weights and what is in flight."""
     whole, job = share.schedule, share.schedule.job
     table_of = {id(table): _without_saving(table) for table in whole.tables}
     order = [action for _, action in whole.actions("F")]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from schedules.job import Job
 from schedules.layers.recompute import as_recompute
-from schedules.ops import MAIN, NOTHING, Compute, Memory
+from schedules.ops import MAIN, NOTHING, Compute, Memory, Op
 from schedules.parts import ConcurrentOps, Layer, LayerPass, OpSequence
 
 
@@ -38,13 +38,14 @@ def ops_of(layer_pass: LayerPass, weights_apart: bool = False) -> list[tuple[str
     """A layer pass's ops, each with its phase. `weights_apart` runs each B as an I and a W."""
     layer, phase = layer_pass.layer, layer_pass.phase
     pieces: list[tuple[str, OpSequence]] = []
+    in_flight = iter(() if layer_pass.keeps else in_flight_bytes(layer))
     for part in layer.parts if phase in "FR" else reversed(layer.parts):
         saved, deferred = part.saved_bytes, round(part.deferred_bytes)
         if phase in "FR":
             if phase == "R":
                 forward, held = as_recompute(part.recomputed), saved - part.kept_bytes
             else:
-                forward = part.forward
+                forward = _with_workspace(part.forward, next(in_flight, 0))
                 held = saved if layer_pass.saves else part.kept_bytes * layer_pass.keeps
             pieces.append((phase, _holding(forward, held, phase == "R")))
         elif phase == "I":
@@ -59,6 +60,31 @@ def ops_of(layer_pass: LayerPass, weights_apart: bool = False) -> list[tuple[str
         change = layer.input_bytes if phase == "F" else -layer.input_bytes
         pieces[-1] = (pieces[-1][0], _holding(pieces[-1][1], change))
     return [(label, ops) for label, sequence in pieces for ops in sequence]
+
+
+def in_flight_bytes(layer: Layer) -> list[int]:
+    """What is alive while each part runs in a forward that saves nothing, with its workspace.
+
+    That is the residual stream, the part's input and its output. In training, those two are what
+    the part and the next one would save.
+    """
+    saved = [part.saved_bytes for part in layer.parts] + [0]
+    return [
+        layer.input_bytes + own + following + _workspace_bytes(part.forward)
+        for part, own, following in zip(layer.parts, saved, saved[1:])
+    ]
+
+
+def _workspace_bytes(sequence: OpSequence) -> int:
+    sizes = (op.workspace_bytes for ops in sequence for op in ops if isinstance(op, Compute))
+    return max(sizes, default=0)
+
+
+def _with_workspace(sequence: OpSequence, size_bytes: int) -> OpSequence:
+    def changed(op: Op) -> Op:
+        return replace(op, workspace_bytes=size_bytes) if isinstance(op, Compute) else op
+
+    return tuple(tuple(map(changed, ops)) for ops in sequence) if size_bytes else sequence
 
 
 def _holding(sequence: OpSequence, change_bytes: int, recomputing: bool = False) -> OpSequence:

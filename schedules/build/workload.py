@@ -2,18 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial, reduce
+from functools import cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from schedules.build import modes
-from schedules.build.laid_out import LaidOut, Share, lay_out
-from schedules.job import Job
-from schedules.layers.context import Microbatch
+from schedules.build.laid_out import LaidOut, Share
 from schedules.mesh import Ranks
 from schedules.ops import Block, InstructionList, Memory, Op, PhaseOps, Program, Transfer, Workload
-from schedules.pipelines.actions import Orders
 
 Renaming = Callable[[Op], Op]
 Model = LaidOut[Any]
@@ -28,35 +25,6 @@ class Phase(NamedTuple):
     every: int = 1
     first: int = 0
     name: str = ""  # under which results give its time; several phases may have one name
-
-
-def build_workload(
-    job: Job,
-    orders: Orders,
-    split: Sequence[int],
-    steps: int = 1,
-    data: Sequence[Sequence[Microbatch]] | None = None,
-    drawn: Sequence[int] = (0,),
-    first_sync: int | None = None,
-) -> Workload:
-    """A training job's programs for this many steps, which take the `drawn` steps' data in turn.
-
-    Under DiLoCo the first fragment leaves after step `first_sync`; with None, all are inner steps.
-    `lay_out` describes the other arguments.
-    """
-    first, *others = (lay_out(job, orders, split, data, step) for step in drawn)
-    models = [first, *(replace(each, weights_of=first) for each in others)]
-    phases = [
-        Phase(model, mode, len(models), number)
-        for number, model in enumerate(models)
-        for mode in (modes.train, modes.update)
-    ]
-    if (sync := job.diloco) and first_sync is not None:
-        phases += [
-            Phase(first, partial(modes.start_sync, sync), sync.interval, first_sync),
-            Phase(first, partial(modes.finish_sync, sync), sync.interval, first_sync + sync.delay),
-        ]
-    return workload_of(phases, steps)
 
 
 def workload_of(phases: Sequence[Phase], steps: int) -> Workload:

@@ -47,6 +47,7 @@ class Context:
 
     model: Dimensions
     hidden: int  # the width of the input, which is the model's unless a sublayer narrows it
+    scalar_head: bool  # the head has one output, and no softmax
     # Tokens and mask, as in `Microbatch`
     micro: int
     seq_len: int

@@ -21,6 +21,7 @@ from schedules.parts import (
     kernels_of,
     run,
     with_ops,
+    with_weights,
 )
 
 # The forward also makes the positions, the mask and the rotary tables. The backward sorts tokens.
@@ -65,6 +66,11 @@ def head(ctx: Context, owns_table: bool) -> Layer:
     """
     ctx = ctx.with_keys(recompute="none")
     tp, (vocab, hidden) = ctx.mesh.tp, table(ctx).shape
+    normed = norm(ctx, "head", ctx.own_tokens, hidden, of_stream=True)
+    if ctx.scalar_head:
+        value = linear(ctx, "head", ctx.own_tokens, hidden, {"value": 1}, quantized=False)
+        value = with_weights(value, on_every_tp_rank=True)
+        return Layer((frozen(ctx, normed), frozen(ctx, value)), 0, 0, is_end=True)
     kind = LOSSES[ctx.training.loss](ctx)
     project = column(ctx, "head", hidden, {"head": vocab * tp}, quantized=False)
     if kind.chunks_head:
@@ -73,7 +79,6 @@ def head(ctx: Context, owns_table: bool) -> Layer:
         again = run("head", *kernels_of(project.forward))
         project = replace(project, input_grad=again + project.input_grad)
     loss = _loss(ctx, kind, ctx.tokens * vocab)
-    normed = norm(ctx, "head", ctx.own_tokens, hidden, of_stream=True)
     shared = replace(project, weights=())
     # Each further token that is predicted has a norm of its own, and uses the head again.
     further = (normed, shared, loss) * ctx.model.mtp_layers

@@ -9,8 +9,8 @@ import numpy as np
 
 from schedules.build.batches import has_uneven_documents, mean_shape
 from schedules.build.draws import draws_of, in_flight, longest_shapes
-from schedules.build.workload import build_workload
 from schedules.ops import Workload
+from schedules.step import build_workload
 from simulator.engine.choice import LongWait, replay
 from simulator.engine.choice import Progress as Progress
 from simulator.engine.fold.classes import build_system

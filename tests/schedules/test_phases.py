@@ -35,7 +35,7 @@ def test_forwards_alone_fill_and_drain_a_pipeline_and_save_nothing(schedule):
     scenario = ideal(profiled(4, saved="1 GB"), 4, 6, pp=4, schedule=schedule)
     found = run(scenario, [Phase(laid_out(scenario), modes.forward_only)])
     assert found["step_time_s"] == exactly((6 + 4 - 1) * MS)
-    assert found["peak_memory_bytes"] == 0
+    assert found["peak_memory_bytes"] == 1e9  # one layer of one microbatch is in flight
 
 
 @pytest.mark.parametrize("keys", [{}, {"recompute": "full", "keep": ["q", "attention"]}])
@@ -44,7 +44,10 @@ def test_a_forward_is_a_third_of_the_flops_and_holds_two_bytes_a_weight(keys):
     found = run(scenario, [Phase(laid_out(scenario), modes.forward_only)])
     trained = run(plain, training(laid_out(plain)))
     assert found["step_time_s"] == exactly(trained["step_time_s"] / 3, 50)
-    assert found["peak_memory_bytes"] == 2 * found["parameters"]
+    deep = ideal(LLAMA | {"layers": 9}, 1, 2, training=keys)
+    deeper = run(deep, [Phase(laid_out(deep), modes.forward_only)])
+    in_flight = [each["peak_memory_bytes"] - 2 * each["parameters"] for each in (found, deeper)]
+    assert in_flight[0] == in_flight[1] > 0
 
 
 def test_sharded_weights_are_gathered_once_for_a_forward():

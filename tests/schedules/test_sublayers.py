@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from helpers import LLAMA, SEQ_LEN, exactly, ideal, per_layer, refusal, step_s, summary
 
-from schedules.build.workload import build_workload
 from schedules.layers.context import Microbatch
+from schedules.step import build_workload
 from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.jobs import simulate
 

@@ -1,0 +1,1 @@
+"""Post-training, as the phases that each method adds to a step."""

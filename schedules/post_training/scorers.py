@@ -1,0 +1,57 @@
+"""The models that score a policy's sequences: a reference, a teacher and PPO's critic."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from schedules.build import modes
+from schedules.build.laid_out import LaidOut, Layout, Share
+from schedules.build.workload import Phase
+from schedules.job import Job
+from schedules.models.model import Model
+from schedules.training import Lora
+
+
+def frozen_job(job: Job, model: Model) -> Job:
+    """A model that only runs forward, on the job's mesh and with its software.
+
+    As in TRL, it is sharded wherever the trained weights are, and is otherwise replicated.
+    """
+    layers = job.framework.layers
+    # The Trainer keeps a model as it was loaded. FSDP upcasts only the weights that it trains.
+    is_upcast = layers.loads == "16 bits" and (job.gathers_weights or job.lora)
+    base = "fp32" if job.fp32_weights and layers.autocasts and not is_upcast else "bf16"
+    if job.lora and model is job.model:
+        base = job.lora.base
+    return replace(
+        job.of_model(replace(model, mtp_layers=0)),
+        lora=Lora(targets=frozenset(), base=base),  # which freezes every weight
+        recompute="none",
+        offload=job.offload & {"parameters"},
+        optimizer_in_backward=False,
+    )
+
+
+def critic_job(job: Job) -> Job:
+    """PPO's critic is trained as the policy is, and has one output for each token."""
+    model = replace(job.model, tied_embeddings=False, mtp_layers=0)
+    return replace(job.of_model(model), scalar_head=True)
+
+
+def reference_phase(job: Job, layout: Layout, policy: LaidOut[Share]) -> Phase:
+    """The reference's forwards. Under LoRA it is the `policy` without its adapters."""
+    model = layout.of(frozen_job(job, job.model))
+    shared = replace(model, weights_of=policy) if job.lora else model
+    return Phase(shared, modes.forward_only, name="reference")
+
+
+def teacher_phase(job: Job, layout: Layout) -> Phase:
+    """The teacher's forwards. Its layers are divided evenly among the student's stages."""
+    assert job.post_training and job.post_training.teacher
+    teacher = job.post_training.teacher
+    if teacher.layers != job.model.layers:
+        layout = layout._replace(split=_evenly(teacher.layers, len(layout.split)))
+    return Phase(layout.of(frozen_job(job, teacher)), modes.forward_only, name="teacher")
+
+
+def _evenly(layers: int, stages: int) -> Sequence[int]:
+    return [layers // stages + (stage < layers % stages) for stage in range(stages)]
