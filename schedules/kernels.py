@@ -107,3 +107,4 @@ class HostUpdate(NamedTuple):
 
 
 Kernel = Gemm | Attention | Elementwise | CacheRead | HostUpdate
+KernelCounts = tuple[tuple[Kernel, int], ...]  # distinct kernels, and how often each runs

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from schedules.kernels import Kernel
+from schedules.kernels import Kernel, KernelCounts
 from schedules.pipelines.actions import ScheduleItem
 
 MAIN = "compute"  # the stream that computes; a transfer put on it blocks
@@ -55,13 +55,13 @@ class Compute(Op):
     workspace_bytes: int = 0  # held only while it runs
     # The busiest expert rank's kernels, each with this rank's. The op waits out the difference.
     awaited: tuple[tuple[Kernel, Kernel], ...] = ()
-    repeats: tuple[tuple["Compute", float], ...] = ()  # ops that it also runs, and how often
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Passes(Compute):
     """A generator's forward passes, one after another, with its host's work between them."""
 
+    repeats: tuple[tuple[KernelCounts, float], ...]  # what they run, and how often
     passes: int
     tokens: float  # that they draw
 

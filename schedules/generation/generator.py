@@ -15,14 +15,14 @@ import numpy as np
 from schedules.frameworks.transformers import TRANSFORMERS
 from schedules.generation.cache import ModelCache
 from schedules.job import Job, training_values
-from schedules.kernels import BYTES, Elementwise, Gemm, Kernel
+from schedules.kernels import BYTES, Elementwise, Gemm, Kernel, KernelCounts
 from schedules.layers import ends
 from schedules.layers.context import Context, ExpertLoad, Microbatch
 from schedules.layers.parallel_residual import as_joined
 from schedules.layers.sublayer import Division, Sublayer
 from schedules.layers.tensor_parallel import tp_collective
 from schedules.mesh import Mesh, Ranks
-from schedules.ops import Compute, Transfer
+from schedules.ops import Transfer
 from schedules.parts import Cache, Part, kernels_of
 from schedules.stack import Framework, Layers
 
@@ -42,7 +42,7 @@ Collective = tuple[str, str]  # a kind and an axis
 class Piece(NamedTuple):
     """The layers or the head, in one pass on one GPU."""
 
-    op: Compute
+    kernels: KernelCounts
     collectives: tuple[tuple[Collective, int, float], ...]  # how many, and their bytes in all
 
 
@@ -56,7 +56,7 @@ class Generator:
     ep: int = 1
     precision: str = "bf16"
     most_sequences: int | None = None  # in a batch, if not the engine's default
-    _layers: dict[int, tuple[Piece, Compute]] = field(default_factory=dict, init=False, repr=False)
+    _layers: dict[int, tuple[Piece, Piece]] = field(default_factory=dict, init=False, repr=False)
     _heads: dict[int, Piece] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -151,7 +151,7 @@ class Generator:
         """The embedding and all layers on this many tokens, without what reads the cache."""
         return self._built(tokens)[0]
 
-    def prompt_attention(self, length: int) -> Compute:
+    def prompt_attention(self, length: int) -> Piece:
         """What `layers` leaves out, for a whole prompt of this length."""
         return self._built(length if self.job.on_ideal_gpu else _rounded(length))[1]
 
@@ -160,11 +160,10 @@ class Generator:
         if rows not in self._heads:
             ctx = self._context_for(rows)
             logits = rows * ctx.model.vocab
-            op, _ = self._piece([(part, 1) for part in ends.head(ctx, True).parts[:2]], rows)
+            kernels, _ = self._piece([(part, 1) for part in ends.head(ctx, True).parts[:2]], rows)
             sampling = Elementwise("loss", _SAMPLING_BYTES * logits * ctx.real, 3, counted=True)
             gather = (("all_gather", "tp"), 1, logits * ctx.element_bytes)
-            op = replace(op, kernels=(*op.kernels, sampling))
-            self._heads[rows] = Piece(op, (gather,) * (self.tp > 1))
+            self._heads[rows] = Piece((*kernels, (sampling, 1)), (gather,) * (self.tp > 1))
         return self._heads[rows]
 
     @cached_property
@@ -215,11 +214,11 @@ class Generator:
             found += [(part, count) for part in parts]
         return found
 
-    def _built(self, tokens: int) -> tuple[Piece, Compute]:
+    def _built(self, tokens: int) -> tuple[Piece, Piece]:
         if tokens not in self._layers:
             ctx = self._context_for(tokens)
             parts = [(ends.embedding(ctx).parts[0], 1), *self._parts(ctx)]
-            attention = self._piece([each for each in parts if each[0].cache], tokens).op
+            attention = self._piece([each for each in parts if each[0].cache], tokens)
             rest = self._piece([each for each in parts if not each[0].cache], tokens)
             self._layers[tokens] = rest, attention
         return self._layers[tokens]
@@ -236,12 +235,8 @@ class Generator:
                     counts[op.kind, op.role] += count
                     copies = self.tp if op.role == "ep" else 1
                     sizes[op.kind, op.role] += round(count * op.size_bytes / copies)
-        by_count: dict[int, list[Kernel]] = {}
-        for kernel, count in kernels.items():
-            by_count.setdefault(count, []).append(kernel)
-        repeats = tuple((Compute(name="", kernels=tuple(ks)), n) for n, ks in by_count.items())
         collectives = tuple((each, counts[each], sizes[each]) for each in counts)
-        return Piece(Compute(name="", repeats=repeats), collectives)
+        return Piece(tuple(kernels.items()), collectives)
 
     def _as_run(self, kernel: Kernel, tokens: int) -> Iterator[Kernel]:
         """A kernel of training's forward, as it runs on the few tokens of a replica's pass."""

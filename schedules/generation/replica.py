@@ -1,6 +1,6 @@
 """The ops with which one replica writes its responses."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -10,8 +10,8 @@ from typing import NamedTuple
 from schedules.generation.batching import Continuous, Limits, Stretch, static
 from schedules.generation.generator import PASS_TOKENS, Collective, Generator, role_of
 from schedules.generation.lengths import deal
-from schedules.kernels import CacheRead
-from schedules.ops import Compute, Memory, Op, Passes, Transfer
+from schedules.kernels import CacheRead, KernelCounts
+from schedules.ops import Memory, Op, Passes, Transfer
 
 __all__ = ["Generated", "deal", "generate"]
 
@@ -82,7 +82,7 @@ def _runs(
 def _ops(generator: Generator, name: str, stretches: Iterable[Stretch]) -> Iterator[Op]:
     """One op for the kernels of all these passes, and one for each kind of their collectives."""
     groups, padded = generator.attention_groups, generator.padded
-    layers, heads, repeats = Counter[int](), Counter[int](), dict[Compute, float]()
+    layers, heads, whole = Counter[int](), Counter[int](), defaultdict[int, float](float)
     tokens = reading = 0
     read_bytes = flops = 0.0
     for passes, decoding, load, prompt_tokens, prompts, started in stretches:
@@ -94,21 +94,22 @@ def _ops(generator: Generator, name: str, stretches: Iterable[Stretch]) -> Itera
         busiest = decoding and -(-decoding // groups) / decoding
         read_bytes, flops = read_bytes + busiest * load.read_bytes, flops + busiest * load.flops
         for length, share in prompts:
-            attention = generator.prompt_attention(length)
-            repeats[attention] = repeats.get(attention, 0) + share / groups
-    counts, sizes = Counter[Collective](), dict[Collective, float]()
+            whole[length] += share / groups
+    read_bytes *= _EAGER_READS if generator.is_eager else 1
+    read = CacheRead(read_bytes, flops, reading * generator.cache.layers)
+    repeats: list[tuple[KernelCounts, float]] = [(((read, 1),), 1)]
+    repeats += [(generator.prompt_attention(length).kernels, n) for length, n in whole.items()]
+    counts, sizes = Counter[Collective](), defaultdict[Collective, float](float)
     for build, uses in ((generator.layers, layers), (generator.head, heads)):
         for size, passes in uses.items():
             piece = build(size)
-            repeats[piece.op] = passes
+            repeats.append((piece.kernels, passes))
             for each, count, size_bytes in piece.collectives:
                 counts[each] += passes * count
-                sizes[each] = sizes.get(each, 0) + passes * size_bytes
-    read_bytes *= _EAGER_READS if generator.is_eager else 1
+                sizes[each] += passes * size_bytes
     yield Passes(
         name=name,
-        kernels=(CacheRead(read_bytes, flops, reading * generator.cache.layers),),
-        repeats=tuple(repeats.items()),
+        repeats=tuple(repeats),
         passes=layers.total(),
         tokens=tokens / groups,
         captured=not generator.is_eager,

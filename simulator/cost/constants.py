@@ -41,7 +41,6 @@ class Common:
     shared_host: float  # what is left of that to several ranks, whose threads cross the sockets
     speed_spread: float  # the standard deviation of speed between GPUs
     power_spread: float  # the same, of the power that they draw for the same work
-    paged: float  # the time of decoding's attention, over that of streaming the cache that it reads
     pass_s: float  # for which a GPU waits for vLLM's host between two passes
     token_s: float  # the same, for each token that a pass draws
 

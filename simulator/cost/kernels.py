@@ -85,8 +85,7 @@ def _elementwise_s(kernel: Elementwise, device: Device) -> float:
 @kernel_s.register
 def _cache_read_s(kernel: CacheRead, device: Device) -> float:
     math_s = kernel.flops / (device.fit.flash3 * device.flops("bf16"))
-    reading_s = device.common.paged * device.stream_s(kernel.size_bytes)
-    return kernel.launches * device.fit.overhead_s + max(math_s, reading_s)
+    return kernel.launches * device.fit.overhead_s + max(math_s, device.stream_s(kernel.size_bytes))
 
 
 @kernel_s.register

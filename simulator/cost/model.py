@@ -8,7 +8,7 @@ from math import log, log2, sqrt
 from typing import Any, NamedTuple
 
 from schedules.job import Job
-from schedules.kernels import Attention, Gemm, Kernel
+from schedules.kernels import Attention, Gemm, Kernel, KernelCounts
 from schedules.ops import MAIN, Block, Compute, Op, Passes, Transfer
 from simulator.cost.constants import CONSTANTS, Common, Constants, KernelFit, Software
 from simulator.cost.kernels import Device, ideal_s, kernel_s, peak_s
@@ -173,25 +173,34 @@ class CostModel:
             return 0.0
         if op.awaited:
             return max(0, sum(self.kernel_s(busy) - self.kernel_s(own) for busy, own in op.awaited))
+        if isinstance(op, Passes):
+            return self._passes_s(op)
         gaps_s = self.common.gap_s * sum(map(self._launches, op.kernels)) * self._is_eager
-        time_s = op.time_s + sum(map(self.kernel_s, op.kernels)) * self.slowest_gpu + gaps_s
-        for inner, times in op.repeats:
-            time_s += times * self._repeated_s(inner)
-        return self._with_host_s(op, time_s) if isinstance(op, Passes) else time_s
+        return op.time_s + sum(map(self.kernel_s, op.kernels)) * self.slowest_gpu + gaps_s
 
-    @cached_property
-    def _repeated_s(self) -> Callable[[Op], float]:
-        return lru_cache(4096)(self.op_s)
-
-    def _with_host_s(self, op: Passes, gpu_s: float) -> float:
-        """The time of a generator's passes. Without CUDA graphs, they wait for their launches."""
+    def _passes_s(self, op: Passes) -> float:
+        """A CUDA graph leaves no gaps between kernels. Without one, the host launches each."""
+        gpu_s = launches = 0.0
+        for kernels, times in op.repeats:
+            each_s, each_launches = self._totals(kernels)
+            gpu_s, launches = gpu_s + times * each_s, launches + times * each_launches
+        gpu_s, common = gpu_s * self.slowest_gpu, self.common
         if self.gpu.is_ideal:
             return gpu_s
         if op.captured:
-            return gpu_s + op.passes * self.common.pass_s + op.tokens * self.common.token_s
+            return gpu_s + op.passes * common.pass_s + op.tokens * common.token_s
         launch_s = self.constants.values["framework.transformers.launch_s"] * self.factors.launch
-        return max(gpu_s, launch_s * self._all_launches(op))
+        return max(gpu_s + launches * common.gap_s, launches * launch_s)
 
-    def _all_launches(self, op: Compute) -> float:
-        inside = sum(times * self._all_launches(inner) for inner, times in op.repeats)
-        return sum(map(self._launches, op.kernels)) + inside
+    @cached_property
+    def _totals(self) -> Callable[[KernelCounts], tuple[float, float]]:
+        """The time and the launches of some kernels, which many of a generator's ops share."""
+
+        @lru_cache(4096)
+        def totals(kernels: KernelCounts) -> tuple[float, float]:
+            return (
+                sum(count * self.kernel_s(each) for each, count in kernels),
+                sum(count * self._launches(each) for each, count in kernels),
+            )
+
+        return totals
