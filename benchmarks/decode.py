@@ -80,7 +80,7 @@ def shares_s(row: Row) -> list[float]:
 
 def fit(shipped: Floats, shares: Floats, weights: Floats) -> Floats:
     """The factors on the constants that give the least absolute error, by reweighted squares."""
-    change, scale = np.zeros(len(FITTED)), np.sqrt(weights)
+    scale = np.sqrt(weights)
     for _ in range(50):
         change = np.linalg.lstsq(shares * scale[:, None], (1 - shipped) * scale, rcond=None)[0]
         scale = np.sqrt(weights / np.maximum(abs(shipped + shares @ change - 1), 0.01))

@@ -9,11 +9,8 @@ from typing import NamedTuple
 
 from schedules.generation.batching import Continuous, Limits, Stretch, static
 from schedules.generation.generator import PASS_TOKENS, Collective, Generator, role_of
-from schedules.generation.lengths import deal
 from schedules.kernels import CacheRead, KernelCounts
 from schedules.ops import Memory, Op, Passes, Transfer
-
-__all__ = ["Generated", "deal", "generate"]
 
 _EAGER_READS = 3  # transformers copies the whole cache to add a token, and then attends to it
 

@@ -177,7 +177,6 @@ def test_a_repeated_transfer_takes_as_long_as_its_parts(gpus):
     assert end_ns(1, 50) == pytest.approx(end_ns(50, 1), rel=1e-3)
 
 
-def test_a_sample_of_measured_decoding_times():
-    rows = decode.rows()[::8]
-    errors = [abs(decode.predicted_s(row) / decode.measured_s(row) - 1) for row in rows]
+def test_measured_decoding_times():
+    errors = [abs(decode.predicted_s(row) / decode.measured_s(row) - 1) for row in decode.rows()]
     assert median(errors) < 0.15
