@@ -131,7 +131,10 @@ class Generator:
 
     def least_bytes(self, tokens: int) -> int:
         """The memory without which it cannot write one sequence of this length."""
-        return self.reserved_bytes + round(self.cache.of_sequence(tokens).held_bytes)
+        cache_bytes = round(self.cache.of_sequence(tokens).held_bytes)
+        if self.is_eager:  # it reserves nothing for larger passes
+            return self.weight_bytes + self.workspace_bytes(tokens, 1) + cache_bytes
+        return self.reserved_bytes + cache_bytes
 
     def padded(self, tokens: int) -> int:
         """The tokens that each tensor group runs, in a pass that has these in all.
