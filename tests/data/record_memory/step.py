@@ -68,23 +68,27 @@ def inside(owner, method, context):
     return patch.object(owner, method, wrapped)
 
 
-def measure(job, stack, optimizer, explain):
-    """The job's figures. `stack` is the module that builds and runs the job's framework."""
+def faking(contexts, gpus, make_mesh):
+    """Enters the contexts in which tensors and other ranks are fake. Gives a tracker and a mesh."""
     fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
     tracker = Tracker(fake_mode)
+    dist.init_process_group("fake", rank=0, world_size=gpus, store=FakeStore())
+    contexts.callback(dist.destroy_process_group)
+    mesh = make_mesh()
+    contexts.enter_context(fake_mode)
+    for method in "unshard", "wait_for_unshard", "post_backward":
+        contexts.enter_context(inside(FSDPParamGroup, method, lambda: tracker.making("fsdp")))
+    contexts.enter_context(inside(DeviceMesh, "__init__", unset_fake_temporarily))
+    method = "_propagate_tensor_meta_non_cached"
+    contexts.enter_context(inside(ShardingPropagator, method, inferring_shapes))
+    return tracker, mesh
+
+
+def measure(job, stack, optimizer, explain):
+    """The job's figures. `stack` is the module that builds and runs the job's framework."""
     compiled = job["training"].get("compile", False)
     with ExitStack() as contexts:
-        dist.init_process_group(
-            "fake", rank=0, world_size=job["cluster"]["gpus"], store=FakeStore()
-        )
-        contexts.callback(dist.destroy_process_group)
-        mesh = stack.mesh_of(job)
-        contexts.enter_context(fake_mode)
-        for method in "unshard", "wait_for_unshard", "post_backward":
-            contexts.enter_context(inside(FSDPParamGroup, method, lambda: tracker.making("fsdp")))
-        contexts.enter_context(inside(DeviceMesh, "__init__", unset_fake_temporarily))
-        method = "_propagate_tensor_meta_non_cached"
-        contexts.enter_context(inside(ShardingPropagator, method, inferring_shapes))
+        tracker, mesh = faking(contexts, job["cluster"]["gpus"], lambda: stack.mesh_of(job))
         model, layers, head, forward = stack.build(job, mesh)
         watch_layers(tracker, layers, head)
         if not compiled:

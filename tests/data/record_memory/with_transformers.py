@@ -34,8 +34,7 @@ def mesh_of(job):
     return init_device_mesh("cpu", (job["cluster"]["gpus"],))
 
 
-def build(job, mesh):
-    """The model, its layers, its last norm and head, and a function from tokens to the loss."""
+def model_of(job):
     training = job["training"]
     mixed = training["master_dtype"] == "fp32"
     base = training["lora"].get("base") if "lora" in training else "fp32"
@@ -49,23 +48,44 @@ def build(job, mesh):
             attn_implementation="eager" if training.get("attention") == "unfused" else "unmasked",
         )
     model.tie_weights()
-    body, output = model.base_model, model.lm_head
-    layers, norm = (body.h, body.ln_f) if hasattr(body, "h") else (body.layers, body.norm)
     if training["recompute"] == "full":
         model.gradient_checkpointing_enable()
-    if lora := training.get("lora"):
-        names = [name for target in lora["targets"] for name in TARGETS[target]]
-        # Module.to cannot swap fake parameters, so it is told to replace them.
-        with patch.object(torch.nn.Module, "_apply", convert_parameters):
-            model = peft.get_peft_model(
-                model, peft.LoraConfig(r=lora["rank"], target_modules=names)
-            )
+    return model
+
+
+def parts_of(model):
+    """The embedding, the layers, and the last norm with the head."""
+    model = model.get_base_model() if isinstance(model, peft.PeftModel) else model
+    body = model.base_model
+    layers, norm = (body.h, body.ln_f) if hasattr(body, "h") else (body.layers, body.norm)
+    return model.get_input_embeddings(), list(layers), [norm, model.lm_head]
+
+
+def adapted(model, training):
+    if not (lora := training.get("lora")):
+        return model
+    names = [name for target in lora["targets"] for name in TARGETS[target]]
+    # Module.to cannot swap fake parameters, so it is told to replace them.
+    with patch.object(torch.nn.Module, "_apply", convert_parameters):
+        return peft.get_peft_model(model, peft.LoraConfig(r=lora["rank"], target_modules=names))
+
+
+def shard(model, mesh):
+    embedding, layers, head = parts_of(model)
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16, torch.bfloat16)
+    for module in [*layers, embedding]:  # as accelerate wraps them
+        fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+    fully_shard(head, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+    fully_shard(model, mesh=mesh, mp_policy=policy)
+
+
+def build(job, mesh):
+    """The model, its layers, its last norm and head, and a function from tokens to the loss."""
+    training = job["training"]
+    mixed, lora = training["master_dtype"] == "fp32", training.get("lora")
+    model = adapted(model_of(job), training)
     if job["parallel"].get("zero") == 3:
-        policy = MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16, torch.bfloat16)
-        for module in [*layers, body.embed_tokens]:  # as accelerate wraps them
-            fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
-        fully_shard([norm, output], mesh=mesh, mp_policy=policy, reshard_after_forward=False)
-        fully_shard(model, mesh=mesh, mp_policy=policy)
+        shard(model, mesh)
     model.train()
 
     def forward(tokens):
@@ -73,7 +93,7 @@ def build(job, mesh):
         with autocast, patch.object(torch, "pow", power):
             return model(input_ids=tokens, labels=tokens).loss
 
-    return model, list(layers), [norm, output], forward
+    return model, *parts_of(model)[1:], forward
 
 
 def convert_parameters(module, convert, recurse=True):
