@@ -51,13 +51,24 @@ def training_flops(
 
 
 def step_flops(job: Job) -> float | None:
-    """The FLOPs that the mean step's tokens need, which leaves out any padding."""
-    if job.data is None:
-        each = training_flops(job.model, job.seq_len, job.lora)
-        return each and each * job.global_batch
-    mix = sample_of(job).mix
-    flops = training_flops(job.model, sum(mix), job.lora, mix)
-    return flops and flops / sum(mix) * step_tokens(job)
+    """The FLOPs that the mean step's tokens need, which leaves out any padding.
+
+    Post-training adds a forward of each model that writes or scores them, and a critic's training.
+    """
+    if not job.model.has_shape:
+        return None
+    mix = sample_of(job).mix if job.data else ()
+    length = sum(mix) or job.seq_len
+    flops = training_flops(job.model, length, job.lora, mix) or 0
+    if post := job.post_training:
+        forwards = [job.model] * (post.reference + bool(post.generation))
+        forwards += [post.teacher] if post.teacher else []
+        if post.method == "ppo":
+            critic = replace(job.model, vocab=1)
+            flops += training_flops(critic, length, job.lora, mix) or 0
+            forwards.append(critic)
+        flops += sum((training_flops(each, length, None, mix) or 0) / 3 for each in forwards)
+    return flops / length * step_tokens(job) if mix else flops * job.global_batch
 
 
 def _flops(sequences: Iterable[OpSequence]) -> float:

@@ -2,13 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from math import gcd
 
+import numpy as np
+
+from schedules.documents import Documents
+from schedules.generation.lengths import response_lengths
 from schedules.job import Job
 from schedules.keys import from_keys
 from schedules.models.model import Model
 from schedules.post_training_keys import METHODS, RL_METHODS, Generation, PostTraining
-from simulator.errors import Problem, ScenarioError, refuse, restating
+from simulator.errors import Problem, ScenarioError, idle, refuse, restating
 from simulator.scenario.read.source import Source
 from simulator.scenario.resolve.documents import lengths_of
 from simulator.scenario.resolve.layout import check_layout, divisors, either, nearest
@@ -18,6 +23,7 @@ from topologies.hardware.gpus import Gpu
 
 KEY = "post_training"
 MAX_RESPONSES = 2**20  # in a step
+_LENGTHS = 2**12  # so many stand for the distribution of the responses
 _SHAPE = "give the model's shape, or name a preset"
 
 
@@ -56,7 +62,25 @@ def with_post_training(
         post = replace(post, teacher=teacher, reference=False)
     if problems := [*_problems(post, job, gpu)]:
         raise ScenarioError(*problems)
-    return replace(job, post_training=post, micro=job.micro * post.sequences_per_example)
+    job = replace(job, post_training=post, micro=job.micro * post.sequences_per_example)
+    if lengths := post.responses or post.response_mean:
+        data = _with_prompts(lengths, post.prompt_len, job.seq_len)
+        if section.batch.packing not in (None, "padded"):
+            warnings.append(idle("batch.packing", f"with {KEY}.responses"))
+        return _padded(section, replace(job, data=data))
+    is_padded = job.data and post.method == "dpo" and not section.batch.packing  # as in TRL
+    return _padded(section, job) if is_padded else job
+
+
+def _padded(section: schema.JobSection, job: Job) -> Job:
+    graphs = job.cuda_graphs if "cuda_graphs" in section.training.given() else frozenset()
+    return replace(job, packing="padded", cuda_graphs=graphs)
+
+
+@lru_cache(maxsize=4)  # a study's variants share the steps that are drawn from one object
+def _with_prompts(responses: Documents | float, prompt_len: int, seq_len: int) -> Documents:
+    lengths = response_lengths(responses, _LENGTHS, seq_len - prompt_len)
+    return Documents(prompt_len + np.array(lengths))
 
 
 def _with_responses(
@@ -97,6 +121,14 @@ def _teacher(
         fix = f"choose one with the same tokenizer; if only its padding differs, set {key}.vocab"
         raise refuse(key, cause, fix)
     return teacher
+
+
+def check_teacher(job: Job, stages: int) -> None:
+    """Refuse a teacher that is too shallow for the student's pipeline."""
+    teacher = job.post_training and job.post_training.teacher
+    if teacher and teacher.layers != job.model.layers and teacher.layers < stages:
+        cause = f"has {teacher.layers} layers, which cannot fill the student's {stages} stages"
+        raise refuse(f"{KEY}.teacher", cause, "lower parallel.pp or parallel.virtual_stages")
 
 
 def _problems(post: PostTraining, job: Job, gpu: Gpu) -> Iterator[Problem]:

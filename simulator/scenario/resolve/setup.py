@@ -25,7 +25,7 @@ from simulator.scenario.resolve.idle_keys import idle_keys
 from simulator.scenario.resolve.model import resolve_model
 from simulator.scenario.resolve.pipeline import Pipeline, resolve_pipeline, with_blocking_sends
 from simulator.scenario.resolve.placement import place
-from simulator.scenario.resolve.post_training import trainer_gpus, with_post_training
+from simulator.scenario.resolve.post_training import check_teacher, trainer_gpus, with_post_training
 from simulator.scenario.resolve.sites import check_islands
 from simulator.scenario.resolve.training import resolve_job
 from simulator.scenario.schema import sections as schema
@@ -175,6 +175,7 @@ def prepare_loaded(source: Source, problems: list[Problem]) -> Setup:
                 steps = scenario.steps + (job.diloco.delay if job.diloco else 0)
                 job_size.check_passes(job, job_size.expected_chunks(section.parallel), steps)
                 pipeline = resolve_pipeline(section, job, costs, source, own)
+                check_teacher(job, len(pipeline.split))
                 job = with_blocking_sends(section, job, pipeline)
                 job_size.check_passes(job, pipeline.chunks, steps)
             own += idle_keys(section, job, pipeline, gpu, source)
