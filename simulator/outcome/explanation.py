@@ -19,6 +19,7 @@ from simulator.outcome.across_sites import across_sites
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.ranks import RankFigures
 from simulator.outcome.simulated import SimulatedOutcome
+from simulator.outcome.slow_phases import assumed_lengths, phase_sentences
 from simulator.scenario.resolve.setup import Setup
 from simulator.units import format_time
 from topologies.hardware.cluster import Cluster
@@ -53,15 +54,16 @@ def explain(outcome: SimulatedOutcome) -> list[str]:
     """How much of the step is work, then the largest losses. It suggests no changes."""
     if outcome.abort or not outcome.step_time_s:
         return []
-    shares, uneven, remarks = _shares(outcome), [], []
+    shares, phases, uneven, remarks = _shares(outcome), [], [], []
     if isinstance(outcome, DescribedOutcome):
-        uneven = _imbalance(outcome)
-        remarks = _routing(outcome) + _whole_weights(outcome.setup.job) + _which_steps(outcome)
+        phases, uneven = phase_sentences(outcome), _imbalance(outcome)
+        remarks = assumed_lengths(outcome)
+        remarks += _routing(outcome) + _whole_weights(outcome.setup.job) + _which_steps(outcome)
         remarks += across_sites(outcome) + _across_racks(outcome.setup)
     own = [*_traffic_losses(shares, outcome), *_work_losses(shares), *_idle_losses(shares, outcome)]
     notable = sorted((loss for loss in own if loss[0] >= _NOTABLE), reverse=True)
     losses = [*_outside_losses(outcome), *uneven, *notable]
-    return [_opening(shares), *(f"{text}." for _, text in losses[:_LOSSES]), *remarks]
+    return [*phases, _opening(shares), *(f"{text}." for _, text in losses[:_LOSSES]), *remarks]
 
 
 def _imbalance(outcome: DescribedOutcome) -> list[Loss]:
@@ -216,6 +218,9 @@ def _idle_losses(shares: _Shares, outcome: SimulatedOutcome) -> Iterator[Loss]:
     pipeline = outcome.microbatches > 0 and outcome.placed.workload.pipelined
     slowed = _from_slowed_gpus(shares, outcome)
     bubble, fill, uneven = shares.mean["bubble"], shares.fill, shares.uneven
+    if outcome.writings:  # the waits for the tail and for the other pool have their own sentences
+        yield bubble, f"The pipeline's bubble takes {bubble:.0%} of the step"
+        return
     if pipeline:
         text = f"The pipeline's bubble takes {bubble:.0%} of the step"
         most_work = f" (rank {shares.busiest} has the most work)" * (slowed < _VISIBLE)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from schedules.ops import NOTHING, Memory
+from schedules.ops import NOTHING, Memory, Program
 from simulator.engine.lower import BLOCK, check_bytes
 from simulator.outcome.runs import Runs, SortedLists, after_zero, joined, picked, whole_run
 from simulator.outcome.timeline import Timeline
@@ -33,6 +33,17 @@ def memory_curve(timeline: Timeline, resident: Memory) -> MemoryCurve:
     events = _events(whole_run(timeline))
     held = events.changes[events.change[0]].cumsum(axis=0) + np.array(resident, np.int64)
     return MemoryCurve(events.time_ns[0], held)
+
+
+def phase_peaks(timeline: Timeline, program: Program) -> dict[str, int]:
+    """The most that a rank holds in each named phase that takes or frees any memory."""
+    events = _events(whole_run(timeline))
+    held = events.changes.sum(axis=1)[events.change[0]].cumsum()[1:] + sum(program.resident)
+    instruction, peaks = timeline.outer[events.instruction[0, 1:]], dict[str, int]()
+    for name, _, _, ops in program.phases:
+        if len(own := held[(ops.start <= instruction) & (instruction < ops.stop)]):
+            peaks[name] = max(int(own.max()), peaks.get(name, 0))
+    return peaks
 
 
 class _Events(NamedTuple):

@@ -16,6 +16,7 @@ from simulator.outcome.breakdown import CATEGORIES
 from simulator.outcome.critical_path import CriticalPath
 from simulator.outcome.phases import PhaseSpan, job_spans
 from simulator.outcome.ranks import RankFigures, rank_figures
+from simulator.outcome.tail import Writing, generates, writings
 from simulator.outcome.timeline import Timeline
 from topologies.network import Ints
 
@@ -166,6 +167,26 @@ class Outcome:
             return {name: spans_ns[name] / NS / draw.steps for name in names}
 
         return self._over_draws(in_draw)
+
+    @cached_property
+    def pools(self) -> list[list[RankFigures]]:
+        """The classes of ranks, with those that generate apart from any that do not."""
+        pools = [[r for r in self.classes if generates(r) == does] for does in (True, False)]
+        return list(filter(None, pools))
+
+    @cached_property
+    def writings(self) -> dict[int, list[Writing]]:
+        """How each class that generates does so in each step, by its rank."""
+        return writings(self.record, self.classes)
+
+    def tail_s(self, rank: RankFigures) -> float:
+        """The time in a step for which a rank is idle behind the longest response."""
+        own = [w for w in self.writings.get(rank.rank, ()) if w.step >= self.warmup_steps]
+        return sum(each.idle_until_ns - each.done_ns for each in own) / NS / self.steps
+
+    @cached_property
+    def mean_tail_s(self) -> float:
+        return self._mean([{"tail": self.tail_s(rank)} for rank in self.classes])["tail"]
 
     def breakdown_s(self, rank: RankFigures) -> dict[str, float]:
         """Where a rank's step goes. In a pipeline, the time after its last op is bubble."""

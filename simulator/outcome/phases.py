@@ -8,6 +8,22 @@ import numpy as np
 
 from simulator.engine.record import NEVER, RankRecord, Record
 
+# The phases of post-training, with the words for each.
+PHASE_NAMES = {
+    "generation": "generation",
+    "log_probs": "log-probs",
+    "reference": "reference",
+    "teacher": "teacher",
+    "critic": "critic",
+    "update": "update",
+    "sync": "weight sync",
+}
+
+
+def phase_name(key: str) -> str:
+    """What users read for a key of `phases_s`."""
+    return PHASE_NAMES.get(key, key)
+
 
 class PhaseSpan(NamedTuple):
     """One run of a phase, from the start of its first op to the end of its last."""

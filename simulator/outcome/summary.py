@@ -43,6 +43,7 @@ def summary_of(outcome: SimulatedOutcome, explained: bool = True) -> dict[str, A
         **dict.fromkeys(("tokens_per_s_per_gpu", "flops_per_s_per_gpu")),
         "breakdown_s": dict(outcome.mean_breakdown_s),
         **({"phases_s": dict(outcome.phases_s)} if outcome.phases_s else {}),
+        **({"tail_s": outcome.mean_tail_s} if outcome.writings else {}),
         "bubble_fraction": outcome.mean_breakdown_s["bubble"] / step_s if step_s else 0.0,
         "sent_bytes": outcome.mean_sent_bytes,
         "overlap": {axis: dict(times) for axis, times in outcome.mean_overlap_s.items()},

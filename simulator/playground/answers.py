@@ -20,7 +20,7 @@ from simulator.scenario.resolve.spelled_out import resolved_scenario
 from simulator.simulation.jobs import Progress, simulate
 from simulator.units import format_bytes, format_time, shown
 from simulator.views import ranges
-from simulator.views.data.facts import facts_of
+from simulator.views.data.facts import facts_of, time_name
 from simulator.views.html.timeline_data import timeline_data
 from simulator.views.words import counted, layout_of, percent, verdict_words
 
@@ -172,7 +172,7 @@ def _figures(outcome: DescribedOutcome, lesson: Lesson) -> Message:
         "healthy": format_time(healthy_s) if healthy_s else "",
         "focus": focus
         and {
-            "name": "pipeline bubble" if focus == "bubble" else f"exposed {focus} traffic",
+            "name": time_name(focus),
             "share": percent(focused.share if focused else 0),
         },
         "time": [share._asdict() for share in facts.time],

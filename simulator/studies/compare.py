@@ -25,7 +25,7 @@ from simulator.simulation.sources import AnyOutcome, AnySetup, prepare_any, simu
 from simulator.studies.parts import bill_of
 from simulator.studies.variants import Row, Vary, check_keys, figures_of, grid_of, leaves
 from simulator.studies.workers import Failure
-from simulator.views.words import is_order, value_words
+from simulator.views.words import is_order, placement_of, value_words
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -193,7 +193,13 @@ def flat_rows(runs: Sequence[Compared]) -> list[Row]:
             row["vs_best"] = times_s[n] / times_s[best]
             if n != best and n in rivals and (a := _trust(ran[n])) and (b := _trust(ran[best])):
                 row["too_close_to_call"] = too_close(a.traits, b.traits, row["vs_best"])
+    if any(placements := [_placement(run.outcome) for run in runs]):
+        rows = [row | {"generates_on": each} for row, each in zip(rows, placements)]
     return [row | bill for row, bill in zip(rows, _bills(runs))]
+
+
+def _placement(outcome: AnyOutcome | None) -> str | None:
+    return (isinstance(outcome, DescribedOutcome) and placement_of(outcome.setup.job)) or None
 
 
 def _bills(runs: Sequence[Compared]) -> list[Row]:

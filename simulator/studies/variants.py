@@ -13,6 +13,7 @@ from schedules.ops import AXES, Memory
 from schedules.pipelines.registry import SCHEDULES
 from simulator.errors import ScenarioError, printable, refuse
 from simulator.outcome.breakdown import CATEGORIES
+from simulator.outcome.phases import PHASE_NAMES
 from simulator.scenario.huggingface.presets import presets
 from simulator.scenario.read import yaml_text
 from simulator.scenario.read.files import as_unicode
@@ -35,6 +36,10 @@ _FILE_KEYS = (
     "parallel.schedule",
     "batch.documents",
     "documents.lengths",
+    "post_training.responses",
+    "responses.lengths",
+    "post_training.teacher",
+    "teacher.preset",
 )
 _SCALARS: Mapping[str, type] = {
     "fits": bool,
@@ -58,7 +63,9 @@ _LATER: Mapping[str, type] = {
     "step_time_range_s": tuple,
     "evidence": str,
 }
-FIGURES = {**FIRST_FIGURES, **_LATER}  # a table that the first release stored lacks the later ones
+_PHASES = {**{f"phase_{name}_s": float for name in PHASE_NAMES}, "tail_s": float}
+# A table that an earlier release stored lacks the later ones.
+FIGURES = {**FIRST_FIGURES, **_LATER, **_PHASES}
 
 
 def figures_of(summary: Mapping[str, Any] | Failure) -> Row:
@@ -80,6 +87,8 @@ def figures_of(summary: Mapping[str, Any] | Failure) -> Row:
         **{f"breakdown_{name}_s": x for name, x in summary["breakdown_s"].items()},
         **{f"sent_{name}_bytes": x for name, x in summary["sent_bytes"].items()},
         **{f"memory_{name}_bytes": x for name, x in summary["memory_bytes"].items()},
+        **{f"phase_{name}_s": x for name, x in summary.get("phases_s", {}).items()},
+        "tail_s": summary.get("tail_s"),
         "warnings": _one_line("\n".join(summary["warnings"])) or None,
     }
     return {

@@ -19,9 +19,21 @@ KINDS: Mapping[str, str] = {
     "pp": "#222222",
     "dp": "#e095c0",
     "host": "#8c6d4f",
+    "generation": "#44aa99",
+    "tail": "#ffc9bd",  # idle, behind the longest response
+    "phase": "#4d5866",  # the lane that names a step's phases
 }
 # The categories of a step's time.
 TIME: Mapping[str, str] = {**KINDS, "bubble": "#c4c4c4", "waiting": "#56b4e9"}
+PHASES: Mapping[str, str] = {
+    "generation": KINDS["generation"],
+    "log_probs": KINDS["forward"],
+    "reference": "#88ccee",
+    "teacher": "#332288",
+    "critic": "#999933",
+    "update": KINDS["backward"],
+    "sync": KINDS["dp"],
+}
 MEMORY: Mapping[str, str] = {
     "parameters": "#0072b2",
     "gradients": "#e69f00",

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from schedules.build import counting
 from schedules.job import Job
+from schedules.ops import AXES
 from simulator.errors import printable
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.outcome import Outcome
@@ -19,6 +20,9 @@ AXIS_NAMES = {
     "dp": "data-parallel",
 }
 
+TAIL = "waiting for the longest response"
+
+_METHODS = {"dpo": "DPO", "grpo": "GRPO", "ppo": "PPO"}
 _OPTIMIZERS = {"adam": "Adam", "adam8bit": "8-bit Adam", "muon": "Muon", "sgd": "SGD"}
 Tone = Literal["", "good", "doubtful", "bad"]
 
@@ -88,6 +92,13 @@ def percent(share: float) -> str:
     return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
 
 
+def kind_label(kind: str) -> str:
+    """Say what a colour of the timeline means."""
+    if kind in (*AXES, "host"):
+        return f"{kind} transfer"
+    return "idle in the tail" if kind == "tail" else kind
+
+
 def layout_note(outcome: Outcome) -> str:
     """Return a sentence on the job's layout, if its source knows one."""
     if isinstance(outcome, DescribedOutcome):
@@ -131,6 +142,29 @@ def training_of(job: Job) -> list[str]:
     if job.offload:
         parts.append(f"offloads {', '.join(sorted(job.offload))}")
     return parts
+
+
+def method_of(job: Job) -> list[str]:
+    """Describe a post-training job: its method, its responses and where they are generated."""
+    if not (post := job.post_training):
+        return []
+    parts = [_METHODS.get(post.method, post.method)]
+    if generation := post.generation:
+        parts.append(f"{counted(post.samples_per_prompt, 'response')} a prompt")
+        degrees = {"tp": generation.tp, "ep": generation.ep}
+        split = "".join(f", {axis} {n}" for axis, n in degrees.items() if n > 1)
+        parts.append(f"{generation.engine}{split} on {placement_of(job)}")
+    return parts
+
+
+def placement_of(job: Job) -> str:
+    """Say where a job generates. The text is empty if it does not."""
+    if not (post := job.post_training) or not post.generation:
+        return ""
+    if not post.generator_gpus:
+        return "shared GPUs"
+    stale = f", {counted(post.staleness, 'step')} stale" * bool(post.staleness)
+    return counted(post.generator_gpus, "separate GPU") + stale
 
 
 def mfu_basis(job: Job) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from schedules.ops import AXES, MAIN, Op, Transfer
 from simulator.outcome.outcome import Outcome
 from simulator.units import format_time
-from simulator.views.data import bars
+from simulator.views.data import bars, phases
 from simulator.views.data.bars import Captions, Drawing
 from simulator.views.data.spans import Spans, Window, in_time_order, spans_of, whole_run
 from simulator.views.words import counted, layout_note
@@ -19,6 +19,7 @@ from topologies.network import Floats
 
 MOST_RANKS = 16
 _MOST_FAULTY = 4
+_MOST_REPLICAS = 6
 _MOST_ROWS = 24  # beyond this, the streams of one axis share a row
 _OP_PIXELS = 3  # the least mean width at which ops are drawn singly
 _PASS_PIXELS = 3  # the same for passes
@@ -59,13 +60,17 @@ def chart_of(
     streams = [_by_row(each, merges=False) for each in spans]
     if sum(map(len, streams)) > _MOST_ROWS:
         streams = [_by_row(each, merges=True) for each in spans]
-    computing = [by_row[MAIN] for by_row in streams]
+    computing = [by_row[MAIN].where(~phases.is_single(by_row[MAIN])) for by_row in streams]
     passes = _passes_a_bar(computing, pixel_s) if outcome.microbatches else 0
     by = _captions(outcome, passes)
 
     rows, faulty = [], set(faulty_ranks(outcome))
-    for rank, by_row in zip(chosen, streams):
-        for stream, own in by_row.items():
+    pool, most_batch = None, phases.fullest_batch(outcome)
+    for rank, by_row, passing in zip(chosen, streams, computing):
+        if outcome.phases and pool != (pool := phases.pool_of(outcome, rank)):
+            lane, title = phases.phase_spans(outcome, rank, window), f"{pool} phases".strip()
+            rows.append(Row(rank, phases.LANE, title, lane, phases.singly(lane)))
+        for stream, own in (by_row | {MAIN: passing}).items():
             if not len(own):
                 drawing = Drawing([], [])
             elif stream != MAIN:
@@ -75,6 +80,12 @@ def chart_of(
             else:
                 drawing = bars.op_by_op(own, shades_of(own), pixel_s, by)
             title = rank_title(outcome, rank) if stream == MAIN else stream
+            if stream == MAIN and most_batch:
+                own = phases.with_tail(by_row[MAIN], phases.tail_spans(outcome, rank, window))
+                more = phases.singly(own.where(phases.is_single(own)), most_batch)
+                drawing = drawing._replace(
+                    bars=more.bars + drawing.bars, captions=more.captions + drawing.captions
+                )
             rows.append(Row(rank, stream, title, own, drawing, stream == MAIN and rank in faulty))
     # A name goes stale when keys are overridden, so the layout is spelled out.
     layout = layout_note(outcome)
@@ -101,7 +112,9 @@ def _typical(outcome: Outcome) -> tuple[list[int], str]:
     gpus, stages = outcome.gpus, outcome.stages
     pp = len(stages)
     if gpus <= 8 or (gpus <= MOST_RANKS and (pp == gpus or not outcome.coordinates)):
-        return list(range(gpus)), ""
+        return sorted(range(gpus), key=lambda rank: phases.pool_of(outcome, rank)), ""
+    if len(outcome.writings) > 1 or len(outcome.pools) > 1:
+        return _replicas_and_trainers(outcome)
     if pp > 1:
         if outcome.even_step_s and outcome.coordinates["dp"].any() and 2 * pp <= MOST_RANKS:
             work = [sum(map(partial(_compute_ns, outcome), each)) for each in stages.T.tolist()]
@@ -128,8 +141,20 @@ def _typical(outcome: Outcome) -> tuple[list[int], str]:
     return ranks, f"{len(ranks)} of {gpus:,} ranks, chosen among those that differ."
 
 
-def _spread(items: np.ndarray) -> np.ndarray:
-    places = np.linspace(0, len(items) - 1, min(len(items), MOST_RANKS)).round().astype(int)
+def _replicas_and_trainers(outcome: Outcome) -> tuple[list[int], str]:
+    """Generating ranks from the first to finish to the last, then one of each trainer's stage."""
+    by_tail = {outcome.tail_s(rank): rank.rank for rank in reversed(outcome.pools[0])}
+    in_order = np.array([by_tail[tail_s] for tail_s in sorted(by_tail, reverse=True)])
+    ranks = _spread(in_order, _MOST_REPLICAS).tolist()
+    which = "replicas from the first to finish generating to the last" if ranks[1:] else "a replica"
+    stages = [s for s in _spread(outcome.stages, MOST_RANKS // 2) if not np.isin(ranks, s).any()]
+    ranks += [_busiest(outcome, stage.tolist()) for stage in stages]
+    which += ", then the trainer" * bool(stages)
+    return ranks, f"{len(ranks)} of {outcome.gpus:,} ranks: {which}."
+
+
+def _spread(items: np.ndarray, most: int = MOST_RANKS) -> np.ndarray:
+    places = np.linspace(0, len(items) - 1, min(len(items), most)).round().astype(int)
     return np.asarray(items[places])
 
 
@@ -145,13 +170,14 @@ def _compute_ns(outcome: Outcome, rank: int) -> int:
 def rank_title(outcome: Outcome, rank: int) -> str:
     """The title of a rank's row, with its rank in the pipeline if that differs from its number."""
     title = f"rank {outcome.rank_numbers[rank]}"
-    if len(outcome.stages) in (1, outcome.gpus):
+    if len(outcome.stages) in (1, outcome.gpus) or rank not in outcome.stages:
         return title
     return f"{title} · pp rank {_pp_rank(outcome, rank)}"
 
 
 def _pp_rank(outcome: Outcome, rank: int) -> int:
-    return int(np.argwhere(outcome.stages == rank)[0, 0])
+    """A rank that only generates is in no stage, and comes before them all."""
+    return int(np.argwhere(outcome.stages == rank)[:, 0].max(initial=-1))
 
 
 def _row_name(op: Op, merges: bool) -> str:
@@ -208,13 +234,19 @@ def shades_of(spans: Spans) -> Floats:
 
 def _legend(rows: list[Row], passes: int, by: Captions) -> list[str]:
     notes = []
-    if any(row.drawing.captions for row in rows if row.stream == MAIN) and by != "name":
+    main = [row.drawing for row in rows if row.stream == MAIN]
+    captioned = {caption.box.kind for drawing in main for caption in drawing.captions}
+    if "generation" in captioned:
+        notes.append(
+            "Generation is filled to the size of its batch, which drains as responses end."
+        )
+    if captioned - {*phases.SINGLE_KINDS} and by != "name":
         notes.append("L is for layer." if by == "layer" else "Numbers are microbatches.")
     texts = {caption.text.partition(" ")[0] for row in rows for caption in row.drawing.captions}
     notes += [f"{short} is {name}." for name, short in bars.SHORT_NAMES.items() if short in texts]
-    if any(bar.shade for row in rows for bar in row.drawing.bars):
+    if any(bar.shade and bar.kind != "generation" for each in main for bar in each.bars):
         notes.append("A rank's later stages (chunks) are paler.")
-    if any(bar.low for row in rows if row.stream == MAIN for bar in row.drawing.bars):
+    if any(bar.low for each in main for bar in each.bars):
         what = "one pass" if passes == 1 else f"up to {counted(passes, 'pass')}"
         notes.append(f"A bar is {what}, stacked by share of time.")
     if any(row.drawing.stacked for row in rows if row.stream != MAIN):

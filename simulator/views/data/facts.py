@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,12 +11,15 @@ from schedules.job import Job
 from simulator.errors import printable
 from simulator.faults.injection import named
 from simulator.outcome.described import DescribedOutcome
+from simulator.outcome.memory import phase_peaks
+from simulator.outcome.phases import phase_name
 from simulator.outcome.recorded import RecordedOutcome
 from simulator.outcome.simulated import SimulatedOutcome
 from simulator.outcome.summary import summary_of
 from simulator.scenario.resolve.setup import Setup
 from simulator.units import format_bytes, format_count, format_time
 from simulator.views import ranges
+from simulator.views.data.phases import pool_of
 from simulator.views.text.network import link_words
 from simulator.views.words import (
     AXIS_NAMES,
@@ -23,6 +27,7 @@ from simulator.views.words import (
     counted,
     layout_of,
     memory_needs,
+    method_of,
     mfu_basis,
     training_of,
     verdict_words,
@@ -30,9 +35,14 @@ from simulator.views.words import (
 
 Summary = dict[str, Any]
 
+PHASE_MEMORY = "its peak, as a share of what is usable"
 _LINES_SHOWN = 8
 _HEADLINE = 0.01  # of the step
-_IDLE = {"bubble": "pipeline bubble", "waiting": "waiting for host/peers"}
+_IDLE = {
+    "bubble": "pipeline bubble",
+    "waiting": "waiting for host/peers",
+    "tail": "idle in the tail",
+}
 
 
 class Line(NamedTuple):
@@ -70,6 +80,9 @@ class Facts:
     fullest_rank: int
     steps: int
     faults: str  # those that strike, by name
+    phases: list[Share]  # of the step; empty unless it has named phases
+    phases_note: str
+    phase_memory: list[Share]  # of the memory that is usable, or else of the highest peak
 
     @property
     def losses(self) -> list[Share]:
@@ -91,6 +104,8 @@ def _job_rows(setup: Setup, summary: Summary) -> dict[str, list[str]]:
         *([_documents(job)] if job.data else []),
         f"{counted(job.microbatches, 'microbatch')} of {job.micro:,}",
     ]
+    if method := method_of(job):
+        rows["Method"] = method
     rows["Layout"] = layout_of(setup)
     if search := summary.get("schedule_search"):
         rows["Search"] = _search_words(search, summary["step_time_s"])
@@ -152,7 +167,43 @@ def facts_of(outcome: SimulatedOutcome) -> Facts:
         outcome.fullest.rank,
         outcome.steps,
         printable(named(outcome.struck)) or "none strikes",
+        [] if abort else list(_phases(outcome)),
+        "the two pools work at once" if overlaps(summary) else "one after another",
+        list(_phase_memory(outcome.at_worst)),
     )
+
+
+def overlaps(summary: Summary) -> bool:
+    """Whether a step's phases add up to clearly more than the step."""
+    return bool(
+        sum(summary.get("phases_s", {}).values()) > (1 + _HEADLINE) * summary["step_time_s"]
+    )
+
+
+def _phases(outcome: SimulatedOutcome) -> Iterator[Share]:
+    pools: dict[str, set[str]] = {name: set() for name in outcome.phases_s}
+    for rank, *_ in outcome.pools:
+        for phase in rank.program.phases:
+            pools.get(phase.name, set()).add(pool_of(outcome, rank.rank))
+    for name, time_s in outcome.phases_s.items():
+        pool = pools[name].pop() if len(pools[name]) == 1 else "both pools"
+        share = time_s / (outcome.step_time_s or 1)
+        yield Share(name, phase_name(name), format_time(time_s), share, pool)
+
+
+def _phase_memory(outcome: SimulatedOutcome) -> Iterator[Share]:
+    """Each phase's peak, on the fullest rank of the pool where it is highest."""
+    if not outcome.phases:
+        return
+    found = []
+    for pool in outcome.pools:
+        rank = max(pool, key=lambda each: sum(each.peak))
+        room = rank.usable_bytes if 0 < rank.usable_bytes < inf else sum(outcome.fullest.peak)
+        for name, size in phase_peaks(rank.timeline(), rank.program).items():
+            note = "over what is usable" if size > room else pool_of(outcome, rank.rank)
+            found.append(Share(name, phase_name(name), format_bytes(size), size / room, note))
+    highest = {share.key: share for share in sorted(found, key=lambda each: each.share)}
+    yield from (highest[name] for name in outcome.phases_s if name in highest)
 
 
 def memory_line(summary: Summary) -> Line:
@@ -255,18 +306,31 @@ def _search_words(search: Summary, step_s: float) -> list[str]:
     return parts
 
 
+def time_name(category: str) -> str:
+    """What users read for a category of the step's time."""
+    return (
+        f"exposed {category} traffic" if category in AXIS_NAMES else _IDLE.get(category, category)
+    )
+
+
 def _time(summary: Summary) -> Iterator[Share]:
-    for category, time_s in summary["breakdown_s"].items():
+    times_s = dict(summary["breakdown_s"])
+    # The tail is part of the waiting, or of the bubble where a pipeline waits for it.
+    times_s["tail"] = 0
+    for idle in ("waiting", "bubble"):
+        part_s = min(summary.get("tail_s", 0) - times_s["tail"], times_s[idle])
+        times_s |= {"tail": times_s["tail"] + part_s, idle: times_s[idle] - part_s}
+    for category, time_s in times_s.items():
         sent_bytes = summary["sent_bytes"].get(category)
         if time_s or sent_bytes:
-            exposed, note = category in AXIS_NAMES, ""
+            note = ""
             if sent_bytes:
                 overlap, note = summary["overlap"][category], f"{format_bytes(sent_bytes)} sent"
                 if overlap["traffic_s"]:
                     note += f", {overlap['hidden_s'] / overlap['traffic_s']:.0%} hidden"
             yield Share(
                 category,
-                f"exposed {category} traffic" if exposed else _IDLE.get(category, category),
+                time_name(category),
                 format_time(time_s),
                 time_s / (summary["step_time_s"] or 1),
                 note,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from schedules.ops import Compute, Op, Transfer
+from schedules.ops import Compute, Op, Passes, Transfer
 from schedules.pipelines.actions import Action, ScheduleItem
 from simulator.engine.inputs import NS
 from simulator.engine.lower import BLOCK, COMPUTE
@@ -145,4 +145,6 @@ def busy_until(start_s: Floats, end_s: Floats, times_s: Floats) -> Floats:
 def _own_kind(op: Op) -> int:
     if isinstance(op, Transfer):
         return KIND_NAMES.index("host" if op.kind in ("to_host", "from_host") else op.activity)
+    if isinstance(op, Passes):
+        return KIND_NAMES.index("generation")
     return KIND_NAMES.index(op.purpose if isinstance(op, Compute) else "compute")

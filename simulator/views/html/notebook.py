@@ -12,6 +12,7 @@ from simulator.outcome.outcome import Outcome
 from simulator.outcome.simulated import SimulatedOutcome
 from simulator.views.data.chart import chart_of
 from simulator.views.data.facts import facts_of
+from simulator.views.data.phases import LANE
 from simulator.views.html.component import embedded
 from simulator.views.html.render import render
 from simulator.views.html.still import PLOT_PIXELS, still_png
@@ -42,6 +43,6 @@ def _timeline(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     return {
         "timeline": embedded(data),
         "stills": stills,
-        "kinds": [kind for kind in data["kinds"] if kind["name"] in kinds],
+        "kinds": [kind for kind in data["kinds"] if kind["name"] in kinds - {LANE}],
         "timeline_notes": data["notes"],
     }

@@ -15,7 +15,7 @@ from simulator.views.html.scenario_text import scenario_text
 from simulator.views.html.timeline_data import MOST_JOBS, stacked_data, timeline_data
 from simulator.views.plots.pictures import Pictures
 from simulator.views.ranges import evidence_of
-from simulator.views.text import parts
+from simulator.views.text import parts, phases
 from simulator.views.text.compare import SHARED_ERROR, close_call, differing_settings
 from simulator.views.text.measured import Page
 from simulator.views.text.what_if import remark_on
@@ -72,6 +72,9 @@ def comparison_report(rows: Sequence[Row], outcomes: Sequence[AnyOutcome | None]
         close_call=close_call([(row["name"], row) for row in rows]),
         bills=parts.bills_table(rows),
         bills_legend=parts.legend(rows),
+        phases=phases.phases_table([(row["name"], row) for row in rows]),
+        phases_legend=phases.legend(rows),
+        placement=phases.quickest_placement(rows),
         shared_error=SHARED_ERROR,
         evidence=evidence_of((row["name"], row) for row in rows),
         differences=dict(islice(differing_settings(rows).items(), _MOST_DIFFERENCES)),

@@ -13,15 +13,16 @@ from simulator.units import format_time
 from simulator.views import palette
 from simulator.views.data.bars import Bar
 from simulator.views.data.chart import Chart, Row
+from simulator.views.data.phases import LANE
 
 PLOT_PIXELS = 720
 _LEFT, _RIGHT, _AXIS = 136, 10, 24  # margins, in pixels
-_TALL, _THIN = 20, 6  # a computing row's height, and another's
+_TALL, _NAMED, _THIN = 20, 14, 6  # the heights of a computing row, the phases' and any other
 
 
 def still_png(chart: Chart) -> bytes:
     """Draw a chart that was made for PLOT_PIXELS, and return it as a PNG of a few kilobytes."""
-    pitches = [_TALL + 4 if row.stream == MAIN else _THIN + 1 for row in chart.rows]
+    pitches = [_height(row) + (4 if row.stream == MAIN else 1) for row in chart.rows]
     picture = Image.new("RGB", (_LEFT + PLOT_PIXELS + _RIGHT, _AXIS + sum(pitches) + 4), "white")
     pen = ImageDraw.Draw(picture)
     pen.font = ImageFont.load_default(11)
@@ -34,6 +35,10 @@ def still_png(chart: Chart) -> bytes:
     file = io.BytesIO()
     picture.quantize(64, Image.Quantize.MAXCOVERAGE).save(file, "png")
     return file.getvalue()
+
+
+def _height(row: Row) -> int:
+    return {MAIN: _TALL, LANE: _NAMED}.get(row.stream, _THIN)
 
 
 def _x(time_s: float, end_s: float) -> int:
@@ -52,7 +57,7 @@ def _draw_axis(pen: ImageDraw.ImageDraw, end_s: float) -> None:
 
 
 def _draw_row(pen: ImageDraw.ImageDraw, row: Row, end_s: float, bottom: int) -> None:
-    height = _TALL if row.stream == MAIN else _THIN
+    height = _height(row)
 
     def box(bar: Bar) -> tuple[int, int, int, int]:
         left, right = _x(bar.start_s, end_s), _x(bar.end_s, end_s)

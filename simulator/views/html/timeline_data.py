@@ -16,6 +16,7 @@ from simulator.errors import printable
 from simulator.outcome.outcome import Outcome
 from simulator.units import format_bytes, format_time
 from simulator.views import palette
+from simulator.views.data import phases
 from simulator.views.data.chart import Chart, Row, chart_of, representatives, shades_of
 from simulator.views.data.path import path_lines
 from simulator.views.data.spans import (
@@ -25,6 +26,7 @@ from simulator.views.data.spans import (
     stuck_since_s,
     whole_run,
 )
+from simulator.views.words import kind_label
 
 MOST_OPS = 600_000  # what a browser redraws without a stutter
 MOST_BYTES = 2_500_000  # once packed
@@ -80,8 +82,9 @@ def _kinds() -> list[dict[str, Any]]:
     return [
         {
             "name": name,
-            "label": f"{name} transfer" if name in (*AXES, "host") else name,
+            "label": kind_label(name),
             "shaded": name in PHASES.values(),
+            "single": name in phases.SINGLE_KINDS,
         }
         for name in KIND_NAMES
     ]
@@ -94,6 +97,7 @@ def _group(outcome: Outcome, chart: Chart, titled: bool) -> dict[str, Any]:
         "title": _short(outcome.name) if titled else "",
         "end": end_s * NS,
         "byLayer": outcome.microbatches == 1,
+        "batch": phases.fullest_batch(outcome),
         "rows": [_row(outcome, row) for row in chart.rows],
         "path": [(round(a * NS), round(b * NS), row) for a, b, row in path_lines(outcome, chart)],
         "faults": [
@@ -115,6 +119,7 @@ def _row(outcome: Outcome, row: Row) -> dict[str, Any]:
         "title": _short(row.title),
         "rank": row.rank,
         "computes": row.stream == MAIN,
+        "names": row.stream == phases.LANE,
         "faulty": row.faulty,
         "stuck": None if stuck_s is None else stuck_s * NS,
         "dead": outcome.figures(row.rank).died_ns is not None,
@@ -137,7 +142,10 @@ def _action(action: Action, shade: float) -> tuple[str, int, int, float]:
     return PHASES[action.kind], action.stage, action.microbatch, round(shade * palette.PALEST, 2)
 
 
-def _op(op: Op) -> tuple[str, str]:
+def _op(op: Op) -> tuple[str, str] | tuple[str, str, str, float]:
+    """Its name and its size in words. Generation adds the text on its bar, and its batch."""
+    if detail := phases.detail_of(op):
+        return op.name, detail, phases.label_of(op), phases.batch_of(op)
     if isinstance(op, Transfer) and op.activity in AXES:
         return _short(op.name), f"{format_bytes(op.size_bytes)} on {op.axis}"
     return _short(op.name), ""

@@ -16,22 +16,25 @@ from matplotlib.patches import Patch, Rectangle
 from matplotlib.patheffects import withStroke
 from matplotlib.text import Text
 
-from schedules.ops import AXES, MAIN
+from schedules.ops import MAIN
 from simulator.errors import printable
 from simulator.outcome.outcome import Outcome
 from simulator.views.data.bars import Bar
 from simulator.views.data.chart import Chart, chart_of, chart_of_jobs
 from simulator.views.data.path import path_lines
+from simulator.views.data.phases import LANE
 from simulator.views.data.spans import Window, stuck_since_s
 from simulator.views.palette import FAULT, IDLE, INK, KINDS, MUTED, RULE, colour_of, ink_on
 from simulator.views.plots import style
 from simulator.views.plots.fonts import legible
 from simulator.views.plots.marks import fault_note, mark_faults
+from simulator.views.words import kind_label
 from topologies.network import Floats
 
 _WIDTH_IN, _PLOT_WIDTH_IN, _MARGINS_IN = 13.0, 10.5, 0.95
 _ROW_IN, _LEAST_PLOT_IN, _MOST_PLOT_IN = 0.42, 1.5, 9.0  # of a computing row, and of all rows
 _SIDE_HEIGHT, _ROW_GAP, _RANK_GAP = 0.42, 0.04, 0.24  # in heights of a computing row
+_LANE_HEIGHT = 0.6  # the same, for the row that names phases
 _CAPTION_PT, _LEAST_PT = 8.0, 5.0
 _PATH_LEVEL, _PATH_PIXELS = 0.84, 4  # how far down a row it runs; its shortest detour
 _PARTED_PIXELS = 8  # narrower bars would be lost under a line between them
@@ -118,8 +121,10 @@ def _draw_stuck(ax: Axes, outcome: Outcome, chart: Chart, tops: Floats) -> style
 def _places(chart: Chart) -> tuple[Floats, Floats]:
     """The top and the height of each row. The y axis runs downwards."""
     computes = np.array([row.stream == MAIN for row in chart.rows])
-    heights = np.where(computes, 1.0, _SIDE_HEIGHT)
-    return np.cumsum(heights + np.where(computes, _RANK_GAP, _ROW_GAP)) - heights, heights
+    lanes = np.array([row.stream == LANE for row in chart.rows])
+    heights = np.select([computes, lanes], [1.0, _LANE_HEIGHT], _SIDE_HEIGHT)
+    gaps = np.where(computes | lanes, _RANK_GAP, _ROW_GAP)
+    return np.cumsum(heights + gaps) - heights, heights
 
 
 def _boxes(left: Any, right: Any, top: Any, bottom: Any) -> Any:
@@ -204,9 +209,9 @@ def _name_rows(ax: Axes, chart: Chart, tops: Floats, heights: Floats, depth: flo
 
 
 def _legend(chart: Chart) -> style.Entries:
-    present = {bar.kind for row in chart.rows for bar in row.drawing.bars}
+    present = {bar.kind for row in chart.rows for bar in row.drawing.bars} - {LANE}
     entries: style.Entries = [
-        (Patch(facecolor=colour), f"{kind} transfer" if kind in (*AXES, "host") else kind)
+        (Patch(facecolor=colour), kind_label(kind))
         for kind, colour in KINDS.items()
         if kind in present
     ]

@@ -13,7 +13,7 @@ from schedules.ops import AXES
 from simulator.errors import printable
 from simulator.units import format_bytes, format_time
 from simulator.views import ranges
-from simulator.views.text import parts
+from simulator.views.text import parts, phases
 from simulator.views.text.run import notes, spaced
 from simulator.views.words import is_order, shortened, value_words, verdict_words
 
@@ -50,6 +50,8 @@ def comparison_view(rows: Sequence[Row]) -> RenderableType:
         _NamedRows(["run", step, "vs best", *others], lines),
         Text(printable(call), "bold yellow") if call else None,
         Text(f"{VS_BEST} {LEGEND}", "dim"),
+        Text(placement, "bold") if (placement := phases.quickest_placement(rows)) else None,
+        phases_view(named),
         _clusters(rows),
         _ranges(rows),
         notes("Basis", ranges.evidence_of(named), "bold"),
@@ -127,6 +129,13 @@ class _NamedRows:
         for name, row in zip(names, rows):
             yield name
             yield from row
+
+
+def phases_view(named_rows: Sequence[tuple[str, Row]]) -> RenderableType | None:
+    """Lay out the runs' phases side by side, or return None if they have none."""
+    heads, lines = phases.phases_table(named_rows)
+    legend = phases.legend([row for _, row in named_rows])
+    return Group(_NamedRows(heads, lines), Text(legend, "dim")) if lines else None
 
 
 def _clusters(rows: Sequence[Row]) -> RenderableType | None:

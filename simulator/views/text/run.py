@@ -12,7 +12,7 @@ from rich.text import Text
 from simulator.errors import printable
 from simulator.outcome.simulated import SimulatedOutcome
 from simulator.outcome.summary import summary_of
-from simulator.views.data.facts import Line, Share, facts_of
+from simulator.views.data.facts import PHASE_MEMORY, Line, Share, facts_of
 from simulator.views.text.network import jobs_view
 from simulator.views.text.what_if import advice_view
 from simulator.views.words import AXIS_NAMES, percent
@@ -22,6 +22,7 @@ _BAR_CELLS = 24
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 TONES = {"": "bold", "good": "bold green", "doubtful": "bold yellow", "bad": "bold red"}
 _TIME_COLOURS = dict.fromkeys(AXIS_NAMES, "magenta") | {"bubble": "yellow", "waiting": "yellow"}
+_TIME_COLOURS["tail"] = "red"
 
 
 def summary_view(outcome: SimulatedOutcome) -> RenderableType:
@@ -37,9 +38,11 @@ def summary_view(outcome: SimulatedOutcome) -> RenderableType:
         _lines(facts.answers),
         _lines(facts.description),
         notes("Who waits on whom", facts.waits, "bold"),
+        bars("Time by phase", facts.phases_note, [_row(each, "green") for each in facts.phases]),
         bars("Where the time goes", "the mean rank", time),
         notes("Why", facts.summary["explanation"], "bold"),
         bars("Memory at its peak", f"rank {facts.fullest_rank}, the fullest", memory),
+        bars("Memory by phase", PHASE_MEMORY, [_row(each, "cyan") for each in facts.phase_memory]),
         advice_view(facts.advice_title, facts.summary["memory_advice"]),
         notes("Warnings", facts.summary["warnings"], "bold yellow"),
     )

@@ -8,7 +8,14 @@ from rich.text import Text
 
 from simulator.errors import printable
 from simulator.views.ranges import ODDS, evidence_of, step_span
-from simulator.views.text.compare import FIGURE_HEADS, LEGEND, Row, columns, figure_cells
+from simulator.views.text.compare import (
+    FIGURE_HEADS,
+    LEGEND,
+    Row,
+    columns,
+    figure_cells,
+    phases_view,
+)
 from simulator.views.text.run import notes, spaced
 from simulator.views.words import counted, value_words
 
@@ -57,6 +64,7 @@ def sweep_view(
         Text(f"Under each step is its range, {ODDS}. " * bool(evidence) + LEGEND, "dim")
         if lines
         else None,
+        phases_view([(point(row), row) for row in shown]),
         notes("Basis", evidence, "bold"),
         notes("Commonest reasons" if len(reasons) > len(common) else "Reasons", common, "bold"),
         notes("Warnings", [warning] if warning else [], "bold yellow"),

@@ -13,15 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from schedules.ops import MAIN, Memory, Op, Transfer
+from schedules.ops import MAIN, Memory, Op, Passes, Transfer
 from simulator.errors import printable
 from simulator.outcome.memory import MemoryCurve
 from simulator.outcome.outcome import Outcome
 from simulator.outcome.simulated import SimulatedOutcome
+from simulator.views.data import phases
 from simulator.views.data.bars import pass_starts
 from simulator.views.data.chart import rank_title
 from simulator.views.data.series import thinned
-from simulator.views.data.spans import KIND_NAMES, PHASES, Window
+from simulator.views.data.spans import KIND_NAMES, PHASES, Spans, Window
 from simulator.views.trace_writers.selection import Selection, Traced
 
 _MEMORY_SLOTS = 400
@@ -37,12 +38,14 @@ def perfetto_trace(outcome: Outcome, selection: Selection) -> str:
     ends: dict[tuple[object, ...], tuple[list[End], list[End]]] = defaultdict(lambda: ([], []))
     for place, each in enumerate(selection.ranks):
         pid = first_pid[each.job] + each.rank
-        streams = dict.fromkeys([MAIN, *sorted(op.stream for op in each.spans.ops)])
+        lanes = [phases.LANE] * bool(each.job.phases)
+        streams = dict.fromkeys([*lanes, MAIN, *sorted(op.stream for op in each.spans.ops)])
         tids = dict(zip(streams, count(1)))
         job_name = f"{each.job.name} · " if outcome.neighbours else ""
         events += _names(job_name + rank_title(each.job, each.rank), place, pid, tids)
+        events += _phases(each, selection.window, pid, tids) if lanes else []
         events += _passes(each, pid, tids[MAIN])
-        events += _ops(each, pid, tids)
+        events += _ops(each.spans, pid, tids)
         if isinstance(each.job, SimulatedOutcome):
             events += _memory(each.job.memory(each.rank), pid, selection.window)
         for key, op, start_ns in _messages(each):
@@ -88,15 +91,25 @@ def _passes(each: Traced, pid: int, tid: int) -> Iterator[str]:
             )
 
 
-def _ops(each: Traced, pid: int, tids: dict[str, int]) -> Iterator[str]:
-    spans = each.spans
+def _phases(each: Traced, window: Window, pid: int, tids: dict[str, int]) -> Iterator[str]:
+    """A track that names the phases, and a slice for each wait behind the longest response."""
+    for spans_of in (phases.phase_spans, phases.tail_spans):
+        yield from _ops(spans_of(each.job, each.rank, window), pid, tids)
+
+
+def _size(op: Op) -> str:
+    if isinstance(op, Passes):
+        batch = f'"batch":{phases.batch_of(op):.0f},' * bool(phases.batch_of(op))
+        return f'{batch}"passes":{op.passes},"tokens":{op.tokens:.0f},'
+    return f'"bytes":{op.size_bytes:.0f},' if isinstance(op, Transfer) else ""
+
+
+def _ops(spans: Spans, pid: int, tids: dict[str, int]) -> Iterator[str]:
     heads = [
         f'{{"ph":"X","pid":{pid},"tid":{tids[op.stream]},"name":{_text(printable(op.name))}'
         for op in spans.ops
     ]
-    sizes = [
-        f'"bytes":{op.size_bytes:.0f},' if isinstance(op, Transfer) else "" for op in spans.ops
-    ]
+    sizes = list(map(_size, spans.ops))
     # The last entry is for -1, which is outside any pass.
     labels = [*(f'"stage":{a.stage},"microbatch":{a.microbatch},' for a in spans.actions), ""]
     columns = spans.op, spans.kind, spans.action, spans.layer, spans.start_ns, spans.end_ns

@@ -12,6 +12,7 @@ const ROW_PIXELS = [
   { tall: 20, thin: 9, gap: 3, title: 24 },
   { tall: 15, thin: 8, gap: 2, title: 21 },
 ];
+const DRAINED = 55; // the percentage of white in the part of a batch that has ended
 const NARROW_PIXELS = 500; // below this, rows have short titles
 
 function variableOf(name) {
@@ -53,8 +54,8 @@ function placeRows(data, { tall, thin, gap, title }) {
   for (const group of data.groups) {
     group.top = y += group.title ? title : 2;
     for (const row of group.rows) {
-      row.top = y + (row.computes ? gap : 1);
-      row.height = row.computes ? tall : thin;
+      row.top = y + (row.computes || row.names ? gap : 1);
+      row.height = row.computes ? tall : row.names ? Math.max(thin + 4, 13) : thin;
       y = row.top + row.height;
     }
     group.bottom = y += 2;
@@ -129,7 +130,21 @@ function numberOf(row, i) {
   return `${row.actions[row.action[i]]?.[2] ?? ""}`;
 }
 
+// Generation, its tail and a phase are drawn under their names. Decoding is filled as far as its batch is.
+function drawSingle(pen, data, view, row, i) {
+  const [name, , label, batch] = row.ops[row.op[i]];
+  const [left, end] = [view.x(row.start[i]), view.x(row.end[i])];
+  const right = end - (end - left >= 6);
+  const [full, pale] = [0, DRAINED].map((shade) => paintOf(data, 100 * row.kind[i] + shade));
+  fill(pen, (batch ? pale : full).colour, left, right, row.top, row.height);
+  const height = batch ? (row.height * batch) / row.group.batch : 0;
+  fill(pen, full.colour, left, right, row.top + row.height - height, height);
+  const short = data.kinds[row.kind[i]].name === "tail" && "tail";
+  caption(pen, view, [label ?? name, short], full.ink, left, right, row.top, row.height);
+}
+
 function drawOp(pen, data, view, row, i) {
+  if (data.kinds[row.kind[i]].single) return drawSingle(pen, data, view, row, i);
   const [left, right] = [view.x(row.start[i]), view.x(row.end[i])];
   const { colour, ink } = paintOf(data, lookOf(data, row, i));
   fill(pen, colour, left, right - left >= 6 ? right - 1 : right, row.top, row.height);
@@ -164,8 +179,9 @@ function drawComputing(pen, data, view, row, passesABar) {
   fill(pen, data.colours.idle, view.x(0), view.x(row.group.end), row.top, row.height);
   const [first, stop] = opsBetween(row, view.from, view.to);
   for (let from = first, passes = 0, i = first + 1; i <= stop; i++) {
-    if (!passesABar) {
+    if (!passesABar || data.kinds[row.kind[i - 1]].single) {
       drawOp(pen, data, view, row, i - 1);
+      from = i;
       continue;
     }
     // Outside passes, a run of one kind is a bar by itself.
@@ -206,11 +222,13 @@ function drawTransfers(pen, data, view, row) {
 }
 
 // How many passes it takes to make a bar that can be seen; 0 if single ops do.
-function detailOf(group, view) {
+function detailOf(data, group, view) {
   let [ops, passes, time] = [0, 0, 0];
   for (const row of group.rows.filter((each) => each.computes)) {
     const [first, stop] = opsBetween(row, view.from, view.to);
-    for (let i = first; i < stop; i++, ops++) {
+    for (let i = first; i < stop; i++) {
+      if (data.kinds[row.kind[i]].single) continue;
+      ops++;
       time += row.length[i];
       passes += i === first || row.step[i] !== row.step[i - 1];
     }
@@ -272,7 +290,7 @@ function drawRows(pen, data, view, withPath) {
     pen.beginPath();
     pen.rect(view.left, group.top, view.right - view.left, group.bottom - group.top);
     pen.clip();
-    const passesABar = detailOf(group, view);
+    const passesABar = detailOf(data, group, view);
     for (const row of group.rows) {
       if (row.computes) drawComputing(pen, data, view, row, passesABar);
       else drawTransfers(pen, data, view, row);

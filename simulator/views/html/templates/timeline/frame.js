@@ -32,7 +32,8 @@ const FRAME = `
   <summary>How to read it and move around</summary>
   <p>A tall row is a rank's computing stream, and the thin rows under it run at the same time.
   Numbers are microbatches, or layers after an L, and later chunks are paler.
-  Where ops are too brief to draw, a bar is stacked by share of time.</p>
+  Where ops are too brief to draw, a bar is stacked by share of time.
+  Generation is filled to the size of its batch, which drains as responses end.</p>
   <p><b>Keys:</b> ← and → go from op to op, ↑ and ↓ from row to row, and Home and End to a row's ends.
   Shift with ← or → pans. + and − zoom, Enter zooms to the op, 0 shows all, and Esc hides the details.</p>
   <p><b>Mouse:</b> drag to zoom, or scroll with Ctrl held. Double-click to show all.

@@ -34,7 +34,7 @@ function withTimes(row, group) {
 // What each colour in use stands for, as [the name of the colour, its meaning].
 function legendOf(data) {
   const used = new Set();
-  for (const row of data.rows) for (const kind of row.kind) used.add(kind);
+  for (const row of data.rows) for (const kind of row.names ? [] : row.kind) used.add(kind);
   const entries = data.kinds.filter((_, n) => used.has(n)).map((kind) => [kind.name, kind.label]);
   if (data.rows.length) entries.push(["idle", "idle"]);
   if (data.groups.some((group) => group.faults.length)) entries.push(["fault", "fault"]);
@@ -100,7 +100,7 @@ function describeOp(data, row, i) {
     const layer = row.layer[i] < 0 ? "" : `, layer ${row.layer[i]}`;
     lines.push(`${moved ? phase : kind} of microbatch ${microbatch}, stage ${stage}${layer}`);
   }
-  lines.push(`${duration(end - start)} from ${instant(start, (end - start) / 100)}, on rank ${row.rank}`);
+  lines.push(`${duration(end - start)} from ${instant(start, (end - start) / 100)}${row.names ? "" : `, on rank ${row.rank}`}`);
   const path = row.group.path;
   const leg = path[bisect(path.length, (n) => path[n][1] >= end)];
   if (leg && leg[0] <= start && row.group.rows[leg[2]] === row) lines.push("on the critical path");
