@@ -36,14 +36,16 @@ def import_file(
     kind: Annotated[
         str,
         typer.Argument(
-            metavar="megatron|torchtitan|deepspeed|cluster", help="What the file describes."
+            metavar="trainer|megatron|torchtitan|deepspeed|cluster",
+            help="What the file describes.",
         ),
     ],
     file: Annotated[
         list[str],
         typer.Argument(
             metavar="FILE...",
-            help="A script, flags or config; - for standard input. For a cluster, any of Slurm's"
+            help="A script, flags or config; - for standard input. For a trainer, its config and"
+            " any of accelerate's, DeepSpeed's and peft's. For a cluster, any of Slurm's"
             " topology and the output of ibnetdiscover and nvidia-smi topo -m.",
         ),
     ],
@@ -57,9 +59,10 @@ def import_file(
     """Print the scenario of a launch script or a config, or save a cluster's graph."""
     from simulator.importers import printing
     from simulator.importers.registry import IMPORTERS, MAX_BYTES, import_launch
+    from simulator.importers.trainer.job import import_trainer
     from simulator.scenario.schema.fields import argument, choose
 
-    kind = argument("import", lambda name: choose(name, (*IMPORTERS, "cluster")), kind)
+    kind = argument("import", lambda name: choose(name, ("trainer", *IMPORTERS, "cluster")), kind)
     keys = parse_overrides(overrides)
     if kind == "cluster":
         if variables:
@@ -69,10 +72,13 @@ def import_file(
     if out or hosts:
         fix = "redirect the scenario with > FILE" if out else "remove it"
         raise refuse("--out" if out else "--hosts", "is only for import cluster", fix)
-    if len(file) > 1:
+    if kind == "trainer":
+        imported = import_trainer([_text(each) for each in file], keys, _variables(variables or []))
+    elif len(file) > 1:
         raise refuse("import", f"{kind} takes one file", "put a command line in quotes")
-    text = _text(file[0], MAX_BYTES.get(kind))
-    imported = import_launch(kind, *text, keys, _variables(variables or []))
+    else:
+        text = _text(file[0], MAX_BYTES.get(kind))
+        imported = import_launch(kind, *text, keys, _variables(variables or []))
 
     if as_json:
         print_json(printing.document(imported))

@@ -176,7 +176,10 @@ def read_launch(
         cause = "holds no Megatron flags, such as --num-layers or --micro-batch-size"
         if unread:
             cause += f" ({unread[0]})"
-        fix = "give the script that launches the training, or paste its command line"
+        fix = (
+            "give the script that launches the training, or paste its command line;"
+            " `clustersim import trainer` reads Hugging Face's configs"
+        )
         raise refuse_file(source, cause, fix)
     flags, strays = _flags(words, source)
     if len(flags.given) > MAX_FLAGS:

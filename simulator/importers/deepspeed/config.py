@@ -12,6 +12,8 @@ from simulator.importers.deepspeed.json_text import Config, read_config
 from simulator.importers.draft import Draft, Imported, finish, missing, start
 from simulator.scenario.read.source import Source
 from simulator.scenario.resolve.model import resolve_model
+from simulator.scenario.schema import sections as schema
+from simulator.scenario.schema.fields import validated
 
 _TOTAL, _MICRO = "train_batch_size", "train_micro_batch_size_per_gpu"
 _STEPS = "gradient_accumulation_steps"
@@ -59,25 +61,33 @@ def import_deepspeed(
         raise refuse("--var", "a DeepSpeed config has no variables", "use --set KEY=VALUE")
     config = read_config(text, source)
     check_is_deepspeeds(config)
+    draft = start(source, overrides or {})
+    if not draft.setting("model"):
+        draft.put("model", lambda: missing("a preset, or the path of a Hugging Face config"))
+    put_degrees(draft, config)
+    _put_batch(draft, config)
+    _put_training(draft, config)
+    put_engine(draft, config)
+    return finish(draft)
+
+
+def put_engine(draft: Draft, config: Config) -> None:
+    """Set ZeRO, the model state and offload, once the draft has its degrees and precision."""
     if not config.is_auto(_MICS) and config.whole(_MICS, least=-1) > 0:
         cause = "asks for MiCS, which DeepSpeed 0.20 has removed and refuses"
         fix = "remove it; to simulate an older release, add --set parallel.shard_group=N"
         raise config.refusal(_MICS, cause, fix)
-    draft = start(source, overrides or {})
-    if not draft.setting("model"):
-        draft.put("model", lambda: missing("a preset, or the path of a Hugging Face config"))
-    _put_layout(draft, config)
-    _put_batch(draft, config)
-    _put_training(draft, config)
-    _put_stage(draft, config)
+    if "parallel.zero" not in draft.gaps:
+        _put_stage(draft, config)
     _put_model_state(draft, config)
     _put_zero(draft, config)
     _put_offload(draft, config)
     _sort_rest(draft, config)
-    return finish(draft)
 
 
-def _put_layout(draft: Draft, config: Config) -> None:
+def put_degrees(draft: Draft, config: Config) -> None:
+    """Set the degrees of parallelism that the config has."""
+
     def put_degree(axis: str, key: str) -> bool:
         degree = 1 if config.is_auto(key) else config.whole(key, least=0)
         draft.put(f"parallel.{axis}", lambda: degree if degree > 1 else None, key)
@@ -172,7 +182,7 @@ def _offloads_checkpoints(draft: Draft, config: Config) -> bool:
     key = "activation_checkpointing.cpu_checkpointing"
     if config.is_auto(key) or not config.on(key):
         return False
-    if draft.get("training.framework") == "transformers":
+    if draft.get("training.framework") in ("transformers", "transformers-4", "trl"):
         draft.assumed.append("cpu_checkpointing does nothing: the Trainer uses torch's checkpoints")
         return False
     return draft.setting("training.recompute") in (None, "full")
@@ -257,8 +267,9 @@ def _put_offload(draft: Draft, config: Config) -> None:
         return True
 
     def offload() -> list[str] | None:
+        already = draft.values.get("training.offload", ())
         kept = {
-            "activations": _offloads_checkpoints(draft, config),
+            "activations": _offloads_checkpoints(draft, config) or "activations" in already,
             "optimizer": leaves_gpu("optimizer", "cpu_offload", 1),
             "parameters": leaves_gpu("param", "cpu_offload_param", 3),
         }
@@ -279,7 +290,8 @@ def _put_zero(draft: Draft, config: Config) -> None:
         return elements * (4 if dtype == "fp32" else 2)
 
     def overlap() -> bool | None:
-        key, zero = f"{_ZERO}overlap_comm", draft.get("parallel.zero")
+        key = f"{_ZERO}overlap_comm"
+        zero = draft.get("parallel.zero") if config.values else None  # empty if it was not found
         if not zero:
             return None
         if not (draft.setting("parallel.zero") or _stage(config)):
@@ -291,9 +303,10 @@ def _put_zero(draft: Draft, config: Config) -> None:
 
 
 def _hidden(draft: Draft) -> int:
-    if not draft.setting("model"):
+    if "model" in draft.gaps:
         missing('reduce_bucket_size is "auto", which follows from the model')
-    model = resolve_model(draft.settings.model, Source(), [])
+    given = draft.setting("model") or validated(schema.Model, {"preset": draft.get("model")})
+    model = resolve_model(given, Source(), [])
     return model.hidden if model.has_shape else missing("the model has no width")
 
 

@@ -13,7 +13,10 @@ from simulator.importers.shell.unknowns import Unresolved
 from simulator.scenario.read.yaml_text import MAX_DEPTH
 from simulator.scenario.schema import fields
 
-WRONG_FILE_FIX = "give the JSON file that --deepspeed or --deepspeed_config names"
+WRONG_FILE_FIX = (
+    "give the JSON file that --deepspeed or --deepspeed_config names;"
+    " `clustersim import trainer` reads a trainer's own config"
+)
 # Hjson needs no outer braces, so it would read a YAML file too, and lose its nesting.
 _OPENS_AS_JSON = re.compile(r"(?:\s|(?:#|//)[^\n]*|/\*.*?\*/)*+[{\[]", re.DOTALL)
 

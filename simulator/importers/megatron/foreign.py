@@ -5,11 +5,10 @@ from typing import Any
 
 from simulator.errors import refuse_file
 from simulator.importers.shell.unknowns import is_flag
+from simulator.scenario.read.foreign import refuse_trainers_config
 
 # Keys at the top of each program's config, none of which is a flag of Megatron-LM's or ms-swift's.
 _PROGRAMS = {
-    "axolotl": ("base_model", "sequence_len"),
-    "LLaMA-Factory": ("finetuning_type", "cutoff_len"),
     "Primus": ("work_group", "modules"),
     "NeMo": ("exp_manager", "trainer"),
     "MaxText": ("base_emb_dim", "ici_fsdp_parallelism", "max_target_length"),
@@ -26,6 +25,7 @@ _OTHER_NAMES = {
 def refuse_other_programs(document: Any, source: str) -> None:
     """Refuse the config of a program whose keys and defaults are not read."""
     top = {key.replace("-", "_") for key in document} if isinstance(document, dict) else set()
+    refuse_trainers_config(top, source, "Megatron-LM's flags")
     for program, keys in _PROGRAMS.items():
         if found := [key for key in keys if key in top]:
             cause = f"has {found[0]}, as a config of {program} does, and is not Megatron-LM's flags"

@@ -14,6 +14,7 @@ from simulator.errors import Problem, ScenarioError, refuse, refuse_file, restat
 from simulator.scenario.read import yaml_text
 from simulator.scenario.read.earlier import as_meant
 from simulator.scenario.read.files import as_path, as_unicode, read_json, read_text
+from simulator.scenario.read.foreign import refuse_trainers_config
 from simulator.units import shown
 
 Given = str | os.PathLike[str] | Mapping[str, Any]
@@ -121,6 +122,8 @@ def load(
             raise refuse("", cause, "start from `clustersim show gpt3-175b`")
         if not isinstance(overrides or {}, Mapping):
             raise refuse("", "overrides should be a mapping", 'write {"parallel.tp": 8}')
+        if source.path and data.keys().isdisjoint(("cluster", "batch")):
+            refuse_trainers_config(data, source.places[""], "a scenario")
         _check_size([data, overrides])
         if _is_summary(data):
             data = as_meant(data["scenario"], data)
