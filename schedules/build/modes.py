@@ -36,11 +36,11 @@ Mode = Callable[[InstructionList, Share], Work]
 def train(out: InstructionList, share: Share, beside: Sequence[AsyncOp] = ()) -> Work:
     """The forwards and backwards of all microbatches, with the reduction of their gradients."""
     schedule, job = share.schedule, share.schedule.job
-    async_ops = list(beside)
+    async_ops: list[AsyncOp] = []
     if _moves_state(share):
         async_ops += sharded(schedule) if job.gathers_weights else bucketed(schedule)
     copies, weights = offloaded(schedule), schedule.weights()
-    async_ops += copies + share.passing.async_ops
+    async_ops += [*copies, *share.passing.async_ops, *beside]
     on_host = host_state_bytes(job, weights) + most_offloaded_bytes(copies)
     return Work(PassWriter(out, share, async_ops).write, resident(job, weights), on_host)
 

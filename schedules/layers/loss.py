@@ -81,8 +81,11 @@ def _tiled(ctx: Context, tokens: int, words: int) -> Loss:
     """TRL's: one tile of logits exists at a time, and the head's gradients are summed in fp32."""
     vocab, size = ctx.model.vocab / ctx.mesh.tp, ctx.element_bytes
     chunks = -(-ctx.tokens // tokens)
-    tile = size * min(1, tokens / ctx.tokens) * min(1, words / vocab)
-    sums = 4 * ctx.hidden * (1 / vocab + (0 if ctx.training.lora else 1 / ctx.tokens))
+    # Autocast narrows the tile's rows of the weight. Without it, the sums are narrowed at the end.
+    tile = size * (min(tokens, ctx.tokens) + ctx.hidden * ctx.autocasts) / ctx.tokens
+    tile *= min(1, words / vocab)
+    each = 4 if ctx.autocasts or size == 4 else 4 + size
+    sums = each * ctx.hidden * (1 / vocab + (0 if ctx.training.lora else 1 / ctx.tokens))
     return Loss(0, tile, tile + sums, size, 2 * size, chunks, chunks_head=True, reruns_head=True)
 
 

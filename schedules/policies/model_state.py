@@ -38,7 +38,13 @@ def gathered_bytes(job: Job, weight: Weight) -> float:
 
 def cast_bytes(job: Job, weight: Weight) -> float:
     """The bytes of autocast's cached copy. A frozen weight has none, nor has one used in fp32."""
-    return job.element_bytes * (job.autocasts and weight.trained and weight.gemm_dtype != "fp32")
+    if not job.autocasts or not weight.trained or weight.gemm_dtype == "fp32":
+        return 0
+    # A table is only looked up, and a tiled loss casts a few of the head's rows at a time.
+    is_tiled = job.loss == "fused-linear" and job.framework.layers.loss_tile
+    is_head = weight.name == ("embedding" if job.model.tied_embeddings else "head")
+    is_cast = not is_tiled if is_head else weight.name != "embedding"
+    return job.element_bytes * is_cast
 
 
 def optimizer_bytes(job: Job, weight: Weight) -> float:

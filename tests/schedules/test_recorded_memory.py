@@ -10,7 +10,10 @@ from schedules.build.layers import ModelLayers
 from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.jobs import simulate
 
-RECORDS = [json.loads(line) for line in (DATA / "framework-memory.jsonl").read_text().splitlines()]
+RECORDS, DPO_RECORDS = (
+    [json.loads(line) for line in (DATA / f"{name}-memory.jsonl").read_text().splitlines()]
+    for name in ("framework", "dpo")
+)
 
 # The known misses: our figure over the recorded one, by a pattern of the records' names. Each is
 # held to within 0.02, so a mend fails as a regression does. Then change its line, or delete it.
@@ -84,6 +87,12 @@ def test_the_loss_peaks_as_was_recorded(record):
 def test_the_step_peaks_as_was_recorded(record):
     ours = sum(simulate(setup_of(record)).fullest.peak)
     assert ours / record["peak_bytes"] == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("record", DPO_RECORDS, ids=[each["name"] for each in DPO_RECORDS])
+def test_dpo_peaks_as_in_trl(record):
+    ours = sum(simulate(prepare(record["scenario"])).fullest.peak)
+    assert ours / record["peak_bytes"] == pytest.approx(1, abs=0.05)
 
 
 @pytest.mark.parametrize("pattern", LOSS_MISSES)

@@ -140,6 +140,8 @@ def _sequence(section: schema.JobSection, job: Job) -> Iterator[Problem]:
     if length is None:
         yield Problem("batch.seq_len", "is missing", "give the tokens a sequence, such as 4096")
         return
+    if section.post_training and section.post_training.responses:
+        return  # it is only a cap, and each microbatch is padded as far as it must be
     pieces = mesh.cp * (mesh.tp if job.sequence_parallel else 1)
     if mesh.cp > 1 and style != "ulysses" and pieces % (2 * mesh.cp):
         pieces *= 2  # zig-zag gives each rank two

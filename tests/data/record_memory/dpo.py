@@ -57,6 +57,15 @@ def jobs():
         yield job(*llama, 4096, gpus=8, recompute=recompute)
     yield job(*llama, 4096, gpus=8, reference=False)
     yield job(*llama, 4096, gpus=8, lora=ALL_LINEAR | {"base": "bf16"})
+    # These were recorded after the model of memory was finished.
+    yield job("llama3.1-8b", 32, 1024, 2)
+    yield job("llama3.1-8b", 32, 8192, lora={"rank": 8, "targets": ["q", "v"], "base": "bf16"})
+    yield job("llama3.1-70b", 6, 2048, gpus=4, steps=2)
+    yield job("gemma2-2b", 12, 2048, 2)
+    yield job("gemma2-9b", 6, 1024, recompute="none", master_dtype="none")
+    yield job("qwen2.5-7b", 8, 3072, recompute="none", lora=ALL_LINEAR | {"base": "bf16"})
+    yield job("qwen2.5-7b", 8, 1024, 8, reference=False)
+    yield job("mistral-7b-v0.1", 12, 4096, 2, gpus=2)
 
 
 def trainer_of(scenario, mesh, args):
