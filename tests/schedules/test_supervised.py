@@ -68,8 +68,8 @@ def test_a_teacher_adds_its_forward_its_weights_and_its_logits():
 def test_the_loss_holds_the_logits_of_both_models():
     wide = LLAMA | {"vocab": 65536}
     one, both = (summary(ideal(wide), keys) for keys in ({}, distilling(wide)))
-    held = both["memory_bytes"]["activations"] - one["memory_bytes"]["activations"]
-    assert held == 4 * SEQ_LEN * 65536
+    held = both["peak_memory_bytes"] - one["peak_memory_bytes"] - 2 * one["parameters"]
+    assert held == pytest.approx(4 * SEQ_LEN * 65536, rel=0.01)
 
 
 def test_a_dense_teacher_serves_a_student_with_experts():

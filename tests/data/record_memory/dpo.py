@@ -154,7 +154,9 @@ def measure(scenario, args, explain):
         adam.zero_grad()
         tracker.label(tensors_in(list(adam.state.values())), "moments")
         tracker.start_step()
-        for number in range(batch["global"] // batch["micro"] // gpus):
+        for number in range(count := batch["global"] // batch["micro"] // gpus):
+            if gpus > 1:  # as the Trainer's `no_sync` does
+                trainer.model.set_requires_gradient_sync(number == count - 1)
             tracker.enter("forward", f"microbatch {number}")
             loss = trainer.compute_loss(trainer.model, inputs)
             tracker.enter("backward", f"microbatch {number}")
