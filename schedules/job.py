@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from math import inf
 from typing import Any
 
 from schedules.documents import Documents
@@ -24,6 +25,7 @@ class Job(Training):
     microbatches: int
     seq_len: int
     data: Documents | None = None  # without it, each sequence is one document
+    generated: Documents | None = None  # in its place: one step's prompts with their responses
     packing: str = "packed"
     framework: Framework = TEXTBOOK
     zero: int = 0
@@ -37,6 +39,7 @@ class Job(Training):
     seed: int = 0
     on_ideal_gpu: bool = True
     gpu_architecture: str = ""  # some libraries run only on some
+    gpu_bytes: float = inf  # the memory of one GPU, of which a generator takes a share
     post_training: PostTraining | None = None
     scalar_head: bool = False  # its head gives each token a value, as a critic's does
 

@@ -173,6 +173,7 @@ class Program:
     # for no launch.
     launch_s: tuple[float | None, ...] = ()
     phases: tuple[PhaseOps, ...] = ()  # in order, where its steps have named phases
+    claimed_bytes: int = 0  # all that it holds while a generator's cache fills its GPU
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,3 +187,4 @@ class Workload:
     program_of: NDArray[np.int64]
     groups: Mapping[str, NDArray[np.int64]]
     pipelined: bool = False
+    notes: tuple[str, ...] = ()  # sentences that say what was assumed in writing it

@@ -46,7 +46,7 @@ class Generation:
     )
     memory_fraction: float | None = key(
         None,
-        "of a GPU's memory, for its weights and cache (0.9, or what the trainer leaves)",
+        "of a GPU's memory, for its weights and cache (0.9, less what the trainer keeps; trl 0.3)",
         least=0.01,
         most=1,
         applies=(_VLLM,),

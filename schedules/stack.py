@@ -135,6 +135,8 @@ class Framework:
     real: bool = True  # it has workspace, and small bookkeeping collectives
     merges_copies: bool = True  # DeepEP sends a token once to a rank, for all of its experts there
     borrows: bool = False  # its data parallelism is another framework's
+    pads_responses: bool = False  # in RL it trains on them padded, where others pack them
+    generator_sleeps: bool = True  # on shared GPUs, vLLM frees its memory for the trainer
 
     @property
     def title(self) -> str:

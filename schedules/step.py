@@ -1,6 +1,6 @@
 """Which phases a job's step has, and the programs that run them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 
@@ -11,19 +11,15 @@ from schedules.job import Job
 from schedules.layers.context import Microbatch
 from schedules.ops import Workload
 from schedules.pipelines.actions import Orders
+from schedules.post_training.online import online_phases
 from schedules.post_training.supervised import supervised_phases
 
 
-def _training_phases(job: Job, layout: Layout) -> list[Phase]:
+def _phases_of(job: Job, layout: Layout) -> list[Phase]:
+    if post := job.post_training:
+        return online_phases(job, layout) if post.generation else supervised_phases(job, layout)
     model = layout.of(job)
     return [Phase(model, modes.train), Phase(model, modes.update)]
-
-
-_METHODS: Mapping[str, Callable[[Job, Layout], list[Phase]]] = {
-    "": _training_phases,
-    "dpo": supervised_phases,
-    "distillation": supervised_phases,
-}
 
 
 def build_workload(
@@ -40,8 +36,7 @@ def build_workload(
     Under DiLoCo the first fragment leaves after step `first_sync`; with None, all are inner steps.
     `lay_out` describes the other arguments.
     """
-    phases_of = _METHODS[job.post_training.method if job.post_training else ""]
-    first, *others = (phases_of(job, Layout(orders, split, data, step)) for step in drawn)
+    first, *others = (_phases_of(job, Layout(orders, split, data, step)) for step in drawn)
 
     @cache
     def with_weights_of(model: Model, own: Model) -> Model:

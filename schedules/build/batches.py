@@ -21,8 +21,24 @@ def sample_of(job: Job) -> Sample:
     return documents.sample(job.data, job.global_batch, job.seq_len, job.seed, padded)
 
 
+def step_lengths(job: Job) -> Ints:
+    """The tokens of each sequence that a step generates: its prompt and its response."""
+    assert job.generated and job.generated.lengths is not None
+    return job.generated.lengths
+
+
+def mix_of(job: Job) -> Sequence:
+    """Some documents, with lengths in the proportions of the job's, or none if it has none."""
+    if job.generated:
+        lengths = np.sort(step_lengths(job))
+        return tuple(documents.evenly_spaced(lengths, min(len(lengths), 2**12)).tolist())
+    return sample_of(job).mix if job.data else ()
+
+
 def step_tokens(job: Job) -> int:
     """The tokens that the mean step trains on, without padding."""
+    if job.generated:
+        return int(step_lengths(job).sum())
     if job.data is None:
         return job.global_batch * job.seq_len
     return round(float(sample_of(job).tokens.mean()) * job.global_batch)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
-from schedules.build.batches import sample_of, step_tokens
+from schedules.build.batches import mix_of, step_tokens
 from schedules.build.layers import ModelLayers
 from schedules.job import Job, textbook_job
 from schedules.layers.context import Microbatch
@@ -57,7 +57,7 @@ def step_flops(job: Job) -> float | None:
     """
     if not job.model.has_shape:
         return None
-    mix = sample_of(job).mix if job.data else ()
+    mix = mix_of(job)
     length = sum(mix) or job.seq_len
     flops = training_flops(job.model, length, job.lora, mix) or 0
     if post := job.post_training:

@@ -28,6 +28,7 @@ class Work(NamedTuple):
     write: Callable[[list[int]], list[int]]
     resident: Memory = NOTHING  # the model state that it needs
     host_bytes: int = 0  # the most that it keeps in host memory
+    claimed_bytes: int = 0  # what a generator sets aside at once, beyond all that is resident
 
 
 Mode = Callable[[InstructionList, Share], Work]

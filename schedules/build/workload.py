@@ -1,8 +1,9 @@
 """Every rank's program. A step is a list of phases, each with a model, a mesh and a mode."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, reduce
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ class Phase(NamedTuple):
     every: int = 1
     first: int = 0
     name: str = ""  # under which results give its time; several phases may have one name
+    notes: Sequence[str] = ()  # as in `Workload`
 
 
 def workload_of(phases: Sequence[Phase], steps: int) -> Workload:
@@ -44,7 +46,8 @@ def workload_of(phases: Sequence[Phase], steps: int) -> Workload:
     programs = tuple(
         _program(phases, steps, {m: share_of[m][rank] for m in models}, renamings) for rank in ranks
     )
-    return Workload(programs, program_of, groups, any(model.pipelined for model in models))
+    notes = tuple(note for phase in phases for note in phase.notes)
+    return Workload(programs, program_of, groups, any(model.pipelined for model in models), notes)
 
 
 def _program(
@@ -57,19 +60,19 @@ def _program(
     places = [n for n, phase in enumerate(every_phase) if share_of[phase.model] != _ABSENT]
     phases = [every_phase[n] for n in places]
     shares = [phase.model.shares[share_of[phase.model]] for phase in phases]
-    works = [phase.mode(out, share) for phase, share in zip(phases, shares)]
+    work_of = cache(lambda mode, model: mode(out, model.shares[share_of[model]]))
+    works = [work_of(phase.mode, phase.model) for phase in phases]
     waits: list[int] = []
-    step_ends, named = [], []
+    step_ends, written = [], []
     for step in range(steps):
         for place, phase, work in zip(places, phases, works):
             if step in range(phase.first, steps, phase.every):
                 start, waits = len(out.instructions), work.write(waits)
                 ops = slice(start, len(out.instructions))
                 if renamed := renamings.get(phase.model):
-                    written = out.instructions[ops]
-                    out.instructions[ops] = [i._replace(op=renamed(i.op)) for i in written]
-                if phase.name:
-                    named.append(PhaseOps(phase.name, step, place, ops))
+                    own = out.instructions[ops]
+                    out.instructions[ops] = [i._replace(op=renamed(i.op)) for i in own]
+                written.append(PhaseOps(phase.name, step, place, ops))
         step_ends.append(len(out.instructions))
     held: dict[Model, Memory] = {}  # each model holds the most that any of its phases needs
     on_host: dict[Model, int] = {}
@@ -80,9 +83,24 @@ def _program(
     resident = reduce(Memory.plus, held.values())
     chunks = max((len(s.schedule.stages) for s in shares if isinstance(s, Share)), default=1)
     host_bytes = sum(on_host.values())
+    claimed = sum(work.claimed_bytes for work in works)
     return Program(
-        tuple(out.instructions), resident, tuple(step_ends), host_bytes, chunks, (), tuple(named)
+        tuple(out.instructions),
+        resident,
+        tuple(step_ends),
+        host_bytes,
+        chunks,
+        phases=tuple(_named_runs(written)),
+        claimed_bytes=claimed and claimed + sum(resident),
     )
+
+
+def _named_runs(written: Sequence[PhaseOps]) -> Iterator[PhaseOps]:
+    """Phases of one name that follow one another in a step are reported as one."""
+    for (name, _), (first, *rest) in groupby(written, lambda each: (each.name, each.step)):
+        ops = slice(first.instructions.start, (first, *rest)[-1].instructions.stop)
+        if name and ops.stop > ops.start:
+            yield first._replace(instructions=ops)
 
 
 def _joined_groups(models: Sequence[Model]) -> tuple[dict[str, Ranks], dict[Model, Renaming]]:

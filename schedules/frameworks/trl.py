@@ -14,6 +14,8 @@ TRL = replace(
         loss="fused-linear",
         loss_tile=(4096, 32768),
     ),
+    pads_responses=True,
+    generator_sleeps=False,
 )
 # It gathers a split head whole for its loss, so tensor parallelism does not rule that loss out.
 STATEMENT, ON_DEEPSPEED = statements(TRL, ("fused-linear",))

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from schedules.post_training.rollouts import microbatches_of
 from simulator.engine.inputs import Placed
 from simulator.outcome.memory_verdict import HostMemory, fullest_host_bytes
 from simulator.outcome.of_scenario import ScenarioOutcome
@@ -36,11 +37,12 @@ class DescribedOutcome(ScenarioOutcome[Setup]):
     def coordinates(self) -> dict[str, Ints]:
         grid = self.setup.job.mesh.grid
         places = np.unravel_index(np.argsort(grid.ravel()), grid.shape)
-        return dict(zip(("pp", "dp", "cp", "tp"), places))
+        beyond = np.full(self.gpus - grid.size, -1)  # ranks that only generate are on no axis
+        return {a: np.append(own, beyond) for a, own in zip(("pp", "dp", "cp", "tp"), places)}
 
     @property
     def microbatches(self) -> int:
-        return self.setup.job.microbatches
+        return microbatches_of(self.setup.pipeline.orders)
 
     @cached_property
     def host_memory(self) -> HostMemory:

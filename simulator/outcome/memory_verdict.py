@@ -53,7 +53,8 @@ def fullest_host_bytes(job: Placed, others: Sequence[Placed], nodes: list[list[i
 
 def reserved_bytes(rank: RankFigures) -> int:
     """The rank's peak as PyTorch's caching allocator reserves it."""
-    return reserved_on(rank.gpu, sum(rank.peak), sum(rank.program.resident))
+    steady = rank.peak if rank.peaks_in_generation else rank.program.resident
+    return reserved_on(rank.gpu, sum(rank.peak), sum(steady))
 
 
 def with_room(gpu: Gpu, usable_bytes: float) -> float:
@@ -66,7 +67,7 @@ def with_room(gpu: Gpu, usable_bytes: float) -> float:
 def gpu_verdict(rank: RankFigures) -> Verdict:
     """Whether the rank's peak fits, or is so near the limit that a real run could go either way."""
     peak, usable = sum(rank.peak), rank.usable_bytes
-    if peak <= with_room(rank.gpu, usable):
+    if peak <= (usable if rank.peaks_in_generation else with_room(rank.gpu, usable)):
         return "fits"
     return "marginal" if peak <= min((1 + MARGIN) * usable, unfragmented_on(rank.gpu)) else "over"
 

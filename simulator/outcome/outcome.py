@@ -158,7 +158,7 @@ class Outcome:
     @cached_property
     def phases_s(self) -> dict[str, float]:
         """Each named phase's time in a step. Plain training names none."""
-        names = dict.fromkeys(span.name for span in self.phases)
+        names = [*dict.fromkeys(span.name for span in reversed(self.phases))][::-1]  # as they end
 
         def in_draw(draw: Self) -> Figures:
             spans_ns = Counter[str]()

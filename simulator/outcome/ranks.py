@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
 
 from schedules.ops import Memory
-from simulator.cost.memory import usable_on
+from simulator.cost.memory import unfragmented_on, usable_on
 from simulator.engine.record import RankRecord, Record
 from simulator.outcome.breakdown import Span, Totals, breakdowns
 from simulator.outcome.phases import PhaseSpan, rank_spans
@@ -73,8 +73,15 @@ class RankFigures:
         return self.usage.peak
 
     @property
+    def peaks_in_generation(self) -> bool:
+        """Whether its peak is a generator's cache, which is one allocation of a known size."""
+        return 0 < sum(self.peak) <= self.program.claimed_bytes
+
+    @property
     def usable_bytes(self) -> float:
         """The highest peak that its GPU has room for."""
+        if self.peaks_in_generation:
+            return unfragmented_on(self.gpu)
         axes = self.record.representative.lowered.axes
         return usable_on(self.gpu, sum(self.program.resident), axes, self.program.chunks)
 

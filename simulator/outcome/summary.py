@@ -111,6 +111,7 @@ def _of_scenario(outcome: DescribedOutcome, explained: bool) -> dict[str, Any]:
         "parameters": counting.parameters(setup.job.model),
         **_range(outcome),
         **_throughput(outcome),
+        **({"assumptions": list(notes)} if (notes := outcome.placed.workload.notes) else {}),
         **({"schedule_search": chosen | search._asdict()} if search else {}),
         "memory_advice": list(outcome.memory_advice) if explained else [],
         "scenario": None if outcome.job else resolved_scenario(setup),

@@ -7,9 +7,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from schedules.build.batches import has_uneven_documents, mean_shape
+from schedules.build.batches import Shapes, has_uneven_documents, mean_shape
 from schedules.build.draws import draws_of, in_flight, longest_shapes
 from schedules.ops import Workload
+from schedules.post_training.rollouts import largest_shape, microbatches_of
 from schedules.step import build_workload
 from simulator.engine.choice import LongWait, replay
 from simulator.engine.choice import Progress as Progress
@@ -90,9 +91,12 @@ def repeating_workload(setup: Setup, step: int, steps: int) -> Workload:
 def worst_workload(setup: Setup) -> Workload | None:
     """The step of a run that takes the most memory, or None if all take the same."""
     job, orders = setup.job, setup.pipeline.orders
-    if job.packing != "padded" or not has_uneven_documents(job):
+    if job.post_training and job.post_training.generation:
+        data: list[Shapes] = [(largest_shape(job, microbatches_of(orders)),)]
+    elif job.packing == "padded" and has_uneven_documents(job):
+        data = [longest_shapes(job, in_flight(orders))] * job.mesh.dp
+    else:
         return None
-    data = [longest_shapes(job, in_flight(orders))] * job.mesh.dp
     return build_workload(job, orders, setup.pipeline.split, 1 + setup.warmup_steps, data)
 
 

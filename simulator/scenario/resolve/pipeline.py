@@ -14,6 +14,7 @@ from schedules.pipelines.actions import CountError, Orders, ScheduleError
 from schedules.pipelines.looped import one_at_a_time, one_f_one_b
 from schedules.pipelines.pytorch_csv import to_csv
 from schedules.pipelines.registry import AUTO, SCHEDULES, orders_of
+from schedules.post_training.rollouts import microbatches_of, update_job
 from simulator.cost.model import CostModel
 from simulator.errors import Problem, idle, refuse
 from simulator.scenario.read import own_schedule
@@ -52,6 +53,8 @@ def resolve_pipeline(
 ) -> Pipeline:
     """The job's schedule, its orders and its split of layers into stages."""
     parallel, pp = section.parallel, job.mesh.pp
+    takes_any = parallel.schedule in (None, "1f1b", "gpipe") and (parallel.virtual_stages or 1) == 1
+    job = update_job(job, 1 if takes_any or pp == 1 else 2 * pp)
     given: Any = parallel.schedule or _default_schedule(job, parallel.virtual_stages or 1)
     if given == AUTO and pp == 1:
         given = "1f1b"
@@ -110,7 +113,9 @@ def with_blocking_sends(section: schema.JobSection, job: Job, pipeline: Pipeline
     """Megatron's stages wait for their sends under plain 1F1B, whatever the order is called."""
     is_open = section.training.overlap.pp is None and job.model.has_shape and job.mesh.pp > 1
     may_block = is_open and job.framework.blocks_in_1f1b and pipeline.chunks == 1
-    if may_block and pipeline.orders == one_f_one_b(job.mesh.pp, job.microbatches, 1):
+    if may_block and pipeline.orders == one_f_one_b(
+        job.mesh.pp, microbatches_of(pipeline.orders), 1
+    ):
         return replace(job, overlap=job.overlap - {"pp"})
     return job
 

@@ -63,7 +63,14 @@ def with_post_training(
     if problems := [*_problems(post, job, gpu)]:
         raise ScenarioError(*problems)
     job = replace(job, post_training=post, micro=job.micro * post.sequences_per_example)
-    if lengths := post.responses or post.response_mean:
+    lengths = post.responses or post.response_mean
+    if post.generation:
+        sequences = _with_prompts(lengths, post.prompt_len, job.seq_len, job.global_batch, job.seed)
+        usual = "padded" if job.framework.pads_responses else "packed"
+        packing = section.batch.packing or usual
+        job = replace(job, generated=sequences, packing=packing, gpu_bytes=gpu.memory_bytes)
+        return _padded(section, job) if packing == "padded" else job
+    if lengths:
         data = _with_prompts(lengths, post.prompt_len, job.seq_len)
         if section.batch.packing not in (None, "padded"):
             warnings.append(idle("batch.packing", f"with {KEY}.responses"))
@@ -78,8 +85,14 @@ def _padded(section: schema.JobSection, job: Job) -> Job:
 
 
 @lru_cache(maxsize=4)  # a study's variants share the steps that are drawn from one object
-def _with_prompts(responses: Documents | float, prompt_len: int, seq_len: int) -> Documents:
-    lengths = response_lengths(responses, _LENGTHS, seq_len - prompt_len)
+def _with_prompts(
+    responses: Documents | float | None,
+    prompt_len: int,
+    seq_len: int,
+    count: int = _LENGTHS,
+    seed: int = 0,
+) -> Documents:
+    lengths = response_lengths(responses, count, seq_len - prompt_len, seed)
     return Documents(prompt_len + np.array(lengths))
 
 

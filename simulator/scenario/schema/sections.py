@@ -188,7 +188,7 @@ class Documents(Section):
     )
 
 
-_UNEVEN = Condition(lambda job: job.data, "without batch.documents", quiet=True)
+_UNEVEN = Condition(lambda job: job.data or job.generated, "without batch.documents", quiet=True)
 _DEALT = Condition(
     lambda job: job.packing != "balanced" or job.mesh.dp > 1 or job.microbatches > 1,
     "as balanced with one replica and one microbatch",
