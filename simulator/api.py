@@ -7,7 +7,7 @@ from functools import partial
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -56,6 +56,7 @@ if TYPE_CHECKING:
     from simulator.playground.widget import Playground
 
 ClusterLike = Mapping[str, Any] | Graph | str | PathLike[str]  # text is a graph file's path
+_Ops = TypeVar("_Ops", JobPrograms, ChakraFiles)
 
 
 def run(
@@ -243,7 +244,7 @@ def export(scenario: Given, overrides: Overrides | None = None, *, to: str) -> d
     """
     if target_of(to) == "chakra":
         setup = prepare_any(scenario, overrides)
-        return {"files": ChakraFiles(setup.name, _warned(programs_of(setup)))}
+        return {"files": _warned(ChakraFiles(setup.name, programs_of(setup)))}
     return launch_of(prepare(scenario, overrides), to).summary()
 
 
@@ -309,7 +310,7 @@ def programs(scenario: Given, overrides: Overrides | None = None) -> JobPrograms
     return _warned(programs_of(prepare_any(scenario, overrides)))
 
 
-def _warned(found: JobPrograms) -> JobPrograms:
+def _warned(found: _Ops) -> _Ops:
     for problem in found.warnings:
         warnings.warn(str(problem), stacklevel=3)
     return found

@@ -100,6 +100,12 @@ def _layout_limits(job: Job, schedule: str | None) -> Iterator[Rule]:
     cause = "cannot offload whole layers' activations under a pipeline or with recomputation"
     yield "training.offload", is_offloaded, cause, "remove activations"
 
+    most = job.model.layers - 1
+    is_all = job.offload_layers is None or job.offload_layers > most
+    is_all &= "activations" in job.offload and job.model.mtp_layers > 0
+    cause = "cannot offload the last layer's activations, or those of multi-token prediction"
+    yield "training.offload_layers", is_all and not is_offloaded, cause, f"use {most}"
+
     is_sgd = "optimizer" in job.offload and job.optimizer == "sgd"
     yield "training.offload", is_sgd, "cannot offload SGD", "remove optimizer, or use Adam"
 

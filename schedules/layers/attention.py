@@ -15,7 +15,7 @@ from schedules.layers.tensor_parallel import column, row, tp_collective
 from schedules.parts import Part, Saved, Weight, collective, with_weights
 
 _SET_APART = Condition(
-    lambda job: job.model.sizes_of(SelfAttention).sets_layers_apart,
+    lambda job: job.model.sizes_of(SelfAttention).sets_layers_apart(job.model.uses("attention")),
     "without model.sliding_window or model.full_attention",
 )
 _ANY = (when.sublayer("attention", "mla", "dsa", "lightning"),)  # they build on these keys
@@ -103,10 +103,10 @@ class SelfAttention(Sublayer):
     shares_input: bool = False
     shares_output: bool = False
 
-    @property
-    def sets_layers_apart(self) -> bool:
-        """Whether the layers in `full_attention_layers` differ from the rest."""
-        return bool(self.sliding_window or (self.full_attention and self.full_attention_layers))
+    def sets_layers_apart(self, is_plain: bool) -> bool:
+        """Whether `full_attention_layers` differ from the rest. Only plain ones vary in heads."""
+        other_heads = is_plain and self.full_attention and self.full_attention_layers
+        return bool(self.sliding_window or other_heads)
 
     def window(self, index: int) -> int:
         """How far back this layer attends, or 0 for all the way."""

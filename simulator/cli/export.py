@@ -90,7 +90,7 @@ def _export_chakra(
         note(
             f"Wrote {len(files) - 1:,} traces, {out / files.stem}.RANK.et, and {files.groups_file}."
         )
-    warn([*setup.warnings, *files.programs.warnings])
+    warn([*setup.warnings, *files.warnings])
 
 
 def note_unsaid(launch: "Launch") -> None:

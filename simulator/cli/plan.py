@@ -181,12 +181,13 @@ def _files(found: Plan, rows: list[dict[str, Any]], folder: Path) -> dict[str, C
 
 
 def _launch(winner: dict[str, Any], folder: Path) -> dict[str, str]:
-    from simulator.exporters.export import launch_of
+    from simulator.exporters.export import can_launch, launch_of
     from simulator.exporters.registry import EXPORTERS, exporter_of
     from simulator.scenario.resolve.setup import prepare
 
     setup = prepare(winner)
-    if not (framework := exporter_of(setup.job.framework)) or not setup.job.model.has_shape:
+    framework = exporter_of(setup.job.framework)
+    if not (framework and setup.job.model.has_shape and can_launch(setup.job, framework)):
         return {}
     launch, name = launch_of(setup, framework), EXPORTERS[framework].file_name
     note_unsaid(launch)

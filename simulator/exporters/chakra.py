@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from schedules.ops import MAIN
 from simulator.engine.inputs import to_ns
-from simulator.errors import refuse
+from simulator.errors import Problem, refuse
 from simulator.ops import Groups, Op
 from simulator.scenario.read.files import as_unicode
 from simulator.simulation.streams import JobPrograms, Ops
@@ -66,6 +66,17 @@ class ChakraFiles(Mapping[str, bytes]):
         self._first_ids, first = {}, 1
         for groups in programs.groups:
             self._first_ids[groups], first = first, first + len(groups.rows)
+
+    @property
+    def warnings(self) -> list[Problem]:
+        """What the traces leave out."""
+        distinct = {each.shared for each in self.programs}
+        merges = any(op.transfer and op.transfer.times > 1 for ops in distinct for op in ops())
+        cause = (
+            "each of the generator's nodes stands for comm_count collectives, whose bytes it sums;"
+            " a reader that ignores this counts their latency only once"
+        )
+        return [*self.programs.warnings, *[Problem("post_training.generation", cause)] * merges]
 
     def check_room(self, free_bytes: float) -> None:
         """Refuse files that would take half of the free space, or a long time to write."""
@@ -156,6 +167,8 @@ class ChakraFiles(Mapping[str, bytes]):
             node.attr.add(name="is_cpu_op", bool_val=op is None)
             if kind not in _TYPES:
                 node.attr.add(name="comm_type", int64_val=getattr(self._schema, kind.upper()))
+            if op and op.transfer and op.transfer.times > 1:
+                node.attr.add(name="comm_count", int64_val=op.transfer.times)
             if op and kind.endswith("_host"):
                 node.attr.add(name="tensor_size", uint64_val=round(op.size_bytes))
             elif op and op.is_transfer and isinstance(op.ranks, Groups):

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from schedules.build.loads import spread_matters, spread_of
+from schedules.job import Job
 from schedules.layers.experts import Experts
 from schedules.ops import AXES
 from schedules.pipelines.actions import Pair
-from simulator.errors import Problem, ScenarioError
+from simulator.errors import Problem, ScenarioError, refuse
 from simulator.exporters.registry import EXPORTERS, exporter_of
 from simulator.importers.draft import leaves
 from simulator.importers.registry import import_launch
@@ -51,10 +52,27 @@ def target_of(to: str) -> str:
     return argument("--to", lambda name: choose(name, (*EXPORTERS, "chakra")), to)
 
 
+def can_launch(job: Job, framework: str) -> bool:
+    """Only DeepSpeed's config leaves the loss to the training script, and none can generate."""
+    post = job.post_training
+    return not post or (framework == "deepspeed" and not post.generation)
+
+
 def launch_of(setup: Setup, framework: str) -> Launch:
     """The nearest launch under one of `EXPORTERS`, whichever framework the scenario names."""
     framework = argument("--to", lambda name: choose(name, tuple(EXPORTERS)), framework)
     unsaid = []
+    if post := setup.job.post_training:
+        if not can_launch(setup.job, framework):
+            cause = f"a launch for {framework} cannot run {post.method}, and would only pretrain"
+            fix = "set the layout in your trainer's own config"
+            fix += ", or use --to deepspeed" * can_launch(setup.job, "deepspeed")
+            with setup.source.locating():
+                raise refuse("jobs.0." * bool(setup.scenario.jobs) + "post_training", cause, fix)
+        cause = f"{post.method} is for your training script to run, with this config"
+        unsaid.append(Problem("post_training", cause))
+        places = ["post_training", *["jobs.0.post_training"] * bool(setup.scenario.jobs)]
+        setup = prepare(setup.source.changed(dict.fromkeys(places)))
     if exporter_of(stack := setup.job.framework) != framework:
         cause = f"is {stack.title}, and the job's time and memory differ under {framework}"
         fix = f"run it with --set training.framework={framework}"
@@ -150,7 +168,7 @@ def _job_keys(setup: Setup) -> dict[str, Any]:
     keys["training.overlap.ep"] = any(isinstance(item, Pair) for order in orders for item in order)
     if "step" in job.cuda_graphs:  # which holds all of its parts
         keys["training.cuda_graphs"] = ["step"]
-    if job.offload_layers == layers - 1 and not job.model.mtp_layers:  # the last one's never go
+    if (job.offload_layers or 0) >= layers - 1 + job.model.mtp_layers:  # the last one's never go
         keys["training.offload_layers"] = None
     if keys.get("parallel.shard_group") == mesh.replicas(False):
         del keys["parallel.shard_group"]

@@ -8,9 +8,9 @@ from simulator.engine.inputs import Conditions
 from simulator.errors import ScenarioError
 from simulator.faults.injection import conditions_of, injections_of
 from simulator.outcome.described import DescribedOutcome
+from simulator.scenario.resolve.again import resolved_again
 from simulator.scenario.resolve.pipeline import resolve_pipeline, with_blocking_sends
 from simulator.scenario.resolve.setup import Setup
-from simulator.scenario.resolve.training import resolve_job
 from simulator.simulation.placed import evened_workload, placed, run_jobs, worst_workload
 
 
@@ -19,11 +19,9 @@ def with_schedule(setup: Setup, schedule: Any, chunks: int) -> Setup | None:
     keys = {"schedule": schedule, "virtual_stages": chunks}
     keys |= {"memory_limit": None, "microbatch_group": None}
     parallel = setup.section.parallel.model_copy(update=keys)
-    section, job = setup.section.model_copy(update={"parallel": parallel}), setup.job
+    section = setup.section.model_copy(update={"parallel": parallel})
     try:
-        job = resolve_job(
-            section, job.model, setup.cost_model.gpu, job.mesh.size, job.seed, job.data, job.sites
-        )
+        job = resolved_again(setup, section)
         pipeline = resolve_pipeline(section, job, setup.cost_model, setup.source, [])
     except ScenarioError:
         return None

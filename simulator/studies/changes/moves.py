@@ -193,6 +193,10 @@ def _offload(setup: Setup) -> Iterator[Move]:
             zero = {"parallel.zero": 3} if "parameters" in items and job.zero < 3 else {}
             offload = {key: sorted(job.offload | items), **zero}
             yield Move(f"offload {' and '.join(sorted(items))}", offload, frees, 0.9, 0.1)
+    if job.model.mtp_layers and "activations" not in job.offload:  # Megatron keeps the last ones'
+        some = {"training.offload_layers": job.model.layers - 1}
+        offload = {key: sorted(job.offload | {"activations"}), **some}
+        yield Move("offload most activations", offload, _WORKING, 0.8, 0.1)
     if job.offload and job.model.has_shape:
         yield Move("no offload", {key: None}, shortens=("compute",))
 

@@ -20,7 +20,7 @@ def settings_of(study: Study) -> RunSettings:
     run, recovery = study.run, study.run.section.recovery
     return RunSettings(
         name=study.name + _MARKS.get(study.step["memory_verdict"], ""),
-        gpus=run.job.mesh.size,
+        gpus=run.job.gpus,
         step_s=run.step_s,
         step_tokens=run.step_tokens,
         work_s=run.work_s,

@@ -123,7 +123,7 @@ def summary_of(study: Study) -> dict[str, Any]:
         "version": SUMMARY_VERSION,
         "name": study.name,
         "status": status,
-        "gpus": run.job.mesh.size,
+        "gpus": run.job.gpus,
         "trials": len(trials),
         **means,
         **_forecast(study, means["duration_s"], means["tokens"]),
@@ -146,7 +146,7 @@ def summary_of(study: Study) -> dict[str, Any]:
 
 def _forecast(study: Study, duration_s: float | None, tokens: float | None) -> dict[str, Any]:
     """Carry the step's range over to the time, or to the tokens if it is the time that is given."""
-    gpu_hours = duration_s and duration_s * study.run.job.mesh.size / 3600
+    gpu_hours = duration_s and duration_s * study.run.job.gpus / 3600
     has_tokens = study.run.work_s < inf
     ranges = {
         "duration_range_s": time_range(duration_s, study.step) if has_tokens else None,
@@ -177,9 +177,9 @@ def by_size(run: TrainingRun) -> Curve:
     """Estimate goodput at other numbers of GPUs, by halving and doubling the replicas."""
     mesh = run.job.mesh
     sizes = {max(1, round(mesh.dp * 2.0**power)) for power in range(-4, 5)}
-    gpus = {dp: mesh.size // mesh.dp * dp for dp in sorted(sizes)}
+    gpus = {dp: run.job.resized(dp).gpus for dp in sorted(sizes)}
     return [
         (count, _estimate(run.resized(dp)))
         for dp, count in gpus.items()
-        if count <= max(MAX_GPUS, mesh.size)
+        if count <= max(MAX_GPUS, run.job.gpus)
     ]

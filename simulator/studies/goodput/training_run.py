@@ -7,6 +7,7 @@ from math import ceil, inf
 
 from simulator.errors import Problem, idle, refuse
 from simulator.measured.recordings.setup import RecordedSetup
+from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.schema.reliability import Reliability
 from simulator.simulation.jobs import Progress
 from simulator.simulation.sources import AnyOutcome, AnySetup
@@ -120,6 +121,10 @@ def training_run_of(
     section, job, step_s = setup.scenario.reliability, extent_of(setup), healthy.step_time_s
     if not step_s:
         raise refuse("model.profile", "a step takes no time", "give the layers' times")
+    post = setup.job.post_training if isinstance(setup, Setup) else None
+    if post and post.generation and section.recovery.policy == "elastic":
+        cause = "elastic is not modelled for a job that generates"
+        raise refuse("reliability.recovery.policy", cause, "remove it")
     network = healthy.record.system.network
     by_nodes = racks_of(setup, network)
     components, racks = components_of(setup, network, by_nodes), tuple(by_nodes.values())
