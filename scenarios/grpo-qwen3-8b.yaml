@@ -4,13 +4,13 @@
 name: GRPO, Qwen3 8B
 model: qwen3-8b
 cluster: {preset: dgx-h100, gpus: 16}
-batch: {global: 512, seq_len: 16384}
+batch: {global: 1024, seq_len: 8192}
 parallel: {tp: 2, zero: 1}
 training: {framework: megatron, recompute: full}
 post_training:
   method: grpo
   prompt_len: 256
-  responses: {median: 1200, sigma: 0.9}
+  responses: {mean: 800}
   samples_per_prompt: 8
   update_batch: 256
   reference: true

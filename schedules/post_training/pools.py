@@ -106,8 +106,8 @@ def _written(
     if not classes:  # a generator that stays awake still holds its cache
         hands = [() if sharing.sleeps else (1,)] * replicas
     kept, class_of = classes_of(hands, max(classes, 1))
-    budget = sharing.budget_bytes
-    written = [generate(generator, budget, post.prompt_len, hand, samples) for hand in kept]
+    budget, prompt_len = sharing.budget_bytes, max(post.prompt_len, 1)  # a token begins the text
+    written = [generate(generator, budget, prompt_len, hand, samples) for hand in kept]
     if steps > 1:
         written = [w._replace(ops=tuple(one_of(steps, op) for op in w.ops)) for w in written]
     return written, class_of
