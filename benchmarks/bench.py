@@ -63,6 +63,14 @@ CASES = (
         " --set batch.global=256",
         10,
     ),
+    Case("grpo-qwen3-8b", "run grpo-qwen3-8b", 2),
+    Case(
+        "GRPO, 8,192 responses on 256 GPUs",
+        "run grpo-qwen3-8b --set model=qwen3-32b --set cluster.gpus=256 --set parallel.tp=4"
+        " --set parallel.pp=2 --set batch.global=8192 --set batch.seq_len=16384"
+        " --set post_training.responses.mean=3000 --set post_training.update_batch=512",
+        5,
+    ),
     Case("a recording, 4,096 GPUs", "run {recorded} --set cluster.gpus=4096", 5),
     Case("deepseek-v3", "run deepseek-v3", 5),
     Case("deepseek-v3, skew 1.5", "run deepseek-v3 --set model.routing.skew=1.5", 8),

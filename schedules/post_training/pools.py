@@ -7,6 +7,7 @@ import numpy as np
 
 from schedules.build import modes
 from schedules.build.laid_out import LaidOut
+from schedules.documents import Ints
 from schedules.generation.generator import Generator
 from schedules.generation.lengths import deal
 from schedules.generation.replica import Generated, generate
@@ -16,7 +17,7 @@ from schedules.policies.offload import copy
 from schedules.post_training.replicas import classes_of, one_of
 from schedules.post_training.rollouts import responses_of
 from schedules.post_training.sharing import Sharing, sharing_of
-from schedules.post_training.sync import BROADCAST_ROLE, sync_ops
+from schedules.post_training.sync import sync_groups, sync_ops
 
 _EVERYONE = "everyone"
 _MEETING = Transfer(name="barrier", kind="all_reduce", size_bytes=0, role=_EVERYONE, axis="dp")
@@ -74,27 +75,26 @@ def duties(job: Job, trainer: Workload, classes: int) -> tuple[LaidOut[Duty], tu
     pool = ranks[-keys.gpus :]  # which is all of them, if it has none of its own
     written, class_of = _written(job, generator, sharing, len(pool) // generator.gpus, classes)
 
-    # Each rank's program as a trainer and its class as a generator, or -1, and whether it sends.
+    # Each rank's program as a trainer and its class as a generator, or -1, and whether it leads.
     kinds = np.full((len(ranks), 3), -1)
     kinds[: job.mesh.size, 0] = trainer.program_of
     kinds[pool, 1] = class_of.repeat(generator.gpus)
-    kinds[:, 2] = np.isin(ranks, [0, *pool]) & bool(keys.gpus)
+    kinds[:, 2] = np.isin(ranks, [0, pool[0]]) & bool(keys.gpus)
     distinct, share_of = np.unique(kinds, axis=0, return_inverse=True)
     writer = _DutyWriter(job, generator, sharing)
     shares = [
-        writer.duty(residents[own] if own >= 0 else None, written[n] if n >= 0 else None, sends)
-        for own, n, sends in distinct.tolist()
+        writer.duty(residents[own] if own >= 0 else None, written[n] if n >= 0 else None, leads)
+        for own, n, leads in distinct.tolist()
     ]
     groups = job.mesh.groups() | generator.groups(pool) | {_EVERYONE: ranks[None]}
     groups["pp"] = job.mesh.across(range(job.mesh.pp))
-    if keys.gpus:
-        groups[BROADCAST_ROLE] = np.append(0, pool)[None]
+    groups |= sync_groups(pool) if keys.gpus else {}
     return LaidOut(shares, share_of.ravel(), groups, False), sharing.notes
 
 
 def _written(
     job: Job, generator: Generator, sharing: Sharing, replicas: int, classes: int
-) -> tuple[list[Generated], np.ndarray]:
+) -> tuple[list[Generated], Ints]:
     """The ops of each class of replica in one step, and each replica's class.
 
     A generator that runs several steps ahead has the responses of all of them in its batch.
@@ -126,10 +126,15 @@ class _DutyWriter:
         # transformers generates with the trainer's own weights, if a rank has them whole.
         self._borrows = generator.is_eager and sharing.sleeps and not self._sync.gathers
 
-    def duty(self, trained: Memory | None, written: Generated | None, broadcasts: bool) -> Duty:
-        """The duty of a rank that holds a trainer's state, or writes responses, or both."""
+    def duty(self, trained: Memory | None, written: Generated | None, leads: bool) -> Duty:
+        """The duty of a rank that holds a trainer's state, or writes responses, or both.
+
+        Where there are two pools, the first rank of each `leads` it.
+        """
         sharing, sync = self._sharing, self._sync
-        moving = [*sync.gathers] * (trained is not None) + [sync.broadcast] * broadcasts
+        moving = [*sync.gathers, *[sync.send] * leads]
+        if trained is None:
+            moving = [*[sync.receive] * leads, sync.broadcast]
         moving = [*_take(sync.bucket), *moving, *[sync.load] * bool(written), *_free(sync.bucket)]
         if written is None:
             return Duty((), (), (*moving, _MEETING), NOTHING, 0, 0)
@@ -138,7 +143,7 @@ class _DutyWriter:
         weights = Memory(parameters=self._generator.weight_bytes)
         cache = Memory(activations=written.cache_bytes, buffers=written.workspace_bytes)
         claims = not self._generator.is_eager
-        if not sharing.sleeps and trained:
+        if not sharing.sleeps and trained is not None:
             generating = (*_free(cache), *written.ops, *_take(cache))
             return Duty(generating, (), (*moving, _MEETING), weights.plus(cache), 0, 0)
         if not sharing.sleeps:

@@ -5,15 +5,18 @@ its slice from the whole. So the time follows the bytes of the model, and not th
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from schedules.build import counting
 from schedules.job import Job
 from schedules.kernels import Elementwise
-from schedules.mesh import shard_role
+from schedules.mesh import Ranks, shard_role
 from schedules.ops import Compute, Memory, Op, Transfer
 
-BROADCAST_ROLE = "weights"  # the trainer's first rank, and then all of the generator's
+_ACROSS, _POOL = "weights", "generator"
 _BUCKET_BYTES = 2**31  # verl's; whole tensors wait in it on their way
 
 
@@ -21,7 +24,9 @@ class SyncOps(NamedTuple):
     """A rank runs the parts that are its own, in this order."""
 
     gathers: tuple[Op, ...]  # on the trainer's ranks
-    broadcast: Op  # between separate pools
+    send: Op  # from the trainer's first rank to a separate pool's, so over one NIC
+    receive: Op
+    broadcast: Op  # within that pool
     load: Op  # on the generator's ranks
     bucket: Memory  # is held throughout
 
@@ -33,14 +38,22 @@ def sync_ops(job: Job, generator_bytes: int) -> SyncOps:
         sizes[weight.expert] += count * weight.elements * job.element_bytes
     whole = sum(sizes.values())
     copying = Elementwise("copy", 2 * generator_bytes * job.framework.real, weights.total())
+    send = Transfer(
+        name="send weights", kind="send_recv", size_bytes=whole, role=_ACROSS, axis="dp"
+    )
     return SyncOps(
         tuple(_gathers(job, sizes[False], sizes[True])),
-        Transfer(
-            name="send weights", kind="broadcast", size_bytes=whole, role=BROADCAST_ROLE, axis="dp"
-        ),
+        send,
+        replace(send, receives=True),
+        replace(send, name="broadcast weights", kind="broadcast", role=_POOL),
         Compute(name="load weights", kernels=(copying,)),
         Memory(buffers=min(whole, _BUCKET_BYTES)),
     )
+
+
+def sync_groups(pool: Ranks) -> dict[str, Ranks]:
+    """The groups through which the weights reach a pool of these ranks."""
+    return {_ACROSS: np.array([[0, pool[0]]]), _POOL: pool[None]}
 
 
 def _gathers(job: Job, dense_bytes: float, expert_bytes: float) -> Iterator[Transfer]:

@@ -19,6 +19,7 @@ from simulator.cost.model import CostModel
 from simulator.errors import Problem, idle, refuse
 from simulator.scenario.read import own_schedule
 from simulator.scenario.read.source import Source
+from simulator.scenario.resolve import job_size
 from simulator.scenario.resolve.layout import either, nearest
 from simulator.scenario.schema import sections as schema
 
@@ -53,8 +54,7 @@ def resolve_pipeline(
 ) -> Pipeline:
     """The job's schedule, its orders and its split of layers into stages."""
     parallel, pp = section.parallel, job.mesh.pp
-    takes_any = parallel.schedule in (None, "1f1b", "gpipe") and (parallel.virtual_stages or 1) == 1
-    job = update_job(job, 1 if takes_any or pp == 1 else 2 * pp)
+    job = update_job(job, _microbatch_multiple(parallel))
     given: Any = parallel.schedule or _default_schedule(job, parallel.virtual_stages or 1)
     if given == AUTO and pp == 1:
         given = "1f1b"
@@ -100,6 +100,13 @@ def resolve_pipeline(
     if parallel.microbatch_group and not (entry and entry.takes_group):
         warnings.append(idle("parallel.microbatch_group", f"under {name}"))
     return Pipeline(name, chunks, orders, split)
+
+
+def _microbatch_multiple(parallel: schema.Parallel) -> int:
+    """The schedule is sure to take any multiple of so many microbatches."""
+    if parallel.schedule in (None, "1f1b", "gpipe", "interleaved"):
+        return parallel.pp if job_size.expected_chunks(parallel) > 1 else 1
+    return 2 * parallel.pp if parallel.pp > 1 else 1
 
 
 def _default_schedule(job: Job, chunks: int) -> str:
