@@ -153,6 +153,11 @@ def test_a_vllm_servers_gpus_are_added_and_take_no_batch(imported):
     assert (scenario["cluster"]["gpus"], scenario["batch"]["global"]) == (8, 2 * 3 * 6)
 
 
+def test_a_key_of_the_model_changes_the_configs_model(imported):
+    found = imported(TRL, json.dumps(ZERO), **{"model.layers": 2})
+    assert found.scenario["model"] == {"preset": "Qwen/Qwen3-0.6B", "layers": 2}
+
+
 def test_ppos_batches(imported):
     trl = imported(f"{TRL}num_mini_batches: 3", **{"batch.seq_len": 153})
     expected = {"method": "ppo", "global": 24, "update_batch": 8, "prompt_len": 100}

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from simulator.errors import refuse
 from simulator.importers.deepspeed.config import put_engine
 from simulator.importers.draft import Imported, citing, finish, missing, start
+from simulator.importers.shell.unknowns import Unresolved
 from simulator.importers.trainer.arguments import Arguments, sort_rest
 from simulator.importers.trainer.batch import method_of, put_batch
 from simulator.importers.trainer.files import Text, beside, gather
@@ -33,6 +35,10 @@ def import_trainer(
     method = method_of(draft, args)
     if not draft.setting("model"):
         put("model", lambda: _model(args, "model"))
+    elif not draft.setting("model.preset"):  # the user's keys change the config's model
+        with suppress(Unresolved):
+            named = {**draft.overrides, "model.preset": _model(args, "model")}
+            return import_trainer(texts, named, variables)
     args.asked.append("model")
     draft.put("post_training.method", lambda: method, args.cite(["method"]))
     if method == "distillation" and not draft.setting("post_training.teacher"):

@@ -37,7 +37,7 @@ def deepspeed_of(draft: Draft, args: Arguments, given: Config | None) -> Config 
         return config
     if name:
         why = f"{name} was not found: give it as another FILE"
-        draft.unresolved.append(f"{name}, which may also set offload and buckets")
+        draft.not_modelled.append(f"{name}, which was not found and may set offload and buckets")
         draft.put("parallel.zero", lambda: missing(why))
         return Config(name, {})
     if args.word("launcher") != "deepspeed":
@@ -125,16 +125,17 @@ def _put_fsdp(draft: Draft, put: Put, args: Arguments) -> None:
         stated = [older, newer] if version == 1 else [newer]
         return next((each for each in (*named, *stated) if each), "full_shard")
 
+    def among(groups: int) -> int:
+        return max(1, replicas(draft) * int(draft.get("parallel.cp", 1)) // groups)
+
     def shard_group() -> int | None:
         if args.count("copies") > 1:
-            return max(1, replicas(draft) // args.count("copies")) * int(
-                draft.get("parallel.cp", 1)
-            )
+            return among(args.count("copies"))
         if not strategy().startswith("hybrid"):
             return None
         if not args.given("launcher"):
             missing("hybrid sharding is within a node: give the GPUs of one")
-        return replicas(draft) // args.count("nodes") if args.count("nodes") > 1 else None
+        return among(args.count("nodes")) if args.count("nodes") > 1 else None
 
     version = args.count("fsdp_version", 2)
     if not args.given("fsdp_version") and is_on(args.raw("fsdp")):
