@@ -17,6 +17,7 @@ from simulator.engine.inputs import Conditions, Placed
 from simulator.exporters.chakra import ChakraFiles
 from simulator.exporters.export import launch_of, target_of
 from simulator.importers.cluster import importer
+from simulator.importers.draft import Imported
 from simulator.measured.traces.run import read_run
 from simulator.outcome.simulated import SimulatedOutcome
 from simulator.result import Result
@@ -271,6 +272,24 @@ def import_cluster(
     paths = [files] if isinstance(files, str | PathLike) else files
     texts = [(read_text(Path(path), importer.MAX_FILE_BYTES), str(path)) for path in paths]
     return importer.import_cluster(texts, overrides, hosts)
+
+
+def import_trainer(
+    files: str | PathLike[str] | Iterable[str | PathLike[str]],
+    overrides: Overrides | None = None,
+    *,
+    trainer: str | None = None,
+) -> Imported:
+    """Read a `scenario`, with its `gaps`, from the configs of a fine-tuning job.
+
+    They are the Trainer's, TRL's, axolotl's or LLaMA-Factory's, and any of accelerate's,
+    DeepSpeed's and peft's. `trainer` names TRL's, such as `dpo`, where the config does not show it.
+    """
+    from simulator.importers.trainer import job
+
+    paths = [files] if isinstance(files, str | PathLike) else files
+    texts = [(read_text(Path(path)), str(path)) for path in paths]
+    return job.import_trainer(texts, overrides, {"TRAINER": trainer} if trainer else {})
 
 
 def plot_topology(cluster: ClusterLike, ax: "Axes | None" = None) -> "Axes":

@@ -8,7 +8,6 @@ import simulator
 from simulator import ScenarioError
 from simulator.importers.draft import leaves
 from simulator.importers.registry import import_launch
-from simulator.importers.trainer.job import import_trainer
 
 QWEN = "model_name_or_path: Qwen/Qwen3-0.6B\n"
 BATCH = "per_device_train_batch_size: 2\ngradient_accumulation_steps: 3\n"
@@ -37,7 +36,7 @@ def imported(tmp_path):
             path.write_text(text)
         is_launched = any("num_processes" in text for text in texts)
         given = {} if is_launched or not gpus else {"cluster.gpus": gpus}
-        return import_trainer(list(zip(texts, map(str, paths))), given | overrides)
+        return simulator.import_trainer(paths, given | overrides)
 
     return read
 
@@ -99,6 +98,10 @@ def keys_of(found):
             [FACTORY],
             {"seq_len": 2048, "rank": 8, "targets": ALL, "base": "bf16", "recompute": "full"},
         ),
+        (
+            [f"{AXOLOTL}rl: dpo"],
+            {"method": "dpo", "framework": "trl", "master_dtype": "none", "recompute": "none"},
+        ),
         ([f"{FACTORY}finetuning_type: full"], {"rank": None, "master_dtype": "fp32"}),
         ([f"{FACTORY}finetuning_type: full\npure_bf16: true"], {"master_dtype": "none"}),
         ([f"{FACTORY}stage: dpo\npref_loss: simpo"], {"method": "dpo", "reference": False}),
@@ -156,6 +159,11 @@ def test_a_vllm_servers_gpus_are_added_and_take_no_batch(imported):
 def test_a_key_of_the_model_changes_the_configs_model(imported):
     found = imported(TRL, json.dumps(ZERO), **{"model.layers": 2})
     assert found.scenario["model"] == {"preset": "Qwen/Qwen3-0.6B", "layers": 2}
+
+
+def test_the_user_names_trls_trainer(tmp_path):
+    (path := tmp_path / "job.yaml").write_text(QWEN)
+    assert keys_of(simulator.import_trainer(path, trainer="dpo"))["method"] == "dpo"
 
 
 def test_ppos_batches(imported):

@@ -51,11 +51,8 @@ def put_batch(draft: Draft, put: Put, args: Arguments, engine: Config | None) ->
         return agreed(microbatches(accumulation()), "train_batch_size")
 
     def generated() -> int:
-        if args.given("generation_batch"):
-            return args.count("generation_batch")
-        if args.given("generation_steps"):
-            return microbatches(args.count("generation_steps"))
-        return update() * args.count("rollouts", 1)
+        size, steps = args.count("generation_batch"), args.count("generation_steps")
+        return size or microbatches(steps) or update() * args.count("rollouts", 1)
 
     def total() -> int:
         if generated() < update():

@@ -15,6 +15,7 @@ class Tool:
 
     title: str = ""
     framework: str = "transformers"
+    post_training_framework: str = ""  # if it hands post-training to another
     marks: str = ""
     harmless: str = ""
     names: Mapping[str, str] = field(default_factory=dict)

@@ -28,7 +28,10 @@ _KNOWN_PLUGINS = ("LigerPlugin", "CutCrossEntropyPlugin")
 def put_training(draft: Draft, put: Put, args: Arguments, engine: Config | None) -> None:
     """Set all that the trainer's own arguments say of `training`."""
     first = args.files[0].tool
-    draft.put("training.framework", lambda: first.framework, f"from {first.title}'s config")
+    framework = (
+        draft.get("post_training.method") and first.post_training_framework
+    ) or first.framework
+    draft.put("training.framework", lambda: framework, f"from {first.title}'s config")
     draft.put("training.sharding", lambda: "deepspeed" if engine else None)
     put("training.precision", lambda: _precision(args, engine))
     put("training.fp8_gather", lambda: (args.on("fp8_gather") and args.on("fp8")) or None)
