@@ -69,9 +69,8 @@ class PostTraining:
         aliases={"gkd": "distillation"},
     )
     prompt_len: int = key(
-        lambda known: min(_PROMPT_LEN, known.seq_len // 2),
+        lambda known: min(_PROMPT_LEN, max(1, known.seq_len // 2)),
         "tokens (512, or half of a shorter seq_len)",
-        least=0,
         applies=(_HAS_PROMPTS,),
     )
     samples_per_prompt: int = key(1, "responses that share a prompt", applies=(GENERATES,))

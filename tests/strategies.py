@@ -24,6 +24,7 @@ from topologies.hardware.presets import CLUSTERS
 
 MAX_GPUS = 24
 JOB_KEYS = ("model", "batch", "parallel", "training")
+OFFLINE = ("dpo", "distillation")  # the methods that need not generate
 
 # `make hunt` sets these two, for a long run on other examples.
 SCALE = int(os.environ.get("CLUSTERSIM_SCALE", 1))
@@ -364,6 +365,34 @@ def at_one_site(draw):
         "steps": draw(among(1, 1, 2)),
         "seed": draw(among(0, 1)),
     }
+
+
+@st.composite
+def post_trained(draw):
+    """A random scenario under any method of post-training."""
+    scenario = draw(at_one_site())
+    model, batch, cluster = (dict(scenario[key]) for key in ("model", "batch", "cluster"))
+    has_shape = "profile" not in model
+    post = {"method": draw(named("post_training.method") if has_shape else among(*OFFLINE))}
+    if post["method"] == "distillation":
+        post["teacher"] = model | (draw(some_of(hidden=among(768))) if has_shape else {})
+    else:
+        post |= draw(some_of(reference=st.booleans()))
+    generates = post["method"] not in OFFLINE or ("teacher" in post and draw(st.booleans()))
+    if has_shape and (generates or "documents" not in batch):
+        batch.pop("documents", None)
+        responses = among({"mean": 40}, [10, 200], {"median": 30, "sigma": 1})
+        post |= draw(some_of(responses=responses, prompt_len=among(1, 100)))
+    if has_shape and generates:
+        own = draw(among(0, cluster["gpus"]))
+        post["generation"] = {"gpus": own, "engine": draw(named("post_training.generation.engine"))}
+        if post["generation"]["engine"] == "vllm":
+            post["generation"]["tp"] = draw(divisors_of(gcd(2, cluster["gpus"])))
+        post |= {"staleness": draw(among(0, 1)), "update_batch": batch["global"]}
+        cluster["gpus"] += own
+        batch["global"] *= draw(among(1, 2))
+        post["samples_per_prompt"] = draw(divisors_of(gcd(4, batch["global"])))
+    return scenario | {"batch": batch, "cluster": cluster, "post_training": post}
 
 
 @st.composite

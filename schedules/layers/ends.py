@@ -43,7 +43,11 @@ def lookup(ctx: Context, table: Weight) -> Part:
         gradient *= 4 if ctx.model.tied_embeddings else 1
     forward, backward = _EAGER_LOOKUP_KERNELS if ctx.is_eager else (1, 1)
     reading = run("embedding", Elementwise("embedding", 2 * size, forward))
-    filling = run("embedding", Elementwise("embedding", size + gradient, backward))
+    # Autograd holds a tied table's own gradient, and its sum with the head's, beside the head's.
+    is_summed = ctx.model.tied_embeddings and ctx.mesh.pp == 1 and not ctx.adds_gradients
+    held = 2 * table.elements * (4 if ctx.autocasts else ctx.element_bytes) * is_summed
+    fill = Elementwise("embedding", size + gradient, backward)
+    filling = run("embedding", fill, workspace_bytes=held * ctx.is_eager)
     return Part(reading, weight_grad=() if ctx.training.lora else filling, weights=(table,))
 
 
@@ -107,7 +111,7 @@ def _loss(ctx: Context, kind: Loss, logits: int) -> Part:
     # Each rank has a slice of the vocabulary: they agree on the maximum, the target and the sum.
     agree = collective("all_reduce", 4 * ctx.tokens, "tp", "tp", ctx.mesh.tp) * 3
     saved = [Saved("softmax", kind.saved * logits)]
-    if ctx.model.logit_cap and not ctx.is_compiled:
+    if ctx.model.logit_cap and not ctx.is_compiled and not kind.reruns_head:
         saved.append(Saved("capped logits", ctx.element_bytes * logits / kind.chunks))
     return Part(
         running(kind.forward_traffic, kind.forward_workspace, 0) + agree,

@@ -71,7 +71,12 @@ def offloads_gradients(job: Job) -> bool:
 
 def has_passing_gradients(job: Job) -> bool:
     """Whether gradients exist for only part of the step, which then decides the peak."""
-    frees_them = job.sharding.frees_gradients and job.microbatches == 1 and job.mesh.pp == 1
+    # Where gradients accumulate unsharded, only the last microbatch makes their shards.
+    waits = (
+        job.gathers_weights and job.sharding.accumulates_unsharded and job.mesh.shards(False) > 1
+    )
+    frees_them = job.sharding.frees_gradients and job.mesh.pp == 1
+    frees_them &= job.microbatches == 1 or waits
     return frees_them or job.optimizer_in_backward
 
 

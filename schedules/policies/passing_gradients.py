@@ -38,7 +38,7 @@ def passing_gradients(schedule: RankSchedule) -> Passing:
         (slot, layer_pass.layer)
         for position, action in schedule.actions("BW")
         for slot, layer_pass in schedule.slots(position, action)
-        if layer_pass.phase != "R"
+        if layer_pass.phase != "R" and action.microbatch == len(schedule.tables) - 1
     ]
     async_ops, left, held = [], Counter[Weight](), NOTHING
     for slot, layer in backwards:

@@ -57,7 +57,6 @@ def jobs():
         yield job(*llama, 4096, gpus=8, recompute=recompute)
     yield job(*llama, 4096, gpus=8, reference=False)
     yield job(*llama, 4096, gpus=8, lora=ALL_LINEAR | {"base": "bf16"})
-    # These were recorded after the model of memory was finished.
     yield job("llama3.1-8b", 32, 1024, 2)
     yield job("llama3.1-8b", 32, 8192, lora={"rank": 8, "targets": ["q", "v"], "base": "bf16"})
     yield job("llama3.1-70b", 6, 2048, gpus=4, steps=2)
