@@ -19,7 +19,7 @@ from simulator.outcome.across_sites import across_sites
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.ranks import RankFigures
 from simulator.outcome.simulated import SimulatedOutcome
-from simulator.outcome.slow_phases import assumed_lengths, phase_sentences
+from simulator.outcome.slow_phases import phase_sentences
 from simulator.scenario.resolve.setup import Setup
 from simulator.units import format_time
 from topologies.hardware.cluster import Cluster
@@ -57,8 +57,7 @@ def explain(outcome: SimulatedOutcome) -> list[str]:
     shares, phases, uneven, remarks = _shares(outcome), [], [], []
     if isinstance(outcome, DescribedOutcome):
         phases, uneven = phase_sentences(outcome), _imbalance(outcome)
-        remarks = assumed_lengths(outcome)
-        remarks += _routing(outcome) + _whole_weights(outcome.setup.job) + _which_steps(outcome)
+        remarks = _routing(outcome) + _whole_weights(outcome.setup.job) + _which_steps(outcome)
         remarks += across_sites(outcome) + _across_racks(outcome.setup)
     own = [*_traffic_losses(shares, outcome), *_work_losses(shares), *_idle_losses(shares, outcome)]
     notable = sorted((loss for loss in own if loss[0] >= _NOTABLE), reverse=True)

@@ -39,7 +39,7 @@ class SimulatedOutcome(Outcome):
     @cached_property
     def at_worst(self) -> Self:
         """The replay on which memory is judged."""
-        replays = [self.worst, self] if self.worst and not self.abort else [self]
+        replays = [self, self.worst] if self.worst and not self.abort else [self]
         return max(replays, key=lambda each: max(map(_fullness, each.classes)))
 
     @cached_property

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from schedules.generation.lengths import assumed_tail
 from simulator.engine.inputs import NS
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.phases import phase_name
@@ -21,18 +20,6 @@ def phase_sentences(outcome: DescribedOutcome) -> list[str]:
     return [_dominant(outcome), *_tail(outcome)]
 
 
-def assumed_lengths(outcome: DescribedOutcome) -> list[str]:
-    """What the answer takes the responses' lengths to be, unless the scenario lists them."""
-    job = outcome.setup.job
-    if not (post := job.post_training) or post.responses:
-        return []
-    cap = job.seq_len - post.prompt_len
-    if post.response_mean:
-        return [assumed_tail(post.response_mean, cap)]
-    filled = f"Every response is taken to have {cap:,} tokens, so there is no tail"
-    return [f"{filled} (post_training.responses gives lengths)."] * bool(post.generation)
-
-
 def _dominant(outcome: DescribedOutcome) -> str:
     times_s, post = outcome.phases_s, outcome.setup.job.post_training
     if post and post.staleness:
@@ -40,7 +27,7 @@ def _dominant(outcome: DescribedOutcome) -> str:
         trainer_s = sum(times_s.values()) - generator_s - times_s.get("sync", 0)
         return (
             f"The {'generator' if generator_s > trainer_s else 'trainer'} sets the pace: generation"
-            f" takes {format_time(generator_s)}, beside {format_time(trainer_s)} of training."
+            f" takes {format_time(generator_s)}, beside the trainer's {format_time(trainer_s)}."
         )
     longest = max(times_s, key=times_s.__getitem__)
     share = times_s[longest] / outcome.step_time_s
@@ -63,11 +50,12 @@ def _tail(outcome: DescribedOutcome) -> list[str]:
     )
     said = []
     if slow_end >= _SLOW_END:
-        said.append(f"The last tenth of the tokens takes {slow_end:.0%} of generation.")
+        said.append(f"The last tenth of the tokens takes {slow_end:.0%} of its time.")
     if idle >= _VISIBLE * whole_ns:
         first_s = (min(each.done_ns for _, each in own) - start_ns) / NS
         said.append(
             f"The first replica is done after {format_time(first_s)} of"
-            f" {format_time(whole_ns / NS)}, and the mean one idles for {idle / whole_ns:.0%}."
+            f" {format_time(whole_ns / NS)}, and replicas idle for {idle / whole_ns:.0%} of"
+            " generation, waiting for the longest response."
         )
-    return [" ".join(["The longest responses make a tail.", *said])] if said else []
+    return [" ".join(["Generation has a long tail.", *said])] if said else []

@@ -8,6 +8,7 @@ import numpy as np
 from schedules.generation.generator import role_of
 from schedules.ops import AXES, Op, Passes, Transfer
 from simulator.engine.record import Record
+from simulator.outcome.phases import own_phases
 from simulator.outcome.ranks import RankFigures
 from topologies.network import Ints
 
@@ -27,7 +28,8 @@ class Writing(NamedTuple):
 
 def generates(rank: RankFigures) -> bool:
     """Whether the rank is one of the generator's, even if it is dealt no responses."""
-    return any(phase.name == GENERATION for phase in rank.program.phases)
+    names = {phase.name for phase in own_phases(rank.program)}
+    return GENERATION in names or (bool(names) and "update" not in names)
 
 
 def writings(record: Record, ranks: list[RankFigures]) -> dict[int, list[Writing]]:
@@ -49,19 +51,21 @@ def _alone(record: Record, rank: RankFigures) -> Iterator[Writing]:
     posted_ns, starts_ns, ends_ns = record.program_times(rank.record)
     instructions = rank.program.instructions
     for name, step, _, ops in rank.program.phases:
-        own = [n for n in range(ops.start, ops.stop) if name == GENERATION]
-        if not (own := [n for n in own if _is_writing(instructions[n].op)]):
+        if name != GENERATION:
             continue
+        own = [n for n in range(ops.start, ops.stop) if is_writing(instructions[n].op)]
         drawn = [op.tokens if isinstance(op := instructions[n].op, Passes) else 0 for n in own]
         # A stretch's collectives follow it as one op, and it ends with them.
-        lasts = np.flatnonzero(np.append(drawn[1:], 1))
-        times_ns = np.append(posted_ns[own[0]], ends_ns[own][lasts])
+        lasts = np.flatnonzero(np.append(drawn, 1)[1:])
+        begun_ns = ends_ns[: ops.start].max(initial=rank.record.representative.start_ns)
+        times_ns = np.append(posted_ns[own[0]] if own else begun_ns, ends_ns[own][lasts])
         tokens = np.append(0, np.cumsum(drawn)[lasts])
-        later = slice(own[-1] + 1, None)
+        later = slice(own[-1] + 1 if own else ops.start, None)
         works = (ends_ns[later] > starts_ns[later]) & (starts_ns[later] >= times_ns[-1])
         next_ns = int(starts_ns[later][works].min(initial=record.end_ns))
         yield Writing(step, times_ns, tokens, int(times_ns[-1]), next_ns)
 
 
-def _is_writing(op: Op) -> bool:
+def is_writing(op: Op) -> bool:
+    """Whether the op is a stretch of a generator's passes, or stands for their collectives."""
     return isinstance(op, Passes) or (isinstance(op, Transfer) and op.role.startswith(_ROLES))

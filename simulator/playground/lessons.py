@@ -43,6 +43,12 @@ def _no_overlap_without_traffic(keys: Overrides) -> Overrides:
     return {"training.overlap.tp": False} if keys["parallel.tp"] == 1 else {}
 
 
+def _half_the_gpus_generate(keys: Overrides) -> Overrides:
+    """The placements that say how stale generation may be give it a pool of its own."""
+    is_apart = "post_training.staleness" in keys
+    return {"post_training.generation.gpus": keys["cluster.gpus"] // 2} if is_apart else {}
+
+
 _BUBBLES = Lesson(
     "bubbles",
     "Pipeline bubbles",
@@ -218,4 +224,44 @@ _FAULTS = Lesson(
     ),
 )
 
-LESSONS = {one.name: one for one in (_BUBBLES, _BUCKETS, _ZERO, _TENSOR, _EXPERTS, _FAULTS)}
+_TAIL = Lesson(
+    "tail",
+    "RL's tail",
+    "GRPO on 2 layers of Llama 3 70B, on H100s. The 64 responses are log-normal, with a mean of 500 "
+    "tokens",
+    "Generation lasts until the longest response ends, and GPUs that finish sooner have nothing "
+    "to write. Raise the cap: the mean length stays, but generation grows. Twice the GPUs come "
+    "nowhere near halving it.",
+    load(
+        {
+            "model": {"preset": "llama3.1-70b", "layers": 2, "vocab": 8192},
+            "cluster": {"preset": "dgx-h100"},
+            "batch": {"global": 64, "micro": 4},
+            "post_training": {"method": "grpo", "prompt_len": 1000, "responses": {"mean": 500}},
+        }
+    ),
+    (
+        Control(
+            "cap",
+            "Cap on a response, in tokens",
+            {f"{n:,}": {"batch.seq_len": 1000 + n} for n in (600, 1000, 1500, 2000, 2500)},
+            "2,500",
+        ),
+        Control("gpus", "GPUs", each("cluster.gpus", [4, 8, 16]), "4"),
+        Control(
+            "placement",
+            "Generate on",
+            {
+                "Shared GPUs": {},
+                "Half of them": {"post_training.staleness": 0},
+                "Half, a step ahead": {"post_training.staleness": 1},
+            },
+            "Shared GPUs",
+            is_slider=False,
+        ),
+    ),
+    focus="tail",
+    follows=_half_the_gpus_generate,
+)
+
+LESSONS = {one.name: one for one in (_BUBBLES, _BUCKETS, _ZERO, _TENSOR, _EXPERTS, _FAULTS, _TAIL)}

@@ -4,6 +4,7 @@ import json
 import sys
 from threading import Event
 
+import numpy as np
 import pytest
 
 import simulator
@@ -93,6 +94,16 @@ def test_a_slow_gpu_sets_the_pace_and_so_does_a_link_that_is_slow_enough():
     assert step_ms(gpu="2×") == pytest.approx(2 * 48 + 3)
     assert step_ms(gpu="None", link="75%") == pytest.approx(48 + 3 / 0.75)
     assert step_ms(gpu="None", link="10%") == pytest.approx(20 + 8 * 3 / 0.1)
+
+
+@pytest.mark.parametrize("placement", ["Shared GPUs", "Half of them", "Half, a step ahead"])
+def test_generation_grows_with_the_cap_and_twice_the_gpus_do_not_halve_it(placement):
+    caps, sizes, _ = (control.options for control in LESSONS["tail"].controls)
+    runs = [[summary("tail", cap=c, gpus=n, placement=placement) for c in caps] for n in sizes]
+    times_s = np.array([[run["phases_s"]["generation"] for run in row] for row in runs])
+    assert (times_s[:, 1:] > 1.1 * times_s[:, :-1]).all()
+    assert (times_s[1:] > 0.8 * times_s[:-1]).all()
+    assert all(run["tail_s"] > 0 and run["fits"] for row in runs for run in row)
 
 
 def test_a_scenario_names_its_faults_and_the_step_without_them():

@@ -19,7 +19,7 @@ from topologies.network import Floats
 
 MOST_RANKS = 16
 _MOST_FAULTY = 4
-_MOST_REPLICAS = 6
+_MOST_REPLICAS = 5
 _MOST_ROWS = 24  # beyond this, the streams of one axis share a row
 _OP_PIXELS = 3  # the least mean width at which ops are drawn singly
 _PASS_PIXELS = 3  # the same for passes
@@ -56,7 +56,7 @@ def chart_of(
     chosen, which = (list(dict.fromkeys(ranks)), "") if ranks else representatives(outcome)
     window = time_s or whole_run(outcome, chosen)
     pixel_s = (window[1] - window[0]) / pixels
-    spans = [spans_of(outcome, rank, window) for rank in chosen]
+    spans = [phases.whole_stretches(spans_of(outcome, rank, window)) for rank in chosen]
     streams = [_by_row(each, merges=False) for each in spans]
     if sum(map(len, streams)) > _MOST_ROWS:
         streams = [_by_row(each, merges=True) for each in spans]
@@ -69,7 +69,8 @@ def chart_of(
     for rank, by_row, passing in zip(chosen, streams, computing):
         if outcome.phases and pool != (pool := phases.pool_of(outcome, rank)):
             lane, title = phases.phase_spans(outcome, rank, window), f"{pool} phases".strip()
-            rows.append(Row(rank, phases.LANE, title, lane, phases.singly(lane)))
+            parted = replace(lane, end_s=np.maximum(lane.end_s - 2 * pixel_s, lane.start_s))
+            rows.append(Row(rank, phases.LANE, title, lane, phases.singly(parted)))
         for stream, own in (by_row | {MAIN: passing}).items():
             if not len(own):
                 drawing = Drawing([], [])
@@ -88,8 +89,8 @@ def chart_of(
                 )
             rows.append(Row(rank, stream, title, own, drawing, stream == MAIN and rank in faulty))
     # A name goes stale when keys are overridden, so the layout is spelled out.
-    layout = layout_note(outcome)
-    return Chart(rows, window, list(filter(None, (layout, which, *_legend(rows, passes, by)))))
+    notes = layout_note(outcome), phases.phases_note(outcome), which, *_legend(rows, passes, by)
+    return Chart(rows, window, list(filter(None, notes)))
 
 
 def faulty_ranks(outcome: Outcome) -> list[int]:
@@ -149,7 +150,8 @@ def _replicas_and_trainers(outcome: Outcome) -> tuple[list[int], str]:
     which = "replicas from the first to finish generating to the last" if ranks[1:] else "a replica"
     stages = [s for s in _spread(outcome.stages, MOST_RANKS // 2) if not np.isin(ranks, s).any()]
     ranks += [_busiest(outcome, stage.tolist()) for stage in stages]
-    which += ", then the trainer" * bool(stages)
+    if stages:
+        which += ", then the trainer" if outcome.pools[1:] else ", then other stages"
     return ranks, f"{len(ranks)} of {outcome.gpus:,} ranks: {which}."
 
 

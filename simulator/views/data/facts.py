@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import inf
+from math import isfinite
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from schedules.build.batches import sample_of
+from schedules.build.batches import sample_of, step_lengths
 from schedules.job import Job
+from schedules.post_training_keys import PostTraining
 from simulator.errors import printable
 from simulator.faults.injection import named
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.memory import phase_peaks
-from simulator.outcome.phases import phase_name
+from simulator.outcome.phases import own_phases, phase_name
 from simulator.outcome.recorded import RecordedOutcome
 from simulator.outcome.simulated import SimulatedOutcome
 from simulator.outcome.summary import summary_of
@@ -35,7 +36,7 @@ from simulator.views.words import (
 
 Summary = dict[str, Any]
 
-PHASE_MEMORY = "its peak, as a share of what is usable"
+PHASE_MEMORY = "its peak, as a share of the GPU's"
 _LINES_SHOWN = 8
 _HEADLINE = 0.01  # of the step
 _IDLE = {
@@ -82,7 +83,7 @@ class Facts:
     faults: str  # those that strike, by name
     phases: list[Share]  # of the step; empty unless it has named phases
     phases_note: str
-    phase_memory: list[Share]  # of the memory that is usable, or else of the highest peak
+    phase_memory: list[Share]  # of the GPU's memory, or of the highest peak if that has no limit
 
     @property
     def losses(self) -> list[Share]:
@@ -104,6 +105,10 @@ def _job_rows(setup: Setup, summary: Summary) -> dict[str, list[str]]:
         *([_documents(job)] if job.data else []),
         f"{counted(job.microbatches, 'microbatch')} of {job.micro:,}",
     ]
+    if (post := job.post_training) and post.generation:
+        rows["Batch"] = _responses(job, post)
+    elif post and post.sequences_per_example > 1:
+        rows["Batch"][0] += ", in pairs"
     if method := method_of(job):
         rows["Method"] = method
     rows["Layout"] = layout_of(setup)
@@ -112,6 +117,18 @@ def _job_rows(setup: Setup, summary: Summary) -> dict[str, list[str]]:
     if job.model.has_shape:
         rows["Train"] = training_of(job)
     return rows
+
+
+def _responses(job: Job, post: PostTraining) -> list[str]:
+    lengths = step_lengths(job) - post.prompt_len
+    tokens = counted(round(float(lengths.mean())), "token")
+    if lengths.min() < lengths.max():
+        tokens += f" on average, and at most {lengths.max():,}"
+    return [
+        f"{counted(job.global_batch, 'response')} of {tokens}",
+        f"prompts of {post.prompt_len:,}",
+        counted(job.global_batch // post.update_batch, "update"),
+    ]
 
 
 def _recording_rows(outcome: RecordedOutcome) -> dict[str, list[str]]:
@@ -150,6 +167,8 @@ def facts_of(outcome: SimulatedOutcome) -> Facts:
     memory, rows = ([memory_line(summary)], _job_rows(setup, summary)) if setup else ([], {})
     if isinstance(outcome, RecordedOutcome):
         memory, rows = [_recorded_memory(outcome, summary)], _recording_rows(outcome)
+    peak = summary["peak_memory_bytes"]
+    names = {"activations": "key-value cache"} if outcome.fullest.peaks_in_generation else {}
     return Facts(
         printable(outcome.name),
         summary,
@@ -158,7 +177,7 @@ def facts_of(outcome: SimulatedOutcome) -> Facts:
         [] if abort else list(_time(summary)),
         _waits(abort) if abort else [],
         [
-            Share(category, category, format_bytes(size), size / summary["peak_memory_bytes"])
+            Share(category, names.get(category, category), format_bytes(size), size / peak)
             for category, size in summary["memory_bytes"].items()
             if size
         ],
@@ -168,12 +187,12 @@ def facts_of(outcome: SimulatedOutcome) -> Facts:
         outcome.steps,
         printable(named(outcome.struck)) or "none strikes",
         [] if abort else list(_phases(outcome)),
-        "the two pools work at once" if overlaps(summary) else "one after another",
-        list(_phase_memory(outcome.at_worst)),
+        "the two pools work at once" if _overlaps(summary) else "one after another",
+        list(_phase_memory(outcome)),
     )
 
 
-def overlaps(summary: Summary) -> bool:
+def _overlaps(summary: Summary) -> bool:
     """Whether a step's phases add up to clearly more than the step."""
     return bool(
         sum(summary.get("phases_s", {}).values()) > (1 + _HEADLINE) * summary["step_time_s"]
@@ -183,7 +202,7 @@ def overlaps(summary: Summary) -> bool:
 def _phases(outcome: SimulatedOutcome) -> Iterator[Share]:
     pools: dict[str, set[str]] = {name: set() for name in outcome.phases_s}
     for rank, *_ in outcome.pools:
-        for phase in rank.program.phases:
+        for phase in own_phases(rank.program):
             pools.get(phase.name, set()).add(pool_of(outcome, rank.rank))
     for name, time_s in outcome.phases_s.items():
         pool = pools[name].pop() if len(pools[name]) == 1 else "both pools"
@@ -192,16 +211,20 @@ def _phases(outcome: SimulatedOutcome) -> Iterator[Share]:
 
 
 def _phase_memory(outcome: SimulatedOutcome) -> Iterator[Share]:
-    """Each phase's peak, on the fullest rank of the pool where it is highest."""
+    """Each phase's peak, on the fullest rank of the pool and in the step where it is highest."""
     if not outcome.phases:
         return
     found = []
-    for pool in outcome.pools:
-        rank = max(pool, key=lambda each: sum(each.peak))
-        room = rank.usable_bytes if 0 < rank.usable_bytes < inf else sum(outcome.fullest.peak)
-        for name, size in phase_peaks(rank.timeline(), rank.program).items():
-            note = "over what is usable" if size > room else pool_of(outcome, rank.rank)
-            found.append(Share(name, phase_name(name), format_bytes(size), size / room, note))
+    for replay in filter(None, (outcome, outcome.worst)):
+        for pool in replay.pools:
+            rank = max(pool, key=lambda each: sum(each.peak))
+            whole = rank.gpu.memory_bytes
+            whole = whole if isfinite(whole) else max(sum(outcome.fullest.peak), 1)
+            found += [
+                Share(name, phase_name(name), format_bytes(size), size / whole, note)
+                for note in [pool_of(outcome, rank.rank)]
+                for name, size in phase_peaks(rank.timeline(), rank.program).items()
+            ]
     highest = {share.key: share for share in sorted(found, key=lambda each: each.share)}
     yield from (highest[name] for name in outcome.phases_s if name in highest)
 

@@ -1,15 +1,16 @@
 """What a timeline adds for a step with named phases: their lane, the batch, and the tail."""
 
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import numpy as np
 
 from schedules.ops import MAIN, Op, Passes
 from simulator.engine.inputs import NS
 from simulator.outcome.outcome import Outcome
-from simulator.outcome.phases import job_spans, phase_name
-from simulator.outcome.tail import generates
+from simulator.outcome.phases import job_spans, own_phases, phase_name
+from simulator.outcome.tail import generates, is_writing
+from simulator.units import format_time
 from simulator.views.data.bars import Bar, Caption, Drawing
 from simulator.views.data.spans import KIND_NAMES, Spans, Window, in_time_order
 from simulator.views.words import TAIL, counted
@@ -27,7 +28,7 @@ def pool_of(outcome: Outcome, rank: int) -> str:
 
 def phase_spans(outcome: Outcome, rank: int, window: Window) -> Spans:
     """The phases in which the rank has a part, as the whole job runs them."""
-    places = {phase.place for phase in outcome.figures(rank).program.phases}
+    places = {phase.place for phase in own_phases(outcome.figures(rank).program)}
     runs: list[tuple[str, int, int]] = []
     last = None
     for span in job_spans(each.phases for each in outcome.classes):
@@ -42,6 +43,23 @@ def tail_spans(outcome: Outcome, rank: int, window: Window) -> Spans:
     """The times for which the rank has written its responses, and others have not."""
     own = outcome.writings.get(outcome.figures(rank).rank, ())
     return _made([(TAIL, w.done_ns, w.idle_until_ns) for w in own], "tail", MAIN, window)
+
+
+def whole_stretches(spans: Spans) -> Spans:
+    """Each stretch of generation takes in its collectives, which really fall between its passes."""
+    if not (is_own := spans.kind == KIND_NAMES.index("generation")).any():
+        return spans
+    writes = np.array(list(map(is_writing, spans.ops)))[spans.op]
+    owner = np.maximum.accumulate(np.where(is_own | ~writes, np.arange(len(spans)), 0))
+    joins, end_s = writes & ~is_own & is_own[owner], spans.end_s.copy()
+    np.maximum.at(end_s, owner[joins], spans.end_s[joins])
+    return replace(spans, end_s=end_s).where(~joins)
+
+
+def phases_note(outcome: Outcome) -> str:
+    """List the phases with their times, since a brief one has no room for its name."""
+    times = [f"{phase_name(name)} {format_time(x)}" for name, x in outcome.phases_s.items()]
+    return f"Phases: {', '.join(times)}." * (bool(times) and not outcome.abort)
 
 
 def with_tail(spans: Spans, tail: Spans) -> Spans:

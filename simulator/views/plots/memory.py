@@ -1,6 +1,7 @@
 """Draws a rank's memory over time, stacked by category."""
 
 from math import isfinite
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter
@@ -10,16 +11,19 @@ from simulator.engine.inputs import NS
 from simulator.outcome.memory_verdict import gpu_verdict
 from simulator.outcome.ranks import RankFigures
 from simulator.outcome.simulated import SimulatedOutcome
+from simulator.outcome.tail import generates
 from simulator.units import format_bytes
+from simulator.views.data.phases import phase_spans
 from simulator.views.data.series import thinned
 from simulator.views.data.spans import Window, whole_run
-from simulator.views.palette import INK, LIMIT, MEMORY, RULE
+from simulator.views.palette import INK, LIMIT, MEMORY, MUTED, RULE
 from simulator.views.plots import style
 from simulator.views.plots.fonts import legible
 from simulator.views.plots.marks import fault_note, mark_faults
 
 _VERDICTS = {"fits": "It fits", "marginal": "It is marginal", "over": "It does not fit"}
 _SLOTS = 1200
+_LETTER_IN = 0.07
 _FAR_LIMIT = 5  # a limit this many times the peak would flatten the curve, and is only named
 
 
@@ -48,7 +52,8 @@ def plot_memory(
             area = ax.fill_between(
                 times_s, top - own, top, step="post", facecolor=MEMORY[category], linewidth=0
             )
-            entries.insert(0, (area, category))
+            is_cache = category == "activations" and generates(outcome.figures(rank))
+            entries.insert(0, (area, category + " or cache" * is_cache))
     if peak and window[0] <= peak_s <= window[1]:
         (dot,) = ax.plot(peak_s, peak, "o", color=INK, markersize=5, clip_on=False, zorder=4)
         entries.insert(0, (dot, f"peak, {format_bytes(peak)}"))
@@ -61,13 +66,26 @@ def plot_memory(
     shared = any(
         other.has_data() for other in ax.get_shared_y_axes().get_siblings(ax) if other != ax
     )
-    ax.set_ylim(0, max(1.08 * ceiling, ax.get_ylim()[1] if shared else 1))
+    headroom = 1.16 if _name_phases(ax, outcome, rank, window) else 1.08
+    ax.set_ylim(0, max(headroom * ceiling, ax.get_ylim()[1] if shared else 1))
     ax.yaxis.set_major_formatter(EngFormatter("B", usetex=False, useMathText=False))
     if not peak:
         ax.set_yticks([0])
     ax.grid(axis="y", color=RULE, linewidth=0.6)
     style.legend(ax, entries + mark_faults(ax, outcome, window))
     return ax
+
+
+def _name_phases(ax: Axes, outcome: SimulatedOutcome, rank: int, window: Window) -> bool:
+    """Part the phases with lines, and name those that have room. Says if there are any."""
+    spans = phase_spans(outcome, rank, window)
+    letter_s = _LETTER_IN * (window[1] - window[0]) / style.width_in(ax)
+    look: Any = {"ha": "center", "va": "top", "fontsize": 8, "transform": ax.get_xaxis_transform()}
+    for op, start_s, end_s in zip(spans.op.tolist(), spans.start_s, spans.end_s):
+        ax.axvline(end_s, color=MUTED, linewidth=0.5)
+        if end_s - start_s >= len(name := spans.ops[op].name) * letter_s:
+            ax.text((start_s + end_s) / 2, 0.99, name, color=INK, **look)
+    return len(spans) > 0
 
 
 def _verdict(rank: RankFigures) -> str:

@@ -8,7 +8,8 @@ from simulator.units import format_time
 
 Row = Mapping[str, Any]
 
-_HEADS = {f"phase_{key}_s": name for key, name in PHASE_NAMES.items()} | {"tail_s": "tail"}
+_HEADS = {f"phase_{key}_s": name for key, name in PHASE_NAMES.items()}
+_HEADS |= {"phase_sync_s": "sync", "tail_s": "tail"}  # which are short, to leave room for names
 
 
 def phases_table(named_rows: Sequence[tuple[str, Row]]) -> tuple[list[str], list[list[str]]]:

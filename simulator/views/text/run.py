@@ -41,6 +41,7 @@ def summary_view(outcome: SimulatedOutcome) -> RenderableType:
         bars("Time by phase", facts.phases_note, [_row(each, "green") for each in facts.phases]),
         bars("Where the time goes", "the mean rank", time),
         notes("Why", facts.summary["explanation"], "bold"),
+        notes("Assumed", facts.summary.get("assumptions", []), "bold"),
         bars("Memory at its peak", f"rank {facts.fullest_rank}, the fullest", memory),
         bars("Memory by phase", PHASE_MEMORY, [_row(each, "cyan") for each in facts.phase_memory]),
         advice_view(facts.advice_title, facts.summary["memory_advice"]),
