@@ -59,6 +59,7 @@ def draw_pictures() -> None:
     _save(
         simulator.plot_schedules(SCENARIO, {"name": "4 ranks, 8 microbatches"}), "schedules-front"
     )
+    _save(simulator.run("grpo-qwen3-8b").plot_timeline(critical_path=False), "grpo-tail")
     outcome = simulate(prepare("deepseek-v3"))
     ranks = detail_ranks(outcome)
     detail = simulator.Result(outcome).plot_timeline(

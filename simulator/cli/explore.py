@@ -14,7 +14,7 @@ Subject = Annotated[
     str | None,
     typer.Argument(
         metavar="[SCENARIO]",
-        help="A scenario, or a lesson: bubbles, buckets, zero, tensor, experts or faults.",
+        help="A scenario, or a lesson: bubbles, buckets, zero, tensor, experts, faults or tail.",
     ),
 ]
 Port = Annotated[

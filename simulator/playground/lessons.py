@@ -227,8 +227,8 @@ _FAULTS = Lesson(
 _TAIL = Lesson(
     "tail",
     "RL's tail",
-    "GRPO on 2 layers of Llama 3 70B, on H100s. The 64 responses are log-normal, with a mean of 500 "
-    "tokens",
+    "GRPO on 2 layers of Llama 3 70B, on H100s. The 64 responses are log-normal, with a mean of "
+    "500 tokens",
     "Generation lasts until the longest response ends, and GPUs that finish sooner have nothing "
     "to write. Raise the cap: the mean length stays, but generation grows. Twice the GPUs come "
     "nowhere near halving it.",

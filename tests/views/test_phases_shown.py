@@ -99,8 +99,9 @@ def test_compare_names_the_quickest_placement():
     assert set(table.index) == {"shared GPUs", "2 separate GPUs", "2 separate GPUs, 1 step stale"}
     said = " ".join(repr(comparison).split())
     assert f"quickest when it generates on {table['step_time_s'].idxmin()};" in said
-    added = table.filter(like="phase_").sum(axis=1) / table["step_time_s"]
-    assert list(added > 1.01) == [False, False, False, True]
+    *in_turn, _ = table.filter(like="phase_").sum(axis=1)
+    stale_s = table["phase_generation_s"].iloc[-1] + table["phase_sync_s"].iloc[-1]
+    assert list(table["step_time_s"]) == pytest.approx([*in_turn, stale_s], rel=1e-4)
 
 
 def test_a_sweep_stores_its_phases_and_finds_the_responses_file(tmp_path):

@@ -167,7 +167,7 @@ def facts_of(outcome: SimulatedOutcome) -> Facts:
     memory, rows = ([memory_line(summary)], _job_rows(setup, summary)) if setup else ([], {})
     if isinstance(outcome, RecordedOutcome):
         memory, rows = [_recorded_memory(outcome, summary)], _recording_rows(outcome)
-    peak = summary["peak_memory_bytes"]
+    peak, post = summary["peak_memory_bytes"], setup.job.post_training if setup else None
     names = {"activations": "key-value cache"} if outcome.fullest.peaks_in_generation else {}
     return Facts(
         printable(outcome.name),
@@ -187,15 +187,8 @@ def facts_of(outcome: SimulatedOutcome) -> Facts:
         outcome.steps,
         printable(named(outcome.struck)) or "none strikes",
         [] if abort else list(_phases(outcome)),
-        "the two pools work at once" if _overlaps(summary) else "one after another",
+        "the two pools work at once" if post and post.staleness else "one after another",
         list(_phase_memory(outcome)),
-    )
-
-
-def _overlaps(summary: Summary) -> bool:
-    """Whether a step's phases add up to clearly more than the step."""
-    return bool(
-        sum(summary.get("phases_s", {}).values()) > (1 + _HEADLINE) * summary["step_time_s"]
     )
 
 
@@ -215,7 +208,7 @@ def _phase_memory(outcome: SimulatedOutcome) -> Iterator[Share]:
     if not outcome.phases:
         return
     found = []
-    for replay in filter(None, (outcome, outcome.worst)):
+    for replay in [outcome, outcome.worst] if outcome.worst else [outcome]:
         for pool in replay.pools:
             rank = max(pool, key=lambda each: sum(each.peak))
             whole = rank.gpu.memory_bytes
