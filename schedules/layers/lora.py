@@ -63,6 +63,12 @@ def adapters(
     return added
 
 
+def widened_bytes(ctx: Context, elements: float) -> float:
+    """What an eager adapter's forward holds for a moment: its input, and peft's fp32 copy of it."""
+    is_eager = ctx.style.fp32_adapters and not ctx.is_compiled
+    return elements * (ctx.element_bytes + 4) * (is_eager and ctx.training.master_dtype == "fp32")
+
+
 def is_packed(ctx: Context, of_experts: bool) -> bool:
     """Whether a layer's matrices are stored in 4 bits. bitsandbytes replaces only nn.Linear."""
     lora = ctx.training.lora

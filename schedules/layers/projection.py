@@ -92,11 +92,13 @@ def linear(
         for each, n in matrices.items()
     ]
     weights += [Weight(f"{label} bias", (count * width,))] * bias
+    widened = 0.0
     if training.lora:
         added_by = lora.adapters(ctx, rows, inputs, outputs, count)
         forward, input_grad = forward + added_by.forward, input_grad + added_by.input_grad
         weight_grad, saved = added_by.weight_grad, added_by.saved
         weights += added_by.weights
+        widened = lora.widened_bytes(ctx, count * rows * inputs) * bool(added_by.weights)
         if ctx.autocasts and quantized and not is_packed:  # the input's gradient needs it
             saved.append(Saved(f"{label} cast weight", elements * ctx.element_bytes))
     kept = {each: n for each, n in outputs.items() if keeps(ctx, each, bool(experts))}
@@ -105,7 +107,7 @@ def linear(
         elements // len(matrices) * ctx.element_bytes if training.lora and prepare else 0
     )
     return Part(
-        run(name, *forward, workspace_bytes=expanded_bytes),
+        run(name, *forward, workspace_bytes=max(expanded_bytes, widened)),
         run(name, *input_grad, workspace_bytes=expanded_bytes),
         run(name, *weight_grad),
         saved=tuple(saved),

@@ -65,6 +65,12 @@ def jobs():
     yield job("qwen2.5-7b", 8, 3072, recompute="none", lora=ALL_LINEAR | {"base": "bf16"})
     yield job("qwen2.5-7b", 8, 1024, 8, reference=False)
     yield job("mistral-7b-v0.1", 12, 4096, 2, gpus=2)
+    yield job("gemma2-27b", 5, 2048, gpus=8, steps=2)
+    yield job("llama3.2-1b", 5, 2048, 2, gpus=2, recompute="none")
+    yield job("qwen3-8b", 5, 1536, 4, steps=2, lora=ALL_LINEAR | {"base": "bf16"})
+    yield job("qwen3-8b", 5, 6144, steps=2, master_dtype="none")
+    yield job("gemma2-2b", 5, 1024, 4, recompute="none")
+    yield job("mixtral-8x7b", 5, 2048, master_dtype="none")
 
 
 def trainer_of(scenario, mesh, args):

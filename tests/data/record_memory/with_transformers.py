@@ -73,9 +73,11 @@ def adapted(model, training):
 def shard(model, mesh):
     embedding, layers, head = parts_of(model)
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16, torch.bfloat16)
-    for module in [*layers, embedding]:  # as accelerate wraps them
+    is_tied = embedding.weight is head[1].weight  # the root then holds both ends
+    for module in layers if is_tied else [*layers, embedding]:  # as accelerate wraps them
         fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
-    fully_shard(head, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+    if not is_tied:
+        fully_shard(head, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
     fully_shard(model, mesh=mesh, mp_policy=policy)
 
 
