@@ -60,6 +60,7 @@ class Job(Training):
             autocasts=self.autocasts,
             under_autocast=self.autocasts
             or (framework.layers.autocasts and self.sharding.autocast and self.element_bytes < 4),
+            sees_fp32_weights=self.fp32_weights and not self.gathers_weights,
             gathers_quantized=self.fp8_gather and self.zero > 0,
             gathers_modules=self.gathers_weights and self.sharding.gathers_modules,
             adds_gradients=not framework.sharding.frees_gradients,

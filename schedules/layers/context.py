@@ -62,6 +62,7 @@ class Context:
     training: Training  # the scenario's `training` keys
     autocasts: bool  # the residual stream is in fp32, and each GEMM casts its operands
     under_autocast: bool  # LayerNorm and powers run in fp32, whatever the stream's dtype
+    sees_fp32_weights: bool  # trained weights reach their modules in fp32, not gathered in 16 bits
     gathers_quantized: bool  # weights arrive quantized, and need no cast
     gathers_modules: bool  # the host gathers each module's weights as it is called
     adds_gradients: bool  # a weight's gradient is added to a buffer, and not written anew

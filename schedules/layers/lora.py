@@ -63,10 +63,15 @@ def adapters(
     return added
 
 
-def widened_bytes(ctx: Context, elements: float) -> float:
-    """What an eager adapter's forward holds for a moment: its input, and peft's fp32 copy of it."""
-    is_eager = ctx.style.fp32_adapters and not ctx.is_compiled
-    return elements * (ctx.element_bytes + 4) * (is_eager and ctx.training.master_dtype == "fp32")
+def widened_bytes(ctx: Context, rows: float, inputs: int, width: int) -> float:
+    """What is alive, and not saved, while peft copies an adapter's input to fp32.
+
+    That is the input, the copy, the frozen matrix's output, and the residual stream with its
+    norm and its gradient.
+    """
+    if not ctx.style.fp32_adapters or ctx.is_compiled or not ctx.sees_fp32_weights:
+        return 0
+    return rows * (4 * inputs + (inputs + width) * ctx.element_bytes) + 3 * ctx.hidden_bytes
 
 
 def is_packed(ctx: Context, of_experts: bool) -> bool:

@@ -98,7 +98,7 @@ def linear(
         forward, input_grad = forward + added_by.forward, input_grad + added_by.input_grad
         weight_grad, saved = added_by.weight_grad, added_by.saved
         weights += added_by.weights
-        widened = lora.widened_bytes(ctx, count * rows * inputs) * bool(added_by.weights)
+        widened = lora.widened_bytes(ctx, count * rows, inputs, width) * bool(added_by.weights)
         if ctx.autocasts and quantized and not is_packed:  # the input's gradient needs it
             saved.append(Saved(f"{label} cast weight", elements * ctx.element_bytes))
     kept = {each: n for each, n in outputs.items() if keeps(ctx, each, bool(experts))}
