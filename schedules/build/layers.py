@@ -18,12 +18,15 @@ from schedules.parts import EMBEDDING, Layer, Part
 
 
 class ModelLayers:
-    """Builds each distinct layer once, so that equal layers are one object."""
+    """Builds each distinct layer once, so that equal layers are one object.
 
-    def __init__(self, job: Job) -> None:
+    The `usual` microbatch is by default the job's lightest.
+    """
+
+    def __init__(self, job: Job, usual: Microbatch | None = None) -> None:
         self._job, self._context = job, job.context
         self._for_microbatch = cache(self._context.for_microbatch)
-        self._usual = lightest_shape(job)
+        self._usual = usual or lightest_shape(job)
         self._spread = spread_load(job)
         self._layer = cache(self._build_layer)
         self._parts = cache(self._build_parts)
@@ -56,7 +59,7 @@ class ModelLayers:
     ) -> list[tuple[int, Layer]]:
         """A stage's layers for a microbatch, with the model's ends where the stage has them.
 
-        Without a shape, they are those of the job's lightest microbatch on the first expert rank.
+        Without a shape, they are those of the `usual` microbatch on the first expert rank.
         By default, the last stage is the one that `predicts` further tokens. That takes a copy of
         the table if the stage is `far_from_embedding`, which is on another rank.
         """

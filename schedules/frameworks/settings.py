@@ -13,6 +13,7 @@ from schedules.training import Lora, Sync, Training
 ANY = "any"  # stands for every number, order or table but the key's plain one
 # Every framework can be told these, or they do not describe the launch.
 FREE_KEYS = (
+    "post_training",
     *("model", "cluster", "placement", "batch", "parallel.dp", "parallel.layer_split"),
     *("parallel.virtual_stages", "parallel.microbatch_group", "parallel.memory_limit"),
     *("training.loss_chunks", "training.dispatch_sync", "training.lora.rank"),

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from schedules.build import modes
+from schedules.build.batches import step_lengths
 from schedules.build.laid_out import Layout
 from schedules.build.workload import Phase, workload_of
 from schedules.generation.lengths import assumed_tail
@@ -43,12 +44,19 @@ def online_phases(job: Job, layout: Layout) -> list[Phase]:
     ]
 
 
+def needs_log_probs(job: Job) -> bool:
+    """Whether the policy scores the responses before it is updated."""
+    post = job.post_training
+    assert post and post.generation
+    is_one_update = post.update_batch == len(step_lengths(job))
+    return not (post.teacher or (post.generation.engine == "transformers" and is_one_update))
+
+
 def _trainer_phases(job: Job, layout: Layout) -> list[Phase]:
     """The forwards that score the whole step's sequences, and an update for each mini-batch."""
     post = job.post_training
     assert post and post.generation
     count, updates = microbatches_of(layout.orders), job.global_batch // post.update_batch
-    skips_log_probs = post.teacher or (post.generation.engine == "transformers" and updates == 1)
     if layout.data:
         scoring = updating = Rounds(1, layout.data[0][0])
     else:
@@ -60,7 +68,7 @@ def _trainer_phases(job: Job, layout: Layout) -> list[Phase]:
     job = replace(job, microbatches=count)
     policy = updated.of(job)
     phases = []
-    if not skips_log_probs:
+    if needs_log_probs(job):
         model = replace(scored.of(job), weights_of=policy)
         phases += [Phase(model, modes.forward_only, name="log_probs")] * scoring.times
     if post.reference:

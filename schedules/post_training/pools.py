@@ -19,8 +19,8 @@ from schedules.post_training.rollouts import responses_of
 from schedules.post_training.sharing import Sharing, sharing_of
 from schedules.post_training.sync import sync_groups, sync_ops
 
-_EVERYONE = "everyone"
-_MEETING = Transfer(name="barrier", kind="all_reduce", size_bytes=0, role=_EVERYONE, axis="dp")
+EVERYONE = "everyone"
+_MEETING = Transfer(name="barrier", kind="all_reduce", size_bytes=0, role=EVERYONE, axis="dp")
 _MOST_STEPS_AT_ONCE = 8  # by then the tail is hidden, and more would only be slower to simulate
 
 
@@ -73,7 +73,7 @@ def duties(job: Job, trainer: Workload, classes: int) -> tuple[LaidOut[Duty], tu
     sharing = sharing_of(job, generator, residents)
     ranks = np.arange(job.mesh.size + keys.gpus)
     pool = ranks[-keys.gpus :]  # which is all of them, if it has none of its own
-    written, class_of = _written(job, generator, sharing, len(pool) // generator.gpus, classes)
+    written, class_of = written_by(job, generator, sharing, len(pool) // generator.gpus, classes)
 
     # Each rank's program as a trainer and its class as a generator, or -1, and whether it leads.
     kinds = np.full((len(ranks), 3), -1)
@@ -86,13 +86,13 @@ def duties(job: Job, trainer: Workload, classes: int) -> tuple[LaidOut[Duty], tu
         writer.duty(residents[own] if own >= 0 else None, written[n] if n >= 0 else None, leads)
         for own, n, leads in distinct.tolist()
     ]
-    groups = job.mesh.groups() | generator.groups(pool) | {_EVERYONE: ranks[None]}
+    groups = job.mesh.groups() | generator.groups(pool) | {EVERYONE: ranks[None]}
     groups["pp"] = job.mesh.across(range(job.mesh.pp))
     groups |= sync_groups(pool) if keys.gpus else {}
     return LaidOut(shares, share_of.ravel(), groups, False), sharing.notes
 
 
-def _written(
+def written_by(
     job: Job, generator: Generator, sharing: Sharing, replicas: int, classes: int
 ) -> tuple[list[Generated], Ints]:
     """The ops of each class of replica in one step, and each replica's class.

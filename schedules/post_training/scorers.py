@@ -48,10 +48,13 @@ def teacher_phase(job: Job, layout: Layout) -> Phase:
     """The teacher's forwards. Its layers are divided evenly among the student's stages."""
     assert job.post_training and job.post_training.teacher
     teacher = job.post_training.teacher
-    if teacher.layers != job.model.layers:
-        layout = layout._replace(split=_evenly(teacher.layers, len(layout.split)))
+    layout = layout._replace(split=split_for(teacher, layout.split))
     return Phase(layout.of(frozen_job(job, teacher)), modes.forward_only, name="teacher")
 
 
-def _evenly(layers: int, stages: int) -> Sequence[int]:
+def split_for(model: Model, split: Sequence[int]) -> Sequence[int]:
+    """The policy's split, or an even one over its stages if this model has other layers."""
+    layers, stages = model.layers, len(split)
+    if layers == sum(split):
+        return split
     return [layers // stages + (stage < layers % stages) for stage in range(stages)]

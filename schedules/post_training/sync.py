@@ -24,9 +24,9 @@ class SyncOps(NamedTuple):
     """A rank runs the parts that are its own, in this order."""
 
     gathers: tuple[Op, ...]  # on the trainer's ranks
-    send: Op  # from the trainer's first rank to a separate pool's, so over one NIC
+    send: Transfer  # from the trainer's first rank to a separate pool's, so over one NIC
     receive: Op
-    broadcast: Op  # within that pool
+    broadcast: Transfer  # within that pool
     load: Op  # on the generator's ranks
     bucket: Memory  # is held throughout
 

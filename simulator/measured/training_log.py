@@ -42,9 +42,12 @@ _OF_INTEREST = re.compile(r"iteration|allocated|step|%\||train|loss|runtime|chec
 
 def read_log_of(path: Path, setup: Setup) -> TrainingLog:
     """Read the log of a run of this scenario, whose batch turns a rate into a step time."""
-    job = setup.job
-    sequences = job.global_batch
-    return read_log(path, sequences * job.seq_len / len(setup.gpus), sequences)
+    job, post = setup.job, setup.job.post_training
+    if post and post.generation and post.update_batch != job.global_batch:
+        cause = "times optimizer steps, and only some of this job's include generation"
+        raise refuse_file(path, cause, "give the time of a whole step in a table of runs")
+    examples = job.global_batch // (post.sequences_per_example if post else 1)
+    return read_log(path, job.global_batch * job.seq_len / len(setup.gpus), examples)
 
 
 def read_log(

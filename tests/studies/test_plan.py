@@ -1,7 +1,7 @@
 """A plan finds what simulating every layout finds, and its bounds never overshoot."""
 
 import json
-from itertools import product
+from itertools import islice, product
 from random import Random
 
 import numpy as np
@@ -10,7 +10,7 @@ from helpers import LLAMA, MOE, UNIT_COSTS, command, ideal, profiled, summary
 from hypothesis import assume, given, note
 from hypothesis import strategies as st
 from matplotlib import pyplot as plt
-from strategies import SCHEDULES, examples, scenarios
+from strategies import SCHEDULES, examples, post_trained, scenarios
 
 import simulator
 from schedules.ops import AXES
@@ -24,6 +24,7 @@ from simulator.studies.plan.space import KEYS, MESH_KEYS, space_of
 from simulator.studies.plan.tree import Tree
 
 DAY_S = 86_400
+GENERATOR = [f"post_training.generation.{name}" for name in ("gpus", "tp", "ep")]
 SWITCHES = {f"training.overlap.{axis}": axis in ("dp", "cp", "pp") for axis in AXES} | {
     "training.dispatcher": "all-to-all",
     "training.loss": "plain",
@@ -119,6 +120,28 @@ def test_the_best_is_that_of_simulating_everything(name):
     assert table.loc[0, "proven"] and set(table["memory_verdict"]) == {"fits"}
 
 
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_a_generator_is_laid_out_as_well_as_by_simulating_everything(staleness):
+    post = {"method": "grpo", "responses": {"mean": 100}, "staleness": staleness}
+    scenario = on_two_nodes(
+        WIDE,
+        "40GB",
+        batch={"global": 24, "micro": 1, "seq_len": 1024},
+        parallel={"cp": 1, "pp": 1, "zero": 1, "shard_group": 1},
+        training={"recompute": "none"},
+        post_training=post | {"update_batch": 12},
+    )
+    grid = {"parallel.tp": DEGREES, GENERATOR[0]: range(staleness, 4), GENERATOR[1]: DEGREES}
+    times_s = sorted(run["step_time_s"] for run in everything(scenario, grid))
+    table = plan(scenario)
+    best, winner = table.loc[0], table.attrs["scenario"]
+    assert best["proven"]
+    assert best["lower_bound_s"] <= times_s[0] <= best["step_time_s"] <= times_s[0] / 0.99
+    assert summary(winner)["step_time_s"] == best["step_time_s"]
+    assert prepare(winner).job.post_training.staleness == staleness
+    assert best["parallel.tp"] * best["parallel.dp"] + best[GENERATOR[0]] == 4
+
+
 def test_a_plan_stays_within_a_memory_limit():
     scenario, grid = SMALL_SPACES["sharding"]
     runs = sorted(everything(scenario, grid), key=lambda run: run["step_time_s"])
@@ -134,13 +157,26 @@ def test_a_plan_stays_within_a_memory_limit():
 @examples(30)
 @given(scenarios(), st.sets(st.sampled_from(KEYS)), st.integers(0, 1000))
 def test_no_bound_is_above_the_simulation(scenario, freed, seed):
-    """Of every branch on a random way down to a layout, and of that layout's op streams."""
+    check_bounds(scenario, freed, seed)
+
+
+@examples(10)
+@given(post_trained(), st.sets(st.sampled_from((*KEYS, *GENERATOR))), st.integers(0, 1000))
+def test_no_bound_is_above_a_simulation_of_post_training(scenario, freed, seed):
+    generates = "generation" in scenario["post_training"]
+    check_bounds(scenario, freed if generates else freed - {*GENERATOR}, seed)
+
+
+def check_bounds(scenario, freed, seed):
+    """Checks every branch on a random way down to a layout, and that layout's op streams."""
     random = Random(seed)
     if scenario["parallel"]["schedule"] == registry.AUTO:  # a plan searches the named ones first
         freed = freed | {"parallel.schedule"}
     source = load(scenario, dict.fromkeys((*freed, "parallel.dp")))
     space, path = space_of(source, any_layout=True), []
-    branches = [root for root in Tree(space).roots() if space.job(root.overrides)]
+    roots = list(Tree(space).roots())
+    random.shuffle(roots)
+    branches = list(islice((root for root in roots if space.job(root.overrides)), 1))
     while branches:
         path.append(branch := random.choice(branches))
         branches = list(branch.children()) if branch.children else []

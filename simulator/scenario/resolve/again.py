@@ -17,4 +17,4 @@ def resolved_again(setup: Setup, section: JobSection) -> Job:
         sites = len(np.unique(setup.hardware.sites_of(np.array(setup.gpus[:ranks]))))
     data = job.data if section.batch.documents else None  # or else it came from the responses
     job = resolve_job(section, job.model, gpu, ranks, job.seed, data, sites)
-    return with_post_training(section, job, gpu, setup.source, [])
+    return with_post_training(section, job, gpu, setup.source, [], setup.job.post_training)

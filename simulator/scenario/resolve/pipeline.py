@@ -54,11 +54,14 @@ def resolve_pipeline(
 ) -> Pipeline:
     """The job's schedule, its orders and its split of layers into stages."""
     parallel, pp = section.parallel, job.mesh.pp
-    job = update_job(job, _microbatch_multiple(parallel))
+    job = update_job(job, microbatch_multiple(parallel))
     given: Any = parallel.schedule or _default_schedule(job, parallel.virtual_stages or 1)
     if given == AUTO and pp == 1:
         given = "1f1b"
         warnings.append(Problem(own_schedule.KEY, "auto has no order to search for without pp"))
+    if given == AUTO and job.generated:
+        cause = "auto cannot search for a job that generates, whose order sets its microbatches"
+        raise refuse(own_schedule.KEY, cause, "name a schedule, or let `clustersim plan` choose")
     entry = SCHEDULES.get(given) if isinstance(given, str) else None
     if given == AUTO:
         listed = len(parallel.layer_split) // pp if isinstance(parallel.layer_split, list) else 1
@@ -102,7 +105,7 @@ def resolve_pipeline(
     return Pipeline(name, chunks, orders, split)
 
 
-def _microbatch_multiple(parallel: schema.Parallel) -> int:
+def microbatch_multiple(parallel: schema.Parallel) -> int:
     """The schedule is sure to take any multiple of so many microbatches."""
     if parallel.schedule in (None, "1f1b", "gpipe", "interleaved"):
         return parallel.pp if job_size.expected_chunks(parallel) > 1 else 1

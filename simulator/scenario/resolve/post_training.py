@@ -38,9 +38,14 @@ def trainer_gpus(section: schema.JobSection, gpus: int) -> int:
 
 
 def with_post_training(
-    section: schema.JobSection, job: Job, gpu: Gpu, source: Source, warnings: list[Problem]
+    section: schema.JobSection,
+    job: Job,
+    gpu: Gpu,
+    source: Source,
+    warnings: list[Problem],
+    like: PostTraining | None = None,
 ) -> Job:
-    """The job with its section's post-training, if that has any."""
+    """The job with any post-training. With `like`, its responses and teacher are not read again."""
     given = section.post_training
     if given is None:
         return job
@@ -52,13 +57,17 @@ def with_post_training(
     elif keys["method"] == "dpo":
         keys.pop("generation", None)
     known = {"sequences": job.global_batch, "seq_len": job.seq_len, "trained_in": job.precision}
-    post = _with_responses(from_keys(PostTraining, keys, known), given.responses, source)
+    post = from_keys(PostTraining, keys, known)
+    if like and like.responses:
+        post = replace(post, responses=like.responses)
+    else:
+        post = _with_responses(post, given.responses, source)
     if not post.generation:
         post = replace(post, samples_per_prompt=1, update_batch=job.global_batch)
     if not post.generator_gpus:
         post = replace(post, staleness=0)
     if post.method == "distillation":
-        teacher = _teacher(section, job, source, warnings)
+        teacher = _teacher(section, job, source, warnings, like.teacher if like else None)
         post = replace(post, teacher=teacher, reference=False)
     if problems := [*_problems(post, job, gpu)]:
         raise ScenarioError(*problems)
@@ -110,7 +119,11 @@ def _with_responses(
 
 
 def _teacher(
-    section: schema.JobSection, job: Job, source: Source, warnings: list[Problem]
+    section: schema.JobSection,
+    job: Job,
+    source: Source,
+    warnings: list[Problem],
+    known: Model | None,
 ) -> Model:
     """The teacher, which is laid out as the student is."""
     key = f"{KEY}.teacher"
@@ -124,7 +137,7 @@ def _teacher(
 
     own: list[Problem] = []
     with restating(as_the_teacher):
-        teacher = resolve_model(section.post_training.teacher, source, own)
+        teacher = known or resolve_model(section.post_training.teacher, source, own)
         check_layout(section, job.of_model(teacher))
     warnings += map(as_the_teacher, own)
     if teacher.has_shape != job.model.has_shape:

@@ -31,6 +31,7 @@ from simulator.scenario.resolve.training import resolve_job
 from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.calibration import Calibration
 from simulator.scenario.schema.fields import validated
+from topologies.hardware.gpus import Gpu
 from topologies.network import Ints
 
 # Sections that have no say in whether a layout divides.
@@ -54,6 +55,11 @@ class Setup:
     calibration: Calibration  # with the keys of its file
     neighbours: tuple["Setup", ...] = ()
     syncs: bool = True  # if false, only DiLoCo's inner steps are replayed
+
+    @cached_property
+    def gpu_types(self) -> list[Gpu]:
+        """The distinct kinds among its GPUs."""
+        return list({id(gpu): gpu for gpu in map(self.hardware.gpu, self.gpus)}.values())
 
     @cached_property
     def axes_across_domains(self) -> frozenset[str]:

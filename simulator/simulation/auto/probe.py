@@ -77,7 +77,10 @@ def _read(
     transfers: dict[Action, int] = {}
     memory: dict[Action, list[int]] = defaultdict(lambda: [0])
     optimizer_ns = last_end_ns = 0
-    for each, start, end in zip(rank.program.instructions, start_ns.tolist(), end_ns.tolist()):
+    timed = [*zip(rank.program.instructions, start_ns.tolist(), end_ns.tolist())]
+    # A reference's or a teacher's forwards come first, and the order changes little in them.
+    first = next((x.instructions.start for x in rank.program.phases if x.name == "update"), 0)
+    for each, start, end in timed[first:]:
         op, action = each.op, each.step
         if isinstance(op, Block) and isinstance(action, Action):
             times[action] += end - start

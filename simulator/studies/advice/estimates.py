@@ -25,6 +25,7 @@ from topologies.network import TopologyError
 _KEY_PRICE = 0.01  # for each key changed: of two equal changes the simpler is better
 # The bound on an offloaded job is too low, as a node's GPUs share their links to the host.
 _PRICES = {Cost.HOST_MEMORY: 0.15, Cost.NUMERICS: 0.2, Cost.GPUS: 0.1, Cost.BATCH: 0.5}
+_PRICES[Cost.PREPARATION] = 0.3  # its time leaves the step, but is still spent
 _GPUS_PRICE = 0.5  # for each unit of their logarithm, so that the fewest that will do are taken
 # Memory over the limit costs ever more, until the best variant fits.
 _EXCESS_PRICES = (0.5, 2, 8, 50)

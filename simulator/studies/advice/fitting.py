@@ -23,6 +23,7 @@ _CAVEATS = {
     Cost.NUMERICS: "changes the numerics",
     Cost.BATCH: "enlarges the batch",
     Cost.HOST_MEMORY: "offloads to the host",
+    Cost.PREPARATION: "needs the reference's log-probabilities worked out beforehand",
 }
 _FURTHER = "`clustersim run --what-if` searches further"
 _NOT_SEARCHED = (
@@ -91,6 +92,7 @@ def _explore(estimates: Estimates, step_time_s: float) -> None:
     if not best or best.time_s > _SLOW * step_time_s:
         for costs in ([Cost.HOST_MEMORY], [Cost.NUMERICS]):
             estimates.search(costs)
+    estimates.search([Cost.PREPARATION])
     for key in best.keys if best else ():
         estimates.search(without=key)
 

@@ -81,11 +81,11 @@ def _of_recording(
 
 def _speedups(outcome: DescribedOutcome) -> Iterator[Move]:
     """Yield the moves that may shorten a part of this step. Those of one name are made together."""
-    times_s = outcome.mean_breakdown_s | {"host": outcome.mean_host_wait_s}
+    times_s = outcome.mean_breakdown_s | {"host": outcome.mean_host_wait_s} | outcome.phases_s
     named: dict[str, list[Move]] = {}
     for move in moves(outcome.setup):
         least_s = 0 if move.is_usual else _NOTABLE * outcome.step_time_s
-        if any(times_s[part] > least_s for part in move.shortens):
+        if any(times_s.get(part, 0) > least_s for part in move.shortens):
             named.setdefault(move.name, []).append(move)
     for alike in named.values():
         usable = [move for move in alike if change_of(outcome, move.overrides)]

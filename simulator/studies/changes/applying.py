@@ -43,7 +43,9 @@ class Change(NamedTuple):
 def given(section: Section, key: str) -> Any:
     """Return the value that a scenario sets for a dotted key, or None."""
     name, _, rest = key.partition(".")
-    return given(getattr(section, name), rest) if rest else section.given().get(name)
+    if not rest:
+        return section.given().get(name)
+    return None if (inner := getattr(section, name)) is None else given(inner, rest)
 
 
 def is_offered(setup: Setup, overrides: Overrides) -> bool:

@@ -46,6 +46,7 @@ class Move(NamedTuple):
 class Cost(IntEnum):
     """What a change costs other than time, the mildest first."""
 
+    PREPARATION = 0
     HOST_MEMORY = 1
     NUMERICS = 2
     GPUS = 3
@@ -57,6 +58,8 @@ _COSTS = {
     "training.moment_dtype": Cost.NUMERICS,
     "training.optimizer": Cost.NUMERICS,
     "training.lora.base": Cost.NUMERICS,
+    "post_training.generation.precision": Cost.NUMERICS,
+    "post_training.reference": Cost.PREPARATION,
     "cluster.gpus": Cost.GPUS,
     "batch.global": Cost.BATCH,
 }
@@ -64,7 +67,7 @@ _COSTS = {
 
 def costs_of(overrides: Overrides) -> set[Cost]:
     """Return what some moves cost together, other than time."""
-    return {cost for key, cost in _COSTS.items() if overrides.get(key)}
+    return {cost for key, cost in _COSTS.items() if overrides.get(key) is not None}
 
 
 def moves(setup: Setup) -> list[Move]:
@@ -78,8 +81,8 @@ def _divided_by(axis: str, zero: int = 0) -> tuple[str, ...]:
 
 
 def _degrees(setup: Setup) -> Iterator[Move]:
-    job, mesh = setup.job, setup.job.mesh
-    for axis, every in values.degrees(job, values.domain_gpus(setup.hardware)).items():
+    job, mesh, domain = setup.job, setup.job.mesh, values.domain_gpus(setup.hardware)
+    for axis, every in values.degrees(job, domain, mesh.size).items():
         key, now, slows = f"parallel.{axis}", getattr(mesh, axis), _AXIS_SLOWS[axis]
         frees = _divided_by(axis, min(job.zero, 2))
         room = mesh.size // mesh.pp if axis == "ep" else now * mesh.dp
@@ -110,11 +113,12 @@ def _batch(setup: Setup) -> Iterator[Move]:
     job = setup.job
     if not job.model.has_shape:  # a profile holds only for the microbatch that was timed
         return
-    for micro in divisors(job.micro)[:-1]:
-        name, shortens = "smaller microbatches", ("bubble",) * (2 * micro == job.micro)
-        yield Move(name, {"batch.micro": micro}, _WORKING, 1 - micro / job.micro, 0.02, shortens)
+    now = values.examples(job, job.micro)
+    for micro in divisors(now)[:-1]:
+        name, shortens = "smaller microbatches", ("bubble",) * (2 * micro == now)
+        yield Move(name, {"batch.micro": micro}, _WORKING, 1 - micro / now, 0.02, shortens)
     if job.microbatches % 2 == 0:
-        yield Move("larger microbatches", {"batch.micro": 2 * job.micro}, shortens=("compute",))
+        yield Move("larger microbatches", {"batch.micro": 2 * now}, shortens=("compute",))
     if job.data and job.packing == "packed":
         yield Move("balanced packing", {"batch.packing": "balanced"}, shortens=("compute",))
 
@@ -212,25 +216,52 @@ def _precision(setup: Setup) -> Iterator[Move]:
         yield Move("an nf4 base", {"training.lora.base": "nf4"}, ("parameters",), 0.7, 0.05)
 
 
+def _post_training(setup: Setup) -> Iterator[Move]:
+    """No move changes `staleness`, as that changes what is learnt."""
+    job, post, table = setup.job, setup.job.post_training, "post_training.generation"
+    if post and post.method == "dpo" and post.reference:
+        name, frees = "the reference precomputed", ("parameters", "buffers")
+        yield Move(name, {"post_training.reference": False}, frees, 0.4, -0.2, ("reference",))
+    if not (post and (generation := post.generation)):
+        return
+    domain, gpus = values.domain_gpus(setup.hardware), generation.gpus or job.mesh.size
+    held, phase = ("parameters", *_WORKING), ("generation",)
+    for axis, every in values.generator_degrees(job, domain, gpus).items():
+        now = getattr(generation, axis)
+        for n in set(every) - {now}:
+            frees, shortens = held * (n > now), phase * (n <= domain)
+            overrides = {f"{table}.{axis}": n}
+            yield Move(f"generator {axis} {n}", overrides, frees, (1 - now / n) / 2, 0.02, shortens)
+    for n in set(values.pools(job, len(setup.gpus), post.staleness > 0)) - {generation.gpus}:
+        name = f"{n} GPUs for the generator" if n else "shared GPUs"
+        yield Move(name, {values.POOL: n}, shortens=phase)
+    if generation.memory_fraction:
+        default = {f"{table}.memory_fraction": None}
+        yield Move("the cache in all free memory", default, held, 0.3, 0.05, phase)
+    if BYTES[generation.precision] > 1:
+        yield Move("generator in fp8", {f"{table}.precision": "fp8"}, ("parameters",), 0.4)
+
+
 def _more_gpus(setup: Setup) -> Iterator[Move]:
     """Further GPUs either add replicas, which shard the state, or double an axis."""
     scenario, job, mesh = setup.scenario, setup.job, setup.job.mesh
     if scenario.jobs or scenario.cluster.graph is not None or scenario.placement.given():
         return
     zero = {"parallel.zero": 3} if job.zero < 3 and mesh.pp == 1 else {}
+    micro, pool = values.examples(job, job.micro), len(setup.gpus) - mesh.size
     for times in (2, 4, 8):
-        more: Overrides = {"cluster.gpus": times * mesh.size, **zero}
-        if job.microbatches % times and job.micro % times:
-            more["batch.global"] = times * job.global_batch
+        more: Overrides = {"cluster.gpus": times * mesh.size + pool, **zero}
+        if job.microbatches % times and micro % times:
+            more["batch.global"] = times * values.examples(job, job.global_batch)
         elif job.microbatches % times:
-            more["batch.micro"] = job.micro // times
+            more["batch.micro"] = micro // times
         yield Move("more replicas", more, _STATE, 1 - 1 / times, _MORE_GPUS_SLOWS)
     for axis in ("pp", "tp", "cp"):
-        more = {"cluster.gpus": 2 * mesh.size, f"parallel.{axis}": 2 * getattr(mesh, axis)}
+        more = {"cluster.gpus": 2 * mesh.size + pool, f"parallel.{axis}": 2 * getattr(mesh, axis)}
         yield Move(f"more GPUs for {axis}", more, _divided_by(axis), 0.5, _MORE_GPUS_SLOWS)
 
 
 _KINDS = (
     *(_degrees, _sharding, _batch, _pipeline, _recomputation),
-    *(_switches, _offload, _precision, _more_gpus),
+    *(_switches, _offload, _precision, _post_training, _more_gpus),
 )

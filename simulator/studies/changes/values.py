@@ -13,6 +13,8 @@ from simulator.scenario.resolve.layout import divisors
 from simulator.scenario.schema.sections import CP_STYLES
 from topologies.hardware.gpus import Gpu
 
+POOL = "post_training.generation.gpus"
+_POOL_PARTS = 8  # a generator's own GPUs are some eighths of the job's
 _MOST_TP = 16  # or a whole scale-up domain
 _LEAST_CP_TOKENS = 1024  # of a sequence, on one rank
 _BLACKWELL = {"blackwell", "blackwell-ultra"}
@@ -25,8 +27,13 @@ def domain_gpus(hardware: Hardware) -> int:
     return getattr(hardware.described, "gpus_per_domain", None) or max(map(len, hardware.nodes))
 
 
-def degrees(job: Job, domain: int) -> dict[str, list[int]]:
-    """Return the degrees of each axis that divide the job's GPUs, the smallest first."""
+def examples(job: Job, sequences: int) -> int:
+    """Return so many sequences as the batch's keys count them, which under DPO is in pairs."""
+    return sequences // (job.post_training.sequences_per_example if job.post_training else 1)
+
+
+def degrees(job: Job, domain: int, gpus: int) -> dict[str, list[int]]:
+    """Return the degrees of each axis that divide so many GPUs, the smallest first."""
     model = job.model
     experts = model.keys["experts"] if model.uses("experts") else 1
     most = {
@@ -34,9 +41,28 @@ def degrees(job: Job, domain: int) -> dict[str, list[int]]:
         "cp": max(2, job.seq_len // _LEAST_CP_TOKENS) if model.has_shape else 1,
         "pp": model.layers + 2,
     }
-    every = divisors(job.mesh.size)
+    every = divisors(gpus)
     found = {axis: [n for n in every if n <= limit] for axis, limit in most.items()}
     return found | {"ep": [n for n in every if experts % n == 0]}
+
+
+def pools(job: Job, gpus: int, runs_ahead: bool) -> list[int]:
+    """Return how many of these GPUs a generator may have to itself.
+
+    With 0 it shares them all, and cannot run ahead, which would change what is learnt.
+    """
+    generation = job.post_training and job.post_training.generation
+    parts = _POOL_PARTS if generation and generation.engine == "vllm" else 1
+    return sorted({gpus * n // parts for n in range(parts)} - ({0} if runs_ahead else set())) or [0]
+
+
+def generator_degrees(job: Job, domain: int, gpus: int) -> dict[str, list[int]]:
+    """Return the degrees of a generator on so many GPUs, the smallest first."""
+    assert job.post_training and job.post_training.generation
+    if job.post_training.generation.engine != "vllm":
+        return {"tp": [1], "ep": [1]}
+    every, heads = degrees(job, domain, gpus), job.model.keys.get("heads", 1)
+    return {"tp": [n for n in every["tp"] if heads % n == 0], "ep": every["ep"]}
 
 
 def light_recomputations(job: Job, any_layout: bool = False) -> Iterator[Overrides]:

@@ -7,6 +7,7 @@ from math import inf, log2
 
 from schedules.job import Job
 from simulator.scenario.read.source import Overrides
+from simulator.studies.changes.applying import given
 from simulator.studies.plan import space as spaces
 from simulator.studies.plan.search import Found, Limits, Search, try_layout
 from simulator.studies.plan.space import Space, degrees_of
@@ -40,10 +41,10 @@ def reluctance(space: Space, mesh: Overrides) -> float:
 
     The weights are assumed. They order the search, and never rule a layout out.
     """
-    tp, cp, pp, ep = degrees_of(mesh)
+    tp, cp, pp, ep, pool = degrees_of(mesh)
     batch, micro = space.scenario.batch, mesh["batch.micro"]
     length, domain = batch.seq_len or 1, space.domain_gpus
-    microbatches = (batch.global_ or 1) * tp * cp * pp / (len(space.plain.gpus) * micro)
+    microbatches = space.sequences * tp * cp * pp / (space.trainer_gpus(mesh) * micro)
     needed_cp = max(1, length // _LONG_TOKENS)
     # Experts hold most of the weights, so tp saves little there, and makes their GEMMs small.
     score = (3 if space.experts else 1) * log2(tp) + 10 * (tp > domain)
@@ -51,6 +52,9 @@ def reluctance(space: Space, mesh: Overrides) -> float:
     score += 0.5 * log2(cp) + 3 * max(0, log2(cp / needed_cp))
     score += 2 * abs(log2(ep / min(space.experts or 1, max(8, domain))))
     score += abs(log2(micro / max(1, _MICRO_TOKENS * cp // length))) * space.has_shape
+    # GPUs are shared, unless generation may run ahead. Then the generator gets half of them.
+    usual = 0.5 if given(space.scenario, "post_training.staleness") else 0
+    score += 8 * abs(pool / len(space.plain.gpus) - usual)
     return float(score)
 
 
@@ -69,7 +73,8 @@ def _layouts(search: Search, deadline_s: float) -> Iterator[Branch]:
     for number, (mesh, job, zero, recompute) in enumerate(islice(jobs, _MOST_BOUNDED)):
         if number >= _ALWAYS_BOUNDED and time.monotonic() > deadline_s:
             return
-        leaves = map(tree.layout, _usual_overrides(space, mesh, job, zero, recompute))
+        usual = _usual_overrides(space, mesh | tree.generators.usual(mesh), job, zero, recompute)
+        leaves = map(tree.layout, usual)
         leaf = next(filter(None, leaves), None)
         if leaf and leaf.memory_bytes <= space.limit_bytes and leaf.overrides not in seen:
             seen.append(leaf.overrides)

@@ -9,10 +9,9 @@ from simulator.scenario.read.source import Overrides
 from simulator.studies.changes.local_search import Neighbour, local_search
 from simulator.studies.plan.baseline import reluctance
 from simulator.studies.plan.search import Found, Goal, Limits, Search, ranking
-from simulator.studies.plan.space import MESH_KEYS, meshes
+from simulator.studies.plan.space import degrees_of, meshes
 from simulator.studies.plan.tree import Branch, Depth
 
-_ROOT_KEYS = (*MESH_KEYS, "batch.micro")
 _STARTS = 6  # of the degrees that an engineer would try first
 _MOST_STEPS = 2  # doublings and halvings, over all the degrees and the microbatch
 
@@ -44,7 +43,8 @@ def switching(search: Search, few: int, until_s: float) -> Iterator[Goal]:
     space = search.tree.space
 
     def quicker(overrides: Overrides) -> Limits:
-        return Limits(search.best_of[_root(overrides)[:-1]].time_s, space.limit_bytes)
+        time_s = search.best_of[degrees_of(overrides)].time_s
+        return Limits(space.nearness * time_s, space.limit_bytes)
 
     def others(found: Found) -> Iterator[Neighbour]:
         return map(Neighbour, search.untried_switches(found))
@@ -55,11 +55,12 @@ def switching(search: Search, few: int, until_s: float) -> Iterator[Goal]:
 
 
 def _root(overrides: Overrides) -> _Root:
-    return tuple(overrides[key] for key in _ROOT_KEYS)
+    return *degrees_of(overrides), overrides["batch.micro"]
 
 
 def _steps(a: _Root, b: _Root) -> int:
-    return sum(max(x != y, round(abs(log2(x / y)))) for x, y in zip(a, b))
+    """A move between shared GPUs, which are a 0, and a generator's own counts as one."""
+    return sum(max(x != y, x and y and round(abs(log2(x / y)))) for x, y in zip(a, b))
 
 
 def _few(search: Search, roots: set[_Root], tries: int) -> Callable[[Branch], bool]:

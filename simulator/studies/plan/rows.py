@@ -27,6 +27,9 @@ _CAUSES = {
     "bubble": "the bubble",
     "waiting": "waits for the host or peers",
     **{axis: f"{name} traffic" for axis, name in AXIS_NAMES.items()},
+    **{name: f"the {name}" for name in ("reference", "teacher", "critic", "update", "sync")},
+    "generation": "generation",
+    "log_probs": "log-probabilities",
 }
 _OF_A_PLAN = (
     *("goodput", "days", "cost", "gpu_hours", "days_range", "cost_range", "gpu_hours_range"),
@@ -67,10 +70,11 @@ def _too_close(plan: Plan, found: Found, best: Found) -> bool:
 
 def layout_of(plan: Plan, found: Found) -> Row:
     """The searched keys of a layout, with those that the scenario sets."""
-    overrides = found.overrides | plan.search.tree.space.fixed
-    row = {key: _plain(overrides.get(key)) for key in KEYS}
+    space = plan.search.tree.space
+    overrides = found.overrides | space.fixed
+    row = {key: _plain(overrides.get(key)) for key in space.keys}
     replica = row["parallel.tp"] * row["parallel.cp"] * row["parallel.pp"]
-    return row | {"parallel.dp": found.summary["gpus"] // replica}
+    return row | {"parallel.dp": space.trainer_gpus(overrides) // replica}
 
 
 def _row(plan: Plan, found: Found) -> Row:
@@ -112,8 +116,9 @@ def _why(found: Found, best: Found) -> str:
         return " ".join(found.summary["explanation"])
     if found.crosses_racks and found.time_s < best.time_s:
         return f"Its experts cross racks for a gain of under {RACK_GAIN:.0%}, which is too unsure."
-    ours, theirs = found.summary["breakdown_s"], best.summary["breakdown_s"]
-    changes = sorted(((ours[name] - theirs[name], _CAUSES[name]) for name in ours), reverse=True)
+    parts = "phases_s" if "generation" in best.summary.get("phases_s", ()) else "breakdown_s"
+    ours, theirs = found.summary[parts], best.summary[parts]
+    changes = sorted(((x - theirs.get(n, 0), _CAUSES[n]) for n, x in ours.items()), reverse=True)
     least_s = _NOTABLE * best.time_s
     losses = [f"{_rounded(x)} more on {name}" for x, name in changes[:2] if x > least_s]
     gains = [f"{_rounded(-x)} less on {name}" for x, name in changes[-1:] if -x > least_s]

@@ -156,11 +156,12 @@ class Search:
     @property
     def proven(self) -> bool:
         """No layout of the tree is quicker than the best, nor is the best with another switch."""
-        return self.bound_s >= self.best_s and not (self.best and self.untried_switches(self.best))
+        is_bounded = self.bound_s >= self.to_beat({}).time_s
+        return is_bounded and not (self.best and self.untried_switches(self.best))
 
     def to_beat(self, _: Overrides) -> Limits:
         """Return the limits within which any layout would be the new best."""
-        return Limits(self.best_s, self.tree.space.limit_bytes)
+        return Limits(self.tree.space.nearness * self.best_s, self.tree.space.limit_bytes)
 
     def untried_switches(self, found: Found) -> list[Overrides]:
         """Return the layouts one switch away. CUDA graphs are only for a layout that waits."""

@@ -8,6 +8,8 @@ from schedules.job import Job
 from schedules.mesh import Mesh
 from schedules.policies.fsdp import gather_of_each_forward
 from simulator.scenario.read.source import Overrides
+from simulator.studies.changes import values
+from simulator.studies.changes.values import POOL
 from simulator.studies.plan import space
 from simulator.studies.plan.bounds import communication
 from simulator.studies.plan.bounds.passes import Passes
@@ -69,7 +71,9 @@ class Shardings:
     def _sharded(self, job: Job, choice: Overrides) -> Job | None:
         mesh = job.mesh
         degrees = dict(zip(space.MESH_KEYS, (mesh.tp, mesh.cp, mesh.pp, mesh.ep)))
-        return self._space.job(degrees | {"batch.micro": job.micro} | choice)
+        if self._space.generates:
+            degrees[POOL] = len(self._gpus) - mesh.size
+        return self._space.job(degrees | {"batch.micro": values.examples(job, job.micro)} | choice)
 
 
 def _effect_on_layers(job: Job) -> object:

@@ -1,7 +1,7 @@
 """The values that a plan tries for each key. docs/planning.md lists them."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from typing import Any, TypeVar
@@ -16,15 +16,16 @@ from simulator.cost.model import CostModel
 from simulator.errors import ScenarioError, refuse
 from simulator.outcome.memory_verdict import with_room
 from simulator.scenario.read.source import Overrides, Source
+from simulator.scenario.resolve.again import resolved_again
 from simulator.scenario.resolve.hardware import resolve_hardware
 from simulator.scenario.resolve.layout import divisors
 from simulator.scenario.resolve.placement import place
 from simulator.scenario.resolve.setup import Setup, check_described, prepare
-from simulator.scenario.resolve.training import resolve_job
 from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.fields import Section, validated
 from simulator.studies.changes import values
 from simulator.studies.changes.applying import given
+from simulator.studies.changes.values import POOL
 from topologies.hardware.gpus import Gpu
 
 MESH_KEYS = ("parallel.tp", "parallel.cp", "parallel.pp", "parallel.ep")
@@ -47,7 +48,14 @@ KEYS = (
     "training.cuda_graphs",
     "training.fusions",
 )
+GENERATOR_KEYS = ("post_training.generation.tp", "post_training.generation.ep")
 S = TypeVar("S", bound=Section)
+# With these, generation suits any number of GPUs that has a sequence for each.
+_LEAST_GENERATION = {POOL: 0, **dict.fromkeys(GENERATOR_KEYS, 1)} | {
+    "post_training.samples_per_prompt": 1,
+    "post_training.update_batch": None,
+}
+_LEAST_GAIN = 0.01  # where generation sets the pace, hundreds of trainers' layouts come this near
 _MOST_MICRO_TOKENS = 2**17
 _SHARD_NODES = (1, 8, 64)
 
@@ -61,10 +69,34 @@ class Space:
     plain: Setup  # the model on the cluster, with data parallelism only
     any_layout: bool = False  # also those that the framework cannot run
 
+    @property
+    def generates(self) -> bool:
+        post = self.plain.job.post_training
+        return bool(post and post.generation)
+
+    @property
+    def nearness(self) -> float:
+        """A layout is sought only if its step may be under this share of the best's."""
+        return 1 - _LEAST_GAIN * self.generates
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """The keys that are searched, unless the scenario sets them."""
+        return KEYS + (POOL, *GENERATOR_KEYS) * self.generates
+
+    @property
+    def sequences(self) -> int:
+        """The sequences of one optimizer step, or its pairs under DPO."""
+        asked = self.generates and given(self.scenario, "post_training.update_batch")
+        return asked or self.scenario.batch.global_ or 1
+
+    def trainer_gpus(self, overrides: Overrides) -> int:
+        return len(self.plain.gpus) - int(overrides.get(POOL, 0))
+
     @cached_property
     def fixed(self) -> Overrides:
         """The searched keys that the scenario sets."""
-        return {key: x for key in KEYS if (x := given(self.scenario, key)) is not None}
+        return {key: x for key in self.keys if (x := given(self.scenario, key)) is not None}
 
     @cached_property
     def is_limited(self) -> bool:
@@ -103,14 +135,19 @@ class Space:
         # A schedule is set for the sake of a pipeline, even though pp 1 would avoid it.
         return (fewest or set()) | (self.fixed.keys() & {"parallel.schedule"})
 
-    @cached_property
+    @property
     def gpu_types(self) -> list[Gpu]:
-        every = map(self.plain.hardware.gpu, self.plain.gpus)
-        return list({id(gpu): gpu for gpu in every}.values())
+        return self.plain.gpu_types
 
-    @cached_property
-    def cost_models(self) -> list[CostModel]:
-        return list(map(self.plain.cost_model.on, self.gpu_types))
+    def cost_model(self, job: Job) -> CostModel:
+        """The cost model of a layout, whose trainer may have only some of the GPUs."""
+        costs, ranks = self.plain.cost_model, job.mesh.size
+        if ranks == costs.ranks:
+            return costs
+        return costs.replaced(ranks=ranks, ranks_per_host=min(ranks, costs.ranks_per_host))
+
+    def cost_models(self, job: Job) -> list[CostModel]:
+        return list(map(self.cost_model(job).on, self.gpu_types))
 
     @cached_property
     def limit_bytes(self) -> float:
@@ -155,17 +192,8 @@ class Space:
 
     def job(self, overrides: Overrides) -> Job | None:
         """Resolve a layout, or return None if it does not divide the GPUs, batch or model."""
-        plain, section = self.plain.job, self.section(overrides)
         try:
-            return resolve_job(
-                section,
-                plain.model,
-                self.gpu_types[0],
-                plain.mesh.size,
-                plain.seed,
-                plain.data,
-                plain.sites,
-            )
+            return resolved_again(self.plain, self.section(overrides))
         except ScenarioError:
             return None
 
@@ -191,8 +219,8 @@ def _beyond(job: Job, overrides: Overrides) -> set[str]:
 
 
 def degrees_of(overrides: Overrides) -> tuple[int, ...]:
-    """The degrees of parallelism in these overrides."""
-    return tuple(map(overrides.__getitem__, MESH_KEYS))
+    """The degrees of parallelism in these overrides, and then the generator's own GPUs."""
+    return *map(overrides.__getitem__, MESH_KEYS), overrides.get(POOL, 0)
 
 
 def space_of(source: Source, any_layout: bool = False) -> Space:
@@ -211,15 +239,40 @@ def space_of(source: Source, any_layout: bool = False) -> Space:
     changes = {"parallel": None, "batch.global": gpus, "batch.micro": 1}
     if "parameters" in scenario.training.given().get("offload", ()):
         changes["parallel.zero"] = 3
-    plain = prepare(source.changed(changes))
-    return Space(source, scenario, plain, any_layout)
+    for key, least in _LEAST_GENERATION.items():
+        if given(scenario, key) is not None:
+            changes[key] = least
+    space = Space(source, scenario, prepare(source.changed(changes)), any_layout)
+    if space.generates:  # the searched keys need a table to go in
+        data = source.changed({POOL: given(scenario, POOL) or 0}).data
+        is_open = given(scenario, POOL) is None
+        scenario = _updated(validated(schema.Scenario, data), {POOL: None} if is_open else {})
+    return replace(space, scenario=scenario)
 
 
 def meshes(space: Space) -> Iterator[Overrides]:
     """Degrees and microbatch sizes. `Space.job` says which of them the model can take."""
-    gpus, shape, batch = len(space.plain.gpus), space.has_shape, space.scenario.batch
-    length, sequences = batch.seq_len or 1, batch.global_ or 1
-    every = values.degrees(space.plain.job, space.domain_gpus).values()
+    if not space.generates:
+        yield from _meshes_on(space, len(space.plain.gpus))
+        return
+    runs_ahead = bool(given(space.scenario, "post_training.staleness"))
+    for own in space.values(POOL, values.pools(space.plain.job, len(space.plain.gpus), runs_ahead)):
+        if (gpus := space.trainer_gpus({POOL: own})) > 0:
+            yield from (mesh | {POOL: own} for mesh in _meshes_on(space, gpus))
+
+
+def generators(space: Space, mesh: Overrides) -> Iterator[Overrides]:
+    """The generator's degrees to try on the GPUs that this mesh gives it, the smallest first."""
+    gpus = mesh[POOL] or len(space.plain.gpus)
+    every = values.generator_degrees(space.plain.job, space.domain_gpus, gpus).values()
+    for tp, ep in sorted(product(*map(space.values, GENERATOR_KEYS, every)), key=max):
+        if ep == 1 or ep >= tp or GENERATOR_KEYS[1] in space.fixed:
+            yield dict(zip(GENERATOR_KEYS, (tp, ep)))
+
+
+def _meshes_on(space: Space, gpus: int) -> Iterator[Overrides]:
+    shape, length, sequences = space.has_shape, space.scenario.batch.seq_len or 1, space.sequences
+    every = values.degrees(space.plain.job, space.domain_gpus, gpus).values()
     for degrees in product(*map(space.values, MESH_KEYS, every)):
         tp, cp, pp, _ = degrees
         if gpus % (tp * cp * pp) or sequences % (dp := gpus // (tp * cp * pp)):

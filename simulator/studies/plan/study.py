@@ -88,7 +88,10 @@ def planned(source: Source, request: Request, progress: Progress = no_progress) 
         space = space_of(source.changed({"faults": None}))
     if searches_order := space.scenario.parallel.schedule == AUTO:
         space = space_of(space.source.changed({"parallel.schedule": None}))
-        if not (searches_order := request.any_layout or space.offers("parallel.schedule", AUTO)):
+        if space.generates:
+            searches_order, cause = False, "auto is left out, as the job generates"
+            warnings.append(source.locate(Problem("parallel.schedule", cause)))
+        elif not (searches_order := request.any_layout or space.offers("parallel.schedule", AUTO)):
             name = space.plain.job.framework.name
             cause = f"auto is left out: {name} cannot load a searched order"
             fix = "use torchtitan, or plan with --any-layout"
@@ -210,7 +213,7 @@ def _goals(search: Search, top: int, end_s: float, may_end_early: bool = False) 
     if may_end_early and search.proven:  # leaner layouts would take all the time that there is
         now_s = time.monotonic()
         end_s = min(end_s, now_s + max(_LEAST_LEANER_S, (now_s - start_s) / 4))
-    if search.best_of and top:
+    if search.best_of and top and not search.tree.space.generates:  # a cache fills what is freed
         memory_bytes: float = min(search.best_of.values(), key=ranking).memory_bytes
         for left in range(_LEANER if memory_bytes else 0, 0, -1):
             memory_bytes *= _MEMORY_STEP

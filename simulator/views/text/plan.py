@@ -55,7 +55,15 @@ def layout_words(row: Row) -> str:
         parts.append(f"recompute {' + '.join(modules)}")
     elif how != "none":
         parts.append(f"{how} recompute")
-    return ", ".join([*parts, *_switches(row)])
+    return ", ".join([*parts, *_switches(row)]) + _generator(row)
+
+
+def _generator(row: Row) -> str:
+    gpus, tp, ep = (row.get(f"post_training.generation.{name}") for name in ("gpus", "tp", "ep"))
+    if not tp:
+        return ""
+    where = f"{counted(gpus, 'GPU')} of its own" if gpus else "the same GPUs"
+    return f"; generator on {where}, tp {tp}" + f", ep {ep}" * (ep != 1)
 
 
 def _switches(row: Row) -> list[str]:
@@ -163,7 +171,8 @@ def search_words(best: Row) -> str:
     count = f"{counted(best['simulated'], 'layout')} simulated"
     if best["proven"]:
         switched = " with the usual switches, or one switch from the best" * bool(_switches(best))
-        return f"proven best: {count}, and bounds rule out the rest{switched}"
+        near = " to within 1%" * bool(_generator(best))
+        return f"proven best{near}: {count}, and bounds rule out the rest{switched}"
     if best["rule_of_thumb"] and best["simulated"] == 1:
         return "not proven: only the rule of thumb was simulated before the search stopped"
     floor = best["lower_bound_s"]

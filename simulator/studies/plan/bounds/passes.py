@@ -14,6 +14,7 @@ from schedules.build.blocks import Blocks
 from schedules.build.layers import ModelLayers
 from schedules.build.passes import layer_passes
 from schedules.job import Job
+from schedules.layers.context import Microbatch
 from schedules.ops import MAIN, Op, Transfer
 from schedules.parts import Layer, LayerPass
 from simulator.cost.model import CostModel
@@ -21,7 +22,7 @@ from simulator.engine.longest_path import earliest_ends
 from simulator.engine.lower import Lowered, Lowering
 from simulator.studies.plan.bounds.communication import durations_ns
 from simulator.studies.plan.bounds.memory import held_bytes
-from topologies.network import Floats
+from topologies.network import Floats, Ints
 
 _ROUNDING = 0.999  # a pair of passes has other ops than the passes alone, and each is rounded
 
@@ -51,15 +52,19 @@ class Passes:
     """The costs of a job's layers, whatever its pipeline, ZeRO stage and recomputed layers."""
 
     def __init__(
-        self, job: Job, cost_models: list[CostModel], transfer_ns: Callable[[Transfer], int]
+        self,
+        job: Job,
+        cost_models: list[CostModel],
+        transfer_ns: Callable[[Transfer], int],
+        shape: Microbatch | None = None,
     ) -> None:
         self._job, self._transfer_ns = job, transfer_ns
-        self._stack, self._blocks = ModelLayers(job), Blocks(False)
+        self._stack, self._blocks = ModelLayers(job, shape), Blocks(False)
         self._lowerings = [Lowering(each.replaced(job=job)) for each in cost_models]
         self._cost, self._stage = cache(self._price), cache(self._sum_stage)
         self._elements = cache(lambda layer: (layer.elements(False), layer.elements(True)))
         self._layers, self._by_layer = cache(self._list_layers), cache(self._stack_layers)
-        self.stages = cache(self._stack_stages)
+        self.stages, self.scoring = cache(self._stack_stages), cache(self._score_stages)
 
     def inner_layers(self) -> set[Layer]:
         """The distinct layers, without the embedding and the head."""
@@ -82,10 +87,22 @@ class Passes:
         )
         return _sums_before(costs), np.array(spikes), _sums_before(elements)
 
-    def _stack_stages(self, split: tuple[int, ...], recompute_layers: int | None) -> Stages:
+    def _cut(self, split: tuple[int, ...]) -> tuple[tuple[Layer, ...], Ints]:
+        """All the layers, and the places between the stages."""
         layers = self._layers(len(split) == 1)
         ends = np.cumsum([0, *split]) + self._job.model.has_shape
         ends[0], ends[-1] = 0, len(layers)
+        return layers, ends
+
+    def _score_stages(self, split: tuple[int, ...]) -> Floats:
+        """Each stage's cost for a forward that saves nothing."""
+        layers, ends = self._cut(split)
+        passes = (LayerPass("F", 0, layer, saves=False, keeps=False) for layer in layers)
+        costs = _sums_before(tuple(self._cost(each)[:_PEAK] for each in passes))
+        return np.diff(costs[ends], axis=0)
+
+    def _stack_stages(self, split: tuple[int, ...], recompute_layers: int | None) -> Stages:
+        layers, ends = self._cut(split)
         scale = min(1.0, *(layer.paired_scale for layer in set(layers)))
         if recompute_layers is None and self._job.recompute_every == 1:  # costs simply add up
             costs, spikes, elements = self._by_layer(len(split) == 1)

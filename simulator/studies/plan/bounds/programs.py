@@ -12,7 +12,8 @@ import numpy as np
 
 from schedules.build.draws import draws_of
 from schedules.ops import Workload
-from simulator.cost.memory import usable_on
+from schedules.post_training.pools import EVERYONE
+from simulator.cost.memory import unfragmented_on, usable_on
 from simulator.engine.host import NO_SYNC
 from simulator.engine.inputs import NS, Placed
 from simulator.engine.longest_path import block_ends, earliest_ends
@@ -20,8 +21,9 @@ from simulator.engine.lower import Endpoint, Lowered, Lowering, split
 from simulator.outcome.memory_verdict import HostMemory, fullest_host_bytes, with_room
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.placed import repeating_workload, worst_workload
-from simulator.studies.plan.bounds import communication
+from simulator.studies.plan.bounds import communication, generation
 from simulator.studies.plan.bounds.memory import held_bytes
+from topologies.collectives.groups import GroupTopology
 from topologies.network import Ints
 
 
@@ -32,22 +34,29 @@ def program_bounds(
 
     With `keeps_room`, the bytes include what this layout's communicators and fragmentation take
     from the room that the best layout would have, and pass `most_bytes` if its hosts are too full.
+    They leave out the cache that a generator claims, unless that overfills its GPU.
     """
-    worst, steps = worst_workload(setup), 1 if setup.job.data else setup.scenario.steps
-    time_s, memory_bytes = 0.0, _bounds(setup, worst, most_bytes, keeps_room)[1] if worst else 0
-    for step, share in draws_of(setup.job, setup.pipeline.orders):
+    job, worst = setup.job, worst_workload(setup)
+    steps = 1 if job.data or job.generated else setup.scenario.steps
+    time_s, memory_bytes = 0.0, _held(setup, worst, most_bytes, keeps_room)[0] if worst else 0
+    for step, share in draws_of(job, setup.pipeline.orders):
         if memory_bytes <= most_bytes:
             workload = repeating_workload(replace(setup, syncs=False), step, steps)
-            own_s, own_bytes = _bounds(setup, workload, most_bytes, keeps_room)
-            time_s, memory_bytes = time_s + share * own_s, memory_bytes or own_bytes
+            own_bytes, lowered = _held(setup, workload, most_bytes, keeps_room)
+            if job.generated or not memory_bytes:  # the worst step leaves out generation
+                memory_bytes = max(memory_bytes, own_bytes)
+            # The period of steps that overlap is shorter than any one of them.
+            if not setup.warmup_steps and own_bytes <= most_bytes:
+                time_s += share * _chain_s(setup, workload, lowered)
     return time_s, memory_bytes
 
 
-def _bounds(
+def _held(
     setup: Setup, workload: Workload, most_bytes: float, keeps_room: bool
-) -> tuple[float, int]:
-    job, steps, gpus = setup.job, len(workload.programs[0].step_ends), np.array(setup.gpus)
-    ranks = job.mesh.grid[:, 0, 0, 0]
+) -> tuple[int, list[Lowered]]:
+    """The memory's bound, and the lowered programs of the first pipeline."""
+    job, gpus = setup.job, np.array(setup.gpus)
+    ranks = job.mesh.grid[:, 0, 0, 0].tolist() + [len(gpus) - 1] * (len(gpus) > job.mesh.size)
     programs = [workload.programs[n] for n in workload.program_of[ranks]]
     lowering = cache(lambda gpu: Lowering(setup.cost_model.on(gpu)))
     lowered = [lowering(setup.hardware.gpu(gpu)).of(p) for gpu, p in zip(gpus[ranks], programs)]
@@ -56,23 +65,31 @@ def _bounds(
     for gpu, program, each in zip(map(setup.hardware.gpu, gpus[ranks]), programs, lowered):
         resident = sum(program.resident)
         held = resident + held_bytes(each, known)[0]
+        if held <= program.claimed_bytes <= unfragmented_on(gpu):
+            continue
         if keeps_room and not gpu.is_ideal:
             own = with_room(gpu, usable_on(gpu, resident, each.axes, program.chunks))
             held += int(with_room(gpu, usable_on(gpu)) - own)
         memory_bytes = max(memory_bytes, held)
-    if keeps_room and job.uses_host_memory and isfinite(most_bytes):
+    if keeps_room and isfinite(most_bytes):
         on_host = fullest_host_bytes(Placed(workload, gpus), (), setup.hardware.nodes)
-        if HostMemory(on_host, setup.hardware.host_bytes).verdict != "fits":
+        if on_host and HostMemory(on_host, setup.hardware.host_bytes).verdict != "fits":
             memory_bytes = max(memory_bytes, int(most_bytes) + 1)
-    # The period of steps that overlap is shorter than any one of them.
-    if setup.warmup_steps or memory_bytes > most_bytes:
-        return 0.0, memory_bytes
+    return memory_bytes, lowered[: job.mesh.pp]
 
-    router = setup.hardware.router(hosts=job.uses_host_memory)
-    transfer_ns = communication.least_ns(
-        cache(lambda role: communication.shapes_near(router, gpus, workload.groups[role], ranks)),
-        setup.cost_model,
-    )
+
+def _chain_s(setup: Setup, workload: Workload, lowered: list[Lowered]) -> float:
+    job, steps, gpus = setup.job, len(workload.programs[0].step_ends), np.array(setup.gpus)
+    ranks = job.mesh.grid[:, 0, 0, 0]
+    hosts = job.uses_host_memory or any(program.host_bytes for program in workload.programs)
+    router = setup.hardware.router(hosts)
+
+    @cache
+    def shapes_in(role: str) -> list[GroupTopology]:
+        near = np.arange(len(gpus)) if role in generation.ROLES else ranks
+        return communication.shapes_near(router, gpus, workload.groups[role], near)
+
+    transfer_ns = communication.least_ns(shapes_in, setup.cost_model)
 
     @cache
     def block_ns(block: Lowered, sync_ns: int) -> float:
@@ -90,8 +107,17 @@ def _bounds(
     firsts = list(accumulate(map(len, lowered), initial=0))
     needs = _joined_needs(workload, ranks, lowered, firsts)
     times_ns = [time_ns for each in lowered for time_ns in durations_ns(each)]
+    if job.generated:  # the first meeting waits for the slowest replica, which is one more op
+        costs = list(map(setup.cost_model.on, setup.gpu_types))
+        streams = ((each.op for each in program.instructions) for program in workload.programs)
+        for program, first in zip(lowered, firsts):
+            meetings = program.endpoint == program.endpoints.index((EVERYONE, False))
+            needs[first + int(meetings.argmax())].append(len(needs))
+        needs.append([])
+        times_ns.append(max(generation.generating_ns(ops, costs, transfer_ns) for ops in streams))
+        firsts.append(len(needs))
     ends_ns = earliest_ends(needs, times_ns, [range(*part) for part in pairwise(firsts)])
-    return max((end for end in ends_ns if end < inf), default=0) / NS / steps, memory_bytes
+    return max((end for end in ends_ns if end < inf), default=0) / NS / steps
 
 
 def _joined_needs(
