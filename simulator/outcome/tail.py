@@ -36,14 +36,16 @@ def writings(record: Record, ranks: list[RankFigures]) -> dict[int, list[Writing
     """Each generating class's part in every step, by its rank. A stalled job has no tail."""
     if not all(rank.finished for rank in ranks):
         return {}
-    found = {rank.rank: list(_alone(record, rank)) for rank in ranks if generates(rank)}
-    ends_ns: dict[int, int] = {}
-    for each in (each for own in found.values() for each in own):
-        ends_ns[each.step] = max(each.done_ns, ends_ns.get(each.step, 0))
-    return {
-        rank: [w._replace(idle_until_ns=min(w.idle_until_ns, ends_ns[w.step])) for w in own]
-        for rank, own in found.items()
-    }
+    found = {r.rank: {w.step: w for w in _alone(record, r)} for r in ranks if generates(r)}
+    result: dict[int, list[Writing]] = {rank: [] for rank in found}
+    for step in sorted({step for own in found.values() for step in own}):
+        busy = [own[step] for own in found.values() if step in own]
+        start_ns, end_ns = min(int(w.times_ns[0]) for w in busy), max(w.done_ns for w in busy)
+        no_responses = Writing(step, np.array([start_ns]), np.array([0]), start_ns, end_ns)
+        for rank, own in found.items():
+            each = own.get(step, no_responses)
+            result[rank].append(each._replace(idle_until_ns=min(each.idle_until_ns, end_ns)))
+    return {rank: own for rank, own in result.items() if own}
 
 
 def _alone(record: Record, rank: RankFigures) -> Iterator[Writing]:
@@ -54,13 +56,14 @@ def _alone(record: Record, rank: RankFigures) -> Iterator[Writing]:
         if name != GENERATION:
             continue
         own = [n for n in range(ops.start, ops.stop) if is_writing(instructions[n].op)]
+        if not own:
+            continue
         drawn = [op.tokens if isinstance(op := instructions[n].op, Passes) else 0 for n in own]
         # A stretch's collectives follow it as one op, and it ends with them.
         lasts = np.flatnonzero(np.append(drawn, 1)[1:])
-        begun_ns = ends_ns[: ops.start].max(initial=rank.record.representative.start_ns)
-        times_ns = np.append(posted_ns[own[0]] if own else begun_ns, ends_ns[own][lasts])
+        times_ns = np.append(posted_ns[own[0]], ends_ns[own][lasts])
         tokens = np.append(0, np.cumsum(drawn)[lasts])
-        later = slice(own[-1] + 1 if own else ops.start, None)
+        later = slice(own[-1] + 1, None)
         works = (ends_ns[later] > starts_ns[later]) & (starts_ns[later] >= times_ns[-1])
         next_ns = int(starts_ns[later][works].min(initial=record.end_ns))
         yield Writing(step, times_ns, tokens, int(times_ns[-1]), next_ns)

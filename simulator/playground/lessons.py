@@ -227,8 +227,7 @@ _FAULTS = Lesson(
 _TAIL = Lesson(
     "tail",
     "RL's tail",
-    "GRPO on 2 layers of Llama 3 70B, on H100s. The 64 responses are log-normal, with a mean of "
-    "500 tokens",
+    "GRPO on 2 layers of Llama 3 70B, with 64 log-normal responses of 500 tokens on average",
     "Generation lasts until the longest response ends, and GPUs that finish sooner have nothing "
     "to write. Raise the cap: the mean length stays, but generation grows. Twice the GPUs come "
     "nowhere near halving it.",
@@ -245,7 +244,7 @@ _TAIL = Lesson(
             "cap",
             "Cap on a response, in tokens",
             {f"{n:,}": {"batch.seq_len": 1000 + n} for n in (600, 1000, 1500, 2000, 2500)},
-            "2,500",
+            "2,000",
         ),
         Control("gpus", "GPUs", each("cluster.gpus", [4, 8, 16]), "4"),
         Control(

@@ -96,7 +96,7 @@ def kind_label(kind: str) -> str:
     """Say what a colour of the timeline means."""
     if kind in (*AXES, "host"):
         return f"{kind} transfer"
-    return "idle in the tail" if kind == "tail" else kind
+    return "idle tail" if kind == "tail" else kind
 
 
 def layout_note(outcome: Outcome) -> str:

@@ -22,6 +22,7 @@ PLACEMENTS = {
     "tensor-parallel": {"cluster.gpus": 8, "parallel.tp": 2, "post_training.generation.tp": 2},
     "a pipeline, with idle replicas": {"cluster.gpus": 8, "parallel.pp": 2},
     "separate": APART,
+    "separate, with idle replicas": APART | {"batch.global": 2, "parallel.tp": 2},
     "stale": APART | {"post_training.staleness": 1},
 }
 each_placement = pytest.mark.parametrize("placement", PLACEMENTS)

@@ -10,6 +10,7 @@ import numpy as np
 
 from schedules.ops import AXES, MAIN, Op, Transfer
 from simulator.outcome.outcome import Outcome
+from simulator.outcome.tail import generates
 from simulator.units import format_time
 from simulator.views.data import bars, phases
 from simulator.views.data.bars import Captions, Drawing
@@ -50,9 +51,16 @@ class Chart:
 
 
 def chart_of(
-    outcome: Outcome, ranks: Sequence[int] = (), time_s: Window | None = None, pixels: float = 1500
+    outcome: Outcome,
+    ranks: Sequence[int] = (),
+    time_s: Window | None = None,
+    pixels: float = 1500,
+    brief: bool = False,
 ) -> Chart:
-    """The chart for a plot `pixels` wide: of `ranks`, or of those that best stand for the rest."""
+    """The chart for a plot `pixels` wide: of `ranks`, or of those that best stand for the rest.
+
+    A `brief` chart of a job that generates shows each stage's transfers only once.
+    """
     chosen, which = (list(dict.fromkeys(ranks)), "") if ranks else representatives(outcome)
     window = time_s or whole_run(outcome, chosen)
     pixel_s = (window[1] - window[0]) / pixels
@@ -60,6 +68,12 @@ def chart_of(
     streams = [_by_row(each, merges=False) for each in spans]
     if sum(map(len, streams)) > _MOST_ROWS:
         streams = [_by_row(each, merges=True) for each in spans]
+    if outcome.writings and (brief or not ranks):
+        kept = {
+            *{_pp_rank(outcome, rank): rank for rank in chosen}.values(),
+            *faulty_ranks(outcome),
+        }
+        streams = [own if r in kept else {MAIN: own[MAIN]} for r, own in zip(chosen, streams)]
     computing = [by_row[MAIN].where(~phases.is_single(by_row[MAIN])) for by_row in streams]
     passes = _passes_a_bar(computing, pixel_s) if outcome.microbatches else 0
     by = _captions(outcome, passes)
@@ -81,7 +95,7 @@ def chart_of(
             else:
                 drawing = bars.op_by_op(own, shades_of(own), pixel_s, by)
             title = rank_title(outcome, rank) if stream == MAIN else stream
-            if stream == MAIN and most_batch:
+            if stream == MAIN and generates(outcome.figures(rank)):
                 own = phases.with_tail(by_row[MAIN], phases.tail_spans(outcome, rank, window))
                 more = phases.singly(own.where(phases.is_single(own)), most_batch)
                 drawing = drawing._replace(

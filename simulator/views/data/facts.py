@@ -208,7 +208,7 @@ def _phase_memory(outcome: SimulatedOutcome) -> Iterator[Share]:
     if not outcome.phases:
         return
     found = []
-    for replay in [outcome, outcome.worst] if outcome.worst else [outcome]:
+    for replay in dict.fromkeys((outcome, outcome.worst or outcome)):
         for pool in replay.pools:
             rank = max(pool, key=lambda each: sum(each.peak))
             whole = rank.gpu.memory_bytes

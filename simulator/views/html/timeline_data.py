@@ -55,7 +55,9 @@ def stacked_data(outcomes: Sequence[Outcome], share: float = 1.0) -> dict[str, A
     notes = list(dict.fromkeys(notes)) if len(set(notes)) < 3 else [_SOME]
     whole_s = end_s = max(whole_run(*pair)[1] for pair in zip(outcomes, ranks))
     while True:
-        charts = [chart_of(*pair, (0.0, end_s), pixels=1) for pair in zip(outcomes, ranks)]
+        charts = [
+            chart_of(*pair, (0.0, end_s), pixels=1, brief=True) for pair in zip(outcomes, ranks)
+        ]
         excess = sum(len(row.spans) for chart in charts for row in chart.rows) / (share * MOST_OPS)
         if excess <= 1:
             groups = [_group(*pair, len(outcomes) > 1) for pair in zip(outcomes, charts)]

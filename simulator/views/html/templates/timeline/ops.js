@@ -35,6 +35,9 @@ function withTimes(row, group) {
 function legendOf(data) {
   const used = new Set();
   for (const row of data.rows) for (const kind of row.names ? [] : row.kind) used.add(kind);
+  // Other compute has the forward's colour, and a second swatch of it would tell nothing.
+  const placeOf = (name) => data.kinds.findIndex((kind) => kind.name === name);
+  if (used.has(placeOf("forward"))) used.delete(placeOf("compute"));
   const entries = data.kinds.filter((_, n) => used.has(n)).map((kind) => [kind.name, kind.label]);
   if (data.rows.length) entries.push(["idle", "idle"]);
   if (data.groups.some((group) => group.faults.length)) entries.push(["fault", "fault"]);
