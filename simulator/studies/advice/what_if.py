@@ -16,7 +16,7 @@ from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.jobs import Progress, simulate
 from simulator.simulation.sources import AnyOutcome, simulate_any
 from simulator.studies.changes.applying import change_of, replayed
-from simulator.studies.changes.moves import Move, moves
+from simulator.studies.changes.moves import Cost, Move, costs_of, moves
 from topologies.hardware.cluster import Cluster
 from topologies.network import Network
 
@@ -54,7 +54,8 @@ def what_ifs(
         replay = change and replayed(change, engine)
         # An overlap changes nothing where the layout has no work to run beside that traffic.
         if change and replay and replay.span_ns != outcome.span_ns:
-            row = _row(move.name, outcome, replay, change.overrides)
+            caveat = "its time is spent beforehand" * (Cost.PREPARATION in costs_of(move.overrides))
+            row = _row(move.name, outcome, replay, change.overrides, caveat)
             rows += [row] * (row["kind"] == ADVICE or move.is_usual)
     return sorted(rows, key=lambda row: row["step_time_s"])
 

@@ -8,6 +8,7 @@ from enum import IntEnum
 from math import log2
 from typing import NamedTuple
 
+from schedules.build import counting
 from schedules.kernels import BYTES
 from schedules.ops import AXES
 from simulator.scenario.read.source import Overrides
@@ -22,6 +23,7 @@ _MOST_LOSS_CHUNKS = 64
 _RECOMPUTED_PARTS = 16
 _RECOMPUTE_FREES, _RECOMPUTE_SLOWS = 0.9, 0.25  # with every layer recomputed
 _MORE_GPUS_SLOWS = 0.05
+_NOTABLE_WEIGHTS = 0.15  # of a GPU; splitting a generator that holds less makes nothing fit
 _AXIS_SLOWS = {"ep": 0.005, "tp": 0.04, "cp": 0.04, "pp": 0.04}  # for each doubling
 _LOSS_FREES = {"plain": 0.0, "fused": 0.1, "chunked": 0.3, "fused-linear": 0.4}
 
@@ -226,12 +228,14 @@ def _post_training(setup: Setup) -> Iterator[Move]:
         return
     domain, gpus = values.domain_gpus(setup.hardware), generation.gpus or job.mesh.size
     held, phase = ("parameters", *_WORKING), ("generation",)
+    weight_bytes = counting.parameters(job.model) * BYTES[generation.precision]
     for axis, every in values.generator_degrees(job, domain, gpus).items():
         now = getattr(generation, axis)
         for n in set(every) - {now}:
-            frees, shortens = held * (n > now), phase * (n <= domain)
-            overrides = {f"{table}.{axis}": n}
-            yield Move(f"generator {axis} {n}", overrides, frees, (1 - now / n) / 2, 0.02, shortens)
+            name, overrides = f"generator {axis} {n}", {f"{table}.{axis}": n}
+            slows = 0.01 if n <= domain else _AXIS_SLOWS[axis] * log2(n)
+            frees = held * (weight_bytes / min(n, now) > _NOTABLE_WEIGHTS * job.gpu_bytes)
+            yield Move(name, overrides, frees, 1 - now / n, slows, phase * (n <= domain))
     for n in set(values.pools(job, len(setup.gpus), post.staleness > 0)) - {generation.gpus}:
         name = f"{n} GPUs for the generator" if n else "shared GPUs"
         yield Move(name, {values.POOL: n}, shortens=phase)
