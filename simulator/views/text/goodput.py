@@ -9,7 +9,8 @@ from rich.text import Text
 from simulator.errors import printable
 from simulator.units import format_bytes, format_count, format_time
 from simulator.views import ranges
-from simulator.views.data.facts import Summary, memory_line
+from simulator.views.data.description import Summary
+from simulator.views.data.facts import memory_line
 from simulator.views.data.goodput import RunSettings
 from simulator.views.text.run import TONES, Bar, bars, labelled, notes, spaced
 from simulator.views.words import counted
