@@ -222,8 +222,8 @@ def _post_training(setup: Setup) -> Iterator[Move]:
     """No move changes `staleness`, as that changes what is learnt."""
     job, post, table = setup.job, setup.job.post_training, "post_training.generation"
     if post and post.method == "dpo" and post.reference:
-        name, frees = "the reference precomputed", ("parameters", "buffers")
-        yield Move(name, {"post_training.reference": False}, frees, 0.4, -0.2, ("reference",))
+        name, without = "the reference precomputed", {"post_training.reference": False}
+        yield Move(name, without, ("parameters", "buffers"), 0.4, -0.2, ("reference",))
     if not (post and (generation := post.generation)):
         return
     domain, gpus = values.domain_gpus(setup.hardware), generation.gpus or job.mesh.size
