@@ -6,6 +6,7 @@ from typing import NamedTuple
 from schedules.generation.generator import Generator
 from schedules.job import Job
 from schedules.ops import NOTHING, Memory
+from schedules.post_training_keys import Generation
 
 # These are shares of a GPU's memory.
 _VLLM_SHARE = 0.9  # is vLLM's default
@@ -35,16 +36,24 @@ class Sharing(NamedTuple):
         return NOTHING._replace(**{name: getattr(resident, name) for name in self.parks})
 
 
+def set_share(job: Job, generation: Generation) -> float | None:
+    """The share of a GPU to which the user or TRL holds vLLM, whatever the trainer leaves."""
+    if generation.engine != "vllm":
+        return None
+    stays_awake = not (generation.gpus or job.framework.generator_sleeps)
+    return generation.memory_fraction or (_TRL_SHARE if stays_awake else None)
+
+
 def sharing_of(job: Job, generator: Generator, residents: Sequence[Memory]) -> Sharing:
     """The trainer, whose ranks hold `residents`, gives up no more than the generator needs."""
     generation = job.post_training and job.post_training.generation
     assert generation
-    whole, share = job.gpu_bytes, generation.memory_fraction
+    whole, share = job.gpu_bytes, set_share(job, generation)
     if generation.gpus or generator.is_eager:
         return Sharing((share or _VLLM_SHARE) * whole, sleeps=not generation.gpus)
-    if not job.framework.generator_sleeps:
+    if share and not job.framework.generator_sleeps:
         note = "The generator keeps its weights and its cache while the trainer works."
-        return Sharing((share or _TRL_SHARE) * whole, notes=(note,))
+        return Sharing(share * whole, notes=(note,))
     needed = max((share or _LEAST_SHARE) * whole, generator.least_bytes(job.seq_len))
     limit = (_MOST_SHARE if share else _VLLM_SHARE) * whole
     for parks, words in zip(_PARKINGS, _PARKED_WORDS):

@@ -3,8 +3,10 @@
 import pytest
 from helpers import LLAMA, ideal, profiled, refusal
 
+from simulator.scenario.read.source import load
 from simulator.scenario.resolve.setup import prepare
 from simulator.scenario.resolve.spelled_out import resolved_scenario
+from simulator.studies.plan.space import space_of
 
 JOB = ideal(LLAMA, 8, 6)
 
@@ -35,6 +37,32 @@ def test_what_cannot_run_is_refused_by_its_key(keys, key, words):
     problem = refusal(JOB | {"post_training": {"method": "grpo"} | keys})
     assert problem.key == f"post_training.{key}"
     assert words in str(problem)
+
+
+@pytest.mark.parametrize(
+    ("framework", "share", "words"),
+    [("trl", None, "0.3, which is TRL's default,"), ("megatron", 0.2, "0.2 gives vLLM 17.0 GB")],
+)
+def test_a_share_of_memory_that_cannot_hold_the_generators_weights_is_refused(
+    framework, share, words
+):
+    """Qwen3 14B has 29.5 GB of weights, which is 35% of an H100."""
+    scenario = {
+        "model": "qwen3-14b",
+        "cluster": {"preset": "dgx-h100", "gpus": 2},
+        "batch": {"global": 2, "seq_len": 64},
+        "training": {"framework": framework},
+        "post_training": {"method": "grpo", "generation": {"memory_fraction": share}},
+    }
+    problem = refusal(scenario)
+    assert problem.key == "post_training.generation.memory_fraction"
+    assert words in problem.cause
+    offered = float(problem.fix.split()[5].rstrip(","))
+    assert 0.35 < offered < 0.4
+    for change in ({"memory_fraction": offered}, {"memory_fraction": share, "tp": 2}):
+        prepare(scenario | {"post_training": {"method": "grpo", "generation": change}})
+    space = space_of(load(scenario))  # a plan may still choose the tp that makes room
+    assert [bool(space.job({"post_training.generation.tp": tp})) for tp in (1, 2)] == [False, True]
 
 
 def test_a_teacher_must_fit_the_students_layout():

@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
-from math import gcd
+from math import ceil, gcd
 
 import numpy as np
 
 from schedules.documents import Documents
+from schedules.generation.generator import Generator
 from schedules.generation.lengths import response_lengths
 from schedules.job import Job
 from schedules.keys import from_keys
 from schedules.models.model import Model
+from schedules.post_training.sharing import set_share
 from schedules.post_training_keys import METHODS, RL_METHODS, Generation, PostTraining
 from simulator.errors import Problem, ScenarioError, idle, refuse, restating
 from simulator.scenario.read.source import Source
@@ -19,6 +21,7 @@ from simulator.scenario.resolve.documents import lengths_of
 from simulator.scenario.resolve.layout import check_layout, divisors, either, nearest
 from simulator.scenario.resolve.model import resolve_model
 from simulator.scenario.schema import sections as schema
+from simulator.units import format_bytes
 from topologies.hardware.gpus import Gpu
 
 KEY = "post_training"
@@ -74,6 +77,7 @@ def with_post_training(
     job = replace(job, post_training=post, micro=job.micro * post.sequences_per_example)
     lengths = post.responses or post.response_mean
     if post.generation:
+        _check_share(post.generation, job, gpu)
         sequences = _with_prompts(lengths, post.prompt_len, job.seq_len, job.global_batch, job.seed)
         usual = "padded" if job.framework.pads_responses else "packed"
         packing = section.batch.packing or usual
@@ -221,3 +225,20 @@ def _generator_problems(generation: Generation, job: Job, gpu: Gpu) -> Iterator[
     if generation.replica_gpus % min(generation.tp, generation.ep):
         cause = f"{generation.ep} and tp {generation.tp} must divide one another"
         yield Problem(f"{key}.ep", cause, "make it a multiple of tp")
+
+
+def _check_share(keys: Generation, job: Job, gpu: Gpu) -> None:
+    """vLLM does not start in a share that cannot hold one whole sequence beside the weights.
+
+    If the whole GPU cannot either, the run says that it does not fit, and what would.
+    """
+    if not (share := set_share(job, keys)):
+        return
+    generator = Generator(job, keys.engine, keys.tp, keys.ep, keys.precision)
+    least_bytes = generator.least_bytes(job.seq_len)
+    if share < (needed := least_bytes / gpu.memory_bytes) <= 1:
+        whose = "" if keys.memory_fraction else ", which is TRL's default,"
+        cause = f"{share:g}{whose} gives vLLM {format_bytes(share * gpu.memory_bytes)}, and its"
+        cause += f" weights, workspace and one whole sequence need {format_bytes(least_bytes)}"
+        fix = f"raise it to at least {ceil(100 * needed) / 100:g}, or raise {KEY}.generation.tp"
+        raise refuse(f"{KEY}.generation.memory_fraction", cause, fix)

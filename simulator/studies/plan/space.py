@@ -11,6 +11,7 @@ from schedules.frameworks.registry import beyond_the_framework, offers
 from schedules.job import Job
 from schedules.mesh import ISLAND_ORDER
 from schedules.pipelines.registry import SCHEDULES
+from schedules.post_training_keys import RL_METHODS
 from simulator.cost.memory import usable_on
 from simulator.cost.model import CostModel
 from simulator.errors import ScenarioError, refuse
@@ -48,7 +49,8 @@ KEYS = (
     "training.cuda_graphs",
     "training.fusions",
 )
-GENERATOR_KEYS = ("post_training.generation.tp", "post_training.generation.ep")
+_GENERATION = "post_training.generation"
+GENERATOR_KEYS = (f"{_GENERATION}.tp", f"{_GENERATION}.ep")
 S = TypeVar("S", bound=Section)
 # With these, generation suits any number of GPUs that has a sequence for each.
 _LEAST_GENERATION = {POOL: 0, **dict.fromkeys(GENERATOR_KEYS, 1)} | {
@@ -242,6 +244,9 @@ def space_of(source: Source, any_layout: bool = False) -> Space:
     for key, least in _LEAST_GENERATION.items():
         if given(scenario, key) is not None:
             changes[key] = least
+    is_rl = given(scenario, "post_training.method") in RL_METHODS
+    if is_rl or given(scenario, _GENERATION) is not None:
+        changes[f"{_GENERATION}.memory_fraction"] = 1  # a smaller share may need a larger tp
     space = Space(source, scenario, prepare(source.changed(changes)), any_layout)
     if space.generates:  # the searched keys need a table to go in
         data = source.changed({POOL: given(scenario, POOL) or 0}).data
