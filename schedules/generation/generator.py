@@ -19,7 +19,7 @@ from schedules.kernels import BYTES, Elementwise, Gemm, Kernel, KernelCounts
 from schedules.layers import ends
 from schedules.layers.context import Context, ExpertLoad, Microbatch
 from schedules.layers.parallel_residual import as_joined
-from schedules.layers.sublayer import Division, Sublayer
+from schedules.layers.sublayer import Sublayer
 from schedules.layers.tensor_parallel import tp_collective
 from schedules.mesh import Mesh, Ranks
 from schedules.ops import Transfer
@@ -55,7 +55,6 @@ class Generator:
     tp: int = 1
     ep: int = 1
     precision: str = "bf16"
-    most_sequences: int | None = None  # in a batch, if not the engine's default
     _layers: dict[int, tuple[Piece, Piece]] = field(default_factory=dict, init=False, repr=False)
     _heads: dict[int, Piece] = field(default_factory=dict, init=False, repr=False)
 
@@ -78,25 +77,12 @@ class Generator:
     def batch_limit(self) -> int:
         """The most sequences that a tensor group runs at once."""
         is_large = self.job.on_ideal_gpu or self.job.gpu_architecture.startswith(_LARGE_GPUS)
-        return self.most_sequences or (MOST_SEQUENCES if is_large else MOST_SEQUENCES_ON_SMALL_GPUS)
+        return MOST_SEQUENCES if is_large else MOST_SEQUENCES_ON_SMALL_GPUS
 
     def groups(self, ranks: Sequence[int] | Ranks) -> dict[str, Ranks]:
         """The groups of each role, where consecutive ranks form replicas."""
         sizes = {"tp": self.tp, "ep": self.gpus}
         return {role_of(axis): np.reshape(ranks, (-1, size)) for axis, size in sizes.items()}
-
-    def divisions(self) -> Iterator[Division]:
-        """The sizes that its tp and ep must divide."""
-        if self.ep > self.tp:
-            yield Division("tp", self.ep, "ranks that share the experts")
-        else:
-            yield Division("ep", self.tp, "ranks of a tensor group")
-        for sublayer in self.job.model.used:
-            for each in sublayer.divisions(self._context):
-                if each.axis in ("tp", "ep"):
-                    yield each
-                elif each.axis == "expert_tp" and each.total % self._context.mesh.expert_tp:
-                    yield each._replace(axis="tp")
 
     @cached_property
     def weight_bytes(self) -> int:

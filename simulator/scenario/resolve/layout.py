@@ -145,8 +145,7 @@ def _sequence(section: schema.JobSection, job: Job) -> Iterator[Problem]:
     pieces = mesh.cp * (mesh.tp if job.sequence_parallel else 1)
     if mesh.cp > 1 and style != "ulysses" and pieces % (2 * mesh.cp):
         pieces *= 2  # zig-zag gives each rank two
-    is_a_cap = section.post_training and section.post_training.responses  # and lengths round up
-    if length % pieces and not is_a_cap:
+    if length % pieces:
         below = length // pieces * pieces
         cause = (
             f"{length} does not divide into {pieces} pieces for context and sequence parallelism"
