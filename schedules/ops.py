@@ -51,7 +51,7 @@ class Op:
 class Compute(Op):
     kernels: tuple[Kernel, ...] = ()
     time_s: float = 0.0  # beyond the kernels' own
-    purpose: str = "compute"  # or recompute, optimizer
+    purpose: str = "compute"  # or recompute, optimizer; or host, for which the GPU only waits
     workspace_bytes: int = 0  # held only while it runs
     # The busiest expert rank's kernels, each with this rank's. The op waits out the difference.
     awaited: tuple[tuple[Kernel, Kernel], ...] = ()

@@ -38,6 +38,7 @@ class Sharding:
     fp32_reduction_under_cp: bool = False
     # Data parallelism with sharded weights
     fsdp_from_stage: int = 3  # from this ZeRO stage on, weights are gathered layer by layer
+    rl_stage: int = 0  # the least that RL frameworks choose by default
     only_fsdp: bool = False  # stage 3 is the default, and stage 0 is FSDP in groups of one rank
     keeps_root_gathered: bool = False  # the head, from its forward until its backward
     separate_ends: bool = False  # the embedding is a unit of its own, and not part of the root

@@ -21,6 +21,7 @@ MEGATRON = Framework(
         buckets=Buckets(elements=40_000_000, elements_per_replica=1_000_000, first_stage_only=True),
         aligns_reductions=True,
         fsdp_from_stage=2,
+        rl_stage=1,  # verl and NeMo-RL turn on the distributed optimizer
         keeps_root_gathered=True,
         whole_weights_at_stage_2=True,
         fp32_gradients=True,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
-from math import exp, log
+from math import exp, log, sqrt
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -11,7 +11,9 @@ import numpy as np
 
 from schedules.documents import Documents
 
-TAIL_SIGMA = 0.8  # Assumed: the standard deviation of the logarithm of a response's length
+# The standard deviation of the logarithm of a length, as benchmarks/fit_rl.py fits it to RL steps.
+TAIL_SIGMA = 1.1
+PROMPT_SHARE = 0.5  # Assumed: the part of its variance that the samples of a prompt have in common
 
 
 class MeanLength(NamedTuple):
@@ -21,16 +23,26 @@ class MeanLength(NamedTuple):
 
 
 def response_lengths(
-    responses: Documents | MeanLength | float | None, count: int, cap: int, seed: int = 0
+    responses: Documents | MeanLength | float | None,
+    count: int,
+    cap: int,
+    seed: int = 0,
+    samples_per_prompt: int = 1,
 ) -> tuple[int, ...]:
-    """A step's lengths in random order, cut at `cap`. Each comes as often as it should."""
+    """A step's lengths in random order, cut at `cap`. Each comes as often as it should.
+
+    Under an assumed tail, the samples of a prompt are adjacent and of like lengths.
+    """
     if responses is None:
         return (cap,) * count
     if isinstance(responses, Documents):
         return tuple(responses.drawn(count, cap, seed).tolist())
     mean = responses.mean if isinstance(responses, MeanLength) else responses
     ordered = _with_tail(mean, count, cap, TAIL_SIGMA)
-    return tuple(np.random.default_rng(seed).permutation(ordered).tolist())
+    own, prompts = np.random.default_rng(seed).standard_normal((2, count))
+    shared = prompts[np.arange(count) // samples_per_prompt]
+    ranks = (sqrt(PROMPT_SHARE) * shared + sqrt(1 - PROMPT_SHARE) * own).argsort().argsort()
+    return tuple(np.array(ordered)[ranks].tolist())
 
 
 def assumed_tail(mean: float, cap: int) -> str:

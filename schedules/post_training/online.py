@@ -1,6 +1,7 @@
 """GRPO, PPO and on-policy distillation, whose steps train on responses that they generate."""
 
 from dataclasses import replace
+from itertools import groupby
 
 from schedules.build import modes
 from schedules.build.batches import step_lengths
@@ -9,6 +10,7 @@ from schedules.build.workload import Phase, workload_of
 from schedules.generation.lengths import assumed_tail
 from schedules.job import Job
 from schedules.post_training import pools
+from schedules.post_training.host_work import batch_handling
 from schedules.post_training.rollouts import Rounds, microbatches_of, rounds_of
 from schedules.post_training.scorers import critic_job, reference_phase, teacher_phase
 from schedules.post_training.supervised import update_phases
@@ -38,7 +40,7 @@ def online_phases(job: Job, layout: Layout) -> list[Phase]:
         Phase(ranks, pools.generation, name="generation", notes=(*_tail_notes(job), *notes)),
         *[meeting] * (not post.staleness),
         Phase(ranks, pools.resumption, name="sync"),
-        *training,
+        *_with_handling(job, training),
         meeting,
         Phase(ranks, pools.sync, name="sync"),
     ]
@@ -83,6 +85,15 @@ def _trainer_phases(job: Job, layout: Layout) -> list[Phase]:
         phases += [Phase(model, modes.forward_only, name="critic")] * scoring.times
     for name, model in trained.items():
         phases += [Phase(model, m, name=name) for m in (modes.train, modes.update)] * updating.times
+    return phases
+
+
+def _with_handling(job: Job, training: list[Phase]) -> list[Phase]:
+    """The trainer's phases, each after its hosts' work on the batch."""
+    work, phases = (batch_handling(job),), []
+    for name, (first, *rest) in groupby(training, lambda phase: phase.name):
+        handling = Phase(first.model, lambda out, _: modes.in_turn(out, work), name=name)
+        phases += [handling, first, *rest]
     return phases
 
 

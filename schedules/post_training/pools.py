@@ -14,6 +14,7 @@ from schedules.generation.replica import Generated, generate
 from schedules.job import Job
 from schedules.ops import NOTHING, InstructionList, Memory, Op, Transfer, Workload
 from schedules.policies.offload import copy
+from schedules.post_training.host_work import swapping
 from schedules.post_training.replicas import classes_of, one_of
 from schedules.post_training.rollouts import responses_of
 from schedules.post_training.sharing import Sharing, sharing_of
@@ -106,7 +107,7 @@ def written_by(
     if not classes:  # a generator that stays awake still holds its cache
         hands = [() if sharing.sleeps else (1,)] * replicas
     kept, class_of = classes_of(hands, max(classes, 1))
-    budget, prompt_len = sharing.budget_bytes, max(post.prompt_len, 1)  # a token begins the text
+    budget, prompt_len = sharing.budget_bytes, post.prompt_len
     written = [generate(generator, budget, prompt_len, hand, samples) for hand in kept]
     if steps > 1:
         written = [w._replace(ops=tuple(one_of(steps, op) for op in w.ops)) for w in written]
@@ -151,8 +152,10 @@ class _DutyWriter:
         parked = sharing.parked(trained or NOTHING)
         early = parked._replace(parameters=0)  # the trainer's weights must stay until they are sent
         late = Memory(parameters=parked.parameters)
-        syncing = (*_to_host(early), *_take(weights), *moving, *_to_host(late), _MEETING)
         stored_bytes = sum(parked) - parked.gradients
+        # vLLM keeps its weights on the host while it sleeps.
+        swap = swapping(self._generator.job, stored_bytes + claims * sum(weights))
+        syncing = (*swap, *_to_host(early), *_take(weights), *moving, *_to_host(late), _MEETING)
         return Duty(
             (*_free(parked), *_take(weights), *written.ops, *_free(weights)),
             (copy("from_host", stored_bytes, takes=parked),) if stored_bytes else _take(parked),

@@ -26,7 +26,9 @@ def responses_of(job: Job, steps: int = 1) -> tuple[int, ...]:
     post = job.post_training
     assert post
     given, room = post.responses or post.response_mean, job.seq_len - post.prompt_len
-    return response_lengths(given, steps * job.global_batch, room, job.seed)
+    return response_lengths(
+        given, steps * job.global_batch, room, job.seed, post.samples_per_prompt
+    )
 
 
 def update_job(job: Job, multiple: int = 1) -> Job:

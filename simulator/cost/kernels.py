@@ -84,7 +84,10 @@ def _elementwise_s(kernel: Elementwise, device: Device) -> float:
 
 @kernel_s.register
 def _cache_read_s(kernel: CacheRead, device: Device) -> float:
-    math_s = kernel.flops / (device.fit.flash3 * device.flops("bf16"))
+    # The few queries that share a key fill a whole tile, which a chip as weak as the H20 feels.
+    rows = TILE if device.gpu.attention == "flash3" else TILE // 2
+    flops = max(kernel.flops, rows * kernel.size_bytes)
+    math_s = flops / (device.fit.flash3 * device.flops("bf16"))
     return kernel.launches * device.fit.overhead_s + max(math_s, device.stream_s(kernel.size_bytes))
 
 

@@ -24,6 +24,7 @@ from topologies.network import Ints
 
 MARKER, COMPUTE, TRANSFER, BLOCK = range(4)  # the kinds of op; a marker only takes or frees memory
 ACTIVITIES = ("compute", "recompute", "optimizer", *AXES)
+HOST_WORK = len(ACTIVITIES)  # the activity of an op in which the GPU only waits for its host
 PHASES = ("", "F", "B", "I", "W", "R")
 
 _MAX_BYTES = 10**17  # sums of a few such sizes still fit 64 bits
@@ -187,7 +188,7 @@ class Lowering:
         for each in numbers:
             stream = streams.setdefault(each.stream, len(streams))
             if isinstance(each, Compute):
-                activity = ACTIVITIES.index(each.purpose)
+                activity = HOST_WORK if each.purpose == "host" else ACTIVITIES.index(each.purpose)
                 time_ns = min(to_ns(self._op_s(each) / free), _MAX_NS)
                 rows.append((COMPUTE, stream, activity, time_ns, -1, -1))
             elif isinstance(each, Transfer):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from schedules.ops import AXES, Compute, Transfer
-from simulator.engine.lower import ACTIVITIES, BLOCK, COMPUTE, TRANSFER, Lowered
+from simulator.engine.lower import ACTIVITIES, BLOCK, COMPUTE, HOST_WORK, TRANSFER, Lowered
 from simulator.engine.record import NEVER, RankRecord, Record, Times
 from topologies.network import Ints
 
@@ -128,7 +128,7 @@ class _Batch:
         posted, start, end = (each[:, index] for each in (self._posted, self._start, self._end))
         # A GPU that dies in a compute waits from then on.
         stop = np.where(kind == COMPUTE, np.clip(self._runs.died_ns[:, None], start, end), end)
-        column = np.where(activity >= 0, activity, _WAITING)
+        column = np.where((activity < 0) | (activity == HOST_WORK), _WAITING, activity)
         awaits = [isinstance(op, Compute) and bool(op.awaited) for op in self._lowered.ops]
         column = np.where(np.array(awaits)[self._lowered.op[index]], _EXPERTS, column)
         one_hot = np.eye(len(_COLUMNS), dtype=np.int64)

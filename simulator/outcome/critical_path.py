@@ -15,13 +15,13 @@ from typing import NamedTuple
 import numpy as np
 
 from schedules.ops import Op, Transfer
-from simulator.engine.lower import ACTIVITIES, BLOCK, Endpoint, Lowered
+from simulator.engine.lower import ACTIVITIES, BLOCK, HOST_WORK, Endpoint, Lowered
 from simulator.engine.record import RankRecord, Record
 from topologies.network import Ints
 
 CAUSES = (*ACTIVITIES, "waiting")  # on the path, a GPU only ever waits for its host
 
-_HOST_WAIT = Op(name="wait for the host"), CAUSES.index("waiting")
+_HOST_WAIT = Op(name="wait for the host"), HOST_WORK
 
 
 class Segments(NamedTuple):

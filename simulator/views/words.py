@@ -94,9 +94,9 @@ def percent(share: float) -> str:
 
 def kind_label(kind: str) -> str:
     """Say what a colour of the timeline means."""
-    if kind in (*AXES, "host"):
+    if kind in AXES:
         return f"{kind} transfer"
-    return "idle tail" if kind == "tail" else kind
+    return {"tail": "idle tail", "host": "host"}.get(kind, kind)
 
 
 def layout_note(outcome: Outcome) -> str:

@@ -46,6 +46,12 @@ def test_an_assumed_tail_keeps_the_mean_under_the_cap(wanted, cap):
     assert 1 <= min(lengths) < wanted < max(lengths) <= cap
 
 
+def test_samples_of_a_prompt_share_half_of_the_variance_of_an_assumed_tail():
+    lengths = response_lengths(MeanLength(1000), 4000, 10**6, samples_per_prompt=2)
+    assert sorted(lengths) == sorted(response_lengths(MeanLength(1000), 4000, 10**6))
+    assert np.corrcoef(np.log(lengths).reshape(-1, 2).T)[0, 1] == pytest.approx(0.5, abs=0.05)
+
+
 def test_given_lengths_are_cut_and_all_dealt():
     lengths = response_lengths(Documents(np.array([10, 900])), 10, 500)
     assert Counter(lengths) == {10: 5, 500: 5} and response_lengths(None, 2, 7) == (7, 7)

@@ -6,6 +6,7 @@ import pytest
 from helpers import LLAMA, MOE, SEQ_LEN, exactly, ideal, on_simpy, step_s, summary
 from invariants import assert_same_on_every_rank
 
+from schedules.post_training import host_work
 from schedules.post_training.replicas import classes_of
 from simulator.outcome.summary import summary_of
 from simulator.scenario.resolve.setup import prepare
@@ -106,6 +107,17 @@ def test_the_whole_model_crosses_one_nic_to_a_separate_pool(parallel):
     cluster = {"cluster.gpus_per_node": 2, "cluster.nic_bandwidth": "1 GB/s"}
     found = summary(rl(parallel=parallel, generation={"gpus": 2, "tp": 2}), cluster)
     assert found["phases_s"]["sync"] == pytest.approx(2 * found["parameters"] / 1e9, rel=1e-3)
+
+
+def test_the_hosts_work_is_waiting_in_its_own_phase(monkeypatch):
+    keys = {"parallel.tp": 2, "post_training.prompt_len": 96}
+    before = on_h100s(keys)
+    monkeypatch.setattr(host_work, "BATCH_TOKEN_S", host_work.BATCH_TOKEN_S + 1)
+    after = on_h100s(keys)  # each replica has two sequences of 100 tokens
+    for name in ("log_probs", "update"):
+        assert after["phases_s"][name] - before["phases_s"][name] == pytest.approx(200, abs=0.2)
+    waited_s = after["breakdown_s"]["waiting"] - before["breakdown_s"]["waiting"]
+    assert waited_s == pytest.approx(400, abs=0.4)
 
 
 def test_on_shared_gpus_the_cache_and_the_activations_take_turns():

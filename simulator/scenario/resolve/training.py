@@ -10,6 +10,7 @@ from schedules.layers.timed import Timed
 from schedules.models.assembly import model_of
 from schedules.models.model import Model
 from schedules.pipelines.registry import AUTO
+from schedules.post_training_keys import RL_METHODS
 from schedules.stack import Framework
 from simulator.errors import refuse
 from simulator.scenario.resolve.layout import check_layout, resolve_mesh
@@ -40,7 +41,9 @@ def resolve_job(
     at_stage = partial(_job_at_stage, section, framework, model, gpu, gpus, seed, data, sites)
     if (zero := section.parallel.zero) is not None:
         return at_stage(zero)
-    job = at_stage(framework.sharding.default_stage)
+    sharding = framework.sharding
+    is_rl = section.post_training and section.post_training.given().get("method") in RL_METHODS
+    job = at_stage(max(sharding.default_stage, sharding.rl_stage if is_rl else 0))
     if "parameters" in job.offload:
         return at_stage(3)
     if job.zero or not (flaws := _flaws(job)):
