@@ -34,6 +34,7 @@ refit: .venv/installed-fit validate
 	$(BIN)/python benchmarks/fit_kernels.py out/validation.json
 	$(BIN)/python benchmarks/check_ranges.py
 	$(BIN)/python benchmarks/decode.py
+	$(BIN)/python benchmarks/fit_rl.py
 
 bench: .venv/installed
 	$(BIN)/python benchmarks/bench.py

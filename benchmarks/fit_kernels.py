@@ -28,6 +28,7 @@ from simulator.engine.host import NO_SYNC
 from simulator.engine.inputs import NS
 from simulator.engine.longest_path import block_ends
 from simulator.engine.lower import Lowering
+from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.trust.measured_runs import MeasuredRun, write_measured_runs
 from simulator.outcome.trust.traits import traffic_share, traits_of
 from simulator.scenario.resolve.setup import Setup
@@ -166,12 +167,16 @@ def _replayed(job: tuple[Run, Mapping[str, float]]) -> MeasuredRun:
     run, values = job
     setup = run.setup()
     cost_model = replace(setup.cost_model, constants=CONSTANTS.replaced(values))
-    outcome = simulate(replace(setup, cost_model=cost_model))
+    return measured_run(run, simulate(replace(setup, cost_model=cost_model)))
+
+
+def measured_run(run: Run, outcome: DescribedOutcome) -> MeasuredRun:
+    """A run beside this prediction of it."""
     return MeasuredRun(
         run.id,
         run.family,
         run.group,
-        traits_of(setup),
+        traits_of(outcome.setup),
         traffic_share(outcome.mean_breakdown_s),
         outcome.step_time_s,
         run.measured.step_time or 0,
@@ -190,7 +195,7 @@ def _cached_share(rows: Sequence[Row]) -> float:
 def main(report: Path, writes: bool) -> None:
     """Prints the refitted constants, and replays each family under a fit that left it out."""
     runs = published_runs()
-    rows = json.loads(report.read_text())["runs"]
+    rows = json.loads(report.read_text())["runs"][: len(runs)]  # the RL runs follow
     fit = Fit(runs, rows)
     best = fit.best()
     print("| constant | prior | in the source | refitted |\n|---|--:|--:|--:|")

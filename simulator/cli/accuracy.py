@@ -38,11 +38,11 @@ def validate(
     with shown_progress() as progress:
         from simulator.cli.destination import claim
         from simulator.studies.accuracy import validation
-        from simulator.studies.accuracy.run_tables import published_runs, read_runs
+        from simulator.studies.accuracy.run_tables import RL_RUNS, published_runs, read_runs
         from simulator.views.text.accuracy import validation_view
 
         warnings: list[Problem] = []
-        runs = read_runs(table, warnings) if table else published_runs()
+        runs = read_runs(table, warnings) if table else published_runs() + read_runs(RL_RUNS)
         known = dict.fromkeys(run.family for run in runs)
         for family in families or ():
             if family not in known:

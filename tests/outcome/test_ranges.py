@@ -17,7 +17,8 @@ from simulator.outcome.trust.spread import published_spread
 from simulator.outcome.trust.traits import Feature, traits_of
 from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.jobs import simulate
-from simulator.studies.accuracy.run_tables import published_runs
+from simulator.studies.accuracy.run_tables import RL_RUNS, published_runs, read_runs
+from simulator.studies.accuracy.validation import validate
 
 JOB = {
     "model": {"preset": "llama3.1-8b", "layers": 2},
@@ -176,3 +177,25 @@ def test_jobs_on_different_chips_need_a_wider_gap():
     other_layout = replace(one, layout=(2, 1, 1, 4, 0))
     assert 1 < margin(one, one) < margin(one, other_layout)
     assert margin(one, other_layout) < margin(one, replace(one, architecture="hopper"))
+
+
+def test_a_post_training_range_rests_on_rl_runs_alone():
+    grpo = {"training__framework": "megatron", "post_training__method": "grpo"}
+    figures = summary(**grpo, post_training__responses__mean=100)
+    assert "published RL runs are" in figures["evidence"]
+    assert half_width(figures) > half_width(summary(training__framework="megatron"))
+    assert summary(post_training__method="dpo")["evidence"].startswith("No run checks DPO")
+    distilled = summary(post_training__method="distillation", post_training__teacher=JOB["model"])
+    assert distilled["evidence"].startswith("No run checks distillation")
+    assert margin(*[measured_runs(True)[0].traits] * 2) > margin(*[measured_runs()[0].traits] * 2)
+
+
+def test_the_rl_runs_are_predicted_as_when_their_table_was_written():
+    runs, left_out = read_runs(RL_RUNS), measured_runs(post_training=True)
+    assert [(r.id, r.measured.step_time) for r in runs] == [(r.id, r.measured_s) for r in left_out]
+    assert median(abs(run.predicted_s / run.measured_s - 1) for run in left_out) < 0.2
+    for number in (1, 4, 22, 42):  # separate pools, experts, and each framework
+        row = validate([runs[number]], {}, lambda doing, done: None)["runs"][0]
+        assert row["step_time_s"] == pytest.approx(left_out[number].predicted_s, rel=0.15)
+    assert [*row["phase_errors"]] == ["generation", "update", "sync"]
+    assert abs(row["phase_errors"]["update"]) < 0.25

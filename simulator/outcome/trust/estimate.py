@@ -43,7 +43,8 @@ def trust_of(setup: Setup, breakdown_s: Mapping[str, float], host_wait_s: float)
     step_s = sum(breakdown_s.values())
     if why_no_range(setup) or step_s <= 0:
         return None
-    traits, runs = traits_of(setup), measured_runs()
+    traits = traits_of(setup)
+    runs = measured_runs(traits.post_trains)
     traffic, host = traffic_share(breakdown_s), host_wait_s / step_s
     spread = published_spread(traits, traffic, step_s, runs, host)
     spread, on_calibration = calibrated_spread(setup, traits, breakdown_s, spread)

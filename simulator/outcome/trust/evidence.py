@@ -16,6 +16,12 @@ def published_evidence(
     traits: Traits, traffic_share: float, host_share: float, runs: Sequence[MeasuredRun]
 ) -> str:
     """Say which runs are like a job, or how the nearest ones differ from it."""
+    methods = {each for each in traits.features if each.kind == "method"}
+    if unknown := methods.difference(*(run.traits.features for run in runs)):
+        return (
+            f"No run checks {unknown.pop().words}, so its range is from"
+            f" {len(runs)} {_noun(runs)}s, and widened."
+        )
     model = "mixture-of-experts" if traits.has_experts else "dense"
     on_chip = [run for run in runs if run.traits.architecture == traits.architecture]
     near = [
@@ -38,13 +44,14 @@ def published_evidence(
             first += f" The nearest differs from this job in {' and '.join(said)}."
     elif on_chip:
         first = (
-            f"None of the {len(on_chip)} published runs {_where(on_chip)} is {kind},"
+            f"None of the {len(on_chip)} {_noun(runs)}s {_where(on_chip)} is {kind},"
             " so the range is from other kinds of job."
         )
     else:
-        first = "No published run is like this job, so its range is from other chips, and widened."
+        first = f"No {_noun(runs)} is like this job, so its range is from other chips, and widened."
     if missing:
-        return f"{first} No run checks {_any_of([each.what for each in missing])}."
+        run = "RL run" if traits.post_trains else "run"
+        return f"{first} No {run} checks {_any_of([each.what for each in missing])}."
     return first
 
 
@@ -55,8 +62,12 @@ def _conditions(traits: Traits, traffic_share: float, host_share: float) -> set[
     return bounds | {feature.words for feature in traits.decisive}
 
 
+def _noun(runs: Sequence[MeasuredRun]) -> str:
+    return "published RL run" if runs[0].traits.post_trains else "published run"
+
+
 def _count(runs: Sequence[MeasuredRun]) -> str:
-    return "1 published run is" if len(runs) == 1 else f"{len(runs)} published runs are"
+    return f"1 {_noun(runs)} is" if len(runs) == 1 else f"{len(runs)} {_noun(runs)}s are"
 
 
 def _where(runs: Sequence[MeasuredRun]) -> str:

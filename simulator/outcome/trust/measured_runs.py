@@ -1,6 +1,7 @@
 """The published runs, each with what we predict for it when its family is left out of the fit.
 
-benchmarks/fit_kernels.py writes the table.
+benchmarks/fit_kernels.py writes the table. Post-training has a table of its own, of RL runs with
+each model left out, which benchmarks/fit_rl.py writes.
 """
 
 import csv
@@ -12,7 +13,6 @@ from pathlib import Path
 
 from simulator.outcome.trust.traits import Feature, Traits
 
-_FILE = Path(__file__).with_name("left_out.csv")
 _FIGURES = ("traffic_share", "predicted_s", "measured_s", "host_share")
 _COLUMNS = "id family group gpu architecture framework gpus layout features"
 
@@ -36,10 +36,14 @@ class MeasuredRun:
         return log(self.measured_s / self.predicted_s)
 
 
+def _table(post_training: bool) -> Path:
+    return Path(__file__).with_name("left_out_rl.csv" if post_training else "left_out.csv")
+
+
 @cache
-def measured_runs() -> tuple[MeasuredRun, ...]:
-    """All the rows of the table."""
-    with _FILE.open(encoding="utf-8", newline="") as file:
+def measured_runs(post_training: bool = False) -> tuple[MeasuredRun, ...]:
+    """All the rows of one table."""
+    with _table(post_training).open(encoding="utf-8", newline="") as file:
         return tuple(map(_run, csv.DictReader(file)))
 
 
@@ -56,9 +60,9 @@ def _run(row: dict[str, str]) -> MeasuredRun:
     return MeasuredRun(row["id"], row["family"], row["group"], traits, **figures)
 
 
-def write_measured_runs(runs: Iterable[MeasuredRun]) -> None:
-    """Replace the table."""
-    with _FILE.open("w", encoding="utf-8", newline="") as file:
+def write_measured_runs(runs: Iterable[MeasuredRun], post_training: bool = False) -> None:
+    """Replace one table."""
+    with _table(post_training).open("w", encoding="utf-8", newline="") as file:
         table = csv.writer(file, lineterminator="\n")
         table.writerow([*_COLUMNS.split(), *_FIGURES])
         for run in runs:

@@ -27,7 +27,10 @@ def too_close(a: Traits, b: Traits, ratio: float) -> bool:
 
 def margin(a: Traits, b: Traits) -> float:
     """The least ratio of two jobs' predicted step times that decides their order."""
-    return _margins()[_difference(a, b)]
+    difference = _difference(a, b)
+    if a.generates or b.generates:
+        return max(_margins()[difference], _rl_margin())
+    return _margins()[difference]
 
 
 def _difference(a: Traits, b: Traits) -> str:
@@ -37,6 +40,17 @@ def _difference(a: Traits, b: Traits) -> str:
         return "settings"
     # Two layouts use different links, and it is not known which of them are the slow ones.
     return "stack" if a.slowed_links or b.slowed_links else "layout"
+
+
+@cache
+def _rl_margin() -> float:
+    """The margin from RL runs of one job. They are too few to tell kinds of difference apart."""
+    gaps = [
+        abs(a.log_ratio - b.log_ratio)
+        for a, b in combinations(measured_runs(post_training=True), 2)
+        if (a.family, a.group) == (b.family, b.group)
+    ]
+    return exp(np.quantile(gaps, _SURE))
 
 
 @cache

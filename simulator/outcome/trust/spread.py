@@ -31,6 +31,8 @@ _HOSTS = 0.2
 # Megatron-Bridge's card for Qwen3-30B-A3B has steps on real data that are 1.5 and 1.9 times those
 # on mock data. A router can be far less even than we assume, and hardly more.
 _NATURAL_ROUTING = 0.35
+# The RL runs are of few models, and one job moves by up to 22% between releases of NeMo-RL.
+_RL_RELEASES = 0.11
 
 
 class Spread(NamedTuple):
@@ -101,6 +103,7 @@ def published_spread(
     low, centre, high = weighted_quantiles(errors, weights, [_TAIL, 0.5, 1 - _TAIL])
     extra = [each.widening for each in unchecked(traits, runs)]
     extra.append(_HOSTS * min(1, PACED * host_share))
+    extra.append(_RL_RELEASES * traits.generates)
     slower = _NATURAL_ROUTING * (Feature("routing") in traits.features)
     return Spread(centre, hypot(centre - low, *extra), hypot(high - centre, *extra, slower))
 

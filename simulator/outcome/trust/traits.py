@@ -36,9 +36,14 @@ _WORDS = {
     "routing": "natural routing",
     "far": "links between distant sites",
     "slow": "links under 40 Gb/s",
+    "method": "{}",
+    "generator": "generation by {}",
+    "pool": "GPUs that only generate",
+    "stale": "generation that runs ahead",
 }
 # The features that can decide a step's time alone, so that runs must agree in them to be alike.
-_DECISIVE = ("offload", "routing", "far", "slow")
+_DECISIVE = ("offload", "routing", "far", "slow", "pool", "stale")
+_METHODS = {"dpo": "DPO", "grpo": "GRPO", "ppo": "PPO"}
 
 
 class Feature(NamedTuple):
@@ -74,6 +79,14 @@ class Traits:
         return Feature("experts") in self.features
 
     @property
+    def post_trains(self) -> bool:
+        return any(each.kind == "method" for each in self.features)
+
+    @property
+    def generates(self) -> bool:
+        return any(each.kind == "generator" for each in self.features)
+
+    @property
     def decisive(self) -> frozenset[Feature]:
         return frozenset(each for each in self.features if each.kind in _DECISIVE)
 
@@ -101,6 +114,11 @@ def traits_of(setup: Setup) -> Traits:
         **{Feature("sublayer", s.name): s.name not in _COMMON_SUBLAYERS for s in job.model.used},
         Feature("flops"): not _near(gpu.flops, GPUS.get(gpu.name, gpu).flops),
     }
+    if post := job.post_training:
+        uses[Feature("method", _METHODS.get(post.method, post.method))] = True
+        uses |= {Feature("pool"): post.generator_gpus > 0, Feature("stale"): post.staleness > 0}
+        if post.generation:
+            uses[Feature("generator", post.generation.engine)] = True
     return Traits(
         gpu.name,
         gpu.architecture,

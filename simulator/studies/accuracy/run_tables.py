@@ -29,6 +29,7 @@ PUBLISHED = tuple(
     Path(__file__).with_name(name)
     for name in ("published_runs.csv", "published_runs_2026.csv", "h100_runs.csv")
 )
+RL_RUNS = Path(__file__).with_name("rl_runs.csv")
 MAX_TABLE_BYTES = 2**24
 _LABELS = ("id", "family", "group", "inferred", "notes", "source")
 _PROBLEMS_SHOWN = 20
@@ -44,6 +45,13 @@ class Measured(Section):
     peak_memory: Capacity | None = key(None, "allocated on the fullest GPU")
     reserved_memory: Capacity | None = key(None, "reserved by the allocator there")
     fits: Flag | None = key(None, "false if the run was out of memory")
+    generation: Duration | None = key(None, "of that phase of a post-training step")
+    log_probs: Duration | None = key(None, "likewise")
+    reference: Duration | None = key(None, "likewise")
+    teacher: Duration | None = key(None, "likewise")
+    critic: Duration | None = key(None, "likewise")
+    update: Duration | None = key(None, "likewise")
+    sync: Duration | None = key(None, "likewise")
 
 
 @dataclass(frozen=True)
@@ -102,7 +110,7 @@ def read_runs(path: Path, warnings: list[Problem] | None = None) -> list[Run]:
 
 
 def published_runs() -> list[Run]:
-    """The runs that the package holds: of 2021-25, of 2025-26, and our own on an H100."""
+    """The training runs that the package holds: of 2021-25, of 2025-26, and our own on an H100."""
     return [run for path in PUBLISHED for run in read_runs(path)]
 
 

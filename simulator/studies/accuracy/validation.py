@@ -14,7 +14,7 @@ from simulator.outcome.memory_verdict import reserved_bytes
 from simulator.outcome.trust.measured_runs import measured_runs
 from simulator.scenario.read.files import as_unicode
 from simulator.simulation.jobs import Progress, simulate
-from simulator.studies.accuracy.run_tables import Run
+from simulator.studies.accuracy.run_tables import RL_RUNS, Run
 from simulator.studies.workers import Failure, finished
 
 Row = dict[str, Any]
@@ -32,6 +32,7 @@ def predicted(job: tuple[Run, dict[str, Any]]) -> Row:
         "fits": outcome.fits,
         "memory_verdict": outcome.memory_verdict,
         "breakdown_s": outcome.mean_breakdown_s,
+        "phases_s": outcome.phases_s,
     }
 
 
@@ -67,12 +68,17 @@ def left_out_error(families: Collection[str]) -> float | None:
 
 
 def report(rows: list[Row]) -> Row:
-    """Score the rows of predictions and measurements, by family, by table and overall."""
+    """Score the rows of predictions and measurements, by family, by table and overall.
+
+    The published RL runs test other constants, so they count overall only where they are alone.
+    """
+    training = [row for row in rows if row["table"] != RL_RUNS.name]
     return {
         "version": 1,
         "families": {name: _scores(own) for name, own in _grouped(rows, "family").items()},
         "tables": {name: _overall(own) for name, own in _grouped(rows, "table").items()},
-        "overall": _overall(rows),
+        "overall": _overall(training or rows),
+        "phase_bias": {name: _phase_bias(own) for name, own in _grouped(rows, "family").items()},
         "runs": rows,
     }
 
@@ -107,6 +113,11 @@ def _row(run: Run, result: Row | Failure) -> Row:
         "memory_verdict": figures.get("memory_verdict"),
         "measured_fits": measured.fits,
         "breakdown_s": figures.get("breakdown_s"),
+        "phase_errors": {
+            name: _error(time_s, measured_s)
+            for name, time_s in figures.get("phases_s", {}).items()
+            if (measured_s := getattr(measured, name, None))
+        },
         "failure": result.reason if isinstance(result, Failure) else None,
     }
 
@@ -146,6 +157,12 @@ def _scores(rows: list[Row]) -> Row:
         "rank_correlation": _of(mean, map(_rank_correlation, groups)),
         "pick_slowdown": _of(mean, map(_pick_slowdown, groups)),
     }
+
+
+def _phase_bias(rows: list[Row]) -> Row:
+    errors = [row["phase_errors"] for row in rows]
+    phases = dict.fromkeys(name for each in errors for name in each)
+    return {name: _of(median, (each.get(name) for each in errors)) for name in phases}
 
 
 def _rank_correlation(group: list[Row]) -> float | None:

@@ -54,10 +54,11 @@ def validation_view(report: dict[str, Any]) -> RenderableType:
     tables = report["tables"] if len(report["tables"]) > 1 else {}
     for name, scores in tables.items():
         table.add_row(Text(printable(name.removesuffix(".csv"))), *cells(scores), style="bold")
-    table.add_row("all", *cells(report["overall"]), style="bold")
+    scope = " (without RL)" * (report["overall"]["runs"] < len(report["runs"]))
+    table.add_row(f"all{scope}", *cells(report["overall"]), style="bold")
     parts: list[RenderableType] = [table, Text(LEGEND, "dim")]
     if (overall := report["overall"]["mean_of_family_medians"]) is not None:
-        lines = [f"Mean of the families' median errors: {overall:.1%}"]
+        lines = [f"Mean of the families' median errors{scope}: {overall:.1%}"]
         for name, scores in tables.items():
             if (own := scores["mean_of_family_medians"]) is not None:
                 lines.append(f"  in {printable(name)}: {own:.1%}")
@@ -67,6 +68,9 @@ def validation_view(report: dict[str, Any]) -> RenderableType:
                 f" With each family left out of the fit: {report['left_out_error']:.1%}"
             )
         parts.insert(0, Text("\n".join(lines), "bold"))
+    for family, phases in report["phase_bias"].items():
+        if biases := [f"{name} {bias:+.0%}" for name, bias in phases.items()]:
+            parts.append(Text(f"Bias by phase in {printable(family)}: {', '.join(biases)}"))
     if failed := [row for row in report["runs"] if row["failure"]]:
         parts.append(Text(f"\n{counted(len(failed), 'run')} could not be simulated:", "bold red"))
         parts += [Text(f"{printable(row['id'])}: {row['failure']}") for row in failed[:_LISTED]]
