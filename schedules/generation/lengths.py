@@ -5,7 +5,6 @@ from functools import lru_cache
 from itertools import pairwise
 from math import exp, log, sqrt
 from statistics import NormalDist
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,20 +15,14 @@ TAIL_SIGMA = 1.1
 PROMPT_SHARE = 0.5  # Assumed: the part of its variance that the samples of a prompt have in common
 
 
-class MeanLength(NamedTuple):
-    """Responses of which only the mean length is known."""
-
-    mean: float
-
-
 def response_lengths(
-    responses: Documents | MeanLength | float | None,
+    responses: Documents | float | None,
     count: int,
     cap: int,
     seed: int = 0,
     samples_per_prompt: int = 1,
 ) -> tuple[int, ...]:
-    """A step's lengths in random order, cut at `cap`. Each comes as often as it should.
+    """A step's lengths in random order, cut at `cap`. A number is their mean.
 
     Under an assumed tail, the samples of a prompt are adjacent and of like lengths.
     """
@@ -37,8 +30,7 @@ def response_lengths(
         return (cap,) * count
     if isinstance(responses, Documents):
         return tuple(responses.drawn(count, cap, seed).tolist())
-    mean = responses.mean if isinstance(responses, MeanLength) else responses
-    ordered = _with_tail(mean, count, cap, TAIL_SIGMA)
+    ordered = _with_tail(responses, count, cap, TAIL_SIGMA)
     own, prompts = np.random.default_rng(seed).standard_normal((2, count))
     shared = prompts[np.arange(count) // samples_per_prompt]
     ranks = (sqrt(PROMPT_SHARE) * shared + sqrt(1 - PROMPT_SHARE) * own).argsort().argsort()

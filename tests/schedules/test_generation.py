@@ -13,7 +13,7 @@ from schedules.documents import Documents
 from schedules.generation.batching import Continuous, Limits
 from schedules.generation.cache import ModelCache
 from schedules.generation.generator import Generator
-from schedules.generation.lengths import MeanLength, deal, response_lengths
+from schedules.generation.lengths import deal, response_lengths
 from schedules.generation.replica import generate
 from schedules.kernels import Gemm
 from schedules.ops import Instruction, Passes, Program, Transfer, Workload
@@ -41,14 +41,14 @@ def passes_of(generated):
 
 @pytest.mark.parametrize(("wanted", "cap"), [(300, 512), (1000, 20_000), (511, 512), (3, 64)])
 def test_an_assumed_tail_keeps_the_mean_under_the_cap(wanted, cap):
-    lengths = response_lengths(MeanLength(wanted), 512, cap)
+    lengths = response_lengths(wanted, 512, cap)
     assert mean(lengths) == pytest.approx(wanted, rel=0.01)
     assert 1 <= min(lengths) < wanted < max(lengths) <= cap
 
 
 def test_samples_of_a_prompt_share_half_of_the_variance_of_an_assumed_tail():
-    lengths = response_lengths(MeanLength(1000), 4000, 10**6, samples_per_prompt=2)
-    assert sorted(lengths) == sorted(response_lengths(MeanLength(1000), 4000, 10**6))
+    lengths = response_lengths(1000, 4000, 10**6, samples_per_prompt=2)
+    assert sorted(lengths) == sorted(response_lengths(1000, 4000, 10**6))
     assert np.corrcoef(np.log(lengths).reshape(-1, 2).T)[0, 1] == pytest.approx(0.5, abs=0.05)
 
 
