@@ -123,6 +123,8 @@ def _put_responses(draft: Draft, put: Put, args: Arguments) -> None:
     args.asked += ["seq_len", "response_len"]
     put("post_training.prompt_len", prompt_len)
     put("batch.seq_len", lambda: draft.get("post_training.prompt_len") + response_len())
+    if not draft.setting("batch.seq_len"):
+        draft.comments["batch.seq_len"] = "the prompt and the longest response"
     if not draft.setting("post_training.responses"):
         draft.assumed.append(
             "every response is as long as it may be. For your own, set post_training.responses.mean"
