@@ -50,8 +50,8 @@ def needs_log_probs(job: Job) -> bool:
     """Whether the policy scores the responses before it is updated."""
     post = job.post_training
     assert post and post.generation
-    is_one_update = post.update_batch == len(step_lengths(job))
-    return not (post.teacher or (post.generation.engine == "transformers" and is_one_update))
+    is_on_policy = post.update_batch == len(step_lengths(job)) and not post.staleness
+    return not (post.teacher or (post.generation.engine == "transformers" and is_on_policy))
 
 
 def _trainer_phases(job: Job, layout: Layout) -> list[Phase]:

@@ -8,6 +8,7 @@ from invariants import assert_same_on_every_rank
 
 from schedules.post_training import host_work
 from schedules.post_training.replicas import classes_of
+from simulator import run
 from simulator.outcome.summary import summary_of
 from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.jobs import simulate
@@ -61,6 +62,28 @@ def test_the_longest_response_ends_generation_and_the_others_idle():
         alone = summary(rl(1, 1, [length]))["phases_s"]["generation"]
         assert end_ns / 1e9 == exactly(alone)
     assert outcome.phases[0].end_ns == outcome.phases[1].start_ns == ends_ns[-1]
+
+
+@pytest.mark.parametrize("gpus", [1, 20])
+def test_a_batch_that_drains_reads_the_weights_once_for_each_token_of_its_longest(gpus):
+    """Responses share the reading of the weights, and nothing else. Some replica has the 112."""
+    machine = {"cluster.gpu.memory_bandwidth": "1 GB/s", "cluster.gpu.flops": 1e21}
+    hand = [3, 5, 9, 10, 24, 112] if gpus == 1 else [112]
+    hidden, kv, mlp = LLAMA["hidden"], LLAMA["hidden"] // 2, LLAMA["ffn_hidden"]
+    weights = hidden * (LLAMA["layers"] * (2 * hidden + 2 * kv + 3 * mlp) + LLAMA["vocab"])
+
+    def generation_s(gpus, lengths):
+        return summary(rl(gpus, len(lengths), lengths), machine)["phases_s"]["generation"]
+
+    shared_s = (sum(hand) - 112) * 2 * weights / 1e9
+    expected_s = sum(generation_s(1, [length]) for length in hand) - shared_s
+    assert generation_s(gpus, [*range(1, gpus), *hand]) == exactly(expected_s, ns=100)
+
+
+@pytest.mark.parametrize(("overrides", "scores"), [({}, False), (OWN | STALE, True)])
+def test_log_probs_are_skipped_only_if_the_same_weights_wrote_the_responses(overrides, scores):
+    found = summary(rl(generation={"engine": "transformers"}), overrides)
+    assert ("log_probs" in found["phases_s"]) == scores
 
 
 def test_running_further_ahead_divides_a_tail_that_is_bound_by_reading_weights():
@@ -146,6 +169,12 @@ def test_trl_keeps_its_generator_awake_beside_the_trainer():
     assert usual["peak_memory_bytes"] - less["peak_memory_bytes"] == pytest.approx(
         0.05 * H100_BYTES, rel=0.01
     )
+
+
+def test_a_report_names_the_cache_that_stays_beside_the_activations():
+    for framework, is_named in (("trl", True), ("textbook", False)):
+        report = str(run(rl(), {"training.framework": framework, "cluster.gpu.memory": "1 GB"}))
+        assert ("activations, KV cache" in report) == is_named
 
 
 def test_classes_of_replica_keep_the_slowest_and_about_all_the_tokens():

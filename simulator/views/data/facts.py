@@ -10,6 +10,7 @@ from simulator.faults.injection import named
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.memory import phase_peaks
 from simulator.outcome.phases import own_phases, phase_name
+from simulator.outcome.ranks import RankFigures
 from simulator.outcome.recorded import RecordedOutcome
 from simulator.outcome.simulated import SimulatedOutcome
 from simulator.outcome.summary import summary_of
@@ -104,7 +105,7 @@ def facts_of(outcome: SimulatedOutcome) -> Facts:
     if isinstance(outcome, RecordedOutcome):
         memory, rows = [_recorded_memory(outcome, summary)], recording_rows(outcome)
     peak, post = summary["peak_memory_bytes"], setup.job.post_training if setup else None
-    names = {"activations": "key-value cache"} if outcome.fullest.peaks_in_generation else {}
+    names = {"activations": _activations_name(outcome.fullest)}
     return Facts(
         printable(outcome.name),
         summary,
@@ -271,3 +272,10 @@ def _time(summary: Summary) -> Iterator[Share]:
                 time_s / (summary["step_time_s"] or 1),
                 note,
             )
+
+
+def _activations_name(rank: RankFigures) -> str:
+    """A generator's cache counts as activations, and one that never sleeps keeps it."""
+    if rank.peaks_in_generation:
+        return "key-value cache"
+    return "activations, KV cache" if rank.program.resident.activations else "activations"
