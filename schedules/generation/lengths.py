@@ -11,7 +11,7 @@ import numpy as np
 from schedules.documents import Documents
 
 # The standard deviation of the logarithm of a length, as benchmarks/fit_rl.py fits it to RL steps.
-TAIL_SIGMA = 1.1
+TAIL_SIGMA = 0.87
 PROMPT_SHARE = 0.5  # Assumed: the part of its variance that the samples of a prompt have in common
 
 

@@ -7,8 +7,8 @@ from schedules.build.batches import step_lengths
 from schedules.job import Job
 from schedules.ops import Compute, Op
 
-BATCH_TOKEN_S = 10e-6  # to receive, unpad and pack a token, and to send back its results
-SWAP_BYTES_PER_S = 1.7e9  # into fresh pageable memory, which the host must fault in and fill
+BATCH_TOKEN_S = 11.2e-6  # to receive, unpad and pack a token, and to send back its results
+SWAP_BYTES_PER_S = 1.5e9  # into fresh pageable memory, which the host must fault in and fill
 
 
 def batch_handling(job: Job) -> tuple[Op, ...]:
