@@ -32,7 +32,7 @@ _HOSTS = 0.2
 # on mock data. A router can be far less even than we assume, and hardly more.
 _NATURAL_ROUTING = 0.35
 # The RL runs are of few models, and one job moves by up to 22% between releases of NeMo-RL.
-_RL_RELEASES = 0.11
+_RL_RELEASES = 0.22
 
 
 class Spread(NamedTuple):
