@@ -79,6 +79,8 @@ def _where(runs: Sequence[MeasuredRun]) -> str:
 
 def _missed(runs: Sequence[MeasuredRun]) -> str:
     error = median(abs(expm1(-run.log_ratio)) for run in runs)
+    if len(runs) == 1:
+        return f"and our error on it is {error:.0%} when it is left out of the fit"
     return f"and our median error on them is {error:.0%} when they are left out of the fit"
 
 
