@@ -1,4 +1,9 @@
-"""The public functions. docs/api.md is their manual."""
+"""The public functions. docs/api.md is their manual.
+
+So that `run` starts quickly, each of the others imports what it alone needs.
+"""
+
+from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,11 +19,6 @@ import numpy as np
 from simulator.cost.model import CostModel as CostModel
 from simulator.engine.choice import check_engine, no_progress
 from simulator.engine.inputs import Conditions, Placed
-from simulator.exporters.chakra import ChakraFiles
-from simulator.exporters.export import launch_of, target_of
-from simulator.importers.cluster import importer
-from simulator.importers.draft import Imported
-from simulator.measured.traces.run import read_run
 from simulator.outcome.simulated import SimulatedOutcome
 from simulator.result import Result
 from simulator.scenario.read.files import read_text
@@ -29,35 +29,30 @@ from simulator.scenario.resolve.setup import prepare
 from simulator.scenario.schema import forms
 from simulator.scenario.schema.fields import argument, validated
 from simulator.scenario.schema.sections import Scenario
-from simulator.simulation.auto.front import front_of
-from simulator.simulation.collectives import Timing, time_collective
-from simulator.simulation.handwritten import Programs, written_workload
 from simulator.simulation.placed import gc_paused, run_jobs
 from simulator.simulation.sources import prepare_any, simulate_any
-from simulator.simulation.streams import JobPrograms, programs_of
 from simulator.studies.advice.fitting import fitting_advice
-from simulator.studies.compare import Comparison, compared
-from simulator.studies.goodput.result import Goodput
-from simulator.studies.goodput.study import study_of
-from simulator.studies.plan.buying import planned_for_each
-from simulator.studies.plan.costs import Prices, prices_of
-from simulator.studies.plan.rows import rows_of
-from simulator.studies.plan.rows import table_of as plan_table
-from simulator.studies.plan.study import Request, planned
-from simulator.studies.sweep.study import swept, table_of
-from simulator.studies.traces.diff.causes import diff_of
-from simulator.studies.traces.result import Trace
-from simulator.studies.variants import Vary, named_rows
 from topologies.hardware.cluster import Graph
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from pandas import DataFrame
 
+    from simulator.exporters.chakra import ChakraFiles
+    from simulator.importers.cluster.importer import ImportedCluster
+    from simulator.importers.draft import Imported
     from simulator.playground.widget import Playground
+    from simulator.simulation.collectives import Timing
+    from simulator.simulation.handwritten import Programs
+    from simulator.simulation.streams import JobPrograms
+    from simulator.studies.compare import Comparison
+    from simulator.studies.goodput.result import Goodput
+    from simulator.studies.plan.costs import Prices
+    from simulator.studies.traces.result import Trace
+    from simulator.studies.variants import Vary
 
 ClusterLike = Mapping[str, Any] | Graph | str | PathLike[str]  # text is a graph file's path
-_Ops = TypeVar("_Ops", JobPrograms, ChakraFiles)
+_Ops = TypeVar("_Ops", "JobPrograms", "ChakraFiles")
 
 
 def run(
@@ -77,7 +72,7 @@ def run(
     )
 
 
-def explore(scenario: Given | None = None, overrides: Overrides | None = None) -> "Playground":
+def explore(scenario: Given | None = None, overrides: Overrides | None = None) -> Playground:
     """The playground as a notebook widget. `scenario` may also be the name of a lesson.
 
     >>> explore("bubbles")  # doctest: +SKIP
@@ -100,6 +95,8 @@ def compare(
     >>> runs.table["step_time_s"].tolist()
     [0.096, 0.033]
     """
+    from simulator.studies.compare import Comparison, compared
+
     return Comparison(compared(scenarios, vary, overrides))
 
 
@@ -111,7 +108,7 @@ def sweep(
     out: str | PathLike[str] | None = None,
     workers: int | None = None,
     dask: Any = None,
-) -> "DataFrame":
+) -> DataFrame:
     """Simulate every combination of the values in `vary`: a row for each, with figures or a reason.
 
     Rows are saved to the CSV file `out` as they finish, and the same call resumes from it. The work
@@ -120,18 +117,21 @@ def sweep(
     >>> sweep("classroom-gpipe", {"batch.global": [4, 8]}, workers=1)["step_time_s"].tolist()
     [0.021, 0.033]
     """
+    from simulator.studies.sweep.study import swept, table_of
+
     return table_of(swept(scenario, vary, overrides, out, workers, dask))
 
 
 def plot_sweep(
-    table: "DataFrame", figure: str = "step_time_s", kind: str = "line", ax: "Axes | None" = None
-) -> "Axes":
+    table: DataFrame, figure: str = "step_time_s", kind: str = "line", ax: Axes | None = None
+) -> Axes:
     """Draw one column of a sweep's table against its keys. `kind` is `line` or `heatmap`.
 
     >>> table = sweep("classroom-gpipe", {"batch.global": [4, 8]}, workers=1)
     >>> plot_sweep(table, "bubble_fraction").get_xlabel()
     'batch.global'
     """
+    from simulator.studies.variants import named_rows
     from simulator.views.plots import sweep as sweep_plots
 
     return sweep_plots.plot_sweep(*named_rows(table, "sweep"), figure, kind, ax)
@@ -148,7 +148,7 @@ def plan(
     workers: int | None = None,
     any_layout: bool = False,
     vary: Vary | None = None,
-) -> "DataFrame":
+) -> DataFrame:
     """Search for the best layouts, for at most `budget`. Keys that the scenario sets stay fixed.
 
     The budget is 45 s by default, and 4 minutes beyond 1,024 GPUs. The rows, best first, are the
@@ -162,6 +162,11 @@ def plan(
     >>> table.loc[0, "parallel.schedule"], bool(table.loc[0, "proven"])
     ('dualpipe', True)
     """
+    from simulator.studies.plan.buying import planned_for_each
+    from simulator.studies.plan.costs import prices_of
+    from simulator.studies.plan.rows import rows_of, table_of
+    from simulator.studies.plan.study import Request, planned
+
     source, request = (
         load(scenario, overrides),
         Request(budget, top, tokens, None, workers, any_layout),
@@ -169,35 +174,37 @@ def plan(
     if vary:
         name, each, interrupted = planned_for_each(source, vary, request, price)
         winners = [choice.plan and choice.plan.winner for choice in each]
-        table = plan_table([choice.row for choice in each], name=name, scenarios=winners)
+        table = table_of([choice.row for choice in each], name=name, scenarios=winners)
     else:
         found = planned(source, request._replace(price=prices_of(price, 1)[0]))
-        table = plan_table(rows_of(found), name=found.name, scenario=found.winner)
+        table = table_of(rows_of(found), name=found.name, scenario=found.winner)
         interrupted = found.interrupted
     if interrupted:
         warnings.warn("the search was interrupted, so this is its best so far", stacklevel=2)
     return table
 
 
-def plot_plan(table: "DataFrame", ax: "Axes | None" = None) -> "Axes":
+def plot_plan(table: DataFrame, ax: Axes | None = None) -> Axes:
     """Draw a plan's table: step time against peak memory.
 
     >>> plot_plan(plan("classroom-gpipe", workers=1)).get_xlabel()
     'peak memory of the fullest GPU'
     """
+    from simulator.studies.variants import named_rows
     from simulator.views.plots import plan as plan_plot
 
     return plan_plot.plot_plan(*named_rows(table, "plan"), ax)
 
 
 def plot_schedules(
-    scenario: Given, overrides: Overrides | None = None, ax: "Axes | None" = None
-) -> "Axes":
+    scenario: Given, overrides: Overrides | None = None, ax: Axes | None = None
+) -> Axes:
     """Draw step time against memory for every named schedule, and for `auto` at many limits.
 
     >>> plot_schedules("classroom-1f1b", {"batch.global": 4}).get_xlabel()
     'peak memory of the fullest GPU'
     """
+    from simulator.simulation.auto.front import front_of
     from simulator.views.plots import schedules as drawing
 
     any_schedule = {"parallel.schedule": "auto", "parallel.virtual_stages": None}
@@ -213,6 +220,9 @@ def goodput(scenario: Given, overrides: Overrides | None = None) -> Goodput:
     >>> round(goodput("classroom-ddp", {"reliability": saves}).summary()["goodput"], 3)
     0.9
     """
+    from simulator.studies.goodput.result import Goodput
+    from simulator.studies.goodput.study import study_of
+
     return Goodput(study_of(prepare_any(scenario, overrides)))
 
 
@@ -222,6 +232,9 @@ def trace(path: str | PathLike[str]) -> Trace:
     >>> run("classroom-ddp").write_rank_traces("traces")  # doctest: +SKIP
     >>> trace("traces").summary()["late_rank"]  # doctest: +SKIP
     """
+    from simulator.measured.traces.run import read_run
+    from simulator.studies.traces.result import Trace
+
     return Trace(read_run(Path(path), no_progress))
 
 
@@ -232,6 +245,8 @@ def diff(
 
     >>> diff("classroom-ddp", "traces")["causes"][0]["cause"]  # doctest: +SKIP
     """
+    from simulator.studies.traces.diff.causes import diff_of
+
     return diff_of(prepare(scenario, overrides), Path(path), no_progress).summary
 
 
@@ -243,6 +258,10 @@ def export(scenario: Given, overrides: Overrides | None = None, *, to: str) -> d
     >>> export("gpt3-175b", to="deepspeed")["text"].splitlines()[1]
     '  "train_batch_size": 64,'
     """
+    from simulator.exporters.chakra import ChakraFiles
+    from simulator.exporters.export import launch_of, target_of
+    from simulator.simulation.streams import programs_of
+
     if target_of(to) == "chakra":
         setup = prepare_any(scenario, overrides)
         return {"files": _warned(ChakraFiles(setup.name, programs_of(setup)))}
@@ -263,12 +282,14 @@ def import_cluster(
     overrides: Overrides | None = None,
     *,
     hosts: str | None = None,
-) -> importer.ImportedCluster:
+) -> ImportedCluster:
     """Read a real cluster's `graph` and `summary()` from the files that describe it.
 
     They are any of Slurm's topology and the output of ibnetdiscover and `nvidia-smi topo -m`.
     `overrides` sets the node's keys, such as `cluster.preset`. `hosts` is like `node[01-16]`.
     """
+    from simulator.importers.cluster import importer
+
     paths = [files] if isinstance(files, str | PathLike) else files
     texts = [(read_text(Path(path), importer.MAX_FILE_BYTES), str(path)) for path in paths]
     return importer.import_cluster(texts, overrides, hosts)
@@ -292,7 +313,7 @@ def import_trainer(
     return job.import_trainer(texts, overrides, {"TRAINER": trainer} if trainer else {})
 
 
-def plot_topology(cluster: ClusterLike, ax: "Axes | None" = None) -> "Axes":
+def plot_topology(cluster: ClusterLike, ax: Axes | None = None) -> Axes:
     """Draw a `cluster` section or a graph. Where it is large, a box stands for several nodes.
 
     >>> ax = plot_topology({"preset": "dgx-h100", "gpus": 64})
@@ -316,6 +337,8 @@ def collective(
     >>> collective("all_reduce", "2GB", cluster).time_s
     0.14
     """
+    from simulator.simulation.collectives import time_collective
+
     return time_collective(kind, size, hardware_of(cluster), ranks, algorithm)
 
 
@@ -326,6 +349,8 @@ def programs(scenario: Given, overrides: Overrides | None = None) -> JobPrograms
     >>> replay(job, job.cluster).summary()["step_time_s"]
     0.033
     """
+    from simulator.simulation.streams import programs_of
+
     return _warned(programs_of(prepare_any(scenario, overrides)))
 
 
@@ -353,6 +378,8 @@ def replay(
     >>> replay([[send("2GB", to=1)], [recv(0)]], cluster).summary()["step_time_s"]
     2.0
     """
+    from simulator.simulation.handwritten import written_workload
+
     check_engine(engine)
     hardware = topology if isinstance(topology, Hardware) else hardware_of(topology)
     if seed is not None:

@@ -65,7 +65,6 @@ def run(
         from simulator.outcome.described import DescribedOutcome
         from simulator.simulation.sources import prepare_any, simulate_any
         from simulator.studies.advice.fitting import fitting_advice
-        from simulator.studies.advice.what_if import what_ifs
 
         progress("reading the scenario", None)
         setup = prepare_any(scenario, keys := parse_overrides(overrides))
@@ -82,6 +81,8 @@ def run(
         _ = [job.memory_advice for job in outcome.jobs if isinstance(job, DescribedOutcome)]
         changes = None
         if what_if:
+            from simulator.studies.advice.what_if import what_ifs
+
             changes = [] if outcome.abort else what_ifs(outcome, progress, engine)
         answer = RunOutput(outcome, zoom, changes)
         if folder:

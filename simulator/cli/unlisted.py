@@ -11,7 +11,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from simulator.measured.traces.events import SIMULATED_STEPS
 from simulator.scenario.resolve.calibration import FILE_HEADER
 
 _HEAD_BYTES = 2**14
@@ -34,6 +33,8 @@ _DATA_OF |= {f"{name}.png": "summary.json" for name in (*_RUN, "progress", "inte
 def is_recognised(path: Path, is_unlisted: Callable[[Path], bool]) -> bool:
     """Tell whether a file that no ledger lists has the form in which we write one of its name."""
     if path.match("simulated-rank-*.json.gz"):
+        from simulator.measured.traces.events import SIMULATED_STEPS
+
         with suppress(OSError, EOFError, zlib.error), gzip.open(path) as unzipped:
             return f'"name": "{SIMULATED_STEPS}"'.encode() in unzipped.read(_HEAD_BYTES)
     with path.open("rb") as file:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import inf
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -11,11 +11,13 @@ from simulator.engine.inputs import Conditions, Period, to_ns
 from simulator.errors import Problem, ScenarioError, idle, refuse, suggest
 from simulator.faults.kinds import KINDS, Effect
 from simulator.faults.targets import Targets
-from simulator.measured.recordings.setup import RecordedSetup
 from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.schema.faults import Fault
 from simulator.scenario.schema.fields import choose
 from topologies.network import Floats, Network
+
+if TYPE_CHECKING:
+    from simulator.measured.recordings.setup import RecordedSetup
 
 _SLOWEST = 1e-6  # the least speed under many stragglers, which keeps the clock within 64 bits
 _NAMED = 3
@@ -29,7 +31,7 @@ class Injection(NamedTuple):
     effect: Effect
 
 
-def injections_of(setup: Setup | RecordedSetup, network: Network | None) -> list[Injection]:
+def injections_of(setup: "Setup | RecordedSetup", network: Network | None) -> list[Injection]:
     """Checks the scenario's faults and finds their effects. Without a network it only checks."""
     setups: list[Setup | RecordedSetup] = [setup, *setup.neighbours]
     injections, problems = [], []
@@ -53,7 +55,7 @@ def injections_of(setup: Setup | RecordedSetup, network: Network | None) -> list
     return injections
 
 
-def _slack(setup: Setup | RecordedSetup, targets: Targets) -> Floats | None:
+def _slack(setup: "Setup | RecordedSetup", targets: Targets) -> Floats | None:
     """How much quicker each GPU is in each step than the slowest healthy one. NaN for other jobs'.
 
     The cost model runs every GPU at the slowest one's pace. Jitter must use up this slack before it

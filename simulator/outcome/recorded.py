@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from functools import cached_property
 from math import exp, hypot, log2
+from typing import TYPE_CHECKING
 
-from simulator.measured.recordings.setup import RecordedSetup
 from simulator.outcome.of_scenario import ScenarioOutcome
 from simulator.outcome.trust.traits import traffic_share
+
+if TYPE_CHECKING:
+    pass
 
 # How far each part of a step may be off. All are assumed, and they add in quadrature.
 _KERNELS = 0.03  # steps vary, and so do GPUs of one kind
@@ -21,7 +24,7 @@ _ORIGINS = {
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class RecordedOutcome(ScenarioOutcome[RecordedSetup]):
+class RecordedOutcome(ScenarioOutcome["RecordedSetup"]):
     """A replay of one rank's recording on every rank of a cluster."""
 
     @property

@@ -2,14 +2,13 @@
 
 import os
 from math import isfinite
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from schedules.build import counting
 from schedules.build.batches import step_tokens
 from schedules.ops import AXES
 from simulator.engine.inputs import NS, to_ns
 from simulator.engine.waits import Wait, waits_of
-from simulator.measured.recordings.setup import RecordedSetup
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.explanation import explain
 from simulator.outcome.memory_verdict import reserved_bytes
@@ -19,6 +18,9 @@ from simulator.outcome.trust.estimate import TIMES_GIVEN, why_no_range
 from simulator.scenario.resolve.spelled_out import resolved_around, resolved_scenario
 from simulator.units import format_time
 from simulator.version import VERSION
+
+if TYPE_CHECKING:
+    from simulator.measured.recordings.setup import RecordedSetup
 
 SUMMARY_VERSION = 1
 _WAITS_LISTED = 200
@@ -91,7 +93,7 @@ def _of_recording(outcome: RecordedOutcome) -> dict[str, Any]:
     } | dict.fromkeys(() if outcome.knows_peak else unknown)
 
 
-def recorded_scenario(setup: RecordedSetup) -> dict[str, Any]:
+def recorded_scenario(setup: "RecordedSetup") -> dict[str, Any]:
     """The scenario that a recorded job's summary stores."""
     given: dict[str, Any] = {
         key: setup.source.data[key] for key in ("placement", "start") if key in setup.source.data

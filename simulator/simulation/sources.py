@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING, TypeAlias
 
 from simulator.engine.choice import check_engine
 from simulator.engine.inputs import Conditions
 from simulator.errors import Problem
 from simulator.faults.injection import conditions_of, injections_of
-from simulator.measured.recordings.setup import RecordedSetup, prepare_recorded
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.recorded import RecordedOutcome
 from simulator.scenario.read.source import Given, Overrides, Source, load
@@ -15,7 +15,10 @@ from simulator.scenario.resolve.setup import Setup, prepare_loaded
 from simulator.simulation.jobs import Progress, simulate
 from simulator.simulation.placed import gc_paused, run_jobs, warn_of_long_waits
 
-AnySetup = Setup | RecordedSetup
+if TYPE_CHECKING:
+    from simulator.measured.recordings.setup import RecordedSetup
+
+AnySetup: TypeAlias = "Setup | RecordedSetup"
 AnyOutcome = DescribedOutcome | RecordedOutcome
 
 
@@ -24,6 +27,8 @@ def prepare_any(given: Given | Source, overrides: Overrides | None = None) -> An
     repeats: list[Problem] = []
     source = given if isinstance(given, Source) else load(given, overrides, repeats)
     if "recording" in source.data and not repeats:
+        from simulator.measured.recordings.setup import prepare_recorded
+
         return prepare_recorded(source)
     return prepare_loaded(source, repeats)
 

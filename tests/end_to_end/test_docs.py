@@ -12,7 +12,7 @@ from matplotlib import pyplot as plt
 from matplotlib.figure import Figure
 
 import simulator
-from simulator.cli import COMMANDS, app, main
+from simulator.cli import COMMANDS, app_of, main
 from simulator.scenario.read import yaml_text
 from simulator.scenario.read.source import load
 from simulator.scenario.resolve.setup import prepare
@@ -54,7 +54,7 @@ def run_commands(text, capsys):
         command, _, target = re.split(r"\s[#|]", match[1])[0].partition(" > ")
         name, *arguments = shlex.split(command)
         if SLOW.search(line) or name == "explore":  # which serves until it is stopped
-            typer.main.get_command(app).commands[name].make_context(name, arguments)
+            typer.main.get_command(app_of()).commands[name].make_context(name, arguments)
             continue
         capsys.readouterr()
         with pytest.raises(SystemExit) as ended:

@@ -6,7 +6,7 @@ from pathlib import Path
 import typer
 
 import simulator
-from simulator.cli import app
+from simulator.cli import app_of
 from simulator.scenario.schema.fields import all_keys
 from simulator.scenario.schema.sections import Scenario
 
@@ -30,7 +30,7 @@ def interface():
     for module in (simulator, simulator.ops, simulator.actions):
         yield from members(module.__name__, module, module.__all__)
     yield from (f"key {key}" for key in all_keys(Scenario) if not key.startswith("jobs."))
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in typer.main.get_command(app_of()).commands.items():
         yield from (f"clustersim {name} {flag}" for each in command.params for flag in each.opts)
 
     result = simulator.run("classroom-ddp")

@@ -8,7 +8,7 @@ from helpers import summary
 from typer.testing import CliRunner
 
 from simulator import ScenarioError
-from simulator.cli import app
+from simulator.cli import app_of
 from simulator.studies.accuracy.run_tables import PUBLISHED, read_runs
 from simulator.studies.accuracy.validation import validate
 
@@ -45,7 +45,7 @@ def measured(tmp_path, jobs, truth):
 
 
 def command(*arguments):
-    result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+    result = CliRunner().invoke(app_of(), [*map(str, arguments), "--json"], catch_exceptions=False)
     return json.loads(result.stdout)
 
 

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import simulator
 from simulator import ScenarioError
-from simulator.cli import app
+from simulator.cli import app_of
 from simulator.cli.options import parse_overrides
 from simulator.outcome.trust.shares import factor_shares
 from simulator.scenario.resolve.setup import prepare
@@ -43,7 +43,7 @@ def table(path, jobs, truth):
 
 def printed(out, *arguments):
     words = ["calibrate", *map(str, arguments), "--out", str(out)]
-    return CliRunner().invoke(app, words, catch_exceptions=False).stdout
+    return CliRunner().invoke(app_of(), words, catch_exceptions=False).stdout
 
 
 def calibrate(out, *paths):

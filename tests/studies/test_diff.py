@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 import simulator
-from simulator.cli import app
+from simulator.cli import app_of
 
 MODEL = {"layers": 4, "hidden": 2048, "heads": 16, "vocab": 32000}
 FSDP = {
@@ -67,12 +67,14 @@ def test_planted_factors_are_recovered_and_the_others_stay(job, planted, tmp_pat
     (tmp_path / "job.json").write_text(json.dumps(job))
     files = [str(tmp_path / "traces"), "--scenario", str(tmp_path / "job.json")]
     arguments = ["calibrate", *files, "--out", str(tmp_path / "factors.yaml"), "--json"]
-    report = json.loads(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout)
+    report = json.loads(CliRunner().invoke(app_of(), arguments, catch_exceptions=False).stdout)
     found = report["factors"]
     assert {report["sources"][name] for name in planted} == {"traces"}
     assert found == pytest.approx({name: planted.get(name, 1) for name in found}, rel=0.05)
     arguments = ["calibrate", str(tmp_path / "factors.yaml"), *arguments[-3:]]
-    assert json.loads(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout) == report
+    assert (
+        json.loads(CliRunner().invoke(app_of(), arguments, catch_exceptions=False).stdout) == report
+    )
 
 
 @JOBS

@@ -9,8 +9,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ftfy import guess_bytes
-
 from simulator.errors import Problem, ScenarioError, refuse_file
 
 MAX_SCENARIO_BYTES = 256 * 2**10
@@ -32,6 +30,8 @@ def read_text(path: Path, limit_bytes: int = MAX_SCENARIO_BYTES) -> str:
 
 def decoded(raw: bytes, name: str, limit_bytes: int = MAX_SCENARIO_BYTES) -> str:
     """Decode a user's bytes, and normalise line ends. `name` stands for them in messages."""
+    from ftfy import guess_bytes  # slow to import, and a shipped scenario does not need it
+
     _check_size(len(raw), name, limit_bytes)
     try:
         text = guess_bytes(raw)[0].removeprefix("\ufeff")

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -113,7 +114,8 @@ def load(
     if isinstance(scenario, str | os.PathLike):
         source.path = path = find(scenario)
         label = as_unicode(str(path)) if os.path.isfile(scenario) else path.name
-        data, lines = _large_summary(path) or yaml_text.parse(read_text(path), label, repeats)
+        text = read_text if os.path.exists(scenario) else partial(Path.read_text, encoding="utf-8")
+        data, lines = _large_summary(path) or yaml_text.parse(text(path), label, repeats)
         source.name = as_unicode(path.stem)
         source.places = {"": label} | {key: f"{label}:{line}" for key, line in lines.items()}
     with source.locating():

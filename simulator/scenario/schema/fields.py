@@ -44,7 +44,6 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
-        defer_build=True,
         json_schema_extra={"patternProperties": {r"\.": {}}},
     )
 
