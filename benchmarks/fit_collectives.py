@@ -21,8 +21,8 @@ from topologies.collectives.groups import GroupTopology, topologies_of
 from topologies.collectives.patterns import Pattern
 from topologies.collectives.plans import plan
 from topologies.hardware.constants import ENTRIES, collective_fit
-from topologies.hardware.presets import CLUSTERS, build_graph
-from topologies.network import Floats, Network
+from topologies.hardware.presets import CLUSTERS, build_network
+from topologies.network import Floats
 from topologies.routing.router import Router, Routing
 
 DATA = Path(__file__).parent.parent / "tests" / "data" / "collectives.csv"
@@ -76,7 +76,7 @@ def read_rows() -> list[Row]:
 @cache
 def _routed(group: Group) -> tuple[Router, GroupTopology]:
     cluster = replace(CLUSTERS[group.preset], gpus=group.gpus)
-    router = Router(Network(build_graph(cluster)), Routing())
+    router = Router(build_network(cluster), Routing())
     return router, topologies_of(router, np.array([group.ranks]))[0][0]
 
 

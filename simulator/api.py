@@ -32,7 +32,7 @@ from simulator.scenario.schema.sections import Scenario
 from simulator.simulation.placed import gc_paused, run_jobs
 from simulator.simulation.sources import prepare_any, simulate_any
 from simulator.studies.advice.fitting import fitting_advice
-from topologies.hardware.cluster import Graph
+from topologies.graphs import Graph
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -1,17 +1,18 @@
-"""A cluster graph as numbered nodes and links, which is what routing works on."""
+"""A cluster as numbered nodes and links, which is what routing works on."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from topologies.hardware.cluster import Graph
 from topologies.hardware.gpus import Gpu
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 
 PACKET_BYTES = 4096  # the largest payload on InfiniBand and RoCE
 _QUEUED_PACKETS = 2  # ahead of each on a link between switches, as in an M/D/1 queue at 80% load
@@ -25,91 +26,185 @@ class TooLargeError(ValueError):
     """Traffic that would take too long to route."""
 
 
+@dataclass(frozen=True, eq=False)
 class Network:
-    """A cluster's graph as arrays.
+    """A cluster's graph as arrays, with an entry for each node or for each link.
 
-    Nodes and links are numbered in the graph's order. GPUs also have a numbering of their own.
+    Links are sorted by their source, and each has one that goes back. GPUs also have a numbering
+    of their own.
     """
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self.names = list(graph)
-        self.number = number = {name: i for i, name in enumerate(self.names)}
-        self.attributes: list[dict[str, Any]] = [data for _, data in graph.nodes(data=True)]
-        self.kinds: list[str] = [data["kind"] for data in self.attributes]
+    names: Sequence[str]
+    kinds: NDArray[np.str_]
+    attributes: Mapping[str, NDArray[Any]]  # the others, with None where a node has none
+    source: Ints
+    target: Ints
+    bandwidth: Floats
+    efficiency: Floats
+    cable_latency_s: Floats
+    tier: Ints  # a place in `tier_names`
+    tier_names: tuple[str, ...]  # in the order of their first links
 
-        self.out: list[dict[int, int]] = []  # by node: neighbour -> link
-        edges: list[dict[str, Any]] = []
-        for _, neighbours in graph.adjacency():
-            self.out.append({number[b]: len(edges) + i for i, b in enumerate(neighbours)})
-            edges.extend(neighbours.values())
-        self.source = np.repeat(np.arange(len(self.out)), [len(links) for links in self.out])
-        self.target = np.array([b for links in self.out for b in links], dtype=np.int64)
-        self.bandwidth = np.array([edge["bandwidth"] for edge in edges], dtype=float)
-        self.capacity = self.bandwidth * [edge.get("efficiency", 1.0) for edge in edges]
-        self.latency_s = np.array([edge.get("latency", 0.0) for edge in edges], dtype=float)
-        self.tiers: list[str] = [edge.get("tier", "link") for edge in edges]
+    @cached_property
+    def number(self) -> dict[str, int]:
+        return {name: node for node, name in enumerate(self.names)}
 
-        self.gpu_nodes = [node for node, kind in enumerate(self.kinds) if kind == "gpu"]
-        self.gpu_types, self.gpu_type = self._gpu_types()
-        self.domain = self._domains()
-        if all(gpu.is_ideal for gpu in self.gpu_types):  # NCCL's fitted latencies hold this wait
-            self.latency_s += self._forwarding_s()
-        places = [self.attributes[node].get("coords", ()) for node in self.gpu_nodes]
-        regular = len(set(map(len, places))) == 1
-        self.coords = np.array(places if regular else [()] * len(places), dtype=np.int64)
+    @cached_property
+    def first_link(self) -> Ints:
+        """Each node's first link, and then the number of links."""
+        return np.append(0, np.bincount(self.source, minlength=len(self.names)).cumsum())
+
+    @cached_property
+    def out(self) -> Mapping[int, dict[int, int]]:
+        """Each node's link to each of its neighbours."""
+        return _Neighbours(self.first_link, self.target)
+
+    @cached_property
+    def back(self) -> Ints:
+        """The link that goes the other way beside each."""
+        by_ends = np.argsort(self.source * len(self.names) + self.target, kind="stable")
+        back = np.empty_like(by_ends)
+        back[np.argsort(self.target, kind="stable")] = by_ends
+        return back
+
+    @cached_property
+    def capacity(self) -> Floats:
+        return self.bandwidth * self.efficiency
+
+    @cached_property
+    def latency_s(self) -> Floats:
+        """Each link's latency. A switch takes in a whole packet before it passes it on."""
+        if not all(gpu.is_ideal for gpu in self.gpu_types):
+            return self.cable_latency_s  # NCCL's fitted latencies hold this wait
+        is_switch = self.kinds == "switch"
+        packets = is_switch[self.target] * (1 + _QUEUED_PACKETS * is_switch[self.source])
+        has_packets = self.capacity < self.bandwidth  # an ideal pipe has none
+        wait_s: Floats = np.where(has_packets, packets * PACKET_BYTES / self.capacity, 0)
+        return self.cable_latency_s + wait_s
+
+    @cached_property
+    def tiers(self) -> NDArray[Any]:
+        """The name of each link's tier."""
+        return np.array(self.tier_names, object)[self.tier]
+
+    @cached_property
+    def gpu_nodes(self) -> Ints:
+        return np.flatnonzero(self.kinds == "gpu")
+
+    @cached_property
+    def gpu_types(self) -> list[Gpu]:
+        given = self.attributes["gpu"][self.gpu_nodes].tolist()
+        return list(dict.fromkeys(dict(zip(map(id, given), given)).values()))
+
+    @cached_property
+    def gpu_type(self) -> Ints:
+        """Each GPU's place in `gpu_types`."""
+        if len(self.gpu_types) == 1:
+            return np.zeros_like(self.gpu_nodes)
+        return np.array(list(map(self.gpu_types.index, self.attributes["gpu"][self.gpu_nodes])))
+
+    @cached_property
+    def component(self) -> Ints:
+        """The least of the nodes that each node reaches through GPUs and switches alone."""
+        near = np.isin(self.kinds, ("gpu", "switch"))
+        links = near[self.source] & near[self.target] & (self.source < self.target)
+        return components(len(near), self.source[links], self.target[links])
+
+    @cached_property
+    def domain(self) -> Ints:
+        """Each GPU's scale-up domain, as the first GPU node that it reaches without a NIC."""
+        first, component = np.empty_like(self.component), self.component[self.gpu_nodes]
+        first[component[::-1]] = self.gpu_nodes[::-1]
+        return first[component]
+
+    @cached_property
+    def coords(self) -> Ints:
+        """Each GPU's place on a torus. There are no columns if there is no torus."""
+        if "coords" not in self.attributes:
+            return np.zeros((len(self.gpu_nodes), 0), np.int64)
+        return np.array([at or () for at in self.attributes["coords"][self.gpu_nodes]], np.int64)
 
     @cached_property
     def site(self) -> Ints:
         """Each GPU's site."""
-        return np.array([self.attributes[node].get("site", 0) for node in self.gpu_nodes], np.int64)
+        return self.attribute("site", 0)[self.gpu_nodes].astype(np.int64)
+
+    @cached_property
+    def forwards(self) -> Mask:
+        """Whether each node is a GPU that passes traffic on."""
+        return self.attribute("forwards", False).astype(bool)
 
     @cached_property
     def flow_limit(self) -> float:
         """The most that one flow gets between sites, in bytes/s."""
-        return float(min(data.get("flow_limit", np.inf) for data in self.attributes))
+        return float(self.attribute("flow_limit", np.inf).min())
 
     @cached_property
     def cable_count(self) -> Floats:
         """The parallel cables for which each link stands: one, unless it is wider than any NIC."""
-        kinds, rates = np.array(self.kinds), np.minimum(self.bandwidth, 1e30)
-        access = kinds[self.source] == ("nic" if "nic" in self.kinds else "gpu")
-        cable = rates[access & (kinds[self.target] != "gpu")].max(initial=0) or np.inf
+        kinds, rates = self.kinds, np.minimum(self.bandwidth, 1e30)
+        access = (kinds == ("nic" if "nic" in kinds else "gpu"))[self.source]
+        cable = rates[access & (kinds != "gpu")[self.target]].max(initial=0) or np.inf
         return np.asarray(np.maximum(rates / cable, 1.0))
 
     @cached_property
     def gpu_class(self) -> Ints:
         """Each GPU's class: a number that it shares with GPUs of the same type and link rates."""
-        nodes, finite = len(self.names), np.minimum(self.capacity, 1e30)
-        kind = np.array(self.kinds)[self.target]
-        out = np.bincount(self.source, finite * (kind != "host"), nodes)
-        via_nics = np.bincount(self.source, out[self.target] * (kind == "nic"), nodes)
-        rows = np.column_stack([self.gpu_type, out[self.gpu_nodes], via_nics[self.gpu_nodes]])
-        # On a torus only the links limit a collective, so a chip on its edge is like any other.
-        rows = rows[:, :1] if self.coords.size else rows
-        return np.unique(rows, axis=0, return_inverse=True)[1].ravel()
+        classes = self.gpu_type
+        if self.coords.size:  # only the links limit a collective, so a chip on an edge is no other
+            return classes
+        out = self._totals(np.minimum(self.capacity, 1e30) * ~self._leads_to("host"))
+        for rates in (out, self._totals(out[self.target] * self._leads_to("nic"))):
+            distinct = np.unique(rates := rates[self.gpu_nodes])
+            classes = classes * len(distinct) + distinct.searchsorted(rates)
+        return np.unique(classes).searchsorted(classes)
 
     @cached_property
-    def is_irregular(self) -> NDArray[np.bool_]:
+    def is_irregular(self) -> Mask:
         """Whether each GPU's domain is other than one switch, an even full mesh or a torus."""
-        nodes, kind = np.array(self.gpu_nodes), np.array(self.kinds)[self.target]
-
-        def total(values: Any) -> Floats:
-            return np.bincount(self.source, values, len(self.names)).astype(float)
-
-        peers, switches = total(kind == "gpu"), total(kind == "switch")
-        tiered = total((kind == "switch") & (switches[self.target] > 0))
-        star = (peers == 0) & (switches <= 1) & (tiered == 0)
-        rates = np.minimum(self.capacity, 1e30) * (kind == "gpu")
-        mean = total(rates) / np.maximum(peers, 1)
-        uneven = total((kind == "gpu") & ~np.isclose(rates, mean[self.source]))
-        is_full = peers[nodes] == np.bincount(self.domain)[self.domain] - 1
-        regular = star[nodes] | (is_full & (switches + uneven == 0)[nodes])
+        nodes, to_gpu, to_switch = self.gpu_nodes, self._leads_to("gpu"), self._leads_to("switch")
+        peers, switches = self._totals(to_gpu), self._totals(to_switch)
+        tiered = self._totals(to_switch & (switches > 0)[self.target])
+        regular = ((peers == 0) & (switches <= 1) & (tiered == 0))[nodes]
+        if not regular.all():
+            rates = np.minimum(self.capacity, 1e30) * to_gpu
+            mean = self._totals(rates) / np.maximum(peers, 1)
+            uneven = self._totals(to_gpu & ~np.isclose(rates, mean[self.source]))
+            is_full = peers[nodes] == np.bincount(self.domain)[self.domain] - 1
+            regular |= is_full & (switches + uneven == 0)[nodes]
         return np.isin(self.domain, self.domain[~regular]) & (self.coords.size == 0)
+
+    def attribute(self, name: str, default: Any) -> NDArray[Any]:
+        """Return each node's value of an attribute, or the default where it has none."""
+        if (values := self.attributes.get(name)) is None:
+            return np.full(len(self.names), default)
+        return np.where(np.equal(values, np.array(None)), default, values)
+
+    def in_tiers(self, *names: str) -> Mask:
+        """Mark the links of these tiers."""
+        return np.array([name in names for name in self.tier_names], bool)[self.tier]
+
+    def among(self, kept: Mask) -> "Network":
+        """Return the network of the marked nodes alone."""
+        links, number = kept[self.source] & kept[self.target], kept.cumsum() - 1
+        tiers, tier = in_order(self.tier[links])
+        return replace(
+            self,
+            names=[self.names[node] for node in np.flatnonzero(kept).tolist()],
+            kinds=self.kinds[kept],
+            attributes={name: values[kept] for name, values in self.attributes.items()},
+            source=number[self.source[links]],
+            target=number[self.target[links]],
+            bandwidth=self.bandwidth[links],
+            efficiency=self.efficiency[links],
+            cable_latency_s=self.cable_latency_s[links],
+            tier=tier,
+            tier_names=tuple(self.tier_names[each] for each in tiers),
+        )
 
     def neighbours(self, node: int, *kinds: str) -> list[int]:
         """Return the nodes of these kinds to which a node is linked."""
-        return [other for other in self.out[node] if self.kinds[other] in kinds]
+        return [other for other in self.out[node] if self.kinds.item(other) in kinds]
 
     def link_name(self, link: int) -> str:
         return f"{self.names[self.source[link]]} → {self.names[self.target[link]]}"
@@ -118,28 +213,41 @@ class Network:
         """The links, both ways, between each pair of nodes."""
         return [link for a, b in pairs for link in (self.out[a][b], self.out[b][a])]
 
-    def _forwarding_s(self) -> Floats:
-        """A switch takes in a whole packet before it passes it on. An ideal pipe has no packets."""
-        is_switch = np.array(self.kinds) == "switch"
-        packets = is_switch[self.target] * (1 + _QUEUED_PACKETS * is_switch[self.source])
-        return np.where(self.capacity < self.bandwidth, packets * PACKET_BYTES / self.capacity, 0.0)
+    def _leads_to(self, kind: str) -> Mask:
+        return np.asarray(self.kinds == kind)[self.target]
 
-    def _gpu_types(self) -> tuple[list[Gpu], Ints]:
-        given = [self.attributes[node]["gpu"] for node in self.gpu_nodes]
-        distinct = {id(gpu): gpu for gpu in given}
-        types = list(dict.fromkeys(distinct.values()))
-        index = {key: types.index(gpu) for key, gpu in distinct.items()}
-        return types, np.array([index[id(gpu)] for gpu in given], dtype=np.int64)
+    def _totals(self, values: NDArray[Any]) -> Floats:
+        """Sum a value over each node's links."""
+        return np.bincount(self.source, values, len(self.names)).astype(float, copy=False)
 
-    def _domains(self) -> Ints:
-        """Find each GPU's scale-up domain: the GPUs that it reaches without a NIC."""
-        domain: dict[int, int] = {}
-        for first in self.gpu_nodes:
-            frontier = [] if first in domain else [first]
-            domain.setdefault(first, first)
-            while frontier:
-                for other in self.out[frontier.pop()]:
-                    if other not in domain and self.kinds[other] in ("gpu", "switch"):
-                        domain[other] = first
-                        frontier.append(other)
-        return np.array([domain[node] for node in self.gpu_nodes], dtype=np.int64)
+
+class _Neighbours(dict[int, dict[int, int]]):
+    """Lists a node's links when they are first asked for, as few nodes' ever are."""
+
+    def __init__(self, first_link: Ints, target: Ints) -> None:
+        self._first_link, self._target = first_link, target
+
+    def __missing__(self, node: int) -> dict[int, int]:
+        first, end = self._first_link[node : node + 2].tolist()
+        return self.setdefault(node, dict(zip(self._target[first:end].tolist(), range(first, end))))
+
+
+def components(count: int, a: Ints, b: Ints) -> Ints:
+    """Return the least node of each node's connected part, given the ends of the links."""
+    least = np.arange(count)
+    while len(a):
+        np.minimum.at(least, np.maximum(a, b), np.minimum(a, b))
+        while ((further := least[least]) != least).any():
+            least = further
+        apart = least[a] != least[b]
+        a, b = least[a[apart]], least[b[apart]]
+    return least
+
+
+def in_order(numbers: Ints) -> tuple[Ints, Ints]:
+    """Return the distinct small numbers as they first appear, and the place of each among them."""
+    first = np.full(numbers.max(initial=-1) + 1, len(numbers))
+    np.minimum.at(first, numbers, np.arange(len(numbers)))
+    distinct = numbers[np.sort(first[first < len(numbers)])]
+    first[distinct] = np.arange(len(distinct))
+    return distinct, first[numbers]

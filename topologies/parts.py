@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from math import ceil, isfinite
 
 import numpy as np
-from numpy.typing import NDArray
 
-from topologies.network import Floats, Network
+from topologies.network import Floats, Mask, Network
 
 # NVIDIA's specifications. docs/constants.md names the products.
 _PORT_RATE = 400e9 / 8
@@ -37,28 +36,27 @@ def parts_of(network: Network, radix: int, is_pooled: bool) -> Parts:
     A graph has at least the parts that it shows, unless it is pooled, as a preset's is. It then
     shows every uplink and spine of a full fabric, of which a small cluster needs only some.
     """
-    kinds, tiers = np.array(network.kinds), np.array(network.tiers, dtype=str)
-    source, target = network.source, network.target
-    is_fabric = _in_fabric(network, kinds, tiers)
+    source, target, is_switch = network.source, network.target, network.kinds == "switch"
+    is_fabric = _in_fabric(network)
     if is_pooled and not network.domain.any():  # one scale-up domain needs no fabric
         is_fabric[:] = False
-    is_access = is_fabric & (kinds[source] != "switch")
+    is_access = is_fabric & ~is_switch[source]
     rates = Counter(network.bandwidth[is_access].tolist())
     rate = max(rates, key=lambda each: (rates[each], each), default=_PORT_RATE)
     cables = is_fabric.astype(float)
     if isfinite(rate):
-        is_trunk = is_fabric & (kinds[source] == "switch") & (kinds[target] == "switch")
+        is_trunk = is_fabric & is_switch[source] & is_switch[target]
         is_trunk &= np.isfinite(network.bandwidth)
         cables[is_trunk] = np.maximum(1, network.bandwidth[is_trunk] / rate)
     if is_pooled:
-        cables *= _needed_share(network, cables, tiers)
-    ports = np.bincount(source, cables, len(kinds)) * (kinds == "switch")
+        cables *= _needed_share(network, cables)
+    ports = np.bincount(source, cables, len(is_switch)) * is_switch
     switches = _switches(network, ports, radix, is_pooled)
 
     optics = cables * np.minimum(network.bandwidth, rate, where=is_fabric, out=0 * cables)
-    forwards = np.array([bool(data.get("forwards")) for data in network.attributes])
+    forwards = network.forwards
     cables[forwards[source] & forwards[target]] = 1  # a torus's short links need no optics
-    from_nics = is_access & (kinds[source] == "nic")
+    from_nics = is_access & (network.kinds == "nic")[source]
     ratings = [
         min(filter(None, (g.power_limit_w, g.rated_power_w)), default=np.nan)
         for g in network.gpu_types
@@ -70,7 +68,7 @@ def parts_of(network: Network, radix: int, is_pooled: bool) -> Parts:
         "optics": optics.sum() / _PORT_RATE * _TRANSCEIVER_W,
     }
     by_tier = {
-        tier: _whole(cables[tiers == tier].sum() / 2) for tier in dict.fromkeys(network.tiers)
+        tier: _whole(cables[network.in_tiers(tier)].sum() / 2) for tier in network.tier_names
     }
     return Parts(
         gpus=len(network.gpu_nodes),
@@ -82,25 +80,23 @@ def parts_of(network: Network, radix: int, is_pooled: bool) -> Parts:
     )
 
 
-def _in_fabric(
-    network: Network, kinds: NDArray[np.str_], tiers: NDArray[np.str_]
-) -> NDArray[np.bool_]:
+def _in_fabric(network: Network) -> Mask:
     """Mark the links between servers. A site's links to its gateway are no real cables."""
-    source, target = network.source, network.target
+    source, target, kinds = network.source, network.target, network.kinds
     inside = kinds == "host"
     if "nic" in network.kinds:
         inside |= kinds == "gpu"
-        inside[target[(kinds[source] == "gpu") & (kinds[target] == "switch")]] = True
-    is_unreal = np.isin(tiers, ("scale-up", "pcie", "torus", "gateway"))
-    is_fabric: NDArray[np.bool_] = ~(inside[source] | inside[target] | is_unreal)
+        inside[target[(kinds == "gpu")[source] & (kinds == "switch")[target]]] = True
+    is_unreal = network.in_tiers("scale-up", "pcie", "torus", "gateway")
+    is_fabric: Mask = ~(inside[source] | inside[target] | is_unreal)
     return is_fabric
 
 
-def _needed_share(network: Network, cables: Floats, tiers: NDArray[np.str_]) -> Floats:
+def _needed_share(network: Network, cables: Floats) -> Floats:
     """Return the share of each link's cables to lay: a leaf needs no more up than it has down."""
     source, target, nodes = network.source, network.target, len(network.names)
-    down = np.bincount(source, cables * (tiers == "nic"), nodes)
-    is_uplink = tiers == "leaf-spine"
+    down = np.bincount(source, cables * network.in_tiers("nic"), nodes)
+    is_uplink = network.in_tiers("leaf-spine")
     up = np.bincount(source, cables * is_uplink, nodes)
     share = np.where(down > 0, np.minimum(1, down / np.maximum(up, 1)), 1)
     return np.where(is_uplink, share[source] * share[target], 1)

@@ -18,21 +18,20 @@ def implied_links(system: System, state: LinkState, asked: NDArray[np.bool_]) ->
     never carries more than s times their capacity.
     """
     network, link_class, (capacity, loads, _) = system.network, system.link_class, state
-    numbers = {tier: number for number, tier in enumerate(dict.fromkeys(network.tiers))}
-    tier = np.fromiter(map(numbers.__getitem__, network.tiers), np.int64)
+    tier, tiers = network.tier, len(network.tier_names)
     real = np.unique(link_class, return_index=True)[1]
     flow_set, link, flows = loads.where(asked[loads.column])
-    bundles = len(network.names) * len(numbers)  # a bundle is a node's links of one tier, one way
+    bundles = len(network.names) * tiers  # a bundle is a node's links of one tier, one way
     found = []
     for near, far in ((network.source, network.target), (network.target, network.source)):
         feeding = np.flatnonzero(np.isin(far, near[real[asked]]))
-        bundle = far[feeding] * len(numbers) + tier[feeding]
+        bundle = far[feeding] * tiers + tier[feeding]
         members = Sparse(link_class[feeding], bundle, np.ones(len(bundle)))
         width = np.bincount(bundle, capacity[members.row], bundles)
         fed = loads.times(members.summed())
         keys = np.append(fed.row * bundles + fed.column, np.iinfo(np.int64).max)
-        for number in numbers.values():
-            own = near[real] * len(numbers) + number
+        for number in range(tiers):
+            own = near[real] * tiers + number
             place = keys.searchsorted(sought := flow_set * bundles + own[link])
             fed_flows = np.append(fed.value, 0)[place] * (keys[place] == sought)
             share = np.zeros(len(capacity))

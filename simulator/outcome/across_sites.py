@@ -33,7 +33,7 @@ def across_sites(outcome: DescribedOutcome) -> list[str]:
 
 
 def _long_links(network: Network) -> Ints:
-    site = np.array([data.get("site", -1) for data in network.attributes])
+    site = network.attribute("site", -1).astype(int)
     a, b = site[network.source], site[network.target]
     return np.flatnonzero((a != b) & (a >= 0) & (b >= 0))
 

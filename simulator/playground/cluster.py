@@ -26,7 +26,7 @@ def cluster_data(outcome: DescribedOutcome) -> dict[str, Any]:
     network, traffic = outcome.record.system.network, outcome.links
     gpus = [int(network.gpu_nodes[gpu]) for gpu in outcome.setup.gpus[:MOST_IN_A_ROW]]
     nodes = _above(network, gpus)
-    small = Network(network.graph.subgraph(network.names[node] for node in nodes))
+    small = network.among(np.isin(np.arange(len(network.names)), list(nodes)))
     edges_s = np.linspace(*whole_run(outcome), SLOTS + 1)
     slowed = {
         link

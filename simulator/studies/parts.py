@@ -12,7 +12,7 @@ def bill_of(hardware: Hardware, network: Network) -> dict[str, Any]:
     """Count the parts of the hardware's network. `cost` covers those that the user has priced."""
     section = hardware.section
     is_pooled = isinstance(hardware.described, Cluster) or all(
-        data.get("pooled") for data in network.attributes if data["kind"] == "switch"
+        network.attribute("pooled", False)[network.kinds == "switch"]
     )
     parts = parts_of(network, section.fabric.switch_ports, is_pooled)
     gpus_w, *network_w = parts.power_w.values()

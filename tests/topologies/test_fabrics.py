@@ -14,6 +14,7 @@ from simulator.ops import collective, recv, send
 from simulator.scenario.resolve.clusters import hardware_of
 from topologies.collectives.groups import topologies_of
 from topologies.collectives.patterns import AllToAll
+from topologies.graphs import graph_of
 from topologies.routing import all_to_all as exchanges
 
 
@@ -227,7 +228,7 @@ def test_flows_divide_over_networkxs_shortest_paths_by_their_capacities(seed):
     router = hardware_of(ideal(22, **fabric)).router()
     network, rng = router.network, np.random.default_rng(seed)
     number = network.number
-    links = {(a, b): network.out[number[a]][number[b]] for a, b in network.graph.edges}
+    links = {(a, b): network.out[number[a]][number[b]] for a, b in graph_of(network).edges}
     capacity = network.capacity.copy()
     upper = [link for ends, link in links.items() if "spine" in "".join(ends)]
     capacity[rng.choice(upper, seed, replace=False)] *= rng.choice([0, 0.3], seed)

@@ -4,35 +4,24 @@ from collections import Counter
 from dataclasses import replace
 
 import networkx as nx
+import numpy as np
 import pytest
 from helpers import GB
 
 import simulator
 from topologies.fabrics import dragonfly
-from topologies.hardware.cluster import Cable, Fabric, Graph
-from topologies.hardware.presets import CLUSTERS, FABRICS
+from topologies.hardware.cluster import Cable, Fabric
+from topologies.hardware.presets import CLUSTERS, build_network
 
 
-def counts(monkeypatch, nics, **fabric):
-    """Count the switches, and the cables between them, without laying any in a graph."""
-    cables, ports = Counter(), Counter()
-
-    def count(graph, pairs, cable, tier):
-        cables[tier] += len(pairs) * cable.bandwidth
-        for a, b in pairs:
-            ports[a] += cable.bandwidth
-            ports[b] += cable.bandwidth
-
-    for module in ("clos", "dragonfly"):
-        monkeypatch.setattr(f"topologies.fabrics.{module}.connect", count)
+def counts(nics, **fabric):
+    """Count the switches, and the cables between them."""
     cluster = replace(CLUSTERS["dgx-h100"], gpus=nics, nic=Cable(1), fabric=Fabric(**fabric))
-    graph = Graph()
-    if fabric["kind"] in ("multi-plane", "rail-only"):
-        graph.add_nodes_from(f"nic{n}" for n in range(nics))
-    FABRICS[fabric["kind"]](graph, cluster)
-    switches = [node for node in graph if not node.startswith("nic")]
-    assert max(ports[node] for node in switches) <= cluster.fabric.switch_ports
-    return len(switches), cables.total() - cables["nic"]
+    network = build_network(cluster)
+    cables = network.bandwidth * ~network.in_tiers("scale-up", "pcie")
+    ports = np.bincount(network.source, cables)[network.kinds == "switch"]
+    assert ports.max() <= cluster.fabric.switch_ports
+    return np.count_nonzero(ports), cables[~network.in_tiers("nic")].sum() / 2
 
 
 @pytest.mark.parametrize(
@@ -44,23 +33,24 @@ def counts(monkeypatch, nics, **fabric):
         ("dragonfly", 261_632, 16_352, 384_272),
     ],
 )
-def test_the_counts_are_those_of_deepseeks_table(kind, endpoints, switches, links, monkeypatch):
+def test_the_counts_are_those_of_deepseeks_table(kind, endpoints, switches, links):
     """The table is Table 3 of arXiv:2505.09343, for switches of 64 ports."""
-    assert counts(monkeypatch, endpoints, kind=kind) == (switches, links)
+    assert counts(endpoints, kind=kind) == (switches, links)
 
 
 @pytest.mark.parametrize(
     ("nodes", "per_rail"), [(8, (1, 0)), (32, (8 + 4, 32)), (128, (32 + 32 + 16, 256))]
 )
-def test_a_rail_has_as_many_tiers_as_its_nodes_need(nodes, per_rail, monkeypatch):
+def test_a_rail_has_as_many_tiers_as_its_nodes_need(nodes, per_rail):
     """One, two and three tiers of k ports reach k, k²/2 and k³/4 nodes."""
-    found = counts(monkeypatch, 8 * nodes, kind="rail-only", switch_ports=8)
+    found = counts(8 * nodes, kind="rail-only", switch_ports=8)
     assert found == (8 * per_rail[0], 8 * per_rail[1])
 
 
 @pytest.mark.parametrize(("groups", "size", "ports"), [(9, 4, 8), (4, 3, 8), (6, 2, 12), (2, 4, 9)])
 def test_every_pair_of_groups_is_joined_and_every_port_is_used(groups, size, ports):
-    cables = list(dragonfly.global_cables(groups, size, ports).elements())
+    bundles = zip(*dragonfly.global_cables(groups, size, ports))
+    cables = [(a, b) for a, b, count in bundles for _ in range(int(count))]
     pairs = Counter((a // size, b // size) for a, b in cables)
     assert len(pairs) == groups * (groups - 1) / 2
     assert max(pairs.values()) - min(pairs.values()) <= 1

@@ -11,6 +11,7 @@ from benchmarks import across_sites
 from simulator.scenario.resolve.clusters import hardware_of
 from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.jobs import simulate
+from topologies.graphs import graph_of
 from topologies.hardware.presets import FABRICS
 
 LINK = {"count": 2, "bandwidth": "1GB/s", "latency": "10ms"}
@@ -48,7 +49,7 @@ def test_the_link_takes_faults_and_keeps_its_figures_in_an_exported_graph():
 def test_a_gateway_is_no_short_cut_within_its_site(kind):
     fabric = {"kind": kind} | ({} if kind == "torus" else {"switch_ports": 16})
     cluster = {"preset": "dgx-h100", "gpus": 128, "fabric": fabric, "sites": LINK}
-    whole = hardware_of(cluster).network().graph
+    whole = graph_of(hardware_of(cluster).network())
     graphs = whole.subgraph(set(whole) - {"gateway0"}), whole
     one, two = (nx.single_source_shortest_path_length(graph, "gpu0") for graph in graphs)
     assert "gpu127" in two

@@ -157,10 +157,10 @@ def _topology_of(
 ) -> GroupTopology:
     network = router.network
     node, *others = (network.gpu_nodes[gpu] for gpu in gpus)
-    attributes, switches = network.attributes[node], network.neighbours(node, "switch")
+    switches = network.neighbours(node, "switch")
     peers = [other for other in others if other in network.out[node]]
     meshed = bool(peers) and len(peers) + 1 == np.count_nonzero(domain == 0)
-    meshed &= not switches and not attributes.get("forwards") and not rings
+    meshed &= not switches and not network.forwards[node] and not rings
     near = peers if meshed else network.neighbours(node, "gpu", "switch")
     nics = [nic for owner in (node, *switches) for nic in network.neighbours(owner, "nic")]
     cables = [
@@ -180,7 +180,7 @@ def _topology_of(
         meshed,
         len(switches) > 0 and not any(network.neighbours(s, "switch", "nic") for s in switches),
         coords,
-        tuple(attributes.get("periods", ())) if coords.size else (),
+        network.attributes["periods"][node] if coords.size else (),
         _renumber(network.site[gpus][None])[0],
         network.flow_limit,
         # A switch with a NIC or a host on it is a PCIe switch.

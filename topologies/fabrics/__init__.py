@@ -1,1 +1,1 @@
-"""The networks between nodes. Each is a function that adds switches and links to the graph."""
+"""The networks between nodes. Each is a function that adds switches and links to a blueprint."""

@@ -4,7 +4,11 @@ from dataclasses import replace
 from math import ceil
 from typing import NamedTuple
 
-from topologies.hardware.cluster import Cable, Cluster, Fabric, Graph, connect
+import numpy as np
+
+from topologies.blueprint import Blueprint
+from topologies.hardware.cluster import Cable, Cluster, Fabric
+from topologies.network import Ints, in_order
 
 DRAGONFLIES = ("dragonfly", "dragonfly+")
 SEPARATE_RAILS = ("multi-plane", "rail-only")  # no switch joins two rails
@@ -20,24 +24,24 @@ class Spines(NamedTuple):
     cables_up: float  # from each spine
 
 
-def rail(graph: Graph, cluster: Cluster) -> None:
+def rail(blueprint: Blueprint, cluster: Cluster) -> None:
     """Add a rail-optimised fabric: NIC i of every node goes to a leaf of rail i."""
-    _clos(graph, cluster)
+    _clos(blueprint, cluster)
 
 
-def rail_only(graph: Graph, cluster: Cluster) -> None:
+def rail_only(blueprint: Blueprint, cluster: Cluster) -> None:
     """Add rails that no switch joins. Each is one switch, or a tree if it needs more ports."""
-    _clos(graph, cluster)
+    _clos(blueprint, cluster)
 
 
-def fat_tree(graph: Graph, cluster: Cluster) -> None:
+def fat_tree(blueprint: Blueprint, cluster: Cluster) -> None:
     """Add a fat tree in which all the NICs of a node go to one leaf."""
-    _clos(graph, cluster)
+    _clos(blueprint, cluster)
 
 
-def multi_plane(graph: Graph, cluster: Cluster) -> None:
+def multi_plane(blueprint: Blueprint, cluster: Cluster) -> None:
     """Add a separate two-tier fat tree for each rail, as in DeepSeek's cluster."""
-    _clos(graph, cluster)
+    _clos(blueprint, cluster)
 
 
 def rails_of(cluster: Cluster) -> int:
@@ -84,34 +88,32 @@ def nic_cable(cluster: Cluster) -> Cable:
     return replace(cluster.nic, bandwidth=cluster.nic.bandwidth / cluster.fabric.planes)
 
 
-def add_leaves(graph: Graph, cluster: Cluster) -> dict[tuple[int, int], list[str]]:
-    """Add the leaves with their NICs' cables, and return the leaves of each tree and pod."""
+def add_leaves(blueprint: Blueprint, cluster: Cluster) -> tuple[Ints, Ints, Ints]:
+    """Add the leaves with their NICs' cables, and return them with each one's tree and pod."""
     per_leaf, per_pod = sizes(cluster)
     nics, rails, fabric = cluster.nics_per_node, rails_of(cluster), cluster.fabric
     apart = rails if fabric.kind in SEPARATE_RAILS else 1
     leaves_per_pod = ceil(per_pod / per_leaf) * rails
     leaves_per_plane = ceil(cluster.nodes / per_pod) * leaves_per_pod
-    pods: dict[tuple[int, int], dict[str, None]] = {}
-    cables = []
-    for plane in range(fabric.planes):
-        for nic in range(cluster.nodes * nics):
-            pod, node = divmod(nic // nics, per_pod)
-            place = pod * leaves_per_pod + node // per_leaf * rails + nic % rails
-            leaf = f"leaf{plane * leaves_per_plane + place}"
-            pods.setdefault((plane * apart + nic % apart, pod), {})[leaf] = None
-            cables.append((f"nic{nic}", leaf))
-            if rails > 1:
-                graph.nodes[f"nic{nic}"]["rail"] = nic % rails
-    graph.add_nodes_from((leaf for leaves in pods.values() for leaf in leaves), kind="switch")
-    connect(graph, cables, nic_cable(cluster), "nic")
-    return {key: list(pods[key]) for key in sorted(pods)}
+    plane, nic = np.divmod(np.arange(fabric.planes * cluster.nodes * nics), cluster.nodes * nics)
+    pod, node = np.divmod(nic // nics, per_pod)
+    leaf = plane * leaves_per_plane + pod * leaves_per_pod + node // per_leaf * rails + nic % rails
+    tree = plane * apart + nic % apart
+    order = np.argsort(in_order(tree * (pod[-1] + 1) + pod)[1], kind="stable")  # pod by pod
+    blueprint.add("leaf", "switch", leaf[order])
+    leaf, nodes = blueprint.by_number["leaf"][leaf], blueprint.by_number["nic"]
+    blueprint.connect(nodes[nic], leaf, nic_cable(cluster), "nic")
+    if rails > 1:
+        blueprint.describe(nodes, rail=np.arange(len(nodes)) % rails)
+    leaves, first = np.unique(leaf, return_index=True)
+    return leaves, tree[first], pod[first]
 
 
-def add_pods(graph: Graph, cluster: Cluster) -> Spines | None:
+def add_pods(blueprint: Blueprint, cluster: Cluster) -> Spines | None:
     """Add the leaves, and the spines of each pod. Return the spines, unless one pod is all."""
-    pods = add_leaves(graph, cluster)
-    trees, count = (last + 1 for last in max(pods))
-    if count == 1 and len(pods[0, 0]) == 1:
+    leaves, tree, pod = add_leaves(blueprint, cluster)
+    trees, count = int(tree.max()) + 1, int(pod.max()) + 1
+    if count == 1 and len(leaves) == trees:
         return None
     per_leaf, per_pod = sizes(cluster)
     rails, cable = rails_of(cluster), nic_cable(cluster)
@@ -119,25 +121,20 @@ def add_pods(graph: Graph, cluster: Cluster) -> Spines | None:
     uplinks = per_leaf * cluster.nics_per_node / rails / leaf_ratio
     spines = max(1, round(uplinks))
     uplink = replace(cable, bandwidth=cable.bandwidth * uplinks / spines)
-    graph.add_nodes_from((f"spine{s}" for s in range(len(pods) * spines)), kind="switch")
-    for pod, leaves in enumerate(pods.values()):
-        pairs = [(leaf, f"spine{pod * spines + s}") for leaf in leaves for s in range(spines)]
-        connect(graph, pairs, uplink, "leaf-spine")
+    nodes = blueprint.add("spine", "switch", np.arange(trees * count * spines))
+    above = nodes.reshape(trees, count, spines)[tree, pod]
+    blueprint.connect(leaves[:, None], above, uplink, "leaf-spine")
     below = ceil(per_pod / per_leaf) * rails * cluster.fabric.planes // trees
     return Spines(trees, count, spines, uplink, below / spine_ratio) if count > 1 else None
 
 
-def _clos(graph: Graph, cluster: Cluster) -> None:
-    if not (spines := add_pods(graph, cluster)):
+def _clos(blueprint: Blueprint, cluster: Cluster) -> None:
+    if not (spines := add_pods(blueprint, cluster)):
         return
     # Spine s of every pod meets the others at its own set of cores, over bundles of cables.
     trees, pods, per_pod, uplink, cables_up = spines
     cores = max(1, min(ceil(pods * cables_up / cluster.fabric.switch_ports), int(cables_up)))
-    graph.add_nodes_from((f"core{c}" for c in range(trees * per_pod * cores)), kind="switch")
-    pairs = [
-        (f"spine{s}", f"core{(s // (pods * per_pod) * per_pod + s % per_pod) * cores + c}")
-        for s in range(trees * pods * per_pod)
-        for c in range(cores)
-    ]
+    above = blueprint.add("core", "switch", np.arange(trees * per_pod * cores))
+    below = blueprint.by_number["spine"].reshape(trees, pods, per_pod, 1)
     bundle = replace(uplink, bandwidth=uplink.bandwidth * cables_up / cores)
-    connect(graph, pairs, bundle, "spine-core")
+    blueprint.connect(below, above.reshape(trees, 1, per_pod, cores), bundle, "spine-core")

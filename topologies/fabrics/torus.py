@@ -5,11 +5,12 @@ from math import prod
 
 import numpy as np
 
+from topologies.blueprint import Blueprint
 from topologies.fabrics import clos
-from topologies.hardware.cluster import Cluster, Graph, connect
+from topologies.hardware.cluster import Cluster
 
 
-def torus(graph: Graph, cluster: Cluster) -> None:
+def torus(blueprint: Blueprint, cluster: Cluster) -> None:
     """Link each chip to its neighbours in a pod, and join the pods by a fat tree.
 
     Chips are numbered along the first axis, then the second, then the third. The inner axes of a
@@ -20,18 +21,18 @@ def torus(graph: Graph, cluster: Cluster) -> None:
     whole = [length % multiple == 0 for length in shape]
     wraps = [n > 1 and (all(whole) if len(shape) > 2 else w) for n, w in zip(shape, whole)]
     periods = tuple(length * wrap for length, wrap in zip(shape, wraps))
-    chips = np.arange(cluster.gpus).reshape(-1, *shape[::-1]).T  # indexed [x, y, ..., pod]
-    for place, chip in np.ndenumerate(chips):
-        graph.nodes[f"gpu{chip}"].update(forwards=True, coords=place[:-1], periods=periods)
+    chips = blueprint.by_number["gpu"].reshape(-1, *shape[::-1]).T  # indexed [x, y, ..., pod]
+    places = np.fromiter(np.ndindex(shape), object).repeat(chips.shape[-1])
+    blueprint.describe(chips.ravel(), forwards=True, coords=places, periods=periods)
     links = 2 * (len(cluster.fabric.largest_pod) or len(shape))
     for axis, length in enumerate(shape):
         hops = length if wraps[axis] and length > 2 else length - 1
         here, there = (c.take(range(hops), axis).ravel() for c in (chips, np.roll(chips, -1, axis)))
         cables = 2 if wraps[axis] and length == 2 else 1
         cable = replace(cluster.scale_up, bandwidth=cluster.scale_up.bandwidth * cables / links)
-        connect(graph, [(f"gpu{a}", f"gpu{b}") for a, b in zip(here, there)], cable, "torus")
+        blueprint.connect(here, there, cable, "torus")
     if cluster.has_several_pods:
-        clos.fat_tree(graph, cluster)
+        clos.fat_tree(blueprint, cluster)
 
 
 def default_shape(chips: int, largest_pod: tuple[int, ...], wraps_at: int = 1) -> tuple[int, ...]:

@@ -1,17 +1,9 @@
-"""The description of a cluster, and the helper with which builders add cables to its graph."""
+"""The description of a cluster."""
 
 from dataclasses import dataclass
 from math import inf, prod
-from typing import TYPE_CHECKING, TypeAlias
-
-import networkx as nx
 
 from topologies.hardware.gpus import Gpu
-
-if TYPE_CHECKING:
-    Graph: TypeAlias = nx.DiGraph[str]
-else:
-    Graph = nx.DiGraph
 
 
 @dataclass(frozen=True)
@@ -79,14 +71,3 @@ class Cluster:
     def gpus_of(self, node: int) -> range:
         first = node * self.gpus_per_node
         return range(first, min(first + self.gpus_per_node, self.gpus))
-
-
-def connect(graph: Graph, pairs: list[tuple[str, str]], cable: Cable, tier: str) -> None:
-    """Lay a cable, as an edge each way, between each pair of nodes."""
-    graph.add_edges_from(
-        (edge for a, b in pairs for edge in ((a, b), (b, a))),
-        bandwidth=cable.bandwidth,
-        latency=cable.latency_s,
-        efficiency=cable.efficiency,
-        tier=tier,
-    )

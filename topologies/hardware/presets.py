@@ -1,18 +1,20 @@
-"""The known clusters and fabrics, and the graph of each. docs/constants.md has the sources."""
+"""The known clusters and fabrics, and the network of each. docs/constants.md has the sources."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
+from topologies.blueprint import Blueprint
 from topologies.fabrics import clos, dragonfly, torus
-from topologies.hardware.cluster import Cable, Cluster, Fabric, Graph
+from topologies.hardware.cluster import Cable, Cluster, Fabric
 from topologies.hardware.constants import collective_fit
 from topologies.hardware.gpus import GPUS, Gpu
 from topologies.hardware.servers import add_hosts, add_servers
+from topologies.network import Network
 from topologies.sites import joined
 
-FABRICS: Mapping[str, Callable[[Graph, Cluster], None]] = {
+FABRICS: Mapping[str, Callable[[Blueprint, Cluster], None]] = {
     "rail": clos.rail,
     "fat-tree": clos.fat_tree,
     "multi-plane": clos.multi_plane,
@@ -155,14 +157,14 @@ def with_gpu(preset: Cluster, gpu: Gpu) -> Cluster:
     return replace(preset, gpu=gpu, gpus_per_domain=rack, fabric=fabric, **own._asdict())
 
 
-def build_graph(cluster: Cluster, hosts: bool = False) -> Graph:
-    """Build the cluster's graph. It has a node for each host's memory only if `hosts` is true."""
-    graph = Graph()
+def build_network(cluster: Cluster, hosts: bool = False) -> Network:
+    """Build the cluster's network. It has a node for each host's memory only if `hosts` is true."""
+    blueprint = Blueprint()
     site = replace(cluster, gpus=cluster.site_gpus)
-    add_servers(graph, site)
-    FABRICS[cluster.fabric.kind](graph, site)
+    add_servers(blueprint, site)
+    FABRICS[cluster.fabric.kind](blueprint, site)
     if cluster.sites.count > 1:
-        graph = joined(graph, cluster.sites)
+        blueprint = joined(blueprint, cluster.sites, site.nodes)
     if hosts:
-        add_hosts(graph, cluster)
-    return graph
+        add_hosts(blueprint, cluster)
+    return blueprint.network()

@@ -3,13 +3,10 @@
 A dragonfly is a mesh twice over: of the switches in each group, and of the groups.
 """
 
-from collections.abc import Iterable
-
-import networkx as nx
 import numpy as np
 
 from topologies.fabrics.dragonfly import GLOBAL, LOCAL
-from topologies.network import Floats, Ints, Network
+from topologies.network import Floats, Ints, Network, components
 
 _MOST_CELLS = 20_000_000  # of the matrices that hold a dragonfly
 
@@ -19,17 +16,16 @@ def switch_groups(network: Network) -> list[list[int]]:
 
     The tiers `local` and `global` say where groups end. Without them, the wiring must show it.
     """
-    is_switch = np.array(network.kinds) == "switch"
+    is_switch = network.kinds == "switch"
     links = np.flatnonzero(is_switch[network.source] & is_switch[network.target])
     ends = np.column_stack([network.source[links], network.target[links]])
-    if {LOCAL, GLOBAL}.isdisjoint(network.tiers):
+    if {LOCAL, GLOBAL}.isdisjoint(network.tier_names):
         has_hosts = np.isin(ends, network.source[~is_switch[network.target]])
         groups = _cliques(ends.tolist()) if len(ends) and has_hosts.all() else []
     else:
-        tiers = np.array(network.tiers)[links]
-        inside = np.isin(tiers, (LOCAL, "leaf-spine"))
-        inside = inside if inside.any() else tiers != GLOBAL
-        groups = _parts(np.unique(ends[np.isin(tiers, (LOCAL, GLOBAL))]), ends[inside].tolist())
+        inside = network.in_tiers(LOCAL, "leaf-spine")[links]
+        inside = inside if inside.any() else ~network.in_tiers(GLOBAL)[links]
+        groups = _parts(ends[network.in_tiers(LOCAL, GLOBAL)[links]], ends[inside])
     count, size = len(groups), max(map(len, groups), default=0)
     return groups if count * size * (count + size) <= _MOST_CELLS else []
 
@@ -40,19 +36,20 @@ def _cliques(links: list[list[int]]) -> list[list[int]]:
     for a, b in links:
         near.setdefault(a, set()).add(b)
     shared = np.array([len(near[a] & near[b]) for a, b in links])
-    groups = _parts(np.array(list(near)), np.array(links)[2 * shared > shared.max()].tolist())
+    groups = _parts(np.array(list(near)), np.array(links)[2 * shared > shared.max()])
     group_of = {node: number for number, group in enumerate(groups) for node in group}
     meshed = all(near[a].issuperset(set(group) - {a}) for group in groups for a in group)
     joined = len({(group_of[a], group_of[b]) for a, b in links}) == len(groups) ** 2
     return groups if meshed and joined and len(set(map(len, groups))) == 1 else []
 
 
-def _parts(nodes: Ints, links: Iterable[list[int]]) -> list[list[int]]:
+def _parts(nodes: Ints, links: Ints) -> list[list[int]]:
     """Return the connected parts in which these nodes lie."""
-    graph: nx.Graph[int] = nx.Graph()
-    graph.add_nodes_from(wanted := set(nodes.tolist()))
-    graph.add_edges_from((a, b) for a, b in links)
-    return sorted(sorted(part) for part in nx.connected_components(graph) if part & wanted)
+    least = components(max(nodes.max(initial=0), links.max(initial=0)) + 1, *links.T)
+    parts: dict[int, list[int]] = {}
+    for node in np.flatnonzero(np.isin(least, least[nodes])).tolist():
+        parts.setdefault(least[node], []).append(node)
+    return list(parts.values())
 
 
 class NoWayError(Exception):

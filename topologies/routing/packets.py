@@ -23,7 +23,7 @@ def sustained_share(network: Network, routing: str) -> Floats:
 
 def _is_fabric_switch(network: Network) -> NDArray[np.bool_]:
     """Mark the switches outside the scale-up domains. In a graph without NICs, all of them are."""
-    kinds = np.array(network.kinds)
+    kinds = network.kinds
     outside, inside = kinds == "switch", (kinds == "gpu") & (kinds == "nic").any()
     while len(reached := network.target[inside[network.source] & outside[network.target]]):
         inside[reached], outside[reached] = True, False

@@ -7,16 +7,13 @@ Nodes with the same neighbours, such as a pod's leaves, share their search. Ever
 first and the last hop, the *shared path*, is then found once for each pair of pods.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from random import Random
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from topologies.network import Floats, Network
+from topologies.network import Floats, Mask, Network
 from topologies.routing.bulk import Demand, Hashing, route_demand
 
 Layer = dict[int, float]  # nodes at one distance from an end -> the weight of the paths to them
@@ -64,12 +61,13 @@ class _Meeting(NamedTuple):
 class Paths:
     """Finds routes by searching from both ends, through the nodes for which `relays` is true."""
 
-    def __init__(self, network: Network, capacity: Floats, relays: Callable[[int], bool]) -> None:
+    def __init__(self, network: Network, capacity: Floats, relays: Mask) -> None:
         widest = capacity[np.isfinite(capacity)].max(initial=1.0)
-        self._weight: list[float] = np.minimum(capacity / widest, 1.0).tolist()
+        self._weights = np.minimum(capacity / widest, 1.0)
+        self._weight = self._weights.data
         self._network, self._out = network, network.out
         self._relays = relays
-        self._latency_s: list[float] = network.latency_s.tolist()
+        self._latency_s: memoryview[float] = network.latency_s.data.cast("B").cast("d")
         self._steps: dict[tuple[int, bool], Layer] = {}
         self._searches: dict[tuple[int, bool], _Search] = {}
         self._alike: dict[object, _Search] = {}
@@ -108,15 +106,13 @@ class Paths:
 
     def loads(self, demand: Demand, hashing: Hashing | None) -> Route | None:
         """The flows on each link, for many pairs at once."""
-        if not (routed := route_demand(self._network, *self._arrays, demand, hashing)):
+        if not (
+            routed := route_demand(self._network, self._weights, self._relays, demand, hashing)
+        ):
             return None
         loads, latency_s = routed
         links = np.flatnonzero(loads)
         return Route(dict(zip(links.tolist(), loads[links].tolist())), latency_s)
-
-    @cached_property
-    def _arrays(self) -> tuple[Floats, NDArray[np.bool_]]:
-        return np.array(self._weight), np.array([self._relays(n) for n in range(len(self._out))])
 
     def _link(self, node: int, other: int, outward: bool) -> int:
         return self._out[node][other] if outward else self._out[other][node]
@@ -126,7 +122,7 @@ class Paths:
             self._steps[node, outward] = {
                 other: weight
                 for other in self._out[node]
-                if self._relays(other)
+                if self._relays[other]
                 and (weight := self._weight[self._link(node, other, outward)])
             }
         return self._steps[node, outward]

@@ -7,11 +7,12 @@ traffic is two small sparse matrices: flows by segments, and segments by links.
 
 from collections.abc import Set
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from topologies.network import Floats, Ints, Network, TopologyError
+from topologies.network import Floats, Ints, Mask, Network, TopologyError
 from topologies.routing.bulk import Demand, Hashing
 from topologies.routing.detours import MINIMAL, Detours
 from topologies.routing.packets import sustained_share
@@ -46,7 +47,7 @@ class Router:
         self.network = network
         self.routing = routing
         self._gpus = gpus = len(network.gpu_nodes)
-        self._passed: set[int] = set()  # NICs that lie inside a first or last segment
+        self._searched_nics = network.kinds == "nic"  # less those inside a first or last segment
         # Segments 0 to 4 * gpus: up and down for each GPU, inside its domain and across.
         self.port = np.zeros((2, gpus), np.int64)
         self.nic = np.full(gpus, -1)
@@ -56,7 +57,11 @@ class Router:
         self.rail, self._relay = self._rails()
         hashing = Hashing(routing.seed, routing.queue_pairs)
         self._flat = "nic" not in network.kinds and not network.coords.size
-        scopes = (self._relays_inside, self._hashes(INSIDE)), (self._relays, self._hashes(ACROSS))
+        relays = (network.kinds == "switch") | network.forwards
+        scopes = (
+            (relays, self._hashes(INSIDE)),
+            (relays | self._searched_nics, self._hashes(ACROSS)),
+        )
         self._searched = Segments(network, hashing, scopes, 4 * gpus, dead)
         self.sustained = sustained_share(network, routing.kind)
 
@@ -130,7 +135,7 @@ class Router:
         """Return the matrix of flows by segments, for a copy between each GPU and its host."""
         network, keys = self.network, []
         for gpu in gpus.tolist():
-            node = network.gpu_nodes[gpu]
+            node = int(network.gpu_nodes[gpu])
             near = [node, *network.neighbours(node, "switch")]
             hosts = [host for other in near for host in network.neighbours(other, "host")]
             if not hosts:
@@ -199,11 +204,11 @@ class Router:
 
     def _walk_to_ports(self) -> Sparse:
         """Follow each GPU's links for as long as there is no choice: that node is its port."""
-        network, nodes = self.network, np.array(self.network.gpu_nodes, np.int64)
-        source, target, kinds = network.source, network.target, np.array(network.kinds)
+        network, nodes = self.network, self.network.gpu_nodes
+        source, target, kinds = network.source, network.target, network.kinds
         is_gpu, is_switch, is_nic = ((kinds == kind)[target] for kind in ("gpu", "switch", "nic"))
 
-        def only(chosen: NDArray[np.bool_]) -> tuple[Ints, Ints]:
+        def only(chosen: Mask) -> tuple[Ints, Ints]:
             """Return each node's first chosen link, and its only chosen link; -1 for none."""
             first, links = np.full(len(kinds), -1), np.flatnonzero(chosen)[::-1]
             first[source[links]] = links
@@ -217,7 +222,8 @@ class Router:
         beyond = np.where(to_nic >= 0, only(is_switch | is_nic)[1][self.nic], -1)
         passes = beyond >= 0
         needed = target[is_nic & np.isin(source, nodes[~passes])]  # some GPU must search through
-        self._passed = set(self.nic[passes].tolist()) - set(needed.tolist())
+        self._searched_nics[self.nic[passes]] = False
+        self._searched_nics[needed] = True
         # A NIC that is split over planes is a port itself, so that NICs alike share their searches.
         split = (to_nic >= 0) & (only(is_switch)[0][self.nic] >= 0)
         leaves = np.where(passes | split, to_nic, np.where(first_nic < 0, inside, -1))
@@ -226,39 +232,28 @@ class Router:
         for scope, links in ((INSIDE, inside), (ACROSS, leaves), (ACROSS, beyond)):
             gpus = np.flatnonzero(links >= 0)
             up = links[gpus]
-            down = [network.out[b][a] for a, b in zip(source[up].tolist(), target[up].tolist())]
             self.port[scope, gpus], ones = target[up], np.ones(len(gpus))
             parts.append(Sparse(self.up(scope, gpus, ones).column, up, ones))
-            parts.append(Sparse(self.down(scope, gpus, ones).column, np.array(down, int), ones))
+            parts.append(Sparse(self.down(scope, gpus, ones).column, network.back[up], ones))
         return stack(parts)
 
     def _rails(self) -> tuple[Ints, Ints]:
         """Each GPU's rail (0 for none), and for each GPU and rail the neighbour that is on it."""
         network = self.network
-        rails = [
-            network.attributes[nic].get("rail") if nic >= 0 else None for nic in self.nic.tolist()
-        ]
-        numbers = {rail: i for i, rail in enumerate(dict.fromkeys([None, *rails]))}
-        rail = np.array([numbers[r] for r in rails], np.int64)
-        homes: dict[tuple[int, object], int] = {}
-        home = np.array(
-            [
-                homes.setdefault((domain, network.attributes[node].get("node")), len(homes))
-                for node, domain in zip(network.gpu_nodes, network.domain.tolist())
-            ]
-        )
-        on_rail = np.full((len(homes), len(numbers)), -1)
+        rails = np.where(self.nic >= 0, network.attribute("rail", None)[self.nic], np.array(None))
+        rail = _numbered(np.append(np.array([None]), rails))[1:]
+        server = _numbered(network.attribute("node", None)[network.gpu_nodes])
+        home = np.unique(network.domain * self._gpus + server, return_inverse=True)[1]
+        on_rail = np.full((home.max() + 1, rail.max() + 1), -1)
         on_rail[home, rail] = np.arange(self._gpus)
         on_rail[:, 0] = -1
         return rail, on_rail[home]
 
-    def _relays_inside(self, node: int) -> bool:
-        network = self.network
-        return network.kinds[node] == "switch" or bool(network.attributes[node].get("forwards"))
 
-    def _relays(self, node: int) -> bool:
-        is_nic = self.network.kinds[node] == "nic"
-        return self._relays_inside(node) or (is_nic and node not in self._passed)
+def _numbered(labels: NDArray[Any]) -> Ints:
+    """Number the distinct labels as they first appear."""
+    numbers = {label: number for number, label in enumerate(dict.fromkeys(labels.tolist()))}
+    return np.fromiter(map(numbers.__getitem__, labels.tolist()), np.int64)
 
 
 def _bucket(flow: Ints) -> Ints:

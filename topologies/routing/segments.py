@@ -1,6 +1,6 @@
 """Route segments that need a search. Each is found once, and again when its links change."""
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Sequence, Set
 from functools import cached_property
 from hashlib import blake2b
 from itertools import chain, islice
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from topologies.network import Floats, Network, TopologyError
+from topologies.network import Floats, Mask, Network, TopologyError
 from topologies.routing.bulk import Demand, Hashing
 from topologies.routing.detours import MINIMAL, Detours, Dragonfly
 from topologies.routing.meshes import switch_groups
@@ -41,7 +41,7 @@ class Segments:
         self,
         network: Network,
         hashing: Hashing,
-        scopes: Sequence[tuple[Callable[[int], bool], bool]],
+        scopes: Sequence[tuple[Mask, bool]],
         first: int,
         dead: Set[int],
     ) -> None:

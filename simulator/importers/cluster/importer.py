@@ -18,7 +18,8 @@ from simulator.scenario.resolve.clusters import cluster_overrides, hardware_of
 from simulator.scenario.resolve.job_size import check_cables
 from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.fields import argument, validated
-from topologies.hardware.cluster import Cluster, Graph
+from topologies.graphs import Graph
+from topologies.hardware.cluster import Cluster
 from topologies.hardware.presets import CLUSTERS
 
 MAX_FILE_BYTES = 64 * 2**20

@@ -13,7 +13,8 @@ from simulator.errors import refuse
 from simulator.importers.cluster.fabric import DegradedLink, Fabric, Findings, Nic, tier_between
 from simulator.importers.cluster.gpu_matrix import GpuMatrix
 from simulator.importers.cluster.hostlists import some
-from topologies.hardware.cluster import Cable, Cluster, Graph, connect
+from topologies.graphs import Graph, connect
+from topologies.hardware.cluster import Cable, Cluster
 
 # One NVLink's rate each way, from NVIDIA's datasheets. It doubled with the fifth generation.
 NVLINK_BANDWIDTH, NVLINK5_BANDWIDTH = 25e9, 50e9

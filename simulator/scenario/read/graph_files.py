@@ -13,7 +13,7 @@ import networkx as nx
 
 from simulator.errors import Problem, ScenarioError
 from simulator.scenario.read.files import parse_json, read_text
-from topologies.hardware.cluster import Graph
+from topologies.graphs import Graph
 
 MAX_GRAPH_BYTES = 2**28
 

@@ -17,7 +17,7 @@ from simulator.scenario.read.source import Source
 from simulator.scenario.schema.chips import check_power_limit, gpu_name, power_limit_warnings
 from simulator.scenario.schema.fields import choose, flag
 from simulator.scenario.schema.sections import MAX_GPUS
-from topologies.hardware.cluster import Graph
+from topologies.graphs import Graph
 from topologies.hardware.gpus import GPUS
 
 KINDS = ("gpu", "nic", "switch", "host")

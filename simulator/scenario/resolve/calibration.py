@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import networkx as nx
+import numpy as np
 
 from schedules.job import Job
 from simulator.errors import Problem, idle, refuse
@@ -77,13 +77,8 @@ def calibrated_links(described: Cluster | Network, factors: Calibration) -> Clus
             scale_up=replace(scale_up, efficiency=min(1.0, scale_up.efficiency / factors.scale_up)),
             nic=replace(nic, efficiency=min(1.0, nic.efficiency / factors.network)),
         )
-    graph = described.graph.copy()
-    kinds = dict(zip(described.names, described.kinds))
-    near = graph.subgraph(name for name in graph if kinds[name] in ("gpu", "switch"))
-    domains = [d for d in nx.weakly_connected_components(near) if "gpu" in map(kinds.get, d)]
-    inside = set[str]().union(*domains)
-    for a, b, cable in graph.edges(data=True):
-        if "host" not in (kinds[a], kinds[b]):  # as on a preset
-            factor = factors.scale_up if {a, b} <= inside else factors.network
-            cable["efficiency"] = min(1.0, cable["efficiency"] / factor)
-    return Network(graph)
+    a, b, component = described.source, described.target, described.component
+    inside, is_host = np.isin(component, component[described.gpu_nodes]), described.kinds == "host"
+    factor = np.where(inside[a] & inside[b], factors.scale_up, factors.network)
+    factor[is_host[a] | is_host[b]] = 1  # as on a preset
+    return replace(described, efficiency=np.minimum(1.0, described.efficiency / factor))

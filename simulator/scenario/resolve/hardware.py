@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import inf, prod
+from typing import TYPE_CHECKING
 
 from simulator.errors import Problem, idle, refuse
-from simulator.scenario.read.graphs import own_graph, portable
 from simulator.scenario.read.source import Source
 from simulator.scenario.resolve import job_size
 from simulator.scenario.resolve.hardware_warnings import cluster_warnings, reduces_in_switch
@@ -16,17 +16,20 @@ from simulator.scenario.resolve.switches import check_switches
 from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.chips import check_power_limit
 from topologies.fabrics import clos, torus
-from topologies.hardware.cluster import Cluster, Fabric, Graph
+from topologies.hardware.cluster import Cluster, Fabric
 from topologies.hardware.gpus import GPUS, PCIE_PARTS, Gpu
 from topologies.hardware.hosts import is_card, usual_host_bytes
-from topologies.hardware.presets import CLUSTERS, build_graph, with_gpu
+from topologies.hardware.presets import CLUSTERS, build_network, with_gpu
 from topologies.network import Ints, Network
 from topologies.routing.router import Router, Routing
+
+if TYPE_CHECKING:
+    from topologies.graphs import Graph
 
 
 @dataclass(frozen=True, eq=False)
 class Hardware:
-    """A cluster and how it is routed. A preset's graph is built only when it is needed."""
+    """A cluster and how it is routed. A preset's network is built only when it is needed."""
 
     described: Cluster | Network
     routing: Routing
@@ -39,8 +42,9 @@ class Hardware:
         if isinstance(cluster, Cluster):
             return [list(cluster.gpus_of(node)) for node in range(cluster.nodes)]
         nodes: dict[object, list[int]] = {}
-        for gpu, (node, domain) in enumerate(zip(cluster.gpu_nodes, cluster.domain.tolist())):
-            nodes.setdefault(cluster.attributes[node].get("node", (domain,)), []).append(gpu)
+        named = cluster.attribute("node", None)[cluster.gpu_nodes]
+        for gpu, (name, domain) in enumerate(zip(named, cluster.domain.tolist())):
+            nodes.setdefault((domain,) if name is None else name, []).append(gpu)
         return list(nodes.values())
 
     @property
@@ -63,7 +67,7 @@ class Hardware:
             return self.section.host_memory
         if isinstance(cluster, Cluster):
             return usual_host_bytes(cluster.gpu, cluster.wiring == "pcie")
-        stated: list[float] = [x["memory"] for x in cluster.attributes if "memory" in x]
+        stated: list[float] = list(filter(None, cluster.attribute("memory", None)))
         return min(stated, default=usual_host_bytes(self.gpu(0), is_card(self.gpu(0))))
 
     def sites_of(self, gpus: Ints) -> Ints:
@@ -85,14 +89,16 @@ class Hardware:
     def network(self, hosts: bool = False) -> Network:
         """Return the numbered graph. A preset's has host nodes only if `hosts` is true."""
         cluster = self.described
-        return Network(build_graph(cluster, hosts)) if isinstance(cluster, Cluster) else cluster
+        return build_network(cluster, hosts) if isinstance(cluster, Cluster) else cluster
 
-    def portable_graph(self) -> Graph:
+    def portable_graph(self) -> "Graph":
         """Return a new graph, with hosts, whose attributes GraphML and JSON can hold."""
-        cluster = self.described
-        if not isinstance(cluster, Cluster):
-            return portable(cluster.graph.copy())
-        graph = build_graph(cluster, hosts=True)
+        from simulator.scenario.read.graphs import portable
+        from topologies.graphs import graph_of
+
+        graph = graph_of(self.network(hosts=True))
+        if not isinstance(self.described, Cluster):
+            return portable(graph)
         for _, data in graph.nodes(data=True):
             if data["kind"] == "host" and self.host_bytes < inf:
                 data["memory"] = self.host_bytes
@@ -109,7 +115,7 @@ class Hardware:
 @lru_cache(maxsize=2)
 def _cached_router(cluster: Cluster, hosts: bool, routing: Routing) -> Router:
     """Build a router, which is cached with its routes for the next run on the same cluster."""
-    return Router(Network(build_graph(cluster, hosts)), routing)
+    return Router(build_network(cluster, hosts), routing)
 
 
 def resolve_hardware(
@@ -160,7 +166,10 @@ def resolve_hardware(
             "cannot change a graph of your own",
             "remove the key (in an override, set it to null), and edit the graph instead",
         )
-    network = Network(own_graph(section.graph, source, warnings))
+    from simulator.scenario.read.graphs import own_graph
+    from topologies.graphs import network_of
+
+    network = network_of(own_graph(section.graph, source, warnings))
     hardware = Hardware(network, routing, section)
     types = hardware.network().gpu_types
     if section.collective_algorithm == "in-switch" and not any(map(reduces_in_switch, types)):

@@ -147,10 +147,7 @@ def _doubled(described: Cluster | Network) -> Cluster | Network:
             for cable in (described.scale_up, described.nic, described.host_link)
         )
         return replace(described, scale_up=scale_up, nic=nic, host_link=host_link)
-    graph = described.graph.copy()
-    for _, _, cable in graph.edges(data=True):
-        cable["bandwidth"] *= 2
-    return Network(graph)
+    return replace(described, bandwidth=2 * described.bandwidth)
 
 
 def _without_pipeline_waits(workload: Workload) -> Workload:

@@ -31,10 +31,7 @@ _PODS_DRAWN = 4
 def plot_topology(network: Network, ax: Axes | None) -> Axes:
     """Draw the network's GPUs, NICs and switches, with cables coloured by tier."""
     if "host" in network.kinds:  # they carry no traffic between GPUs, and would crowd the picture
-        graph = network.graph.copy()
-        hosts = [name for name, kind in zip(network.names, network.kinds) if kind == "host"]
-        graph.remove_nodes_from(hosts)
-        network = Network(graph)
+        network = network.among(network.kinds != "host")
     figures = network_counts(network)
     spare = cycle(OTHER_TIERS)
     colours = {tier["tier"]: TIERS.get(tier["tier"]) or next(spare) for tier in figures["tiers"]}
@@ -120,7 +117,7 @@ def _draw_pods(ax: Axes, network: Network, colours: dict[str, str]) -> str:
     pod_of = np.unique(network.domain, return_inverse=True)[1]
     pods, coords = int(pod_of.max()) + 1, network.coords
     shape = coords.max(axis=0) + 1
-    periods = network.attributes[network.gpu_nodes[0]].get("periods", ())
+    periods = network.attributes["periods"][network.gpu_nodes[0]]
     steps = np.vstack([np.eye(2), _DEPTH])[: len(shape)]
     width, height = (shape - 1) @ steps
     pitch = width + 2 + width / 8

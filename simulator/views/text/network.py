@@ -68,19 +68,19 @@ def measured_view(rows: Sequence[dict[str, Any]], cluster: str, limit: float) ->
 
 def network_counts(network: Network) -> dict[str, Any]:
     """Count a network's nodes by family, its GPUs by type, and its cables by tier."""
-    tiers, cables = np.array(network.tiers), network.source < network.target
+    tiers, cables = network.tier, network.source < network.target
     return {
-        "nodes": dict(Counter(map(family, network.names, network.kinds))),
+        "nodes": dict(Counter(map(family, network.names, network.kinds.tolist()))),
         "gpu_types": dict(Counter(network.gpu_types[n].name for n in network.gpu_type.tolist())),
         "tiers": [
             {
-                "tier": tier,
+                "tier": name,
                 "cables": int(np.count_nonzero(cables & (tiers == tier))),
                 "least_bandwidth": float(network.bandwidth[tiers == tier].min()),
                 "most_bandwidth": float(network.bandwidth[tiers == tier].max()),
                 "total_bandwidth": float(network.bandwidth[tiers == tier].sum() / 2),
             }
-            for tier in dict.fromkeys(network.tiers)
+            for tier, name in enumerate(network.tier_names)
         ],
     }
 
