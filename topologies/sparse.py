@@ -19,10 +19,12 @@ class Sparse(NamedTuple):
         """Merge the entries at each position into one, and sort them by row."""
         width = int(self.column.max(initial=0)) + 1
         keys, inverse = np.unique(self.row * width + self.column, return_inverse=True)
-        return Sparse(keys // width, keys % width, np.bincount(inverse, self.value).astype(float))
+        row = keys // width
+        return Sparse(row, keys - row * width, np.bincount(inverse, self.value).astype(float))
 
     def where(self, mask: np.ndarray | slice) -> "Sparse":
-        return Sparse(self.row[mask], self.column[mask], self.value[mask])
+        chosen = mask.nonzero()[0] if isinstance(mask, np.ndarray) and mask.dtype == bool else mask
+        return Sparse(self.row[chosen], self.column[chosen], self.value[chosen])
 
     def times(self, other: "Sparse") -> "Sparse":
         """The matrix product."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from topologies.collectives.rings import Rings, find_rings
 from topologies.hardware.constants import CollectiveFit
+from topologies.hashing import Hashes, classes_of, hashed, mixed
 from topologies.network import Ints, Network
 from topologies.routing.router import Router
 
@@ -118,6 +119,8 @@ def topologies_of(router: Router, groups: Ints) -> tuple[list[GroupTopology], In
     `groups` has a row for each group.
     """
     network = router.network
+    examples, example_of = classes_of(_shapes(router, groups))
+    groups = groups[examples]
     domain, nic = _renumber(network.domain[groups]), _renumber(router.nic[groups])
     coords = network.coords[groups] - network.coords[groups].min(axis=1, keepdims=True)
     rings = _rings_of(network, groups, domain)
@@ -131,7 +134,19 @@ def topologies_of(router: Router, groups: Ints) -> tuple[list[GroupTopology], In
     return [
         _topology_of(router, groups[r].tolist(), domain[r], nic[r], coords[r], rings[r])
         for r in firsts
-    ], inverse
+    ], inverse[example_of]
+
+
+def _shapes(router: Router, groups: Ints) -> Hashes:
+    """Hash each group. Those that differ only by a shift of every label have one topology."""
+    network, first = router.network, groups[:, 0]
+    weights = mixed(np.arange(groups.shape[1], dtype=np.uint64))
+    weights -= np.roll(weights, 1)  # they add up to zero, so that a shift cancels
+    is_searched = network.is_irregular[groups].any(axis=1) if network.is_irregular.any() else False
+    shapes = hashed(network.gpu_class[first], is_searched * np.arange(1, len(groups) + 1))
+    for labels in network.domain, router.nic, network.site, *network.coords.T:
+        shapes = mixed(shapes + (labels[groups] @ weights.view(np.int64)).view(np.uint64))
+    return shapes
 
 
 def _by_domain(domain: Ints) -> list[list[int]]:

@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 
-from simulator.engine.fold.colours import Colours, Hashes, Structure, classes_of, hashed, refine
+from simulator.engine.fold.colours import Colours, Structure, refine
 from simulator.engine.fold.pauses import without_dead_holds
 from simulator.engine.fold.traffic import Role, Traffic, route_traffic
 from simulator.engine.inputs import NS, Conditions, Placed
 from simulator.engine.lower import Lowering
 from simulator.engine.system import Channel, LinkState, RepresentativeRank, System
+from topologies.hashing import Hashes, classes_of, hashed
 from topologies.network import Floats, Ints, Network
 from topologies.routing.router import Router
 from topologies.sparse import Sparse, stack
@@ -30,23 +32,18 @@ def build_system(
     network = router.network
     traffic = route_traffic(router, jobs)
     capacities, state_of = _capacities(network, conditions)
-    used = np.zeros(router.segment_count, bool)
-    used[traffic.segments.column] = True
-    segment_links = [links.where(used[links.row]) for links in map(router.links, capacities)]
+    used = _marked(traffic.segments.column, router.segment_count)
+    segment_links = list(map(router.links, capacities))
+    if used.mean() < 0.5:  # the router keeps the segments of earlier jobs
+        segment_links = [links.where(used[links.row]) for links in segment_links]
     capacities = [capacity * router.sustained for capacity in capacities]
 
     role_of = np.repeat(np.arange(len(traffic.roles)), [len(r.members) for r in traffic.roles])
-    member_rank, member_channel, receives = _memberships(traffic.roles)
+    members = member_rank, member_channel, receives = _memberships(traffic.roles)
     detours_ns = [_detours_ns(router, jobs, traffic, capacity) for capacity in capacities]
     flow_set_kind = hashed(traffic.flow_set_pattern, traffic.flow_set_latency_s, *detours_ns)
     structure = Structure(
-        member_rank,
-        member_channel,
-        hashed(role_of[member_channel], receives),
-        traffic.flow_set_channel,
-        flow_set_kind,
-        traffic.segments,
-        segment_links,
+        members, traffic.flow_set_channel, flow_set_kind, traffic.segments, segment_links, len(used)
     )
     start = Colours(
         _rank_colours(network, jobs, conditions, fold), hashed(role_of), hashed(*capacities)
@@ -62,7 +59,7 @@ def build_system(
 
     representatives = _representatives(network, jobs, kept_ranks, np.bincount(class_of))
     channels = [Channel(*traffic.roles[role][:3]) for role in role_of[kept_channels].tolist()]
-    for member in np.flatnonzero(kept_ranks[class_of[member_rank]] == member_rank).tolist():
+    for member in np.flatnonzero(_marked(kept_ranks, len(class_of))[member_rank]).tolist():
         number = int(class_of[member_rank[member]])
         channel = channels[channel_class[member_channel[member]]]
         representatives[number].channels[channel.role, bool(receives[member])] = channel
@@ -75,10 +72,11 @@ def build_system(
         pattern = traffic.patterns[traffic.flow_set_pattern[flow_set]]
         channel.flow_sets[pattern] = number, float(traffic.flow_set_latency_s[flow_set])
 
-    class_segments = traffic.segments._replace(row=flow_set_class[traffic.segments.row]).summed()
     states = []
     for capacity, links, detour_ns in zip(capacities, segment_links, detours_ns):
-        kept = links.where(kept_links[link_class[links.column]] == links.column)
+        kept = links.where(_marked(kept_links, len(link_class))[links.column])
+        crossing = traffic.segments.where(_marked(kept.row, len(used))[traffic.segments.column])
+        class_segments = crossing._replace(row=flow_set_class[crossing.row]).summed()
         loads = class_segments.times(kept._replace(column=link_class[kept.column]))
         left = capacity[kept_links]
         loads = loads if left.all() else without_dead_holds(loads, left)
@@ -94,6 +92,12 @@ def build_system(
         states,
         state_of,
     )
+
+
+def _marked(chosen: Ints, count: int) -> NDArray[np.bool_]:
+    marks = np.zeros(count, bool)
+    marks[chosen] = True
+    return marks
 
 
 def _capacities(network: Network, conditions: Conditions) -> tuple[list[Floats], list[int]]:
@@ -113,10 +117,11 @@ def _capacities(network: Network, conditions: Conditions) -> tuple[list[Floats],
 def _detours_ns(router: Router, jobs: Sequence[Placed], traffic: Traffic, capacity: Floats) -> Ints:
     """Return what each flow set's latency gains, on its way round the links that are down."""
     network, latency_s = router.network, traffic.flow_set_latency_s
-    if not capacity.all() and network.latency_s.max() >= _LONG_LINK_S:
-        around = Router(network, router.routing, set(np.flatnonzero(capacity == 0).tolist()))
-        latency_s = route_traffic(around, jobs).flow_set_latency_s
-    return np.rint(NS * (latency_s - traffic.flow_set_latency_s)).astype(np.int64)
+    if capacity.all() or network.latency_s.max() < _LONG_LINK_S:
+        return np.zeros(len(latency_s), np.int64)
+    around = Router(network, router.routing, set(np.flatnonzero(capacity == 0).tolist()))
+    gained_s = route_traffic(around, jobs).flow_set_latency_s - latency_s
+    return np.rint(NS * gained_s).astype(np.int64)
 
 
 def _memberships(roles: Sequence[Role]) -> Sparse:
@@ -124,8 +129,9 @@ def _memberships(roles: Sequence[Role]) -> Sparse:
     parts, first = [], 0
     for role in roles:
         count, size = role.members.shape
-        channel, place = np.divmod(np.arange(count * size), size)
-        parts.append(Sparse(role.members.ravel(), first + channel, place * float(role.paired)))
+        channel = np.arange(first, first + count).repeat(size)
+        receives = np.tile(np.arange(size) * float(role.paired), count)
+        parts.append(Sparse(role.members.ravel(), channel, receives))
         first += count
     return stack(parts)
 

@@ -24,6 +24,7 @@ from topologies.routing.router import Router
 from topologies.sparse import Sparse, stack
 
 _FLOWS_AT_ONCE = 2_000_000  # bounds the memory that routing a large all-to-all takes
+_FEW_FLOWS = 4  # a member, which share too few segments to pay for merging their entries
 
 _plan = lru_cache(4096)(plans.plan)  # thousands of channels may have one topology
 
@@ -121,8 +122,9 @@ def route_pattern(
     for first in range(0, len(gpus), batch):
         some = gpus[first : first + batch]
         used = router.route(some[:, flows.row].ravel(), some[:, flows.column].ravel(), detours)
-        group, flow = np.divmod(used.row, len(flows.row))
-        parts.append(Sparse(first + group, used.column, used.value * flows.value[flow]).summed())
+        group = np.arange(first, first + len(some)).repeat(len(flows.row))[used.row]
+        part = Sparse(group, used.column, used.value * np.tile(flows.value, len(some))[used.row])
+        parts.append(part.summed() if len(flows.row) > _FEW_FLOWS * topology.size else part)
         flows_s = router.latency_s(used, len(some) * len(flows.row)).reshape(len(some), -1)
         chains_s.append(pattern.chain_s(topology, flows, flows_s))
     return stack(parts), np.concatenate(chains_s)
