@@ -36,8 +36,9 @@ refit: .venv/installed-fit validate
 	$(BIN)/python benchmarks/decode.py
 	$(BIN)/python benchmarks/fit_rl.py
 
+# WORDS picks cases by name: make bench WORDS=classroom
 bench: .venv/installed
-	$(BIN)/python benchmarks/bench.py
+	$(BIN)/python benchmarks/bench.py $(WORDS)
 
 docs: .venv/installed
 	$(BIN)/python docs/generate.py
