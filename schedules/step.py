@@ -11,12 +11,13 @@ from schedules.job import Job
 from schedules.layers.context import Microbatch
 from schedules.ops import Workload
 from schedules.pipelines.actions import Orders
-from schedules.post_training.online import online_phases
-from schedules.post_training.supervised import supervised_phases
 
 
 def _phases_of(job: Job, layout: Layout) -> list[Phase]:
     if post := job.post_training:
+        from schedules.post_training.online import online_phases
+        from schedules.post_training.supervised import supervised_phases
+
         return online_phases(job, layout) if post.generation else supervised_phases(job, layout)
     model = layout.of(job)
     return [Phase(model, modes.train), Phase(model, modes.update)]

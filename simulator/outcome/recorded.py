@@ -9,7 +9,7 @@ from simulator.outcome.of_scenario import ScenarioOutcome
 from simulator.outcome.trust.traits import traffic_share
 
 if TYPE_CHECKING:
-    pass
+    from simulator.measured.recordings.setup import RecordedSetup  # noqa: F401 (the base names it)
 
 # How far each part of a step may be off. All are assumed, and they add in quadrature.
 _KERNELS = 0.03  # steps vary, and so do GPUs of one kind

@@ -162,7 +162,7 @@ def prepare_loaded(source: Source, problems: list[Problem]) -> Setup:
                 data = resolve_documents(section.batch, source)
                 ranks = trainer_gpus(section, len(gpus))
                 site_of = hardware.sites_of(np.array(gpus[:ranks]))
-                sites = len(np.unique(site_of))
+                sites = len(set(site_of.tolist()))
                 job = resolve_job(section, model, gpu, ranks, scenario.seed, data, sites)
                 job = with_post_training(section, job, gpu, source, own)
                 check_islands(job, site_of)
