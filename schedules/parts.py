@@ -75,11 +75,11 @@ class Part:
 
     @property
     def kept_bytes(self) -> int:
-        return round(sum(tensor.size_bytes for tensor in self.kept))
+        return round(sum([tensor.size_bytes for tensor in self.kept]))
 
     @property
     def saved_bytes(self) -> int:
-        return round(sum(tensor.size_bytes for tensor in self.saved))
+        return round(sum([tensor.size_bytes for tensor in self.saved]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,7 +185,7 @@ def collective(kind: str, size_bytes: float, role: str, axis: str, members: int)
 def overlapped(transfers: OpSequence, computing: OpSequence) -> OpSequence:
     """Runs transfers on streams of their own while the main stream computes."""
     moved = tuple(
-        replace(op, stream=op.axis) if isinstance(op, Transfer) and op.stream == MAIN else op
+        op.but(stream=op.axis) if isinstance(op, Transfer) and op.stream == MAIN else op
         for ops in transfers
         for op in ops
     )

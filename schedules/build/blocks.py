@@ -1,13 +1,14 @@
 """Layer passes become blocks of ops on streams: one pass, or a forward and a backward paired."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import cache, reduce
-from itertools import groupby, product, zip_longest
+from functools import cache, lru_cache, reduce
+from itertools import groupby, zip_longest
+from operator import add
 from typing import NamedTuple
 
 from schedules.build.passes import ops_of
-from schedules.ops import MAIN, Block, Compute, InstructionList, Op, Transfer
+from schedules.ops import MAIN, Block, Compute, InstructionList, Memory, Op, Transfer
 from schedules.parts import ConcurrentOps, LayerPass
 
 
@@ -29,7 +30,7 @@ class Blocks:
     def alone(self, layer_passes: Sequence[LayerPass], follows_transfer: bool) -> tuple[Block, int]:
         """The block, and the layer that its own layer numbers count from."""
         base = layer_passes[0].number
-        relative = tuple(v._replace(number=v.number - base) for v in layer_passes)
+        relative = tuple([_numbered(each, each.number - base) for each in layer_passes])
         return self._alone(relative, follows_transfer), base
 
     @staticmethod
@@ -37,8 +38,11 @@ class Blocks:
         return _joined([_Item(phase, 0, ops) for phase, ops in ops_of(layer_pass, weights_apart)])
 
     def _items(self, layer_pass: LayerPass, weights_apart: bool = False) -> list[_Item]:
-        items = self._layer_items(layer_pass._replace(number=0), weights_apart)
-        return [_Item(phase, layer_pass.number, ops) for phase, _, ops in items]
+        items, number = (
+            self._layer_items(_numbered(layer_pass, 0), weights_apart),
+            layer_pass.number,
+        )
+        return [_Item(phase, number, ops) for phase, _, ops in items] if number else items
 
     def _build_alone(self, layer_passes: tuple[LayerPass, ...], follows_transfer: bool) -> Block:
         instructions = InstructionList()
@@ -76,13 +80,18 @@ class Blocks:
                 if exchange:
                     (op,) = exchange.ops
                     assert isinstance(op, Transfer)
-                    op = replace(op, stream=op.axis, on_reserved_sms=True)
+                    op = op.but(stream=op.axis, on_reserved_sms=True)
                     after = waits + instructions.here()
                     waits = (instructions.add(op, after, None, exchange.phase, exchange.layer),)
                 pending[side] = waits + _emit(instructions, weights, ())
         return Block(
             name="pair", instructions=tuple(instructions.instructions), follows_transfer=True
         )
+
+
+def _numbered(layer_pass: LayerPass, number: int) -> LayerPass:
+    phase, _, layer, saves, checkpoint, keeps = layer_pass
+    return tuple.__new__(LayerPass, (phase, number, layer, saves, checkpoint, keeps))
 
 
 def _is_exchange(item: _Item) -> bool:
@@ -110,8 +119,10 @@ def _emit(
 ) -> tuple[int, ...]:
     """Adds the items' ops after `waits`. Returns what the next op must wait for."""
     for phase, layer, ops in items:
-        start = waits + instructions.here()
-        side = [instructions.add(op, start, None, phase, layer) for op in ops if op.stream != MAIN]
+        start, side = waits + instructions.here(), []
+        for op in ops:
+            if op.stream != MAIN:
+                side.append(instructions.add(op, start, None, phase, layer))
         for op in ops:
             if op.stream == MAIN:
                 instructions.add(op, waits, None, phase, layer)
@@ -125,36 +136,42 @@ def _joined(items: list[_Item]) -> list[_Item]:
     for key, run in groupby(items, _run_key):
         if key is None:
             joined += run
-            continue
-        ops = [op for item in run for op in item.ops if isinstance(op, Compute)]
-        for kind in product(("recompute", "compute"), (False, True)):
-            if alike := [op for op in ops if (op.purpose, bool(op.awaited)) == kind]:
-                joined.append(_Item(key[0], key[1], (reduce(_join, alike),)))
+        else:
+            ops = tuple([item.ops[0] for item in run])
+            joined += [_Item(key[0], key[1], (op,)) for op in _joined_run(ops)]
     return joined
 
 
 def _run_key(item: _Item) -> tuple[str, int, str, bool] | None:
-    alone = len(item.ops) == 1 and isinstance(item.ops[0], Compute)
-    return (item.phase, item.layer, item.ops[0].name, item.ops[0].captured) if alone else None
+    phase, layer, ops = item
+    alone = len(ops) == 1 and isinstance(op := ops[0], Compute)
+    return (phase, layer, op.name, op.captured) if alone else None
 
 
-def _join(a: Compute, b: Compute) -> Compute:
-    return replace(
-        a,
-        kernels=a.kernels + b.kernels,
-        awaited=a.awaited + b.awaited,
-        time_s=a.time_s + b.time_s,
-        syncs_host=a.syncs_host or b.syncs_host,
-        takes=a.takes.plus(b.takes),
-        frees=a.frees.plus(b.frees),
-        workspace_bytes=max(a.workspace_bytes, b.workspace_bytes),
+@lru_cache(maxsize=256)  # so that blocks share these ops, which are then priced once
+def _joined_run(ops: tuple[Compute, ...]) -> list[Compute]:
+    alike = defaultdict(list)
+    for op in ops:
+        alike[op.purpose != "recompute", bool(op.awaited)].append(op)
+    return [_join(alike[kind]) for kind in sorted(alike)]
+
+
+def _join(ops: list[Compute]) -> Compute:
+    if len(ops) == 1:
+        return ops[0]
+    return ops[0].but(
+        kernels=sum([op.kernels for op in ops], ()),
+        awaited=sum([op.awaited for op in ops], ()),
+        time_s=reduce(add, [op.time_s for op in ops]),
+        syncs_host=any([op.syncs_host for op in ops]),
+        takes=Memory(*map(sum, zip(*[op.takes for op in ops]))),
+        frees=Memory(*map(sum, zip(*[op.frees for op in ops]))),
+        workspace_bytes=max([op.workspace_bytes for op in ops]),
     )
 
 
 def _scaled(item: _Item, scale: float) -> _Item:
     if scale == 1:
         return item
-    ops = (
-        replace(op, time_s=op.time_s * scale) if isinstance(op, Compute) else op for op in item.ops
-    )
+    ops = (op.but(time_s=op.time_s * scale) if isinstance(op, Compute) else op for op in item.ops)
     return item._replace(ops=tuple(ops))

@@ -1,20 +1,30 @@
 """A model's layers, as one rank sees them."""
 
 from collections.abc import Sequence
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 
 from schedules.build.batches import lightest_shape
 from schedules.build.loads import spread_load
 from schedules.job import Job
 from schedules.kernels import QUANTIZED
 from schedules.layers import ends
-from schedules.layers.context import Context, Loads, Microbatch
+from schedules.layers.context import Context, ExpertLoad, Loads, Microbatch
 from schedules.layers.experts import Experts
 from schedules.layers.lora import frozen
 from schedules.layers.parallel_residual import as_joined
 from schedules.layers.recompute import recomputable
 from schedules.layers.sublayer import Sublayer
 from schedules.parts import EMBEDDING, Layer, Part
+
+
+@dataclass(frozen=True, eq=False)
+class _Kind:
+    """What sets a layer apart from others, whatever the microbatch."""
+
+    sublayers: tuple[Sublayer, ...]
+    in_bf16: bool
+    own_table: bool | None  # None unless it is a prediction module
 
 
 class ModelLayers:
@@ -28,7 +38,8 @@ class ModelLayers:
         self._for_microbatch = cache(self._context.for_microbatch)
         self._usual = usual or lightest_shape(job)
         self._spread = spread_load(job)
-        self._layer = cache(self._build_layer)
+        self._kinds, self._kind = cache(_Kind), cache(self._find_kind)
+        self._of_shape = cache(lambda shape: cache(partial(self._build_layer, shape)))
         self._parts = cache(self._build_parts)
         self._embedding = cache(lambda shape: ends.embedding(self._for_microbatch(shape)))
         self._head = cache(lambda shape, owns: ends.head(self._for_microbatch(shape), owns))
@@ -63,22 +74,12 @@ class ModelLayers:
         By default, the last stage is the one that `predicts` further tokens. That takes a copy of
         the table if the stage is `far_from_embedding`, which is on another rank.
         """
-        job, model = self._job, self._job.model
-        numbers, layers = self.numbers(indices, last if predicts is None else predicts), []
+        model = self._job.model
+        numbers = self.numbers(indices, last if predicts is None else predicts)
         shape = shape or self._usual._replace(expert_loads=self.expert_loads(numbers, 0))
-        loads, shape = dict(shape.expert_loads), shape._replace(expert_loads=())
+        loads, of_kind = dict(shape.expert_loads), self._of_shape(shape._replace(expert_loads=()))
         has_table = not far_from_embedding or (last and model.tied_embeddings)
-        for index in numbers:
-            load = self._spread
-            if skewed := loads.get(index):
-                load = load._replace(own=skewed.own, hot_rank=skewed.hot_rank, hot=skewed.hot)
-            sublayers = tuple(
-                [each.in_layer(self._context, index, load) for each in model.sublayers[index]]
-            )
-            in_bf16 = job.bf16_layers > 0 and index >= model.layers - job.bf16_layers
-            # A prediction module needs an embedding table, which the first may have to own.
-            own_table = None if index < model.layers else index == model.layers and not has_table
-            layers.append((index, self._layer(sublayers, shape, in_bf16, own_table)))
+        layers = [(n, of_kind(self._kind(n, loads.get(n), has_table))) for n in numbers]
         if model.has_shape and first:
             layers.insert(0, (EMBEDDING, self._embedding(shape.plain)))
         if model.has_shape and last:
@@ -86,13 +87,19 @@ class ModelLayers:
             layers.append((model.layers + model.mtp_layers, head))
         return layers
 
-    def _build_layer(
-        self,
-        sublayers: tuple[Sublayer, ...],
-        shape: Microbatch,
-        in_bf16: bool,
-        own_table: bool | None,
-    ) -> Layer:
+    def _find_kind(self, index: int, skewed: ExpertLoad | None, has_table: bool) -> _Kind:
+        job, model, load = self._job, self._job.model, self._spread
+        if skewed:
+            load = load._replace(own=skewed.own, hot_rank=skewed.hot_rank, hot=skewed.hot)
+        return self._kinds(
+            tuple(each.in_layer(self._context, index, load) for each in model.sublayers[index]),
+            job.bf16_layers > 0 and index >= model.layers - job.bf16_layers,
+            # A prediction module needs an embedding table, which the first may have to own.
+            None if index < model.layers else index == model.layers and not has_table,
+        )
+
+    def _build_layer(self, shape: Microbatch, kind: _Kind) -> Layer:
+        sublayers, in_bf16, own_table = kind.sublayers, kind.in_bf16, kind.own_table
         ctx, plain = self._for_microbatch(shape), shape.plain
         parts: list[Part] = []
         if own_table is not None:

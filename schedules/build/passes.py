@@ -1,11 +1,11 @@
 """A microbatch's pass through a stage, layer by layer, with recomputation and its memory."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import lru_cache
 
 from schedules.job import Job
 from schedules.layers.recompute import as_recompute
-from schedules.ops import MAIN, NOTHING, Compute, Memory, Op
+from schedules.ops import MAIN, Compute, Memory, Op
 from schedules.parts import ConcurrentOps, Layer, LayerPass, OpSequence
 
 
@@ -82,11 +82,12 @@ def _workspace_bytes(sequence: OpSequence) -> int:
 
 def _with_workspace(sequence: OpSequence, size_bytes: int) -> OpSequence:
     def changed(op: Op) -> Op:
-        return replace(op, workspace_bytes=size_bytes) if isinstance(op, Compute) else op
+        return op.but(workspace_bytes=size_bytes) if isinstance(op, Compute) else op
 
     return tuple(tuple(map(changed, ops)) for ops in sequence) if size_bytes else sequence
 
 
+@lru_cache(maxsize=256)  # microbatches of different shapes have most of their parts in common
 def _holding(sequence: OpSequence, change_bytes: int, recomputing: bool = False) -> OpSequence:
     """The ops, with the first compute taking activations or the last one freeing them."""
     if not change_bytes:
@@ -102,6 +103,6 @@ def _holding(sequence: OpSequence, change_bytes: int, recomputing: bool = False)
         return _holding((*sequence, (marker,)), change_bytes)
     b, i = spots[0] if change_bytes > 0 else spots[-1]
     op, amount = sequence[b][i], Memory(activations=abs(change_bytes))
-    takes, frees = (amount, NOTHING) if change_bytes > 0 else (NOTHING, amount)
-    op = replace(op, takes=op.takes.plus(takes), frees=op.frees.plus(frees))
+    takes = change_bytes > 0
+    op = op.but(takes=op.takes.plus(amount)) if takes else op.but(frees=op.frees.plus(amount))
     return (*sequence[:b], (*sequence[b][:i], op, *sequence[b][i + 1 :]), *sequence[b + 1 :])

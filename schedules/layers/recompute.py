@@ -85,6 +85,6 @@ def keeps(ctx: Context, output: str, of_experts: bool = False) -> bool:
 def as_recompute(sequence: OpSequence) -> OpSequence:
     """The same ops, counted as recomputation."""
     return tuple(
-        tuple(replace(op, purpose="recompute") if isinstance(op, Compute) else op for op in ops)
+        tuple(op.but(purpose="recompute") if isinstance(op, Compute) else op for op in ops)
         for ops in sequence
     )
