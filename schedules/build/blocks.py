@@ -163,7 +163,7 @@ def _join(ops: list[Compute]) -> Compute:
         kernels=sum([op.kernels for op in ops], ()),
         awaited=sum([op.awaited for op in ops], ()),
         time_s=reduce(add, [op.time_s for op in ops]),
-        syncs_host=any([op.syncs_host for op in ops]),
+        syncs_host=any(op.syncs_host for op in ops),
         takes=Memory(*map(sum, zip(*[op.takes for op in ops]))),
         frees=Memory(*map(sum, zip(*[op.frees for op in ops]))),
         workspace_bytes=max([op.workspace_bytes for op in ops]),

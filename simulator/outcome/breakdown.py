@@ -10,6 +10,7 @@ All the runs of one program or block are worked out together.
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ import numpy as np
 from schedules.ops import AXES, Compute, Transfer
 from simulator.engine.lower import ACTIVITIES, BLOCK, COMPUTE, HOST_WORK, TRANSFER, Lowered
 from simulator.engine.record import NEVER, RankRecord, Record, Times
+from simulator.outcome.runs import alike, form_of, stacked
 from topologies.network import Ints
 
 CATEGORIES = ("compute", "recompute", "optimizer", "bubble", "waiting", *AXES)
@@ -48,7 +50,7 @@ class _Runs(NamedTuple):
 
 def breakdowns(record: Record, ranks: Sequence[RankRecord], spans: Sequence[Span]) -> list[Totals]:
     """Each rank's span, in nanoseconds by category."""
-    of_blocks = _block_totals(record, ranks)
+    of_blocks, first_run = _block_totals(record, ranks)
     sharing: dict[tuple[Lowered, int], list[int]] = defaultdict(list)
     for number, (rank, span) in enumerate(zip(ranks, spans)):
         sharing[rank.representative.lowered, span.first].append(number)
@@ -57,9 +59,10 @@ def breakdowns(record: Record, ranks: Sequence[RankRecord], spans: Sequence[Span
         rows = [(ranks[n].row, spans[n].start_ns, record.end_ns, _death(ranks[n])) for n in numbers]
         totals[numbers] = _totals(program, record.times[program], _Runs(*np.array(rows).T), first)
         block_rows = np.array([ranks[n].block_rows for n in numbers])
-        for block, uses in zip(program.blocks, program.block_uses):
-            if block in of_blocks:
-                totals[numbers] += of_blocks[block][block_rows[:, uses[uses >= first]]].sum(axis=1)
+        uses = first + np.flatnonzero(program.block[first:] >= 0)
+        firsts = np.array([first_run.get(block, 0) for block in program.blocks], np.int64)
+        for number, own in zip(numbers, block_rows[:, uses]):
+            totals[number] += of_blocks[(firsts[program.block[uses]] + own)[own >= 0]].sum(axis=0)
     return [dict(zip(_COLUMNS, row)) for row in totals.tolist()]
 
 
@@ -67,21 +70,28 @@ def _death(rank: RankRecord) -> int:
     return _ALIVE if rank.died_ns is None else rank.died_ns
 
 
-def _block_totals(record: Record, ranks: Sequence[RankRecord]) -> dict[Lowered, Ints]:
-    """A row for each run of each block, and last a row of zeros for one that never began."""
+def _block_totals(record: Record, ranks: Sequence[RankRecord]) -> tuple[Ints, dict[Lowered, int]]:
+    """A row for each run of each block, and the row of each block's first run."""
     programs = {rank.representative.lowered for rank in ranks}
-    runs = {}
-    for block in {b for program in programs for b in program.blocks if b in record.times}:
-        rows = np.arange(len(record.times[block].end_ns))
-        runs[block] = _Runs(rows, 0 * rows, 0 * rows, np.full(len(rows), _ALIVE))
+    begun = {block for program in programs for block in program.blocks if block in record.times}
+    forms = alike(record, begun, form_of)
+    blocks = list(chain(*forms))
+    *firsts, count = accumulate((len(record.times[block].end_ns) for block in blocks), initial=0)
+    first_run = dict(zip(blocks, firsts))
+    cut_ns, died_ns = np.zeros(count, np.int64), np.full(count, _ALIVE)
     for rank in (rank for rank in ranks if not rank.finished):
         program, times = rank.representative.lowered, record.program_times(rank)
         for index in np.flatnonzero((rank.block_rows >= 0) & (times.end_ns == NEVER)):
-            cut, row = runs[program.blocks[program.block[index]]], rank.block_rows[index]
-            cut.cut_ns[row] = record.end_ns - times.start_ns[index]
-            cut.died_ns[row] = _death(rank) - times.start_ns[index]
-    zeros = np.zeros(len(_COLUMNS), np.int64)
-    return {b: np.vstack([_totals(b, record.times[b], r, 0), zeros]) for b, r in runs.items()}
+            row = first_run[program.blocks[program.block[index]]] + rank.block_rows[index]
+            cut_ns[row] = record.end_ns - times.start_ns[index]
+            died_ns[row] = _death(rank) - times.start_ns[index]
+    totals = np.zeros((count, len(_COLUMNS)), np.int64)
+    for form in forms:
+        times = stacked(record, form)
+        rows = np.arange(len(times.end_ns))
+        own = first_run[form[0]] + rows
+        totals[own] = _totals(form[0], times, _Runs(rows, 0 * rows, cut_ns[own], died_ns[own]), 0)
+    return totals, first_run
 
 
 def _totals(lowered: Lowered, times: Times, runs: _Runs, first: int) -> Ints:

@@ -1,13 +1,18 @@
 """The times of many runs of one program or block, and searches in lists of uneven length."""
 
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from schedules.ops import Compute, Transfer
 from simulator.engine.lower import Lowered
-from simulator.engine.record import Times
+from simulator.engine.record import Record, Times
 from simulator.outcome.timeline import Timeline
 from topologies.network import Ints
+
+_FEW_TIMES = 2**12  # beyond which a table is as quickly read by itself, and is not copied
 
 
 class Runs(NamedTuple):
@@ -27,6 +32,32 @@ def runs_of(lowered: Lowered, times: Times, inner: Ints | None = None) -> Runs:
     takes, frees, _ = lowered.memory
     inner = np.zeros_like(times.end_ns) if inner is None else inner
     return Runs(lowered.kind, lowered.activity, lowered.op, takes, frees, times, inner)
+
+
+def alike(
+    record: Record, blocks: Iterable[Lowered], key: Callable[[Lowered], Hashable]
+) -> list[list[Lowered]]:
+    """The blocks in groups with one key, whose runs can be read as the rows of one table."""
+    groups = defaultdict(list)
+    for block in blocks:
+        groups[key(block) if record.times[block].end_ns.size < _FEW_TIMES else block].append(block)
+    return list(groups.values())
+
+
+def form_of(block: Lowered) -> Hashable:
+    """What a block keeps from one shape of microbatch to another: all but its times and sizes."""
+    waits = (
+        op.across_stages if isinstance(op, Transfer) else isinstance(op, Compute) and op.awaited
+        for op in block.ops
+    )
+    columns = block.op, block.kind, block.on_main, block.activity, block.need_starts, block.needs
+    return *map(bool, waits), *(each.tobytes() for each in columns)
+
+
+def stacked(record: Record, blocks: Sequence[Lowered]) -> Times:
+    """The runs of these blocks, one block's after another's."""
+    tables = [record.times[block] for block in blocks]
+    return Times(*map(np.concatenate, zip(*tables))) if tables[1:] else tables[0]
 
 
 def whole_run(timeline: Timeline) -> Runs:

@@ -1,9 +1,9 @@
 """What each rank sends, hides, recomputes and holds. Ranks are read a program at a time."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from simulator.engine.lower import TRANSFER, Lowered, check_bytes
 from simulator.engine.record import RankRecord, Record, Times
 from simulator.outcome.memory import Peaks
 from simulator.outcome.overlap import Overlaps
-from simulator.outcome.runs import Runs, runs_of, whole_run
+from simulator.outcome.runs import Runs, alike, form_of, runs_of, stacked, whole_run
 from simulator.outcome.timeline import Expansion, timeline_of
 
 _TIMES_AT_ONCE = 2**16  # the working arrays then stay in the processor's cache
@@ -41,17 +41,21 @@ def usages(
 ) -> Iterator[tuple[int, Usage]]:
     """Each rank's number and usage, which counts from its instruction in `firsts`."""
     programs = dict.fromkeys(rank.representative.lowered for rank in ranks if rank.finished)
-    blocks = list(dict.fromkeys(block for program in programs for block in program.blocks))
-    inside = [runs_of(block, record.times[block]) for block in blocks]
-    first_run = dict(zip(blocks, accumulate((len(runs.inner) for runs in inside), initial=1)))
-    overlaps, peaks = Overlaps(inside), Peaks(inside)
+    forms = alike(record, dict.fromkeys(b for program in programs for b in program.blocks), form_of)
+    by_sizes = [alike(record, form, _sizes_of) for form in forms]
+    forms, groups = [list(chain(*each)) for each in by_sizes], list(chain(*by_sizes))
+    blocks = list(chain(*forms))
+    sizes = (len(record.times[block].end_ns) for block in blocks)
+    first_run = dict(zip(blocks, accumulate(sizes, initial=1)))
+    overlaps = Overlaps([runs_of(each[0], stacked(record, each)) for each in forms])
+    peaks = Peaks([runs_of(each[0], stacked(record, each)) for each in groups])
     for numbers, runs, first, counts in _batches(record, ranks, firsts, first_run):
         resident = ranks[numbers[0]].representative.program.resident
         check_bytes(max(resident))
         recompute_flops = sum(
             count * sum(kernel.flops for kernel in op.kernels)
             for op, count in counts.items()
-            if isinstance(op, Compute) and op.purpose == "recompute"
+            if isinstance(op, Compute)
         )
         sends = [
             (op, n) for op, n in counts.items() if isinstance(op, Transfer) and not op.receives
@@ -68,6 +72,10 @@ def usages(
                         count * plan_of(op, channels[op.role, False].topology).sent_bytes
                     )
             yield number, Usage(known[key], dict(zip(AXES, overlap)), float(recompute_flops), peak)
+
+
+def _sizes_of(block: Lowered) -> Hashable:
+    return (*((op.takes, op.frees, getattr(op, "workspace_bytes", 0)) for op in block.ops),)
 
 
 def _batches(
@@ -108,4 +116,10 @@ def _batches(
 
 
 def _op_counts(ops: Sequence[Op], used: np.ndarray) -> dict[Op, int]:
-    return {op: count for op, count in zip(ops, np.bincount(used).tolist()) if count}
+    """The number of uses of each transfer, and of each op that recomputes."""
+    return {
+        op: count
+        for op, count in zip(ops, np.bincount(used).tolist())
+        if count
+        and (op.purpose == "recompute" if isinstance(op, Compute) else isinstance(op, Transfer))
+    }
