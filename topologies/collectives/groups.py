@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, pairwise
 from math import prod
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from topologies.hardware.constants import CollectiveFit
 from topologies.hashing import Hashes, classes_of, hashed, mixed
 from topologies.network import Ints, Network
 from topologies.routing.router import Router
+from topologies.sparse import Sparse
 
 
 class TorusAxis(NamedTuple):
@@ -56,36 +58,38 @@ class GroupTopology:
         return ordered or members
 
     @cached_property
-    def ring_hops(self) -> dict[int, list[tuple[int, float]]]:
-        """The peers to which each member's rings go, with their shares, where rings were found."""
-        hops: dict[int, list[tuple[int, float]]] = {}
-        for members, rings in zip(_by_domain(self.domain), self.found_rings):
-            for a, b, share in rings.hops:
-                hops.setdefault(members[a], []).append((members[b], share))
-        return hops
+    def ring_order(self) -> Ints:
+        """The members of those domains, one domain after another."""
+        return np.fromiter(chain.from_iterable(self.domains), np.int64)
 
     @cached_property
-    def nic_members(self) -> list[list[int]]:
-        """The members through whose NICs the rings leave each domain. Each NIC has one ring."""
-        return self._at_each_nic(-1)
+    def domain_sizes(self) -> Ints:
+        return np.bincount(self.domain)
 
     @cached_property
-    def nic_entries(self) -> list[list[int]]:
+    def ring_hops(self) -> Sparse:
+        """The share of each member's data that goes to each peer, where rings were found."""
+        found = zip(_by_domain(self.domain), self.found_rings) if self.found_rings else ()
+        hops = [(each[a], each[b], share) for each, rings in found for a, b, share in rings.hops]
+        sender, peer, share = np.array(hops).reshape(-1, 3).T
+        return Sparse(sender.astype(np.int64), peer.astype(np.int64), share)
+
+    @cached_property
+    def nic_members(self) -> Ints:
+        """The members by whose NICs the rings leave, by domain and ring. A NIC has one ring."""
+        return self._at_each_nic(np.maximum)
+
+    @cached_property
+    def nic_entries(self) -> Ints:
         """The members at which those rings enter each domain."""
-        return self._at_each_nic(0)
+        return self._at_each_nic(np.minimum)
 
-    def _at_each_nic(self, end: int) -> list[list[int]]:
-        owners, nics = [], self.nic.tolist()
-        for members in self.domains:
-            sharing: dict[int, list[int]] = {}
-            for member in members:
-                sharing.setdefault(nics[member], []).append(member)
-            owners.append([each[end] for each in sharing.values()])
-        rings = max(map(len, owners))
-        return [
-            [nic_members[ring % len(nic_members)] for ring in range(rings)]
-            for nic_members in owners
-        ]
+    def _at_each_nic(self, end: np.ufunc) -> Ints:
+        order = self.ring_order
+        places, nic_of = classes_of((self.domain * self.size + self.nic)[order])
+        end.at(places, nic_of, np.arange(self.size))
+        nics = np.bincount(self.domain[order[places]])[:, None]
+        return np.asarray(order[places[nics.cumsum(axis=0) - nics + np.arange(nics.max()) % nics]])
 
     @property
     def rings(self) -> int:
@@ -94,7 +98,7 @@ class GroupTopology:
     @cached_property
     def largest_domain(self) -> int:
         """The number of members in the domain that has the most."""
-        return max(map(len, self.domains))
+        return int(self.domain_sizes.max())
 
     @cached_property
     def torus_axes(self) -> list[TorusAxis]:
@@ -132,8 +136,7 @@ def topologies_of(router: Router, groups: Ints) -> tuple[list[GroupTopology], In
     keys = np.ascontiguousarray(rows).view(f"V{rows.itemsize * rows.shape[1]}").ravel()
     _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
     return [
-        _topology_of(router, groups[r].tolist(), domain[r], nic[r], coords[r], rings[r])
-        for r in firsts
+        _topology_of(router, groups[r], domain[r], nic[r], coords[r], rings[r]) for r in firsts
     ], inverse[example_of]
 
 
@@ -150,10 +153,8 @@ def _shapes(router: Router, groups: Ints) -> Hashes:
 
 
 def _by_domain(domain: Ints) -> list[list[int]]:
-    members: list[list[int]] = [[] for _ in range(int(domain.max()) + 1)]
-    for member, number in enumerate(domain.tolist()):
-        members[number].append(member)
-    return members
+    members, ends = np.argsort(domain, kind="stable").tolist(), np.bincount(domain).cumsum()
+    return [members[start:end] for start, end in pairwise([0, *ends.tolist()])]
 
 
 def _rings_of(network: Network, groups: Ints, domain: Ints) -> list[tuple[Rings, ...]]:
@@ -168,10 +169,10 @@ def _rings_of(network: Network, groups: Ints, domain: Ints) -> list[tuple[Rings,
 
 
 def _topology_of(
-    router: Router, gpus: list[int], domain: Ints, nic: Ints, coords: Ints, rings: tuple[Rings, ...]
+    router: Router, gpus: Ints, domain: Ints, nic: Ints, coords: Ints, rings: tuple[Rings, ...]
 ) -> GroupTopology:
     network = router.network
-    node, *others = (network.gpu_nodes[gpu] for gpu in gpus)
+    node, *others = network.gpu_nodes[gpus[domain == 0]].tolist()
     switches = network.neighbours(node, "switch")
     peers = [other for other in others if other in network.out[node]]
     meshed = bool(peers) and len(peers) + 1 == np.count_nonzero(domain == 0)
@@ -208,9 +209,6 @@ def _topology_of(
 def _renumber(labels: Ints) -> Ints:
     """Number each row's labels 0, 1, ... in order of first appearance."""
     rows, width = labels.shape
-    keys = (labels + 1 + np.arange(rows)[:, None] * (labels.max() + 2)).ravel()
-    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
-    is_first = np.zeros(rows * width, np.int64)
-    is_first[first] = 1
-    number = is_first.reshape(rows, width).cumsum(axis=1).ravel() - 1
-    return np.asarray(number[first[inverse]].reshape(rows, width))
+    keys = labels + 1 + np.arange(rows)[:, None] * (labels.max() + 2)
+    number = classes_of(keys.ravel())[1].reshape(rows, width)
+    return number - number[:, :1]

@@ -4,20 +4,18 @@ Each gives a sparse matrix of senders by receivers. A pattern is a hashable valu
 traffic is routed once for each distinct one.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import comb
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from topologies.collectives import chains
 from topologies.collectives.groups import GroupTopology
+from topologies.hashing import classes_of, hashed
 from topologies.network import Floats, Ints
-from topologies.sparse import Sparse
-
-Flow = tuple[int, int, float]
+from topologies.sparse import Sparse, ranges, stack
 
 
 class Pattern(Protocol):
@@ -31,22 +29,29 @@ class Pattern(Protocol):
     def __hash__(self) -> int: ...
 
 
-def _matrix(flows: Iterable[Flow]) -> Sparse:
-    table = np.array([f for f in flows if f[0] != f[1] and f[2] > 0], float).reshape(-1, 3)
-    return Sparse(table[:, 0].astype(np.int64), table[:, 1].astype(np.int64), table[:, 2])
+def _flows(sender: ArrayLike, receiver: ArrayLike, count: ArrayLike) -> Sparse:
+    """List these flows, except those that move nothing."""
+    a, b, n = map(np.ravel, np.broadcast_arrays(sender, receiver, count))
+    return Sparse(a, b, n.astype(float)).where((a != b) & (n > 0))
 
 
-def _ring_flows(
-    group: GroupTopology, members: list[int], counts: Iterable[float]
-) -> Iterator[Flow]:
-    """Each member's flows to the next. On a mesh, rings in different orders use every link."""
-    for a, b, count in zip(members, members[1:] + members[:1], counts):
-        if a in group.ring_hops:
-            yield from ((a, peer, count * share) for peer, share in group.ring_hops[a])
-        elif group.meshed:
-            yield from ((a, peer, count / (len(members) - 1)) for peer in members if peer != a)
-        else:
-            yield a, b, count
+def _ring_flows(group: GroupTopology, members: Ints, sizes: Ints, counts: ArrayLike) -> Sparse:
+    """Each member's flows to the next, where `members` lists rings of these sizes in turn.
+
+    `counts` is by position in the group. On a mesh, rings in different orders use every link.
+    """
+    count, hops = np.broadcast_to(counts, group.size), group.ring_hops
+    first, size = (sizes.cumsum() - sizes).repeat(sizes), sizes.repeat(sizes)
+    if group.meshed:
+        each = count[members] / np.maximum(size - 1, 1)
+        return _flows(members.repeat(size), members[ranges(first, size)], each.repeat(size))
+    following = members[first + (np.arange(1, len(members) + 1) - first) % size]
+    plain = _flows(members, following, count[members] * ~np.isin(members, hops.row))
+    return stack([plain, _flows(hops.row, hops.column, count[hops.row] * hops.value)])
+
+
+def _inside_flows(group: GroupTopology, counts: ArrayLike) -> Sparse:
+    return _ring_flows(group, group.ring_order, group.domain_sizes, counts)
 
 
 class _Direct:
@@ -61,7 +66,7 @@ class PointToPoint(_Direct):
     """One flow from the first member to the second."""
 
     def flows(self, group: GroupTopology) -> Sparse:
-        return _matrix([(0, 1, 1)])
+        return _flows(0, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ class HostCopy(_Direct):
     to_host: bool
 
     def flows(self, group: GroupTopology) -> Sparse:
-        return _matrix([])
+        return stack([])
 
 
 @dataclass(frozen=True)
@@ -85,17 +90,16 @@ class Ring:
     reverse: bool = False
 
     def flows(self, group: GroupTopology) -> Sparse:
-        flows: list[Flow] = []
-        domains = len(group.domains)
-        for d, (members, nic_members) in enumerate(zip(group.domains, group.nic_members)):
-            leaving = nic_members if domains > 1 else []
-            if self.closed or d + 1 < domains:
-                entering = group.nic_entries[(d + 1) % domains]
-                flows += [(a, b, 1) for a, b in zip(leaving, entering)]
-            counts = [group.rings - leaving.count(member) for member in members]
-            inside = _ring_flows(group, members, counts)
-            flows += [f for f in inside if self.closed or leaving or f[1] != members[0]]
-        return _matrix((b, a, n) if self.reverse else (a, b, n) for a, b, n in flows)
+        leaving, entering = group.nic_members, np.roll(group.nic_entries, -1, axis=0)
+        if len(leaving) == 1:
+            flows = _inside_flows(group, group.rings)
+            flows = flows if self.closed else flows.where(flows.column != group.ring_order[0])
+        else:
+            crossed = slice(None if self.closed else -1)
+            staying = group.rings - np.bincount(leaving.ravel(), minlength=group.size)
+            across = _flows(leaving[crossed], entering[crossed], 1)
+            flows = stack([across, _inside_flows(group, staying)])
+        return Sparse(flows.column, flows.row, flows.value) if self.reverse else flows
 
     def chain_s(self, group: GroupTopology, flows: Sparse, flows_s: Floats) -> Floats:
         return chains.round_rings(group, flows, flows_s)
@@ -106,9 +110,7 @@ class IntraDomainRings:
     """A ring within each domain. In-switch reduction loads the links in the same way."""
 
     def flows(self, group: GroupTopology) -> Sparse:
-        return _matrix(
-            f for m in group.domains for f in _ring_flows(group, m, [group.rings] * len(m))
-        )
+        return _inside_flows(group, group.rings)
 
     def chain_s(self, group: GroupTopology, flows: Sparse, flows_s: Floats) -> Floats:
         return chains.slowest(chains.through_domains(group, flows, flows_s))
@@ -119,8 +121,8 @@ class InterDomainRings:
     """A ring through the i-th member of every domain, for each i."""
 
     def flows(self, group: GroupTopology) -> Sparse:
-        following = group.domains[1:] + group.domains[:1]
-        return _matrix((a, b, 1) for pair in zip(group.domains, following) for a, b in zip(*pair))
+        members = group.ring_order.reshape(len(group.domains), -1)
+        return _flows(members, np.roll(members, -1, axis=0), 1)
 
     def chain_s(self, group: GroupTopology, flows: Sparse, flows_s: Floats) -> Floats:
         return chains.round_rings(group, flows, flows_s)
@@ -139,16 +141,11 @@ class Trees:
     in_switch: bool = False
 
     def flows(self, group: GroupTopology) -> Sparse:
-        flows = [
-            flow
-            for members in group.domains
-            for flow in _ring_flows(group, members, [self.nics * self.inside] * len(members))
-        ]
+        parts, ends = [_inside_flows(group, self.nics * self.inside)], group.nic_members
         for parents in _two_trees(len(group.domains)):
-            for a, b in enumerate(parents.tolist()):
-                for x, y in zip(group.nic_members[a][: self.nics], group.nic_members[b]):
-                    flows += [(x, y, 0.5), (y, x, 0.5)]
-        return _matrix(flows)
+            pairs = np.stack([ends, ends[parents]], axis=-1)[:, : self.nics]
+            parts.append(_flows(pairs, pairs[..., ::-1], 0.5))
+        return stack(parts)
 
     def chain_s(self, group: GroupTopology, flows: Sparse, flows_s: Floats) -> Floats:
         inside_s = flows_s[:, group.domain[flows.row] == group.domain[flows.column]]
@@ -200,30 +197,28 @@ class TorusRings:
     """Rings both ways along each axis of the torus that the group spans."""
 
     def flows(self, group: GroupTopology) -> Sparse:
-        flows: list[Flow] = []
-        for spanned in group.torus_axes:
-            lines = defaultdict(list)
-            for member, (pod, place) in enumerate(
-                zip(group.domain.tolist(), group.coords.tolist())
-            ):
-                along = place.pop(spanned.axis)
-                lines[pod, *place].append((along, member))
-            for line in lines.values():
-                members = [member for _, member in sorted(line)]
-                for order in (members, members[::-1]):
-                    flows += _ring_flows(group, order, [spanned.links / 2] * len(order))
-        return _matrix(flows)
+        parts = []
+        for axis, links in group.torus_axes:
+            line = _lines(group, axis)
+            for way in (1, -1):
+                members = np.lexsort([way * group.coords[:, axis], line])
+                parts.append(_ring_flows(group, members, np.bincount(line), links / 2))
+        return stack(parts)
 
     def chain_s(self, group: GroupTopology, flows: Sparse, flows_s: Floats) -> Floats:
         total_s = np.zeros(len(flows_s))
         for axis, _ in group.torus_axes:
-            places = np.column_stack([group.domain, np.delete(group.coords, axis, axis=1)])
-            line = np.unique(places, axis=0, return_inverse=True)[1].ravel()
+            line = _lines(group, axis)
             along = line[flows.row] == line[flows.column]
             # A line has two rings, and its farthest member is half of one ring away.
             lines_s = chains.reduced(np.add, line[flows.row[along]], flows_s[:, along])[1]
             total_s += chains.slowest(lines_s) / 4
         return total_s
+
+
+def _lines(group: GroupTopology, axis: int) -> Ints:
+    """Number the lines of the torus along this axis, and return each member's."""
+    return classes_of(hashed(group.domain, *np.delete(group.coords, axis, axis=1).T))[1]
 
 
 @dataclass(frozen=True)
@@ -264,7 +259,7 @@ class AllToAll:
 
     def sent_share(self, group: GroupTopology) -> float:
         """The part of its buffer that the mean member sends, without what it passes on."""
-        near = sum(len(members) ** 2 for members in group.domains) / group.size
+        near = int((group.domain_sizes**2).sum()) / group.size
         return (near - 1 + (group.size - near) * self.crossing(group)) / group.size
 
     def crossing(self, group: GroupTopology) -> float:

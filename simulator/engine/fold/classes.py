@@ -4,8 +4,9 @@ Nothing is assumed about symmetry: the classes are whatever refinement finds. Wi
 every rank starts with a colour of its own, and the same code keeps them all.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,7 +40,7 @@ def build_system(
     capacities = [capacity * router.sustained for capacity in capacities]
 
     role_of = np.repeat(np.arange(len(traffic.roles)), [len(r.members) for r in traffic.roles])
-    members = member_rank, member_channel, receives = _memberships(traffic.roles)
+    members = _memberships(traffic.roles)
     detours_ns = [_detours_ns(router, jobs, traffic, capacity) for capacity in capacities]
     flow_set_kind = hashed(traffic.flow_set_pattern, traffic.flow_set_latency_s, *detours_ns)
     structure = Structure(
@@ -58,19 +59,24 @@ def build_system(
     kept_links, link_class = classes_of(colours.link)
 
     representatives = _representatives(network, jobs, kept_ranks, np.bincount(class_of))
-    channels = [Channel(*traffic.roles[role][:3]) for role in role_of[kept_channels].tolist()]
-    for member in np.flatnonzero(_marked(kept_ranks, len(class_of))[member_rank]).tolist():
-        number = int(class_of[member_rank[member]])
-        channel = channels[channel_class[member_channel[member]]]
-        representatives[number].channels[channel.role, bool(receives[member])] = channel
+    channels = [
+        Channel(role.name, role.topology, role.paired, jobs[role.job].cost_model)
+        for role in map(traffic.roles.__getitem__, role_of[kept_channels].tolist())
+    ]
+    ends = members.where(_marked(kept_ranks, len(class_of))[members.row])
+    for number, kept_channel, receives in _rows(
+        class_of[ends.row], channel_class[ends.column], ends.value > 0
+    ):
+        channel = channels[kept_channel]
+        representatives[number].channels[channel.role, receives] = channel
         channel.members.append(number)
-        channel.cost_model = jobs[representatives[number].job].cost_model
     flow_set_channels = [
         channels[c] for c in channel_class[traffic.flow_set_channel[kept_flow_sets]].tolist()
     ]
-    for number, (flow_set, channel) in enumerate(zip(kept_flow_sets.tolist(), flow_set_channels)):
-        pattern = traffic.patterns[traffic.flow_set_pattern[flow_set]]
-        channel.flow_sets[pattern] = number, float(traffic.flow_set_latency_s[flow_set])
+    for number, (pattern, latency_s) in enumerate(
+        _rows(traffic.flow_set_pattern[kept_flow_sets], traffic.flow_set_latency_s[kept_flow_sets])
+    ):
+        flow_set_channels[number].flow_sets[traffic.patterns[pattern]] = number, latency_s
 
     states = []
     for capacity, links, detour_ns in zip(capacities, segment_links, detours_ns):
@@ -92,6 +98,10 @@ def build_system(
         states,
         state_of,
     )
+
+
+def _rows(*columns: NDArray[Any]) -> Iterator[tuple[Any, ...]]:
+    return zip(*(column.tolist() for column in columns))
 
 
 def _marked(chosen: Ints, count: int) -> NDArray[np.bool_]:
@@ -157,16 +167,18 @@ def _representatives(
     network: Network, jobs: Sequence[Placed], kept: Ints, counts: Ints
 ) -> list[RepresentativeRank]:
     firsts = np.cumsum([0, *(len(job.gpus) for job in jobs)])
+    job_of = np.searchsorted(firsts, kept, side="right") - 1
+    gpus = np.concatenate([job.gpus for job in jobs])[kept]
+    programs = np.concatenate([job.workload.program_of for job in jobs])[kept]
+    lowering = cache(lambda job, kind: Lowering(jobs[job].cost_model.on(network.gpu_types[kind])))
     representatives = []
-    lowering = cache(lambda job, kind: Lowering(job.cost_model.on(kind)))
-    for overall, count in zip(kept.tolist(), counts.tolist()):
-        index = int(np.searchsorted(firsts, overall, side="right")) - 1
-        job, rank = jobs[index], overall - int(firsts[index])
-        program = job.workload.programs[job.workload.program_of[rank]]
-        gpu = int(job.gpus[rank])
-        kind = network.gpu_types[network.gpu_type[gpu]]
-        lowered = lowering(job, kind).of(program)
+    for index, rank, gpu, count, number, kind in _rows(
+        job_of, kept - firsts[job_of], gpus, counts, programs, network.gpu_type[gpus]
+    ):
+        job, gpu_type = jobs[index], network.gpu_types[kind]
+        program = job.workload.programs[number]
+        lowered = lowering(index, kind).of(program)
         representatives.append(
-            RepresentativeRank(index, rank, gpu, count, program, lowered, kind, job.start_ns)
+            RepresentativeRank(index, rank, gpu, count, program, lowered, gpu_type, job.start_ns)
         )
     return representatives

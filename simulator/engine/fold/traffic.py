@@ -32,6 +32,7 @@ _plan = lru_cache(4096)(plans.plan)  # thousands of channels may have one topolo
 class Role(NamedTuple):
     """Channels of one job that have the same name and topology."""
 
+    job: int
     name: str
     topology: GroupTopology
     paired: bool  # its members are a sender and a receiver
@@ -64,7 +65,7 @@ def route_traffic(router: Router, jobs: Sequence[Placed]) -> Traffic:
     any_pair: GroupTopology | None = None
     batches: dict[tuple[Pattern, GroupTopology], list[tuple[Ints, Ints]]] = defaultdict(list)
     ranks = channels = flow_set_count = 0
-    for job in jobs:
+    for job_number, job in enumerate(jobs):
         program_of = job.workload.program_of
         for name, users in _uses(job.workload.programs).items():
             groups, paired = job.workload.groups[name], next(iter(users)).kind == "send_recv"
@@ -84,7 +85,7 @@ def route_traffic(router: Router, jobs: Sequence[Placed]) -> Traffic:
                         Sparse(rows + channels, number, np.full(len(rows), send_bytes))
                     )
                     flow_set_count += len(rows)
-                roles.append(Role(name, topology, paired, members + ranks))
+                roles.append(Role(job_number, name, topology, paired, members + ranks))
                 channels += len(members)
         ranks += len(job.gpus)
 
