@@ -17,6 +17,7 @@ import typer
 from simulator.cli.common import exiting_cleanly
 from simulator.cli.signals import stopping_as_on_ctrl_c
 from simulator.cli.streams import guard_standard_streams
+from simulator.studies import forks
 from simulator.version import VERSION
 
 COMMANDS = {
@@ -79,6 +80,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     command = next(iter(sys.argv[1:] if arguments is None else arguments), "")
     if arguments is None:  # the process is ours
         guard_standard_streams()
+        forks.allow()
         # A replay's record lives to the end. Scanning it for garbage would add a third to the time.
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)

@@ -74,16 +74,19 @@ def run(
         outcome = simulate_any(
             setup, not no_fold, progress=progress, engine=engine, adviser=adviser
         )
-        if not all(job.fits for job in outcome.jobs):
-            progress("looking for changes that would fit", None)
-        else:
-            progress("summing up", None)
-        _ = [job.memory_advice for job in outcome.jobs if isinstance(job, DescribedOutcome)]
-        changes = None
-        if what_if:
+
+        def advise() -> None:
+            fits = all(job.fits for job in outcome.jobs)
+            progress("summing up" if fits else "looking for changes that would fit", None)
+            _ = [job.memory_advice for job in outcome.jobs if isinstance(job, DescribedOutcome)]
+
+        changes: list[dict[str, object]] | None = [] if what_if else None
+        if what_if and not outcome.abort:
             from simulator.studies.advice.what_if import what_ifs
 
-            changes = [] if outcome.abort else what_ifs(outcome, progress, engine)
+            changes = what_ifs(outcome, progress, engine, meanwhile=advise)
+        else:
+            advise()
         answer = RunOutput(outcome, zoom, changes)
         if folder:
             written = write_outputs(answer, folder, progress)

@@ -1,6 +1,5 @@
 """Runs many simulations at once in local worker processes."""
 
-import gc
 import os
 import signal
 import sys
@@ -11,19 +10,17 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
-from threading import Thread, current_thread, main_thread
+from threading import current_thread, main_thread
 from typing import Any, TypeVar
 
 from simulator.errors import ScenarioError, refuse
+from simulator.studies import forks
 from simulator.units import shown
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 MAX_WORKERS = 1024
-# Ctrl-C, a scheduler or a closed terminal signals the whole group. Only the parent should act.
-_STOPS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
-_OBJECTS_BETWEEN_COLLECTIONS = 500_000  # most of a simulation's objects live until it ends
 
 
 @dataclass(frozen=True)
@@ -69,14 +66,19 @@ def finished(
         yield from enumerate(attempt(work, item) for item in items if item is not None)
         return
 
+    from multiprocessing import get_context
+
     import loky
 
+    context = get_context("fork") if forks.is_allowed else None
     # A worker that has grown is replaced between items, and nothing is lost.
     warnings.filterwarnings("ignore", "A worker was restarted", module="loky")
 
     def worker() -> Any:
         # Each has a pool to itself, so that a death is known to be its own item's doing.
-        return loky.ProcessPoolExecutor(1, initializer=_serve, initargs=(os.getpid(),))
+        return loky.ProcessPoolExecutor(
+            1, context=context, initializer=forks.serve, initargs=(os.getpid(),)
+        )
 
     waiting, most = iter(items), workers or loky.cpu_count()
     indices = count()
@@ -108,9 +110,9 @@ def finished(
 def _interrupts_deferred() -> Iterator[None]:
     """Hold back Ctrl-C, TERM and HUP until the block ends, here and in the processes it starts.
 
-    A new worker inherits the blocked signals, which protects it until `_serve` ignores them.
+    A new worker inherits the blocked signals, which protects it until `serve` ignores them.
     """
-    handlers = {each: signal.getsignal(each) for each in _STOPS}
+    handlers = {each: signal.getsignal(each) for each in forks.STOPS}
     if (
         sys.platform == "win32"
         or current_thread() is not main_thread()
@@ -123,14 +125,14 @@ def _interrupts_deferred() -> Iterator[None]:
     from loky.backend import resource_tracker as loky_tracker
 
     received: list[int] = []
-    for each in _STOPS:
+    for each in forks.STOPS:
         signal.signal(each, lambda number, _: received.append(number))  # another thread may get it
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, forks.STOPS)
     try:
         # Starting either tracker unblocks two of them, so they must be running beforehand.
-        resource_tracker.ensure_running()
-        loky_tracker.ensure_running()
-        signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+        for tracker in () if forks.is_allowed else (resource_tracker, loky_tracker):
+            tracker.ensure_running()
+        signal.pthread_sigmask(signal.SIG_BLOCK, forks.STOPS)
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -138,18 +140,3 @@ def _interrupts_deferred() -> Iterator[None]:
             signal.signal(each, handler)
         for number in received:
             signal.raise_signal(number)
-
-
-def _serve(parent: int) -> None:
-    """Leave interrupts to the parent, and do not outlive it if it is killed."""
-    for each in _STOPS:
-        signal.signal(each, signal.SIG_IGN)
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    if os.name == "posix":
-        Thread(target=watch, daemon=True).start()

@@ -72,9 +72,8 @@ def test_ctrl_c_while_a_worker_starts_gives_no_traceback():
     if not children.exists():
         process.communicate()
         pytest.skip("this kernel does not list a process's children")
-    while process.poll() is None and len(children.read_text().split()) < 3:  # two are trackers
+    while process.poll() is None and not children.read_text():
         time.sleep(0.005)
-    time.sleep(0.05)  # into the worker's imports
     os.killpg(process.pid, signal.SIGINT)
     assert "Traceback" not in process.communicate()[1]
     assert process.returncode == 130

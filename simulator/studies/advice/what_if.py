@@ -1,8 +1,9 @@
 """The same job with one thing changed, replayed to see what the change would gain."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 from schedules.ops import Instruction, Program, Transfer, Workload
@@ -10,15 +11,17 @@ from simulator.engine.choice import no_progress
 from simulator.errors import ScenarioError, refuse
 from simulator.outcome.advice import ADVICE, EXPERIMENT, NO_HELP
 from simulator.outcome.described import DescribedOutcome
-from simulator.outcome.recorded import RecordedOutcome
 from simulator.scenario.read.source import Overrides
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.jobs import Progress, simulate
-from simulator.simulation.sources import AnyOutcome, simulate_any
+from simulator.simulation.sources import AnyOutcome, AnySetup, simulate_any
 from simulator.studies.changes.applying import change_of, replayed
 from simulator.studies.changes.moves import Cost, Move, costs_of, moves
+from simulator.studies.forks import on_two_cores
 from topologies.hardware.cluster import Cluster
 from topologies.network import Network
+
+Row = dict[str, Any]
 
 _LEAST_SAVING = 0.005  # of the step, for a change to be advised
 _NOTABLE = 0.02  # of the step, for a part of it to be worth a replay
@@ -28,70 +31,73 @@ class _Experiment(NamedTuple):
     """A change that no setting makes, which shows what a cost amounts to."""
 
     name: str
-    setup: Setup
+    setup: "AnySetup"
     rewrite: Callable[[Workload], Workload] | None = None
     caveat: str = ""
 
 
 def what_ifs(
-    outcome: AnyOutcome, progress: Progress = no_progress, engine: str = "auto"
-) -> list[dict[str, Any]]:
-    """Return a row for each change that applies to this job, the quickest first."""
+    outcome: AnyOutcome,
+    progress: Progress = no_progress,
+    engine: str = "auto",
+    meanwhile: Callable[[], object] = lambda: None,
+) -> list[Row]:
+    """Return a row for each change that applies to this job, the quickest first.
+
+    `meanwhile` is other work of the caller's, which a second core need not wait for.
+    """
     if outcome.job or outcome.abort:
         fix = "use the result of simulator.run; with several jobs, it speaks for the first"
         raise refuse("", "what-ifs need a scenario's first job, run to its end", fix)
-    if isinstance(outcome, RecordedOutcome):
-        return _of_recording(outcome, progress, engine)
-    rows = []
-    for name, setup, rewrite, caveat in _experiments(outcome):
-        progress(f"what if: {name}", None)
-        with suppress(ScenarioError):  # a fault may name a rate that the change has done away with
-            after = simulate(setup, rewrite=rewrite, engine=engine)
-            rows.append(_row(name, outcome, after, None, caveat))
-    for move in _speedups(outcome):
-        progress(f"what if: {move.name}", None)
-        change = change_of(outcome, move.overrides)
-        replay = change and replayed(change, engine)
-        # An overlap changes nothing where the layout has no work to run beside that traffic.
-        if change and replay and replay.span_ns != outcome.span_ns:
-            caveat = "its time is spent beforehand" * (Cost.PREPARATION in costs_of(move.overrides))
-            row = _row(move.name, outcome, replay, change.overrides, caveat)
-            rows += [row] * (row["kind"] == ADVICE or move.is_usual)
-    return sorted(rows, key=lambda row: row["step_time_s"])
+    trials: list[Callable[[], list[Row]]] = [
+        partial(_experiment_rows, outcome, each, progress, engine) for each in _experiments(outcome)
+    ]
+    if isinstance(outcome, DescribedOutcome):
+        trials += [partial(_move_rows, outcome, x, progress, engine) for x in _speedups(outcome)]
+    return sorted(chain(*on_two_cores(trials, meanwhile)), key=lambda row: row["step_time_s"])
 
 
-def _of_recording(
-    outcome: RecordedOutcome, progress: Progress, engine: str
-) -> list[dict[str, Any]]:
-    """A recording has no settings, so its what-ifs are all experiments."""
-    setup, recording = outcome.setup, outcome.setup.recording
-    experiments = {}
-    if outcome.links.busiest is not None:
-        faster = replace(setup.hardware, described=_doubled(setup.hardware.described))
-        experiments["links twice as fast"] = replace(setup, hardware=faster)
-    if recording.host_s:
-        steps = tuple(tuple(work._replace(host_s=0) for work in step) for step in recording.steps)
-        experiments["no host delays"] = replace(setup, recording=replace(recording, steps=steps))
-    rows = []
-    for name, changed in experiments.items():
-        progress(f"what if: {name}", None)
-        with suppress(ScenarioError):  # a fault may name a rate that the change has done away with
-            rows.append(_row(name, outcome, simulate_any(changed, engine=engine), None))
-    return sorted(rows, key=lambda row: row["step_time_s"])
+def _experiment_rows(
+    outcome: AnyOutcome, experiment: _Experiment, progress: Progress, engine: str
+) -> list[Row]:
+    name, setup, rewrite, caveat = experiment
+    progress(f"what if: {name}", None)
+    try:
+        if isinstance(setup, Setup):
+            after: AnyOutcome = simulate(setup, rewrite=rewrite, engine=engine)
+        else:
+            after = simulate_any(setup, engine=engine)
+        return [_row(name, outcome, after, None, caveat)]
+    except ScenarioError:  # a fault may name a rate that the change has done away with
+        return []
 
 
-def _speedups(outcome: DescribedOutcome) -> Iterator[Move]:
-    """Yield the moves that may shorten a part of this step. Those of one name are made together."""
+def _move_rows(
+    outcome: DescribedOutcome, alike: list[Move], progress: Progress, engine: str
+) -> list[Row]:
+    """Moves of one name are made together, and give one row at most."""
+    progress(f"what if: {alike[0].name}", None)
+    usable = [move for move in alike if len(alike) == 1 or change_of(outcome, move.overrides)]
+    overrides = {key: x for move in usable for key, x in move.overrides.items()}
+    change = change_of(outcome, overrides) if overrides else None
+    replay = change and replayed(change, engine)
+    # An overlap changes nothing where the layout has no work to run beside that traffic.
+    if not change or not replay or replay.span_ns == outcome.span_ns:
+        return []
+    caveat = "its time is spent beforehand" * (Cost.PREPARATION in costs_of(overrides))
+    row = _row(usable[0].name, outcome, replay, change.overrides, caveat)
+    return [row] * (row["kind"] == ADVICE or usable[0].is_usual)
+
+
+def _speedups(outcome: DescribedOutcome) -> list[list[Move]]:
+    """Return the moves that may shorten a part of this step, in groups of one name."""
     times_s = outcome.mean_breakdown_s | {"host": outcome.mean_host_wait_s} | outcome.phases_s
     named: dict[str, list[Move]] = {}
     for move in moves(outcome.setup):
         least_s = 0 if move.is_usual else _NOTABLE * outcome.step_time_s
         if any(times_s.get(part, 0) > least_s for part in move.shortens):
             named.setdefault(move.name, []).append(move)
-    for alike in named.values():
-        usable = [move for move in alike if change_of(outcome, move.overrides)]
-        if overrides := {key: x for move in usable for key, x in move.overrides.items()}:
-            yield usable[0]._replace(overrides=overrides)
+    return list(named.values())
 
 
 def _row(
@@ -100,7 +106,7 @@ def _row(
     after: AnyOutcome,
     overrides: Overrides | None,
     caveat: str = "",
-) -> dict[str, Any]:
+) -> Row:
     saving = 1 - after.step_time_s / before.step_time_s if before.step_time_s else 0.0
     helps = saving >= _LEAST_SAVING and _has_room(before, after)
     verdict = after.memory_verdict if after.knows_peak else None
@@ -129,12 +135,18 @@ def _has_room(before: AnyOutcome, after: AnyOutcome) -> bool:
     return after.memory_verdict == "fits" or before.memory_verdict != "fits"
 
 
-def _experiments(outcome: DescribedOutcome) -> Iterator[_Experiment]:
+def _experiments(outcome: AnyOutcome) -> Iterator[_Experiment]:
+    """A recording has no settings, so these are all its what-ifs."""
     setup = outcome.setup
     if outcome.links.busiest is not None:
         faster = replace(setup.hardware, described=_doubled(setup.hardware.described))
         yield _Experiment("links twice as fast", replace(setup, hardware=faster))
-    if setup.job.mesh.pp > 1:
+    if not isinstance(setup, Setup):
+        if (recording := setup.recording).host_s:
+            steps = tuple(tuple(x._replace(host_s=0) for x in step) for step in recording.steps)
+            at_once = replace(setup, recording=replace(recording, steps=steps))
+            yield _Experiment("no host delays", at_once)
+    elif setup.job.mesh.pp > 1:
         # Its gain is less than the mean rank's bubble wherever stages are uneven.
         caveat = "the busiest rank sets the pace"
         yield _Experiment("no bubble", setup, _without_pipeline_waits, caveat)
