@@ -67,9 +67,8 @@ def run(
     0.021
     """
     adviser = partial(fitting_advice, engine=engine)
-    return Result(
-        simulate_any(prepare_any(scenario, overrides), fold, engine=engine, adviser=adviser)
-    )
+    setup = prepare_any(scenario, overrides)
+    return Result(simulate_any(setup, fold, engine=engine, adviser=adviser, briefly=True))
 
 
 def explore(scenario: Given | None = None, overrides: Overrides | None = None) -> Playground:

@@ -41,30 +41,30 @@ class Result:
     """
 
     def __init__(self, outcome: Outcome) -> None:
-        self._outcome = outcome
+        self._brief = outcome  # it has every figure, but perhaps not every op
 
     def summary(self) -> dict[str, Any]:
         """The mapping that `clustersim run --json` prints."""
-        return summary_of(self._simulated)
+        return summary_of(self._figures)
 
     @cached_property
     def ranks(self) -> DataFrame:
         """A row for every rank: its end, where its time goes, and its peak memory."""
         from simulator.outcome.tables import ranks_table
 
-        return ranks_table(self._simulated)
+        return ranks_table(self._figures)
 
     @cached_property
     def links(self) -> DataFrame:
         """A row for each direction of every link: its bytes, by axis, and its utilization."""
         from simulator.outcome.tables import links_table
 
-        return links_table(self._simulated)
+        return links_table(self._figures)
 
     @cached_property
     def jobs(self) -> list[Result]:
         """A result for each job on the cluster. This one's own figures are the first job's."""
-        return list(map(Result, self._outcome.jobs)) if self._outcome.neighbours else [self]
+        return list(map(Result, self._brief.jobs)) if self._brief.neighbours else [self]
 
     def ops(self, ranks: Iterable[int] | None = None) -> DataFrame:
         """A row for every op of these ranks; by default, of the ranks that were replayed."""
@@ -98,7 +98,7 @@ class Result:
         from simulator.studies.advice.what_if import what_ifs
 
         columns = ["change", "step_time_s", "saving", "fits", "kind", "settings"]
-        outcome = self._outcome if isinstance(self._outcome, RecordedOutcome) else self._described
+        outcome = self._brief if isinstance(self._brief, RecordedOutcome) else self._described
         return pd.DataFrame(what_ifs(outcome), columns=columns)
 
     def schedule_csv(self) -> str:
@@ -191,7 +191,7 @@ class Result:
     def __repr__(self) -> str:
         from simulator.views.text.run import as_text, summary_view
 
-        return as_text(summary_view(self._simulated))
+        return as_text(summary_view(self._figures))
 
     def _repr_html_(self) -> str:
         from simulator.views.html.notebook import result_html
@@ -199,18 +199,26 @@ class Result:
         return result_html(self._simulated)
 
     @property
+    def _outcome(self) -> Outcome:
+        return self._brief.whole
+
+    @property
     def _simulated(self) -> SimulatedOutcome:
-        if not isinstance(self._outcome, SimulatedOutcome):
+        return self._figures.whole
+
+    @property
+    def _figures(self) -> SimulatedOutcome:
+        if not isinstance(self._brief, SimulatedOutcome):
             cause = "this needs a replay: a profiler trace shows no links, memory or critical path"
             raise refuse("", cause, "describe the job in a scenario, and use simulator.run")
-        return self._outcome
+        return self._brief
 
     @property
     def _described(self) -> DescribedOutcome:
-        if not isinstance(self._outcome, DescribedOutcome):
+        if not isinstance(self._brief, DescribedOutcome):
             cause = "only a scenario's job has a schedule, or settings to change"
             raise refuse("", cause, "use simulator.run")
-        return self._outcome
+        return self._brief
 
     def _traced(self, outcome: Outcome, ranks: Iterable[int] | None, time_s: Window) -> Selection:
         from simulator.views.trace_writers.selection import select
@@ -222,7 +230,7 @@ class Result:
 
     def _checked(self, ranks: Iterable[int] | None) -> list[int]:
         """The places in the outcome of the ranks that the user names."""
-        valid = self._outcome.rank_numbers
+        valid = self._brief.rank_numbers
         chosen = [] if ranks is None else list(ranks) if isinstance(ranks, Iterable) else [ranks]
         for rank in chosen:
             if rank not in valid:

@@ -85,7 +85,8 @@ def lay_out(
     last = len(spans) - 1
     predicting = last if job.mtp_stage is None else job.mtp_stage
     stages_of = [sorted({a.stage for step in order for a in step.actions}) for order in orders]
-    kinds = {action.kind for order in orders for item in order for action in item.actions}
+    actions = [action for order in orders for item in order for action in item.actions]
+    kinds, count = {each.kind for each in actions}, 1 + max(each.microbatch for each in actions)
     holders = defaultdict(list)
     for rank, stages in enumerate(stages_of):
         for stage in stages:
@@ -119,7 +120,8 @@ def lay_out(
         schedule = RankSchedule(job, rank, stages, orders[rank], tables)
         return Share(schedule, p2p_for(shapes), blocks, holders, by_layer, shapes)
 
-    replicas = _by_context_rank(job, _alike(map(tuple, data or replica_shapes(job, step))))
+    dealt = (tuple(shapes[:count]) for shapes in data or replica_shapes(job, step))
+    replicas = _by_context_rank(job, _alike(dealt))
     by_layer = len({shape for shapes, _, _ in replicas for shape in shapes}) > 1
     shares: list[Share] = []
     share_of = np.zeros(mesh.size, np.int64)

@@ -72,7 +72,7 @@ def run(
         folder = out and claim(out, NAMES, scenario_files([scenario], keys), force, BESIDE_A_REPORT)
         adviser = partial(fitting_advice, engine=engine, thorough=what_if)
         outcome = simulate_any(
-            setup, not no_fold, progress=progress, engine=engine, adviser=adviser
+            setup, not no_fold, progress=progress, engine=engine, adviser=adviser, briefly=not out
         )
 
         def advise() -> None:

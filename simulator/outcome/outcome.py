@@ -48,6 +48,11 @@ class Outcome:
     neighbours: tuple[Self, ...] = ()  # the other jobs, held by the first
 
     @property
+    def whole(self) -> Self:
+        """The outcome whose record holds every op. An `AbridgedOutcome` must replay it first."""
+        return self
+
+    @property
     def title(self) -> str:
         """The heading of a view that shows this job with its neighbours."""
         return self.name

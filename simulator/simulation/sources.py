@@ -12,6 +12,7 @@ from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.recorded import RecordedOutcome
 from simulator.scenario.read.source import Given, Overrides, Source, load
 from simulator.scenario.resolve.setup import Setup, prepare_loaded
+from simulator.simulation.abridged import simulate_briefly
 from simulator.simulation.jobs import Progress, simulate
 from simulator.simulation.placed import gc_paused, run_jobs, warn_of_long_waits
 
@@ -39,10 +40,12 @@ def simulate_any(
     progress: Progress = warn_of_long_waits,
     engine: str = "auto",
     adviser: Callable[[DescribedOutcome], list[str]] | None = None,
+    briefly: bool = False,
 ) -> AnyOutcome:
-    """As `simulate`, but it also takes a recorded job, which has no settings to advise on."""
+    """As `simulate` or `simulate_briefly`, but it also takes a recorded job."""
     if isinstance(setup, Setup):
-        return simulate(setup, fold, progress=progress, engine=engine, adviser=adviser)
+        run = simulate_briefly if briefly else simulate
+        return run(setup, fold=fold, progress=progress, engine=engine, adviser=adviser)
     check_engine(engine)
     with gc_paused(), setup.source.locating():
         progress("building the network", None)

@@ -72,7 +72,7 @@ def resolve_pipeline(
         name, chunks = given, (entry.takes_chunks and parallel.virtual_stages) or entry.chunks
         stages = pp * chunks // entry.copies
         split = split_of(parallel, job, cost_model, max(stages, 1))  # first, as it bounds the work
-        orders = _named_orders(name, chunks, parallel.microbatch_group, job)
+        orders = _checked_orders(name, chunks, parallel.microbatch_group, job)
     else:
         if callable(given) or isinstance(given, list):
             name = getattr(given, "__name__", "own schedule")
@@ -139,13 +139,14 @@ def exported(pipeline: Pipeline) -> str:
         raise refuse(own_schedule.KEY, cause, "dualpipe-v keeps each stage on one rank") from None
 
 
-def _named_orders(name: str, chunks: int, group: int | None, job: Job) -> Orders:
-    pp, paired = job.mesh.pp, "ep" in job.overlap
+def named_orders(name: str, chunks: int, group: int | None, job: Job, microbatches: int) -> Orders:
+    """The orders of a named schedule on this job's pipeline, for any number of microbatches."""
+    runtime, paired = job.framework.pipeline_runtime, "ep" in job.overlap
+    return orders_of(name, job.mesh.pp, microbatches, chunks, runtime, group, paired)
 
-    def generate(microbatches: int) -> Orders:
-        return orders_of(
-            name, pp, microbatches, chunks, job.framework.pipeline_runtime, group, paired
-        )
+
+def _checked_orders(name: str, chunks: int, group: int | None, job: Job) -> Orders:
+    pp, generate = job.mesh.pp, partial(named_orders, name, chunks, group, job)
 
     def takes(microbatches: int) -> bool:
         try:

@@ -9,7 +9,7 @@ from simulator.outcome.described import DescribedOutcome
 from simulator.scenario.read.source import Overrides
 from simulator.scenario.resolve.setup import Setup, prepare
 from simulator.scenario.schema.fields import Section
-from simulator.simulation.jobs import simulate
+from simulator.simulation.abridged import simulate_briefly
 
 # When a change draws a problem with one of these keys, each further change may mend it.
 _REPAIRS: dict[str, list[Overrides]] = {
@@ -87,7 +87,7 @@ def _repairs(problem: Problem, prefix: str) -> list[Overrides]:
 def replayed(change: Change, engine: str) -> DescribedOutcome | None:
     """Replay a changed job. Return None if it aborts, is too large, or loses a fault's target."""
     try:
-        first = simulate(change.scenario, engine=engine)
+        first = simulate_briefly(change.scenario, engine=engine)
     except ScenarioError:
         return None
     outcome = (first, *first.neighbours)[change.number]

@@ -54,7 +54,7 @@ def simulate_point(scenario: ScenarioData, release: str = VERSION) -> Row:
     """Simulate one point, and return its summary without the explanation. Workers call this."""
     if release != VERSION:  # the point counts as failed, so resuming tries it again
         raise RuntimeError(f"a worker has clustersim {VERSION}, not {release}")
-    return summary_of(simulate_any(prepare_any(scenario)), explained=False)
+    return summary_of(simulate_any(prepare_any(scenario), briefly=True), explained=False)
 
 
 def swept(

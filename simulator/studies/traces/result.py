@@ -29,7 +29,7 @@ class Trace(Result):
         self._run = run
 
     @cached_property
-    def _outcome(self) -> Outcome:  # type: ignore[override]
+    def _brief(self) -> Outcome:  # type: ignore[override]
         """The median step. It is built late, as a step too large to draw still has a summary."""
         return measured_outcome(self._run)
 

@@ -1,0 +1,99 @@
+"""Replays a long, healthy job with fewer microbatches or steps, and adds those that repeat."""
+
+from collections.abc import Callable
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from schedules.pipelines.periods import shortened
+from schedules.pipelines.registry import SCHEDULES
+from simulator.engine.steady import PERIODS_NEEDED, repeat_in
+from simulator.outcome.abridged import AbridgedOutcome
+from simulator.outcome.described import DescribedOutcome
+from simulator.outcome.ranks import RankFigures
+from simulator.scenario.resolve.pipeline import named_orders
+from simulator.scenario.resolve.setup import Setup
+from simulator.simulation.jobs import simulate
+from simulator.simulation.placed import gc_paused
+from topologies.network import Ints
+
+_LEAST_GAIN = 2.5  # a short replay that finds no steady state is time lost
+
+
+class _Short(NamedTuple):
+    """A setup that lacks some periods in each of its parts that repeat."""
+
+    setup: Setup
+    gain: float
+    left_out: int
+    # For each such part and each pipeline rank: the passes that open the periods, counted from 0.
+    marks: list[list[Ints]]
+
+
+def simulate_briefly(setup: Setup, **options: Any) -> DescribedOutcome:
+    """As `simulate`, with the same figures. Only its `whole` is sure to hold every op."""
+    whole = partial(simulate, setup, **options)
+    job = setup.job
+    if setup.scenario.faults or setup.neighbours or job.data or job.post_training or job.diloco:
+        return whole()
+    with gc_paused():
+        ways = filter(None, (_fewer_microbatches(setup), _fewer_steps(setup)))
+        short = max(ways, key=lambda way: way.gain, default=None)
+        if not short or short.gain < _LEAST_GAIN:
+            return whole()
+        # Whoever shows the progress has stopped by the time that `whole` is asked for.
+        later = partial(simulate, setup, **{k: v for k, v in options.items() if k != "progress"})
+        return _abridged(setup, short, simulate(short.setup, **options), later) or whole()
+
+
+def _fewer_microbatches(setup: Setup) -> _Short | None:
+    job, pipeline = setup.job, setup.pipeline
+    if pipeline.name not in SCHEDULES or job.microbatches < _LEAST_GAIN * PERIODS_NEEDED:
+        return None
+    group = setup.section.parallel.microbatch_group
+    generate = partial(named_orders, pipeline.name, pipeline.chunks, group, job)
+    # A deeper pipeline takes longer to settle.
+    kept = PERIODS_NEEDED + job.mesh.pp // 4
+    if not (short := shortened(pipeline.orders, generate, job.microbatches, kept)):
+        return None
+    marks = [
+        [step * len(order) + np.array(own) for order, own in zip(short.orders, short.marks)]
+        for step in range(setup.warmup_steps + setup.steps)
+    ]
+    fewer = replace(setup, pipeline=pipeline._replace(orders=short.orders))
+    return _Short(fewer, job.microbatches / short.microbatches, short.left_out, marks)
+
+
+def _fewer_steps(setup: Setup) -> _Short | None:
+    if setup.pipeline.name not in SCHEDULES:
+        return None
+    steps = setup.warmup_steps + np.arange(PERIODS_NEEDED)
+    marks = [steps * len(order) for order in setup.pipeline.orders]
+    fewer = replace(setup, scenario=setup.scenario.model_copy(update={"steps": len(steps)}))
+    return _Short(fewer, setup.steps / len(steps), setup.steps - len(steps), [marks])
+
+
+def _abridged(
+    setup: Setup, short: _Short, outcome: DescribedOutcome, whole: Callable[[], DescribedOutcome]
+) -> AbridgedOutcome | None:
+    """The outcome with its repeats, or None if some part of it reached no steady state."""
+    stage = outcome.coordinates["pp"]
+    passes = [(_first_instructions(rank), stage[rank.rank]) for rank in outcome.classes]
+    repeats = []
+    for part in short.marks:
+        marks = [firsts[part[own]] for firsts, own in passes]
+        if not (repeat := repeat_in(outcome.record, marks, short.left_out)):
+            return None
+        repeats.append(repeat)
+    same = {field.name: getattr(outcome, field.name) for field in fields(outcome)}
+    same |= {"setup": setup, "steps": setup.steps}
+    return AbridgedOutcome(**same, short=outcome, repeats=repeats, replay_whole=whole)
+
+
+def _first_instructions(rank: RankFigures) -> Ints:
+    """The first block of each of the rank's passes."""
+    lowered = rank.record.representative.lowered
+    blocks = np.flatnonzero(lowered.block >= 0)
+    return blocks.compress(np.diff(lowered.labels.step[blocks], prepend=-1) != 0)
