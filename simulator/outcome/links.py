@@ -10,6 +10,9 @@ from simulator.engine.inputs import NS
 from simulator.engine.record import Record
 from topologies.network import Floats, Ints, Network
 
+Links = Ints | list[int] | slice
+_EVERY = slice(None)
+
 
 class LinkTraffic:
     """The traffic on the links that folding kept. `link_class` maps each real link to one."""
@@ -39,43 +42,47 @@ class LinkTraffic:
         fraction, exponent = np.frexp(by_flow_set)
         return self._onto_links(np.ldexp(np.rint(fraction * 2**36), exponent - 36))
 
-    def line_rates(self, links: Ints, edges_ns: Floats) -> Floats:
-        """The mean line rate of these real links between each two times, less what faults take.
+    def _capacities(self, edges_ns: Floats) -> Floats:
+        """The mean payload rate of each kept link between each two times, less what faults take.
 
         It is infinite where a link is down throughout, so that any share of it is zero.
         """
         system = self._system
         starts_ns = [period.start_ns for period in system.conditions.periods]
-        rates = np.zeros((len(links), len(edges_ns) - 1))
+        rates = np.zeros((len(system.states[0].capacity), len(edges_ns) - 1))
         for state, start_ns, end_ns in zip(system.state_of, starts_ns, [*starts_ns[1:], np.inf]):
             share = np.diff(np.clip(edges_ns, start_ns, end_ns)) / np.diff(edges_ns)
-            capacity = system.states[state].capacity[self.link_class[links]]
-            rates[:, share > 0] += np.outer(capacity, share[share > 0])
-        return np.where(rates > 0, rates / self._efficiency[links, None], np.inf)
+            rates[:, share > 0] += np.outer(system.states[state].capacity, share[share > 0])
+        return np.where(rates > 0, rates, np.inf)
 
-    def offered_bytes(self, start_ns: float, end_ns: float) -> Floats:
-        """What every real link could have carried at its line rate."""
-        every, edges_ns = np.arange(len(self.link_class)), np.array([start_ns, end_ns], float)
-        return self.line_rates(every, edges_ns)[:, 0] * ((end_ns - start_ns) / NS)
+    def line_rates(self, links: Links, edges_ns: Floats) -> Floats:
+        """The mean line rate of these real links between each two times, less what faults take."""
+        capacity, line = self._system.network.capacity[links], self._system.network.bandwidth[links]
+        efficiency = np.divide(capacity, line, out=np.ones(len(line)), where=np.isfinite(line))
+        return np.asarray(self._capacities(edges_ns)[self.link_class[links]] / efficiency[:, None])
+
+    def offered_bytes(self, start_ns: float, end_ns: float, links: Links = _EVERY) -> Floats:
+        """What these real links could have carried at their line rates."""
+        edges_ns = np.array([start_ns, end_ns], float)
+        return self.line_rates(links, edges_ns)[:, 0] * ((end_ns - start_ns) / NS)
+
+    def utilization_of(self, links: Links) -> Floats:
+        """These real links' payload over their line rates, across the whole replay."""
+        carried: Floats = self.bytes_by_axis.sum(axis=1)[self.link_class[links]]
+        return carried / self.offered_bytes(0, max(self._record.end_ns, 1), links)
 
     @cached_property
     def utilization(self) -> Floats:
-        """Every real link's payload over its line rate, across the whole replay."""
-        carried: Floats = self.bytes_by_axis.sum(axis=1)[self.link_class]
-        return carried / self.offered_bytes(0, max(self._record.end_ns, 1))
+        """The utilization of every real link."""
+        return self.utilization_of(_EVERY)
 
     @cached_property
     def busiest(self) -> int | None:
         """The real link that carried the most for its capacity, if a limited one carried any."""
-        busy = self.utilization / self._efficiency
-        return int(np.argmax(busy >= busy.max() * (1 - 1e-9))) if busy.any() else None
-
-    @cached_property
-    def _efficiency(self) -> Floats:
-        """The share of every real link's line rate that can be payload."""
-        capacity, line = self._system.network.capacity, self._system.network.bandwidth
-        shares: Floats = np.divide(capacity, line, out=np.ones(len(line)), where=np.isfinite(line))
-        return shares
+        capacity = self._capacities(np.array([0.0, max(self._record.end_ns, 1)]))[:, 0]
+        busy = self.bytes_by_axis.sum(axis=1) / capacity
+        is_busiest = busy >= busy.max(initial=0) * (1 - 1e-9)
+        return int(is_busiest[self.link_class].argmax()) if busy.any() else None
 
     @cached_property
     def busiest_of_tiers(self) -> dict[str, int]:

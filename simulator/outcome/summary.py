@@ -138,7 +138,7 @@ def _busiest_link(outcome: SimulatedOutcome) -> dict[str, Any] | None:
         "target": network.names[network.target[link]],
         "tier": network.tiers[link],
         "bytes": float(by_axis.sum()),
-        "utilization": float(links.utilization[link]),
+        "utilization": float(links.utilization_of([link])[0]),
         "axis": AXES[int(by_axis.argmax())],
     }
 

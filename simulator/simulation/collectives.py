@@ -84,7 +84,7 @@ def time_collective(
         rate and rate * sent_share(kind, len(gpus)),
         None if link is None else network.link_name(link),
         None if link is None else network.tiers[link],
-        None if link is None else float(links.utilization[link]),
+        None if link is None else float(links.utilization_of([link])[0]),
     )
 
 

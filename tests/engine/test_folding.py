@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from simulator.engine.fold.colours import Colours, Structure, refine
+from simulator.engine.fold.colours import RECEIVER, Colours, Structure, refine
 from simulator.scenario.resolve.clusters import hardware_of
 from topologies.collectives.groups import topologies_of
 from topologies.hashing import classes_of, hashed
@@ -49,7 +49,7 @@ def test_refinement_follows_a_difference_along_ranks_and_links(seed):
         )
         for at in (np.flatnonzero(by_rank), np.flatnonzero(~by_rank))
     )
-    members = members._replace(value=np.resize([0.0, seed % 2], len(members.row)))
+    members = members._replace(value=np.resize([1.0, RECEIVER ** (seed % 2)], len(members.row)))
     counts = [by_rank.sum(), n, n - by_rank.sum()]
     start = np.repeat([0, 1, 2], counts)
     start[random.integers(len(start), size=seed % 4 // 2)] = 3

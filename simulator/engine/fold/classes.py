@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from simulator.engine.fold.colours import Colours, Structure, refine
+from simulator.engine.fold.colours import RECEIVER, Colours, Structure, refine
 from simulator.engine.fold.pauses import without_dead_holds
 from simulator.engine.fold.traffic import Role, Traffic, route_traffic
 from simulator.engine.inputs import NS, Conditions, Placed
@@ -65,7 +65,7 @@ def build_system(
     ]
     ends = members.where(_marked(kept_ranks, len(class_of))[members.row])
     for number, kept_channel, receives in _rows(
-        class_of[ends.row], channel_class[ends.column], ends.value > 0
+        class_of[ends.row], channel_class[ends.column], ends.value == RECEIVER
     ):
         channel = channels[kept_channel]
         representatives[number].channels[channel.role, receives] = channel
@@ -135,13 +135,13 @@ def _detours_ns(router: Router, jobs: Sequence[Placed], traffic: Traffic, capaci
 
 
 def _memberships(roles: Sequence[Role]) -> Sparse:
-    """Ranks by channels, with a 1 where the rank is the receiver."""
+    """Ranks by channels, with RECEIVER for a receiver and else 1."""
     parts, first = [], 0
     for role in roles:
         count, size = role.members.shape
         channel = np.arange(first, first + count).repeat(size)
-        receives = np.tile(np.arange(size) * float(role.paired), count)
-        parts.append(Sparse(role.members.ravel(), channel, receives))
+        weights = np.tile([1.0, RECEIVER] if role.paired else np.ones(size), count)
+        parts.append(Sparse(role.members.ravel(), channel, weights))
         first += count
     return stack(parts)
 
