@@ -12,7 +12,10 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from importlib.util import find_spec
 from io import BytesIO
+from itertools import repeat
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from schedules.ops import MAIN
 from simulator.engine.inputs import to_ns
@@ -21,6 +24,7 @@ from simulator.ops import Groups, Op
 from simulator.scenario.read.files import as_unicode
 from simulator.simulation.streams import JobPrograms, Ops
 from simulator.units import format_bytes
+from topologies.network import Ints
 
 _BYTES_PER_OP = 140  # with its launch and a long name
 _LONGEST_NAME = 60  # a recorded kernel's may run to thousands of characters
@@ -35,6 +39,7 @@ _TYPES = {
 }
 
 Needs = tuple[int, ...]  # the ids of nodes
+End = tuple[Groups, str]  # a role, and `send`, `recv` or `group`
 
 
 class _Transfer(NamedTuple):
@@ -42,8 +47,15 @@ class _Transfer(NamedTuple):
 
     node: bytes
     kind: str
-    groups: Groups
+    end: End
     number: int  # among the rank's transfers at this end of the group
+
+
+class _Place(NamedTuple):
+    """What a rank's transfers at one end of a role have in common."""
+
+    address: bytes  # the encoded attributes that name its group, or its pair
+    peers: frozenset[tuple[Any, str]]  # the programs that it meets, each with its end
 
 
 class ChakraFiles(Mapping[str, bytes]):
@@ -61,7 +73,8 @@ class ChakraFiles(Mapping[str, bytes]):
         self.groups_file = f"{self.stem}.groups.json"
         self._ranks = {f"{self.stem}.{rank}.et": rank for rank in range(len(programs))}
         self._pieces, self._sizes = cache(self._pieces_of), cache(self._sizes_of)
-        self._greatest = cache(self._greatest_of)
+        self._peers = cache(self._peers_of)
+        self._templates: dict[object, tuple[list[bytes], Ints]] = {}
         # ASTRA-sim reads 0 as the group of all ranks.
         self._first_ids, first = {}, 1
         for groups in programs.groups:
@@ -112,49 +125,72 @@ class ChakraFiles(Mapping[str, bytes]):
         return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
     def _trace(self, rank: int) -> bytes:
-        out = BytesIO()
-        self._encode(out, self._schema.GlobalMetadata(version=_VERSION))
+        """A program is encoded once for ranks whose traces differ only in their addresses."""
+        shared = self.programs[rank].shared
+        places = {end: self._place(rank, *end) for end in self._sizes(shared)}
+        key = shared, *((len(each.address), each.peers) for each in places.values())
+        if key not in self._templates:
+            self._templates[key] = self._template(shared, places)
+        template, ends = self._templates[key]
+        parts = template.copy()
+        addresses = np.array([each.address for each in places.values()], object)
+        parts[1::2] = addresses[ends].tolist()
+        return b"".join(parts)
 
-        @cache
-        def place(groups: Groups, kind: str) -> tuple[int, list[int], list[float]]:
-            row = groups.places[kind == "recv"][rank]
-            members = groups.rows[row].tolist()
-            return row, members, self._greatest(groups, row, kind in ("send", "recv"))
+    def _place(self, rank: int, groups: Groups, end: str) -> _Place:
+        row = groups.places[end == "recv"][rank]
+        message = self._schema.Node()
+        if end == "group":
+            message.attr.add(name="pg_name", string_val=str(self._first_ids[groups] + row))
+        else:
+            for name, member in zip(("comm_src", "comm_dst"), groups.rows[row].tolist()):
+                message.attr.add(name=name, int32_val=member)
+        return _Place(message.SerializeToString(), self._peers(groups, row, end == "group"))
 
-        for piece in self._pieces(self.programs[rank].shared):
+    def _peers_of(self, groups: Groups, row: int, is_group: bool) -> frozenset[tuple[Any, str]]:
+        shared = (self.programs[rank].shared for rank in groups.rows[row].tolist())
+        return frozenset(zip(shared, repeat("group") if is_group else ("send", "recv")))
+
+    def _template(self, shared: Any, places: Mapping[End, _Place]) -> tuple[list[bytes], Ints]:
+        """A trace, cut so that every second part is an address, and the end that each is of."""
+        # Uneven data gives members different sizes. As in a replay, the greatest holds.
+        sizes = {
+            end: np.max([self._sizes(peer)[end[0], side] for peer, side in place.peers], 0).tolist()
+            for end, place in places.items()
+        }
+        numbers, roles = {end: n for n, end in enumerate(places)}, self.programs.groups
+        parts, ends = [self._encoded(self._schema.GlobalMetadata(version=_VERSION))], []
+        for piece in self._pieces(shared):
             if isinstance(piece, bytes):
-                out.write(piece)
+                parts[-1] += piece
                 continue
-            node, kind, groups, number = piece
-            row, members, sizes = place(groups, kind)
+            node, kind, end, number = piece
+            groups, address = end[0], places[end].address
             message = self._schema.Node.FromString(node)
-            add = message.attr.add
             # Chakra's size is the collective's input, which for a gather is one shard.
-            shards = len(members) if kind == "all_gather" else 1
-            add(name="comm_size", int64_val=max(1, round(sizes[number] / shards)))
+            shards = groups.rows.shape[1] if kind == "all_gather" else 1
+            message.attr.add(name="comm_size", int64_val=max(1, round(sizes[end][number] / shards)))
+            message.MergeFromString(address)
             if kind in ("send", "recv"):
-                add(name="comm_src", int32_val=members[0])
-                add(name="comm_dst", int32_val=members[1])
-                roles = self.programs.groups
-                add(name="comm_tag", int32_val=number * len(roles) + roles.index(groups))
-            else:
-                add(name="pg_name", string_val=str(self._first_ids[groups] + row))
-            self._encode(out, message)
+                tag = number * len(roles) + roles.index(groups)
+                message.attr.add(name="comm_tag", int32_val=tag)
+            before, _, after = self._encoded(message).rpartition(address)
+            parts[-1:] = parts[-1] + before, address, after
+            ends.append(numbers[end])
+        return parts, np.array(ends, np.int64)
+
+    def _encoded(self, message: Any) -> bytes:
+        out = BytesIO()
+        self._encode(out, message)
         return out.getvalue()
 
-    def _sizes_of(self, shared: Any) -> dict[tuple[Groups, str], list[float]]:
+    def _sizes_of(self, shared: Any) -> dict[End, list[float]]:
         """The sizes of a program's transfers at each end of each role, in order."""
         sizes = defaultdict(list)
         for op in shared():
             if op.is_transfer and not op.kind.endswith("_host"):
                 sizes[op.ranks, _end(op)].append(op.size_bytes)
         return sizes
-
-    def _greatest_of(self, groups: Groups, row: int, is_pair: bool) -> list[float]:
-        """Uneven data gives members different sizes. As in a replay, the greatest holds."""
-        shared = [self.programs[rank].shared for rank in groups.rows[row].tolist()]
-        ends = zip(shared, ("send", "recv")) if is_pair else ((x, "group") for x in set(shared))
-        return list(map(max, zip(*(self._sizes(each)[groups, end] for each, end in ends))))
 
     def _pieces_of(self, shared: Any) -> list[bytes | _Transfer]:
         """A program's nodes. Those that are the same on all its ranks are already encoded."""
@@ -173,7 +209,7 @@ class ChakraFiles(Mapping[str, bytes]):
                 node.attr.add(name="tensor_size", uint64_val=round(op.size_bytes))
             elif op and op.is_transfer and isinstance(op.ranks, Groups):
                 end = op.ranks, _end(op)
-                own = _Transfer(node.SerializeToString(), kind, op.ranks, counts[end])
+                own = _Transfer(node.SerializeToString(), kind, end, counts[end])
                 pieces += [out.getvalue(), own]
                 out, counts[end] = BytesIO(), counts[end] + 1
                 continue
