@@ -31,6 +31,7 @@ def network_of(graph: Graph) -> Network:
     nodes = [data for _, data in graph.nodes(data=True)]
     names = dict.fromkeys(name for data in nodes for name in data if name != "kind")
     edges = list(graph.edges(data=True))
+    links = {(a, b): link for link, (a, b, _) in enumerate(edges)}
     tiers: dict[str, int] = {}
     tier = [tiers.setdefault(data["tier"], len(tiers)) for _, _, data in edges]
     return Network(
@@ -39,6 +40,7 @@ def network_of(graph: Graph) -> Network:
         attributes={n: np.fromiter((data.get(n) for data in nodes), object) for n in names},
         source=np.array([number[a] for a, _, _ in edges], np.int64),
         target=np.array([number[b] for _, b, _ in edges], np.int64),
+        back=np.array([links[b, a] for a, b, _ in edges], np.int64),
         bandwidth=np.array([data["bandwidth"] for _, _, data in edges], float),
         efficiency=np.array([data["efficiency"] for _, _, data in edges], float),
         cable_latency_s=np.array([data["latency"] for _, _, data in edges], float),

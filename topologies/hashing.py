@@ -28,6 +28,13 @@ def hashed(*columns: Ints | Floats) -> Hashes:
     return total
 
 
+def sums(group: Ints, hashes: Hashes, groups: int) -> Hashes:
+    """Return a hash of each group's items, in which their order does not count."""
+    totals = np.zeros(groups, np.uint64)
+    np.add.at(totals, group, hashes)
+    return totals
+
+
 def classes_of(keys: Hashes | Ints) -> tuple[Ints, Ints]:
     """Number the distinct keys as they appear. Return each one's first item, and each item's."""
     first = _first_alike(keys.view(np.uint64))

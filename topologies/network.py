@@ -30,8 +30,7 @@ class TooLargeError(ValueError):
 class Network:
     """A cluster's graph as arrays, with an entry for each node or for each link.
 
-    Links are sorted by their source, and each has one that goes back. GPUs also have a numbering
-    of their own.
+    Links are sorted by their source. GPUs also have a numbering of their own.
     """
 
     names: Sequence[str]
@@ -39,6 +38,7 @@ class Network:
     attributes: Mapping[str, NDArray[Any]]  # the others, with None where a node has none
     source: Ints
     target: Ints
+    back: Ints  # the link that goes the other way
     bandwidth: Floats
     efficiency: Floats
     cable_latency_s: Floats
@@ -58,14 +58,6 @@ class Network:
     def out(self) -> Mapping[int, dict[int, int]]:
         """Each node's link to each of its neighbours."""
         return _Neighbours(self.first_link, self.target)
-
-    @cached_property
-    def back(self) -> Ints:
-        """The link that goes the other way beside each."""
-        by_ends = np.argsort(self.source * len(self.names) + self.target, kind="stable")
-        back = np.empty_like(by_ends)
-        back[np.argsort(self.target, kind="stable")] = by_ends
-        return back
 
     @cached_property
     def capacity(self) -> Floats:
@@ -195,12 +187,31 @@ class Network:
             attributes={name: values[kept] for name, values in self.attributes.items()},
             source=number[self.source[links]],
             target=number[self.target[links]],
+            back=(links.cumsum() - 1)[self.back[links]],
             bandwidth=self.bandwidth[links],
             efficiency=self.efficiency[links],
             cable_latency_s=self.cable_latency_s[links],
             tier=tier,
             tier_names=tuple(self.tier_names[each] for each in tiers),
         )
+
+    def links_from(self, nodes: Ints) -> tuple[Ints, Ints]:
+        """Return the links out of these nodes, after the place of each one's node among them."""
+        first = self.first_link[nodes]
+        counts = self.first_link[nodes + 1] - first
+        place = np.arange(len(nodes)).repeat(counts)
+        return place, (first - counts.cumsum() + counts)[place] + np.arange(len(place))
+
+    def link_between(self, a: Ints, b: Ints) -> Ints:
+        """Return the link from each of `a` to its `b`, or -1."""
+        links = self.links_from(np.flatnonzero(np.bincount(a)))[1]
+        ends, sought = (
+            self.source[links] * len(self.names) + self.target[links],
+            a * len(self.names) + b,
+        )
+        order = np.argsort(ends, kind="stable")
+        place = np.append(order, -1)[ends[order].searchsorted(sought)]
+        return np.where(np.append(ends, -1)[place] == sought, np.append(links, -1)[place], -1)
 
     def neighbours(self, node: int, *kinds: str) -> list[int]:
         """Return the nodes of these kinds to which a node is linked."""

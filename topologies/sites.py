@@ -7,7 +7,6 @@ import numpy as np
 from topologies.blueprint import Blueprint
 from topologies.hardware.cluster import Cable, Sites
 from topologies.network import Ints, Network, in_order
-from topologies.sparse import ranges
 
 TIER = "site-site"
 
@@ -42,7 +41,7 @@ def _exits(site: Network) -> Ints:
     seen, layers = site.kinds == "gpu", [np.flatnonzero(site.kinds == "nic")]
     while len(layer := layers[-1]):
         seen[layer] = True
-        near = site.target[ranges(site.first_link[layer], np.diff(site.first_link)[layer])]
+        near = site.target[site.links_from(layer)[1]]
         layers.append(in_order(near[~seen[near]])[0])
     *lower, top, _ = layers
     if len(lower) > 1:

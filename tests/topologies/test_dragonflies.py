@@ -88,11 +88,10 @@ def test_flows_are_conserved_and_avoid_dead_links_in_pairs_as_in_bulk(kind):
     ends = np.array([network.number[f"leaf{n}"] for n in range(20)])
     demand, detours = Demand(ends, rng.random((20, 20)) * (1 - np.eye(20))), Detours(0.3, 0.6)
 
-    def loads(route):
-        return np.bincount(list(route.whole()), list(route.whole().values()), len(dead))
-
-    bulk = loads(routes.loads(demand, detours))
-    pairs = sum(n * loads(routes.route(a, b, detours)) for a, b, n in zip(*demand.pairs()))
+    a, b, flows = demand.pairs()
+    bulk = np.bincount(*routes.loads(demand, detours).whole()[1:], len(dead))
+    pair, link, share = routes.routes(a, b, detours).whole()
+    pairs = np.bincount(link, flows[pair] * share, len(dead))
     np.testing.assert_allclose(bulk, pairs, atol=1e-9)
     assert not bulk[dead].any()
     gained = np.bincount(network.target, bulk) - np.bincount(network.source, bulk)

@@ -4,20 +4,24 @@ A minimal route takes one global link, between the groups of its ends. A detour 
 a third group; or, inside a group, it goes through a third switch.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import product
-from random import Random
 from typing import NamedTuple
 
 import numpy as np
 
-from topologies.network import Floats, Ints, Network
+from topologies.hashing import classes_of
+from topologies.network import Floats, Ints, Mask, Network
 from topologies.routing.bulk import Demand, rounded
 from topologies.routing.meshes import Mesh, NoWayError
-from topologies.routing.paths import Paths, Route, SharedPath
+from topologies.routing.paths import Paths
+from topologies.routing.routes import Draws, Routes, gathered, in_pieces, unshared
+from topologies.sparse import Sparse, stack
 
 _SHARES = np.linspace(0, 1, 33).tolist()  # of a flow, that may detour
+_CELLS_AT_ONCE = 100_000  # of the matrices in which routes are worked out
 _NEAR_BEST = 1.02  # more detours are not taken for a smaller gain than this
 
 
@@ -32,17 +36,21 @@ MINIMAL = Detours()
 
 
 class _Stage(NamedTuple):
-    """The loads of one stage of some routes, such as the way out of their group."""
+    """One stage of some routes, such as the way out of their group, for each of some meshes."""
 
-    links: Ints
-    loads: Floats
-    latency_s: float
+    loads: Sparse  # meshes by links
+    slowest_s: Floats  # of the links that are used in each
+    goes_round: Mask
+
+    @property
+    def latency_s(self) -> float:
+        return float(self.slowest_s.max()) * (2 if self.goes_round.any() else 1)
 
 
 class Dragonfly:
     """Routes flows between the switches of some groups, given the links' present capacities.
 
-    Its methods return None for flows that need other paths, such as those from outside the groups.
+    It finds no route for flows that need other paths, such as those from outside the groups.
     """
 
     def __init__(self, network: Network, groups: list[list[int]], capacity: Floats) -> None:
@@ -72,7 +80,7 @@ class Dragonfly:
         # The capacity from each switch of each group to each other group, and that the other way.
         self._exits = _summed((count, size, count), (g[far], i[far], h[far]), now[far])
         self._entries = _summed((count, size, count), (h[far], j[far], g[far]), now[far])
-        self._leg, self._middle = cache(self._find_leg), cache(self._find_middle)
+        self._middle = cache(self._find_middle)
 
     def detours(self, source: Ints, target: Ints, flows: Floats, floor: float) -> Detours:
         """Return the fewest detours that leave the busiest link about as idle as it can be.
@@ -85,7 +93,7 @@ class Dragonfly:
 
         def busy(detours: Detours) -> Floats:
             stages = self._stages(source[ours], target[ours], flows[ours], detours)
-            loads = sum(np.bincount(each.links, each.loads, len(capacity)) for each in stages)
+            loads = sum(np.bincount(*each.loads[1:], len(capacity)) for each in stages)
             return np.asarray(loads / capacity)
 
         with suppress(NoWayError):
@@ -98,44 +106,87 @@ class Dragonfly:
                 return Detours(*choices[np.argmax(peaks <= max(peaks.min(), floor) * _NEAR_BEST)])
         return MINIMAL
 
-    def route(self, a: int, b: int, detours: Detours) -> Route | None:
-        """Return each link's share of a flow from switch `a` to switch `b`."""
-        g, h = self._group[[a, b]].tolist()
-        with suppress(NoWayError):
-            if g == h >= 0:
-                flows = np.zeros((1, *self._link.shape[1:]))
-                flows[0, self._place[a], self._place[b]] = 1
-                return _merged([self._inside(flows, slice(g, g + 1), detours.inside)])
-            if min(g, h) >= 0:
-                shared, shared_s = self._middle(g, h, detours.between)
-                out = self._leg(a, h, detours.between, True)
-                down = self._leg(b, g, detours.between, False)
-                return Route(out.own | down.own, out.latency_s + shared_s + down.latency_s, shared)
-        return None
+    def routes(self, a: Ints, b: Ints, detours: Detours) -> Routes:
+        """Route a flow from each switch of `a` to its switch of `b`."""
+        g, h = self._group[a], self._group[b]
+        far = np.flatnonzero((g >= 0) & (h >= 0) & (g != h) & self._groups.reaches[g, h])
+        near = np.flatnonzero((g == h) & (g >= 0))
+        try:
+            parts = [(near, self._near(a[near], b[near], detours.inside))] if len(near) else []
+            parts += [(far, self._far(a[far], b[far], detours.between))] if len(far) else []
+        except NoWayError:
+            halves = np.array_split(np.arange(len(a)), 2) if len(a) > 1 else []
+            parts = [(half, self.routes(a[half], b[half], detours)) for half in halves]
+        return gathered(len(a), parts)
 
-    def hashed(self, a: int, b: int, paths: Paths, pick: Random) -> Route | None:
-        """Return one minimal route between two groups, by the global link that `pick` draws."""
-        network, (g, h) = self._network, self._ends
-        usable = (g == self._group[a]) & (h == self._group[b]) & (self._weight > 0)
-        if not (links := self._global[usable].tolist()):
-            return None
-        link = pick.choices(links, network.capacity[links].clip(max=1e30).tolist())[0]
-        ends = (a, int(network.source[link])), (int(network.target[link]), b)
-        shares = {link: 1.0}
-        for leg in (paths.route(x, y, pick) for x, y in ends if x != y):
-            if leg is None:
-                return None
-            shares |= leg.own
-        return Route(shares, float(network.latency_s[list(shares)].sum()))
+    def hashed(self, a: Ints, b: Ints, paths: Paths, draws: Draws) -> Routes:
+        """Route each flow between two groups minimally, by the global link that it draws."""
+        network, count, (g, h) = self._network, len(self._link), self._ends
+        live = np.flatnonzero(self._weight > 0)
+        live = live[np.argsort((g * count + h)[live], kind="stable")]
+        links, trunk = self._global[live], (g * count + h)[live]
+        g, h = self._group[a], self._group[b]
+        first, end = (trunk.searchsorted(g * count + h, side) for side in ("left", "right"))
+        pairs = np.flatnonzero((g >= 0) & (h >= 0) & (end > first))
+        width = network.capacity[links].clip(max=1e30)
+        shares = width / np.bincount(trunk, width)[trunk]
+        link = links[draws.pick(pairs, first[pairs], (end - first)[pairs], shares)]
+        latency_s = network.latency_s[link]
+        parts = [Sparse(np.arange(len(link)), link, np.ones(len(link)))]
+        for x, y in (a[pairs], network.source[link]), (network.target[link], b[pairs]):
+            rows = np.flatnonzero((x != y) & ~np.isnan(latency_s))
+            leg = paths.routes(x[rows], y[rows], (draws, pairs[rows]))
+            latency_s[rows] += leg.latency_s
+            parts.append(leg.own._replace(row=rows[leg.own.row]))
+        return gathered(len(a), [(pairs, unshared(latency_s, stack(parts)))])
 
-    def loads(self, demand: Demand, detours: Detours) -> Route | None:
-        """Return the flows on each link, for many pairs at once."""
+    def loads(self, demand: Demand, detours: Detours) -> Routes | None:
+        """Return one route that stands for a whole matrix of flows."""
         with suppress(NoWayError):
             if (self._group[demand.ends] >= 0).all():
                 local, *far = self._stages(*demand.pairs(), detours)
                 latency_s = max(local.latency_s, sum(stage.latency_s for stage in far))
-                return Route(_merged([local, *far]).own, latency_s)
+                return unshared(np.array([latency_s]), _merged([local, *far]))
         return None
+
+    def _near(self, a: Ints, b: Ints, detour: float) -> Routes:
+        """Route flows that stay in their group."""
+        route = partial(self._inside, detour=detour)
+        return unshared(*self._each(route, self._link.shape, a, self._place[b]))
+
+    def _far(self, a: Ints, b: Ints, detour: float) -> Routes:
+        """Route flows to their group's global links, from group to group, and on to their ends."""
+        g, h, count = self._group[a], self._group[b], len(self._link)
+        legs = []
+        for node, other, outward in (a, h, True), (b, g, False):
+            some, taken = classes_of(node * count + other)
+            route = partial(self._gateways, detour=detour, outward=outward)
+            each_s, links = self._each(route, self._exits.shape, node[some], other[some])
+            legs.append((each_s[taken], (taken, links)))
+        some, taken = classes_of(g * count + h)
+        middles = [self._middle(*ends, detour) for ends in zip(g[some].tolist(), h[some].tolist())]
+        links = stack([each._replace(row=each.row + n) for n, (_, each) in enumerate(middles)])
+        (out_s, out), (down_s, down) = legs
+        latency_s = out_s + np.array([each_s for each_s, _ in middles])[taken] + down_s
+        return in_pieces(latency_s, [out, (taken, links), down])
+
+    def _each(
+        self,
+        route: Callable[[Floats, Ints], _Stage],
+        shape: tuple[int, ...],
+        switches: Ints,
+        columns: Ints,
+    ) -> tuple[Floats, Sparse]:
+        """Route one flow of each switch, alone in its group's matrix, for its latency and links."""
+        latencies_s, parts, batch = [], [], _CELLS_AT_ONCE // (shape[1] * max(shape[1:])) + 1
+        for first in range(0, len(switches), batch):
+            some = switches[first : first + batch]
+            flows = np.zeros((len(some), *shape[1:]))
+            flows[np.arange(len(some)), self._place[some], columns[first : first + batch]] = 1
+            (row, link, load), slowest_s, goes_round = route(flows, self._group[some])
+            parts.append(Sparse(first + row, link, rounded(load)))
+            latencies_s.append(slowest_s * (1 + goes_round))
+        return np.concatenate(latencies_s), stack(parts)
 
     def _stages(self, source: Ints, target: Ints, flows: Floats, detours: Detours) -> list[_Stage]:
         """Return the flows within groups, and then each stage of the flows between them."""
@@ -156,26 +207,22 @@ class Dragonfly:
             self._gateways(received, every, detours.between, outward=False),
         ]
 
-    def _find_leg(self, node: int, other: int, detour: float, outward: bool) -> Route:
-        """Route a flow between a switch and the global links that it takes to an `other` group."""
-        flows, group = np.zeros((1, *self._exits.shape[1:])), int(self._group[node])
-        flows[0, self._place[node], other] = 1
-        return _merged([self._gateways(flows, slice(group, group + 1), detour, outward)])
-
-    def _find_middle(self, g: int, h: int, detour: float) -> tuple[SharedPath, float]:
+    def _find_middle(self, g: int, h: int, detour: float) -> tuple[float, Sparse]:
         flows = np.zeros(self._groups.capacity.shape)
         flows[g, h] = 1
-        route = _merged(self._crossing(flows, detour))
-        return SharedPath(route.own, {}, {}), route.latency_s
+        stages = self._crossing(flows, detour)
+        return sum(stage.latency_s for stage in stages), _merged(stages)
 
-    def _inside(self, flows: Floats, groups: slice, detour: float = 0.0) -> _Stage:
+    def _inside(self, flows: Floats, groups: slice | Ints, detour: float = 0.0) -> _Stage:
         """Route flows from switch to switch in each of some groups."""
         flows = flows * ~np.eye(flows.shape[-1], dtype=bool)
         loads, round_ = self._switches.loads(flows, detour, groups)
         loads = loads * self._switches.capacity[groups]
-        return self._stage(self._link[groups][loads > 0], loads[loads > 0], round_)
+        return self._stage(self._link[groups], loads, round_)
 
-    def _gateways(self, flows: Floats, groups: slice, detour: float, outward: bool) -> _Stage:
+    def _gateways(
+        self, flows: Floats, groups: slice | Ints, detour: float, outward: bool
+    ) -> _Stage:
         """Route flows, by group, switch and other group, to or from the groups' global links."""
         trunks = self._groups.capacity
         if outward:
@@ -190,15 +237,19 @@ class Dragonfly:
         """Route flows from group to group over global links, and through the groups on detours."""
         loads, round_ = self._groups.loads(flows, detour)
         loads = loads[self._ends] * self._weight
-        stages = [self._stage(self._global[loads > 0], loads[loads > 0], round_)]
+        stages = [self._stage(self._global[None], loads[None], round_[None])]
         if round_.any():
             through = self._entries @ round_ @ self._exits.swapaxes(1, 2)
             stages.append(self._inside(through, slice(None)))
         return stages
 
     def _stage(self, links: Ints, loads: Floats, round_: Floats) -> _Stage:
-        slowest_s = self._network.latency_s[links].max(initial=0)
-        return _Stage(links, loads, float(slowest_s) * (2 if round_.any() else 1))
+        """The first axis of each array is that of the meshes."""
+        used, slowest_s = np.flatnonzero(loads > 0), np.zeros(len(loads))
+        mesh, link = used // loads[0].size, links.take(used)
+        np.maximum.at(slowest_s, mesh, self._network.latency_s[link])
+        goes_round = np.asarray(round_.any(axis=(1, 2)))
+        return _Stage(Sparse(mesh, link, loads.take(used)), slowest_s, goes_round)
 
 
 def _summed(shape: tuple[int, ...], index: tuple[Ints, ...], values: Floats) -> Floats:
@@ -206,7 +257,8 @@ def _summed(shape: tuple[int, ...], index: tuple[Ints, ...], values: Floats) -> 
     return cells.reshape(shape).astype(float)
 
 
-def _merged(stages: list[_Stage]) -> Route:
-    links, place = np.unique(np.concatenate([s.links for s in stages]), return_inverse=True)
-    loads = rounded(np.bincount(place, np.concatenate([s.loads for s in stages])).astype(float))
-    return Route(dict(zip(links.tolist(), loads.tolist())), sum(s.latency_s for s in stages))
+def _merged(stages: list[_Stage]) -> Sparse:
+    """Return the stages' loads in one row."""
+    row, link, load = stack([stage.loads for stage in stages])
+    row, link, load = Sparse(0 * row, link, load).summed()
+    return Sparse(row, link, rounded(load))

@@ -69,7 +69,10 @@ class Mesh:
         self._health = np.minimum(_over(capacity, healthy), 1)
 
     def divide(
-        self, flows: Floats, detour: float, at: slice | tuple[slice, ...] = slice(None)
+        self,
+        flows: Floats,
+        detour: float,
+        at: slice | Ints | tuple[slice | Ints, ...] = slice(None),
     ) -> tuple[Floats, Floats]:
         """Return the flows that go directly, and those that go round, each per unit of weight.
 
@@ -82,9 +85,13 @@ class Mesh:
         direct = np.where(round_ > 0, (1 - detour) * self._health[at], 1)
         return flows * _over(direct, capacity), flows * _over(1 - direct, round_)
 
-    def loads(self, flows: Floats, detour: float, at: slice = slice(None)) -> tuple[Floats, Floats]:
+    def loads(
+        self, flows: Floats, detour: float, at: slice | Ints = slice(None)
+    ) -> tuple[Floats, Floats]:
         """Return the load per unit of capacity between each two members, and what went round."""
         direct, round_ = self.divide(flows, detour, at)
+        if not round_.any():
+            return direct, round_
         back = self.capacity[at].swapaxes(-1, -2)
         return direct + round_ @ back + back @ round_, round_
 

@@ -12,15 +12,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from topologies.network import Floats, Ints, Mask, Network, TopologyError
+from topologies.network import Floats, Ints, Network, TopologyError
 from topologies.routing.bulk import Demand, Hashing
 from topologies.routing.detours import MINIMAL, Detours
 from topologies.routing.packets import sustained_share
-from topologies.routing.segments import ALL_PATHS, Key, Segments
+from topologies.routing.segments import HASH_BUCKETS, Rules, Segments
 from topologies.sparse import Sparse, stack
 
 INSIDE, ACROSS = 0, 1  # a flow stays in its scale-up domain, or leaves by a NIC
-_HASH_BUCKETS = 4093  # distinct draws between two switches under ECMP
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class Router:
         self.nic = np.full(gpus, -1)
         self._access = self._walk_to_ports()
         segment, link, _ = self._access
-        self._latency_s = np.bincount(segment, network.latency_s[link], 4 * gpus).astype(float)
+        access_s = np.bincount(segment, network.latency_s[link], 4 * gpus).astype(float)
         self.rail, self._relay = self._rails()
         hashing = Hashing(routing.seed, routing.queue_pairs)
         self._flat = "nic" not in network.kinds and not network.coords.size
@@ -62,7 +61,7 @@ class Router:
             (relays, self._hashes(INSIDE)),
             (relays | self._searched_nics, self._hashes(ACROSS)),
         )
-        self._searched = Segments(network, hashing, scopes, 4 * gpus, dead)
+        self._searched = Segments(network, hashing, scopes, self._access, access_s, dead)
         self.sustained = sustained_share(network, routing.kind)
 
     def route(self, source: Ints, target: Ints, detours: Detours = MINIMAL) -> Sparse:
@@ -83,7 +82,7 @@ class Router:
 
     @property
     def can_detour(self) -> bool:
-        return self._searched.dragonfly is not None and self.routing.kind != "ecmp"
+        return self._searched.healthy.dragonfly is not None and self.routing.kind != "ecmp"
 
     def detours(self, source: Ints, target: Ints, flows: Floats) -> Detours:
         """Return the detours that suit these flows between GPUs, when all of them run at once."""
@@ -96,7 +95,7 @@ class Router:
         return self._detours(self.port[scope, source], self.port[scope, target], flows, busy.max())
 
     def _detours(self, a: Ints, b: Ints, flows: Floats, floor: float) -> Detours:
-        dragonfly = self._searched.dragonfly
+        dragonfly = self._searched.healthy.dragonfly
         if dragonfly and self.routing.kind == "adaptive":
             return dragonfly.detours(a, b, flows, floor)
         return dragonfly.valiant if dragonfly else MINIMAL
@@ -128,33 +127,32 @@ class Router:
         if len(demand.ends) == 1:
             return stack([])
         detours = self._detours(*demand.pairs(), 0.0) if self.can_detour else MINIMAL
-        segment = self._searched.of_demand(scope, demand, self._hashes(scope), detours)
+        segment = self._searched.of_demand(Rules(scope, self._hashes(scope), detours), demand)
         return Sparse(np.zeros(1, np.int64), np.array([segment]), np.ones(1))
 
     def route_host(self, gpus: Ints, to_host: bool) -> Sparse:
         """Return the matrix of flows by segments, for a copy between each GPU and its host."""
-        network, keys = self.network, []
-        for gpu in gpus.tolist():
-            node = int(network.gpu_nodes[gpu])
-            near = [node, *network.neighbours(node, "switch")]
-            hosts = [host for other in near for host in network.neighbours(other, "host")]
-            if not hosts:
-                raise TopologyError(f"{network.names[node]} has no link to a node of kind host")
-            a, b = (node, hosts[0]) if to_host else (hosts[0], node)
-            keys.append(Key(INSIDE, a, b))
-        flow = np.arange(len(keys))
-        return stack(self._searched_segments(keys, flow, flow, 1.0))
+        network, nodes = self.network, self.network.gpu_nodes[gpus]
+        host = np.append(network.target, -1)[self._first_link_to("host")]
+        links = np.flatnonzero(((network.kinds == "switch") & (host >= 0))[network.target])[::-1]
+        beyond = np.full(len(host), -1)  # the host of a node's first switch that has one
+        beyond[network.source[links]] = host[network.target[links]]
+        hosts = np.where(host[nodes] >= 0, host[nodes], beyond[nodes])
+        if (hosts < 0).any():
+            name = network.names[nodes[np.argmax(hosts < 0)]]
+            raise TopologyError(f"{name} has no link to a node of kind host")
+        ends = (nodes, hosts) if to_host else (hosts, nodes)
+        segments = self._searched.of(Rules(INSIDE, False, MINIMAL), *ends)
+        return _taking(np.arange(len(gpus)), segments, 1.0)
 
     def latency_s(self, routes: Sparse, flows: int) -> Floats:
         """Return each flow's latency on the wires, given the matrix of flows by segments."""
-        if new := self._searched.latencies_s[len(self._latency_s) - 4 * self._gpus :]:
-            self._latency_s = np.append(self._latency_s, new)
-        segments_s = routes.value * self._latency_s[routes.column]
+        segments_s = routes.value * self._searched.latency_s[routes.column]
         return np.bincount(routes.row, segments_s, flows).astype(float)
 
     @property
     def segment_count(self) -> int:
-        return self._searched.count
+        return len(self._searched.latency_s)
 
     def links(self, capacity: Floats | None = None) -> Sparse:
         """Return the matrix of segments by links, for every segment given out so far.
@@ -162,7 +160,7 @@ class Router:
         With `capacity`, segments that cross a changed link are routed again. One that has no other
         route stays on its dead link, and stalls there.
         """
-        return stack([self._access, self._searched.links(capacity)])
+        return self._searched.links(capacity)
 
     def _hashes(self, scope: int) -> bool:
         """Scale-up links never hash. In a graph without NICs, the switches are the fabric."""
@@ -174,65 +172,50 @@ class Router:
         ones = np.ones(len(flow))
         access = self.up(scope, source, ones), self.down(scope, target, ones)
         parts = [each._replace(row=flow) for each in access]
-        far = self.port[scope, source] != self.port[scope, target]
-        flow, source, target = flow[far], source[far], target[far]
-        nodes = len(self.network.names)
-        ends = self.port[scope, source] * nodes + self.port[scope, target]
-        hashed = self._hashes(scope)
-        pairs = self.routing.queue_pairs if hashed else 1
+        a, b = self.port[scope][source], self.port[scope][target]
+        if not len(far := np.flatnonzero(a != b)):
+            return parts
+        rules = Rules(scope, self._hashes(scope), detours)
+        pairs = self.routing.queue_pairs if rules.is_hashed else 1
         for pair in range(pairs):
-            draw = np.full(len(flow), ALL_PATHS)
-            if hashed:
-                draw = _bucket((source * self._gpus + target) * pairs + pair)
-            packed = ends * (_HASH_BUCKETS + 1) + draw + 1
-            distinct, inverse = np.unique(packed, return_inverse=True)
-            both, bucket = np.divmod(distinct, _HASH_BUCKETS + 1)
-            columns = (both // nodes).tolist(), (both % nodes).tolist(), (bucket - 1).tolist()
-            keys = [Key(scope, a, b, bucket, detours) for a, b, bucket in zip(*columns)]
-            parts += self._searched_segments(keys, inverse, flow, 1 / pairs)
+            bucket: Ints | int = 0
+            if rules.is_hashed:
+                bucket = _bucket((source[far] * self._gpus + target[far]) * pairs + pair)
+            segments = self._searched.of(rules, a[far], b[far], bucket)
+            parts.append(_taking(flow[far], segments, 1 / pairs))
         return parts
 
-    def _searched_segments(
-        self, keys: list[Key], key_of: Ints, flow: Ints, share: float
-    ) -> list[Sparse]:
-        """Flows by segments, where each flow takes the searched segments of one key."""
-        segments = np.array([self._searched.of(key) for key in keys], np.int64).reshape(-1, 2)
-        return [
-            Sparse(flow, segment, np.full(len(flow), share)).where(segment >= 0)
-            for segment in segments[key_of].T
-        ]
+    def _first_link_to(self, *kinds: str, only: bool = False) -> Ints:
+        """Return each node's first link to a node of these kinds, or its `only` one, or -1."""
+        network = self.network
+        links = np.flatnonzero(np.isin(network.kinds, kinds)[network.target])[::-1]
+        first, source = np.full(len(network.kinds), -1), network.source[links]
+        first[source] = links
+        if only:
+            first[source[1:][source[1:] == source[:-1]]] = -1
+        return first
 
     def _walk_to_ports(self) -> Sparse:
         """Follow each GPU's links for as long as there is no choice: that node is its port."""
-        network, nodes = self.network, self.network.gpu_nodes
-        source, target, kinds = network.source, network.target, network.kinds
-        is_gpu, is_switch, is_nic = ((kinds == kind)[target] for kind in ("gpu", "switch", "nic"))
-
-        def only(chosen: Mask) -> tuple[Ints, Ints]:
-            """Return each node's first chosen link, and its only chosen link; -1 for none."""
-            first, links = np.full(len(kinds), -1), np.flatnonzero(chosen)[::-1]
-            first[source[links]] = links
-            return first, np.where(np.bincount(source[links], minlength=len(kinds)) == 1, first, -1)
-
-        near = only(is_gpu | is_switch)[1][nodes]
-        inside = np.where((near >= 0) & is_switch[near], near, -1) if len(target) else near
-        first_nic, to_nic = (links[nodes] for links in only(is_nic))
-        ends = np.append(target, -1)  # so that no link leads to no node
-        self.nic[:] = ends[first_nic]
-        beyond = np.where(to_nic >= 0, only(is_switch | is_nic)[1][self.nic], -1)
+        network, nodes, link_to = self.network, self.network.gpu_nodes, self._first_link_to
+        ends = np.append(network.target, -1)  # so that no link leads to no node
+        near = link_to("gpu", "switch", only=True)[nodes]
+        inside = np.where((network.kinds == "switch")[ends[near]], near, -1)
+        self.nic[:], to_nic = ends[link_to("nic")[nodes]], link_to("nic", only=True)[nodes]
+        beyond = np.where(to_nic >= 0, link_to("switch", "nic", only=True)[self.nic], -1)
         passes = beyond >= 0
-        needed = target[is_nic & np.isin(source, nodes[~passes])]  # some GPU must search through
+        needed = ends[network.links_from(nodes[~passes])[1]]  # some GPU must search through
         self._searched_nics[self.nic[passes]] = False
-        self._searched_nics[needed] = True
+        self._searched_nics[needed] = network.kinds[needed] == "nic"
         # A NIC that is split over planes is a port itself, so that NICs alike share their searches.
-        split = (to_nic >= 0) & (only(is_switch)[0][self.nic] >= 0)
-        leaves = np.where(passes | split, to_nic, np.where(first_nic < 0, inside, -1))
+        split = (to_nic >= 0) & (link_to("switch")[self.nic] >= 0)
+        leaves = np.where(passes | split, to_nic, np.where(self.nic < 0, inside, -1))
         self.port[:] = nodes
         parts = []
         for scope, links in ((INSIDE, inside), (ACROSS, leaves), (ACROSS, beyond)):
             gpus = np.flatnonzero(links >= 0)
             up = links[gpus]
-            self.port[scope, gpus], ones = target[up], np.ones(len(gpus))
+            self.port[scope, gpus], ones = ends[up], np.ones(len(gpus))
             parts.append(Sparse(self.up(scope, gpus, ones).column, up, ones))
             parts.append(Sparse(self.down(scope, gpus, ones).column, network.back[up], ones))
         return stack(parts)
@@ -250,6 +233,14 @@ class Router:
         return rail, on_rail[home]
 
 
+def _taking(flow: Ints, segments: Ints, share: float) -> Sparse:
+    """Return flows by segments, given a row of segments, or of -1, for each flow."""
+    taken = np.flatnonzero(segments >= 0)
+    return Sparse(
+        flow[taken // segments.shape[1]], segments.take(taken), np.full(len(taken), share)
+    )
+
+
 def _numbered(labels: NDArray[Any]) -> Ints:
     """Number the distinct labels as they first appear."""
     numbers = {label: number for number, label in enumerate(dict.fromkeys(labels.tolist()))}
@@ -259,4 +250,4 @@ def _numbered(labels: NDArray[Any]) -> Ints:
 def _bucket(flow: Ints) -> Ints:
     """Scrambled first, or flows at a regular stride could all fall into one bucket."""
     scrambled = flow.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)
-    return scrambled.astype(np.int64) % _HASH_BUCKETS
+    return scrambled.astype(np.int64) % HASH_BUCKETS

@@ -1,37 +1,46 @@
 """Route segments that need a search. Each is found once, and again when its links change."""
 
 from collections.abc import Sequence, Set
-from functools import cached_property
+from functools import cache, cached_property
 from hashlib import blake2b
-from itertools import chain, islice
-from random import Random
 from typing import NamedTuple
 
 import numpy as np
 
-from topologies.network import Floats, Mask, Network, TopologyError
+from topologies.hashing import classes_of, hashed, sums
+from topologies.network import Floats, Ints, Mask, Network, TopologyError
 from topologies.routing.bulk import Demand, Hashing
-from topologies.routing.detours import MINIMAL, Detours, Dragonfly
+from topologies.routing.detours import Detours, Dragonfly
 from topologies.routing.meshes import switch_groups
-from topologies.routing.paths import Paths, Route, SharedPath, Shares
+from topologies.routing.paths import Paths
+from topologies.routing.routes import Draws, Routes, gathered
 from topologies.sparse import Sparse, stack
 
-ALL_PATHS = -1  # in place of an ECMP hash bucket: the segment uses all shortest paths
-_BULK = -1  # in place of a segment's first node: the second numbers a demand
+HASH_BUCKETS = 4093  # distinct draws between two switches under ECMP
 
 
-class Key(NamedTuple):
-    """What identifies a segment: its scope, the nodes at its ends, and how it chooses paths."""
+class Rules(NamedTuple):
+    """How some flows choose their paths."""
 
     scope: int
-    a: int
-    b: int
-    draw: int = ALL_PATHS  # its ECMP hash bucket
-    detours: Detours = MINIMAL
+    is_hashed: bool
+    detours: Detours
+
+
+class _Batch(NamedTuple):
+    """Routes that were searched for together: those of some keys, or that of one demand."""
+
+    rules: Rules
+    wanted: Ints | Demand  # a key is two nodes and a hash bucket, in one number
+    segments: Ints  # a row for each route: its own segment, and its pieces' or -1
+
+    def where(self, rows: Ints) -> "_Batch":
+        wanted = self.wanted if isinstance(self.wanted, Demand) else self.wanted[rows]
+        return _Batch(self.rules, wanted, self.segments[rows])
 
 
 class Segments:
-    """The segments that have been searched for, numbered from `first` on.
+    """The segments that have been given out: those of `links` and `latency_s`, and searched ones.
 
     `scopes` says, for each scope, which nodes pass traffic on, and whether flows are hashed.
     Latencies are those of the routes that avoid the `dead` links.
@@ -42,136 +51,165 @@ class Segments:
         network: Network,
         hashing: Hashing,
         scopes: Sequence[tuple[Mask, bool]],
-        first: int,
+        links: Sparse,
+        latency_s: Floats,
         dead: Set[int],
     ) -> None:
-        self.count = first
-        self.latencies_s: list[float] = []  # a shared path's is counted in the segments that use it
-        self._network, self._hashing, self._scopes = network, hashing, scopes
-        self._paths = self._searchers(network.capacity)
-        self._groups = switch_groups(network)
-        self.dragonfly = self._dragonfly(network.capacity)
-        self._dead = dead
-        self._routes: dict[Key, Route] = {}  # on the healthy network
-        self._numbers: dict[Key | SharedPath, int] = {}
-        self._demands: dict[int, Demand] = {}  # by a digest
-        self._healthy, self._listed = stack([]), 0  # the links of the first so many segments
+        self.latency_s = latency_s  # by segment; a route's own segment has all of the route's
+        self._network, self._dead, self._links = network, list(dead), [links]
+        self.healthy = _Searcher(network, hashing, scopes, switch_groups(network), network.capacity)
+        self._batches: list[_Batch] = []
+        self._known: dict[Rules, tuple[Ints, Ints]] = {}  # keys in order, and their segments
+        self._demands: dict[tuple[Rules, bytes], int] = {}
+        self._pieces: dict[int, int] = {}  # by a hash of their links
 
-    def of(self, key: Key) -> tuple[int, int]:
-        """Return the numbers of a key's own segment and of its shared path (-1 if it has none)."""
-        if key not in self._routes:
-            route = self._search(self._paths, self.dragonfly, key)
-            if route is None:
-                raise self._no_route(key)
-            self._routes[key] = route
-        shared_path = self._routes[key].shared_path
-        return self._number(key), self._number(shared_path) if shared_path else -1
+    def of(self, rules: Rules, a: Ints, b: Ints, bucket: Ints | int = 0) -> Ints:
+        """Return a row for each pair of nodes: its own segment, and three shared ones or -1."""
+        asked: Ints = (a * len(self._network.names) + b) * HASH_BUCKETS + bucket
+        firsts, key_of = classes_of(asked)
+        asked = asked[firsts]
+        keys, segments = self._known.get(rules, (asked[:0], np.zeros((0, 4), np.int64)))
+        if len(new := np.sort(asked[np.append(keys, -1)[keys.searchsorted(asked)] != asked])):
+            at = keys.searchsorted(new)
+            segments = np.insert(segments, at, self._add(rules, new), axis=0)
+            self._known[rules] = keys, segments = np.insert(keys, at, new), segments
+        return segments.take(keys.searchsorted(asked)[key_of], axis=0)
 
-    def of_demand(self, scope: int, demand: Demand, hashed: bool, detours: Detours) -> int:
+    def of_demand(self, rules: Rules, demand: Demand) -> int:
         """Return the number of one segment that stands for a whole traffic matrix."""
         digest = blake2b(demand.ends.tobytes(), digest_size=16)
         digest.update(demand.flows.data)
-        self._demands.setdefault(number := int.from_bytes(digest.digest()), demand)
-        return self.of(Key(scope, _BULK, number, 0 if hashed else ALL_PATHS, detours))[0]
+        if (key := (rules, digest.digest())) not in self._demands:
+            self._demands[key] = int(self._add(rules, demand)[0, 0])
+        return self._demands[key]
 
     def links(self, capacity: Floats | None) -> Sparse:
         """Return the matrix of segments by links, rerouted if `capacity` has changed."""
-        if capacity is not None and not np.array_equal(capacity, self._network.capacity):
-            shares = {part: self._shares(part) for part in self._numbers}
-            return self._matrix(shares | self._rerouted(shares, capacity))
-        if unlisted := list(islice(self._numbers, self._listed, None)):
-            new = self._matrix({part: self._shares(part) for part in unlisted})
-            self._healthy, self._listed = stack([self._healthy, new]), len(self._numbers)
-        return self._healthy
+        if len(self._links) > 1:
+            self._links = [stack(self._links)]
+        if capacity is None or np.array_equal(capacity, self._network.capacity):
+            return self._links[0]
+        return self._rerouted(self._links[0], capacity)
 
-    def _shares(self, part: Key | SharedPath) -> Shares:
-        return part.shares if isinstance(part, SharedPath) else self._routes[part].own
+    def _add(self, rules: Rules, wanted: Ints | Demand) -> Ints:
+        """Search the healthy network, and number the segments that are new."""
+        routes = self.healthy.search(rules, wanted)
+        if routes.is_lost.any():
+            raise self._no_route(rules, wanted, routes)
+        latency_s, own, taken, pieces = routes
+        first, count = len(self.latency_s), int(taken.max()) + 1
+        used = np.flatnonzero(np.bincount(pieces.row))
+        hashes = sums(pieces.row, hashed(pieces.column, pieces.value), count)[used].tolist()
+        number, is_new = np.full(count + 1, -1), np.zeros(count, bool)
+        end = first + len(latency_s)
+        for piece, key in zip(used.tolist(), hashes):
+            if key not in self._pieces:
+                self._pieces[key], is_new[piece], end = end, True, end + 1
+            number[piece] = self._pieces[key]
+        pieces = pieces.where(is_new[pieces.row])
+        self._links += [own._replace(row=first + own.row), pieces._replace(row=number[pieces.row])]
+        segments = np.column_stack([first + np.arange(len(latency_s)), number[taken]])
+        self._batches.append(batch := _Batch(rules, wanted, segments))
+        if self._dead:
+            row, link, _ = routes.whole()
+            if len(cut := np.unique(row[np.isin(link, self._dead)])):
+                around_s = self._around_the_dead.search(*batch.where(cut)[:2]).latency_s
+                latency_s[cut] = np.where(np.isnan(around_s), latency_s[cut], around_s)
+        self.latency_s = np.concatenate([self.latency_s, latency_s, np.zeros(is_new.sum())])
+        return segments
 
-    def _matrix(self, shares: dict[Key | SharedPath, Shares]) -> Sparse:
-        numbers = np.fromiter(map(self._numbers.__getitem__, shares), np.int64)
-        return Sparse(
-            numbers.repeat(np.fromiter(map(len, shares.values()), np.int64)),
-            np.fromiter(chain.from_iterable(shares.values()), np.int64),
-            np.fromiter(chain.from_iterable(map(dict.values, shares.values())), float),
-        )
+    def _rerouted(self, links: Sparse, capacity: Floats) -> Sparse:
+        """Search again for the routes that cross a changed link. A hash moves only off a dead one.
 
-    def _rerouted(
-        self, shares: dict[Key | SharedPath, Shares], capacity: Floats
-    ) -> dict[Key | SharedPath, Shares]:
-        """Route the segments that cross a changed link again.
-
-        A shared path that no longer suits all its segments is emptied, and each of them then lists
-        its whole route.
+        Their segments are emptied. What a route then needs of those, it lists in its own.
         """
-        changed = set(np.flatnonzero(capacity != self._network.capacity).tolist())
-        affected = {part for part, links in shares.items() if not changed.isdisjoint(links)}
-        affected |= {
-            route.shared_path
-            for key, route in self._routes.items()
-            if route.shared_path and key in affected
-        }
-        paths = self._searchers(capacity) if affected else []
-        dragonfly = self._dragonfly(capacity) if affected else None
-        new: dict[Key | SharedPath, Shares] = {part: {} for part in affected}
-        for key, old in self._routes.items():
-            if key in affected or old.shared_path in affected:
-                stays = key.draw != ALL_PATHS and capacity[list(old.own)].all()
-                new[key] = (old if stays else self._search(paths, dragonfly, key) or old).whole()
-        return new
 
-    def _number(self, part: Key | SharedPath) -> int:
-        if part not in self._numbers:
-            self._numbers[part] = self.count
-            self.count += 1
-            self.latencies_s.append(self._latency_s(part) if isinstance(part, Key) else 0.0)
-        return self._numbers[part]
+        def crossing(marked: Mask) -> Mask:
+            crossed = np.bincount(links.row[marked[links.column]], None, len(self.latency_s) + 1)
+            return crossed > 0
 
-    def _latency_s(self, key: Key) -> float:
-        route = self._routes[key]
-        if self._dead and not self._dead.isdisjoint(route.whole()):
-            route = self._search(*self._around_the_dead, key) or route
-        return route.latency_s
+        changed, dead = crossing(capacity != self._network.capacity), crossing(capacity == 0)
+        searcher, parts = self.healthy.on(capacity), []
+        emptied, stayed = np.zeros_like(changed), []
+        for batch in self._batches:
+            moves = np.asarray((dead if batch.rules.is_hashed else changed)[batch.segments].any(1))
+            if len(rows := np.flatnonzero(moves)):
+                routes = searcher.search(*batch.where(rows)[:2])
+                moves[rows[routes.is_lost]] = False
+                whole = routes.whole()
+                parts.append(whole._replace(row=batch.segments[rows[whole.row], 0]))
+                emptied[batch.segments[moves]] = True
+            stayed.append(batch.segments[~moves])
+        emptied[-1] = False  # that is no segment
+        for segments in stayed:
+            row, place = np.nonzero(emptied[segments])
+            if len(row):
+                lost = Sparse(segments[row, 0], segments[row, place], np.ones(len(row)))
+                parts.append(lost.times(links.where(emptied[links.row])))
+        return stack([links.where(~emptied[links.row]), *parts])
 
     @cached_property
-    def _around_the_dead(self) -> tuple[list[Paths], Dragonfly | None]:
+    def _around_the_dead(self) -> "_Searcher":
         capacity = self._network.capacity.copy()
-        capacity[list(self._dead)] = 0
-        return self._searchers(capacity), self._dragonfly(capacity)
+        capacity[self._dead] = 0
+        return self.healthy.on(capacity)
 
-    def _searchers(self, capacity: Floats) -> list[Paths]:
-        """A hash knows which cables are up, but not how fast they are."""
-        network = self._network
-        return [
-            Paths(network, network.cable_count * (capacity > 0) if hashed else capacity, relays)
-            for relays, hashed in self._scopes
-        ]
-
-    def _dragonfly(self, capacity: Floats) -> Dragonfly | None:
-        return Dragonfly(self._network, self._groups, capacity) if self._groups else None
-
-    def _search(self, paths: list[Paths], dragonfly: Dragonfly | None, key: Key) -> Route | None:
-        """Route by a dragonfly's rules where they apply, and else by the shortest paths."""
-        scope, a, b, draw, detours = key
-        if a == _BULK:
-            demand, hashing = self._demands[b], None if draw == ALL_PATHS else self._hashing
-            route = dragonfly.loads(demand, detours) if dragonfly else None
-            return route or paths[scope].loads(demand, hashing)
-        pick = None if draw == ALL_PATHS else Random(hash((self._hashing.seed, a, b, draw)))
-        if not dragonfly:
-            return paths[scope].route(a, b, pick)
-        route = (
-            dragonfly.hashed(a, b, paths[scope], pick) if pick else dragonfly.route(a, b, detours)
-        )
-        return route or paths[scope].route(a, b, pick)
-
-    def _no_route(self, key: Key) -> TopologyError:
-        scope, a, b, *_ = key
-        if a == _BULK:
-            ends, flows = self._demands[b].ends, self._demands[b].flows
-            pairs = (ends[pair[::-1]].tolist() for pair in np.argwhere(flows))
-            a, b = next(p for p in pairs if p[0] != p[1] and not self._paths[scope].route(*p))
+    def _no_route(self, rules: Rules, wanted: Ints | Demand, routes: Routes) -> TopologyError:
         names = self._network.names
+        if isinstance(wanted, Demand):
+            a, b, _ = wanted.pairs()
+            routes = self.healthy.paths(rules.scope).routes(a, b)
+        else:
+            a, b = np.divmod(wanted // HASH_BUCKETS, len(names))
+        lost = np.argmax(routes.is_lost & (a != b))
         return TopologyError(
-            f"there is no route from {names[a]} to {names[b]}"
+            f"there is no route from {names[a[lost]]} to {names[b[lost]]}"
             " (a GPU passes traffic on only if it has forwards: true)"
         )
+
+
+class _Searcher:
+    """Routes by a dragonfly's rules where they apply, and else by the shortest paths."""
+
+    def __init__(
+        self,
+        network: Network,
+        hashing: Hashing,
+        scopes: Sequence[tuple[Mask, bool]],
+        groups: list[list[int]],
+        capacity: Floats,
+    ) -> None:
+        self._network, self._hashing, self._scopes = network, hashing, scopes
+        self._groups, self._capacity = groups, capacity
+        self.dragonfly = Dragonfly(network, groups, capacity) if groups else None
+        self.paths = cache(self._paths)
+
+    def on(self, capacity: Floats) -> "_Searcher":
+        return _Searcher(self._network, self._hashing, self._scopes, self._groups, capacity)
+
+    def search(self, rules: Rules, wanted: Ints | Demand) -> Routes:
+        paths, dragonfly = self.paths(rules.scope), self.dragonfly
+        if isinstance(wanted, Demand):
+            found = dragonfly.loads(wanted, rules.detours) if dragonfly else None
+            return found or paths.loads(wanted, self._hashing if rules.is_hashed else None)
+        ends, bucket = np.divmod(wanted, HASH_BUCKETS)
+        a, b = np.divmod(ends, len(self._network.names))
+        draws, rest, parts = None, np.arange(len(a)), []
+        if rules.is_hashed:
+            keys = zip(a.tolist(), b.tolist(), bucket.tolist())
+            draws = Draws([hash((self._hashing.seed, *key)) for key in keys])
+        if dragonfly:
+            routes = (
+                dragonfly.hashed(a, b, paths, draws)
+                if draws
+                else dragonfly.routes(a, b, rules.detours)
+            )
+            parts, rest = [(rest, routes)], np.flatnonzero(routes.is_lost)
+        parts.append((rest, paths.routes(a[rest], b[rest], (draws, rest) if draws else None)))
+        return gathered(len(a), parts)
+
+    def _paths(self, scope: int) -> Paths:
+        """A hash knows which cables are up, but not how fast they are."""
+        (relays, is_hashed), network = self._scopes[scope], self._network
+        weight = network.cable_count * (self._capacity > 0) if is_hashed else self._capacity
+        return Paths(network, weight, relays)
