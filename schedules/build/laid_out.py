@@ -1,9 +1,9 @@
 """A job laid out on its mesh: the layers, microbatches and messages of each rank."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -19,7 +19,6 @@ from schedules.layers.context import Loads, Microbatch
 from schedules.mesh import Ranks
 from schedules.parts import LayerPass, Stage
 from schedules.pipelines.actions import Orders
-from schedules.policies.passing_gradients import Passing, passing_gradients
 from schedules.policies.rank_schedule import PassTable, RankSchedule
 from schedules.policies.step_end import shared_role, shared_weights
 
@@ -36,11 +35,14 @@ class Share:
     holders: Mapping[int, Sequence[int]]  # the pipeline ranks of each stage
     by_layer: bool  # each layer's pass is a block, and those repeat even if microbatches differ
     shapes: Shapes  # of its microbatches
+    common: dict[object, Any]  # to all the shares of its pipeline rank
 
-    @cached_property
-    def passing(self) -> Passing:
-        """The gradients that the passes make, and leave to the update."""
-        return passing_gradients(self.schedule)
+    def by_weights(self, make: Callable[["Share"], T]) -> T:
+        """What does not depend on the data is made once for all the replicas."""
+        if make not in self.common:
+            self.common[make] = make(self)
+        made: T = self.common[make]
+        return made
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,12 +120,13 @@ def lay_out(
         stages = {stage: layers_of(stage, loaded[0]) for stage in stages_of[rank]}
         tables = [table_of(rank, shape) for shape in loaded]
         schedule = RankSchedule(job, rank, stages, orders[rank], tables)
-        return Share(schedule, p2p_for(shapes), blocks, holders, by_layer, shapes)
+        return Share(schedule, p2p_for(shapes), blocks, holders, by_layer, shapes, common[rank])
 
     dealt = (tuple(shapes[:count]) for shapes in data or replica_shapes(job, step))
     replicas = _by_context_rank(job, _alike(dealt))
     by_layer = len({shape for shapes, _, _ in replicas for shape in shapes}) > 1
     shares: list[Share] = []
+    common: list[dict[object, Any]] = [{} for _ in orders]
     share_of = np.zeros(mesh.size, np.int64)
     expert_rank = np.zeros(mesh.size, np.int64)
     expert_rank[mesh.expert_grid] = np.arange(mesh.ep)[:, None]

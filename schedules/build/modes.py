@@ -16,6 +16,7 @@ from schedules.policies.fsdp import sharded
 from schedules.policies.host_state import host_state_bytes
 from schedules.policies.model_state import offloads_gradients, resident
 from schedules.policies.offload import most_offloaded_bytes, offloaded
+from schedules.policies.passing_gradients import Passing, passing_gradients
 from schedules.policies.rank_schedule import AsyncOp, PassTable
 from schedules.policies.step_end import step_end
 from schedules.training import Sync
@@ -36,34 +37,26 @@ Mode = Callable[[InstructionList, Share], Work]
 
 def train(out: InstructionList, share: Share, beside: Sequence[AsyncOp] = ()) -> Work:
     """The forwards and backwards of all microbatches, with the reduction of their gradients."""
-    schedule, job = share.schedule, share.schedule.job
-    async_ops: list[AsyncOp] = []
-    if _moves_state(share):
-        async_ops += sharded(schedule) if job.gathers_weights else bucketed(schedule)
-    copies, weights = offloaded(schedule), schedule.weights()
-    async_ops += [*copies, *share.passing.async_ops, *beside]
-    on_host = host_state_bytes(job, weights) + most_offloaded_bytes(copies)
-    return Work(PassWriter(out, share, async_ops).write, resident(job, weights), on_host)
+    state, copies = share.by_weights(_trained_state), offloaded(share.schedule)
+    async_ops = [*state.traffic, *copies, *share.by_weights(_passing).async_ops, *beside]
+    on_host = state.host_bytes + most_offloaded_bytes(copies)
+    return Work(PassWriter(out, share, async_ops).write, state.resident, on_host)
 
 
 def update(out: InstructionList, share: Share) -> Work:
     """The last sums of the gradients that `train` made, and the optimizer's update."""
-    return in_turn(out, step_end(share.schedule, share.holders, share.passing))
+    return in_turn(out, share.by_weights(_step_end))
 
 
 def forward_only(out: InstructionList, share: Share) -> Work:
     """The forwards of all microbatches, which need only the weights and what is in flight."""
-    whole, job = share.schedule, share.schedule.job
+    whole = share.schedule
     table_of = {id(table): _without_saving(table) for table in whole.tables}
     order = [action for _, action in whole.actions("F")]
     schedule = replace(whole, order=order, tables=[table_of[id(each)] for each in whole.tables])
     share = replace(share, schedule=schedule, p2p=share.p2p.forwards_only())
-    gathers = sharded(schedule) if job.gathers_weights and _moves_state(share) else []
-    frozen = Counter[Weight]()
-    for weight, count in schedule.weights().items():
-        frozen[weight._replace(trained=False)] += count
-    write = PassWriter(out, share, gathers).write
-    return Work(write, resident(job, frozen), host_state_bytes(job, frozen))
+    state = share.by_weights(_frozen_state)
+    return Work(PassWriter(out, share, state.traffic).write, state.resident, state.host_bytes)
 
 
 def start_sync(sync: Sync, out: InstructionList, share: Share) -> Work:
@@ -108,6 +101,37 @@ def in_turn(out: InstructionList, sequence: OpSequence) -> Work:
         return pending
 
     return Work(write)
+
+
+class _State(NamedTuple):
+    """The model state that a mode moves between replicas, and holds on the GPU and the host."""
+
+    traffic: list[AsyncOp]
+    resident: Memory
+    host_bytes: int
+
+
+def _trained_state(share: Share) -> _State:
+    schedule, job, weights = share.schedule, share.schedule.job, share.schedule.weights()
+    policy = sharded if job.gathers_weights else bucketed
+    traffic = policy(schedule) if _moves_state(share) else []
+    return _State(traffic, resident(job, weights), host_state_bytes(job, weights))
+
+
+def _frozen_state(share: Share) -> _State:
+    schedule, job, frozen = share.schedule, share.schedule.job, Counter[Weight]()
+    for weight, count in schedule.weights().items():
+        frozen[weight._replace(trained=False)] += count
+    gathers = sharded(schedule) if job.gathers_weights and _moves_state(share) else []
+    return _State(gathers, resident(job, frozen), host_state_bytes(job, frozen))
+
+
+def _passing(share: Share) -> Passing:
+    return passing_gradients(share.schedule)
+
+
+def _step_end(share: Share) -> OpSequence:
+    return step_end(share.schedule, share.holders, share.by_weights(_passing))
 
 
 def _without_saving(table: PassTable) -> PassTable:
