@@ -31,13 +31,15 @@ def build_workload(
     data: Sequence[Sequence[Microbatch]] | None = None,
     drawn: Sequence[int] = (0,),
     first_sync: int | None = None,
+    first_only: bool = False,
 ) -> Workload:
     """A job's programs for this many steps, which take the `drawn` steps' data in turn.
 
     Under DiLoCo the first fragment leaves after step `first_sync`; with None, all are inner steps.
     `lay_out` describes the other arguments.
     """
-    first, *others = (_phases_of(job, Layout(orders, split, data, step)) for step in drawn)
+    layouts = (Layout(orders, split, data, step, first_only) for step in drawn)
+    first, *others = (_phases_of(job, layout) for layout in layouts)
 
     @cache
     def with_weights_of(model: Model, own: Model) -> Model:

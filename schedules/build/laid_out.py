@@ -64,6 +64,7 @@ class Layout(NamedTuple):
     split: Sequence[int]
     data: Sequence[Sequence[Microbatch]] | None = None
     step: int = 0
+    first_only: bool = False
 
     def of(self, job: Job) -> LaidOut[Share]:
         return lay_out(job, *self)
@@ -75,12 +76,14 @@ def lay_out(
     split: Sequence[int],
     data: Sequence[Sequence[Microbatch]] | None = None,
     step: int = 0,
+    first_only: bool = False,
 ) -> LaidOut[Share]:
     """Every rank's share, given the pipeline's orders and the number of layers in each stage.
 
     `data` has the shape of each microbatch of each data-parallel replica. By default they
     are those of this `step` of the job's sample.
-    Ranks with the same layers and shapes have one share.
+    Ranks with the same layers and shapes have one share. With `first_only`, all ranks get those
+    of the first pipeline, for a caller that looks at no other.
     """
     mesh, model_layers, blocks = job.mesh, ModelLayers(job), Blocks("ep" in job.overlap)
     spans = [range(a, b) for a, b in pairwise(accumulate(split, initial=0))]
@@ -139,6 +142,10 @@ def lay_out(
         for number, expert_ranks in enumerate(by_loads.values()):
             load_class[expert_ranks] = number
         distinct_loads = list(by_loads)
+        if first_only:
+            share_of[mesh.grid[rank]] = len(shares)
+            shares.append(share_for(rank, replicas[0][0], distinct_loads[0]))
+            continue
         for shapes, dp_ranks, cp_ranks in replicas:
             ranks = mesh.grid[rank][dp_ranks][:, cp_ranks].ravel()
             classes = load_class[expert_rank[ranks]]

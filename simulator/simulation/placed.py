@@ -81,11 +81,11 @@ def gc_paused() -> Iterator[None]:
             gc.enable()
 
 
-def repeating_workload(setup: Setup, step: int, steps: int) -> Workload:
+def repeating_workload(setup: Setup, step: int, steps: int, first_only: bool = False) -> Workload:
     """The job's op streams, if every step had the data of this step of its sample."""
     orders, split = setup.pipeline.orders, setup.pipeline.split
     steps += setup.warmup_steps
-    return build_workload(setup.job, orders, split, steps, None, [step], setup.first_sync)
+    return build_workload(setup.job, orders, split, steps, None, [step], setup.first_sync, first_only)
 
 
 def worst_workload(setup: Setup) -> Workload | None:
