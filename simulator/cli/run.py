@@ -10,6 +10,8 @@ from simulator.cli.options import AsJson, Force, Out, OverridesOption, ScenarioN
 from simulator.cli.progress import shown_progress
 from simulator.errors import refuse
 
+_WHAT_IF_RUNS = 4  # that each core makes, roughly
+
 Ranks = Annotated[
     str | None,
     typer.Option(
@@ -62,6 +64,7 @@ def run(
         from simulator.cli.destination import BESIDE_A_REPORT, claim, scenario_files
         from simulator.cli.outputs import NAMES, RunOutput, write_outputs
         from simulator.cli.zoom import zoom_of
+        from simulator.engine.choice import expect_runs
         from simulator.outcome.described import DescribedOutcome
         from simulator.simulation.sources import prepare_any, simulate_any
         from simulator.studies.advice.fitting import fitting_advice
@@ -71,6 +74,7 @@ def run(
         zoom = zoom_of(ranks, time, len(setup.gpus))
         folder = out and claim(out, NAMES, scenario_files([scenario], keys), force, BESIDE_A_REPORT)
         adviser = partial(fitting_advice, engine=engine, thorough=what_if)
+        expect_runs(_WHAT_IF_RUNS if what_if else 1)
         outcome = simulate_any(
             setup, not no_fold, progress=progress, engine=engine, adviser=adviser, briefly=not out
         )

@@ -30,6 +30,7 @@ _SAMPLE_SHARE = 0.1  # of the run, at the least, that they stand for: its start 
 _MANY_RUNS = 4  # more than one scenario takes, with its runs for comparison
 
 _lost_s: list[float] = []  # what the compiled replay would have saved in this process's runs
+_expected_runs = 1
 
 
 class LongWait(str):
@@ -58,6 +59,12 @@ def check_engine(engine: str) -> None:
 def may_compile(engine: str) -> bool:
     """Whether a large run would go to the compiled replay."""
     return engine != "simpy" and loading.is_installed()
+
+
+def expect_runs(count: int) -> None:
+    """Says that this process will make so many like runs, which share the cost of loading numba."""
+    global _expected_runs
+    _expected_runs = count
 
 
 def replay(system: System, engine: str, fuse: bool, progress: Progress) -> Record:
@@ -107,6 +114,7 @@ def _is_worth_starting(saving_s: float) -> bool:
     """Many short runs, as in a plan, go to the compiled replay once they have lost its cost."""
     if saving_s <= 0 or loading.is_loaded():
         return saving_s > 0
+    saving_s *= _expected_runs
     saving_s += sum(_lost_s) if len(_lost_s) >= _MANY_RUNS else 0
     if saving_s < _LOADING_S or not loading.is_installed():
         return False

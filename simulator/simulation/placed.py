@@ -85,7 +85,9 @@ def repeating_workload(setup: Setup, step: int, steps: int, first_only: bool = F
     """The job's op streams, if every step had the data of this step of its sample."""
     orders, split = setup.pipeline.orders, setup.pipeline.split
     steps += setup.warmup_steps
-    return build_workload(setup.job, orders, split, steps, None, [step], setup.first_sync, first_only)
+    return build_workload(
+        setup.job, orders, split, steps, None, [step], setup.first_sync, first_only
+    )
 
 
 def worst_workload(setup: Setup) -> Workload | None:

@@ -13,7 +13,8 @@ from simulator.outcome.advice import ADVICE, EXPERIMENT, NO_HELP
 from simulator.outcome.described import DescribedOutcome
 from simulator.scenario.read.source import Overrides
 from simulator.scenario.resolve.setup import Setup
-from simulator.simulation.jobs import Progress, simulate
+from simulator.simulation.abridged import simulate_briefly
+from simulator.simulation.jobs import Progress
 from simulator.simulation.sources import AnyOutcome, AnySetup, simulate_any
 from simulator.studies.changes.applying import change_of, replayed
 from simulator.studies.changes.moves import Cost, Move, costs_of, moves
@@ -64,7 +65,7 @@ def _experiment_rows(
     progress(f"what if: {name}", None)
     try:
         if isinstance(setup, Setup):
-            after: AnyOutcome = simulate(setup, rewrite=rewrite, engine=engine)
+            after: AnyOutcome = simulate_briefly(setup, rewrite=rewrite, engine=engine)
         else:
             after = simulate_any(setup, engine=engine)
         return [_row(name, outcome, after, None, caveat)]
