@@ -27,6 +27,7 @@ _HAS_PROMPTS = _where(
 _OWN_GPUS = _where(
     lambda post: post.generator_gpus, "on shared GPUs", "give post_training.generation.gpus"
 )
+_SHARED_GPUS = _where(lambda post: not post.generator_gpus, "in a separate pool")
 _VLLM = _where(lambda post: post.generation and post.generation.engine == "vllm", "without vllm")
 
 
@@ -51,6 +52,11 @@ class Generation:
         most=1,
         applies=(_VLLM,),
     )
+    sleeps: bool | None = key(
+        None,
+        "it frees its memory while the trainer works (true; trl false)",
+        applies=(_VLLM, _SHARED_GPUS),
+    )
 
     @property
     def replica_gpus(self) -> int:
@@ -74,6 +80,9 @@ class PostTraining:
         applies=(_HAS_PROMPTS,),
     )
     samples_per_prompt: int = key(1, "responses that share a prompt", applies=(GENERATES,))
+    oversampling: int = key(
+        1, "batches generated for each that is trained on, as in DAPO", applies=(GENERATES,)
+    )
     update_batch: int = key(
         lambda known: known.sequences,
         "sequences an optimizer step (batch.global)",

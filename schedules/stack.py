@@ -137,7 +137,7 @@ class Framework:
     merges_copies: bool = True  # DeepEP sends a token once to a rank, for all of its experts there
     borrows: bool = False  # its data parallelism is another framework's
     pads_responses: bool = False  # in RL it trains on them padded, where others pack them
-    generator_sleeps: bool = True  # on shared GPUs, vLLM frees its memory for the trainer
+    takes_turns: bool = True  # in RL, models that are idle leave the GPU, as in verl and NeMo-RL
 
     @property
     def title(self) -> str:

@@ -388,6 +388,8 @@ def post_trained(draw):
         post["generation"] = {"gpus": own, "engine": draw(named("post_training.generation.engine"))}
         if post["generation"]["engine"] == "vllm":
             post["generation"]["tp"] = draw(divisors_of(gcd(2, cluster["gpus"])))
+            post["generation"] |= {} if own else draw(some_of(sleeps=st.booleans()))
+        post |= draw(some_of(oversampling=among(2)))
         post |= {"staleness": draw(among(0, 1)), "update_batch": batch["global"]}
         cluster["gpus"] += own
         batch["global"] *= draw(among(1, 2))

@@ -15,7 +15,7 @@ TRL = replace(
         loss_tile=(4096, 32768),
     ),
     pads_responses=True,
-    generator_sleeps=False,
+    takes_turns=False,
 )
 # It gathers a split head whole for its loss, so tensor parallelism does not rule that loss out.
 STATEMENT, ON_DEEPSPEED = statements(TRL, ("fused-linear",))

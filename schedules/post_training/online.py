@@ -12,7 +12,7 @@ from schedules.job import Job
 from schedules.post_training import pools
 from schedules.post_training.host_work import batch_handling
 from schedules.post_training.rollouts import Rounds, microbatches_of, rounds_of
-from schedules.post_training.scorers import critic_job, reference_phase, teacher_phase
+from schedules.post_training.scorers import critic_job, reference_rounds, teacher_phase
 from schedules.post_training.supervised import update_phases
 
 # Each class of replica on shared GPUs repeats the trainer's replay, so long steps get few.
@@ -39,8 +39,10 @@ def online_phases(job: Job, layout: Layout) -> list[Phase]:
     return [
         Phase(ranks, pools.generation, name="generation", notes=(*_tail_notes(job), *notes)),
         *[meeting] * (not post.staleness),
-        Phase(ranks, pools.resumption, name="sync"),
+        # verl counts the trainer's swaps in the phases that need the state, and not in the sync.
+        Phase(ranks, pools.resumption, name=training[0].name),
         *_with_handling(job, training),
+        Phase(ranks, pools.parking, name="update"),
         meeting,
         Phase(ranks, pools.sync, name="sync"),
     ]
@@ -74,7 +76,7 @@ def _trainer_phases(job: Job, layout: Layout) -> list[Phase]:
         model = replace(scored.of(job), weights_of=policy)
         phases += [Phase(model, modes.forward_only, name="log_probs")] * scoring.times
     if post.reference:
-        phases += [reference_phase(job, scored, policy)] * scoring.times
+        phases += reference_rounds(job, scored, policy, scoring.times)
     if post.teacher:
         phases += [teacher_phase(job, scored)] * scoring.times
         return phases + update_phases(job, policy) * updating.times

@@ -14,13 +14,12 @@ from schedules.generation.replica import Generated, generate
 from schedules.job import Job
 from schedules.ops import NOTHING, InstructionList, Memory, Op, Transfer, Workload
 from schedules.policies.offload import copy
-from schedules.post_training.host_work import swapping
+from schedules.post_training.host_work import swapping, waking
 from schedules.post_training.replicas import classes_of, one_of
 from schedules.post_training.rollouts import responses_of
 from schedules.post_training.sharing import Sharing, sharing_of
-from schedules.post_training.sync import sync_groups, sync_ops
+from schedules.post_training.sync import EVERYONE, sync_ops
 
-EVERYONE = "everyone"
 _MEETING = Transfer(name="barrier", kind="all_reduce", size_bytes=0, role=EVERYONE, axis="dp")
 _MOST_STEPS_AT_ONCE = 8  # by then the tail is hidden, and more would only be slower to simulate
 
@@ -34,6 +33,7 @@ class Duty(NamedTuple):
     resident: Memory
     host_bytes: int
     claimed_bytes: int  # as in `Work`
+    parking: tuple[Op, ...] = ()  # the optimizer's state leaves for the host, after the update
 
 
 def generation(out: InstructionList, duty: Duty) -> modes.Work:
@@ -50,6 +50,11 @@ def meeting(out: InstructionList, _: Duty) -> modes.Work:
 def resumption(out: InstructionList, duty: Duty) -> modes.Work:
     """The trainer takes back the memory that it gave up."""
     return _in_turn(out, duty.resuming)
+
+
+def parking(out: InstructionList, duty: Duty) -> modes.Work:
+    """The trainer gives up what the sync does not need."""
+    return _in_turn(out, duty.parking)
 
 
 def sync(out: InstructionList, duty: Duty) -> modes.Work:
@@ -76,20 +81,18 @@ def duties(job: Job, trainer: Workload, classes: int) -> tuple[LaidOut[Duty], tu
     pool = ranks[-keys.gpus :]  # which is all of them, if it has none of its own
     written, class_of = written_by(job, generator, sharing, len(pool) // generator.gpus, classes)
 
-    # Each rank's program as a trainer and its class as a generator, or -1, and whether it leads.
-    kinds = np.full((len(ranks), 3), -1)
+    # Each rank's program as a trainer and its class as a generator, or -1.
+    kinds = np.full((len(ranks), 2), -1)
     kinds[: job.mesh.size, 0] = trainer.program_of
     kinds[pool, 1] = class_of.repeat(generator.gpus)
-    kinds[:, 2] = np.isin(ranks, [0, pool[0]]) & bool(keys.gpus)
     distinct, share_of = np.unique(kinds, axis=0, return_inverse=True)
     writer = _DutyWriter(job, generator, sharing)
     shares = [
-        writer.duty(residents[own] if own >= 0 else None, written[n] if n >= 0 else None, leads)
-        for own, n, leads in distinct.tolist()
+        writer.duty(residents[own] if own >= 0 else None, written[n] if n >= 0 else None)
+        for own, n in distinct.tolist()
     ]
     groups = job.mesh.groups() | generator.groups(pool) | {EVERYONE: ranks[None]}
     groups["pp"] = job.mesh.across(range(job.mesh.pp))
-    groups |= sync_groups(pool) if keys.gpus else {}
     return LaidOut(shares, share_of.ravel(), groups, False), sharing.notes
 
 
@@ -103,7 +106,7 @@ def written_by(
     post = job.post_training
     assert post
     steps, samples = min(max(post.staleness, 1), _MOST_STEPS_AT_ONCE), post.samples_per_prompt
-    hands = deal(responses_of(job, steps), replicas, samples)
+    hands = deal(responses_of(job, steps * post.oversampling), replicas, samples)
     if not classes:  # a generator that stays awake still holds its cache
         hands = [() if sharing.sleeps else (1,)] * replicas
     kept, class_of = classes_of(hands, max(classes, 1))
@@ -118,25 +121,26 @@ class _DutyWriter:
     """A program begins and ends a step with what the trainer holds.
 
     So markers that take no time hand the memory to the generator before its phase, and back after
-    the sync. The copies to the host come where they really do, in the sync.
+    the sync. The copies to the host come where they really do, around the sync.
     """
 
     def __init__(self, job: Job, generator: Generator, sharing: Sharing) -> None:
-        self._generator, self._sharing = generator, sharing
+        self._job, self._generator, self._sharing = job, generator, sharing
         self._sync = sync_ops(job, generator.weight_bytes)
         # transformers generates with the trainer's own weights, if a rank has them whole.
         self._borrows = generator.is_eager and sharing.sleeps and not self._sync.gathers
 
-    def duty(self, trained: Memory | None, written: Generated | None, leads: bool) -> Duty:
-        """The duty of a rank that holds a trainer's state, or writes responses, or both.
-
-        Where there are two pools, the first rank of each `leads` it.
-        """
-        sharing, sync = self._sharing, self._sync
-        moving = [*sync.gathers, *[sync.send] * leads]
-        if trained is None:
-            moving = [*[sync.receive] * leads, sync.broadcast]
-        moving = [*_take(sync.bucket), *moving, *[sync.load] * bool(written), *_free(sync.bucket)]
+    def duty(self, trained: Memory | None, written: Generated | None) -> Duty:
+        """The duty of a rank that holds a trainer's state, or writes responses, or both."""
+        job, sharing, sync = self._job, self._sharing, self._sync
+        moving = [
+            *_take(sync.bucket),
+            *sync.gathers * (trained is not None),
+            *sync.matching * (written is not None and not self._generator.is_eager),
+            *[sync.broadcast] * (trained is None or written is None),
+            *[sync.load] * (written is not None),
+            *_free(sync.bucket),
+        ]
         if written is None:
             return Duty((), (), (*moving, _MEETING), NOTHING, 0, 0)
         if self._borrows:
@@ -153,9 +157,8 @@ class _DutyWriter:
         early = parked._replace(parameters=0)  # the trainer's weights must stay until they are sent
         late = Memory(parameters=parked.parameters)
         stored_bytes = sum(parked) - parked.gradients
-        # vLLM keeps its weights on the host while it sleeps.
-        swap = swapping(self._generator.job, stored_bytes + claims * sum(weights))
-        syncing = (*swap, *_to_host(early), *_take(weights), *moving, *_to_host(late), _MEETING)
+        # vLLM's own weights are not saved: verl and TRL let it discard them when it sleeps.
+        syncing = (*waking(job) * claims, *_take(weights), *moving, *_to_host(job, late), _MEETING)
         return Duty(
             (*_free(parked), *_take(weights), *written.ops, *_free(weights)),
             (copy("from_host", stored_bytes, takes=parked),) if stored_bytes else _take(parked),
@@ -163,6 +166,7 @@ class _DutyWriter:
             NOTHING,
             stored_bytes,
             claims * (sum(weights) + sum(cache) - sum(parked)),
+            _to_host(job, early),
         )
 
 
@@ -174,7 +178,8 @@ def _free(memory: Memory) -> tuple[Op, ...]:
     return (Op(name="free", frees=memory),) * any(memory)
 
 
-def _to_host(memory: Memory) -> tuple[Op, ...]:
+def _to_host(job: Job, memory: Memory) -> tuple[Op, ...]:
     """Gradients are only freed."""
-    size_bytes = sum(memory) - memory.gradients
-    return (copy("to_host", size_bytes, frees=memory),) if size_bytes else _free(memory)
+    if size_bytes := sum(memory) - memory.gradients:
+        return *swapping(job, size_bytes), copy("to_host", size_bytes, frees=memory)
+    return _free(memory)

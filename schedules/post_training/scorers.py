@@ -8,6 +8,8 @@ from schedules.build.laid_out import LaidOut, Layout, Share
 from schedules.build.workload import Phase
 from schedules.job import Job
 from schedules.models.model import Model
+from schedules.ops import InstructionList
+from schedules.policies.offload import copy
 from schedules.training import Lora
 
 
@@ -42,6 +44,26 @@ def reference_phase(job: Job, layout: Layout, policy: LaidOut[Share]) -> Phase:
     model = layout.of(frozen_job(job, job.model))
     shared = replace(model, weights_of=policy) if job.lora else model
     return Phase(shared, modes.forward_only, name="reference")
+
+
+def reference_rounds(job: Job, layout: Layout, policy: LaidOut[Share], times: int) -> list[Phase]:
+    """RL's reference waits on the host, and takes the place of the policy's weights for its turn.
+
+    NeMo-RL does just that, and verl's offloading holds as little. TRL keeps both on the GPU.
+    """
+    phase = reference_phase(job, layout, policy)
+    if job.lora or job.on_ideal_gpu or not job.framework.takes_turns:
+        return [phase] * times
+    exchange = phase._replace(mode=_exchange)
+    in_place = phase._replace(model=replace(phase.model, weights_of=policy))
+    return [exchange, *[in_place] * times, exchange]
+
+
+def _exchange(out: InstructionList, share: Share) -> modes.Work:
+    """One model's weights leave for pinned memory, and the other's come from there."""
+    size_bytes = sum(modes.forward_only(out, share).resident)
+    copies = tuple((copy(kind, size_bytes),) for kind in ("to_host", "from_host"))
+    return modes.in_turn(out, copies)._replace(host_bytes=size_bytes)
 
 
 def teacher_phase(job: Job, layout: Layout) -> Phase:

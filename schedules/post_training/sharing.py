@@ -10,7 +10,7 @@ from schedules.post_training_keys import Generation
 
 # These are shares of a GPU's memory.
 _VLLM_SHARE = 0.9  # is vLLM's default
-_TRL_SHARE = 0.3  # is TRL's, whose generator never sleeps
+_TRL_SHARE = 0.3  # is TRL's, whose trainer never makes room
 _LEAST_SHARE = 0.5  # is verl's; a trainer that would leave less makes room
 _MOST_SHARE = 0.95  # is assumed to be what the runtime leaves to both together
 
@@ -37,11 +37,11 @@ class Sharing(NamedTuple):
 
 
 def set_share(job: Job, generation: Generation) -> float | None:
-    """The share of a GPU to which the user or TRL holds vLLM, whatever the trainer leaves."""
+    """The share of a GPU to which vLLM is held, whatever the trainer leaves."""
     if generation.engine != "vllm":
         return None
-    stays_awake = not (generation.gpus or job.framework.generator_sleeps)
-    return generation.memory_fraction or (_TRL_SHARE if stays_awake else None)
+    takes_turns = job.framework.takes_turns and generation.sleeps is not False
+    return generation.memory_fraction or (None if generation.gpus or takes_turns else _TRL_SHARE)
 
 
 def sharing_of(job: Job, generator: Generator, residents: Sequence[Memory]) -> Sharing:
@@ -51,7 +51,8 @@ def sharing_of(job: Job, generator: Generator, residents: Sequence[Memory]) -> S
     whole, share = job.gpu_bytes, set_share(job, generation)
     if generation.gpus or generator.is_eager:
         return Sharing((share or _VLLM_SHARE) * whole, sleeps=not generation.gpus)
-    if share and not job.framework.generator_sleeps:
+    sleeps = job.framework.takes_turns if generation.sleeps is None else generation.sleeps
+    if share and not sleeps:
         note = "The generator keeps its weights and its cache while the trainer works."
         return Sharing(share * whole, notes=(note,))
     needed = max((share or _LEAST_SHARE) * whole, generator.least_bytes(job.seq_len))
@@ -60,6 +61,6 @@ def sharing_of(job: Job, generator: Generator, residents: Sequence[Memory]) -> S
         note = f"The generator frees its memory for training. During generation, {words}."
         sharing = Sharing(needed, True, parks, (note,))
         left = limit - max(sum(each) - sum(sharing.parked(each)) for each in residents)
-        if left >= needed:
+        if left >= needed or not job.framework.takes_turns:
             break
     return sharing._replace(budget_bytes=share * whole if share else left)

@@ -5,18 +5,17 @@ its slice from the whole. So the time follows the bytes of the model, and not th
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
+from math import prod
 from typing import NamedTuple
-
-import numpy as np
 
 from schedules.build import counting
 from schedules.job import Job
 from schedules.kernels import Elementwise
-from schedules.mesh import Ranks, shard_role
+from schedules.mesh import shard_role
 from schedules.ops import Compute, Memory, Op, Transfer
+from schedules.post_training.host_work import loading
 
-_ACROSS, _POOL = "weights", "generator"
+EVERYONE = "everyone"  # the role of the ranks of both pools together
 _BUCKET_BYTES = 2**31  # verl's; whole tensors wait in it on their way
 
 
@@ -24,9 +23,9 @@ class SyncOps(NamedTuple):
     """A rank runs the parts that are its own, in this order."""
 
     gathers: tuple[Op, ...]  # on the trainer's ranks
-    send: Transfer  # from the trainer's first rank to a separate pool's, so over one NIC
-    receive: Op
-    broadcast: Transfer  # within that pool
+    matching: tuple[Op, ...]  # on the generator's hosts, so beside the gathers if it has a pool
+    # To a separate pool. Other trainer ranks relay it, as in verl 0.9, so it uses a node's NICs.
+    broadcast: Transfer
     load: Op  # on the generator's ranks
     bucket: Memory  # is held throughout
 
@@ -38,22 +37,14 @@ def sync_ops(job: Job, generator_bytes: int) -> SyncOps:
         sizes[weight.expert] += count * weight.elements * job.element_bytes
     whole = sum(sizes.values())
     copying = Elementwise("copy", 2 * generator_bytes * job.framework.real, weights.total())
-    send = Transfer(
-        name="send weights", kind="send_recv", size_bytes=whole, role=_ACROSS, axis="dp"
-    )
+    matrices = sum(n * prod(weight.shape[:-2]) for weight, n in weights.items())  # experts apart
     return SyncOps(
         tuple(_gathers(job, sizes[False], sizes[True])),
-        send,
-        replace(send, receives=True),
-        replace(send, name="broadcast weights", kind="broadcast", role=_POOL),
+        loading(job, matrices),
+        Transfer(name="send weights", kind="broadcast", size_bytes=whole, role=EVERYONE, axis="dp"),
         Compute(name="load weights", kernels=(copying,)),
         Memory(buffers=min(whole, _BUCKET_BYTES)),
     )
-
-
-def sync_groups(pool: Ranks) -> dict[str, Ranks]:
-    """The groups through which the weights reach a pool of these ranks."""
-    return {_ACROSS: np.array([[0, pool[0]]]), _POOL: pool[None]}
 
 
 def _gathers(job: Job, dense_bytes: float, expert_bytes: float) -> Iterator[Transfer]:

@@ -77,6 +77,7 @@ def keys_of(found):
             [f"{GRPO}steps_per_generation: 6\nbeta: 0.04\nuse_vllm: true"],
             {"global": 48, "update_batch": 24, "reference": True, "memory_fraction": 0.3},
         ),
+        ([f"{GRPO}use_vllm: true\nvllm_enable_sleep_mode: true"], {"sleeps": True}),
         ([f"{GRPO}generation_batch_size: 96"], {"global": 96, "update_batch": 24}),
         (
             [f"{TRL}teacher_model_name_or_path: Qwen/Qwen3-8B\nlmbda: 0\nmax_length: 256"],

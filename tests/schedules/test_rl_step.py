@@ -125,11 +125,52 @@ def test_a_replica_with_one_long_sequence_holds_up_the_update():
 
 
 @pytest.mark.parametrize("parallel", [{}, {"zero": 3}, {"tp": 2}])
-def test_the_whole_model_crosses_one_nic_to_a_separate_pool(parallel):
-    """Only the NICs are slow, and each pool has a node."""
+def test_the_whole_model_crosses_to_a_separate_pool(parallel):
+    """Only the NICs are slow, and each pool has a node with two."""
     cluster = {"cluster.gpus_per_node": 2, "cluster.nic_bandwidth": "1 GB/s"}
     found = summary(rl(parallel=parallel, generation={"gpus": 2, "tp": 2}), cluster)
-    assert found["phases_s"]["sync"] == pytest.approx(2 * found["parameters"] / 1e9, rel=1e-3)
+    assert found["phases_s"]["sync"] == pytest.approx(2 * found["parameters"] / 2e9, rel=1e-3)
+
+
+def test_oversampling_generates_more_and_trains_on_as_many():
+    machine = {"cluster.gpu.memory_bandwidth": "1 GB/s"}
+    one, larger, dapo = (
+        summary(rl(sequences=count, responses=[8], oversampling=times), machine)["phases_s"]
+        for count, times in ((16, 1), (48, 1), (16, 3))
+    )
+    assert dapo["generation"] == larger["generation"] > one["generation"]
+    assert dapo["update"] == exactly(one["update"])
+
+
+def test_the_reference_waits_on_the_host_except_under_trl():
+    def added(framework):
+        keys = {"training.framework": framework, "cluster.gpus": 16}
+        keys |= {"parallel.zero": 3 if framework == "trl" else 1}
+        keys |= {"post_training.generation": {"gpus": 8, "tp": 8, "memory_fraction": 0.1}}
+        found = [on_h100s(keys | {"post_training.reference": x}) for x in (False, True)]
+        names = "peak_memory_bytes", "host_memory_bytes"
+        return [(found[1][name] - found[0][name]) / found[0]["parameters"] for name in names]
+
+    assert added("megatron") == pytest.approx([0, 8 * 2], abs=0.01)
+    assert added("trl")[0] >= 2 / 8 and added("trl")[1] == 0
+
+
+def test_swaps_count_in_the_update_and_the_sync_is_as_short_as_verl_times_it():
+    kept, parked = (
+        on_h100s({"parallel.tp": 4, "post_training.generation.memory_fraction": share})["phases_s"]
+        for share in (0.4, 0.8)
+    )
+    assert parked["sync"] == pytest.approx(kept["sync"], abs=0.01) and 0.9 < kept["sync"] < 3.1
+    assert parked["update"] - kept["update"] > 12e9 / 64e9  # a rank's state, at PCIe's peak
+
+
+def test_trl_can_put_its_generator_to_sleep_but_never_parks_its_trainer():
+    keys = {"training.framework": "trl", "parallel.zero": 3, "batch.global": 64, "batch.micro": 8}
+    keys |= {"batch.seq_len": 8192, "post_training.responses": None, "training.recompute": "none"}
+    plain = on_h100s(keys | {"post_training": None})["peak_memory_bytes"]
+    asleep = on_h100s(keys | {"post_training.generation.sleeps": True})
+    assert asleep["peak_memory_bytes"] == pytest.approx(plain, rel=0.01)
+    assert asleep["host_memory_bytes"] == 0
 
 
 def test_the_hosts_work_is_waiting_in_its_own_phase(monkeypatch):

@@ -18,6 +18,7 @@ def put_generator(draft: Draft, put: Put, args: Arguments) -> None:
         if share < 1:
             draft.not_modelled.append(f"{args.quote('on_policy')}; every batch is generated")
     put(f"{_KEY}.engine", lambda: "vllm" if args.on("vllm") else "transformers")
+    args.asked.append("vllm_sleeps")  # which only a colocated vLLM heeds
     if draft.get(f"{_KEY}.engine") != "vllm":
         args.asked += ["vllm_mode", "vllm_tp", "vllm_memory"]
         return
@@ -33,6 +34,8 @@ def put_generator(draft: Draft, put: Put, args: Arguments) -> None:
     mode = args.read("vllm_mode", lambda name: fields.choose(name, modes), "server")
     if mode == "server":
         put(f"{_KEY}.gpus", own_gpus)
+    else:
+        put(f"{_KEY}.sleeps", lambda: args.on("vllm_sleeps") or None)
     if mode == "colocate" or describes_server:
         put(f"{_KEY}.tp", lambda: args.count("vllm_tp") or None)
         put(f"{_KEY}.memory_fraction", lambda: args.number("vllm_memory") or None)

@@ -105,7 +105,11 @@ def published_spread(
     extra.append(_HOSTS * min(1, PACED * host_share))
     extra.append(_RL_RELEASES * traits.generates)
     slower = _NATURAL_ROUTING * (Feature("routing") in traits.features)
-    return Spread(centre, hypot(centre - low, *extra), hypot(high - centre, *extra, slower))
+    below = hypot(centre - low, *extra)
+    if traits.generates:
+        # Where like runs were all slower than predicted, a later release may still be quicker.
+        below = max(below, centre + _RL_RELEASES / 2)
+    return Spread(centre, below, hypot(high - centre, *extra, slower))
 
 
 def weighted_quantiles(values: Floats, weights: Floats, shares: Sequence[float]) -> list[float]:

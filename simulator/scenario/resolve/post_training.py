@@ -192,6 +192,9 @@ def _batch_problems(post: PostTraining, job: Job) -> Iterator[Problem]:
         cause = f"{total:,} responses a step are over the limit of {MAX_RESPONSES:,}"
         yield Problem("batch.global", cause, "it counts sequences, not tokens: lower it")
         return
+    if (generated := total * post.oversampling) > MAX_RESPONSES:
+        cause = f"makes {generated:,} responses a step, over the limit of {MAX_RESPONSES:,}"
+        yield Problem(f"{KEY}.oversampling", cause, "lower it")
     if total % post.samples_per_prompt:
         cause = f"{post.samples_per_prompt} does not divide batch.global ({total})"
         fix = "batch.global counts responses: make it prompts × samples_per_prompt"

@@ -10,7 +10,7 @@ from schedules.job import Job
 from schedules.ops import NOTHING
 from schedules.post_training.pools import written_by
 from schedules.post_training.sharing import sharing_of
-from schedules.post_training.sync import sync_groups, sync_ops
+from schedules.post_training.sync import EVERYONE, sync_ops
 from simulator.cost.memory import unfragmented_on
 from simulator.scenario.read.source import Overrides
 from simulator.studies.changes.values import POOL
@@ -79,8 +79,9 @@ class Generators:
         """The cache is the largest that any trainer leaves, as less is taken to be no quicker."""
         post = job.post_training
         assert post
-        pool = np.arange(len(self._gpus))[-post.generator_gpus :]
-        groups = generator.groups(pool) | sync_groups(pool)
+        ranks = np.arange(len(self._gpus))
+        pool = ranks[-post.generator_gpus :]
+        groups = generator.groups(pool) | {EVERYONE: ranks[None]}
         transfer_ns = communication.least_ns(
             cache(lambda r: communication.shapes_near(self._router, self._gpus, groups[r], pool)),
             self._space.cost_model(job),
@@ -89,6 +90,5 @@ class Generators:
         slowest = written_by(job, generator, sharing, replicas, _SLOWEST + 1)[0][:_SLOWEST]
         costs = self._space.cost_models(job)
         time_ns = max(generating_ns(each.ops, costs, transfer_ns) for each in slowest)
-        sync = sync_ops(job, 0)
-        sync_ns = transfer_ns(sync.send) + transfer_ns(sync.broadcast) if pool[0] else 0
+        sync_ns = transfer_ns(sync_ops(job, 0).broadcast) if pool[0] else 0
         return Option(choice, time_ns, sync_ns, post.staleness > 0)

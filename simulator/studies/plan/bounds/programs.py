@@ -12,7 +12,7 @@ import numpy as np
 
 from schedules.build.draws import draws_of
 from schedules.ops import Workload
-from schedules.post_training.pools import EVERYONE
+from schedules.post_training.sync import EVERYONE
 from simulator.cost.memory import unfragmented_on, usable_on
 from simulator.engine.host import NO_SYNC
 from simulator.engine.inputs import NS, Placed
