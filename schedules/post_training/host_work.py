@@ -25,7 +25,7 @@ def swapping(job: Job, size_bytes: float) -> tuple[Op, ...]:
 
 
 def loading(job: Job, matrices: int) -> tuple[Op, ...]:
-    """Every rank of the generator looks up each matrix by its name, whatever part of it it keeps."""
+    """Every rank of the generator looks up each matrix by its name, whatever slice it keeps."""
     return _wait(job, "match weights", matrices * _MATRIX_S)
 
 

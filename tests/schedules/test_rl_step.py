@@ -1,11 +1,13 @@
 """Steps that generate their own data, against closed forms on ideal GPUs."""
 
+from pathlib import Path
 from random import Random
 
 import pytest
 from helpers import LLAMA, MOE, SEQ_LEN, exactly, ideal, on_simpy, step_s, summary
 from invariants import assert_same_on_every_rank
 
+from schedules.generation.lengths import TAIL_SIGMA
 from schedules.post_training import host_work
 from schedules.post_training.replicas import classes_of
 from simulator import run
@@ -243,3 +245,8 @@ def test_folding_and_the_choice_of_replay_change_nothing(overrides):
     plain, folded = on_simpy(setup, False, False), simulate(setup, engine="compiled")
     assert_same_on_every_rank(folded, plain)
     assert summary_of(folded)["phases_s"] == summary_of(plain)["phases_s"]
+
+
+def test_the_manual_states_the_tail_that_is_assumed():
+    page = Path(__file__).parents[2] / "docs" / "post-training.md"
+    assert f"sigma {TAIL_SIGMA:g}," in page.read_text(encoding="utf-8")
