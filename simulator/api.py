@@ -12,7 +12,7 @@ from functools import partial
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -32,7 +32,6 @@ from simulator.scenario.schema.sections import Scenario
 from simulator.simulation.placed import gc_paused, run_jobs
 from simulator.simulation.sources import prepare_any, simulate_any
 from simulator.studies.advice.fitting import fitting_advice
-from topologies.graphs import Graph
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -50,8 +49,9 @@ if TYPE_CHECKING:
     from simulator.studies.plan.costs import Prices
     from simulator.studies.traces.result import Trace
     from simulator.studies.variants import Vary
+    from topologies.graphs import Graph
 
-ClusterLike = Mapping[str, Any] | Graph | str | PathLike[str]  # text is a graph file's path
+ClusterLike: TypeAlias = "Mapping[str, Any] | Graph | str | PathLike[str]"  # text is a file's path
 _Ops = TypeVar("_Ops", "JobPrograms", "ChakraFiles")
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 UNNEEDED = {
-    *("ftfy", "ijson", "jinja2", "loky", "matplotlib", "numba", "pandas", "tree_sitter"),
+    *("ftfy", "ijson", "jinja2", "loky", "matplotlib", "networkx", "numba", "pandas"),
     *("simulator.exporters", "simulator.importers", "simulator.measured", "simulator.playground"),
     *("simulator.studies.goodput", "simulator.studies.sweep", "simulator.cli.plan"),
 }

@@ -9,8 +9,6 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import networkx as nx
-
 from simulator.errors import Problem, ScenarioError, refuse, refuse_file, restating, suggest
 from simulator.scenario.read import yaml_text
 from simulator.scenario.read.earlier import as_meant
@@ -75,6 +73,11 @@ class Source:
     def locating(self) -> AbstractContextManager[None]:
         """Give every problem raised inside its file and line."""
         return restating(self.locate)
+
+
+def is_graph(value: object) -> bool:
+    """Tell whether a value is a networkx graph, without importing networkx, which is slow."""
+    return hasattr(value, "is_directed")
 
 
 def shipped() -> dict[str, Path]:
@@ -191,7 +194,7 @@ def _plain(value: Any, key: str, depth: int) -> Any:
         raise refuse(key[:60], "is nested too deeply", "flatten it")
     if isinstance(value, Mapping):
         return _nested(value, f"{key}.", depth + 1)
-    if key == "cluster" and isinstance(value, nx.Graph):
+    if key == "cluster" and is_graph(value):
         return {"graph": value}
     if isinstance(value, list | tuple | range):
         return [_plain(item, f"{key}.{i}", depth + 1) for i, item in enumerate(value)]

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from simulator.errors import Problem, refuse
-from simulator.scenario.read.graph_files import is_graph_file
-from simulator.scenario.read.source import Overrides, Source, load
+from simulator.scenario.read.source import Overrides, Source, is_graph, load
 from simulator.scenario.resolve.hardware import Hardware, resolve_hardware
 from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.fields import validated
@@ -23,12 +22,14 @@ def hardware_of(
         and cluster not in CLUSTERS
         and (os.path.isfile(cluster) or "." in cluster)
     )
-    section = {"graph": cluster} if is_path or hasattr(cluster, "is_directed") else cluster
+    section = {"graph": cluster} if is_path or is_graph(cluster) else cluster
     return _resolved(load({"cluster": section}, overrides), [] if warnings is None else warnings)
 
 
 def hardware_in(name: str, overrides: Overrides | None, warnings: list[Problem]) -> Hardware:
     """Build the hardware of a named preset, graph file or scenario. The scenario needs no job."""
+    from simulator.scenario.read.graph_files import is_graph_file
+
     if name in CLUSTERS or is_graph_file(Path(name)):
         return hardware_of(name, cluster_overrides(overrides or {}), warnings)
     return _resolved(load(name, overrides), warnings)

@@ -10,8 +10,6 @@ from typing import Any, Protocol
 
 from schedules.keys import keys_of
 from schedules.training import Training
-from simulator.scenario.read.graph_files import node_link_data
-from simulator.scenario.read.graphs import own_graph, portable
 from simulator.scenario.read.source import ScenarioData, Source
 from simulator.scenario.resolve.hardware import Hardware
 from simulator.scenario.resolve.idle_keys import unused_keys
@@ -158,5 +156,8 @@ def _cluster(setup: OnCluster) -> ScenarioData:
         }
     if isinstance(section.graph, str | os.PathLike):
         return keys | {"graph": os.path.abspath(setup.source.file("cluster.graph", section.graph))}
+    from simulator.scenario.read.graph_files import node_link_data
+    from simulator.scenario.read.graphs import own_graph, portable
+
     graph = portable(own_graph(section.graph, setup.source, []))
     return keys | {"graph": node_link_data(graph)}

@@ -4,12 +4,11 @@ import os
 import re
 from typing import Any
 
-import networkx as nx
-
 from schedules.pipelines.registry import ALIASES, AUTO, SCHEDULES
 from simulator import units
 from simulator.cost.model import CostModel
 from simulator.errors import refuse
+from simulator.scenario.read.source import is_graph
 from simulator.scenario.schema.fields import choose
 from topologies.hardware.presets import HOP_LATENCY_S
 
@@ -95,7 +94,7 @@ def nodes(value: Any) -> Any:
 
 def graph(value: Any) -> Any:
     """A graph's file, its node-link data, or a networkx graph."""
-    if not isinstance(value, str | os.PathLike | dict | nx.Graph):
+    if not (isinstance(value, str | os.PathLike | dict) or is_graph(value)):
         raise refuse(
             "", f"{units.shown(value)} is not a graph", "give a file's path, or a networkx graph"
         )
