@@ -67,7 +67,3 @@ class Cluster:
     def has_several_pods(self) -> bool:
         """Whether a torus is joined to others, at its own site or at another."""
         return self.gpus > prod(self.fabric.shape) or self.sites.count > 1
-
-    def gpus_of(self, node: int) -> range:
-        first = node * self.gpus_per_node
-        return range(first, min(first + self.gpus_per_node, self.gpus))

@@ -65,7 +65,7 @@ class Segments:
 
     def of(self, rules: Rules, a: Ints, b: Ints, bucket: Ints | int = 0) -> Ints:
         """Return a row for each pair of nodes: its own segment, and three shared ones or -1."""
-        asked: Ints = (a * len(self._network.names) + b) * HASH_BUCKETS + bucket
+        asked = np.asarray((a * len(self._network.names) + b) * HASH_BUCKETS + bucket, np.int64)
         firsts, key_of = classes_of(asked)
         asked = asked[firsts]
         keys, segments = self._known.get(rules, (asked[:0], np.zeros((0, 4), np.int64)))

@@ -3,7 +3,6 @@
 import json
 import re
 from collections import Counter
-from contextlib import suppress
 from math import isfinite
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,8 @@ import networkx as nx
 
 from simulator.errors import Problem, ScenarioError
 from simulator.scenario.read.files import parse_json, read_text
+from simulator.scenario.read.source import MAX_GRAPH_BYTES
 from topologies.graphs import Graph
-
-MAX_GRAPH_BYTES = 2**28
 
 
 def read_graph(given: Path | dict[str, Any]) -> Any:
@@ -43,14 +41,6 @@ def read_graph(given: Path | dict[str, Any]) -> Any:
     ) as error:
         cause = f"is not a graph: {error}"
     raise ScenarioError(Problem("" if where else "cluster.graph", cause, fix, where))
-
-
-def is_graph_file(path: Path) -> bool:
-    """Tell whether a file holds a graph and not a scenario. Either may be JSON."""
-    if path.suffix.lower() == ".json" and path.is_file():
-        with suppress(ValueError, TypeError, RecursionError):
-            return "nodes" in json.loads(read_text(path, MAX_GRAPH_BYTES))
-    return path.suffix.lower() in (".graphml", ".xml")
 
 
 def write_graph(graph: Graph, path: Path) -> None:

@@ -1,5 +1,6 @@
 """A scenario as nested data, from a name, a path or a mapping, with overrides applied."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
@@ -20,6 +21,7 @@ Given = str | os.PathLike[str] | Mapping[str, Any]
 ScenarioData = dict[str, Any]  # in nested tables, as a file gives them
 Overrides = dict[str, Any]  # by dotted key, as `--set` gives them. None removes a key
 
+MAX_GRAPH_BYTES = 2**28
 MAX_MAPPING_VALUES = 10_000_000  # in a scenario given from Python, which may hold a whole graph
 _SUMMARY_BYTES = range(2**16, 2**24 + 1)  # of one that may be past the limits of a scenario file
 
@@ -73,6 +75,14 @@ class Source:
     def locating(self) -> AbstractContextManager[None]:
         """Give every problem raised inside its file and line."""
         return restating(self.locate)
+
+
+def is_graph_file(path: Path) -> bool:
+    """Tell whether a file holds a graph and not a scenario. Either may be JSON."""
+    if path.suffix.lower() == ".json" and path.is_file():
+        with suppress(ValueError, TypeError, RecursionError):
+            return "nodes" in json.loads(read_text(path, MAX_GRAPH_BYTES))
+    return path.suffix.lower() in (".graphml", ".xml")
 
 
 def is_graph(value: object) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from simulator.errors import Problem, refuse
-from simulator.scenario.read.source import Overrides, Source, is_graph, load
+from simulator.scenario.read.source import Overrides, Source, is_graph, is_graph_file, load
 from simulator.scenario.resolve.hardware import Hardware, resolve_hardware
 from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.fields import validated
@@ -28,8 +28,6 @@ def hardware_of(
 
 def hardware_in(name: str, overrides: Overrides | None, warnings: list[Problem]) -> Hardware:
     """Build the hardware of a named preset, graph file or scenario. The scenario needs no job."""
-    from simulator.scenario.read.graph_files import is_graph_file
-
     if name in CLUSTERS or is_graph_file(Path(name)):
         return hardware_of(name, cluster_overrides(overrides or {}), warnings)
     return _resolved(load(name, overrides), warnings)

@@ -40,7 +40,8 @@ class Hardware:
         """The GPUs of each node."""
         cluster = self.described
         if isinstance(cluster, Cluster):
-            return [list(cluster.gpus_of(node)) for node in range(cluster.nodes)]
+            gpus, size = list(range(cluster.gpus)), cluster.gpus_per_node
+            return [gpus[first : first + size] for first in gpus[::size]]
         nodes: dict[object, list[int]] = {}
         named = cluster.attribute("node", None)[cluster.gpu_nodes]
         for gpu, (name, domain) in enumerate(zip(named, cluster.domain.tolist())):

@@ -11,8 +11,7 @@ from simulator.measured.kinds import kind_of
 from simulator.measured.nccl_tests import NcclTest
 from simulator.measured.training_log import read_log_of
 from simulator.scenario.read.files import as_unicode
-from simulator.scenario.read.graph_files import is_graph_file
-from simulator.scenario.read.source import ScenarioData, Source, load
+from simulator.scenario.read.source import ScenarioData, Source, is_graph_file, load
 from simulator.scenario.resolve.clusters import cluster_overrides, hardware_in, hardware_of
 from simulator.scenario.resolve.hardware import Hardware
 from simulator.scenario.resolve.setup import Setup, prepare

@@ -9,11 +9,9 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-import networkx as nx
-
 from simulator.cost.constants import Constants
 from simulator.cost.model import CostModel
-from simulator.scenario.read.source import Source, load
+from simulator.scenario.read.source import Source, is_graph, load
 from simulator.studies.variants import Grid, named_files
 from simulator.version import VERSION
 
@@ -38,7 +36,7 @@ def _digest(path: Path) -> str:
 
 def _plain(value: Any, seen: dict[int, Any]) -> Any:
     """Describe a value as JSON that is the same in every process."""
-    if isinstance(value, nx.Graph):
+    if is_graph(value):
         value = [list(value.nodes(data=True)), list(value.edges(data=True)), value.graph]
     if isinstance(value, dict):
         return {str(key): _plain(item, seen) for key, item in value.items()}
