@@ -55,7 +55,9 @@ def test_refinement_follows_a_difference_along_ranks_and_links(seed):
     start[random.integers(len(start), size=seed % 4 // 2)] = 3
     own, ends = np.arange(n), np.cumsum(counts)[:2]
     crossed = Sparse(links.column, links.row, links.value)
-    structure = Structure(members, own, hashed(own * 0), Sparse(own, own, np.ones(n)), [crossed], n)
+    structure = Structure(
+        [members], own, hashed(own * 0), [Sparse(own, own, np.ones(n))], [crossed], n
+    )
     found = refine(Colours(*np.split(hashed(start), ends)), structure)
 
     edges = [(rank, ends[0] + channel, receives) for rank, channel, receives in zip(*members)]

@@ -16,6 +16,7 @@ from topologies.collectives.groups import topologies_of
 from topologies.collectives.patterns import AllToAll
 from topologies.graphs import graph_of
 from topologies.routing import all_to_all as exchanges
+from topologies.sparse import stack
 
 
 def ideal(gpus, **fabric):
@@ -171,7 +172,7 @@ def exchange_loads(cluster, pattern, in_bulk, monkeypatch, weak_link=False):
     segments, _ = traffic.route_pattern(router, pattern, topologies_of(router, gpus)[0][0], gpus)
     capacity = router.network.capacity.copy()
     capacity[-1] /= 1 + 3 * weak_link
-    _, link, flows = segments.times(router.links(capacity))
+    _, link, flows = stack(segments).times(router.links(capacity))
     return np.bincount(link, flows, len(capacity))
 
 

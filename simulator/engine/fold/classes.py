@@ -33,7 +33,7 @@ def build_system(
     network = router.network
     traffic = route_traffic(router, jobs)
     capacities, state_of = _capacities(network, conditions)
-    used = _marked(traffic.segments.column, router.segment_count)
+    used = _marked(router.segment_count, *(part.column for part in traffic.segments))
     segment_links = list(map(router.links, capacities))
     if used.mean() < 0.5:  # the router keeps the segments of earlier jobs
         segment_links = [links.where(used[links.row]) for links in segment_links]
@@ -63,7 +63,8 @@ def build_system(
         Channel(role.name, role.topology, role.paired, jobs[role.job].cost_model)
         for role in map(traffic.roles.__getitem__, role_of[kept_channels].tolist())
     ]
-    ends = members.where(_marked(kept_ranks, len(class_of))[members.row])
+    is_kept = _marked(len(class_of), kept_ranks)
+    ends = stack([part.where(is_kept[part.row]) for part in members])
     for number, kept_channel, receives in _rows(
         class_of[ends.row], channel_class[ends.column], ends.value == RECEIVER
     ):
@@ -80,8 +81,9 @@ def build_system(
 
     states = []
     for capacity, links, detour_ns in zip(capacities, segment_links, detours_ns):
-        kept = links.where(_marked(kept_links, len(link_class))[links.column])
-        crossing = traffic.segments.where(_marked(kept.row, len(used))[traffic.segments.column])
+        kept = links.where(_marked(len(link_class), kept_links)[links.column])
+        is_crossing = _marked(len(used), kept.row)
+        crossing = stack([part.where(is_crossing[part.column]) for part in traffic.segments])
         class_segments = crossing._replace(row=flow_set_class[crossing.row]).summed()
         loads = class_segments.times(kept._replace(column=link_class[kept.column]))
         left = capacity[kept_links]
@@ -104,9 +106,10 @@ def _rows(*columns: NDArray[Any]) -> Iterator[tuple[Any, ...]]:
     return zip(*(column.tolist() for column in columns))
 
 
-def _marked(chosen: Ints, count: int) -> NDArray[np.bool_]:
+def _marked(count: int, *chosen: Ints) -> NDArray[np.bool_]:
     marks = np.zeros(count, bool)
-    marks[chosen] = True
+    for each in chosen:
+        marks[each] = True
     return marks
 
 
@@ -134,7 +137,7 @@ def _detours_ns(router: Router, jobs: Sequence[Placed], traffic: Traffic, capaci
     return np.rint(NS * gained_s).astype(np.int64)
 
 
-def _memberships(roles: Sequence[Role]) -> Sparse:
+def _memberships(roles: Sequence[Role]) -> list[Sparse]:
     """Ranks by channels, with RECEIVER for a receiver and else 1."""
     parts, first = [], 0
     for role in roles:
@@ -143,7 +146,7 @@ def _memberships(roles: Sequence[Role]) -> Sparse:
         weights = np.tile([1.0, RECEIVER] if role.paired else np.ones(size), count)
         parts.append(Sparse(role.members.ravel(), channel, weights))
         first += count
-    return stack(parts)
+    return parts
 
 
 def _rank_colours(

@@ -4,7 +4,7 @@ A colour is a 64-bit hash. Each step stirs into it the sum of the neighbours' ha
 class splits. Loads enter as integer weights, so that the order of a sum cannot matter.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,12 +28,15 @@ class Colours(NamedTuple):
 
 
 class Structure(NamedTuple):
-    """What touches what: ranks are members of channels, whose flow sets cross links."""
+    """What touches what: ranks are members of channels, whose flow sets cross links.
 
-    members: Sparse  # ranks by channels, with RECEIVER for a receiver and else 1
+    The first two matrices come in parts, since joining them would cost more than refining.
+    """
+
+    members: Sequence[Sparse]  # ranks by channels, with RECEIVER for a receiver and else 1
     flow_set_channel: Ints
     flow_set_kind: Hashes
-    flow_set_segments: Sparse
+    flow_set_segments: Sequence[Sparse]
     segment_links: Sequence[Sparse]  # one for each state of the network
     segments: int
 
@@ -51,11 +54,11 @@ def refine(colours: Colours, structure: Structure) -> Colours:
     while True:
         on_segment = _onto_columns(flows, mixed(channel[owner] + kind), segments)
         for shares in states:
-            link = mixed(link + _onto_columns(shares, on_segment, len(link)))
+            link = mixed(link + _onto_columns([shares], on_segment, len(link)))
         if link_classes != (link_classes := _distinct(link)):
             along_segment = np.zeros(segments, np.uint64)
             for state, shares in enumerate(states):
-                along_segment += _onto_rows(shares, mixed(link + np.uint64(state)), segments)
+                along_segment += _onto_rows([shares], mixed(link + np.uint64(state)), segments)
             np.add.at(channel, owner, mixed(_onto_rows(flows, along_segment, len(kind)) + kind))
             channel = mixed(channel)
         elif not ranks_split:
@@ -71,14 +74,15 @@ def _distinct(colours: Hashes) -> int:
     return 1 + int(np.count_nonzero(ordered[1:] != ordered[:-1]))
 
 
-def _onto_columns(loads: Sparse, of_rows: Hashes, columns: int) -> Hashes:
+def _onto_columns(parts: Iterable[Sparse], of_rows: Hashes, columns: int) -> Hashes:
     """Sum the rows' hashes onto the columns, weighted by the loads."""
     sums = np.zeros(columns, np.uint64)
-    for first in range(0, len(loads.row), _ENTRIES_AT_ONCE):
-        row, column, load = loads.where(slice(first, first + _ENTRIES_AT_ONCE))
-        np.add.at(sums, column, np.rint(load * _LOAD_UNIT).astype(np.uint64) * of_rows[row])
+    for loads in parts:
+        for first in range(0, len(loads.row), _ENTRIES_AT_ONCE):
+            row, column, load = loads.where(slice(first, first + _ENTRIES_AT_ONCE))
+            np.add.at(sums, column, np.rint(load * _LOAD_UNIT).astype(np.uint64) * of_rows[row])
     return sums
 
 
-def _onto_rows(loads: Sparse, of_columns: Hashes, rows: int) -> Hashes:
-    return _onto_columns(Sparse(loads.column, loads.row, loads.value), of_columns, rows)
+def _onto_rows(parts: Iterable[Sparse], of_columns: Hashes, rows: int) -> Hashes:
+    return _onto_columns((Sparse(p.column, p.row, p.value) for p in parts), of_columns, rows)

@@ -23,8 +23,7 @@ from topologies.routing.detours import MINIMAL
 from topologies.routing.router import Router
 from topologies.sparse import Sparse, stack
 
-_FLOWS_AT_ONCE = 2_000_000  # bounds the memory that routing a large all-to-all takes
-_FEW_FLOWS = 4  # a member, which share too few segments to pay for merging their entries
+_FLOWS_AT_ONCE = 2**17  # keeps routing's arrays small, and so in the cache
 
 _plan = lru_cache(4096)(plans.plan)  # thousands of channels may have one topology
 
@@ -47,7 +46,7 @@ class Traffic(NamedTuple):
     flow_set_channel: Ints
     flow_set_pattern: Ints
     flow_set_latency_s: Floats  # on the wires, along its longest chain of flows
-    segments: Sparse  # flows, as flow sets by route segments
+    segments: list[Sparse]  # flows, as flow sets by route segments, in parts too large to join
 
 
 def plan_of(op: Transfer, topology: GroupTopology) -> plans.CollectivePlan:
@@ -91,26 +90,27 @@ def route_traffic(router: Router, jobs: Sequence[Placed]) -> Traffic:
 
     channel, pattern_of, sizes_bytes = stack(flow_sets)
     latency_s, ends = np.zeros(flow_set_count), np.zeros((2, flow_set_count), np.int64)
-    parts = []
+    segments: list[Sparse] = []
     for (pattern, topology), batch in batches.items():
         numbers, gpus = map(np.concatenate, zip(*batch))
-        used, latency_s[numbers] = route_pattern(router, pattern, topology, gpus)
-        parts.append(used._replace(row=numbers[used.row]))
+        parts, latency_s[numbers] = route_pattern(router, pattern, topology, gpus)
+        for part in parts:
+            part.row[:] = numbers[part.row]
+        segments += parts
         ends[:, numbers] = gpus[:, 0], gpus[:, -1]
-    segments = stack(parts)
     if router.routing.pauses:
         sends = Sparse(ends[0], ends[1], sizes_bytes)
-        segments = stack([segments, held_loads(router, segments, sends)])
+        segments.append(held_loads(router, stack(segments), sends))
     return Traffic(roles, list(patterns), channel, pattern_of, np.round(latency_s, 13), segments)
 
 
 def route_pattern(
     router: Router, pattern: Pattern, topology: GroupTopology, gpus: Ints
-) -> tuple[Sparse, Floats]:
-    """Groups (rows of `gpus`) by route segments, and the wire latency of one pass in each group."""
+) -> tuple[list[Sparse], Floats]:
+    """Groups (rows of `gpus`) by route segments, in parts, and each one's wire latency a pass."""
     if isinstance(pattern, HostCopy):
         used = router.route_host(gpus[:, 0], pattern.to_host)
-        return used, router.latency_s(used, len(gpus))
+        return [used], router.latency_s(used, len(gpus))
     if isinstance(pattern, AllToAll) and topology.size > _most_paired(router, pattern, topology):
         return _route_exchanges(router, pattern, gpus)
     flows = pattern.flows(topology)
@@ -125,10 +125,10 @@ def route_pattern(
         used = router.route(some[:, flows.row].ravel(), some[:, flows.column].ravel(), detours)
         group = np.arange(first, first + len(some)).repeat(len(flows.row))[used.row]
         part = Sparse(group, used.column, used.value * np.tile(flows.value, len(some))[used.row])
-        parts.append(part.summed() if len(flows.row) > _FEW_FLOWS * topology.size else part)
+        parts.append(part.summed())
         flows_s = router.latency_s(used, len(some) * len(flows.row)).reshape(len(some), -1)
         chains_s.append(pattern.chain_s(topology, flows, flows_s))
-    return stack(parts), np.concatenate(chains_s)
+    return parts, np.concatenate(chains_s)
 
 
 def _most_paired(router: Router, pattern: AllToAll, topology: GroupTopology) -> int:
@@ -140,7 +140,7 @@ def _most_paired(router: Router, pattern: AllToAll, topology: GroupTopology) -> 
     return 256 if router.routing.kind == "ecmp" else 128
 
 
-def _route_exchanges(router: Router, pattern: AllToAll, gpus: Ints) -> tuple[Sparse, Floats]:
+def _route_exchanges(router: Router, pattern: AllToAll, gpus: Ints) -> tuple[list[Sparse], Floats]:
     size = gpus.shape[1]
     weights = np.ones(size), pattern.loads(size)
     sends, takes = weights[::-1] if pattern.reverse else weights
@@ -152,7 +152,7 @@ def _route_exchanges(router: Router, pattern: AllToAll, gpus: Ints) -> tuple[Spa
         cause = f"an all-to-all among {size:,} GPUs is too large to route here: {error}"
         raise refuse("", cause, "use fewer GPUs in the group") from None
     segments = stack([part._replace(row=part.row + row) for row, (part, _) in enumerate(parts)])
-    return segments, np.array([part.latency_s for part in parts])
+    return [segments], np.array([part.latency_s for part in parts])
 
 
 def _uses(programs: Sequence[Program]) -> dict[str, dict[Transfer, set[int]]]:
