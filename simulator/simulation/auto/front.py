@@ -30,9 +30,18 @@ def front_of(setup: Setup) -> Front:
     usual = [each for chunks in candidates.usual_chunks for each in candidates.named(chunks)]
     named = [chooser.tried(each) for each in usual]
     least = min(chooser.tried(each).peak_bytes for each in candidates.leanest())
-    most = chooser.best(float("inf"))[0].peak_bytes
-    limits = {*np.linspace(least, most, _LIMITS).tolist(), *(each.peak_bytes for each in named)}
-    found = [chooser.best(limit)[0] for limit in sorted(limits) if least <= limit <= most]
+    found = [chooser.best(float("inf"))[0]]
+    most = found[0].peak_bytes
+    # A search takes seconds, so none is made at a limit that the last one's answer keeps to.
+    for limit in np.linspace(most, least, _LIMITS).tolist():
+        if least <= limit < found[-1].peak_bytes:
+            found.append(chooser.best(limit)[0])
+    # The line also passes through or below each named schedule that `auto` could choose.
+    for each in sorted(named, key=lambda each: each.peak_bytes):
+        leaner = (other for other in found if other.peak_bytes <= each.peak_bytes)
+        is_matched = any(other.step_time_s <= each.step_time_s for other in leaner)
+        if least <= each.peak_bytes <= most and not is_matched:
+            found.append(chooser.best(each.peak_bytes)[0])
     searched: list[Tried] = []
     for each in sorted(found, key=lambda each: (each.peak_bytes, each.step_time_s)):
         if not searched or each.step_time_s < searched[-1].step_time_s:
