@@ -11,6 +11,7 @@ MAX_TIME_S = 1e9  # the clock counts nanoseconds in 64 bits
 _NUMBER = re.compile(
     r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)\s*(.*)", re.ASCII | re.S
 )
+_PREFIX = re.compile("[kmgt]i?", re.I | re.ASCII)
 _DECIMAL = {"": 1.0, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "p": 1e15}
 _PREFIXES = _DECIMAL | {f"{p}i": 1024.0**n for n, p in enumerate("kmgtp", start=1)}
 _TIMES = {"": 1.0, "ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3} | {
@@ -26,6 +27,8 @@ _TIMES = {"": 1.0, "ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3}
 
 
 def _split(value: object, example: str) -> tuple[float, str]:
+    if type(value) is float and isfinite(value):  # the ops of a large program come by the million
+        return value, ""
     if isinstance(value, bool) or not (isinstance(value, str) or hasattr(value, "__float__")):
         raise refuse("", f"expected a quantity, not {shown(value)}", f"write it like {example}")
     match = _NUMBER.fullmatch(str(value).strip())
@@ -113,7 +116,7 @@ def message_bytes(value: object) -> float:
 
 
 def _is_prefix(unit: str) -> bool:
-    return bool(re.fullmatch("[kmgt]i?", unit, re.I | re.ASCII))
+    return bool(_PREFIX.fullmatch(unit))
 
 
 def _size_example(value: object) -> str:

@@ -108,6 +108,9 @@ def squashed(name: object) -> str:
 
 def choose(value: Any, names: Iterable[str], aliases: Mapping[str, str] | None = None) -> str:
     """The name that a value means, whatever its case and punctuation."""
+    names = list(names)
+    if type(value) is str and value in names and not aliases:
+        return value
     known = {squashed(name): name for name in names}
     if match := (known | dict(aliases or {})).get(squashed(value)):
         return match
