@@ -48,11 +48,15 @@ def _checked(text: str, path: Path) -> Iterator[int]:
     if opening == "{":
         raise _refusal(path, 1, "holds JSON objects, which are not read")
     for line, cell in _from_json(text, path) if opening == "[" else _from_table(text, path):
-        if _GROUPED.fullmatch(cell):
-            cell = re.sub(r"\D", "", cell)
-        if not _WHOLE.fullmatch(cell) or float(cell) % 1 or float(cell) >= 1e15:
-            raise _refusal(path, line, f"{shown(cell)} is not a length")
-        yield int(float(cell))
+        yield int(cell) if cell.isdecimal() and len(cell) <= 15 else _length(cell, path, line)
+
+
+def _length(cell: str, path: Path, line: int) -> int:
+    if _GROUPED.fullmatch(cell):
+        cell = re.sub(r"\D", "", cell)
+    if not _WHOLE.fullmatch(cell) or float(cell) % 1 or float(cell) >= 1e15:
+        raise _refusal(path, line, f"{shown(cell)} is not a length")
+    return int(float(cell))
 
 
 def _is_column(opening: str) -> bool:
@@ -89,11 +93,12 @@ def _from_table(text: str, path: Path) -> Iterator[tuple[int, str]]:
     if len(columns) != 1:
         fix = "name the one with the lengths `length`, or keep only that column"
         raise _refusal(path, header_line, f"has {len(names)} columns to choose from", fix)
+    column = columns[0]
     for line, cells in rows:
         if len(cells) > len(names):
             raise _refusal(path, line, "has more cells than the header", "put quotes round text")
         if not _TOTAL.fullmatch(cells[0]):
-            yield line, "".join(cells[columns[0] : columns[0] + 1])
+            yield line, cells[column] if column < len(cells) else ""
 
 
 def _refusal(path: Path, line: int, cause: str, fix: str = _FIX) -> ScenarioError:

@@ -24,8 +24,8 @@ def rows_from(lines: Sequence[str], start: int, path: Path) -> Iterator[tuple[in
     header = None
     try:
         for row in reader:
-            cells = [cell.strip() for cell in row]
-            names = [cell.lower() for cell in cells]
+            cells = list(map(str.strip, row))
+            names = "\0".join(cells).lower()
             if header is None or (any(cells) and cells[0][:1] != "#" and names != header):
                 yield start + reader.line_num, cells
             header = header or names

@@ -1,9 +1,9 @@
 """What each op of a trace waits for, so that the trace can be replayed on another network."""
 
-import json
-from collections.abc import Iterable
+from collections.abc import Sequence
+from functools import cache
 
-from schedules.ops import Transfer
+from schedules.ops import Op, Transfer
 from simulator.cost.model import CostModel
 from simulator.engine.host import NO_SYNC
 from simulator.engine.lower import Lowered
@@ -22,30 +22,40 @@ def stated_arguments(expansion: Expansion, written: set[int], costs: CostModel) 
     entries = iter(range(len(expansion.outer)))
     host_us, synced = 0.0, list[Latest]()
 
+    @cache
+    def rows_of(part: Lowered) -> list[tuple[Op, Sequence[int], int, float, float]]:
+        """Each instruction's op, needs, block, and microseconds alone and on the host."""
+        rows = []
+        for index, needs in enumerate(part.need_lists()):
+            op, block = part.instructions[index].op, int(part.block[index])
+            alone_us = (
+                op.delay_s * 1e6 if isinstance(op, Transfer) else part.duration_ns[index] / 1e3
+            )
+            launch_us = costs.launch_s(op) * 1e6 if part.launches and block < 0 else 0
+            rows.append((op, needs, block, float(round(alone_us, 3)), launch_us))
+        return rows
+
     def walk(part: Lowered, before: Latest) -> Latest:
         nonlocal host_us
         done: list[Latest] = []
-        for index, needs in enumerate(part.need_lists()):
-            op, block = part.instructions[index].op, part.block[index]
-            after = _latest(done[need] for need in needs) if needs else before
+        for index, (op, needs, block, alone_us, launch_us) in enumerate(rows_of(part)):
+            after = _latest([done[need] for need in needs]) if needs else before
             if block >= 0:
                 if part.sync_ns is not None and part.sync_ns[index] != NO_SYNC:
                     host_us = float(part.sync_ns[index]) / 1000
                     synced.append(after)
                 done.append(walk(part.blocks[block], after))
                 continue
-            host_us += costs.launch_s(op) * 1e6 if part.launches else 0
+            host_us += launch_us
             if (entry := next(entries)) in written:
-                time_us = (
-                    op.delay_s * 1e6 if isinstance(op, Transfer) else part.duration_ns[index] / 1e3
-                )
                 others = sorted(need for stream, need in after.items() if stream != op.stream)
-                args = {"op": entry, "after": others, "alone_us": round(time_us, 3)}
-                args |= {"host_us": round(host_us, 3)} if host_us else {}
+                text = f', "op": {entry}, "after": {others}, "alone_us": {alone_us}'
+                if host_us:
+                    text += f', "host_us": {round(host_us, 3)}'
                 if synced and part.launches:
-                    args["sync_after"] = sorted(_latest(synced).values())
+                    text += f', "sync_after": {sorted(_latest(synced).values())}'
                     synced.clear()
-                stated[entry], host_us = ", " + json.dumps(args)[1:-1], 0
+                stated[entry], host_us = text, 0
                 after = {op.stream: entry}
             if op.syncs_host and part.launches:
                 synced.append(after)
@@ -56,9 +66,12 @@ def stated_arguments(expansion: Expansion, written: set[int], costs: CostModel) 
     return stated
 
 
-def _latest(tables: Iterable[Latest]) -> Latest:
+def _latest(tables: Sequence[Latest]) -> Latest:
+    if len(tables) == 1:
+        return tables[0]
     found: Latest = {}
     for table in tables:
         for stream, entry in table.items():
-            found[stream] = max(entry, found.get(stream, entry))
+            if entry > found.get(stream, -1):
+                found[stream] = entry
     return found
