@@ -33,7 +33,9 @@ def enter_block(s: State, frame: int, outer: int, code: Records) -> None:
     for index in range(block.size):
         op = s.ops[run.first_op + index]
         op.posted_ns = op.start_ns = op.end_ns = NEVER
-        op.waiting, op.row_or_sms = s.code[block.code + index].needs, 0
+        op.row_or_sms = 0
+        if not run.ahead:
+            s.waiting[run.first_waiting + index] = s.code[block.code + index].needs
     at(s, clock.now_ns, BEGIN, frame, NONE, False)
 
 

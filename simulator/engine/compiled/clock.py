@@ -42,7 +42,7 @@ def later(time_ns: int, duration_ns: int) -> int:
 
 @inlined
 def at(s: State, time_ns: int, kind: int, a: int, b: int, ahead: bool) -> None:
-    """Schedules an event. Those of one instant run in no particular order.
+    """Schedules an event. The order of those of one instant decides nothing.
 
     An event that is `ahead` runs before the clock moves on, though it is told its own time.
     """
@@ -53,14 +53,19 @@ def at(s: State, time_ns: int, kind: int, a: int, b: int, ahead: bool) -> None:
     clock.spare -= 1
     event.time_ns, event.kind, event.a, event.b = time_ns, kind, a, b
     if ahead or time_ns == clock.now_ns:
-        event.next, clock.due = clock.due, number
+        # In turn, like events follow each other, so the processor overlaps their cache misses.
+        if clock.due == NONE:
+            clock.due = number
+        else:
+            s.events[clock.last_due].next = number
+        event.next, clock.last_due = NONE, number
         return
     recent = s.recent[(time_ns ^ (time_ns >> 10)) & (len(s.recent) - 1)]
     if recent.time_ns == time_ns:
         first = s.events[recent.event]
-        event.next, first.next = first.next, number
+        s.events[first.last].next, event.next, first.last = number, NONE, number
     else:
-        event.next, recent.time_ns, recent.event = NONE, time_ns, number
+        event.next, event.last, recent.time_ns, recent.event = NONE, number, time_ns, number
         push(s.instants, clock.instants, time_ns, number)
         clock.instants += 1
 

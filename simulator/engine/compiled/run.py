@@ -64,7 +64,7 @@ def _with_first_events(state: State) -> State:
     order = starts_ns.argsort(kind="stable")
     state.clock["instants"] = len(ranks)
     return state._replace(
-        events=filled("events", a=2 * ranks, time_ns=starts_ns, kind=BEGIN, next=-1),
+        events=filled("events", a=2 * ranks, time_ns=starts_ns, kind=BEGIN, next=-1, last=ranks),
         instants=filled("instants", key=starts_ns[order], item=order),
     )
 

@@ -2,8 +2,12 @@
 
 A link is *tight* while several flow sets are on it, and would fill it if each moved as fast as it
 can alone. No other link can set a rate, so rates are worked out again only for the flow sets that
-a start or an end reaches through tight links.
+a start or an end reaches through tight links. Rates rise together, so nothing changes below
+the lowest level at which a start can fill a link, or an end has relieved one. A flow set that stops
+by that level keeps its rate, unless the link that stopped it was relieved, and reaches no others.
 """
+
+from math import inf
 
 from simulator.engine import rates
 from simulator.engine.compiled.clock import (
@@ -84,7 +88,7 @@ def begin_flow(s: State, flow_set: int) -> None:
         s.users[place] = number
         link.users += 1
         if _is_tight(link):
-            _list_as_tight(s, link)
+            _may_change_from(s, link.capacity / _list_as_tight(s, link))
     _mark_changed(s, flow_set)
 
 
@@ -104,7 +108,9 @@ def end_flow(s: State, flow_set: int) -> None:
             if user != number:
                 s.users[kept] = user
                 kept += 1
-                if was_tight:
+                rival = s.flows[s.loads[user].flow_set]
+                if was_tight and rival.stopped_by == s.loads[number].link:
+                    _may_change_from(s, rival.level)
                     _mark_changed(s, s.loads[user].flow_set)
         link.users -= 1
         link.demand -= s.loads[number].demand
@@ -141,7 +147,7 @@ def settle(s: State) -> int:
             rivals, levels = _gather(s, s.changed[place])
             _fill(s, rivals, levels)
             settled += rivals
-    clock.changed = 0
+    clock.changed, clock.fixed_up_to = 0, rates.UNLIMITED
     return settled
 
 
@@ -151,7 +157,7 @@ def _gather(s: State, first: int) -> tuple[int, int]:
 
     Returns the numbers of both. A level is a link's, or under ~flow_set that flow set's ceiling.
     """
-    visit = s.clock[0].visit
+    visit, fixed_up_to = s.clock[0].visit, s.clock[0].fixed_up_to
     s.rivals[0], s.flows[first].visit = first, visit
     done, found, levels = 0, 1, 0
     while done < found:
@@ -166,16 +172,33 @@ def _gather(s: State, first: int) -> tuple[int, int]:
             link = s.links[s.loads[number].link]
             if link.visit == visit:
                 continue
-            link.visit, link.left, flows = visit, link.capacity, 0.0
+            link.visit, link.left, flows, lowest = visit, link.capacity, 0.0, inf
             for place in range(link.first_user, link.first_user + link.users):
                 load = s.loads[s.users[place]]
-                flows += load.flows
-                if s.flows[load.flow_set].visit != visit:
-                    s.rivals[found], s.flows[load.flow_set].visit = load.flow_set, visit
+                rival = s.flows[load.flow_set]
+                flows, lowest = flows + load.flows, min(lowest, rival.level)
+                if rival.level > fixed_up_to and rival.visit != visit:
+                    s.rivals[found], rival.visit = load.flow_set, visit
                     found += 1
-            push(s.levels, levels, link.left / flows, int(s.loads[number].link))
+            while lowest <= fixed_up_to:
+                lowest = _take_share(s, link, lowest)
+            push(s.levels, levels, link.capacity / flows, int(s.loads[number].link))
             levels += 1
     return found, levels
+
+
+@inlined
+def _take_share(s: State, link: Records, level: float) -> float:
+    """Takes from a link what its users at this level use, and returns their next level up."""
+    above = inf
+    for place in range(link.first_user, link.first_user + link.users):
+        load = s.loads[s.users[place]]
+        own = s.flows[load.flow_set].level
+        if own == level:
+            link.left -= level * load.flows
+        elif own > level:
+            above = min(above, own)
+    return above
 
 
 @inlined
@@ -186,7 +209,7 @@ def _fill(s: State, rising: int, levels: int) -> None:
         drop_first(s.levels, levels)
         levels -= 1
         if item < 0:
-            rising -= _stop_at(s, -1 - item, level)
+            rising -= _stop_at(s, -1 - item, level, NONE)
             continue
         link, flows = s.links[item], 0.0
         for place in range(link.first_user, link.first_user + link.users):
@@ -198,16 +221,16 @@ def _fill(s: State, rising: int, levels: int) -> None:
             levels += 1
         elif flows:
             for place in range(link.first_user, link.first_user + link.users):
-                rising -= _stop_at(s, int(s.loads[s.users[place]].flow_set), level)
+                rising -= _stop_at(s, int(s.loads[s.users[place]].flow_set), level, item)
 
 
 @inlined
-def _stop_at(s: State, flow_set: int, level: float) -> bool:
+def _stop_at(s: State, flow_set: int, level: float, link: int) -> bool:
     """Gives a flow set this rate if it has none yet, and says whether it did."""
     clock, flow, route = s.clock[0], s.flows[flow_set], _route(s, flow_set)
     if not flow.rising:
         return False
-    flow.rising = False
+    flow.rising, flow.level, flow.stopped_by = False, level, link
     for entry in range(route.first_load, route.first_load + flow.tight):
         load = s.loads[s.tight[entry]]
         s.links[load.link].left -= level * load.flows
@@ -234,15 +257,21 @@ def _is_tight(link: Records) -> bool:
 
 
 @inlined
-def _list_as_tight(s: State, link: Records) -> None:
-    """A ring may cross hundreds of links, of which few are tight, so each flow set lists those."""
+def _list_as_tight(s: State, link: Records) -> float:
+    """A ring may cross hundreds of links, of which few are tight, so each flow set lists those.
+
+    Returns the number of flows on the link.
+    """
+    flows = 0.0
     for user in range(link.first_user, link.first_user + link.users):
         load = s.loads[s.users[user]]
+        flows += load.flows
         if load.place == NONE:
             flow = s.flows[load.flow_set]
             load.place = _route(s, load.flow_set).first_load + flow.tight
             s.tight[load.place] = s.users[user]
             flow.tight += 1
+    return flows
 
 
 @inlined
@@ -257,7 +286,13 @@ def _unlist_as_tight(s: State, link: Records) -> None:
 
 
 @inlined
+def _may_change_from(s: State, level: float) -> None:
+    s.clock[0].fixed_up_to = min(s.clock[0].fixed_up_to, level)
+
+
+@inlined
 def _mark_changed(s: State, flow_set: int) -> None:
+    s.flows[flow_set].level = inf
     if not s.flows[flow_set].changed:
         s.flows[flow_set].changed = True
         s.changed[s.clock[0].changed] = flow_set

@@ -29,9 +29,10 @@ _WORK = "rate since_ns end_ns"
 DTYPES = {
     "clock": _record(
         "now_ns until_ns timeout_ns due free spare margin instants running ended logged changed"
-        " link_state next_link_state link_states steady expired visit"
+        " link_state next_link_state link_states steady expired visit last_due",
+        "fixed_up_to",
     ),
-    "events": _record("time_ns", ints="next kind a b"),
+    "events": _record("time_ns", ints="next last kind a b"),
     "instants": _record("key item"),
     "recent": _record("time_ns event"),
     "code": _record(
@@ -42,8 +43,11 @@ DTYPES = {
     "needs": np.dtype("i4"),
     "dependents": np.dtype("i4"),
     "blocks": _record("code size first_time rows anchor host_ns in_order"),
-    "frames": _record("code first_op origin_ns end_ns", ints="size left ahead borrower"),
-    "ops": _record("posted_ns start_ns end_ns", ints="waiting row_or_sms"),
+    "frames": _record(
+        "code first_op first_waiting origin_ns end_ns", ints="stride size left ahead borrower"
+    ),
+    "ops": _record("posted_ns start_ns end_ns row_or_sms"),
+    "waiting": np.dtype("i4"),
     "ranks": _record(
         f"{_WORK} speed host_ns died_ns",
         "left",
@@ -60,8 +64,8 @@ DTYPES = {
     "phases": _record("latency_ns passes flow_set", "work limit", wrapping="work_low"),
     "flows": _record(
         f"{_WORK} stalled_ns visit",
-        "left limit ceiling",
-        "channel axis active changed rising tight",
+        "left limit ceiling level",
+        "channel axis active changed rising tight stopped_by",
         "left_low",
     ),
     "routes": _record("first_load stop_load detour_ns", "alone"),
@@ -93,6 +97,9 @@ class State(NamedTuple):
     blocks: Records
     frames: Records  # 2r is rank r's run of its program, and 2r + 1 its run of its latest block
     ops: Records  # for each frame, an entry for each instruction
+    # The needs of each that have not ended. Ranks reach an instruction at about the same time, so
+    # their entries for it lie together, and those of one frame lie `stride` apart.
+    waiting: Records
     ranks: Records  # with the work of the compute that is running
     health: Records  # by rank and step: the speed under this period's faults and jitter
     # The transfers. A channel runs one at a time.

@@ -46,6 +46,7 @@ def run_events(s: State, budget: int) -> int:
                 return OVERLAPPED
         elif clock.instants and s.instants[0].key == clock.now_ns:
             clock.due = s.instants[0].item
+            clock.last_due = s.events[clock.due].last
             drop_first(s.instants, clock.instants)
             clock.instants -= 1
         elif clock.changed:
@@ -158,9 +159,9 @@ def _finish(s: State, frame: int, index: int) -> None:
         rank.step = code.next_step
         update_speed(s, frame >> 1)
     for place in range(code.first_dependent, code.stop_dependent):
-        freed = s.ops[run.first_op + s.dependents[place]]
-        freed.waiting -= 1
-        if not freed.waiting:
+        freed = run.first_waiting + run.stride * s.dependents[place]
+        s.waiting[freed] -= 1
+        if not s.waiting[freed]:
             _release(s, frame, s.dependents[place])
     run.left -= 1
     if not run.left and is_in_block:

@@ -154,15 +154,17 @@ def _ranks(
     longest = {program: max(map(len, program.blocks), default=0) for program in layout.programs}
     room = [longest[rank.lowered] for rank in system.ranks]
     frames["first_op"][1::2], first = _firsts(room), sum(room)
-    ops = zeros("ops", first + sum(len(rank.lowered) for rank in system.ranks))
+    frames["first_waiting"], frames["stride"] = frames["first_op"], 1
+    waiting = zeros("waiting", first + sum(len(rank.lowered) for rank in system.ranks))
+    ops = np.full(4 * len(waiting), NEVER).view(DTYPES["ops"])  # and NONE for each row
     outer, steps = frames[::2], 1
     for program, ranks in layout.programs.items():
         size, own = len(program), code[first_code[program] :]
         outer["code"][ranks], outer["left"][ranks] = first_code[program], size
         outer["first_op"][ranks] = first + size * np.arange(len(ranks))
-        never = dict.fromkeys(("posted_ns", "start_ns", "end_ns"), NEVER)
-        unrun = filled("ops", waiting=own["needs"][:size], row_or_sms=NONE, **never).view(np.int64)
-        ops[first : first + size * len(ranks)].view(np.int64).reshape(len(ranks), -1)[:] = unrun
+        outer["first_waiting"][ranks] = first + np.arange(len(ranks))
+        outer["stride"][ranks] = len(ranks)
+        waiting[first:][: size * len(ranks)].reshape(size, len(ranks)).T[:] = own["needs"][:size]
         first += size * len(ranks)
         if system.conditions.has_jitter:
             step_ends = system.ranks[ranks[0]].program.step_ends
@@ -180,7 +182,8 @@ def _ranks(
         end_ns=NEVER,
         died_ns=NEVER,
     )
-    return {"frames": frames, "ops": ops, "ranks": states, "health": np.ones((len(states), steps))}
+    health = np.ones((len(states), steps))
+    return {"frames": frames, "ops": ops, "waiting": waiting, "ranks": states, "health": health}
 
 
 def _channels(
