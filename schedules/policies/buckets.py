@@ -9,7 +9,7 @@ from functools import cache
 from math import inf
 
 from schedules.kernels import BYTES
-from schedules.ops import NOTHING, Memory, Op
+from schedules.ops import Memory, Op
 from schedules.policies.gradients import gather, leaves_gpu, reduce
 from schedules.policies.model_state import gathered_bytes
 from schedules.policies.rank_schedule import START, AsyncOp, RankSchedule
@@ -36,6 +36,14 @@ def bucketed(schedule: RankSchedule) -> list[AsyncOp]:
         prefetches = overlaps and "weights" in job.overlap
         async_ops = _gather(schedule, prefetches) if in_buckets else _gather_all(schedule)
     sharded = job.zero == 2  # then gradients leave with every microbatch, and are not kept whole
+
+    @cache  # every microbatch uses the same ops
+    def ops_of(elements: int, expert: bool) -> tuple[Op | None, list[AsyncOp]]:
+        if not (sharded and leaves_gpu(job, expert)):
+            return None, reduce(job, elements, expert, START, START)
+        held = Memory(buffers=round(elements * BYTES[job.grad_dtype]))
+        return Op(name="bucket", takes=held), reduce(job, elements, expert, START, START, held)
+
     backwards = [position for position, _ in schedule.actions("BW")]
     reducing = schedule.actions("BW") if sharded else schedule.last_of_each_stage("BW")
     for position, action in reducing:
@@ -49,15 +57,13 @@ def bucketed(schedule: RankSchedule) -> list[AsyncOp]:
             earliest = schedule.starts[later + 1] - 1
         for bucket in buckets(action.stage):
             after = max(slot_of[bucket.ready_layer], earliest)
-            before, held = schedule.end, NOTHING
+            before = schedule.end
             if sharded or job.optimizer_in_backward:
                 before = min(after + (2 if overlaps else 1), schedule.end)
-            if sharded and leaves_gpu(job, bucket.expert):
-                held = Memory(buffers=round(bucket.elements * BYTES[job.grad_dtype]))
-                async_ops.append(
-                    AsyncOp(Op(name="bucket", takes=held), slot_of[bucket.last_layer] - 1)
-                )
-            async_ops += reduce(job, bucket.elements, bucket.expert, after, before, held)
+            take, reductions = ops_of(bucket.elements, bucket.expert)
+            if take:
+                async_ops.append(AsyncOp(take, slot_of[bucket.last_layer] - 1))
+            async_ops += [AsyncOp(each.op, after, before, each.chained) for each in reductions]
     return async_ops
 
 
