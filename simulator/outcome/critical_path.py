@@ -101,25 +101,29 @@ class _Run:
     def __init__(self, record: Record, lowered: Lowered, row: int) -> None:
         self.posted, self.start, self.end = (each[row].data for each in record.times[lowered])
         self._lowered, self._op, self._activity = lowered, lowered.op.data, lowered.activity.data
-        self.block, ends_ns = lowered.block.data, record.times[lowered].end_ns[row]
-        self.last = len(lowered) - 1 - int(ends_ns[::-1].argmax())
-        # In a tie the path stays with the rank's own computing, and so wanders least.
-        needs, counts = lowered.needs, np.diff(lowered.need_starts)
-        last_need, some = np.full(len(lowered), -1), np.flatnonzero(counts)
-        if len(some):
-            lateness = 2 * ends_ns[needs] + lowered.on_main[needs]
-            starts = lowered.need_starts[some]
-            most = np.maximum.reduceat(lateness, starts).repeat(counts[some])
-            latest = np.flatnonzero(lateness == most)
-            last_need[some] = needs[latest[latest.searchsorted(starts)]]
-        self.last_need = last_need.data
-        self.chain = cache(self._chain)
+        self.block, self._on_main = lowered.block.data, lowered.on_main.data
+        self._needs, self._need_starts = lowered.needs.data, lowered.need_starts.data
+        self.last = len(lowered) - 1 - int(record.times[lowered].end_ns[row, ::-1].argmax())
+        self._chains: dict[tuple[int, bool], _Chain] = {}
+
+    def last_need(self, index: int) -> int:
+        """The need that ended last, or -1. In a tie the path stays with the rank's computing."""
+        last, most = -1, -1
+        for need in self._needs[self._need_starts[index] : self._need_starts[index + 1]]:
+            if (lateness := 2 * self.end[need] + self._on_main[need]) > most:
+                last, most = need, lateness
+        return last
+
+    def chain(self, index: int, at_posting: bool) -> _Chain:
+        if (index, at_posting) not in self._chains:
+            self._chains[index, at_posting] = self._chain(index, at_posting)
+        return self._chains[index, at_posting]
 
     def _chain(self, index: int, at_posting: bool) -> _Chain:
         """Back from an instruction to a wait for a peer, to a block, or to the start of the run."""
         segments = []
         while True:
-            op, before = self._lowered.ops[self._op[index]], self.last_need[index]
+            op, before = self._lowered.ops[self._op[index]], self.last_need(index)
             if not at_posting:
                 start_ns, end_ns, cause = self.start[index], self.end[index], self._activity[index]
                 if end_ns > start_ns and cause >= 0:
@@ -155,7 +159,7 @@ class _Search:
                 if (block := program.block[outer]) >= 0:
                     run, origin_ns = self._run(blocks[block], rows[outer]), program.start[outer]
                     chain = run.chain(run.last if inner is None else inner, at_posting)
-                    before, inner = program.last_need[outer], chain.index
+                    before, inner = program.last_need(outer), chain.index
                 else:
                     chain, origin_ns = program.chain(outer, at_posting), 0
                     before, outer = chain.before, chain.index
