@@ -1,8 +1,8 @@
-"""Replays a long, healthy job with fewer microbatches or steps, and adds those that repeat."""
+"""Replays a long job with fewer microbatches or steps, and adds those that repeat."""
 
 from collections.abc import Callable
 from dataclasses import fields, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +16,10 @@ from simulator.outcome.ranks import RankFigures
 from simulator.scenario.resolve.pipeline import named_orders
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.jobs import simulate
-from simulator.simulation.placed import gc_paused
+from simulator.simulation.placed import gc_paused, warn_of_long_waits
 from topologies.network import Ints
 
-_LEAST_GAIN = 2.5  # a short replay that finds no steady state is time lost
+_LEAST_GAIN = 2  # a short replay that finds no steady state is time lost
 
 
 class _Short(NamedTuple):
@@ -36,7 +36,8 @@ def simulate_briefly(setup: Setup, **options: Any) -> DescribedOutcome:
     """As `simulate`, with the same figures. Only its `whole` is sure to hold every op."""
     whole = partial(simulate, setup, **options)
     job = setup.job
-    if setup.scenario.faults or setup.neighbours or job.data or job.post_training or job.diloco:
+    changes = any(f.at or f.until is not None or f.sigma for f in setup.scenario.faults)
+    if changes or setup.neighbours or job.data or job.post_training or job.diloco:
         return whole()
     with gc_paused():
         ways = filter(None, (_fewer_microbatches(setup), _fewer_steps(setup)))
@@ -44,7 +45,7 @@ def simulate_briefly(setup: Setup, **options: Any) -> DescribedOutcome:
         if not short or short.gain < _LEAST_GAIN:
             return whole()
         # Whoever shows the progress has stopped by the time that `whole` is asked for.
-        later = partial(simulate, setup, **{k: v for k, v in options.items() if k != "progress"})
+        later = cache(partial(whole, progress=warn_of_long_waits))
         return _abridged(setup, short, simulate(short.setup, **options), later) or whole()
 
 
@@ -52,10 +53,12 @@ def _fewer_microbatches(setup: Setup) -> _Short | None:
     job, pipeline = setup.job, setup.pipeline
     if pipeline.name not in SCHEDULES or job.microbatches < _LEAST_GAIN * PERIODS_NEEDED:
         return None
+    if setup.scenario.faults and job.mesh.dp > 1 and job.zero < 2:
+        return None  # nothing in a step holds the other replicas to the pace of a slow one
     group = setup.section.parallel.microbatch_group
     generate = partial(named_orders, pipeline.name, pipeline.chunks, group, job)
     # A deeper pipeline takes longer to settle.
-    kept = PERIODS_NEEDED + job.mesh.pp // 4
+    kept = PERIODS_NEEDED + job.mesh.pp // 8
     if not (short := shortened(pipeline.orders, generate, job.microbatches, kept)):
         return None
     marks = [
@@ -79,6 +82,13 @@ def _abridged(
     setup: Setup, short: _Short, outcome: DescribedOutcome, whole: Callable[[], DescribedOutcome]
 ) -> AbridgedOutcome | None:
     """The outcome with its repeats, or None if some part of it reached no steady state."""
+    if outcome.abort:
+        return None
+    healthy = outcome.healthy and _abridged(
+        setup, short, outcome.healthy, lambda: whole().healthy or whole()
+    )
+    if outcome.healthy and not healthy:
+        return None
     stage = outcome.coordinates["pp"]
     passes = [(_first_instructions(rank), stage[rank.rank]) for rank in outcome.classes]
     repeats = []
@@ -88,7 +98,7 @@ def _abridged(
             return None
         repeats.append(repeat)
     same = {field.name: getattr(outcome, field.name) for field in fields(outcome)}
-    same |= {"setup": setup, "steps": setup.steps}
+    same |= {"setup": setup, "steps": setup.steps, "healthy": healthy}
     return AbridgedOutcome(**same, short=outcome, repeats=repeats, replay_whole=whole)
 
 

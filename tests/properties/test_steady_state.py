@@ -66,10 +66,23 @@ def test_a_result_lists_the_ops_that_were_left_out():
     assert result.ops()["end_s"].max() == result.critical_path["end_s"].max() == step_s
 
 
-def test_a_job_with_faults_is_replayed_whole():
-    slow = {"kind": "straggler", "rank": 1, "slowdown": 1.5}
-    outcome = simulate_briefly(prepare("classroom-1f1b", {"batch.global": 100, "faults": [slow]}))
-    assert outcome.whole is outcome
+@pytest.mark.parametrize("at_s", [0, 0.2])
+def test_only_a_fault_that_never_changes_leaves_a_steady_state(at_s):
+    slow = {"kind": "straggler", "rank": 1, "slowdown": 1.5, "at": at_s}
+    setup = prepare("classroom-1f1b", {"batch.global": 100, "faults": [slow]})
+    brief, whole = simulate_briefly(setup), simulate(setup)
+    assert isinstance(brief, AbridgedOutcome) == (at_s == 0)
+    assert_same_figures(brief, whole)
+    assert_same_figures(brief.healthy, whole.healthy)
+
+
+@pytest.mark.parametrize("zero", [1, 2, 3])
+def test_deepspeed_reaches_a_steady_state_at_every_stage(zero):
+    keys = {"training.framework": "deepspeed", "parallel.zero": zero, "model.layers": 3}
+    setup = prepare("olmo-7b", keys | {"batch.global": 512 * 24})
+    brief = simulate_briefly(setup)
+    assert isinstance(brief, AbridgedOutcome)
+    assert_same_figures(brief, simulate(setup))
 
 
 @pytest.mark.parametrize(
