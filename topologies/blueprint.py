@@ -63,7 +63,7 @@ class Blueprint:
         laid = [each for each in self.cables if len(each.a)]
         ends = np.concatenate([np.zeros((0, 2), np.int64), *(np.column_stack(c[:2]) for c in laid)])
         order = np.argsort(ends.ravel(), kind="stable")
-        cable, place = order >> 1, np.empty_like(order)
+        cable, opposite, place = order >> 1, order ^ 1, np.empty_like(order)
         place[order] = np.arange(len(order))
         batch = np.repeat(np.arange(len(laid)), [len(each.a) for each in laid])[cable]
         rates = [np.broadcast_to(each.cable.bandwidth * each.times, len(each.a)) for each in laid]
@@ -83,8 +83,8 @@ class Blueprint:
             kinds=np.repeat([family.kind for family in self.families], sizes),
             attributes=attributes,
             source=ends.ravel()[order],
-            target=ends.ravel()[order ^ 1],
-            back=place[order ^ 1],
+            target=ends.ravel()[opposite],
+            back=place[opposite],
             bandwidth=np.concatenate([np.zeros(0), *rates])[cable],
             efficiency=np.array([each.cable.efficiency for each in laid], float)[batch],
             cable_latency_s=np.array([each.cable.latency_s for each in laid], float)[batch],

@@ -13,6 +13,7 @@ from simulator.scenario.resolve.clusters import hardware_of
 from topologies.routing.bulk import Demand
 from topologies.routing.detours import Detours, Dragonfly
 from topologies.routing.meshes import switch_groups
+from topologies.routing.routes import Pieces
 
 MIB = 2**20
 
@@ -84,13 +85,14 @@ def test_flows_are_conserved_and_avoid_dead_links_in_pairs_as_in_bulk(kind):
     network, rng = hardware_of(built(kind)).network(), np.random.default_rng(0)
     groups = switch_groups(network)
     dead = np.isin(network.source, groups[0]) & np.isin(network.target, groups[1])
-    routes = Dragonfly(network, groups, network.capacity * ~dead * rng.uniform(0.5, 1, len(dead)))
+    capacity = network.capacity * ~dead * rng.uniform(0.5, 1, len(dead))
+    routes = Dragonfly(network, groups, capacity, pieces := Pieces())
     ends = np.array([network.number[f"leaf{n}"] for n in range(20)])
     demand, detours = Demand(ends, rng.random((20, 20)) * (1 - np.eye(20))), Detours(0.3, 0.6)
 
     a, b, flows = demand.pairs()
-    bulk = np.bincount(*routes.loads(demand, detours).whole()[1:], len(dead))
-    pair, link, share = routes.routes(a, b, detours).whole()
+    bulk = np.bincount(*routes.loads(demand, detours).whole(pieces)[1:], len(dead))
+    pair, link, share = routes.routes(a, b, detours).whole(pieces)
     pairs = np.bincount(link, flows[pair] * share, len(dead))
     np.testing.assert_allclose(bulk, pairs, atol=1e-9)
     assert not bulk[dead].any()

@@ -17,7 +17,7 @@ from topologies.network import Floats, Ints, Mask, Network
 from topologies.routing.bulk import Demand, rounded
 from topologies.routing.meshes import Mesh, NoWayError
 from topologies.routing.paths import Paths
-from topologies.routing.routes import Draws, Routes, gathered, in_pieces, unshared
+from topologies.routing.routes import Draws, Pieces, Routes, gathered, unshared
 from topologies.sparse import Sparse, stack
 
 _SHARES = np.linspace(0, 1, 33).tolist()  # of a flow, that may detour
@@ -53,8 +53,10 @@ class Dragonfly:
     It finds no route for flows that need other paths, such as those from outside the groups.
     """
 
-    def __init__(self, network: Network, groups: list[list[int]], capacity: Floats) -> None:
-        self._network = network
+    def __init__(
+        self, network: Network, groups: list[list[int]], capacity: Floats, pieces: Pieces
+    ) -> None:
+        self._network, self._pieces = network, pieces
         count, size = len(groups), max(map(len, groups))
         # Valiant's routing goes by a random group, which may be that of either end.
         self.valiant = Detours(between=max(0.0, 1 - 2 / count))
@@ -162,13 +164,12 @@ class Dragonfly:
             some, taken = classes_of(node * count + other)
             route = partial(self._gateways, detour=detour, outward=outward)
             each_s, links = self._each(route, self._exits.shape, node[some], other[some])
-            legs.append((each_s[taken], (taken, links)))
+            legs.append((each_s[taken], self._pieces.share(links, len(some))[taken]))
         some, taken = classes_of(g * count + h)
         middles = [self._middle(*ends, detour) for ends in zip(g[some].tolist(), h[some].tolist())]
-        links = stack([each._replace(row=each.row + n) for n, (_, each) in enumerate(middles)])
+        middle_s, middle = (np.array(column)[taken] for column in zip(*middles))
         (out_s, out), (down_s, down) = legs
-        latency_s = out_s + np.array([each_s for each_s, _ in middles])[taken] + down_s
-        return in_pieces(latency_s, [out, (taken, links), down])
+        return Routes(out_s + middle_s + down_s, stack([]), np.column_stack([out, middle, down]))
 
     def _each(
         self,
@@ -207,11 +208,11 @@ class Dragonfly:
             self._gateways(received, every, detours.between, outward=False),
         ]
 
-    def _find_middle(self, g: int, h: int, detour: float) -> tuple[float, Sparse]:
+    def _find_middle(self, g: int, h: int, detour: float) -> tuple[float, int]:
         flows = np.zeros(self._groups.capacity.shape)
         flows[g, h] = 1
         stages = self._crossing(flows, detour)
-        return sum(stage.latency_s for stage in stages), _merged(stages)
+        return sum(stage.latency_s for stage in stages), self._pieces.share(_merged(stages), 1)[0]
 
     def _inside(self, flows: Floats, groups: slice | Ints, detour: float = 0.0) -> _Stage:
         """Route flows from switch to switch in each of some groups."""

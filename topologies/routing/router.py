@@ -152,7 +152,7 @@ class Router:
 
     @property
     def segment_count(self) -> int:
-        return len(self._searched.latency_s)
+        return self._searched.healthy.pieces.count
 
     def links(self, capacity: Floats | None = None) -> Sparse:
         """Return the matrix of segments by links, for every segment given out so far.

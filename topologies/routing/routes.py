@@ -1,64 +1,84 @@
 """The routes of many pairs of nodes, and the draws by which a hash picks among paths."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from random import Random
 from typing import NamedTuple
 
 import numpy as np
 
+from topologies.hashing import hashed, sums
 from topologies.network import Floats, Ints, Mask
 from topologies.sparse import Sparse, stack
+
+
+class Pieces:
+    """The numbered rows of a matrix that grows, such as parts of routes by their links."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._parts = [stack([])]
+        self._numbers: dict[int, int] = {}  # by a hash of the row
+
+    @property
+    def matrix(self) -> Sparse:
+        if len(self._parts) > 1:
+            self._parts = [stack(self._parts)]
+        return self._parts[0]
+
+    def add(self, rows: Sparse, count: int) -> Ints:
+        """Add `count` rows, and return their numbers."""
+        self._parts.append(rows._replace(row=self.count + rows.row))
+        self.count += count
+        return np.arange(self.count - count, self.count)
+
+    def share(self, rows: Sparse, count: int) -> Ints:
+        """Return the number of each row, or -1 if it is empty. Only unknown rows are added."""
+        used, known = np.flatnonzero(np.bincount(rows.row)), self._numbers
+        keys = sums(rows.row, hashed(rows.column, rows.value), count)[used].tolist()
+        numbers, is_new = np.full(count, -1), np.zeros(count, bool)
+        new = {key: row for key, row in zip(keys, used.tolist()) if key not in known}
+        known |= zip(new, range(self.count, self.count + len(new)))
+        numbers[used], is_new[list(new.values())] = [known[key] for key in keys], True
+        row, column, value = rows if len(new) == len(used) else rows.where(is_new[rows.row])
+        self._parts.append(Sparse(numbers[row], column, value))
+        self.count += len(new)
+        return numbers
 
 
 class Routes(NamedTuple):
     """Each link's share of a flow, for each of some pairs.
 
-    A flow that spreads takes up to three *pieces*, which other pairs may take too: its way out,
-    the middle, and its way in. Its other links are its own.
+    A flow that spreads takes up to three pieces, which other pairs may take too: its way out, the
+    middle, and its way in. Its other links are its own.
     """
 
     latency_s: Floats  # of the slowest path that each takes; NaN if it has no route
     own: Sparse  # pairs by links
     taken: Ints  # three pieces for each pair; -1 for none
-    pieces: Sparse  # pieces by links
 
     @property
     def is_lost(self) -> Mask:
         return np.asarray(np.isnan(self.latency_s))
 
-    def whole(self) -> Sparse:
+    def whole(self, pieces: Pieces) -> Sparse:
         """Return the matrix of pairs by links."""
         pair, place = np.nonzero(self.taken >= 0)
         uses = Sparse(pair, self.taken[pair, place], np.ones(len(pair)))
-        return stack([self.own, uses.times(self.pieces)])
+        return stack([self.own, uses.times(pieces.matrix)])
 
 
 def unshared(latency_s: Floats, own: Sparse) -> Routes:
     """Return routes that take no pieces."""
-    return Routes(latency_s, own, np.full((len(latency_s), 3), -1), stack([]))
-
-
-def in_pieces(latency_s: Floats, pieces: Sequence[tuple[Ints, Sparse]]) -> Routes:
-    """Return routes of three pieces, given the row of each of three matrices that a pair takes."""
-    firsts = np.cumsum([0, *(taken.max(initial=0) + 1 for taken, _ in pieces)])
-    return Routes(
-        latency_s,
-        stack([]),
-        np.column_stack([first + taken for first, (taken, _) in zip(firsts, pieces)]),
-        stack([links._replace(row=first + links.row) for first, (_, links) in zip(firsts, pieces)]),
-    )
+    return Routes(latency_s, own, np.full((len(latency_s), 3), -1))
 
 
 def gathered(count: int, parts: Iterable[tuple[Ints, Routes]]) -> Routes:
     """Put together the routes of `count` pairs, from some of their numbers at a time."""
-    latency_s, _, taken, _ = unshared(np.full(count, np.nan), stack([]))
-    own, pieces, first = [], [], 0
+    latency_s, taken, own = np.full(count, np.nan), np.full((count, 3), -1), []
     for pairs, part in parts:
-        latency_s[pairs], taken[pairs] = part.latency_s, part.taken + first * (part.taken >= 0)
+        latency_s[pairs], taken[pairs] = part.latency_s, part.taken
         own.append(part.own._replace(row=pairs[part.own.row]).where(~part.is_lost[part.own.row]))
-        pieces.append(part.pieces._replace(row=first + part.pieces.row))
-        first += int(part.taken.max(initial=-1)) + 1
-    return Routes(latency_s, stack(own), taken, stack(pieces))
+    return Routes(latency_s, stack(own), taken)
 
 
 class Draws:

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from topologies.hashing import classes_of, hashed, sums
+from topologies.hashing import classes_of
 from topologies.network import Floats, Ints, Mask, Network, TopologyError
 from topologies.routing.bulk import Demand, Hashing
 from topologies.routing.detours import Detours, Dragonfly
 from topologies.routing.meshes import switch_groups
 from topologies.routing.paths import Paths
-from topologies.routing.routes import Draws, Routes, gathered
+from topologies.routing.routes import Draws, Pieces, Routes, gathered
 from topologies.sparse import Sparse, stack
 
 HASH_BUCKETS = 4093  # distinct draws between two switches under ECMP
@@ -56,12 +56,13 @@ class Segments:
         dead: Set[int],
     ) -> None:
         self.latency_s = latency_s  # by segment; a route's own segment has all of the route's
-        self._network, self._dead, self._links = network, list(dead), [links]
+        self._network, self._dead = network, list(dead)
         self.healthy = _Searcher(network, hashing, scopes, switch_groups(network), network.capacity)
+        self._pieces = self.healthy.pieces
+        self._pieces.add(links, len(latency_s))
         self._batches: list[_Batch] = []
         self._known: dict[Rules, tuple[Ints, Ints]] = {}  # keys in order, and their segments
         self._demands: dict[tuple[Rules, bytes], int] = {}
-        self._pieces: dict[int, int] = {}  # by a hash of their links
 
     def of(self, rules: Rules, a: Ints, b: Ints, bucket: Ints | int = 0) -> Ints:
         """Return a row for each pair of nodes: its own segment, and three shared ones or -1."""
@@ -85,37 +86,25 @@ class Segments:
 
     def links(self, capacity: Floats | None) -> Sparse:
         """Return the matrix of segments by links, rerouted if `capacity` has changed."""
-        if len(self._links) > 1:
-            self._links = [stack(self._links)]
         if capacity is None or np.array_equal(capacity, self._network.capacity):
-            return self._links[0]
-        return self._rerouted(self._links[0], capacity)
+            return self._pieces.matrix
+        return self._rerouted(self._pieces.matrix, capacity)
 
     def _add(self, rules: Rules, wanted: Ints | Demand) -> Ints:
         """Search the healthy network, and number the segments that are new."""
         routes = self.healthy.search(rules, wanted)
         if routes.is_lost.any():
             raise self._no_route(rules, wanted, routes)
-        latency_s, own, taken, pieces = routes
-        first, count = len(self.latency_s), int(taken.max()) + 1
-        used = np.flatnonzero(np.bincount(pieces.row))
-        hashes = sums(pieces.row, hashed(pieces.column, pieces.value), count)[used].tolist()
-        number, is_new = np.full(count + 1, -1), np.zeros(count, bool)
-        end = first + len(latency_s)
-        for piece, key in zip(used.tolist(), hashes):
-            if key not in self._pieces:
-                self._pieces[key], is_new[piece], end = end, True, end + 1
-            number[piece] = self._pieces[key]
-        pieces = pieces.where(is_new[pieces.row])
-        self._links += [own._replace(row=first + own.row), pieces._replace(row=number[pieces.row])]
-        segments = np.column_stack([first + np.arange(len(latency_s)), number[taken]])
+        latency_s, own, taken = routes
+        segments = np.column_stack([self._pieces.add(own, len(latency_s)), taken])
         self._batches.append(batch := _Batch(rules, wanted, segments))
         if self._dead:
-            row, link, _ = routes.whole()
+            row, link, _ = routes.whole(self._pieces)
             if len(cut := np.unique(row[np.isin(link, self._dead)])):
                 around_s = self._around_the_dead.search(*batch.where(cut)[:2]).latency_s
                 latency_s[cut] = np.where(np.isnan(around_s), latency_s[cut], around_s)
-        self.latency_s = np.concatenate([self.latency_s, latency_s, np.zeros(is_new.sum())])
+        shared_s = np.zeros(segments[0, 0] - len(self.latency_s))
+        self.latency_s = np.concatenate([self.latency_s, shared_s, latency_s])
         return segments
 
     def _rerouted(self, links: Sparse, capacity: Floats) -> Sparse:
@@ -125,7 +114,7 @@ class Segments:
         """
 
         def crossing(marked: Mask) -> Mask:
-            crossed = np.bincount(links.row[marked[links.column]], None, len(self.latency_s) + 1)
+            crossed = np.bincount(links.row[marked[links.column]], None, self._pieces.count + 1)
             return crossed > 0
 
         changed, dead = crossing(capacity != self._network.capacity), crossing(capacity == 0)
@@ -136,7 +125,7 @@ class Segments:
             if len(rows := np.flatnonzero(moves)):
                 routes = searcher.search(*batch.where(rows)[:2])
                 moves[rows[routes.is_lost]] = False
-                whole = routes.whole()
+                whole = routes.whole(searcher.pieces)
                 parts.append(whole._replace(row=batch.segments[rows[whole.row], 0]))
                 emptied[batch.segments[moves]] = True
             stayed.append(batch.segments[~moves])
@@ -181,7 +170,8 @@ class _Searcher:
     ) -> None:
         self._network, self._hashing, self._scopes = network, hashing, scopes
         self._groups, self._capacity = groups, capacity
-        self.dragonfly = Dragonfly(network, groups, capacity) if groups else None
+        self.pieces = Pieces()
+        self.dragonfly = Dragonfly(network, groups, capacity, self.pieces) if groups else None
         self.paths = cache(self._paths)
 
     def on(self, capacity: Floats) -> "_Searcher":
@@ -212,4 +202,4 @@ class _Searcher:
         """A hash knows which cables are up, but not how fast they are."""
         (relays, is_hashed), network = self._scopes[scope], self._network
         weight = network.cable_count * (self._capacity > 0) if is_hashed else self._capacity
-        return Paths(network, weight, relays)
+        return Paths(network, weight, relays, self.pieces)
