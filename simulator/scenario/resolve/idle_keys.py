@@ -110,7 +110,7 @@ def _default(key: str, job: Job, gpu: Gpu) -> Any:
 
 def _idle_items(job: Job) -> Iterator[Problem]:
     """Items of a list that name something which this job does not have."""
-    unused = unused_keys(job)
+    unused, work = unused_keys(job), cache(lambda: _work_of(job))
     for name, items in (
         ("recompute_modules", job.recompute_modules),
         ("keep", job.keep),
@@ -121,7 +121,7 @@ def _idle_items(job: Job) -> Iterator[Problem]:
         for item in sorted(items) if f"training.{name}" not in unused else ():
             fewer: dict[str, Any] = {name: getattr(job, name) - {item}}
             without = replace(job, **fewer)
-            if _work_of(without) == _work_of(job):
+            if _work_of(without) == work():
                 yield idle(f"training.{name}", "in this job", fix, item=item)
     if job.lora:
         for item in sorted(job.lora.targets):

@@ -12,6 +12,7 @@ from simulator.errors import ScenarioError
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.memory_verdict import ROOM, fullest_host_bytes, with_room
 from simulator.scenario.read.source import Overrides
+from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.placed import placed
 from simulator.studies.advice.work import READING_WORK, estimate_work
 from simulator.studies.changes.applying import Change, change_of, is_offered
@@ -79,8 +80,15 @@ class Estimates:
 
     def __init__(self, outcome: DescribedOutcome, limit_bytes: float, work: float) -> None:
         self._outcome, self._work, self._spent, self.was_cut_short = outcome, work, 0.0, False
+        self._bounds: list[tuple[object, tuple[float, int]]] = []
         peak, change = outcome.fullest.peak, Change({}, outcome.setup, 0)
-        self._start = _estimate({}, change, dict(zip(Memory._fields, peak)), Memory._fields)
+        self._start = _estimate(
+            {},
+            change,
+            self._bounds_of(change.setup),
+            dict(zip(Memory._fields, peak)),
+            Memory._fields,
+        )
         # The bytes freed and the time added by a move's last trial, over the catalogue's guesses.
         self._scales: dict[str, tuple[float, float]] = {}
         # The bound leaves out what overlapping transfers hold, so the limit shrinks in proportion.
@@ -186,8 +194,18 @@ class Estimates:
         if change := change_of(self._outcome, overrides):
             self._spent += estimate_work(change.setup)
             with suppress(ScenarioError, TopologyError):  # as for offload with no hosts
-                self._tried[key] = self._with_host(_estimate(overrides, change, here.parts, frees))
+                bounds = self._bounds_of(change.setup)
+                estimate = _estimate(overrides, change, bounds, here.parts, frees)
+                self._tried[key] = self._with_host(estimate)
         return self._tried[key]
+
+    def _bounds_of(self, setup: Setup) -> tuple[float, int]:
+        """A change that undoes another, or that gives a key its default, leads to a known job."""
+        key = setup.job, setup.pipeline, setup.gpus
+        if not (bounds := next((each for known, each in self._bounds if known == key), None)):
+            job = replace(setup.job, overlap=setup.job.overlap - {"steps"})  # so that it is timed
+            self._bounds.append((key, bounds := program_bounds(replace(setup, job=job))))
+        return bounds
 
     def _with_host(self, estimate: Estimate) -> Estimate:
         """Count a host that is overfull as a GPU that is overfull in the same proportion."""
@@ -214,14 +232,16 @@ def _price_of(overrides: Overrides, gpus: int) -> float:
 
 
 def _estimate(
-    overrides: Overrides, change: Change, before: dict[str, float], frees: tuple[str, ...]
+    overrides: Overrides,
+    change: Change,
+    bounds: tuple[float, int],
+    before: dict[str, float],
+    frees: tuple[str, ...],
 ) -> Estimate:
     """The bounds give only a total, so its change is put down to the categories that were freed."""
-    setup = change.setup
-    job = replace(setup.job, overlap=setup.job.overlap - {"steps"})  # or it would not be timed
-    time_s, memory_bytes = program_bounds(replace(setup, job=job))
+    setup, (time_s, memory_bytes) = change.setup, bounds
     if setup.pipeline.name == AUTO:  # its stand-in keeps only one rank busy at a time
-        time_s /= job.mesh.pp
+        time_s /= setup.job.mesh.pp
     freeable = sum(before[name] for name in frees)
     left = max(0.05, 1 - (sum(before.values()) - memory_bytes) / (freeable or 1))
     parts = {name: size * (left if name in frees else 1) for name, size in before.items()}
