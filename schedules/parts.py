@@ -91,6 +91,7 @@ class Layer:
     output_bytes: int  # what goes to the next stage
     paired_scale: float = 1.0  # a profile's time in a pair, over its time alone
     is_end: bool = False  # the embedding or the head, which are neither recomputed nor offloaded
+    halves: tuple["Layer", ...] = ()  # its parts again, in two runs that other layers have too
 
     @cached_property
     def weights(self) -> list[Weight]:

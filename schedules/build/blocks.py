@@ -33,6 +33,20 @@ class Blocks:
         relative = tuple([_numbered(each, each.number - base) for each in layer_passes])
         return self._alone(relative, follows_transfer), base
 
+    def pieces(
+        self, layer_passes: Sequence[LayerPass], follows_transfer: bool
+    ) -> tuple[tuple[Block, ...], int]:
+        """As `alone`, but a single layer that has halves gets a block for each."""
+        phase, number, layer, saves, checkpoint, keeps = layer_passes[0]
+        if not (layer.halves and keeps and len(layer_passes) == 1):
+            block, base = self.alone(layer_passes, follows_transfer)
+            return (block,), base
+        first, last = layer.halves if phase in "FR" else reversed(layer.halves)
+        return (
+            self._alone((LayerPass(phase, 0, first, saves),), follows_transfer),
+            self._alone((LayerPass(phase, 0, last, saves, checkpoint),), False),
+        ), number
+
     @staticmethod
     def _joined_items(layer_pass: LayerPass, weights_apart: bool) -> list[_Item]:
         return _joined([_Item(phase, 0, ops) for phase, ops in ops_of(layer_pass, weights_apart)])

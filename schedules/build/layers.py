@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import chain
 
 from schedules.build.batches import lightest_shape
 from schedules.build.loads import spread_load
@@ -40,6 +41,7 @@ class ModelLayers:
         self._spread = spread_load(job)
         self._kinds, self._kind = cache(_Kind), cache(self._find_kind)
         self._of_shape = cache(lambda shape: cache(partial(self._build_layer, shape)))
+        self._halves: dict[object, Layer] = {}
         self._parts = cache(self._build_parts)
         self._embedding = cache(lambda shape: ends.embedding(self._for_microbatch(shape)))
         self._head = cache(lambda shape, owns: ends.head(self._for_microbatch(shape), owns))
@@ -105,10 +107,20 @@ class ModelLayers:
         if own_table is not None:
             opening = ends.next_token(self._context_for(plain, in_bf16), own_table)
             parts += [frozen(ctx, part) for part in opening]
-        for each in as_joined(ctx, sublayers):
-            parts += self._parts(each, shape if each.sees_documents else plain, in_bf16)
-        input_bytes, output_bytes = sublayers[0].stream_bytes(ctx)
-        return Layer(recomputable(ctx, parts), input_bytes, output_bytes, sublayers[0].paired_scale)
+        sublayers = tuple(as_joined(ctx, sublayers))
+        runs = [self._parts(x, shape if x.sees_documents else plain, in_bf16) for x in sublayers]
+        sizes = *kind.sublayers[0].stream_bytes(ctx), kind.sublayers[0].paired_scale
+        cut = _first_skewed(sublayers) if shape.documents and not parts else 0
+        if not cut:
+            return Layer(recomputable(ctx, [*parts, *chain(*runs)]), *sizes)
+        # Any documents may meet any load, so the half that has each is shared, with its blocks.
+        keys = (sublayers[:cut], shape, in_bf16), (sublayers[cut:], plain, in_bf16)
+        if not all(key in self._halves for key in keys):
+            whole, middle = recomputable(ctx, list(chain(*runs))), sum(map(len, runs[:cut]))
+            for key, own in zip(keys, (whole[:middle], whole[middle:])):
+                self._halves.setdefault(key, Layer(own, *sizes))
+        front, back = map(self._halves.__getitem__, keys)
+        return Layer(front.parts + back.parts, *sizes, halves=(front, back))
 
     def _build_parts(self, sublayer: Sublayer, shape: Microbatch, in_bf16: bool) -> list[Part]:
         ctx = self._context_for(shape, in_bf16)
@@ -118,6 +130,14 @@ class ModelLayers:
         ctx = self._for_microbatch(shape)
         departs = in_bf16 and self._job.precision in QUANTIZED
         return ctx.with_keys(precision="bf16") if departs else ctx
+
+
+def _first_skewed(sublayers: Sequence[Sublayer]) -> int:
+    """The place of the experts with a skew, if nothing from there on sees documents, or else 0."""
+    for place, each in enumerate(sublayers):
+        if isinstance(each, Experts) and each.routing.skew > 1:
+            return place * (not any(later.sees_documents for later in sublayers[place:]))
+    return 0
 
 
 def distinct_layers(job: Job) -> list[Layer]:

@@ -47,23 +47,26 @@ class PassWriter:
                 if isinstance(step, Action):
                     kind, stage, microbatch = step
                     alike = self._alike[microbatch]
-                    block, base = self._block(kind, stage, alike, start - first, stop - first)
+                    blocks, base = self._block(kind, stage, alike, start - first, stop - first)
                 else:
                     layer_passes = [v for a in actions for v in schedule.layer_passes(a)]
-                    block, base = self._blocks.paired(tuple(layer_passes)), 0
-                self._out.add(block, waits + self._waits.pop(start, []), step, "", base)
+                    blocks, base = (self._blocks.paired(tuple(layer_passes)),), 0
+                waits += self._waits.pop(start, ())
+                for block in blocks:
+                    self._out.add(block, waits, step, "", base)
+                    waits = []
                 if stop == end:
                     self._send(actions, end if blocking else None)
                 if stop - 1 in self._async_ops:
                     self._write_async_ops(stop - 1)
-                start, waits = stop, []
+                start = stop
         return self._waits.pop(schedule.end, [])
 
     def _build_block(
         self, kind: str, stage: int, microbatch: int, start: int, stop: int
-    ) -> tuple[Block, int]:
+    ) -> tuple[tuple[Block, ...], int]:
         follows_transfer = self._schedule.job.mesh.pp > 1 and kind != "W" and not start
-        return self._blocks.alone(
+        return self._blocks.pieces(
             self._schedule.layer_passes(Action(kind, stage, microbatch))[start:stop],
             follows_transfer,
         )
