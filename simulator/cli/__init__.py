@@ -18,6 +18,7 @@ from simulator.cli.common import exiting_cleanly
 from simulator.cli.signals import stopping_as_on_ctrl_c
 from simulator.cli.streams import guard_standard_streams
 from simulator.studies import forks
+from simulator.starting import with_roomy_stack
 from simulator.version import VERSION
 
 COMMANDS = {
@@ -88,6 +89,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
             os.environ.update(_QUICKER_START | dict(os.environ))
     os.environ["MPLBACKEND"] = "agg"  # whatever the user's settings say, no command needs a display
     with stopping_as_on_ctrl_c() if arguments is None else nullcontext(), exiting_cleanly():
-        app_of([command] if command in COMMANDS else COMMANDS)(
-            args=arguments, prog_name="clustersim"
-        )
+        app = app_of([command] if command in COMMANDS else COMMANDS)
+        with_roomy_stack(lambda: app(args=arguments, prog_name="clustersim"))
