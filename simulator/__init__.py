@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from simulator.errors import ScenarioError
+from simulator.interpreter import gc_paused, with_roomy_stack
 
 if TYPE_CHECKING:
     from simulator import actions, ops
@@ -70,7 +71,8 @@ def __getattr__(name: str) -> Any:
     _check_packages()
     if name in ("actions", "ops"):
         return import_module(f"simulator.{name}")
-    return getattr(import_module("simulator.api"), name)
+    with gc_paused():
+        return getattr(with_roomy_stack(lambda: import_module("simulator.api")), name)
 
 
 def _check_packages() -> None:

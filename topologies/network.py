@@ -147,9 +147,9 @@ class Network:
             return classes
         out = self._totals(np.minimum(self.capacity, 1e30) * ~self._leads_to("host"))
         for rates in (out, self._totals(out[self.target] * self._leads_to("nic"))):
-            distinct = np.unique(rates := rates[self.gpu_nodes])
-            classes = classes * len(distinct) + distinct.searchsorted(rates)
-        return np.unique(classes).searchsorted(classes)
+            distinct, places = np.unique(rates[self.gpu_nodes], return_inverse=True)
+            classes = classes * len(distinct) + places
+        return np.unique(classes, return_inverse=True)[1]
 
     @cached_property
     def is_irregular(self) -> Mask:

@@ -149,7 +149,7 @@ def lay_out(
         for shapes, dp_ranks, cp_ranks in replicas:
             ranks = mesh.grid[rank][dp_ranks][:, cp_ranks].ravel()
             classes = load_class[expert_rank[ranks]]
-            for number in np.unique(classes).tolist():
+            for number in np.flatnonzero(np.bincount(classes)).tolist():
                 share_of[ranks[classes == number]] = len(shares)
                 shares.append(share_for(rank, shapes, distinct_loads[number]))
 

@@ -17,8 +17,8 @@ import typer
 from simulator.cli.common import exiting_cleanly
 from simulator.cli.signals import stopping_as_on_ctrl_c
 from simulator.cli.streams import guard_standard_streams
+from simulator.interpreter import with_roomy_stack
 from simulator.studies import forks
-from simulator.starting import with_roomy_stack
 from simulator.version import VERSION
 
 COMMANDS = {

@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from simulator.cli.common import json_text
-from simulator.cli.destination import Destination
 from simulator.cli.zoom import Zoom
 from simulator.engine.inputs import NS
 from simulator.errors import refuse
@@ -18,6 +17,7 @@ from simulator.simulation.sources import AnyOutcome
 from simulator.units import format_time
 
 if TYPE_CHECKING:
+    from simulator.cli.destination import Destination
     from simulator.views.plots.pictures import Pictures
     from simulator.views.trace_writers.selection import Selection
 

@@ -61,7 +61,6 @@ def run(
     if out is None and (ranks or time):
         raise refuse("--ranks" if ranks else "--time", "chooses what is drawn", "add --out DIR")
     with shown_progress() as progress:
-        from simulator.cli.destination import BESIDE_A_REPORT, claim, scenario_files
         from simulator.cli.outputs import NAMES, RunOutput, write_outputs
         from simulator.cli.zoom import zoom_of
         from simulator.engine.choice import expect_runs
@@ -72,7 +71,10 @@ def run(
         progress("reading the scenario", None)
         setup = prepare_any(scenario, keys := parse_overrides(overrides))
         zoom = zoom_of(ranks, time, len(setup.gpus))
-        folder = out and claim(out, NAMES, scenario_files([scenario], keys), force, BESIDE_A_REPORT)
+        if out:
+            from simulator.cli.destination import BESIDE_A_REPORT, claim, scenario_files
+
+            folder = claim(out, NAMES, scenario_files([scenario], keys), force, BESIDE_A_REPORT)
         adviser = partial(fitting_advice, engine=engine, thorough=what_if)
         expect_runs(_WHAT_IF_RUNS if what_if else 1)
         outcome = simulate_any(
@@ -92,7 +94,7 @@ def run(
         else:
             advise()
         answer = RunOutput(outcome, zoom, changes)
-        if folder:
+        if out:
             written = write_outputs(answer, folder, progress)
 
     if as_json:

@@ -1,9 +1,7 @@
 """Puts a job's op streams on its GPUs, and replays jobs that are so placed."""
 
-import gc
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -18,6 +16,7 @@ from simulator.engine.fold.classes import build_system
 from simulator.engine.inputs import Conditions, Placed, to_ns
 from simulator.engine.record import Record
 from simulator.errors import refuse
+from simulator.interpreter import gc_paused as gc_paused
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.size import engine_for, size_of
 from topologies.network import TopologyError
@@ -67,18 +66,6 @@ def run_jobs(
         raise refuse("cluster", str(error), fix) from None
     engine = engine_for(size_of(rank.program for rank in system.ranks), engine)
     return replay(system, engine, fuse, progress)
-
-
-@contextmanager
-def gc_paused() -> Iterator[None]:
-    """A replay makes millions of objects and drops few; scanning them would double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def repeating_workload(setup: Setup, step: int, steps: int, first_only: bool = False) -> Workload:

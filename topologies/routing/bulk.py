@@ -94,7 +94,7 @@ def _follow(
     relays: NDArray[np.bool_],
     targets: Ints,
     flows: Floats,
-    draws: tuple[np.random.Generator, Hashing] | None,
+    draws: tuple["np.random.Generator", Hashing] | None,
 ) -> tuple[Floats, float] | None:
     """Search outwards from each target, then push the flows back along the shortest paths.
 

@@ -1,9 +1,23 @@
-"""Keeps Python's own bookkeeping from slowing the many imports with which a run starts."""
+"""Keeps Python's own bookkeeping from slowing a run."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """Imports and replays make many objects and drop few; scanning them can double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def with_roomy_stack(work: Callable[[], T]) -> T:
