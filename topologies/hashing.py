@@ -7,10 +7,12 @@ from topologies.network import Floats, Ints
 
 Hashes = NDArray[np.uint64]
 
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio; being odd, it merges no keys
+
 
 def mixed(x: Hashes) -> Hashes:
     """Scramble each number, one to one, by SplitMix64 (Steele, Lea and Flood, 2014)."""
-    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = x + _GOLDEN
     shifted = np.empty_like(x)
     for bits, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
         x ^= np.right_shift(x, np.uint64(bits), out=shifted)
@@ -46,7 +48,7 @@ def classes_of(keys: Hashes | Ints) -> tuple[Ints, Ints]:
 
 def _first_alike(keys: Hashes) -> Ints:
     """Return the first item with each item's key. Keys that lose their slot of a table go again."""
-    keys, bits = mixed(keys), len(keys).bit_length()
+    keys, bits = keys * _GOLDEN, len(keys).bit_length()
     slot = (keys >> np.uint64(64 - bits)).view(np.int64)
     table = np.full(2**bits, len(keys))
     np.minimum.at(table, slot, np.arange(len(keys)))

@@ -17,13 +17,14 @@ class Sparse(NamedTuple):
 
     def summed(self) -> "Sparse":
         """Merge the entries at each position into one, and sort them by row."""
-        keys = self.row * (int(self.column.max(initial=0)) + 1) + self.column
-        order = _order(keys)
-        keys, is_first = keys[order], np.ones(len(keys), bool)
+        width = int(self.column.max(initial=0)) + 1
+        keys, order = _sorted(self.row * width + self.column)
+        is_first = np.ones(len(keys), bool)
         np.not_equal(keys[1:], keys[:-1], out=is_first[1:])
-        firsts = order[is_first.nonzero()]
         values = np.bincount(is_first.cumsum(), self.value[order])[1:].astype(float, copy=False)
-        return Sparse(self.row[firsts], self.column[firsts], values)
+        keys = keys[is_first.nonzero()]
+        row = keys // width
+        return Sparse(row, keys - row * width, values)
 
     def where(self, mask: np.ndarray | slice) -> "Sparse":
         chosen = mask.nonzero()[0] if isinstance(mask, np.ndarray) and mask.dtype == bool else mask
@@ -31,8 +32,7 @@ class Sparse(NamedTuple):
 
     def times(self, other: "Sparse") -> "Sparse":
         """The matrix product."""
-        order = _order(other.row)
-        rows = other.row[order]
+        rows, order = _sorted(other.row)
         first = np.searchsorted(rows, self.column)
         counts = np.searchsorted(rows, self.column, side="right") - first
         left, right = np.repeat(np.arange(len(counts)), counts), order[ranges(first, counts)]
@@ -40,16 +40,17 @@ class Sparse(NamedTuple):
         return Sparse(self.row[left], other.column[right], values).summed()
 
 
-def _order(keys: Ints) -> Ints:
-    """A stable argsort. Sorting keys that carry their own positions is several times quicker."""
+def _sorted(keys: Ints) -> tuple[Ints, Ints]:
+    """The keys in stable order, and where each was. Packing the two is quicker than an argsort."""
     bits = len(keys).bit_length()
     if int(keys.max(initial=0)).bit_length() + bits > 63:
-        return np.argsort(keys, kind="stable")
-    packed = keys << bits
-    packed |= np.arange(len(keys))
+        return np.sort(keys), np.argsort(keys, kind="stable")
+    packed, order = keys.astype(np.int64, copy=False) << bits, np.arange(len(keys))
+    packed |= order
     packed.sort()
-    packed &= 2**bits - 1
-    return packed
+    np.bitwise_and(packed, 2**bits - 1, out=order)
+    packed >>= bits
+    return packed, order
 
 
 def ranges(firsts: Ints, counts: Ints) -> Ints:

@@ -76,3 +76,12 @@ def test_groups_get_the_topologies_that_they_have_alone(preset):
         (alone,), _ = topologies_of(router, group[None])
         for field in ("domain", "nic", "coords", "site", "found_rings", "nic_rate"):
             np.testing.assert_equal(getattr(topologies[number], field), getattr(alone, field))
+
+
+@pytest.mark.parametrize("stride", [1, 2**28])
+def test_a_matrixs_entries_merge_however_large_their_positions(stride):
+    row, column, value = np.random.default_rng(0).integers(6, size=(3, 200))
+    dense = np.zeros((6, 6))
+    np.add.at(dense, (row, column), value + 1)
+    found = Sparse(row * stride, column * stride, value + 1.0).summed()
+    np.testing.assert_equal(found, (*np.multiply(dense.nonzero(), stride), dense[dense > 0]))

@@ -147,7 +147,7 @@ def _shapes(router: Router, groups: Ints) -> Hashes:
     weights -= np.roll(weights, 1)  # they add up to zero, so that a shift cancels
     is_searched = network.is_irregular[groups].any(axis=1) if network.is_irregular.any() else False
     shapes = hashed(network.gpu_class[first], is_searched * np.arange(1, len(groups) + 1))
-    for labels in network.domain, router.nic, network.site, *network.coords.T:
+    for labels in filter(np.any, (network.domain, router.nic, network.site, *network.coords.T)):
         shapes = mixed(shapes + (labels[groups] @ weights.view(np.int64)).view(np.uint64))
     return shapes
 
