@@ -23,7 +23,7 @@ def stated_arguments(expansion: Expansion, written: set[int], costs: CostModel) 
     host_us, synced = 0.0, list[Latest]()
 
     @cache
-    def rows_of(part: Lowered) -> list[tuple[Op, Sequence[int], int, float, float]]:
+    def rows_of(part: Lowered) -> list[tuple[Op, list[int], int, float, float]]:
         """Each instruction's op, needs, block, and microseconds alone and on the host."""
         rows = []
         for index, needs in enumerate(part.need_lists()):
@@ -31,7 +31,7 @@ def stated_arguments(expansion: Expansion, written: set[int], costs: CostModel) 
             alone_us = (
                 op.delay_s * 1e6 if isinstance(op, Transfer) else part.duration_ns[index] / 1e3
             )
-            launch_us = costs.launch_s(op) * 1e6 if part.launches and block < 0 else 0
+            launch_us = costs.launch_s(op) * 1e6 if part.launches and block < 0 else 0.0
             rows.append((op, needs, block, float(round(alone_us, 3)), launch_us))
         return rows
 
