@@ -1,6 +1,8 @@
 """The middle of a long schedule repeats, so the orders for fewer microbatches can stand for it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from operator import eq
 from typing import NamedTuple
 
 import numpy as np
@@ -37,19 +39,18 @@ def shortened(
     if uneven or not each:
         return None
     middles = [_repeating(text, items) for text in texts]
-    left_out = min(map(len, middles)) // items - kept
-    if left_out <= 0:
-        return None
-    try:
-        short = generate(microbatches - left_out * each)
-    except ScheduleError:
-        return None
-    cut = left_out * items
-    for order, text, middle in zip(short, texts, middles):
-        if _spelled(order) != text[: middle.start] + text[middle.start + cut :]:
-            return None
-    marks = [range(middle.start, middle.stop - cut, items) for middle in middles]
-    return Shortened(short, microbatches - left_out * each, left_out, marks)
+    spelled = list(zip(texts, middles))
+    most = min(map(len, middles)) // items - kept
+    # Some schedules keep their form only for counts that differ by a multiple of the ranks.
+    for left_out in dict.fromkeys(n for n in (most, most - most % len(orders)) if n > 0):
+        cut, count = left_out * items, microbatches - left_out * each
+        with suppress(ScheduleError):
+            short = generate(count)
+            wanted = (text[: own.start] + text[own.start + cut :] for text, own in spelled)
+            if all(map(eq, map(_spelled, short), wanted)):
+                marks = [range(own.start, own.stop - cut, items) for own in middles]
+                return Shortened(short, count, left_out, marks)
+    return None
 
 
 def _spelled(order: Sequence[ScheduleItem]) -> str:

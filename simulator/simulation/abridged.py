@@ -19,7 +19,9 @@ from simulator.simulation.jobs import simulate
 from simulator.simulation.placed import gc_paused, warn_of_long_waits
 from topologies.network import Ints
 
-_LEAST_GAIN = 2  # a short replay that finds no steady state is time lost
+# The length of each short replay that is tried, and how many times longer the whole must be. One
+# that finds no steady state is time lost.
+_ATTEMPTS = ((1, 2), (3, 5))
 
 
 class _Short(NamedTuple):
@@ -39,26 +41,29 @@ def simulate_briefly(setup: Setup, **options: Any) -> DescribedOutcome:
     changes = any(f.at or f.until is not None or f.sigma for f in setup.scenario.faults)
     if changes or setup.neighbours or job.data or job.post_training or job.diloco:
         return whole()
+    # Whoever shows the progress has stopped by the time that a timeline is asked for.
+    later = cache(partial(whole, progress=warn_of_long_waits))
     with gc_paused():
-        ways = filter(None, (_fewer_microbatches(setup), _fewer_steps(setup)))
-        short = max(ways, key=lambda way: way.gain, default=None)
-        if not short or short.gain < _LEAST_GAIN:
-            return whole()
-        # Whoever shows the progress has stopped by the time that `whole` is asked for.
-        later = cache(partial(whole, progress=warn_of_long_waits))
-        return _abridged(setup, short, simulate(short.setup, **options), later) or whole()
+        for length, least_gain in _ATTEMPTS:
+            kept = length * PERIODS_NEEDED
+            ways = filter(None, (_fewer_microbatches(setup, kept), _fewer_steps(setup, kept)))
+            short = max(ways, key=lambda way: way.gain, default=None)
+            if not short or short.gain < least_gain:
+                break
+            if found := _abridged(setup, short, simulate(short.setup, **options), later):
+                return found
+    return whole()
 
 
-def _fewer_microbatches(setup: Setup) -> _Short | None:
+def _fewer_microbatches(setup: Setup, kept: int) -> _Short | None:
     job, pipeline = setup.job, setup.pipeline
-    if pipeline.name not in SCHEDULES or job.microbatches < _LEAST_GAIN * PERIODS_NEEDED:
+    if pipeline.name not in SCHEDULES or job.microbatches < 2 * kept:
         return None
     if setup.scenario.faults and job.mesh.dp > 1 and job.zero < 2:
         return None  # nothing in a step holds the other replicas to the pace of a slow one
     group = setup.section.parallel.microbatch_group
     generate = partial(named_orders, pipeline.name, pipeline.chunks, group, job)
-    # A deeper pipeline takes longer to settle.
-    kept = PERIODS_NEEDED + job.mesh.pp // 8
+    kept += job.mesh.pp // 8  # a deeper pipeline takes longer to settle
     if not (short := shortened(pipeline.orders, generate, job.microbatches, kept)):
         return None
     marks = [
@@ -69,10 +74,10 @@ def _fewer_microbatches(setup: Setup) -> _Short | None:
     return _Short(fewer, job.microbatches / short.microbatches, short.left_out, marks)
 
 
-def _fewer_steps(setup: Setup) -> _Short | None:
+def _fewer_steps(setup: Setup, kept: int) -> _Short | None:
     if setup.pipeline.name not in SCHEDULES:
         return None
-    steps = setup.warmup_steps + np.arange(PERIODS_NEEDED)
+    steps = setup.warmup_steps + np.arange(kept)
     marks = [steps * len(order) for order in setup.pipeline.orders]
     fewer = replace(setup, scenario=setup.scenario.model_copy(update={"steps": len(steps)}))
     return _Short(fewer, setup.steps / len(steps), setup.steps - len(steps), [marks])
