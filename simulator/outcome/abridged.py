@@ -6,7 +6,6 @@ from functools import cached_property
 
 import numpy as np
 
-from schedules.ops import AXES, Compute, Transfer
 from simulator.engine.inputs import NS
 from simulator.engine.record import Record
 from simulator.engine.steady import Repeat, in_whole_run, with_all_traffic
@@ -14,11 +13,9 @@ from simulator.outcome.breakdown import Span, Totals, breakdowns
 from simulator.outcome.critical_path import CAUSES, CriticalPath
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.links import LinkTraffic
-from simulator.outcome.overlap import Overlaps
 from simulator.outcome.ranks import RankFigures
-from simulator.outcome.runs import whole_run
 from simulator.outcome.timeline import Timeline
-from simulator.outcome.usage import Usage
+from simulator.outcome.usage import Usage, with_repeat
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -89,7 +86,7 @@ def _breakdowns_from(record: Record, firsts: Sequence[int]) -> list[Totals]:
 
 
 class _WholeRank(RankFigures):
-    """A rank of the short replay, with the repeats added. They leave its peak as it is."""
+    """A rank of the short replay, with the repeats added."""
 
     def __init__(
         self,
@@ -115,22 +112,7 @@ class _WholeRank(RankFigures):
 
     @cached_property
     def usage(self) -> Usage:
-        sent_bytes, overlap, flops, peak = self._short.usage
-        sent_bytes, overlap_ns = dict(sent_bytes), np.array([overlap[axis] for axis in AXES])
-        timeline, channels = self._short.timeline(), self.record.representative.channels
-        for start_ns, period_ns, times, _ in self._measured:
-            starts_ns, ends_ns = timeline.start_ns - start_ns, timeline.end_ns - start_ns
-            near = (ends_ns >= 0) & (starts_ns < period_ns)
-            starts_ns, ends_ns, op = starts_ns[near], ends_ns[near], timeline.op[near]
-            inside = starts_ns.clip(0, period_ns), ends_ns.clip(0, period_ns)
-            part = Timeline(timeline.expansion, near.nonzero()[0], op, op, inside[0], *inside)
-            overlap_ns += times * Overlaps([]).of(whole_run(part), 0)[0]
-            for each, count in zip(
-                timeline.ops, (times * np.bincount(op[starts_ns >= 0])).tolist()
-            ):
-                if count and isinstance(each, Transfer) and not each.receives:
-                    plan = channels[each.role, False].plan(each)
-                    sent_bytes[each.axis] += count * plan.sent_bytes
-                elif isinstance(each, Compute) and each.purpose == "recompute":
-                    flops += count * sum(kernel.flops for kernel in each.kernels)
-        return Usage(sent_bytes, dict(zip(AXES, overlap_ns.tolist())), flops, peak)
+        usage, timeline = self._short.usage, self._short.timeline()
+        for repeat in self._measured:
+            usage = with_repeat(usage, timeline, self.record, repeat)
+        return usage

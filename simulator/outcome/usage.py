@@ -1,7 +1,7 @@
 """What each rank sends, hides, recomputes and holds. Ranks are read a program at a time."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import accumulate, chain
 from typing import NamedTuple
@@ -10,12 +10,14 @@ import numpy as np
 
 from schedules.ops import AXES, Compute, Memory, Op, Transfer
 from simulator.engine.fold.traffic import plan_of
-from simulator.engine.lower import TRANSFER, Lowered, check_bytes
+from simulator.engine.lower import TRANSFER, Endpoint, Lowered, check_bytes
 from simulator.engine.record import RankRecord, Record, Times
+from simulator.engine.steady import Repeat
+from simulator.engine.system import Channel
 from simulator.outcome.memory import Peaks
 from simulator.outcome.overlap import Overlaps
 from simulator.outcome.runs import Runs, alike, form_of, runs_of, stacked, whole_run
-from simulator.outcome.timeline import Expansion, timeline_of
+from simulator.outcome.timeline import Expansion, Timeline, timeline_of
 
 _TIMES_AT_ONCE = 2**16  # the working arrays then stay in the processor's cache
 
@@ -52,26 +54,49 @@ def usages(
     for numbers, runs, first, counts in _batches(record, ranks, firsts, first_run):
         resident = ranks[numbers[0]].representative.program.resident
         check_bytes(max(resident))
-        recompute_flops = sum(
-            count * sum(kernel.flops for kernel in op.kernels)
-            for op, count in counts.items()
-            if isinstance(op, Compute)
-        )
-        sends = [
-            (op, n) for op, n in counts.items() if isinstance(op, Transfer) and not op.receives
-        ]
+        recompute_flops = _recompute_flops(counts)
         known: dict[object, dict[str, float]] = {}
         for number, overlap, peak in zip(
             numbers, overlaps.of(runs, first).tolist(), peaks.of(runs, resident)
         ):
             channels = ranks[number].representative.channels
             if (key := tuple(channel.topology for channel in channels.values())) not in known:
-                known[key] = dict.fromkeys(AXES, 0.0)
-                for op, count in sends:
-                    known[key][op.axis] += (
-                        count * plan_of(op, channels[op.role, False].topology).sent_bytes
-                    )
-            yield number, Usage(known[key], dict(zip(AXES, overlap)), float(recompute_flops), peak)
+                known[key] = _sent_bytes(counts, channels)
+            yield number, Usage(known[key], dict(zip(AXES, overlap)), recompute_flops, peak)
+
+
+def with_repeat(usage: Usage, timeline: Timeline, rank: RankRecord, repeat: Repeat) -> Usage:
+    """A rank's usage if a span of its timeline ran more often, which leaves its peak as it is."""
+    near = np.flatnonzero(
+        (timeline.end_ns >= repeat.start_ns) & (timeline.start_ns < repeat.end_ns)
+    )
+    op, start_ns, end_ns = timeline.op[near], timeline.start_ns[near], timeline.end_ns[near]
+    begun = _op_counts(timeline.ops, op[start_ns >= repeat.start_ns])
+    counts = {each: count * repeat.times for each, count in begun.items()}
+    sent_bytes = _sent_bytes(counts, rank.representative.channels)
+    start_ns, end_ns = np.clip([start_ns, end_ns], repeat.start_ns, repeat.end_ns)
+    span = Timeline(timeline.expansion, near, op, timeline.outer[near], start_ns, start_ns, end_ns)
+    overlap_ns = Overlaps([]).of(whole_run(span), 0)[0] * repeat.times
+    overlap_ns += [usage.overlap[axis] for axis in AXES]
+    return Usage(
+        {axis: usage.sent_bytes[axis] + sent_bytes[axis] for axis in AXES},
+        dict(zip(AXES, overlap_ns.tolist())),
+        usage.recompute_flops + _recompute_flops(counts),
+        usage.peak,
+    )
+
+
+def _recompute_flops(counts: Mapping[Op, int]) -> float:
+    redone = ((op, count) for op, count in counts.items() if isinstance(op, Compute))
+    return float(sum(count * sum(kernel.flops for kernel in op.kernels) for op, count in redone))
+
+
+def _sent_bytes(counts: Mapping[Op, int], channels: Mapping[Endpoint, Channel]) -> dict[str, float]:
+    sent_bytes = dict.fromkeys(AXES, 0.0)
+    for op, count in counts.items():
+        if isinstance(op, Transfer) and not op.receives:
+            sent_bytes[op.axis] += count * plan_of(op, channels[op.role, False].topology).sent_bytes
+    return sent_bytes
 
 
 def _sizes_of(block: Lowered) -> Hashable:
