@@ -114,8 +114,7 @@ def _is_worth_starting(saving_s: float) -> bool:
     """Many short runs, as in a plan, go to the compiled replay once they have lost its cost."""
     if saving_s <= 0 or loading.is_loaded():
         return saving_s > 0
-    saving_s *= _expected_runs
     saving_s += sum(_lost_s) if len(_lost_s) >= _MANY_RUNS else 0
-    if saving_s < _LOADING_S or not loading.is_installed():
+    if saving_s * _expected_runs < _LOADING_S or not loading.is_installed():
         return False
     return saving_s > _WORTH_COMPILING_S or loading.is_compiled()

@@ -10,7 +10,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from schedules.build.batches import step_tokens
-from simulator.engine.choice import no_progress
+from simulator.engine.choice import expect_runs, no_progress
 from simulator.errors import ScenarioError, refuse
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.summary import summary_of
@@ -138,6 +138,7 @@ def compared(
     errors: list[ScenarioError] = []
     for name, source, differing in zip(names, sources, _differences(sources)):
         progress(f"simulating run {len(runs) + 1} of {len(names)}", len(runs) / len(names))
+        expect_runs(len(names) - len(runs))
         try:
             runs.append(
                 Compared(name, differing, simulate_any(replace(prepare_any(source), name=name)))
