@@ -6,6 +6,7 @@ from math import ceil, isfinite
 
 import numpy as np
 
+from topologies.hashing import classes_of, hashed, sums
 from topologies.network import Floats, Mask, Network
 
 # NVIDIA's specifications. docs/constants.md names the products.
@@ -104,12 +105,12 @@ def _needed_share(network: Network, cables: Floats) -> Floats:
 
 def _switches(network: Network, ports: Floats, radix: int, is_pooled: bool) -> int:
     """Count real switches. Pooled spines that have the same neighbours can share one."""
-    shared: dict[object, float] = {}
-    for node in np.flatnonzero(ports).tolist():
-        can_share = is_pooled and not network.neighbours(node, "nic")
-        key = frozenset(network.out[node]) if can_share else node
-        shared[key] = shared.get(key, 0.0) + ports[node]
-    return sum(_whole(count / radix) for count in shared.values())
+    nodes, source, target = len(ports), network.source, network.target
+    has_nics = np.bincount(source, (network.kinds == "nic")[target], nodes) > 0
+    neighbours = sums(source, hashed(target), nodes)
+    keys = np.where(has_nics | (not is_pooled), np.arange(nodes, dtype=np.uint64), neighbours)
+    shared = np.bincount(classes_of(keys[ports > 0])[1], ports[ports > 0])
+    return sum(_whole(count / radix) for count in shared.tolist())
 
 
 def _switch_w(capacity: float) -> float:

@@ -164,7 +164,6 @@ def topology(
     """Count a cluster's parts, power and cost, draw its network, or save it to edit."""
     with shown_progress() as progress:
         from simulator.cli.destination import claim_file, scenario_files
-        from simulator.scenario.read.graph_files import write_graph
         from simulator.scenario.resolve.clusters import hardware_in
         from simulator.studies.parts import bill_of
         from simulator.views.text.network import bill_view, network_counts, network_view
@@ -185,6 +184,8 @@ def topology(
 
                 write(picture(plot_topology(network, None)))
             else:
+                from simulator.scenario.read.graph_files import write_graph
+
                 write(lambda path: write_graph(hardware.portable_graph(), path))
 
     if as_json:

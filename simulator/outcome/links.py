@@ -8,7 +8,7 @@ import numpy as np
 from schedules.ops import AXES
 from simulator.engine.inputs import NS
 from simulator.engine.record import Record
-from topologies.network import Floats, Ints, Network
+from topologies.network import Floats, Ints, Network, in_order
 
 Links = Ints | list[int] | slice
 _EVERY = slice(None)
@@ -123,7 +123,9 @@ class LinkTraffic:
 
 def busiest_of_tiers(network: Network, utilization: Floats) -> dict[str, int]:
     """The most used link of each tier that carries traffic."""
-    tiers = np.array(network.tiers)
     shares = np.round(utilization / (utilization.max(initial=0) or 1), 12)
-    used = dict.fromkeys(tiers[utilization > 0].tolist())
-    return {tier: int(np.argmax(np.where(tiers == tier, shares, -1))) for tier in used}
+    used = in_order(network.tier[utilization > 0])[0]
+    return {
+        network.tier_names[tier]: int(np.argmax(np.where(network.tier == tier, shares, -1)))
+        for tier in used
+    }

@@ -136,7 +136,7 @@ def _busiest_link(outcome: SimulatedOutcome) -> dict[str, Any] | None:
     return {
         "source": network.names[network.source[link]],
         "target": network.names[network.target[link]],
-        "tier": network.tiers[link],
+        "tier": network.tier_names[network.tier[link]],
         "bytes": float(by_axis.sum()),
         "utilization": float(links.utilization_of([link])[0]),
         "axis": AXES[int(by_axis.argmax())],

@@ -83,7 +83,7 @@ def time_collective(
         rate,
         rate and rate * sent_share(kind, len(gpus)),
         None if link is None else network.link_name(link),
-        None if link is None else network.tiers[link],
+        None if link is None else network.tier_names[network.tier[link]],
         None if link is None else float(links.utilization_of([link])[0]),
     )
 
@@ -97,11 +97,9 @@ def first_of_each_node(hardware: Hardware, per_node: int) -> list[int]:
 
 
 def _members(kind: str, gpus: int, ranks: Iterable[int] | None) -> list[int]:
-    members = argument(
-        "ranks",
-        lambda given: list(map(units.whole, given)),
-        range(gpus) if ranks is None else ranks,
-    )
+    members = list(range(gpus))
+    if ranks is not None:
+        members = argument("ranks", lambda given: list(map(units.whole, given)), ranks)
     if not members or len(set(members)) < len(members) or not all(0 <= m < gpus for m in members):
         raise refuse(
             "ranks", "are not distinct GPUs of the cluster", f"choose from 0 to {gpus - 1}"

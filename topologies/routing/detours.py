@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from topologies.hashing import classes_of
+from topologies.hashing import classes_of, hashed
 from topologies.network import Floats, Ints, Mask, Network
 from topologies.routing.bulk import Demand, rounded
 from topologies.routing.meshes import Mesh, NoWayError
@@ -102,9 +102,13 @@ class Dragonfly:
             if (minimal := busy(MINIMAL)).max() > floor * _NEAR_BEST:
                 changes = [busy(each) - minimal for each in (Detours(1.0, 0.0), Detours(0.0, 1.0))]
                 table = np.column_stack([minimal, *changes]) / minimal.max()
-                table = np.unique(table.round(3), axis=0) * minimal.max()
+                table = table.round(3)
+                table = table[classes_of(hashed(*table.T))[0]] * minimal.max()
                 choices = sorted(product(_SHARES, repeat=2), key=sum)
-                peaks = np.array([(table @ (1, *each)).max() for each in choices])
+                shares = np.column_stack([np.ones(len(choices)), choices])
+                peaks = np.concatenate(
+                    [(some @ table.T).max(1) for some in np.split(shares, len(_SHARES))]
+                )
                 return Detours(*choices[np.argmax(peaks <= max(peaks.min(), floor) * _NEAR_BEST)])
         return MINIMAL
 

@@ -33,7 +33,7 @@ def held_loads(router: Router, segments: Sparse, sends: Sparse) -> Sparse:
     last = router.down(ACROSS, sends.column[converges], np.ones(converges.sum()))
     incasts = Sparse(last.column, flow_set[converges], last.value)
     crossed = segments.times(router.links())
-    kinds = np.array(network.kinds)
+    kinds = network.kinds
     is_paused = (kinds[network.target] == "switch") & (kinds[network.source] != "gpu")
     is_paused &= network.capacity < network.bandwidth  # an ideal pipe has no packets to pause
     crossed = crossed.where(is_paused[crossed.column])

@@ -32,7 +32,7 @@ def busiest_links(outcome: SimulatedOutcome, edges_s: Floats) -> dict[str, Float
     """The payload over the line rate of the busiest link in each tier that carries traffic."""
     network, links = outcome.record.system.network, outcome.links
     rates = links.rates(edges_s * NS)
-    tiers = np.array(network.tiers)
+    tiers = network.tiers
     used = links.utilization > 0  # which an unlimited link never is
     shares = {}
     for tier in dict.fromkeys(tiers[used].tolist()):

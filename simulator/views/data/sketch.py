@@ -1,12 +1,12 @@
 """A network as rows of boxes and the lines between them, few enough to read. It draws nothing."""
 
-from collections import Counter
 from dataclasses import dataclass
 from math import ceil
 
 import numpy as np
 
-from simulator.views.text.network import family, plural
+from simulator.views.text.network import families, plural
+from topologies.hashing import classes_of, hashed
 from topologies.network import Floats, Ints, Network
 
 MOST_BOXES = 32
@@ -38,16 +38,15 @@ def sketch_of(network: Network) -> Sketch:
         each = _box_size(len(nodes))
         boxes = [nodes[first : first + each] for first in range(0, len(nodes), each)]
         x[nodes] = (np.arange(len(nodes)) // each + 0.5) / len(boxes)
-        families = Counter(family(network.names[node], network.kinds[node]) for node in nodes)
-        title = "\n".join(plural(count, name) for name, count in families.items())
+        counts = families(network, np.array(nodes))
+        title = "\n".join(plural(count, name) for name, count in counts.items())
         rows.append(Row(level, title + (f"\n{each:,} a box" if each > 1 else ""), boxes))
-    a, b, tiers = network.source, network.target, np.array(network.tiers)
-    ends = np.column_stack([x[a], levels[a], x[b], levels[b]])
-    apart = (a < b) & (ends[:, :2] != ends[:, 2:]).any(axis=1)
-    lines = {
-        tier: np.unique(ends[apart & (tiers == tier)], axis=0)
-        for tier in dict.fromkeys(network.tiers)
-    }
+    a, b, (_, box) = network.source, network.target, classes_of(hashed(x, levels))
+    links, lines = np.flatnonzero((a < b) & (box[a] != box[b])), {}
+    links = links[classes_of(hashed(box[a[links]], box[b[links]], network.tier[links]))[0]]
+    ends = np.column_stack([x[a[links]], levels[a[links]], x[b[links]], levels[b[links]]])
+    for tier, name in enumerate(network.tier_names):
+        lines[name] = np.unique(ends[network.tier[links] == tier], axis=0)
     return Sketch(rows, lines)
 
 
@@ -68,7 +67,7 @@ def _levels(network: Network) -> Ints:
         levels[reached[levels[reached] < 0]] = level
     levels[levels < 0] = level  # what no GPU reaches
     onward = np.bincount(network.source, levels[network.target] > 0, len(levels)) > 0
-    local = (levels == 1) & ~onward & (np.array(network.kinds) != "nic")
+    local = (levels == 1) & ~onward & (network.kinds != "nic")
     if "nic" in network.kinds or onward[levels == 1].any():
         levels[local] = -1
     return levels

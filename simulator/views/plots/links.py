@@ -29,7 +29,7 @@ def plot_links(outcome: SimulatedOutcome, ax: Axes | None, time_s: Window | None
     carried = kept[links.link_class]
     shares = carried / links.offered_bytes(start_s * NS, end_s * NS)[:, None]
     utilization = shares.sum(axis=1)
-    busiest, tiers = busiest_of_tiers(network, utilization), np.array(network.tiers)
+    busiest, tiers = busiest_of_tiers(network, utilization), network.tiers
     ax = ax or style.new_axes(11, 1.5 + 0.7 * min(max(len(busiest), 1), 20))
     span = f"from {format_time(start_s)} to" if time_s else "over"
     note = f"Payload over line rate, in one direction, as a mean {span} {format_time(end_s)}."

@@ -14,7 +14,7 @@ from simulator.errors import printable
 from simulator.units import format_time
 from simulator.views.text import parts
 from simulator.views.words import counted, verdict_words
-from topologies.network import Network
+from topologies.network import Ints, Network
 
 if TYPE_CHECKING:
     from simulator.simulation.collectives import Timing
@@ -70,7 +70,7 @@ def network_counts(network: Network) -> dict[str, Any]:
     """Count a network's nodes by family, its GPUs by type, and its cables by tier."""
     tiers, cables = network.tier, network.source < network.target
     return {
-        "nodes": dict(Counter(map(family, network.names, network.kinds.tolist()))),
+        "nodes": dict(families(network, np.arange(len(network.names)))),
         "gpu_types": dict(Counter(network.gpu_types[n].name for n in network.gpu_type.tolist())),
         "tiers": [
             {
@@ -124,6 +124,14 @@ def link_words(link: dict[str, Any]) -> list[str]:
     """Describe the summary's busiest link in a few phrases."""
     name = f"{link['source']} → {link['target']} ({link['tier']})"
     return [f"busiest is {name}", f"{link['utilization']:.1%} used", f"mostly {link['axis']}"]
+
+
+def families(network: Network, nodes: Ints) -> Counter[str]:
+    """Count these nodes by family. Only switches need their names."""
+    kinds = network.kinds[nodes].astype(object)
+    for place in np.flatnonzero(kinds == "switch").tolist():
+        kinds[place] = family(network.names[nodes[place]], "switch")
+    return Counter(kinds.tolist())
 
 
 def family(name: str, kind: str) -> str:
