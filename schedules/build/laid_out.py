@@ -115,14 +115,15 @@ def lay_out(
         sizes = {s: [layers_of(n, s)[-1][1].output_bytes for n in range(last)] for s in set(shapes)}
         return P2PPlan(orders, [sizes[shape] for shape in shapes])
 
+    @cache
     def p2p_for(shapes: Shapes) -> P2PPlan:
         return p2p_of(tuple(each.plain for each in shapes))
 
     def share_for(rank: int, shapes: Shapes, loads: Loads) -> Share:
-        loaded = [shape._replace(expert_loads=loads) for shape in shapes]
-        stages = {stage: layers_of(stage, loaded[0]) for stage in stages_of[rank]}
-        tables = [table_of(rank, shape) for shape in loaded]
-        schedule = RankSchedule(job, rank, stages, orders[rank], tables)
+        loaded = {shape: shape._replace(expert_loads=loads) for shape in dict.fromkeys(shapes)}
+        stages = {stage: layers_of(stage, loaded[shapes[0]]) for stage in stages_of[rank]}
+        tables = {shape: table_of(rank, own) for shape, own in loaded.items()}
+        schedule = RankSchedule(job, rank, stages, orders[rank], [tables[s] for s in shapes])
         return Share(schedule, p2p_for(shapes), blocks, holders, by_layer, shapes, common[rank])
 
     dealt = (tuple(shapes[:count]) for shapes in data or replica_shapes(job, step))

@@ -21,11 +21,6 @@ class Message(NamedTuple):
     receive: Transfer
 
 
-def key_of(action: Action) -> Key:
-    """The key of the message that this action needs."""
-    return action.kind == "F", action.stage, action.microbatch
-
-
 class P2PPlan:
     """A pipeline's sends and receives. Between two ranks, they go in the sender's order."""
 

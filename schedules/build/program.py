@@ -1,11 +1,11 @@
 """Writes a rank's pipeline order, with the ops of the policies put between the passes."""
 
-from bisect import bisect_left
 from collections import defaultdict
 from functools import cache
+from itertools import chain
 
 from schedules.build.laid_out import Share
-from schedules.build.p2p import Key, key_of
+from schedules.build.p2p import Key
 from schedules.ops import MAIN, Block, InstructionList
 from schedules.pipelines.actions import Action
 from schedules.policies.rank_schedule import START, AsyncOp
@@ -22,9 +22,10 @@ class PassWriter:
             self._async_ops[async_op.after].append(async_op)
         # A pass is cut into blocks only where a policy's op starts or is needed.
         needed = {async_op.before for async_op in async_ops if async_op.before is not None}
-        cuts = {async_op.after + 1 for async_op in async_ops} | needed
-        self._cuts = sorted(range(schedule.end + 1) if share.by_layer else cuts)
-        self._block = cache(self._build_block)
+        cuts = {async_op.after + 1 for async_op in async_ops}.union(needed, schedule.starts)
+        every = range(1, schedule.end + 1)
+        self._cuts = every if share.by_layer else sorted(filter(every.__contains__, cuts))
+        self._block, self._pair = cache(self._build_block), cache(self._build_pair)
         first_alike: dict[int, int] = {}  # microbatches of one shape share their blocks
         self._alike = [first_alike.setdefault(id(t), n) for n, t in enumerate(schedule.tables)]
         self._waits: dict[int, list[int]] = defaultdict(list)  # by the slot that waits
@@ -36,31 +37,41 @@ class PassWriter:
         schedule, p2p, cuts = self._schedule, self._p2p, self._cuts
         self._inbox = {a: iter(queue) for (a, b), queue in p2p.queues.items() if b == schedule.rank}
         blocking = "pp" not in schedule.job.overlap
+        add, alike, waiting = self._out.add, self._alike, self._waits
         self._write_async_ops(START)
+        stops = iter(cuts)
         for step, first, end in zip(schedule.order, schedule.starts, schedule.starts[1:]):
             actions, waits = step.actions, []
-            for action in actions:
-                if (key := key_of(action)) in p2p.sender and action.kind != "W":
+            for kind, stage, microbatch in actions:
+                if kind != "W" and (key := (kind == "F", stage, microbatch)) in p2p.sender:
                     waits.append(self._receive(key))
             start = first
-            for stop in (*cuts[bisect_left(cuts, first + 1) : bisect_left(cuts, end)], end):
-                if isinstance(step, Action):
-                    kind, stage, microbatch = step
-                    alike = self._alike[microbatch]
-                    blocks, base = self._block(kind, stage, alike, start - first, stop - first)
+            while start < end:
+                stop = next(stops)
+                if len(actions) == 1:
+                    blocks, base = self._block(
+                        kind, stage, alike[microbatch], start - first, stop - first
+                    )
                 else:
-                    layer_passes = [v for a in actions for v in schedule.layer_passes(a)]
-                    blocks, base = (self._blocks.paired(tuple(layer_passes)),), 0
-                waits += self._waits.pop(start, ())
+                    blocks, base = self._pair(*[(k, s, alike[m]) for k, s, m in actions]), 0
+                if start in waiting:
+                    waits += waiting.pop(start)
                 for block in blocks:
-                    self._out.add(block, waits, step, "", base)
+                    add(block, waits, step, "", base)
                     waits = []
-                if stop == end:
-                    self._send(actions, end if blocking else None)
+                for action in actions if stop == end else ():
+                    if message := p2p.sent.get(action):
+                        sent = add(message.send, self._out.here(), action)
+                        if blocking:
+                            waiting[end].append(sent)
                 if stop - 1 in self._async_ops:
                     self._write_async_ops(stop - 1)
                 start = stop
-        return self._waits.pop(schedule.end, [])
+        return waiting.pop(schedule.end, [])
+
+    def _build_pair(self, *actions: tuple[str, int, int]) -> tuple[Block, ...]:
+        passes = (self._schedule.layer_passes(Action(*action)) for action in actions)
+        return (self._blocks.paired(tuple(chain(*passes))),)
 
     def _build_block(
         self, kind: str, stage: int, microbatch: int, start: int, stop: int
@@ -77,13 +88,6 @@ class PassWriter:
             message = next(self._inbox[self._p2p.sender[key]])
             self._received[message.key] = self._out.add(message.receive, (), message.source)
         return self._received.pop(key)
-
-    def _send(self, actions: tuple[Action, ...], blocked_slot: int | None) -> None:
-        for action in actions:
-            if message := self._p2p.sent.get(action):
-                index = self._out.add(message.send, self._out.here(), action)
-                if blocked_slot is not None:
-                    self._waits[blocked_slot].append(index)
 
     def _write_async_ops(self, slot: int) -> None:
         for op, _, before, chained in self._async_ops.get(slot, ()):

@@ -4,6 +4,7 @@ Gradients fill buckets in the order of the backward pass. A bucket leaves once t
 completes it has ended.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from math import inf
@@ -34,7 +35,7 @@ def bucketed(schedule: RankSchedule) -> list[AsyncOp]:
     if job.zero:
         in_buckets = job.sharding.updated_weights == "buckets"
         prefetches = overlaps and "weights" in job.overlap
-        async_ops = _gather(schedule, prefetches) if in_buckets else _gather_all(schedule)
+        async_ops = _gather(schedule, buckets, prefetches) if in_buckets else _gather_all(schedule)
     sharded = job.zero == 2  # then gradients leave with every microbatch, and are not kept whole
 
     @cache  # every microbatch uses the same ops
@@ -78,7 +79,9 @@ def _gather_all(schedule: RankSchedule) -> list[AsyncOp]:
     return [AsyncOp(op, START, 0) for op in ops]
 
 
-def _gather(schedule: RankSchedule, overlaps: bool) -> list[AsyncOp]:
+def _gather(
+    schedule: RankSchedule, buckets: Callable[[int], list[_Bucket]], overlaps: bool
+) -> list[AsyncOp]:
     """The last step's updated shards, each bucket fetched one bucket ahead of its use."""
     job, async_ops, seen = schedule.job, [], set()
     ahead = START
@@ -87,7 +90,7 @@ def _gather(schedule: RankSchedule, overlaps: bool) -> list[AsyncOp]:
             continue
         seen.add(action.stage)
         slot_of = {layer_pass.number: slot for slot, layer_pass in schedule.slots(position, action)}
-        for bucket in sorted(_buckets(schedule, action.stage), key=lambda b: b.first_layer):
+        for bucket in sorted(buckets(action.stage), key=lambda b: b.first_layer):
             for op in gather(job, bucket.gathered_bytes, bucket.expert):
                 needed = slot_of[bucket.first_layer] if overlaps else 0
                 async_ops.append(AsyncOp(op, ahead, needed))
