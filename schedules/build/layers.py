@@ -42,7 +42,7 @@ class ModelLayers:
         self._kinds, self._kind = cache(_Kind), cache(self._find_kind)
         self._of_shape = cache(lambda shape: cache(partial(self._build_layer, shape)))
         self._halves: dict[object, Layer] = {}
-        self._parts = cache(self._build_parts)
+        self._parts, self._skewed = cache(self._build_parts), cache(self._find_skewed)
         self._embedding = cache(lambda shape: ends.embedding(self._for_microbatch(shape)))
         self._head = cache(lambda shape, owns: ends.head(self._for_microbatch(shape), owns))
 
@@ -53,13 +53,14 @@ class ModelLayers:
 
     def expert_loads(self, numbers: Sequence[int], expert_rank: int) -> Loads:
         """One expert rank's loads, in those of these layers that have a skew."""
-        job = self._job
+        ep, seed, skewed = self._job.mesh.ep, self._job.seed, self._skewed
         return tuple(
-            (index, each.skewed_load(job.mesh.ep, job.seed, index, expert_rank))
-            for index in (numbers if job.model.uses("experts") and not job.capacity_factor else ())
-            for each in job.model.sublayers[index]
-            if isinstance(each, Experts) and each.routing.skew > 1
+            (n, x.skewed_load(ep, seed, n, expert_rank)) for n in numbers for x in skewed(n)
         )
+
+    def _find_skewed(self, index: int) -> list[Experts]:
+        sublayers = () if self._job.capacity_factor else self._job.model.sublayers[index]
+        return [each for each in sublayers if isinstance(each, Experts) and each.routing.skew > 1]
 
     def stage(
         self,

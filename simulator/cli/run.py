@@ -10,7 +10,7 @@ from simulator.cli.options import AsJson, Force, Out, OverridesOption, ScenarioN
 from simulator.cli.progress import shown_progress
 from simulator.errors import refuse
 
-_WHAT_IF_RUNS = 4  # that each core makes, roughly
+_WHAT_IF_RUNS = 8  # roughly, with those of the advice
 
 Ranks = Annotated[
     str | None,
