@@ -51,12 +51,21 @@ def least_unsharded_bytes(job: Job, weight: Weight) -> tuple[float, float, float
     return gathered, reducing * _defers(job), (whole - gathered) * _defers(job)
 
 
-def gather_of_each_forward(job: Job, layer: Layer) -> Transfer | None:
-    """The all-gather of dense weights that every forward of this layer waits for, if any."""
-    if not job.gathers_weights or job.mesh.shards(False) == 1 or _stays_gathered(job, "F", False):
-        return None
-    size_bytes = _gathered_bytes(job, (layer,), False)
-    return gather(job, size_bytes, False)[-1] if size_bytes and not layer.is_end else None
+def repeated_traffic(job: Job, layer: Layer, expert: bool) -> list[Op | None]:
+    """A unit's transfers in its shard group that each microbatch repeats, where it does.
+
+    They are the all-gather after a forward, that after a backward, and the reduction.
+    """
+    size_bytes = _gathered_bytes(job, (layer,), expert)
+    if not job.gathers_weights or job.mesh.shards(expert) == 1 or not size_bytes:
+        return [None] * 3
+    fetch = gather(job, size_bytes, expert)[-1]
+    trained = sum(w.elements for w in layer.weights if w.trained and w.expert == expert)
+    reduces = trained and not _defers(job) and not job.sharding.accumulates_unsharded
+    return [
+        *(None if _stays_gathered(job, kind, False) else fetch for kind in "FB"),
+        reduce(job, trained, expert, START, START)[0].op if reduces else None,
+    ]
 
 
 def _gathered_bytes(job: Job, layers: Sequence[Layer], expert: bool) -> int:

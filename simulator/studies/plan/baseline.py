@@ -9,9 +9,9 @@ from schedules.job import Job
 from simulator.scenario.read.source import Overrides
 from simulator.studies.changes.applying import given
 from simulator.studies.plan import space as spaces
+from simulator.studies.plan.branches import Branch
 from simulator.studies.plan.search import Found, Limits, Search, try_layout
 from simulator.studies.plan.space import Space, degrees_of
-from simulator.studies.plan.tree import Branch
 from simulator.studies.workers import attempt
 
 _MOST_TRIES, _MOST_BOUNDED = 8, 400

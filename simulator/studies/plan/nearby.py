@@ -8,9 +8,9 @@ from math import log2
 from simulator.scenario.read.source import Overrides
 from simulator.studies.changes.local_search import Neighbour, local_search
 from simulator.studies.plan.baseline import reluctance
+from simulator.studies.plan.branches import Branch, Depth
 from simulator.studies.plan.search import Found, Goal, Limits, Search, ranking
 from simulator.studies.plan.space import degrees_of, meshes
-from simulator.studies.plan.tree import Branch, Depth
 
 _STARTS = 6  # of the degrees that an engineer would try first
 _MOST_STEPS = 2  # doublings and halvings, over all the degrees and the microbatch
@@ -50,7 +50,7 @@ def switching(search: Search, few: int, until_s: float) -> Iterator[Goal]:
         return map(Neighbour, search.untried_switches(found))
 
     for batch in local_search(search.best_of.values, ranking, others, few):
-        leaves = [Branch(each.overrides, 0, 0, Depth.LAYOUT) for each in batch]
+        leaves = [Branch(each.overrides, [(0, 0)], Depth.LAYOUT) for each in batch]
         yield Goal("trying the switches", quicker, until_s, leaves=leaves)
 
 

@@ -17,8 +17,9 @@ from simulator.simulation.jobs import simulate
 from simulator.simulation.placed import gc_paused
 from simulator.studies.changes import local_search
 from simulator.studies.plan.bounds.programs import program_bounds
+from simulator.studies.plan.branches import Branch, Depth
 from simulator.studies.plan.space import degrees_of, switched
-from simulator.studies.plan.tree import Branch, Depth, Tree
+from simulator.studies.plan.tree import Tree
 from simulator.studies.variants import Row, standalone
 from simulator.studies.workers import Failure, finished
 
@@ -39,12 +40,12 @@ class Limits(NamedTuple):
         return time_s < self.time_s and memory_bytes <= self.memory_bytes
 
 
-def likely_s(branch: Branch) -> float:
+def likely_s(branch: Branch, limits: Limits) -> float:
     """A guess at the time of a branch's best layout. Trying the likely first prunes the most."""
-    return branch.time_s * (1 + _TIME_RISE * (Depth.LAYOUT - branch.depth))
+    return branch.least_s(limits.memory_bytes) * (1 + _TIME_RISE * (Depth.LAYOUT - branch.depth))
 
 
-def likely_bytes(branch: Branch) -> float:
+def likely_bytes(branch: Branch, _: Limits) -> float:
     """A guess at the memory of a branch's best layout, from its bound and its depth."""
     return branch.memory_bytes * (1 + _MEMORY_RISE * (Depth.LAYOUT - branch.depth))
 
@@ -57,7 +58,7 @@ class Goal(NamedTuple):
         [Overrides], Limits
     ]  # for a branch's degrees, given the layouts simulated so far
     until_s: float  # on the monotonic clock
-    promise: Callable[[Branch], float] = likely_s  # lowest first; it never changes the answer
+    promise: Callable[[Branch, Limits], float] = likely_s  # lowest first; it only orders
     among: Callable[[Branch], bool] | None = None  # the part of the tree to look in, if not all
     leaves: Sequence[Branch] | None = None  # layouts to try instead of the tree's
 
@@ -151,7 +152,7 @@ class Search:
         """No layout that fits is ranked as quicker than this."""
         usable = self.tree.space.limit_bytes
         doubts = [*self.unopened, *(leaf for leaf, why in self.failures if not why.refused)]
-        return min([self.best_s, *(b.time_s for b in doubts if b.memory_bytes <= usable)])
+        return min([self.best_s, *(each.least_s(usable) for each in doubts)])
 
     @property
     def proven(self) -> bool:
@@ -223,7 +224,7 @@ class Search:
             self.failures.append((leaf, result))
         elif isinstance(result, tuple):
             bounds = max(leaf.time_s, result[0]), max(leaf.memory_bytes, result[1])
-            self.unopened[Branch(leaf.overrides, *bounds, Depth.LAYOUT)] = None
+            self.unopened[Branch(leaf.overrides, [bounds], Depth.LAYOUT)] = None
             if result[1] > self.tree.space.limit_bytes:
                 self.timed.pop(key, None)
                 if leaf.memory_bytes:
@@ -257,17 +258,22 @@ class Search:
 
         known: dict[object, Limits] = {}
 
+        def limits(branch: Branch) -> Limits:
+            if (key := (len(self.found), degrees_of(branch.overrides))) not in known:
+                known[key] = goal.limits(branch.overrides)
+            return known[key]
+
         def wanted(branch: Branch) -> bool:
             if goal.among and not goal.among(branch):
                 return False
-            if (key := (len(self.found), degrees_of(branch.overrides))) not in known:
-                known[key] = goal.limits(branch.overrides)
-            return known[key].admit(branch.time_s, branch.memory_bytes)
+            time_s, memory_bytes = limits(branch)
+            return branch.least_s(memory_bytes) < time_s
 
         def push(branches: Iterable[Branch]) -> None:
             for branch in branches:
                 if branch not in busy and wanted(branch):
-                    heapq.heappush(heap, (goal.promise(branch), next(numbers), branch))
+                    promise = goal.promise(branch, limits(branch))
+                    heapq.heappush(heap, (promise, next(numbers), branch))
 
         push(self.unopened if goal.leaves is None else goal.leaves)
         while heap and time.monotonic() < goal.until_s:

@@ -1,26 +1,39 @@
 """The ways in which a mesh can shard its weights, with what each costs at the least."""
 
+from dataclasses import replace
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from schedules.job import Job
 from schedules.mesh import Mesh
-from schedules.policies.fsdp import gather_of_each_forward
+from schedules.parts import Layer
 from simulator.scenario.read.source import Overrides
 from simulator.studies.changes import values
 from simulator.studies.changes.values import POOL
 from simulator.studies.plan import space
 from simulator.studies.plan.bounds import communication
 from simulator.studies.plan.bounds.passes import Passes
-from simulator.studies.plan.bounds.weights import WeightBytes, weight_bytes
+from simulator.studies.plan.bounds.traffic import Traffic, traffic_of
+from simulator.studies.plan.bounds.weights import weight_bytes
+from topologies.collectives.groups import GroupTopology
+from topologies.network import Floats
 from topologies.routing.router import Router
 
 
 class _Sharding(NamedTuple):
     choice: Overrides
-    weights: WeightBytes
+    job: Job
     layers: object  # equal for shardings that have the same layers
+
+
+class Alike(NamedTuple):
+    """The shardings under which a job's layers stay as they are, with a row for each."""
+
+    choices: list[Overrides]
+    weights: Floats  # stacks `WeightBytes`
+    traffic: Traffic
 
 
 class Shardings:
@@ -29,7 +42,8 @@ class Shardings:
     def __init__(self, layouts: space.Space, router: Router) -> None:
         self._space, self._router, self._gpus = layouts, router, np.array(layouts.plain.gpus)
         self._known: dict[Mesh, list[_Sharding]] = {}
-        self._known_gathers: dict[object, int] = {}
+        self._known_alike: dict[object, Alike] = {}
+        self._shapes = cache(self._find_shapes)
 
     def unlike(self, job: Job) -> list[Overrides]:
         """Return the first of each set of this mesh's shardings that have the same layers."""
@@ -38,31 +52,32 @@ class Shardings:
             firsts.setdefault(layers, choice)
         return list(firsts.values())
 
-    def like(self, job: Job) -> list[tuple[Overrides, WeightBytes]]:
-        """The shardings under which the job's layers stay as they are."""
+    def like(self, job: Job, passes: Passes) -> Alike:
+        """The shardings with this job's layers. Its microbatch and recomputation do not matter."""
         own = _effect_on_layers(job)
-        return [(choice, weights) for choice, weights, layers in self._of(job) if layers == own]
-
-    def gather_ns(self, job: Job, choice: Overrides, passes: Passes) -> int:
-        """The least time of the all-gather that a layer's forward waits for under FSDP, or 0."""
-        key = job.mesh, *choice.values()
-        if key not in self._known_gathers:
-            sharded = self._sharded(job, choice)
-            assert sharded
-            mesh = sharded.mesh
-            transfer_ns = communication.least_ns(
-                lambda role: communication.shapes_near(
-                    self._router, self._gpus, mesh.groups()[role], mesh.grid[:, 0, 0, 0]
-                )
+        if (job.mesh, own) not in self._known_alike:
+            alike, layers = [x for x in self._of(job) if x.layers == own], passes.inner_layers()
+            traffic = zip(*(self._traffic(each.job, layers) for each in alike))
+            self._known_alike[job.mesh, own] = Alike(
+                [each.choice for each in alike],
+                np.array([weight_bytes(each.job) for each in alike]),
+                Traffic(*map(np.array, traffic)),
             )
-            gathers = (gather_of_each_forward(sharded, layer) for layer in passes.inner_layers())
-            self._known_gathers[key] = min(transfer_ns(op) if op else 0 for op in gathers)
-        return self._known_gathers[key]
+        return self._known_alike[job.mesh, own]
+
+    def _traffic(self, job: Job, layers: set[Layer]) -> Traffic:
+        transfers = communication.least(partial(self._shapes, job.mesh), self._space.gpu_types)
+        return traffic_of(job, layers, transfers)
+
+    def _find_shapes(self, mesh: Mesh, role: str) -> list[GroupTopology]:
+        mesh = replace(mesh)  # its grids are large, and go with this copy
+        groups, ranks = mesh.groups()[role], mesh.grid[:, 0, 0, 0]
+        return communication.shapes_near(self._router, self._gpus, groups, ranks)
 
     def _of(self, job: Job) -> list[_Sharding]:
         if job.mesh not in self._known:
             self._known[job.mesh] = [
-                _Sharding(choice, weight_bytes(sharded), _effect_on_layers(sharded))
+                _Sharding(choice, sharded, _effect_on_layers(sharded))
                 for choice in space.shardings(self._space, job)
                 if (sharded := self._sharded(job, choice))
             ]

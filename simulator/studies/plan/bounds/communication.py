@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from simulator.engine.fold.traffic import plan_of
 from simulator.engine.inputs import NS
 from simulator.engine.lower import Lowered
 from topologies.collectives.groups import GroupTopology, topologies_of
+from topologies.hardware.gpus import Gpu
 from topologies.network import Floats, Ints
 from topologies.routing.router import Router
 
@@ -25,6 +27,27 @@ def signature(shape: GroupTopology) -> tuple[object, ...]:
     arrays = (array.tobytes() for array in (shape.domain, shape.nic, shape.coords, shape.site))
     wiring = shape.meshed, shape.switched, shape.over_pcie
     return *arrays, shape.scale_up_rate, shape.nic_rate, id(shape.fit), *wiring
+
+
+class Transfers(NamedTuple):
+    """The least that each transfer takes."""
+
+    time_ns: Callable[[Transfer], int]
+    sm_share: Callable[[Transfer], float]  # of a GPU's SMs, which a collective borrows meanwhile
+
+
+def least(
+    shapes_in: Callable[[str], Iterable[GroupTopology]],
+    gpus: Iterable[Gpu],
+    cost_model: CostModel | None = None,
+) -> Transfers:
+    """What transfers take at the least, given the topologies of each role's groups."""
+    sm = min(1 / gpu.sms if gpu.sms else 0 for gpu in gpus)
+
+    def sm_share(op: Transfer) -> float:
+        return min(1, sm * min(plan_of(op, shape).sms for shape in shapes_in(op.role)))
+
+    return Transfers(least_ns(shapes_in, cost_model), cache(sm_share))
 
 
 def least_ns(

@@ -3,7 +3,6 @@
 Computes are priced as the engine prices them, and transfers as if each had the network to itself.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, reduce
 from itertools import pairwise
@@ -18,9 +17,11 @@ from schedules.layers.context import Microbatch
 from schedules.ops import MAIN, Op, Transfer
 from schedules.parts import Layer, LayerPass
 from simulator.cost.model import CostModel
+from simulator.engine.inputs import to_ns
 from simulator.engine.longest_path import earliest_ends
 from simulator.engine.lower import Lowered, Lowering
-from simulator.studies.plan.bounds.communication import durations_ns
+from simulator.studies.plan.bounds.borrowing import block_times_ns
+from simulator.studies.plan.bounds.communication import Transfers, durations_ns
 from simulator.studies.plan.bounds.memory import held_bytes
 from topologies.network import Floats, Ints
 
@@ -29,6 +30,7 @@ _ROUNDING = 0.999  # a pair of passes has other ops than the passes alone, and e
 
 KINDS = "FBIW"
 LAUNCHING, HELD, _PEAK = 1, 5, 6  # places in a cost; see `Passes._price`
+_WAITING = np.array([0, 0, 1, 0, 1, 0])  # the parts of a cost that a wait of the GPU adds to
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,8 +41,18 @@ class Stages:
     # By stage and kind: bytes that are held for a moment, beyond those that a forward leaves or
     # that a backward finds. The loss's logits are the largest.
     spikes: Floats
-    elements: Floats  # by stage: of dense weights, and of experts'
+    counts: Floats  # by stage: `elements`, and then `inner_elements`
     paired_scale: float  # the least that pairing leaves of a profile's time
+
+    @property
+    def elements(self) -> Floats:
+        """Each stage's dense weights, and its experts'."""
+        return self.counts[:, :2]
+
+    @property
+    def inner_elements(self) -> Floats:
+        """The same without the embedding and the head."""
+        return self.counts[:, 2:]
 
     def of(self, kinds: str) -> Floats:
         """Each stage's cost for these actions together."""
@@ -55,16 +67,28 @@ class Passes:
         self,
         job: Job,
         cost_models: list[CostModel],
-        transfer_ns: Callable[[Transfer], int],
-        shape: Microbatch | None = None,
+        transfers: Transfers,
+        shape: Microbatch | None,
+        splits_backward: bool,  # in some schedule
     ) -> None:
-        self._job, self._transfer_ns = job, transfer_ns
+        self._job, self._transfers = job, transfers
+        self._kinds = KINDS if splits_backward else "FB"
         self._stack, self._blocks = ModelLayers(job, shape), Blocks(False)
         self._lowerings = [Lowering(each.replaced(job=job)) for each in cost_models]
+        self._handover_ns = min(to_ns(each.software.handover_s) for each in cost_models)
         self._cost, self._stage = cache(self._price), cache(self._sum_stage)
-        self._elements = cache(lambda layer: (layer.elements(False), layer.elements(True)))
+        self._elements = cache(_elements)
         self._layers, self._by_layer = cache(self._list_layers), cache(self._stack_layers)
         self.stages, self.scoring = cache(self._stack_stages), cache(self._score_stages)
+        self.handed_over = cache(self._add_handovers)
+
+    def _add_handovers(self, split: tuple[int, ...], recompute_layers: int | None) -> Stages:
+        """The stages of a pipeline without pairs, where the host takes over before every pass."""
+        stages = self.stages(split, recompute_layers)
+        costs, is_launched = stages.costs.copy(), stages.costs[:, :3, LAUNCHING] > 0
+        is_launched &= np.array(split, bool)[:, None]
+        costs[:, :3] += self._handover_ns * is_launched[:, :, None] * _WAITING
+        return replace(stages, costs=costs)
 
     def inner_layers(self) -> set[Layer]:
         """The distinct layers, without the embedding and the head."""
@@ -121,7 +145,7 @@ class Passes:
         if recompute_layers is not None:
             job = replace(job, recompute_layers=recompute_layers)
         costs, spikes = np.zeros((len(KINDS), _PEAK)), np.zeros(len(KINDS))
-        for place, kind in enumerate(KINDS if layers else ""):
+        for place, kind in enumerate(self._kinds if layers else ""):
             passes = layer_passes(job, list(enumerate(layers)), kind)
             each = np.array([self._cost(LayerPass(one[0], 0, *one[2:])) for one in passes])
             costs[place] = each[:, :_PEAK].sum(axis=0)
@@ -130,7 +154,9 @@ class Passes:
                 spikes[place] = peaks[-1] - costs[place, HELD]
             else:  # after its first layer, a backward may have let go of gathered weights
                 spikes[place] = peaks[[one.phase for one in passes].index(kind)]
-        return costs, spikes, np.sum([(0, 0), *map(self._elements, layers)], axis=0, dtype=float)
+        if "I" not in self._kinds:  # so that the cheaper way of running a backward is B
+            costs[KINDS.index("I")] = costs[KINDS.index("B")]
+        return costs, spikes, np.sum([(0,) * 4, *map(self._elements, layers)], axis=0, dtype=float)
 
     def _price(self, layer_pass: LayerPass) -> Floats:
         """A cost, whose parts each add up over layers.
@@ -142,16 +168,24 @@ class Passes:
         source = self._blocks.alone([layer_pass], False)[0]
         on_each_gpu = [lowering.of(source) for lowering in self._lowerings]
         block = on_each_gpu[0]
-        times_ns = reduce(np.minimum, (durations_ns(b, self._transfer_ns) for b in on_each_gpu))
+        times_ns = reduce(
+            np.minimum, (durations_ns(b, self._transfers.time_ns) for b in on_each_gpu)
+        )
         launching = min(_launching_ns(each) for each in on_each_gpu)
         part = np.array([_part(op) for op in block.ops])[block.op]
         busy, blocking, exchange, _ = np.bincount(part, times_ns, 4)
-        chain = max(earliest_ends(block.need_lists(), times_ns.tolist()))
+        slowed_ns = (block_times_ns(each, self._transfers) for each in on_each_gpu)
+        chain = max(earliest_ends(block.need_lists(), list(map(min, zip(*slowed_ns)))))
         changes = [op.takes.activations - op.frees.activations for op in block.ops]
         held = sum(map(changes.__getitem__, block.op.tolist()))
         on_host = "activations" in self._job.offload or self._job.offloads_kept
         memory = (0, 0) if on_host else (held, held_bytes(block, {})[0])
         return np.array([busy, _ROUNDING * launching, blocking, exchange, chain, *memory], float)
+
+
+def _elements(layer: Layer) -> tuple[int, ...]:
+    own = layer.elements(False), layer.elements(True)
+    return own + ((0, 0) if layer.is_end else own)
 
 
 def _sums_before(rows: tuple[Floats, ...]) -> Floats:
@@ -168,6 +202,12 @@ def _part(op: Op) -> int:
 def _launching_ns(block: Lowered) -> int:
     """The host's time for the block, or for what follows its last synchronisation."""
     return int(block.launches.offset_ns[-1]) if block.launches else 0
+
+
+def main_stream_ns(costs: Floats, scale: float, hides: bool) -> tuple[Floats, Floats]:
+    """The least time of computing, and of the transfers that block it, for each row of costs."""
+    busy, _, blocking, exchange = costs.T[:4]
+    return busy * (1 if scale == 1 else scale * _ROUNDING), blocking + exchange * (not hides)
 
 
 def least_ns(costs: Floats, scale: float | Floats, hides: bool | Floats) -> Floats:

@@ -1,11 +1,11 @@
 """The last bound before a simulation: the longest chain of ops in one pipeline's programs.
 
-It leaves out only what can lengthen a step: shared links, borrowed SMs, and waits for other ranks.
+It leaves out only what can lengthen a step: shared links, and waits for other ranks.
 """
 
 from dataclasses import replace
-from functools import cache
-from itertools import accumulate, pairwise
+from functools import cache, partial
+from itertools import pairwise
 from math import inf, isfinite
 
 import numpy as np
@@ -17,14 +17,15 @@ from simulator.cost.memory import unfragmented_on, usable_on
 from simulator.engine.host import NO_SYNC
 from simulator.engine.inputs import NS, Placed
 from simulator.engine.longest_path import block_ends, earliest_ends
-from simulator.engine.lower import Endpoint, Lowered, Lowering, split
+from simulator.engine.lower import Lowered, Lowering
 from simulator.outcome.memory_verdict import HostMemory, fullest_host_bytes, with_room
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.placed import repeating_workload, worst_workload
 from simulator.studies.plan.bounds import communication, generation
+from simulator.studies.plan.bounds.borrowing import block_times_ns, with_borrowing
 from simulator.studies.plan.bounds.memory import held_bytes
 from topologies.collectives.groups import GroupTopology
-from topologies.network import Ints
+from topologies.network import Floats, Ints
 
 
 def program_bounds(
@@ -89,30 +90,37 @@ def _chain_s(setup: Setup, workload: Workload, lowered: list[Lowered]) -> float:
         near = np.arange(len(gpus)) if role in generation.ROLES else ranks
         return communication.shapes_near(router, gpus, workload.groups[role], near)
 
-    transfer_ns = communication.least_ns(shapes_in, setup.cost_model)
+    transfers = communication.least(shapes_in, setup.gpu_types, setup.cost_model)
+    transfer_ns, times_of = transfers.time_ns, cache(partial(block_times_ns, transfers=transfers))
 
     @cache
     def block_ns(block: Lowered, sync_ns: int) -> float:
         """Where the host does not synchronise, it is taken to be far ahead."""
-        own_ns = communication.durations_ns(block, transfer_ns).tolist()
-        return max(block_ends(block, own_ns, inf if sync_ns == NO_SYNC else -sync_ns)[0])
+        return max(block_ends(block, times_of(block), inf if sync_ns == NO_SYNC else -sync_ns)[0])
 
-    def durations_ns(program: Lowered) -> list[float]:
+    def durations_ns(program: Lowered) -> Floats:
         times_ns = communication.durations_ns(program, transfer_ns)
         sync_ns = np.full(len(program), NO_SYNC) if program.sync_ns is None else program.sync_ns
         for block, uses in zip(program.blocks, program.block_uses):
             times_ns[uses] = [block_ns(block, each) for each in sync_ns[uses].tolist()]
-        return list(times_ns.tolist())
+        return times_ns
 
-    firsts = list(accumulate(map(len, lowered), initial=0))
-    needs = _joined_needs(workload, ranks, lowered, firsts)
-    times_ns = [time_ns for each in lowered for time_ns in durations_ns(each)]
+    needs: list[list[int]] = []
+    times_ns: list[float] = []
+    firsts, nodes = [0], []
+    for each in lowered:
+        chains = with_borrowing(each, durations_ns(each), len(needs), transfers)
+        needs += chains.needs
+        times_ns += chains.times_ns
+        firsts.append(len(needs))
+        nodes.append(chains.node)
+    _join(workload, ranks, lowered, nodes, needs)
     if job.generated:  # the first meeting waits for the slowest replica, which is one more op
         costs = list(map(setup.cost_model.on, setup.gpu_types))
         streams = ((each.op for each in program.instructions) for program in workload.programs)
-        for program, first in zip(lowered, firsts):
+        for program, node in zip(lowered, nodes):
             meetings = program.endpoint == program.endpoints.index((EVERYONE, False))
-            needs[first + int(meetings.argmax())].append(len(needs))
+            needs[node[meetings.argmax()]].append(len(needs))
         needs.append([])
         times_ns.append(max(generation.generating_ns(ops, costs, transfer_ns) for ops in streams))
         firsts.append(len(needs))
@@ -120,20 +128,22 @@ def _chain_s(setup: Setup, workload: Workload, lowered: list[Lowered]) -> float:
     return max((end for end in ends_ns if end < inf), default=0) / NS / steps
 
 
-def _joined_needs(
-    workload: Workload, ranks: Ints, programs: list[Lowered], firsts: list[int]
-) -> list[list[int]]:
-    """The programs' needs, numbered as one. A receive also waits for its send to be posted."""
-    needs: list[list[int]] = []
-    transfers: dict[tuple[int, Endpoint], list[int]] = {}
-    for rank, program, first in zip(ranks.tolist(), programs, firsts):
-        needs += split(program.needs + first, program.need_starts)
-        for number, end in enumerate(program.endpoints):
-            transfers[rank, end] = (first + np.flatnonzero(program.endpoint == number)).tolist()
+def _join(
+    workload: Workload,
+    ranks: Ints,
+    programs: list[Lowered],
+    nodes: list[Ints],
+    needs: list[list[int]],
+) -> None:
+    """Makes each receive also wait for its send to be posted."""
+    transfers = {
+        (rank, end): node[program.endpoint == number].tolist()
+        for rank, program, node in zip(ranks.tolist(), programs, nodes)
+        for number, end in enumerate(program.endpoints)
+    }
     for role in {role for _, (role, receives) in transfers if receives and role.startswith("pp")}:
         pairs = workload.groups[role]
         for sender, receiver in pairs[np.isin(pairs[:, 0], ranks)].tolist():
             sends, receives = transfers[sender, (role, False)], transfers[receiver, (role, True)]
             for send, receive in zip(sends, receives):
                 needs[receive] += needs[send]
-    return needs

@@ -8,7 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from schedules.pipelines.actions import Action, Orders
-from simulator.studies.plan.bounds.passes import HELD, KINDS, LAUNCHING, Stages, least_ns
+from simulator.studies.plan.bounds.passes import (
+    HELD,
+    KINDS,
+    LAUNCHING,
+    Stages,
+    least_ns,
+    main_stream_ns,
+)
+from simulator.studies.plan.bounds.traffic import Traffic, busy_ns
 from topologies.network import Floats, Ints
 
 
@@ -74,29 +82,35 @@ def repeated(counts: PassCounts, times: float) -> PassCounts:
     return counts._replace(forwards=counts.forwards * times, in_flight=in_flight)
 
 
-def work_ns(counts: PassCounts, stages: Stages, hides: bool, steady: bool) -> float:
-    """The least time of the busiest rank. A `steady` step overlaps others, so has no fill."""
+def work_ns(
+    counts: PassCounts, stages: Stages, traffic: Traffic, hides: bool, steady: bool
+) -> Floats:
+    """The least time of the busiest rank, under each sharding.
+
+    A `steady` step overlaps others, so has no fill.
+    """
     hides &= counts.has_pairs
     scale = stages.paired_scale if counts.has_pairs else 1.0
     whole_pass, fill_ns, drain_ns = _stage_times(stages, counts.backwards, scale, hides)
-    times_ns = least_ns(counts.forwards @ whole_pass, scale, hides)
+    costs, elements = counts.forwards @ whole_pass, counts.forwards @ stages.inner_elements
+    if counts.has_pairs:  # the reductions of a pair come after the whole of it
+        elements = elements - counts.has_stage[0] @ stages.inner_elements
+    times_ns = busy_ns(traffic, elements, counts.has_pairs, *main_stream_ns(costs, scale, hides))
+    times_ns = np.maximum(times_ns, least_ns(costs, scale, hides)[:, None])
     if not steady:
-        times_ns += fill_ns[counts.first_stage] + drain_ns[counts.last_stage]
-    return float(times_ns.max())
+        times_ns += (fill_ns[counts.first_stage] + drain_ns[counts.last_stage])[:, None]
+    return np.asarray(times_ns.max(axis=0))
 
 
-def gathering_ns(counts: PassCounts, stages: Stages, hides: bool, gathers_ns: Floats) -> float:
-    """The least time if a rank's warm-up lasts as long as the all-gathers that it waits for.
-
-    `gathers_ns` has their time for one forward of each stage. They run one after the other.
-    """
+def gathering_ns(counts: PassCounts, stages: Stages, traffic: Traffic, hides: bool) -> Floats:
+    """The least time if a rank's warm-up lasts as long as the all-gathers that it waits for."""
     hides &= counts.has_pairs
     scale, warmup = stages.paired_scale if counts.has_pairs else 1.0, counts.in_flight[0]
     whole_pass, _, drain_ns = _stage_times(stages, counts.backwards, scale, hides)
     rest = counts.forwards @ whole_pass - warmup @ stages.of("F")
     rest[:, LAUNCHING] = 0  # the host may have got ahead meanwhile
-    times_ns = warmup @ gathers_ns + least_ns(rest, scale, hides) + drain_ns[counts.last_stage]
-    return float(times_ns.max())
+    rest_ns = least_ns(rest, scale, hides) + drain_ns[counts.last_stage]
+    return np.asarray((traffic.forward @ (warmup @ stages.inner_elements).T + rest_ns).max(axis=1))
 
 
 @lru_cache(128)  # the schedules of one layout share these
