@@ -34,6 +34,7 @@ class Branch:
     bounds: list[tuple[float, float]]  # seconds and bytes, the quickest first
     depth: Depth
     children: Callable[[], Iterator[Branch]] | None = None  # None for a whole layout
+    lacks_room: bool = False  # its own communicators and fragmentation leave it too little
 
     @property
     def time_s(self) -> float:

@@ -39,19 +39,44 @@ def climbing(search: Search, until_s: float) -> Iterator[Goal]:
 
 
 def switching(search: Search, few: int, until_s: float) -> Iterator[Goal]:
-    """Try the other values of the switches on the best few, until none of them gains."""
+    """Try the other values of the switches on the best few, until none of them gains.
+
+    Gains mostly add up, so each layout first tries together those that the best has found.
+    """
     space = search.tree.space
 
     def quicker(overrides: Overrides) -> Limits:
         time_s = search.best_of[degrees_of(overrides)].time_s
         return Limits(space.nearness * time_s, space.limit_bytes)
 
-    def others(found: Found) -> Iterator[Neighbour]:
-        return map(Neighbour, search.untried_switches(found))
+    def trying(layouts: Iterable[Overrides]) -> Iterator[Goal]:
+        if leaves := [Branch(each, [(0, 0)], Depth.LAYOUT) for each in layouts]:
+            yield Goal("trying the switches", quicker, until_s, leaves=leaves)
 
-    for batch in local_search(search.best_of.values, ranking, others, few):
-        leaves = [Branch(each.overrides, [(0, 0)], Depth.LAYOUT) for each in batch]
-        yield Goal("trying the switches", quicker, until_s, leaves=leaves)
+    for first in sorted(search.best_of.values(), key=ranking)[:few]:
+        degrees, tried = degrees_of(first.overrides), None
+        if search.best and search.best is not first:
+            yield from trying(_together(search, first, [search.best]))
+        while (found := search.best_of[degrees]) is not tried:
+            others, known, tried = search.untried_switches(found), len(search.found), found
+            yield from trying(others)
+            gains = [x for x in search.found[known:] if x.overrides in others and search.admits(x)]
+            gains = sorted((x for x in gains if ranking(x) < ranking(found)), key=ranking)
+            yield from trying(_together(search, found, gains[::-1]))
+            if search.best_of[degrees] is not search.best:
+                break
+
+
+def _together(search: Search, found: Found, others: list[Found]) -> list[Overrides]:
+    """The layout with each switch in which the others differ from it, if that is a new one."""
+    space, overrides = search.tree.space, dict(found.overrides)
+    job = space.job(overrides | {"parallel.cp_style": None})
+    for key, values in space.switches(job).items() if job else ():
+        for value in (each.overrides.get(key) for each in others):
+            if value in values and value != found.overrides.get(key):
+                overrides[key] = value
+    is_new = overrides != found.overrides and search.is_new(overrides)
+    return [overrides] if is_new and space.allows(overrides) else []
 
 
 def _root(overrides: Overrides) -> _Root:

@@ -4,6 +4,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache
 
+import numpy as np
+
 from schedules.job import Job
 from schedules.mesh import Mesh
 from schedules.pipelines.actions import Orders, ScheduleError
@@ -12,6 +14,7 @@ from simulator.errors import ScenarioError
 from simulator.scenario.resolve.pipeline import microbatch_multiple, resolve_pipeline, split_of
 from simulator.studies.plan import space
 from simulator.studies.plan.bounds import path, work
+from topologies.network import Floats
 
 _GRAPHS_KEPT = 200
 
@@ -28,6 +31,7 @@ class Pipelines:
         self.graph = lru_cache(_GRAPHS_KEPT)(
             lambda key, stages: path.pass_graph(self._orders(*key), stages)
         )
+        self.waits = cache(self._find_waits)
         self._known_splits: dict[object, dict[tuple[int, ...], object]] = {}
         self.may_pair, self.may_split_backward = self._habits()
 
@@ -42,6 +46,17 @@ class Pipelines:
             for name in names
         ]
         return any(x.has_pairs for x in every), any("IW" in x.backwards for x in every)
+
+    def _find_waits(self, pp: int, microbatches: int) -> Floats:
+        """The fewest layers that run before the mean rank begins, and after it ends.
+
+        Whatever the split, only the first of the stages before it may have none.
+        """
+        every = (self.pass_counts(pp, microbatches, n) for n in range(len(self.schedules(pp))))
+        stages = np.array(
+            [(x.first_stage, x.last_stage) for x in every if x] or np.zeros((1, 2, 1))
+        )
+        return np.asarray(np.maximum(stages - 1, 0).mean(axis=2).min(axis=0))
 
     def _find_multiple(self, pp: int, number: int) -> int:
         choice = self.schedules(pp)[number] | {"parallel.pp": pp}

@@ -26,6 +26,7 @@ from simulator.studies.workers import Failure, finished
 Result = Row | tuple[float, int] | Failure  # a summary, or bounds that rule the layout out
 _GRAPHS, _NOTABLE_WAIT = "training.cuda_graphs", 0.002  # the wait is a share of the step
 _TIME_RISE, _MEMORY_RISE = 0.04, 0.1  # guesses, for each level of the tree
+_AHEAD_S = 0.1  # about one simulation
 # What experts must gain by leaving an NVLink rack. It is about our error on mixtures of experts.
 RACK_GAIN = 0.1
 
@@ -152,7 +153,7 @@ class Search:
         """No layout that fits is ranked as quicker than this."""
         usable = self.tree.space.limit_bytes
         doubts = [*self.unopened, *(leaf for leaf, why in self.failures if not why.refused)]
-        return min([self.best_s, *(each.least_s(usable) for each in doubts)])
+        return min([self.best_s, *(x.least_s(usable) for x in doubts if not x.lacks_room)])
 
     @property
     def proven(self) -> bool:
@@ -208,6 +209,7 @@ class Search:
                     yield self.trial(leaf, limits, deadline_s if workers == 1 else inf)
                 # The next goal depends on whether anything fits, and a local one on what is best.
                 while busy and (goal.among or goal.leaves or not self.best_of):
+                    self._open_ahead(min(deadline_s, time.monotonic() + _AHEAD_S))
                     yield None
 
         # The tree only grows, so only simulations in this process make garbage to collect.
@@ -217,6 +219,25 @@ class Search:
             for index, result in results:
                 busy.remove(sent[index])
                 self.learn(sent[index], result)
+
+    def _open_ahead(self, until_s: float) -> None:
+        """Uses a wait for the workers to open the top of the tree, which a proof will need."""
+        time_s, memory_bytes = self.to_beat({})
+        top = [each for each in self.unopened if each.depth <= Depth.MESH]
+        for branch in sorted(top, key=lambda each: each.time_s):
+            if branch.least_s(memory_bytes) < time_s and time.monotonic() < until_s:
+                self._open(branch, until_s + _AHEAD_S)
+
+    def _open(self, branch: Branch, until_s: float) -> list[Branch]:
+        """Puts a branch's children in its place, unless the time runs out first."""
+        children = []
+        for child in branch.children() if branch.children else ():
+            if time.monotonic() >= until_s:
+                return []
+            children.append(child)
+        self.unopened |= dict.fromkeys(children)
+        del self.unopened[branch]
+        return children
 
     def learn(self, leaf: Branch, result: Result) -> None:
         key = key_of(leaf.overrides)
@@ -267,6 +288,8 @@ class Search:
             if goal.among and not goal.among(branch):
                 return False
             time_s, memory_bytes = limits(branch)
+            if branch.lacks_room and memory_bytes <= self.tree.space.limit_bytes:
+                return False
             return branch.least_s(memory_bytes) < time_s
 
         def push(branches: Iterable[Branch]) -> None:
@@ -281,14 +304,7 @@ class Search:
             if not wanted(branch := heapq.heappop(heap)[-1]):  # the limits may have tightened
                 continue
             if branch.children:
-                children = []
-                for child in branch.children():
-                    if time.monotonic() >= goal.until_s:
-                        return
-                    children.append(child)
-                self.unopened |= dict.fromkeys(children)
-                del self.unopened[branch]
-                push(children)
+                push(self._open(branch, goal.until_s))
             elif self._is_simulated(branch.overrides):
                 self.unopened.pop(branch, None)
             else:

@@ -4,12 +4,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
+from math import inf
 from typing import Any, TypeVar
 
 from schedules.conflicts import refusals
 from schedules.frameworks.registry import beyond_the_framework, offers
 from schedules.job import Job
-from schedules.mesh import ISLAND_ORDER
+from schedules.mesh import ISLAND_ORDER, Mesh
 from schedules.pipelines.registry import SCHEDULES
 from schedules.post_training_keys import RL_METHODS
 from simulator.cost.memory import usable_on
@@ -137,7 +138,7 @@ class Space:
         # A schedule is set for the sake of a pipeline, even though pp 1 would avoid it.
         return (fewest or set()) | (self.fixed.keys() & {"parallel.schedule"})
 
-    @property
+    @cached_property
     def gpu_types(self) -> list[Gpu]:
         return self.plain.gpu_types
 
@@ -157,6 +158,16 @@ class Space:
         if asked := self.scenario.parallel.memory_limit:
             return min(asked, max(map(usable_on, self.gpu_types)))
         return max(with_room(gpu, usable_on(gpu)) for gpu in self.gpu_types)
+
+    def room_bytes(self, mesh: Mesh, resident_bytes: float, chunks: int) -> float:
+        """No higher peak leaves room on a rank with so much model state, and so many stages."""
+        if self.generates or self.scenario.parallel.memory_limit:
+            return inf
+        sizes = {"tp": mesh.tp, "cp": mesh.cp, "pp": mesh.pp, "dp": mesh.replicas(False)}
+        if self.experts:  # their jobs may fragment less than other pipelines
+            sizes["ep"] = sizes.pop("pp")
+        axes = [axis for axis, size in sizes.items() if size > 1]
+        return max(with_room(x, usable_on(x, resident_bytes, axes, chunks)) for x in self.gpu_types)
 
     @cached_property
     def node_gpus(self) -> int:

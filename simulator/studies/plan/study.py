@@ -31,7 +31,7 @@ _BUDGET_S, _LARGE_BUDGET_S, _LARGE_GPUS = 45, 240, 1024
 _NEAR = 0.98  # beyond the best, a gain must be worth a simulation
 _MEMORY_STEP = 0.75  # each leaner layout is sought within this share of the last one's memory
 _LEANER = 4
-_LEAST_LEANER_S = 5
+_LEAST_LEANER_S = 1
 _SWITCHED = 3  # of the best layouts, on which the switches' other values are tried
 _ROW_S = 0.02  # to write up a row, apart from its goodput
 

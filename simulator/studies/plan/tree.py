@@ -18,7 +18,7 @@ from simulator.scenario.read.source import Overrides
 from simulator.scenario.resolve.pipeline import split_of
 from simulator.studies.plan import space
 from simulator.studies.plan.bounds import path, work
-from simulator.studies.plan.bounds.passes import HELD, Stages, least_ns, main_stream_ns
+from simulator.studies.plan.bounds.passes import HELD, LAUNCHING, Stages, least_ns, main_stream_ns
 from simulator.studies.plan.bounds.traffic import busy_ns
 from simulator.studies.plan.bounds.weights import weight_bytes
 from simulator.studies.plan.branches import Branch, Depth, branch
@@ -121,6 +121,14 @@ class Tree:
         elements = whole.inner_elements * (job.microbatches - 2 * pairs) / pp
         times_ns = busy_ns(alike.traffic, elements, pairs, *main_stream_ns(costs, *pairing))[0]
         times_ns = np.maximum(times_ns, least_ns(costs, *pairing))
+        if pp > 1 and not _is_steady(job):
+            # One microbatch goes through every layer in turn, and a rank waits for some of them.
+            there_and_back = np.array([whole.costs[0], passes.least_layer()])[:, :3]
+            there_and_back[:, :, LAUNCHING] = 0
+            whole_ns, layer_ns = least_ns(there_and_back, *pairing).T
+            fill, drain = self._pipelines.waits(pp, job.microbatches)
+            times_ns += fill * layer_ns[0] + drain * layer_ns[1:].min()
+            times_ns = np.maximum(times_ns, whole_ns[0] + whole_ns[1:].min())
         shares = np.array([[job.microbatches / pp]])
         trainer_ns = self._pricing.trainer_ns(job, times_ns, split, shares)
         state_bytes = alike.weights[:, :2].sum(axis=1) @ whole.elements[0]
@@ -172,19 +180,25 @@ class Tree:
         if not _is_steady(job):
             times_ns = np.maximum(times_ns, path.path_ns(graph, stages, hides))
             times_ns = np.maximum(times_ns, work.gathering_ns(counts, stages, traffic, hides))
-        sizes_bytes = np.maximum(
-            work.least_bytes(counts, stages, weights), path.path_bytes(graph, stages, weights)
-        )
+        peaks = path.path_bytes(graph, stages, weights)
+        sizes_bytes = np.maximum(work.least_bytes(counts, stages, weights), peaks.max(axis=0))
+        held = counts.has_stage[0][peaks.argmax(axis=0)]  # by the fullest rank
+        residents = (held @ stages.elements * weights[:, 0]).sum(axis=1)
+        rooms = map(partial(self.space.room_bytes, job.mesh), residents, held.sum(axis=1))
+        lacks_room = (peaks.max(axis=0) > list(rooms)).tolist()
         trainer_ns = self._pricing.trainer_ns(job, times_ns, split, counts.forwards)
         steps_ns = self._step_ns(above, trainer_ns)
-        for choice, own_ns, step_ns, size in zip(choices, trainer_ns, steps_ns, sizes_bytes):
-            children = partial(self._leaves, above | choice, own_ns, size)
-            yield branch(above | choice, [step_ns], [size], Depth.LAYOUT, children)
+        for n, choice in enumerate(choices):
+            leaf = branch(above | choice, [steps_ns[n]], [sizes_bytes[n]], Depth.LAYOUT)
+            leaf = replace(leaf, lacks_room=lacks_room[n])
+            yield replace(leaf, children=partial(self._leaves, leaf, trainer_ns[n], sizes_bytes[n]))
 
-    def _leaves(self, above: Overrides, trainer_ns: float, size_bytes: float) -> Iterator[Branch]:
-        for option in self.generators.options(above) if self.space.allows(above) else ():
-            step_ns = option.step_ns(trainer_ns)
-            yield branch(above | option.overrides, [step_ns], [size_bytes], Depth.LAYOUT)
+    def _leaves(self, above: Branch, trainer_ns: float, size_bytes: float) -> Iterator[Branch]:
+        if self.space.allows(above.overrides):
+            for option in self.generators.options(above.overrides):
+                overrides, step_ns = above.overrides | option.overrides, option.step_ns(trainer_ns)
+                leaf = branch(overrides, [step_ns], [size_bytes], Depth.LAYOUT)
+                yield replace(leaf, lacks_room=above.lacks_room)
 
     def _hides(self, job: Job) -> bool:
         """Whether a pair of passes may hide its experts' all-to-alls."""

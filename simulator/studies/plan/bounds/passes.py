@@ -80,7 +80,7 @@ class Passes:
         self._elements = cache(_elements)
         self._layers, self._by_layer = cache(self._list_layers), cache(self._stack_layers)
         self.stages, self.scoring = cache(self._stack_stages), cache(self._score_stages)
-        self.handed_over = cache(self._add_handovers)
+        self.handed_over, self.least_layer = cache(self._add_handovers), cache(self._least_layer)
 
     def _add_handovers(self, split: tuple[int, ...], recompute_layers: int | None) -> Stages:
         """The stages of a pipeline without pairs, where the host takes over before every pass."""
@@ -93,6 +93,10 @@ class Passes:
     def inner_layers(self) -> set[Layer]:
         """The distinct layers, without the embedding and the head."""
         return {layer for layer in self._layers(False) if not layer.is_end}
+
+    def _least_layer(self) -> Floats:
+        """The least of each part of an inner layer's costs, by kind of action."""
+        return np.asarray(np.min([self._stage((x,), None)[0] for x in self.inner_layers()], axis=0))
 
     def _list_layers(self, is_one_stage: bool) -> tuple[Layer, ...]:
         """The layers include any embedding, and all that follows them on the last stage."""

@@ -106,7 +106,7 @@ def path_ns(graph: PassGraph, stages: Stages, hides: bool) -> float:
 
 
 def path_bytes(graph: PassGraph, stages: Stages, shardings: Floats) -> Floats:
-    """The most that any rank holds. `shardings` stacks `WeightBytes`, and each has an answer."""
+    """The most that each rank holds, by rank and sharding. `shardings` stacks `WeightBytes`."""
     state, _, reducing, gathered = shardings.transpose(1, 0, 2) @ stages.elements.T
     changes = np.append(stages.costs[:, :, HELD], 0)[graph.works].sum(axis=1)
     # A forward's spike comes on top of what it leaves, and a backward's of what the last pass left.
@@ -121,4 +121,4 @@ def path_bytes(graph: PassGraph, stages: Stages, shardings: Floats) -> Floats:
         np.maximum.at(highest, case, changes[works].cumsum() + spike)
         unsharded = np.hstack([reducing[:, own], gathered[:, own]]) @ cases.T
         peaks.append((highest + unsharded).max(axis=1) + state[:, own].sum(axis=1))
-    return np.asarray(np.max(peaks, axis=0))
+    return np.array(peaks)
