@@ -5,7 +5,6 @@ from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from schedules.build.batches import mean_shape
-from schedules.build.layers import ModelLayers
 from schedules.frameworks.registry import offers
 from schedules.job import Job
 from schedules.parts import Layer
@@ -15,6 +14,7 @@ from schedules.pipelines.looped import one_at_a_time, one_f_one_b
 from schedules.pipelines.pytorch_csv import to_csv
 from schedules.pipelines.registry import AUTO, SCHEDULES, orders_of
 from schedules.post_training.rollouts import microbatches_of, update_job
+from simulator.cost.mix import layers_of
 from simulator.cost.model import CostModel
 from simulator.errors import Problem, idle, refuse
 from simulator.scenario.read import own_schedule
@@ -218,7 +218,7 @@ def _layer_times_s(job: Job, cost_model: CostModel) -> list[float]:
         return sum(cost_model.op_s(op) for ops in sequence for op in ops)
 
     shape = mean_shape(job) if job.data else None
-    layers = ModelLayers(job).stage(range(job.model.layers), True, True, shape)
+    layers = layers_of(job).stage(range(job.model.layers), True, True, shape)
     return [time_s(layer) for _, layer in layers]
 
 

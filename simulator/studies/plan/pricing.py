@@ -59,6 +59,7 @@ class Pricing:
         if key not in self._known_passes:
             own, costs = self._space.cost_model(job), self._space.cost_models(job)
             transfers = communication.least(shapes.__getitem__, self._space.gpu_types, own)
+            job = job if job.data or job.post_training else key[0]  # as the splits have it
             self._known_passes[key] = Passes(job, costs, transfers, shape, self._splits_backward)
         return self._known_passes[key]
 

@@ -130,6 +130,8 @@ class Search:
     # Those that memory ruled out, each with the bytes by which the tree's bound fell short.
     overfull: list[tuple[Overrides, float]] = field(default_factory=list)
     changes: int = 0  # to those two
+    # For each family of layouts, the least factor by which a closer bound has exceeded the tree's.
+    rises: dict[object, float] = field(default_factory=dict)
 
     @property
     def best(self) -> Found | None:
@@ -164,6 +166,12 @@ class Search:
     def to_beat(self, _: Overrides) -> Limits:
         """Return the limits within which any layout would be the new best."""
         return Limits(self.tree.space.nearness * self.best_s, self.tree.space.limit_bytes)
+
+    def expected_s(self, branch: Branch) -> float:
+        """A layout's bound, raised as its family's have been. It is a guess, and proves nothing."""
+        if branch.depth < Depth.LAYOUT or not self.is_new(branch.overrides):
+            return branch.time_s
+        return branch.time_s * self.rises.get(_family(branch.overrides), 1)
 
     def untried_switches(self, found: Found) -> list[Overrides]:
         """Return the layouts one switch away. CUDA graphs are only for a layout that waits."""
@@ -246,6 +254,9 @@ class Search:
         elif isinstance(result, tuple):
             bounds = max(leaf.time_s, result[0]), max(leaf.memory_bytes, result[1])
             self.unopened[Branch(leaf.overrides, [bounds], Depth.LAYOUT)] = None
+            if result[0] and leaf.time_s and key not in self.answered:
+                family, rise = _family(leaf.overrides), result[0] / leaf.time_s
+                self.rises[family] = min(rise, self.rises.get(family, inf))
             if result[1] > self.tree.space.limit_bytes:
                 self.timed.pop(key, None)
                 if leaf.memory_bytes:
@@ -313,6 +324,10 @@ class Search:
     def _is_simulated(self, overrides: Overrides) -> bool:
         key = key_of(overrides)
         return key in self.answered and any(key_of(each.overrides) == key for each in self.found)
+
+
+def _family(overrides: Overrides) -> object:
+    return degrees_of(overrides), overrides["batch.micro"], overrides["parallel.zero"]
 
 
 def key_of(overrides: Overrides) -> str:

@@ -1,7 +1,7 @@
 """A plan: the search's goals in turn, each with a share of the time."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from math import inf
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from simulator.scenario.resolve.setup import prepare
 from simulator.scenario.schema.fields import argument
 from simulator.simulation.jobs import Progress, simulate
 from simulator.studies.plan.baseline import reluctance, rule_of_thumb
+from simulator.studies.plan.branches import Branch
 from simulator.studies.plan.costs import Terms, terms_of
 from simulator.studies.plan.nearby import climbing, switching
 from simulator.studies.plan.search import Found, Goal, Limits, Search, likely_bytes, ranking
@@ -188,6 +189,13 @@ def _goals(search: Search, top: int, end_s: float, may_end_early: bool = False) 
         """Return the moment when this share of the remaining time has passed."""
         return (1 - share) * time.monotonic() + share * end_s
 
+    def unproven(doing: str, limits: Callable[[Overrides], Limits], share: float) -> Goal:
+        def is_likely(branch: Branch) -> bool:
+            expected_s = search.expected_s(branch)
+            return expected_s == branch.time_s or expected_s < limits(branch.overrides).time_s
+
+        return Goal(doing, limits, after(share), among=is_likely)
+
     def runner_up(overrides: Overrides) -> Limits:
         times_s = sorted(each.ranked_s for each in search.best_of.values())
         rival = search.best_of.get(degrees_of(overrides))
@@ -200,7 +208,7 @@ def _goals(search: Search, top: int, end_s: float, may_end_early: bool = False) 
             times_s = [each.time_s for each in search.found if each.memory_bytes <= memory_bytes]
             return Limits(_NEAR * min([*times_s, 2 * search.best_s]), memory_bytes)
 
-        return Goal("trading time for memory", limits, after(share))
+        return unproven("trading time for memory", limits, share)
 
     def leanest(_: Overrides) -> Limits:
         return Limits(inf, 0.9 * min((each.memory_bytes for each in search.found), default=inf))
@@ -208,7 +216,7 @@ def _goals(search: Search, top: int, end_s: float, may_end_early: bool = False) 
     yield from climbing(search, after(0.8))
     yield Goal("seeking the quickest", search.to_beat, after(0.5))
     if search.best_of and top:
-        yield Goal("seeking the runners-up", runner_up, after(0.25))
+        yield unproven("seeking the runners-up", runner_up, 0.25)
     yield from switching(search, _SWITCHED, after(0.5))
     if may_end_early and search.proven:  # leaner layouts would take all the time that there is
         now_s = time.monotonic()

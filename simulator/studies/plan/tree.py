@@ -62,7 +62,7 @@ class Tree:
         except ScenarioError:
             return None
         stages = self._pricing.passes(job).stages(split, job.recompute_layers)
-        sizes_bytes = work.least_bytes(counts, stages, np.array([weight_bytes(job)]))
+        sizes_bytes = work.least_bytes(counts, stages, np.array([weight_bytes(job)])).max(axis=0)
         return branch(overrides, [0], sizes_bytes, Depth.LAYOUT)
 
     def _with_generation(self, overrides: Overrides) -> Iterator[Branch]:
@@ -156,7 +156,7 @@ class Tree:
                 priced = passes.stages if pp == 1 or counts.has_pairs else passes.handed_over
                 stages = priced(split, job.recompute_layers)
                 times_ns = work.work_ns(counts, stages, traffic, self._hides(job), _is_steady(job))
-                sizes_bytes = work.least_bytes(counts, stages, weights)
+                sizes_bytes = work.least_bytes(counts, stages, weights).max(axis=0)
                 overrides = above | choice | {"parallel.layer_split": name}
                 children = partial(self._sharded, overrides, job, stages, key, split, times_ns)
                 trainer_ns = self._pricing.trainer_ns(job, times_ns, split, counts.forwards)
@@ -181,11 +181,11 @@ class Tree:
             times_ns = np.maximum(times_ns, path.path_ns(graph, stages, hides))
             times_ns = np.maximum(times_ns, work.gathering_ns(counts, stages, traffic, hides))
         peaks = path.path_bytes(graph, stages, weights)
-        sizes_bytes = np.maximum(work.least_bytes(counts, stages, weights), peaks.max(axis=0))
-        held = counts.has_stage[0][peaks.argmax(axis=0)]  # by the fullest rank
+        peaks = np.maximum(peaks, work.least_bytes(counts, stages, weights))
+        sizes_bytes, held = peaks.max(axis=0), counts.has_stage[0][peaks.argmax(axis=0)]
         residents = (held @ stages.elements * weights[:, 0]).sum(axis=1)
         rooms = map(partial(self.space.room_bytes, job.mesh), residents, held.sum(axis=1))
-        lacks_room = (peaks.max(axis=0) > list(rooms)).tolist()
+        lacks_room = (sizes_bytes > list(rooms)).tolist()
         trainer_ns = self._pricing.trainer_ns(job, times_ns, split, counts.forwards)
         steps_ns = self._step_ns(above, trainer_ns)
         for n, choice in enumerate(choices):

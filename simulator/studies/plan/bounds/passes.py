@@ -16,6 +16,7 @@ from schedules.job import Job
 from schedules.layers.context import Microbatch
 from schedules.ops import MAIN, Op, Transfer
 from schedules.parts import Layer, LayerPass
+from simulator.cost.mix import layers_of
 from simulator.cost.model import CostModel
 from simulator.engine.inputs import to_ns
 from simulator.engine.longest_path import earliest_ends
@@ -73,7 +74,10 @@ class Passes:
     ) -> None:
         self._job, self._transfers = job, transfers
         self._kinds = KINDS if splits_backward else "FB"
-        self._stack, self._blocks = ModelLayers(job, shape), Blocks(False)
+        self._stack, self._blocks = (
+            ModelLayers(job, shape) if shape else layers_of(job),
+            Blocks(False),
+        )
         self._lowerings = [Lowering(each.replaced(job=job)) for each in cost_models]
         self._handover_ns = min(to_ns(each.software.handover_s) for each in cost_models)
         self._cost, self._stage = cache(self._price), cache(self._sum_stage)

@@ -42,7 +42,8 @@ def program_bounds(
     time_s, memory_bytes = 0.0, _held(setup, worst, most_bytes, keeps_room)[0] if worst else 0
     for step, share in draws_of(job, setup.pipeline.orders):
         if memory_bytes <= most_bytes:
-            workload = repeating_workload(replace(setup, syncs=False), step, steps)
+            first_only = not (job.generated or job.uses_host_memory)
+            workload = repeating_workload(replace(setup, syncs=False), step, steps, first_only)
             own_bytes, lowered = _held(setup, workload, most_bytes, keeps_room)
             if job.generated or not memory_bytes:  # the worst step leaves out generation
                 memory_bytes = max(memory_bytes, own_bytes)

@@ -125,10 +125,10 @@ def _stage_times(
 
 
 def least_bytes(counts: PassCounts, stages: Stages, shardings: Floats) -> Floats:
-    """What the fullest rank holds at either of the two moments that are counted.
+    """What each rank holds at either of the two moments that are counted, by rank and sharding.
 
-    `shardings` stacks `WeightBytes`, and each has an answer.
+    `shardings` stacks `WeightBytes`.
     """
     activations = counts.in_flight @ stages.costs[:, KINDS.index("F"), HELD]
     weights = counts.has_stage @ stages.elements @ shardings[:, :3].transpose(1, 2, 0)
-    return np.asarray((weights[0] + weights[1:] + activations[:, :, None]).max(axis=(0, 1)))
+    return np.asarray((weights[0] + weights[1:] + activations[:, :, None]).max(axis=0))
