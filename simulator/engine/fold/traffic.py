@@ -23,7 +23,7 @@ from topologies.routing.detours import MINIMAL
 from topologies.routing.router import Router
 from topologies.sparse import Sparse, stack
 
-_FLOWS_AT_ONCE = 2**18  # keeps routing's arrays small, and so in the cache
+_FLOWS_AT_ONCE = 2**17  # keeps routing's arrays small, and so in the cache
 
 _plan = lru_cache(4096)(plans.plan)  # thousands of channels may have one topology
 
