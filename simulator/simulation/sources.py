@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from simulator.engine.choice import check_engine
 from simulator.engine.inputs import Conditions
@@ -12,6 +12,7 @@ from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.recorded import RecordedOutcome
 from simulator.scenario.read.source import Given, Overrides, Source, load
 from simulator.scenario.resolve.setup import Setup, prepare_loaded
+from simulator.scenario.schema.faults import Fault
 from simulator.simulation.abridged import simulate_briefly
 from simulator.simulation.jobs import Progress, simulate
 from simulator.simulation.placed import gc_paused, run_jobs, warn_of_long_waits
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 AnySetup: TypeAlias = "Setup | RecordedSetup"
 AnyOutcome = DescribedOutcome | RecordedOutcome
+_Setup = TypeVar("_Setup", bound=AnySetup)
 
 
 def prepare_any(given: Given | Source, overrides: Overrides | None = None) -> AnySetup:
@@ -32,6 +34,11 @@ def prepare_any(given: Given | Source, overrides: Overrides | None = None) -> An
 
         return prepare_recorded(source)
     return prepare_loaded(source, repeats)
+
+
+def with_faults(setup: _Setup, *faults: Fault) -> _Setup:
+    """Return the setup with these faults in place of its own."""
+    return replace(setup, scenario=setup.scenario.model_copy(update={"faults": list(faults)}))
 
 
 def simulate_any(

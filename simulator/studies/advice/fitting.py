@@ -8,6 +8,7 @@ from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.memory_verdict import with_room
 from simulator.scenario.read.source import Overrides
 from simulator.simulation.placed import gc_paused
+from simulator.simulation.sources import with_faults
 from simulator.studies.advice.estimates import Estimate, Estimates
 from simulator.studies.advice.work import replay_work
 from simulator.studies.changes.applying import Change, replayed
@@ -44,7 +45,8 @@ def fitting_advice(
     """Find the quickest changes that make a job fit, for about the work of the run itself."""
     if outcome.abort or outcome.memory_verdict == "fits":
         return []
-    pipelines = len(outcome.classes) / outcome.setup.job.mesh.pp
+    healthy = outcome.healthy or outcome
+    pipelines = len(healthy.classes) / outcome.setup.job.mesh.pp
     own_work = replay_work(outcome.setup, pipelines)
     if outcome.fits and own_work > _SMALL_WORK and not thorough:
         return [_NOT_SEARCHED]
@@ -52,7 +54,7 @@ def fitting_advice(
     usable = outcome.fullest.usable_bytes
     limit_bytes = with_room(outcome.fullest.gpu, usable)
     estimates = Estimates(outcome, limit_bytes, work)
-    _explore(estimates, outcome.step_time_s)
+    _explore(estimates, healthy.step_time_s)
 
     tips: list[_Tip] = []
     work, failures = work / 2, 0
@@ -61,14 +63,14 @@ def fitting_advice(
             break
         if (work := work - replay_work(estimate.change.setup, pipelines)) < 0 and tips:
             break
-        after = replayed(change := estimates.leaving_room(estimate), engine)
+        after = _without_faults(change := estimates.leaving_room(estimate), engine)
         if after and after.memory_verdict == "fits":
             tips.append(_Tip(estimate, change, after))
             continue
         failures += 1  # the bounds were too hopeful, so ask more of them
         estimates.discard(estimate, after)
         if not tips:
-            _explore(estimates, outcome.step_time_s)
+            _explore(estimates, healthy.step_time_s)
     if tips:
         tips.sort(key=lambda tip: (_kind(tip.estimate.overrides), tip.after.step_time_s))
         most_s = _SLOW * tips[0].after.step_time_s
@@ -76,12 +78,17 @@ def fitting_advice(
 
     leanest = min(estimates.all, key=lambda each: each.memory_bytes)
     if not outcome.fits and leanest.overrides and leanest.memory_bytes <= usable:
-        after = replayed(leanest.change, engine)
+        after = _without_faults(leanest.change, engine)
         if after and after.fits:
             return [_worded(outcome, _Tip(leanest, leanest.change, after))]
     aim = "leaves enough room" if outcome.fits else "makes it fit"
     further = f"; {_FURTHER}" if estimates.was_cut_short and not thorough else ""
     return [f"No change that was tried {aim}{further}."]
+
+
+def _without_faults(change: Change, engine: str) -> DescribedOutcome | None:
+    """Replay a change. Faults take no memory, and may keep every rank from folding."""
+    return replayed(change._replace(scenario=with_faults(change.scenario)), engine)
 
 
 @gc_paused()
@@ -123,8 +130,9 @@ def _worded(before: DescribedOutcome, tip: _Tip) -> str:
     text += f" on {after.gpus:,} GPUs" * (after.gpus != before.gpus)
     text += f" in {format_bytes(sum(after.fullest.peak))}"
     text += f", with a step of {format_time(after.step_time_s)}"
-    if before.step_time_s:
-        added = after.step_time_s / before.step_time_s - 1
+    text += " without faults" * bool(before.healthy)
+    if before_s := (before.healthy or before).step_time_s:
+        added = after.step_time_s / before_s - 1
         how = f"{abs(added):.1%} {'longer' if added > 0 else 'shorter'}"
         text += f" ({how if abs(added) >= 0.0005 else 'the same'})"
     costs = costs_of(tip.estimate.overrides)

@@ -19,8 +19,7 @@ def estimate_work(setup: Setup) -> float:
 def replay_work(setup: Setup, pipelines: float) -> float:
     """The work of a replay in which folding leaves so many pipelines."""
     jobs = len(setup.scenario.jobs or ())
-    # Jobs run together and then each alone, and a run with faults is repeated without them.
-    runs = max(1, 2 * jobs) * (1 + bool(setup.scenario.faults))
+    runs = max(1, 2 * jobs)  # jobs run together, and then each alone
     return runs * (_REPLAY + _REPLAY_OP * _ops(setup) * pipelines) + _REPLAY_GPU * len(setup.gpus)
 
 

@@ -10,16 +10,11 @@ from simulator.scenario.resolve.setup import Setup
 from simulator.scenario.schema.faults import Fault
 from simulator.scenario.schema.fields import validated
 from simulator.simulation.jobs import Progress
-from simulator.simulation.sources import AnyOutcome, AnySetup, simulate_any
+from simulator.simulation.sources import AnyOutcome, AnySetup, simulate_any, with_faults
 from simulator.studies.goodput.extent import extent_of
 
 _FAULT_KEY = "reliability.slowdowns.fault"
 _STRAGGLER = {"kind": "straggler", "rank": 0, "slowdown": 1.5}
-
-
-def with_faults(setup: AnySetup, *faults: Fault) -> AnySetup:
-    """Return the setup with these faults in place of its own."""
-    return replace(setup, scenario=setup.scenario.model_copy(update={"faults": list(faults)}))
 
 
 def slowed_step_s(setup: AnySetup, progress: Progress) -> float:

@@ -13,8 +13,7 @@ from simulator.errors import Problem
 from simulator.outcome.summary import summary_of as step_summary
 from simulator.scenario.schema.sections import MAX_GPUS
 from simulator.simulation.jobs import Progress
-from simulator.simulation.sources import AnyOutcome, AnySetup, simulate_any
-from simulator.studies.goodput import step_times
+from simulator.simulation.sources import AnyOutcome, AnySetup, simulate_any, with_faults
 from simulator.studies.goodput.training_run import TrainingRun, tokens_to_finish, training_run_of
 from simulator.studies.goodput.trial import (
     LOSSES,
@@ -54,7 +53,7 @@ def study_of(setup: AnySetup, progress: Progress = no_progress) -> Study:
     """Simulate a healthy step, and then run the scenario's trials."""
     with setup.source.locating():
         tokens_to_finish(setup)  # refuses before the step is simulated, rather than after
-        healthy = simulate_any(step_times.with_faults(setup), progress=progress)
+        healthy = simulate_any(with_faults(setup), progress=progress)
         # A searched schedule stays as it is when something slows down.
         setup = replace(healthy.setup, scenario=setup.scenario)
         run, warnings = training_run_of(setup, healthy, progress)
