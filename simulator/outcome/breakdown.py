@@ -9,7 +9,6 @@ All the runs of one program or block are worked out together.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import accumulate, chain
 from typing import NamedTuple
 
@@ -26,7 +25,7 @@ CATEGORIES = ("compute", "recompute", "optimizer", "bubble", "waiting", *AXES)
 _COLUMNS = (*ACTIVITIES, "bubble", "waiting", "host", "experts")
 _BUBBLE, _WAITING, _HOST, _EXPERTS = range(len(ACTIVITIES), len(_COLUMNS))
 _ALIVE = 2**62  # the time of death of a GPU that does not die
-_TIMES_AT_ONCE = 2**20  # bounds the memory that the working arrays take
+_TIMES_AT_ONCE = 2**17  # the working arrays then stay in the processor's cache
 
 Totals = dict[str, int]
 
@@ -58,11 +57,12 @@ def breakdowns(record: Record, ranks: Sequence[RankRecord], spans: Sequence[Span
     for (program, first), numbers in sharing.items():
         rows = [(ranks[n].row, spans[n].start_ns, record.end_ns, _death(ranks[n])) for n in numbers]
         totals[numbers] = _totals(program, record.times[program], _Runs(*np.array(rows).T), first)
-        block_rows = np.array([ranks[n].block_rows for n in numbers])
         uses = first + np.flatnonzero(program.block[first:] >= 0)
         firsts = np.array([first_run.get(block, 0) for block in program.blocks], np.int64)
-        for number, own in zip(numbers, block_rows[:, uses]):
-            totals[number] += of_blocks[(firsts[program.block[uses]] + own)[own >= 0]].sum(axis=0)
+        firsts = firsts[program.block[uses]]
+        for number in numbers:
+            own = ranks[number].block_rows[uses]
+            totals[number] += np.einsum("ij->j", of_blocks.take((firsts + own)[own >= 0], axis=0))
     return [dict(zip(_COLUMNS, row)) for row in totals.tolist()]
 
 
@@ -104,10 +104,10 @@ def _totals(lowered: Lowered, times: Times, runs: _Runs, first: int) -> Ints:
 class _Batch:
     def __init__(self, lowered: Lowered, times: Times, runs: _Runs) -> None:
         self._lowered, self._runs = lowered, runs
-        chosen = (each[runs.rows] for each in times)
-        self._posted, self._start, self._end = (
-            np.where(each == NEVER, runs.cut_ns[:, None], each) for each in chosen
-        )
+        chosen = [each[runs.rows] for each in times]
+        self._posted, self._start, self._end = chosen
+        for each in chosen:
+            np.copyto(each, runs.cut_ns[:, None], where=each == NEVER)
         across = [isinstance(op, Transfer) and op.across_stages for op in lowered.ops]
         self._before_start = np.where(across, _BUBBLE, _WAITING)[lowered.op]
         self._totals = np.zeros((len(runs.rows), len(_COLUMNS)), np.int64)
@@ -157,18 +157,21 @@ class _Batch:
 
     def _charge_host(self, run: Ints, index: Ints, since_ns: Ints) -> Ints:
         """Charges the time between each op's last need and its posting. Returns those needs."""
-        need: Ints = self._last_needs[run, index]
-        ready_ns = np.maximum(np.where(need >= 0, self._end[run, need], 0), since_ns)
+        need, end_ns = self._last_needs(run, index)
+        ready_ns = np.maximum(end_ns, since_ns)
         np.add.at(self._totals[:, _HOST], run, np.maximum(self._posted[run, index] - ready_ns, 0))
         return need
 
-    @cached_property
-    def _last_needs(self) -> Ints:
-        """The need that ended last (the later in a tie, -1 if none), by run and instruction."""
-        needs, counts = self._lowered.needs, np.diff(self._lowered.need_starts)
-        last, some = np.full(self._end.shape, -1), np.flatnonzero(counts)
-        if len(some):
-            ends, starts = self._end[:, needs], self._lowered.need_starts[some]
-            latest = np.maximum.reduceat(ends, starts, axis=1).repeat(counts[some], axis=1)
-            last[:, some] = np.maximum.reduceat(np.where(ends == latest, needs, -1), starts, axis=1)
-        return last
+    def _last_needs(self, run: Ints, index: Ints) -> tuple[Ints, Ints]:
+        """Each op's need that ended last (the later in a tie, -1 if none), and when it did."""
+        place, stop = self._lowered.need_starts[index], self._lowered.need_starts[index + 1]
+        last, last_ns = np.full(len(run), -1), np.zeros(len(run), np.int64)
+        first, left = run * len(self._lowered), np.flatnonzero(place < stop)
+        while len(left):
+            need = self._lowered.needs[place[left]]
+            end_ns, best_ns = self._end.take(first[left] + need), last_ns[left]
+            is_later = (end_ns > best_ns) | ((end_ns == best_ns) & (need > last[left]))
+            last[left[is_later]], last_ns[left] = need[is_later], np.maximum(end_ns, best_ns)
+            place[left] += 1
+            left = left[place[left] < stop[left]]
+        return last, last_ns

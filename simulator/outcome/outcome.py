@@ -139,6 +139,8 @@ class Outcome:
 
     def _a_step(self, rank: RankFigures, total: Callable[[Self, RankFigures], Figures]) -> Figures:
         """A class's totals for one step. Other draws divide its ranks into other classes."""
+        if not self.draws:
+            return {key: each / self.steps for key, each in total(self, rank).items()}
 
         def in_draw(draw: Self) -> Figures:
             own = [(1, rank)]

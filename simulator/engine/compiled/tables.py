@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from schedules.ops import AXES, Transfer
+from schedules.ops import AXES, Op, Transfer
 from simulator.engine.compiled.state import DTYPES, FAR_NS, NONE, Records, State, filled, zeros
 from simulator.engine.host import ENTRY, NO_SYNC
 from simulator.engine.lower import TRANSFER, Endpoint, Lowered
 from simulator.engine.rates import FULL_SPEED, bottlenecks_of
 from simulator.engine.record import NEVER
-from simulator.engine.system import Channel, System, Terms, terms_of
+from simulator.engine.system import Channel, System, terms_of
 from topologies.network import Ints
 
 _NO_HOST = ENTRY - 1  # the anchor of an op that waits for no launch
@@ -38,7 +38,9 @@ def initial_state(system: System) -> tuple[State, Layout]:
     layout = Layout(programs, list(runs))
     parts = [*programs, *runs]
     transfers = {op for part in parts for op in part.ops if isinstance(op, Transfer)}
-    numbers = {terms: n for n, terms in enumerate(sorted(set(map(terms_of, transfers))))}
+    terms = {op: terms_of(op) for op in transfers}
+    in_order = {each: n for n, each in enumerate(sorted(set(terms.values())))}
+    numbers: dict[Op, int] = {op: in_order[each] for op, each in terms.items()}
     keys = {end: n for n, end in enumerate({end for part in parts for end in part.endpoints})}
     arrays, first_code = _code(layout, numbers, keys)
     arrays |= _blocks(runs, first_code)
@@ -67,7 +69,7 @@ def _firsts(sizes: Ints | list[int]) -> Ints:
 
 
 def _code(
-    layout: Layout, numbers: dict[Terms, int], keys: dict[Endpoint, int]
+    layout: Layout, numbers: dict[Op, int], keys: dict[Endpoint, int]
 ) -> tuple[dict[str, Records], dict[Lowered, int]]:
     """Lay out the programs and blocks, each after an entry whose dependents are its first ops."""
     parts = [*layout.programs, *layout.blocks]
@@ -82,7 +84,7 @@ def _code(
         assert part.on_main[part.kind != TRANSFER].all(), "only transfers run on other streams"
         targets = [*map(keys.get, part.endpoints), *map(block_numbers.get, part.blocks), NONE]
         which = np.where(part.block >= 0, len(part.endpoints) + part.block, part.endpoint)
-        terms = [numbers[terms_of(op)] if isinstance(op, Transfer) else 0 for op in part.ops]
+        terms = [numbers.get(op, 0) for op in part.ops]
         anchor, host_ns = np.full(len(part), _NO_HOST), part.sync_ns
         if part.launches:
             anchor, host_ns = (each[:-1] for each in part.launches)
@@ -187,7 +189,7 @@ def _ranks(
 
 
 def _channels(
-    system: System, numbers: dict[Terms, int], keys: dict[Endpoint, int]
+    system: System, numbers: dict[Op, int], keys: dict[Endpoint, int]
 ) -> dict[str, Records]:
     channels: dict[Channel, int] = {}
     endpoints = [
@@ -204,11 +206,15 @@ def _channels(
         found: dict[Endpoint, dict[int, Transfer]] = defaultdict(dict)
         for op in part.ops:
             if isinstance(op, Transfer):
-                found[op.role, op.receives][numbers[terms_of(op)]] = op
+                found[op.role, op.receives][numbers[op]] = op
         for block in part.blocks:
             for end, ops in transfers(block).items():
                 found[end] |= ops
         return found
+
+    @cache
+    def in_order(*ends: tuple[Lowered, Endpoint]) -> list[tuple[int, Transfer]]:
+        return sorted({n: op for part, e in ends for n, op in transfers(part)[e].items()}.items())
 
     posted: dict[Channel, dict[tuple[Lowered, Endpoint], None]] = defaultdict(dict)
     for rank in system.ranks:
@@ -217,9 +223,9 @@ def _channels(
     phases: list[tuple[float, ...]] = []
     plans, plan_counts = [], []
     for channel in channels:
-        ops = {n: op for part, end in posted[channel] for n, op in transfers(part)[end].items()}
+        ops = in_order(*posted[channel])
         plan_counts.append(len(ops))
-        for number, op in sorted(ops.items()):
+        for number, op in ops:
             plan, first = channel.plan(op), len(phases)
             phases += [
                 (min(latency_ns, FAR_NS), passes, flow_set, work, limit, work % 2**64)

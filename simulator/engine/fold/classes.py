@@ -153,16 +153,18 @@ def _rank_colours(
     network: Network, jobs: Sequence[Placed], conditions: Conditions, fold: bool
 ) -> Hashes:
     gpus = np.concatenate([job.gpus for job in jobs])
-    if not fold or conditions.has_jitter:
+    if not fold:
         return hashed(gpus)
     speeds = np.ones((len(conditions.periods), len(network.gpu_nodes)))
     for speed, period in zip(speeds, conditions.periods):
         speed[list(period.gpu_speed)] = list(period.gpu_speed.values())
+    jitters = (period.jitter for period in conditions.periods if period.jitter is not None)
     return hashed(
         np.repeat(np.arange(len(jobs)), [len(job.gpus) for job in jobs]),
         np.concatenate([job.workload.program_of for job in jobs]),
         network.gpu_type[gpus],
         *speeds[:, gpus],
+        *(step for jitter in jitters for step in jitter[gpus].T),
     )
 
 
