@@ -66,19 +66,16 @@ class Router:
 
     def route(self, source: Ints, target: Ints, detours: Detours = MINIMAL) -> Sparse:
         """Return the matrix of flows by segments, for a flow from each source to its target GPU."""
-        flow = np.arange(len(source))
-        domain = self.network.domain
-        across = domain[source] != domain[target]
-        sender = self.sender(source, self.rail[target])
-        hops = across & (sender != source)
-        inside = ~across & (source != target)
-        return stack(
-            [
-                *self._segments(INSIDE, flow[inside], source[inside], target[inside], detours),
-                *self._segments(INSIDE, flow[hops], source[hops], sender[hops], MINIMAL),
-                *self._segments(ACROSS, flow[across], sender[across], target[across], detours),
-            ]
-        )
+        domain, sender = self.network.domain, self.sender(source, self.rail[target])
+        across, parts = domain[source] != domain[target], []
+        for scope, taken, a, b, ways in (
+            (INSIDE, ~across & (source != target), source, target, detours),
+            (INSIDE, across & (sender != source), source, sender, MINIMAL),
+            (ACROSS, across, sender, target, detours),
+        ):
+            if len(flow := np.flatnonzero(taken)):
+                parts += self._segments(scope, flow, a[flow], b[flow], ways)
+        return stack(parts)
 
     @property
     def can_detour(self) -> bool:
@@ -223,6 +220,8 @@ class Router:
     def _rails(self) -> tuple[Ints, Ints]:
         """Each GPU's rail (0 for none), and for each GPU and rail the neighbour that is on it."""
         network = self.network
+        if "rail" not in network.attributes:
+            return np.zeros(self._gpus, np.int64), np.full((self._gpus, 1), -1)
         rails = np.where(self.nic >= 0, network.attribute("rail", None)[self.nic], np.array(None))
         rail = _numbered(np.append(np.array([None]), rails))[1:]
         server = _numbered(network.attribute("node", None)[network.gpu_nodes])
