@@ -1,7 +1,7 @@
 """The figures of a whole run, from a replay that left out repeats of its steady state."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -28,7 +28,7 @@ class AbridgedOutcome(DescribedOutcome):
 
     @cached_property
     def whole(self) -> DescribedOutcome:  # type: ignore[override]
-        return self.replay_whole()
+        return replace(self.replay_whole(), adviser=lambda _: self.memory_advice)
 
     @cached_property
     def _measured(self) -> Sequence[Repeat]:

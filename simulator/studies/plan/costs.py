@@ -7,7 +7,7 @@ from simulator import units
 from simulator.errors import refuse
 from simulator.scenario.resolve.setup import prepare
 from simulator.scenario.schema.fields import argument
-from simulator.simulation.jobs import simulate
+from simulator.simulation.abridged import simulate_briefly
 from simulator.studies.goodput.study import quick_goodput
 from simulator.studies.plan.space import Space
 from simulator.studies.variants import Row
@@ -62,7 +62,9 @@ def whole_run(scenario: Row, summary: Row, terms: Terms) -> Row:
     goodput = days = gpu_hours = cost = None
     if summary["fits"] and "reliability" in scenario:
         length = {"reliability.tokens": terms.tokens, "reliability.duration": None}
-        goodput = quick_goodput(simulate(prepare(scenario, length if terms.tokens else None)))
+        goodput = quick_goodput(
+            simulate_briefly(prepare(scenario, length if terms.tokens else None))
+        )
     if summary["fits"] and terms.tokens and summary["tokens_per_s"] and goodput != 0:
         time_s = terms.tokens / summary["tokens_per_s"] / (goodput or 1)
         days = time_s / _DAY_S
