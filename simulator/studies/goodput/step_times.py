@@ -23,7 +23,7 @@ def slowed_step_s(setup: AnySetup, progress: Progress) -> float:
     for name in {"at", "until"} & set(fault.given()):
         raise refuse(f"{_FAULT_KEY}.{name}", "a slowdown's times are drawn", "remove it")
     try:
-        outcome = simulate_any(with_faults(setup, fault), progress=progress)
+        outcome = simulate_any(with_faults(setup, fault), progress=progress, briefly=True)
     except ScenarioError as error:
         own = (p._replace(key=p.key.replace("faults.0", _FAULT_KEY)) for p in error.problems)
         raise ScenarioError(*(problem._replace(where="") for problem in own)) from None
@@ -87,5 +87,7 @@ class ElasticSpeeds:
         smaller = replace(setup, gpus=setup.gpus[: mesh.size])
         if isinstance(smaller, Setup):
             smaller = replace(smaller, job=replace(smaller.job, mesh=mesh))
-        outcome = simulate_any(smaller, progress=lambda s, x: self._progress(f"{s}, dp {dp}", x))
+        outcome = simulate_any(
+            smaller, progress=lambda s, x: self._progress(f"{s}, dp {dp}", x), briefly=True
+        )
         return outcome.step_time_s if outcome.fits or not self._healthy.fits else None

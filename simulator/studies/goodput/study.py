@@ -53,7 +53,7 @@ def study_of(setup: AnySetup, progress: Progress = no_progress) -> Study:
     """Simulate a healthy step, and then run the scenario's trials."""
     with setup.source.locating():
         tokens_to_finish(setup)  # refuses before the step is simulated, rather than after
-        healthy = simulate_any(with_faults(setup), progress=progress)
+        healthy = simulate_any(with_faults(setup), progress=progress, briefly=True)
         # A searched schedule stays as it is when something slows down.
         setup = replace(healthy.setup, scenario=setup.scenario)
         run, warnings = training_run_of(setup, healthy, progress)
