@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from simulator.engine.compiled import loading
-from simulator.engine.compiled import run as compiled
 from simulator.engine.record import Record
 from simulator.engine.replay import run as on_simpy
 from simulator.engine.system import System
@@ -74,6 +73,8 @@ def replay(system: System, engine: str, fuse: bool, progress: Progress) -> Recor
         with suppress(_TooSlowError):
             record = _on_simpy(system, engine, fuse, doing, progress)
     if record is None:
+        from simulator.engine.compiled import run as compiled
+
         if not loading.is_loaded() and not loading.is_compiled():
             note = "compiling the replay, once for all later runs; this will take a while"
             progress(LongWait(note), None)

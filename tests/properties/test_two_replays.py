@@ -77,3 +77,25 @@ def test_on_amounts_beyond_64_bits_and_on_deadlocks(programs, rate):
         return result.ops(range(4)).to_csv(), result.summary()
 
     assert told_by("compiled") == told_by("simpy")
+
+
+@examples(8)
+@given(st.randoms(use_true_random=True), among("ecmp", "adaptive"), st.booleans())
+def test_when_sends_come_and_go_beside_long_rings(random, routing, lossless):
+    """Most starts and ends leave the rings' rates alone, and the compiled replay must see which."""
+    programs = [[] for _ in range(16)]
+    for number in range(3):
+        group = sorted(random.sample(range(16), 6))
+        for rank in group:
+            programs[rank].append(ops.collective("all_reduce", 4e8, group, stream=f"ring {number}"))
+    for _ in range(60):
+        (a, b), size = random.sample(range(16), 2), random.choice([1e7, 3e7, 1e8])
+        programs[a].append(ops.send(size, to=b, stream=f"to {b}"))
+        programs[b].append(ops.recv(a, stream=f"from {a}"))
+    fabric = {"kind": "fat-tree", "nodes_per_leaf": 4, "routing": routing, "lossless": lossless}
+    cluster = {"preset": "dgx-h100", "gpus": 16, "gpus_per_node": 1, "fabric": fabric}
+    compiled, reference = (
+        simulator.replay(programs, cluster, engine=engine).ops(range(16)).to_csv()
+        for engine in ("compiled", "simpy")
+    )
+    assert compiled == reference

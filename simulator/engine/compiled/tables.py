@@ -1,6 +1,7 @@
 """Lays a system out as the arrays that a compiled replay starts from."""
 
 from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import NamedTuple
 
@@ -44,9 +45,9 @@ def initial_state(system: System) -> tuple[State, Layout]:
     keys = {end: n for n, end in enumerate({end for part in parts for end in part.endpoints})}
     arrays, first_code = _code(layout, numbers, keys)
     arrays |= _blocks(runs, first_code)
-    arrays |= _ranks(system, layout, arrays["code"], first_code)
-    arrays |= _channels(system, numbers, keys)
-    arrays |= _links(system)
+    with ThreadPoolExecutor(1) as pool:  # numpy fills the ranks' large tables without the GIL
+        ranks = pool.submit(_ranks, system, layout, arrays["code"], first_code)
+        arrays |= _channels(system, numbers, keys) | _links(system) | ranks.result()
     clock = filled(
         "clock",
         running=[np.count_nonzero(arrays["frames"]["left"])],
