@@ -46,8 +46,8 @@ def initial_state(system: System) -> tuple[State, Layout]:
     arrays, first_code = _code(layout, numbers, keys)
     arrays |= _blocks(runs, first_code)
     with ThreadPoolExecutor(1) as pool:  # numpy fills the ranks' large tables without the GIL
-        ranks = pool.submit(_ranks, system, layout, arrays["code"], first_code)
-        arrays |= _channels(system, numbers, keys) | _links(system) | ranks.result()
+        filling = pool.submit(_ranks, system, layout, arrays["code"], first_code)
+        arrays |= _channels(system, numbers, keys) | _links(system) | filling.result()
     clock = filled(
         "clock",
         running=[np.count_nonzero(arrays["frames"]["left"])],
