@@ -10,7 +10,8 @@ from helpers import summary
 import simulator
 from simulator.importers.registry import import_launch
 from simulator.scenario.read.source import load
-from simulator.studies.plan.space import space_of, usual_switches
+from simulator.studies.plan.space import space_of
+from simulator.studies.plan.switches import usual_switches
 
 RECORD = Path(__file__).parents[1] / "data" / "deepspeed-exports.jsonl"
 JOB = {

@@ -17,7 +17,8 @@ from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.jobs import simulate
 from simulator.studies.changes.applying import change_of
 from simulator.studies.changes.moves import moves
-from simulator.studies.plan.space import space_of, switched
+from simulator.studies.plan.space import space_of
+from simulator.studies.plan.switches import switched
 from simulator.studies.plan.tree import Tree
 
 STACKS = [{"framework": name} for name in FRAMEWORKS] + [

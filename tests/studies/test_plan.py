@@ -19,8 +19,9 @@ from simulator.scenario.read.source import load
 from simulator.scenario.resolve.setup import prepare
 from simulator.studies.plan.bounds import work
 from simulator.studies.plan.bounds.programs import program_bounds
+from simulator.studies.plan.choices import MESH_KEYS
 from simulator.studies.plan.search import Search
-from simulator.studies.plan.space import KEYS, MESH_KEYS, space_of
+from simulator.studies.plan.space import KEYS, space_of
 from simulator.studies.plan.tree import Tree
 
 DAY_S = 86_400
@@ -217,6 +218,36 @@ def test_no_bound_is_above_any_layout_whose_layers_depend_on_it(parallel, traini
         figures = summary(scenario, path[-1].overrides | fixed)
         assert max(branch.time_s for branch in path) <= figures["step_time_s"]
         assert max(branch.memory_bytes for branch in path) <= figures["peak_memory_bytes"]
+
+
+@pytest.mark.parametrize(
+    "parallel",
+    [
+        {"pp": 1, "zero": 3},
+        {"pp": 2, "zero": 2, "schedule": "interleaved", "virtual_stages": 2},
+        {"pp": 2, "zero": 3, "schedule": "1f1b"},
+    ],
+)
+def test_bounds_see_what_each_microbatch_gathers_and_reduces(parallel):
+    def bounds_and_step_s(nic_bandwidth):
+        scenario = {
+            "model": WIDE | {"layers": 16},
+            "cluster": {"preset": "dgx-h100", "gpus": 32, "nic_bandwidth": nic_bandwidth},
+            "batch": {"global": 32, "micro": 1, "seq_len": 8192},
+            "parallel": {"tp": 4, "cp": 1, "layer_split": "even"} | parallel,
+            "training": {"recompute": "none"},
+        }
+        (branch,) = Tree(space_of(load(scenario))).roots()
+        while branch.children:
+            branch = next(branch.children())
+        layout = {key: value for key, value in branch.overrides.items() if value is not None}
+        closest_s = program_bounds(prepare(scenario, layout))[0]
+        return branch.time_s, closest_s, summary(scenario, layout)["step_time_s"]
+
+    quick, slow = map(bounds_and_step_s, ("400Gb/s", "25Gb/s"))
+    for *bounds_s, step_s in (quick, slow):
+        assert 0.6 * step_s < min(bounds_s) <= max(bounds_s) <= step_s
+    assert slow[0] > quick[2]
 
 
 @pytest.mark.parametrize("name", registry.SCHEDULES)

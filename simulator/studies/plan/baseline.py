@@ -8,10 +8,11 @@ from math import inf, log2
 from schedules.job import Job
 from simulator.scenario.read.source import Overrides
 from simulator.studies.changes.applying import given
-from simulator.studies.plan import space as spaces
+from simulator.studies.plan import choices
 from simulator.studies.plan.branches import Branch
 from simulator.studies.plan.search import Found, Limits, Search, try_layout
 from simulator.studies.plan.space import Space, degrees_of
+from simulator.studies.plan.switches import usual_switches
 from simulator.studies.workers import attempt
 
 _MOST_TRIES, _MOST_BOUNDED = 8, 400
@@ -62,7 +63,7 @@ def _layouts(search: Search, deadline_s: float) -> Iterator[Branch]:
     """Yield the layouts that the bounds leave a chance of fitting, in the order of trial."""
     space, tree = search.tree.space, search.tree
     resorts = [each for each in _RESORTS if each[0] == 3 or space.offers("parallel.zero", 1)]
-    meshes = [(reluctance(space, mesh), mesh) for mesh in spaces.meshes(space)]
+    meshes = [(reluctance(space, mesh), mesh) for mesh in choices.meshes(space)]
     ordered = sorted(product(meshes, resorts), key=lambda each: each[0][0] + each[1][2])
     jobs = (
         (mesh, job, zero, recompute)
@@ -94,12 +95,12 @@ def _usual_overrides(
         return "training.overlap.ep" in choice, 1 if name == "1f1b" else 2
 
     # Ties go to the last recomputation, which is that of all the layers.
-    recomputations = list(spaces.recomputations(space, pp))[::-1]
-    shardings = list(spaces.shardings(space, job))
+    recomputations = list(choices.recomputations(space, pp))[::-1]
+    shardings = list(choices.shardings(space, job))
     if not shardings:
         return
-    overrides = mesh | spaces.usual_switches(space, mesh | {"parallel.zero": 0}, job)
+    overrides = mesh | usual_switches(space, mesh | {"parallel.zero": 0}, job)
     overrides |= min(recomputations, key=lambda each: each["training.recompute"] != recompute)
     overrides |= min(shardings, key=lambda each: abs(each["parallel.zero"] - zero))
-    for choice in sorted(spaces.schedules(space, pp), key=unusual):
-        yield overrides | choice | {"parallel.layer_split": spaces.splits(space, pp)[0]}
+    for choice in sorted(choices.schedules(space, pp), key=unusual):
+        yield overrides | choice | {"parallel.layer_split": choices.splits(space, pp)[0]}

@@ -14,9 +14,10 @@ from schedules.post_training.sync import EVERYONE, sync_ops
 from simulator.cost.memory import unfragmented_on
 from simulator.scenario.read.source import Overrides
 from simulator.studies.changes.values import POOL
-from simulator.studies.plan import space
+from simulator.studies.plan import choices
 from simulator.studies.plan.bounds import communication
 from simulator.studies.plan.bounds.generation import generating_ns
+from simulator.studies.plan.space import Space
 from topologies.routing.router import Router
 
 _SLOWEST = 2  # the replicas with the longest response and with the most tokens come first
@@ -40,7 +41,7 @@ class Option(NamedTuple):
 class Generators:
     """The generator's layouts on each share of the GPUs, worked out once."""
 
-    def __init__(self, layouts: space.Space, router: Router) -> None:
+    def __init__(self, layouts: Space, router: Router) -> None:
         self._space, self._router, self._gpus = layouts, router, np.array(layouts.plain.gpus)
         self._known: dict[int, list[Option]] = {}
         self._generator = cache(self._build_generator)
@@ -63,7 +64,7 @@ class Generators:
         """The degrees under which one sequence fits. If there are none, the leanest stands in."""
         valid = [
             (choice, job, self._generator(*choice.values()))
-            for choice in space.generators(self._space, mesh)
+            for choice in choices.generators(self._space, mesh)
             if (job := self._space.job(mesh | choice))
         ]
         most = max(map(unfragmented_on, self._space.gpu_types))

@@ -9,8 +9,9 @@ from simulator.scenario.read.source import Overrides
 from simulator.studies.changes.local_search import Neighbour, local_search
 from simulator.studies.plan.baseline import reluctance
 from simulator.studies.plan.branches import Branch, Depth
+from simulator.studies.plan.choices import meshes
 from simulator.studies.plan.search import Found, Goal, Limits, Search, ranking
-from simulator.studies.plan.space import degrees_of, meshes
+from simulator.studies.plan.space import degrees_of
 
 _STARTS = 6  # of the degrees that an engineer would try first
 _MOST_STEPS = 2  # doublings and halvings, over all the degrees and the microbatch

@@ -12,8 +12,9 @@ from schedules.pipelines.actions import Orders, ScheduleError
 from schedules.pipelines.registry import SCHEDULES, orders_of
 from simulator.errors import ScenarioError
 from simulator.scenario.resolve.pipeline import microbatch_multiple, resolve_pipeline, split_of
-from simulator.studies.plan import space
+from simulator.studies.plan import choices
 from simulator.studies.plan.bounds import path, work
+from simulator.studies.plan.space import Space
 from topologies.network import Floats
 
 _GRAPHS_KEPT = 200
@@ -24,9 +25,9 @@ OrdersKey = tuple[int, int, int]  # ranks, microbatches, and the place among the
 class Pipelines:
     """A schedule is known by its place in `schedules(pp)`."""
 
-    def __init__(self, layouts: space.Space) -> None:
+    def __init__(self, layouts: Space) -> None:
         self._space = layouts
-        self.schedules = cache(lambda pp: list(space.schedules(layouts, pp)))
+        self.schedules = cache(lambda pp: list(choices.schedules(layouts, pp)))
         self.pass_counts, self.multiple = cache(self._count_passes), cache(self._find_multiple)
         self.graph = lru_cache(_GRAPHS_KEPT)(
             lambda key, stages: path.pass_graph(self._orders(*key), stages)
@@ -96,7 +97,7 @@ class Pipelines:
         key = stages, pp > 1, layers
         if key not in self._known_splits:
             found = self._known_splits[key] = {}
-            for name in space.splits(self._space, pp):
+            for name in choices.splits(self._space, pp):
                 parallel = self._space.scenario.parallel.model_copy(update={"layer_split": name})
                 with suppress(ScenarioError):
                     split = split_of(parallel, layers, self._space.cost_model(layers), stages)

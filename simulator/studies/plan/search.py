@@ -18,7 +18,8 @@ from simulator.simulation.placed import gc_paused
 from simulator.studies.changes import local_search
 from simulator.studies.plan.bounds.programs import program_bounds
 from simulator.studies.plan.branches import Branch, Depth
-from simulator.studies.plan.space import degrees_of, switched
+from simulator.studies.plan.space import degrees_of
+from simulator.studies.plan.switches import switched
 from simulator.studies.plan.tree import Tree
 from simulator.studies.variants import Row, standalone
 from simulator.studies.workers import Failure, finished

@@ -12,11 +12,12 @@ from schedules.parts import Layer
 from simulator.scenario.read.source import Overrides
 from simulator.studies.changes import values
 from simulator.studies.changes.values import POOL
-from simulator.studies.plan import space
+from simulator.studies.plan import choices
 from simulator.studies.plan.bounds import communication
 from simulator.studies.plan.bounds.passes import Passes
 from simulator.studies.plan.bounds.traffic import Traffic, traffic_of
 from simulator.studies.plan.bounds.weights import weight_bytes
+from simulator.studies.plan.space import Space
 from topologies.collectives.groups import GroupTopology
 from topologies.network import Floats
 from topologies.routing.router import Router
@@ -39,7 +40,7 @@ class Alike(NamedTuple):
 class Shardings:
     """The ZeRO stages and shard groups of each mesh, worked out once."""
 
-    def __init__(self, layouts: space.Space, router: Router) -> None:
+    def __init__(self, layouts: Space, router: Router) -> None:
         self._space, self._router, self._gpus = layouts, router, np.array(layouts.plain.gpus)
         self._known: dict[Mesh, list[_Sharding]] = {}
         self._known_alike: dict[object, Alike] = {}
@@ -78,14 +79,14 @@ class Shardings:
         if job.mesh not in self._known:
             self._known[job.mesh] = [
                 _Sharding(choice, sharded, _effect_on_layers(sharded))
-                for choice in space.shardings(self._space, job)
+                for choice in choices.shardings(self._space, job)
                 if (sharded := self._sharded(job, choice))
             ]
         return self._known[job.mesh]
 
     def _sharded(self, job: Job, choice: Overrides) -> Job | None:
         mesh = job.mesh
-        degrees = dict(zip(space.MESH_KEYS, (mesh.tp, mesh.cp, mesh.pp, mesh.ep)))
+        degrees = dict(zip(choices.MESH_KEYS, (mesh.tp, mesh.cp, mesh.pp, mesh.ep)))
         if self._space.generates:
             degrees[POOL] = len(self._gpus) - mesh.size
         return self._space.job(degrees | {"batch.micro": values.examples(job, job.micro)} | choice)

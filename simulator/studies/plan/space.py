@@ -1,6 +1,6 @@
-"""The values that a plan tries for each key. docs/planning.md lists them."""
+"""The layouts that a scenario leaves open: which keys are free, and what can run."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from schedules.conflicts import refusals
 from schedules.frameworks.registry import beyond_the_framework, offers
 from schedules.job import Job
-from schedules.mesh import ISLAND_ORDER, Mesh
+from schedules.mesh import Mesh
 from schedules.pipelines.registry import SCHEDULES
 from schedules.post_training_keys import RL_METHODS
 from simulator.cost.memory import usable_on
@@ -20,7 +20,6 @@ from simulator.outcome.memory_verdict import with_room
 from simulator.scenario.read.source import Overrides, Source
 from simulator.scenario.resolve.again import resolved_again
 from simulator.scenario.resolve.hardware import resolve_hardware
-from simulator.scenario.resolve.layout import divisors
 from simulator.scenario.resolve.placement import place
 from simulator.scenario.resolve.setup import Setup, check_described, prepare
 from simulator.scenario.schema import sections as schema
@@ -28,9 +27,16 @@ from simulator.scenario.schema.fields import Section, validated
 from simulator.studies.changes import values
 from simulator.studies.changes.applying import given
 from simulator.studies.changes.values import POOL
+from simulator.studies.plan.choices import (
+    GENERATION,
+    GENERATOR_KEYS,
+    MESH_KEYS,
+    meshes,
+    schedules,
+    shardings,
+)
 from topologies.hardware.gpus import Gpu
 
-MESH_KEYS = ("parallel.tp", "parallel.cp", "parallel.pp", "parallel.ep")
 KEYS = (
     *MESH_KEYS,
     "batch.micro",
@@ -50,8 +56,6 @@ KEYS = (
     "training.cuda_graphs",
     "training.fusions",
 )
-_GENERATION = "post_training.generation"
-GENERATOR_KEYS = (f"{_GENERATION}.tp", f"{_GENERATION}.ep")
 S = TypeVar("S", bound=Section)
 # With these, generation suits any number of GPUs that has a sequence for each.
 _LEAST_GENERATION = {POOL: 0, **dict.fromkeys(GENERATOR_KEYS, 1)} | {
@@ -59,8 +63,6 @@ _LEAST_GENERATION = {POOL: 0, **dict.fromkeys(GENERATOR_KEYS, 1)} | {
     "post_training.update_batch": None,
 }
 _LEAST_GAIN = 0.01  # where generation sets the pace, hundreds of trainers' layouts come this near
-_MOST_MICRO_TOKENS = 2**17
-_SHARD_NODES = (1, 8, 64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +118,7 @@ class Space:
         job = self.job(overrides)
         if not job or any(refusals(job)):
             return False
-        beyond = _beyond(job, overrides) if self.is_limited else set()
+        beyond = objections(job, overrides) if self.is_limited else set()
         return not beyond or beyond <= self._forced
 
     @cached_property
@@ -131,7 +133,7 @@ class Space:
             named = {str(x["parallel.schedule"]): x for x in [*schedules(self, base.mesh.pp)][::-1]}
             for sharding, choice in product(stages or shardings(self, base), named.values()):
                 if job := self.job(overrides := mesh | sharding | choice):
-                    keys = _beyond(job, overrides)
+                    keys = objections(job, overrides)
                     fewest = keys if fewest is None else min(fewest, keys, key=len)
             if fewest == set():
                 break
@@ -221,7 +223,7 @@ def _updated(section: S, changes: Overrides) -> S:
     return section.model_copy(update=own)
 
 
-def _beyond(job: Job, overrides: Overrides) -> set[str]:
+def objections(job: Job, overrides: Overrides) -> set[str]:
     """Return the keys that the framework or a sublayer objects to."""
     name = overrides.get("parallel.schedule")
     named = name if isinstance(name, str) and name in SCHEDULES else None
@@ -256,149 +258,11 @@ def space_of(source: Source, any_layout: bool = False) -> Space:
         if given(scenario, key) is not None:
             changes[key] = least
     is_rl = given(scenario, "post_training.method") in RL_METHODS
-    if is_rl or given(scenario, _GENERATION) is not None:
-        changes[f"{_GENERATION}.memory_fraction"] = 1  # a smaller share may need a larger tp
+    if is_rl or given(scenario, GENERATION) is not None:
+        changes[f"{GENERATION}.memory_fraction"] = 1  # a smaller share may need a larger tp
     space = Space(source, scenario, prepare(source.changed(changes)), any_layout)
     if space.generates:  # the searched keys need a table to go in
         data = source.changed({POOL: given(scenario, POOL) or 0}).data
         is_open = given(scenario, POOL) is None
         scenario = _updated(validated(schema.Scenario, data), {POOL: None} if is_open else {})
     return replace(space, scenario=scenario)
-
-
-def meshes(space: Space) -> Iterator[Overrides]:
-    """Degrees and microbatch sizes. `Space.job` says which of them the model can take."""
-    if not space.generates:
-        yield from _meshes_on(space, len(space.plain.gpus))
-        return
-    runs_ahead = bool(given(space.scenario, "post_training.staleness"))
-    for own in space.values(POOL, values.pools(space.plain.job, len(space.plain.gpus), runs_ahead)):
-        if (gpus := space.trainer_gpus({POOL: own})) > 0:
-            yield from (mesh | {POOL: own} for mesh in _meshes_on(space, gpus))
-
-
-def generators(space: Space, mesh: Overrides) -> Iterator[Overrides]:
-    """The generator's degrees to try on the GPUs that this mesh gives it, the smallest first."""
-    gpus = mesh[POOL] or len(space.plain.gpus)
-    every = values.generator_degrees(space.plain.job, space.domain_gpus, gpus).values()
-    for tp, ep in sorted(product(*map(space.values, GENERATOR_KEYS, every)), key=max):
-        if ep == 1 or ep >= tp or GENERATOR_KEYS[1] in space.fixed:
-            yield dict(zip(GENERATOR_KEYS, (tp, ep)))
-
-
-def _meshes_on(space: Space, gpus: int) -> Iterator[Overrides]:
-    shape, length, sequences = space.has_shape, space.scenario.batch.seq_len or 1, space.sequences
-    every = values.degrees(space.plain.job, space.domain_gpus, gpus).values()
-    for degrees in product(*map(space.values, MESH_KEYS, every)):
-        tp, cp, pp, _ = degrees
-        if gpus % (tp * cp * pp) or sequences % (dp := gpus // (tp * cp * pp)):
-            continue
-        micros = [
-            n
-            for n in divisors(sequences // dp)
-            if (n <= 4 or n.bit_count() == 1 or n == sequences // dp)
-            and (n == 1 or (shape and n * length <= _MOST_MICRO_TOKENS * cp))
-        ]
-        if space.plain.job.optimizer_in_backward:  # which cannot accumulate
-            micros = [sequences // dp] * (pp == 1)
-        for micro in space.values("batch.micro", micros):
-            for order in _crossings(space, pp, dp):
-                yield dict(zip(MESH_KEYS, degrees)) | {"batch.micro": micro} | order
-
-
-def _crossings(space: Space, pp: int, dp: int) -> list[Overrides]:
-    """The axis that crosses sites decides too much to be left to a switch, so both are tried."""
-    job, key = space.plain.job, "parallel.order"
-    if job.sites == 1 or job.diloco or min(pp, dp) == 1 or key in space.fixed:
-        return [{}]
-    return [{}, *({key: order} for order in space.values(key, ["-".join(ISLAND_ORDER)]))]
-
-
-def usual_switches(space: Space, mesh: Overrides, job: Job) -> Overrides:
-    """Give each switch the first of its values that these degrees and the framework allow.
-
-    Forking the tree on every switch would multiply its size by a hundred. So the tree holds these
-    values, and the others are tried on the best layouts.
-    """
-    usual: Overrides = {}
-
-    def suits(key: str, value: Any) -> bool:
-        own = job if value is None else space.job(mesh | usual | {key: value})
-        return own is not None and not (space.is_limited and key in _beyond(own, {}))
-
-    for key, each in space.switches(job).items():
-        if (first := next((value for value in each if suits(key, value)), None)) is not None:
-            usual[key] = first
-    return usual
-
-
-def switched(space: Space, overrides: Overrides) -> Iterator[Overrides]:
-    """Yield the layouts that differ from this one in one switch, and that the framework can run."""
-    job = space.job(overrides | {"parallel.cp_style": None})
-    for key, each in space.switches(job).items() if job else ():
-        others = (overrides | {key: value} for value in each if value != overrides.get(key))
-        yield from filter(space.allows, others)
-
-
-def recomputations(space: Space, pp: int) -> Iterator[Overrides]:
-    """The kinds of recomputation to try at this pp, the lightest first."""
-    job, key = space.plain.job, "training.recompute"
-    if key in space.fixed:
-        yield {key: space.fixed[key]}
-        return
-    yield {key: "none"}
-    for choice in values.light_recomputations(job, not space.is_limited):
-        if space.offers(key, choice[key]):
-            yield {name: space.fixed.get(name, value) for name, value in choice.items()}
-    some = values.recomputed_layers(job.model.layers, 4) * (pp == 1)
-    for count in space.values("training.recompute_layers", [*some, None]):
-        yield {key: "full", "training.recompute_layers": count}
-
-
-def schedules(space: Space, pp: int) -> Iterator[Overrides]:
-    """Each schedule to try at this pp, with its chunks, and with expert overlap if it may pair."""
-    layers, asked = space.plain.job.model.layers, space.fixed.get("parallel.virtual_stages")
-    names = space.values("parallel.schedule", (name for name in SCHEDULES if name != "naive"))
-    may_pair = space.experts and space.offers("training.overlap.ep", True)
-    may_pair = may_pair and "training.overlap.ep" not in space.fixed
-    if pp == 1 and "parallel.schedule" not in space.fixed:
-        names = ["interleaved" if (asked or 1) > 1 else "1f1b"]
-    counts = [
-        n
-        for n in range(1, min(16, (layers + 2) // pp) + 1)
-        if n <= 6 or 0 in (layers % (pp * n), (layers + 2) % (pp * n))
-    ]
-    for name in names:
-        entry = SCHEDULES.get(name) if isinstance(name, str) else None
-        chunks: list[Any] = [asked]
-        if entry and entry.takes_chunks and not asked:
-            chunks = [n for n in counts if n >= entry.chunks] if pp > 1 else [entry.chunks]
-        elif entry and not entry.takes_chunks and "parallel.schedule" not in space.fixed:
-            chunks = [None] if asked in (None, entry.chunks) else []
-        for count in chunks:
-            choice = {"parallel.schedule": name, "parallel.virtual_stages": count}
-            yield choice
-            if may_pair and (name == "interleaved" or (name, pp) == ("1f1b", 1)):
-                yield choice | {"training.overlap.ep": True}
-
-
-def splits(space: Space, pp: int) -> list[Any]:
-    """The splits of layers to try at this pp."""
-    named = ["even", *["ends-lighter"] * space.has_shape, "balanced"]
-    return space.values("parallel.layer_split", named if pp > 1 else ["even"])
-
-
-def shardings(space: Space, job: Job) -> Iterator[Overrides]:
-    """The ZeRO stages and shard groups to try for this job."""
-    mesh = job.mesh
-    replicas = mesh.replicas(False)
-    sizes = [nodes * space.node_gpus // mesh.tp for nodes in _SHARD_NODES]
-    if job.sites > 1 and mesh.used(mesh.order)[-1] == "dp":  # so that only gradients cross
-        sizes = sorted({*sizes, replicas // job.sites})
-    groups = [None, *(n for n in sizes if 1 < n < replicas and replicas % n == 0)]
-    shared = max(replicas, mesh.replicas(bool(space.experts))) > 1
-    stages = [3] if "parameters" in job.offload else [1, 3, 2, 0] if shared else [0]
-    for zero in space.values("parallel.zero", stages):
-        for group in space.values("parallel.shard_group", groups if zero else [None]):
-            if not (zero and group and replicas % group):
-                yield {"parallel.zero": zero, "parallel.shard_group": group}

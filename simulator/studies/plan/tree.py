@@ -16,7 +16,7 @@ from schedules.post_training.rollouts import update_job
 from simulator.errors import ScenarioError
 from simulator.scenario.read.source import Overrides
 from simulator.scenario.resolve.pipeline import split_of
-from simulator.studies.plan import space
+from simulator.studies.plan import choices
 from simulator.studies.plan.bounds import path, work
 from simulator.studies.plan.bounds.passes import HELD, LAUNCHING, Stages, least_ns, main_stream_ns
 from simulator.studies.plan.bounds.traffic import busy_ns
@@ -26,13 +26,15 @@ from simulator.studies.plan.generators import Generators
 from simulator.studies.plan.pipelines import OrdersKey, Pipelines
 from simulator.studies.plan.pricing import Pricing, layers_key
 from simulator.studies.plan.shardings import Shardings
+from simulator.studies.plan.space import Space
+from simulator.studies.plan.switches import usual_switches
 from topologies.network import Floats
 
 
 class Tree:
     """Makes the branches of a space of layouts, and shares the work of bounding them."""
 
-    def __init__(self, layouts: space.Space) -> None:
+    def __init__(self, layouts: Space) -> None:
         self.space = layouts
         router = layouts.plain.hardware.router(hosts=layouts.plain.job.uses_host_memory)
         self._pipelines, self._shardings = Pipelines(layouts), Shardings(layouts, router)
@@ -42,7 +44,7 @@ class Tree:
 
     def roots(self) -> Iterator[Branch]:
         """The roots are unchecked and unpriced, so making them is quick. Some have no children."""
-        for overrides in space.meshes(self.space):
+        for overrides in choices.meshes(self.space):
             children = self._with_generation if self.space.generates else self._priced
             yield branch(overrides, [0], [0], Depth.UNPRICED, partial(children, overrides))
 
@@ -76,7 +78,7 @@ class Tree:
         if not (job := self.space.job(plain := overrides | {"parallel.zero": 0})):
             return
         if (key := (job.mesh, job.microbatches == 1)) not in self._known_switches:
-            self._known_switches[key] = space.usual_switches(self.space, plain, job)
+            self._known_switches[key] = usual_switches(self.space, plain, job)
         overrides = overrides | self._known_switches[key]
         lightest = {"training.recompute": self.space.fixed.get("training.recompute", "none")}
         for choice in self._shardings.unlike(job):
@@ -98,7 +100,7 @@ class Tree:
     def _recomputations(self, above: Overrides, base: Job, numbers: list[int]) -> Iterator[Branch]:
         asked = self.space.fixed.keys() & {"parallel.schedule", "parallel.virtual_stages"}
         is_one_stage = base.mesh.pp == 1 and not asked
-        for choice in space.recomputations(self.space, base.mesh.pp):
+        for choice in choices.recomputations(self.space, base.mesh.pp):
             if not (job := self.space.job(overrides := above | choice)):
                 continue
             job = replace(job, microbatches=base.microbatches)
@@ -175,7 +177,7 @@ class Tree:
         """Each sharding of a pipeline. Most are ruled out before the framework has to be asked."""
         passes, hides = self._pricing.passes(job), self._hides(job)
         counts, graph = self._pipelines.pass_counts(*key), self._pipelines.graph(key, len(split))
-        choices, weights, traffic = self._shardings.like(job, passes)
+        shardings, weights, traffic = self._shardings.like(job, passes)
         assert counts
         if not _is_steady(job):
             times_ns = np.maximum(times_ns, path.path_ns(graph, stages, hides))
@@ -188,7 +190,7 @@ class Tree:
         lacks_room = (sizes_bytes > list(rooms)).tolist()
         trainer_ns = self._pricing.trainer_ns(job, times_ns, split, counts.forwards)
         steps_ns = self._step_ns(above, trainer_ns)
-        for n, choice in enumerate(choices):
+        for n, choice in enumerate(shardings):
             leaf = branch(above | choice, [steps_ns[n]], [sizes_bytes[n]], Depth.LAYOUT)
             leaf = replace(leaf, lacks_room=lacks_room[n])
             yield replace(leaf, children=partial(self._leaves, leaf, trainer_ns[n], sizes_bytes[n]))
