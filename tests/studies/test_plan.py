@@ -168,6 +168,14 @@ def test_no_bound_is_above_a_simulation_of_post_training(scenario, freed, seed):
     check_bounds(scenario, freed if generates else freed - {*GENERATOR}, seed)
 
 
+def check_first_layout(scenario, branch):
+    while branch.children:
+        branch = next(branch.children())
+    figures = summary(scenario, {k: x for k, x in branch.overrides.items() if x is not None})
+    assert branch.time_s <= figures["step_time_s"]
+    assert branch.memory_bytes <= figures["peak_memory_bytes"]
+
+
 def check_bounds(scenario, freed, seed):
     """Checks every branch on a random way down to a layout, and that layout's op streams."""
     random = Random(seed)
@@ -218,6 +226,43 @@ def test_no_bound_is_above_any_layout_whose_layers_depend_on_it(parallel, traini
         figures = summary(scenario, path[-1].overrides | fixed)
         assert max(branch.time_s for branch in path) <= figures["step_time_s"]
         assert max(branch.memory_bytes for branch in path) <= figures["peak_memory_bytes"]
+
+
+@pytest.mark.parametrize(
+    "model", [{"preset": "qwen3-30b-a3b", "layers": 4}, {"preset": "llama3.2-1b", "layers": 4}]
+)
+def test_no_bound_depends_on_which_pipeline_was_priced_first(model):
+    """The experts' loads and a tied head's gradient both change with pp."""
+    scenario = {
+        "model": model,
+        "cluster": {"preset": "dgx-h100", "gpus": 8},
+        "batch": {"global": 32, "micro": 2, "seq_len": 8192},
+        "parallel": {"tp": 1, "cp": 1, "zero": 2, "schedule": "1f1b", "layer_split": "balanced"},
+        "training": {"framework": "torchtitan", "recompute": "full"},
+    }
+    scenario["parallel"]["ep"] = 2 if "qwen" in model["preset"] else 1
+    for branch in islice(Tree(space_of(load(scenario), any_layout=True)).roots(), 2):
+        check_first_layout(scenario, branch)
+
+
+@pytest.mark.parametrize(
+    "training",
+    [
+        {"framework": "pytorch", "recompute": "none"},  # autocast does not copy the embedding
+        {"recompute": "full", "recompute_layers": 2},  # the other layers hold their lasting loads
+        {"recompute": "full", "overlap": {"ep": True}},  # a pair's all-to-alls launch cheaply
+    ],
+)
+def test_no_bound_is_above_a_simulation_of_experts(training):
+    scenario = {
+        "model": {"preset": "qwen3-30b-a3b", "layers": 8},
+        "cluster": {"preset": "dgx-h100", "gpus": 8},
+        "batch": {"global": 16, "micro": 1, "seq_len": 2048},
+        "parallel": {"tp": 4, "cp": 1, "pp": 1, "ep": 4, "zero": 0, "schedule": "1f1b"},
+        "training": training,
+    }
+    (branch,) = Tree(space_of(load(scenario), any_layout=True)).roots()
+    check_first_layout(scenario, branch)
 
 
 @pytest.mark.parametrize(

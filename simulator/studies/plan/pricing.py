@@ -5,8 +5,9 @@ from functools import cache
 
 import numpy as np
 
+from schedules.build.loads import spread_load, spread_matters
 from schedules.job import Job
-from schedules.layers.context import Microbatch
+from schedules.layers.context import ExpertLoad, Microbatch
 from schedules.mesh import Mesh
 from schedules.post_training.scorers import split_for
 from simulator.studies.plan.bounds import communication
@@ -54,7 +55,9 @@ class Pricing:
         """Jobs share their passes if their layers are the same, on groups that lie alike."""
         shapes = self._shapes(job.mesh)
         lie = tuple(tuple(map(communication.signature, each)) for each in shapes.values())
-        job = replace(job, recompute_layers=None)
+        # The count of recomputed layers is left to the stages, but having one changes the loads.
+        has_count = job.recompute_layers is not None and spread_matters(job)
+        job = replace(job, recompute_layers=job.model.layers if has_count else None)
         key = layers_key(job), lie, shape
         if key not in self._known_passes:
             own, costs = self._space.cost_model(job), self._space.cost_models(job)
@@ -77,9 +80,13 @@ class Pricing:
 
 
 def layers_key(job: Job) -> Job:
-    """The job without its pipeline and replicas, which do not change its layers.
+    """The job without its pipeline and replicas, unless they could lower its layers' costs.
 
     Every other field stays, so jobs that differ in a new field never share an entry of a cache.
     """
-    mesh = job.mesh
+    mesh, load = job.mesh, spread_load(job)
+    # A stage's mean load rises with pp, but the highest of its layers' loads falls.
+    is_lowest = load.saved == load.kept and not (job.data or job.post_training)
+    if job.model.tied_embeddings or not (is_lowest or load == ExpertLoad()):
+        return replace(job, microbatches=1)
     return replace(job, mesh=replace(mesh, pp=1, dp=mesh.dp * mesh.pp), microbatches=1)

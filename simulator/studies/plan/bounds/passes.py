@@ -18,7 +18,7 @@ from schedules.ops import MAIN, Op, Transfer
 from schedules.parts import Layer, LayerPass
 from simulator.cost.mix import layers_of
 from simulator.cost.model import CostModel
-from simulator.engine.inputs import to_ns
+from simulator.engine.inputs import NS, to_ns
 from simulator.engine.longest_path import earliest_ends
 from simulator.engine.lower import Lowered, Lowering
 from simulator.studies.plan.bounds.borrowing import block_times_ns
@@ -26,7 +26,7 @@ from simulator.studies.plan.bounds.communication import Transfers, durations_ns
 from simulator.studies.plan.bounds.memory import held_bytes
 from topologies.network import Floats, Ints
 
-_ROUNDING = 0.999  # a pair of passes has other ops than the passes alone, and each is rounded
+ROUNDING = 0.999  # a pair of passes has other ops than the passes alone, and each is rounded
 
 
 KINDS = "FBIW"
@@ -43,6 +43,7 @@ class Stages:
     # that a backward finds. The loss's logits are the largest.
     spikes: Floats
     counts: Floats  # by stage: `elements`, and then `inner_elements`
+    paired_slowdown: float  # of computing, in a pair whose all-to-alls have SMs set aside
     paired_scale: float  # the least that pairing leaves of a profile's time
 
     @property
@@ -78,7 +79,9 @@ class Passes:
             ModelLayers(job, shape) if shape else layers_of(job),
             Blocks(False),
         )
-        self._lowerings = [Lowering(each.replaced(job=job)) for each in cost_models]
+        self._cost_models = [each.replaced(job=job) for each in cost_models]
+        self._lowerings = list(map(Lowering, self._cost_models))
+        self._slowdown = min(map(_paired_slowdown, cost_models))
         self._handover_ns = min(to_ns(each.software.handover_s) for each in cost_models)
         self._cost, self._stage = cache(self._price), cache(self._sum_stage)
         self._elements = cache(_elements)
@@ -100,7 +103,10 @@ class Passes:
 
     def _least_layer(self) -> Floats:
         """The least of each part of an inner layer's costs, by kind of action."""
-        return np.asarray(np.min([self._stage((x,), None)[0] for x in self.inner_layers()], axis=0))
+        redone = 0 if self._job.recompute == "full" else None  # as some layers may not be
+        return np.asarray(
+            np.min([self._stage((x,), redone)[0] for x in self.inner_layers()], axis=0)
+        )
 
     def _list_layers(self, is_one_stage: bool) -> tuple[Layer, ...]:
         """The layers include any embedding, and all that follows them on the last stage."""
@@ -140,11 +146,15 @@ class Passes:
             costs, spikes, elements = self._by_layer(len(split) == 1)
             spikes = spikes[ends[1:] - 1] * (ends[1:] > ends[:-1])[:, None]
             return Stages(
-                np.diff(costs[ends], axis=0), spikes, np.diff(elements[ends], axis=0), scale
+                np.diff(costs[ends], axis=0),
+                spikes,
+                np.diff(elements[ends], axis=0),
+                self._slowdown,
+                scale,
             )
         each = [self._stage(layers[a:b], recompute_layers) for a, b in pairwise(ends)]
         costs, spikes, elements = map(np.array, zip(*each))
-        return Stages(costs, spikes, elements, scale)
+        return Stages(costs, spikes, elements, self._slowdown, scale)
 
     def _sum_stage(
         self, layers: tuple[Layer, ...], recompute_layers: int | None
@@ -179,7 +189,7 @@ class Passes:
         times_ns = reduce(
             np.minimum, (durations_ns(b, self._transfers.time_ns) for b in on_each_gpu)
         )
-        launching = min(_launching_ns(each) for each in on_each_gpu)
+        launching = min(map(_launching_ns, on_each_gpu, self._cost_models))
         part = np.array([_part(op) for op in block.ops])[block.op]
         busy, blocking, exchange, _ = np.bincount(part, times_ns, 4)
         slowed_ns = (block_times_ns(each, self._transfers) for each in on_each_gpu)
@@ -188,7 +198,12 @@ class Passes:
         held = sum(map(changes.__getitem__, block.op.tolist()))
         on_host = "activations" in self._job.offload or self._job.offloads_kept
         memory = (0, 0) if on_host else (held, held_bytes(block, {})[0])
-        return np.array([busy, _ROUNDING * launching, blocking, exchange, chain, *memory], float)
+        return np.array([busy, ROUNDING * launching, blocking, exchange, chain, *memory], float)
+
+
+def _paired_slowdown(cost_model: CostModel) -> float:
+    reserved, sms = cost_model.common.reserved_sms, cost_model.gpu.sms
+    return sms / (sms - reserved) if sms > reserved else 1.0
 
 
 def _elements(layer: Layer) -> tuple[int, ...]:
@@ -207,15 +222,23 @@ def _part(op: Op) -> int:
     return 3 if op.stream != MAIN else 2 if op.role == "ep" else 1
 
 
-def _launching_ns(block: Lowered) -> int:
-    """The host's time for the block, or for what follows its last synchronisation."""
-    return int(block.launches.offset_ns[-1]) if block.launches else 0
+def _launching_ns(block: Lowered, cost_model: CostModel) -> float:
+    """The host's time for the block, or for what follows its last synchronisation.
+
+    An all-to-all may be cheaper to launch in a pair, where it has a stream of its own.
+    """
+    if not block.launches:
+        return 0
+    launch_s, last_sync = cost_model.launch_s, block.launches.anchor[-1]
+    exchanges = (x for n in block.op[last_sync + 1 :].tolist() if _part(x := block.ops[n]) == 2)
+    saved_s = sum(max(0, launch_s(op) - launch_s(replace(op, stream="ep"))) for op in exchanges)
+    return max(0, int(block.launches.offset_ns[-1]) - NS * saved_s)
 
 
 def main_stream_ns(costs: Floats, scale: float, hides: bool) -> tuple[Floats, Floats]:
     """The least time of computing, and of the transfers that block it, for each row of costs."""
     busy, _, blocking, exchange = costs.T[:4]
-    return busy * (1 if scale == 1 else scale * _ROUNDING), blocking + exchange * (not hides)
+    return busy * (1 if scale == 1 else scale * ROUNDING), blocking + exchange * (not hides)
 
 
 def least_ns(costs: Floats, scale: float | Floats, hides: bool | Floats) -> Floats:
@@ -226,7 +249,7 @@ def least_ns(costs: Floats, scale: float | Floats, hides: bool | Floats) -> Floa
     busy, launching, blocking, exchange, chain = costs.T[:HELD]
     if isinstance(scale, float) and scale == 1 and hides is False:  # the usual case, made quick
         return np.asarray(np.maximum(np.maximum(busy + blocking + exchange, chain), launching))
-    scaled = np.where(scale == 1, 1, scale * _ROUNDING)  # scaled times are rounded anew
+    scaled = np.where(scale == 1, 1, scale * ROUNDING)  # scaled times are rounded anew
     main = busy * scaled + blocking
     alone = np.maximum(main + exchange, chain * (scale == 1))
     return np.asarray(np.maximum(np.where(hides, np.maximum(main, exchange), alone), launching))

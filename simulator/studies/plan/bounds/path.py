@@ -8,7 +8,7 @@ import numpy as np
 
 from schedules.pipelines.actions import Orders, ScheduleItem
 from simulator.engine.longest_path import earliest_ends
-from simulator.studies.plan.bounds.passes import HELD, KINDS, LAUNCHING, Stages, least_ns
+from simulator.studies.plan.bounds.passes import HELD, KINDS, LAUNCHING, ROUNDING, Stages, least_ns
 from topologies.network import Floats, Ints
 
 
@@ -101,6 +101,11 @@ def path_ns(graph: PassGraph, stages: Stages, hides: bool) -> float:
     # The host can launch a pass ahead of time, unless it synchronises at its start.
     syncs = [kind in ("FBI" if len(graph.works_of) > 1 else "F") for kind in KINDS]
     together[:, LAUNCHING] *= np.array(syncs)[first % len(KINDS)]
+    if hides and stages.paired_scale == 1:
+        # A pair either leaves its all-to-alls exposed, or computes without the SMs that they take.
+        busy, launching, _, exchange = together.T[:4]
+        slowed = busy * (stages.paired_slowdown * ROUNDING - 1) * paired * (launching > 0)
+        busy += np.clip(slowed, 0, exchange)
     times_ns = least_ns(together, np.where(paired, stages.paired_scale, 1), paired * hides)
     return max(earliest_ends(graph.needs, times_ns[graph.work].tolist()))
 

@@ -27,6 +27,7 @@ def weight_bytes(job: Job) -> WeightBytes:
     for expert in (False, True):
         # A layer's matrix, and any other weight: either may be the one that takes less.
         kinds = tuple(Weight("", (1, 1), expert, gemm_dtype=each) for each in (job.precision, ""))
+        kinds += (Weight("embedding", (1, 1)),) * (not expert)  # which autocast does not copy
         weights = frozen(ctx, Part(weights=kinds)).weights
         sizes = [(sum(resident_bytes(job, w)), *least_unsharded_bytes(job, w)) for w in weights]
         rows.append(np.min(sizes, axis=0))
