@@ -68,7 +68,9 @@ def run(
     """
     adviser = partial(fitting_advice, engine=engine)
     setup = prepare_any(scenario, overrides)
-    return Result(simulate_any(setup, fold, engine=engine, adviser=adviser, briefly=True))
+    # Ops that are left out are priced when asked for, and a user's model may have changed by then.
+    briefly = setup.scenario.cost_model is None
+    return Result(simulate_any(setup, fold, engine=engine, adviser=adviser, briefly=briefly))
 
 
 def explore(scenario: Given | None = None, overrides: Overrides | None = None) -> Playground:

@@ -29,6 +29,7 @@ class Usage(NamedTuple):
     overlap: dict[str, list[int]]  # the time with traffic in flight, and the part that is hidden
     recompute_flops: float
     peak: Memory
+    counts: Mapping[Op, int]  # of the transfers and recomputations that are measured
 
 
 class _Batch(NamedTuple):
@@ -62,7 +63,7 @@ def usages(
             channels = ranks[number].representative.channels
             if (key := tuple(channel.topology for channel in channels.values())) not in known:
                 known[key] = _sent_bytes(counts, channels)
-            yield number, Usage(known[key], dict(zip(AXES, overlap)), recompute_flops, peak)
+            yield number, Usage(known[key], dict(zip(AXES, overlap)), recompute_flops, peak, counts)
 
 
 def with_repeat(usage: Usage, timeline: Timeline, rank: RankRecord, repeat: Repeat) -> Usage:
@@ -72,17 +73,18 @@ def with_repeat(usage: Usage, timeline: Timeline, rank: RankRecord, repeat: Repe
     )
     op, start_ns, end_ns = timeline.op[near], timeline.start_ns[near], timeline.end_ns[near]
     begun = _op_counts(timeline.ops, op[start_ns >= repeat.start_ns])
-    counts = {each: count * repeat.times for each, count in begun.items()}
-    sent_bytes = _sent_bytes(counts, rank.representative.channels)
+    counts = Counter(usage.counts)
+    counts.update({each: count * repeat.times for each, count in begun.items()})
     start_ns, end_ns = np.clip([start_ns, end_ns], repeat.start_ns, repeat.end_ns)
     span = Timeline(timeline.expansion, near, op, timeline.outer[near], start_ns, start_ns, end_ns)
     overlap_ns = Overlaps([]).of(whole_run(span), 0)[0] * repeat.times
     overlap_ns += [usage.overlap[axis] for axis in AXES]
     return Usage(
-        {axis: usage.sent_bytes[axis] + sent_bytes[axis] for axis in AXES},
+        _sent_bytes(counts, rank.representative.channels),
         dict(zip(AXES, overlap_ns.tolist())),
-        usage.recompute_flops + _recompute_flops(counts),
+        _recompute_flops(counts),
         usage.peak,
+        counts,
     )
 
 

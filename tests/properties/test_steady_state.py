@@ -21,8 +21,8 @@ def assert_same_figures(brief, whole):
     for ours, theirs in zip(brief.classes, whole.classes, strict=True):
         for figure in ("start_ns", "end_ns", "last_end_ns", "time_ns", "peak"):
             assert getattr(ours, figure) == getattr(theirs, figure), figure
-        assert ours.usage.sent_bytes == pytest.approx(theirs.usage.sent_bytes, rel=1e-12)
-        assert ours.usage.recompute_flops == pytest.approx(theirs.usage.recompute_flops, rel=1e-12)
+        assert ours.usage.sent_bytes == theirs.usage.sent_bytes
+        assert ours.usage.recompute_flops == theirs.usage.recompute_flops
     assert brief.step_time_s == whole.step_time_s
     assert brief.host_memory == whole.host_memory
     pd.testing.assert_frame_equal(Result(brief).links, Result(whole).links, rtol=1e-9)
@@ -64,6 +64,38 @@ def test_a_result_lists_the_ops_that_were_left_out():
     step_s = result.summary()["step_time_s"]
     assert step_s == pytest.approx((100 + 3) * 0.003)
     assert result.ops()["end_s"].max() == result.critical_path["end_s"].max() == step_s
+
+
+def test_a_result_keeps_the_prices_of_a_cost_model_that_changes_later():
+    factors = [1]
+
+    class Scaled(simulator.CostModel):
+        def op_s(self, op):
+            return factors[-1] * super().op_s(op)
+
+    result = simulator.run("classroom-1f1b", {"batch.global": 100, "cost_model": Scaled})
+    factors.append(2)
+    assert result.ops()["end_s"].max() == pytest.approx((100 + 3) * 0.003)
+
+
+def test_bytes_that_come_in_thirds_are_the_same_to_the_last_digit():
+    model = {"layers": 9, "hidden": 1024, "heads": 8, "vocab": 8000}
+    cluster = {"preset": "dgx-h100", "gpus": 3, "gpus_per_node": 2}
+    job = {"model": model, "cluster": cluster, "batch": {"global": 288, "seq_len": 2048}}
+    brief = simulate_briefly(prepare(job, {"training.framework": "torchtitan", "batch.micro": 1}))
+    assert isinstance(brief, AbridgedOutcome)
+    assert brief.mean_sent_bytes == brief.whole.mean_sent_bytes
+
+
+def test_a_function_with_the_name_of_a_shipped_schedule_keeps_its_own_order():
+    def swapped(ranks, microbatches, chunks):
+        first, last = orders_of("1f1b", ranks, microbatches, chunks, "megatron")
+        return [first, [each._replace(microbatch=each.microbatch ^ 1) for each in last]]
+
+    swapped.__name__ = "1f1b"
+    keys = {"batch.global": 100, "cluster.gpus": 2, "parallel.pp": 2, "parallel.schedule": swapped}
+    setup = prepare("classroom-1f1b", keys)
+    assert_same_figures(simulate_briefly(setup), simulate(setup))
 
 
 @pytest.mark.parametrize("at_s", [0, 0.2])
