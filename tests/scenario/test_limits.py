@@ -131,7 +131,8 @@ def test_the_manual_states_the_limits():
     text = (Path(__file__).parents[2] / "docs" / "limits.md").read_text(encoding="utf-8")
     stated = {int(number.replace(",", "")) for number in re.findall(r"\d[\d,]*", text)}
     modules = flags, shell_words, job_size, schema, size, source, yaml_text
-    coded = {x for module in modules for name, x in vars(module).items() if name[:4] == "MAX_"}
+    limits = [each for module in modules for each in vars(module).items() if each[0][:4] == "MAX_"]
+    coded = {x // 2**20 if name.endswith("_BYTES") else x for name, x in limits}
     assert coded | {MAX_POINTS} <= stated
 
 
