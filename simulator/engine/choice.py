@@ -1,7 +1,7 @@
 """Chooses between the two replays, which give the same times, by the work that each would have."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from simulator.engine.compiled import loading
 from simulator.engine.record import Record
@@ -23,6 +23,7 @@ _COMPILED_INSTRUCTION_S, _COMPILED_OP_S = 8e-7, 8e-8
 _LEAST_SAVING_S = 0.02
 _LOADING_S = 1.0  # with a margin, as a near tie should stay on SimPy
 _WORTH_COMPILING_S = 5.0  # compiling takes longer than this, but is done once for all later runs
+_TIME_TO_COMPILE_S = 100.0  # a smaller budget would lose too much of itself on a busy machine
 _SLOW_S = 10.0
 _SAMPLE_OPS = 5000  # SimPy's first ops outside fused blocks show how many there will be
 _SAMPLE_SHARE = 0.1  # of the run, at the least, that they stand for: its start is not typical
@@ -58,6 +59,23 @@ def check_engine(engine: str) -> None:
 def may_compile(engine: str) -> bool:
     """Whether a large run would go to the compiled replay."""
     return engine != "simpy" and loading.is_installed()
+
+
+def engine_within(budget_s: float) -> str:
+    """The engine for work that must end in time. Compiling heeds no deadline."""
+    is_ready = loading.is_installed() and loading.is_compiled()
+    return "auto" if is_ready or budget_s > _TIME_TO_COMPILE_S else "simpy"
+
+
+@contextmanager
+def expecting_runs(count: int) -> Iterator[None]:
+    """As `expect_runs`, until the block ends."""
+    before = _expected_runs
+    expect_runs(count)
+    try:
+        yield
+    finally:
+        expect_runs(before)
 
 
 def expect_runs(count: int) -> None:

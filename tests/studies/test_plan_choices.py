@@ -8,6 +8,8 @@ from helpers import LLAMA, MOE, command, ideal, profiled, summary
 
 import simulator
 from simulator.cli import main
+from simulator.engine import choice
+from simulator.engine.compiled import loading
 from simulator.scenario.read.source import load
 from simulator.scenario.resolve.setup import prepare
 from simulator.studies.plan import search
@@ -180,3 +182,12 @@ def test_bad_prices_and_keys_are_refused_by_name(options, key):
     with pytest.raises(simulator.ScenarioError) as caught:
         plan(REPLICAS, tokens="1T", **options)
     assert [problem.key for problem in caught.value.problems] == [key]
+
+
+def test_a_short_budget_is_not_spent_on_compiling(monkeypatch):
+    monkeypatch.setattr(loading, "is_installed", lambda: True)
+    monkeypatch.setattr(loading, "is_compiled", lambda: False)
+    monkeypatch.setattr(loading, "load", None)  # so that a compiled replay would fail
+    monkeypatch.setattr(choice, "_is_worth_starting", lambda saving_s: True)
+    table = simulator.plan("classroom-1f1b", {"parallel.schedule": None}, workers=1)
+    assert table.loc[0, "proven"]

@@ -31,7 +31,7 @@ def rule_of_thumb(search: Search, deadline_s: float = inf) -> Found | None:
     limits = Limits(inf, search.tree.space.limit_bytes)
     for leaf in islice(_layouts(search, deadline_s), _MOST_TRIES):
         before = len(search.found)
-        search.learn(leaf, attempt(try_layout, search.trial(leaf, limits)))
+        search.learn(leaf, attempt(try_layout, search.trial(leaf, limits, deadline_s, False)))
         if len(search.found) > before and search.admits(search.found[-1]):
             return search.found[-1]
     return None

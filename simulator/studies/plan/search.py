@@ -1,5 +1,6 @@
 """Branch and bound: simulate the most promising layouts, and rule out the rest by their bounds."""
 
+import gc
 import heapq
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,10 +11,11 @@ from math import inf
 from typing import NamedTuple
 
 from schedules.pipelines.registry import AUTO
+from simulator.engine.choice import engine_within, expecting_runs
 from simulator.outcome.summary import summary_of
 from simulator.scenario.read.source import Overrides
 from simulator.scenario.resolve.setup import prepare
-from simulator.simulation.jobs import simulate
+from simulator.simulation.abridged import simulate_briefly
 from simulator.simulation.placed import gc_paused
 from simulator.studies.changes import local_search
 from simulator.studies.plan.bounds.programs import program_bounds
@@ -28,6 +30,7 @@ Result = Row | tuple[float, int] | Failure  # a summary, or bounds that rule the
 _GRAPHS, _NOTABLE_WAIT = "training.cuda_graphs", 0.002  # the wait is a share of the step
 _TIME_RISE, _MEMORY_RISE = 0.04, 0.1  # guesses, for each level of the tree
 _AHEAD_S = 0.1  # about one simulation
+_USUAL_RUNS = 20  # that a worker makes in a search
 # What experts must gain by leaving an NVLink rack. It is about our error on mixtures of experts.
 RACK_GAIN = 0.1
 
@@ -70,8 +73,9 @@ class Trial(NamedTuple):
 
     scenario: Row
     limits: Limits
-    deadline_s: float = inf
-    keeps_room: bool = False  # its memory then includes what this layout alone cannot use
+    deadline_s: float
+    keeps_room: bool  # its memory then includes what this layout alone cannot use
+    engine: str
 
 
 class _OutOfTime(BaseException):
@@ -107,12 +111,13 @@ def try_layout(trial: Trial) -> Result:
         if time.monotonic() > trial.deadline_s:
             raise _OutOfTime
 
+    gc.collect(0)  # the last trial's garbage is quickest to free while the CPU still caches it
     setup = prepare(trial.scenario)
     bounds = program_bounds(setup, trial.limits.memory_bytes, trial.keeps_room)
     if not trial.limits.admit(*bounds):
         return bounds
     check()
-    return summary_of(simulate(setup, progress=check))
+    return summary_of(simulate_briefly(setup, engine=trial.engine, progress=check))
 
 
 @dataclass(eq=False)
@@ -189,11 +194,16 @@ class Search:
             chosen["parallel.memory_limit"] = None
         return standalone(space.source.changed(chosen))
 
-    def trial(self, leaf: Branch, limits: Limits, deadline_s: float = inf) -> Trial:
+    def trial(self, leaf: Branch, limits: Limits, deadline_s: float, watches: bool) -> Trial:
+        """A trial that `watches` the clock ends itself at the deadline."""
         space = self.tree.space
         is_default = not space.scenario.parallel.memory_limit
         keeps_room = is_default and limits.memory_bytes == space.limit_bytes
-        return Trial(self.scenario(leaf.overrides), limits, deadline_s, keeps_room)
+        engine, until_s = (
+            engine_within(deadline_s - time.monotonic()),
+            deadline_s if watches else inf,
+        )
+        return Trial(self.scenario(leaf.overrides), limits, until_s, keeps_room, engine)
 
     def run(
         self,
@@ -215,7 +225,7 @@ class Search:
                     self.changes += 1
                     limits = goal.limits(leaf.overrides)
                     # A worker is killed at the deadline, but this process has to watch the clock.
-                    yield self.trial(leaf, limits, deadline_s if workers == 1 else inf)
+                    yield self.trial(leaf, limits, deadline_s, watches=workers == 1)
                 # The next goal depends on whether anything fits, and a local one on what is best.
                 while busy and (goal.among or goal.leaves or not self.best_of):
                     self._open_ahead(min(deadline_s, time.monotonic() + _AHEAD_S))
@@ -224,7 +234,7 @@ class Search:
         # The tree only grows, so only simulations in this process make garbage to collect.
         collection = nullcontext() if workers == 1 else gc_paused()
         results = finished(try_layout, trials(), workers, deadline_s)
-        with collection, suppress(_OutOfTime), closing(results):
+        with collection, expecting_runs(_USUAL_RUNS), suppress(_OutOfTime), closing(results):
             for index, result in results:
                 busy.remove(sent[index])
                 self.learn(sent[index], result)

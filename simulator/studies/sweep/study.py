@@ -13,7 +13,7 @@ from os import PathLike, cpu_count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from simulator.engine.choice import expect_runs, no_progress
+from simulator.engine.choice import expecting_runs, no_progress
 from simulator.errors import refuse
 from simulator.outcome.summary import summary_of
 from simulator.scenario.read.source import Given, Overrides, ScenarioData, load
@@ -102,8 +102,7 @@ def swept(
         left = _by_cluster([n for n in range(len(points)) if n not in done], points)
         scenarios = (standalone(source.changed(points[n])) for n in left)
         if client is None:
-            expect_runs(ceil(len(left) / (workers or cpu_count() or 1)))
-            stack.callback(expect_runs, 1)
+            stack.enter_context(expecting_runs(ceil(len(left) / (workers or cpu_count() or 1))))
             results = pools.finished(simulate_point, scenarios, workers)
         else:
             results = finished_on_dask(partial(simulate_point, release=VERSION), scenarios, client)
