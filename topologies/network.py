@@ -132,6 +132,14 @@ class Network:
         return float(self.attribute("flow_limit", np.inf).min())
 
     @cached_property
+    def exit_rate(self) -> float:
+        """The most that all flows together can take out of any one site, in bytes/s."""
+        site = np.unique(self.attribute("site", 0).astype(np.int64), return_inverse=True)[1]
+        leaves = site[self.source] != site[self.target]
+        rates = np.bincount(site[self.source[leaves]], self.capacity[leaves])
+        return float(rates.max(initial=0)) or np.inf
+
+    @cached_property
     def cable_count(self) -> Floats:
         """The parallel cables for which each link stands: one, unless it is wider than any NIC."""
         kinds, rates = self.kinds, np.minimum(self.bandwidth, 1e30)

@@ -155,6 +155,29 @@ def test_a_plan_stays_within_a_memory_limit():
     assert "memory_limit" not in str(table.loc[0, "warnings"])
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"cluster.sites": {"count": 2, "bandwidth": "1GB/s"}, "batch.global": 64},
+        {"post_training": {"method": "grpo", "responses": {"mean": 20}}},
+        {"post_training": {"method": "ppo", "responses": {"mean": 20}}},
+    ],
+)
+def test_the_tree_counts_the_links_between_sites_and_the_work_of_hosts(keys):
+    scenario = {
+        "model": {"layers": 8, "hidden": 1024, "heads": 8, "vocab": 1024},
+        "cluster": {"preset": "dgx-h100", "gpus": 4, "gpus_per_node": 2},
+        "batch": {"global": 32, "seq_len": 256, "micro": 1},
+        "parallel": {"tp": 1, "cp": 1, "pp": 1, "zero": 3, "shard_group": 4},
+    }
+    source = load(scenario, keys)
+    branch = next(Tree(space_of(source, any_layout=True)).roots())
+    while branch.children:
+        branch = next(branch.children())
+    layout = {key: value for key, value in branch.overrides.items() if value is not None}
+    assert 0.6 < branch.time_s / summary(source.data, layout)["step_time_s"] <= 1
+
+
 @examples(30)
 @given(scenarios(), st.sets(st.sampled_from(KEYS)), st.integers(0, 1000))
 def test_no_bound_is_above_the_simulation(scenario, freed, seed):

@@ -43,6 +43,7 @@ class GroupTopology:
     periods: tuple[int, ...]  # the length of each axis that wraps round, else 0
     site: Ints  # each member's site, numbered in order of appearance
     flow_limit: float  # between sites
+    exit_rate: float  # of all the flows that leave a site
     over_pcie: bool = False
     found_rings: tuple[Rings, ...] = ()  # by domain; none where every order is as good
 
@@ -199,6 +200,7 @@ def _topology_of(
         network.attributes["periods"][node] if coords.size else (),
         _renumber(network.site[gpus][None])[0],
         network.flow_limit,
+        network.exit_rate if network.site.any() else np.inf,
         # A switch with a NIC or a host on it is a PCIe switch.
         any(network.neighbours(s, "nic", "host") for s in switches)
         and not (len(rings) == 1 and rings[0].rate),

@@ -8,10 +8,12 @@ import numpy as np
 from schedules.generation.generator import Generator
 from schedules.job import Job
 from schedules.ops import NOTHING
+from schedules.post_training.host_work import waking
 from schedules.post_training.pools import written_by
 from schedules.post_training.sharing import sharing_of
 from schedules.post_training.sync import EVERYONE, sync_ops
 from simulator.cost.memory import unfragmented_on
+from simulator.engine.inputs import to_ns
 from simulator.scenario.read.source import Overrides
 from simulator.studies.changes.values import POOL
 from simulator.studies.plan import choices
@@ -91,5 +93,8 @@ class Generators:
         slowest = written_by(job, generator, sharing, replicas, _SLOWEST + 1)[0][:_SLOWEST]
         costs = self._space.cost_models(job)
         time_ns = max(generating_ns(each.ops, costs, transfer_ns) for each in slowest)
-        sync_ns = transfer_ns(sync_ops(job, 0).broadcast) if pool[0] else 0
+        sync = sync_ops(job, 0)
+        on_host = () if generator.is_eager else (*waking(job) * sharing.sleeps, *sync.matching)
+        sync_ns = sum(to_ns(costs[0].op_s(op)) for op in on_host)
+        sync_ns += transfer_ns(sync.broadcast) if pool[0] else 0
         return Option(choice, time_ns, sync_ns, post.staleness > 0)

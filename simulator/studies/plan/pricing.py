@@ -10,9 +10,10 @@ from schedules.job import Job
 from schedules.layers.context import ExpertLoad, Microbatch
 from schedules.mesh import Mesh
 from schedules.post_training.scorers import split_for
+from simulator.engine.inputs import NS
 from simulator.studies.plan.bounds import communication
 from simulator.studies.plan.bounds.passes import LAUNCHING, Passes, least_ns
-from simulator.studies.plan.bounds.phases import extras_of, updates_of
+from simulator.studies.plan.bounds.phases import extras_of, handling_s, updates_of
 from simulator.studies.plan.space import Space
 from topologies.collectives.groups import GroupTopology
 from topologies.network import Floats
@@ -26,6 +27,7 @@ class Pricing:
         self._space, self._router, self._gpus = layouts, router, np.array(layouts.plain.gpus)
         self._splits_backward, self._shapes = splits_backward, cache(self._find_shapes)
         self._updates, self._extras = cache(updates_of), cache(lambda job: [*extras_of(job)])
+        self._handling_s = cache(lambda job: handling_s(job, self._extras(job)))
         self._known_passes: dict[object, Passes] = {}
 
     def passes(self, job: Job) -> Passes:
@@ -38,7 +40,7 @@ class Pricing:
         """The trainer's part of a step. No update begins until some rank has done the extras."""
         if not job.post_training:
             return update_ns
-        extras_ns = np.zeros(len(forwards))
+        extras_ns = np.full(len(forwards), NS * self._handling_s(job), float)
         for other, times, shape, trains in self._extras(job):
             passes, own = self._passes_of(other, shape), tuple(split_for(other.model, split))
             costs, scale = passes.scoring(own), 1.0

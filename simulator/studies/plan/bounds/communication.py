@@ -1,4 +1,4 @@
-"""The least time that a transfer can take: alone, at the rate that its protocol allows."""
+"""The least time that a transfer can take: alone, at the rate that its protocol and sites allow."""
 
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -11,6 +11,7 @@ from simulator.cost.model import CostModel
 from simulator.engine.fold.traffic import plan_of
 from simulator.engine.inputs import NS
 from simulator.engine.lower import Lowered
+from topologies.collectives.across_sites import most_rate
 from topologies.collectives.groups import GroupTopology, topologies_of
 from topologies.hardware.gpus import Gpu
 from topologies.network import Floats, Ints
@@ -59,7 +60,7 @@ def least_ns(
     def on(shape: GroupTopology, op: Transfer) -> float:
         plan = plan_of(op, shape)
         late_s = cost_model.lateness_s(op, shape.size, plan) if cost_model else 0.0
-        return late_s + sum(p.latency_s + p.flow_bytes / p.flow_rate for p in plan.phases)
+        return late_s + sum(p.latency_s + p.flow_bytes / most_rate(p, shape) for p in plan.phases)
 
     @cache
     def time_ns(op: Transfer) -> int:

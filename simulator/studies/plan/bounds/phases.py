@@ -6,6 +6,8 @@ from typing import NamedTuple
 from schedules.build.batches import step_lengths
 from schedules.job import Job
 from schedules.layers.context import Microbatch
+from schedules.ops import Compute
+from schedules.post_training.host_work import batch_handling
 from schedules.post_training.online import needs_log_probs
 from schedules.post_training.rollouts import Rounds, rounds_of
 from schedules.post_training.scorers import critic_job, frozen_job
@@ -26,6 +28,13 @@ def updates_of(job: Job) -> tuple[int, Microbatch | None]:
         return 1, None
     batch = job.post_training.update_batch
     return len(step_lengths(job)) // batch, rounds_of(job, job.microbatches, batch, 1).shape
+
+
+def handling_s(job: Job, extras: list[Extra]) -> float:
+    """A rank's wait for its host, which reads the responses for the update and each scoring."""
+    ops = batch_handling(job) if job.generated else ()
+    readings = 1 + sum(not extra.trains for extra in extras)
+    return readings * sum(op.time_s for op in ops if isinstance(op, Compute))
 
 
 def extras_of(job: Job) -> Iterator[Extra]:
