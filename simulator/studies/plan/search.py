@@ -242,8 +242,8 @@ class Search:
     def _open_ahead(self, until_s: float) -> None:
         """Uses a wait for the workers to open the top of the tree, which a proof will need."""
         time_s, memory_bytes = self.to_beat({})
-        top = [each for each in self.unopened if each.depth <= Depth.RECOMPUTATION]
-        for branch in sorted(top, key=lambda each: (each.depth > Depth.MESH, each.time_s)):
+        top = [each for each in self.unopened if each.depth <= Depth.MESH]
+        for branch in sorted(top, key=lambda each: each.time_s):
             if branch.least_s(memory_bytes) < time_s and time.monotonic() < until_s:
                 self._open(branch, until_s + _AHEAD_S)
 
