@@ -10,7 +10,7 @@ import numpy as np
 from simulator.engine.compiled.clock import at, catch_up, duration_ns, later
 from simulator.engine.compiled.jit import inlined
 from simulator.engine.compiled.state import BEGIN, FINISH, NONE, Records, State
-from simulator.engine.compiled.transfers import gpu_speed
+from simulator.engine.compiled.transfers import gpu_speed, op_of
 from simulator.engine.host import ENTRY, NO_SYNC
 from simulator.engine.lower import TRANSFER
 from simulator.engine.rates import FULL_SPEED
@@ -35,7 +35,7 @@ def enter_block(s: State, frame: int, outer: int, code: Records) -> None:
         op.posted_ns = op.start_ns = op.end_ns = NEVER
         op.row_or_sms = 0
         if not run.ahead:
-            s.waiting[run.first_waiting + index] = s.code[block.code + index].needs
+            s.waiting[run.first_op + index] = s.code[block.code + index].needs
     at(s, clock.now_ns, BEGIN, frame, NONE, False)
 
 
@@ -47,7 +47,7 @@ def leave_block(s: State, frame: int, end_ns: int) -> None:
     if block.anchor >= 0:
         rank.host_ns = run.origin_ns + s.ops[run.first_op + block.anchor].end_ns
     rank.host_ns = later(rank.host_ns, block.host_ns)
-    s.ops[program.first_op + rank.outer].row_or_sms = _row_of(s, block, run.first_op)
+    op_of(s, program, rank.outer).row_or_sms = _row_of(s, block, run.first_op)
     at(s, end_ns, FINISH, frame - 1, rank.outer, False)
 
 
@@ -59,7 +59,7 @@ def launched_ns(s: State, frame: int, code: Records) -> int:
     if code.anchor < 0:
         return 0
     run = s.frames[frame]
-    return later(run.origin_ns + s.ops[run.first_op + code.anchor].end_ns, code.host_ns)
+    return later(run.origin_ns + op_of(s, run, code.anchor).end_ns, code.host_ns)
 
 
 @inlined

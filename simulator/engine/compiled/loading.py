@@ -119,7 +119,8 @@ def _compiled(folder: Path | None) -> RunEvents:
     signature = numba.int64(numba.typeof(empty_state()), numba.int64)
     users_own, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
     try:
-        compiled: RunEvents = numba.njit(signature, cache=bool(folder), **OPTIONS)(run_events)
+        jit = numba.njit(signature, cache=bool(folder), nogil=True, **OPTIONS)
+        compiled: RunEvents = jit(run_events)
     finally:
         numba.config.CACHE_DIR = users_own
     return compiled

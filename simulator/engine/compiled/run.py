@@ -138,7 +138,7 @@ def _times(
         ops = state.ops[run["first_op"] :][: block["size"]]
         cut = np.concatenate([ops[name] for name in _TIMES])
         state.block_times[block["first_time"] + block["rows"] * len(cut) :][: len(cut)] = cut
-        state.ops["row_or_sms"][program["first_op"] + outer] = block["rows"]
+        state.ops["row_or_sms"][program["first_op"] + program["stride"] * outer] = block["rows"]
         block["rows"] += 1
     times, ranks = {}, {}
     for lowered, first, rows in zip(layout.blocks, blocks["first_time"], blocks["rows"]):
@@ -147,8 +147,9 @@ def _times(
             times[lowered] = Times(*table.swapaxes(0, 1))
     left, died_ns = frames["left"][::2].tolist(), state.ranks["died_ns"].tolist()
     for lowered, numbers in layout.programs.items():
-        shape = len(numbers), len(lowered)
+        shape = len(lowered), len(numbers)
         ops = state.ops[frames["first_op"][2 * numbers[0]] :][: shape[0] * shape[1]].reshape(shape)
+        ops = ops.T
         times[lowered] = Times(*(ops[name] for name in _TIMES))
         for row, (n, block_rows) in enumerate(zip(numbers, ops["row_or_sms"])):
             death = None if died_ns[n] == NEVER else died_ns[n]

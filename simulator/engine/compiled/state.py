@@ -43,9 +43,7 @@ DTYPES = {
     "needs": np.dtype("i4"),
     "dependents": np.dtype("i4"),
     "blocks": _record("code size first_time rows anchor host_ns in_order"),
-    "frames": _record(
-        "code first_op first_waiting origin_ns end_ns", ints="stride size left ahead borrower"
-    ),
+    "frames": _record("first_op origin_ns end_ns", ints="code stride size left ahead borrower"),
     "ops": _record("posted_ns start_ns end_ns row_or_sms"),
     "waiting": np.dtype("i4"),
     "ranks": _record(
@@ -96,10 +94,10 @@ class State(NamedTuple):
     dependents: Records
     blocks: Records
     frames: Records  # 2r is rank r's run of its program, and 2r + 1 its run of its latest block
-    ops: Records  # for each frame, an entry for each instruction
-    # The needs of each that have not ended. Ranks reach an instruction at about the same time, so
-    # their entries for it lie together, and those of one frame lie `stride` apart.
-    waiting: Records
+    # Each frame has an entry for each instruction. Ranks reach one at about the same time, so their
+    # entries for it lie together, and those of one frame lie `stride` apart, which is 1 in a block.
+    ops: Records
+    waiting: Records  # for each of those, the needs that have not ended
     ranks: Records  # with the work of the compute that is running
     health: Records  # by rank and step: the speed under this period's faults and jitter
     # The transfers. A channel runs one at a time.

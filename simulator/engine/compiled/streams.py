@@ -28,7 +28,7 @@ from simulator.engine.compiled.state import (
     TIMEOUT,
     State,
 )
-from simulator.engine.compiled.transfers import advance, arrive, start, update_speed
+from simulator.engine.compiled.transfers import advance, arrive, op_of, start, update_speed
 from simulator.engine.lower import BLOCK, TRANSFER
 from simulator.engine.record import NEVER
 
@@ -133,7 +133,7 @@ def _release(s: State, frame: int, index: int) -> None:
 @inlined
 def _post(s: State, frame: int, index: int) -> bool:
     run, rank, now_ns = s.frames[frame], s.ranks[frame >> 1], s.clock[0].now_ns
-    code, op = s.code[run.code + index], s.ops[run.first_op + index]
+    code, op = s.code[run.code + index], op_of(s, run, index)
     op.posted_ns = now_ns - run.origin_ns
     if code.kind == TRANSFER:
         return arrive(s, now_ns, frame, index)
@@ -151,7 +151,7 @@ def _post(s: State, frame: int, index: int) -> bool:
 def _finish(s: State, frame: int, index: int) -> None:
     clock, run, rank = s.clock[0], s.frames[frame], s.ranks[frame >> 1]
     code, is_in_block = s.code[run.code + index], frame & 1
-    s.ops[run.first_op + index].end_ns = clock.now_ns - run.origin_ns
+    op_of(s, run, index).end_ns = clock.now_ns - run.origin_ns
     if not is_in_block:
         clock.ended += 1
         rank.collectives_done += code.beside
@@ -159,7 +159,7 @@ def _finish(s: State, frame: int, index: int) -> None:
         rank.step = code.next_step
         update_speed(s, frame >> 1)
     for place in range(code.first_dependent, code.stop_dependent):
-        freed = run.first_waiting + run.stride * s.dependents[place]
+        freed = run.first_op + run.stride * s.dependents[place]
         s.waiting[freed] -= 1
         if not s.waiting[freed]:
             _release(s, frame, s.dependents[place])

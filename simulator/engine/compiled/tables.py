@@ -157,15 +157,14 @@ def _ranks(
     longest = {program: max(map(len, program.blocks), default=0) for program in layout.programs}
     room = [longest[rank.lowered] for rank in system.ranks]
     frames["first_op"][1::2], first = _firsts(room), sum(room)
-    frames["first_waiting"], frames["stride"] = frames["first_op"], 1
+    frames["stride"] = 1
     waiting = zeros("waiting", first + sum(len(rank.lowered) for rank in system.ranks))
     ops = np.full(4 * len(waiting), NEVER).view(DTYPES["ops"])  # and NONE for each row
     outer, steps = frames[::2], 1
     for program, ranks in layout.programs.items():
         size, own = len(program), code[first_code[program] :]
         outer["code"][ranks], outer["left"][ranks] = first_code[program], size
-        outer["first_op"][ranks] = first + size * np.arange(len(ranks))
-        outer["first_waiting"][ranks] = first + np.arange(len(ranks))
+        outer["first_op"][ranks] = first + np.arange(len(ranks))
         outer["stride"][ranks] = len(ranks)
         waiting[first:][: size * len(ranks)].reshape(size, len(ranks)).T[:] = own["needs"][:size]
         first += size * len(ranks)

@@ -10,6 +10,12 @@ gpu_speed = inlined(rates.gpu_speed)
 
 
 @inlined
+def op_of(s: State, run: Records, index: int) -> Records:
+    """The times of one of a frame's instructions."""
+    return s.ops[run.first_op + run.stride * index]
+
+
+@inlined
 def arrive(s: State, time_ns: int, frame: int, index: int) -> bool:
     """Posts a transfer at its channel. Returns False if that is still running another."""
     rank, code = s.ranks[frame >> 1], s.code[s.frames[frame].code + index]
@@ -30,7 +36,7 @@ def arrive(s: State, time_ns: int, frame: int, index: int) -> bool:
         channel.phase = plan.first_phase
         for place in range(channel.first_member, channel.first_member + channel.size):
             run, index = s.frames[s.members[place].frame], s.members[place].index
-            op = s.ops[run.first_op + index]
+            op = op_of(s, run, index)
             op.start_ns = channel.start_ns - run.origin_ns
             if run.ahead and s.code[run.code + index].borrows:
                 op.row_or_sms, run.borrower = plan.sms, min(run.borrower, index)
