@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from simulator.engine.compiled.jit import inlined
+from simulator.engine.compiled.jit import inlined, prefetch
 from simulator.engine.compiled.state import FAR_NS, NONE, Records, State
 from simulator.engine.rates import UNLIMITED
 from simulator.engine.record import NEVER
@@ -78,6 +78,7 @@ def take_due(s: State) -> tuple[int, int, int, int]:
     event = s.events[number]
     clock.due, event.next, clock.free = event.next, clock.free, number
     clock.spare += 1
+    prefetch(s.events[clock.due])
     return event.time_ns, event.kind, event.a, event.b
 
 

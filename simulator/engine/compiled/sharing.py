@@ -19,7 +19,7 @@ from simulator.engine.compiled.clock import (
     push,
     set_rate,
 )
-from simulator.engine.compiled.jit import inlined
+from simulator.engine.compiled.jit import inlined, prefetch
 from simulator.engine.compiled.state import (
     ADVANCE,
     BEGIN_FLOW,
@@ -68,6 +68,9 @@ def start_phase(s: State, phase: Records, axis: int, start_ns: int) -> None:
     flow, begin_ns = s.flows[phase.flow_set], _begin_ns(s, phase, start_ns)
     flow.left, flow.left_low, flow.limit, flow.axis = phase.work, phase.work_low, phase.limit, axis
     flow.rate, flow.since_ns, flow.end_ns, flow.stalled_ns = 0, begin_ns, NEVER, NEVER
+    route = _route(s, phase.flow_set)
+    for number in range(route.first_load, route.stop_load):
+        prefetch(s.loads[number])
     at(s, begin_ns, BEGIN_FLOW, phase.flow_set, NONE, False)
 
 
@@ -75,6 +78,8 @@ def start_phase(s: State, phase: Records, axis: int, start_ns: int) -> None:
 def begin_flow(s: State, flow_set: int) -> None:
     """Puts a flow set on its links."""
     flow, route = s.flows[flow_set], _route(s, flow_set)
+    for number in range(route.first_load, route.stop_load):
+        prefetch(s.links[s.loads[number].link])
     flow.active, flow.tight, flow.ceiling = True, 0, min(flow.limit, route.alone)
     for number in range(route.first_load, route.stop_load):
         load = s.loads[number]

@@ -8,7 +8,7 @@ from simulator.engine.compiled.blocks import (
     run_ahead,
 )
 from simulator.engine.compiled.clock import at, drop_first, set_rate, take_due
-from simulator.engine.compiled.jit import inlined
+from simulator.engine.compiled.jit import inlined, prefetch
 from simulator.engine.compiled.sharing import begin_flow, change_link_state, end_flow, settle
 from simulator.engine.compiled.state import (
     ADVANCE,
@@ -28,7 +28,14 @@ from simulator.engine.compiled.state import (
     TIMEOUT,
     State,
 )
-from simulator.engine.compiled.transfers import advance, arrive, op_of, start, update_speed
+from simulator.engine.compiled.transfers import (
+    advance,
+    arrive,
+    endpoint_of,
+    op_of,
+    start,
+    update_speed,
+)
 from simulator.engine.lower import BLOCK, TRANSFER
 from simulator.engine.record import NEVER
 
@@ -49,6 +56,7 @@ def run_events(s: State, budget: int) -> int:
             clock.last_due = s.events[clock.due].last
             drop_first(s.instants, clock.instants)
             clock.instants -= 1
+            prefetch(s.events[s.instants[0].item])
         elif clock.changed:
             budget -= settle(s)
         elif not clock.running:
@@ -127,6 +135,9 @@ def _go_on_ahead(s: State, time_ns: int, frame: int, ended: int) -> bool:
 def _release(s: State, frame: int, index: int) -> None:
     """Has an op whose needs have ended posted, once the host has launched it."""
     code = s.code[s.frames[frame].code + index]
+    prefetch(op_of(s, s.frames[frame], index))
+    if code.kind == TRANSFER:
+        prefetch(s.channels[s.endpoints[endpoint_of(s, frame, code)].channel])
     at(s, max(s.clock[0].now_ns, launched_ns(s, frame, code)), POST, frame, index, False)
 
 

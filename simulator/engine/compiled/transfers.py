@@ -2,7 +2,7 @@
 
 from simulator.engine import rates
 from simulator.engine.compiled.clock import at, later, set_rate
-from simulator.engine.compiled.jit import inlined
+from simulator.engine.compiled.jit import inlined, prefetch
 from simulator.engine.compiled.sharing import is_certain, run_alone, start_phase
 from simulator.engine.compiled.state import ADVANCE, COMPUTED, FINISH, NONE, START, Records, State
 
@@ -16,14 +16,22 @@ def op_of(s: State, run: Records, index: int) -> Records:
 
 
 @inlined
+def endpoint_of(s: State, frame: int, code: Records) -> int:
+    """The rank's endpoint for a transfer."""
+    rank = s.ranks[frame >> 1]
+    return _find(s.endpoints, rank.first_endpoint, rank.stop_endpoint, code.target)
+
+
+@inlined
 def arrive(s: State, time_ns: int, frame: int, index: int) -> bool:
     """Posts a transfer at its channel. Returns False if that is still running another."""
-    rank, code = s.ranks[frame >> 1], s.code[s.frames[frame].code + index]
-    endpoint = _find(s.endpoints, rank.first_endpoint, rank.stop_endpoint, code.target)
+    code = s.code[s.frames[frame].code + index]
+    endpoint = endpoint_of(s, frame, code)
     number = s.endpoints[endpoint].channel
     channel = s.channels[number]
     if channel.arrived == channel.size:
         return False
+    prefetch(s.plans[channel.first_plan])
     member = s.members[channel.first_member + channel.arrived]
     member.frame, member.index, member.endpoint = frame, index, endpoint
     channel.terms = max(channel.terms, code.terms)
@@ -34,6 +42,7 @@ def arrive(s: State, time_ns: int, frame: int, index: int) -> bool:
         channel.plan = _find(s.plans, channel.first_plan, channel.stop_plan, channel.terms)
         plan = s.plans[channel.plan]
         channel.phase = plan.first_phase
+        prefetch(s.phases[plan.first_phase])
         for place in range(channel.first_member, channel.first_member + channel.size):
             run, index = s.frames[s.members[place].frame], s.members[place].index
             op = op_of(s, run, index)
@@ -75,6 +84,8 @@ def advance(s: State, time_ns: int, number: int) -> None:
     channel.arrived = channel.terms = channel.borrows = 0
     for place in range(channel.first_member, channel.first_member + channel.size):
         member = s.members[place]
+        prefetch(s.ranks[member.frame >> 1])
+        prefetch(op_of(s, s.frames[member.frame], member.index))
         at(s, time_ns, FINISH, member.frame, member.index, s.frames[member.frame].ahead != 0)
 
 
