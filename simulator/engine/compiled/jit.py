@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import cgutils
+from llvmlite import ir  # type: ignore[import-untyped]
 from numba.extending import intrinsic
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -22,15 +22,12 @@ def _prefetch(_: object, record: Any) -> tuple[Any, Callable[..., None]]:
     """Starts to bring a record into the processor's cache, for an event that will soon read it."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = builder.bitcast(arguments[0], cgutils.voidptr_t)
-        options = [cgutils.int32_t(n) for n in (0, 3, 1)]  # to read, to keep, and as data
-        kind = cgutils.ir.FunctionType(
-            cgutils.ir.VoidType(), [address.type, *[cgutils.int32_t] * 3]
-        )
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, *options])
+        options = [ir.IntType(32)(n) for n in (0, 3, 1)]  # to read, to keep, and as data
+        given = [builder.bitcast(arguments[0], ir.IntType(8).as_pointer()), *options]
+        kind = ir.FunctionType(ir.VoidType(), [each.type for each in given])
+        builder.call(builder.module.declare_intrinsic("llvm.prefetch", kind.args[:1], kind), given)
 
     return numba.void(record), emit
 
 
-prefetch: Callable[[Any], None] = intrinsic(_prefetch)
+prefetch = cast(Callable[[Any], None], intrinsic(_prefetch))

@@ -1,12 +1,14 @@
 """One compiled replay of a system from start to end, through its changing conditions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from simulator.engine.compiled.loading import RunEvents
 from simulator.engine.compiled.state import (
     BEGIN,
+    DTYPES,
     EXPIRED,
     FAR_NS,
     OVERLAPPED,
@@ -35,6 +37,7 @@ def replay(system: System, run_events: RunEvents, progress: Callable[[float], No
     periods, total = system.conditions.periods, int(state.frames["left"].sum())
     ends_ns = [*(period.start_ns for period in periods[1:]), FAR_NS]
     flows: list[Flows] = []
+    logs = _empty_logs(2 * int(clock["margin"]) + _INTERVALS_AT_ONCE)
     abort, status = None, REACHED
     for period, link_state, end_ns in zip(periods, system.state_of, ends_ns):
         check_duration(period.start_ns)
@@ -44,7 +47,7 @@ def replay(system: System, run_events: RunEvents, progress: Callable[[float], No
         # From a steady period on, nothing changes and nothing can abort.
         clock["steady"] = period is periods[-1] and not period.has_outage
         while status in (PAUSED, EXPIRED) and not abort:
-            state = _with_room(state, flows)
+            state = _with_room(state, flows, logs)
             status = run_events(state, _EVENTS_AT_ONCE)
             abort = _abort(state, system) if status == EXPIRED else None
             progress(int(clock["ended"]) / max(total, 1))
@@ -69,7 +72,18 @@ def _with_first_events(state: State) -> State:
     )
 
 
-def _with_room(state: State, flows: list[Flows]) -> State:
+def _empty_logs(size: int) -> Iterator[Records]:
+    """Arrays for intervals. Fresh memory is slow, so in a long run a thread touches each first."""
+    yield zeros("intervals", size)
+    log = zeros("intervals", size)
+    with ThreadPoolExecutor(1) as pool:
+        while True:
+            following = pool.submit(np.full, log.nbytes, 0, np.uint8)
+            yield log
+            log = following.result().view(DTYPES["intervals"])
+
+
+def _with_room(state: State, flows: list[Flows], logs: Iterator[Records]) -> State:
     """Adds free events, and moves the intervals so far to `flows`, if either is running short."""
     clock = state.clock[0]
     margin, size = int(clock["margin"]), len(state.events)
@@ -83,7 +97,7 @@ def _with_room(state: State, flows: list[Flows]) -> State:
         if clock["logged"]:
             flows.append(_flows(state.intervals[: clock["logged"]]))
         clock["logged"] = 0
-        state = state._replace(intervals=zeros("intervals", 2 * margin + _INTERVALS_AT_ONCE))
+        state = state._replace(intervals=next(logs))
     return state
 
 
