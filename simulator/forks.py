@@ -55,7 +55,7 @@ def on_two_cores(tasks: Sequence[Callable[[], R]], first: Callable[[], object]) 
 
     What the copy takes and does not finish is done here, so errors are raised as without it.
     """
-    if not (is_allowed and len(tasks) <= _MOST_TASKS and len(os.sched_getaffinity(0)) > 1):
+    if not (is_allowed and 0 < len(tasks) <= _MOST_TASKS and len(os.sched_getaffinity(0)) > 1):
         first()
         return [task() for task in tasks]
     (queue, filled), (answers, answering), parent = os.pipe(), os.pipe(), os.getpid()

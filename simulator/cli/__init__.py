@@ -14,11 +14,11 @@ from typing import Annotated
 
 import typer
 
+from simulator import forks
 from simulator.cli.common import exiting_cleanly
 from simulator.cli.signals import stopping_as_on_ctrl_c
 from simulator.cli.streams import guard_standard_streams
 from simulator.interpreter import with_roomy_stack
-from simulator.studies import forks
 from simulator.version import VERSION
 
 COMMANDS = {

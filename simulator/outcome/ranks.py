@@ -1,15 +1,18 @@
 """The figures of each simulated rank, read from the record when they are first asked for."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache
 
 from schedules.ops import Memory
+from simulator import forks
 from simulator.cost.memory import unfragmented_on, usable_on
 from simulator.engine.record import RankRecord, Record
 from simulator.outcome.breakdown import Span, Totals, breakdowns
 from simulator.outcome.phases import PhaseSpan, rank_spans
 from simulator.outcome.timeline import Expansion, Timeline, timeline_of
 from simulator.outcome.usage import Usage, usages
+
+_WORTH_SHARING = 2**20  # instructions of all ranks; fewer are read before a second process helps
 
 
 class _Job:
@@ -23,23 +26,45 @@ class _Job:
         # Expansions are large, and ranks that share a program mostly come one after the other.
         self.expansion: Callable[..., Expansion] = lru_cache(2)(Expansion)
         self._usages: dict[int, Usage] = {}
-        self._unread: Iterator[tuple[int, Usage]] | None = None
+        self._breakdowns: dict[int, Totals] = {}
 
     def usage(self, number: int) -> Usage:
-        """Reads on until it has this rank's, so that a caller can show progress."""
-        if number in self._usages:
-            return self._usages[number]
-        # An error or Ctrl-C ends the reading for good, so then the next call starts anew.
-        unread, self._unread = self._unread, None
-        unread = unread or usages(self.record, self.ranks, [span.first for span in self.spans])
-        while number not in self._usages:
-            self._usages.update([next(unread)])
-        self._unread = unread if len(self._usages) < len(self.ranks) else None
+        if number not in self._usages:
+            self._usages = dict(self._usages_of(range(len(self.ranks))))
         return self._usages[number]
 
-    @cached_property
-    def breakdowns(self) -> list[Totals]:
-        return breakdowns(self.record, self.ranks, self.spans)
+    def breakdown(self, number: int) -> Totals:
+        if number not in self._breakdowns:
+            self._breakdowns = self._breakdowns_of(range(len(self.ranks)))
+        return self._breakdowns[number]
+
+    def read(self, progress: Callable[[float], None]) -> None:
+        """Reads both for every rank. A copy of the process may read the later half."""
+        count = own = len(self.ranks)
+        size = sum(len(rank.representative.lowered) for rank in self.ranks)
+        if forks.is_allowed and count > 1 and size >= _WORTH_SHARING:
+            own = count // 2
+
+        def read_own() -> None:
+            for done, (number, usage) in enumerate(self._usages_of(range(own))):
+                progress(done / own)
+                self._usages[number] = usage
+            self._breakdowns |= self._breakdowns_of(range(own))
+
+        def read_rest() -> tuple[dict[int, Usage], dict[int, Totals]]:
+            return dict(self._usages_of(range(own, count))), self._breakdowns_of(range(own, count))
+
+        for rest, totals in forks.on_two_cores([read_rest] * (own < count), read_own):
+            self._usages |= rest
+            self._breakdowns |= totals
+
+    def _usages_of(self, numbers: range) -> Iterator[tuple[int, Usage]]:
+        ranks, firsts = [self.ranks[n] for n in numbers], [self.spans[n].first for n in numbers]
+        return ((numbers[n], usage) for n, usage in usages(self.record, ranks, firsts))
+
+    def _breakdowns_of(self, numbers: range) -> dict[int, Totals]:
+        ranks, spans = [self.ranks[n] for n in numbers], [self.spans[n] for n in numbers]
+        return dict(zip(numbers, breakdowns(self.record, ranks, spans)))
 
 
 class RankFigures:
@@ -56,7 +81,7 @@ class RankFigures:
     @property
     def time_ns(self) -> Totals:
         """The rank's time from its start to its end, by category."""
-        return self._job.breakdowns[self._number]
+        return self._job.breakdown(self._number)
 
     @property
     def last_end_ns(self) -> int:
@@ -98,6 +123,11 @@ def rank_figures(record: Record, job: int, warmup_steps: int) -> list[RankFigure
     """The figures of each of the job's representative ranks."""
     shared = _Job(record, job, warmup_steps)
     return [RankFigures(shared, number) for number in range(len(shared.ranks))]
+
+
+def read_all(ranks: Sequence[RankFigures], progress: Callable[[float], None]) -> None:
+    """Works out now what every summary needs of one job's ranks."""
+    ranks[0]._job.read(progress)
 
 
 def _span(record: Record, rank: RankRecord, warmup_steps: int) -> Span:

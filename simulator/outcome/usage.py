@@ -29,7 +29,9 @@ class Usage(NamedTuple):
     overlap: dict[str, list[int]]  # the time with traffic in flight, and the part that is hidden
     recompute_flops: float
     peak: Memory
-    counts: Mapping[Op, int]  # of the transfers and recomputations that are measured
+    # The measured uses of each transfer and recomputation. An op's id, unlike the op itself, is
+    # still the same when a copy of the process sends it back.
+    counts: Mapping[int, int]
 
 
 class _Batch(NamedTuple):
@@ -56,6 +58,7 @@ def usages(
         resident = ranks[numbers[0]].representative.program.resident
         check_bytes(max(resident))
         recompute_flops = _recompute_flops(counts)
+        by_id = {id(op): count for op, count in counts.items()}
         known: dict[object, dict[str, float]] = {}
         for number, overlap, peak in zip(
             numbers, overlaps.of(runs, first).tolist(), peaks.of(runs, resident)
@@ -63,7 +66,7 @@ def usages(
             channels = ranks[number].representative.channels
             if (key := tuple(channel.topology for channel in channels.values())) not in known:
                 known[key] = _sent_bytes(counts, channels)
-            yield number, Usage(known[key], dict(zip(AXES, overlap)), recompute_flops, peak, counts)
+            yield number, Usage(known[key], dict(zip(AXES, overlap)), recompute_flops, peak, by_id)
 
 
 def with_repeat(usage: Usage, timeline: Timeline, rank: RankRecord, repeat: Repeat) -> Usage:
@@ -73,7 +76,8 @@ def with_repeat(usage: Usage, timeline: Timeline, rank: RankRecord, repeat: Repe
     )
     op, start_ns, end_ns = timeline.op[near], timeline.start_ns[near], timeline.end_ns[near]
     begun = _op_counts(timeline.ops, op[start_ns >= repeat.start_ns])
-    counts = Counter(usage.counts)
+    ops = {id(each): each for each in timeline.ops}
+    counts = Counter({ops[key]: count for key, count in usage.counts.items()})
     counts.update({each: count * repeat.times for each, count in begun.items()})
     start_ns, end_ns = np.clip([start_ns, end_ns], repeat.start_ns, repeat.end_ns)
     span = Timeline(timeline.expansion, near, op, timeline.outer[near], start_ns, start_ns, end_ns)
@@ -84,7 +88,7 @@ def with_repeat(usage: Usage, timeline: Timeline, rank: RankRecord, repeat: Repe
         dict(zip(AXES, overlap_ns.tolist())),
         _recompute_flops(counts),
         usage.peak,
-        counts,
+        {id(each): count for each, count in counts.items()},
     )
 
 

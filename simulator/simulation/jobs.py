@@ -12,6 +12,7 @@ from simulator.engine.inputs import Conditions, Placed
 from simulator.engine.record import Record
 from simulator.faults.injection import Injection, conditions_of, injections_of
 from simulator.outcome.described import DescribedOutcome
+from simulator.outcome.ranks import read_all
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.auto.choice import with_searched_schedules
 from simulator.simulation.placed import (
@@ -173,9 +174,7 @@ def _kinds_of_step(setup: Setup) -> list[tuple[float, Setup, int]]:
 
 def _read(outcome: DescribedOutcome, progress: Progress) -> None:
     """Works out what every summary needs now, while progress is shown and the collector paused."""
-    for done, rank in enumerate(outcome.classes):
-        progress("reading the record", done / len(outcome.classes))
-        _ = rank.usage, rank.time_ns
+    read_all(outcome.classes, lambda done: progress("reading the record", done))
 
 
 def _passes(setup: Setup) -> int:

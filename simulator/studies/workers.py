@@ -13,8 +13,8 @@ from itertools import count
 from threading import current_thread, main_thread
 from typing import Any, TypeVar
 
+from simulator import forks
 from simulator.errors import ScenarioError, refuse
-from simulator.studies import forks
 from simulator.units import shown
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from simulator.studies import forks
+from simulator import forks
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="only Linux makes copies"),

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from schedules.ops import Instruction, Program, Transfer, Workload
 from simulator.engine.choice import no_progress
 from simulator.errors import ScenarioError, refuse
+from simulator.forks import on_two_cores
 from simulator.outcome.advice import ADVICE, EXPERIMENT, NO_HELP
 from simulator.outcome.described import DescribedOutcome
 from simulator.scenario.read.source import Overrides
@@ -18,7 +19,6 @@ from simulator.simulation.jobs import Progress
 from simulator.simulation.sources import AnyOutcome, AnySetup, simulate_any
 from simulator.studies.changes.applying import change_of, replayed
 from simulator.studies.changes.moves import Cost, Move, costs_of, moves
-from simulator.studies.forks import on_two_cores
 from topologies.hardware.cluster import Cluster
 from topologies.network import Network
 
