@@ -1,6 +1,5 @@
 """Branch and bound: simulate the most promising layouts, and rule out the rest by their bounds."""
 
-import gc
 import heapq
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -111,7 +110,6 @@ def try_layout(trial: Trial) -> Result:
         if time.monotonic() > trial.deadline_s:
             raise _OutOfTime
 
-    gc.collect(0)  # the last trial's garbage is quickest to free while the CPU still caches it
     setup = prepare(trial.scenario)
     bounds = program_bounds(setup, trial.limits.memory_bytes, trial.keeps_room)
     if not trial.limits.admit(*bounds):
