@@ -144,6 +144,7 @@ def _answer(lesson: Lesson, values: dict[str, str], progress: Progress) -> Messa
     return {
         "values": values,
         **figures,
+        "check": lesson.explain and lesson.explain(values, outcome.jobs[0])._asdict(),
         "timeline": timeline,
         "cluster": cluster_data(outcome),
         # Spelled out, a user's scenario names its files by paths that hold wherever it is saved.

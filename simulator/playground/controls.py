@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from simulator.errors import refuse, suggest
+from simulator.outcome.described import DescribedOutcome
 from simulator.scenario.read.source import Overrides, Source
 from simulator.units import shown
 
@@ -20,6 +21,15 @@ class Control:
     is_slider: bool = True
 
 
+class Check(NamedTuple):
+    """A textbook's formula with its numbers put in, beside the simulated figure."""
+
+    formula: str
+    simulated: str
+    agrees: bool
+    why: str  # the cause of their difference, or what to note when they agree
+
+
 @dataclass(frozen=True)
 class Lesson:
     """A scenario, the controls that change it, and what to look for."""
@@ -32,6 +42,7 @@ class Lesson:
     controls: tuple[Control, ...]
     focus: str = ""  # the category of the step's time that gets a large figure
     follows: Callable[[Overrides], Overrides] | None = None  # keys that depend on several controls
+    explain: Callable[[Mapping[str, str], DescribedOutcome], Check] | None = None
     is_own: bool = False  # the user's scenario, which may be large and may name files
 
     def chosen(self, values: Mapping[str, Any]) -> dict[str, str]:
