@@ -6,7 +6,7 @@ TIMINGS.csv has benchmarks, in the columns gpu (a name that starts with one of o
 or attention_fwd), dtype and time_us; and m, n and k for a GEMM, or batch, seq_len, heads and
 head_dim for causal attention. PROFILES is a folder with training steps on an H100: runs.jsonl, and
 kernels.jsonl.gz with each run's [op, input shapes, kernel, count, microseconds]. An H100 takes its
-constants from those. docs/constants.md says where the shipped values' timings come from.
+constants from those. constants.toml says where the shipped values' timings come from.
 Needs scipy: `pip install -e '.[fit]'`.
 """
 

@@ -1,7 +1,7 @@
 """How a stack behaves, in two halves: whose layers it runs, and whose data parallelism.
 
-Each field has one meaning, and its default is the textbook's. docs/models.md says where each was
-seen. `schedules/frameworks/` fills them in for each framework, and says what it can run.
+Each field has one meaning, and its default is the textbook's. docs/models.md names the releases
+observed. `schedules/frameworks/` fills them in for each framework, and says what it can run.
 """
 
 from dataclasses import dataclass, replace

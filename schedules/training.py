@@ -1,4 +1,4 @@
-"""The keys of a scenario's `training` section. docs/models.md says what each one does."""
+"""The keys of a scenario's `training` section. docs/models.md says how they are modelled."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -9,7 +9,8 @@ import numpy as np
 from topologies.hashing import classes_of, hashed, sums
 from topologies.network import Floats, Mask, Network
 
-# NVIDIA's specifications. docs/constants.md names the products.
+# NVIDIA's specifications: half of the twin-port MMS4X00 transceiver and, at second hand, the
+# ConnectX-7, the QM9700's typical power and that of a 64 x 800 Gb/s switch.
 _PORT_RATE = 400e9 / 8
 _NIC_W, _TRANSCEIVER_W = 24.9, 8.5  # at that rate, and taken to be in proportion to the rate
 _SWITCH_W = {0: 0.0, 64: 747.0, 128: 940.0}  # without optics, by capacity in such ports

@@ -1,4 +1,4 @@
-"""How long each kind of kernel takes on a real GPU. docs/accuracy.md explains each term.
+"""How long each kind of kernel takes on a real GPU.
 
 A new kind is a class in `schedules.kernels`, and one function registered here.
 """

@@ -8,6 +8,7 @@ from topologies.hardware.gpus import Gpu
 RUNTIME_BYTES = 1.3e9  # the CUDA context, its kernels, cuBLAS's workspaces and one communicator
 COMMUNICATOR_BYTES = 0.5e9  # NCCL's buffers for each further axis of parallelism
 XLA_RUNTIME_BYTES = 2**28  # a TPU v5e's 16 GiB leave 15.75 for a program
+# Of the published runs, 41 peak at 80% to 90% of their GPU by our count, and only 4 higher.
 ALLOCATOR_SLACK = 0.06  # the least share of a GPU's memory that cannot be allocated
 # Fitted to the reserved peaks that torchtitan logs in the published runs, whose median is 0.28.
 # The nvidia-smi figures in the notes of the fine-tuning runs, which were not used, give 0.31.
@@ -15,7 +16,10 @@ CACHED_SHARE = 0.25
 # A full GPU gets back only the cached segments in which no tensor lives. These shares of what comes
 # and goes within a step stay stranded. Without a pipeline, tensors are freed in the reverse order
 # of their making. A pipeline frees its oldest microbatch first, from between the newer ones.
-# All three figures are assumed, and only bounded by published runs that fitted.
+# All three figures are assumed, and only bounded by published runs that fitted. llm-foundry's
+# largest microbatches allow a first share of 0.15. torchtitan's pipelines reserve 0.34 to 0.72
+# more, but GPT 1T's run allows only 0.34, and DeepSeek-V3's 0.19. NVIDIA's interleaved runs reach
+# 88% of the GPU.
 STRANDED_SHARE, PIPELINE_STRANDED_SHARE = 0.125, 1 / 3
 MOST_STRANDED_BYTES = 14e9  # the gaps follow the sizes of tensors, and not of the GPU
 

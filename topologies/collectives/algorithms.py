@@ -21,6 +21,8 @@ from topologies.collectives.phases import (
     steps_latency_s,
 )
 
+# IN_SWITCH_MEMBERS and ALL_TO_ALL_EFFICIENCY were read from published timings. The tree's
+# efficiency and PAT's constants are NCCL's (tuning.cc, 2.30).
 IN_SWITCH_MEMBERS = 5  # with fewer, NCCL stays on a ring
 TREE_NICS = 8  # the most NICs of a domain that trees use
 TREE_EFFICIENCY = 0.92

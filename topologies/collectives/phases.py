@@ -40,7 +40,7 @@ LL = Protocol("LL", 0.0, 0.6e-6, 2.7e-6, 1, 0.5)
 LL128 = Protocol("LL128", 7.4e-6, 1.9e-6, 4.0e-6, 1, 0.92)
 SIMPLE = Protocol("simple", 1.8e-6, 3.4e-6, 14e-6, 3, 1.0)
 
-LL_RATE_ACROSS = 30e9  # bytes/s; between domains the CPU limits that protocol
+LL_RATE_ACROSS = 30e9  # bytes/s; between domains the CPU limits that protocol, in published timings
 
 
 def sent_share(kind: str, size: int) -> float:

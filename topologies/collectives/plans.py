@@ -25,8 +25,8 @@ KINDS = (
     "send_recv",
 )
 
-SMS_ON_SCALE_UP = 16  # NCCL runs a channel on each SM that it borrows
-SMS_ON_ONE_NIC = 4
+SMS_ON_SCALE_UP = 16  # NCCL runs a channel on each SM that it borrows; from its published logs
+SMS_ON_ONE_NIC = 4  # assumed
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,18 @@
 """Accelerators: datasheet figures, and how close collectives come to them.
 
-docs/constants.md gives the source of every figure.
+Peaks, memory bandwidths and rated power come from stas00/ml-engineering 744d01e and
+ai-dynamo/aiconfigurator 095f58a5. SMs come from jax-ml/scaling-book and vendors' datasheets.
+Memory is what the driver reports, or nominal for TPUs. The exceptions are these:
+
+- The H800 is taken as an H100. A GB200, B300 or GB300 is taken to have a B200's SMs.
+- TPU v6e's figures are the scaling book's, and v7's are from Google Cloud's TPU7x page. Both count
+  chips, though JAX shows a v7 chip as two devices.
+- The H20's and GeForce cards' peaks (with fp32 accumulation), and some ratings, are from third
+  parties' tables. Rubin's are as announced. The MI355X's three passes for tf32 are assumed.
+- These datasheet figures are unchecked: all fp32 and tf32 peaks, Rubin's fp4 peak and SMs, and the
+  40 GB A100, A800, GH200, A6000, RTX 3090, MI350X and PCIe versions of SXM parts.
+- The memory of the B300, GB300, GH200, H20, MI325X, MI350X, MI355X and PCIe cards is unchecked
+  against a device.
 """
 
 from collections.abc import Mapping

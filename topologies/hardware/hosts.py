@@ -1,4 +1,8 @@
-"""The host memory of each GPU's usual server. docs/constants.md has the sources."""
+"""The host memory of each GPU's usual server.
+
+The servers are NVIDIA's DGX, a GB200 compute tray, Google Cloud's TPU hosts, and for PCIe cards
+AWS's g5.48xlarge.
+"""
 
 from math import inf
 

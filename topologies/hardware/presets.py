@@ -1,4 +1,9 @@
-"""The known clusters and fabrics, and the network of each. docs/constants.md has the sources."""
+"""The known clusters and fabrics, and the network of each.
+
+Rates are per direction, from stas00/ml-engineering 744d01e; the H800's are from DeepSeek
+(arXiv:2505.09343), and AMD nodes' NICs are assumed. Switches and rails follow NVIDIA's DGX SuperPOD
+reference architecture. "Azure" is Azure/AI-benchmarking-guide.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -30,14 +35,16 @@ def _scale_up(bandwidth: float, architecture: str) -> Cable:
     return Cable(bandwidth, 0.0, collective_fit(architecture).scale_up_efficiency)
 
 
+# A switch and its cable, from DeepSeek's latencies within a leaf and across leaves. EFA's is
+# assumed, so that a 1 KiB all-reduce on two nodes lies within the published 69 to 165 µs.
 HOP_LATENCY_S: Mapping[str, float] = {"infiniband": 0.45e-6, "roce": 1e-6, "efa": 10e-6}
 
 
 def _infiniband(gigabits: float) -> Cable:
-    return Cable(gigabits * 1e9 / 8, HOP_LATENCY_S["infiniband"], 0.97)
+    return Cable(gigabits * 1e9 / 8, HOP_LATENCY_S["infiniband"], 0.97)  # published: 95% to 98%
 
 
-_PCIE3 = Cable(15.75e9, 1e-6, 0.82)
+_PCIE3 = Cable(15.75e9, 1e-6, 0.82)  # the payload share is from Azure
 _PCIE4 = Cable(31.5e9, 1e-6, 0.82)
 _PCIE5 = Cable(63e9, 1e-6, 0.82)
 _TPU_HOST = Cable(15e9)
@@ -49,7 +56,7 @@ _DGX_B200 = replace(_DGX_H100, gpu=GPUS["b200"], scale_up=_scale_up(900e9, "blac
 _GB200_NVL72 = replace(
     _DGX_B200,
     gpu=GPUS["gb200"],
-    host_link=Cable(225e9, 0.0, 0.89),  # two GPUs share their CPU's 450 GB/s
+    host_link=Cable(225e9, 0.0, 0.89),  # two GPUs share their CPU's 450 GB/s; Azure gets 200
     gpus_per_node=4,
     nics_per_node=4,
     gpus_per_domain=72,
@@ -57,6 +64,8 @@ _GB200_NVL72 = replace(
 _MI300X = replace(_DGX_H100, gpu=GPUS["mi300x"], scale_up=_scale_up(448e9, "cdna3"), wiring="mesh")
 
 
+# TPU links, pods and hosts are from jax-ml/scaling-book. The v7's links are taken as the v5p's. The
+# v6e's and v7's host links, and their 100 Gb/s a chip between pods, are assumed.
 def _tpu(
     name: str,
     link: float,
@@ -95,7 +104,7 @@ CLUSTERS: Mapping[str, Cluster] = {
     "pcie": Cluster(
         GPUS["a100"],
         _PCIE4,
-        Cable(12.5e9, 1e-6, 0.95),
+        Cable(12.5e9, 1e-6, 0.95),  # assumed, as in a typical server
         _PCIE4,
         nics_per_node=1,
         wiring="pcie",
@@ -126,7 +135,8 @@ class OwnLinks(NamedTuple):
     host_link: Cable
 
 
-_THROUGH_HOST = 0.6  # GeForce cards have no peer-to-peer copies, so NCCL stages data in the host
+# GeForce cards have no peer-to-peer copies, so NCCL stages data in the host. The share is assumed.
+_THROUGH_HOST = 0.6
 OWN_LINKS: Mapping[str, OwnLinks] = {
     "v100": OwnLinks("switch", _scale_up(150e9, "ampere"), _PCIE3),
     "a800": OwnLinks("switch", _scale_up(200e9, "ampere"), _PCIE4),
