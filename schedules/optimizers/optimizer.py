@@ -1,4 +1,4 @@
-"""What every optimizer provides. docs/extending.md shows how to add one."""
+"""What every optimizer provides. docs/extending.md says how to add one."""
 
 from collections import Counter
 from collections.abc import Callable

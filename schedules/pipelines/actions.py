@@ -46,7 +46,10 @@ class ScheduleError(ValueError):
 
 
 class CountError(ScheduleError):
-    """A number of microbatches that a schedule cannot take; the message gives its rule."""
+    """A number of microbatches that a schedule cannot take; the message gives its rule.
+
+    Users are offered the nearest number for which the schedule does not raise this.
+    """
 
 
 def placement(orders: Orders) -> dict[tuple[int, int], int]:

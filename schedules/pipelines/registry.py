@@ -20,6 +20,7 @@ class Entry:
 
     @property
     def summary(self) -> str:
+        """The first line of the generator's docstring, which `clustersim list` shows."""
         return (self.generate.__doc__ or "").splitlines()[0]
 
 

@@ -1,6 +1,8 @@
 """Reads the output of nccl-tests: its tables, old and new, and its JSON.
 
-Only numbers and known names leave the file, which may hold a whole environment.
+Only numbers and known names leave the file, which may hold a whole environment. The tables of
+11, 12 and 13 columns were checked against real output; the JSON and other columns were not. Output
+from before mid-2025 does not name its collective, so the columns decide.
 """
 
 import re

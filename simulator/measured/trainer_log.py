@@ -1,4 +1,8 @@
-"""The logs of Hugging Face's Trainer, and of TRL, axolotl, LLaMA-Factory and ms-swift above it."""
+"""The logs of Hugging Face's Trainer, and of TRL, axolotl, LLaMA-Factory and ms-swift above it.
+
+The step comes from the elapsed time in lines of metrics, or else from training's progress bar. The
+final rate is the last resort, since it includes the warm-up.
+"""
 
 import re
 from math import floor, log10

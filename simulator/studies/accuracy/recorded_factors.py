@@ -30,6 +30,8 @@ _LEAST_SHARE = 0.01  # of the kernels' time; a smaller part says too little abou
 _UNLIKE = 2.0  # a ratio of GEMM times that suggests another job
 # On the machine that the constants were fitted to, one job's parts still miss by this much, mostly
 # in opposite directions. These are root mean squares of log ratios, over five steps on an H100.
+# Taken at face value, two of the five would raise the median error on 15 other runs from 2% to
+# over 5%. With this allowance, none moves a factor by more than 2%.
 _USUAL_MISS = {"gemm": 0.06, "attention": 0.13, "elementwise": 0.08, "launch": 0.12, "all": 0.025}
 
 

@@ -1,4 +1,4 @@
-"""The values that are worth trying for each key. docs/planning.md lists them."""
+"""The values that are worth trying for each key. docs/planning.md names the keys."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

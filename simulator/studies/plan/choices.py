@@ -1,4 +1,4 @@
-"""The values that a plan tries for each key. docs/planning.md lists them."""
+"""The values that a plan tries for each key. docs/planning.md names the keys."""
 
 from __future__ import annotations
 
