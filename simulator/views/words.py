@@ -10,7 +10,7 @@ from simulator.errors import printable
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.outcome import Outcome
 from simulator.scenario.resolve.setup import Setup
-from simulator.units import format_bytes, format_count
+from simulator.units import format_bytes, format_count, format_time
 
 AXIS_NAMES = {
     "tp": "tensor-parallel",
@@ -104,6 +104,22 @@ def layout_note(outcome: Outcome) -> str:
     if isinstance(outcome, DescribedOutcome):
         return " · ".join(layout_of(outcome.setup)) + "."
     return ""
+
+
+def time_note(outcome: Outcome) -> str:
+    """Return a sentence on where the mean rank's time goes, unless phases or an abort say more."""
+    if outcome.abort or outcome.phases or outcome.neighbours:
+        return ""
+    time_s = outcome.mean_breakdown_s
+    parts = {
+        "computing": sum(time_s[name] for name in ("compute", "recompute", "optimizer")),
+        "exposed traffic": sum(time_s[axis] for axis in AXES),
+        "bubble": time_s["bubble"],
+    }
+    parts["other waits"] = sum(time_s.values()) - sum(parts.values())
+    shares = {name: part_s / (outcome.step_time_s or 1) for name, part_s in parts.items()}
+    listed = ", ".join(f"{share:.0%} {name}" for name, share in shares.items() if share >= 0.005)
+    return f"A step takes {format_time(outcome.step_time_s)}: {listed}."
 
 
 def layout_of(setup: Setup) -> list[str]:

@@ -91,6 +91,28 @@ def test_coloured_area_is_time_at_every_level_of_detail():
     assert counts[0] > counts[1] > counts[2]
 
 
+def test_passes_too_many_to_tell_apart_are_pooled_without_stripes():
+    chart = chart_of(outcome_of("classroom-1f1b", {"batch.global": 200}))
+    assert chart.pooled
+    for row in chart.rows:
+        steady = [bar for bar in row.drawing.bars if 0.1 < bar.start_s < 0.5]
+        # A forward takes 1 ms and a backward 2 ms.
+        bands = {(bar.kind, round(bar.low, 6), round(bar.high, 6)) for bar in steady}
+        assert bands == {("forward", 0, 0.333333), ("backward", 0.333333, 1)}
+        assert area_s(row) == pytest.approx({"forward": 0.2, "backward": 0.4})
+
+
+def test_a_pooled_pipeline_zooms_in_on_its_fill_and_its_drain():
+    result = simulator.run("classroom-1f1b", {"batch.global": 97})
+    whole, fill, drain = result.plot_timeline().figure.axes
+    assert whole.get_xlabel() == "A step takes 300 ms: 97% computing, 3% bubble."
+    assert fill.get_xlim()[0] == 0 and drain.get_xlim()[1] == pytest.approx(0.3)
+    assert drawn_path(fill)[:3] == [(0, 1, "rank 0"), (1, 2, "rank 1"), (2, 3, "rank 2")]
+    assert "96" in {each.get_text() for each in drain.texts}
+    assert len(result.plot_timeline(time_s=(0, 0.3)).figure.axes) == 1
+    assert len(simulator.run("classroom-1f1b").plot_timeline().figure.axes) == 1
+
+
 def test_a_large_job_shows_a_few_ranks_and_says_so():
     large = {"model.layers": 32, "parallel.pp": 32, "cluster.gpus": 256, "batch.global": 256}
     chart = chart_of(outcome_of("classroom-1f1b", large))

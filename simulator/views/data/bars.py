@@ -15,6 +15,8 @@ Captions = Literal["microbatch", "layer", "name"]
 
 _GAP_PIXELS = 2  # a shorter wait does not break a pass in two
 _GAP_SHARE = 0.1  # nor does one under this share of the pass, like each wait for a slow host
+_POOLED_GAP_PIXELS = 8  # among pooled passes, a shorter wait shows as the bar's empty share
+_LEAST_RUN = 3  # so many passes of one kind in a row are a warm-up or a cool-down
 _CAPTION_PIXELS, _LETTER_PIXELS = 7, 9
 SHORT_NAMES = {"all-gather": "AG", "reduce-scatter": "RS", "all-reduce": "AR", "all-to-all": "A2A"}
 _EXCHANGES = {"dispatch": "D", "combine": "C", "dispatch gradient": "∇D", "combine gradient": "∇C"}
@@ -78,20 +80,14 @@ def op_by_op(spans: Spans, shades: Floats, pixel_s: float, by: Captions) -> Draw
 
 def pass_by_pass(spans: Spans, shades: Floats, pixel_s: float, passes: int) -> Drawing:
     """Draw the compute stream in cells of several passes, each stacked by where its time goes."""
-    starts = pass_starts(spans)
-    outside = spans.step[starts] < 0
-    firsts = np.union1d(starts[::passes], starts[outside | np.roll(outside, 1)])
-    gaps = _after_gaps(spans, _GAP_PIXELS * pixel_s)
-    lengths_s = np.maximum.reduceat(spans.end_s, starts) - spans.start_s[starts]
-    length_s = lengths_s[np.searchsorted(starts, gaps, side="right") - 1]
-    is_long = spans.start_s[gaps] - spans.end_s[gaps - 1] > _GAP_SHARE * length_s
-    firsts = np.union1d(firsts, gaps[is_long | np.isin(gaps, starts)])
+    firsts = _pooled_cells(spans, pixel_s, passes) if passes > 1 else _pass_cells(spans, pixel_s)
     start_s, end_s = spans.start_s[firsts], np.maximum.reduceat(spans.end_s, firsts)
     if passes > 1:  # a sliver between two cells would be a seam that no pass has
-        touches = start_s[1:] - end_s[:-1] <= _GAP_PIXELS * pixel_s
+        touches = start_s[1:] - end_s[:-1] <= _POOLED_GAP_PIXELS * pixel_s
+        touches &= (spans.step[firsts[:-1]] >= 0) & (spans.step[firsts[1:]] >= 0)
         end_s[:-1][touches] = start_s[1:][touches]
     cell = np.searchsorted(firsts, np.arange(len(spans)), side="right") - 1
-    shade = _shade_of(spans, shades)
+    shade = _shade_of(spans, shades) * (passes == 1)
     # Each kind and shade is a band. Shades are at most 1, so this sorts by kind first.
     bands, band = np.unique(2 * spans.kind + shade, return_inverse=True)
     shares = np.zeros((len(firsts), len(bands)))
@@ -114,7 +110,42 @@ def pass_by_pass(spans: Spans, shades: Floats, pixel_s: float, passes: int) -> D
         boxes[key] = max(boxes.get(key, box), box, key=lambda each: each.high - each.low)
     captions = [Caption(str(spans.actions[a].microbatch), box) for (_, a), box in boxes.items()]
     bars = [bar(c, b) for c, b in np.argwhere(shares).tolist()]
-    return Drawing(bars, captions, _pairs(spans, pixel_s), stacked=True, parted=passes == 1)
+    pairs = _pairs(spans, pixel_s) if passes == 1 else ()
+    return Drawing(bars, captions, pairs, stacked=True, parted=passes == 1)
+
+
+def _pass_cells(spans: Spans, pixel_s: float) -> Ints:
+    """Find the first span of each pass, and of each part of one that follows a long wait."""
+    starts, gaps = pass_starts(spans), _after_gaps(spans, _GAP_PIXELS * pixel_s)
+    lengths_s = np.maximum.reduceat(spans.end_s, starts) - spans.start_s[starts]
+    length_s = lengths_s[np.searchsorted(starts, gaps, side="right") - 1]
+    is_long = spans.start_s[gaps] - spans.end_s[gaps - 1] > _GAP_SHARE * length_s
+    return np.union1d(starts, gaps[is_long])
+
+
+def _pooled_cells(spans: Spans, pixel_s: float, passes: int) -> Ints:
+    """Find the first span of each cell of about `passes` passes.
+
+    A cell never spans a long wait, the end of a warm-up, or long work outside the passes.
+    """
+    starts = pass_starts(spans)
+    lengths_s = np.maximum.reduceat(spans.end_s, starts) - spans.start_s[starts]
+    inside = spans.step[starts] >= 0
+    # Brief work between two passes, such as a blocking send, joins the pass before it.
+    between = np.maximum.accumulate(inside) & np.maximum.accumulate(inside[::-1])[::-1]
+    kept = inside | ~between | (lengths_s >= _GAP_PIXELS * pixel_s)
+    starts, inside = starts[kept], inside[kept]
+    phase = np.where(np.isin(spans.kind, _SHADED), 1 << spans.kind, 0)
+    runs = _changes(np.bitwise_or.reduceat(phase, starts))
+    ends = np.append(runs[1:], len(starts))
+    is_long = ends - runs >= _LEAST_RUN
+    gaps = _after_gaps(spans, _POOLED_GAP_PIXELS * pixel_s)
+    outside = np.flatnonzero(~inside)
+    cuts = [0, len(starts)], runs[is_long], ends[is_long], outside, outside + 1
+    edges = np.unique(np.concatenate([*cuts, np.searchsorted(starts, gaps)])).tolist()
+    # The passes left over join the last cell, since alone they would be a stripe.
+    cells = [starts[a : max(a + 1, b - passes + 1) : passes] for a, b in pairwise(edges)]
+    return np.union1d(np.concatenate(cells), gaps)
 
 
 def transfers(spans: Spans, window: Window, pixel_s: float, by: Captions) -> Drawing:

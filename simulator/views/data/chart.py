@@ -15,7 +15,7 @@ from simulator.units import format_time
 from simulator.views.data import bars, phases
 from simulator.views.data.bars import Captions, Drawing
 from simulator.views.data.spans import Spans, Window, in_time_order, spans_of, whole_run
-from simulator.views.words import counted, layout_note
+from simulator.views.words import layout_note
 from topologies.network import Floats
 
 MOST_RANKS = 16
@@ -23,9 +23,11 @@ _MOST_FAULTY = 4
 _MOST_REPLICAS = 5
 _MOST_ROWS = 24  # beyond this, the streams of one axis share a row
 _OP_PIXELS = 3  # the least mean width at which ops are drawn singly
-_PASS_PIXELS = 3  # the same for passes
-_GROUP_PIXELS = 10
+_PASS_PIXELS = 12  # the same for passes: any narrower, they are stripes with no room for a number
+_GROUP_PIXELS = 24
+_CYCLE = 6  # a steady schedule repeats every two or three passes, so each bar holds the same mix
 _NAME_LETTERS = 18
+NUMBERS, PALER = "Numbers are microbatches.", "A rank's later stages (chunks) are paler."
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Chart:
     rows: list[Row]
     window: Window
     notes: list[str]  # what a reader must be told: ranks left out, and what bars and numbers mean
+    pooled: bool = False  # passes are too many to tell apart, so a bar stands for several
 
 
 def chart_of(
@@ -56,10 +59,12 @@ def chart_of(
     time_s: Window | None = None,
     pixels: float = 1500,
     brief: bool = False,
+    pools: bool = True,
 ) -> Chart:
     """The chart for a plot `pixels` wide: of `ranks`, or of those that best stand for the rest.
 
     A `brief` chart of a job that generates shows each stage's transfers only once.
+    Without `pools`, each pass has its own bar, however narrow.
     """
     chosen, which = (list(dict.fromkeys(ranks)), "") if ranks else representatives(outcome)
     window = time_s or whole_run(outcome, chosen)
@@ -76,7 +81,13 @@ def chart_of(
         streams = [own if r in kept else {MAIN: own[MAIN]} for r, own in zip(chosen, streams)]
     computing = [by_row[MAIN].where(~phases.is_single(by_row[MAIN])) for by_row in streams]
     passes = _passes_a_bar(computing, pixel_s) if outcome.microbatches else 0
+    passes = passes if pools else min(passes, 1)
     by = _captions(outcome, passes)
+    if passes > 1 and not ranks and not outcome.writings:
+        kept = {chosen[0], *faulty_ranks(outcome)}
+        fewer = [own if r in kept else _long_rows(own, pixel_s) for r, own in zip(chosen, streams)]
+        if sum(map(len, fewer)) < sum(map(len, streams)):
+            streams, which = fewer, f"{which} Only the first shows its brief transfers.".strip()
 
     rows, faulty = [], set(faulty_ranks(outcome))
     pool, most_batch = None, phases.fullest_batch(outcome)
@@ -104,7 +115,7 @@ def chart_of(
             rows.append(Row(rank, stream, title, own, drawing, stream == MAIN and rank in faulty))
     # A name goes stale when keys are overridden, so the layout is spelled out.
     notes = layout_note(outcome), phases.phases_note(outcome), which, *_legend(rows, passes, by)
-    return Chart(rows, window, list(filter(None, notes)))
+    return Chart(rows, window, list(filter(None, notes)), passes > 1)
 
 
 def faulty_ranks(outcome: Outcome) -> list[int]:
@@ -218,6 +229,15 @@ def _by_row(spans: Spans, merges: bool) -> dict[str, Spans]:
     return {name: own for name, own in rows.items() if name == MAIN or len(own)}
 
 
+def _long_rows(by_row: dict[str, Spans], pixel_s: float) -> dict[str, Spans]:
+    """Keep the computing row, and the rows with a transfer that is as long as a pooled bar."""
+    return {
+        name: own
+        for name, own in by_row.items()
+        if name == MAIN or (own.end_s - own.start_s).max() >= _GROUP_PIXELS * pixel_s
+    }
+
+
 def _row_order(name: str) -> tuple[int, str]:
     axis = name.partition(" ")[0]
     return AXES.index(axis) if axis in AXES else len(AXES), name
@@ -227,11 +247,12 @@ def _passes_a_bar(computing: list[Spans], pixel_s: float) -> int:
     """How many passes it takes to make a bar that can be seen; 0 if single ops do."""
     busy = [spans for spans in computing if len(spans)]
     busy_pixels = sum(float((spans.end_s - spans.start_s).sum()) for spans in busy) / pixel_s
-    if busy_pixels >= _OP_PIXELS * sum(map(len, busy)):
-        return 0
-    pass_pixels = busy_pixels / sum(len(bars.pass_starts(spans)) for spans in busy)
-    # An even number, so that every bar of a steady 1F1B holds the same mix.
-    return 1 if pass_pixels >= _PASS_PIXELS else 2 * ceil(_GROUP_PIXELS / pass_pixels / 2)
+    passes = [spans.where(spans.step >= 0) for spans in busy]
+    if count := sum(len(bars.pass_starts(spans)) for spans in passes if len(spans)):
+        pass_pixels = sum(float((x.end_s - x.start_s).sum()) for x in passes) / pixel_s / count
+        if pass_pixels < _PASS_PIXELS and count > _CYCLE * len(busy):
+            return _CYCLE * ceil(_GROUP_PIXELS / pass_pixels / _CYCLE)
+    return int(busy_pixels < _OP_PIXELS * sum(map(len, busy)))
 
 
 def _captions(outcome: Outcome, passes: int) -> Captions:
@@ -257,14 +278,14 @@ def _legend(rows: list[Row], passes: int, by: Captions) -> list[str]:
             "Generation is filled to the size of its batch, which drains as responses end."
         )
     if captioned - {*phases.SINGLE_KINDS} and by != "name":
-        notes.append("L is for layer." if by == "layer" else "Numbers are microbatches.")
+        notes.append("L is for layer." if by == "layer" else NUMBERS)
     texts = {caption.text.partition(" ")[0] for row in rows for caption in row.drawing.captions}
     notes += [f"{short} is {name}." for name, short in bars.SHORT_NAMES.items() if short in texts]
     if any(bar.shade and bar.kind != "generation" for each in main for bar in each.bars):
-        notes.append("A rank's later stages (chunks) are paler.")
+        notes.append(PALER)
     if any(bar.low for each in main for bar in each.bars):
-        what = "one pass" if passes == 1 else f"up to {counted(passes, 'pass')}"
-        notes.append(f"A bar is {what}, stacked by share of time.")
+        pooled = "Passes are pooled, and a colour's height is its share of the time."
+        notes.append(pooled if passes > 1 else "A bar is one pass, stacked by share of time.")
     if any(row.drawing.stacked for row in rows if row.stream != MAIN):
         notes.append("Brief transfers are pooled into lines, thicker where busier.")
     return notes

@@ -119,7 +119,7 @@ def _row(outcome: Outcome, row: Row) -> dict[str, Any]:
     stuck_s = stuck_since_s(outcome, row.rank) if row.stream == MAIN else None
     return {
         "title": _short(row.title),
-        "rank": row.rank,
+        "rank": int(outcome.rank_numbers[row.rank]),
         "computes": row.stream == MAIN,
         "names": row.stream == phases.LANE,
         "faulty": row.faulty,

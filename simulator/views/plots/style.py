@@ -29,12 +29,28 @@ def new_axes(width_in: float, height_in: float) -> Axes:
     return plt.subplots(figsize=(width_in, height_in), layout=layout, facecolor="white")[1]
 
 
+def axes_over_two(width_in: float, height_in: float, heights: tuple[float, float]) -> list[Axes]:
+    """Make a figure like `new_axes`, and return its wide upper axes and the two beneath."""
+    layout = ConstrainedLayoutEngine(w_pad=0.1, h_pad=0.1)
+    figure = plt.figure(figsize=(width_in, height_in), layout=layout, facecolor="white")
+    axes = list(figure.subplot_mosaic("aa;bc", height_ratios=heights).values())
+    figure.sca(axes[0])
+    return axes
+
+
+def mark_zoom(ax: Axes, zoom: Axes, window: Window) -> None:
+    """Frame the part of `ax` that `zoom` enlarges, and frame `zoom` alike."""
+    for each in (ax, zoom):
+        frame = each.axvspan(*window, fill=False, edgecolor=INK, linestyle="--", linewidth=0.9)
+        frame.set(zorder=4, clip_on=False, in_layout=False)
+
+
 def width_in(ax: Axes) -> float:
     """Return the width of the axes in inches."""
     return ax.bbox.width / ax.figure.dpi
 
 
-def heading(ax: Axes, title: str, note: str) -> None:
+def heading(ax: Axes, title: str, note: str, title_pt: float = 11) -> None:
     """Give the axes a plain frame, and a title with a note beneath it."""
     lines = textwrap.wrap(printable(note), max(20, int(width_in(ax) * _LETTERS_AN_INCH)))
     title = printable(title)
@@ -43,7 +59,7 @@ def heading(ax: Axes, title: str, note: str) -> None:
         loc="left",
         pad=8 + 1.3 * SMALL_PT * len(lines),
         color=INK,
-        fontsize=11,
+        fontsize=title_pt,
         fontweight="bold",
         parse_math=False,
     )
@@ -67,9 +83,9 @@ def heading(ax: Axes, title: str, note: str) -> None:
     ax.tick_params(axis="y", length=0)
 
 
-def time_frame(ax: Axes, title: str, note: str, window: Window) -> None:
+def time_frame(ax: Axes, title: str, note: str, window: Window, title_pt: float = 11) -> None:
     """Give the axes a heading, and an x axis of time whose data is in seconds."""
-    heading(ax, title, note)
+    heading(ax, title, note, title_pt)
     # Plots that share their time axis keep the longest of their spans.
     others = [other for other in ax.get_shared_x_axes().get_siblings(ax) if other is not ax]
     if any(other.has_data() for other in others) and not ax.get_autoscalex_on():

@@ -1,6 +1,7 @@
 """Draws a chart of ranks and streams."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -8,34 +9,34 @@ from typing import Any
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.backend_bases import RendererBase
 from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.colors import to_rgba
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.patheffects import withStroke
-from matplotlib.text import Text
 
 from schedules.ops import MAIN
 from simulator.errors import printable
 from simulator.outcome.outcome import Outcome
-from simulator.views.data.bars import Bar
-from simulator.views.data.chart import Chart, chart_of, chart_of_jobs
+from simulator.views.data.chart import NUMBERS, PALER, Chart, chart_of, chart_of_jobs
+from simulator.views.data.detail import end_windows
 from simulator.views.data.path import path_lines
 from simulator.views.data.phases import LANE
 from simulator.views.data.spans import Window, stuck_since_s
-from simulator.views.palette import FAULT, IDLE, INK, KINDS, MUTED, RULE, colour_of, ink_on
+from simulator.views.palette import FAULT, IDLE, INK, KINDS, MUTED, RULE, colour_of
 from simulator.views.plots import style
+from simulator.views.plots.captions import LEAST_PT, draw_captions
 from simulator.views.plots.fonts import legible
 from simulator.views.plots.marks import fault_note, mark_faults
-from simulator.views.words import kind_label
+from simulator.views.words import kind_label, time_note
 from topologies.network import Floats
 
 _WIDTH_IN, _PLOT_WIDTH_IN, _MARGINS_IN = 13.0, 10.5, 0.95
 _ROW_IN, _LEAST_PLOT_IN, _MOST_PLOT_IN = 0.42, 1.5, 9.0  # of a computing row, and of all rows
 _SIDE_HEIGHT, _ROW_GAP, _RANK_GAP = 0.42, 0.04, 0.24  # in heights of a computing row
 _LANE_HEIGHT = 0.6  # the same, for the row that names phases
-_CAPTION_PT, _LEAST_PT = 8.0, 5.0
+_LANE_GAP = 0.4  # above it, for the names that their phases have no room for
+_END_ROW_IN, _END_HEADING_IN = 0.3, 1.0
 _PATH_LEVEL, _PATH_PIXELS = 0.84, 4  # how far down a row it runs; its shortest detour
 _PARTED_PIXELS = 8  # narrower bars would be lost under a line between them
 _LEGEND_LINE_IN = 0.21
@@ -49,31 +50,69 @@ def plot_timeline(
     time_s: Window | None,
     critical_path: bool = False,
 ) -> Axes:
-    """Plot what each chosen rank's streams do over time."""
+    """Plot what each chosen rank's streams do over time.
+
+    If a whole run's passes are pooled, a figure of its own also zooms in on the fill and the drain.
+    """
     pixels = (style.width_in(ax) if ax else _PLOT_WIDTH_IN) * style.DPI
     if outcome.neighbours and not ranks:
         chart, title = chart_of_jobs(outcome, time_s, pixels), outcome.title
     else:
         chart, title = chart_of(outcome, ranks, time_s, pixels), outcome.name
-    tops, heights = _places(chart)
-    depth = tops[-1] + heights[-1] + _RANK_GAP / 2
+    depth, ends = _depth(chart), []
     if ax is None:
         most_in = max(_MOST_PLOT_IN, depth * _ROW_IN / 2)
         least_in = max(_LEAST_PLOT_IN, _LEGEND_LINE_IN * len(_legend(chart)))
         plot_in = min(max(depth * _ROW_IN, least_in), most_in, 100)
-        ax = style.new_axes(_WIDTH_IN, plot_in + _MARGINS_IN)
+        if not time_s and (ends := end_windows(outcome, chart)):
+            ax = _with_ends(outcome, chart, ends, 0.8 * plot_in, critical_path)
+        else:
+            ax = style.new_axes(_WIDTH_IN, plot_in + _MARGINS_IN)
     style.time_frame(ax, title, " ".join(chart.notes) + fault_note(outcome), chart.window)
+    if chart.pooled and not time_s:
+        ax.set_xlabel(time_note(outcome), color=INK, fontsize=11, labelpad=6)
+    entries = _draw_chart(ax, outcome, chart, pixels, critical_path and not ends)
+    style.legend(ax, [*_legend(chart), *entries, *[_path_entry()] * (critical_path and bool(ends))])
+    return ax
+
+
+def _with_ends(
+    outcome: Outcome, chart: Chart, ends: list[Window], plot_in: float, critical_path: bool
+) -> Axes:
+    """Make a figure with a zoom on each end of the run, and return the empty axes above them."""
+    ranks = [row.rank for row in chart.rows if row.stream == MAIN]
+    ends_in = min(max(_END_ROW_IN * len(ranks), 0.9), 3.2)
+    height_in = plot_in + ends_in + _MARGINS_IN + _END_HEADING_IN
+    ax, *zooms = style.axes_over_two(_WIDTH_IN, height_in, (plot_in, ends_in))
+    pixels = _PLOT_WIDTH_IN * style.DPI / 2
+    for zoom, window, what in zip(zooms, ends, ("start: the pipeline fills", "end: it drains")):
+        part = chart_of(outcome, ranks, window, pixels, pools=False)
+        rows = [row for row in part.rows if row.stream == MAIN]
+        part = replace(part, rows=[replace(x, drawing=x.drawing._replace(pairs=())) for x in rows])
+        note = "Each bar is one pass. Pale grey is idle time: the bubble."
+        if zoom is zooms[1]:
+            note = " ".join(each for each in part.notes if each in (NUMBERS, PALER))
+        style.time_frame(zoom, f"Zoom on the {what}", note, window, style.TEXT_PT)
+        _draw_chart(zoom, outcome, part, pixels, critical_path)
+        style.mark_zoom(ax, zoom, window)
+    zooms[1].set_yticks([])
+    return ax
+
+
+def _draw_chart(
+    ax: Axes, outcome: Outcome, chart: Chart, pixels: float, critical_path: bool
+) -> style.Entries:
+    """Draw the chart's rows, and return the legend's entries for the marks on them."""
+    (tops, heights), depth = _places(chart), _depth(chart)
     ax.set_ylim(depth, 0)
     pixel_s = (chart.window[1] - chart.window[0]) / pixels
     _draw_bars(ax, chart, tops, heights, pixel_s)
     for row, top, height in zip(chart.rows, tops, heights):
-        for text, box in row.drawing.captions:
-            ax.add_artist(_Caption(text, box, top, height))
+        draw_captions(ax, row, top, height, pixel_s)
     _name_rows(ax, chart, tops, heights, depth)
     stuck = _draw_stuck(ax, outcome, chart, tops)
     path = _draw_path(ax, outcome, chart, tops, heights, pixel_s) if critical_path else []
-    style.legend(ax, [*_legend(chart), *stuck, *path, *mark_faults(ax, outcome, chart.window)])
-    return ax
+    return [*stuck, *path, *mark_faults(ax, outcome, chart.window)]
 
 
 def _draw_path(
@@ -102,7 +141,11 @@ def _draw_path(
         (along, {"linewidths": 1.4, "path_effects": halo, "gid": "critical path"}),
     ):
         ax.add_collection(LineCollection(lines, colors=INK, zorder=2.55, **look), autolim=False)
-    return [(Line2D([], [], color=INK, linewidth=1.4), "critical path")]
+    return [_path_entry()]
+
+
+def _path_entry() -> tuple[Artist, str]:
+    return Line2D([], [], color=INK, linewidth=1.4), "critical path"
 
 
 def _draw_stuck(ax: Axes, outcome: Outcome, chart: Chart, tops: Floats) -> style.Entries:
@@ -123,8 +166,13 @@ def _places(chart: Chart) -> tuple[Floats, Floats]:
     computes = np.array([row.stream == MAIN for row in chart.rows])
     lanes = np.array([row.stream == LANE for row in chart.rows])
     heights = np.select([computes, lanes], [1.0, _LANE_HEIGHT], _SIDE_HEIGHT)
-    gaps = np.where(computes | lanes, _RANK_GAP, _ROW_GAP)
+    gaps = np.select([computes, lanes], [_RANK_GAP, _LANE_GAP], _ROW_GAP)
     return np.cumsum(heights + gaps) - heights, heights
+
+
+def _depth(chart: Chart) -> float:
+    tops, heights = _places(chart)
+    return float(tops[-1] + heights[-1] + _RANK_GAP / 2)
 
 
 def _boxes(left: Any, right: Any, top: Any, bottom: Any) -> Any:
@@ -166,40 +214,13 @@ def _draw_bars(ax: Axes, chart: Chart, tops: Floats, heights: Floats, pixel_s: f
             add(outline, facecolor="none", edgecolor=INK, linewidth=0.8, zorder=2.5)
 
 
-class _Caption(Text):
-    """Text that shrinks to its bar, or stays away. The room is known only when it is drawn."""
-
-    def __init__(self, text: str, box: Bar, top: float, height: float) -> None:
-        upper, lower = top + (1 - box.high) * height, top + (1 - box.low) * height
-        super().__init__(
-            (box.start_s + box.end_s) / 2,
-            (upper + lower) / 2,
-            printable(text),
-            color=ink_on(colour_of(box.kind, box.shade)),
-            horizontalalignment="center",
-            verticalalignment="center_baseline",
-            parse_math=False,
-            in_layout=False,
-        )
-        self._corners = np.array([(box.start_s, upper), (box.end_s, lower)])
-
-    def draw(self, renderer: RendererBase) -> None:
-        corners = self.get_transform().transform(self._corners)
-        width_pt, height_pt = abs(corners[1] - corners[0]) / renderer.points_to_pixels(1)
-        # A digit, and a letter on average, is about 0.64 of the font's size wide.
-        size_pt = min(_CAPTION_PT, (width_pt - 0.6) / (0.64 * len(self.get_text()) or 1), height_pt)
-        if size_pt >= _LEAST_PT:
-            self.set_fontsize(int(size_pt))
-            super().draw(renderer)
-
-
 def _name_rows(ax: Axes, chart: Chart, tops: Floats, heights: Floats, depth: float) -> None:
     row_pt = 72 * ax.bbox.height / ax.figure.dpi / depth
     named = [
         (row, top + height / 2, min(style.TEXT_PT if height == 1 else 7.5, 1.15 * height * row_pt))
         for row, top, height in zip(chart.rows, tops, heights)
     ]
-    named = [(row, y, pt) for row, y, pt in named if row.stream == MAIN or pt >= _LEAST_PT]
+    named = [(row, y, pt) for row, y, pt in named if row.stream == MAIN or pt >= LEAST_PT]
     titles = [printable(row.title)[:40] for row, _, _ in named]
     ax.set_yticks([y for _, y, _ in named], titles, parse_math=False)
     for label, (row, _, size_pt) in zip(ax.get_yticklabels(), named):
@@ -210,11 +231,11 @@ def _name_rows(ax: Axes, chart: Chart, tops: Floats, heights: Floats, depth: flo
 
 def _legend(chart: Chart) -> style.Entries:
     present = {bar.kind for row in chart.rows for bar in row.drawing.bars} - {LANE}
-    entries: style.Entries = [
-        (Patch(facecolor=colour), kind_label(kind))
-        for kind, colour in KINDS.items()
-        if kind in present
-    ]
+    labels = {kind: kind_label(kind) for kind in KINDS if kind in present}
+    if {"compute", "forward"} <= present:  # they share a colour
+        del labels["compute"]
+        labels["forward"] = "forward, other compute"
+    entries: style.Entries = [(Patch(facecolor=KINDS[kind]), text) for kind, text in labels.items()]
     if any(row.drawing.pairs for row in chart.rows):
         entries.append((Patch(facecolor="none", edgecolor=INK), "paired passes"))
     return [*entries, (Patch(facecolor=IDLE, edgecolor=RULE), "idle")]

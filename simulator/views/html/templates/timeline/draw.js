@@ -2,8 +2,9 @@
 
 const FONT = "system-ui, Helvetica, Arial, sans-serif";
 const OP_PIXELS = 3; // the least mean width at which ops are drawn singly
-const PASS_PIXELS = 3; // the same for passes
-const GROUP_PIXELS = 10; // of a bar that stands for several passes
+const PASS_PIXELS = 6; // the same for passes
+const GROUP_PIXELS = 16; // of a bar that stands for several passes
+const CYCLE = 6; // a steady schedule repeats every two or three passes, so each bar holds the same mix
 const MOST_PIXELS = 16000; // of a canvas's height, beyond which browsers leave it blank
 const AXIS_PIXELS = 26;
 const ROW_PIXELS = [
@@ -157,16 +158,18 @@ function drawOp(pen, data, view, row, i) {
 
 // One bar for the ops from `first` up to `stop`, stacked by where their time goes.
 function drawCell(pen, data, view, row, first, stop, onePass) {
-  const [left, right] = [view.x(row.start[first]), view.x(row.end[stop - 1])];
+  // A brief wait after pooled passes is part of their bar, or it would be a stripe.
+  const end = !onePass && row.gap[stop] <= PASS_PIXELS * view.pixel ? row.start[stop] : row.end[stop - 1];
+  const [left, right] = [view.x(row.start[first]), view.x(end)];
   const bands = new Map();
   for (let i = first; i < stop; i++) {
-    const look = lookOf(data, row, i);
+    const look = onePass ? lookOf(data, row, i) : 100 * row.kind[i];
     if (!bands.has(look)) bands.set(look, { time: 0, op: i });
     bands.get(look).time += row.length[i];
   }
   let y = row.top + row.height;
   for (const [look, { time, op }] of [...bands].sort(([a], [b]) => a - b)) {
-    const height = (row.height * time) / (row.end[stop - 1] - row.start[first]);
+    const height = (row.height * time) / (end - row.start[first]);
     const { colour, ink } = paintOf(data, look);
     fill(pen, colour, left, onePass && right - left >= 8 ? right - 1 : right, (y -= height), height);
     if (onePass && !row.group.byLayer && !row.ops[row.op[op]][1]) {
@@ -188,7 +191,7 @@ function drawComputing(pen, data, view, row, passesABar) {
     const outside = row.step[i] < 0 || row.step[i - 1] < 0;
     const apart = row.step[i] !== row.step[i - 1] || (outside && row.kind[i] !== row.kind[i - 1]);
     passes += apart;
-    if (i === stop || passes === passesABar || (apart && outside) || row.gap[i] > 2 * view.pixel) {
+    if (i === stop || passes === passesABar || (apart && outside) || row.gap[i] > (passesABar > 1 ? PASS_PIXELS : 2) * view.pixel) {
       drawCell(pen, data, view, row, from, i, passesABar === 1);
       [from, passes] = [i, 0];
     }
@@ -235,8 +238,7 @@ function detailOf(data, group, view) {
   }
   const pixels = time / view.pixel;
   if (pixels >= OP_PIXELS * ops) return 0;
-  // An even number, so that every bar of a steady 1F1B holds the same mix.
-  return pixels >= PASS_PIXELS * passes ? 1 : 2 * Math.ceil((GROUP_PIXELS * passes) / pixels / 2);
+  return pixels >= PASS_PIXELS * passes ? 1 : CYCLE * Math.ceil((GROUP_PIXELS * passes) / pixels / CYCLE);
 }
 
 function drawPath(pen, data, view, group) {
