@@ -119,7 +119,8 @@ def _row(outcome: Outcome, row: Row) -> dict[str, Any]:
     stuck_s = stuck_since_s(outcome, row.rank) if row.stream == MAIN else None
     return {
         "title": _short(row.title),
-        "rank": int(outcome.rank_numbers[row.rank]),
+        "rank": row.rank,
+        "number": int(outcome.rank_numbers[row.rank]),  # a trace may lack some ranks
         "computes": row.stream == MAIN,
         "names": row.stream == phases.LANE,
         "faulty": row.faulty,
@@ -149,7 +150,9 @@ def _op(op: Op) -> tuple[str, str] | tuple[str, str, str, float]:
     if detail := phases.detail_of(op):
         return op.name, detail, phases.label_of(op), phases.batch_of(op)
     if isinstance(op, Transfer) and op.activity in AXES:
-        return _short(op.name), f"{format_bytes(op.size_bytes)} on {op.axis}"
+        kind = op.kind.replace("_", "-")
+        how = f"{kind} of " * (op.kind != "send_recv" and kind not in op.name)
+        return _short(op.name), f"{how}{format_bytes(op.size_bytes)} on {op.axis}"
     return _short(op.name), ""
 
 

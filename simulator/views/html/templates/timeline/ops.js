@@ -103,7 +103,7 @@ function describeOp(data, row, i) {
     const layer = row.layer[i] < 0 ? "" : `, layer ${row.layer[i]}`;
     lines.push(`${moved ? phase : kind} of microbatch ${microbatch}, stage ${stage}${layer}`);
   }
-  lines.push(`${duration(end - start)} from ${instant(start, (end - start) / 100)}${row.names ? "" : `, on rank ${row.rank}`}`);
+  lines.push(`${duration(end - start)} from ${instant(start, (end - start) / 100)}${row.names ? "" : `, on rank ${row.number}`}`);
   const path = row.group.path;
   const leg = path[bisect(path.length, (n) => path[n][1] >= end)];
   if (leg && leg[0] <= start && row.group.rows[leg[2]] === row) lines.push("on the critical path");
@@ -113,11 +113,11 @@ function describeOp(data, row, i) {
 function describeIdle(row, time) {
   if (!row.computes || time > row.group.end) return [];
   if (row.stuck !== null && time >= row.stuck) {
-    return [row.dead ? "dead" : "stalled", `since ${duration(row.stuck)}, on rank ${row.rank}`];
+    return [row.dead ? "dead" : "stalled", `since ${duration(row.stuck)}, on rank ${row.number}`];
   }
   const next = bisect(row.start.length, (i) => row.start[i] > time);
   const [from, to] = [row.reach[next - 1] ?? 0, row.start[next] ?? row.group.end];
-  return ["idle", `${duration(to - from)} from ${instant(from, (to - from) / 100)}, on rank ${row.rank}`];
+  return ["idle", `${duration(to - from)} from ${instant(from, (to - from) / 100)}, on rank ${row.number}`];
 }
 
 function describeFaults(group, time) {
