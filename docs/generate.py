@@ -14,30 +14,24 @@ from simulator.scenario.schema.fields import Reads, Section, all_keys, section_i
 from simulator.scenario.schema.sections import Scenario
 
 MARK = re.compile(r"<!-- The rest is written by `make docs`.*-->\n")
+COMMON_TABLE = re.compile(r"(?<=<!-- This table is written by `make docs`. -->\n\n)(\|.*\n)+")
 
+COMMON = (
+    *("model", "cluster.preset", "cluster.gpus", "cluster.gpu", "cluster.nic_bandwidth"),
+    *("batch.global", "batch.micro", "batch.seq_len"),
+    *("parallel.tp", "parallel.pp", "parallel.cp", "parallel.ep", "parallel.zero"),
+    *("parallel.shard_group", "parallel.schedule", "parallel.virtual_stages"),
+    *("training.framework", "training.precision", "training.recompute", "training.loss"),
+    *("training.optimizer", "training.offload", "training.compile", "training.lora"),
+    "post_training.method",
+)
 # Their keys are those of the top level, of `faults` and of `model`.
 _REPEATS = ("jobs.", "reliability.slowdowns.fault.", "post_training.teacher.")
-_QUANTITIES = {
-    get_args(getattr(fields, alias))[1]: word
-    for word, aliases in {
-        "time": "Time Duration",
-        "size": "Size Capacity",
-        "bandwidth": "Bandwidth",
-        "FLOP/s": "Flops",
-        "count": "Amount",
-    }.items()
-    for alias in aliases.split()
-}
-_OWN_READERS = {
-    "cluster.graph": "path",
-    "faults.bandwidth": "share or bandwidth",
-    "faults.sigma": "share",
-    "cost_model": "Python class",
-    "reliability.tokens": "count",
-    "reliability.checkpoint.interval": "time",
-    "reliability.recovery.spares": "integer",
-}
-_WORDS = {"boolean": "true or false", "string": "text", "array": "list"}
+# A Hugging Face config fills these tables in, so their keys are only named.
+_FROM_A_CONFIG = ("mla", "dsa", "mamba", "deltanet", "layer_embedding", "full_attention")
+# `clustersim list` prints these keys' choices.
+_LISTED = ("cluster.preset", "cluster.gpu.name")
+_TIMES = (get_args(fields.Time)[1], get_args(fields.Duration)[1])
 
 
 def _reader(annotation: Any) -> Reads | None:
@@ -46,50 +40,63 @@ def _reader(annotation: Any) -> Reads | None:
     return next(filter(None, map(_reader, get_args(annotation))), None)
 
 
-def _takes(name: str, field: FieldInfo) -> str:
-    if name in _OWN_READERS:
-        return _OWN_READERS[name]
-    listed = "list[" in str(field.annotation)
-    if section_in(field.annotation):
-        return "tables" if listed else "table"
+def _choices(name: str, field: FieldInfo) -> str:
+    if section_in(field.annotation) or name in _LISTED:
+        return ""
     reads = next(filter(None, map(_reader, (*field.metadata, field.annotation))))
     schema = reads.__get_pydantic_json_schema__()
-    if names := schema.get("enum") or schema.get("examples"):
-        return "any of " * listed + ", ".join(f"`{each}`" for each in names)
-    kinds = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
-    if kinds[1:] == ["string"] and kinds[0] != "array":
-        kinds = kinds[:1]  # the text is only the number with its unit
-    word = _QUANTITIES.get(reads) or " or ".join(_WORDS.get(kind, kind) for kind in kinds)
-    return ("time" if name.endswith("_mtbf") else word) + ", or a list" * listed
+    names = ", ".join(f"`{each}`" for each in schema.get("enum") or schema.get("examples") or ())
+    return f"any of {names}" if names and "list[" in str(field.annotation) else names
 
 
-def _row(name: str, field: FieldInfo) -> str:
-    meaning, default, takes = field.description or "", field.default, _takes(name, field)
-    if field.is_required():
-        shown = "required"
-    elif section_in(field.annotation) or isinstance(default, tuple):
-        shown = ""
-    elif default is None:
+def _parts(name: str, field: FieldInfo) -> tuple[str, str]:
+    """A key's meaning with its choices, and its default."""
+    meaning, default = field.description or "", field.default
+    if default is None:
+        meaning = re.sub(r" \(arXiv:.*\)", "", meaning)
         # A default that depends on other keys closes the description, in brackets.
         match = re.fullmatch(r"(.*?) ?\(((?:[^()]|\([^()]*\))*)\)", meaning)
         meaning, shown = match.groups() if match else (meaning, "")
-    elif takes == "bandwidth":
-        shown = f"`{default / 1e9:g}GB/s`"
+    elif not isinstance(default, str | int | float):
+        shown = ""
+    elif "bandwidth" in name:
+        shown = f"{default / 1e9:g}GB/s"
+    elif default and any(each in _TIMES for each in field.metadata):
+        shown = f"{default / 3600:g}h" if default >= 3600 else f"{default}s"
     else:
-        unit = "s" if takes == "time" and default else ""
-        shown = f"`{default}{unit}`".lower().replace("'", "")
-    return f"| `{name}` | {takes} | {shown} | {meaning} |"
+        shown = str(default).lower()
+    return ": ".join(filter(None, (meaning, _choices(name, field)))), shown
+
+
+def _line(name: str, field: FieldInfo, with_meaning: bool = True) -> str:
+    meaning, default = _parts(name, field)
+    is_stated = default not in ("", "false", "none", "0", "never", "left out")
+    return (
+        f"`{name}`" + f" ({default})" * is_stated + f": {meaning}" * bool(meaning and with_meaning)
+    )
+
+
+def common_keys() -> str:
+    keys = all_keys(Scenario)
+    rows = [f"| `{name}` | {' | '.join(_parts(name, keys[name]))} |\n" for name in COMMON]
+    return "| key | meaning | default |\n|---|---|---|\n" + "".join(rows)
 
 
 def reference(root: type[Section] = Scenario) -> str:
+    keys = all_keys(root)
     sections: dict[str, list[str]] = {"Top level": []}
-    for name, field in all_keys(root).items():
-        if not name.startswith(_REPEATS):
-            title = f"`{name.partition('.')[0]}`" if "." in name else "Top level"
-            sections.setdefault(title, []).append(_row(name, field))
-    head = "| key | takes | default | meaning |\n|---|---|---|---|\n"
+    for name, field in keys.items():
+        parent = name.rpartition(".")[0]
+        if name in COMMON or name.startswith(_REPEATS):
+            continue
+        lines = sections.setdefault(f"`{name.partition('.')[0]}`" if parent else "Top level", [])
+        if parent.removeprefix("model.") in _FROM_A_CONFIG:
+            joint = ", " if " Keys: " in lines[-1] else ". Keys: "
+            lines[-1] += joint + _line(name.removeprefix(f"{parent}."), field, with_meaning=False)
+        else:
+            lines.append(f"- {_line(name, field)}")
     return "".join(
-        f"\n### {title}\n\n{head}" + "\n".join(rows) + "\n" for title, rows in sections.items()
+        f"\n### {title}\n\n" + "\n".join(rows) + "\n" for title, rows in sections.items()
     )
 
 
@@ -100,7 +107,7 @@ def main() -> None:
     for name, write in (("scenario.md", reference), ("gallery.md", gallery)):
         page = Path(__file__).with_name(name)
         old = page.read_text(encoding="utf-8")
-        new = old[: next(MARK.finditer(old)).end()] + write()
+        new = COMMON_TABLE.sub(common_keys(), old[: next(MARK.finditer(old)).end()]) + write()
         if not checks:
             page.write_text(new, encoding="utf-8")
         elif new != old:

@@ -36,18 +36,18 @@ class Generation:
     """The inference engine that writes the responses."""
 
     engine: str = key("vllm", "what generates", choices=("vllm", "transformers"))
-    gpus: int = key(0, "of its own, out of the job's; 0 shares the trainer's", least=0)
+    gpus: int = key(0, "its own GPUs, out of the job's; 0 shares the trainer's", least=0)
     tp: int = key(1, "its tensor parallelism")
     ep: int = key(1, "its expert parallelism")
     precision: str = key(
         lambda known: activation_dtype_of(known.trained_in),
-        "of its weights (that of the trainer's activations)",
+        "its weights' type (that of the trainer's activations)",
         choices=("bf16", "fp16", "fp8", "fp32"),
         aliases={"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"},
     )
     memory_fraction: float | None = key(
         None,
-        "of a GPU's memory, for its weights and cache (0.9, less what the trainer keeps; trl 0.3)",
+        "its share of a GPU, for weights and cache (0.9, less what the trainer keeps; trl 0.3)",
         least=0.01,
         most=1,
         applies=(_VLLM,),
@@ -70,7 +70,7 @@ class PostTraining:
 
     method: str = key(
         None,
-        "under dpo, batch.global and batch.micro count pairs",
+        "the kind of post-training; DPO's batch counts pairs",
         choices=METHODS,
         aliases={"gkd": "distillation"},
     )

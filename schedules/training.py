@@ -108,7 +108,7 @@ def _moment_dtype(known: Any) -> str:
 class Lora:
     """Low-rank adapters on frozen weights (Hu et al., arXiv:2106.09685). Defaults are peft's."""
 
-    rank: int = key(8, "of each adapter")
+    rank: int = key(8, "each adapter's rank")
     targets: frozenset[str] = key(
         lambda known: known.framework.layers.lora_targets,
         "the projections that get adapters (q, v; under torchtitan, k too)",
@@ -117,7 +117,7 @@ class Lora:
     )
     base: str = key(
         _lora_base,
-        "how the frozen weights are stored; nf4 is QLoRA (bf16; under trl, fp32)",
+        "the frozen weights' type, nf4 for QLoRA (bf16; under trl, fp32)",
         choices=("bf16", "nf4", "fp32"),
     )
 
@@ -150,7 +150,7 @@ class Training:
     # Precision
     precision: str = key(
         "bf16",
-        "of weights and activations; fp8, mxfp8 and nvfp4 apply to the layers' GEMMs",
+        "the type of weights and activations, or, below 16 bits, of the layers' GEMMs",
         choices=("bf16", "fp16", "fp32", "tf32", *QUANTIZED),
         aliases=_ALIASES,
         applies=(when.WEIGHTS, _TIMED_AS_THEY_ARE),
@@ -177,7 +177,7 @@ class Training:
     # Model state
     master_dtype: str = key(
         _master_dtype,
-        "of the optimizer's copy of the weights (fp32; under megatron, bf16 with 16-bit moments;"
+        "the optimizer's copy of the weights (fp32; under megatron, bf16 with 16-bit moments;"
         " under transformers, none without FSDP, DeepSpeed or LoRA)",
         choices=("fp32", "bf16", "none"),
         aliases={**_ALIASES, "false": "none"},
@@ -185,13 +185,13 @@ class Training:
     )
     grad_dtype: str = key(
         _grad_dtype,
-        "in which gradients are reduced, and kept unless the weights are fp32 (the framework's)",
+        "how gradients are reduced, and kept unless the weights are fp32 (the framework's)",
         applies=(when.WEIGHTS,),
         **_DTYPES,
     )
     reduce_dtype: str = key(
         _reduce_dtype,
-        "in which gradients are reduced, where that differs (grad_dtype)",
+        "how they are reduced, if that differs (grad_dtype)",
         applies=(when.WEIGHTS, when.REPLICAS),
         **_DTYPES,
     )
@@ -204,7 +204,7 @@ class Training:
     )
     moment_dtype: str = key(
         _moment_dtype,
-        "of the optimizer's moments (fp32, or the weights' without a master copy)",
+        "the optimizer's moments (fp32, or the weights' without a master copy)",
         applies=(when.WEIGHTS, _SIZED_MOMENTS),
         **_DTYPES,
     )
@@ -304,7 +304,7 @@ class Training:
     )
     dispatch_sync_s: float = key(
         0,
-        "further time that the GPU waits for the host before each expert dispatch",
+        "a further wait for the host before each dispatch",
         name="dispatch_sync",
         unit="time",
         applies=(when.EP,),

@@ -31,7 +31,7 @@ class Backbone:
     tied_embeddings: bool = key(False, "the head shares the embedding's table")
     norm: str = key(
         lambda known: "rmsnorm" if known.gated_mlp else "layernorm",
-        "`plain` has no weights (rmsnorm with a gated MLP, else layernorm)",
+        "the kind, of which plain has no weights (rmsnorm with a gated MLP, else layernorm)",
         choices=("layernorm", "rmsnorm", "plain"),
     )
     post_norms: bool = key(False, "a norm after each sublayer too")

@@ -69,5 +69,5 @@ class Calibration(Section):
     network: Multiplier = key(1, "divides what links between nodes deliver, up to their line rate")
     scale_up: Multiplier = key(1, "the same, for NVLink and its like")
     basis: Annotated[dict[str, Any], Reads(_basis, type="object")] | None = key(
-        None, "written by `clustersim calibrate`: how well the factors are known, for the range"
+        None, "how well `calibrate` knew the factors"
     )

@@ -38,8 +38,8 @@ def _word_or(parse: Callable[[Any], float], example: str, **words: float | None)
 
 
 class Rates(Section):
-    job_mtbf: Mtbf | None = key(None, "mean time between them in the whole job (never)")
-    gpu_mtbf: Mtbf | None = key(None, "mean time between them on one GPU (never)")
+    job_mtbf: Mtbf | None = key(None, "their mean gap in the job (never)")
+    gpu_mtbf: Mtbf | None = key(None, "their mean gap on one GPU (never)")
 
 
 class Failures(Rates):
@@ -53,7 +53,7 @@ class Failures(Rates):
         None, "the same for a whole NVLink domain of several nodes (with llama3, 176d for NVL72)"
     )
     weibull_shape: Annotated[float, ranged(units.number, 0.2, 10)] = key(
-        1, "of the gaps between incidents: 1 is exponential, and less comes in bursts"
+        1, "below 1, incidents come in bursts"
     )
 
 
@@ -78,13 +78,13 @@ class Checkpoint(Section):
     stall: Time | None = key(
         None, "pause for an asynchronous one's copy to host memory (from its size)"
     )
-    storage_bandwidth: Bandwidth = key(273e9, "that a save achieves, for the whole job")
-    bandwidth_per_gpu: Bandwidth = key(4.25e9, "that a save achieves, for one GPU")
+    storage_bandwidth: Bandwidth = key(273e9, "a save's rate for the whole job")
+    bandwidth_per_gpu: Bandwidth = key(4.25e9, "a save's rate for one GPU")
 
 
 class Recovery(Section):
     policy: Annotated[str, one_of("restart", "elastic", "redundant")] = key(
-        "restart", "roll back; also go on with fewer replicas; or take the state from a peer"
+        "restart", "roll back, also shed replicas, or copy a peer's state"
     )
     detect: Time | None = key(None, "from a failure until it is noticed (the scenario's `timeout`)")
     restart: Time = key(300, "to start the processes again, before loading")
@@ -107,5 +107,5 @@ class Reliability(Section):
     checkpoint: Checkpoint = key(Checkpoint, "how the state is saved")
     recovery: Annotated[Recovery, shorthand("policy")] = key(Recovery, "what follows a failure")
     trials: Annotated[int, ranged(units.whole, 1, 100_000, "integer")] = key(
-        200, "runs to simulate, each with random draws of its own"
+        200, "random runs to simulate"
     )

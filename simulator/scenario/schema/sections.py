@@ -90,36 +90,38 @@ class Gpu(Section):
     memory: Capacity | None = key(None, "capacity")
     memory_bandwidth: Bandwidth | None = key(None, "peak", (when.WEIGHTS,))
     power_limit: Annotated[float, ranged(units.watts, 1, 1e5)] | None = key(
-        None, "as in 500W; it slows GEMMs and attention (the GPU's rating)", (when.SHAPE,)
+        None,
+        "a cap, such as 500W, which slows GEMMs and attention (the GPU's rating)",
+        (when.SHAPE,),
     )
 
 
 class Fabric(Section):
     kind: Annotated[str, one_of(*FABRICS)] | None = key(None, "(the preset's)")
     oversubscription: Annotated[list[Factor], Listed] | None = key(
-        None, "of the top tier, or a list for leaves and spines (1)"
+        None, "the top tier's, or a list for leaves and spines (1)"
     )
     switch_ports: Annotated[int, ranged(units.whole, 4, 4096, "integer")] = key(
-        64, "a switch's radix, from which leaves, pods and groups follow"
+        64, "a switch's radix"
     )
     planes: Annotated[int, ranged(units.whole, 1, 16, "integer")] = key(
-        1, "ways that each NIC is split, each to its own copy of the fabric"
+        1, "copies of the fabric, among which each NIC is split"
     )
     nodes_per_leaf: Gpus | None = key(None, "(what the ports allow: 32 on rails, 4 on a fat tree)")
     nodes_per_pod: Gpus | None = key(
         None, "nodes under one set of spines, or in a dragonfly's group (what the ports allow)"
     )
     shape: Annotated[Any, Reads(forms.torus_shape, type=["array", "string"])] = key(
-        None, "of one pod of a torus, as in 8x16x32; more GPUs make more pods (near a cube)"
+        None, "one pod of a torus, as in 8x16x32 (near a cube)"
     )
     routing: Annotated[str, one_of("adaptive", "ecmp", "valiant")] = key(
         "adaptive",
-        "spread each flow over paths, hash it onto one, or on a dragonfly go by a random group",
+        "whether a flow is spread, hashed onto one path, or sent by a random group",
     )
     queue_pairs: PerNode = key(1, "pieces of a flow that ecmp hashes separately")
     lossless: Flag = key(True, "under ecmp, an incast pauses the links that feed it, as on RoCE")
     latency: Annotated[float, Reads(forms.hop_latency, type=["number", "string"])] | None = key(
-        None, "of one hop: a time, or `infiniband`, `roce` or `efa` (the preset's)"
+        None, "one hop's time, or `infiniband`, `roce` or `efa` (the preset's)"
     )
 
 
@@ -139,32 +141,32 @@ Price = Annotated[float, ranged(units.price, 0, 1e12)]
 
 
 class Prices(Section):
-    gpu: Price | None = key(None, "of one, with its share of the server and its NICs (left out)")
-    switch_port: Price | None = key(None, "of a switch, divided by its ports (left out)")
-    cable: Price | None = key(None, "of one, with the optics at both ends (left out)")
+    gpu: Price | None = key(None, "with its share of the server and NICs (left out)")
+    switch_port: Price | None = key(None, "a switch's price over its ports (left out)")
+    cable: Price | None = key(None, "with the optics at both ends (left out)")
 
 
 class Cluster(Section):
     preset: Annotated[str, Reads(chips.preset_name, enum=list(CLUSTERS))] | None = key(
-        None, "the kind of node and fabric"
+        None, "the kind of node and fabric, from `clustersim list`"
     )
-    gpus: Gpus | None = key(None, "its size, which may be part of a node")
+    gpus: Gpus | None = key(None, "how many GPUs there are; part of a node will do")
     gpus_per_node: PerNode | None = key(None, "(the preset's)")
     gpus_per_domain: Gpus | None = key(
-        None, "under one NVLink switch (a node; on NVL72, enough of a rack for whole groups)"
+        None, "GPUs under one NVLink switch (a node; on NVL72, enough of a rack for whole groups)"
     )
     nics_per_node: PerNode | None = key(None, "(in the preset's proportion to GPUs)")
-    nic_bandwidth: Bandwidth | None = key(None, "line rate of one NIC, per direction")
-    scale_up_bandwidth: Bandwidth | None = key(
-        None, "of one GPU's NVLink or the like, per direction"
+    nic_bandwidth: Bandwidth | None = key(None, "one NIC's line rate (the preset's)")
+    scale_up_bandwidth: Bandwidth | None = key(None, "one GPU's NVLink or the like")
+    host_memory: Capacity | None = key(None, "a node's memory, for offload (the preset's)")
+    gpu: Annotated[Gpu, shorthand("name")] = key(
+        Gpu, "another GPU's name, or changes to the preset's"
     )
-    host_memory: Capacity | None = key(None, "of a node, for what is offloaded (the preset's)")
-    gpu: Annotated[Gpu, shorthand("name")] = key(Gpu, "a name, or changes to the preset's GPU")
     fabric: Annotated[Fabric, shorthand("kind")] = key(Fabric, "the network between nodes")
     sites: Sites = key(Sites, "several data centres, each with this fabric")
-    prices: Prices = key(Prices, "to buy, in any one currency, for `topology` and `compare`")
+    prices: Prices = key(Prices, "purchase prices, in any one currency")
     collective_algorithm: Annotated[str, one_of(*ALGORITHMS, nvls="in-switch")] | None = key(
-        None, "to use wherever it applies (the quickest, as NCCL chooses)"
+        None, "used wherever it applies (NCCL's choice)"
     )
     graph: Annotated[Any, Reads(forms.graph, type=["string", "object"])] = key(
         None, "your own, instead of a preset: GraphML, node-link JSON, or a networkx graph"
@@ -172,7 +174,7 @@ class Cluster(Section):
 
 
 class Placement(Section):
-    gpus: Gpus | None = key(None, "of the job (all that are free)")
+    gpus: Gpus | None = key(None, "the job's GPUs (all that are free)")
     nodes: Annotated[Any, Reads(forms.nodes, type=["string", "array"])] = key(
         "packed", "`packed`, `scattered` (at random, by the seed), or a list of node numbers"
     )
@@ -180,9 +182,9 @@ class Placement(Section):
 
 class Documents(Section):
     lengths: Annotated[Any, Reads(forms.lengths, type=["array", "string"])] = key(
-        None, "in tokens, to draw from: a list, or a file with one on each line"
+        None, "a list of lengths, or a file with one a line"
     )
-    median: Count | None = key(None, "of log-normal lengths, in place of a list")
+    median: Count | None = key(None, "the median of log-normal lengths")
     sigma: Annotated[float, ranged(units.number, 0, 10)] | None = key(
         None, "the standard deviation of their logarithm"
     )
@@ -197,11 +199,11 @@ _DEALT = Condition(
 
 
 class Batch(Section):
-    global_: Count | None = key(None, "sequences a step", alias="global")
-    micro: Count = key(1, "sequences a microbatch")
-    seq_len: Count | None = key(None, "tokens a sequence")
+    global_: Count | None = key(None, "sequences, not tokens, in a step", alias="global")
+    micro: Count = key(1, "sequences in a microbatch")
+    seq_len: Count | None = key(None, "tokens in a sequence")
     documents: Annotated[Documents, Loosely(forms.documents)] | None = key(
-        None, "their lengths, drawn by the seed and cut at seq_len (one a sequence)", (when.SHAPE,)
+        None, "documents' lengths in tokens, cut at seq_len (one a sequence)", (when.SHAPE,)
     )
     packing: Annotated[str, one_of(*PACKINGS)] | None = key(
         None, "how documents become sequences (packed)", (when.SHAPE, _UNEVEN, _DEALT)
@@ -266,13 +268,13 @@ class Parallel(Section):
         Any, Reads(forms.schedule, type=["string", "array"], examples=[*SCHEDULES, AUTO])
     ] = key(
         None,
-        "a name, `auto`, a PyTorch CSV or a list of its rows, or a function (1f1b, or interleaved)",
+        "a PyTorch CSV, a list of its rows, a function, or a name (1f1b, or interleaved)",
     )
     memory_limit: Capacity | None = key(
         None, "the peak that `schedule: auto` or a plan must stay within (what fits)"
     )
     virtual_stages: Layers | None = key(
-        None, "chunks a rank (2 if the schedule interleaves, else 1)"
+        None, "stages on each pipeline rank (2 if the schedule interleaves, else 1)"
     )
     microbatch_group: Count | None = key(
         None, "microbatches interleaved together (the framework's)", (when.PP,)
@@ -328,7 +330,7 @@ class Training(Section):
 
 class Responses(Documents):
     mean: Annotated[float, ranged(units.number, 1, 1e9)] | None = key(
-        None, "of the lengths, in place of the other keys; a tail is assumed"
+        None, "the mean length alone; a tail is assumed"
     )
 
 
@@ -345,7 +347,7 @@ class PostTraining(Section):
 class JobSection(Section):
     name: Text | None = key(None, "a title for tables and plots")
     model: Annotated[Model, shorthand("preset")] = key(
-        Model, "a preset, a config's path, or a table"
+        Model, "a preset, a Hugging Face name, the path of a config.json, or a table"
     )
     batch: Batch = key(Batch, "microbatches a step = global / (dp × micro)")
     parallel: Parallel = key(Parallel, "the layout")
@@ -358,7 +360,7 @@ class JobSection(Section):
 
 
 class Scenario(JobSection):
-    version: Annotated[int, Reads(_version, type="integer")] = key(1, "of the format")
+    version: Annotated[int, Reads(_version, type="integer")] = key(1, "the format's version")
     cluster: Annotated[Cluster, shorthand("preset")] = key(Cluster, "the hardware")
     recording: Annotated[Any, Reads(forms.recording, type="string")] = key(
         None, "a recording or one rank's trace, in place of model, batch, parallel and training"
@@ -368,14 +370,14 @@ class Scenario(JobSection):
         Calibration, "factors on predicted times: a file's path, or a table"
     )
     cost_model: Annotated[Any, Reads(forms.cost_model, type="string")] = key(
-        None, "from Python only: your subclass of `simulator.CostModel`, or an instance of it"
+        None, "your own `simulator.CostModel`, from Python only"
     )
-    seed: Index = key(0, "of everything random")
+    seed: Index = key(0, "seeds everything random")
     jobs: list[JobSection] = key(
         [], "several jobs on the cluster; job keys at the top are their defaults"
     )
     faults: Annotated[list[Fault], Listed] = key([], "what goes wrong inside the steps")
-    timeout: Duration = key(600, "after which a stalled transfer or a dead GPU aborts the job")
+    timeout: Duration = key(600, "how long a stall lasts before the job aborts")
     reliability: Reliability = key(Reliability, "a whole run under failures, for `goodput`")
     not_modelled: list[Text] = key(
         [], "settings of the real job that no key describes; each draws a warning"
