@@ -2,13 +2,21 @@
 
 import gc
 import sys
+from pathlib import Path
 from threading import Thread
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from simulator.cli.common import note, print_json
-from simulator.cli.options import AsJson, OverridesOption, parse_overrides
+from simulator.cli.grids import Vary, Workers
+from simulator.cli.options import AsJson, Force, OverridesOption, parse_overrides
+from simulator.cli.progress import shown_progress
+from simulator.errors import refuse
+from simulator.units import format_bytes
+
+if TYPE_CHECKING:
+    from simulator.playground.answers import Lessons
 
 Subject = Annotated[
     str | None,
@@ -22,6 +30,10 @@ Port = Annotated[
     typer.Option("--port", metavar="N", help="The port. By default 8765, or any that is free."),
 ]
 NoBrowser = Annotated[bool, typer.Option("--no-browser", help="Only print the address.")]
+Site = Annotated[
+    Path | None,
+    typer.Option("--out", metavar="DIR", help="Write the lessons here as a static site."),
+]
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
@@ -31,15 +43,70 @@ def explore(
     overrides: OverridesOption = None,
     port: Port = None,
     no_browser: NoBrowser = False,
+    vary: Vary = None,
+    out: Site = None,
+    workers: Workers = None,
+    force: Force = False,
     as_json: AsJson = False,
 ) -> None:
     """Open the playground: move a slider, and watch the step change."""
+    from simulator.cli.destination import scenario_files
+    from simulator.playground.answers import offered
+    from simulator.studies.variants import parse_vary
+
+    if out is not None and port is not None:
+        raise refuse("--port", "a static site has no server", "leave out --port or --out")
+    if out is None and (workers is not None or force):
+        raise refuse("--force" if force else "--workers", "is for a static site", "add --out DIR")
+    keys = parse_overrides(overrides)
+    lessons, first = offered(scenario, keys, parse_vary(vary or ()))
+    if out is None:
+        _serve(lessons, first, port, no_browser, as_json)
+    else:
+        inputs = scenario_files([scenario] if scenario else [], keys)
+        _write_site(lessons, first, out, inputs, workers, force, as_json)
+
+
+def _write_site(
+    lessons: "Lessons",
+    first: str,
+    out: Path,
+    inputs: list[Path],
+    workers: int | None,
+    force: bool,
+    as_json: bool,
+) -> None:
+    from simulator.cli.destination import claim
+    from simulator.playground import site
+    from simulator.studies.workers import check_workers
+
+    check_workers(workers)
+    settings = site.settings_of(lessons)
+    folder = claim(out, site.NAMES, inputs, force)
+    with shown_progress() as progress:
+        files = site.page_files(lessons, first) | site.answer_files(settings, workers, progress)
+        progress("writing the files", None)
+        folder.write(files)
+    url, size = (
+        (out / "index.html").resolve().as_uri(),
+        sum(len(x.encode()) for x in files.values()),
+    )
+    if as_json:
+        print_json({"url": url, "lessons": list(lessons), "settings": len(settings), "bytes": size})
+    else:
+        print(
+            f"Wrote {len(lessons)} lessons with {len(settings):,} settings ({format_bytes(size)})."
+        )
+        print(f"Open {url}, or put the whole folder on any web host.")
+
+
+def _serve(
+    lessons: "Lessons", first: str, port: int | None, no_browser: bool, as_json: bool
+) -> None:
     import webbrowser
 
-    from simulator.playground.answers import offered
     from simulator.playground.server import listening
 
-    lessons, first = offered(scenario, parse_overrides(overrides))
     with listening(lessons, first, port) as server:
         try:
             if as_json:

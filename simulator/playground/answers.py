@@ -11,13 +11,15 @@ from simulator.errors import Problem, ScenarioError, printable, refuse, refuse_f
 from simulator.outcome.described import DescribedOutcome
 from simulator.playground.cluster import cluster_data
 from simulator.playground.controls import Lesson
+from simulator.playground.fixes import way_out
 from simulator.playground.lessons import LESSONS
-from simulator.playground.own import lesson_of
+from simulator.playground.own import lesson_of, lesson_over
 from simulator.scenario.read import yaml_text
 from simulator.scenario.read.source import Given, Overrides, load, shipped
 from simulator.scenario.resolve.setup import prepare
 from simulator.scenario.resolve.spelled_out import resolved_scenario
 from simulator.simulation.jobs import Progress, simulate
+from simulator.studies.variants import Grid
 from simulator.units import format_bytes, format_time, shown
 from simulator.views import ranges
 from simulator.views.data.facts import facts_of, time_name
@@ -38,10 +40,15 @@ class _ReplacedError(Exception):
     """Ends a run whose answer is no longer wanted."""
 
 
-def offered(scenario: Given | None, overrides: Overrides | None = None) -> tuple[Lessons, str]:
-    """The lessons to offer, and the one to open on. `scenario` may be a lesson's name."""
+def offered(
+    scenario: Given | None, overrides: Overrides | None = None, grid: Grid | None = None
+) -> tuple[Lessons, str]:
+    """The lessons to offer, and the one to open on. `scenario` may be a lesson's name.
+
+    A scenario gets a control for each key of `grid`, or without one, controls for its usual keys.
+    """
     if scenario is None or (isinstance(scenario, str) and scenario.lower() in LESSONS):
-        if overrides:
+        if overrides or grid:
             fix = "use its controls, or name a scenario"
             raise refuse("", "a lesson's keys cannot be overridden", fix)
         return LESSONS, (scenario or next(iter(LESSONS))).lower()
@@ -50,7 +57,8 @@ def offered(scenario: Given | None, overrides: Overrides | None = None) -> tuple
         if near and near[0] in LESSONS:
             cause = "is not a lesson, a file or a shipped scenario"
             raise refuse_file(scenario, cause, f"did you mean {near[0]}?")
-    own = lesson_of(load(scenario, overrides))
+    source = load(scenario, overrides)
+    own = lesson_over(source, grid) if grid else lesson_of(source)
     return {own.name: own, **LESSONS}, own.name
 
 
@@ -100,6 +108,10 @@ def respond(
             progress("waiting for another run to end", None)
         try:
             answer = _answer(lesson, values, progress)
+        except ScenarioError as error:  # its own fixes may name what no control offers
+            *others, last = (problem._replace(fix="") for problem in error.problems)
+            fix = way_out(lesson, values, error.problems[0], progress)
+            raise ScenarioError(*others, last._replace(fix=fix)) from None
         finally:
             _one_at_a_time.release()
         send({"answer": answer})

@@ -1,16 +1,24 @@
 """Makes a lesson of a user's scenario, with controls around that job's own settings."""
 
+import json
+import os
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from itertools import product
 from math import isfinite
+from pathlib import Path
+from typing import Any
 
-from simulator.errors import printable
+from simulator.errors import Problem, ScenarioError, printable
 from simulator.playground.controls import Control, Lesson, each
 from simulator.playground.lessons import SCHEDULES
 from simulator.scenario.read.source import Overrides, Source
 from simulator.scenario.resolve.setup import Setup, prepare
+from simulator.studies.variants import Grid, check_keys, grid_of, leaves
 from simulator.units import format_bytes
 from topologies.hardware.cluster import Cluster
 
+_MOST_SETTINGS = 10_000  # each may have to be checked, to find one that runs
 _POWERS = (1, 2, 4, 8, 16, 32, 64)
 _FACTORS = (0.25, 0.5, 1, 2, 4)
 # What a scenario may have spelled out for its own sizes, and would not hold at others.
@@ -29,16 +37,75 @@ def lesson_of(source: Source) -> Lesson:
     """Offer a scenario's settings. With every control at its default, it is the scenario itself."""
     setup = prepare(source)
     controls = [*_job_controls(setup), *_cluster_controls(setup)]
+    offered = [control for control in controls if len(control.options) > 1]
     which = " The job's controls change the first job." * bool(setup.neighbours)
+    return _lesson(source, offered, which)
+
+
+def lesson_over(source: Source, vary: Grid) -> Lesson:
+    """Offer a control for each varied key. It opens on the scenario's own values, if they run."""
+    grid = grid_of(vary, _MOST_SETTINGS, "vary fewer keys or values")
+    check_keys(source, grid)
+    given = dict(leaves(source.data))
+    own_first = [sorted(grid[key], key=lambda value: value != given.get(key)) for key in grid]
+    start = _first_valid(source, (dict(zip(grid, values)) for values in product(*own_first)))
+    return _lesson(source, [_varying(key, grid[key], start[key]) for key in grid], "")
+
+
+def _first_valid(source: Source, points: Iterable[Overrides]) -> Overrides:
+    first = None
+    for point in points:
+        try:
+            prepare(source.changed(point))
+            return point
+        except ScenarioError as error:
+            first = first or error
+    cause = "no setting can run, and the first is refused as follows"
+    raise ScenarioError(Problem("--vary", cause), *(first.problems if first else ()))
+
+
+def _varying(key: str, values: list[Any], start: Any) -> Control:
+    options: dict[str, Overrides] = {}
+    for value in values:
+        if {key: value} not in options.values():
+            text = _text(value)  # two files may have one name
+            options[f"{text} ({len(options) + 1})" if text in options else text] = {key: value}
+    default = next(text for text, keys in options.items() if keys[key] == start)
+    is_slider = len(options) > 2 and all(text[:1].isdigit() for text in options)
+    return Control(key, printable(key), options, default, is_slider)
+
+
+def _text(value: Any) -> str:
+    """Write a value as a control shows it. A file goes by its name, as the page may be public."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {_text(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_text, value))}]"
+    if not isinstance(value, str):
+        return json.dumps(value, default=str)
+    path = os.path.expanduser(value)
+    return printable(Path(path).name if os.path.isabs(path) or os.path.exists(path) else value)
+
+
+def _lesson(source: Source, controls: list[Control], note: str) -> Lesson:
+    """The tab has the file's name, since a scenario's own may tell of what a control changes."""
+    name = source.data.get("name")
+    start = f"The controls change “{printable(str(name))}”. " if name else ""
     return Lesson(
         "scenario",
-        printable(setup.scenario.name or source.name),
+        printable(source.name),
         "Your scenario",
-        f"Pin this run, then change a setting to see the two on one axis.{which}",
+        f"{start}Pin this run, then change a setting to see the two on one axis.{note}",
         source,
-        tuple(control for control in controls if len(control.options) > 1),
+        tuple(controls),
+        follows=partial(_renamed, source.name),
         is_own=True,
     )
+
+
+def _renamed(name: str, keys: Overrides) -> Overrides:
+    changes = ", ".join(f"{key}={_text(value)}" for key, value in keys.items() if value is not None)
+    return {"name": f"{name} with {changes}"} if changes else {}
 
 
 def _job_controls(setup: Setup) -> Iterator[Control]:

@@ -38,11 +38,11 @@ class Server(ThreadingHTTPServer):
         self.url = f"http://{LOOPBACK}:{self.port}/"
         ending = "" if self.port == 80 else f":{self.port}"
         self.hosts = {name + ending for name in (LOOPBACK, "localhost")}
-        offer = f"const CATALOGUE = {json.dumps(catalogue(lessons, first))};\n"
+        files = assets.page(catalogue(lessons, first), "server.js")
         self.pages = {
-            "/": ("text/html", assets.page_file("index.html")),
-            "/playground.js": ("text/javascript", offer + assets.script("browser.js")),
-            "/playground.css": ("text/css", assets.style()),
+            "/": ("text/html", files["index.html"]),
+            "/playground.js": ("text/javascript", files["playground.js"]),
+            "/playground.css": ("text/css", files["playground.css"]),
         }
 
     def server_bind(self) -> None:

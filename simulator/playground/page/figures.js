@@ -31,6 +31,13 @@ function figureCards(now, pinned) {
   return [time, memory];
 }
 
+/** A lesson's formula beside the simulated figure, and its sentence on this setting. */
+function checkLines(check) {
+  if (!check) return [];
+  const simulated = make(`b.pg-${check.agrees ? "good" : "doubtful"}`, {}, `simulated: ${check.simulated}`);
+  return [make("p", {}, make("b", {}, check.formula), " · ", simulated), make("p", {}, check.why)];
+}
+
 function largeFigure(name, label, text, remark) {
   return make(`p.pg-number.pg-${name}`, {}, make("span", {}, label), make("b", {}, text), remark && make("small", {}, remark));
 }

@@ -1,12 +1,14 @@
 // The playground itself. `host` connects it to the server or to a notebook's kernel:
 //   catalogue                  the lessons and their controls
 //   run(request, hear, signal) calls `hear` with each message of the reply, until `signal` aborts
-//   state(), keep(text)        read and store the state
+//   state(), keep(text, isNewPage) read and store the state; Back returns from a new page
 
 const PATIENCE_MS = 300; // a quicker run shows no progress, so that the page does not flicker
 
 function createPlayground(root, host) {
   let state, now = null, pinned = null, running = null;
+  let isCurrent = false; // whether `now` is the run that the controls describe
+  const left = new Map(); // each tab's state as it was left
 
   const tabs = make("nav");
   const lookFor = make("p.pg-look");
@@ -19,16 +21,17 @@ function createPlayground(root, host) {
   ];
   const status = make("div.pg-status", { role: "status" });
   const cards = make("div.pg-cards");
+  const check = make("div.pg-check");
   const warnings = make("ul.pg-warnings");
   const timeline = make("div");
-  const picture = make("div.pg-picture", {}, cards, timeline, warnings);
+  const picture = make("div.pg-picture", {}, cards, check, timeline, warnings);
   const spoken = make("p.pg-spoken", { "aria-live": "polite" });
   const player = createPlayer((time) => view.setTime(time));
   const element = make("div.playground", {},
     tabs,
-    make("header", {}, lookFor, job, make("div.pg-actions", {}, pin, ...savers)),
+    lookFor,
     make("div.pg-columns", {},
-      make("div.pg-side", {}, controls, player.element),
+      make("div.pg-side", {}, make("div.pg-actions", {}, pin, ...savers), controls, job, player.element),
       make("div.pg-main", {}, status, picture)),
     spoken);
   root.append(element);
@@ -36,6 +39,7 @@ function createPlayground(root, host) {
   timeline.querySelector("[type=checkbox]").checked = false; // the critical path, until it is asked for
 
   function open(text) {
+    if (state) left.set(state.lesson.name, writeState(state));
     state = readState(text, host.catalogue);
     now = pinned = null;
     cards.style.minHeight = "";
@@ -83,14 +87,17 @@ function createPlayground(root, host) {
       }, signal));
 
     element.setAttribute("aria-busy", "true");
+    isCurrent = false;
+    offerActions();
     if (state.pin && !pinned) {
       pinned = (await ask(state.pin)).answer ?? null;
+      if (!pinned) state.unknown.push(`a pinned run with ${settingsWords(state.lesson, state.pin)}`);
       state.pin = pinned && state.pin;
     }
     const { answer, problems } = await ask({ ...state.values });
     clearTimeout(timer);
     if (answer) {
-      now = answer;
+      [now, isCurrent] = [answer, true];
       tell("");
       draw();
       spoken.textContent = `Step time ${now.step}. Peak memory ${now.peak}, ${now.verdict}.`;
@@ -118,10 +125,16 @@ function createPlayground(root, host) {
     player.element.classList.toggle("pg-faded", Boolean(kind));
   }
 
+  /** An old picture can be neither pinned nor saved, since the controls describe another run. */
+  function offerActions() {
+    for (const button of savers) button.disabled = !isCurrent;
+    pin.disabled = !isCurrent && !pinned;
+    pin.textContent = pinned ? "Unpin" : "Pin this run";
+  }
+
   function draw() {
     picture.style.visibility = now ? "" : "hidden";
-    for (const button of [pin, ...savers]) button.disabled = !now;
-    pin.textContent = pinned ? "Unpin" : "Pin this run";
+    offerActions();
     if (!now) return player.show(null);
     const labelled = (word, run, other) => ({
       label: [word, settingsWords(state.lesson, run.values, other.values)].filter(Boolean).join(" · "),
@@ -129,6 +142,7 @@ function createPlayground(root, host) {
     });
     cards.replaceChildren(...figureCards(now, pinned));
     cards.style.minHeight = `${cards.offsetHeight}px`; // so that the timeline does not bob as a slider moves
+    check.replaceChildren(...checkLines(now.check));
     const ignored = state.unknown.map((pair) => `The address has ${pair}, which is not offered and was ignored.`);
     warnings.replaceChildren(...[...ignored, ...now.warnings].map((text) => make("li", {}, text)));
     if (state.lesson.name === "scenario") job.textContent = now.layout;
@@ -139,8 +153,8 @@ function createPlayground(root, host) {
 
   const lessons = host.catalogue.lessons.map(({ name, title }) => [name, title]);
   tabs.append(choices("lesson", "Lesson", lessons, null, (name) => {
-    open(`lesson=${name}`);
-    host.keep(writeState(state));
+    open(left.get(name) ?? `lesson=${name}`);
+    host.keep(writeState(state), true);
   }));
   open(host.state());
 
