@@ -159,7 +159,8 @@ def test_progress_shows_only_for_long_work(capsys):
     assert capsys.readouterr() == ("", "")
     with shown_progress(quiet_s=0.2) as progress:
         progress("replaying", 0.25)
-        time.sleep(0.6)
+        while not sys.stderr.getvalue().endswith("\n"):
+            time.sleep(0.01)
     out, err = capsys.readouterr()
     assert out == "" and err.endswith("replaying: 25%\n") and err.count("\n") == 1
 

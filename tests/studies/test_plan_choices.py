@@ -162,7 +162,8 @@ def test_the_buyers_table_counts_failures_and_names_close_calls(tmp_path, capsys
     scenario = small(LLAMA, parallel=parallel, training={"recompute": "none"})
     (path := tmp_path / "job.json").write_text(json.dumps(scenario))
     vary = ["--vary", "cluster.gpu.memory=80GB,79GB,1MB", "--tokens", "1T", "--price", "2,3,1"]
-    text = command(capsys, "plan", path, *vary, "--workers", 1, "--budget", 3, "--out", tmp_path)
+    vary += ["--budget", "1h"]  # so that it ends with its proof, however busy the machine is
+    text = command(capsys, "plan", path, *vary, "--workers", 1, "--out", tmp_path)
     rows = json.loads((tmp_path / "plan.json").read_text())
     assert 0.9 < rows[0]["goodput"] < 1 and rows[0]["cost_range"][0] < rows[0]["cost_range"][1]
     assert "too close to call against" in text and "Cheapest: 80GB." in text

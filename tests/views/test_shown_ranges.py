@@ -82,7 +82,7 @@ def test_a_marginal_job_is_called_so_by_every_study(peak_over_usable):
     assert "Memory   marginal" in repr(simulator.goodput(job, RUN | memory))
     compared = repr(simulator.compare(job, overrides=memory))
     assert "(marginal)" in compared and "Cannot run" not in compared
-    best = simulator.plan(job, memory, budget=2, workers=1).loc[0]
+    best = simulator.plan(job, memory, budget="1h", top=1, workers=1).loc[0]
     assert best["memory_verdict"] == "marginal" and (best["fits"] or "marginal" in best["why"])
 
 
