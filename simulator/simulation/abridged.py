@@ -57,8 +57,7 @@ def simulate_briefly(setup: Setup, **options: Any) -> DescribedOutcome:
 
 def _fewer_microbatches(setup: Setup, kept: int) -> _Short | None:
     job, pipeline = setup.job, setup.pipeline
-    is_own = callable(setup.section.parallel.schedule)  # and it may have a shipped one's name
-    if is_own or pipeline.name not in SCHEDULES or job.microbatches < 2 * kept:
+    if pipeline.name not in SCHEDULES or job.microbatches < 2 * kept:
         return None
     if setup.scenario.faults and job.mesh.dp > 1 and job.zero < 2:
         return None  # nothing in a step holds the other replicas to the pace of a slow one

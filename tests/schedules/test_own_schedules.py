@@ -36,6 +36,15 @@ def test_a_function_runs_in_the_order_that_it_gives():
     assert result.summary()["step_time_s"] == exactly((2 * (2 + 4 - 1) + 2) * MS)
 
 
+@pytest.mark.parametrize("name", ["auto", "1f1b", "interleaved"])
+def test_a_function_is_not_taken_for_the_shipped_schedule_of_its_name(name):
+    in_turn = as_function(["0F0 0B0 0F1 0B1", "1F0 1B0 1F1 1B1"])
+    in_turn.__name__ = name
+    result = simulator.run(two_ranks(in_turn))
+    assert result.summary()["step_time_s"] == exactly(2 * 2 * 3 * MS)
+    assert f"own {name}" in repr(result)
+
+
 def test_a_pair_takes_the_time_that_the_profile_gives_it():
     def paired(ranks, microbatches, chunks):
         return [[F(0, 0), pair(F(0, 1), B(0, 0)), B(0, 1)]]

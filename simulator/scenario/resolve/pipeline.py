@@ -83,6 +83,8 @@ def resolve_pipeline(
         else:
             path = source.file(own_schedule.KEY, given)
             name, orders = path.name, own_schedule.from_csv(path, pp, job.microbatches, warnings)
+        if name in (*SCHEDULES, AUTO):  # all later code knows a shipped schedule by its name
+            name = f"own {name}"
         held = [{action.stage for step in order for action in step.actions} for order in orders]
         chunks = max(map(len, held))
         split = split_of(parallel, job, cost_model, 1 + max(map(max, held)))
