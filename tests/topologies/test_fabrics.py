@@ -244,3 +244,13 @@ def test_flows_divide_over_networkxs_shortest_paths_by_their_capacities(seed):
             expected[crossed] += capacity[crossed[1:-1]].prod()  # between the NICs
         found = np.bincount(link[flow == which], share[flow == which], len(capacity))
         assert np.allclose(found, expected / expected.max())
+
+
+@pytest.mark.parametrize("spelling", ["dragonflyplus", "Dragonfly-Plus"])
+def test_the_plus_of_a_dragonfly_may_be_spelled_out(spelling):
+    cluster = {"preset": "dgx-h100", "gpus": 64}
+    spelled, signed = (
+        simulator.topology(cluster | {"fabric": {"kind": kind}})
+        for kind in (spelling, "dragonfly+")
+    )
+    assert list(spelled.edges) == list(signed.edges)

@@ -103,7 +103,7 @@ def ranged(parse: Callable[[Any], float], least: float, most: float, kind: str =
 
 def squashed(name: object) -> str:
     """A name without its case and punctuation, so that `DualPipeV` finds `dualpipe-v`."""
-    return re.sub(r"[-_\s]", "", str(name).lower())
+    return re.sub(r"[-_\s]", "", str(name).lower().replace("+", "plus"))
 
 
 def choose(value: Any, names: Iterable[str], aliases: Mapping[str, str] | None = None) -> str:
