@@ -67,7 +67,6 @@ class Job(Training):
             style=framework.layers,
             scalar_head=self.scalar_head,
             real=framework.real,
-            merges_copies=framework.merges_copies,
             is_compiled=self.is_compiled,
             fusions=frozenset(filter(self.fuses, (*FUSED, "experts"))),
             cuda_graphs=frozenset() if self.on_ideal_gpu else self.cuda_graphs,

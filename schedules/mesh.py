@@ -57,7 +57,7 @@ class Mesh:
         return np.sort(self.grid.reshape(self.pp, -1)).reshape(self.pp, -1, self.ep, self.expert_tp)
 
     def groups(self) -> dict[str, Ranks]:
-        """The groups of every role within a stage, a row each."""
+        """The groups of every role, a row each, but for the pairs that send between stages."""
         ring = _along(self.grid, 2)
         groups = {
             "tp": _along(self.grid, 3),
@@ -79,7 +79,7 @@ class Mesh:
                 groups[outer_role(expert)] = _along(by_island, 1)
                 for inner in (shard_role(expert), replica_role(expert)):
                     groups[outer_role(expert, inner)] = groups[inner]
-        return groups
+        return groups | {"pp": self.across(range(self.pp))}
 
     def across(self, pipeline_ranks: Sequence[int]) -> Ranks:
         """Groups of one rank from each of these pipeline ranks, within each pipeline."""

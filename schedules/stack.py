@@ -134,7 +134,6 @@ class Framework:
     pipeline_runtime: str = ""  # whose rules its schedules follow: megatron or pytorch
     blocks_in_1f1b: bool = False  # without interleaving, a stage waits for its sends
     real: bool = True  # it has workspace, and small bookkeeping collectives
-    merges_copies: bool = True  # DeepEP sends a token once to a rank, for all of its experts there
     borrows: bool = False  # its data parallelism is another framework's
     pads_responses: bool = False  # in RL it trains on them padded, where others pack them
     takes_turns: bool = True  # in RL, models that are idle leave the GPU, as in verl and NeMo-RL
@@ -154,4 +153,4 @@ class Framework:
         return replace(self, sharding=sharding, borrows=True)
 
 
-TEXTBOOK = Framework("textbook", real=False, merges_copies=False)  # the papers' closed forms
+TEXTBOOK = Framework("textbook", real=False)  # the papers' closed forms

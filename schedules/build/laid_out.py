@@ -154,7 +154,7 @@ def lay_out(
                 share_of[ranks[classes == number]] = len(shares)
                 shares.append(share_for(rank, shapes, distinct_loads[number]))
 
-    groups = mesh.groups() | {"pp": mesh.across(range(mesh.pp))}
+    groups = mesh.groups()
     groups |= {shared_role(ranks): mesh.across(ranks) for _, ranks in shared_weights(job, holders)}
     for role, pairs in p2p_for(replicas[0][0]).pairs().items():
         groups[role] = np.vstack([mesh.across(pair) for pair in pairs])

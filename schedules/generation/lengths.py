@@ -46,9 +46,7 @@ def assumed_tail(mean: float, cap: int) -> str:
     )
 
 
-def deal(
-    responses: Sequence[int], replicas: int, samples_per_prompt: int = 1
-) -> list[tuple[int, ...]]:
+def deal(responses: Sequence[int], replicas: int) -> list[tuple[int, ...]]:
     """Each replica's responses. Shares are as equal as can be, as no length is known beforehand.
 
     The samples of a prompt are adjacent, so they stay together wherever the shares allow it.

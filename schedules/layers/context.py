@@ -69,7 +69,6 @@ class Context:
     # Kernels
     style: Layers
     real: bool  # kernels have workspace and bookkeeping, which the closed forms leave out
-    merges_copies: bool  # a dispatcher may send one copy of a token for all of a rank's experts
     is_compiled: bool
     fusions: frozenset[str]  # the element-wise work that runs as single kernels
     cuda_graphs: frozenset[str]  # the scopes that are captured

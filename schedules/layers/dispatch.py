@@ -123,7 +123,7 @@ def _merged(ctx: Context, tokens: Tokens) -> tuple[float, Exchange]:
     if max_groups >= min(groups, top_k):  # then the groups do not limit where a token goes
         groups, max_groups = experts, top_k
     copies, pace = float(top_k), load.busiest
-    if ctx.merges_copies:
+    if ctx.real:  # DeepEP sends a token once to a rank, for all of its experts there
         reachable = experts * max_groups // groups if max_groups < top_k else experts
         local = min(experts // ctx.mesh.ep, reachable)
         copies = reachable / local * (1 - comb(reachable - local, top_k) / comb(reachable, top_k))

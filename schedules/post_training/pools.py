@@ -92,7 +92,6 @@ def duties(job: Job, trainer: Workload, classes: int) -> tuple[LaidOut[Duty], tu
         for own, n in distinct.tolist()
     ]
     groups = job.mesh.groups() | generator.groups(pool) | {EVERYONE: ranks[None]}
-    groups["pp"] = job.mesh.across(range(job.mesh.pp))
     return LaidOut(shares, share_of.ravel(), groups, False), sharing.notes
 
 
@@ -106,7 +105,7 @@ def written_by(
     post = job.post_training
     assert post
     steps, samples = min(max(post.staleness, 1), _MOST_STEPS_AT_ONCE), post.samples_per_prompt
-    hands = deal(responses_of(job, steps * post.oversampling), replicas, samples)
+    hands = deal(responses_of(job, steps * post.oversampling), replicas)
     if not classes:  # a generator that stays awake still holds its cache
         hands = [() if sharing.sleeps else (1,)] * replicas
     kept, class_of = classes_of(hands, max(classes, 1))

@@ -6,14 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from schedules.documents import Ints
-from schedules.kernels import CacheRead
 from schedules.ops import Op, Passes, Transfer
 
 Hand = tuple[int, ...]  # the lengths of one replica's responses
 
 
 def classes_of(hands: Sequence[Hand], most: int) -> tuple[list[Hand], Ints]:
-    """At most so many of the hands, and the one that each replica is given in place of its own.
+    """Chooses at most `most` hands, and the one that each replica is given in place of its own.
 
     The hand with the longest response and the one with the most tokens are always kept, as either
     may end last. The rest are ranked, and each band is given the hand nearest to its mean.
@@ -39,11 +38,6 @@ def one_of(steps: int, op: Op) -> Op:
     assert isinstance(op, Passes)
     return replace(
         op,
-        kernels=tuple(
-            CacheRead(*(each / steps for each in kernel))
-            for kernel in op.kernels
-            if isinstance(kernel, CacheRead)
-        ),
         repeats=tuple((each, times / steps) for each, times in op.repeats),
         passes=round(op.passes / steps),
         tokens=op.tokens / steps,

@@ -90,7 +90,6 @@ def _read(path: Path, *_identity: int) -> Recording:
         header,
         tuple(map(tuple, steps)),
         trace.step_count if origin == "simulator" else len(steps),
-        trace.step_time_s,
         keeps_profiler,
     )
 

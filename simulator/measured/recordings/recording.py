@@ -66,7 +66,6 @@ class Recording:
     header: Header
     steps: tuple[tuple[Work, ...], ...]
     step_count: int  # a simulated trace has all its steps in one item of `steps`
-    traced_step_s: float
     keeps_profiler: bool  # the host's times include the profiler's, as a real job's peers saw them
 
     @cached_property

@@ -77,7 +77,7 @@ def idle_keys(
         flaws = ()
     problems += [Problem(*flaw, kind="framework") for flaw in flaws]
     problems += [*_idle_items(job), *_unpaired(section, pipeline), *_slips(section, job)]
-    problems += _doubts(section, job, gpu)
+    problems += _doubts(job, gpu)
     return list(dict.fromkeys(problems))
 
 
@@ -173,7 +173,7 @@ def _slips(section: schema.JobSection, job: Job) -> Iterator[Problem]:
         yield Problem("batch.global", cause, f"if it is in tokens, write {tokens // job.seq_len}")
 
 
-def _doubts(section: schema.JobSection, job: Job, gpu: Gpu) -> Iterator[Problem]:
+def _doubts(job: Job, gpu: Gpu) -> Iterator[Problem]:
     """What is simulated as it is written, though a real job would differ."""
     if job.precision in QUANTIZED and job.bf16_layers >= job.model.layers:
         yield Problem("training.bf16_layers", "leaves no layer quantized", "use precision: bf16")

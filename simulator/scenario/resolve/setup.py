@@ -74,8 +74,7 @@ class Setup:
         return self._axes_where(lambda gpus: bool(np.diff(self.hardware.sites_of(gpus)).any()))
 
     def _axes_where(self, spans: Callable[[Ints], bool]) -> frozenset[str]:
-        mesh, gpus = self.job.mesh, np.array(self.gpus)
-        groups = mesh.groups() | {"pp": mesh.across(range(mesh.pp))}
+        groups, gpus = self.job.mesh.groups(), np.array(self.gpus)
         roles = {axis: [axis] for axis in ("tp", "cp", "ep", "pp")}
         roles["dp"] = [shard_role(False), replica_role(False)]
         return frozenset(
