@@ -19,6 +19,7 @@ import numpy as np
 from simulator.cost.model import CostModel as CostModel
 from simulator.engine.choice import check_engine, no_progress
 from simulator.engine.inputs import Conditions, Placed
+from simulator.interpreter import gc_paused
 from simulator.outcome.simulated import SimulatedOutcome
 from simulator.result import Result
 from simulator.scenario.read.files import read_text
@@ -29,7 +30,7 @@ from simulator.scenario.resolve.setup import prepare
 from simulator.scenario.schema import forms
 from simulator.scenario.schema.fields import argument, validated
 from simulator.scenario.schema.sections import Scenario
-from simulator.simulation.placed import gc_paused, run_jobs
+from simulator.simulation.placed import run_jobs
 from simulator.simulation.sources import prepare_any, simulate_any
 from simulator.studies.advice.fitting import fitting_advice
 

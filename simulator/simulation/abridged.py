@@ -10,13 +10,14 @@ import numpy as np
 from schedules.pipelines.periods import shortened
 from schedules.pipelines.registry import SCHEDULES
 from simulator.engine.steady import PERIODS_NEEDED, repeat_in
+from simulator.interpreter import gc_paused
 from simulator.outcome.abridged import AbridgedOutcome
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.ranks import RankFigures
 from simulator.scenario.resolve.pipeline import named_orders
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.jobs import simulate
-from simulator.simulation.placed import gc_paused, warn_of_long_waits
+from simulator.simulation.placed import warn_of_long_waits
 from topologies.network import Ints
 
 # The length of each short replay that is tried, and how many times longer the whole must be. One

@@ -11,13 +11,13 @@ from simulator.engine.choice import check_engine
 from simulator.engine.inputs import Conditions, Placed
 from simulator.engine.record import Record
 from simulator.faults.injection import Injection, conditions_of, injections_of
+from simulator.interpreter import gc_paused
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.ranks import read_all
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.auto.choice import with_searched_schedules
 from simulator.simulation.placed import (
     evened_workload,
-    gc_paused,
     placed,
     repeating_workload,
     run_jobs,
@@ -60,7 +60,8 @@ def simulate(
         first, *others = (replace(each, adviser=adviser) for each in replays.outcomes())
         first = replace(first, neighbours=tuple(others))
         for outcome in (first, *others):
-            _read(outcome, progress)
+            # Every summary needs these, so they are read while progress is still shown.
+            read_all(outcome.classes, lambda done: progress("reading the record", done))
         return first
 
 
@@ -170,11 +171,6 @@ def _kinds_of_step(setup: Setup) -> list[tuple[float, Setup, int]]:
     parts = [(share, setup), *[(1 - share, replace(setup, syncs=False))] * (share < 1)]
     draws = draws_of(setup.job, orders)
     return [(part * draw.share, own, draw.step) for part, own in parts for draw in draws]
-
-
-def _read(outcome: DescribedOutcome, progress: Progress) -> None:
-    """Works out what every summary needs now, while progress is shown and the collector paused."""
-    read_all(outcome.classes, lambda done: progress("reading the record", done))
 
 
 def _passes(setup: Setup) -> int:

@@ -16,7 +16,6 @@ from simulator.engine.fold.classes import build_system
 from simulator.engine.inputs import Conditions, Placed, to_ns
 from simulator.engine.record import Record
 from simulator.errors import refuse
-from simulator.interpreter import gc_paused as gc_paused
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.size import engine_for, size_of
 from topologies.network import TopologyError

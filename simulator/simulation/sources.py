@@ -8,6 +8,7 @@ from simulator.engine.choice import check_engine
 from simulator.engine.inputs import Conditions
 from simulator.errors import Problem
 from simulator.faults.injection import conditions_of, injections_of
+from simulator.interpreter import gc_paused
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.recorded import RecordedOutcome
 from simulator.scenario.read.source import Given, Overrides, Source, load
@@ -15,7 +16,7 @@ from simulator.scenario.resolve.setup import Setup, prepare_loaded
 from simulator.scenario.schema.faults import Fault
 from simulator.simulation.abridged import simulate_briefly
 from simulator.simulation.jobs import Progress, simulate
-from simulator.simulation.placed import gc_paused, run_jobs, warn_of_long_waits
+from simulator.simulation.placed import run_jobs, warn_of_long_waits
 
 if TYPE_CHECKING:
     from simulator.measured.recordings.setup import RecordedSetup

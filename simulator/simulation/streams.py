@@ -17,11 +17,12 @@ from simulator.engine.host import NO_SYNC
 from simulator.engine.inputs import NS, to_ns
 from simulator.engine.lower import Lowered, Lowering
 from simulator.errors import Problem
+from simulator.interpreter import gc_paused
 from simulator.ops import STEP_END, WARMUP_END, Groups, Op
 from simulator.scenario.resolve.hardware import Hardware
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.auto.choice import with_searched_schedules
-from simulator.simulation.placed import gc_paused, placed
+from simulator.simulation.placed import placed
 from simulator.simulation.size import size_of
 from simulator.simulation.sources import AnySetup
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from simulator.errors import refuse
+from simulator.interpreter import gc_paused
 from simulator.scenario.resolve.setup import Setup
 from simulator.simulation.auto.choice import Tried, chooser_for
-from simulator.simulation.placed import gc_paused
 
 _LIMITS = 12
 

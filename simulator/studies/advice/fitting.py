@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from simulator.interpreter import gc_paused
 from simulator.outcome.advice import as_flags
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.memory_verdict import with_room
 from simulator.scenario.read.source import Overrides
-from simulator.simulation.placed import gc_paused
 from simulator.simulation.sources import with_faults
 from simulator.studies.advice.estimates import Estimate, Estimates
 from simulator.studies.advice.work import replay_work

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from schedules.pipelines.registry import AUTO
 from simulator.engine.choice import engine_within, expecting_runs
+from simulator.interpreter import gc_paused
 from simulator.outcome.summary import summary_of
 from simulator.scenario.read.source import Overrides
 from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.abridged import simulate_briefly
-from simulator.simulation.placed import gc_paused
 from simulator.studies.changes import local_search
 from simulator.studies.plan.bounds.programs import program_bounds
 from simulator.studies.plan.branches import Branch, Depth

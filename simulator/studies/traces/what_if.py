@@ -7,10 +7,11 @@ import numpy as np
 
 from simulator.engine.choice import Progress
 from simulator.engine.inputs import NS, Conditions
+from simulator.interpreter import gc_paused
 from simulator.measured.traces.graph import Graph
 from simulator.measured.traces.programs import MOST_OPS, TimeFactors, TracedPrograms, common_steps
 from simulator.measured.traces.run import TracedRun
-from simulator.simulation.placed import gc_paused, run_jobs
+from simulator.simulation.placed import run_jobs
 
 AS_RECORDED = "as recorded"
 
