@@ -83,6 +83,11 @@ class Job(Training):
         return self.sync if self.mesh.islands > 1 else None
 
     @property
+    def overlaps_steps(self) -> bool:
+        """Whether stages begin a step apart. Its time is then a period, with no fill or drain."""
+        return "steps" in self.overlap and self.mesh.pp > 1
+
+    @property
     def global_batch(self) -> int:
         """The sequences of one step, over all data-parallel replicas."""
         return self.micro * self.microbatches * self.mesh.dp

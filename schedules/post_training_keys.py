@@ -58,11 +58,6 @@ class Generation:
         applies=(_VLLM, _SHARED_GPUS),
     )
 
-    @property
-    def replica_gpus(self) -> int:
-        """The GPUs that hold one copy of the weights."""
-        return max(self.tp, self.ep)
-
 
 @dataclass(frozen=True, kw_only=True)
 class PostTraining:

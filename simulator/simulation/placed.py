@@ -10,8 +10,7 @@ from schedules.build.draws import draws_of, in_flight, longest_shapes
 from schedules.ops import Workload
 from schedules.post_training.rollouts import largest_shape, microbatches_of
 from schedules.step import build_workload
-from simulator.engine.choice import LongWait, replay
-from simulator.engine.choice import Progress as Progress
+from simulator.engine.choice import LongWait, Progress, replay
 from simulator.engine.fold.classes import build_system
 from simulator.engine.inputs import Conditions, Placed, to_ns
 from simulator.engine.record import Record

@@ -18,6 +18,7 @@ from simulator.scenario.resolve import job_size
 from simulator.scenario.resolve.calibration import calibrated_links, resolve_calibration
 from simulator.scenario.resolve.hardware import Hardware, resolve_hardware
 from simulator.scenario.resolve.placement import place
+from simulator.scenario.resolve.setup import not_modelled
 from simulator.scenario.schema import sections as schema
 from simulator.scenario.schema.calibration import FACTORS, LINK_FACTORS, Calibration
 from simulator.scenario.schema.fields import validated
@@ -114,10 +115,7 @@ def prepare_recorded(source: Source) -> RecordedSetup:
             warnings.append(Problem("recording", cause))
     changed = [name for name in FACTORS if name not in LINK_FACTORS and getattr(factors, name) != 1]
     warnings += [idle(f"calibration.{name}", "on recorded kernels") for name in changed[:1]]
-    warnings += [
-        Problem("not_modelled", f"{setting}, so the real job may differ in time or memory")
-        for setting in scenario.not_modelled
-    ]
+    warnings += not_modelled(scenario)
     costs = RecordedCosts(gpu, recorded_on=recorded_on)
     name, located = scenario.name or source.name, list(map(source.locate, warnings))
     return RecordedSetup(name, source, scenario, hardware, gpus, recording, costs, located, factors)

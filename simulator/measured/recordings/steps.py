@@ -23,7 +23,8 @@ _QUEUED_US = 5  # a launch takes longer, so a shorter gap is the GPU's own
 def real_steps(trace: RankTrace, marks: Marks, groups: Groups, sms: int) -> Iterator[list[Work]]:
     """The steps of a trace with launch calls."""
     names, main = _stream_names(trace)
-    launches, work, steps = _launched(trace, marks, groups, names, _alone_s(trace, marks, sms))
+    alone_s = _alone_s(trace, marks, names, sms)
+    launches, work, steps = _launched(trace, marks, groups, names, alone_s)
     needs = needs_of(launches, marks, marks.streams.get(int(trace.correlation[main])))
     work = _with_standins_beside(_with_gaps(work, launches), launches)
     for number, step in enumerate(trace.steps):
@@ -49,9 +50,8 @@ def _stream_names(trace: RankTrace) -> tuple[dict[int, str], int]:
     return names, int(np.flatnonzero(trace.stream == main)[-1])
 
 
-def _alone_s(trace: RankTrace, marks: Marks, sms: int) -> Floats:
+def _alone_s(trace: RankTrace, marks: Marks, names: dict[int, str], sms: int) -> Floats:
     """Each entry's time, without what NCCL's kernels took from it. The replay adds that again."""
-    names = _stream_names(trace)[0]
     on_main = np.array([names[each] == MAIN for each in trace.stream.tolist()])
     start_ns, end_ns = trace.start_ns.copy(), trace.end_ns
     # Kernels that ran side by side are replayed in turn, so they share their common time.

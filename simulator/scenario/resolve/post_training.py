@@ -225,7 +225,7 @@ def _generator_problems(generation: Generation, job: Job, gpu: Gpu) -> Iterator[
             whole = f"{gpus} GPUs that generate" if gpus % degree else f"{count} {what}"
             fix = f"use {either(nearest(degree, divisors(both).__contains__) or [1])}"
             yield Problem(f"{key}.{axis}", f"{degree} does not divide the {whole}", fix)
-    if generation.replica_gpus % min(generation.tp, generation.ep):
+    if max(generation.tp, generation.ep) % min(generation.tp, generation.ep):
         cause = f"{generation.ep} and tp {generation.tp} must divide one another"
         yield Problem(f"{key}.ep", cause, "make it a multiple of tp")
 

@@ -103,7 +103,7 @@ class Setup:
     @property
     def warmup_steps(self) -> int:
         """When steps overlap, the first one is not yet steady and is left out of the figures."""
-        return int("steps" in self.job.overlap and self.job.mesh.pp > 1)
+        return int(self.job.overlaps_steps)
 
 
 def prepare(given: Given | Source, overrides: Overrides | None = None) -> Setup:
@@ -114,7 +114,7 @@ def prepare(given: Given | Source, overrides: Overrides | None = None) -> Setup:
 
 
 def prepare_loaded(source: Source, problems: list[Problem]) -> Setup:
-    """As `prepare`, given the scenario's data and the problems that reading it found."""
+    """Prepare a scenario that is already loaded, given the problems that reading it found."""
     warnings: list[Problem] = []
     with source.locating():
         if not problems:
@@ -125,10 +125,7 @@ def prepare_loaded(source: Source, problems: list[Problem]) -> Setup:
         if problems:
             raise ScenarioError(*problems, *_further_problems(source, problems))
         sections = _job_sections(scenario, source)
-        warnings += [
-            Problem("not_modelled", f"{setting}, so the real job may differ in time or memory")
-            for setting in scenario.not_modelled
-        ]
+        warnings += not_modelled(scenario)
         # The cluster and the models do not depend on each other, so report the faults of all.
         models = []
         with collecting(problems):
@@ -204,6 +201,12 @@ def prepare_loaded(source: Source, problems: list[Problem]) -> Setup:
                 )
             )
     return replace(setups[0], neighbours=tuple(setups[1:]))
+
+
+def not_modelled(scenario: schema.Scenario) -> list[Problem]:
+    """Warn of each setting of the real job that the scenario lists as left out."""
+    effect = "so the real job may differ in time or memory"
+    return [Problem("not_modelled", f"{setting}, {effect}") for setting in scenario.not_modelled]
 
 
 def check_described(source: Source) -> None:

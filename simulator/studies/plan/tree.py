@@ -123,7 +123,7 @@ class Tree:
         elements = whole.inner_elements * (job.microbatches - 2 * pairs) / pp
         times_ns = busy_ns(alike.traffic, elements, pairs, *main_stream_ns(costs, *pairing))[0]
         times_ns = np.maximum(times_ns, least_ns(costs, *pairing))
-        if pp > 1 and not _is_steady(job):
+        if pp > 1 and not job.overlaps_steps:
             # One microbatch goes through every layer in turn, and a rank waits for some of them.
             there_and_back = np.array([whole.costs[0], passes.least_layer()])[:, :3]
             there_and_back[:, :, LAUNCHING] = 0
@@ -157,7 +157,9 @@ class Tree:
             for split, name in splits(counts.forwards.shape[1]).items():
                 priced = passes.stages if pp == 1 or counts.has_pairs else passes.handed_over
                 stages = priced(split, job.recompute_layers)
-                times_ns = work.work_ns(counts, stages, traffic, self._hides(job), _is_steady(job))
+                times_ns = work.work_ns(
+                    counts, stages, traffic, self._hides(job), job.overlaps_steps
+                )
                 sizes_bytes = work.least_bytes(counts, stages, weights).max(axis=0)
                 overrides = above | choice | {"parallel.layer_split": name}
                 children = partial(self._sharded, overrides, job, stages, key, split, times_ns)
@@ -179,7 +181,7 @@ class Tree:
         counts, graph = self._pipelines.pass_counts(*key), self._pipelines.graph(key, len(split))
         shardings, weights, traffic = self._shardings.like(job, passes)
         assert counts
-        if not _is_steady(job):
+        if not job.overlaps_steps:
             times_ns = np.maximum(times_ns, path.path_ns(graph, stages, hides))
             times_ns = np.maximum(times_ns, work.gathering_ns(counts, stages, traffic, hides))
         peaks = path.path_bytes(graph, stages, weights)
@@ -205,8 +207,3 @@ class Tree:
     def _hides(self, job: Job) -> bool:
         """Whether a pair of passes may hide its experts' all-to-alls."""
         return job.mesh.ep > 1 and self.space.scenario.training.overlap.ep is not False
-
-
-def _is_steady(job: Job) -> bool:
-    """Steps overlap, so a step's time is their period: it has no fill or drain."""
-    return "steps" in job.overlap and job.mesh.pp > 1
