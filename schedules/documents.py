@@ -84,7 +84,7 @@ class Sample:
 
 @lru_cache(maxsize=4)
 def sample(documents: Documents, count: int, seq_len: int, seed: int, padded: bool) -> Sample:
-    """As many steps of `count` sequences as are quick to draw.
+    """Draw as many steps of `count` sequences as take little time.
 
     Packing fills each sequence. What is left of its last document opens the next one.
     """

@@ -36,7 +36,7 @@ class Blocks:
     def pieces(
         self, layer_passes: Sequence[LayerPass], follows_transfer: bool
     ) -> tuple[tuple[Block, ...], int]:
-        """As `alone`, but a single layer that has halves gets a block for each."""
+        """Return the block that `alone` would, or one for each half of a single layer."""
         phase, number, layer, saves, checkpoint, keeps = layer_passes[0]
         if not (layer.halves and keeps and len(layer_passes) == 1):
             block, base = self.alone(layer_passes, follows_transfer)

@@ -69,7 +69,7 @@ def engine_within(budget_s: float) -> str:
 
 @contextmanager
 def expecting_runs(count: int) -> Iterator[None]:
-    """As `expect_runs`, until the block ends."""
+    """Expects so many runs, as `expect_runs` does, until the `with` block ends."""
     before = _expected_runs
     expect_runs(count)
     try:

@@ -152,7 +152,7 @@ class ChakraFiles(Mapping[str, bytes]):
         return frozenset(zip(shared, repeat("group") if is_group else ("send", "recv")))
 
     def _template(self, shared: Any, places: Mapping[End, _Place]) -> tuple[list[bytes], Ints]:
-        """A trace, cut so that every second part is an address, and the end that each is of."""
+        """Cut a trace so that every second part is an address, and give each one's place."""
         # Uneven data gives members different sizes. As in a replay, the greatest holds.
         sizes = {
             end: np.max([self._sizes(peer)[end[0], side] for peer, side in place.peers], 0).tolist()

@@ -33,7 +33,7 @@ class RecordedOutcome(ScenarioOutcome["RecordedSetup"]):
 
     @property
     def knows_peak(self) -> bool:
-        """With smaller shards the recorded peak is only a bound, which can show a fit alone."""
+        """Smaller shards make the recorded peak an upper bound, which counts only if it fits."""
         is_known = self.setup.recording.header.peak_allocated_bytes is not None
         return is_known and (not self.peak_is_bound or self.memory_verdict == "fits")
 

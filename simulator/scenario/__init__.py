@@ -1,1 +1,1 @@
-"""From a file to a checked setup: `read` loads it, `schema` types it, `resolve` completes it."""
+"""A file becomes a setup: `read` loads it, `schema` types it, `resolve` completes it."""

@@ -36,7 +36,7 @@ class _Short(NamedTuple):
 
 
 def simulate_briefly(setup: Setup, **options: Any) -> DescribedOutcome:
-    """As `simulate`, with the same figures. Only its `whole` is sure to hold every op."""
+    """Gives the figures that `simulate` would. Only the outcome's `whole` must hold every op."""
     whole = partial(simulate, setup, **options)
     job = setup.job
     changes = any(f.at or f.until is not None or f.sigma for f in setup.scenario.faults)

@@ -27,7 +27,7 @@ _Setup = TypeVar("_Setup", bound=AnySetup)
 
 
 def prepare_any(given: Given | Source, overrides: Overrides | None = None) -> AnySetup:
-    """As `prepare`, but it also takes a scenario with a `recording`."""
+    """Prepare a scenario, whether it describes a job or names a `recording`."""
     repeats: list[Problem] = []
     source = given if isinstance(given, Source) else load(given, overrides, repeats)
     if "recording" in source.data and not repeats:
@@ -50,7 +50,7 @@ def simulate_any(
     adviser: Callable[[DescribedOutcome], list[str]] | None = None,
     briefly: bool = False,
 ) -> AnyOutcome:
-    """As `simulate` or `simulate_briefly`, but it also takes a recorded job."""
+    """Simulate a described or a recorded job. The first may be replayed `briefly`."""
     if isinstance(setup, Setup):
         run = simulate_briefly if briefly else simulate
         return run(setup, fold=fold, progress=progress, engine=engine, adviser=adviser)

@@ -106,7 +106,7 @@ def test_the_tensor_parallel_cliff_is_the_edge_of_the_nvlink_domain():
     model = {"layers": 2, "hidden": 4096, "heads": 32, "vocab": 4096}
 
     def kept(**cluster):
-        """Of the throughput a GPU, from TP 8 to TP 32."""
+        """Return the share of a GPU's throughput that is kept from TP 8 to TP 32."""
         batch = {"global": 4, "micro": 4, "seq_len": 4096}
         scenario = {"model": model, "batch": batch, "cluster": {"preset": "dgx-h100"} | cluster}
         eight, wider = (step_s(scenario, {"cluster.gpus": n, "parallel.tp": n}) for n in (8, 32))

@@ -168,7 +168,7 @@ def test_each_stage_of_megatrons_fsdp_saves_memory_in_a_pipeline_too():
 
 
 def test_our_defaults_are_those_of_megatrons_parser():
-    """For a new release, run tests/data/record_megatron_defaults.py again."""
+    """Run tests/data/record_megatron_defaults.py again for a new release."""
     record = json.loads((DATA / "megatron-defaults.json").read_text(encoding="utf-8"))
     theirs = record["defaults"]
     grouped = EXPERTS | {"model.routing": {"groups": 2, "max_groups": 1}}

@@ -133,7 +133,7 @@ def test_a_torus_suits_rings_and_a_fat_tree_an_all_to_all():
 
 
 def hashed_loads(queue_pairs, seed):
-    """Of the 32 uplinks of a leaf whose 32 GPUs each send to another leaf."""
+    """Return the loads on the 32 uplinks of a leaf whose 32 GPUs each send to another leaf."""
     cluster = ideal(64, nodes_per_leaf=32, routing="ecmp", queue_pairs=queue_pairs)
     router = hardware_of(cluster, {"seed": seed}).router()
     _, link, share = router.route(np.arange(32), np.arange(32, 64)).times(router.links())
@@ -249,8 +249,6 @@ def test_flows_divide_over_networkxs_shortest_paths_by_their_capacities(seed):
 @pytest.mark.parametrize("spelling", ["dragonflyplus", "Dragonfly-Plus"])
 def test_the_plus_of_a_dragonfly_may_be_spelled_out(spelling):
     cluster = {"preset": "dgx-h100", "gpus": 64}
-    spelled, signed = (
-        simulator.topology(cluster | {"fabric": {"kind": kind}})
-        for kind in (spelling, "dragonfly+")
-    )
+    kinds = spelling, "dragonfly+"
+    spelled, signed = (simulator.topology(cluster | {"fabric": {"kind": kind}}) for kind in kinds)
     assert list(spelled.edges) == list(signed.edges)

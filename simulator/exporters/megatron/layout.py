@@ -77,7 +77,7 @@ def _pipeline(setup: Setup, refused: Collection[str]) -> Iterator[Flag]:
 
 
 def _layout(split: Sequence[int], mtp_layers: int, mtp_stage: int) -> str:
-    """As in `Et*3|(t*2|)*29tmL`: the embedding, layers, MTP modules and the loss, by stage."""
+    """Spell each stage's embedding, layers, MTP modules and loss, as in `Et*3|(t*2|)*29tmL`."""
     stages = [f"t*{size}" if size > 1 else "t" * size for size in split]
     stages[0] = "E" + stages[0]
     stages[mtp_stage] += "m" * mtp_layers

@@ -1,4 +1,4 @@
-"""From the files that describe a cluster to its graph."""
+"""Turns the files that describe a cluster into its graph."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -90,7 +90,7 @@ def with_borrowing(
 def _lost_by(
     program: Lowered, stops: Ints, borrowers: Ints, lost_ns: Floats
 ) -> tuple[Floats, Floats]:
-    """What is lost to those that may begin before each stop ends, and that end before it starts."""
+    """Sums the loss to collectives that may begin before each stop ends, and that precede it."""
     needs, needed_by, main = program.needs, program.needed_by, program.on_main
     follows = np.full(len(program), -1)
     np.maximum.at(follows, needed_by[main[needs]], needs[main[needs]])
