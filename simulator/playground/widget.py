@@ -8,12 +8,13 @@ import traitlets
 
 from simulator.playground import assets
 from simulator.playground.answers import Lessons, Message, catalogue, respond
+from simulator.views.html.render import render
 
 
 class Playground(anywidget.AnyWidget):
     """The kernel keeps the controls' state, so a page that is reloaded asks for the same run."""
 
-    _esm = assets.script("widget.js")
+    _esm = render("notebook_keys.js") + assets.script("widget.js")
     _css = assets.style()
     _catalogue = traitlets.Dict().tag(sync=True)
     _state = traitlets.Unicode().tag(sync=True)  # as in the address of the served page

@@ -1,20 +1,33 @@
 // Connects the playground to a notebook's kernel, which also keeps the state.
 
+const NO_KERNEL = { problems: [{ cause: "The kernel has stopped or restarted", fix: "run this cell again" }] };
+
 function renderPlayground({ model, el }) {
   const view = Math.random().toString(36).slice(2); // every view of a widget hears every reply
   let number = 0, listener = () => {};
   const onMessage = (reply) => reply.view === view && reply.number === number && listener(reply.message);
   model.on("msg:custom", onMessage);
 
-  // JupyterLab takes the arrow keys for itself, unless the focused element itself says otherwise.
-  el.addEventListener("focusin", ({ target }) => (target.dataset.lmSuppressShortcuts = "true"));
+  // A request that is under way when the kernel goes would never be answered.
+  const onKernelLost = () => listener(NO_KERNEL);
+  model.on("comm_live_update comm:close", onKernelLost);
+
+  function send(content) {
+    try {
+      model.send({ view, number: ++number, ...content });
+    } catch {
+      onKernelLost(); // the channel to a kernel that has gone is closed
+    }
+  }
+
+  keepPlainKeys(el);
 
   const playground = createPlayground(el, {
     catalogue: model.get("_catalogue"),
     run(request, hear) {
       listener = hear;
-      model.send({ view, number: ++number, request });
       hear({ progress: { doing: "waiting for the kernel", done: null } });
+      send({ request });
     },
     state: () => model.get("_state"),
     keep(text) {
@@ -27,8 +40,9 @@ function renderPlayground({ model, el }) {
   return () => {
     model.off("msg:custom", onMessage);
     model.off("change:_state", playground.follow);
+    model.off("comm_live_update comm:close", onKernelLost);
     playground.destroy();
-    model.send({ view, number: ++number });
+    send({});
   };
 }
 

@@ -1,6 +1,5 @@
 // The timeline's elements. Nothing from a run is ever read as HTML.
 
-// JupyterLab takes the arrow keys, unless the focused element itself has data-lm-suppress-shortcuts.
 const FRAME = `
 <div class="tl-controls">
   <div class="tl-legend">
@@ -18,7 +17,7 @@ const FRAME = `
   </div>
   <canvas class="tl-axis" aria-hidden="true"></canvas>
 </div>
-<div class="tl-chart" data-lm-suppress-shortcuts="true" tabindex="0" role="application" aria-roledescription="timeline"
+<div class="tl-chart" tabindex="0" role="application" aria-roledescription="timeline"
   aria-label="Each rank's ops over time. Arrow keys move between ops and rows. Plus and minus zoom.">
   <canvas class="tl-rows" aria-hidden="true"></canvas>
   <div class="tl-selection" hidden></div>
@@ -44,7 +43,6 @@ const FRAME = `
 function frameIn(element) {
   const root = document.createElement("div");
   root.className = "clustersim-timeline";
-  root.dataset.lmSuppressShortcuts = "true";
   root.innerHTML = FRAME;
   element.append(root);
   const parts = [...root.querySelectorAll("[class]")].map((part) => [part.className.slice(3), part]);

@@ -18,7 +18,9 @@ function timelineIn(element) {
     const { data } = timeline;
     const span = allowed(to - from);
     from = clamp((from + to - span) / 2, 0, data.end - span);
-    const view = (timeline.view = viewOf(data, from, from + span, parts.rows.clientWidth));
+    // A hidden timeline keeps its width: JupyterLab hides the page for a moment to switch theme.
+    const width = parts.rows.clientWidth || (timeline.view?.right ?? 0);
+    const view = (timeline.view = viewOf(data, from, from + span, width));
     data.colours = coloursOf(parts.root, data);
     const axisPen = penFor(parts.axis, view.right, AXIS_PIXELS, data.colours.paper);
     if (data.rows.length) drawAxis(axisPen, data, view);
