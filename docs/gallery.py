@@ -10,10 +10,7 @@ from PIL import Image
 
 import simulator
 from schedules.pipelines.registry import SCHEDULES
-from simulator.scenario.resolve.setup import prepare
-from simulator.simulation.jobs import simulate
 from simulator.units import format_bytes, format_time
-from simulator.views.data.detail import detail_ranks, detail_window
 from simulator.views.plots.pictures import png
 
 IMAGES = Path(__file__).with_name("images")
@@ -60,12 +57,8 @@ def draw_pictures() -> None:
         simulator.plot_schedules(SCENARIO, {"name": "4 ranks, 8 microbatches"}), "schedules-front"
     )
     _save(simulator.run("grpo-qwen3-8b").plot_timeline(critical_path=False), "grpo-tail")
-    outcome = simulate(prepare("deepseek-v3"))
-    ranks = detail_ranks(outcome)
-    detail = simulator.Result(outcome).plot_timeline(
-        ranks=ranks, time_s=detail_window(outcome, ranks)
-    )
-    _save(detail, "deepseek-v3-detail")
+    two = simulator.compare(["classroom-1f1b", SCENARIO])
+    _save(two.plot_timeline()[0], "two-schedules")
 
 
 def _save(ax: Axes, name: str) -> None:
