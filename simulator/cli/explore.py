@@ -22,7 +22,7 @@ Subject = Annotated[
     str | None,
     typer.Argument(
         metavar="[SCENARIO]",
-        help="A scenario, or a lesson: bubbles, buckets, zero, tensor, experts, faults or tail.",
+        help="A scenario, or a lesson to open on, such as bubbles or zero.",
     ),
 ]
 Port = Annotated[

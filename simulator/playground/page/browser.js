@@ -8,5 +8,6 @@ const playground = createPlayground(document.querySelector("main"), {
   keep: (text, isNewPage) => history[isNewPage ? "pushState" : "replaceState"](null, "", `#${text}`),
 });
 addEventListener("hashchange", playground.follow);
+addEventListener("resize", playground.refit);
 // The timeline can follow the pointer through a zoom only where the browser reports it.
 document.body.classList.toggle("pg-zooms", "currentCSSZoom" in document.body);

@@ -67,8 +67,12 @@ function createPlayground(root, host) {
 
   function setPin(run) {
     [pinned, state.pin] = [run, run && run.values];
-    cards.style.minHeight = "";
     host.keep(writeState(state));
+    refit();
+  }
+
+  function refit() {
+    cards.style.minHeight = "";
     draw();
   }
 
@@ -147,7 +151,7 @@ function createPlayground(root, host) {
     warnings.replaceChildren(...[...ignored, ...now.warnings].map((text) => make("li", {}, text)));
     if (state.lesson.name === "scenario") job.textContent = now.layout;
     const runs = pinned ? [labelled("Pinned", pinned, now), labelled("Now", now, pinned)] : [{ data: now.timeline }];
-    view.show(runs, { keepZoom: true, fitFrom: pinned && element });
+    view.show(runs, { keepZoom: true, fitFrom: element });
     player.show(now.cluster);
   }
 
@@ -161,6 +165,7 @@ function createPlayground(root, host) {
   return {
     /** Follow a change that was made elsewhere to the stored state. */
     follow: () => host.state() === writeState(state) || open(host.state()),
+    refit,
     destroy() {
       running.abort();
       player.stop();

@@ -12,6 +12,9 @@ const ROW_PIXELS = [
   { tall: 22, thin: 10, gap: 6, title: 28 },
   { tall: 20, thin: 9, gap: 3, title: 24 },
   { tall: 15, thin: 8, gap: 2, title: 21 },
+  { tall: 12, thin: 3, gap: 1, title: 18 },
+  { tall: 10, thin: 2, gap: 1, title: 17 },
+  { tall: 8, thin: 1, gap: 1, title: 17 },
 ];
 const DRAINED = 55; // the percentage of white in the part of a batch that has ended
 const NARROW_PIXELS = 500; // below this, rows have short titles
@@ -40,14 +43,11 @@ function viewOf(data, from, to, width) {
 }
 
 // Gives each group and row its place from the top, and returns the height of them all.
-// The rows are the tallest that fit in `room`, or else the thinnest.
+// The rows are the tallest that fit in `room`, or else of a middling height, since the page scrolls anyway.
 function layOut(data, room) {
   const ranks = data.rows.filter((row) => row.computes).length;
-  let height;
-  for (const sizes of ROW_PIXELS.slice(ranks <= 8 ? 0 : 1)) {
-    if ((height = placeRows(data, sizes)) <= room) break;
-  }
-  return height;
+  const fitting = ROW_PIXELS.slice(ranks <= 8 ? 0 : 1).find((sizes) => placeRows(data, sizes) <= room);
+  return placeRows(data, fitting ?? ROW_PIXELS[2]);
 }
 
 function placeRows(data, { tall, thin, gap, title }) {
@@ -283,8 +283,8 @@ function drawRows(pen, data, view, withPath) {
   const { ink, muted, fault } = data.colours;
   for (const group of data.groups) {
     write(pen, group.title, 4, group.top - 8, ink, "bold 13px", "left", view.right - 4);
-    for (const row of group.rows) {
-      const font = row.computes ? `${row.faulty ? "bold " : ""}12px` : "10px";
+    for (const row of group.rows.filter(({ height }) => height >= 8)) {
+      const font = row.computes ? `${row.faulty ? "bold " : ""}${Math.min(12, row.height + 1)}px` : "10px";
       const colour = row.faulty ? fault : row.computes ? ink : muted;
       write(pen, view.title(row), view.left - 6, row.top + row.height / 2, colour, font, "right", view.left - 6);
     }
