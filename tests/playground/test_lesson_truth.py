@@ -88,11 +88,10 @@ def test_bubbles(ranks):
         m = int(count)
         needs = {"Interleaved": p, "DualPipe": np.inf if p % 2 else 2 * p}.get(schedule, 1)
         assert isinstance(run, Setting) == (m >= needs)
-        if m < needs:  # the fix names a value that its control offers, and that is enough
-            control = LESSONS["bubbles"].label_of(run.key)
-            offered = options("bubbles")[["Microbatches", "Pipeline ranks"].index(control)]
-            assert {f"{n:.0f}" for n in numbers(run.fix)} <= set(offered)
-            assert control != "Microbatches" or numbers(run.fix)[0] >= needs
+        if m < needs:
+            is_odd = needs == np.inf
+            assert run.key == ("parallel.pp" if is_odd else "batch.global")
+            assert "even number" in run.cause if is_odd else numbers(run.cause) == [p, needs]
             continue
         unsent, gpipe = (every[count, ranks, "Nothing", name] for name in (schedule, "GPipe"))
         share, peak = 100 * run.times["bubble"] / run.step, run.outcome.fullest.peak
@@ -172,9 +171,7 @@ def test_tensor():
         tp, inside, traffic = int(degree), every[degree, "16", network, overlap], run.traffic("tp")
         assert numbers(run.simulated) == [shown(traffic), shown(run.times["tp"])]
         assert run.outcome.fits and run.times["dp"] == 0 and run.agrees == (tp == 1)
-        # Each GPU has the same work, which only its narrower GEMMs and its collectives slow.
-        alone, apart = (every[n, node, network, "Off"].times["compute"] for n in ("1", degree))
-        assert apart == approx(alone, rel=0.12)
+        assert run.outcome.setup.job.global_batch == run.outcome.gpus == tp
         if tp == 1:
             assert traffic == run.textbook == 0
             continue

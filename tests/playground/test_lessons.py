@@ -52,7 +52,7 @@ def test_too_few_microbatches_are_refused_in_the_words_of_the_control():
     request = {"lesson": "bubbles", "values": {"schedule": "DualPipe", "microbatches": "1"}}
     (problem,) = messages(request)[-1]["problems"]
     assert problem["cause"].startswith("Microbatches: DualPipe fills the pipeline from both ends")
-    assert problem["fix"] == "use 8 or more"
+    assert problem["fix"] == "set “Microbatches” to 8, or “Schedule” to GPipe"
 
 
 def test_the_cables_and_gpus_light_up_when_they_work():

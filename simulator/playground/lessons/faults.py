@@ -32,7 +32,7 @@ def _explain(values: Values, outcome: DescribedOutcome) -> Check:
 
 FAULTS = Lesson(
     "faults",
-    "A slow link or GPU",
+    "Slow link or GPU",
     "A small model on 4 ideal GPUs",
     "One slow GPU holds up all four. A slow link costs little while its traffic hides behind "
     f"compute, and then it sets the pace. {EXPOSED}",

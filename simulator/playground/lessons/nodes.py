@@ -57,8 +57,8 @@ def _explain_tensor(values: Values, outcome: DescribedOutcome) -> Check:
 
 TENSOR = Lesson(
     "tensor",
-    "Tensor parallelism",
-    "A layer of GPT-3 175B on one group of H100s, with the same work for each GPU at every degree",
+    "Tensor parallel",
+    "A layer of GPT-3 175B on one group of H100s, with a sequence for each GPU at every degree",
     "Within a node, the collectives run on NVLink. A larger group crosses the network, and its "
     f"traffic jumps unless a node's NICs together match NVLink. {EXPOSED}",
     load(
@@ -124,7 +124,7 @@ def _explain_experts(values: Values, outcome: DescribedOutcome) -> Check:
 
 EXPERTS = Lesson(
     "experts",
-    "Hiding all-to-alls",
+    "All-to-alls",
     "A layer of Qwen3 235B and 4 microbatches, with the experts spread over H100s, 8 to a node",
     "All-to-alls carry tokens to the experts and back. With overlap, another microbatch computes "
     f"meanwhile, but more slowly: that pays between nodes, and not within one. {EXPOSED}",

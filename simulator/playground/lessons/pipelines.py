@@ -17,7 +17,6 @@ SCHEDULES = {
     "ZB-V": "zb-v",
     "DualPipe": "dualpipe",
 }
-_MICROBATCHES = (1, 2, 4, 6, 8, 12, 16, 24)
 _FORWARD_MS = 48  # of a microbatch through the whole model. Its backward takes twice as long
 _LINK_GB_S = 25
 _NOTES = {
@@ -37,9 +36,10 @@ def _schedules(names: list[str]) -> Control:
     return Control("schedule", "Schedule", options, "GPipe", is_slider=False)
 
 
-def _cut(ranks: int, schedule: str) -> Overrides:
+def _cut(keys: Overrides) -> Overrides:
     """Cut the same model so that each pass is one op, and so one box in the timeline."""
-    layers = ranks * (2 if schedule in ("interleaved", "zb-v") else 1)
+    chunks = 2 if keys["parallel.schedule"] in ("interleaved", "zb-v") else 1
+    layers = keys.get("parallel.pp", 4) * chunks
     return {
         "model.layers": layers,
         **{f"model.profile.{part}": f"{_FORWARD_MS // layers}ms" for part in LAYER},
@@ -53,19 +53,18 @@ def _fitted_to_the_schedule(keys: Overrides) -> Overrides:
 
     def need(least: int, cause: str) -> None:
         if m < least:
-            fix = f"use {min(n for n in _MICROBATCHES if n >= least)} or more"
-            raise refuse("batch.global", f"{cause}, so {p} ranks need at least {least}", fix)
+            raise refuse("batch.global", f"{cause}, so {p} ranks need at least {least}")
 
     if schedule == "dualpipe":
         if p % 2:
             cause = "DualPipe pairs each rank with its mirror image, so it needs an even number"
-            raise refuse("parallel.pp", cause, f"use {p - 1} or {p + 1}")
+            raise refuse("parallel.pp", cause)
         need(2 * p, "DualPipe fills the pipeline from both ends")
     if schedule != "interleaved":
-        return _cut(p, schedule)
+        return _cut(keys)
     need(p, "interleaving sends them round in groups that fill the pipeline")
     group = min(n for n in range(p, m + 1) if m % n == 0)
-    return {**_cut(p, schedule), "parallel.microbatch_group": group}
+    return {**_cut(keys), "parallel.microbatch_group": group}
 
 
 def _textbook_bubble(schedule: str, p: int, m: int) -> tuple[str, float]:
@@ -115,7 +114,9 @@ BUBBLES = Lesson(
     f"microbatches in flight, more of them shrink its share. {EXPOSED}",
     load(_IDEAL),
     (
-        Control("microbatches", "Microbatches", each("batch.global", _MICROBATCHES), "8"),
+        Control(
+            "microbatches", "Microbatches", each("batch.global", [1, 2, 4, 6, 8, 12, 16, 24]), "8"
+        ),
         Control(
             "stages",
             "Pipeline ranks",
@@ -196,6 +197,6 @@ SITES = Lesson(
         _schedules(["GPipe", "1F1B", "Interleaved"]),
     ),
     focus="pp",
-    follows=lambda keys: _cut(4, keys["parallel.schedule"]),
+    follows=_cut,
     explain=_explain_sites,
 )
