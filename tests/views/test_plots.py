@@ -15,6 +15,7 @@ from simulator.simulation.jobs import simulate
 from simulator.views.data.chart import MOST_RANKS, chart_of
 from simulator.views.data.series import busiest_links, computing_share, thinned
 from simulator.views.data.spans import busy_until, whole_run
+from simulator.views.plots.accuracy import plot_accuracy
 
 PLOTS = ("plot_timeline", "plot_utilization", "plot_memory")
 SMALL_MODEL = {
@@ -224,3 +225,10 @@ def test_utilization_and_links_zoom():
     # The last all-reduce fills the links from 36 ms to 39 ms.
     ax = simulator.run("classroom-ddp").plot_links(time_s=(0.035, 0.039))
     assert max(bar.get_width() for bar in ax.patches) == pytest.approx(0.75)
+
+
+def test_no_two_families_look_alike_in_the_plot_of_accuracy():
+    names = [f"family {n}" for n in range(40)]
+    runs = [{"family": n, "error": 0, "step_time_s": 1, "measured_step_time_s": 1} for n in names]
+    ax = plot_accuracy({"runs": runs, "families": {n: {"median_error": 0} for n in names}})
+    assert len({(line.get_color(), line.get_marker()) for line in ax.lines[1:]}) == len(names)

@@ -25,7 +25,7 @@ def plot_accuracy(report: dict[str, Any]) -> Axes:
     band = ax.fill_between(span, span / _BAND, span * _BAND, color=IDLE)
     entries: style.Entries = [(band, "within 10%")]
     ax.plot(span, span, color=MUTED, linewidth=0.6)
-    looks = zip(cycle(dict.fromkeys(KINDS.values())), cycle("os^Dv"))
+    looks = zip(cycle(dict.fromkeys(KINDS.values())), cycle("os^DvPX"))  # no pair recurs soon
     for (family, scores), (colour, marker) in zip(report["families"].items(), looks):
         own = [(r["measured_step_time_s"], r["step_time_s"]) for r in rows if r["family"] == family]
         if own:
