@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from schedules.ops import PhaseOps, Program
 from simulator.engine.record import NEVER, RankRecord, Record
 
 # The phases of post-training, with the words for each.
@@ -34,11 +33,6 @@ class PhaseSpan(NamedTuple):
     start_ns: int
     end_ns: int
     place: int  # in the step's list of phases, which is the same on every rank
-
-
-def own_phases(program: Program) -> list[PhaseOps]:
-    """The runs of phases in which a program has any ops."""
-    return [each for each in program.phases if each.instructions.stop > each.instructions.start]
 
 
 def rank_spans(record: Record, rank: RankRecord) -> list[PhaseSpan]:

@@ -8,7 +8,6 @@ import numpy as np
 from schedules.generation.generator import role_of
 from schedules.ops import AXES, Op, Passes, Transfer
 from simulator.engine.record import Record
-from simulator.outcome.phases import own_phases
 from simulator.outcome.ranks import RankFigures
 from topologies.network import Ints
 
@@ -28,7 +27,7 @@ class Writing(NamedTuple):
 
 def generates(rank: RankFigures) -> bool:
     """Whether the rank is one of the generator's, even if it is dealt no responses."""
-    names = {phase.name for phase in own_phases(rank.program)}
+    names = {phase.name for phase in rank.program.phases}
     return GENERATION in names or (bool(names) and "update" not in names)
 
 

@@ -9,7 +9,7 @@ from simulator.errors import printable
 from simulator.faults.injection import named
 from simulator.outcome.described import DescribedOutcome
 from simulator.outcome.memory import phase_peaks
-from simulator.outcome.phases import own_phases, phase_name
+from simulator.outcome.phases import phase_name
 from simulator.outcome.ranks import RankFigures
 from simulator.outcome.recorded import RecordedOutcome
 from simulator.outcome.simulated import SimulatedOutcome
@@ -132,7 +132,7 @@ def facts_of(outcome: SimulatedOutcome) -> Facts:
 def _phases(outcome: SimulatedOutcome) -> Iterator[Share]:
     pools: dict[str, set[str]] = {name: set() for name in outcome.phases_s}
     for rank, *_ in outcome.pools:
-        for phase in own_phases(rank.program):
+        for phase in rank.program.phases:
             pools.get(phase.name, set()).add(pool_of(outcome, rank.rank))
     for name, time_s in outcome.phases_s.items():
         pool = pools[name].pop() if len(pools[name]) == 1 else "both pools"

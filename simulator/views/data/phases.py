@@ -8,7 +8,7 @@ import numpy as np
 from schedules.ops import MAIN, Op, Passes
 from simulator.engine.inputs import NS
 from simulator.outcome.outcome import Outcome
-from simulator.outcome.phases import job_spans, own_phases, phase_name
+from simulator.outcome.phases import job_spans, phase_name
 from simulator.outcome.tail import generates, is_writing
 from simulator.units import format_time
 from simulator.views.data.bars import Bar, Caption, Drawing
@@ -28,7 +28,7 @@ def pool_of(outcome: Outcome, rank: int) -> str:
 
 def phase_spans(outcome: Outcome, rank: int, window: Window) -> Spans:
     """The phases in which the rank has a part, as the whole job runs them."""
-    places = {phase.place for phase in own_phases(outcome.figures(rank).program)}
+    places = {phase.place for phase in outcome.figures(rank).program.phases}
     runs: list[tuple[str, int, int]] = []
     last = None
     for span in job_spans(each.phases for each in outcome.classes):
