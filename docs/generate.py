@@ -10,7 +10,7 @@ from gallery import draw_pictures, gallery
 from pydantic.fields import FieldInfo
 
 from simulator.scenario.schema import fields
-from simulator.scenario.schema.fields import Reads, Section, all_keys, section_in
+from simulator.scenario.schema.fields import Reads, all_keys, section_in
 from simulator.scenario.schema.sections import Scenario
 
 MARK = re.compile(r"<!-- The rest is written by `make docs`.*-->\n")
@@ -82,10 +82,9 @@ def common_keys() -> str:
     return "| key | meaning | default |\n|---|---|---|\n" + "".join(rows)
 
 
-def reference(root: type[Section] = Scenario) -> str:
-    keys = all_keys(root)
+def reference() -> str:
     sections: dict[str, list[str]] = {"Top level": []}
-    for name, field in keys.items():
+    for name, field in all_keys(Scenario).items():
         parent = name.rpartition(".")[0]
         if name in COMMON or name.startswith(_REPEATS):
             continue
