@@ -83,8 +83,9 @@ def _text(value: Any) -> str:
         return f"[{', '.join(map(_text, value))}]"
     if not isinstance(value, str):
         return json.dumps(value, default=str)
-    path = os.path.expanduser(value)
-    return printable(Path(path).name if os.path.isabs(path) or os.path.exists(path) else value)
+    path = Path(os.path.expanduser(value))
+    is_file = path.is_absolute() or os.path.exists(path) or path.suffix[1:].isalpha()
+    return printable(path.name if is_file else value)
 
 
 def _lesson(source: Source, controls: list[Control], note: str) -> Lesson:
