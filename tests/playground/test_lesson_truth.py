@@ -26,7 +26,7 @@ def numbers(text):
 def worked(formula):
     """Do a formula's arithmetic as a student would, and check the result that it states."""
     *_, arithmetic, stated = formula.split(" = ")
-    arithmetic = re.sub(r"(?<=\d),(?=\d)| (ms|MB|GB/s|collectives|all-to-alls)", "", arithmetic)
+    arithmetic = re.sub(r"(?<=\d),(?=\d)|(?<=\d)M| (?!min)[A-Za-z][\w/-]*", "", arithmetic)
     value = eval(arithmetic.translate(str.maketrans("×÷−", "*/-")), {"min": min})
     value *= 100 if stated.endswith("%") else 1
     assert numbers(stated) == [approx(value, rel=0.005, abs=0.05)], formula
@@ -47,7 +47,9 @@ class Setting:
         self.times = {name: 1000 * time_s for name, time_s in outcome.mean_breakdown_s.items()}
         self.textbook, *self.further = map(worked, self.formula.split("; "))
         assert outcome.warnings == [], values
-        assert len(self.formula + self.simulated) <= 110 and len(self.why) <= 150, values
+        assert len(self.formula + self.simulated) <= 84 and len(self.why) <= 108, (
+            values
+        )  # a line each
 
     def sets_beside(self, figure):
         """Check that this is the figure shown, and that it agrees only if it is the formula's."""
@@ -154,7 +156,7 @@ def test_zero():
         state = peak.parameters + peak.gradients + peak.optimizer
         assert run.agrees and numbers(run.simulated) == approx([state / 1e6, sent / 1e6])
         assert [run.textbook, *run.further] == approx(numbers(run.simulated))
-        assert sum(numbers(run.why)[3:]) == approx((sum(peak) - state) / 1e6)
+        assert sum(numbers(run.why)) == approx((sum(peak) - state) / 1e6)
         assert peak.buffers % 50e6 == 0  # whole layers
 
 
@@ -169,7 +171,7 @@ def test_tensor():
     every = walk("tensor")
     for (degree, node, network, overlap), run in every.items():
         tp, inside, traffic = int(degree), every[degree, "16", network, overlap], run.traffic("tp")
-        assert numbers(run.simulated) == [shown(traffic), shown(run.times["tp"])]
+        assert numbers(run.simulated) == [shown(traffic)]
         assert run.outcome.fits and run.times["dp"] == 0 and run.agrees == (tp == 1)
         assert run.outcome.setup.job.global_batch == run.outcome.gpus == tp
         if tp == 1:
@@ -221,7 +223,7 @@ def test_faults():
     every = walk("faults")
     for (gpu, _, layout), run in every.items():
         run.sets_beside(run.step)
-        _, takes, _, ready = numbers(run.why)
+        _, takes, ready = numbers(run.why)
         assert ("queue" in run.why) == (takes > ready) != run.agrees
         # Each of the seven transfers after the first adds what the link falls behind by.
         behind = 7 * max(takes - ready, 0)
@@ -238,8 +240,9 @@ def test_sites():
     for (delay, link, count, schedule), run in every.items():
         run.sets_beside(run.step)
         crossing = number(delay) + 50 / number(link)
-        alone, crossings, stated = numbers(run.formula)[:3]
+        alone, crossings, stated, norm, _ = numbers(run.formula)
         assert stated == shown(crossing) and run.step >= run.textbook - 1e-3
+        assert norm == 4 * number(delay)
         path = path_table(run.outcome).query("name != 'gradient norm'")
         path = path[path.end_s > path.start_s]
         is_send = (path.cause == "pp").to_numpy()
@@ -248,7 +251,7 @@ def test_sites():
         assert crossings == (6 if schedule == "Interleaved" else 2)
         assert site_to_site[run.outcome.links.busiest] == approx(25e6 * crossings * int(count))
         if run.agrees:
-            assert run.step - alone - 4 * number(delay) == approx(numbers(run.why)[0] * crossing)
+            assert run.step - alone - norm == approx(numbers(run.why)[0] * crossing)
         else:
             assert numbers(run.why)[0] == shown(waits) and waits > crossings * crossing
         if "queue" in run.why:  # one crossing waits for the one before it

@@ -21,10 +21,10 @@ _NETWORK = network([5, 10, 25, 50, 100], "25 GB/s")
 
 def _explain_buckets(values: Values, outcome: DescribedOutcome) -> Check:
     bucket_mb, overlaps = number(values["bucket"]), values["overlap"] == "On"
-    name, size_mb = ("last bucket", bucket_mb) if overlaps else ("gradients", 400)
+    name, size_mb = ("bucket", bucket_mb) if overlaps else ("gradients", 400)
     textbook_ms = 2 * 3 / 4 * size_mb / number(values["network"])
     formula = (
-        f"Exposed = 2(n − 1)/n × {name} ÷ rate = 2 × 3/4 × {size_mb:g} MB ÷ {values['network']} "
+        f"Exposed = 2(n − 1)/n × {name} ÷ rate = 1.5 × {size_mb:g} MB ÷ {values['network']} "
         f"= {ms(textbook_ms)}"
     )
     exposed_ms = 1000 * outcome.mean_breakdown_s["dp"]
@@ -44,7 +44,7 @@ def _explain_buckets(values: Values, outcome: DescribedOutcome) -> Check:
 
 BUCKETS = Lesson(
     "buckets",
-    "Gradient buckets",
+    "Buckets",
     "8 layers with 50 MB of gradients each, data-parallel on n = 4 ideal GPUs",
     "A bucket's all-reduce starts once its gradients are ready. Shrink the buckets, and all but "
     f"the last hide behind the backward pass, unless the network is too slow. {EXPOSED}",
@@ -66,30 +66,26 @@ BUCKETS = Lesson(
 
 def _explain_zero(values: Values, outcome: DescribedOutcome) -> Check:
     stage, n = int(values["stage"]), int(values["gpus"])
-    terms = ["2 + 2 + 12", f"2 + 2 + 12/{n}", f"2 + (2 + 12)/{n}", f"(2 + 2 + 12)/{n}"][stage]
+    terms = ["16", f"(4 + 12/{n})", f"(2 + 14/{n})", f"16/{n}"][stage]
     sharded, passes = (0, 12, 14, 16)[stage], 3 if stage == 3 else 2
     state_mb, sent_mb = (16 - sharded + sharded / n) * 200, passes * (n - 1) / n * 400
     formula = (
-        f"State = ({terms}) × 200 MB = {state_mb:,g} MB; "
+        f"State = {terms} × 200M = {state_mb:,g} MB; "
         f"sent = {passes} × {n - 1}/{n} × 400 MB = {sent_mb:,g} MB"
     )
     peak = outcome.fullest.peak
     held_mb = (peak.parameters + peak.gradients + peak.optimizer) / 1e6
     moved_mb = outcome.mean_sent_bytes["dp"] / 1e6
-    why = (
-        "A parameter takes 2 bytes, its gradient 2 and Adam 12. "
-        f"The peak adds {peak.activations / 1e6:,g} MB of activations"
-        + f", and {peak.buffers / 1e6:,g} MB of whole layers in transit"
-        * bool(peak.buffers)
-    )
+    buffers = f", and {peak.buffers / 1e6:,g} MB of whole layers in transit" * bool(peak.buffers)
+    why = f"The peak is this state, plus {peak.activations / 1e6:,g} MB of activations{buffers}."
     agrees = isclose(held_mb, state_mb) and isclose(moved_mb, sent_mb)
-    return Check(formula, f"{held_mb:,g} MB; {moved_mb:,g} MB", agrees, f"{why}.")
+    return Check(formula, f"{held_mb:,g}; {moved_mb:,g}", agrees, why)
 
 
 ZERO = Lesson(
     "zero",
-    "ZeRO's stages",
-    "200M parameters with Adam, data-parallel on ideal GPUs",
+    "ZeRO",
+    "200M parameters on ideal GPUs. Each has 2 bytes of weight, 2 of gradient and 12 for Adam",
     "Stage 1 shards the optimizer's state, stage 2 the gradients too, and stage 3 the weights. "
     f"Only stage 3 sends more, half as much again, to gather the weights twice. {EXPOSED}",
     load(DATA_PARALLEL, {"cluster.gpu.memory": "3GB"}),

@@ -9,23 +9,19 @@ from simulator.scenario.read.source import load
 def _explain(values: Values, outcome: DescribedOutcome) -> Check:
     slowdown, speed = number(values["gpu"], 1), number(values["link"]) / 100
     if values["layout"] == "Pipeline":
-        transfer, transfer_ms, every_ms = "A send", 1 / speed, 2 * slowdown
+        transfer, transfer_ms, every_ms = "send", 1 / speed, 2 * slowdown
         # A microbatch is sent three times each way, and four of those sends use GPU 2's link.
         textbook_ms = (8 * slowdown + 3) * 6 + 2 + 4 * transfer_ms
-        formula = (
-            f"(m × slowdown + p − 1) passes + sends = (8 × {slowdown:g} + 3) × 6 ms "
-            f"+ {ms(2 + 4 * transfer_ms)}"
-        )
+        formula = f"(8 microbatches × {slowdown:g} + 3) × 6 ms + {ms(2 + 4 * transfer_ms)} of sends"
     else:
-        transfer, transfer_ms, every_ms = "An all-reduce", 3 / speed, 4 * slowdown
+        transfer, transfer_ms, every_ms = "all-reduce", 3 / speed, 4 * slowdown
         textbook_ms = slowdown * 48 + transfer_ms
-        formula = f"slowdown × compute + last all-reduce = {slowdown:g} × 48 ms + {ms(transfer_ms)}"
+        formula = f"{slowdown:g} × 48 ms of compute + {ms(transfer_ms)} for the last all-reduce"
     step_ms = 1000 * outcome.step_time_s
     agrees = same(step_ms, textbook_ms)
     why = (
-        f"{transfer} on GPU 2's link takes {ms(transfer_ms)}, and GPU 1 has one ready every "
-        f"{ms(every_ms)}, so "
-        + ("the link keeps up." if agrees else "transfers queue and the link sets the pace.")
+        f"GPU 2's link takes {ms(transfer_ms)} for each {transfer}, and one is ready every "
+        f"{ms(every_ms)}, so {'it keeps up' if agrees else 'they queue'}."
     )
     return Check(f"Step = {formula} = {ms(textbook_ms)}", ms(step_ms), agrees, why)
 

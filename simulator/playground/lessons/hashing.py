@@ -27,7 +27,7 @@ def _explain(values: Values, outcome: DescribedOutcome) -> Check:
         load_ = outcome.links.bytes_by_axis.sum(axis=1).max() / 1e6 / _SENT_MB
         why = (
             f"The hash sends {load_ * pairs:.0f} of a leaf's {4 * pairs} flows to one of 4 spines, "
-            f"{load_:.3g}× its share. The whole ring waits for that cable."
+            f"{load_:.3g}× its share. The ring waits for that cable."
         )
     return Check(formula, ms(exposed_ms), same(exposed_ms, textbook_ms), why)
 

@@ -40,17 +40,17 @@ def _explain_tensor(values: Values, outcome: DescribedOutcome) -> Check:
         f"Traffic = 15 collectives × {tp - 1}/{tp} × {size_mb:,.0f} MB ÷ {rate:g} GB/s "
         f"= {ms(sent_mb / rate)}"
     )
-    simulated = f"{ms(traffic_ms)}, with {ms(1000 * outcome.mean_breakdown_s['tp'])} exposed"
+    simulated = f"{ms(traffic_ms)} in all"
     if tp == 1:
         return Check(formula, simulated, True, "One GPU holds the whole layer, and sends nothing.")
-    delivers = f"{sent_mb / traffic_ms:.0f} of {rate:g} GB/s"
-    why = f"The group stays on NVLink, which delivers {delivers}, {_NVLINK_COSTS}."
+    delivered = f"{sent_mb / traffic_ms:.0f} of {rate:g} GB/s"
+    why = f"NVLink delivers {delivered}, {_NVLINK_COSTS}."
     if tp > node:
         inside_ms = _traffic_ms(replayed(TENSOR, {**values, "node": "16"}), "tp")
-        why = f"A node's {node} NICs together deliver {delivers}, after headers and latency. " + (
-            f"That takes {traffic_ms / inside_ms:.1f}× as long as on NVLink."
+        why = f"After overheads, a node's {node} NICs deliver {delivered}" + (
+            f", and take {traffic_ms / inside_ms:.1f}× as long as NVLink."
             if traffic_ms > inside_ms
-            else f"NVLink delivers only {sent_mb / inside_ms:.0f}, so here crossing costs nothing."
+            else f" and NVLink only {sent_mb / inside_ms:.0f}: crossing costs nothing."
         )
     return Check(formula, simulated, False, why)
 
@@ -97,7 +97,7 @@ def _explain_all_to_alls(values: Values, outcome: DescribedOutcome) -> Check:
         f"= {ms(sent_mb / rate)}"
     )
     delivers = f"delivers {sent_mb / exposed_ms:.3g} of {rate:g} GB/s"
-    why = f"The tokens stay on NVLink, which {delivers}, {_NVLINK_COSTS}."
+    why = f"NVLink {delivers}, {_NVLINK_COSTS}."
     if ep > 8:
         why = f"Half the tokens leave the node. A NIC that sends to many peers at once {delivers}."
     return Check(formula, ms(exposed_ms), False, why)
@@ -109,13 +109,13 @@ def _explain_experts(values: Values, outcome: DescribedOutcome) -> Check:
     apart = replayed(EXPERTS, {**values, "overlap": "Off"})
     before, after = ({k: 1000 * s for k, s in o.mean_breakdown_s.items()} for o in (apart, outcome))
     formula = (
-        f"Saving = paired share × min(traffic, compute) = 3/4 × min({ms(before['ep'])}, "
-        f"{ms(before['compute'])}) = {ms(3 / 4 * min(before['ep'], before['compute']))}"
+        f"Saving = 3/4 × min({ms(before['ep'])} traffic, {ms(before['compute'])} compute) "
+        f"= {ms(3 / 4 * min(before['ep'], before['compute']))}"
     )
     saving_ms = 1000 * (apart.step_time_s - outcome.step_time_s)
     why = (
-        f"It hides {ms(before['ep'] - after['ep'])}, but paired passes lend 20 of the GPU's 132 "
-        f"SMs to the all-to-alls, which adds {ms(after['compute'] - before['compute'])} of compute"
+        f"It hides {ms(before['ep'] - after['ep'])}, but lending 20 of 132 SMs to the "
+        f"all-to-alls adds {ms(after['compute'] - before['compute'])} of compute"
         + ("." if saving_ms > 0 else ": a net loss.")
     )
     simulated = ms(saving_ms) if saving_ms > 0 else f"{ms(-saving_ms)} slower"
@@ -125,7 +125,7 @@ def _explain_experts(values: Values, outcome: DescribedOutcome) -> Check:
 EXPERTS = Lesson(
     "experts",
     "All-to-alls",
-    "A layer of Qwen3 235B and 4 microbatches, with the experts spread over H100s, 8 to a node",
+    "A layer of Qwen3 235B on H100s, 8 to a node. Overlap pairs 3/4 of its passes",
     "All-to-alls carry tokens to the experts and back. With overlap, another microbatch computes "
     f"meanwhile, but more slowly: that pays between nodes, and not within one. {EXPOSED}",
     load(

@@ -70,11 +70,11 @@ def _fitted_to_the_schedule(keys: Overrides) -> Overrides:
 def _textbook_bubble(schedule: str, p: int, m: int) -> tuple[str, float]:
     """The bubble's share, from each schedule's paper, where a pass's three parts take as long."""
     if schedule == "Naive":
-        return f"(p − 1)/p = ({p} − 1)/{p}", (p - 1) / p
+        return f"(p − 1)/p = {p - 1}/{p}", (p - 1) / p
     times = {"Interleaved": 2, "ZB-H1": 3, "ZB-V": 6, "DualPipe": 3}.get(schedule, 1)
     less = 2 if schedule == "DualPipe" else 1
     symbol, work = (f"{times}m", f"{times} × {m}") if times > 1 else ("m", m)
-    formula = f"(p − {less})/({symbol} + p − {less}) = ({p} − {less})/({work} + {p} − {less})"
+    formula = f"(p − {less})/({symbol} + p − {less}) = {p - less}/({work} + {p - less})"
     return formula, (p - less) / (times * m + p - less)
 
 
@@ -89,15 +89,15 @@ def _explain_bubble(values: Values, outcome: DescribedOutcome) -> Check:
         unsent_s = replayed(BUBBLES, {**values, "sent": "Nothing"}).step_time_s
     causes = []
     if not same(gaps_ms := 1000 * (unsent_s - textbook_s), 0):
-        causes.append(f"{ms(gaps_ms)} for gaps that so few microbatches cannot fill")
+        causes.append(f"{ms(gaps_ms)} of gaps that so few microbatches cannot fill")
     if send_ms:
-        simulated += f", and {percent((times_s['pp'] + times_s['dp']) / step_s)} exposed traffic"
-        sums = ", and for summing the two copies' gradients" * bool(times_s["dp"])
-        causes.append(f"{ms(1000 * (step_s - unsent_s))} for sends of {ms(send_ms)} each{sums}")
+        simulated += f" + {percent((times_s['pp'] + times_s['dp']) / step_s)} exposed"
+        sums = ", and to summing the two copies' gradients" * bool(times_s["dp"])
+        causes.append(f"{ms(1000 * (step_s - unsent_s))} lost to {ms(send_ms)} sends{sums}")
     held, weights = format_bytes(peak.activations), format_bytes(peak.parameters)
     why = _NOTES[schedule].format(held=held, weights=weights)
     if causes:
-        why = f"The formula's step leaves out {', and '.join(causes)}."
+        why = f"The formula omits {', and '.join(causes)}."
     return Check(f"Bubble = {formula} = {percent(share)}", simulated, not causes, why)
 
 
@@ -108,7 +108,7 @@ _IDEAL = {
 
 BUBBLES = Lesson(
     "bubbles",
-    "Pipeline bubbles",
+    "Bubbles",
     "One model, cut into equal stages on p ideal GPUs, and m microbatches",
     "The gaps are the bubble: stages wait while the pipeline fills and drains. With several "
     f"microbatches in flight, more of them shrink its share. {EXPOSED}",
@@ -151,15 +151,17 @@ def _explain_sites(values: Values, outcome: DescribedOutcome) -> Check:
     norm_ms = 4 * delay_ms
     textbook_ms = alone_ms + crossings * send_ms + norm_ms
     formula = (
-        f"Step = one site's + crossings + gradient norm = {ms(alone_ms)} + "
-        f"{crossings} × {ms(send_ms)} + 4 × {ms(delay_ms)} = {ms(textbook_ms)}"
+        f"Step = {ms(alone_ms)} + {crossings} crossings × {ms(send_ms)} + {ms(norm_ms)} of "
+        f"gradient norm = {ms(textbook_ms)}"
     )
     step_ms = 1000 * outcome.step_time_s
-    waits = f"Crossings take {ms(1000 * outcome.critical_path_s['pp'] - norm_ms)} of the step"
+    waits = (
+        f"The critical path has {ms(1000 * outcome.critical_path_s['pp'] - norm_ms)} of crossings"
+    )
     if agrees := same(step_ms, textbook_ms):
         why = f"Only {crossings} crossings hold up the step. The others hide behind compute."
     elif schedule == "1F1B":
-        why = f"{waits}: a stage runs only a few microbatches ahead, then waits for a round trip."
+        why = f"{waits}: each forward waits for an earlier one's round trip."
     else:
         why = f"{waits}: each outlasts a forward pass of {ms(forward_ms)}, so they queue."
     return Check(formula, ms(step_ms), agrees, why)
@@ -168,7 +170,8 @@ def _explain_sites(values: Values, outcome: DescribedOutcome) -> Check:
 SITES = Lesson(
     "sites",
     "Two sites",
-    "A pipeline of 4 ideal GPUs, two in each site. A crossing takes the delay, plus 50 MB's time",
+    "Two ideal GPUs in each site. The formula adds to one site's step, and a crossing is the "
+    "delay plus 50 MB's time",
     "GPipe hides a long link until a crossing outlasts a forward pass. 1F1B waits for round trips, "
     f"and interleaving crosses three times as often. {EXPOSED}",
     load(

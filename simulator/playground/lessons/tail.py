@@ -20,16 +20,15 @@ def _explain(values: Values, outcome: DescribedOutcome) -> Check:
     lengths, gpus = responses_of(outcome.setup.job), int(values["gpus"])
     mean, longest = fmean(lengths), max(lengths)
     formula = (
-        f"Idle in generation = 1 − mean/longest = 1 − {mean:.0f}/{longest:,} "
-        f"= {percent(1 - mean / longest)}"
+        f"Idle = 1 − mean/longest = 1 − {mean:.0f}/{longest:,} = {percent(1 - mean / longest)}"
     )
     writers = gpus if values["placement"] == "Shared GPUs" else gpus // 2
     idle = outcome.mean_tail_s * gpus / writers / outcome.phases_s["generation"]
     why = (
-        f"The formula gives each response a GPU. Here each of {writers} GPUs writes "
-        f"{len(lengths) // writers} at once, and is idle only when the longest of them has ended."
+        f"The formula gives each response a GPU. Here {writers} GPUs write "
+        f"{len(lengths) // writers} each, and idle only after their longest."
     )
-    return Check(formula, f"{percent(idle)} of the writers' time", False, why)
+    return Check(formula, f"{percent(idle)} of generation", False, why)
 
 
 TAIL = Lesson(
