@@ -1,4 +1,4 @@
-"""Progress on standard error, for work that turns out to be long."""
+"""A progress bar on a terminal's standard error, for work that turns out to be long."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -7,15 +7,14 @@ from threading import Event, Thread
 from time import monotonic
 
 QUIET_S = 2.0
-_REDRAW_S = 0.1  # on a terminal
-_LINE_EVERY_S = 5.0  # in a log
+_REDRAW_S = 0.1
 
 
 @contextmanager
 def shown_progress(quiet_s: float = QUIET_S) -> Iterator[Callable[[str, float | None], None]]:
     """Yield a `Progress` callback whose reports are shown once `quiet_s` has passed.
 
-    A thread shows them, because some phases report only once. Only a terminal gets a bar.
+    A thread shows them, because some phases report only once. A pipe or a file gets none.
     """
     began_s, ended = monotonic(), Event()
     latest: tuple[str, float | None] = ("starting", None)
@@ -24,30 +23,21 @@ def shown_progress(quiet_s: float = QUIET_S) -> Iterator[Callable[[str, float | 
         nonlocal latest
         latest = doing, done
 
-    def reports(every_s: float) -> Iterator[tuple[str, float | None, str]]:
-        while not ended.is_set():
-            yield *latest, f"{monotonic() - began_s:.0f} s"
-            ended.wait(every_s)
-
     def show() -> None:
-        if ended.wait(quiet_s):
+        if ended.wait(quiet_s) or not (sys.stderr and sys.stderr.isatty()):
             return
         from rich.console import Console
         from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
         console = Console(stderr=True)
         with suppress(OSError):  # progress that nobody reads is no reason to stop
-            if not (sys.stderr.isatty() and console.is_interactive):
-                for doing, done, elapsed in reports(_LINE_EVERY_S):
-                    share = "" if done is None else f": {done:.0%}"
-                    print(f"[{elapsed}] {doing}{share}", file=sys.stderr, flush=True)
-                return
             words = TextColumn("{task.description}", markup=False)
             columns = words, BarColumn(20), TaskProgressColumn(), "{task.fields[elapsed]}"
             # Standard output may be a pipe, so rich must not take it over.
             with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
                 task = bar.add_task("", total=None, elapsed="")
-                for doing, done, elapsed in reports(_REDRAW_S):
+                while not ended.wait(_REDRAW_S):
+                    (doing, done), elapsed = latest, f"{monotonic() - began_s:.0f} s"
                     bar.tasks[0].total = None if done is None else 1
                     bar.update(task, description=doing, completed=done or 0, elapsed=elapsed)
 

@@ -23,10 +23,11 @@ class DescribedOutcome(ScenarioOutcome[Setup]):
 
     adviser: Callable[["DescribedOutcome"], list[str]] | None = None  # finds changes that fit
     cluster_jobs: Sequence[Placed] = ()  # all those on the cluster, which may share its hosts
+    run_name: str = ""  # in a comparison, whose runs may share a scenario
 
     @property
     def title(self) -> str:
-        return self.scenario_name if self.neighbours else self.name
+        return (self.run_name or self.scenario_name) if self.neighbours else self.name
 
     @property
     def stages(self) -> Ints:

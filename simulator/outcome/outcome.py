@@ -63,6 +63,11 @@ class Outcome:
         return range(self.gpus)
 
     @property
+    def late_rank(self) -> int | None:
+        """The rank for which the others wait most. Only a trace names one."""
+        return None
+
+    @property
     def stages(self) -> Ints:
         """The ranks, in a row for each rank of the pipeline."""
         return np.arange(self.gpus)[None]

@@ -43,6 +43,21 @@ class Compared:
     differing: Overrides  # of the keys in which the runs differ
     outcome: AnyOutcome | None
     refusal: str = ""
+    first_job: str = ""  # its own name, since the outcome bears the run's
+
+    @cached_property
+    def shared(self) -> AnyOutcome | None:
+        """The outcome with each job under its own name, if several share the cluster."""
+        if not (isinstance(self.outcome, DescribedOutcome) and self.outcome.neighbours):
+            return None
+        return replace(self.outcome, name=self.first_job, run_name=self.name)
+
+    @property
+    def jobs(self) -> list[AnyOutcome]:
+        """Every job's outcome, under a name that tells it from those of other runs."""
+        if self.shared:
+            return [replace(job, name=f"{self.name}: {job.name}") for job in self.shared.jobs]
+        return [self.outcome] if self.outcome else []
 
     @cached_property
     def bill(self) -> Row:
@@ -84,7 +99,7 @@ class Comparison:
         from simulator.views.plots.stacked import Refused, plot_stacked
 
         runs = [
-            run.outcome or Refused(run.name, row["reason"])
+            run.shared or run.outcome or Refused(run.name, row["reason"])
             for run, row in zip(self._runs, flat_rows(self._runs))
         ]
         axes = plot_stacked(runs, _window(time_s))
@@ -95,7 +110,8 @@ class Comparison:
         from simulator.views.html.report import comparison_report
 
         outcomes = [run.outcome for run in self._runs]
-        write_text(_path(path), comparison_report(flat_rows(self._runs), outcomes))
+        jobs = [job for run in self._runs for job in run.jobs]
+        write_text(_path(path), comparison_report(flat_rows(self._runs), outcomes, jobs))
 
     def __repr__(self) -> str:
         from simulator.views.text.compare import comparison_view
@@ -106,7 +122,7 @@ class Comparison:
     def _repr_html_(self) -> str:
         from simulator.views.html.notebook import text_and_timelines
 
-        return text_and_timelines(repr(self), [run.outcome for run in self._runs if run.outcome])
+        return text_and_timelines(repr(self), [job for run in self._runs for job in run.jobs])
 
 
 def compared(
@@ -140,9 +156,9 @@ def compared(
         progress(f"simulating run {len(runs) + 1} of {len(names)}", len(runs) / len(names))
         expect_runs(len(names) - len(runs))
         try:
-            runs.append(
-                Compared(name, differing, simulate_any(replace(prepare_any(source), name=name)))
-            )
+            setup = prepare_any(source)
+            outcome = simulate_any(replace(setup, name=name))
+            runs.append(Compared(name, differing, outcome, first_job=setup.name))
         except ScenarioError as error:
             errors.append(error)
             refusal = ScenarioError(*(problem._replace(where="") for problem in error.problems))
@@ -196,7 +212,14 @@ def flat_rows(runs: Sequence[Compared]) -> list[Row]:
                 row["too_close_to_call"] = too_close(a.traits, b.traits, row["vs_best"])
     if any(placements := [_placement(run.outcome) for run in runs]):
         rows = [row | {"generates_on": each} for row, each in zip(rows, placements)]
+    if any(run.shared for run in runs):
+        rows = [row | {"jobs": _job_rows(run)} for row, run in zip(rows, runs)]
     return [row | bill for row, bill in zip(rows, _bills(runs))]
+
+
+def _job_rows(run: Compared) -> list[Row]:
+    jobs = run.shared.jobs if run.shared else []
+    return [{"name": job.name} | figures_of(summary_of(job, explained=False)) for job in jobs]
 
 
 def _placement(outcome: AnyOutcome | None) -> str | None:

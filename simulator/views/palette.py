@@ -13,6 +13,7 @@ KINDS: Mapping[str, str] = {
     "weight gradient": "#009e73",
     "recompute": "#f0e442",
     "optimizer": "#808080",
+    "other compute": "#a9b7c6",  # beside passes, such as the copies of sharded weights
     "tp": "#882255",
     "cp": "#999933",
     "ep": "#9467e0",

@@ -153,16 +153,21 @@ def test_commands_import_only_what_they_need(arguments, heavy):
     assert not imported & heavy
 
 
-def test_progress_shows_only_for_long_work(capsys):
+def test_progress_shows_only_for_long_work_on_a_terminal(capsys, monkeypatch):
+    with shown_progress(quiet_s=0) as progress:
+        progress("replaying", 0.25)
+        time.sleep(0.3)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
     with shown_progress() as progress:
         progress("quick", 0.5)
     assert capsys.readouterr() == ("", "")
-    with shown_progress(quiet_s=0.2) as progress:
+    with shown_progress(quiet_s=0) as progress:
         progress("replaying", 0.25)
-        while not sys.stderr.getvalue().endswith("\n"):
+        while "25%" not in sys.stderr.getvalue():
             time.sleep(0.01)
     out, err = capsys.readouterr()
-    assert out == "" and err.endswith("replaying: 25%\n") and err.count("\n") == 1
+    assert out == "" and "replaying" in err
 
 
 def test_list_reads_the_registries(cli):

@@ -11,6 +11,7 @@ import simulator
 from simulator.cli import main
 from simulator.measured.traces import file
 from simulator.measured.traces.labels import label_of
+from simulator.views.html.timeline_data import timeline_data
 
 US = 1e-6
 GEMM, FLASH, ADD = "nvjet_tst_128x256", "flash_fwd_kernel<cutlass::half>", "triton_poi_fused_mm_0"
@@ -273,3 +274,28 @@ def test_no_output_holds_the_header_and_kernel_names_stay_text(tmp_path, capsys)
     assert "hunter2" not in printed + page + summary
     assert "<img src=x" not in page and "&lt;img src=x" in page
     assert json.loads(summary)["kernels"][0]["name"] == odd
+
+
+def test_a_traces_report_agrees_with_itself_and_marks_the_late_rank(tmp_path, cli):
+    name = "gemm_" + "long_" * 30 + "end"
+    for rank in (0, 1):
+        events = [x | {"name": name} if x["name"] == GEMM else x for x in rank_events(rank)]
+        write(tmp_path, rank, events)
+    text = cli("trace", tmp_path, "--out", tmp_path / "out").out
+    # Rank 0 waits 300 µs for rank 1, whose host is that late, and 10 µs for its own.
+    lines = [" ".join(line.split()) for line in text.splitlines()]
+    assert "rank step compute copies host delays network waiting" in lines
+    assert "0 800 µs 350 µs 40 µs 10 µs 100 µs 300 µs" in lines
+    assert "1 (late) 800 µs 350 µs 40 µs 310 µs 100 µs 0 s" in lines
+    assert "host delays 160 µs 20.0%" in lines and "waiting for tp peers 150 µs" in " ".join(lines)
+    assert name not in text and name in (tmp_path / "out/report.html").read_text()
+    traced = simulator.trace(tmp_path)
+    rows = [row for row in timeline_data(traced._outcome)["groups"][0]["rows"] if row["computes"]]
+    assert [row["title"] for row in rows] == ["rank 0", "rank 1 (late)"]
+
+
+def test_tooltips_give_a_traced_rank_its_own_number(tmp_path):
+    events = [span("user_annotation", "ProfilerStep#1", 0, 900), *launched(GEMM, 0, 100, 400)]
+    result = simulator.trace(write(tmp_path, 5, events, world_size=8))
+    (row,) = timeline_data(result._outcome)["groups"][0]["rows"]
+    assert row["number"] == 5 and "<img" in result._repr_html_()

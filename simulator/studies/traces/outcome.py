@@ -21,10 +21,15 @@ class TracedOutcome(Outcome):
     """A real step, as a profiler timed it. It knows neither links nor memory."""
 
     numbers: Sequence[int]  # of the ranks that were traced
+    late: int | None
 
     @property
     def rank_numbers(self) -> Sequence[int]:
         return self.numbers
+
+    @property
+    def late_rank(self) -> int | None:
+        return self.late
 
     @cached_property
     def critical_path(self) -> CriticalPath:
@@ -61,4 +66,5 @@ def measured_outcome(run: TracedRun) -> TracedOutcome:
     ranks = [RankRecord(each, 0, np.full(len(each.lowered), -1), True) for each in system.ranks]
     last_ns = max(int(each.end_ns.max()) for each in times.values())
     title = run.name if name == "all" else f"{run.name}, step {name}"
-    return TracedOutcome(title, Record(system, ranks, times, [], last_ns), job, numbers=run.ranks)
+    record = Record(system, ranks, times, [], last_ns)
+    return TracedOutcome(title, record, job, numbers=run.ranks, late=run.late)

@@ -25,7 +25,9 @@ def trace_summary(run: TracedRun) -> dict[str, Any]:
         "steps": max(trace.step_count for trace in run.traces) or 1,
         "step_time_s": run.step_time_s,
         "ranks": [
-            {"rank": rank} | {key: getattr(figures, key) for key in _OF_RANKS}
+            {"rank": rank}
+            | {key: getattr(figures, key) for key in _OF_RANKS}
+            | {"breakdown_s": dict(figures.parts_s)}
             for rank, figures in zip(run.ranks, run.figures)
         ],
         "late_rank": None if run.late is None else run.ranks[run.late],

@@ -70,7 +70,9 @@ def op_by_op(spans: Spans, shades: Floats, pixel_s: float, by: Captions) -> Draw
     ]
     # A pass has one caption, on its longest stretch of computing.
     captions = []
-    for a, b in _runs(_changes(spans.action, detail), spans):
+    named = np.isin(spans.kind, _SHADED) if by == "microbatch" else np.ones(len(spans), bool)
+    last = np.maximum.accumulate(np.where(named, np.arange(len(spans)), 0))  # a copy splits no pass
+    for a, b in _runs(_changes(spans.action[last], detail[last]), spans):
         own = bars[np.searchsorted(firsts, a) : np.searchsorted(firsts, b)]
         box = max(own, key=lambda bar: (bar.kind in PHASES.values(), bar.end_s - bar.start_s))
         if (text := _text(spans, a, by)) and box.end_s - box.start_s >= _CAPTION_PIXELS * pixel_s:

@@ -14,7 +14,14 @@ from simulator.outcome.tail import generates
 from simulator.units import format_time
 from simulator.views.data import bars, phases
 from simulator.views.data.bars import Captions, Drawing
-from simulator.views.data.spans import Spans, Window, in_time_order, spans_of, whole_run
+from simulator.views.data.spans import (
+    Spans,
+    Window,
+    beside_passes,
+    in_time_order,
+    spans_of,
+    whole_run,
+)
 from simulator.views.words import layout_note
 from topologies.network import Floats
 
@@ -70,6 +77,7 @@ def chart_of(
     window = time_s or whole_run(outcome, chosen)
     pixel_s = (window[1] - window[0]) / pixels
     spans = [phases.whole_stretches(spans_of(outcome, rank, window)) for rank in chosen]
+    spans = list(map(beside_passes, spans))
     streams = [_by_row(each, merges=False) for each in spans]
     if sum(map(len, streams)) > _MOST_ROWS:
         streams = [_by_row(each, merges=True) for each in spans]
@@ -119,7 +127,9 @@ def chart_of(
 
 
 def faulty_ranks(outcome: Outcome) -> list[int]:
-    """The ranks whose GPU or own cable a fault strikes."""
+    """The ranks whose GPU or own cable a fault strikes, or a trace's late rank."""
+    if outcome.late_rank is not None:
+        return [outcome.late_rank]
     hit = {gpu for _, effect in outcome.struck for gpu in effect.gpus}
     return [rank for rank, gpu in enumerate(outcome.placed.gpus.tolist()) if gpu in hit]
 
@@ -131,7 +141,8 @@ def representatives(outcome: Outcome) -> tuple[list[int], str]:
     if set(faulty) <= set(ranks):
         return ranks, which
     ranks = sorted({*ranks, *faulty}, key=lambda rank: (_pp_rank(outcome, rank), rank))
-    return ranks, f"{len(ranks)} of {outcome.gpus:,} ranks: faulty ones, and others that differ."
+    odd = "faulty ones" if outcome.late_rank is None else "the late one"
+    return ranks, f"{len(ranks)} of {outcome.gpus:,} ranks: {odd}, and others that differ."
 
 
 def _typical(outcome: Outcome) -> tuple[list[int], str]:
@@ -196,7 +207,7 @@ def _compute_ns(outcome: Outcome, rank: int) -> int:
 
 def rank_title(outcome: Outcome, rank: int) -> str:
     """The title of a rank's row, with its rank in the pipeline if that differs from its number."""
-    title = f"rank {outcome.rank_numbers[rank]}"
+    title = f"rank {outcome.rank_numbers[rank]}" + " (late)" * (rank == outcome.late_rank)
     if len(outcome.stages) in (1, outcome.gpus) or rank not in outcome.stages:
         return title
     return f"{title} · pp rank {_pp_rank(outcome, rank)}"

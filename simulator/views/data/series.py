@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from schedules.ops import Compute
 from simulator.engine.inputs import NS
 from simulator.engine.lower import COMPUTE
 from simulator.outcome.memory import MemoryCurve
@@ -22,7 +23,10 @@ def computing_share(outcome: Outcome, edges_s: Floats, ranks: Sequence[int] = ()
     busy_s = np.zeros(len(edges_s))
     for (job, number), count in counts.items():
         timeline = job.timeline(job.classes[number].rank)
-        computes = timeline.kind == COMPUTE
+        on_host = np.array(
+            [isinstance(op, Compute) and op.purpose == "host" for op in timeline.ops], bool
+        )
+        computes = (timeline.kind == COMPUTE) & ~on_host[timeline.op]
         start_s, end_s = timeline.start_ns[computes] / NS, timeline.end_ns[computes] / NS
         busy_s += count * busy_until(start_s, end_s, edges_s)
     return np.diff(busy_s) / np.diff(edges_s) / sum(counts.values())

@@ -1,7 +1,7 @@
 """A rank's ops as arrays of spans, each with what a reader wants to know of it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -121,6 +121,12 @@ def _began(outcome: Outcome, rank: int, timeline: Timeline) -> NDArray[np.bool_]
     figures = outcome.figures(rank)
     cut_ns = outcome.record.end_ns if figures.died_ns is None else figures.died_ns
     return np.asarray((timeline.start_ns < cut_ns) | figures.finished)
+
+
+def beside_passes(spans: Spans) -> Spans:
+    """If a rank runs passes, give its other computing a kind that does not look like a forward."""
+    is_other = (spans.kind == KIND_NAMES.index("compute")) & bool(spans.chunks)
+    return replace(spans, kind=np.where(is_other, KIND_NAMES.index("other compute"), spans.kind))
 
 
 def in_time_order(spans: Spans) -> Spans:

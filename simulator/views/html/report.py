@@ -16,7 +16,13 @@ from simulator.views.html.timeline_data import MOST_JOBS, stacked_data, timeline
 from simulator.views.plots.pictures import Pictures
 from simulator.views.ranges import evidence_of
 from simulator.views.text import parts, phases
-from simulator.views.text.compare import SHARED_ERROR, close_call, differing_settings
+from simulator.views.text.compare import (
+    FIRST_JOB,
+    SHARED_ERROR,
+    close_call,
+    differing_settings,
+    jobs_table,
+)
 from simulator.views.text.measured import Page
 from simulator.views.text.what_if import remark_on
 from simulator.views.words import counted
@@ -52,8 +58,13 @@ def run_report(pictures: Pictures, what_ifs: Sequence[Row] | None = None) -> str
     )
 
 
-def comparison_report(rows: Sequence[Row], outcomes: Sequence[AnyOutcome | None]) -> str:
-    """Return the HTML report of a comparison's `rows`. A run that was refused has no outcome."""
+def comparison_report(
+    rows: Sequence[Row], outcomes: Sequence[AnyOutcome | None], jobs: Sequence[Outcome]
+) -> str:
+    """Return the HTML report of a comparison's `rows`, with the timelines of the runs' `jobs`.
+
+    A run that was refused has no outcome.
+    """
     facts = [facts_of(outcome) if outcome else None for outcome in outcomes]
     letters = _SCENARIO_LETTERS // min(len(rows), 6)
     title = f"{counted(len(rows), 'run')} compared"
@@ -70,6 +81,8 @@ def comparison_report(rows: Sequence[Row], outcomes: Sequence[AnyOutcome | None]
             for row, job in zip(rows, facts)
         ],
         close_call=close_call([(row["name"], row) for row in rows]),
+        shared=jobs_table(rows),
+        shared_legend=FIRST_JOB,
         bills=parts.bills_table(rows),
         bills_legend=parts.legend(rows),
         phases=phases.phases_table([(row["name"], row) for row in rows]),
@@ -78,7 +91,7 @@ def comparison_report(rows: Sequence[Row], outcomes: Sequence[AnyOutcome | None]
         shared_error=SHARED_ERROR,
         evidence=evidence_of((row["name"], row) for row in rows),
         differences=dict(islice(differing_settings(rows).items(), _MOST_DIFFERENCES)),
-        timeline=embedded(stacked_data([outcome for outcome in outcomes if outcome])),
+        timeline=embedded(stacked_data(jobs)),
     )
 
 
@@ -88,5 +101,5 @@ def measured_report(page: Page, outcomes: Sequence[Outcome]) -> str:
         "measured.html",
         title=printable(page.title)[:_TITLE_LETTERS],
         page=page,
-        timeline=embedded(stacked_data(outcomes)),
+        timeline=embedded(stacked_data(outcomes, titled=True)),
     )

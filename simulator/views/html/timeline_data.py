@@ -42,10 +42,13 @@ def timeline_data(outcome: Outcome) -> dict[str, Any]:
     return stacked_data(outcome.jobs[:MOST_JOBS]) | {"name": _short(outcome.title)}
 
 
-def stacked_data(outcomes: Sequence[Outcome], share: float = 1.0) -> dict[str, Any]:
+def stacked_data(
+    outcomes: Sequence[Outcome], share: float = 1.0, titled: bool = False
+) -> dict[str, Any]:
     """Return the timelines of runs or jobs, one above the other, as plain JSON.
 
     They are cut down to this share of MOST_OPS and MOST_BYTES. If they end early, `whole` is false.
+    A timeline by itself gets a title only if `titled`.
     """
     ranks, notes = [], []
     for outcome in outcomes:
@@ -60,7 +63,7 @@ def stacked_data(outcomes: Sequence[Outcome], share: float = 1.0) -> dict[str, A
         ]
         excess = sum(len(row.spans) for chart in charts for row in chart.rows) / (share * MOST_OPS)
         if excess <= 1:
-            groups = [_group(*pair, len(outcomes) > 1) for pair in zip(outcomes, charts)]
+            groups = [_group(*pair, titled or len(outcomes) > 1) for pair in zip(outcomes, charts)]
             data = {"end": end_s * NS, "groups": groups, "kinds": _kinds()}
             if (excess := len(packed(data)) / (share * MOST_BYTES)) <= 1:
                 break

@@ -43,6 +43,10 @@ def plot_progress(run: RunSettings, trials: Sequence[TrialProgress], ax: Axes | 
         (ax.plot(*(curves[0] * scale).T, color=_LINE, linewidth=1.3)[0], "the first trial"),
         *((line, counted(len(others), "other trial")) for line in others[:1]),
     ]
+    if 0 < first.interruptions <= _CROWDED:  # in a long run, a drop is too small to see
+        drops = curves[0][:-1][np.diff(curves[0][:, 1]) < 0] * scale
+        marks = ax.plot(*drops.T, "v", color=LIMIT, markersize=4)
+        entries += [(marks[0], "a rollback")] * bool(len(drops))
     ax.set_ylim(0, 1.03 * ideal[1, 1])
     ax.xaxis.set_major_formatter(lambda x, _: f"{x:,g} {unit}" if x else "0")
     if run.step_tokens:

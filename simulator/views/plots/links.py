@@ -74,6 +74,7 @@ def plot_links(outcome: SimulatedOutcome, ax: Axes | None, time_s: Window | None
     ax.set_xlim(0, 1.55 * utilization.max())  # with room for the captions
     ax.set_xticks([tick for tick in ax.get_xticks() if tick <= min(ax.get_xlim()[1], 1)])
     ax.xaxis.set_major_formatter(PercentFormatter(1))
+    ax.set_xlabel("share of the link's bandwidth that is used", fontsize=style.TEXT_PT)
     ax.grid(axis="x", color=RULE, linewidth=0.6)
     entries: style.Entries = [
         (Patch(facecolor=KINDS[axis]), AXIS_NAMES.get(axis, axis))

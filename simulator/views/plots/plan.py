@@ -53,6 +53,5 @@ def plot_plan(name: str, rows: Sequence[Row], ax: Axes | None = None) -> Axes:
         text.set_text(fill(text.get_text(), _LEGEND_LETTERS, max_lines=3, break_on_hyphens=False))
     note = "Lower is quicker. The line joins the quickest shown within each amount of memory."
     style.memory_frame(ax, name, note * (len(front) > 1))
-    ax.set_xlim(0, 1.04 * ax.get_xlim()[1])
-    ax.margins(y=0.08)
+    ax.margins(0.08)
     return ax

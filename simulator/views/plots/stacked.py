@@ -22,7 +22,7 @@ from simulator.views.palette import FAULT, INK
 from simulator.views.plots import style
 from simulator.views.plots.fonts import legible
 from simulator.views.plots.timeline import plot_timeline
-from simulator.views.words import VERDICTS
+from simulator.views.words import VERDICTS, counted
 
 _WIDTH_IN, _HEADING_IN, _LEGEND_IN = 13.0, 0.85, 0.5
 _MAIN_ROW_IN, _SIDE_ROW_IN, _LEAST_IN, _MOST_IN = 0.26, 0.11, 0.6, 4.5
@@ -102,7 +102,7 @@ def _say_why(ax: Axes, run: Refused) -> None:
 def _height_in(outcome: Outcome | Refused, window: Window) -> float:
     if isinstance(outcome, Refused):
         return _REFUSED_IN
-    rows = chart_of(outcome, (), window).rows
+    rows = [row for job in outcome.jobs for row in chart_of(job, (), window).rows]
     height_in = sum(_MAIN_ROW_IN if row.stream == MAIN else _SIDE_ROW_IN for row in rows)
     return min(max(height_in, _LEAST_IN), _MOST_IN)
 
@@ -110,6 +110,8 @@ def _height_in(outcome: Outcome | Refused, window: Window) -> float:
 def _verdict(outcome: Outcome) -> str:
     if outcome.abort:
         return "aborted"
+    if outcome.neighbours:
+        return counted(len(outcome.jobs), "job")  # the note has the step of each
     text = f"{format_time(outcome.step_time_s)} a step"
     if (
         isinstance(outcome, SimulatedOutcome)

@@ -121,6 +121,7 @@ def _lines(
 ) -> str:
     places = _place(ax, xs)
     entries: style.Entries = []
+    drawn: list[Any] = []
     too_large = marginal = missing = False
     for n, y in enumerate(ys):
         rows = [cells.get((x, y)) for x in places]
@@ -133,7 +134,14 @@ def _lines(
             "markersize": 6,
         }
         ran = ~np.isnan(values)
-        (line,) = ax.plot(at[ran], values[ran], linewidth=1.5, **look)
+        # A line that repeats an earlier one is dashed and smaller, so that both stay in sight.
+        repeats = sum(
+            np.allclose(values, each, rtol=0.003, atol=0, equal_nan=True) for each in drawn
+        )
+        drawn.append(values)
+        look = {**look, "markersize": 6 / (1 + repeats)}
+        dashes = (2, 2 * repeats) if repeats else ()
+        (line,) = ax.plot(at[ran], values[ran], linewidth=1.5, dashes=dashes, **look)
         ax.plot(at[over], values[over], linestyle="", markerfacecolor="white", **look)
         near = np.array(list(map(_is_marginal, rows))) & ran
         if near.any():

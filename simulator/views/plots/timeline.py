@@ -231,11 +231,11 @@ def _name_rows(ax: Axes, chart: Chart, tops: Floats, heights: Floats, depth: flo
 
 def _legend(chart: Chart) -> style.Entries:
     present = {bar.kind for row in chart.rows for bar in row.drawing.bars} - {LANE}
-    labels = {kind: kind_label(kind) for kind in KINDS if kind in present}
-    if {"compute", "forward"} <= present:  # they share a colour
-        del labels["compute"]
-        labels["forward"] = "forward, other compute"
-    entries: style.Entries = [(Patch(facecolor=KINDS[kind]), text) for kind, text in labels.items()]
+    entries: style.Entries = [
+        (Patch(facecolor=colour), kind_label(kind))
+        for kind, colour in KINDS.items()
+        if kind in present
+    ]
     if any(row.drawing.pairs for row in chart.rows):
         entries.append((Patch(facecolor="none", edgecolor=INK), "paired passes"))
     return [*entries, (Patch(facecolor=IDLE, edgecolor=RULE), "idle")]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import cycle
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,14 +11,16 @@ from matplotlib.ticker import PercentFormatter
 
 from simulator.outcome.simulated import SimulatedOutcome
 from simulator.units import format_time
+from simulator.views.data import phases
 from simulator.views.data.series import busiest_links, computing_share
 from simulator.views.data.spans import Window, whole_run
-from simulator.views.palette import OTHER_TIERS, RULE, TIERS
+from simulator.views.palette import INK, MUTED, OTHER_TIERS, RULE, TIERS
 from simulator.views.plots import style
 from simulator.views.plots.fonts import legible
 from simulator.views.plots.marks import fault_note, mark_faults
 
 _SLOTS = 200
+_LEAST_NAMED = 0.012  # of the width: a briefer phase's name would cover the next one's
 _COMPUTING = "#d3e8f5"
 
 
@@ -53,7 +56,24 @@ def plot_utilization(
             ax.stairs(shares, edges_s, fill=True, color=colour, alpha=0.18, linewidth=0)
         entries.append((Line2D([], [], color=colour), f"{tier} links"))
     ax.set_ylim(0, 1.03)
+    if outcome.phases:
+        _name_phases(ax, outcome, window)
     ax.yaxis.set_major_formatter(PercentFormatter(1))
     ax.grid(axis="y", color=RULE, linewidth=0.6)
     style.legend(ax, entries + mark_faults(ax, outcome, window))
     return ax
+
+
+def _name_phases(ax: Axes, outcome: SimulatedOutcome, window: Window) -> None:
+    """Part the phases by lines, and name each along its line, so that a brief one has room."""
+    ranks = {phases.pool_of(outcome, each.rank): each.rank for each in outcome.classes}
+    named: set[str] = set()
+    for rank in ranks.values():
+        lane = phases.phase_spans(outcome, rank, window)
+        for name, box in phases.singly(lane).captions:
+            ax.axvline(box.start_s, color=MUTED, linewidth=0.6, linestyle=":")
+            if name not in named and box.end_s - box.start_s > _LEAST_NAMED * np.ptp(window):
+                named.add(name)
+                look: Any = {"rotation": 90, "ha": "left", "va": "center", "color": INK}
+                look |= {"textcoords": "offset points", "fontsize": style.SMALL_PT}
+                ax.annotate(name, (box.start_s, 0.62), (2, 0), **look)

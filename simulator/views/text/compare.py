@@ -24,6 +24,7 @@ _LEAST_NAME_CELLS = 16  # in a narrower column, names break at every word or ins
 FIGURE_HEADS = ("step", "tokens/s", "MFU", "bubble", "traffic", "memory")
 VS_BEST = "The best has the highest throughput, and vs best compares the time for a token."
 SHARED_ERROR = "Similar runs share most of their error, so their order is surer than this."
+FIRST_JOB = "The other figures of a run with several jobs are those of its first."
 LEGEND = (
     "MFU is of the peak in each run's precision; bubble and exposed traffic are shares of the step;"
     " memory is the fullest GPU's allocated peak."
@@ -47,9 +48,10 @@ def comparison_view(rows: Sequence[Row]) -> RenderableType:
             reasons[is_in_doubt].append(f"{row['name']}: {row['reason']}")
     warnings = [f"{row['name']}: {row['warnings']}" for row in rows if row["warnings"]]
     return spaced(
-        _NamedRows(["run", step, "vs best", *others], lines),
+        NamedRows(["run", step, "vs best", *others], lines),
         Text(printable(call), "bold yellow") if call else None,
         Text(f"{VS_BEST} {LEGEND}", "dim"),
+        _jobs(rows),
         Text(placement, "bold") if (placement := phases.quickest_placement(rows)) else None,
         phases_view(named),
         _clusters(rows),
@@ -111,17 +113,18 @@ def columns(heads: Sequence[str], lines: Iterable[Sequence[str]], words: int = 1
 
 
 @dataclass(frozen=True)
-class _NamedRows:
+class NamedRows:
     """A table of runs. If the figures leave the names little room, each name gets its own line."""
 
     heads: Sequence[str]
     lines: Sequence[Sequence[str]]
+    least_cells: int = _LEAST_NAME_CELLS
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         figures = columns(self.heads[1:], [line[1:] for line in self.lines], words=0)
         room = options.max_width - console.measure(figures, options=options).maximum - 2
         names = [Text(printable(line[0])) for line in self.lines]
-        if room >= min(_LEAST_NAME_CELLS, max(name.cell_len for name in names)):
+        if room >= min(self.least_cells, max(name.cell_len for name in names)):
             yield columns(self.heads, self.lines)
             return
         head, *rows = console.render_lines(Padding.indent(figures, 2), options, new_lines=True)
@@ -135,12 +138,27 @@ def phases_view(named_rows: Sequence[tuple[str, Row]]) -> RenderableType | None:
     """Lay out the runs' phases side by side, or return None if they have none."""
     heads, lines = phases.phases_table(named_rows)
     legend = phases.legend([row for _, row in named_rows])
-    return Group(_NamedRows(heads, lines), Text(legend, "dim")) if lines else None
+    return Group(NamedRows(heads, lines), Text(legend, "dim")) if lines else None
+
+
+def jobs_table(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
+    """Return the heads, and a line for each job of the runs in which several share a cluster."""
+    lines = [
+        [f"{row['name']}: {job['name']}", *figure_cells(job)]
+        for row in rows
+        for job in row.get("jobs", ())
+    ]
+    return ["job", *FIGURE_HEADS], lines
+
+
+def _jobs(rows: Sequence[Row]) -> RenderableType | None:
+    heads, lines = jobs_table(rows)
+    return Group(NamedRows(heads, lines), Text(FIRST_JOB, "dim")) if lines else None
 
 
 def _clusters(rows: Sequence[Row]) -> RenderableType | None:
     heads, lines = parts.bills_table(rows)
-    return Group(_NamedRows(heads, lines), Text(parts.legend(rows), "dim")) if lines else None
+    return Group(NamedRows(heads, lines), Text(parts.legend(rows), "dim")) if lines else None
 
 
 def _ranges(rows: Sequence[Row]) -> RenderableType | None:

@@ -9,6 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from simulator.errors import printable
+from simulator.measured.traces.labels import KERNEL_KINDS
+from simulator.measured.traces.parts import TRANSFERS, WAITS
 from simulator.units import format_bytes, format_time
 from simulator.views.text.run import notes, spaced
 from simulator.views.words import counted, part_name, percent, shortened
@@ -16,7 +18,15 @@ from simulator.views.words import counted, part_name, percent, shortened
 Summary = Mapping[str, Any]
 
 _RANKS_SHOWN = 16
-_KERNEL_LETTERS = 50
+_NAME_LETTERS = 50
+# The columns of the ranks, as sums of the parts of "Where the time goes".
+_RANK_PARTS = {
+    "compute": KERNEL_KINDS,
+    "copies": ("copies",),
+    "host delays": ("host",),
+    "network": TRANSFERS,
+    "waiting": WAITS,
+}
 _HOST_BOUND = 0.1  # of a step
 _NEGLIGIBLE = 0.0005  # of a step
 
@@ -28,6 +38,7 @@ class Section(NamedTuple):
     note: str
     columns: tuple[str, ...]
     rows: list[tuple[str, ...]]
+    cuts_names: bool = False  # they may be too long for a line
 
 
 class Page(NamedTuple):
@@ -50,7 +61,6 @@ def trace_page(summary: Summary) -> Page:
     if savings and savings["kernels twice as fast"] < _HOST_BOUND < savings["no host delays"]:
         answers.append("The hosts set the pace in this trace, so faster parts alone gain little.")
     shown = sorted(ranks, key=lambda row: row["rank"] != late)[:_RANKS_SHOWN]
-    keys = ("step_time_s", "compute_s", "exposed_traffic_s", "exposed_copy_s", "idle_s")
     sections = [
         Section(
             "Where the time goes",
@@ -65,9 +75,9 @@ def trace_page(summary: Summary) -> Page:
         Section(
             "Ranks",
             "--json has all" if len(shown) < len(ranks) else "",
-            ("rank", "step", "compute", "exposed traffic", "copies", "idle"),
+            ("rank", "step", *_RANK_PARTS),
             [
-                (f"{row['rank']}{' (late)' * (row['rank'] == late)}", *_times(row, *keys))
+                (f"{row['rank']}{' (late)' * (row['rank'] == late)}", *_rank_times(row))
                 for row in sorted(shown, key=lambda row: row["rank"])
             ],
         ),
@@ -87,16 +97,17 @@ def trace_page(summary: Summary) -> Page:
         ),
         Section(
             "Longest kernels",
-            "in a step",
+            "in a step; report.html and --json have their whole names",
             (),
             [
                 (
-                    shortened(row["name"].removeprefix("void "), _KERNEL_LETTERS),
+                    row["name"].removeprefix("void "),
                     row["kind"],
                     format_time(row["time_s"]),
                 )
                 for row in summary["kernels"]
             ],
+            cuts_names=True,
         ),
         Section(
             "What if",
@@ -148,6 +159,11 @@ def _times(row: Summary, *keys: str) -> list[str]:
     return [format_time(row[key]) for key in keys]
 
 
+def _rank_times(row: Summary) -> list[str]:
+    sums_s = (sum(row["breakdown_s"][part] for part in parts) for parts in _RANK_PARTS.values())
+    return list(map(format_time, (row["step_time_s"], *sums_s)))
+
+
 def _signed(time_s: float) -> str:
     return ("−" if time_s < 0 else "+") + format_time(abs(time_s))
 
@@ -174,7 +190,8 @@ def _section_view(section: Section) -> RenderableType:
         table.add_column(justify="right" if number else "left")
     if section.columns:
         table.add_row(*(Text(name, "dim") for name in section.columns))
-    for row in section.rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
+    for name, *cells in section.rows:
+        name = shortened(name, _NAME_LETTERS) if section.cuts_names else name
+        table.add_row(*(Text(printable(cell)) for cell in (name, *cells)))
     title = Text.assemble((section.title, "bold"), (section.note and f" ({section.note})", "dim"))
     return Group(title, Padding(table, (0, 0, 0, 2), expand=False))

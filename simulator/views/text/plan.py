@@ -11,7 +11,7 @@ from simulator.outcome.explanation import routing_words
 from simulator.units import format_bytes, format_time
 from simulator.views import ranges
 from simulator.views.data.facts import range_words
-from simulator.views.text.compare import Row, close_call, columns
+from simulator.views.text.compare import NamedRows, Row, close_call
 from simulator.views.text.run import labelled, notes, spaced
 from simulator.views.words import (
     counted,
@@ -20,6 +20,11 @@ from simulator.views.words import (
     value_words,
     verdict_words,
 )
+
+_RULE = "Rule of thumb (the least model parallelism that fits, EP and TP in a node)"
+_FRONT = "Time against memory (each needs less memory than the one before)"
+_LEAST_LAYOUT_CELLS = 60  # in a narrower column, a layout would take several lines
+Numbered = Sequence[tuple[str, Row]]
 
 _SWITCH_WORDS = {
     "training.dispatcher": "{}",
@@ -31,8 +36,8 @@ _SWITCH_WORDS = {
 }
 
 
-def layout_words(row: Row) -> str:
-    """Describe the layout of one row of a plan in a line."""
+def layout_words(row: Row, known: Sequence[str] = ()) -> str:
+    """Describe the layout of one row of a plan in a line, without the switches that are `known`."""
     degrees = [f"{a} {n}" for a in ("tp", "cp", "pp", "dp") if (n := row[f"parallel.{a}"]) > 1]
     parts = [" × ".join(degrees) or "one GPU"]
     if row["parallel.ep"] > 1:
@@ -55,7 +60,8 @@ def layout_words(row: Row) -> str:
         parts.append(f"recompute {' + '.join(modules)}")
     elif how != "none":
         parts.append(f"{how} recompute")
-    return ", ".join([*parts, *_switches(row)]) + _generator(row)
+    parts += [each for each in _switches(row) if each not in known]
+    return ", ".join(parts) + _generator(row)
 
 
 def _generator(row: Row) -> str:
@@ -110,7 +116,6 @@ def plan_view(
     few = [(n, row) for n, row in numbered if row["among_best"]]
     baseline = [(n, row) for n, row in numbered if row["rule_of_thumb"]]
     front = [(n, row) for n, row in numbered if row["on_memory_front"]]
-    rule = "Rule of thumb: the least model parallelism that fits, with EP and TP within the node"
     reasons = dict(sorted([*few, *baseline], key=lambda each: int(each[0])))
     call = close_call([(f"#{n}", row) for n, row in numbered])
     return spaced(
@@ -118,9 +123,9 @@ def plan_view(
         _facts(facts),
         _table("The quickest, each with different degrees", few),
         Text(call, "bold yellow") if call else None,
-        _table(rule, baseline) if baseline else Text(f"{rule}. It found nothing that fits."),
-        _table("Time against memory", front) if len(front) > 1 else None,
-        notes("Why", [f"{n}: {row['why']}" for n, row in reasons.items() if row["why"]], "bold"),
+        _more(f"{_RULE}: {_numbers(baseline) or 'nothing that fits'}", baseline, few),
+        _more(f"{_FRONT}: {_numbers(front)}", front, few + baseline) if len(front) > 1 else None,
+        notes("Why", [f"#{n}: {row['why']}" for n, row in reasons.items() if row["why"]], "bold"),
         warned,
     )
 
@@ -184,12 +189,24 @@ def search_words(best: Row) -> str:
     return f"{text}. {bound}; a longer budget may find better"
 
 
-def _table(title: str, numbered: Sequence[tuple[str, Row]]) -> RenderableType:
-    heads = ["#", "layout", "step", "vs best", "MFU", "memory", "days", "cost"]
+def _numbers(numbered: Numbered) -> str:
+    return ", ".join(f"#{number}" for number, _ in numbered)
+
+
+def _more(title: str, numbered: Numbered, shown: Numbered) -> RenderableType:
+    """Give a title, and under it only the layouts that no table above has."""
+    new = [(number, row) for number, row in numbered if number not in dict(shown)]
+    return _table(title, new) if new else Text(title, "bold")
+
+
+def _table(title: str, numbered: Numbered) -> RenderableType:
+    switches = [_switches(row) for _, row in numbered]
+    shared = [x for x in switches[0] if switches[1:] and all(x in each for each in switches)]
+    title += f"; all with {', '.join(shared)}" * bool(shared)
+    heads = ["layout", "step", "vs best", "MFU", "memory", "days", "cost"]
     lines = [
         [
-            number,
-            layout_words(row),
+            f"#{number} {layout_words(row, shared)}",
             format_time(row["step_time_s"]),
             f"{row['vs_best']:.2f}×",
             f"{row['mfu']:.1%}" if row["mfu"] else "",
@@ -201,4 +218,4 @@ def _table(title: str, numbered: Sequence[tuple[str, Row]]) -> RenderableType:
         ]
         for number, row in numbered
     ]
-    return Group(Text(title, "bold"), columns(heads, lines, 2))
+    return Group(Text(title, "bold"), NamedRows(heads, lines, _LEAST_LAYOUT_CELLS))

@@ -75,7 +75,7 @@ def timelines_of(found: Diff) -> list[Outcome]:
     """The measured step, where a trace gives it, and the simulated one."""
     simulated = replace(found.simulated, name="simulated", neighbours=())
     if found.measured is None:
-        return [simulated]
+        return [replace(simulated, name="simulated, not measured: a log holds no timeline")]
     measured = measured_outcome(found.measured)
     return [replace(measured, name=f"measured: {measured.name}"), simulated]
 
