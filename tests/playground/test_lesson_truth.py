@@ -45,7 +45,7 @@ class Setting:
         self.formula, self.simulated, self.agrees, self.why = lesson.explain(values, outcome)
         self.step = 1000 * outcome.step_time_s
         self.times = {name: 1000 * time_s for name, time_s in outcome.mean_breakdown_s.items()}
-        self.textbook, *self.further = map(worked, self.formula.split("; "))
+        self.textbook = worked(self.formula)
         assert outcome.warnings == [], values
         assert len(self.formula + self.simulated) <= 84 and len(self.why) <= 108, (
             values
@@ -154,10 +154,11 @@ def test_zero():
         sent = run.outcome.mean_sent_bytes["dp"]
         assert sent == approx(whole.mean_sent_bytes["dp"] * (1.5 if stage == "3" else 1))
         state = peak.parameters + peak.gradients + peak.optimizer
-        assert run.agrees and numbers(run.simulated) == approx([state / 1e6, sent / 1e6])
-        assert [run.textbook, *run.further] == approx(numbers(run.simulated))
-        assert sum(numbers(run.why)) == approx((sum(peak) - state) / 1e6)
-        assert peak.buffers % 50e6 == 0  # whole layers
+        run.sets_beside(state / 1e6)
+        stated, *_, rest = numbers(run.why)
+        textbook = worked(re.search(r"against (.* MB)\. ", run.why)[1])
+        assert run.agrees and stated == approx(sent / 1e6) == textbook
+        assert rest == approx((sum(peak) - state) / 1e6)
 
 
 def payload_rate(run, cable, steps=np.inf):

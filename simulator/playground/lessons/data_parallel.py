@@ -69,17 +69,17 @@ def _explain_zero(values: Values, outcome: DescribedOutcome) -> Check:
     terms = ["16", f"(4 + 12/{n})", f"(2 + 14/{n})", f"16/{n}"][stage]
     sharded, passes = (0, 12, 14, 16)[stage], 3 if stage == 3 else 2
     state_mb, sent_mb = (16 - sharded + sharded / n) * 200, passes * (n - 1) / n * 400
-    formula = (
-        f"State = {terms} × 200M = {state_mb:,g} MB; "
-        f"sent = {passes} × {n - 1}/{n} × 400 MB = {sent_mb:,g} MB"
-    )
+    formula = f"A GPU's state = {terms} bytes × 200M = {state_mb:,g} MB"
     peak = outcome.fullest.peak
     held_mb = (peak.parameters + peak.gradients + peak.optimizer) / 1e6
     moved_mb = outcome.mean_sent_bytes["dp"] / 1e6
-    buffers = f", and {peak.buffers / 1e6:,g} MB of whole layers in transit" * bool(peak.buffers)
-    why = f"The peak is this state, plus {peak.activations / 1e6:,g} MB of activations{buffers}."
+    rest_mb = (peak.activations + peak.buffers) / 1e6
+    why = (
+        f"It sends {moved_mb:,g} MB, against {passes} × {n - 1}/{n} × 400 MB = {sent_mb:,g} MB. "
+        f"Activations and buffers take {rest_mb:,g} MB."
+    )
     agrees = isclose(held_mb, state_mb) and isclose(moved_mb, sent_mb)
-    return Check(formula, f"{held_mb:,g}; {moved_mb:,g}", agrees, why)
+    return Check(formula, f"{held_mb:,g} MB", agrees, why)
 
 
 ZERO = Lesson(
