@@ -39,7 +39,7 @@ def titles_in(report):
 
 def test_a_comparison_shows_every_job(tmp_path):
     def job(name, forward):
-        model = {"layers": 1, "profile": {"forward": forward}}
+        model = {"layers": 1, "profile": {"forward": forward, "backward_input": forward}}
         return {
             "name": name,
             "model": model,
@@ -51,8 +51,8 @@ def test_a_comparison_shows_every_job(tmp_path):
     scenario = {"cluster": {"preset": "ideal", "gpus": 4}, "jobs": jobs}
     runs = simulator.compare(scenario, {"cluster.gpus": [4, 8]})
     steps_s = {each["name"]: each["step_time_s"] for each in runs.table["jobs"][1]}
-    assert steps_s == pytest.approx({"a": 0.003, "b": 0.015})
-    assert re.search(r"gpus 8: b +15 ms", repr(runs))
+    assert steps_s == pytest.approx({"a": 0.002, "b": 0.010})
+    assert re.search(r"gpus 8: b +10 ms", repr(runs))
     runs.write_report(tmp_path / "report.html")
     assert titles_in(tmp_path / "report.html") == [f"gpus {n}: {x}" for n in (4, 8) for x in "ab"]
     assert [ax.get_title("left") for ax in runs.plot_timeline()] == [
@@ -84,8 +84,9 @@ def test_a_tooltip_says_that_a_dispatch_is_an_all_to_all():
     assert re.fullmatch(r"all-to-all of [\d.]+ MB on ep", detail)
 
 
-def test_copies_between_layers_neither_look_like_forwards_nor_repeat_a_number():
-    row = chart_of(simulator.run(FSDP)._outcome, [0], pixels=1e5).rows[0]
+@pytest.mark.parametrize("pixels", [1e5, 500])
+def test_copies_between_layers_neither_look_like_forwards_nor_repeat_a_number(pixels):
+    row = chart_of(simulator.run(FSDP)._outcome, [0], pixels=pixels).rows[0]
     assert [text + box.kind[0] for text, box in row.drawing.captions] == ["0f", "0b", "1f", "1b"]
     kinds = {bar.kind for bar in row.drawing.bars}
     assert "other compute" in kinds and "compute" not in kinds

@@ -107,13 +107,19 @@ def pass_by_pass(spans: Spans, shades: Floats, pixel_s: float, passes: int) -> D
     shown = np.flatnonzero(wide[cell] & np.isin(spans.kind, _SHADED))
     _, distinct = np.unique(cell[shown] * len(bands) + band[shown], return_index=True)
     boxes: dict[tuple[int, int], Bar] = {}
-    for index in shown[distinct].tolist():
-        box, key = bar(cell[index], band[index]), (cell[index], spans.action[index])
-        boxes[key] = max(boxes.get(key, box), box, key=lambda each: each.high - each.low)
+    # A pass that waits or copies split into several cells is still numbered once.
+    number = np.cumsum(np.diff(spans.step[shown], prepend=-1) != 0)[distinct]
+    for index, own in zip(shown[distinct].tolist(), number.tolist()):
+        box, key = bar(cell[index], band[index]), (own, spans.action[index])
+        boxes[key] = max(boxes.get(key, box), box, key=_area)
     captions = [Caption(str(spans.actions[a].microbatch), box) for (_, a), box in boxes.items()]
     bars = [bar(c, b) for c, b in np.argwhere(shares).tolist()]
     pairs = _pairs(spans, pixel_s) if passes == 1 else ()
     return Drawing(bars, captions, pairs, stacked=True, parted=passes == 1)
+
+
+def _area(bar: Bar) -> float:
+    return (bar.end_s - bar.start_s) * (bar.high - bar.low)
 
 
 def _pass_cells(spans: Spans, pixel_s: float) -> Ints:
