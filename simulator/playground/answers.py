@@ -13,7 +13,7 @@ from simulator.playground.cluster import cluster_data
 from simulator.playground.controls import Lesson
 from simulator.playground.fixes import way_out
 from simulator.playground.lessons import LESSONS
-from simulator.playground.own import lesson_of, lesson_over
+from simulator.playground.own import lesson_of, lesson_over, renamed
 from simulator.scenario.read import yaml_text
 from simulator.scenario.read.source import Given, Overrides, load, shipped
 from simulator.scenario.resolve.setup import prepare
@@ -58,6 +58,8 @@ def offered(
             cause = "is not a lesson, a file or a shipped scenario"
             raise refuse_file(scenario, cause, f"did you mean {near[0]}?")
     source = load(scenario, overrides)
+    if overrides and "name" not in source.overridden:
+        source = source.changed(renamed(source.name, overrides))
     own = lesson_over(source, grid) if grid else lesson_of(source)
     return {own.name: own, **LESSONS}, own.name
 

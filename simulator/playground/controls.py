@@ -68,7 +68,8 @@ class Lesson:
         chosen, overrides = self.chosen(values), dict[str, Any]()
         for control in self.controls:
             for key, value in control.options[chosen[control.name]].items():
-                overrides[key] = [*overrides.get(key, ()), *value] if key == "faults" else value
+                adds_up = key == "faults" and key in overrides
+                overrides[key] = [*overrides[key], *value] if adds_up else value
         return overrides | (self.follows(overrides) if self.follows else {})
 
 

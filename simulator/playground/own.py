@@ -99,12 +99,13 @@ def _lesson(source: Source, controls: list[Control], note: str) -> Lesson:
         f"{start}Pin this run, then change a setting to see the two on one axis.{note}",
         source,
         tuple(controls),
-        follows=partial(_renamed, source.name),
+        follows=partial(renamed, source.name),
         is_own=True,
     )
 
 
-def _renamed(name: str, keys: Overrides) -> Overrides:
+def renamed(name: str, keys: Overrides) -> Overrides:
+    """Name a job by the keys that were changed, since its own name may no longer be true."""
     changes = ", ".join(f"{key}={_text(value)}" for key, value in keys.items() if value is not None)
     return {"name": f"{name} with {changes}"} if changes else {}
 

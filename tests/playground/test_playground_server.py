@@ -12,6 +12,7 @@ import pytest
 
 from simulator.playground import answers
 from simulator.playground import server as serving
+from simulator.playground.answers import offered
 
 REQUEST = json.dumps({"lesson": "zero"})
 
@@ -124,3 +125,12 @@ def test_the_command_prints_its_address_and_ends_cleanly_on_ctrl_c():
             process.send_signal(signal.SIGINT)
         assert process.communicate(timeout=60) == ("", "\nThe playground has stopped.\n")
     assert process.returncode == 130
+
+
+def test_a_scenario_is_served_with_the_keys_that_are_set_and_varied():
+    straggler = {"kind": "straggler", "rank": 1, "slowdown": 2}
+    lessons, name = offered("classroom-1f1b", {"batch.global": 4}, {"faults": [None, [straggler]]})
+    assert "“classroom-1f1b with batch.global=4”" in lessons[name].look_for
+    (control,) = lessons[name].controls
+    sent = [lessons[name].overrides({"faults": text})["faults"] for text in control.options]
+    assert sent == [None, [straggler]]

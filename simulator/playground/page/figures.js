@@ -35,7 +35,7 @@ function figureCards(now, pinned) {
 function checkLines(check) {
   if (!check) return [];
   const simulated = make(`b.pg-${check.agrees ? "good" : "doubtful"}`, {}, `simulated: ${check.simulated}`);
-  return [make("p", {}, make("b", {}, check.formula), " · ", simulated), make("p", {}, check.why)];
+  return [make("p", {}, make("b", {}, `${check.formula};`), " ", simulated), make("p", {}, check.why)];
 }
 
 function largeFigure(name, label, text, remark) {

@@ -2,7 +2,7 @@
 
 const PLAY_SECONDS = 8;
 const DRAWING = { width: 360, margin: 68, row: 42, box: 22 };
-const ROW_NAMES = { gpu: "GPUs", nic: "NICs", nvswitch: "NVLink", leaf: "Network", spine: "Spines" };
+const ROW_NAMES = { gpu: "GPUs", nic: "NICs", nvswitch: "NVLink", leaf: "Network", spine: "Spines", gateway: "Gateways" };
 
 /** `onTime` hears of the time that is shown, in seconds, or null when there is none. */
 function createPlayer(onTime) {
