@@ -4,8 +4,10 @@ import io
 import json
 from threading import Event
 
+import pytest
 from matplotlib.image import imread
 
+import simulator
 from simulator.playground import answers
 from simulator.playground.lessons import LESSONS
 from simulator.units import format_bytes, format_time
@@ -37,7 +39,11 @@ def test_an_impossible_setting_says_why_over_a_picture_that_cannot_be_kept(tab, 
     tab.open(f"{server.url}#lesson=bubbles&schedule=DualPipe")
     before = tab.picture(), tab.figures()
     tab.choose("stages", "3", BUBBLES)
-    assert "even number of pipeline ranks" in tab.text(".pg-problem")
+    with pytest.raises(simulator.ScenarioError) as refused:
+        simulator.run(
+            BUBBLES.source.data, BUBBLES.overrides({"schedule": "DualPipe", "stages": "3"})
+        )
+    assert f"Pipeline ranks: {refused.value.problems[0].cause}" in tab.text(".pg-problem")
     assert "set “Pipeline ranks” to 2, or “Schedule” to GPipe." in tab.text(".pg-problem")
     assert "is old (Pipeline ranks: 4)" in tab.text(".pg-problem")
     assert tab.text(".pg-old")
