@@ -17,6 +17,8 @@ import simulator
 PATIENCE_S = 120  # a limit for a loaded machine: each wait ends as soon as its condition holds
 CELLS = ["import simulator\nsimulator.explore('buckets')", "simulator.run('classroom-1f1b')", ""]
 SLIDER, CHART = "[name=bucket]", ".clustersim-embedded .tl-chart"
+SESSION = "window.jupyterapp?.shell.currentWidget?.sessionContext"
+KERNEL = f"{SESSION}?.session?.kernel"
 OPTIONS = [
     "--no-browser",
     "--allow-root",
@@ -107,9 +109,8 @@ def command(page, name, **arguments):
 
 
 def wait_for_the_kernel(page):
-    kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
     page.wait_for_function(
-        f"{kernel}?.status === 'idle' && {kernel}.connectionStatus === 'connected'"
+        f"{KERNEL}?.status === 'idle' && {KERNEL}.connectionStatus === 'connected'"
     )
 
 
@@ -170,10 +171,16 @@ def test_a_saved_widget_has_its_controls_and_its_pin_after_a_reload(lab):
 
 def test_after_a_restart_of_the_kernel_the_widget_says_to_run_its_cell_again(lab):
     first = wait_for_the_run(lab)
-    lab.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    code = "simulator.playground.widget.respond = lambda *_: None"  # a run that never ends
+    lab.evaluate(f"async (code) => void await {KERNEL}.requestExecute({{code}}).done", code)
+    lab.press(SLIDER, "ArrowLeft")
+    shown(lab.locator(".pg-progress"))
+    lab.evaluate(f"{SESSION}.restartKernel()")
+    advice = lab.locator(".pg-problem", has_text="run this cell again")
+    shown(advice)  # for the request that was under way
     wait_for_the_kernel(lab)
     slide(lab)
-    expect(lab.locator(".pg-problem")).to_contain_text("run this cell again")
+    shown(advice)  # and for a new one
 
     lab.keyboard.press("Control+Enter")
     lab.wait_for_selector(".pg-problem", state="detached")
