@@ -1,4 +1,4 @@
-"""Every notebook runs from top to bottom, and is committed with small outputs."""
+"""Every notebook runs whole, with its solutions, and is committed with small outputs."""
 
 import ast
 import os
@@ -46,6 +46,7 @@ def test_a_notebook_keeps_to_the_public_api_and_its_links_lead_somewhere(path):
         "\n".join(cell.source for cell in cells if cell.cell_type == kind)
         for kind in ("code", "markdown")
     )
+    code += f"\n{solutions_of(path)}"
     modules = re.findall(r"^(?:from|import) ((?:simulator|schedules|topologies)\S*)", code, re.M)
     assert set(modules) <= PUBLIC
     assert set(re.findall(r"(?<!from )\bsimulator\.(\w+)", code)) <= set(simulator.__all__)
@@ -71,18 +72,25 @@ def execute(client, cells):
         client.execute_cell(cell, index)
 
 
+def solutions_of(path):
+    return (FOLDER / "solutions" / f"{path.stem}.py").read_text(encoding="utf-8")
+
+
 @each_notebook
-def test_a_notebook_runs_and_shows_what_was_committed(path, client):
+def test_every_exercise_has_a_solution_with_its_reasoning_and_a_check(path):
+    exercises = nbformat.read(path, as_version=4).cells[-1].source
+    assert "## Exercises" in exercises
+    _, *parts = re.split(r"^# %% Exercise (\d+)\n", solutions_of(path), flags=re.M)
+    assert parts[::2] == re.findall(r"^(\d+)\. ", exercises, re.M) != []
+    for solution in parts[1::2]:
+        assert solution.startswith("# ")
+        assert any(isinstance(node, ast.Assert) for node in ast.walk(ast.parse(solution)))
+
+
+@each_notebook
+def test_a_notebook_shows_what_was_committed_and_its_solutions_hold(path, client):
     assert path.stat().st_size < 400_000
     notebook = nbformat.read(path, as_version=4)
     committed = kinds_of_output(notebook)
-    execute(client, notebook.cells)
+    execute(client, [*notebook.cells, nbformat.v4.new_code_cell(solutions_of(path))])
     assert kinds_of_output(notebook) == committed
-
-
-def test_the_exercise_with_a_deadlock_shows_its_error(client):
-    cells = nbformat.read(FOLDER / "03-bubbles.ipynb", as_version=4).cells
-    (own,) = [cell for cell in cells if "def by_hand" in cell.source]
-    own.source = own.source.replace("min(p - stage, m)", "min(stage + 1, m)")
-    execute(client, [cells[1], own])
-    assert "deadlocks" in own.outputs[-1].data["text/plain"]
