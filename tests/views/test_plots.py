@@ -12,7 +12,8 @@ import simulator
 from simulator.ops import collective, compute, recv, send
 from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.jobs import simulate
-from simulator.views.data.chart import MOST_RANKS, chart_of
+from simulator.views.data.chart import chart_of
+from simulator.views.data.ranks import MOST_RANKS
 from simulator.views.data.series import busiest_links, computing_share, thinned
 from simulator.views.data.spans import busy_until, whole_run
 from simulator.views.plots.accuracy import plot_accuracy

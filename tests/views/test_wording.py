@@ -16,8 +16,9 @@ import simulator
 from simulator.ops import collective, compute
 from simulator.scenario.resolve.setup import prepare
 from simulator.simulation.jobs import simulate
-from simulator.views.data.chart import chart_of, faulty_ranks
+from simulator.views.data.chart import chart_of
 from simulator.views.data.facts import facts_of
+from simulator.views.data.ranks import faulty_ranks
 from simulator.views.plots import fonts
 
 STRAGGLER = {"kind": "straggler", "rank": 1, "slowdown": 1.5}

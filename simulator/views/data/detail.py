@@ -7,7 +7,8 @@ import numpy as np
 from schedules.ops import MAIN
 from simulator.outcome.outcome import Outcome
 from simulator.views.data.bars import pass_starts
-from simulator.views.data.chart import Chart, faulty_ranks, representatives
+from simulator.views.data.chart import Chart
+from simulator.views.data.ranks import faulty_ranks, representatives
 from simulator.views.data.spans import Window, spans_of, whole_run
 
 _LEGIBLE_OPS = 300  # on one computing row

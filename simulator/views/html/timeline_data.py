@@ -17,8 +17,9 @@ from simulator.outcome.outcome import Outcome
 from simulator.units import format_bytes, format_time
 from simulator.views import palette
 from simulator.views.data import phases
-from simulator.views.data.chart import Chart, Row, chart_of, representatives, shades_of
+from simulator.views.data.chart import Chart, Row, chart_of, shades_of
 from simulator.views.data.path import path_lines
+from simulator.views.data.ranks import representatives
 from simulator.views.data.spans import (
     KIND_NAMES,
     PHASES,

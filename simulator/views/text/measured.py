@@ -97,7 +97,7 @@ def trace_page(summary: Summary) -> Page:
         ),
         Section(
             "Longest kernels",
-            "in a step; report.html and --json have their whole names",
+            "in a step",
             (),
             [
                 (
@@ -193,5 +193,6 @@ def _section_view(section: Section) -> RenderableType:
     for name, *cells in section.rows:
         name = shortened(name, _NAME_LETTERS) if section.cuts_names else name
         table.add_row(*(Text(printable(cell)) for cell in (name, *cells)))
-    title = Text.assemble((section.title, "bold"), (section.note and f" ({section.note})", "dim"))
+    note = section.note + "; --json and --out give their whole names" * section.cuts_names
+    title = Text.assemble((section.title, "bold"), (note and f" ({note})", "dim"))
     return Group(title, Padding(table, (0, 0, 0, 2), expand=False))

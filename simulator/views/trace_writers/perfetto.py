@@ -20,7 +20,7 @@ from simulator.outcome.outcome import Outcome
 from simulator.outcome.simulated import SimulatedOutcome
 from simulator.views.data import phases
 from simulator.views.data.bars import pass_starts
-from simulator.views.data.chart import rank_title
+from simulator.views.data.ranks import rank_title
 from simulator.views.data.series import thinned
 from simulator.views.data.spans import KIND_NAMES, PHASES, Spans, Window
 from simulator.views.trace_writers.selection import Selection, Traced

@@ -7,7 +7,7 @@ import numpy as np
 
 from simulator.outcome.outcome import Outcome
 from simulator.units import format_time
-from simulator.views.data.chart import MOST_RANKS, faulty_ranks, representatives
+from simulator.views.data.ranks import MOST_RANKS, faulty_ranks, representatives
 from simulator.views.data.spans import Spans, Window, in_time_order, spans_of, whole_run
 
 MOST_OPS = 200_000  # about 25 MB
