@@ -15,7 +15,7 @@ from simulator.errors import Problem, refuse
 from simulator.exporters.torchtitan_model import Built, built_by_torchtitan, call
 from simulator.exporters.written import Written
 from simulator.importers.context import comment_line
-from simulator.importers.draft import GAP, leaves
+from simulator.importers.draft import leaves
 from simulator.importers.torchtitan.flavors import OWN_MODULE
 from simulator.importers.torchtitan.layout import SCHEDULES
 from simulator.importers.torchtitan.training import (
@@ -25,6 +25,7 @@ from simulator.importers.torchtitan.training import (
     REGIONS,
 )
 from simulator.scenario.resolve.setup import Setup
+from simulator.scenario.schema.fields import GAP
 
 MODULE, CSV_FILE = "clustersim_recipe", "clustersim_schedule.csv"
 _NAMES = {ours: theirs for theirs, ours in SCHEDULES.items()}

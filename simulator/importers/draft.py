@@ -10,9 +10,8 @@ from simulator.importers.shell.unknowns import Unresolved, Unset
 from simulator.scenario.read.source import Source, load
 from simulator.scenario.resolve.setup import prepare
 from simulator.scenario.schema import sections as schema
-from simulator.scenario.schema.fields import validated
+from simulator.scenario.schema.fields import GAP, validated
 
-GAP = "FILL_IN"  # which no key accepts, so that a gap cannot pass for a default
 DEFAULT_CLUSTER = "dgx-h100"
 # Sets a key from a function that finds its value, as `Draft.put` does.
 Put = Callable[[str, Callable[[], Any]], None]

@@ -8,7 +8,8 @@ from dataclasses import asdict
 from typing import Any
 
 from simulator.errors import printable
-from simulator.importers.draft import GAP, Imported
+from simulator.importers.draft import Imported
+from simulator.scenario.schema.fields import GAP
 
 _WIDTH = 100
 _COMMENT_COLUMN = 32

@@ -146,7 +146,7 @@ def test_what_the_script_leaves_open_is_a_gap_that_set_fills(before, value, why,
     script = f"{before}\n{LAUNCH} {TP} {value}"
     assert why in imported(script).gaps["parallel.tp"]
     (tmp_path / "job.yaml").write_text(yaml_text(imported(script)), encoding="utf-8")
-    with pytest.raises(simulator.ScenarioError, match=r"parallel\.tp: 'FILL_IN'"):
+    with pytest.raises(simulator.ScenarioError, match=r"parallel\.tp: 'FILL_IN' is a gap"):
         simulator.run(tmp_path / "job.yaml")
     assert imported(script, {"parallel.tp": 2}).scenario == imported(f"{LAUNCH} {TP} 2").scenario
 

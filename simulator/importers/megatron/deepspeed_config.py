@@ -5,10 +5,11 @@ from collections.abc import Mapping
 
 from simulator.errors import ScenarioError
 from simulator.importers.deepspeed.config import import_deepspeed
-from simulator.importers.draft import GAP, Draft, leaves
+from simulator.importers.draft import Draft, leaves
 from simulator.importers.flags import Flags
 from simulator.importers.shell.interpreter import read_script
 from simulator.importers.shell.unknowns import MARK
+from simulator.scenario.schema.fields import GAP
 
 _FLAG = "deepspeed-config"
 _KEYS = ["parallel.zero", "parallel.bucket_size", "parallel.shard_group", "training.overlap.dp"]

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from simulator.importers.draft import (
-    GAP,
     Draft,
     Imported,
     Put,
@@ -39,6 +38,7 @@ from simulator.importers.megatron.other_flags import classify_unused_flags
 from simulator.importers.shell.unknowns import MARK, FromUnset
 from simulator.scenario.read.source import load
 from simulator.scenario.resolve.model import resolve_model
+from simulator.scenario.schema.fields import GAP
 
 
 def import_megatron(

@@ -3,10 +3,11 @@
 import re
 from contextlib import suppress
 
-from simulator.importers.draft import GAP, Draft
+from simulator.importers.draft import Draft
 from simulator.importers.flags import Flags
 from simulator.importers.megatron.dialects import Dialect
 from simulator.importers.shell.unknowns import MARK, Unresolved, readable, reasons
+from simulator.scenario.schema.fields import GAP
 
 _HARMLESS = re.compile(
     r"""(no-)?(

@@ -14,6 +14,7 @@ from simulator.units import shown
 
 T = TypeVar("T")
 
+GAP = "FILL_IN"  # what `import` writes where it does not know, so that no default stands in
 _PROBLEMS_SHOWN = 50
 
 # What frameworks and papers call our keys, where the nearest spelling would mislead.
@@ -226,6 +227,9 @@ def _as_written(data: Any, location: tuple[int | str, ...]) -> list[str]:
 def _problem(root: type[Section], data: Any, error: Any, prefix: str) -> Problem:
     path = _as_written(data, error["loc"])
     dotted = ".".join(filter(None, [prefix, *path]))
+    if isinstance(error["input"], str) and error["input"] == GAP:
+        cause = f"{GAP!r} is a gap that the import left"
+        return Problem(dotted, cause, f"replace it, or add --set {dotted}=VALUE")
     if isinstance(ours := error.get("ctx", {}).get("error"), ScenarioError):
         problem = ours.problems[0]
         return problem._replace(key=".".join(filter(None, (dotted, problem.key))))
