@@ -30,6 +30,7 @@ Port = Annotated[
     typer.Option("--port", metavar="N", help="The port. By default 8765, or any that is free."),
 ]
 NoBrowser = Annotated[bool, typer.Option("--no-browser", help="Only print the address.")]
+Only = Annotated[bool, typer.Option("--only", help="Leave out the other lessons.")]
 Site = Annotated[
     Path | None,
     typer.Option("--out", metavar="DIR", help="Write the lessons here as a static site."),
@@ -44,6 +45,7 @@ def explore(
     port: Port = None,
     no_browser: NoBrowser = False,
     vary: Vary = None,
+    only: Only = False,
     out: Site = None,
     workers: Workers = None,
     force: Force = False,
@@ -58,8 +60,12 @@ def explore(
         raise refuse("--port", "a static site has no server", "leave out --port or --out")
     if out is None and (workers is not None or force):
         raise refuse("--force" if force else "--workers", "is for a static site", "add --out DIR")
+    if only and scenario is None:
+        raise refuse("--only", "needs a lesson or a scenario", "name one: explore bubbles --only")
     keys = parse_overrides(overrides)
     lessons, first = offered(scenario, keys, parse_vary(vary or ()))
+    if only:
+        lessons = {first: lessons[first]}
     if out is None:
         _serve(lessons, first, port, no_browser, as_json)
     else:
@@ -79,6 +85,7 @@ def _write_site(
     from simulator.cli.destination import claim
     from simulator.playground import site
     from simulator.studies.workers import check_workers
+    from simulator.views.words import counted
 
     check_workers(workers)
     settings = site.settings_of(lessons)
@@ -94,9 +101,8 @@ def _write_site(
     if as_json:
         print_json({"url": url, "lessons": list(lessons), "settings": len(settings), "bytes": size})
     else:
-        print(
-            f"Wrote {len(lessons)} lessons with {len(settings):,} settings ({format_bytes(size)})."
-        )
+        written = f"{counted(len(lessons), 'lesson')} with {counted(len(settings), 'setting')}"
+        print(f"Wrote {written} ({format_bytes(size)}).")
         print(f"Open {url}, or put the whole folder on any web host.")
 
 

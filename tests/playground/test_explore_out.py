@@ -95,6 +95,14 @@ def test_a_new_site_replaces_the_old_one_but_no_file_of_the_teachers(scenario, t
     assert (out / "index.html").read_text() == "mine"
 
 
+def test_only_writes_the_one_lesson_that_is_named(tmp_path, cli):
+    command = "explore", "--only", "--out", tmp_path, "--workers", 1
+    assert "needs a lesson or a scenario" in cli(*command).err
+    status, out, _ = cli(*command, "classroom-1f1b", "--vary", "batch.global=4,8")
+    assert status == 0 and "Wrote 1 lesson with 2 settings" in out
+    assert sorted(replies(tmp_path)) == ["scenario-0", "scenario-1"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
