@@ -162,6 +162,12 @@ def test_a_key_of_the_model_changes_the_configs_model(imported):
     assert found.scenario["model"] == {"preset": "Qwen/Qwen3-0.6B", "layers": 2}
 
 
+def test_the_frozen_weights_comment_names_the_setting_that_chose_their_type(tmp_path):
+    (path := tmp_path / "job.yaml").write_text(f"{TRL}use_peft: true\ndtype: bfloat16\n")
+    found = simulator.import_trainer(path)
+    assert (keys_of(found)["base"], found.comments["training.lora.base"]) == ("bf16", "dtype")
+
+
 def test_the_user_names_trls_trainer(tmp_path):
     (path := tmp_path / "job.yaml").write_text(QWEN)
     assert keys_of(simulator.import_trainer(path, trainer="dpo"))["method"] == "dpo"

@@ -1,6 +1,7 @@
 """A job's LoRA adapters, and how its frozen weights are stored."""
 
 import re
+from collections.abc import Callable
 
 from simulator.importers.draft import Draft, Put, missing
 from simulator.importers.trainer.arguments import Arguments, is_on
@@ -21,8 +22,10 @@ _MODULES = {
 _ENDS = ("embed_tokens", "lm_head")
 
 
-def put_lora(draft: Draft, put: Put, args: Arguments, loaded: str | None) -> None:
-    """Set `training.lora`, if the job has adapters. `loaded` is the weights' dtype, if used."""
+def put_lora(
+    draft: Draft, put: Put, args: Arguments, loaded: Callable[[Arguments], str] | None
+) -> None:
+    """Set `training.lora`, if the job has adapters. `loaded` reads the weights' dtype, if used."""
     kind = args.word("adapter")
     has_adapter = kind not in ("full", "false") and is_on(kind)
     if has_adapter and kind not in ("lora", "qlora", "true", "yes", "on", "1"):
@@ -38,7 +41,7 @@ def put_lora(draft: Draft, put: Put, args: Arguments, loaded: str | None) -> Non
             return "nf4"
         if bits:
             missing(f"frozen weights of {bits} bits are not modelled; nf4 has 4 and bf16 has 16")
-        return loaded and ("fp32" if loaded == "fp32" else "bf16")
+        return ("fp32" if loaded(args) == "fp32" else "bf16") if loaded else None
 
     put("training.lora.rank", lambda: args.count("rank") or missing("the adapters' rank"))
     put("training.lora.targets", lambda: _targets(draft, args))

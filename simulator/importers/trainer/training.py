@@ -35,7 +35,7 @@ def put_training(draft: Draft, put: Put, args: Arguments, engine: Config | None)
     draft.put("training.sharding", lambda: "deepspeed" if engine else None)
     put("training.precision", lambda: _precision(args, engine))
     put("training.fp8_gather", lambda: (args.on("fp8_gather") and args.on("fp8")) or None)
-    put_lora(draft, put, args, None if engine else _loaded(args))
+    put_lora(draft, put, args, None if engine else _loaded)
     if not engine:
         put("training.master_dtype", lambda: _master_dtype(draft, args))
     args.asked += ["dtype", "pure_bf16"]
