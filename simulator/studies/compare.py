@@ -169,9 +169,14 @@ def compared(
 
 
 def _named(key: str, value: Any) -> str:
+    """Name a run by a key's last word, unless that would pass for the trainer's setting.
+
+    >>> _named("parallel.tp", 2), _named("post_training.generation.gpus", 0)
+    ('tp 2', 'gen gpus 0')
+    """
     if is_order(key, value):
         return "own order"
-    name = key.rpartition(".")[2]
+    name = "gen " * (".generation." in key) + key.rpartition(".")[2]
     return value_words(value) if name == "schedule" else f"{name} {value_words(value)}"
 
 
