@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from schedules.build.loads import is_balanced, spread_matters
 from schedules.frameworks.settings import SETTINGS
 from schedules.frameworks.statement import EVERYTHING, NO, SOME, YES, Rule, Statement, Values
 from schedules.job import Job
@@ -210,6 +211,10 @@ def _training_limits(job: Job, schedule: str | None) -> Iterator[Rule]:
     }
     for what, is_there in obstacles_to_graphs.items():
         yield "training.cuda_graphs", is_there, f"cannot capture {what}", "remove one of them"
+    # Without a capacity, HybridEP reads the tokens' counts on the host to size its buffers.
+    is_uneven = dispatcher == "hybridep" and spread_matters(job) and not is_balanced(job)
+    cause, fix = "cannot capture a step whose experts' loads are uneven", "set a capacity_factor"
+    yield "training.cuda_graphs", "step" in graphs and is_uneven, cause, f"remove step, or {fix}"
 
 
 def _rules(job: Job, schedule: str | None) -> Iterator[Rule]:

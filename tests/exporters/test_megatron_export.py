@@ -85,6 +85,11 @@ def test_presets_come_back_whole_unless_megatron_lacks_their_layers():
             "cuda-graph",
         ),
         (
+            EXPERTS | {"training.dispatcher": "hybridep", "training.cuda_graphs": "step"},
+            "training.cuda_graphs",
+            "cuda-graph",
+        ),
+        (
             EXPERTS | {"training.overlap.ep": True, "training.recompute": "full"},
             "training.overlap.ep",
             "overlap-moe",
