@@ -154,7 +154,10 @@ def with_column(path, name, cell):
     return path
 
 
-@pytest.mark.parametrize("name", ["date", "owner", "user", "job_id", "timestamp", "commit"])
+@pytest.mark.parametrize(
+    "name",
+    ["date", "owner", "job_id", "commit", "method", "reference", "site", "price", "sharding"],
+)
 def test_an_unrelated_column_is_ignored_with_a_warning(tmp_path, name):
     plain, warnings = read_runs(table(tmp_path, (4, "12ms"))), []
     assert read_runs(with_column(plain[0].path, name, "[1.250"), warnings) == plain

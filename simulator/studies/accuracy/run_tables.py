@@ -34,6 +34,14 @@ MAX_TABLE_BYTES = 2**24
 _LABELS = ("id", "family", "group", "inferred", "notes", "source")
 _PROBLEMS_SHOWN = 20
 _MISSPELT = 0.8  # the similarity from which a column is taken for a misspelt key
+# Stored tables may have notes under such names as `method` or `site`, which were once no key's.
+# So a column is never taken for an attempt at a key that is newer than the format.
+_NEWER_KEYS = re.compile(
+    r"post_training|recording|cost_model|model\.(joined_|pre_norms|rotary_share)"
+    r"|cluster\.(sites|prices|host_memory|fabric\.(latency|planes|lossless|switch_ports))"
+    r"|training\.(sync|sharding|overlap\.weights)|calibration\.scale_up|rack_mtbf"
+)
+_NEWER_MEASURES = ("generation", "log_probs", "reference", "teacher", "critic", "update", "sync")
 
 Row = tuple[int, dict[str, str]]  # its line, and its cells by column
 
@@ -116,15 +124,15 @@ def published_runs() -> list[Run]:
 
 def _is_unrelated(column: str) -> bool:
     """Tell whether a column, such as `date`, is neither a key nor a likely attempt at one."""
-    sections = [*schema.Scenario.model_fields, "measured"]
-    if "." in column or column in _LABELS or column.partition("_")[0] in sections:
+    keys = [key for key in all_keys(schema.Scenario) if not _NEWER_KEYS.search(key)]
+    if "." in column or column in _LABELS or column.partition("_")[0] in (*keys, "measured"):
         return False
     # The schema also knows other tools' names for a key, and gives the dotted key that is meant.
     problems = _unknown_columns({column: "1"})
-    if not problems or any("." in problem.meant for problem in problems):
+    if not problems or any("." in each.meant and each.meant in keys for each in problems):
         return False
-    names = [key.rpartition(".")[2] for key in all_keys(schema.Scenario)]
-    names += [*Measured.model_fields, "family", "group"]
+    names = [key.rpartition(".")[2] for key in keys] + ["family", "group"]
+    names += [name for name in Measured.model_fields if name not in _NEWER_MEASURES]
     return not get_close_matches(column, names, cutoff=_MISSPELT)
 
 
